@@ -1,4 +1,4 @@
-lm_library(lm_kernels LINK MPI::MPI_C OpenMP::OpenMP_C PkgConfig::OPENBLAS m FOLDERS cpu)
+lm_library(lm_kernels LINK MPI::MPI_C OpenMP::OpenMP_C PkgConfig::OPENBLAS m FOLDERS cpu cpu/reference)
 
 # cpu/vector/ is compiled once for each instruction set and element type. The program chooses the instruction set when
 # it starts.

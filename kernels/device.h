@@ -1,12 +1,13 @@
 /* The device table: memory, operations and collectives. The model, the optimizers and the parallel logic are written
  * once over it. Calls take effect in order but may return before they have run; `download` and `wait` wait.
  * Outputs come first. Sums have a fixed order, so equal inputs give equal bits.
- * kernels/cpu/reference.c is the specification of every operation.
+ * kernels/cpu/reference/ is the specification of every operation.
  *
  * Activations, their gradients and the weights of one call share the compute type: fp32, bf16 or fp16. Gradients of
  * weights are fp32. Arithmetic is in fp32 or wider, and a result is rounded to its tensor's type when it is stored. */
 #pragma once
 
+#include "kernels/formula.h"
 #include "kernels/ranks.h"
 #include "kernels/tensor.h"
 
@@ -24,6 +25,14 @@ typedef struct {
     float eps;
 } lm_norm;
 
+/* Inverted dropout: what lm_dropout_keeps keeps is multiplied by 1 / (1 - rate), and the rest becomes 0. Row r has the
+ * row key lm_random_bits(key, places[r]). */
+typedef struct {
+    float rate; /* below 1; at 0 nothing is dropped, and `places` is not read */
+    uint64_t key;
+    lm_tensor places; /* [1, rows], int64: where each row lies in the run's data */
+} lm_dropout;
+
 /* Causal attention within each sequence of a ragged batch, with scores scaled by 1 / sqrt(head_dim).
  * Query head h uses key and value head h / (heads / kv_heads). head_dim is even.
  * The softmax weights and their gradients may be rounded to the compute type on their way into a product. */
@@ -35,6 +44,7 @@ typedef struct {
     lm_tensor scratch;     /* [rows, heads], fp32: backward may overwrite it */
     int64_t longest;       /* no sequence has more rows, and none is empty */
     int64_t heads, kv_heads, head_dim;
+    lm_dropout dropout; /* of the softmax weights, by the query's row and lm_attention_draw */
 } lm_attention;
 
 /* g = gradient_scale * gradient;  m += (1 - beta1)(g - m);  v = beta2 v + (1 - beta2) g^2;
@@ -44,6 +54,38 @@ typedef struct {
     lm_tensor rounded;                /* optional, bf16 or fp16: gets the new weight */
     double gradient_scale, beta1, beta2, decay, step_size, root_scale, eps;
 } lm_adam_job;
+
+/* Adam with a byte for each moment. The tensors are cut into blocks in row-major order, and a moment is an entry of its
+ * codebook (kernels/codebook.h; m's is signed) times its block's scale. The step uses the new moments before they are
+ * rounded. The new scale is the block's largest magnitude, and the nearest entry is stored; if that loses a negative
+ * m's sign, the one below it. An element whose gradient is not finite gets zero moments. */
+typedef struct {
+    lm_adam_job adam;             /* m and v are uint8 */
+    lm_tensor m_scales, v_scales; /* [1, blocks], fp32 */
+    int64_t block;                /* elements: a multiple of 256, up to 2,048 */
+} lm_adam_8bit_job;
+
+typedef enum { LM_SUM, LM_NORM, LM_LARGEST_MAGNITUDE } lm_summary;
+
+/* The leading singular vectors of x[m, n], all fp32, as accurate as those of a direct fp32 SVD at any scale. They are
+ * orthonormal whatever x's rank, and for zeros they are the first unit vectors. Each on its own has the sign that
+ * makes its entry of largest magnitude positive. x is finite. */
+typedef struct {
+    lm_tensor left;  /* out [m, k], optional: as columns; k <= min(m, n) */
+    lm_tensor right; /* out [k, n], optional: as rows */
+    lm_tensor x;
+} lm_svd_job;
+
+/* The thin QR factorisation x = q r of x[m, k], k <= m, all fp32. No entry on r's diagonal is negative, and q is
+ * orthonormal whatever x's rank. With `transposed`, x and q are both stored as [k, m]. */
+typedef struct {
+    lm_tensor q;         /* out; it may be x */
+    lm_tensor r;         /* out [k, k], optional */
+    lm_tensor r_inverse; /* out [k, k], optional: where r[i, i] is at most 1e-7 of the diagonal's largest, row and
+                          * column i are left out of r, and are zeros here */
+    lm_tensor x;
+    bool transposed;
+} lm_qr_job;
 
 typedef struct lm_device lm_device;
 
@@ -72,13 +114,36 @@ struct lm_device {
     void (*fill)(lm_device *device, lm_tensor x, double value);
     /* x[r, c] = std * (normal draw r * cols + c of the stream `key`) */
     void (*fill_normal)(lm_device *device, lm_tensor x, uint64_t key, float std);
+    /* x[r, c] = low + (high - low) * lm_uniform(key, r * cols + c) */
+    void (*fill_uniform)(lm_device *device, lm_tensor x, uint64_t key, float low, float high);
     /* total[1, 1], fp64, += the sum of x, fp32, or of its squares */
     void (*add_sum)(lm_device *device, lm_tensor total, lm_tensor x);
     void (*add_sum_of_squares)(lm_device *device, lm_tensor total, lm_tensor x);
 
-    /* c = alpha * a b + beta * c, where c has the type of a and b, or is fp32.
-     * Each row of the three starts on a 16-byte boundary. */
+    /* See kernels/formula.h. */
+    void (*compute)(lm_device *device, const lm_formula *formula);
+    /* The summary of all of x, of each column or of each row, as `out` is [1, 1], [1, cols] or [rows, 1]. `out` is fp32
+     * with any alignment, and x has any float type. A norm is right wherever it fits in fp32, even if its square does
+     * not. */
+    void (*summarize)(lm_device *device, lm_tensor out, lm_tensor x, lm_summary summary);
+    /* With `at`[1, n], int32, listing distinct places r * cols + c of `dense`, and values[1, n], both fp32:
+     * values[i] = beta * values[i] + dense[at[i]], and dense[at[i]] += alpha * values[i]. With beta 0, values are not
+     * read. Place -1 reads as 0 and is not written. */
+    void (*gather)(lm_device *device, lm_tensor values, lm_tensor dense, lm_tensor at, float beta);
+    void (*scatter_add)(lm_device *device, lm_tensor dense, lm_tensor values, lm_tensor at, float alpha);
+
+    /* c = alpha * a b + beta * c, where c has the type of a and b, or is fp32. It is fastest where each row of the
+     * three starts on a 16-byte boundary. */
     void (*matmul)(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product);
+
+    /* The workspace[1, bytes], uint8, of either factorisation of matrices up to this shape, with up to `vectors`
+     * singular vectors a side; more than one of the `jobs` of a call may be given room to run at once. */
+    int64_t (*factoring_bytes)(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs);
+    void (*singular_vectors)(lm_device *device, const lm_svd_job *jobs, int64_t count, lm_tensor workspace);
+    void (*qr)(lm_device *device, const lm_qr_job *job, lm_tensor workspace);
+
+    /* y = dropout(x), or with `add` y += dropout(x); an element's index is its column. y may be x. */
+    void (*dropout)(lm_device *device, lm_tensor y, lm_tensor x, const lm_dropout *dropout, bool add);
 
     /* y[i] = table[tokens[i]], and d_table[tokens[i]] += d_y[i]; tokens is [1, rows], int32 */
     void (*embed)(lm_device *device, lm_tensor y, lm_tensor table, lm_tensor tokens);
@@ -106,6 +171,7 @@ struct lm_device {
                           float gradient_scale);
 
     void (*adam)(lm_device *device, const lm_adam_job *jobs, int64_t count);
+    void (*adam_8bit)(lm_device *device, const lm_adam_8bit_job *job);
 
     /* Sums x[1, n], fp32, over the ranks, in place, after the calls made so far and perhaps beside later ones.
      * Calls made after `join_collectives` see the result. */

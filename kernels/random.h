@@ -4,6 +4,7 @@
 #pragma once
 
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 #ifdef __CUDACC__
@@ -13,7 +14,16 @@
 #endif
 
 /* What a key is for, so that two uses of one seed are independent. */
-enum { LM_RANDOM_SHARD_ORDER = 1, LM_RANDOM_ROW_ORDER = 2, LM_RANDOM_INITIAL_WEIGHTS = 3 };
+enum {
+    LM_RANDOM_SHARD_ORDER = 1,
+    LM_RANDOM_ROW_ORDER = 2,
+    LM_RANDOM_INITIAL_WEIGHTS = 3,
+    LM_RANDOM_DROPOUT = 4,
+    LM_RANDOM_SUPPORT = 5, /* of a sparse matrix or a mask */
+    LM_RANDOM_BASIS = 6,
+    LM_RANDOM_NEW_FACTOR = 7,
+    LM_RANDOM_PRUNING = 8,
+};
 
 /* SplitMix64's output function, a bijection. */
 LM_ON_ANY_DEVICE uint64_t lm_random_mix(uint64_t x) {
@@ -25,6 +35,28 @@ LM_ON_ANY_DEVICE uint64_t lm_random_mix(uint64_t x) {
 /* Draw number `counter` of the stream `key`. It also serves as the key of a stream below that one. */
 LM_ON_ANY_DEVICE uint64_t lm_random_bits(uint64_t key, uint64_t counter) {
     return lm_random_mix(lm_random_mix(key) + (counter + 1) * 0x9e3779b97f4a7c15u);
+}
+
+/* In [0, 1). */
+LM_ON_ANY_DEVICE float lm_uniform(uint64_t key, int64_t counter) {
+    return (float)(lm_random_bits(key, (uint64_t)counter) >> 40) * 0x1p-24f;
+}
+
+LM_ON_ANY_DEVICE uint32_t lm_dropout_threshold(float rate) {
+    return (uint32_t)((double)rate * 0x1p32);
+}
+
+/* In 32-bit arithmetic, as attention draws once for every score. */
+LM_ON_ANY_DEVICE bool lm_dropout_keeps(uint64_t row_key, uint32_t index, uint32_t threshold) {
+    uint32_t x = (uint32_t)row_key + index * 0x9e3779b9u;
+    x = ((x ^ (x >> 16)) * 0x7feb352du) ^ (uint32_t)(row_key >> 32);
+    x = (x ^ (x >> 15)) * 0x846ca68bu;
+    return (x ^ (x >> 16)) >= threshold;
+}
+
+/* The index of a softmax weight: its query head, and its key's position in the sequence, which is below 2^20. */
+LM_ON_ANY_DEVICE uint32_t lm_attention_draw(uint32_t head, uint32_t key_position) {
+    return head << 20 | key_position;
 }
 
 typedef struct {

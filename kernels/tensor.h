@@ -44,6 +44,12 @@ static inline lm_tensor lm_cols(lm_tensor t, int64_t first, int64_t count) {
     return (lm_tensor){lm_element(t, 0, first), t.dtype, t.rows, count, t.stride};
 }
 
+/* A tensor of one row, as one column. */
+static inline lm_tensor lm_column(lm_tensor row) {
+    assert(row.rows == 1);
+    return (lm_tensor){row.data, row.dtype, row.cols, 1, 1};
+}
+
 /* A matrix inside a tensor of one row. */
 typedef struct {
     int64_t offset, rows, cols, stride;

@@ -4,17 +4,49 @@
 #include "common/base/json.h"
 #include "common/formats/tokenizer_files.h"
 
+/* What each of a block's seven projections is made of, with A [rank, inputs] and B [outputs, rank]. */
+typedef enum {
+    LM_LAYERS_DENSE,    /* y = W x */
+    LM_LAYERS_LOW_RANK, /* y = scale B A drop(x) */
+    LM_LAYERS_LORA,     /* y = W x + scale B A drop(x), with W frozen */
+    LM_LAYERS_SLTRAIN,  /* y = (scale B A + S) x, with S sparse on a fixed support */
+    LM_LAYERS_GOLORE,   /* y = W x - B A drop(x), with W frozen; the factor on the smaller side is a frozen basis */
+} lm_layer_form;
+
+/* How a new model's factors start. Kaiming(c) is uniform within 1 / sqrt(c); A takes c = inputs, and B c = rank. */
+typedef enum {
+    LM_FACTORS_USUAL,  /* A and sparse values Kaiming; B Kaiming in low-rank layers, else 0; both 0 in GoLore's */
+    LM_FACTORS_XAVIER, /* normal, with variance 2 / (rows + cols) */
+    LM_FACTORS_ALONE,  /* both Kaiming, and a W that is not loaded is 0 */
+} lm_factor_start;
+
+/* Zeroed means dense. */
+typedef struct {
+    lm_layer_form form;
+    int64_t rank;       /* GoLore's is cut to a projection's smaller side */
+    double scale;       /* -1 in GoLore's */
+    bool train_scaling; /* the scale is tanh(z) instead, with one trained z a projection, at first 1 */
+    double sp_ratio;    /* S has floor(sp_ratio * outputs * inputs) entries */
+
+    /* These leave the model's function alone. */
+    bool freeze_a;
+    lm_factor_start start;
+    double dropout; /* drop(), in training */
+} lm_layers;
+
 typedef struct {
     int64_t vocab_size, hidden_size, intermediate_size, num_hidden_layers;
     int64_t num_attention_heads, num_key_value_heads, head_dim;
     double rms_norm_eps, rope_theta;
     bool tie_word_embeddings;
+    lm_layers layers;
 
     /* These leave the model's function alone. */
     int64_t max_position_embeddings;
     double initializer_range;
     double residual_initializer_range; /* our own key: the o and down projections' standard deviation */
-    double attention_dropout;
+    double attention_dropout;          /* of the softmax weights, in training */
+    double dropout;                    /* of the embedding and of both branches of a block, in training */
     int64_t bos_token_id, eos_token_id, pad_token_id; /* -1: none */
 } lm_model_config;
 

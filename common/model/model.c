@@ -71,6 +71,11 @@ void lm_model_zero_gradients(lm_model *model) {
         model->device->fill(model->device, model->gradients[unit], 0);
 }
 
+void lm_model_round(const lm_model *model, const lm_parameter *parameter) {
+    lm_tensor weight = lm_weight(model, parameter->place), master = lm_master(model, parameter->place);
+    if (model->masters) LM_COMPUTE(model->device, "weight = master", weight, master);
+}
+
 void lm_linear_forward(const lm_model *model, lm_tensor y, lm_place matrix, lm_tensor x) {
     model->device->matmul(model->device, y, x, lm_weight(model, matrix), (lm_product){.transpose_b = true, .alpha = 1});
 }

@@ -13,6 +13,8 @@ typedef struct {
     lm_tensor *weights;   /* [unit_count], flat, in the compute type */
     lm_tensor *masters;   /* likewise in fp32, which `weights` are rounded from; NULL unless it trains in 16 bits */
     lm_tensor *gradients; /* likewise in fp32; NULL unless it trains */
+    uint64_t seed;        /* of dropout, and of the parts that a source lacks */
+    bool dense_gradients; /* GoLore's layers: this update needs the gradient of W, in place of the trained factor's */
 } lm_model;
 
 void lm_model_plan(lm_model *model, lm_plan *plan, lm_device *device, const lm_model_config *config, lm_dtype dtype,
@@ -37,6 +39,9 @@ static inline lm_tensor lm_master(const lm_model *model, lm_place place) {
 static inline lm_tensor lm_gradient(const lm_model *model, lm_place place) {
     return lm_view(model->gradients[place.unit], place.region);
 }
+
+/* Makes the weight that the passes read equal to its master again. */
+void lm_model_round(const lm_model *model, const lm_parameter *parameter);
 
 /* y = x W^T. Every projection of the model goes through these two. */
 void lm_linear_forward(const lm_model *model, lm_tensor y, lm_place matrix, lm_tensor x);

@@ -2,8 +2,10 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <xxhash.h>
 
 #include "common/base/memory.h"
+#include "kernels/random.h"
 
 enum { PARAMETERS_IN_BLOCK = 9, PARAMETERS_OUTSIDE_BLOCKS = 3 };
 
@@ -38,6 +40,7 @@ static void declare(builder *b, const char *name, lm_role role, double init_std,
     snprintf(parameter->name, sizeof parameter->name, "%s%s.weight", b->prefix, name);
     b->out->count++;
     b->out->values += rows * cols;
+    b->out->trained_values += rows * cols;
     if (role == LM_ROLE_ATTENTION || role == LM_ROLE_MLP) b->out->product_values += rows * cols;
     b->out->largest = lm_max(b->out->largest, rows * cols);
 }
@@ -105,6 +108,10 @@ void lm_parameters_free(lm_parameters *parameters) {
     free(parameters->units);
     free(parameters->blocks);
     *parameters = (lm_parameters){0};
+}
+
+uint64_t lm_named_key(uint64_t seed, int purpose, const char *name) {
+    return lm_random_bits(lm_random_bits(seed, (uint64_t)purpose), XXH3_64bits(name, strlen(name)));
 }
 
 lm_h5_shape lm_parameter_shape(const lm_parameter *parameter) {

@@ -11,6 +11,11 @@
 
 typedef enum { LM_ROLE_EMBEDDING, LM_ROLE_HEAD, LM_ROLE_NORM, LM_ROLE_ATTENTION, LM_ROLE_MLP } lm_role;
 
+/* Which tensor of its module a parameter is. */
+typedef enum { LM_PART_WEIGHT, LM_PART_A, LM_PART_B, LM_PART_SPARSE_VALUES, LM_PART_SCALING, LM_PARTS } lm_part_kind;
+
+typedef struct lm_projection lm_projection;
+
 typedef struct {
     int unit;
     lm_region region;
@@ -21,7 +26,15 @@ typedef struct {
     lm_role role;  /* a norm's gain is one row here, and a vector in files */
     lm_place place;
     double init_std; /* of a matrix; gains start at 1 */
+    lm_part_kind part;
+    bool frozen;                     /* it has no optimizer state, and no gradient unless it is W in GoLore's layers */
+    const lm_projection *projection; /* NULL outside the seven projections of a block */
 } lm_parameter;
+
+struct lm_projection {
+    int64_t outputs, inputs;
+    const lm_parameter *parts[LM_PARTS]; /* NULL where the form has none */
+};
 
 typedef struct {
     int64_t elements;
@@ -38,7 +51,10 @@ typedef struct {
     int count;
     lm_unit *units;
     int unit_count;
-    int64_t values;         /* over all parameters */
+    lm_projection *projections;
+    int projection_count;
+    int64_t values; /* over all parameters */
+    int64_t trained_values;
     int64_t product_values; /* over the matrices that multiply, a tied head among them */
     int64_t largest;        /* values in the largest one */
 
@@ -50,6 +66,9 @@ typedef struct {
 /* The vocabulary and the intermediate width are padded to multiples of `width_multiple`. */
 void lm_parameters_lay_out(lm_parameters *parameters, const lm_model_config *config, int64_t width_multiple);
 void lm_parameters_free(lm_parameters *parameters);
+
+/* The stream of draws for one purpose (kernels/random.h) and one name. */
+uint64_t lm_named_key(uint64_t seed, int purpose, const char *name);
 
 /* As files have it. */
 lm_h5_shape lm_parameter_shape(const lm_parameter *parameter);

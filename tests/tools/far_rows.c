@@ -11,10 +11,10 @@ static lm_status run_cases(lm_device *device, lm_dtype dtype, const lm_command *
     lm_device reference;
     lm_reference_open(&reference, device->ranks);
     for (int i = 0; i < command->operand_count; i++) {
-        const lm_case *c = lm_cases;
-        while (c->name && strcmp(c->name, command->operands[i]) != 0)
-            c++;
-        if (!c->name) return lm_refuse(err, "%s: no such case", command->operands[i]);
+        const lm_case *c = lm_case_at(0);
+        for (int next = 1; c && strcmp(c->name, command->operands[i]) != 0; next++)
+            c = lm_case_at(next);
+        if (!c) return lm_refuse(err, "%s: no such case", command->operands[i]);
         lm_case far = *c;
         far.reach = (int64_t)1 << 32;
         double error = lm_case_error(&far, c->fp32_only ? LM_F32 : dtype, device, &reference);

@@ -12,7 +12,8 @@ static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
 static int failing_cases(const char *prefix, lm_device *device, lm_device *expected, double limit, bool report) {
     int failures = 0;
     for (lm_dtype dtype = LM_F32; dtype <= LM_F16; dtype++)
-        for (const lm_case *c = lm_cases; c->name; c++) {
+        for (int i = 0; lm_case_at(i); i++) {
+            const lm_case *c = lm_case_at(i);
             if (strncmp(c->name, prefix, strlen(prefix)) != 0 || (c->fp32_only && dtype != LM_F32)) continue;
             double error = lm_case_error(c, dtype, device, expected);
             if (error <= limit) continue;

@@ -27,7 +27,11 @@ typedef struct {
     int64_t reach;  /* if set, the tested device's matrices have their first and last rows this many elements apart */
 } lm_case;
 
-extern const lm_case lm_cases[]; /* ends with a NULL name */
+/* The list's parts, each ending with a NULL name. */
+extern const lm_case lm_algebra_cases[], lm_factoring_cases[], lm_model_cases[];
+
+/* NULL past the last. */
+const lm_case *lm_case_at(int index);
 
 /* Out of memory is a failure of the device, after which its operations do nothing. */
 void *lm_bench_allocate(lm_device *device, int64_t bytes);
@@ -42,6 +46,15 @@ lm_tensor lm_bench_scratch(lm_bench *bench, int64_t rows, int64_t cols);
 lm_tensor lm_bench_indices(lm_bench *bench, const int32_t *values, int64_t count, int64_t bound);
 /* [1, 1], fp64. */
 lm_tensor lm_bench_total(lm_bench *bench, double value);
+
+/* The same in the compute type. */
+static inline lm_tensor input(lm_bench *b, int64_t rows, int64_t cols, double spread) {
+    return lm_bench_input(b, b->dtype, rows, cols, spread);
+}
+
+static inline lm_tensor output(lm_bench *b, int64_t rows, int64_t cols) {
+    return lm_bench_output(b, b->dtype, rows, cols);
+}
 
 /* The case's largest error over what is allowed; NaN if a value is NaN or a frame was touched. At most 1 passes, and
  * 0 means equal values. */

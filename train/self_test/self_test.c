@@ -47,8 +47,9 @@ static lm_status check_case(tester *t, const lm_case *c, lm_dtype dtype, lm_erro
 static lm_status check_all(tester *t, int only_dtype, lm_error *err) {
     for (const lm_movement_check *check = lm_movement_checks; check->name; check++)
         if (is_wanted(t, check->name)) LM_TRY(record(t, check->name, check->run(&t->device), err));
+    const lm_case *c;
     for (int dtype = 0; lm_float_dtype_names[dtype]; dtype++)
-        for (const lm_case *c = lm_cases; c->name && (only_dtype < 0 || dtype == only_dtype); c++)
+        for (int i = 0; (only_dtype < 0 || dtype == only_dtype) && (c = lm_case_at(i)); i++)
             if (is_wanted(t, c->name) && (!c->fp32_only || dtype == LM_F32 || only_dtype >= 0))
                 LM_TRY(check_case(t, c, c->fp32_only ? LM_F32 : (lm_dtype)dtype, err));
     return LM_OK;

@@ -1,61 +1,7 @@
-/* Every operation as plain loops: the specification. Clarity counts here, and speed does not. */
-#include "kernels/cpu/internal.h"
+/* The model's layers. */
+#include "kernels/cpu/reference/reference.h"
 
 #include <stdlib.h>
-
-static double get(lm_tensor t, int64_t row, int64_t col) {
-    return lm_host_get(t.data, t.dtype, row * t.stride + col);
-}
-
-static void set(lm_tensor t, int64_t row, int64_t col, double value) {
-    lm_host_set(t.data, t.dtype, row * t.stride + col, value);
-}
-
-static void add(lm_tensor t, int64_t row, int64_t col, double value) {
-    set(t, row, col, get(t, row, col) + value);
-}
-
-#define FOR_EACH(r, c, t)                                                                                              \
-    for (int64_t r = 0; (r) < (t).rows; (r)++)                                                                         \
-        for (int64_t c = 0; (c) < (t).cols; (c)++)
-
-static void fill(lm_device *device, lm_tensor x, double value) {
-    (void)device;
-    FOR_EACH(r, c, x)
-        set(x, r, c, value);
-}
-
-static void fill_normal(lm_device *device, lm_tensor x, uint64_t key, float std) {
-    (void)device;
-    FOR_EACH(r, c, x) {
-        float pair[2];
-        lm_normal_pair(pair, key, (r * x.cols + c) / 2);
-        set(x, r, c, std * pair[(r * x.cols + c) % 2]);
-    }
-}
-
-static void add_sum(lm_device *device, lm_tensor total, lm_tensor x) {
-    (void)device;
-    FOR_EACH(r, c, x)
-        add(total, 0, 0, get(x, r, c));
-}
-
-static void add_sum_of_squares(lm_device *device, lm_tensor total, lm_tensor x) {
-    (void)device;
-    FOR_EACH(r, c, x)
-        add(total, 0, 0, get(x, r, c) * get(x, r, c));
-}
-
-static void matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product) {
-    (void)device;
-    FOR_EACH(i, j, c) {
-        double sum = 0;
-        for (int64_t k = 0; k < (product.transpose_a ? a.rows : a.cols); k++)
-            sum += (product.transpose_a ? get(a, k, i) : get(a, i, k)) *
-                   (product.transpose_b ? get(b, j, k) : get(b, k, j));
-        set(c, i, j, product.alpha * sum + (product.beta == 0 ? 0 : product.beta * get(c, i, j)));
-    }
-}
 
 static void embed(lm_device *device, lm_tensor y, lm_tensor table, lm_tensor tokens) {
     (void)device;
@@ -67,6 +13,18 @@ static void embed_backward(lm_device *device, lm_tensor d_table, lm_tensor d_y, 
     (void)device;
     FOR_EACH(r, c, d_y)
         add(d_table, indices(tokens)[r], c, get(d_y, r, c));
+}
+
+static double dropout_factor(const lm_dropout *d, int64_t row, uint32_t index) {
+    if (d->rate == 0) return 1;
+    uint64_t row_key = lm_random_bits(d->key, ((const uint64_t *)d->places.data)[row]);
+    return lm_dropout_keeps(row_key, index, lm_dropout_threshold(d->rate)) ? 1 / (1 - (double)d->rate) : 0;
+}
+
+static void dropout(lm_device *device, lm_tensor y, lm_tensor x, const lm_dropout *d, bool adds) {
+    (void)device;
+    FOR_EACH(r, c, y)
+        set(y, r, c, (adds ? get(y, r, c) : 0) + dropout_factor(d, r, (uint32_t)c) * get(x, r, c));
 }
 
 static void rmsnorm(lm_device *device, const lm_norm *norm) {
@@ -134,6 +92,10 @@ static double score(const lm_attention *a, query at, int64_t key_row) {
     return sum / sqrt((double)a->head_dim);
 }
 
+static double kept_share(const lm_attention *a, query at, int64_t head, int64_t key_row) {
+    return dropout_factor(&a->dropout, at.row, lm_attention_draw((uint32_t)head, (uint32_t)(key_row - at.first)));
+}
+
 static double log_add_exp(double a, double b) {
     return (a > b ? a : b) + log1p(exp(-fabs(a - b)));
 }
@@ -166,7 +128,7 @@ static void attention(lm_device *device, const lm_attention *a) {
         double total = log_sum_exp_of_scores(a, at);
         set(a->log_sum_exp, row, head, total);
         for (int64_t key = at.first; key <= row; key++) {
-            double weight = exp(score(a, at, key) - total);
+            double weight = exp(score(a, at, key) - total) * kept_share(a, at, head, key);
             for (int64_t i = 0; i < a->head_dim; i++)
                 add(sums, row, at.q + i, weight * get(a->qkv, key, at.v + i));
         }
@@ -181,13 +143,14 @@ static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_o
         query at = query_at(a, row, head);
         for (int64_t key = at.first; key <= row; key++) {
             double weight = exp(score(a, at, key) - get(a->log_sum_exp, row, head)), d_score = 0;
+            double kept = kept_share(a, at, head, key);
             for (int64_t i = 0; i < a->head_dim; i++)
-                d_score += get(d_out, row, at.q + i) * (get(a->qkv, key, at.v + i) - get(a->out, row, at.q + i));
+                d_score += get(d_out, row, at.q + i) * (kept * get(a->qkv, key, at.v + i) - get(a->out, row, at.q + i));
             d_score *= weight / sqrt((double)a->head_dim);
             for (int64_t i = 0; i < a->head_dim; i++) {
                 add(sums, row, at.q + i, d_score * get(a->qkv, key, at.k + i));
                 add(sums, key, at.k + i, d_score * get(a->qkv, row, at.q + i));
-                add(sums, key, at.v + i, weight * get(d_out, row, at.q + i));
+                add(sums, key, at.v + i, kept * weight * get(d_out, row, at.q + i));
             }
         }
     }
@@ -223,39 +186,16 @@ static void cross_entropy(lm_device *device, lm_tensor losses, lm_tensor logits,
     }
 }
 
-static void adam(lm_device *device, const lm_adam_job *jobs, int64_t count) {
-    (void)device;
-    for (const lm_adam_job *job = jobs; job < jobs + count; job++)
-        FOR_EACH(r, c, job->weight) {
-            double g = job->gradient_scale * get(job->gradient, r, c);
-            set(job->m, r, c, job->beta1 * get(job->m, r, c) + (1 - job->beta1) * g);
-            set(job->v, r, c, job->beta2 * get(job->v, r, c) + (1 - job->beta2) * g * g);
-            double direction = get(job->m, r, c) / (job->root_scale * sqrt(get(job->v, r, c)) + job->eps);
-            set(job->weight, r, c, job->decay * get(job->weight, r, c) - job->step_size * direction);
-            if (job->rounded.data) set(job->rounded, r, c, get(job->weight, r, c));
-        }
-}
-
-void lm_reference_open(lm_device *device, const lm_ranks *ranks) {
-    *device = (lm_device){
-        .description = "reference loops",
-        .ranks = ranks,
-        .fill = fill,
-        .fill_normal = fill_normal,
-        .add_sum = add_sum,
-        .add_sum_of_squares = add_sum_of_squares,
-        .matmul = matmul,
-        .embed = embed,
-        .embed_backward = embed_backward,
-        .rmsnorm = rmsnorm,
-        .rmsnorm_backward = rmsnorm_backward,
-        .rope = rope,
-        .attention = attention,
-        .attention_backward = attention_backward,
-        .swiglu = swiglu,
-        .swiglu_backward = swiglu_backward,
-        .cross_entropy = cross_entropy,
-        .adam = adam,
-    };
-    lm_cpu_install_memory(device);
+void lm_reference_install_model(lm_device *device) {
+    device->embed = embed;
+    device->embed_backward = embed_backward;
+    device->dropout = dropout;
+    device->rmsnorm = rmsnorm;
+    device->rmsnorm_backward = rmsnorm_backward;
+    device->rope = rope;
+    device->attention = attention;
+    device->attention_backward = attention_backward;
+    device->swiglu = swiglu;
+    device->swiglu_backward = swiglu_backward;
+    device->cross_entropy = cross_entropy;
 }

@@ -1,0 +1,67 @@
+/* Adam's step, with fp32 and with 8-bit moments. */
+#include "kernels/cpu/reference/reference.h"
+
+#include "kernels/codebook.h"
+
+enum { LARGEST_BLOCK = 2048 };
+
+static void adam(lm_device *device, const lm_adam_job *jobs, int64_t count) {
+    (void)device;
+    for (const lm_adam_job *job = jobs; job < jobs + count; job++)
+        FOR_EACH(r, c, job->weight) {
+            double g = job->gradient_scale * get(job->gradient, r, c);
+            set(job->m, r, c, job->beta1 * get(job->m, r, c) + (1 - job->beta1) * g);
+            set(job->v, r, c, job->beta2 * get(job->v, r, c) + (1 - job->beta2) * g * g);
+            double direction = get(job->m, r, c) / (job->root_scale * sqrt(get(job->v, r, c)) + job->eps);
+            set(job->weight, r, c, job->decay * get(job->weight, r, c) - job->step_size * direction);
+            if (job->rounded.data) set(job->rounded, r, c, get(job->weight, r, c));
+        }
+}
+
+static int nearest_code(const float *book, double value) {
+    int best = 0;
+    for (int code = 1; code < LM_CODES && fabs(book[code] - value) < fabs(book[best] - value); code++)
+        best = code;
+    return book[best] == 0 && value < 0 ? best - 1 : best;
+}
+
+static void store_block(lm_tensor codes, lm_tensor scale, const float *book, const float *moments, lm_span span) {
+    double largest = 0;
+    for (int64_t i = 0; i < span.count; i++)
+        largest = fmax(largest, fabsf(moments[i]));
+    set(scale, 0, 0, largest);
+    for (int64_t i = 0, at = span.first; i < span.count; i++, at++)
+        set(codes, at / codes.cols, at % codes.cols, nearest_code(book, largest > 0 ? moments[i] / largest : 0));
+}
+
+static void adam_8bit(lm_device *device, const lm_adam_8bit_job *job) {
+    const lm_adam_job *whole = &job->adam;
+    int64_t cols = whole->weight.cols, count = whole->weight.rows * cols;
+    float m_book[LM_CODES], v_book[LM_CODES], m[LARGEST_BLOCK] = {0}, v[LARGEST_BLOCK] = {0};
+    lm_codebook(m_book, true);
+    lm_codebook(v_book, false);
+    for (int64_t block = 0; block * job->block < count; block++) {
+        lm_span span = {block * job->block, lm_min(job->block, count - block * job->block)};
+        for (int64_t i = 0; i < span.count; i++) {
+            lm_span r = {(span.first + i) / cols, 1}, c = {(span.first + i) % cols, 1};
+            float g = (float)get(whole->gradient, r.first, c.first);
+            m[i] = (float)(m_book[(int)get(whole->m, r.first, c.first)] * get(job->m_scales, 0, block));
+            v[i] = (float)(v_book[(int)get(whole->v, r.first, c.first)] * get(job->v_scales, 0, block));
+            if (!isfinite(g)) g = m[i] = v[i] = 0;
+            lm_adam_job one = *whole;
+            one.weight = block_of(whole->weight, r, c);
+            if (whole->rounded.data) one.rounded = block_of(whole->rounded, r, c);
+            one.m = (lm_tensor){&m[i], LM_F32, 1, 1, 1};
+            one.v = (lm_tensor){&v[i], LM_F32, 1, 1, 1};
+            one.gradient = (lm_tensor){&g, LM_F32, 1, 1, 1};
+            adam(device, &one, 1);
+        }
+        store_block(whole->m, lm_cols(job->m_scales, block, 1), m_book, m, span);
+        store_block(whole->v, lm_cols(job->v_scales, block, 1), v_book, v, span);
+    }
+}
+
+void lm_reference_install_adam(lm_device *device) {
+    device->adam = adam;
+    device->adam_8bit = adam_8bit;
+}

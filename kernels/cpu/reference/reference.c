@@ -1,0 +1,10 @@
+#include "kernels/cpu/reference/reference.h"
+
+void lm_reference_open(lm_device *device, const lm_ranks *ranks) {
+    *device = (lm_device){.description = "reference loops", .ranks = ranks};
+    lm_cpu_install_memory(device);
+    lm_reference_install_algebra(device);
+    lm_reference_install_factoring(device);
+    lm_reference_install_model(device);
+    lm_reference_install_adam(device);
+}

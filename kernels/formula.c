@@ -1,0 +1,311 @@
+/* From a formula's text to instructions, by recursive descent. It takes about a microsecond, so nothing is cached. */
+#include "kernels/formula.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "kernels/device.h"
+
+enum { MOST_NAMES = 32, KNOWN = -1, NOT_LOADED = -2 };
+
+/* The result of an instruction, or a number that is known now. */
+typedef struct {
+    int instruction;
+    double number;
+} value;
+
+typedef struct {
+    const char *text;
+    size_t length;
+    value value;
+    int tensor; /* -1 unless it names one */
+    bool assigned;
+} binding;
+
+typedef struct {
+    const char *next, *mistake;
+    lm_formula *out;
+    int tensor_count, constant_count, name_count;
+    binding names[MOST_NAMES];
+    value inputs[LM_FORMULA_INSTRUCTIONS][3]; /* until they get their registers */
+} compiler;
+
+double lm_operation_value(lm_operation operation, const double inputs[3]) {
+    double a = inputs[0], b = inputs[1];
+    switch (operation) {
+    case LM_OP_SQRT: return sqrt(a);
+    case LM_OP_ABS: return fabs(a);
+    case LM_OP_SIGN: return (a > 0) - (a < 0);
+    case LM_OP_TANH: return tanh(a);
+    case LM_OP_ADD: return a + b;
+    case LM_OP_SUBTRACT: return a - b;
+    case LM_OP_MULTIPLY: return a * b;
+    case LM_OP_DIVIDE: return a / b;
+    case LM_OP_MIN: return fmin(a, b);
+    case LM_OP_MAX: return fmax(a, b);
+    case LM_OP_LESS: return a < b;
+    case LM_OP_LESS_OR_EQUAL: return a <= b;
+    case LM_OP_EQUAL: return a == b;
+    default: return a != 0 ? b : inputs[2];
+    }
+}
+
+static value known(double number) {
+    return (value){KNOWN, number};
+}
+
+/* Skips the rest of the text, which ends every loop. */
+static value mistake(compiler *c, const char *what) {
+    if (!c->mistake) c->mistake = what;
+    c->next = "";
+    return known(0);
+}
+
+static value append(compiler *c, lm_operation operation, int tensor, const value *inputs) {
+    int index = c->out->instruction_count;
+    if (index == LM_FORMULA_INSTRUCTIONS) return mistake(c, "it is too long");
+    c->out->instructions[c->out->instruction_count++] =
+        (lm_instruction){.operation = (uint8_t)operation, .tensor = (uint8_t)tensor};
+    for (int i = 0; i < lm_operation_inputs(operation); i++)
+        c->inputs[index][i] = inputs[i];
+    return (value){index, 0};
+}
+
+static bool is_known(value v, double number) {
+    return v.instruction == KNOWN && v.number == number;
+}
+
+static value apply(compiler *c, lm_operation operation, const value inputs[3]) {
+    bool all_known = true;
+    for (int i = 0; i < lm_operation_inputs(operation); i++)
+        all_known = all_known && inputs[i].instruction == KNOWN;
+    if (all_known)
+        return known(lm_operation_value(operation, (double[]){inputs[0].number, inputs[1].number, inputs[2].number}));
+    if (operation == LM_OP_SELECT && inputs[0].instruction == KNOWN) return inputs[inputs[0].number != 0 ? 1 : 2];
+    if (operation == LM_OP_MULTIPLY && is_known(inputs[0], 1)) return inputs[1];
+    if ((operation == LM_OP_MULTIPLY || operation == LM_OP_DIVIDE) && is_known(inputs[1], 1)) return inputs[0];
+    return append(c, operation, 0, inputs);
+}
+
+static const char *skip_spaces(compiler *c) {
+    while (isspace((unsigned char)*c->next))
+        c->next++;
+    return c->next;
+}
+
+static bool take(compiler *c, const char *symbol) {
+    bool found = strncmp(skip_spaces(c), symbol, strlen(symbol)) == 0;
+    if (found) c->next += strlen(symbol);
+    return found;
+}
+
+static void expect(compiler *c, const char *symbol) {
+    if (!take(c, symbol)) mistake(c, "a symbol is missing or out of place");
+}
+
+static binding take_name(compiler *c) {
+    binding name = {.text = skip_spaces(c), .tensor = -1};
+    while (isalnum((unsigned char)*c->next) || *c->next == '_')
+        c->next++, name.length++;
+    if (name.length == 0) mistake(c, "a name or a number is missing");
+    return name;
+}
+
+static bool is_spelt(binding name, const char *text, size_t length) {
+    return name.length == length && strncmp(name.text, text, length) == 0;
+}
+
+static binding *find(compiler *c, binding name) {
+    for (binding *b = c->names; b < c->names + c->name_count; b++)
+        if (is_spelt(name, b->text, b->length)) return b;
+    return NULL;
+}
+
+static binding *bind(compiler *c, binding name) {
+    if (c->name_count == MOST_NAMES)
+        mistake(c, "it has too many names");
+    else
+        c->names[c->name_count++] = name;
+    return &c->names[c->name_count - 1];
+}
+
+/* NOLINTBEGIN(misc-no-recursion): as deep as the program's own text nests */
+static value expression(compiler *c);
+
+static value call(compiler *c, binding name) {
+    static const char *const functions[] = {[LM_OP_SQRT] = "sqrt", [LM_OP_ABS] = "abs", [LM_OP_SIGN] = "sign",
+                                            [LM_OP_TANH] = "tanh", [LM_OP_MIN] = "min", [LM_OP_MAX] = "max"};
+    for (lm_operation operation = LM_OP_SQRT; operation <= LM_OP_MAX; operation++) {
+        if (!functions[operation] || !is_spelt(name, functions[operation], strlen(functions[operation]))) continue;
+        value inputs[3] = {0};
+        for (int i = 0; i < lm_operation_inputs(operation); i++) {
+            inputs[i] = expression(c);
+            expect(c, i + 1 < lm_operation_inputs(operation) ? "," : ")");
+        }
+        return apply(c, operation, inputs);
+    }
+    return mistake(c, "it calls an unknown function");
+}
+
+static value factor(compiler *c) {
+    if (take(c, "-")) return apply(c, LM_OP_MULTIPLY, (value[3]){known(-1), factor(c)});
+    if (take(c, "(")) {
+        value inner = expression(c);
+        expect(c, ")");
+        return inner;
+    }
+    if (isdigit((unsigned char)*c->next)) {
+        char *end;
+        value number = known(strtod(c->next, &end));
+        c->next = end;
+        return number;
+    }
+    binding name = take_name(c);
+    if (take(c, "(")) return call(c, name);
+    binding *b = find(c, name);
+    if (!b) return mistake(c, "it reads a name that is neither given nor assigned");
+    if (b->value.instruction == NOT_LOADED) b->value = append(c, LM_OP_LOAD, b->tensor, (value[3]){0});
+    return b->value;
+}
+
+static value term(compiler *c) {
+    value left = factor(c);
+    for (bool times; (times = take(c, "*")) || take(c, "/");)
+        left = apply(c, times ? LM_OP_MULTIPLY : LM_OP_DIVIDE, (value[3]){left, factor(c)});
+    return left;
+}
+
+static value sum(compiler *c) {
+    value left = term(c);
+    for (bool plus; (plus = take(c, "+")) || take(c, "-");)
+        left = apply(c, plus ? LM_OP_ADD : LM_OP_SUBTRACT, (value[3]){left, term(c)});
+    return left;
+}
+
+static value comparison(compiler *c) {
+    value left = sum(c);
+    if (take(c, "==")) return apply(c, LM_OP_EQUAL, (value[3]){left, sum(c)});
+    if (take(c, "<=")) return apply(c, LM_OP_LESS_OR_EQUAL, (value[3]){left, sum(c)});
+    if (take(c, ">=")) return apply(c, LM_OP_LESS_OR_EQUAL, (value[3]){sum(c), left});
+    if (take(c, "<")) return apply(c, LM_OP_LESS, (value[3]){left, sum(c)});
+    if (take(c, ">")) return apply(c, LM_OP_LESS, (value[3]){sum(c), left});
+    return left;
+}
+
+static value expression(compiler *c) {
+    value condition = comparison(c);
+    if (!take(c, "?")) return condition;
+    value if_true = expression(c);
+    expect(c, ":");
+    return apply(c, LM_OP_SELECT, (value[3]){condition, if_true, expression(c)});
+}
+/* NOLINTEND(misc-no-recursion) */
+
+static void statement(compiler *c) {
+    binding name = take_name(c);
+    expect(c, "=");
+    value result = expression(c);
+    binding *b = find(c, name);
+    if (!b) b = bind(c, name);
+    b->value = result;
+    b->assigned = true;
+}
+
+static void bind_operand(compiler *c, const lm_operand *operand) {
+    binding name = {operand->name, strlen(operand->name), known(operand->number), -1};
+    if (operand->is_tensor && c->tensor_count == LM_FORMULA_TENSORS) {
+        mistake(c, "it has too many tensors");
+    } else if (operand->is_tensor) {
+        name.value.instruction = NOT_LOADED;
+        name.tensor = c->tensor_count++;
+        c->out->tensors[name.tensor] = operand->tensor;
+    }
+    bind(c, name);
+}
+
+static void append_stores(compiler *c) {
+    lm_formula *f = c->out;
+    bool first = true;
+    for (const binding *b = c->names; b < c->names + c->name_count; b++) {
+        if (!b->assigned || b->tensor < 0 || !f->tensors[b->tensor].data) continue;
+        lm_tensor t = f->tensors[b->tensor];
+        if (!first && (t.rows != f->rows || t.cols != f->cols)) mistake(c, "it assigns tensors of two shapes");
+        f->rows = t.rows, f->cols = t.cols, first = false;
+        append(c, LM_OP_STORE, b->tensor, (value[3]){b->value});
+    }
+}
+
+static uint8_t constant_input(compiler *c, double number) {
+    int index = 0;
+    while (index < c->constant_count && lm_f32_bits(c->out->constants[index]) != lm_f32_bits((float)number))
+        index++;
+    if (index == LM_FORMULA_CONSTANTS) mistake(c, "it has too many numbers");
+    if (index < LM_FORMULA_CONSTANTS && index == c->constant_count)
+        c->out->constants[c->constant_count++] = (float)number;
+    return (uint8_t)(LM_FORMULA_REGISTERS + index);
+}
+
+static bool fits(const lm_formula *f, lm_tensor t) {
+    return t.data && t.dtype <= LM_F16 && (t.rows == f->rows || t.rows == 1) && (t.cols == f->cols || t.cols == 1);
+}
+
+/* Drops what no store needs. A register is free again at the last use of its value. */
+static void assign_registers(compiler *c) {
+    lm_formula *f = c->out;
+    int last_use[LM_FORMULA_INSTRUCTIONS] = {0}, busy_until[LM_FORMULA_REGISTERS] = {0}, kept = 0;
+    uint8_t register_of[LM_FORMULA_INSTRUCTIONS] = {0};
+    for (int i = f->instruction_count - 1; i >= 0; i--) {
+        if (f->instructions[i].operation != LM_OP_STORE && last_use[i] == 0) continue;
+        for (int k = 0; k < lm_operation_inputs(f->instructions[i].operation); k++)
+            if (c->inputs[i][k].instruction != KNOWN && last_use[c->inputs[i][k].instruction] == 0)
+                last_use[c->inputs[i][k].instruction] = i;
+    }
+    for (int i = 0; i < f->instruction_count && !c->mistake; i++) {
+        lm_instruction next = f->instructions[i];
+        if (next.operation != LM_OP_STORE && last_use[i] == 0) continue;
+        if (next.operation <= LM_OP_STORE && !fits(f, f->tensors[next.tensor]))
+            mistake(c, "a tensor is absent, or has the wrong shape or type");
+        for (int k = 0; k < lm_operation_inputs(next.operation); k++) {
+            value input = c->inputs[i][k];
+            next.inputs[k] =
+                input.instruction == KNOWN ? constant_input(c, input.number) : register_of[input.instruction];
+        }
+        if (next.operation != LM_OP_STORE) {
+            while (next.result < LM_FORMULA_REGISTERS - 1 && busy_until[next.result] > i)
+                next.result++;
+            if (busy_until[next.result] > i) mistake(c, "it holds too many values at once");
+            busy_until[next.result] = last_use[i];
+            register_of[i] = next.result;
+            f->register_count = (int)lm_max(f->register_count, next.result + 1);
+        }
+        f->instructions[kept++] = next;
+    }
+    f->instruction_count = kept;
+}
+
+const char *lm_formula_compile(lm_formula *formula, const char *text, const lm_operand *operands) {
+    *formula = (lm_formula){0};
+    compiler c = {.next = text, .out = formula};
+    for (const lm_operand *operand = operands; operand->name; operand++)
+        bind_operand(&c, operand);
+    do
+        statement(&c);
+    while (take(&c, ";") && *skip_spaces(&c));
+    if (*skip_spaces(&c)) mistake(&c, "a symbol is missing or out of place");
+    append_stores(&c);
+    if (!c.mistake) assign_registers(&c);
+    return c.mistake;
+}
+
+void lm_compute(lm_device *device, const char *text, const lm_operand *operands) {
+    lm_formula formula;
+    if (device->failure) return;
+    const char *wrong = lm_formula_compile(&formula, text, operands);
+    if (wrong) {
+        fprintf(stderr, "the formula \"%s\" is wrong: %s\n", text, wrong);
+        abort();
+    }
+    if (formula.rows * formula.cols > 0) device->compute(device, &formula);
+}

@@ -1,0 +1,122 @@
+/* Cases for the model's layers. */
+#include "train/self_test/cases.h"
+
+/* rows, width, vocabulary */
+static void embed(lm_bench *b, const int64_t *n) {
+    lm_tensor tokens = lm_bench_indices(b, NULL, n[0], n[2]), table = input(b, n[2], n[1], 1);
+    lm_tensor d_table = lm_bench_input(b, LM_F32, n[2], n[1], 1), d_y = input(b, n[0], n[1], 1);
+    b->device->embed(b->device, output(b, n[0], n[1]), table, tokens);
+    b->device->embed_backward(b->device, d_table, d_y, tokens);
+}
+
+/* rows, width, whether a branch is added */
+static void rmsnorm(lm_bench *b, const int64_t *n) {
+    lm_norm norm = {.eps = 0.01f};
+    norm.y = output(b, n[0], n[1]);
+    norm.inv_rms = lm_bench_output(b, LM_F32, 1, n[0]);
+    norm.x = input(b, n[0], n[1], 2);
+    norm.gain = input(b, 1, n[1], 2);
+    if (n[2]) {
+        norm.branch = input(b, n[0], n[1], 1);
+        norm.sum = output(b, n[0], n[1]);
+    }
+    b->device->rmsnorm(b->device, &norm);
+    lm_tensor d_s = input(b, n[0], n[1], 1), d_gain = lm_bench_input(b, LM_F32, 1, n[1], 1);
+    lm_tensor d_y = input(b, n[0], n[1], 1);
+    b->device->rmsnorm_backward(b->device, d_s, d_gain, d_y, n[2] ? norm.sum : norm.x, norm.inv_rms, norm.gain);
+}
+
+/* rows, heads, head_dim */
+static void rope(lm_bench *b, const int64_t *n) {
+    lm_tensor angles = lm_bench_input(b, LM_F32, 11, n[2], 1), positions = lm_bench_indices(b, NULL, n[0], 11);
+    b->device->rope(b->device, input(b, n[0], n[1] * n[2], 1), angles, positions, false);
+    b->device->rope(b->device, input(b, n[0], n[1] * n[2], 1), angles, positions, true);
+}
+
+/* n: heads, kv_heads, head_dim, spread of the inputs */
+static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int sequences) {
+    int64_t rows = starts[sequences], width = n[0] * n[2], qkv_width = (n[0] + 2 * n[1]) * n[2];
+    lm_attention a = {.heads = n[0], .kv_heads = n[1], .head_dim = n[2]};
+    for (int i = 0; i < sequences; i++)
+        a.longest = lm_max(a.longest, starts[i + 1] - starts[i]);
+    a.starts = lm_bench_indices(b, starts, sequences + 1, 0);
+    a.qkv = input(b, rows, qkv_width, (double)n[3]);
+    a.out = output(b, rows, width);
+    a.log_sum_exp = lm_bench_output(b, LM_F32, rows, n[0]);
+    lm_tensor d_out = input(b, rows, width, 1);
+    b->device->attention(b->device, &a);
+    a.scratch = lm_bench_scratch(b, rows, n[0]);
+    b->device->attention_backward(b->device, output(b, rows, qkv_width), d_out, &a);
+}
+
+/* heads, kv_heads, head_dim, spread of the inputs, and the lengths of two sequences, with one of length 1 between */
+static void attention(lm_bench *b, const int64_t *n) {
+    const int32_t starts[] = {0, (int32_t)n[4], (int32_t)n[4] + 1, (int32_t)(n[4] + 1 + n[5])};
+    attend(b, n, starts, 3);
+}
+
+/* heads, kv_heads, head_dim, spread, sequences, and the length of the middle one; the others have 1 to 3 rows */
+static void attention_batch(lm_bench *b, const int64_t *n) {
+    int32_t starts[256] = {0};
+    assert(n[4] < 256);
+    for (int i = 0; i < n[4]; i++)
+        starts[i + 1] = starts[i] + (i == n[4] / 2 ? (int32_t)n[5] : 1 + i % 3);
+    attend(b, n, starts, (int)n[4]);
+}
+
+/* rows, width, spread */
+static void swiglu(lm_bench *b, const int64_t *n) {
+    lm_tensor gate_up = input(b, n[0], 2 * n[1], (double)n[2]), d_y = input(b, n[0], n[1], 1);
+    b->device->swiglu(b->device, output(b, n[0], n[1]), gate_up);
+    b->device->swiglu_backward(b->device, output(b, n[0], 2 * n[1]), d_y, gate_up);
+}
+
+/* rows, classes, spread; without and with the gradient. Targets and losses start off any vector boundary, as a later
+ * chunk's do. */
+static void cross_entropy(lm_bench *b, const int64_t *n) {
+    lm_tensor targets = lm_cols(lm_bench_indices(b, NULL, n[0] + 1, n[1]), 1, n[0]);
+    for (int i = 0; i < 2; i++) {
+        lm_tensor logits = input(b, n[0], lm_aligned(n[1]), (double)n[2]);
+        lm_tensor losses = lm_cols(lm_bench_input(b, LM_F32, 1, n[0] + 1, 0), 1, n[0]);
+        b->device->cross_entropy(b->device, losses, logits, targets, n[1], 0.3f * (float)i);
+    }
+}
+
+const lm_case lm_model_cases[] = {
+    {"embed, repeated tokens", embed, {101, 37, 5}, 2e-6},
+    {"embed, narrow", embed, {3, 1, 300}, 1e-6},
+    {"embed, wide, with many tokens", embed, {301, 520, 1500}, 2e-6},
+    {"rmsnorm, one value", rmsnorm, {1, 1, 0}, 1e-5},
+    {"rmsnorm, odd", rmsnorm, {37, 53, 0}, 2e-6},
+    {"rmsnorm, with a branch", rmsnorm, {301, 417, 1}, 2e-6},
+    {"rmsnorm, more than a wave of blocks", rmsnorm, {9001, 9, 1}, 5e-6},
+    {"rmsnorm, width of 2048", rmsnorm, {19, 2048, 1}, 2e-6},
+    {"rmsnorm, wider than a block", rmsnorm, {3, 8203, 1}, 2e-6},
+    {"rope, head of 2", rope, {5, 3, 2}, 1e-6},
+    {"rope, head of 52", rope, {33, 5, 52}, 1e-6},
+    {"rope, head of 128", rope, {7, 2, 128}, 1e-6},
+    {"attention, single tokens", attention, {1, 1, 2, 1, 1, 1}, 5e-6, 2},
+    {"attention, tile edges", attention, {1, 1, 16, 2, 64, 257}, 5e-6, 2},
+    {"attention, three key tiles", attention, {2, 1, 6, 2, 3, 531}, 5e-6, 2},
+    {"attention, scores beyond exp's range", attention, {2, 2, 10, 12, 300, 19}, 1e-4, 4},
+    {"attention, head of 32, scores beyond exp's range", attention, {2, 2, 32, 9, 150, 19}, 1e-4, 4},
+    {"attention, head of 32", attention, {2, 1, 32, 2, 128, 257}, 5e-6, 2},
+    {"attention, head of 48", attention, {2, 2, 48, 2, 17, 131}, 5e-6, 2},
+    {"attention, head of 52", attention, {6, 2, 52, 1, 65, 7}, 5e-6, 2},
+    {"attention, head of 64", attention, {2, 1, 64, 2, 255, 63}, 5e-6, 2},
+    {"attention, head of 80", attention, {2, 2, 80, 1, 129, 16}, 5e-6, 2},
+    {"attention, head of 96", attention, {1, 1, 96, 1, 33, 130}, 5e-6, 2},
+    {"attention, head of 100", attention, {2, 1, 100, 1, 67, 2}, 5e-6, 2},
+    {"attention, head of 128", attention, {2, 1, 128, 1, 5, 140}, 5e-6, 2},
+    {"attention, head of 262", attention, {2, 1, 262, 1, 35, 4}, 5e-6, 2},
+    {"attention, one long sequence", attention_batch, {1, 1, 56, 1, 1, 530}, 5e-6, 2},
+    {"attention, one sequence far longer than the rest", attention_batch, {2, 1, 12, 2, 21, 135}, 5e-6, 2},
+    {"attention, many sequences", attention_batch, {3, 3, 8, 2, 171, 5}, 5e-6, 2},
+    {"swiglu, odd", swiglu, {9, 1365, 4}, 1e-6},
+    {"swiglu, aligned", swiglu, {11, 1376, 4}, 1e-6},
+    {"swiglu, saturated", swiglu, {5, 7, 200}, 1e-6},
+    {"cross_entropy, two classes", cross_entropy, {4, 2, 1}, 1e-6},
+    {"cross_entropy, T5's vocabulary", cross_entropy, {3, 32100, 8}, 1e-6},
+    {"cross_entropy, logits beyond exp's range", cross_entropy, {11, 259, 300}, 2e-6},
+    {NULL},
+};
