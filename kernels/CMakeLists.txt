@@ -1,4 +1,4 @@
-lm_library(lm_kernels LINK MPI::MPI_C OpenMP::OpenMP_C PkgConfig::OPENBLAS m FOLDERS cpu cpu/reference)
+lm_library(lm_kernels LINK MPI::MPI_C OpenMP::OpenMP_C lm_openblas m FOLDERS cpu cpu/reference)
 
 # cpu/vector/ is compiled once for each instruction set and element type. The program chooses the instruction set when
 # it starts.

@@ -57,6 +57,7 @@ bool lm_cpu_open(lm_device *device, const lm_ranks *ranks, int threads, lm_vecto
     snprintf(device->description, sizeof device->description, "cpu (%d thread%s, %s, %s)", threads,
              threads == 1 ? "" : "s", cpu->row[LM_F32]->name, lm_cpu_product_library);
     lm_cpu_install_products(device);
+    lm_cpu_install_factoring(device);
     lm_cpu_install_layers(device);
     lm_cpu_install_attention(device);
     lm_cpu_install_elementwise(device);

@@ -35,6 +35,7 @@ const lm_row_kernels *const *lm_cpu_row_kernels(lm_vector_level level);
 /* Each sets its own slots of the table. */
 void lm_cpu_install_memory(lm_device *device);
 void lm_cpu_install_products(lm_device *device);
+void lm_cpu_install_factoring(lm_device *device);
 void lm_cpu_install_layers(lm_device *device);
 void lm_cpu_install_attention(lm_device *device);
 void lm_cpu_install_elementwise(lm_device *device);

@@ -1,0 +1,306 @@
+/* Singular vectors and QR, by LAPACK in fp64. One side's singular vectors are the eigenvectors of its Gram matrix. That
+ * squares the condition number, which fp64 has the digits for down to 1e-9 of the largest singular value, and the
+ * range for at any fp32 scale. The other side's are their images under x, made orthonormal.
+ *
+ * A set of vectors is a dense array with one after another: the columns of LAPACK's matrix, and the rows of CBLAS's. */
+#include "kernels/cpu/internal.h"
+
+#include <cblas.h>
+#include <lapacke.h>
+#include <limits.h>
+
+#include "kernels/factoring.h"
+
+enum {
+    PANEL = 128,       /* rows or columns of x that are widened at a time */
+    LAPACK_BLOCK = 64, /* the most reflectors that LAPACK applies at once */
+    LINE_BYTES = 64,
+};
+
+/* Hands out arrays on cache lines, so that no result depends on where the workspace lies. From NULL it only counts. */
+typedef struct {
+    char *start;
+    int64_t bytes;
+} carver;
+
+static void *carve(carver *from, int64_t count, size_t size) {
+    void *array = from->start ? from->start + from->bytes : NULL;
+    from->bytes += lm_ceil_div(count * (int64_t)size, LINE_BYTES) * LINE_BYTES;
+    return array;
+}
+
+static carver carver_at(lm_tensor workspace, int64_t offset) {
+    assert(workspace.data && workspace.dtype == LM_U8 && workspace.rows == 1);
+    return (carver){(char *)workspace.data + -(uintptr_t)workspace.data % LINE_BYTES + offset, 0};
+}
+
+/* LAPACK chooses its blocks by the length of `work`, so that follows from the shape alone. */
+typedef struct {
+    double *tau, *work;
+    int work_length;
+} reflector_room;
+
+static reflector_room carve_reflectors(carver *from, int64_t reflectors) {
+    int64_t length = (reflectors + LAPACK_BLOCK + 1) * LAPACK_BLOCK;
+    assert(length <= INT_MAX);
+    reflector_room room = {.tau = carve(from, reflectors, sizeof(double)), .work_length = (int)length};
+    room.work = carve(from, length, sizeof(double));
+    return room;
+}
+
+typedef struct {
+    int side, other_side, count;
+    double *gram, *panel, *vectors, *other_vectors;
+    double *diagonal, *off_diagonal, *gram_tau; /* the Gram matrix in tridiagonal form */
+    double *values, *pivots;
+    lapack_int *blocks, *failures, *integer_work;
+    reflector_room reflectors;
+} svd_room;
+
+static svd_room carve_svd(carver *from, int64_t rows, int64_t cols, int64_t vectors) {
+    int64_t side = lm_min(rows, cols), other_side = lm_max(rows, cols), count = lm_min(vectors, side);
+    assert(other_side <= INT_MAX);
+    svd_room room = {(int)side, (int)other_side, (int)count};
+    room.gram = carve(from, side * side, sizeof(double));
+    room.panel = carve(from, side * lm_min(PANEL, other_side), sizeof(double));
+    room.vectors = carve(from, count * side, sizeof(double));
+    room.other_vectors = carve(from, count * other_side, sizeof(double));
+    room.diagonal = carve(from, side, sizeof(double));
+    room.off_diagonal = carve(from, side, sizeof(double));
+    room.gram_tau = carve(from, side, sizeof(double));
+    room.values = carve(from, side, sizeof(double));
+    room.pivots = carve(from, count, sizeof(double));
+    room.blocks = carve(from, side, sizeof(lapack_int));
+    room.failures = carve(from, count, sizeof(lapack_int));
+    room.integer_work = carve(from, side, sizeof(lapack_int));
+    room.reflectors = carve_reflectors(from, side);
+    return room;
+}
+
+typedef struct {
+    double *vectors, *pivots;
+    reflector_room reflectors;
+} qr_room;
+
+static qr_room carve_qr(carver *from, int64_t length, int64_t count) {
+    assert(count <= length && length <= INT_MAX);
+    qr_room room = {.vectors = carve(from, count * length, sizeof(double))};
+    room.pivots = carve(from, count, sizeof(double));
+    room.reflectors = carve_reflectors(from, count);
+    return room;
+}
+
+static int64_t svd_bytes(int64_t rows, int64_t cols, int64_t vectors) {
+    carver counter = {0};
+    carve_svd(&counter, rows, cols, vectors);
+    return counter.bytes;
+}
+
+static int64_t factoring_bytes(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs) {
+    const lm_cpu *cpu = device->state;
+    carver qr_counter = {0};
+    carve_qr(&qr_counter, lm_max(rows, cols), lm_min(rows, cols));
+    int64_t at_once = lm_max(1, lm_min(jobs, cpu->threads));
+    return LINE_BYTES + lm_max(qr_counter.bytes, at_once * svd_bytes(rows, cols, vectors));
+}
+
+/* The rows of x, or its columns, as a set of vectors. */
+static void widen(double *vectors, lm_tensor x, bool columns) {
+    int64_t row_step = columns ? 1 : x.cols, col_step = columns ? x.rows : 1;
+    for (int64_t r = 0; r < x.rows; r++) {
+        const float *row = floats(x, r);
+        for (int64_t c = 0; c < x.cols; c++)
+            vectors[r * row_step + c * col_step] = row[c];
+    }
+}
+
+/* The reverse, with each vector given the sign of its pivot. */
+static void narrow(lm_tensor x, const double *vectors, const double *pivots, bool columns) {
+    int64_t row_step = columns ? 1 : x.cols, col_step = columns ? x.rows : 1;
+    for (int64_t r = 0; r < x.rows; r++) {
+        float *row = floats(x, r);
+        for (int64_t c = 0; c < x.cols; c++) {
+            float value = (float)vectors[r * row_step + c * col_step];
+            row[c] = pivots[columns ? c : r] < 0 ? -value : value;
+        }
+    }
+}
+
+/* Leaves r in the upper triangle, the reflectors below it, and r's diagonal in `pivots`. */
+static void reflect(double *vectors, double *pivots, int length, int count, reflector_room room) {
+    LAPACKE_dgeqrf_work(LAPACK_COL_MAJOR, length, count, vectors, length, room.tau, room.work, room.work_length);
+    cblas_dcopy(count, vectors, length + 1, pivots, 1);
+}
+
+static void form_q(double *vectors, int length, int count, reflector_room room) {
+    LAPACKE_dorgqr_work(LAPACK_COL_MAJOR, length, count, count, vectors, length, room.tau, room.work, room.work_length);
+}
+
+/* Widens the part of x that goes with entries `first` and on of the other side's vectors, and returns its size. */
+static int widen_panel(const svd_room *room, lm_tensor x, bool left, int first) {
+    int count = (int)lm_min(PANEL, room->other_side - first);
+    widen(room->panel, left ? lm_cols(x, first, count) : lm_rows(x, first, count), false);
+    return count;
+}
+
+/* LAPACK's lower triangle of x x^T or x^T x, scaled to a trace of -1: then the leading vectors have the lowest
+ * eigenvalues and are found first. False if x is zero or not finite. */
+static bool form_gram(const svd_room *room, lm_tensor x, bool left) {
+    int side = room->side;
+    for (int first = 0; first < room->other_side; first += PANEL) {
+        int count = widen_panel(room, x, left, first);
+        cblas_dsyrk(CblasRowMajor, CblasUpper, left ? CblasNoTrans : CblasTrans, side, count, 1, room->panel,
+                    left ? count : side, first > 0, room->gram, side);
+    }
+    double trace = 0;
+    for (int64_t i = 0; i < side; i++)
+        trace += room->gram[i * side + i];
+    if (!isnormal(trace)) return false;
+    for (int64_t i = 0; i < side; i++)
+        cblas_dscal(side - (int)i, -1 / trace, room->gram + i * side + i, 1);
+    return true;
+}
+
+/* Only the wanted eigenvectors. False if they have not converged, or are not independent. */
+static bool by_inverse_iteration(const svd_room *room) {
+    int side = room->side, count = room->count;
+    double *work = room->reflectors.work;
+    cblas_dcopy(side, room->diagonal, 1, room->values, 1);
+    cblas_dcopy(side - 1, room->off_diagonal, 1, work, 1);
+    if (LAPACKE_dsterf_work(side, room->values, work)) return false;
+    lapack_int block_end = side;
+    for (int i = 0; i < count; i++)
+        room->blocks[i] = 1;
+    if (LAPACKE_dstein_work(LAPACK_COL_MAJOR, side, room->diagonal, room->off_diagonal, count, room->values,
+                            room->blocks, &block_end, room->vectors, side, work, room->integer_work, room->failures))
+        return false;
+    reflect(room->vectors, room->pivots, side, count, room->reflectors);
+    for (int i = 0; i < count; i++)
+        if (!(fabs(room->pivots[i]) > 0.5)) return false;
+    form_q(room->vectors, side, count, room->reflectors);
+    LAPACKE_dormtr_work(LAPACK_COL_MAJOR, 'L', 'L', 'N', side, count, room->gram, side, room->gram_tau, room->vectors,
+                        side, work, room->reflectors.work_length);
+    return true;
+}
+
+/* All eigenvectors, several times slower. They are products of rotations, and so orthonormal whatever happens. */
+static void by_qr_iteration(const svd_room *room) {
+    int side = room->side;
+    double *work = room->reflectors.work;
+    LAPACKE_dorgtr_work(LAPACK_COL_MAJOR, 'L', side, room->gram, side, room->gram_tau, work,
+                        room->reflectors.work_length);
+    LAPACKE_dsteqr_work(LAPACK_COL_MAJOR, 'V', side, room->diagonal, room->off_diagonal, room->gram, side, work);
+    memcpy(room->vectors, room->gram, (size_t)room->count * (size_t)side * sizeof(double));
+}
+
+static void find_eigenvectors(const svd_room *room) {
+    LAPACKE_dsytrd_work(LAPACK_COL_MAJOR, 'L', room->side, room->gram, room->side, room->diagonal, room->off_diagonal,
+                        room->gram_tau, room->reflectors.work, room->reflectors.work_length);
+    if (!by_inverse_iteration(room)) by_qr_iteration(room);
+}
+
+static void find_other_vectors(const svd_room *room, lm_tensor x, bool left) {
+    for (int first = 0; first < room->other_side; first += PANEL) {
+        int count = widen_panel(room, x, left, first);
+        cblas_dgemm(CblasRowMajor, CblasNoTrans, left ? CblasNoTrans : CblasTrans, room->count, count, room->side, 1,
+                    room->vectors, room->side, room->panel, left ? count : room->side, 0, room->other_vectors + first,
+                    room->other_side);
+    }
+    reflect(room->other_vectors, room->pivots, room->other_side, room->count, room->reflectors);
+    form_q(room->other_vectors, room->other_side, room->count, room->reflectors);
+}
+
+static void set_unit_vectors(lm_tensor out) {
+    if (!out.data) return;
+    set_to_zero(out);
+    for (int64_t i = 0; i < lm_min(out.rows, out.cols); i++)
+        floats(out, i)[i] = 1;
+}
+
+/* The largest entry is chosen among the rounded ones, since those are what the caller sees. */
+static void store_vectors(lm_tensor out, const double *vectors, double *pivots, bool columns) {
+    int64_t count = columns ? out.cols : out.rows, length = columns ? out.rows : out.cols;
+    for (int64_t i = 0; i < count; i++) {
+        float largest = 0;
+        for (int64_t j = 0; j < length; j++) {
+            float value = (float)vectors[i * length + j];
+            if (fabsf(value) > fabsf(largest)) largest = value;
+        }
+        pivots[i] = largest;
+    }
+    narrow(out, vectors, pivots, columns);
+}
+
+static void run_svd_job(const lm_svd_job *job, carver from) {
+    lm_tensor x = job->x;
+    svd_room room = carve_svd(&from, x.rows, x.cols, lm_svd_count(job));
+    bool left = lm_svd_left_first(job);
+    if (!form_gram(&room, x, left)) {
+        set_unit_vectors(job->left);
+        set_unit_vectors(job->right);
+        return;
+    }
+    find_eigenvectors(&room);
+    lm_tensor out = left ? job->left : job->right, other_out = left ? job->right : job->left;
+    if (out.data) store_vectors(out, room.vectors, room.pivots, left);
+    if (!other_out.data) return;
+    find_other_vectors(&room, x, left);
+    store_vectors(other_out, room.other_vectors, room.pivots, !left);
+}
+
+static void singular_vectors(lm_device *device, const lm_svd_job *jobs, int64_t count, lm_tensor workspace) {
+    const lm_cpu *cpu = device->state;
+    if (count == 0) return;
+    int64_t bytes = LINE_BYTES;
+    for (int64_t i = 0; i < count; i++)
+        bytes = lm_max(bytes, svd_bytes(jobs[i].x.rows, jobs[i].x.cols, lm_svd_count(&jobs[i])));
+    int threads = (int)lm_min(lm_min(cpu->threads, count), (workspace.cols - LINE_BYTES) / bytes);
+    assert(threads > 0);
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (int64_t i = 0; i < count; i++)
+        run_svd_job(&jobs[i], carver_at(workspace, omp_get_thread_num() * bytes));
+}
+
+static void store_triangle(lm_tensor out, const double *triangle, int64_t length) {
+    for (int64_t r = 0; r < out.rows; r++)
+        for (int64_t c = 0; c < out.cols; c++)
+            floats(out, r)[c] = c < r ? 0 : (float)triangle[c * length + r];
+}
+
+/* In place. What is left out becomes a row and column of the identity, which the rest of the inverse does not see. */
+static void invert_triangle(double *triangle, const double *pivots, int length, int count) {
+    double least = LM_QR_NEGLIGIBLE * fabs(pivots[cblas_idamax(count, pivots, 1)]);
+    for (int64_t c = 0; c < count; c++)
+        for (int64_t r = 0; r <= c; r++)
+            if (fabs(pivots[r]) <= least || fabs(pivots[c]) <= least) triangle[c * length + r] = r == c;
+    LAPACKE_dtrtri_work(LAPACK_COL_MAJOR, 'U', 'N', count, triangle, length);
+    for (int64_t i = 0; i < count; i++)
+        if (fabs(pivots[i]) <= least) triangle[i * length + i] = 0;
+}
+
+static void qr(lm_device *device, const lm_qr_job *job, lm_tensor workspace) {
+    (void)device;
+    bool columns = !job->transposed;
+    int64_t length = columns ? job->x.rows : job->x.cols, count = columns ? job->x.cols : job->x.rows;
+    carver from = carver_at(workspace, 0);
+    qr_room room = carve_qr(&from, length, count);
+    assert(LINE_BYTES + from.bytes <= workspace.cols);
+    widen(room.vectors, job->x, columns);
+    reflect(room.vectors, room.pivots, (int)length, (int)count, room.reflectors);
+    for (int64_t c = 0; c < count; c++)
+        for (int64_t r = 0; r <= c; r++)
+            if (room.pivots[r] < 0) room.vectors[c * length + r] *= -1;
+    if (job->r.data) store_triangle(job->r, room.vectors, length);
+    if (job->r_inverse.data) {
+        invert_triangle(room.vectors, room.pivots, (int)length, (int)count);
+        store_triangle(job->r_inverse, room.vectors, length);
+    }
+    form_q(room.vectors, (int)length, (int)count, room.reflectors);
+    narrow(job->q, room.vectors, room.pivots, columns);
+}
+
+void lm_cpu_install_factoring(lm_device *device) {
+    device->factoring_bytes = factoring_bytes;
+    device->singular_vectors = singular_vectors;
+    device->qr = qr;
+}
