@@ -46,6 +46,11 @@ LM_ON_ANY_DEVICE uint32_t lm_dropout_threshold(float rate) {
     return (uint32_t)((double)rate * 0x1p32);
 }
 
+/* What multiplies the kept values. */
+LM_ON_ANY_DEVICE float lm_dropout_gain(float rate) {
+    return (float)(1 / (1 - (double)rate));
+}
+
 /* In 32-bit arithmetic, as attention draws once for every score. */
 LM_ON_ANY_DEVICE bool lm_dropout_keeps(uint64_t row_key, uint32_t index, uint32_t threshold) {
     uint32_t x = (uint32_t)row_key + index * 0x9e3779b9u;

@@ -65,6 +65,13 @@ static inline const int32_t *indices(lm_tensor t) {
     return t.data;
 }
 
+/* At a rate of 0 any key keeps everything. */
+static inline uint64_t dropout_row_key(const lm_dropout *d, int64_t row) {
+    if (d->rate == 0) return 0;
+    assert(d->places.dtype == LM_I64 && row < d->places.cols);
+    return lm_random_bits(d->key, ((const uint64_t *)d->places.data)[row]);
+}
+
 typedef struct {
     int64_t first, count;
 } lm_span;

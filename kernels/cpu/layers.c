@@ -21,6 +21,14 @@ static void embed_backward(lm_device *device, lm_tensor d_table, lm_tensor d_y, 
     }
 }
 
+static void dropout(lm_device *device, lm_tensor y, lm_tensor x, const lm_dropout *d, bool add) {
+    assert(y.dtype == x.dtype);
+    const lm_cpu *cpu = device->state;
+#pragma omp parallel for num_threads(cpu->threads)
+    for (int64_t r = 0; r < y.rows; r++)
+        kernels_for(cpu, y)->dropout(row_of(y, r), row_of(x, r), d->rate, dropout_row_key(d, r), 0, add, y.cols);
+}
+
 static void rmsnorm(lm_device *device, const lm_norm *norm) {
     const lm_cpu *cpu = device->state;
     lm_tensor s = norm->branch.data ? norm->sum : norm->x;
@@ -93,6 +101,7 @@ static void cross_entropy(lm_device *device, lm_tensor losses, lm_tensor logits,
 void lm_cpu_install_layers(lm_device *device) {
     device->embed = embed;
     device->embed_backward = embed_backward;
+    device->dropout = dropout;
     device->rmsnorm = rmsnorm;
     device->rmsnorm_backward = rmsnorm_backward;
     device->rope = rope;

@@ -16,6 +16,7 @@ template <> inline constexpr lm_dtype dtype_of<__nv_bfloat16> = LM_BF16;
 template <> inline constexpr lm_dtype dtype_of<__half> = LM_F16;
 template <> inline constexpr lm_dtype dtype_of<double> = LM_F64;
 template <> inline constexpr lm_dtype dtype_of<int32_t> = LM_I32;
+template <> inline constexpr lm_dtype dtype_of<int64_t> = LM_I64;
 
 /* A tensor as a kernel takes it: m[row] points to a row. */
 template <class T> struct matrix {

@@ -1,7 +1,31 @@
-/* RoPE and SwiGLU: one pack a thread. */
+/* Dropout, RoPE and SwiGLU: one pack a thread. */
+#include "kernels/cuda/dropout.cuh"
 #include "kernels/cuda/packs.cuh"
 
 constexpr int THREADS = 256;
+
+template <class T>
+static __global__ void __launch_bounds__(THREADS)
+    dropout_kernel(matrix<T> y, matrix<T> x, dropout_mask mask, bool add, pack_grid shape) {
+    pack_place at = shape.place((int64_t)blockIdx.x * THREADS + threadIdx.x);
+    if (at.row >= shape.rows) return;
+    T *to = y[at.row] + at.col;
+    pack<T> values = load(x[at.row] + at.col, at.left), result = add ? load(to, at.left) : pack<T>{};
+    uint64_t row_key = mask.places ? mask.key_at(mask.places[at.row]) : 0;
+#pragma unroll
+    for (int k = 0; k < PACK; k++)
+        result.set(k, fmaf(values[k], mask.factor(row_key, (uint32_t)at.col + k), result[k]));
+    store(to, result, at.left);
+}
+
+static void dropout(lm_device *device, lm_tensor y, lm_tensor x, const lm_dropout *d, bool add) {
+    with_compute_type(y.dtype, [&](auto zero) {
+        using T = decltype(zero);
+        pack_grid shape(y);
+        launch(device, "dropout", dropout_kernel<T>, shape.one_a_thread(THREADS), matrix_of<T>(y), matrix_of<T>(x),
+               dropout_mask(*d), add, shape);
+    });
+}
 
 /* N pairs a thread, where N divides half a head. */
 template <class T, int N>
@@ -92,6 +116,7 @@ static void swiglu_backward(lm_device *device, lm_tensor d_gate_up, lm_tensor d_
 }
 
 void lm_cuda_install_layers(lm_device *device) {
+    device->dropout = dropout;
     device->rope = rope;
     device->swiglu = swiglu;
     device->swiglu_backward = swiglu_backward;

@@ -9,6 +9,23 @@ static void embed(lm_bench *b, const int64_t *n) {
     b->device->embed_backward(b->device, d_table, d_y, tokens);
 }
 
+/* The key and the places use more than 32 bits. A rate of 0 has no places. */
+static lm_dropout dropout_of(lm_bench *b, int64_t rows, int64_t percent) {
+    lm_dropout d = {.rate = (float)percent / 100, .key = 0xfedcba9876543210u};
+    if (percent > 0) d.places = lm_bench_input(b, LM_I64, 1, rows, 0x1p50);
+    return d;
+}
+
+/* rows, width, rate in percent; without and with `add`, into another tensor and in place */
+static void dropout(lm_bench *b, const int64_t *n) {
+    lm_dropout d = dropout_of(b, n[0], n[2]);
+    for (int add = 0; add < 2; add++) {
+        lm_tensor x = input(b, n[0], n[1], 1), y = add ? input(b, n[0], n[1], 1) : output(b, n[0], n[1]);
+        b->device->dropout(b->device, y, x, &d, add);
+        b->device->dropout(b->device, x, x, &d, add);
+    }
+}
+
 /* rows, width, whether a branch is added */
 static void rmsnorm(lm_bench *b, const int64_t *n) {
     lm_norm norm = {.eps = 0.01f};
@@ -86,6 +103,10 @@ const lm_case lm_model_cases[] = {
     {"embed, repeated tokens", embed, {101, 37, 5}, 2e-6},
     {"embed, narrow", embed, {3, 1, 300}, 1e-6},
     {"embed, wide, with many tokens", embed, {301, 520, 1500}, 2e-6},
+    {"dropout, one column", dropout, {40, 1, 50}, 1e-6},
+    {"dropout, odd", dropout, {37, 53, 10}, 1e-6},
+    {"dropout, aligned, of nearly all", dropout, {11, 512, 95}, 1e-6},
+    {"dropout, of nothing", dropout, {3, 21, 0}, 1e-6},
     {"rmsnorm, one value", rmsnorm, {1, 1, 0}, 1e-5},
     {"rmsnorm, odd", rmsnorm, {37, 53, 0}, 2e-6},
     {"rmsnorm, with a branch", rmsnorm, {301, 417, 1}, 2e-6},

@@ -2,6 +2,7 @@
 
 #include <float.h>
 
+#include "kernels/cpu/vector/dropout.h"
 #include "kernels/cpu/vector/elements.h"
 
 static void widen(lm_tensor wide, lm_tensor x) {
@@ -199,6 +200,7 @@ const lm_row_kernels LM_ROW_KERNELS = {
     .exp_sum = exp_sum,
     .softmax_backward = softmax_backward,
     .cross_entropy = cross_entropy,
+    .dropout = dropout,
     .rmsnorm = rmsnorm,
     .rmsnorm_backward = rmsnorm_backward,
     .gain_gradient = gain_gradient,

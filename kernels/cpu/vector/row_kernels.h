@@ -25,6 +25,8 @@ typedef struct {
     /* Returns the loss. Unless gradient_scale is 0, the logits become gradient_scale * (softmax - one-hot). */
     float (*cross_entropy)(void *logits, int64_t target, float gradient_scale, int64_t n);
 
+    /* Element i has the index first_index + i. y may be x. */
+    void (*dropout)(void *y, const void *x, float rate, uint64_t row_key, uint32_t first_index, bool adds, int64_t n);
     /* Returns inv_rms. */
     float (*rmsnorm)(void *y, const void *s, const void *gain, float eps, int64_t n);
     void (*rmsnorm_backward)(void *d_s, const void *d_y, const void *s, const void *gain, float inv_rms, int64_t n);
