@@ -11,10 +11,20 @@
 static const char *const file_names[] = {"model.safetensors", "tokenizer.json", "tokenizer_config.json",
                                          "generation_config.json", "config.json"};
 
+/* Dense, and with none of our own keys. */
+static lm_model_config stock_config(const lm_model_source *source) {
+    lm_model_config config = source->config;
+    config.layers = (lm_layers){0};
+    config.dropout = 0;
+    config.residual_initializer_range = config.initializer_range;
+    return config;
+}
+
 /* One tensor at a time, so memory stays at the largest one. */
 static lm_status write_weights(const char *path, lm_model_source *source, lm_dtype dtype, lm_error *err) {
+    lm_model_config config = stock_config(source);
     lm_parameters parameters;
-    lm_parameters_lay_out(&parameters, &source->config, 1);
+    lm_parameters_lay_out(&parameters, &config, 1);
     lm_safetensor *tensors = lm_alloc(parameters.count, sizeof *tensors);
     float *values = lm_alloc(parameters.largest, sizeof *values);
     for (int i = 0; i < parameters.count; i++)
@@ -24,7 +34,7 @@ static lm_status write_weights(const char *path, lm_model_source *source, lm_dty
     lm_status status = lm_output_open(&out, path, err);
     if (!status) status = lm_safetensors_begin(&out, tensors, parameters.count, dtype, err);
     for (int i = 0; i < parameters.count && !status; i++) {
-        status = lm_model_source_read(source, values, &parameters.list[i], err);
+        status = lm_model_source_read_merged(source, values, &parameters.list[i], err);
         if (status) break;
         status = lm_safetensors_append(&out, values, tensors[i], dtype, err);
         if (status == LM_BAD_INPUT) lm_error_set(err, "%s: %s", source->folder.text, err->message);
@@ -48,12 +58,12 @@ static lm_status write_generation_config(const char *path, const lm_model_config
 }
 
 static lm_status write_folder(const char *folder, lm_model_source *source, lm_dtype dtype, lm_error *err) {
+    lm_model_config config = stock_config(source);
     LM_TRY(lm_make_folders(folder, err));
     LM_TRY(write_weights(lm_path_join(folder, "model.safetensors").text, source, dtype, err));
     if (source->tokenizer.json) LM_TRY(lm_tokenizer_files_save(&source->tokenizer, folder, err));
-    LM_TRY(write_generation_config(lm_path_join(folder, "generation_config.json").text, &source->config, err));
-    return lm_model_config_save(&source->config, lm_path_join(folder, "config.json").text, lm_float_dtype_names[dtype],
-                                err);
+    LM_TRY(write_generation_config(lm_path_join(folder, "generation_config.json").text, &config, err));
+    return lm_model_config_save(&config, lm_path_join(folder, "config.json").text, lm_float_dtype_names[dtype], err);
 }
 
 /* The old config goes first, so that a kill half-way leaves no mixture of two models that would load. */

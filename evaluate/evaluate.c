@@ -56,7 +56,9 @@ static lm_status prepare(evaluation *e, const char *folder, const lm_ranks *rank
                            .ranks = ranks->count};
     LM_TRY(lm_scoring_data_open(&e->data, o->data_path, spec, o->max_tokens, err));
 
-    lm_model_plan(&e->model, &e->plan, &e->device, &e->source.config, (lm_dtype)e->device_options.dtype, false);
+    lm_model_config merged = e->source.config;
+    merged.layers = (lm_layers){0};
+    lm_model_plan(&e->model, &e->plan, &e->device, &merged, (lm_dtype)e->device_options.dtype, false);
     lm_pass_plan(&e->pass, &e->plan, &e->model, lm_min(rows, e->data.rows) * o->max_length, o->max_length);
     LM_TRY(lm_plan_commit(&e->plan, &e->device, err));
     lm_pass_prepare(&e->pass);

@@ -13,7 +13,8 @@
 
 struct lm_loader_state {
     lm_rows rows;
-    lm_row *selected; /* [max_rows] */
+    lm_row *selected;  /* [max_rows] */
+    int64_t first_row; /* of the selection */
     lm_division division;
     lm_batch buffers; /* always empty */
 };
@@ -48,7 +49,8 @@ lm_status lm_loader_open(lm_loader *loader, lm_corpus *corpus, lm_loader_spec sp
     state->buffers = (lm_batch){.tokens = lm_alloc(spec.capacity, sizeof(int32_t)),
                                 .targets = lm_alloc(spec.capacity, sizeof(int32_t)),
                                 .positions = lm_alloc(spec.capacity, sizeof(int32_t)),
-                                .starts = lm_alloc(spec.capacity + 1, sizeof(int32_t))};
+                                .starts = lm_alloc(spec.capacity + 1, sizeof(int32_t)),
+                                .places = lm_alloc(spec.capacity, sizeof(int64_t))};
     *loader = (lm_loader){spec, rows.count, state};
     return LM_OK;
 }
@@ -63,6 +65,7 @@ void lm_loader_close(lm_loader *loader) {
         free(state->buffers.targets);
         free(state->buffers.positions);
         free(state->buffers.starts);
+        free(state->buffers.places);
     }
     free(state);
     *loader = (lm_loader){0};
@@ -84,6 +87,7 @@ lm_status lm_loader_select(lm_loader *loader, lm_global_batch *global, int64_t f
     lm_global_batch sum = {0};
     *global = (lm_global_batch){.micro_batches = 1};
     state->division.micro_batches = 0;
+    state->first_row = first_row;
     for (int64_t i = 0; i < rows; i++) {
         lm_row *row = &state->selected[i];
         LM_TRY(locate(loader, row, first_row + i, err));
@@ -104,7 +108,8 @@ lm_status lm_loader_read(lm_loader *loader, lm_batch *batch, int64_t index, lm_e
     lm_batch filled = *batch = state->buffers;
     if (index >= division->micro_batches) return LM_OK;
     for (int32_t i = division->starts[index]; i < division->starts[index + 1]; i++)
-        LM_TRY(lm_rows_append(&state->rows, &filled, &state->selected[division->rows[i]], err));
+        LM_TRY(lm_rows_append(&state->rows, &filled, &state->selected[division->rows[i]],
+                              state->first_row + division->rows[i], err));
     *batch = filled;
     return LM_OK;
 }

@@ -32,5 +32,5 @@ static inline int64_t lm_row_positions(const lm_row *row) {
     return row->length - 1 - row->cuts;
 }
 
-/* Adds the row's sequences to a batch that has room for its positions. */
-LM_CHECKED lm_status lm_rows_append(lm_rows *rows, lm_batch *batch, const lm_row *row, lm_error *err);
+/* Adds the row's sequences to a batch that has room for its positions. `index` is the row's in the endless sequence. */
+LM_CHECKED lm_status lm_rows_append(lm_rows *rows, lm_batch *batch, const lm_row *row, int64_t index, lm_error *err);

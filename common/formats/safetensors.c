@@ -51,6 +51,15 @@ static lm_status check_shape(const json_t *shape, lm_safetensor tensor, const ch
     return status;
 }
 
+static lm_status float_type(lm_dtype *dtype, const char *type_name, const char *path, const char *name, lm_error *err) {
+    for (int type = 0; type < LM_COUNT_OF(dtype_names); type++) {
+        *dtype = (lm_dtype)type;
+        if (strcmp(dtype_names[type], type_name) == 0) return LM_OK;
+    }
+    return lm_refuse(err, "%s: %s has type %s; save it as F32, BF16 or F16", path, name, type_name);
+}
+
+/* Unless *dtype is LM_I64, any float type will do, and *dtype becomes the one stored. */
 static lm_status locate(const lm_safetensors *in, lm_dtype *dtype, int64_t *offset, lm_safetensor tensor,
                         lm_error *err) {
     const char *path = in->file.path, *type_name;
@@ -60,12 +69,10 @@ static lm_status locate(const lm_safetensors *in, lm_dtype *dtype, int64_t *offs
     if (json_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &type_name, "shape", &shape, "data_offsets", &first, &end))
         return lm_refuse(err, "%s: %s: its header entry is damaged; copy the file again", path, tensor.name);
     LM_TRY(check_shape(shape, tensor, path, err));
-    int type = 0;
-    while (type < LM_COUNT_OF(dtype_names) && strcmp(dtype_names[type], type_name) != 0)
-        type++;
-    if (type == LM_COUNT_OF(dtype_names))
-        return lm_refuse(err, "%s: %s has type %s; save it as F32, BF16 or F16", path, tensor.name, type_name);
-    *dtype = (lm_dtype)type;
+    if (*dtype != LM_I64)
+        LM_TRY(float_type(dtype, type_name, path, tensor.name, err));
+    else if (strcmp(type_name, "I64") != 0)
+        return lm_refuse(err, "%s: %s has type %s; save it as I64", path, tensor.name, type_name);
     if (first < 0 || end < first || end > in->file.bytes - in->data_start ||
         end - first != elements(tensor) * lm_dtype_bytes(*dtype))
         return lm_refuse(err,
@@ -76,7 +83,7 @@ static lm_status locate(const lm_safetensors *in, lm_dtype *dtype, int64_t *offs
 }
 
 lm_status lm_safetensors_read(const lm_safetensors *in, float *values, lm_safetensor tensor, lm_error *err) {
-    lm_dtype dtype;
+    lm_dtype dtype = LM_F32;
     int64_t offset, count = elements(tensor);
     LM_TRY(locate(in, &dtype, &offset, tensor, err));
     if (dtype == LM_F32) return lm_input_read(&in->file, values, offset, count * 4, err);
@@ -88,6 +95,17 @@ lm_status lm_safetensors_read(const lm_safetensors *in, float *values, lm_safete
             values[done + i] = dtype == LM_BF16 ? lm_bf16_to_f32(halves[i]) : lm_f16_to_f32(halves[i]);
     }
     return LM_OK;
+}
+
+lm_status lm_safetensors_read_integers(const lm_safetensors *in, int64_t *values, lm_safetensor tensor, lm_error *err) {
+    lm_dtype dtype = LM_I64;
+    int64_t offset;
+    LM_TRY(locate(in, &dtype, &offset, tensor, err));
+    return lm_input_read(&in->file, values, offset, elements(tensor) * 8, err);
+}
+
+int64_t lm_safetensors_first_dim(const lm_safetensors *in, const char *name) {
+    return json_integer_value(json_array_get(json_object_get(json_object_get(in->header, name), "shape"), 0));
 }
 
 void lm_safetensors_close(lm_safetensors *in) {

@@ -21,6 +21,11 @@ typedef struct {
 LM_CHECKED lm_status lm_safetensors_open(lm_safetensors *in, const char *path, lm_error *err);
 /* Reads F32, BF16 or F16 as fp32. Refuses another shape. */
 LM_CHECKED lm_status lm_safetensors_read(const lm_safetensors *in, float *values, lm_safetensor tensor, lm_error *err);
+/* Reads I64 alone. */
+LM_CHECKED lm_status lm_safetensors_read_integers(const lm_safetensors *in, int64_t *values, lm_safetensor tensor,
+                                                  lm_error *err);
+/* The first number of a tensor's shape, unchecked; 0 if there is none. */
+int64_t lm_safetensors_first_dim(const lm_safetensors *in, const char *name);
 void lm_safetensors_close(lm_safetensors *in);
 
 /* Writes the header for tensors of one type. Each tensor is then appended, in this order. */

@@ -29,9 +29,9 @@ static void add_norm(planner p, lm_norm_activations *norm, int64_t hidden) {
 
 void lm_pass_plan(lm_pass *pass, lm_plan *plan, lm_model *model, int64_t capacity, int64_t max_length) {
     const lm_model_config *config = &model->config;
-    const lm_block_places *places = &model->parameters.blocks[0];
-    int64_t hidden = config->hidden_size, qkv = places->qkv.region.rows, attended = places->output.region.cols;
-    int64_t gated = places->down.region.cols, classes = model->parameters.head.region.rows;
+    const lm_projection_group *groups = model->parameters.blocks[0].groups;
+    int64_t hidden = config->hidden_size, qkv = groups[LM_GROUP_QKV].outputs, attended = groups[LM_GROUP_OUTPUT].inputs;
+    int64_t gated = groups[LM_GROUP_DOWN].inputs, classes = model->parameters.head.region.rows;
     int64_t kept_blocks = model->gradients ? config->num_hidden_layers : 1;
     planner p = {plan, model->dtype, capacity}, fp32 = {plan, LM_F32, capacity};
     *pass = (lm_pass){.model = model, .blocks = lm_alloc(kept_blocks, sizeof *pass->blocks)};
@@ -49,7 +49,10 @@ void lm_pass_plan(lm_pass *pass, lm_plan *plan, lm_model *model, int64_t capacit
         add_norm(p, &block->mlp_norm, hidden);
         add_rows(p, &block->gate_up, 2 * gated);
         add_rows(p, &block->gated, gated);
+        for (int group = 0; group < LM_GROUPS && lm_factors_meet_rows(&config->layers); group++)
+            add_rows(p, &block->inner[group], groups[group].inner);
     }
+    lm_projection_scratch_plan(&pass->projection_scratch, plan, model, capacity);
     add_norm(p, &pass->final_norm, hidden);
     add_rows(p, &pass->branch, hidden);
     int64_t chunk_rows = lm_min(capacity, lm_max(LEAST_CHUNK_ROWS, model->device->chunk_elements / classes));
@@ -58,6 +61,8 @@ void lm_pass_plan(lm_pass *pass, lm_plan *plan, lm_model *model, int64_t capacit
     add_list(p, &pass->sums, LM_F64, LM_PASS_SUMS);
     if (!model->gradients) return;
 
+    if (config->dropout > 0 || config->attention_dropout > 0 || config->layers.dropout > 0)
+        add_list(p, &pass->places, LM_I64, capacity);
     add_rows(p, &pass->d_stream, hidden);
     add_rows(p, &pass->d_qkv, qkv);
     add_rows(p, &pass->d_attended, attended);

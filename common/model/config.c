@@ -1,10 +1,12 @@
 #include "common/model/config.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "common/base/memory.h"
 #include "common/base/option.h"
+#include "kernels/tensor.h"
 
 /* The limits keep every product of sizes far inside 64 bits. */
 enum { MAX_VOCABULARY = 1 << 24, MAX_WIDTH = 1 << 18, MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_HEAD_DIM = 1024 };
@@ -26,7 +28,21 @@ static const lm_option keys[] = {
     {KEY(max_position_embeddings, LM_OPT_COUNT), "2048", .min = 1},
     {KEY(initializer_range, LM_OPT_REAL), "0.02", .max = 100},
     {KEY(residual_initializer_range, LM_OPT_REAL), .max = 100},
-    {KEY(attention_dropout, LM_OPT_REAL), "0", .max = 1},
+    {KEY(attention_dropout, LM_OPT_REAL), "0", .max = 0.999},
+    {KEY(dropout, LM_OPT_REAL), "0", .max = 0.999},
+};
+
+const char *const lm_layer_form_names[] = {"dense", "low-rank", "lora", "sltrain", "golore", NULL};
+
+#define LAYERS_KEY(field, type) LM_OPTION(lm_layers, field, type)
+
+/* Inside LM_LAYERS_KEY. */
+static const lm_option layer_keys[] = {
+    {LAYERS_KEY(form, LM_OPT_CHOICE), .choices = lm_layer_form_names, .required = true},
+    {LAYERS_KEY(rank, LM_OPT_COUNT), .min = 1, .max = MAX_WIDTH, .required = true},
+    {LAYERS_KEY(train_scaling, LM_OPT_SWITCH), "false"},
+    {LAYERS_KEY(scale, LM_OPT_REAL), .min = -1e30, .max = 1e30},
+    {LAYERS_KEY(sp_ratio, LM_OPT_REAL), "0", .max = 1},
 };
 
 /* Keys that must be absent, null or this JSON value. */
@@ -81,12 +97,12 @@ static lm_status check_fixed_keys(const json_t *file, lm_error *err) {
     return status;
 }
 
-static lm_status read_key(lm_model_config *config, const lm_option *key, const json_t *value, lm_error *err) {
-    lm_option_clear(key, config);
+static lm_status read_key(void *values, const lm_option *key, const json_t *value, lm_error *err) {
+    lm_option_clear(key, values);
     if (!value && key->required) return lm_refuse(err, "%s: missing; add it", key->name);
-    if (!value) return key->fallback ? lm_option_set(key, config, key->fallback, err) : LM_OK;
+    if (!value) return key->fallback ? lm_option_set(key, values, key->fallback, err) : LM_OK;
     char *text = json_is_string(value) ? lm_format("%s", json_string_value(value)) : lm_json_text(value, 0);
-    lm_status status = lm_option_set(key, config, text, err);
+    lm_status status = lm_option_set(key, values, text, err);
     free(text);
     return status ? lm_refuse(err, "%s: %s", key->name, err->message) : LM_OK;
 }
@@ -131,6 +147,40 @@ static lm_status check_spelling(json_t *file, const char *absent, lm_error *err)
     return LM_OK;
 }
 
+lm_status lm_model_config_check_layers(const lm_model_config *c, lm_error *err) {
+    const lm_layers *layers = &c->layers;
+    if (layers->form != LM_LAYERS_DENSE && (layers->rank < 1 || layers->rank > MAX_WIDTH))
+        return lm_refuse(err, "rank: is %" PRId64 "; keep it from 1 to %d", layers->rank, MAX_WIDTH);
+    if (layers->form != LM_LAYERS_SLTRAIN) return LM_OK;
+    int64_t narrowest = lm_min(c->intermediate_size, c->num_key_value_heads * c->head_dim);
+    int64_t widest = lm_max(c->intermediate_size, c->num_attention_heads * c->head_dim);
+    if (widest * c->hidden_size > INT32_MAX)
+        return lm_refuse(err,
+                         "sp_ratio: a sparse matrix has at most %d places, and a projection of this model has %" PRId64
+                         "; use other layers",
+                         INT32_MAX, widest * c->hidden_size);
+    if (lm_layers_sparse_count(layers, narrowest, c->hidden_size) < 1)
+        return lm_refuse(err,
+                         "sp_ratio: %g leaves a projection of %" PRId64 " x %" PRId64 " with no sparse entry; raise it",
+                         layers->sp_ratio, narrowest, c->hidden_size);
+    return LM_OK;
+}
+
+/* Every key here changes the function, so an unknown one is refused. */
+static lm_status read_layers(lm_model_config *config, json_t *object, lm_error *err) {
+    lm_layers *layers = &config->layers;
+    for (const lm_option *key = layer_keys; key < layer_keys + LM_COUNT_OF(layer_keys); key++) {
+        LM_TRY(read_key(layers, key, member(object, key->name), err));
+        json_object_del(object, key->name);
+    }
+    if (json_object_size(object) > 0)
+        return lm_refuse(err, "%.60s: unknown key; mend its spelling, or use a newer version",
+                         json_object_iter_key(json_object_iter(object)));
+    if (layers->form == LM_LAYERS_DENSE) *layers = (lm_layers){0};
+    if (isnan(layers->scale) && !layers->train_scaling) return lm_refuse(err, "scale: missing; add it");
+    return lm_model_config_check_layers(config, err);
+}
+
 static lm_status read_config(lm_model_config *config, json_t *file, lm_error *err) {
     LM_TRY(flatten(file, err));
     LM_TRY(check_fixed_keys(file, err));
@@ -141,7 +191,9 @@ static lm_status read_config(lm_model_config *config, json_t *file, lm_error *er
     config->bos_token_id = read_id(config, member(file, "bos_token_id"));
     config->eos_token_id = read_id(config, member(file, "eos_token_id"));
     config->pad_token_id = read_id(config, member(file, "pad_token_id"));
-    return derive(config, err);
+    LM_TRY(derive(config, err));
+    json_t *layers = member(file, LM_LAYERS_KEY);
+    return layers && read_layers(config, layers, err) ? lm_refuse(err, LM_LAYERS_KEY ".%s", err->message) : LM_OK;
 }
 
 lm_status lm_model_config_load(lm_model_config *config, const char *path, lm_error *err) {
@@ -157,6 +209,15 @@ static json_t *id_json(int64_t id) {
     return id < 0 ? json_null() : json_integer(id);
 }
 
+static json_t *layers_json(const lm_layers *layers) {
+    json_t *object = json_object();
+    for (const lm_option *key = layer_keys; key < layer_keys + LM_COUNT_OF(layer_keys); key++)
+        json_object_set_new(object, key->name, lm_option_json(key, layers));
+    json_object_del(object, layers->train_scaling ? "scale" : "train_scaling");
+    if (layers->form != LM_LAYERS_SLTRAIN) json_object_del(object, "sp_ratio");
+    return object;
+}
+
 lm_status lm_model_config_save(const lm_model_config *config, const char *path, const char *dtype, lm_error *err) {
     json_t *file = json_pack("{s:[s], s:s, s:s, s:b, s:b}", "architectures", "LlamaForCausalLM", "model_type", "llama",
                              "hidden_act", "silu", "attention_bias", false, "mlp_bias", false);
@@ -164,6 +225,8 @@ lm_status lm_model_config_save(const lm_model_config *config, const char *path, 
         json_object_set_new(file, key->name, lm_option_json(key, config));
     if (config->residual_initializer_range == config->initializer_range)
         json_object_del(file, "residual_initializer_range");
+    if (config->dropout == 0) json_object_del(file, "dropout");
+    if (config->layers.form != LM_LAYERS_DENSE) json_object_set_new(file, LM_LAYERS_KEY, layers_json(&config->layers));
     json_object_set_new(file, "rope_parameters",
                         json_pack("{s:s, s:f}", "rope_type", "default", "rope_theta", config->rope_theta));
     json_object_set_new(file, "bos_token_id", id_json(config->bos_token_id));

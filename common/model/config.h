@@ -13,6 +13,8 @@ typedef enum {
     LM_LAYERS_GOLORE,   /* y = W x - B A drop(x), with W frozen; the factor on the smaller side is a frozen basis */
 } lm_layer_form;
 
+extern const char *const lm_layer_form_names[]; /* ends with NULL */
+
 /* How a new model's factors start. Kaiming(c) is uniform within 1 / sqrt(c); A takes c = inputs, and B c = rank. */
 typedef enum {
     LM_FACTORS_USUAL,  /* A and sparse values Kaiming; B Kaiming in low-rank layers, else 0; both 0 in GoLore's */
@@ -34,6 +36,17 @@ typedef struct {
     double dropout; /* drop(), in training */
 } lm_layers;
 
+/* Where a checkpoint's config.json has the layers, unless they are dense. */
+#define LM_LAYERS_KEY "lmsuite_layers"
+
+static inline bool lm_layers_have_weight(const lm_layers *layers) {
+    return layers->form != LM_LAYERS_LOW_RANK && layers->form != LM_LAYERS_SLTRAIN;
+}
+
+static inline int64_t lm_layers_sparse_count(const lm_layers *layers, int64_t outputs, int64_t inputs) {
+    return (int64_t)((double)(outputs * inputs) * layers->sp_ratio);
+}
+
 typedef struct {
     int64_t vocab_size, hidden_size, intermediate_size, num_hidden_layers;
     int64_t num_attention_heads, num_key_value_heads, head_dim;
@@ -53,11 +66,14 @@ typedef struct {
 /* Refuses by name whatever would make another function than ours. */
 LM_CHECKED lm_status lm_model_config_load(lm_model_config *config, const char *path, lm_error *err);
 
+/* Refuses layers that cannot be laid out in this model. The message starts with a field of lm_layers. */
+LM_CHECKED lm_status lm_model_config_check_layers(const lm_model_config *config, lm_error *err);
+
 /* In the spellings of both transformers 4 and 5. `dtype` names the type of the weights beside it. */
 LM_CHECKED lm_status lm_model_config_save(const lm_model_config *config, const char *path, const char *dtype,
                                           lm_error *err);
 
-/* The first key under which two configs give different functions, or NULL. */
+/* The first key under which two configs give different functions, or NULL. The layers are not compared. */
 const char *lm_model_config_difference(const lm_model_config *a, const lm_model_config *b);
 
 /* Takes the special ids from the tokenizer, if there is one. */

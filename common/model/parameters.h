@@ -3,7 +3,10 @@
  * A unit (the embedding, a block, or the final norm with the head) is one flat buffer, and the grain of gradient
  * exchange and of checkpoint files. Inside it, q, k and v form one matrix, and so do gate and up. The vocabulary and
  * the intermediate width are aligned there with zeros, which get zero gradients and so stay zero. A parameter is a
- * view with its true shape, so the padding never shows. */
+ * view with its true shape, so the padding never shows. The rank of factors is aligned likewise.
+ *
+ * What is trained comes first in a unit, then what is frozen but may need a gradient, then the rest. So the gradients
+ * have the weights' offsets in a shorter buffer. */
 #pragma once
 
 #include "common/model/config.h"
@@ -32,17 +35,36 @@ typedef struct {
 } lm_parameter;
 
 struct lm_projection {
-    int64_t outputs, inputs;
+    char name[64]; /* of the module */
+    int index;     /* in lm_parameters.projections */
+    int64_t outputs, inputs, rank;
     const lm_parameter *parts[LM_PARTS]; /* NULL where the form has none */
+
+    /* What the products use, padding included. */
+    lm_place a, b;
+    int64_t first_output, first_inner; /* its columns in the group's y, and in x A^T */
 };
 
+/* Projections of one input, with their outputs side by side: q, k and v; o; gate and up; or down. Padding is included.
+ */
 typedef struct {
-    int64_t elements;
+    const lm_projection *first, *end;
+    int64_t outputs, inputs;
+    int64_t inner;   /* the ranks together */
+    lm_place weight; /* if the form has W */
+    bool joined_a;   /* the A factors form one matrix */
+} lm_projection_group;
+
+typedef enum { LM_GROUP_QKV, LM_GROUP_OUTPUT, LM_GROUP_GATE_UP, LM_GROUP_DOWN, LM_GROUPS } lm_group_kind;
+
+typedef struct {
+    int64_t trained_elements, gradient_elements, elements; /* where the three sections end */
     lm_parameter *first, *end;
 } lm_unit;
 
 typedef struct {
-    lm_place attention_norm, qkv, output, mlp_norm, gate_up, down;
+    lm_place attention_norm, mlp_norm;
+    lm_projection_group groups[LM_GROUPS];
 } lm_block_places;
 
 /* Zeroed means empty. */
@@ -55,8 +77,7 @@ typedef struct {
     int projection_count;
     int64_t values; /* over all parameters */
     int64_t trained_values;
-    int64_t product_values; /* over the matrices that multiply, a tied head among them */
-    int64_t largest;        /* values in the largest one */
+    int64_t largest; /* values in the largest one, or in a projection's dense matrix */
 
     /* What the products use, padding included. */
     lm_place embedding, final_norm, head;
@@ -72,3 +93,13 @@ uint64_t lm_named_key(uint64_t seed, int purpose, const char *name);
 
 /* As files have it. */
 lm_h5_shape lm_parameter_shape(const lm_parameter *parameter);
+
+/* The last word of a part's name, and of the name of a sparse matrix's support. */
+extern const char *const lm_part_names[LM_PARTS];
+#define LM_SUPPORT_NAME "sparse_index"
+
+typedef struct {
+    char text[80];
+} lm_tensor_name;
+
+lm_tensor_name lm_projection_tensor_name(const lm_projection *projection, const char *last_word);

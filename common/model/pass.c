@@ -2,8 +2,11 @@
  * for each block:  stream += output(attention(rope(qkv(norm(stream)))));  stream += down(swiglu(gate_up(norm(stream))))
  * loss = cross_entropy(head(norm(stream)))
  *
+ * In training, dropout may follow the embedding, the softmax, `output` and `down`. Backward draws the masks again.
  * Each addition to the stream is fused into the norm that follows it. */
 #include "common/model/pass.h"
+
+#include <stdio.h>
 
 #include "common/base/memory.h"
 #include "common/runtime/runtime.h"
@@ -21,7 +24,44 @@ static lm_block_activations *block_activations(const lm_pass *pass, int64_t laye
     return &pass->blocks[pass->model->gradients ? layer : 0];
 }
 
-static lm_attention attention_of(const lm_pass *pass, const lm_block_activations *block) {
+/* Absent where nothing is dropped. */
+static lm_tensor dropout_places(const lm_pass *pass) {
+    return pass->drops ? used_list(pass, pass->places) : (lm_tensor){0};
+}
+
+static lm_dropout block_dropout(const lm_pass *pass, double rate, int64_t layer, const char *site) {
+    char name[64];
+    snprintf(name, sizeof name, "model.layers.%d.%s", (int)layer, site);
+    return lm_site_dropout(pass->model, rate, name, dropout_places(pass));
+}
+
+static lm_dropout embedding_dropout(const lm_pass *pass) {
+    return lm_site_dropout(pass->model, pass->model->config.dropout, "model.embed_tokens", dropout_places(pass));
+}
+
+static lm_dropout branch_dropout(const lm_pass *pass, int64_t layer, const char *site) {
+    return block_dropout(pass, pass->model->config.dropout, layer, site);
+}
+
+/* Gives dropout(x): in y, or x itself at a rate of 0. */
+static lm_tensor drop(const lm_pass *pass, lm_tensor y, lm_tensor x, lm_dropout dropout) {
+    if (dropout.rate == 0) return x;
+    pass->model->device->dropout(pass->model->device, y, x, &dropout, false);
+    return y;
+}
+
+static lm_projection_call projections_of(const lm_pass *pass, int64_t layer, lm_group_kind group, lm_tensor x) {
+    lm_tensor inner = block_activations(pass, layer)->inner[group];
+    return (lm_projection_call){.model = pass->model,
+                                .group = &pass->model->parameters.blocks[layer].groups[group],
+                                .scratch = &pass->projection_scratch,
+                                .x = x,
+                                .inner = inner.data ? used(pass, inner) : inner,
+                                .places = dropout_places(pass)};
+}
+
+static lm_attention attention_of(const lm_pass *pass, int64_t layer) {
+    const lm_block_activations *block = block_activations(pass, layer);
     const lm_model_config *config = &pass->model->config;
     return (lm_attention){.out = used(pass, block->attended),
                           .log_sum_exp = used(pass, block->log_sum_exp),
@@ -31,7 +71,8 @@ static lm_attention attention_of(const lm_pass *pass, const lm_block_activations
                           .longest = pass->longest,
                           .heads = config->num_attention_heads,
                           .kv_heads = config->num_key_value_heads,
-                          .head_dim = config->head_dim};
+                          .head_dim = config->head_dim,
+                          .dropout = block_dropout(pass, config->attention_dropout, layer, "self_attn.softmax")};
 }
 
 static void turn_queries_and_keys(const lm_pass *pass, lm_tensor qkv, bool inverse) {
@@ -70,19 +111,21 @@ static void block_forward(const lm_pass *pass, int64_t layer, const lm_norm_acti
     const lm_block_places *places = &model->parameters.blocks[layer];
     const lm_block_activations *block = block_activations(pass, layer);
     lm_device *device = model->device;
-    lm_attention attention = attention_of(pass, block);
+    lm_attention attention = attention_of(pass, layer);
     lm_tensor branch = used(pass, pass->branch), gate_up = used(pass, block->gate_up), gated = used(pass, block->gated);
 
     lm_tensor normed = norm_forward(pass, &block->attention_norm, places->attention_norm, previous);
-    lm_linear_forward(model, attention.qkv, places->qkv, normed);
+    lm_projections_forward(attention.qkv, projections_of(pass, layer, LM_GROUP_QKV, normed));
     turn_queries_and_keys(pass, attention.qkv, false);
     device->attention(device, &attention);
-    lm_linear_forward(model, branch, places->output, attention.out);
+    lm_projections_forward(branch, projections_of(pass, layer, LM_GROUP_OUTPUT, attention.out));
+    drop(pass, branch, branch, branch_dropout(pass, layer, "self_attn"));
 
     normed = norm_forward(pass, &block->mlp_norm, places->mlp_norm, &block->attention_norm);
-    lm_linear_forward(model, gate_up, places->gate_up, normed);
+    lm_projections_forward(gate_up, projections_of(pass, layer, LM_GROUP_GATE_UP, normed));
     device->swiglu(device, gated, gate_up);
-    lm_linear_forward(model, branch, places->down, gated);
+    lm_projections_forward(branch, projections_of(pass, layer, LM_GROUP_DOWN, gated));
+    drop(pass, branch, branch, branch_dropout(pass, layer, "mlp"));
 }
 
 static void block_backward(const lm_pass *pass, int64_t layer) {
@@ -90,28 +133,33 @@ static void block_backward(const lm_pass *pass, int64_t layer) {
     const lm_block_places *places = &model->parameters.blocks[layer];
     const lm_block_activations *block = block_activations(pass, layer);
     lm_device *device = model->device;
-    lm_attention attention = attention_of(pass, block);
+    lm_attention attention = attention_of(pass, layer);
     lm_tensor d_stream = used(pass, pass->d_stream), d_normed = used(pass, pass->branch);
     lm_tensor d_gated = used(pass, pass->d_gated), d_gate_up = used(pass, pass->d_gate_up);
     lm_tensor d_attended = used(pass, pass->d_attended), d_qkv = used(pass, pass->d_qkv);
 
-    lm_linear_backward(model, d_gated, places->down, d_stream, used(pass, block->gated));
+    lm_tensor d_branch = drop(pass, used(pass, pass->branch), d_stream, branch_dropout(pass, layer, "mlp"));
+    lm_projections_backward(d_gated, d_branch, projections_of(pass, layer, LM_GROUP_DOWN, used(pass, block->gated)));
     device->swiglu_backward(device, d_gate_up, d_gated, used(pass, block->gate_up));
-    lm_linear_backward(model, d_normed, places->gate_up, d_gate_up, used(pass, block->mlp_norm.normed));
+    lm_projections_backward(d_normed, d_gate_up,
+                            projections_of(pass, layer, LM_GROUP_GATE_UP, used(pass, block->mlp_norm.normed)));
     norm_backward(pass, &block->mlp_norm, places->mlp_norm);
 
-    lm_linear_backward(model, d_attended, places->output, d_stream, attention.out);
+    d_branch = drop(pass, used(pass, pass->branch), d_stream, branch_dropout(pass, layer, "self_attn"));
+    lm_projections_backward(d_attended, d_branch, projections_of(pass, layer, LM_GROUP_OUTPUT, attention.out));
     device->attention_backward(device, d_qkv, d_attended, &attention);
     turn_queries_and_keys(pass, d_qkv, true);
-    lm_linear_backward(model, d_normed, places->qkv, d_qkv, used(pass, block->attention_norm.normed));
+    lm_projections_backward(d_normed, d_qkv,
+                            projections_of(pass, layer, LM_GROUP_QKV, used(pass, block->attention_norm.normed)));
     norm_backward(pass, &block->attention_norm, places->attention_norm);
 }
 
-lm_tensor lm_pass_forward(lm_pass *pass, const lm_batch *batch) {
+static lm_tensor forward(lm_pass *pass, const lm_batch *batch, bool trains) {
     const lm_model *model = pass->model;
     lm_device *device = model->device;
     pass->count = batch->count;
     pass->sequences = batch->sequences;
+    pass->drops = trains && pass->places.data;
     pass->longest = 0;
     for (int64_t i = 0; i < batch->sequences; i++)
         pass->longest = lm_max(pass->longest, batch->starts[i + 1] - batch->starts[i]);
@@ -119,15 +167,21 @@ lm_tensor lm_pass_forward(lm_pass *pass, const lm_batch *batch) {
     device->upload(device, used_list(pass, pass->targets), batch->targets);
     device->upload(device, used_list(pass, pass->positions), batch->positions);
     device->upload(device, lm_cols(pass->starts, 0, batch->sequences + 1), batch->starts);
+    if (pass->drops) device->upload(device, dropout_places(pass), batch->places);
 
-    device->embed(device, used(pass, pass->blocks[0].attention_norm.stream),
-                  lm_weight(model, model->parameters.embedding), used_list(pass, pass->tokens));
+    lm_tensor embedded = used(pass, pass->blocks[0].attention_norm.stream);
+    device->embed(device, embedded, lm_weight(model, model->parameters.embedding), used_list(pass, pass->tokens));
+    drop(pass, embedded, embedded, embedding_dropout(pass));
     const lm_norm_activations *previous = NULL;
     for (int64_t layer = 0; layer < model->config.num_hidden_layers; layer++) {
         block_forward(pass, layer, previous);
         previous = &block_activations(pass, layer)->mlp_norm;
     }
     return norm_forward(pass, &pass->final_norm, model->parameters.final_norm, previous);
+}
+
+lm_tensor lm_pass_forward(lm_pass *pass, const lm_batch *batch) {
+    return forward(pass, batch, false);
 }
 
 /* The head and the loss, in equal chunks of rows. Unless loss_scale is 0, each chunk goes backward at once, and
@@ -160,14 +214,16 @@ static void unit_backward(const lm_pass *pass, int unit) {
         device->fill(device, used(pass, pass->d_stream), 0);
         norm_backward(pass, &pass->final_norm, model->parameters.final_norm);
     } else if (unit == model->parameters.embedding.unit) {
-        device->embed_backward(device, lm_gradient(model, model->parameters.embedding), used(pass, pass->d_stream),
+        lm_tensor d_stream = used(pass, pass->d_stream);
+        drop(pass, d_stream, d_stream, embedding_dropout(pass));
+        device->embed_backward(device, lm_gradient(model, model->parameters.embedding), d_stream,
                                used_list(pass, pass->tokens));
     } else {
         block_backward(pass, unit - 1);
     }
 }
 
-/* A multiplication is 2 FLOPs forward and 4 backward. A position meets each weight of a product once; a query and a
+/* A multiplication is 2 FLOPs forward and 4 backward. A position meets each weight of the head once; a query and a
  * key that it sees meet in the score and in the output. Padding, masked scores and recomputation do not count. */
 static double training_flops(const lm_model *model, const lm_batch *batch) {
     const lm_model_config *config = &model->config;
@@ -177,13 +233,15 @@ static double training_flops(const lm_model *model, const lm_batch *batch) {
         pairs += length * (length + 1) / 2;
     }
     double a_pair = (double)(2 * config->num_hidden_layers * config->num_attention_heads * config->head_dim);
-    return 6 * ((double)model->parameters.product_values * (double)batch->count + a_pair * (double)pairs);
+    double head = (double)(config->vocab_size * config->hidden_size);
+    return 6 * (head * (double)batch->count + a_pair * (double)pairs) +
+           lm_projections_training_flops(model, batch->count);
 }
 
 void lm_pass_train(lm_pass *pass, const lm_batch *batch, float loss_scale, const lm_backward_listener *listener) {
     assert(loss_scale > 0);
     pass->flops += training_flops(pass->model, batch);
-    if (batch->count > 0) head_and_loss(pass, lm_pass_forward(pass, batch), loss_scale);
+    if (batch->count > 0) head_and_loss(pass, forward(pass, batch, true), loss_scale);
     for (int unit = pass->model->parameters.unit_count - 1; unit >= 0; unit--) {
         if (batch->count > 0) unit_backward(pass, unit);
         if (listener) listener->unit_done(listener->context, unit);
@@ -194,7 +252,7 @@ void lm_pass_add_gradient_squares(lm_pass *pass) {
     const lm_model *model = pass->model;
     for (int unit = 0; unit < model->parameters.unit_count; unit++)
         model->device->add_sum_of_squares(model->device, lm_cols(pass->sums, LM_SUM_OF_GRADIENT_SQUARES, 1),
-                                          model->gradients[unit]);
+                                          lm_unit_gradients(model, unit));
 }
 
 lm_status lm_pass_take_totals(lm_pass *pass, lm_pass_totals *totals, lm_error *err) {

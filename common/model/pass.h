@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/data/loader.h"
-#include "common/model/model.h"
+#include "common/model/projections.h"
 
 /* A norm's input (the residual stream at that point) and its results. */
 typedef struct {
@@ -12,6 +12,7 @@ typedef struct {
 typedef struct {
     lm_norm_activations attention_norm, mlp_norm;
     lm_tensor qkv, attended, log_sum_exp, gate_up, gated;
+    lm_tensor inner[LM_GROUPS]; /* x A^T, where the factors are applied one after the other */
 } lm_block_activations;
 
 enum { LM_SUM_OF_LOSSES, LM_SUM_OF_GRADIENT_SQUARES, LM_PASS_SUMS };
@@ -21,6 +22,8 @@ typedef struct {
     lm_model *model;
     int64_t count, sequences, longest;
     lm_tensor tokens, targets, positions, starts;
+    lm_tensor places; /* absent if the model has no dropout */
+    bool drops;       /* in this batch */
     lm_tensor angles;
 
     lm_block_activations *blocks; /* one for each layer if the model trains, else one for all */
@@ -30,6 +33,7 @@ typedef struct {
     lm_tensor losses;
     lm_tensor sums; /* [1, LM_PASS_SUMS], fp64: in one tensor, so that one wait brings them all */
     double flops;
+    lm_projection_scratch projection_scratch;
 
     lm_tensor d_stream, d_qkv, d_attended, d_gate_up, d_gated, attention_scratch;
 } lm_pass;
@@ -45,14 +49,14 @@ void lm_pass_plan(lm_pass *pass, lm_plan *plan, lm_model *model, int64_t capacit
 void lm_pass_prepare(lm_pass *pass);
 void lm_pass_free(lm_pass *pass);
 
-/* Gives the final hidden states [count, hidden_size]. The batch is not empty. */
+/* Gives the final hidden states [count, hidden_size], without dropout. The batch is not empty. */
 lm_tensor lm_pass_forward(lm_pass *pass, const lm_batch *batch);
 
 /* Adds the batch's summed loss to the totals. */
 void lm_pass_score(lm_pass *pass, const lm_batch *batch);
 
-/* The same, and adds the gradient of loss_scale * that sum to the model's. An empty batch still tells the listener,
- * which may be NULL, of every unit. */
+/* The same with dropout, and adds the gradient of loss_scale * that sum to the model's. An empty batch still tells the
+ * listener, which may be NULL, of every unit. */
 void lm_pass_train(lm_pass *pass, const lm_batch *batch, float loss_scale, const lm_backward_listener *listener);
 
 /* Once the ranks have the same gradients. */

@@ -9,7 +9,8 @@
 typedef struct {
     lm_path folder;
     bool is_checkpoint;
-    lm_model_config config;
+    lm_model_config config;       /* layers that it does not state are read off the tensors, with NaN for the scale */
+    lm_parameters parameters;     /* as stored */
     lm_tokenizer_files tokenizer; /* absent if the folder has none */
 
     lm_safetensors safetensors; /* of a Hugging Face folder */
@@ -22,10 +23,20 @@ typedef struct {
 LM_CHECKED lm_status lm_model_source_find(lm_path *folder, const char *path, lm_checkpoint_part needs, lm_error *err);
 
 LM_CHECKED lm_status lm_model_source_open(lm_model_source *source, const char *path, lm_error *err);
-/* The parameter's values, dense. */
+void lm_model_source_close(lm_model_source *source);
+
+/* Whether its tensors are those of these layers, in form, shapes and (where it states one) scale. */
+bool lm_model_source_has_layers(const lm_model_source *source, const lm_layers *layers);
+
+/* The tensor of the parameter's name and shape, without gaps between rows. */
 LM_CHECKED lm_status lm_model_source_read(lm_model_source *source, float *values, const lm_parameter *parameter,
                                           lm_error *err);
-void lm_model_source_close(lm_model_source *source);
+/* The same for a parameter of the dense model: a projection's parts are merged, W + scale B A + S. */
+LM_CHECKED lm_status lm_model_source_read_merged(lm_model_source *source, float *values, const lm_parameter *parameter,
+                                                 lm_error *err);
+/* Where the sparse values lie. Refuses places that do not rise or are out of range. */
+LM_CHECKED lm_status lm_model_source_read_support(lm_model_source *source, int32_t *places, const lm_parameter *values,
+                                                  lm_error *err);
 
 lm_safetensor lm_parameter_safetensor(const lm_parameter *parameter);
 

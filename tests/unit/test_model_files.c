@@ -86,11 +86,15 @@ static void every_config_s_products_are_aligned(void **state) {
     for (size_t i = 0; i < paths.gl_pathc; i++) {
         lm_parameters parameters;
         expect_ok(lm_model_config_load(&config, paths.gl_pathv[i], &test_error));
+        config.layers = (lm_layers){LM_LAYERS_LORA, .rank = 5};
         lm_parameters_lay_out(&parameters, &config, 16);
-        const lm_block_places *block = parameters.blocks;
-        const lm_place matrices[] = {parameters.head, block->qkv, block->output, block->gate_up, block->down};
-        for (size_t m = 0; m < sizeof matrices / sizeof *matrices; m++)
-            expect_aligned(matrices[m]);
+        expect_aligned(parameters.head);
+        for (int group = 0; group < LM_GROUPS; group++)
+            expect_aligned(parameters.blocks->groups[group].weight);
+        for (int p = 0; p < parameters.projection_count; p++) {
+            expect_aligned(parameters.projections[p].a);
+            expect_aligned(parameters.projections[p].b);
+        }
         lm_parameters_free(&parameters);
     }
     globfree(&paths);

@@ -2,7 +2,7 @@
 
 static void reduce_unit(void *context, int unit) {
     lm_model *model = context;
-    model->device->all_reduce(model->device, model->gradients[unit]);
+    model->device->all_reduce(model->device, lm_unit_gradients(model, unit));
 }
 
 lm_status lm_accumulate_gradients(lm_pass *pass, const lm_feed *feed, double loss_scale, lm_error *err) {

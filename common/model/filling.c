@@ -1,0 +1,155 @@
+/* A model's first values, drawn or loaded, and the supports of its sparse matrices on their way to a file. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/base/memory.h"
+#include "common/model/model.h"
+#include "common/model/support.h"
+#include "common/runtime/runtime.h"
+#include "kernels/random.h"
+
+typedef struct {
+    enum { CONSTANT, NORMAL, UNIFORM } kind;
+    double size; /* the value, the standard deviation, or the bound on either side */
+} distribution;
+
+static const distribution ZEROS = {CONSTANT, 0};
+
+static distribution kaiming(int64_t fan_in) {
+    return (distribution){UNIFORM, 1 / sqrt((double)fan_in)};
+}
+
+static distribution distribution_of(const lm_layers *layers, const lm_parameter *p) {
+    lm_region shape = p->place.region;
+    if (p->role == LM_ROLE_NORM || p->part == LM_PART_SCALING) return (distribution){CONSTANT, 1};
+    if (p->part == LM_PART_SPARSE_VALUES) return kaiming(p->projection->inputs);
+    if (p->part == LM_PART_WEIGHT)
+        return p->frozen && layers->start == LM_FACTORS_ALONE ? ZEROS : (distribution){NORMAL, p->init_std};
+    if (layers->start == LM_FACTORS_XAVIER) return (distribution){NORMAL, sqrt(2 / (double)(shape.rows + shape.cols))};
+    if (layers->start == LM_FACTORS_ALONE || layers->form == LM_LAYERS_LOW_RANK) return kaiming(shape.cols);
+    return p->part == LM_PART_A && layers->form != LM_LAYERS_GOLORE ? kaiming(shape.cols) : ZEROS;
+}
+
+static void fill_from(lm_device *device, lm_tensor x, distribution from, uint64_t key) {
+    switch (from.kind) {
+    case CONSTANT: device->fill(device, x, from.size); break;
+    case NORMAL: device->fill_normal(device, x, key, (float)from.size); break;
+    case UNIFORM: device->fill_uniform(device, x, key, (float)-from.size, (float)from.size); break;
+    }
+}
+
+static void draw(const lm_model *model, const lm_parameter *p, distribution from) {
+    uint64_t key = lm_named_key(model->seed, LM_RANDOM_INITIAL_WEIGHTS, p->name);
+    fill_from(model->device, lm_weight(model, p->place), from, key);
+    if (model->masters) fill_from(model->device, lm_master(model, p->place), from, key);
+}
+
+static void draw_support(const lm_model *model, const lm_projection *p) {
+    lm_tensor support = model->supports[p->index];
+    uint64_t key = lm_named_key(model->seed, LM_RANDOM_SUPPORT, lm_projection_tensor_name(p, LM_SUPPORT_NAME).text);
+    int32_t *places = lm_alloc(support.cols, sizeof *places);
+    lm_support_of_size(places, support.cols, p->outputs * p->inputs, key);
+    model->device->upload(model->device, support, places);
+    free(places);
+}
+
+void lm_model_randomize(lm_model *model, uint64_t seed) {
+    model->seed = seed;
+    for (const lm_parameter *p = model->parameters.list; p < model->parameters.list + model->parameters.count; p++) {
+        draw(model, p, distribution_of(&model->config.layers, p));
+        if (p->part == LM_PART_SPARSE_VALUES) draw_support(model, p->projection);
+    }
+}
+
+/* Overwrites `values`. */
+static void upload_parameter(const lm_model *model, lm_place place, float *values) {
+    if (model->masters) model->device->upload(model->device, lm_master(model, place), values);
+    lm_round_in_place(values, model->dtype, place.region.rows * place.region.cols);
+    model->device->upload(model->device, lm_weight(model, place), values);
+}
+
+/* In these two, `room` holds the largest parameter. */
+static lm_status load_as_stored(const lm_model *model, lm_model_source *source, const lm_parameter *p, void *room,
+                                lm_error *err) {
+    if (p->projection && !source->parameters.projections[p->projection->index].parts[p->part]) {
+        draw(model, p, ZEROS);
+        return LM_OK;
+    }
+    LM_TRY(lm_model_source_read(source, room, p, err));
+    upload_parameter(model, p->place, room);
+    if (p->part != LM_PART_SPARSE_VALUES) return LM_OK;
+    LM_TRY(lm_model_source_read_support(source, room, p, err));
+    model->device->upload(model->device, model->supports[p->projection->index], room);
+    return LM_OK;
+}
+
+static lm_status load_merged(const lm_model *model, lm_model_source *source, const lm_parameter *p, void *room,
+                             lm_error *err) {
+    if (p->part != LM_PART_WEIGHT) {
+        draw(model, p, p->part == LM_PART_B ? ZEROS : distribution_of(&model->config.layers, p));
+        return LM_OK;
+    }
+    LM_TRY(lm_model_source_read_merged(source, room, p, err));
+    upload_parameter(model, p->place, room);
+    return LM_OK;
+}
+
+static bool loads_as_stored(const lm_model_source *source, lm_layers layers) {
+    if (layers.form == LM_LAYERS_LORA && source->config.layers.form == LM_LAYERS_LOW_RANK)
+        layers.form = LM_LAYERS_LOW_RANK;
+    return lm_model_source_has_layers(source, &layers);
+}
+
+/* Names the flags that give the source's own layers. */
+static lm_status refuse_layers(const lm_model_source *source, const lm_layers *wanted, lm_error *err) {
+    const lm_layers *own = &source->config.layers;
+    const char *folder = source->folder.text, *form = lm_layer_form_names[wanted->form];
+    if (own->form == LM_LAYERS_DENSE)
+        return lm_refuse(err,
+                         "%s: its layers are dense, and %s layers have no W to hold them; leave --peft_model out, or "
+                         "use --peft_model lora",
+                         folder, form);
+    lm_path flags = lm_path_of("--peft_model %s --rank %" PRId64, lm_layer_form_names[own->form], own->rank);
+    if (own->form != LM_LAYERS_GOLORE)
+        flags = lm_path_of("%s --train_scaling %s", flags.text, own->train_scaling ? "true" : "false");
+    if (own->scale > 0 && !own->train_scaling)
+        flags = lm_path_of("%s --lora_alpha %.15g", flags.text, own->scale * (double)own->rank);
+    if (own->form == LM_LAYERS_SLTRAIN) flags = lm_path_of("%s --sp_ratio %.12g", flags.text, own->sp_ratio);
+    return lm_refuse(err, "%s: its layers are not this run's %s layers, which have no W to merge them into; use %s",
+                     folder, form, flags.text);
+}
+
+lm_status lm_model_load(lm_model *model, lm_model_source *source, lm_error *err) {
+    const lm_layers *layers = &model->config.layers;
+    bool as_stored = loads_as_stored(source, *layers);
+    if (!as_stored && !lm_layers_have_weight(layers)) return refuse_layers(source, layers, err);
+    void *room = lm_alloc(model->parameters.largest, sizeof(float));
+    lm_status status = LM_OK;
+    for (int i = 0; i < model->parameters.count && !status; i++)
+        status = (as_stored ? load_as_stored : load_merged)(model, source, &model->parameters.list[i], room, err);
+    free(room);
+    return status;
+}
+
+static lm_status save_support(const lm_model *model, lm_h5 *file, const lm_projection *p, lm_error *err) {
+    lm_tensor support = model->supports[p->index];
+    int32_t *places = lm_alloc(support.cols, sizeof *places);
+    int64_t *stored = lm_alloc(support.cols, sizeof *stored);
+    model->device->download(model->device, places, support);
+    for (int64_t i = 0; i < support.cols; i++)
+        stored[i] = places[i];
+    lm_status status = lm_device_status(model->device, err);
+    if (!status)
+        status = lm_h5_put_checked(file, lm_projection_tensor_name(p, LM_SUPPORT_NAME).text,
+                                   (lm_h5_shape){LM_I64, 1, {support.cols}}, stored, err);
+    free(stored);
+    free(places);
+    return status;
+}
+
+lm_status lm_model_save_supports(const lm_model *model, lm_h5 *file, int unit, lm_error *err) {
+    for (const lm_parameter *p = model->parameters.units[unit].first; p < model->parameters.units[unit].end; p++)
+        if (p->part == LM_PART_SPARSE_VALUES) LM_TRY(save_support(model, file, p->projection, err));
+    return LM_OK;
+}

@@ -1,0 +1,38 @@
+/* Forward and backward through a group of projections, in each form of layer (common/model/config.h). */
+#pragma once
+
+#include "common/model/model.h"
+
+/* Shared by all groups. What the layers do not need is absent. */
+typedef struct {
+    lm_tensor d_inner, dropped;            /* a row for each position */
+    lm_tensor scaled_b, d_scaled_b;        /* flat: tanh(z) B, and its gradient in fp32 */
+    lm_tensor d_scale;                     /* [1, 1], fp32 */
+    lm_tensor formed, formed_for_products; /* flat: SLTrain's W or its gradient, in fp32 and in a 16-bit compute type */
+} lm_projection_scratch;
+
+typedef struct {
+    const lm_model *model;
+    const lm_projection_group *group;
+    const lm_projection_scratch *scratch;
+    lm_tensor x;      /* [rows, inputs] */
+    lm_tensor inner;  /* [rows, inner], if lm_factors_meet_rows: forward writes it for backward */
+    lm_tensor places; /* as in lm_dropout; absent where nothing is dropped */
+} lm_projection_call;
+
+/* SLTrain's factors do not: they are multiplied into a dense matrix first. */
+static inline bool lm_factors_meet_rows(const lm_layers *layers) {
+    return layers->form != LM_LAYERS_DENSE && layers->form != LM_LAYERS_SLTRAIN;
+}
+
+void lm_projection_scratch_plan(lm_projection_scratch *scratch, lm_plan *plan, const lm_model *model, int64_t capacity);
+
+void lm_projections_forward(lm_tensor y, lm_projection_call call);
+/* Sets d_x, and adds to the gradients that the model needs. */
+void lm_projections_backward(lm_tensor d_x, lm_tensor d_y, lm_projection_call call);
+
+/* Of all projections, forward and backward, over one micro-batch. */
+double lm_projections_training_flops(const lm_model *model, int64_t rows);
+
+/* The dropout at one named site of the model. Its rate is 0 if `places` is absent. */
+lm_dropout lm_site_dropout(const lm_model *model, double rate, const char *name, lm_tensor places);
