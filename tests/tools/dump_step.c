@@ -9,7 +9,9 @@
 typedef struct {
     const char *checkpoint, *data_path, *output;
     lm_layout layout;
-    int64_t max_length, rows;
+    int64_t max_length, rows, seed;
+    double lora_dropout;
+    bool freeze_a, dense_gradients;
 } dump_options;
 
 static const lm_option option_table[] = {
@@ -19,6 +21,11 @@ static const lm_option option_table[] = {
     {LM_OPTION(dump_options, layout, LM_OPT_CHOICE), NULL, "the layout", .choices = lm_layout_names},
     {LM_OPTION(dump_options, max_length, LM_OPT_COUNT), "256", "tokens in a row", .min = 1, .max = 1 << 16},
     {LM_OPTION(dump_options, rows, LM_OPT_COUNT), "1", "the leading rows to take", .min = 1, .max = 1 << 10},
+    {LM_OPTION(dump_options, seed, LM_OPT_COUNT), "0", "of dropout, which the logits are without"},
+    {LM_OPTION(dump_options, lora_dropout, LM_OPT_REAL), "0", "before the factors; the config has the other rates",
+     .max = 0.9},
+    {LM_OPTION(dump_options, freeze_a, LM_OPT_SWITCH), NULL, "train B alone"},
+    {LM_OPTION(dump_options, dense_gradients, LM_OPT_SWITCH), NULL, "as at a refresh of GoLore's layers"},
     {NULL},
 };
 
@@ -39,25 +46,30 @@ static lm_status write_step(dump *d, int64_t count, float loss, lm_error *err) {
     const lm_parameters *parameters = &d->model.parameters;
     int64_t vocabulary = d->model.config.vocab_size;
     lm_safetensor *entries = lm_alloc(parameters->count + 2, sizeof *entries);
+    lm_tensor *tensors = lm_alloc(parameters->count + 2, sizeof *tensors);
     float *values = lm_alloc(lm_max(parameters->largest, count * vocabulary), sizeof *values);
     entries[0] = (lm_safetensor){"loss", 1, {1}};
     entries[1] = (lm_safetensor){"logits", 2, {count, vocabulary}};
-    for (int i = 0; i < parameters->count; i++)
-        entries[i + 2] = lm_parameter_safetensor(&parameters->list[i]);
+    tensors[1] = lm_cols(lm_rows(d->logits, 0, count), 0, vocabulary);
+    int written = 2;
+    for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++) {
+        if (!lm_model_needs_gradient(&d->model, p)) continue;
+        entries[written] = lm_parameter_safetensor(p);
+        tensors[written++] = lm_gradient(&d->model, p->place);
+    }
 
     lm_output out;
     lm_status status = lm_output_open(&out, d->options.output, err);
-    if (!status) status = lm_safetensors_begin(&out, entries, parameters->count + 2, LM_F32, err);
+    if (!status) status = lm_safetensors_begin(&out, entries, written, LM_F32, err);
     if (!status) status = lm_safetensors_append(&out, &loss, entries[0], LM_F32, err);
-    for (int i = -1; i < parameters->count && !status; i++) {
-        d->device.download(&d->device, values,
-                           i < 0 ? lm_cols(lm_rows(d->logits, 0, count), 0, vocabulary)
-                                 : lm_gradient(&d->model, parameters->list[i].place));
-        status = lm_safetensors_append(&out, values, entries[i + 2], LM_F32, err);
+    for (int i = 1; i < written && !status; i++) {
+        d->device.download(&d->device, values, tensors[i]);
+        status = lm_safetensors_append(&out, values, entries[i], LM_F32, err);
     }
     if (!status) status = lm_output_publish(&out, err);
     lm_output_close(&out);
     free(values);
+    free(tensors);
     free(entries);
     return status;
 }
@@ -79,7 +91,12 @@ static lm_status take_step(dump *d, const lm_ranks *ranks, lm_error *err) {
     LM_TRY(lm_loader_select(&d->loader, &global, 0, o->rows, err));
     LM_TRY(lm_loader_read(&d->loader, &batch, 0, err));
 
-    lm_model_plan(&d->model, &d->plan, &d->device, &d->source.config, (lm_dtype)d->device_options.dtype, true);
+    lm_model_config config = d->source.config;
+    config.layers.dropout = o->lora_dropout;
+    config.layers.freeze_a = o->freeze_a;
+    lm_model_plan(&d->model, &d->plan, &d->device, &config, (lm_dtype)d->device_options.dtype, true);
+    d->model.seed = (uint64_t)o->seed;
+    d->model.dense_gradients = o->dense_gradients;
     lm_pass_plan(&d->pass, &d->plan, &d->model, spec.capacity, o->max_length);
     lm_plan_add(&d->plan, &d->logits, LM_MEMORY_ACTIVATIONS, LM_F32, batch.count, d->model.parameters.head.region.rows);
     LM_TRY(lm_plan_commit(&d->plan, &d->device, err));

@@ -1,8 +1,10 @@
-/* The backward pass against finite differences of the forward pass, for every value of every parameter. */
+/* The backward pass against finite differences of the forward pass, for every value of a dense model, and for a sample
+ * of every tensor's values in the other forms of layer and under dropout. */
 #include "tests/support/testing.h"
 
 #include <math.h>
 
+#include "common/base/memory.h"
 #include "common/model/pass.h"
 #include "kernels/cpu/cpu.h"
 
@@ -10,7 +12,14 @@ static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
 
 static int32_t tokens[] = {3, 1, 4, 1, 5, 9, 2, 6, 5, 10}, targets[] = {1, 4, 1, 5, 0, 7, 6, 5, 10, 8};
 static int32_t positions[] = {0, 1, 2, 3, 4, 0, 0, 1, 2, 3}, starts[] = {0, 5, 6, 10};
-static const lm_batch BATCH = {10, 3, tokens, targets, positions, starts};
+static int64_t places[] = {0, 1, 2, 3, 4, 10, 5000000000, 5000000001, 5000000002, 5000000003};
+static const lm_batch BATCH = {10, 3, tokens, targets, positions, starts, places};
+
+typedef struct {
+    bool reference, tied, scores_only, dense_gradients;
+    lm_layers layers;
+    double dropout, attention_dropout;
+} variant;
 
 typedef struct {
     lm_device device;
@@ -24,25 +33,29 @@ static float *value_of(lm_tensor t, int64_t index) {
 }
 
 /* Small residual weights and a large epsilon keep the loss smooth on the scale of the step. */
-static void open_fixture(fixture *f, bool tuned, bool tied, bool trains) {
+static void open_fixture(fixture *f, variant v) {
     lm_model_config config = {.vocab_size = 11,
                               .hidden_size = 13,
                               .intermediate_size = 9,
                               .num_hidden_layers = 2,
                               .num_attention_heads = 4,
-                              .num_key_value_heads = tied ? 4 : 2,
+                              .num_key_value_heads = v.tied ? 4 : 2,
                               .head_dim = 4,
                               .rms_norm_eps = 0.02,
                               .rope_theta = 50,
-                              .tie_word_embeddings = tied,
+                              .tie_word_embeddings = v.tied,
+                              .layers = v.layers,
+                              .dropout = v.dropout,
+                              .attention_dropout = v.attention_dropout,
                               .initializer_range = 0.3,
                               .residual_initializer_range = 0.1};
     *f = (fixture){0};
-    if (tuned)
-        assert_true(lm_cpu_open(&f->device, &ALONE, 1, lm_cpu_vector_level()));
-    else
+    if (v.reference)
         lm_reference_open(&f->device, &ALONE);
-    lm_model_plan(&f->model, &f->plan, &f->device, &config, LM_F32, trains);
+    else
+        assert_true(lm_cpu_open(&f->device, &ALONE, 1, lm_cpu_vector_level()));
+    lm_model_plan(&f->model, &f->plan, &f->device, &config, LM_F32, !v.scores_only);
+    f->model.dense_gradients = v.dense_gradients;
     lm_pass_plan(&f->pass, &f->plan, &f->model, 13, 5);
     expect_ok(lm_plan_commit(&f->plan, &f->device, &test_error));
     f->pass.logits.rows = 4; /* three chunks */
@@ -50,7 +63,11 @@ static void open_fixture(fixture *f, bool tuned, bool tied, bool trains) {
     lm_model_randomize(&f->model, 1);
     for (int i = 0; i < f->model.parameters.count; i++) {
         const lm_parameter *p = &f->model.parameters.list[i];
-        for (int c = 0; p->role == LM_ROLE_NORM && c < p->place.region.cols; c++)
+        if (p->part == LM_PART_A || p->part == LM_PART_B) /* and so would a factor of 0 */
+            f->device.fill_normal(
+                &f->device, lm_weight(&f->model, p->place), (uint64_t)i,
+                (float)(p->part == LM_PART_A ? sqrt(0.3 / (double)p->projection->rank) : p->init_std));
+        for (int c = 0; (p->role == LM_ROLE_NORM || p->part == LM_PART_SCALING) && c < p->place.region.cols; c++)
             *value_of(lm_weight(&f->model, p->place), c) +=
                 0.4f * sinf((float)(i + c)); /* gains of 1 would hide a slip */
     }
@@ -74,6 +91,13 @@ static double mean_loss(fixture *f) {
     return take_totals(f).loss / (double)BATCH.count;
 }
 
+/* Only training drops. */
+static double training_loss(fixture *f) {
+    if (!f->pass.places.data) return mean_loss(f);
+    lm_pass_train(&f->pass, &BATCH, 1, NULL);
+    return take_totals(f).loss / (double)BATCH.count;
+}
+
 /* The five-point stencil, whose error falls as step^4, so the step can stand well above fp32's noise. */
 static double slope(fixture *f, float *value) {
     static const double weights[] = {1, -8, 0, 8, -1}, step = 0x1p-7;
@@ -81,55 +105,155 @@ static double slope(fixture *f, float *value) {
     double sum = 0;
     for (int i = 0; i < 5; i++) {
         *value = original + (float)((i - 2) * step);
-        if (weights[i] != 0) sum += weights[i] * mean_loss(f);
+        if (weights[i] != 0) sum += weights[i] * training_loss(f);
     }
     *value = original;
     return sum / (12 * step);
 }
 
-static void check_gradients(bool tuned, bool tied) {
-    fixture f;
-    open_fixture(&f, tuned, tied, true);
+static void check_gradients(variant v, int64_t every) {
+    fixture f, probe;
+    open_fixture(&f, v);
+    open_fixture(&probe, v);
     /* Two halves, since gradients must add up over micro-batches. */
     lm_pass_train(&f.pass, &BATCH, 0.5f / (float)BATCH.count, NULL);
     lm_pass_train(&f.pass, &BATCH, 0.5f / (float)BATCH.count, NULL);
     take_totals(&f);
     int64_t nonzero = 0;
     for (const lm_parameter *p = f.model.parameters.list; p < f.model.parameters.list + f.model.parameters.count; p++) {
-        lm_tensor weight = lm_weight(&f.model, p->place), gradient = lm_gradient(&f.model, p->place);
+        if (v.dense_gradients ? p->part != LM_PART_WEIGHT : p->frozen) continue;
+        lm_tensor weight = lm_weight(&probe.model, p->place), gradient = lm_gradient(&f.model, p->place);
         double largest = 0;
         for (int64_t i = 0; i < weight.rows * weight.cols; i++) {
-            expect_near(*value_of(gradient, i), slope(&f, value_of(weight, i)), 1e-4);
+            if (i % every == 0) expect_near(*value_of(gradient, i), slope(&probe, value_of(weight, i)), 1e-4);
             largest = fmax(largest, fabsf(*value_of(gradient, i)));
             nonzero += *value_of(gradient, i) != 0;
         }
-        assert_true(largest > 1e-2); /* or the tolerance would prove nothing */
+        /* Or the tolerance would prove nothing. A scale is one value, which may happen to be small. */
+        assert_true(largest > (p->part == LM_PART_SCALING ? 0 : v.layers.form ? 1e-3 : 1e-2));
     }
-    /* The norm is taken over whole units, so the padding's gradient must be exactly zero. */
+    /* The norm is taken over whole units, so all else there must be exactly zero. */
     for (int unit = 0; unit < f.model.parameters.unit_count; unit++)
         for (int64_t i = 0; i < f.model.gradients[unit].cols; i++)
             nonzero -= *value_of(f.model.gradients[unit], i) != 0;
     assert_int_equal(nonzero, 0);
     close_fixture(&f);
+    close_fixture(&probe);
 }
 
 static void reference_gradients_equal_finite_differences(void **state) {
     (void)state;
-    check_gradients(false, false);
-    check_gradients(false, true);
+    check_gradients((variant){.reference = true}, 1);
+    check_gradients((variant){.reference = true, .tied = true}, 1);
 }
 
 static void tuned_gradients_equal_finite_differences(void **state) {
     (void)state;
-    check_gradients(true, false);
-    check_gradients(true, true);
+    check_gradients((variant){0}, 1);
+    check_gradients((variant){.tied = true}, 1);
+}
+
+enum { SAMPLE_STEP = 11 }; /* shares no factor with a width */
+
+/* Rank 10 is cut in GoLore's k, v and feed-forward layers, and there q has another basis than k and v. */
+static void each_form_s_gradients_equal_finite_differences(void **state) {
+    (void)state;
+    static const variant variants[] = {
+        {.layers = {LM_LAYERS_LOW_RANK, 3, 1.5}},
+        {.layers = {LM_LAYERS_LOW_RANK, 17, .train_scaling = true}},
+        {.layers = {LM_LAYERS_LORA, 3, 0.7}},
+        {.layers = {LM_LAYERS_LORA, 3, .train_scaling = true, .freeze_a = true}},
+        {.layers = {LM_LAYERS_SLTRAIN, 3, 1.5, .sp_ratio = 0.2}},
+        {.layers = {LM_LAYERS_SLTRAIN, 3, .train_scaling = true, .sp_ratio = 0.2}},
+        {.layers = {LM_LAYERS_SLTRAIN, 3, 1.5, .sp_ratio = 0.2, .freeze_a = true}},
+        {.layers = {LM_LAYERS_GOLORE, 10, -1}},
+        {.layers = {LM_LAYERS_GOLORE, 10, -1}, .dense_gradients = true},
+    };
+    for (int i = 0; i < LM_COUNT_OF(variants); i++)
+        check_gradients(variants[i], SAMPLE_STEP);
+}
+
+static const variant WITH_DROPOUT[] = {
+    {.dropout = 0.2},
+    {.attention_dropout = 0.3, .reference = true},
+    {.layers = {LM_LAYERS_LOW_RANK, 3, 1.5, .dropout = 0.2}},
+    {.layers = {LM_LAYERS_LORA, 3, .train_scaling = true, .dropout = 0.2}, .dropout = 0.1, .attention_dropout = 0.1},
+    {.layers = {LM_LAYERS_GOLORE, 10, -1, .dropout = 0.2}},
+    {.layers = {LM_LAYERS_GOLORE, 10, -1, .dropout = 0.2}, .dense_gradients = true},
+};
+
+static void gradients_under_dropout_equal_finite_differences(void **state) {
+    (void)state;
+    for (int i = 0; i < LM_COUNT_OF(WITH_DROPOUT); i++)
+        check_gradients(WITH_DROPOUT[i], SAMPLE_STEP);
+}
+
+static void each_dropout_acts_in_training_alone(void **state) {
+    (void)state;
+    for (int i = 0; i < LM_COUNT_OF(WITH_DROPOUT); i++) {
+        variant without = WITH_DROPOUT[i];
+        without.dropout = without.attention_dropout = without.layers.dropout = 0;
+        fixture dropping, plain;
+        open_fixture(&dropping, WITH_DROPOUT[i]);
+        open_fixture(&plain, without);
+        assert_true(fabs(training_loss(&dropping) - mean_loss(&plain)) > 1e-4);
+        expect_near(mean_loss(&dropping), mean_loss(&plain), 0);
+        close_fixture(&dropping);
+        close_fixture(&plain);
+    }
+}
+
+static double gradient_squares(fixture *f, bool dense_gradients) {
+    f->model.dense_gradients = dense_gradients;
+    lm_model_zero_gradients(&f->model);
+    lm_pass_train(&f->pass, &BATCH, 1, NULL);
+    lm_pass_add_gradient_squares(&f->pass);
+    return take_totals(f).gradient_squares;
+}
+
+static void golore_leaves_the_dense_gradient_alone_between_refreshes(void **state) {
+    (void)state;
+    fixture f;
+    open_fixture(&f, (variant){.layers = {LM_LAYERS_GOLORE, 3, -1}});
+    float *dense = value_of(lm_gradient(&f.model, f.model.parameters.projections->parts[LM_PART_WEIGHT]->place), 0);
+    double between = gradient_squares(&f, false), refreshing = gradient_squares(&f, true), left = *dense;
+    assert_true(left != 0 && fabs(refreshing - between) > 1);
+    expect_near(gradient_squares(&f, false), between, 0);
+    expect_near(*dense, left, 0);
+    expect_near(gradient_squares(&f, true), refreshing, 0);
+    close_fixture(&f);
+}
+
+static double flops_of(variant v) {
+    fixture f;
+    open_fixture(&f, v);
+    lm_pass_train(&f.pass, &BATCH, 1, NULL);
+    double flops = take_totals(&f).flops;
+    close_fixture(&f);
+    return flops;
+}
+
+static void flops_count_each_form_s_products(void **state) {
+    (void)state;
+    /* Values in two blocks at rank 3. GoLore's basis is A in q, and in down; B elsewhere. */
+    double w = 2 * 13 * (16 + 8 + 8 + 16 + 3 * 9), a = 2 * 3 * (5 * 13 + 16 + 9),
+           b = 2 * 3 * (16 + 8 + 8 + 13 + 9 + 9 + 13);
+    double bases = 2 * 3 * (13 + 8 + 8 + 13 + 9 + 9 + 9), rest = flops_of((variant){0}) - 60 * w;
+    lm_layers golore = {LM_LAYERS_GOLORE, 3, -1};
+    expect_near(flops_of((variant){.layers = {LM_LAYERS_LOW_RANK, 3, 1}}), rest + 60 * (a + b), 0);
+    expect_near(flops_of((variant){.layers = {LM_LAYERS_LORA, 3, 1, .freeze_a = true}}), rest + 40 * (w + a) + 60 * b,
+                0);
+    expect_near(flops_of((variant){.layers = {LM_LAYERS_SLTRAIN, 3, 1, .sp_ratio = 0.2}}), rest + 60 * w + 6 * 3 * w,
+                0);
+    expect_near(flops_of((variant){.layers = golore}), rest + 40 * w + 60 * (a + b) - 20 * bases, 0);
+    expect_near(flops_of((variant){.layers = golore, .dense_gradients = true}), rest + 60 * w + 40 * (a + b), 0);
 }
 
 static void one_shared_set_of_activations_scores_the_same(void **state) {
     (void)state;
     fixture training, scoring;
-    open_fixture(&training, true, false, true);
-    open_fixture(&scoring, true, false, false);
+    open_fixture(&training, (variant){0});
+    open_fixture(&scoring, (variant){.scores_only = true});
     expect_near(mean_loss(&scoring), mean_loss(&training), 0);
     close_fixture(&training);
     close_fixture(&scoring);
@@ -138,7 +262,7 @@ static void one_shared_set_of_activations_scores_the_same(void **state) {
 static void uniform_logits_score_the_log_of_the_true_vocabulary(void **state) {
     (void)state;
     fixture f;
-    open_fixture(&f, true, false, false);
+    open_fixture(&f, (variant){.scores_only = true});
     f.device.fill(&f.device, lm_weight(&f.model, f.model.parameters.head), 0);
     expect_near(mean_loss(&f), log(11), 1e-6);
     close_fixture(&f);
@@ -151,7 +275,7 @@ static void note_unit(void *context, int unit) {
 static void an_empty_batch_reports_the_same_units(void **state) {
     (void)state;
     fixture f;
-    open_fixture(&f, true, true, true);
+    open_fixture(&f, (variant){.tied = true});
     int empty = 0, full = 0;
     lm_pass_train(&f.pass, &(lm_batch){0}, 1, &(lm_backward_listener){note_unit, &empty});
     expect_near(take_totals(&f).loss, 0, 0);
@@ -165,6 +289,11 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reference_gradients_equal_finite_differences),
         cmocka_unit_test(tuned_gradients_equal_finite_differences),
+        cmocka_unit_test(each_form_s_gradients_equal_finite_differences),
+        cmocka_unit_test(gradients_under_dropout_equal_finite_differences),
+        cmocka_unit_test(each_dropout_acts_in_training_alone),
+        cmocka_unit_test(golore_leaves_the_dense_gradient_alone_between_refreshes),
+        cmocka_unit_test(flops_count_each_form_s_products),
         cmocka_unit_test(one_shared_set_of_activations_scores_the_same),
         cmocka_unit_test(uniform_logits_score_the_log_of_the_true_vocabulary),
         cmocka_unit_test(an_empty_batch_reports_the_same_units),
