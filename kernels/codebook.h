@@ -2,21 +2,52 @@
  * decade 10^(i - 6), i = 0..6, the midpoints of 2^i equal parts of [0.1, 1] with both signs, or of 2^(i + 1) parts. */
 #pragma once
 
-#include <stdbool.h>
+#include "kernels/random.h"
 
-enum { LM_CODES = 256 };
+enum { LM_CODES = 256, LM_CODE_DECADES = 7, LM_CODE_LINES = 2 * LM_CODE_DECADES };
+enum { LM_LARGEST_CODE_BLOCK = 2048 }; /* elements that share a scale */
+
+LM_ON_ANY_DEVICE int lm_zero_code(bool is_signed) {
+    return is_signed ? LM_CODES / 2 - 1 : 0;
+}
+
+LM_ON_ANY_DEVICE float lm_code_value(int code, bool is_signed) {
+    int rank = code - lm_zero_code(is_signed), part = (rank < 0 ? -rank : rank) - 1, parts = is_signed ? 1 : 2;
+    if (rank == 0) return 0;
+    if (code == LM_CODES - 1) return 1;
+    double decade = rank < 0 ? -1e-6 : 1e-6;
+    for (; part >= parts; parts *= 2, decade *= 10)
+        part -= parts;
+    return (float)(decade * (0.1 + 0.9 * (part + 0.5) / parts));
+}
 
 static inline void lm_codebook(float values[LM_CODES], bool is_signed) {
-    int zero = is_signed ? LM_CODES / 2 - 1 : 0, count = 0;
-    double decade = 1e-6;
-    for (int i = 0; i < 7; i++, decade *= 10) {
-        int parts = (is_signed ? 1 : 2) << i;
-        for (int j = 0; j < parts; j++) {
-            count++;
-            values[zero + count] = (float)(decade * (0.1 + 0.9 * (j + 0.5) / parts));
-            if (is_signed) values[zero - count] = -values[zero + count];
+    for (int code = 0; code < LM_CODES; code++)
+        values[code] = lm_code_value(code, is_signed);
+}
+
+/* The nearest entry without a search. An entry's rank is its distance from the code of 0. The gaps between entries only
+ * widen, up to the last but one, so the curve that joins the points (entry, rank) is the lowest of a few lines: one
+ * into each decade, and one along it. The lines are raised by a half, so that truncating rounds. */
+typedef struct {
+    float slopes[LM_CODE_LINES], offsets[LM_CODE_LINES];
+    float last_rank; /* of the last entry but one */
+    float last_tie;  /* above this, 1 is the nearest */
+} lm_code_curve;
+
+static inline lm_code_curve lm_code_curve_of(bool is_signed) {
+    lm_code_curve curve;
+    double decade = 1e-6, previous = 0;
+    int rank = 1, parts = is_signed ? 1 : 2;
+    for (int line = 0; line < LM_CODE_LINES; line += 2, rank += parts, parts *= 2, decade *= 10) {
+        double gap = 0.9 * decade / parts, first = 0.1 * decade + gap / 2, slopes[] = {1 / (first - previous), 1 / gap};
+        for (int k = 0; k < 2; k++) {
+            curve.slopes[line + k] = (float)slopes[k];
+            curve.offsets[line + k] = (float)(rank + 0.5 - first * slopes[k]);
         }
+        previous = decade - gap / 2;
     }
-    values[zero] = 0;
-    values[LM_CODES - 1] = 1;
+    curve.last_rank = (float)(rank - 1);
+    curve.last_tie = (float)((previous + 1) / 2);
+    return curve;
 }

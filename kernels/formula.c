@@ -251,20 +251,32 @@ static bool fits(const lm_formula *f, lm_tensor t) {
     return t.data && t.dtype <= LM_F16 && (t.rows == f->rows || t.rows == 1) && (t.cols == f->cols || t.cols == 1);
 }
 
-/* Drops what no store needs. A register is free again at the last use of its value. */
-static void assign_registers(compiler *c) {
-    lm_formula *f = c->out;
-    int last_use[LM_FORMULA_INSTRUCTIONS] = {0}, busy_until[LM_FORMULA_REGISTERS] = {0}, kept = 0;
-    uint8_t register_of[LM_FORMULA_INSTRUCTIONS] = {0};
-    for (int i = f->instruction_count - 1; i >= 0; i--) {
-        if (f->instructions[i].operation != LM_OP_STORE && last_use[i] == 0) continue;
-        for (int k = 0; k < lm_operation_inputs(f->instructions[i].operation); k++)
+/* The instruction that is the last to need each value, or 0 if no store depends on it. */
+static void find_last_uses(int *last_use, const compiler *c) {
+    for (int i = c->out->instruction_count - 1; i >= 0; i--) {
+        lm_operation operation = c->out->instructions[i].operation;
+        if (operation != LM_OP_STORE && last_use[i] == 0) continue;
+        for (int k = 0; k < lm_operation_inputs(operation); k++)
             if (c->inputs[i][k].instruction != KNOWN && last_use[c->inputs[i][k].instruction] == 0)
                 last_use[c->inputs[i][k].instruction] = i;
     }
-    for (int i = 0; i < f->instruction_count && !c->mistake; i++) {
-        lm_instruction next = f->instructions[i];
-        if (next.operation != LM_OP_STORE && last_use[i] == 0) continue;
+}
+
+/* Drops what no store needs, and puts the loads first, so that a device can wait for all of them at once. A register
+ * is free again at the last use of its value. */
+static void assign_registers(compiler *c) {
+    lm_formula *f = c->out;
+    int last_use[LM_FORMULA_INSTRUCTIONS] = {0}, busy_until[LM_FORMULA_REGISTERS] = {0}, count = f->instruction_count;
+    uint8_t register_of[LM_FORMULA_INSTRUCTIONS] = {0};
+    lm_instruction parsed[LM_FORMULA_INSTRUCTIONS];
+    memcpy(parsed, f->instructions, sizeof parsed);
+    find_last_uses(last_use, c);
+    f->instruction_count = 0;
+    for (int step = -count; step < count && !c->mistake; step++) {
+        int i = step < 0 ? step + count : step;
+        lm_instruction next = parsed[i];
+        if ((next.operation == LM_OP_LOAD) != (step < 0) || (next.operation != LM_OP_STORE && last_use[i] == 0))
+            continue;
         if (next.operation <= LM_OP_STORE && !fits(f, f->tensors[next.tensor]))
             mistake(c, "a tensor is absent, or has the wrong shape or type");
         for (int k = 0; k < lm_operation_inputs(next.operation); k++) {
@@ -273,16 +285,28 @@ static void assign_registers(compiler *c) {
                 input.instruction == KNOWN ? constant_input(c, input.number) : register_of[input.instruction];
         }
         if (next.operation != LM_OP_STORE) {
-            while (next.result < LM_FORMULA_REGISTERS - 1 && busy_until[next.result] > i)
+            int now = step < 0 ? 0 : i;
+            while (next.result < LM_FORMULA_REGISTERS - 1 && busy_until[next.result] > now)
                 next.result++;
-            if (busy_until[next.result] > i) mistake(c, "it holds too many values at once");
+            if (busy_until[next.result] > now) mistake(c, "it holds too many values at once");
             busy_until[next.result] = last_use[i];
             register_of[i] = next.result;
             f->register_count = (int)lm_max(f->register_count, next.result + 1);
         }
-        f->instructions[kept++] = next;
+        f->instructions[f->instruction_count++] = next;
     }
-    f->instruction_count = kept;
+}
+
+static void join_rows(lm_formula *f) {
+    int64_t elements = f->rows * f->cols;
+    for (const lm_instruction *i = f->instructions; i < f->instructions + f->instruction_count; i++) {
+        lm_tensor t = f->tensors[i->tensor];
+        bool is_dense = t.rows * t.cols == elements && t.stride == t.cols;
+        if (i->operation <= LM_OP_STORE && !is_dense && t.rows * t.cols != 1) return;
+    }
+    for (lm_tensor *t = f->tensors; t < f->tensors + LM_FORMULA_TENSORS; t++)
+        if (t->rows * t->cols == elements) *t = (lm_tensor){t->data, t->dtype, 1, elements, elements};
+    f->rows = 1, f->cols = elements;
 }
 
 const char *lm_formula_compile(lm_formula *formula, const char *text, const lm_operand *operands) {
@@ -296,6 +320,7 @@ const char *lm_formula_compile(lm_formula *formula, const char *text, const lm_o
     if (*skip_spaces(&c)) mistake(&c, "a symbol is missing or out of place");
     append_stores(&c);
     if (!c.mistake) assign_registers(&c);
+    if (!c.mistake) join_rows(formula);
     return c.mistake;
 }
 

@@ -5,7 +5,7 @@
  * The names are those of the C variables that follow: tensors of a float type, or numbers. Any other name that is
  * assigned is a temporary. Every assigned tensor has the same shape. One that is only read may also have one row, one
  * column or one element, and is then repeated. Tensors are read before any is written, and an absent one is not
- * written.
+ * written. One that is assigned may be the very same view as one that is read, but may not overlap it otherwise.
  *
  * There are + - * /, the comparisons < <= > >= == (1 or 0), c ? a : b, and sqrt, abs, sign, tanh, min and max. If an
  * argument of min or max is NaN, the result is unspecified. What involves numbers alone is worked out beforehand, in
@@ -14,10 +14,10 @@
 
 #include "kernels/tensor.h"
 
-enum { LM_FORMULA_TENSORS = 10, LM_FORMULA_CONSTANTS = 24, LM_FORMULA_REGISTERS = 10, LM_FORMULA_INSTRUCTIONS = 64 };
+enum { LM_FORMULA_TENSORS = 10, LM_FORMULA_CONSTANTS = 24, LM_FORMULA_REGISTERS = 20, LM_FORMULA_INSTRUCTIONS = 64 };
 
 typedef enum {
-    LM_OP_LOAD,  /* result = tensors[tensor] */
+    LM_OP_LOAD,  /* result = tensors[tensor]; these come first */
     LM_OP_STORE, /* tensors[tensor] = a; these come last */
     LM_OP_SQRT,
     LM_OP_ABS,
@@ -40,7 +40,7 @@ typedef struct {
     uint8_t operation, result, inputs[3], tensor;
 } lm_instruction;
 
-/* What a back end runs for each element. */
+/* What a back end runs for each element. Tensors without gaps between their rows are given as one long row. */
 typedef struct {
     int64_t rows, cols;
     lm_tensor tensors[LM_FORMULA_TENSORS]; /* with any alignment */

@@ -1,4 +1,4 @@
-/* Operations over whole tensors of any shape, one long row included: filling and sums. */
+/* Operations over whole tensors of any shape, one long row included: filling, sums, and listed places. */
 #include "kernels/cuda/packs.cuh"
 #include "kernels/random.h"
 
@@ -57,6 +57,27 @@ static void fill_normal(lm_device *device, lm_tensor x, uint64_t key, float std)
     });
 }
 
+template <class T>
+static __global__ void __launch_bounds__(THREADS)
+    fill_uniform_kernel(matrix<T> x, pack_grid shape, uint64_t key, double low, double range) {
+    pack_place at = shape.place((int64_t)blockIdx.x * THREADS + threadIdx.x);
+    if (at.row >= shape.rows) return;
+    pack<T> values;
+#pragma unroll
+    for (int k = 0; k < PACK; k++)
+        values.set(k, (float)(low + range * lm_uniform(key, at.row * shape.cols + at.col + k)));
+    store(x[at.row] + at.col, values, at.left);
+}
+
+static void fill_uniform(lm_device *device, lm_tensor x, uint64_t key, float low, float high) {
+    with_compute_type(x.dtype, [&](auto zero) {
+        using T = decltype(zero);
+        pack_grid shape(x);
+        launch(device, "fill_uniform", fill_uniform_kernel<T>, shape.one_a_thread(THREADS), matrix_of<T>(x), shape, key,
+               (double)low, (double)high - low);
+    });
+}
+
 /* In thread 0. */
 static __device__ __forceinline__ double block_sum(double value) {
     __shared__ double warps[THREADS / WARP];
@@ -109,9 +130,53 @@ static void add_sum_of_squares(lm_device *device, lm_tensor total, lm_tensor x) 
     add_up(device, total, x, true);
 }
 
+struct listed_places {
+    matrix<float> dense;
+    pack_grid shape;
+    const int32_t *places;
+    int64_t count;
+
+    listed_places(lm_tensor x, lm_tensor at)
+        : dense(matrix_of<float>(x)), shape(x, 1), places(vector_of<int32_t>(at)), count(at.cols) {}
+
+    /* Null for place -1. */
+    __device__ __forceinline__ float *operator[](int64_t i) const {
+        if (places[i] < 0) return nullptr;
+        pack_place at = shape.place(places[i]);
+        return dense[at.row] + at.col;
+    }
+};
+
+static __global__ void __launch_bounds__(THREADS) gather_kernel(float *values, listed_places listed, float beta) {
+    int64_t i = (int64_t)blockIdx.x * THREADS + threadIdx.x;
+    if (i >= listed.count) return;
+    const float *found = listed[i];
+    values[i] = fmaf(beta, beta == 0 ? 0 : values[i], found ? *found : 0);
+}
+
+static __global__ void __launch_bounds__(THREADS)
+    scatter_kernel(listed_places listed, const float *values, float alpha) {
+    int64_t i = (int64_t)blockIdx.x * THREADS + threadIdx.x;
+    if (i >= listed.count) return;
+    if (float *found = listed[i]) *found = fmaf(alpha, values[i], *found);
+}
+
+static void gather(lm_device *device, lm_tensor values, lm_tensor dense, lm_tensor at, float beta) {
+    launch(device, "gather", gather_kernel, pack_grid(at, 1).one_a_thread(THREADS), vector_of<float>(values),
+           listed_places(dense, at), beta);
+}
+
+static void scatter_add(lm_device *device, lm_tensor dense, lm_tensor values, lm_tensor at, float alpha) {
+    launch(device, "scatter_add", scatter_kernel, pack_grid(at, 1).one_a_thread(THREADS), listed_places(dense, at),
+           vector_of<float>(values), alpha);
+}
+
 void lm_cuda_install_elementwise(lm_device *device) {
     device->fill = fill;
     device->fill_normal = fill_normal;
+    device->fill_uniform = fill_uniform;
+    device->gather = gather;
+    device->scatter_add = scatter_add;
     device->add_sum = add_sum;
     device->add_sum_of_squares = add_sum_of_squares;
 }

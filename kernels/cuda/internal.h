@@ -44,6 +44,8 @@ void lm_cuda_measure_memory(lm_device *device);
 
 /* Each sets its own slots of the table. */
 void lm_cuda_install_elementwise(lm_device *device);
+void lm_cuda_install_formula(lm_device *device);
+void lm_cuda_install_summaries(lm_device *device);
 void lm_cuda_install_embedding(lm_device *device);
 void lm_cuda_install_norm(lm_device *device);
 void lm_cuda_install_layers(lm_device *device);

@@ -119,6 +119,8 @@ static const char *open_device(lm_device *device, lm_cuda_card_id *id, const lm_
     lm_cuda_open_products(device);
     lm_cuda_open_collectives(device);
     lm_cuda_install_elementwise(device);
+    lm_cuda_install_formula(device);
+    lm_cuda_install_summaries(device);
     lm_cuda_install_embedding(device);
     lm_cuda_install_norm(device);
     lm_cuda_install_layers(device);

@@ -17,8 +17,17 @@ template <class T, int N = PACK> struct alignas(sizeof(T) * N < 16 ? sizeof(T) *
     }
 };
 
+template <class T, int N> static __device__ __forceinline__ pack<T, N> converted(const pack<float, N> &from) {
+    pack<T, N> result;
+#pragma unroll
+    for (int k = 0; k < N; k++)
+        result.set(k, from[k]);
+    return result;
+}
+
 /* A pack as the built-in vectors that it is moved in; a copy of the struct itself would go element by element. */
 template <int BYTES> struct access_of;
+template <> struct access_of<1> { using type = uint8_t; };
 template <> struct access_of<2> { using type = uint16_t; };
 template <> struct access_of<4> { using type = uint32_t; };
 template <> struct access_of<8> { using type = uint2; };
@@ -69,11 +78,13 @@ struct pack_place {
 /* Numbers the packs of a tensor, row by row. */
 struct pack_grid {
     int64_t rows, cols, in_row;
+    uint64_t reciprocal; /* 2^64 / in_row, rounded down: a GPU has no instruction that divides integers */
     int width;
 
     pack_grid() = default;
     explicit pack_grid(lm_tensor t, int pack_width = PACK)
-        : rows(t.rows), cols(t.cols), in_row(lm_ceil_div(t.cols, pack_width)), width(pack_width) {}
+        : rows(t.rows), cols(t.cols), in_row(lm_ceil_div(t.cols, pack_width)),
+          reciprocal(UINT64_MAX / lm_max(in_row, 1)), width(pack_width) {}
 
     __host__ __device__ int64_t count() const {
         return rows * in_row;
@@ -84,7 +95,9 @@ struct pack_grid {
     }
 
     __device__ __forceinline__ pack_place place(int64_t index) const {
-        int64_t row = index / in_row, col = (index - row * in_row) * width;
+        int64_t row = (int64_t)__umul64hi(index, reciprocal), rest = index - row * in_row;
+        if (rest >= in_row) row++, rest -= in_row;
+        int64_t col = rest * width;
         return {row, col, cols - col};
     }
 };

@@ -11,7 +11,7 @@
 
 #include "kernels/random.h"
 
-enum { REMEMBERED_PROBLEMS = 4096, USEFUL_ALIGNMENT = 256 };
+enum { REMEMBERED_PROBLEMS = 4096, USEFUL_ALIGNMENT = 256, WIDEST_ACCESS = 16 };
 enum { FIRST, SECOND, RESULT, OPERANDS };
 
 /* All that the choice of algorithm depends on. It has no padding, so it compares as bytes. */
@@ -47,7 +47,10 @@ static bool check(lm_device *device, cublasStatus_t status, const problem *p) {
 }
 
 static void set_operand(problem *p, int which, lm_tensor t, bool transposed) {
-    uintptr_t bits = (uintptr_t)t.data | USEFUL_ALIGNMENT;
+    /* A single row's stride is that of whatever it was cut from, which may be past the library's 32 bits. */
+    if (t.rows == 1) t.stride = lm_aligned(t.cols);
+    /* An algorithm needs its alignment of every row. */
+    uintptr_t bits = (uintptr_t)t.data | (t.stride * lm_dtype_bytes(t.dtype)) % WIDEST_ACCESS | USEFUL_ALIGNMENT;
     p->operands[which].dtype = t.dtype;
     p->operands[which].rows = t.rows;
     p->operands[which].cols = t.cols;

@@ -140,8 +140,8 @@ MORE = {
     ),
     "one row too many": Fault(
         "elementwise.cu",
-        "if (at.row >= shape.rows) return;\n    pack<T>",
-        "if (at.row > shape.rows) return;\n    pack<T>",
+        "float value) {\n    pack_place at = shape.place(",
+        "float value) {\n    shape.rows++;\n    pack_place at = shape.place(",
         self_test("fill, odd"),
         DIFFERS,
     ),
@@ -182,6 +182,28 @@ MORE = {
         "USEFUL_ALIGNMENT",
         self_test("matmul, odd"),
         "is not aligned to the 256 bytes",
+    ),
+    "only the first row's alignment is told": Fault(
+        "products.c",
+        " | (t.stride * lm_dtype_bytes(t.dtype)) % WIDEST_ACCESS",
+        "",
+        self_test("matmul, rank of 3"),
+        "is less aligned than the heuristic was told",
+    ),
+    "a formula does not wait for its loads": Fault(
+        "formula.cu", "wait_for_copies<0>();", "", self_test("compute, odd"), "copy_async that it never waited for"
+    ),
+    "a repeated row is not repeated": Fault(
+        "formula.cu", "t.rows == 1 ? 0 : at.row", "at.row % 2", self_test("compute, repeated"), DIFFERS
+    ),
+    "a summary loses its last part": Fault(
+        "summaries.cu", "index < s.count ? s.parts : 0", "index < s.count ? s.parts - 1 : 0", self_test("summ"), DIFFERS
+    ),
+    "a small negative moment loses its sign": Fault(
+        "adam.cu", "max((int)rank, 1)", "(int)rank", self_test("adam_8bit, odd"), DIFFERS
+    ),
+    "no barrier between blocks of codes": Fault(
+        "adam.cu", "__syncthreads(); /* the books", "/*", self_test("adam_8bit, large"), SHARED_RACE
     ),
     "a leaked stream": Fault(
         "module.c", "if (cuda->stream) cudaStreamDestroy(cuda->stream);", "", self_test("allocate"), "leaked: 1 streams"

@@ -1,12 +1,29 @@
 /* Cases for the operations on tensors of any shape, and for Adam. */
 #include "train/self_test/cases.h"
 
+#include <stdlib.h>
+
+#include "common/base/memory.h"
+#include "kernels/codebook.h"
+
+/* Seeded values in a view that starts `offset` elements into its rows. */
+static lm_tensor shifted(lm_bench *b, lm_dtype dtype, int64_t rows, int64_t cols, int64_t offset) {
+    return lm_cols(lm_bench_input(b, dtype, rows, offset + cols, 1), offset, cols);
+}
+
+/* The same with no gap between the rows. */
+static lm_tensor dense(lm_bench *b, lm_dtype dtype, int64_t rows, int64_t cols, int64_t offset) {
+    return lm_view(shifted(b, dtype, 1, rows * cols, offset), (lm_region){0, rows, cols, cols});
+}
+
 /* rows, cols */
 static void fill(lm_bench *b, const int64_t *n) {
     b->device->fill(b->device, output(b, n[0], n[1]), 1.5);
     b->device->fill(b->device, output(b, n[0], n[1]), 0);
     b->device->fill(b->device, lm_bench_total(b, 3), 0);
     b->device->fill_normal(b->device, output(b, n[0], n[1]), 77, 0.02f);
+    b->device->fill_uniform(b->device, output(b, n[0], n[1]), 78, -0.25f, 3);
+    b->device->fill_uniform(b->device, shifted(b, b->dtype, n[0], n[1], 1), 79, 1, 2);
 }
 
 /* rows, cols */
@@ -15,6 +32,111 @@ static void sums(lm_bench *b, const int64_t *n) {
     b->device->add_sum(b->device, lm_bench_total(b, 1000), x);
     b->device->add_sum_of_squares(b->device, lm_bench_total(b, 2), x);
     b->device->add_sum_of_squares(b->device, lm_bench_total(b, 0), huge); /* squares beyond fp32 */
+}
+
+/* rows, cols, offset; an optimizer's step in mixed types, in place */
+static void formula_step(lm_bench *b, const int64_t *n) {
+    lm_tensor w = shifted(b, LM_F32, n[0], n[1], n[2]), m = shifted(b, b->dtype, n[0], n[1], 0);
+    lm_tensor g = shifted(b, b->dtype == LM_F16 ? LM_BF16 : LM_F16, n[0], n[1], n[2]);
+    lm_tensor rounded = shifted(b, b->dtype, n[0], n[1], n[2]), absent = {0};
+    double beta = 0.9;
+    LM_COMPUTE(b->device,
+               "m = beta * m + (1 - beta) * g; w = w - 0.3 * m / (sqrt(g * g) + 0.5); rounded = w; absent = m", w, m, g,
+               rounded, absent, beta);
+}
+
+/* rows, cols, offset; every kind of repeated operand, and tensors whose rows can be joined */
+static void formula_repeats(lm_bench *b, const int64_t *n) {
+    lm_tensor row = shifted(b, b->dtype, 1, n[1], n[2]), column = shifted(b, b->dtype, n[0], 1, n[2]);
+    lm_tensor upright = lm_column(shifted(b, LM_F32, 1, n[0], n[2])), one = shifted(b, b->dtype, 1, 1, n[2]);
+    lm_tensor wide_row = shifted(b, LM_F32, 1, n[1], 0), y = output(b, n[0], n[1]);
+    lm_tensor x = dense(b, LM_F32, n[0], n[1], n[2]), z = dense(b, b->dtype, n[0], n[1], 0);
+    LM_COMPUTE(b->device, "y = row * column + upright - one; x = x * wide_row", y, x, row, wide_row, column, upright,
+               one);
+    LM_COMPUTE(b->device, "z = z * one + x", x, z, one);
+    LM_COMPUTE(b->device, "upright = upright * one; column = upright + column", upright, column, one);
+    LM_COMPUTE(b->device, "upright = upright + one", upright, one);
+    LM_COMPUTE(b->device, "one = one * one + 2", one);
+}
+
+/* rows, cols; tensors under two names, an exchange, and stores that need no arithmetic */
+static void formula_aliases(lm_bench *b, const int64_t *n) {
+    lm_tensor x = input(b, n[0], n[1], 1), y = input(b, n[0], n[1], 1), same = x;
+    lm_tensor old = output(b, n[0], n[1]), constant = output(b, n[0], n[1]);
+    LM_COMPUTE(b->device, "t = x; x = y; y = t", x, y);
+    LM_COMPUTE(b->device, "x = 2 * same + 1; y = y - same * x; old = same", x, y, old, same);
+    LM_COMPUTE(b->device, "constant = 0.3", constant);
+}
+
+/* rows, cols; every operation, with numbers in every position, and operands that are equal or zero */
+static void formula_operations(lm_bench *b, const int64_t *n) {
+    static const char *const texts[] = {
+        "out = sqrt(abs(x)) + 3 * sign(t) + sign(t - y)",
+        "out = x / (y + 2) - 2 / (x - 2) + (1 - y) / 3",
+        "out = min(x, y) + 3 * max(x, y) + min(0.1, x) * max(y, -0.2)",
+        "out = (x < t) + 2 * (x <= t) + 4 * (x == t) + 8 * (y > t) + 16 * (y >= t) + 32 * (0 < t) + 64 * (t == 0)",
+        "out = (t ? x : y) + (x < y ? 2 : y) + (y < 0 ? x : -3)",
+        "out = (x + 1) * ((x + 2) * ((x + 3) * ((x + 4) * ((x + 5) * ((x + 6) * ((y + 1) * ((y + 2) * ((y + 3) * "
+        "((y + 4) * ((y + 5) * ((y + 6) * (t * x - y)))))))))))) / 1e6",
+    };
+    lm_tensor x = input(b, n[0], n[1], 1), y = input(b, n[0], n[1], 1), t = output(b, n[0], n[1]);
+    LM_COMPUTE(b->device, "t = y > 0.5 ? x : y > 0 ? 0 : y", t, x, y);
+    for (int i = 0; i < LM_COUNT_OF(texts); i++) {
+        lm_tensor out = output(b, n[0], n[1]);
+        LM_COMPUTE(b->device, texts[i], out, x, y, t);
+    }
+}
+
+/* rows, cols; from where it is all but linear to where it is 1 */
+static void formula_tanh(lm_bench *b, const int64_t *n) {
+    static const double spreads[] = {1e-20, 1e-3, 0.4, 3, 200};
+    for (int i = 0; i < LM_COUNT_OF(spreads); i++) {
+        lm_tensor x = lm_bench_input(b, LM_F32, n[0], n[1], spreads[i]);
+        LM_COMPUTE(b->device, "x = tanh(x)", x);
+    }
+}
+
+/* Of the whole, of the columns and of the rows, into unaligned views. */
+static void summarize_all_ways(lm_bench *b, lm_tensor x, lm_summary summary) {
+    lm_tensor outs[] = {lm_bench_output(b, LM_F32, 1, 1), shifted(b, LM_F32, 1, x.cols, 1),
+                        summary == LM_NORM ? lm_column(shifted(b, LM_F32, 1, x.rows, 1))
+                                           : lm_bench_output(b, LM_F32, x.rows, 1)};
+    for (int i = 0; i < LM_COUNT_OF(outs); i++)
+        b->device->summarize(b->device, outs[i], x, summary);
+}
+
+/* rows, cols, offset */
+static void summaries(lm_bench *b, const int64_t *n) {
+    lm_tensor x = shifted(b, b->dtype, n[0], n[1], n[2]);
+    for (lm_summary summary = LM_SUM; summary <= LM_LARGEST_MAGNITUDE; summary++)
+        summarize_all_ways(b, x, summary);
+}
+
+/* rows, cols */
+static void extreme_norms(lm_bench *b, const int64_t *n) {
+    for (int i = 0; i < 2; i++) {
+        lm_tensor x = input(b, n[0], n[1], i == 0 ? 1e30 : 1e-25);
+        b->device->summarize(b->device, output(b, 1, 1), x, LM_NORM);
+        b->device->summarize(b->device, output(b, 1, n[1]), x, LM_NORM);
+        b->device->summarize(b->device, output(b, n[0], 1), x, LM_NORM);
+    }
+}
+
+/* rows, cols, places; the last element is listed first, and every seventh place is -1 */
+static void listed_places(lm_bench *b, const int64_t *n) {
+    enum { PRIME = 7919 };
+    int64_t elements = n[0] * n[1];
+    int32_t *places = lm_alloc(n[2], sizeof *places);
+    for (int64_t i = 0; i < n[2]; i++)
+        places[i] = i % 7 == 3 ? -1 : (int32_t)(elements - 1 - i * PRIME % elements);
+    lm_tensor at = lm_bench_indices(b, places, n[2], 0), values = shifted(b, LM_F32, 1, n[2], 1);
+    lm_tensor matrices[] = {shifted(b, LM_F32, n[0], n[1], 0), dense(b, LM_F32, n[0], n[1], 1)};
+    free(places);
+    for (int i = 0; i < LM_COUNT_OF(matrices); i++) {
+        b->device->gather(b->device, output(b, 1, n[2]), matrices[i], at, 0);
+        b->device->gather(b->device, values, matrices[i], at, 0.5f);
+        b->device->scatter_add(b->device, matrices[i], values, at, -0.75f);
+    }
 }
 
 /* rows, cols, depth; all four transpositions, overwriting, and adding to both types of result */
@@ -31,6 +153,21 @@ static void matmul(lm_bench *b, const int64_t *n) {
         product.beta = i == 0 ? 0.25f : 1;
         lm_tensor sum = lm_bench_input(b, i == 1 ? b->dtype : LM_F32, n[0], n[1], 1);
         b->device->matmul(b->device, sum, left[i / 2], right[i % 2], product);
+    }
+}
+
+/* At an offset of 0, only the rows after the first are unaligned. A single column has a stride of 1. */
+static lm_tensor unaligned(lm_bench *b, lm_dtype dtype, int64_t rows, int64_t cols, int64_t offset) {
+    return (offset == 0 || cols == 1 || b->count % 2 ? dense : shifted)(b, dtype, rows, cols, offset);
+}
+
+/* rows, cols, depth, offset */
+static void unaligned_matmul(lm_bench *b, const int64_t *n) {
+    for (int i = 0; i < 4; i++) {
+        lm_product product = {.transpose_a = i / 2, .transpose_b = i % 2, .alpha = 0.5f, .beta = i == 0 ? 0 : 1};
+        lm_tensor left = unaligned(b, b->dtype, n[i / 2 ? 2 : 0], n[i / 2 ? 0 : 2], n[3]);
+        lm_tensor right = unaligned(b, b->dtype, n[i % 2 ? 1 : 2], n[i % 2 ? 2 : 1], n[3]);
+        b->device->matmul(b->device, unaligned(b, i < 2 ? b->dtype : LM_F32, n[0], n[1], n[3]), left, right, product);
     }
 }
 
@@ -56,6 +193,94 @@ static void adam(lm_bench *b, const int64_t *n) {
         b->device->adam(b->device, jobs, 3);
 }
 
+/* One moment of a case with 8-bit moments, on the host. */
+typedef struct {
+    bool is_signed;
+    double beta;
+    float book[LM_CODES], *scales;
+    uint8_t *codes;
+} coded_moment;
+
+static coded_moment seeded_moment(bool is_signed, double beta, int64_t count, int64_t block) {
+    coded_moment moment = {is_signed, beta, .scales = lm_alloc(count, sizeof(float)), .codes = lm_alloc(count, 1)};
+    lm_codebook(moment.book, is_signed);
+    for (int64_t i = 0; i < count; i++) {
+        moment.codes[i] = (uint8_t)lm_random_bits(is_signed, i);
+        moment.scales[i / block] = i / block == 1 ? 0 : 0.5f + lm_uniform(2 + is_signed, i / block);
+    }
+    return moment;
+}
+
+static double old_moment(const coded_moment *moment, int64_t i, int64_t block) {
+    return moment->book[moment->codes[i]] * moment->scales[i / block];
+}
+
+/* Devices may round a moment near a tie to different codes, so such elements get a gradient that is not finite. A
+ * block's largest is never one of them. Every other code must then be the reference's. */
+static bool avoid_ties(float *gradients, const coded_moment *moment, int64_t first, int64_t end,
+                       const lm_adam_8bit_job *job) {
+    double moments[LM_LARGEST_CODE_BLOCK], slack[LM_LARGEST_CODE_BLOCK], largest = 0;
+    bool changed = false;
+    for (int64_t i = first; i < end; i++) {
+        double g = job->adam.gradient_scale * gradients[i], kept = moment->beta * old_moment(moment, i, job->block);
+        double added = (1 - moment->beta) * (moment->is_signed ? g : g * g);
+        moments[i - first] = isfinite(g) ? kept + added : 0;
+        slack[i - first] = isfinite(g) ? 2e-5 * (fabs(kept) + fabs(added)) : 0;
+        largest = fmax(largest, fabs(moments[i - first]));
+    }
+    for (int64_t i = 0; i < end - first; i++)
+        for (int code = 0; code < LM_CODES; code++) {
+            double tie = code == 0 ? 0 : largest * (moment->book[code - 1] + moment->book[code]) / 2;
+            if (fabs(moments[i] - tie) < slack[i]) gradients[first + i] = NAN, changed = true;
+        }
+    return changed;
+}
+
+static lm_tensor uploaded(lm_bench *b, lm_tensor x, const void *values) {
+    b->device->upload(b->device, x, values);
+    return x;
+}
+
+/* rows, cols, block; one step from moments of every size. The second block is all zeros. */
+static void adam_8bit(lm_bench *b, const int64_t *n) {
+    static const float not_finite[] = {NAN, INFINITY, -INFINITY};
+    int64_t count = n[0] * n[1], block = n[2], blocks = lm_ceil_div(count, block);
+    lm_adam_8bit_job job = {{.gradient_scale = 0.7,
+                             .beta1 = 0.8,
+                             .beta2 = 0.6,
+                             .decay = 0.99,
+                             .step_size = 0.05,
+                             .root_scale = 3,
+                             .eps = 0.03},
+                            .block = block};
+    coded_moment m = seeded_moment(true, job.adam.beta1, count, block),
+                 v = seeded_moment(false, job.adam.beta2, count, block);
+    float *gradients = lm_alloc(count, sizeof *gradients);
+    for (int64_t i = 0; i < count; i++) {
+        double size = i % 2 ? 4 * old_moment(&m, i, block) : sqrt(old_moment(&v, i, block));
+        gradients[i] = i % 97 == 50 ? not_finite[i % 3] : (float)(size * (4 * lm_uniform(4, i) - 2));
+    }
+    for (int64_t first = 0; first < count; first += block) {
+        int64_t end = lm_min(count, first + block);
+        while (avoid_ties(gradients, &m, first, end, &job) || avoid_ties(gradients, &v, first, end, &job)) {
+        }
+    }
+    job.adam.weight = lm_bench_input(b, LM_F32, n[0], n[1], 1);
+    job.adam.gradient = uploaded(b, lm_bench_scratch(b, n[0], n[1]), gradients);
+    job.adam.m = uploaded(b, lm_bench_output(b, LM_U8, n[0], n[1]), m.codes);
+    job.adam.v = uploaded(b, lm_bench_output(b, LM_U8, n[0], n[1]), v.codes);
+    job.m_scales = uploaded(b, lm_bench_output(b, LM_F32, 1, blocks), m.scales);
+    job.v_scales = uploaded(b, lm_bench_output(b, LM_F32, 1, blocks), v.scales);
+    if (b->dtype != LM_F32) job.adam.rounded = output(b, n[0], n[1]);
+    b->device->adam_8bit(b->device, &job);
+    void *arrays[] = {gradients, m.codes, m.scales, v.codes, v.scales};
+    for (int i = 0; i < LM_COUNT_OF(arrays); i++)
+        free(arrays[i]);
+}
+
+/* Each of a formula's operations but tanh is correctly rounded, so that every device has the same fp32 bits. */
+#define EXACT 1e-30
+
 const lm_case lm_algebra_cases[] = {
     {"fill, one value", fill, {1, 1}, 1e-6},
     {"fill, odd", fill, {131, 173}, 1e-6},
@@ -64,6 +289,25 @@ const lm_case lm_algebra_cases[] = {
     {"sums, tall", sums, {4099, 5}, 1e-12, .fp32_only = true},
     {"sums, one long row", sums, {1, 100003}, 1e-12, .fp32_only = true},
     {"sums, more than a wave of blocks", sums, {1, 1000003}, 1e-12, .fp32_only = true},
+    {"compute, one value", formula_step, {1, 1}, EXACT},
+    {"compute, odd", formula_step, {19, 173}, EXACT},
+    {"compute, unaligned", formula_step, {11, 301, 1}, EXACT},
+    {"compute, one long row", formula_step, {1, 20011, 2}, EXACT},
+    {"compute, tall and narrow", formula_step, {1031, 3}, EXACT},
+    {"compute, repeated operands", formula_repeats, {13, 272}, EXACT},
+    {"compute, repeated operands, unaligned", formula_repeats, {67, 261, 3}, EXACT},
+    {"compute, repeated operands, narrow", formula_repeats, {301, 16}, EXACT},
+    {"compute, aliased operands", formula_aliases, {3, 531}, EXACT},
+    {"compute, every operation", formula_operations, {3, 347}, EXACT},
+    {"compute, tanh", formula_tanh, {1, 1001}, 5e-7, .fp32_only = true},
+    {"summarize, one value", summaries, {1, 1}, 2e-7},
+    {"summarize, odd", summaries, {131, 173}, 2e-7},
+    {"summarize, unaligned", summaries, {13, 1101, 1}, 2e-7},
+    {"summarize, tall and narrow", summaries, {4099, 3}, 2e-7},
+    {"summarize, long rows", summaries, {2, 17011}, 2e-7},
+    {"summarize, squares beyond fp32", extreme_norms, {37, 45}, 2e-7, .fp32_only = true},
+    {"gather and scatter_add, one value", listed_places, {1, 1, 1}, 2e-7, .fp32_only = true},
+    {"gather and scatter_add, odd", listed_places, {131, 173, 17001}, 2e-7, .fp32_only = true},
     {"matmul, one value", matmul, {1, 1, 1}, 1e-6},
     {"matmul, odd", matmul, {7, 13, 37}, 2e-6},
     {"matmul, tall tiles", matmul, {211, 45, 67}, 2e-6},
@@ -73,7 +317,17 @@ const lm_case lm_algebra_cases[] = {
     {"matmul, deep, with truncated sums", matmul, {17, 19, 2731}, 2.5e-5},
     {"matmul, aligned widths and ragged rows", matmul, {131, 128, 96}, 2e-6},
     {"matmul, many tiles", matmul, {389, 256, 128}, 2e-6},
+    {"matmul, unaligned", unaligned_matmul, {19, 24, 35, 3}, 2e-6},
+    {"matmul, rank of 3 in the depth", unaligned_matmul, {32, 48, 3}, 2e-6},
+    {"matmul, rank of 3 in the result", unaligned_matmul, {32, 3, 48}, 2e-6},
+    {"matmul, unaligned, depth of 1", unaligned_matmul, {37, 21, 1, 1}, 2e-6},
+    {"matmul, unaligned, one row", unaligned_matmul, {1, 21, 37, 1}, 2e-6},
+    {"matmul, unaligned, one column", unaligned_matmul, {21, 1, 37, 1}, 2e-6},
     {"adam, odd", adam, {67, 131}, 1e-6},
     {"adam, vectors", adam, {1, 1001}, 1e-6},
+    {"adam_8bit, less than a block", adam_8bit, {1, 5, 256}, 1e-6},
+    {"adam_8bit, odd", adam_8bit, {67, 131, 256}, 1e-6},
+    {"adam_8bit, large blocks", adam_8bit, {53, 332, 2048}, 1e-6},
+    {"adam_8bit, narrow", adam_8bit, {701, 3, 768}, 1e-6},
     {NULL},
 };

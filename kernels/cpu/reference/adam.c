@@ -3,8 +3,6 @@
 
 #include "kernels/codebook.h"
 
-enum { LARGEST_BLOCK = 2048 };
-
 static void adam(lm_device *device, const lm_adam_job *jobs, int64_t count) {
     (void)device;
     for (const lm_adam_job *job = jobs; job < jobs + count; job++)
@@ -37,7 +35,7 @@ static void store_block(lm_tensor codes, lm_tensor scale, const float *book, con
 static void adam_8bit(lm_device *device, const lm_adam_8bit_job *job) {
     const lm_adam_job *whole = &job->adam;
     int64_t cols = whole->weight.cols, count = whole->weight.rows * cols;
-    float m_book[LM_CODES], v_book[LM_CODES], m[LARGEST_BLOCK] = {0}, v[LARGEST_BLOCK] = {0};
+    float m_book[LM_CODES], v_book[LM_CODES], m[LM_LARGEST_CODE_BLOCK] = {0}, v[LM_LARGEST_CODE_BLOCK] = {0};
     lm_codebook(m_book, true);
     lm_codebook(v_book, false);
     for (int64_t block = 0; block * job->block < count; block++) {

@@ -108,3 +108,7 @@ static inline int __clz(int x) {
 static inline unsigned __umulhi(unsigned x, unsigned y) {
     return (unsigned)((uint64_t)x * y >> 32);
 }
+
+static inline uint64_t __umul64hi(uint64_t x, uint64_t y) {
+    return (uint64_t)((unsigned __int128)x * y >> 64);
+}

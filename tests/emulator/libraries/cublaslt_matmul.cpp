@@ -15,6 +15,7 @@ using namespace emulator;
 struct cublasLtContext {};
 
 constexpr size_t WORKSPACE_ALIGNMENT = 256;
+constexpr uint32_t WIDEST_ACCESS = 16;
 
 namespace {
 
@@ -160,6 +161,9 @@ static cublasStatus_t memory_status(const product &p, const preference_settings 
         if ((uintptr_t)m.data % std::min(needs.alignments[i], 256u))
             return unsupported(format("%c is not aligned to the %u bytes that the heuristic was told of", 'A' + i,
                                       needs.alignments[i]));
+        if (m.layout.ld * m.layout.element_bytes() % std::min(needs.alignments[i], WIDEST_ACCESS))
+            return unsupported(
+                format("the leading dimension of %c is less aligned than the heuristic was told", 'A' + i));
     }
     if (p.c.data == p.d.data && !(p.c.layout == p.d.layout)) return invalid("C is D, but their layouts differ");
     if (workspace_bytes < needs.workspace_bytes)
