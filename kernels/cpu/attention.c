@@ -24,6 +24,12 @@ typedef struct {
     lm_span rows, cols;
 } window;
 
+/* The dropout of one query head of one sequence. */
+typedef struct {
+    const lm_dropout *dropout;
+    int64_t first_row, head;
+} head_dropout;
+
 static int64_t end_of(lm_span span) {
     return span.first + span.count;
 }
@@ -59,6 +65,17 @@ static head_parts parts_of(lm_tensor qkv, const lm_attention *a, int64_t sequenc
                         sequence_head(qkv, a, sequence, key_head + a->kv_heads, a->head_dim)};
 }
 
+static head_dropout dropout_of(const lm_attention *a, int64_t sequence, int64_t head) {
+    return (head_dropout){&a->dropout, indices(a->starts)[sequence], head};
+}
+
+/* values: one query's weights for these keys, or their gradients. */
+static void drop(const lm_cpu *cpu, float *values, head_dropout d, int64_t query, lm_span keys) {
+    if (d.dropout->rate == 0) return;
+    cpu->row[LM_F32]->dropout(values, values, d.dropout->rate, dropout_row_key(d.dropout, d.first_row + query),
+                              lm_attention_draw((uint32_t)d.head, (uint32_t)keys.first), false, keys.count);
+}
+
 /* The tile's rows of q, and its rows of k and v. */
 static head_parts tile_of(head_parts head, lm_span queries, int64_t first_key) {
     int64_t keys = lm_min(TILE_KEYS, end_of(queries) - first_key);
@@ -82,8 +99,8 @@ static int64_t mask_row(lm_tensor tile, int64_t row, int64_t query_minus_first_k
 }
 
 /* out: these queries' rows, in these columns. */
-static void forward_queries(const lm_cpu *cpu, lm_tensor out, lm_tensor log_sum_exp, head_parts head, lm_span queries,
-                            lm_span cols) {
+static void forward_queries(const lm_cpu *cpu, lm_tensor out, lm_tensor log_sum_exp, head_parts head,
+                            head_dropout dropout, lm_span queries, lm_span cols) {
     const lm_row_kernels *row = cpu->row[LM_F32];
     lm_tensor sums = lm_room_take(&(lm_room){own_scratch(cpu)->sums, LM_SUM_FLOATS}, out);
     tile_storage storage;
@@ -102,6 +119,7 @@ static void forward_queries(const lm_cpu *cpu, lm_tensor out, lm_tensor log_sum_
             }
             sum[r] = (float)row->exp_sum(scores, scores, top, visible) + (first ? 0 : kept * sum[r]);
             highest[r] = top;
+            drop(cpu, scores, dropout, queries.first + r, (lm_span){first_key, visible});
             if (last) { /* dividing here saves a pass over the output */
                 row->scale(scores, 1 / sum[r], visible);
                 kept /= sum[r];
@@ -126,7 +144,7 @@ static void attention(lm_device *device, const lm_attention *a) {
                 lm_span queries = span_from(first, TILE_QUERIES, out.rows),
                         cols = span_from(col, window_cols(out), out.cols);
                 forward_queries(cpu, block_of(out, queries, cols), lm_rows(log_sum_exp, first, queries.count),
-                                parts_of(a->qkv, a, sequence, head), queries, cols);
+                                parts_of(a->qkv, a, sequence, head), dropout_of(a, sequence, head), queries, cols);
             }
     }
 }
@@ -135,10 +153,11 @@ static void attention(lm_device *device, const lm_attention *a) {
 typedef struct {
     head_parts qkv;
     lm_tensor out, d_out, log_sum_exp;
+    head_dropout dropout;
 } head_inputs;
 
-/* With P = exp(S - log_sum_exp) and dP = d_out V^T:  dS = P (dP - d_out . out),
- * dQ = scale dS K,  dK += scale dS^T Q,  dV += P^T d_out.
+/* With P = exp(S - log_sum_exp) and dP = dropout(d_out V^T):  dS = P (dP - d_out . out),
+ * dQ = scale dS K,  dK += scale dS^T Q,  dV += dropout(P)^T d_out.
  * sums.k and sums.v span the window. sums.q spans the queries, and is absent if they come after the window: then only
  * the window's keys are visited. */
 static void backward_queries(const lm_cpu *cpu, head_parts sums, const head_inputs *in, lm_span queries, window w) {
@@ -156,8 +175,10 @@ static void backward_queries(const lm_cpu *cpu, head_parts sums, const head_inpu
         for (int64_t r = 0; r < queries.count; r++) {
             mask_row(weights, r, queries.first + r - first_key);
             int64_t visible = mask_row(d_scores, r, queries.first + r - first_key);
+            drop(cpu, floats(d_scores, r), in->dropout, queries.first + r, (lm_span){first_key, visible});
             cpu->row[LM_F32]->softmax_backward(floats(d_scores, r), floats(weights, r),
                                                *floats(in->log_sum_exp, queries.first + r), mean_gradient[r], visible);
+            drop(cpu, floats(weights, r), in->dropout, queries.first + r, (lm_span){first_key, visible});
         }
         if (sums.q.data)
             lm_cpu_product(cpu, sums.q, d_scores, columns(tile.k, w.cols),
@@ -196,7 +217,8 @@ static void backward_window(const lm_cpu *cpu, lm_tensor d_qkv, lm_tensor d_out,
         head_inputs in = {.qkv = parts_of(a->qkv, a, sequence, head),
                           .out = sequence_head(a->out, a, sequence, head, a->head_dim),
                           .d_out = sequence_head(d_out, a, sequence, head, a->head_dim),
-                          .log_sum_exp = sequence_head(a->log_sum_exp, a, sequence, head, 1)};
+                          .log_sum_exp = sequence_head(a->log_sum_exp, a, sequence, head, 1),
+                          .dropout = dropout_of(a, sequence, head)};
         backward_head(cpu, parts_of(d_qkv, a, sequence, head).q, sums, room, &in, w);
     }
     store_sums(cpu, d_k, sums.k);

@@ -3,12 +3,15 @@
  * With S = scale Q K^T and P = exp(S - log_sum_exp), zero where the key is later than the query:
  *     O = P V      dS = scale P (dO V^T - row_dot), where row_dot = sum(dO O) over a query's head
  *     dQ = dS K    dK = dS^T Q    dV = P^T dO
+ * Dropout, with the factor F of each weight (0 or its gain), changes three of these:
+ *     O = (F P) V      dS = scale P (F dO V^T - row_dot)      dV = (F P)^T dO
  * A block owns some rows of one head of one sequence, and streams the rows that they meet. Backward is two kernels,
  * one that owns queries and one that owns keys. Both rebuild P and dS, so that no sum crosses blocks. */
 #pragma once
 
 #include <math.h>
 
+#include "kernels/cuda/dropout.cuh"
 #include "kernels/cuda/packs.cuh"
 
 /* On tensor cores: 16-bit types, and heads of up to WIDEST_FLASH_HEAD that are aligned to 8 bytes. */
@@ -67,6 +70,11 @@ struct block_work {
 
     __device__ __forceinline__ bool is_empty() const {
         return first < 0 || first >= length;
+    }
+
+    /* Of the query at `position`. One past the sequence's end adds nothing to any result, whatever its key. */
+    __device__ __forceinline__ uint64_t row_key(const dropout_mask &mask, int position) const {
+        return position < length ? mask.key_at(mask.places[(int64_t)start + position]) : 0;
     }
 
     /* From `position` to the end of the sequence. */

@@ -24,7 +24,8 @@ template <int STRIPS> static __device__ __forceinline__ float diagonal(sums<STRI
 /* Owns Q and dO, and streams K and V. O borrows the ring's last stage until the row dots are known. */
 template <class Head, class Plan>
 static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
-    flash_d_query_kernel(attention_job<typename Head::T> job, attention_grid<Plan::ROWS, owning::queries> grid) {
+    flash_d_query_kernel(attention_job<typename Head::T> job, attention_grid<Plan::ROWS, owning::queries> grid,
+                         dropout_mask mask) {
     constexpr int ROWS = Plan::ROWS, STEP = Plan::STEP, HELD_ROWS = 2 * Plan::STRIPS;
     static_assert(ROWS <= 2 * STEP);
     block_work work = grid.work();
@@ -60,6 +61,8 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
             job.row_dots[row + held_row(r)][work.head] = row_dot[r];
     }
 
+    query_dropout<Head, Plan::STRIPS> dropout(mask, work, own);
+    float kept_scale = Head::DROPS ? job.scale * mask.gain : job.scale;
     sums<Plan::STRIPS, Head::WIDTH> d_q;
     run_stream<Plan>(0, end, fetch, [&](int position, int stage) {
         if (own >= end || position >= own + Plan::WARP_ROWS) return;
@@ -67,12 +70,13 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
         auto scores = q.template dot<STEP>(keys);
         hide_later_keys<owning::queries>(scores, own, position);
         auto d_scores = d_out.template dot<STEP>(keys.from(STEP));
+        if constexpr (Head::DROPS) dropout.zero(d_scores, mask, work.head, position);
 #pragma unroll
         for (int r = 0; r < HELD_ROWS; r++)
 #pragma unroll
             for (int c = 0; c < scores.HELD_COLS; c++) {
                 float weight = fast_exp2(fmaf(scores(r, c), job.scale * LOG2_E, -log2_total[r]));
-                d_scores(r, c) = weight * fmaf(d_scores(r, c), job.scale, -row_dot[r]);
+                d_scores(r, c) = weight * fmaf(d_scores(r, c), kept_scale, -row_dot[r]);
             }
         add_weighted(d_q, d_scores, keys);
     });
@@ -80,33 +84,44 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
 }
 
 /* What a stage holds of its queries besides their tiles. */
-template <int STEP> struct query_totals { float2 log_sum_exp[STEP / 2], row_dot[STEP / 2]; };
+template <int STEP, bool DROPS> struct query_totals { float2 log_sum_exp[STEP / 2], row_dot[STEP / 2]; };
+template <int STEP> struct query_totals<STEP, true> : query_totals<STEP, false> { int64_t places[STEP]; };
 
-template <class T, int STEP>
-static __device__ __forceinline__ void fetch_totals(query_totals<STEP> *to, int first, int head, int present,
-                                                    const attention_job<T> &job) {
+template <class T, int STEP, bool DROPS>
+static __device__ __forceinline__ void fetch_totals(query_totals<STEP, DROPS> *to, int first, int head, int present,
+                                                    const attention_job<T> &job, const dropout_mask &mask) {
     static_assert(STEP <= FLASH_THREADS);
     int i = (int)threadIdx.x;
     if (i >= STEP) return;
     uint32_t row = (uint32_t)first + i;
     copy_async<4>(reinterpret_cast<float *>(to->log_sum_exp) + i, job.log_sum_exp[row] + head, i < present);
     copy_async<4>(reinterpret_cast<float *>(to->row_dot) + i, job.row_dots[row] + head, i < present);
+    if constexpr (DROPS) copy_async<8>(to->places + i, mask.places + row, i < present);
 }
 
-/* With a key to each row, turns K Q^T into P^T, and V dO^T into dS^T. */
-template <int STRIPS, int STEP>
+/* With a key to each row, turns K Q^T into P^T, and V dO^T into dS^T. Dropout zeroes weights, and leaves their gain
+ * to the sum dV; `first_draw` is that of row 0. Each lane makes one query's row key, and the warp shares them. */
+template <int STRIPS, int STEP, bool DROPS>
 static __device__ __forceinline__ void weigh_queries(sums<STRIPS, STEP> &scores, sums<STRIPS, STEP> &d_scores,
-                                                     const query_totals<STEP> &totals, float scale) {
+                                                     const query_totals<STEP, DROPS> &totals, float scale,
+                                                     const dropout_mask &mask, uint32_t first_draw) {
+    static_assert(!DROPS || STEP == WARP);
+    uint64_t lane_key = 0;
+    if constexpr (DROPS) lane_key = mask.key_at(totals.places[lane_index()]);
+    float kept_scale = DROPS ? scale * mask.gain : scale;
 #pragma unroll
     for (int c = 0; c < scores.HELD_COLS; c++) {
         int pair = c / 2 * QUAD + lane_index() % QUAD;
         float2 log_sum_exps = totals.log_sum_exp[pair], row_dots = totals.row_dot[pair];
         float log2_total = (c % 2 ? log_sum_exps.y : log_sum_exps.x) * LOG2_E,
               row_dot = c % 2 ? row_dots.y : row_dots.x;
+        uint64_t row_key = DROPS ? __shfl_sync(ALL_LANES, lane_key, held_col(c)) : 0;
 #pragma unroll
         for (int r = 0; r < scores.HELD_ROWS; r++) {
-            scores(r, c) = fast_exp2(fmaf(scores(r, c), scale * LOG2_E, -log2_total));
-            d_scores(r, c) = scores(r, c) * fmaf(d_scores(r, c), scale, -row_dot);
+            bool kept = !DROPS || mask.keeps(row_key, first_draw + held_row(r));
+            float weight = fast_exp2(fmaf(scores(r, c), scale * LOG2_E, -log2_total));
+            scores(r, c) = kept ? weight : 0;
+            d_scores(r, c) = weight * fmaf(kept ? d_scores(r, c) : 0, kept_scale, -row_dot);
         }
     }
 }
@@ -114,7 +129,8 @@ static __device__ __forceinline__ void weigh_queries(sums<STRIPS, STEP> &scores,
 /* Owns K and V, and streams Q and dO of each query head of the group in turn. The totals follow the tiles. */
 template <class Head, class Plan>
 static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
-    flash_d_key_kernel(attention_job<typename Head::T> job, attention_grid<Plan::ROWS, owning::keys> grid) {
+    flash_d_key_kernel(attention_job<typename Head::T> job, attention_grid<Plan::ROWS, owning::keys> grid,
+                       dropout_mask mask) {
     constexpr int ROWS = Plan::ROWS, STEP = Plan::STEP;
     block_work work = grid.work();
     if (work.is_empty()) return;
@@ -122,7 +138,7 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
     int key_col = job.keys_col + work.head * size, value_col = job.values_col + work.head * size;
     tile<Head> keys = {static_cast<char *>(dynamic_shared())}, values = keys.from(ROWS);
     tile<Head> ring = values.from(ROWS);
-    auto *totals = reinterpret_cast<query_totals<STEP> *>(keys.from(TILE_ROWS<Plan>).fixed);
+    auto *totals = reinterpret_cast<query_totals<STEP, Head::DROPS> *>(keys.from(TILE_ROWS<Plan>).fixed);
     fetch_tile<ROWS>(keys, work.rows(job.qkv, work.first, key_col, size));
     fetch_tile<ROWS>(values, work.rows(job.qkv, work.first, value_col, size));
 
@@ -134,7 +150,7 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
             tile<Head> queries = ring.from_variable(stage * 2 * STEP);
             fetch_tile<STEP>(queries, work.rows(job.qkv, position, head * size, size));
             fetch_tile<STEP>(queries.from(STEP), work.rows(job.d_out, position, head * size, size));
-            fetch_totals(totals + stage, work.start + position, head, end - position, job);
+            fetch_totals(totals + stage, work.start + position, head, end - position, job, mask);
         };
         __syncthreads(); /* every warp has left the ring */
         start_stream<Plan>(work.first, end, fetch);
@@ -146,13 +162,14 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
             auto scores = k.template dot<STEP>(queries);
             auto d_scores = v.template dot<STEP>(d_outs);
             hide_later_keys<owning::keys>(scores, own, position);
-            weigh_queries(scores, d_scores, totals[stage], job.scale);
+            weigh_queries(scores, d_scores, totals[stage], job.scale, mask, lm_attention_draw(head, own));
             add_weighted(d_v, scores, d_outs);
             add_weighted(d_k, d_scores, queries);
         });
     }
 
     if (own >= end) return;
+    if constexpr (Head::DROPS) d_v.multiply(mask.gain);
     store_sums(work.rows(job.d_qkv, own, key_col, size), d_k, keys.from_variable(warp_row));
     store_sums(work.rows(job.d_qkv, own, value_col, size), d_v, values.from_variable(warp_row));
 }
@@ -164,15 +181,16 @@ void lm_cuda_flash_attention_backward(lm_device *device, lm_tensor d_qkv, lm_ten
         using Keys = d_key_plan<Head::WIDTH, Head::ACCESS>;
         constexpr int QUERY_BYTES = TILE_ROWS<Queries> * tile<Head>::ROW_BYTES;
         constexpr int KEY_BYTES =
-            TILE_ROWS<Keys> * tile<Head>::ROW_BYTES + Keys::STAGES * (int)sizeof(query_totals<Keys::STEP>);
+            TILE_ROWS<Keys> * tile<Head>::ROW_BYTES + Keys::STAGES * (int)sizeof(query_totals<Keys::STEP, Head::DROPS>);
         static_assert(QUERY_BYTES <= MOST_SHARED_BYTES && KEY_BYTES <= MOST_SHARED_BYTES);
 
         attention_job<typename Head::T> job(a, d_qkv, d_out);
+        dropout_mask mask(a->dropout);
         attention_grid<Queries::ROWS, owning::queries> by_query(a);
         attention_grid<Keys::ROWS, owning::keys> by_key(a);
         launch(device, "attention_backward (queries)", flash_d_query_kernel<Head, Queries>,
-               {by_query.blocks, FLASH_THREADS, QUERY_BYTES}, job, by_query);
+               {by_query.blocks, FLASH_THREADS, QUERY_BYTES}, job, by_query, mask);
         launch(device, "attention_backward (keys)", flash_d_key_kernel<Head, Keys>,
-               {by_key.blocks, FLASH_THREADS, KEY_BYTES}, job, by_key);
+               {by_key.blocks, FLASH_THREADS, KEY_BYTES}, job, by_key, mask);
     });
 }

@@ -8,6 +8,8 @@ template <> struct forward_plan<80> : flash_plan<2, 0, 64, 2, 2> {};
 template <> struct forward_plan<128> : flash_plan<2, 0, 32, 3, 2> {};
 using long_forward_plan = flash_plan<2, 1, 64, 2, 2>; /* for a width of 64 */
 constexpr int LONG_MEAN_LENGTH = 512;
+/* Dropout takes registers for its row keys and its draws. */
+template <int WIDTH> using dropout_forward_plan = flash_plan<1, 1, 32, 3, WIDTH == 64 ? 3 : 2>;
 
 /* Of each held row: the largest score so far, in powers of 2, and this lane's share of the sum of 2^(score - peak). */
 template <int STRIPS> struct running_softmax {
@@ -63,7 +65,8 @@ template <int STRIPS> struct running_softmax {
 /* Shared memory: the queries, and then each stage's keys and values. */
 template <class Head, class Plan>
 static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
-    flash_forward_kernel(attention_job<typename Head::T> job, attention_grid<Plan::ROWS, owning::queries> grid) {
+    flash_forward_kernel(attention_job<typename Head::T> job, attention_grid<Plan::ROWS, owning::queries> grid,
+                         dropout_mask mask) {
     constexpr int ROWS = Plan::ROWS, STEP = Plan::STEP;
     block_work work = grid.work();
     if (work.is_empty()) return;
@@ -81,6 +84,7 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
     int warp_row = warp_index() * Plan::WARP_ROWS, own = work.first + warp_row;
     own_rows<Head, Plan::STRIPS, (Plan::KEPT >= 1)> q(queries.from_variable(warp_row));
     running_softmax<Plan::STRIPS> softmax;
+    query_dropout<Head, Plan::STRIPS> dropout(mask, work, own);
     sums<Plan::STRIPS, Head::WIDTH> out;
     run_stream<Plan>(0, end, fetch, [&](int position, int stage) {
         if (own >= end || position >= own + Plan::WARP_ROWS) return;
@@ -88,6 +92,7 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
         auto scores = q.template dot<STEP>(keys);
         hide_later_keys<owning::queries>(scores, own, position);
         softmax.advance(scores, out, job.scale * LOG2_E);
+        if constexpr (Head::DROPS) dropout.zero(scores, mask, work.head, position);
         add_weighted(out, scores, keys.from(STEP));
     });
 
@@ -99,6 +104,7 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
         if (lane_index() % QUAD == 0 && own + held_row(r) < end)
             job.log_sum_exp[row + held_row(r)][work.head] = log_sum_exp;
     }
+    if constexpr (Head::DROPS) out.multiply(mask.gain);
     store_sums(work.rows(job.out, own, query_col, size), out, q.shared);
 }
 
@@ -107,7 +113,7 @@ template <class Head, class Plan> static void launch_forward(lm_device *device, 
     static_assert(SHARED_BYTES <= MOST_SHARED_BYTES);
     attention_grid<Plan::ROWS, owning::queries> grid(a);
     launch(device, "attention", flash_forward_kernel<Head, Plan>, {grid.blocks, FLASH_THREADS, SHARED_BYTES},
-           attention_job<typename Head::T>(a), grid);
+           attention_job<typename Head::T>(a), grid, dropout_mask(a->dropout));
 }
 
 void lm_cuda_flash_attention(lm_device *device, const lm_attention *a) {
@@ -116,6 +122,7 @@ void lm_cuda_flash_attention(lm_device *device, const lm_attention *a) {
         using Head = decltype(format);
         if constexpr (Head::WIDTH == 64 && Head::ACCESS == 16)
             if (is_long) return launch_forward<Head, long_forward_plan>(device, a);
-        launch_forward<Head, forward_plan<Head::WIDTH>>(device, a);
+        using Plan = std::conditional_t<Head::DROPS, dropout_forward_plan<Head::WIDTH>, forward_plan<Head::WIDTH>>;
+        launch_forward<Head, Plan>(device, a);
     });
 }

@@ -20,6 +20,14 @@ template <int STRIPS, int COLS> struct sums {
     __device__ __forceinline__ float &operator()(int r, int c) {
         return fragments[r / 2][c / 2][r % 2 * 2 + c % 2];
     }
+
+    __device__ __forceinline__ void multiply(float factor) {
+#pragma unroll
+        for (int r = 0; r < HELD_ROWS; r++)
+#pragma unroll
+            for (int c = 0; c < HELD_COLS; c++)
+                (*this)(r, c) *= factor;
+    }
 };
 
 static __device__ __forceinline__ int held_row(int r) {
@@ -135,6 +143,30 @@ static __device__ __forceinline__ void hide_later_keys(sums<STRIPS, COUNT> &scor
             if (OWNED == owning::queries ? lead > diagonal : lead < diagonal) scores(r, c) = -INFINITY;
         }
 }
+
+/* Dropout for a warp that owns the queries from position `own`. It only zeroes: the gain is applied in fp32, to the
+ * sums, so that a weight is rounded as it is without dropout. */
+template <class Head, int STRIPS> struct query_dropout {
+    uint64_t row_keys[2 * STRIPS];
+
+    __device__ __forceinline__ query_dropout(const dropout_mask &mask, block_work work, int own) {
+#pragma unroll
+        for (int r = 0; r < 2 * STRIPS; r++)
+            if constexpr (Head::DROPS) row_keys[r] = work.row_key(mask, own + held_row(r));
+    }
+
+    /* Column 0 is the key at `position`. */
+    template <int COUNT>
+    __device__ __forceinline__ void zero(sums<STRIPS, COUNT> &values, const dropout_mask &mask, int head,
+                                         int position) const {
+        uint32_t first_draw = lm_attention_draw(head, position);
+#pragma unroll
+        for (int r = 0; r < values.HELD_ROWS; r++)
+#pragma unroll
+            for (int c = 0; c < values.HELD_COLS; c++)
+                if (!mask.keeps(row_keys[r], first_draw + held_col(c))) values(r, c) = 0;
+    }
+};
 
 /* Rounds a warp's results and writes them out, by way of a tile that no other warp uses. */
 template <class Head, class T, int STRIPS, int WIDTH>

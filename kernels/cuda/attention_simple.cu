@@ -105,9 +105,24 @@ static __device__ __forceinline__ void store_slice(head_rows<T> to, const float 
         }
 }
 
+/* Dropout of a tile of weights or of their gradients, whose streamed rows begin at `position`. */
+template <owning OWNED>
+static __device__ __forceinline__ void drop(float (&values)[WARP_ROWS], const dropout_mask &mask, block_work work,
+                                            int head, int position) {
+    if (!mask.places) return;
+    constexpr bool OWNS_QUERIES = OWNED == owning::queries;
+    uint64_t lane_key = work.row_key(mask, (OWNS_QUERIES ? work.first : position) + lane_index());
+#pragma unroll
+    for (int r = 0; r < WARP_ROWS; r++) {
+        uint64_t row_key = OWNS_QUERIES ? __shfl_sync(ALL_LANES, lane_key, own_row(r)) : lane_key;
+        int key_position = OWNS_QUERIES ? position + lane_index() : work.first + own_row(r);
+        values[r] *= mask.factor(row_key, lm_attention_draw(head, key_position));
+    }
+}
+
 template <class T>
 static __global__ void __launch_bounds__(THREADS, 2)
-    simple_forward_kernel(attention_job<T> job, attention_grid<ROWS, owning::queries> grid) {
+    simple_forward_kernel(attention_job<T> job, attention_grid<ROWS, owning::queries> grid, dropout_mask mask) {
     block_work work = grid.work();
     if (work.is_empty()) return;
     int size = job.head_dim, query_col = work.head * size, key_col = work.head / job.group * size;
@@ -130,6 +145,7 @@ static __global__ void __launch_bounds__(THREADS, 2)
                 for (int c = 0; c < LANE_COLS; c++)
                     out[r][c] *= fade;
             }
+            drop<owning::queries>(weights, mask, work, work.head, position);
             add_weighted(out, weights, work.rows(job.qkv, position, job.values_col + key_col, size), slice);
         }
 #pragma unroll
@@ -147,7 +163,7 @@ static __global__ void __launch_bounds__(THREADS, 2)
 
 template <class T>
 static __global__ void __launch_bounds__(THREADS, 2)
-    simple_d_query_kernel(attention_job<T> job, attention_grid<ROWS, owning::queries> grid) {
+    simple_d_query_kernel(attention_job<T> job, attention_grid<ROWS, owning::queries> grid, dropout_mask mask) {
     block_work work = grid.work();
     if (work.is_empty()) return;
     int size = job.head_dim, query_col = work.head * size, key_col = work.head / job.group * size;
@@ -170,6 +186,7 @@ static __global__ void __launch_bounds__(THREADS, 2)
             head_rows<T> keys = work.rows(job.qkv, position, job.keys_col + key_col, size);
             dot_products(scores, queries, keys);
             dot_products(d_scores, d_outs, work.rows(job.qkv, position, job.values_col + key_col, size));
+            drop<owning::queries>(d_scores, mask, work, work.head, position);
 #pragma unroll
             for (int r = 0; r < WARP_ROWS; r++) {
                 float score = position + lane_index() <= work.first + own_row(r) ? scores[r] * job.scale : -INFINITY;
@@ -183,7 +200,7 @@ static __global__ void __launch_bounds__(THREADS, 2)
 
 template <class T>
 static __global__ void __launch_bounds__(THREADS, 2)
-    simple_d_key_kernel(attention_job<T> job, attention_grid<ROWS, owning::keys> grid) {
+    simple_d_key_kernel(attention_job<T> job, attention_grid<ROWS, owning::keys> grid, dropout_mask mask) {
     block_work work = grid.work();
     if (work.is_empty()) return;
     int size = job.head_dim, key_col = job.keys_col + work.head * size, value_col = job.values_col + work.head * size;
@@ -195,6 +212,7 @@ static __global__ void __launch_bounds__(THREADS, 2)
                 head_rows<T> d_outs = work.rows(job.d_out, position, head * size, size);
                 dot_products(weights, work.rows(job.qkv, work.first, key_col, size), queries);
                 dot_products(d_scores, work.rows(job.qkv, work.first, value_col, size), d_outs);
+                drop<owning::keys>(d_scores, mask, work, head, position);
                 int query = position + lane_index();
                 float log_sum_exp = query < work.length ? job.log_sum_exp[work.start + query][head] : 0;
                 float row_dot = query < work.length ? job.row_dots[work.start + query][head] : 0;
@@ -204,6 +222,7 @@ static __global__ void __launch_bounds__(THREADS, 2)
                     weights[r] = expf(score - log_sum_exp);
                     d_scores[r] = weights[r] * (d_scores[r] - row_dot) * job.scale;
                 }
+                drop<owning::keys>(weights, mask, work, head, position);
                 add_weighted(d_v, weights, d_outs, slice);
                 add_weighted(d_k, d_scores, queries, slice);
             }
@@ -217,7 +236,7 @@ void lm_cuda_simple_attention(lm_device *device, const lm_attention *a) {
         using T = decltype(zero);
         attention_grid<ROWS, owning::queries> grid(a);
         launch(device, "attention", simple_forward_kernel<T>, {grid.blocks, THREADS, sizeof(slices)},
-               attention_job<T>(a), grid);
+               attention_job<T>(a), grid, dropout_mask(a->dropout));
     });
 }
 
@@ -225,11 +244,12 @@ void lm_cuda_simple_attention_backward(lm_device *device, lm_tensor d_qkv, lm_te
     with_compute_type(a->qkv.dtype, [&](auto zero) {
         using T = decltype(zero);
         attention_job<T> job(a, d_qkv, d_out);
+        dropout_mask mask(a->dropout);
         attention_grid<ROWS, owning::queries> by_query(a);
         attention_grid<ROWS, owning::keys> by_key(a);
         launch(device, "attention_backward (queries)", simple_d_query_kernel<T>,
-               {by_query.blocks, THREADS, sizeof(slices)}, job, by_query);
+               {by_query.blocks, THREADS, sizeof(slices)}, job, by_query, mask);
         launch(device, "attention_backward (keys)", simple_d_key_kernel<T>, {by_key.blocks, THREADS, sizeof(slices)},
-               job, by_key);
+               job, by_key, mask);
     });
 }

@@ -9,10 +9,12 @@ constexpr int STRIP = 16;                   /* rows of one mma */
 constexpr int LINE = 64;                    /* elements that span the 32 banks */
 constexpr int MOST_SHARED_BYTES = 99 << 10; /* what every card from sm_80 on allows a block */
 
-/* Heads of type T are padded with zeros to WIDTH, and a thread moves ACCESS bytes of one at a time. */
-template <class type, int width, int access> struct head_format {
+/* Heads of type T are padded with zeros to WIDTH, and a thread moves ACCESS bytes of one at a time. Only the kernels
+ * of a format that DROPS have code for dropout. */
+template <class type, int width, int access, bool drops = false> struct head_format {
     using T = type;
     static constexpr int WIDTH = width, ACCESS = access;
+    static constexpr bool DROPS = drops;
 };
 
 /* How a kernel divides its work. A warp owns STRIPS strips of rows in one tile or two, and holds the first KEPT of
@@ -23,10 +25,13 @@ template <int strips, int kept, int step, int stages, int blocks> struct flash_p
     static constexpr int WARP_ROWS = STRIPS * STRIP, ROWS = FLASH_WARPS * WARP_ROWS;
 };
 
-/* Calls body(format) with the narrowest format that holds a head. */
+/* Calls body(format) with the narrowest format that holds a head. Dropout has only the two formats that between them
+ * hold every head, as each one is slow to compile. */
 template <class Body> static void with_head_format(const lm_attention *a, bool aligned_to_16, Body body) {
     auto with_type = [&](auto zero) {
         using T = decltype(zero);
+        if (a->dropout.rate > 0)
+            return a->head_dim <= 64 ? body(head_format<T, 64, 8, true>()) : body(head_format<T, 128, 8, true>());
         if (!aligned_to_16) return a->head_dim <= 64 ? body(head_format<T, 64, 8>()) : body(head_format<T, 128, 8>());
         if (a->head_dim <= 32) return body(head_format<T, 32, 16>());
         if (a->head_dim <= 48) return body(head_format<T, 48, 16>());

@@ -51,7 +51,7 @@ static void rope(lm_bench *b, const int64_t *n) {
 }
 
 /* n: heads, kv_heads, head_dim, spread of the inputs */
-static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int sequences) {
+static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int sequences, int dropout_percent) {
     int64_t rows = starts[sequences], width = n[0] * n[2], qkv_width = (n[0] + 2 * n[1]) * n[2];
     lm_attention a = {.heads = n[0], .kv_heads = n[1], .head_dim = n[2]};
     for (int i = 0; i < sequences; i++)
@@ -61,15 +61,24 @@ static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int seq
     a.out = output(b, rows, width);
     a.log_sum_exp = lm_bench_output(b, LM_F32, rows, n[0]);
     lm_tensor d_out = input(b, rows, width, 1);
+    a.dropout = dropout_of(b, rows, dropout_percent);
     b->device->attention(b->device, &a);
     a.scratch = lm_bench_scratch(b, rows, n[0]);
     b->device->attention_backward(b->device, output(b, rows, qkv_width), d_out, &a);
 }
 
 /* heads, kv_heads, head_dim, spread of the inputs, and the lengths of two sequences, with one of length 1 between */
-static void attention(lm_bench *b, const int64_t *n) {
+static void attend_to_three(lm_bench *b, const int64_t *n, int dropout_percent) {
     const int32_t starts[] = {0, (int32_t)n[4], (int32_t)n[4] + 1, (int32_t)(n[4] + 1 + n[5])};
-    attend(b, n, starts, 3);
+    attend(b, n, starts, 3, dropout_percent);
+}
+
+static void attention(lm_bench *b, const int64_t *n) {
+    attend_to_three(b, n, 0);
+}
+
+static void attention_with_dropout(lm_bench *b, const int64_t *n) {
+    attend_to_three(b, n, 30);
 }
 
 /* heads, kv_heads, head_dim, spread, sequences, and the length of the middle one; the others have 1 to 3 rows */
@@ -78,7 +87,7 @@ static void attention_batch(lm_bench *b, const int64_t *n) {
     assert(n[4] < 256);
     for (int i = 0; i < n[4]; i++)
         starts[i + 1] = starts[i] + (i == n[4] / 2 ? (int32_t)n[5] : 1 + i % 3);
-    attend(b, n, starts, (int)n[4]);
+    attend(b, n, starts, (int)n[4], 0);
 }
 
 /* rows, width, spread */
@@ -133,6 +142,11 @@ const lm_case lm_model_cases[] = {
     {"attention, one long sequence", attention_batch, {1, 1, 56, 1, 1, 530}, 5e-6, 2},
     {"attention, one sequence far longer than the rest", attention_batch, {2, 1, 12, 2, 21, 135}, 5e-6, 2},
     {"attention, many sequences", attention_batch, {3, 3, 8, 2, 171, 5}, 5e-6, 2},
+    {"attention with dropout, head of 6, two key tiles", attention_with_dropout, {2, 1, 6, 2, 3, 261}, 5e-6, 2},
+    {"attention with dropout, head of 52", attention_with_dropout, {4, 2, 52, 1, 7, 70}, 5e-6, 2},
+    {"attention with dropout, head of 64", attention_with_dropout, {1, 1, 64, 2, 165, 9}, 5e-6, 2},
+    {"attention with dropout, head of 128", attention_with_dropout, {1, 1, 128, 1, 5, 101}, 5e-6, 2},
+    {"attention with dropout, head of 262", attention_with_dropout, {1, 1, 262, 1, 4, 33}, 5e-6, 2},
     {"swiglu, odd", swiglu, {9, 1365, 4}, 1e-6},
     {"swiglu, aligned", swiglu, {11, 1376, 4}, 1e-6},
     {"swiglu, saturated", swiglu, {5, 7, 200}, 1e-6},
