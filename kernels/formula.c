@@ -27,7 +27,7 @@ typedef struct {
 typedef struct {
     const char *next, *mistake;
     lm_formula *out;
-    int tensor_count, constant_count, name_count;
+    int tensor_count, name_count;
     binding names[MOST_NAMES];
     value inputs[LM_FORMULA_INSTRUCTIONS][3]; /* until they get their registers */
 } compiler;
@@ -239,11 +239,11 @@ static void append_stores(compiler *c) {
 
 static uint8_t constant_input(compiler *c, double number) {
     int index = 0;
-    while (index < c->constant_count && lm_f32_bits(c->out->constants[index]) != lm_f32_bits((float)number))
+    while (index < c->out->constant_count && lm_f32_bits(c->out->constants[index]) != lm_f32_bits((float)number))
         index++;
     if (index == LM_FORMULA_CONSTANTS) mistake(c, "it has too many numbers");
-    if (index < LM_FORMULA_CONSTANTS && index == c->constant_count)
-        c->out->constants[c->constant_count++] = (float)number;
+    if (index < LM_FORMULA_CONSTANTS && index == c->out->constant_count)
+        c->out->constants[c->out->constant_count++] = (float)number;
     return (uint8_t)(LM_FORMULA_REGISTERS + index);
 }
 

@@ -46,7 +46,7 @@ typedef struct {
     lm_tensor tensors[LM_FORMULA_TENSORS]; /* with any alignment */
     float constants[LM_FORMULA_CONSTANTS];
     lm_instruction instructions[LM_FORMULA_INSTRUCTIONS];
-    int instruction_count, register_count;
+    int instruction_count, register_count, constant_count;
 } lm_formula;
 
 static inline int lm_operation_inputs(lm_operation operation) {

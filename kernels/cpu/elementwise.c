@@ -1,13 +1,22 @@
-/* Operations over whole tensors of any shape, one long row included: filling, sums and the optimizer's pass. */
+/* Operations over whole tensors of any shape, one long row included: filling, sums, formulas, listed places and Adam.
+ */
 #include "kernels/cpu/internal.h"
 
-enum { SUM_PARTS = 256, ELEMENTS_WORTH_THREADS = 1 << 14 };
+enum { SUM_PARTS = 256, STRIP_COLS = 2048, ELEMENTS_WORTH_THREADS = 1 << 14 };
 
-/* Part `index` of x: some rows, or some columns where rows are too few. Tensors of one shape are cut alike. */
+typedef struct {
+    lm_span rows, cols;
+} area;
+
+/* Part `index` of a shape: some rows, or some columns where rows are too few. */
+static area area_of(int64_t rows, int64_t cols, int index, int parts) {
+    if (rows >= cols || rows >= 16 * (int64_t)parts) return (area){lm_part(rows, index, parts), {0, cols}};
+    return (area){{0, rows}, lm_part(cols, index, parts)};
+}
+
 static lm_tensor part_of(lm_tensor x, int index, int parts) {
-    bool by_rows = x.rows >= x.cols || x.rows >= 16 * (int64_t)parts;
-    lm_span span = lm_part(by_rows ? x.rows : x.cols, index, parts);
-    return (by_rows ? lm_rows : lm_cols)(x, span.first, span.count);
+    area part = area_of(x.rows, x.cols, index, parts);
+    return block_of(x, part.rows, part.cols);
 }
 
 static int threads_for(const lm_cpu *cpu, lm_tensor x) {
@@ -47,27 +56,118 @@ static void fill_normal(lm_device *device, lm_tensor x, uint64_t key, float std)
     }
 }
 
-/* The parts do not depend on the thread count, so neither does the result. */
-static void add_up(const lm_cpu *cpu, lm_tensor total, lm_tensor x, bool squares) {
-    assert(total.dtype == LM_F64);
-    double sums[SUM_PARTS];
-#pragma omp parallel for num_threads(threads_for(cpu, x))
-    for (int index = 0; index < SUM_PARTS; index++) {
-        lm_tensor part = part_of(x, index, SUM_PARTS);
-        sums[index] = 0;
-        for (int64_t r = 0; r < part.rows; r++)
-            sums[index] += cpu->row[LM_F32]->wide_sum(floats(part, r), squares, part.cols);
+static void fill_uniform(lm_device *device, lm_tensor x, uint64_t key, float low, float high) {
+    const lm_cpu *cpu = device->state;
+    int threads = threads_for(cpu, x);
+#pragma omp parallel for num_threads(threads)
+    for (int index = 0; index < threads; index++) {
+        area part = area_of(x.rows, x.cols, index, threads);
+        for (int64_t r = part.rows.first, c = part.cols.first; r < part.rows.first + part.rows.count; r++)
+            kernels_for(cpu, x)->fill_uniform(lm_element(x, r, c), key, r * x.cols + c, low, high, part.cols.count);
     }
-    for (int index = 0; index < SUM_PARTS; index++)
-        *(double *)total.data += sums[index];
+}
+
+static void compute(lm_device *device, const lm_formula *f) {
+    const lm_cpu *cpu = device->state;
+    int threads = threads_for(cpu, (lm_tensor){.rows = f->rows, .cols = f->cols});
+#pragma omp parallel for num_threads(threads)
+    for (int index = 0; index < threads; index++) {
+        area part = area_of(f->rows, f->cols, index, threads);
+        cpu->row[LM_F32]->compute(f, part.rows, part.cols);
+    }
+}
+
+static double joined(lm_summary summary, double a, double b) {
+    return summary == LM_LARGEST_MAGNITUDE ? fmax(a, b) : a + b;
+}
+
+/* A norm is left as its square. The parts do not depend on the thread count, so neither does the result. */
+static double total_of(const lm_cpu *cpu, lm_tensor x, lm_summary summary) {
+    int parts = x.rows * x.cols < ELEMENTS_WORTH_THREADS ? 1 : SUM_PARTS;
+    double totals[SUM_PARTS], total = 0;
+#pragma omp parallel for num_threads(threads_for(cpu, x))
+    for (int index = 0; index < parts; index++) {
+        lm_tensor part = part_of(x, index, parts);
+        double own = 0;
+        for (int64_t r = 0; r < part.rows && part.cols > 0; r++)
+            own = joined(summary, own, kernels_for(cpu, x)->summarize(row_of(part, r), summary, part.cols));
+        totals[index] = own;
+    }
+    for (int index = 0; index < parts; index++)
+        total = joined(summary, total, totals[index]);
+    return total;
 }
 
 static void add_sum(lm_device *device, lm_tensor total, lm_tensor x) {
-    add_up(device->state, total, x, false);
+    assert(total.dtype == LM_F64);
+    *(double *)total.data += total_of(device->state, x, LM_SUM);
 }
 
 static void add_sum_of_squares(lm_device *device, lm_tensor total, lm_tensor x) {
-    add_up(device->state, total, x, true);
+    assert(total.dtype == LM_F64);
+    *(double *)total.data += total_of(device->state, x, LM_NORM);
+}
+
+static float finished(lm_summary summary, double total) {
+    return (float)(summary == LM_NORM ? sqrt(total) : total);
+}
+
+static void summarize_columns(const lm_cpu *cpu, float *out, lm_tensor x, lm_summary summary) {
+    int threads = threads_for(cpu, x);
+    int64_t strips = threads * lm_ceil_div(x.cols, (int64_t)threads * STRIP_COLS);
+    int64_t width = lm_aligned(lm_ceil_div(x.cols, strips));
+#pragma omp parallel for num_threads(threads)
+    for (int64_t first = 0; first < x.cols; first += width) {
+        double totals[STRIP_COLS];
+        lm_tensor strip = lm_cols(x, first, lm_min(width, x.cols - first));
+        kernels_for(cpu, x)->summarize_columns(totals, strip, summary);
+        for (int64_t c = 0; c < strip.cols; c++)
+            out[first + c] = finished(summary, totals[c]);
+    }
+}
+
+static void summarize(lm_device *device, lm_tensor out, lm_tensor x, lm_summary summary) {
+    const lm_cpu *cpu = device->state;
+    assert(out.rows == 1 ? out.cols == 1 || out.cols == x.cols : out.rows == x.rows && out.cols == 1);
+    if (out.cols > 1) {
+        summarize_columns(cpu, floats(out, 0), x, summary);
+    } else if (out.rows == 1) {
+        *floats(out, 0) = finished(summary, total_of(cpu, x, summary));
+    } else {
+#pragma omp parallel for num_threads(threads_for(cpu, x))
+        for (int64_t r = 0; r < x.rows; r++)
+            *floats(out, r) = finished(summary, kernels_for(cpu, x)->summarize(row_of(x, r), summary, x.cols));
+    }
+}
+
+static float *listed_place(lm_tensor dense, int32_t place) {
+    if (dense.stride == dense.cols || place < dense.cols) return floats(dense, 0) + place;
+    return floats(dense, place / (int32_t)dense.cols) + place % (int32_t)dense.cols;
+}
+
+static void gather(lm_device *device, lm_tensor values, lm_tensor dense, lm_tensor at, float beta) {
+    const int32_t *places = indices(at);
+    float *value = floats(values, 0);
+#pragma omp parallel for num_threads(threads_for(device->state, at))
+    for (int64_t i = 0; i < at.cols; i++) {
+        float found = places[i] < 0 ? 0 : *listed_place(dense, places[i]);
+        value[i] = beta == 0 ? found : (float)((double)beta * value[i] + found);
+    }
+}
+
+static void scatter_add(lm_device *device, lm_tensor dense, lm_tensor values, lm_tensor at, float alpha) {
+    const int32_t *places = indices(at);
+    const float *value = floats(values, 0);
+#pragma omp parallel for num_threads(threads_for(device->state, at))
+    for (int64_t i = 0; i < at.cols; i++) {
+        if (places[i] < 0) continue;
+        float *found = listed_place(dense, places[i]);
+        *found = (float)((double)alpha * value[i] + *found);
+    }
+}
+
+static const lm_row_kernels *adam_kernels(const lm_cpu *cpu, const lm_adam_job *job) {
+    return kernels_for(cpu, job->rounded.data ? job->rounded : job->weight);
 }
 
 static void adam(lm_device *device, const lm_adam_job *jobs, int64_t count) {
@@ -81,14 +181,36 @@ static void adam(lm_device *device, const lm_adam_job *jobs, int64_t count) {
             part.v = part_of(job->v, index, cpu->threads);
             part.gradient = part_of(job->gradient, index, cpu->threads);
             if (job->rounded.data) part.rounded = part_of(job->rounded, index, cpu->threads);
-            kernels_for(cpu, job->rounded.data ? job->rounded : job->weight)->adam(&part);
+            adam_kernels(cpu, job)->adam(&part);
         }
+}
+
+static lm_coding coding_of(bool is_signed) {
+    lm_coding coding = {is_signed, .curve = lm_code_curve_of(is_signed)};
+    lm_codebook(coding.values, is_signed);
+    return coding;
+}
+
+static void adam_8bit(lm_device *device, const lm_adam_8bit_job *job) {
+    const lm_cpu *cpu = device->state;
+    const lm_coding m = coding_of(true), v = coding_of(false);
+    lm_tensor weight = job->adam.weight;
+    assert(job->block <= LM_LARGEST_CODE_BLOCK && job->adam.gradient.dtype == LM_F32);
+#pragma omp parallel for num_threads(threads_for(cpu, weight))
+    for (int64_t block = 0; block < lm_ceil_div(weight.rows * weight.cols, job->block); block++)
+        adam_kernels(cpu, &job->adam)->adam_8bit(job, block, &m, &v);
 }
 
 void lm_cpu_install_elementwise(lm_device *device) {
     device->fill = fill;
     device->fill_normal = fill_normal;
+    device->fill_uniform = fill_uniform;
     device->add_sum = add_sum;
     device->add_sum_of_squares = add_sum_of_squares;
+    device->compute = compute;
+    device->summarize = summarize;
+    device->gather = gather;
+    device->scatter_add = scatter_add;
     device->adam = adam;
+    device->adam_8bit = adam_8bit;
 }

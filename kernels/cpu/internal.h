@@ -72,10 +72,6 @@ static inline uint64_t dropout_row_key(const lm_dropout *d, int64_t row) {
     return lm_random_bits(d->key, ((const uint64_t *)d->places.data)[row]);
 }
 
-typedef struct {
-    int64_t first, count;
-} lm_span;
-
 /* Part `index` of `parts` nearly equal ones, cut at aligned places. It may be empty. */
 static inline lm_span lm_part(int64_t length, int64_t index, int64_t parts) {
     int64_t first = lm_min(length, lm_aligned(length * index / parts));

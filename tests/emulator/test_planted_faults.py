@@ -193,8 +193,8 @@ MORE = {
     "a formula does not wait for its loads": Fault(
         "formula.cu", "wait_for_copies<0>();", "", self_test("compute, odd"), "copy_async that it never waited for"
     ),
-    "a repeated row is not repeated": Fault(
-        "formula.cu", "t.rows == 1 ? 0 : at.row", "at.row % 2", self_test("compute, repeated"), DIFFERS
+    "a repeated column is not repeated": Fault(
+        "formula.cu", "t.cols == 1 && at.left > 0", "false", self_test("compute, repeated"), DIFFERS
     ),
     "a summary loses its last part": Fault(
         "summaries.cu", "index < s.count ? s.parts : 0", "index < s.count ? s.parts - 1 : 0", self_test("summ"), DIFFERS

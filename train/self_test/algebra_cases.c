@@ -215,6 +215,14 @@ static double old_moment(const coded_moment *moment, int64_t i, int64_t block) {
     return moment->book[moment->codes[i]] * moment->scales[i / block];
 }
 
+/* Zero counts as a tie, since a negative moment keeps its sign. */
+static double distance_to_tie(const float *book, double scale, double moment) {
+    int below = 0;
+    for (int step = LM_CODES / 2; step > 0; step /= 2)
+        if (below + step < LM_CODES - 1 && scale * book[below + step] <= moment) below += step;
+    return fmin(fabs(moment), fabs(moment - scale * (book[below] + book[below + 1]) / 2));
+}
+
 /* Devices may round a moment near a tie to different codes, so such elements get a gradient that is not finite. A
  * block's largest is never one of them. Every other code must then be the reference's. */
 static bool avoid_ties(float *gradients, const coded_moment *moment, int64_t first, int64_t end,
@@ -229,10 +237,7 @@ static bool avoid_ties(float *gradients, const coded_moment *moment, int64_t fir
         largest = fmax(largest, fabs(moments[i - first]));
     }
     for (int64_t i = 0; i < end - first; i++)
-        for (int code = 0; code < LM_CODES; code++) {
-            double tie = code == 0 ? 0 : largest * (moment->book[code - 1] + moment->book[code]) / 2;
-            if (fabs(moments[i] - tie) < slack[i]) gradients[first + i] = NAN, changed = true;
-        }
+        if (distance_to_tie(moment->book, largest, moments[i]) < slack[i]) gradients[first + i] = NAN, changed = true;
     return changed;
 }
 

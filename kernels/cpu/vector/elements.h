@@ -97,10 +97,21 @@ static inline void store_halves(uint16_t *p, vec_halves halves, int64_t left) {
 }
 
 /* As load and store, from element `at` of the row onwards. */
-static inline vec get(const void *row, int64_t at, int64_t left) {
-    if (ELEMENT == LM_F32) return load((const float *)row + at, left);
+static inline vec get_as(lm_dtype dtype, const void *row, int64_t at, int64_t left) {
+    if (dtype == LM_F32) return load((const float *)row + at, left);
     vec_halves halves = load_halves((const uint16_t *)row + at, left);
-    return ELEMENT == LM_BF16 ? from_bf16(halves) : from_f16(halves);
+    return dtype == LM_BF16 ? from_bf16(halves) : from_f16(halves);
+}
+
+static inline void put_as(lm_dtype dtype, void *row, int64_t at, vec x, int64_t left) {
+    if (dtype == LM_F32)
+        store((float *)row + at, x, left);
+    else
+        store_halves((uint16_t *)row + at, dtype == LM_BF16 ? to_bf16(x) : to_f16(x), left);
+}
+
+static inline vec get(const void *row, int64_t at, int64_t left) {
+    return get_as(ELEMENT, row, at, left);
 }
 
 /* As get, with `filler` past the end. */
@@ -109,8 +120,5 @@ static inline vec get_or(const void *row, int64_t at, int64_t left, float filler
 }
 
 static inline void put(void *row, int64_t at, vec x, int64_t left) {
-    if (ELEMENT == LM_F32)
-        store((float *)row + at, x, left);
-    else
-        store_halves((uint16_t *)row + at, ELEMENT == LM_BF16 ? to_bf16(x) : to_f16(x), left);
+    put_as(ELEMENT, row, at, x, left);
 }

@@ -1,9 +1,9 @@
 #include "kernels/cpu/vector/row_kernels.h"
 
-#include <float.h>
-
+#include "kernels/cpu/vector/adam.h"
 #include "kernels/cpu/vector/dropout.h"
 #include "kernels/cpu/vector/elements.h"
+#include "kernels/cpu/vector/formula.h"
 
 static void widen(lm_tensor wide, lm_tensor x) {
     assert(wide.dtype == LM_F32 && x.dtype == ELEMENT);
@@ -48,17 +48,56 @@ static float max(const void *x, int64_t n) {
     return max_of_lanes(highest);
 }
 
-static double wide_sum(const float *x, bool squares, int64_t n) {
-    double sums[LANES] = {0}, total = 0;
-    int64_t i = 0;
-    for (; i + LANES <= n; i += LANES)
-        for (int lane = 0; lane < LANES; lane++)
-            sums[lane] += squares ? (double)x[i + lane] * x[i + lane] : x[i + lane];
-    for (; i < n; i++)
-        total += squares ? (double)x[i] * x[i] : x[i];
-    for (int lane = 0; lane < LANES; lane++)
+static double summarize(const void *x, lm_summary summary, int64_t n) {
+    if (summary == LM_LARGEST_MAGNITUDE) {
+        vec largest = {0};
+        for (int64_t i = 0; i < n; i += LANES)
+            largest = vec_max(vec_abs(get(x, i, n - i)), largest);
+        return max_of_lanes(largest);
+    }
+    wide_vec low_sum = {0}, high_sum = {0};
+    for (int64_t i = 0; i < n; i += LANES) {
+        vec values = get(x, i, n - i);
+        wide_vec low = wide_half(values, 0), high = wide_half(values, 1);
+        low_sum += summary == LM_NORM ? low * low : low;
+        high_sum += summary == LM_NORM ? high * high : high;
+    }
+    double total = 0, sums[LANES / 2];
+    low_sum += high_sum;
+    memcpy(sums, &low_sum, sizeof sums);
+    for (int lane = 0; lane < LANES / 2; lane++)
         total += sums[lane];
     return total;
+}
+
+static void summarize_columns(double *totals, lm_tensor x, lm_summary summary) {
+    enum { RUN = 256 };
+    float row[RUN];
+    memset(totals, 0, x.cols * sizeof *totals);
+    for (int64_t r = 0; r < x.rows; r++)
+        for (int64_t first = 0; first < x.cols; first += RUN) {
+            int64_t n = lm_min(RUN, x.cols - first);
+            widen((lm_tensor){row, LM_F32, 1, n, n}, (lm_tensor){lm_element(x, r, first), ELEMENT, 1, n, n});
+            double *total = totals + first;
+            for (int64_t i = 0; i < n; i++) {
+                double value = row[i], larger = fabs(value) > total[i] ? fabs(value) : total[i];
+                total[i] = summary == LM_SUM    ? total[i] + value
+                           : summary == LM_NORM ? total[i] + value * value
+                                                : larger;
+            }
+        }
+}
+
+static void fill_uniform(void *x, uint64_t key, int64_t first_draw, float low, float high, int64_t n) {
+    enum { RUN = 256 };
+    float row[RUN];
+    for (int64_t first = 0; first < n; first += RUN) {
+        int64_t count = lm_min(RUN, n - first);
+        for (int64_t i = 0; i < count; i++)
+            row[i] = (float)(low + ((double)high - low) * lm_uniform(key, first_draw + first + i));
+        for (int64_t i = 0; i < count; i += LANES)
+            put(x, first + i, load(row + i, count - i), count - i);
+    }
 }
 
 static double exp_sum(float *out, const void *x, float shift, int64_t n) {
@@ -157,36 +196,6 @@ static void swiglu_backward(void *d_gate_up, const void *d_y, const void *gate_u
     }
 }
 
-/* The moments of a rare token's embedding decay into the subnormal range and stay there, where many processors take a
- * hundred times longer over them. */
-static vec flush_subnormal(vec x) {
-    return choose((x < FLT_MIN) & (x > -FLT_MIN), splat(0), x);
-}
-
-static void adam(const lm_adam_job *job) {
-    const float gradient_scale = (float)job->gradient_scale, beta2 = (float)job->beta2, decay = (float)job->decay;
-    const float m_rate = (float)(1 - job->beta1), v_rate = (float)(1 - job->beta2), step_size = (float)job->step_size;
-    const float root_scale = (float)job->root_scale, eps = (float)job->eps;
-    assert(job->weight.dtype == LM_F32 && job->gradient.dtype == LM_F32);
-    assert(job->m.dtype == LM_F32 && job->v.dtype == LM_F32);
-    for (int64_t r = 0; r < job->weight.rows; r++) {
-        float *weights = lm_element(job->weight, r, 0), *ms = lm_element(job->m, r, 0), *vs = lm_element(job->v, r, 0);
-        const float *gradients = lm_element(job->gradient, r, 0);
-        void *rounded = ELEMENT != LM_F32 ? lm_element(job->rounded, r, 0) : NULL;
-        for (int64_t i = 0, left = job->weight.cols; left > 0; i += LANES, left -= LANES) {
-            vec g = load(gradients + i, left) * gradient_scale, m = load(ms + i, left);
-            m = flush_subnormal(m + (g - m) * m_rate);
-            vec v = flush_subnormal(load(vs + i, left) * beta2 + g * g * v_rate);
-            vec direction = m / (vec_sqrt(v) * root_scale + eps);
-            store(ms + i, m, left);
-            store(vs + i, v, left);
-            vec weight = load(weights + i, left) * decay - direction * step_size;
-            store(weights + i, weight, left);
-            if (ELEMENT != LM_F32) put(rounded, i, weight, left);
-        }
-    }
-}
-
 const lm_row_kernels LM_ROW_KERNELS = {
     .name = VECTOR_NAME,
     .widen = widen,
@@ -196,7 +205,9 @@ const lm_row_kernels LM_ROW_KERNELS = {
     .scale = scale,
     .dot = dot,
     .max = max,
-    .wide_sum = wide_sum,
+    .summarize = summarize,
+    .summarize_columns = summarize_columns,
+    .fill_uniform = fill_uniform,
     .exp_sum = exp_sum,
     .softmax_backward = softmax_backward,
     .cross_entropy = cross_entropy,
@@ -208,4 +219,6 @@ const lm_row_kernels LM_ROW_KERNELS = {
     .swiglu = swiglu,
     .swiglu_backward = swiglu_backward,
     .adam = adam,
+    .adam_8bit = adam_8bit,
+    .compute = LM_ELEMENT == LM_F32 ? compute : NULL,
 };

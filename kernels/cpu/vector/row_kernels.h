@@ -2,7 +2,18 @@
  * `void *` rows and the tensors of activations have that type. Arithmetic is in fp32, rounded once by the store. */
 #pragma once
 
+#include "kernels/codebook.h"
 #include "kernels/device.h"
+
+typedef struct {
+    int64_t first, count;
+} lm_span;
+
+typedef struct {
+    bool is_signed;
+    float values[LM_CODES];
+    lm_code_curve curve;
+} lm_coding;
 
 typedef struct {
     const char *name;
@@ -16,8 +27,11 @@ typedef struct {
     void (*scale)(float *x, float factor, int64_t n);
     float (*dot)(const void *a, const void *b, int64_t n);
     float (*max)(const void *x, int64_t n);
-    /* The sum of x, or of its squares, in fp64. */
-    double (*wide_sum)(const float *x, bool squares, int64_t n);
+    /* In fp64, with a norm left as its square. `totals` gets one for each column. */
+    double (*summarize)(const void *x, lm_summary summary, int64_t n);
+    void (*summarize_columns)(double *totals, lm_tensor x, lm_summary summary);
+    /* Element i takes the draw first_draw + i. */
+    void (*fill_uniform)(void *x, uint64_t key, int64_t first_draw, float low, float high, int64_t n);
     /* The sum of exp(x - shift); the terms go to `out` unless it is NULL. */
     double (*exp_sum)(float *out, const void *x, float shift, int64_t n);
     /* scores = exp(scores - log_sum_exp), then d = scores * (d - mean_gradient) */
@@ -39,6 +53,10 @@ typedef struct {
 
     /* The fp32 table takes the jobs without `rounded`, and the others those that round to their type. */
     void (*adam)(const lm_adam_job *job);
+    /* Likewise, for one block. */
+    void (*adam_8bit)(const lm_adam_8bit_job *job, int64_t block, const lm_coding *m, const lm_coding *v);
+    /* Only in the fp32 table, which takes tensors of every type. */
+    void (*compute)(const lm_formula *formula, lm_span rows, lm_span cols);
 } lm_row_kernels;
 
 extern const lm_row_kernels lm_row_kernels_baseline_f32, lm_row_kernels_baseline_bf16, lm_row_kernels_baseline_f16;

@@ -23,6 +23,7 @@ enum { LANES = 4 };
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t vec_mask __attribute__((vector_size(4 * LANES))); /* a comparison's result: all ones or all zeros */
 typedef uint32_t vec_bits __attribute__((vector_size(4 * LANES)));
+typedef double wide_vec __attribute__((vector_size(4 * LANES))); /* half as many lanes */
 
 static inline vec splat(float x) {
     return x - (vec){0};
@@ -83,6 +84,21 @@ static inline vec vec_max(vec a, vec b) {
 #endif
 }
 
+/* b if either is NaN. */
+static inline vec vec_min(vec a, vec b) {
+#if defined(__AVX512F__)
+    return _mm512_min_ps(a, b);
+#elif defined(__AVX2__)
+    return _mm256_min_ps(a, b);
+#else
+    return choose(a < b, a, b);
+#endif
+}
+
+static inline vec vec_abs(vec x) {
+    return (vec)((vec_bits)x & 0x7fffffff);
+}
+
 static inline float sum_of_lanes(vec x) {
 #ifdef __AVX512F__
     return _mm512_reduce_add_ps(x);
@@ -105,6 +121,17 @@ static inline float max_of_lanes(vec x) {
 #endif
 }
 
+/* The first or the second half of the lanes, in fp64. */
+static inline wide_vec wide_half(vec x, int half) {
+#if defined(__AVX512F__)
+    return _mm512_cvtps_pd(half ? _mm512_extractf32x8_ps(x, 1) : _mm512_castps512_ps256(x));
+#elif defined(__AVX2__)
+    return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(x, 1) : _mm256_castps256_ps128(x));
+#else
+    return half ? (wide_vec){x[2], x[3]} : (wide_vec){x[0], x[1]};
+#endif
+}
+
 static inline vec vec_sqrt(vec x) {
     for (int i = 0; i < LANES; i++)
         x[i] = sqrtf(x[i]);
@@ -122,4 +149,14 @@ static inline vec vec_exp(vec x) {
     series = (((((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1) * r + 1;
     vec power = (vec)(((vec_bits)shifted + 127) << 23); /* n is in the low bits of `shifted` */
     return choose(x < -87.0f, splat(0), series * power);
+}
+
+/* Near 0, where the exponential form would cancel, five terms of Lambert's continued fraction are within 1e-8. */
+static inline vec vec_tanh(vec x) {
+    vec size = vec_abs(x), square = x * x;
+    vec_mask is_small = size < 0.75f;
+    vec above = choose(is_small, size * square * (14 * square + 315), splat(2));
+    vec below = choose(is_small, (15 * square + 420) * square + 945, vec_exp(2 * vec_min(splat(10), size)) + 1);
+    vec magnitude = choose(is_small, size, splat(1)) - above / below;
+    return (vec)((vec_bits)magnitude | ((vec_bits)x & 0x80000000));
 }
