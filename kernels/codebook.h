@@ -16,8 +16,10 @@ LM_ON_ANY_DEVICE float lm_code_value(int code, bool is_signed) {
     if (rank == 0) return 0;
     if (code == LM_CODES - 1) return 1;
     double decade = rank < 0 ? -1e-6 : 1e-6;
-    for (; part >= parts; parts *= 2, decade *= 10)
+    for (; part >= parts; parts *= 2) {
         part -= parts;
+        decade *= 10;
+    }
     return (float)(decade * (0.1 + 0.9 * (part + 0.5) / parts));
 }
 
@@ -39,13 +41,14 @@ static inline lm_code_curve lm_code_curve_of(bool is_signed) {
     lm_code_curve curve;
     double decade = 1e-6, previous = 0;
     int rank = 1, parts = is_signed ? 1 : 2;
-    for (int line = 0; line < LM_CODE_LINES; line += 2, rank += parts, parts *= 2, decade *= 10) {
+    for (int line = 0; line < LM_CODE_LINES; line += 2, rank += parts, parts *= 2) {
         double gap = 0.9 * decade / parts, first = 0.1 * decade + gap / 2, slopes[] = {1 / (first - previous), 1 / gap};
         for (int k = 0; k < 2; k++) {
             curve.slopes[line + k] = (float)slopes[k];
             curve.offsets[line + k] = (float)(rank + 0.5 - first * slopes[k]);
         }
         previous = decade - gap / 2;
+        decade *= 10;
     }
     curve.last_rank = (float)(rank - 1);
     curve.last_tie = (float)((previous + 1) / 2);

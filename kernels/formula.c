@@ -1,8 +1,10 @@
-/* From a formula's text to instructions, by recursive descent. It takes about a microsecond, so nothing is cached. */
+/* From a formula's text to instructions, by recursive descent. It takes a microsecond or two, so nothing is cached. */
 #include "kernels/formula.h"
 
 #include <ctype.h>
+#include <inttypes.h>
 #include <math.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -18,10 +20,10 @@ typedef struct {
 
 typedef struct {
     const char *text;
-    size_t length;
+    int length;
     value value;
-    int tensor; /* -1 unless it names one */
-    bool assigned;
+    int tensor;             /* -1 unless it names one */
+    bool assigned, is_read; /* the latter since it was last assigned */
 } binding;
 
 typedef struct {
@@ -29,6 +31,7 @@ typedef struct {
     lm_formula *out;
     int tensor_count, name_count;
     binding names[MOST_NAMES];
+    const char *tensor_names[LM_FORMULA_TENSORS];
     value inputs[LM_FORMULA_INSTRUCTIONS][3]; /* until they get their registers */
 } compiler;
 
@@ -57,15 +60,20 @@ static value known(double number) {
 }
 
 /* Skips the rest of the text, which ends every loop. */
-static value mistake(compiler *c, const char *what) {
-    if (!c->mistake) c->mistake = what;
+__attribute__((format(printf, 2, 3))) static value mistake(compiler *c, const char *format, ...) {
+    static _Thread_local char line[200];
+    va_list arguments;
+    va_start(arguments, format);
+    if (!c->mistake) vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    c->mistake = line;
     c->next = "";
     return known(0);
 }
 
 static value append(compiler *c, lm_operation operation, int tensor, const value *inputs) {
     int index = c->out->instruction_count;
-    if (index == LM_FORMULA_INSTRUCTIONS) return mistake(c, "it is too long");
+    if (index == LM_FORMULA_INSTRUCTIONS) return mistake(c, "it has more than %d operations; split it", index);
     c->out->instructions[c->out->instruction_count++] =
         (lm_instruction){.operation = (uint8_t)operation, .tensor = (uint8_t)tensor};
     for (int i = 0; i < lm_operation_inputs(operation); i++)
@@ -79,8 +87,8 @@ static bool is_known(value v, double number) {
 
 static value apply(compiler *c, lm_operation operation, const value inputs[3]) {
     bool all_known = true;
-    for (int i = 0; i < lm_operation_inputs(operation); i++)
-        all_known = all_known && inputs[i].instruction == KNOWN;
+    for (int i = 0; i < 3; i++)
+        all_known = all_known && (i >= lm_operation_inputs(operation) || inputs[i].instruction == KNOWN);
     if (all_known)
         return known(lm_operation_value(operation, (double[]){inputs[0].number, inputs[1].number, inputs[2].number}));
     if (operation == LM_OP_SELECT && inputs[0].instruction == KNOWN) return inputs[inputs[0].number != 0 ? 1 : 2];
@@ -101,20 +109,30 @@ static bool take(compiler *c, const char *symbol) {
     return found;
 }
 
-static void expect(compiler *c, const char *symbol) {
-    if (!take(c, symbol)) mistake(c, "a symbol is missing or out of place");
+static void missing(compiler *c, const char *what) {
+    if (*skip_spaces(c))
+        mistake(c, "%s is missing before \"%.20s\"", what, c->next);
+    else
+        mistake(c, "%s is missing at the end", what);
+}
+
+static void expect(compiler *c, char symbol) {
+    if (*skip_spaces(c) == symbol)
+        c->next++;
+    else
+        missing(c, (char[]){'\'', symbol, '\'', 0});
 }
 
 static binding take_name(compiler *c) {
     binding name = {.text = skip_spaces(c), .tensor = -1};
     while (isalnum((unsigned char)*c->next) || *c->next == '_')
         c->next++, name.length++;
-    if (name.length == 0) mistake(c, "a name or a number is missing");
+    if (name.length == 0) missing(c, "a name");
     return name;
 }
 
 static bool is_spelt(binding name, const char *text, size_t length) {
-    return name.length == length && strncmp(name.text, text, length) == 0;
+    return (size_t)name.length == length && strncmp(name.text, text, length) == 0;
 }
 
 static binding *find(compiler *c, binding name) {
@@ -123,9 +141,9 @@ static binding *find(compiler *c, binding name) {
     return NULL;
 }
 
-static binding *bind(compiler *c, binding name) {
+static binding *add_name(compiler *c, binding name) {
     if (c->name_count == MOST_NAMES)
-        mistake(c, "it has too many names");
+        mistake(c, "it has more than %d names; split it", MOST_NAMES);
     else
         c->names[c->name_count++] = name;
     return &c->names[c->name_count - 1];
@@ -142,21 +160,21 @@ static value call(compiler *c, binding name) {
         value inputs[3] = {0};
         for (int i = 0; i < lm_operation_inputs(operation); i++) {
             inputs[i] = expression(c);
-            expect(c, i + 1 < lm_operation_inputs(operation) ? "," : ")");
+            expect(c, i + 1 < lm_operation_inputs(operation) ? ',' : ')');
         }
         return apply(c, operation, inputs);
     }
-    return mistake(c, "it calls an unknown function");
+    return mistake(c, "%.*s is not a function; there are sqrt, abs, sign, tanh, min and max", name.length, name.text);
 }
 
 static value factor(compiler *c) {
     if (take(c, "-")) return apply(c, LM_OP_MULTIPLY, (value[3]){known(-1), factor(c)});
     if (take(c, "(")) {
         value inner = expression(c);
-        expect(c, ")");
+        expect(c, ')');
         return inner;
     }
-    if (isdigit((unsigned char)*c->next)) {
+    if (isdigit((unsigned char)c->next[*c->next == '.'])) {
         char *end;
         value number = known(strtod(c->next, &end));
         c->next = end;
@@ -165,7 +183,8 @@ static value factor(compiler *c) {
     binding name = take_name(c);
     if (take(c, "(")) return call(c, name);
     binding *b = find(c, name);
-    if (!b) return mistake(c, "it reads a name that is neither given nor assigned");
+    if (!b) return mistake(c, "%.*s is read, but is neither given nor assigned", name.length, name.text);
+    b->is_read = true;
     if (b->value.instruction == NOT_LOADED) b->value = append(c, LM_OP_LOAD, b->tensor, (value[3]){0});
     return b->value;
 }
@@ -198,40 +217,50 @@ static value expression(compiler *c) {
     value condition = comparison(c);
     if (!take(c, "?")) return condition;
     value if_true = expression(c);
-    expect(c, ":");
+    expect(c, ':');
     return apply(c, LM_OP_SELECT, (value[3]){condition, if_true, expression(c)});
 }
 /* NOLINTEND(misc-no-recursion) */
 
 static void statement(compiler *c) {
     binding name = take_name(c);
-    expect(c, "=");
+    expect(c, '=');
     value result = expression(c);
     binding *b = find(c, name);
-    if (!b) b = bind(c, name);
+    if (!b) b = add_name(c, name);
     b->value = result;
     b->assigned = true;
+    b->is_read = false;
 }
 
 static void bind_operand(compiler *c, const lm_operand *operand) {
-    binding name = {operand->name, strlen(operand->name), known(operand->number), -1};
+    binding name = {operand->name, (int)strlen(operand->name), known(operand->number), -1};
     if (operand->is_tensor && c->tensor_count == LM_FORMULA_TENSORS) {
-        mistake(c, "it has too many tensors");
+        mistake(c, "it has more than %d tensors; split it", LM_FORMULA_TENSORS);
     } else if (operand->is_tensor) {
         name.value.instruction = NOT_LOADED;
         name.tensor = c->tensor_count++;
         c->out->tensors[name.tensor] = operand->tensor;
+        c->tensor_names[name.tensor] = operand->name;
     }
-    bind(c, name);
+    add_name(c, name);
+}
+
+static void wrong_shape(compiler *c, int tensor) {
+    lm_tensor t = c->out->tensors[tensor];
+    mistake(c, "%s is [%" PRId64 ", %" PRId64 "], but the result is [%" PRId64 ", %" PRId64 "]",
+            c->tensor_names[tensor], t.rows, t.cols, c->out->rows, c->out->cols);
 }
 
 static void append_stores(compiler *c) {
     lm_formula *f = c->out;
     bool first = true;
     for (const binding *b = c->names; b < c->names + c->name_count; b++) {
+        if (b->assigned && b->tensor < 0 && !b->is_read)
+            mistake(c, "%.*s is assigned, but is neither a given tensor nor read", b->length, b->text);
         if (!b->assigned || b->tensor < 0 || !f->tensors[b->tensor].data) continue;
         lm_tensor t = f->tensors[b->tensor];
-        if (!first && (t.rows != f->rows || t.cols != f->cols)) mistake(c, "it assigns tensors of two shapes");
+        if (!first && (t.rows != f->rows || t.cols != f->cols)) wrong_shape(c, b->tensor);
         f->rows = t.rows, f->cols = t.cols, first = false;
         append(c, LM_OP_STORE, b->tensor, (value[3]){b->value});
     }
@@ -241,14 +270,17 @@ static uint8_t constant_input(compiler *c, double number) {
     int index = 0;
     while (index < c->out->constant_count && lm_f32_bits(c->out->constants[index]) != lm_f32_bits((float)number))
         index++;
-    if (index == LM_FORMULA_CONSTANTS) mistake(c, "it has too many numbers");
+    if (index == LM_FORMULA_CONSTANTS) mistake(c, "it has more than %d numbers; split it", index);
     if (index < LM_FORMULA_CONSTANTS && index == c->out->constant_count)
         c->out->constants[c->out->constant_count++] = (float)number;
     return (uint8_t)(LM_FORMULA_REGISTERS + index);
 }
 
-static bool fits(const lm_formula *f, lm_tensor t) {
-    return t.data && t.dtype <= LM_F16 && (t.rows == f->rows || t.rows == 1) && (t.cols == f->cols || t.cols == 1);
+static void check_tensor(compiler *c, int tensor) {
+    lm_tensor t = c->out->tensors[tensor];
+    if (!t.data) mistake(c, "%s is read, but is absent", c->tensor_names[tensor]);
+    if (t.dtype > LM_F16) mistake(c, "%s is not fp32, bf16 or fp16", c->tensor_names[tensor]);
+    if ((t.rows != c->out->rows && t.rows != 1) || (t.cols != c->out->cols && t.cols != 1)) wrong_shape(c, tensor);
 }
 
 /* The instruction that is the last to need each value, or 0 if no store depends on it. */
@@ -277,8 +309,7 @@ static void assign_registers(compiler *c) {
         lm_instruction next = parsed[i];
         if ((next.operation == LM_OP_LOAD) != (step < 0) || (next.operation != LM_OP_STORE && last_use[i] == 0))
             continue;
-        if (next.operation <= LM_OP_STORE && !fits(f, f->tensors[next.tensor]))
-            mistake(c, "a tensor is absent, or has the wrong shape or type");
+        if (next.operation <= LM_OP_STORE) check_tensor(c, next.tensor);
         for (int k = 0; k < lm_operation_inputs(next.operation); k++) {
             value input = c->inputs[i][k];
             next.inputs[k] =
@@ -288,7 +319,8 @@ static void assign_registers(compiler *c) {
             int now = step < 0 ? 0 : i;
             while (next.result < LM_FORMULA_REGISTERS - 1 && busy_until[next.result] > now)
                 next.result++;
-            if (busy_until[next.result] > now) mistake(c, "it holds too many values at once");
+            if (busy_until[next.result] > now)
+                mistake(c, "it holds more than %d values at once; split it", LM_FORMULA_REGISTERS);
             busy_until[next.result] = last_use[i];
             register_of[i] = next.result;
             f->register_count = (int)lm_max(f->register_count, next.result + 1);
@@ -317,7 +349,7 @@ const char *lm_formula_compile(lm_formula *formula, const char *text, const lm_o
     do
         statement(&c);
     while (take(&c, ";") && *skip_spaces(&c));
-    if (*skip_spaces(&c)) mistake(&c, "a symbol is missing or out of place");
+    if (*skip_spaces(&c)) missing(&c, "an operator or ';'");
     append_stores(&c);
     if (!c.mistake) assign_registers(&c);
     if (!c.mistake) join_rows(formula);

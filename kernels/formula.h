@@ -3,9 +3,10 @@
  *     LM_COMPUTE(device, "m = beta * m + (1 - beta) * g;  w = w - lr * sign(m)", w, m, g, beta, lr);
  *
  * The names are those of the C variables that follow: tensors of a float type, or numbers. Any other name that is
- * assigned is a temporary. Every assigned tensor has the same shape. One that is only read may also have one row, one
- * column or one element, and is then repeated. Tensors are read before any is written, and an absent one is not
- * written. One that is assigned may be the very same view as one that is read, but may not overlap it otherwise.
+ * assigned is a temporary, and must be read. Every assigned tensor has the same shape. One that is only read may also
+ * have one row, one column or one element, and is then repeated. Tensors are read before any is written, and an absent
+ * one is not written. One that is assigned may be the very same view as one that is read, but may not overlap it
+ * otherwise.
  *
  * There are + - * /, the comparisons < <= > >= == (1 or 0), c ? a : b, and sqrt, abs, sign, tanh, min and max. If an
  * argument of min or max is NaN, the result is unspecified. What involves numbers alone is worked out beforehand, in
@@ -63,7 +64,7 @@ typedef struct {
     double number;
 } lm_operand;
 
-/* Gives NULL, or what is wrong with the text. */
+/* Gives NULL, or what is wrong with the text, in a line that lasts until this thread's next call. */
 const char *lm_formula_compile(lm_formula *formula, const char *text, const lm_operand *operands);
 
 struct lm_device;

@@ -76,8 +76,8 @@ static void formula_operations(lm_bench *b, const int64_t *n) {
         "out = min(x, y) + 3 * max(x, y) + min(0.1, x) * max(y, -0.2)",
         "out = (x < t) + 2 * (x <= t) + 4 * (x == t) + 8 * (y > t) + 16 * (y >= t) + 32 * (0 < t) + 64 * (t == 0)",
         "out = (t ? x : y) + (x < y ? 2 : y) + (y < 0 ? x : -3)",
-        "out = (x + 1) * ((x + 2) * ((x + 3) * ((x + 4) * ((x + 5) * ((x + 6) * ((y + 1) * ((y + 2) * ((y + 3) * "
-        "((y + 4) * ((y + 5) * ((y + 6) * (t * x - y)))))))))))) / 1e6",
+        ("out = (x + 1) * ((x + 2) * ((x + 3) * ((x + 4) * ((x + 5) * ((x + 6) * ((y + 1) * ((y + 2) * ((y + 3) * "
+         "((y + 4) * ((y + 5) * ((y + 6) * (t * x - y)))))))))))) / 1e6"),
     };
     lm_tensor x = input(b, n[0], n[1], 1), y = input(b, n[0], n[1], 1), t = output(b, n[0], n[1]);
     LM_COMPUTE(b->device, "t = y > 0.5 ? x : y > 0 ? 0 : y", t, x, y);
@@ -227,7 +227,7 @@ static double distance_to_tie(const float *book, double scale, double moment) {
  * block's largest is never one of them. Every other code must then be the reference's. */
 static bool avoid_ties(float *gradients, const coded_moment *moment, int64_t first, int64_t end,
                        const lm_adam_8bit_job *job) {
-    double moments[LM_LARGEST_CODE_BLOCK], slack[LM_LARGEST_CODE_BLOCK], largest = 0;
+    double moments[LM_LARGEST_CODE_BLOCK] = {0}, slack[LM_LARGEST_CODE_BLOCK] = {0}, largest = 0;
     bool changed = false;
     for (int64_t i = first; i < end; i++) {
         double g = job->adam.gradient_scale * gradients[i], kept = moment->beta * old_moment(moment, i, job->block);
@@ -301,7 +301,7 @@ const lm_case lm_algebra_cases[] = {
     {"compute, tall and narrow", formula_step, {1031, 3}, EXACT},
     {"compute, repeated operands", formula_repeats, {13, 272}, EXACT},
     {"compute, repeated operands, unaligned", formula_repeats, {67, 261, 3}, EXACT},
-    {"compute, repeated operands, narrow", formula_repeats, {301, 16}, EXACT},
+    {"compute, repeated operands, narrow", formula_repeats, {1031, 16}, EXACT},
     {"compute, aliased operands", formula_aliases, {3, 531}, EXACT},
     {"compute, every operation", formula_operations, {3, 347}, EXACT},
     {"compute, tanh", formula_tanh, {1, 1001}, 5e-7, .fp32_only = true},

@@ -220,5 +220,5 @@ const lm_row_kernels LM_ROW_KERNELS = {
     .swiglu_backward = swiglu_backward,
     .adam = adam,
     .adam_8bit = adam_8bit,
-    .compute = LM_ELEMENT == LM_F32 ? compute : NULL,
+    .compute = LM_ELEMENT == LM_F32 ? compute : NULL, /* NOLINT(misc-redundant-expression) */
 };
