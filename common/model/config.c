@@ -193,6 +193,7 @@ static lm_status read_config(lm_model_config *config, json_t *file, lm_error *er
     config->pad_token_id = read_id(config, member(file, "pad_token_id"));
     LM_TRY(derive(config, err));
     json_t *layers = member(file, LM_LAYERS_KEY);
+    if (layers && !json_is_object(layers)) return lm_refuse(err, LM_LAYERS_KEY ": must be an object or null");
     return layers && read_layers(config, layers, err) ? lm_refuse(err, LM_LAYERS_KEY ".%s", err->message) : LM_OK;
 }
 
