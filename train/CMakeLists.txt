@@ -1,1 +1,1 @@
-lm_stage(train LINK lm_model FOLDERS optimizers parallel self_test)
+lm_stage(train LINK lm_model FOLDERS layers optimizers optimizers/parts parallel self_test)

@@ -1,11 +1,29 @@
+#include <stdlib.h>
+
 #include "train/run.h"
 #include "train/self_test/self_test.h"
+
+static void print_method(const char *kind, const char *name, const char *summary) {
+    json_t *object = json_pack("{s:s, s:s, s:s?}", "kind", kind, "name", name, "summary", summary);
+    char *text = lm_json_text(object, 0);
+    puts(text);
+    free(text);
+    json_decref(object);
+}
+
+static void list_methods(void) {
+    for (const lm_method *const *method = lm_methods; *method; method++)
+        print_method("optimizer", (*method)->name, (*method)->summary);
+    for (const lm_peft_model *model = lm_peft_models; model->name; model++)
+        print_method("peft_model", model->name, model->summary);
+}
 
 static lm_status start(lm_run *run, int argc, char **argv, lm_error *err) {
     lm_train_options *o = &run->options;
     lm_status status = lm_train_options_parse(o, &run->optimizer, &run->command, run->ranks->count, argc, argv, err);
     LM_TRY(lm_agree(run->ranks, status, err));
-    if (run->command.answered) return LM_OK;
+    if (o->list_methods && run->ranks->rank == 0) list_methods();
+    if (run->command.answered || o->list_methods) return LM_OK;
     if (o->self_test) return lm_self_test(run->ranks, &o->device, o->self_test_only, err);
     LM_TRY(lm_run_open(run, err));
     return lm_run_train(run, err);

@@ -68,6 +68,11 @@ lm_status lm_metrics_add_update(lm_metrics *metrics, const lm_update_metrics *u,
         json_object_set_new(line, "loss_scale", json_real(u->loss_scale));
         json_object_set_new(line, "skipped_updates", json_integer(u->skipped_updates));
     }
+    if (!isnan(u->refresh_seconds)) json_object_set_new(line, "refresh_seconds", json_real(u->refresh_seconds));
+    if (u->cycles.restarts >= 0) {
+        json_object_set_new(line, "n_lora_restarts", json_integer(u->cycles.restarts));
+        json_object_set_new(line, "n_optimizer_resets", json_integer(u->cycles.resets));
+    }
     return add_line(metrics, line, err);
 }
 

@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "common/model/scoring.h"
+#include "train/layers/cycles.h"
 
 typedef struct {
     int64_t update_step;
@@ -16,6 +17,8 @@ typedef struct {
     double mfu;         /* NaN where the peak is not known */
     double loss_scale;  /* 0 unless the loss is scaled */
     int64_t skipped_updates;
+    double refresh_seconds; /* NaN unless the optimizer had a refresh */
+    lm_cycle_counts cycles;
 } lm_update_metrics;
 
 /* Zeroed means closed. */

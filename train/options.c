@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <math.h>
 
-static const char *const peft_models[] = {"full-rank", NULL};
 static const char *const shardings[] = {"none", NULL};
 
 #define OPTION(field, type) LM_OPTION(lm_train_options, field, type)
@@ -14,9 +13,8 @@ static const lm_option model_options[] = {
     {OPTION(init_from, LM_OPT_TEXT), NULL, "start from the weights of a checkpoint or a Hugging Face folder", "DIR"},
     {OPTION(continue_from, LM_OPT_TEXT), NULL,
      "go on from another run's weights, optimizer state, update and data position", "DIR"},
-    {OPTION(peft_model, LM_OPT_CHOICE), "full-rank", "the form of the layers", .choices = peft_models,
+    {OPTION(seed, LM_OPT_COUNT), "42", "for the initial weights, the order of rows and other draws",
      .shapes_result = true},
-    {OPTION(seed, LM_OPT_COUNT), "42", "for the initial weights and the order of rows", .shapes_result = true},
     {NULL},
 };
 
@@ -54,8 +52,8 @@ static const lm_option run_options[] = {
 
 static const lm_option self_test_options[] = {
     {OPTION(self_test, LM_OPT_SWITCH), NULL,
-     "instead of training, compare the device's operations with the CPU's, in every type or in --dtype",
-     .stands_alone = true},
+     "compare the device's operations with the CPU's, in every type or in --dtype", .stands_alone = true},
+    {OPTION(list_methods, LM_OPT_SWITCH), NULL, "print each optimizer and form of layer as JSON", .stands_alone = true},
     {OPTION(self_test_only, LM_OPT_TEXT), NULL, "only the checks with this in their names, such as attention"},
     {NULL},
 };
@@ -117,14 +115,15 @@ lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, l
         .aliases = aliases,
         .takes_config = true,
     };
+    lm_layers_add_options(&o->layers, command);
     lm_optimizer_add_options(optimizer, command);
     lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &o->device});
     lm_command_add_group(command,
                          (lm_option_group){"Loss scaling, in float16", lm_loss_scale_option_table, &o->loss_scale});
-    lm_command_add_group(command, (lm_option_group){"Checking a device", self_test_options, o});
+    lm_command_add_group(command, (lm_option_group){"Instead of training", self_test_options, o});
     lm_command_add_group(command, (lm_option_group){"For scripts written for PyTorch trainers", carried_options, o});
     LM_TRY(lm_command_parse(command, argc, argv, err));
-    if (command->answered || o->self_test) return LM_OK;
+    if (command->answered || o->self_test || o->list_methods) return LM_OK;
     if (o->self_test_only) return lm_refuse(err, "--self_test_only narrows --self_test; give that too");
 
     if (!o->model_config && !o->init_from && !o->continue_from)
@@ -134,7 +133,9 @@ lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, l
     if (o->eval_at_begining && !o->val_data_path)
         return lm_refuse(err, "--eval_at_begining: there is no data to evaluate on; give --val_data_path");
     LM_TRY(resolve_batch(o, ranks, err));
-    return lm_optimizer_resolve(optimizer, err);
+    LM_TRY(lm_optimizer_resolve(optimizer, err));
+    o->schedule.restart_period = lm_layers_periods(&o->layers, &o->schedule).restart;
+    return lm_layers_resolve(&o->layers, optimizer->method, &o->schedule, err);
 }
 
 /* Epochs count from the first row of this data, which a continued run reaches at a later update than 0. */
@@ -167,5 +168,5 @@ lm_status lm_train_options_fix_length(lm_train_options *o, int64_t *last_update,
     }
     o->max_train_tokens = LM_UNSET;
     *last_update = lm_min(*steps, within_epochs);
-    return lm_schedule_check(&o->schedule, err);
+    return LM_OK;
 }

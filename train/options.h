@@ -1,15 +1,16 @@
-/* lm-train's command line. The schedule, the optimizer and the device declare their own options. */
+/* lm-train's command line. The layers, the schedule, the optimizer and the device declare their own options. */
 #pragma once
 
 #include "common/data/loader.h"
 #include "common/runtime/runtime.h"
+#include "train/layers/layers.h"
 #include "train/loss_scale.h"
 #include "train/optimizers/optimizer.h"
 #include "train/schedule.h"
 
 typedef struct {
     const char *model_config, *init_from, *continue_from;
-    int peft_model, sharding;
+    int sharding;
 
     const char *data_path, *val_data_path, *tokenizer_path;
     lm_layout layout;
@@ -25,9 +26,10 @@ typedef struct {
 
     const char *wandb_project_name, *model_name, *name, *tags;
 
-    bool self_test;
+    bool self_test, list_methods;
     const char *self_test_only;
 
+    lm_layer_options layers;
     lm_schedule schedule;
     lm_loss_scale_options loss_scale;
     lm_device_options device;

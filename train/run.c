@@ -57,6 +57,17 @@ static lm_status try_first_batch(lm_run *run, lm_error *err) {
     return LM_OK;
 }
 
+static lm_status plan_optimizer(lm_run *run, lm_error *err) {
+    const lm_train_options *o = &run->options;
+    lm_setup setup = {.schedule = &o->schedule,
+                      .rank = o->layers.rank,
+                      .resets_moments = lm_layers_periods(&o->layers, &o->schedule).reset > 0};
+    LM_TRY(lm_optimizer_declare(&run->optimizer, &run->plan, &run->model, setup, err));
+    LM_TRY(lm_cycles_declare(&run->cycles, &o->layers, &run->optimizer, err));
+    lm_workspace_plan(&run->optimizer.workspace, &run->plan, run->model.parameters.count);
+    return LM_OK;
+}
+
 /* Holds no collective, so it may fail on one rank alone. */
 static lm_status prepare(lm_run *run, lm_error *err) {
     lm_model_config config = {0};
@@ -64,14 +75,15 @@ static lm_status prepare(lm_run *run, lm_error *err) {
     LM_TRY(lm_start_choose_config(&config, run, err));
     LM_TRY(open_data(run, config.vocab_size, err));
     lm_model_config_use_tokenizer(&config, run->tokenizer);
-    LM_TRY(lm_start_place(run, err));
+    LM_TRY(lm_start_place(run, &config.layers, err));
     if (run->counts.update_step < run->last_update) LM_TRY(try_first_batch(run, err));
 
     lm_model_plan(&run->model, &run->plan, &run->device, &config, (lm_dtype)run->options.device.dtype, true);
     lm_pass_plan(&run->pass, &run->plan, &run->model, run->loader.spec.capacity, run->options.max_length);
-    lm_optimizer_plan(&run->optimizer, &run->plan, &run->model);
+    LM_TRY(plan_optimizer(run, err));
     LM_TRY(lm_plan_commit(&run->plan, &run->device, err));
     lm_pass_prepare(&run->pass);
+    lm_optimizer_prepare(&run->optimizer);
     LM_TRY(lm_start_fill_tensors(run, err));
     return lm_device_check(&run->device, err);
 }
@@ -83,9 +95,37 @@ static lm_status open_save_dir(lm_run *run, lm_error *err) {
                            run->start == LM_START_RESUMED ? run->counts.update_step : -1, err);
 }
 
-static void announce(const lm_run *run) {
+static void announce_method(const lm_run *run) {
+    const lm_train_options *o = &run->options;
+    const lm_method *method = run->optimizer.method;
+    lm_periods periods = run->cycles.periods;
+    lm_log("method: %s on %s layers; %s parameters are trained", method->name,
+           lm_peft_models[o->layers.peft_model].name, lm_count_text((double)run->model.parameters.trained_values).text);
+    lm_layers_log_notices(&o->layers, method, &o->schedule);
+    lm_optimizer_log_notices(&run->optimizer);
+    lm_schedule_log_notices(&o->schedule, periods.reset > 0 || periods.restart > 0 || method->uses_loro_period,
+                            method->uses_loro_period);
+}
+
+static void announce_start(const lm_run *run) {
     const lm_train_options *o = &run->options;
     const char *from = run->source.folder.text;
+    if (run->start == LM_START_WEIGHTS)
+        lm_log("starting from the weights in %s%s", from,
+               o->continue_from ? ": a warm start, as it has no optimizer state" : "");
+    if (run->start == LM_START_CONTINUED)
+        lm_log("continuing %s after update %" PRId64 "%s", from, run->counts.update_step,
+               run->counts.rows_seen ? "" : ", from the first row, as the rows are not that run's");
+    if (run->state_is_new)
+        lm_log("this is a warm start: that run's optimizer state is another method's, so it is left behind%s",
+               o->schedule.origin == run->counts.update_step ? ", and the schedule starts here" : "");
+    if (run->start == LM_START_RESUMED)
+        lm_log("resuming from %s%s", from,
+               lm_command_given(&run->command, "dtype") ? "" : ", in the --dtype that the run began with");
+}
+
+static void announce(const lm_run *run) {
+    const lm_train_options *o = &run->options;
     lm_device_log_choice(&o->device);
     lm_log("model: %s parameters in %s, on %d x %s", lm_count_text((double)run->model.parameters.values).text,
            lm_float_dtype_names[o->device.dtype], run->ranks->count, run->device.description);
@@ -95,20 +135,12 @@ static void announce(const lm_run *run) {
     lm_log("data: %s rows of %" PRId64 " in the %s layout; %" PRId64 " updates of %" PRId64 " rows",
            lm_count_text((double)run->loader.rows).text, o->max_length, lm_layout_names[o->layout], run->last_update,
            o->total_batch_size);
-    if (run->start == LM_START_WEIGHTS)
-        lm_log("starting from the weights in %s%s", from,
-               o->continue_from ? ": a warm start, as it has no optimizer state" : "");
-    if (run->start == LM_START_CONTINUED)
-        lm_log("continuing %s after update %" PRId64 "%s", from, run->counts.update_step,
-               run->counts.rows_seen ? "" : ", from the first row, as the rows are not that run's");
-    if (run->start == LM_START_RESUMED)
-        lm_log("resuming from %s%s", from,
-               lm_command_given(&run->command, "dtype") ? "" : ", in the --dtype that the run began with");
+    announce_start(run);
     lm_model_source_compare_tokenizer(&run->source, &run->corpus.tokenizer, o->data_path);
     if (!o->val_data_path) lm_log("there is no --val_data_path, so nothing is evaluated");
     if (run->last_update < o->schedule.num_training_steps)
         lm_log("--max_epochs ends the run before the schedule's %" PRId64 " updates", o->schedule.num_training_steps);
-    lm_schedule_log_notices(&o->schedule);
+    announce_method(run);
     lm_loss_scale_log_notices(&run->loss_scale, &run->command);
 }
 
@@ -126,6 +158,7 @@ lm_status lm_run_open(lm_run *run, lm_error *err) {
 void lm_run_close(lm_run *run) {
     lm_metrics_close(&run->metrics);
     lm_plan_free(&run->plan);
+    lm_cycles_free(&run->cycles);
     lm_optimizer_free(&run->optimizer);
     lm_pass_free(&run->pass);
     lm_model_free(&run->model);

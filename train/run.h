@@ -3,6 +3,7 @@
 
 #include "common/model/scoring.h"
 #include "train/feed.h"
+#include "train/layers/cycles.h"
 #include "train/metrics.h"
 #include "train/options.h"
 
@@ -34,6 +35,8 @@ typedef struct {
     lm_model model;
     lm_pass pass;
     lm_optimizer optimizer;
+    lm_cycles cycles;
+    bool state_is_new; /* the run is continued, but under another method */
 
     lm_progress_counts counts;
     lm_loss_scale loss_scale;

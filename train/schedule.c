@@ -2,10 +2,8 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <string.h>
 
 #include "common/base/log.h"
-#include "common/base/memory.h"
 
 enum { LINEAR, COSINE, RESTARTS, QUICK_RECOVERY, WSD, FLOOR, NANOGPT, LORO, SCHEDULERS };
 
@@ -35,8 +33,8 @@ const lm_option lm_schedule_option_table[] = {
     {OPTION(adjust_step, LM_OPT_COUNT), "0", "cosine_restarts: updates to skip after warm-up", UPDATES},
     {OPTION(recovery_steps, LM_OPT_COUNT), "10", "cosine_quick_recovery: updates of ramp in each cycle", UPDATES},
     {OPTION(cooldown, LM_OPT_COUNT), "0", "wsd: updates of final decay", UPDATES},
-    {OPTION(loro_period, LM_OPT_COUNT), NULL, "cosine_loro: updates between ramps; by default --cycle_length", .min = 1,
-     UPDATES},
+    {OPTION(loro_period, LM_OPT_COUNT), NULL,
+     "updates between LORO's exact steps, and cosine_loro's ramps; by default --cycle_length", .min = 1, UPDATES},
     {OPTION(lr_adjust_steps, LM_OPT_COUNT), NULL,
      "cosine_loro: the shift after warm-up; by default minus --warmup_steps", .min = -1e12, UPDATES},
     {NULL},
@@ -72,7 +70,7 @@ static int64_t cycle(const lm_schedule *o) {
                                                                                : o->num_training_steps;
 }
 
-static int64_t loro_period(const lm_schedule *o) {
+int64_t lm_schedule_loro_period(const lm_schedule *o) {
     return o->loro_period != LM_UNSET ? o->loro_period : o->cycle_length;
 }
 
@@ -92,11 +90,15 @@ static double restarts(const lm_schedule *o, int64_t s) {
     return warmup_or(o, s, in_ramp ? ratio(j, ramp) * decay_at(o, shifted - j + ramp) : decay_at(o, shifted));
 }
 
-static double quick_recovery(const lm_schedule *o, int64_t s) {
-    int64_t j = s % cycle(o), ramp = o->recovery_steps;
-    if (j >= ramp || o->cycle_length == 0) return warmup_or(o, s, decay_at(o, s));
+static double recovering(const lm_schedule *o, int64_t s, int64_t period) {
+    int64_t j = s % period, ramp = o->recovery_steps;
+    if (j >= ramp) return warmup_or(o, s, decay_at(o, s));
     int64_t end = s - j + ramp;
     return warmup_or(o, end, decay_at(o, end)) * (ramp == 1 ? 1 : 0.001 + 0.999 * ratio(j, ramp - 1));
+}
+
+static double quick_recovery(const lm_schedule *o, int64_t s) {
+    return o->cycle_length == 0 ? warmup_or(o, s, decay_at(o, s)) : recovering(o, s, cycle(o));
 }
 
 static double warmup_stable_decay(const lm_schedule *o, int64_t s) {
@@ -118,12 +120,18 @@ static double loro(const lm_schedule *o, int64_t s) {
     enum { RAMP = 5 };
     const double lowest = 1e-6;
     int64_t w = o->warmup_steps, shift = o->lr_adjust_steps == LM_UNSET ? -w : o->lr_adjust_steps;
-    int64_t x = s < w ? s : s + shift, j = modulo(x, loro_period(o));
-    bool in_ramp = j < RAMP && x >= loro_period(o);
+    int64_t x = s < w ? s : s + shift, j = modulo(x, lm_schedule_loro_period(o));
+    bool in_ramp = j < RAMP && x >= lm_schedule_loro_period(o);
     if (in_ramp) x -= j;
     double peak = (1 + cos(M_PI * ratio(shift, o->num_training_steps - w))) / 2;
     double g = s < w ? o->min_lr_ratio + (peak - o->min_lr_ratio) * ratio(x, w) : decay_at(o, x);
     return in_ramp ? lowest + ratio(j, RAMP) * (g - lowest) : g;
+}
+
+static lm_schedule from_origin(const lm_schedule *schedule) {
+    lm_schedule rest = *schedule;
+    rest.num_training_steps -= schedule->origin;
+    return rest;
 }
 
 double lm_schedule_factor(const lm_schedule *schedule, int64_t s) {
@@ -131,51 +139,43 @@ double lm_schedule_factor(const lm_schedule *schedule, int64_t s) {
         [LINEAR] = linear,           [COSINE] = cosine, [RESTARTS] = restarts, [QUICK_RECOVERY] = quick_recovery,
         [WSD] = warmup_stable_decay, [FLOOR] = floored, [NANOGPT] = nanogpt,   [LORO] = loro,
     };
-    return formulas[schedule->scheduler](schedule, s);
+    lm_schedule o = from_origin(schedule);
+    s -= o.origin;
+    bool restarted = o.restart_period > 0 && s >= o.restart_period;
+    return restarted ? recovering(&o, s, o.restart_period) : formulas[o.scheduler](&o, s);
 }
 
-static bool is_default(const lm_schedule *schedule, const char *name) {
-    const lm_option *option = lm_schedule_option_table;
-    while (strcmp(option->name, name) != 0)
-        option++;
-    lm_schedule plain = *schedule;
-    lm_error unused;
-    lm_option_clear(option, &plain);
-    if (option->fallback && lm_option_set(option, &plain, option->fallback, &unused)) return false;
-    return memcmp((const char *)&plain + option->offset, (const char *)schedule + option->offset, sizeof(int64_t)) == 0;
-}
-
-void lm_schedule_log_notices(const lm_schedule *schedule) {
-    enum { CYCLING = 1 << COSINE | 1 << RESTARTS | 1 << QUICK_RECOVERY };
-    static const struct {
-        const char *name;
-        int read_by;
-    } readers[] = {
-        {"min_lr_ratio", ~(1 << LINEAR)},
-        {"cycle_length", CYCLING | 1 << LORO},
-        {"restart_warmup_steps", 1 << RESTARTS},
-        {"adjust_step", 1 << RESTARTS},
-        {"recovery_steps", 1 << QUICK_RECOVERY},
-        {"cooldown", 1 << WSD},
-        {"loro_period", 1 << LORO},
-        {"lr_adjust_steps", 1 << LORO},
+void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length, bool uses_loro_period) {
+    lm_schedule o = from_origin(schedule);
+    int is = o.scheduler;
+    bool cycling = is == COSINE || is == RESTARTS || is == QUICK_RECOVERY, restarting = o.restart_period > 0;
+    const lm_option_use uses[] = {
+        {"min_lr_ratio", is != LINEAR || restarting},
+        {"cycle_length", cycling || is == LORO || uses_cycle_length},
+        {"restart_warmup_steps", is == RESTARTS},
+        {"adjust_step", is == RESTARTS},
+        {"recovery_steps", is == QUICK_RECOVERY || restarting},
+        {"cooldown", is == WSD},
+        {"loro_period", is == LORO || uses_loro_period},
+        {"lr_adjust_steps", is == LORO},
+        {NULL},
     };
-    for (int i = 0; i < LM_COUNT_OF(readers); i++)
-        if (!(readers[i].read_by & 1 << schedule->scheduler) && !is_default(schedule, readers[i].name))
-            lm_log("--%s has no effect under --scheduler %s", readers[i].name, names[schedule->scheduler]);
-    if (CYCLING & 1 << schedule->scheduler && schedule->cycle_length > 0 && cycle(schedule) != schedule->cycle_length)
-        lm_log("--cycle_length does not divide the run's updates, so the schedule has one cycle");
-    if (schedule->warmup_steps >= schedule->num_training_steps)
-        lm_log("--warmup_steps is %" PRId64 ", so the run ends before its rate reaches --lr", schedule->warmup_steps);
+    lm_options_log_unused(lm_schedule_option_table, &o, uses, "scheduler", names[is]);
+    if (cycling && !restarting && o.cycle_length > 0 && cycle(&o) != o.cycle_length)
+        lm_log("--cycle_length does not divide the schedule's %" PRId64 " updates, so it has one cycle",
+               o.num_training_steps);
+    if (o.warmup_steps >= o.num_training_steps)
+        lm_log("--warmup_steps is %" PRId64 ", so the run ends before its rate reaches --lr", o.warmup_steps);
 }
 
-lm_status lm_schedule_check(const lm_schedule *o, lm_error *err) {
+lm_status lm_schedule_check(const lm_schedule *schedule, lm_error *err) {
+    const lm_schedule rest = from_origin(schedule), *o = &rest;
     if (o->scheduler == RESTARTS && o->adjust_step + o->warmup_steps > cycle(o))
         return lm_refuse(err,
                          "--scheduler cosine_restarts: --warmup_steps plus --adjust_step is %" PRId64
                          ", more than the cycle of %" PRId64 "; lower them",
                          o->adjust_step + o->warmup_steps, cycle(o));
-    if (o->scheduler == LORO && loro_period(o) <= 0)
+    if (o->scheduler == LORO && lm_schedule_loro_period(o) <= 0)
         return lm_refuse(err, "--scheduler cosine_loro: it has no period; give --loro_period");
     return LM_OK;
 }

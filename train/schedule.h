@@ -8,6 +8,9 @@ typedef struct {
     int64_t num_training_steps, warmup_steps, cycle_length;
     int64_t restart_warmup_steps, adjust_step, recovery_steps, cooldown, loro_period, lr_adjust_steps;
     double lr, min_lr_ratio;
+
+    int64_t origin;         /* the updates before a warm start, which the schedule leaves out */
+    int64_t restart_period; /* unless 0: from the first restart on, the schedule is cosine_quick_recovery */
 } lm_schedule;
 
 extern const lm_option lm_schedule_option_table[];
@@ -15,8 +18,11 @@ extern const lm_option lm_schedule_option_table[];
 /* Once num_training_steps is final: refuses settings that the schedule's formula cannot take. */
 LM_CHECKED lm_status lm_schedule_check(const lm_schedule *schedule, lm_error *err);
 
-/* Says which settings will not do what they seem to. */
-void lm_schedule_log_notices(const lm_schedule *schedule);
+/* Says which settings will not do what they seem to. The method may have its own use for two of them. */
+void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length, bool uses_loro_period);
+
+/* Not positive if there is none. */
+int64_t lm_schedule_loro_period(const lm_schedule *schedule);
 
 /* f(s), where s counts the finished updates. */
 double lm_schedule_factor(const lm_schedule *schedule, int64_t s);

@@ -44,7 +44,7 @@ lm_status lm_start_find(lm_run *run, lm_error *err) {
     return lm_agree(run->ranks, open_source(run, folder.text, err), err);
 }
 
-lm_status lm_start_choose_config(lm_model_config *config, const lm_run *run, lm_error *err) {
+lm_status lm_start_choose_config(lm_model_config *config, lm_run *run, lm_error *err) {
     const char *path = run->options.model_config;
     if (path) LM_TRY(lm_model_config_load(config, path, err));
     if (run->start != LM_START_RANDOM) {
@@ -54,14 +54,18 @@ lm_status lm_start_choose_config(lm_model_config *config, const lm_run *run, lm_
                              run->start == LM_START_RESUMED ? "use another --save_dir" : "leave --model_config out");
         if (!path) *config = run->source.config;
     }
-    if (config->attention_dropout != 0)
-        return lm_refuse(err, "%s: attention_dropout: training with dropout is not supported; set it to 0",
-                         path ? path : lm_path_join(run->source.folder.text, "config.json").text);
     config->max_position_embeddings = lm_max(config->max_position_embeddings, run->options.max_length);
-    return LM_OK;
+    return lm_layers_configure(config, &run->options.layers, err);
 }
 
-lm_status lm_start_place(lm_run *run, lm_error *err) {
+/* As in ReLoRA's own trainer, LoRA layers that are put on a trained model start a schedule of their own. */
+static int64_t schedule_origin(const lm_run *run, const lm_layers *layers) {
+    if (layers->form != LM_LAYERS_LORA || !has_state(run)) return 0;
+    bool goes_on = run->start == LM_START_RESUMED || lm_model_source_has_layers(&run->source, layers);
+    return goes_on ? run->saved.schedule_origin : run->saved.counts.update_step;
+}
+
+lm_status lm_start_place(lm_run *run, const lm_layers *layers, lm_error *err) {
     const lm_training_state *state = &run->saved;
     run->counts = state->counts;
     run->loss_scale = state->loss_scale;
@@ -71,18 +75,33 @@ lm_status lm_start_place(lm_run *run, lm_error *err) {
     if (run->start == LM_START_CONTINUED && !lm_settings_same_rows(run, state->settings)) run->counts.rows_seen = 0;
     LM_TRY(lm_train_options_fix_length(&run->options, &run->last_update, &run->command, run->loader.rows, run->counts,
                                        err));
-    if (run->start == LM_START_RESUMED) return lm_settings_check_unchanged(run, state->settings, err);
-    if (run->counts.update_step < run->last_update) return LM_OK;
+    if (run->start == LM_START_RESUMED) LM_TRY(lm_settings_check_unchanged(run, state->settings, err));
+    run->options.schedule.origin = schedule_origin(run, layers);
+    if (run->start == LM_START_RESUMED || run->counts.update_step < run->last_update)
+        return lm_schedule_check(&run->options.schedule, err);
     return lm_refuse(err,
                      "%s: is already at update %" PRId64
                      ", where this run would end; make the run longer, or use --init_from to count from 0",
                      run->source.folder.text, run->counts.update_step);
 }
 
+static lm_status restore_state(lm_run *run, lm_error *err) {
+    const char *folder = run->source.folder.text;
+    if (run->start == LM_START_CONTINUED) {
+        const char *name = json_string_value(json_object_get(run->saved.settings, "optimizer"));
+        bool fits = name && strcmp(name, run->optimizer.method->name) == 0 &&
+                    lm_model_source_has_layers(&run->source, &run->model.config.layers);
+        if (fits) LM_TRY(lm_optimizer_state_fits(&fits, &run->optimizer, folder, err));
+        run->state_is_new = !fits;
+    }
+    return run->state_is_new ? LM_OK : lm_restore_optimizer(&run->optimizer, folder, err);
+}
+
 lm_status lm_start_fill_tensors(lm_run *run, lm_error *err) {
+    run->model.seed = (uint64_t)run->options.seed;
     if (run->start == LM_START_RANDOM)
-        lm_model_randomize(&run->model, (uint64_t)run->options.seed);
+        lm_model_randomize(&run->model, run->model.seed);
     else
         LM_TRY(lm_model_load(&run->model, &run->source, err));
-    return has_state(run) ? lm_restore_optimizer(&run->optimizer, run->source.folder.text, err) : LM_OK;
+    return has_state(run) ? restore_state(run, err) : LM_OK;
 }

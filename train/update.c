@@ -36,12 +36,17 @@ static lm_status compute_gradients(lm_run *run, lm_update_metrics *update, work 
     return lm_agree(run->ranks, status, err);
 }
 
+static lm_path place_of_bad_gradient(lm_run *run) {
+    const lm_parameter *bad = lm_pass_first_bad_gradient(&run->pass);
+    return bad ? lm_path_of(" (first not finite in %s)", bad->name) : (lm_path){0};
+}
+
 /* Every rank has the same loss and norm, and so takes the same way. */
-static lm_status step_or_skip(lm_run *run, const lm_update_metrics *update, lm_error *err) {
+static lm_status step_or_skip(lm_run *run, lm_step *step, lm_update_metrics *update, lm_error *err) {
     lm_loss_scale *scale = &run->loss_scale;
     if (isfinite(update->loss) && isfinite(update->gradnorm)) {
-        lm_optimizer_step(&run->optimizer, update->update_step, update->lr, update->gradnorm,
-                          lm_loss_scale_factor(scale));
+        update->refresh_seconds =
+            lm_optimizer_step(&run->optimizer, step, update->gradnorm, lm_loss_scale_factor(scale));
         lm_loss_scale_advance(scale, &run->options.loss_scale);
         return LM_OK;
     }
@@ -52,9 +57,9 @@ static lm_status step_or_skip(lm_run *run, const lm_update_metrics *update, lm_e
         return LM_OK;
     }
     return lm_fail(err,
-                   "update %" PRId64 ": the loss is %g and the gradient norm %g, so the run has diverged; "
+                   "update %" PRId64 ": the loss is %g and the gradient norm %g%s, so the run has diverged; "
                    "lower --lr or set --grad_clipping%s",
-                   update->update_step, update->loss, update->gradnorm,
+                   update->update_step, update->loss, update->gradnorm, place_of_bad_gradient(run).text,
                    scale->scale > 0 ? ", or use --dtype bfloat16, whose range is wider" : "");
 }
 
@@ -70,14 +75,15 @@ static void measure(const lm_run *run, lm_update_metrics *update, work done, dou
 
 lm_status lm_update(lm_run *run, lm_update_metrics *update, lm_error *err) {
     lm_progress_counts *counts = &run->counts;
-    const lm_schedule *schedule = &run->options.schedule;
+
     double started = lm_now();
     work done;
-    *update = (lm_update_metrics){.update_step = counts->update_step + 1,
-                                  .lr = schedule->lr * lm_schedule_factor(schedule, counts->update_step),
-                                  .loss_scale = run->loss_scale.scale};
+    lm_step step = lm_optimizer_begin(&run->optimizer, counts->update_step + 1);
+    *update = (lm_update_metrics){
+        .update_step = step.update, .lr = step.lr, .loss_scale = run->loss_scale.scale, .refresh_seconds = NAN};
     LM_TRY(compute_gradients(run, update, &done, err));
-    LM_TRY(step_or_skip(run, update, err));
+    LM_TRY(step_or_skip(run, &step, update, err));
+    update->cycles = lm_cycles_after_update(&run->cycles, &step);
 
     counts->update_step++;
     counts->rows_seen += run->options.total_batch_size;

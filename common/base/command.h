@@ -13,7 +13,7 @@ typedef struct {
     const char *spelling, *name;
 } lm_option_alias;
 
-enum { LM_MAX_OPTION_GROUPS = 32 };
+enum { LM_MAX_OPTION_GROUPS = 64 };
 
 typedef struct {
     const char *program;

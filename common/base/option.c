@@ -7,6 +7,7 @@
 #include <strings.h>
 
 #include "common/base/json.h"
+#include "common/base/log.h"
 #include "common/base/memory.h"
 
 void lm_option_clear(const lm_option *option, void *values) {
@@ -113,6 +114,28 @@ json_t *lm_option_json(const lm_option *option, const void *values) {
     case LM_OPT_TEXT: return *(const char *const *)field ? lm_json_string(*(const char *const *)field) : json_null();
     default: return *(const int *)field < 0 ? json_null() : json_string(option->choices[*(const int *)field]);
     }
+}
+
+bool lm_option_is_default(const lm_option *option, const void *values) {
+    lm_option alone = *option;
+    max_align_t field;
+    lm_error unused;
+    alone.offset = 0;
+    lm_option_clear(&alone, &field);
+    if (alone.fallback && lm_option_set(&alone, &field, alone.fallback, &unused)) return false;
+    json_t *fallback = lm_option_json(&alone, &field), *present = lm_option_json(option, values);
+    bool same = json_equal(fallback, present);
+    json_decref(fallback);
+    json_decref(present);
+    return same;
+}
+
+void lm_options_log_unused(const lm_option *table, const void *values, const lm_option_use *uses, const char *chooser,
+                           const char *choice) {
+    for (const lm_option_use *use = uses; use->name; use++)
+        for (const lm_option *option = table; option->name && !use->is_used; option++)
+            if (strcmp(option->name, use->name) == 0 && !lm_option_is_default(option, values))
+                lm_log("--%s has no effect under --%s %s", option->name, chooser, choice);
 }
 
 int lm_edit_distance(const char *a, const char *b) {

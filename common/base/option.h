@@ -45,6 +45,17 @@ LM_CHECKED lm_status lm_option_set(const lm_option *option, void *values, const 
 /* JSON null when unset. */
 json_t *lm_option_json(const lm_option *option, const void *values);
 
+bool lm_option_is_default(const lm_option *option, const void *values);
+
+typedef struct {
+    const char *name; /* NULL ends a list */
+    bool is_used;
+} lm_option_use;
+
+/* Says which of the table's listed options are set, but not used under --`chooser` `choice`. */
+void lm_options_log_unused(const lm_option *table, const void *values, const lm_option_use *uses, const char *chooser,
+                           const char *choice);
+
 /* "true", "false", "1" or "0", in any letter case. */
 bool lm_parse_switch(const char *text, bool *out);
 

@@ -100,6 +100,7 @@ lm_status lm_checkpoint_publish(const char *save_dir, const lm_training_state *s
         json_pack("{s:s, s:i, s:I, s:I, s:I, s:O, s:{}}", "format", FORMAT, "format_version", VERSION, "update_step",
                   (json_int_t)state->counts.update_step, "rows_seen", (json_int_t)state->counts.rows_seen,
                   "tokens_seen", (json_int_t)state->counts.tokens_seen, "settings", state->settings, "files");
+    if (state->schedule_origin > 0) json_object_set_new(file, "schedule_origin", json_integer(state->schedule_origin));
     const lm_loss_scale *scaling = &state->loss_scale;
     if (scaling->scale > 0)
         json_object_set_new(file, "loss_scale",
@@ -135,13 +136,14 @@ static lm_status load_state(json_t **file, lm_training_state *state, const char 
         return lm_refuse(err, "%s: its format is newer than version %d, which this program reads; update lmsuite",
                          path.text, VERSION);
     const char *format;
-    json_int_t step, rows, tokens;
-    if (json_unpack(*file, "{s:s, s:I, s:I, s:I, s:o, s:{}}", "format", &format, "update_step", &step, "rows_seen",
-                    &rows, "tokens_seen", &tokens, "settings", &state->settings, "files") ||
+    json_int_t step, rows, tokens, origin = 0;
+    if (json_unpack(*file, "{s:s, s:I, s:I, s:I, s:o, s:{}, s?I}", "format", &format, "update_step", &step, "rows_seen",
+                    &rows, "tokens_seen", &tokens, "settings", &state->settings, "files", "schedule_origin", &origin) ||
         strcmp(format, FORMAT) != 0 || !json_is_object(state->settings) || step < 0 || rows < 0 || tokens < 0 ||
-        !unpack_loss_scale(&state->loss_scale, json_object_get(*file, "loss_scale")))
+        origin < 0 || origin > step || !unpack_loss_scale(&state->loss_scale, json_object_get(*file, "loss_scale")))
         return lm_refuse(err, "%s: not an lmsuite training state, or damaged; use another checkpoint", path.text);
     state->counts = (lm_progress_counts){step, rows, tokens};
+    state->schedule_origin = origin;
     return LM_OK;
 }
 

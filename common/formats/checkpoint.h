@@ -24,7 +24,8 @@ typedef struct {
 typedef struct {
     lm_progress_counts counts;
     lm_loss_scale loss_scale;
-    json_t *settings; /* all that shapes the result: options by name, and "data_hash" */
+    json_t *settings;        /* all that shapes the result: options by name, and "data_hash" */
+    int64_t schedule_origin; /* the updates before the schedule's first */
 } lm_training_state;
 
 lm_path lm_checkpoint_path(const char *save_dir, int64_t step);

@@ -6,6 +6,8 @@
  * Each addition to the stream is fused into the norm that follows it. */
 #include "common/model/pass.h"
 
+#include <math.h>
+
 #include <stdio.h>
 
 #include "common/base/memory.h"
@@ -253,6 +255,21 @@ void lm_pass_add_gradient_squares(lm_pass *pass) {
     for (int unit = 0; unit < model->parameters.unit_count; unit++)
         model->device->add_sum_of_squares(model->device, lm_cols(pass->sums, LM_SUM_OF_GRADIENT_SQUARES, 1),
                                           lm_unit_gradients(model, unit));
+}
+
+const lm_parameter *lm_pass_first_bad_gradient(lm_pass *pass) {
+    const lm_model *model = pass->model;
+    lm_device *device = model->device;
+    lm_tensor total = lm_cols(pass->sums, LM_SUM_OF_GRADIENT_SQUARES, 1);
+    for (const lm_parameter *p = model->parameters.list; p < model->parameters.list + model->parameters.count; p++) {
+        if (!lm_model_needs_gradient(model, p)) continue;
+        double squares;
+        device->add_sum_of_squares(device, total, lm_gradient(model, p->place));
+        device->download(device, &squares, total);
+        device->fill(device, total, 0);
+        if (!isfinite(squares)) return p;
+    }
+    return NULL;
 }
 
 lm_status lm_pass_take_totals(lm_pass *pass, lm_pass_totals *totals, lm_error *err) {

@@ -62,6 +62,9 @@ void lm_pass_train(lm_pass *pass, const lm_batch *batch, float loss_scale, const
 /* Once the ranks have the same gradients. */
 void lm_pass_add_gradient_squares(lm_pass *pass);
 
+/* After lm_pass_take_totals. NULL if every gradient of this update is finite. */
+const lm_parameter *lm_pass_first_bad_gradient(lm_pass *pass);
+
 typedef struct {
     double loss;             /* over all ranks */
     double flops;            /* that the mathematics of training needs, over all ranks */

@@ -32,11 +32,13 @@ static int64_t total_bytes(const lm_plan *plan) {
 
 lm_plan_summary lm_plan_describe(const lm_plan *plan) {
     lm_plan_summary summary;
-    snprintf(summary.text, sizeof summary.text, "%s (weights %s, gradients %s, optimizer %s, activations %s)",
+    snprintf(summary.text, sizeof summary.text,
+             "%s (weights %s, gradients %s, optimizer %s, activations %s, workspace %s)",
              lm_bytes_text((double)total_bytes(plan)).text, lm_bytes_text((double)plan->bytes[LM_MEMORY_WEIGHTS]).text,
              lm_bytes_text((double)plan->bytes[LM_MEMORY_GRADIENTS]).text,
              lm_bytes_text((double)plan->bytes[LM_MEMORY_OPTIMIZER]).text,
-             lm_bytes_text((double)plan->bytes[LM_MEMORY_ACTIVATIONS]).text);
+             lm_bytes_text((double)plan->bytes[LM_MEMORY_ACTIVATIONS]).text,
+             lm_bytes_text((double)plan->bytes[LM_MEMORY_WORKSPACE]).text);
     return summary;
 }
 

@@ -10,6 +10,7 @@ typedef enum {
     LM_MEMORY_GRADIENTS,
     LM_MEMORY_OPTIMIZER,
     LM_MEMORY_ACTIVATIONS,
+    LM_MEMORY_WORKSPACE, /* the optimizer's scratch, and that of its factorisations */
     LM_MEMORY_CATEGORIES
 } lm_memory_category;
 

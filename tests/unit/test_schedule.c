@@ -16,7 +16,7 @@ static lm_schedule schedule_of(const char *words) {
     int argc = 0;
     for (char *word = strtok_r(line.text, " ", &rest); word; word = strtok_r(NULL, " ", &rest))
         argv[argc++] = word;
-    lm_schedule schedule;
+    lm_schedule schedule = {0};
     lm_command command = {.groups = {{"", lm_schedule_option_table, &schedule}}};
     expect_ok(lm_command_parse(&command, argc, argv, &test_error));
     lm_command_free(&command);

@@ -1,14 +1,16 @@
 /* AdamW as PyTorch defines it: W = (1 - lr * weight_decay) W, then Adam's step. Every tensor decays. */
-#include "train/optimizers/adam_parts.h"
+#include "train/optimizers/parts/moments.h"
 
-static void declare(lm_slot *slot, lm_plan *plan) {
-    lm_adam_declare(slot, plan, slot->weight.rows, slot->weight.cols);
+static void declare(lm_slot *slot, const lm_setup *setup) {
+    lm_moments_declare(slot->own, slot, setup, LM_ADAM_TORCH, slot->weight);
 }
 
 static void update(lm_slot *slot, lm_step *step) {
-    lm_adam_job job = lm_adam_job_for(slot, step);
-    job.decay = 1 - step->lr * step->options->weight_decay;
-    lm_adam_queue(step, job);
+    lm_moments_update(slot->own, slot, step);
 }
 
-const lm_method lm_method_adamw = {.name = "adamw", .default_eps = 1e-8, .declare = declare, .update = update};
+const lm_method lm_method_adamw = {.name = "adamw",
+                                   .summary = "Adam with decoupled weight decay",
+                                   .own_bytes = sizeof(lm_moments),
+                                   .declare = declare,
+                                   .update = update};

@@ -1,10 +1,11 @@
-/* A method is one file that fills an lm_method, and one row in registry.c. It declares its options and its state;
- * help, saved settings, allocation and checkpoints follow from that. */
+/* A method is one file that fills an lm_method, and one row in registry.c. It declares its options and its tensors;
+ * help, saved settings, allocation and checkpoints follow from that. docs/add-an-optimizer.md has an example. */
 #pragma once
 
 #include "common/base/command.h"
-#include "common/model/parameters.h"
-#include "common/runtime/plan.h"
+#include "common/model/model.h"
+#include "train/optimizers/workspace.h"
+#include "train/schedule.h"
 
 /* What most methods share. */
 typedef struct {
@@ -12,40 +13,97 @@ typedef struct {
     double weight_decay, grad_clipping, adam_beta1, adam_beta2, adam_eps;
 } lm_optimizer_options;
 
-enum { LM_MAX_STATES = 8, LM_MAX_METHOD_GROUPS = 4, LM_MAX_METHODS = 64 };
+enum { LM_MAX_STATES = 8, LM_MAX_METHOD_GROUPS = 6, LM_MAX_METHODS = 64 };
+
+typedef struct {
+    const char *name;
+    lm_tensor *tensor;
+    bool is_moment;
+} lm_state;
 
 /* One trained parameter, whole, with its state. */
 typedef struct {
     const lm_parameter *parameter;
-    lm_tensor weight, gradient; /* fp32; shaped when `declare` runs, but with no memory yet */
-    lm_tensor rounded;          /* the 16-bit weight, if the model has one; `update` must leave it equal to `weight` */
-    int64_t steps;              /* the counter t; the method advances and resets it */
-    lm_tensor state[LM_MAX_STATES];
-    const char *state_names[LM_MAX_STATES]; /* NULL where unused */
+    bool is_target;   /* a matrix that low-rank methods act on: a projection's W or factor, but not SLTrain's B */
+    lm_tensor weight; /* fp32; shaped when `declare` runs, but with no memory yet */
+    int64_t steps;    /* the counter t; the method advances it */
+    void *own;        /* the method's own_bytes, zeroed */
+
+    lm_state states[LM_MAX_STATES];
+    int state_count;
+    lm_tensor raw_gradient; /* times gradient_scale, which unscales and clips; see lm_slot_gradient */
+    double gradient_scale;
+    lm_tensor unrounded; /* see lm_slot_take_rounded */
 } lm_slot;
+
+/* What is fixed for the run. */
+typedef struct {
+    const lm_optimizer_options *options;
+    const lm_schedule *schedule;
+    const lm_model *model;
+    int64_t rank;        /* --rank */
+    bool resets_moments; /* ReLoRA will zero or prune them */
+    lm_plan *plan;
+    lm_workspace *workspace;
+} lm_setup;
 
 /* One update, as a method sees it. */
 typedef struct {
     lm_device *device;
     const lm_optimizer_options *options;
+    const lm_setup *setup;
+    lm_workspace *workspace;
+    lm_slot *slots;         /* in the order of the model's parameters */
     int64_t update;         /* k, from 1 */
-    double lr;              /* with the schedule applied */
-    double gradient_scale;  /* clipping and unscaling, still to be applied to every gradient */
-    lm_adam_job *adam_jobs; /* see lm_adam_queue */
-    int64_t adam_job_count;
+    double schedule_factor; /* f(k - 1) */
+    double lr;              /* --lr times that */
+    double decay;           /* 1 - lr * weight_decay */
+    bool discard_state;     /* set it to zero every slot's state and counter after this update */
 } lm_step;
 
 typedef struct {
-    const char *name;
+    const char *name, *summary;
     /* Its own options, parsed into static structs. Methods that have options in common name the same group. */
     const lm_option_group *option_groups[LM_MAX_METHOD_GROUPS];
-    double default_eps;
-    void (*declare)(lm_slot *slot, lm_plan *plan);
+    double default_eps; /* 0 means 1e-8 */
+    bool plain_factors; /* its paper's layers are y = B A x from a Xavier start, so those are the defaults */
+    bool moves_golore_layers, uses_loro_period;
+    size_t own_bytes;
+
+    /* Optional: refuses settings, or says which have no effect. */
+    lm_status (*check)(const lm_setup *setup, lm_error *err);
+    void (*declare)(lm_slot *slot, const lm_setup *setup);
+    /* Optional: rare and costly work, which is timed. All of it is over before the first `update`. */
+    bool (*refresh_is_due)(const lm_slot *slot, const lm_step *step);
+    void (*refresh)(lm_slot *slot, lm_step *step);
     void (*update)(lm_slot *slot, lm_step *step);
 } lm_method;
 
 /* Ends with NULL. */
 extern const lm_method *const lm_methods[];
 
-/* slot->state[index] becomes fp32 zeros of this shape, saved in checkpoints under `name`. */
-void lm_declare_state(lm_slot *slot, lm_plan *plan, int index, const char *name, int64_t rows, int64_t cols);
+/* *tensor, which lies in slot->own, becomes zeros of this shape, saved in checkpoints under `name`. */
+void lm_declare_state(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, lm_dtype dtype,
+                      int64_t rows, int64_t cols);
+/* The same for a running average of the gradient, which ReLoRA's resets clear. */
+void lm_declare_moment(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, lm_dtype dtype,
+                       int64_t rows, int64_t cols);
+/* fp32 room with any content, which the slots share: it lasts for one call of `refresh` or `update`. */
+void lm_declare_scratch(const lm_setup *setup, lm_tensor *tensor, int64_t rows, int64_t cols);
+
+/* Averaged over the ranks and clipped. The method may overwrite it. */
+lm_tensor lm_slot_gradient(lm_slot *slot, const lm_step *step);
+
+/* The model's 16-bit copy of the weight, absent in fp32. A method that takes it must write the new weight to it, and so
+ * saves a pass over memory. */
+lm_tensor lm_slot_take_rounded(lm_slot *slot);
+
+void lm_slot_zero_moments(const lm_slot *slot, lm_device *device);
+void lm_slot_discard_state(lm_slot *slot, lm_device *device);
+
+static inline lm_slot *lm_slot_of(const lm_step *step, const lm_parameter *parameter) {
+    return &step->slots[parameter - step->setup->model->parameters.list];
+}
+
+/* The stream of draws for one purpose (kernels/random.h), name and update. */
+uint64_t lm_update_key(uint64_t seed, int purpose, const char *name, int64_t update);

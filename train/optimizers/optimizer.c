@@ -3,83 +3,116 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "common/base/log.h"
 #include "common/base/memory.h"
 
-static const char *method_names[LM_MAX_METHODS + 1];
-
-#define OPTION(field, type) LM_OPTION(lm_optimizer_options, field, type)
-
-static const lm_option option_table[] = {
-    {OPTION(optimizer, LM_OPT_CHOICE), "adamw", "the method", .choices = method_names, .shapes_result = true},
-    {OPTION(weight_decay, LM_OPT_REAL), "0", "decay of every trained tensor", .shapes_result = true},
-    {OPTION(grad_clipping, LM_OPT_REAL), "0", "the bound on the global gradient norm; 0 is off", .shapes_result = true},
-    {OPTION(adam_beta1, LM_OPT_REAL), "0.9", "decay of the first moment", .shapes_result = true},
-    {OPTION(adam_beta2, LM_OPT_REAL), "0.999", "decay of the second moment", .shapes_result = true},
-    {OPTION(adam_eps, LM_OPT_REAL), NULL, "epsilon; by default the method's own, 1e-8 for adamw", .min = 1e-30,
-     .shapes_result = true},
-    {NULL},
-};
-
-void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command) {
-    lm_command_add_group(command, (lm_option_group){"Optimizer", option_table, &optimizer->options});
-    for (int row = 0; lm_methods[row]; row++) {
-        assert(row < LM_MAX_METHODS);
-        method_names[row] = lm_methods[row]->name;
-        for (int i = 0; i < LM_MAX_METHOD_GROUPS && lm_methods[row]->option_groups[i]; i++)
-            lm_command_add_group(command, *lm_methods[row]->option_groups[i]);
-    }
+/* Walks the slots of the trained parameters, from NULL to NULL. */
+static lm_slot *next_slot(const lm_optimizer *optimizer, lm_slot *slot) {
+    const lm_slot *end = optimizer->slots + optimizer->model->parameters.count;
+    for (slot = slot ? slot + 1 : optimizer->slots; slot < end; slot++)
+        if (!slot->parameter->frozen) return slot;
+    return NULL;
 }
 
-lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err) {
-    lm_optimizer_options *options = &optimizer->options;
-    if (isnan(options->adam_eps)) options->adam_eps = lm_methods[options->optimizer]->default_eps;
-    if (options->adam_beta1 >= 1 || options->adam_beta2 >= 1)
-        return lm_refuse(err, "--adam_beta%d: it is too large; give less than 1", options->adam_beta1 >= 1 ? 1 : 2);
+#define EACH_SLOT(slot, optimizer)                                                                                     \
+    lm_slot *slot = next_slot(optimizer, NULL);                                                                        \
+    slot;                                                                                                              \
+    (slot) = next_slot(optimizer, slot)
+
+static bool is_target(const lm_parameter *p, const lm_layers *layers) {
+    bool regular_b = p->part == LM_PART_B && layers->form == LM_LAYERS_SLTRAIN;
+    return p->projection && p->part <= LM_PART_B && !regular_b;
+}
+
+lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model *model, lm_setup setup, lm_error *err) {
+    const lm_method *method = optimizer->method;
+    setup.options = &optimizer->options;
+    setup.model = optimizer->model = model;
+    setup.plan = plan;
+    setup.workspace = &optimizer->workspace;
+    optimizer->setup = setup;
+    optimizer->workspace.device = model->device;
+    if (method->check) LM_TRY(method->check(&optimizer->setup, err));
+
+    optimizer->slots = lm_alloc(model->parameters.count, sizeof *optimizer->slots);
+    for (int i = 0; i < model->parameters.count; i++)
+        optimizer->slots[i].parameter = &model->parameters.list[i];
+    for (EACH_SLOT(slot, optimizer)) {
+        lm_region region = slot->parameter->place.region;
+        slot->is_target = is_target(slot->parameter, &model->config.layers);
+        slot->weight = (lm_tensor){NULL, LM_F32, region.rows, region.cols, region.stride};
+        slot->own = lm_alloc(1, method->own_bytes);
+        lm_workspace_begin_user(&optimizer->workspace);
+        method->declare(slot, &optimizer->setup);
+    }
     return LM_OK;
 }
 
-void lm_declare_state(lm_slot *slot, lm_plan *plan, int index, const char *name, int64_t rows, int64_t cols) {
-    assert(index < LM_MAX_STATES && !slot->state_names[index]);
-    slot->state_names[index] = name;
-    lm_plan_add(plan, &slot->state[index], LM_MEMORY_OPTIMIZER, LM_F32, rows, cols);
-}
-
-void lm_optimizer_plan(lm_optimizer *optimizer, lm_plan *plan, lm_model *model) {
-    int count = model->parameters.count, row = optimizer->options.optimizer;
-    optimizer->model = model;
-    optimizer->slots = lm_alloc(count, sizeof *optimizer->slots);
-    optimizer->adam_jobs = lm_alloc(count, sizeof *optimizer->adam_jobs);
-
-    for (int i = 0; i < count; i++) {
-        lm_slot *slot = &optimizer->slots[i];
-        slot->parameter = &model->parameters.list[i];
-        lm_region region = slot->parameter->place.region;
-        slot->weight = slot->gradient = (lm_tensor){NULL, LM_F32, region.rows, region.cols, region.stride};
-        lm_methods[row]->declare(slot, plan);
+void lm_optimizer_prepare(lm_optimizer *optimizer) {
+    lm_workspace_prepare(&optimizer->workspace);
+    for (EACH_SLOT(slot, optimizer)) {
+        slot->weight = lm_master(optimizer->model, slot->parameter->place);
+        slot->raw_gradient = lm_gradient(optimizer->model, slot->parameter->place);
     }
 }
 
 void lm_optimizer_free(lm_optimizer *optimizer) {
+    for (int i = 0; optimizer->slots && i < optimizer->model->parameters.count; i++)
+        free(optimizer->slots[i].own);
     free(optimizer->slots);
-    free(optimizer->adam_jobs);
+    lm_workspace_free(&optimizer->workspace);
     *optimizer = (lm_optimizer){0};
 }
 
-void lm_optimizer_step(lm_optimizer *optimizer, int64_t update, double lr, double gradient_norm, double loss_scale) {
-    const lm_model *model = optimizer->model;
-    double bound = optimizer->options.grad_clipping;
-    int row = optimizer->options.optimizer;
+static bool any_refresh_is_due(const lm_optimizer *optimizer, const lm_step *step) {
+    if (!optimizer->method->refresh) return false;
+    for (EACH_SLOT(slot, optimizer))
+        if (optimizer->method->refresh_is_due(slot, step)) return true;
+    return false;
+}
+
+lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update) {
+    lm_model *model = optimizer->model;
+    const lm_schedule *schedule = optimizer->setup.schedule;
+    double factor = lm_schedule_factor(schedule, update - 1);
     lm_step step = {.device = model->device,
                     .options = &optimizer->options,
+                    .setup = &optimizer->setup,
+                    .workspace = &optimizer->workspace,
+                    .slots = optimizer->slots,
                     .update = update,
-                    .lr = lr,
-                    .gradient_scale = (bound > 0 ? fmin(1, bound / (gradient_norm + 1e-6)) : 1) / loss_scale,
-                    .adam_jobs = optimizer->adam_jobs};
-    for (lm_slot *slot = optimizer->slots; slot < optimizer->slots + model->parameters.count; slot++) {
-        slot->weight = lm_master(model, slot->parameter->place);
-        if (model->masters) slot->rounded = lm_weight(model, slot->parameter->place);
-        slot->gradient = lm_gradient(model, slot->parameter->place);
-        lm_methods[row]->update(slot, &step);
+                    .schedule_factor = factor,
+                    .lr = schedule->lr * factor,
+                    .decay = 1 - schedule->lr * factor * optimizer->options.weight_decay};
+    model->dense_gradients = model->config.layers.form == LM_LAYERS_GOLORE && any_refresh_is_due(optimizer, &step);
+    return step;
+}
+
+static double timed_refresh(const lm_optimizer *optimizer, lm_step *step) {
+    step->device->wait(step->device);
+    double started = lm_now();
+    for (EACH_SLOT(slot, optimizer))
+        if (optimizer->method->refresh_is_due(slot, step)) optimizer->method->refresh(slot, step);
+    lm_finish_turns(step->workspace);
+    step->device->wait(step->device);
+    return lm_now() - started;
+}
+
+double lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, double gradient_norm, double loss_scale) {
+    const lm_model *model = optimizer->model;
+    double bound = optimizer->options.grad_clipping;
+    for (EACH_SLOT(slot, optimizer)) {
+        slot->gradient_scale = (bound > 0 ? fmin(1, bound / (gradient_norm + 1e-6)) : 1) / loss_scale;
+        if (model->masters) slot->unrounded = lm_weight(model, slot->parameter->place);
     }
-    if (step.adam_job_count > 0) model->device->adam(model->device, step.adam_jobs, step.adam_job_count);
+    double refresh_seconds = any_refresh_is_due(optimizer, step) ? timed_refresh(optimizer, step) : NAN;
+    for (EACH_SLOT(slot, optimizer)) {
+        optimizer->method->update(slot, step);
+        if (lm_slot_take_rounded(slot).data) lm_model_round(model, slot->parameter);
+    }
+    lm_run_queued(step->workspace);
+    if (step->discard_state)
+        for (EACH_SLOT(slot, optimizer))
+            lm_slot_discard_state(slot, step->device);
+    return refresh_seconds;
 }

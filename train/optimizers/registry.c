@@ -1,8 +1,32 @@
 #include "train/optimizers/method.h"
 
-extern const lm_method lm_method_adamw;
+/* ROW(name) stands for the lm_method called lm_method_name. */
+/* clang-format off */
+#define REGISTRY(ROW)              \
+    ROW(adamw)                     \
+    ROW(adam)                      \
+    ROW(sgd)                       \
+    ROW(adafactor)                 \
+    ROW(adam8bit)                  \
+    ROW(adam8bit_per_layer)        \
+    ROW(muon)                      \
+    ROW(galore_adamw)              \
+    ROW(galore_adamw8bit)          \
+    ROW(galore_adamw8bit_per_layer)\
+    ROW(galore_adafactor)          \
+    ROW(fira_adamw)                \
+    ROW(apollo_adamw)              \
+    ROW(spam_adamw)                \
+    ROW(stable_spam_adamw)         \
+    ROW(golore_adamw)              \
+    ROW(golore_adamw8bit)          \
+    ROW(golore_sgd)                \
+    ROW(loro_optimizer)
+/* clang-format on */
 
-const lm_method *const lm_methods[] = {
-    &lm_method_adamw,
-    NULL,
-};
+#define DECLARATION(name) extern const lm_method lm_method_##name;
+#define ADDRESS(name) &lm_method_##name,
+
+REGISTRY(DECLARATION)
+
+const lm_method *const lm_methods[] = {REGISTRY(ADDRESS) NULL};

@@ -1,0 +1,19 @@
+/* 8-bit Adam (Dettmers et al., 2022) as bitsandbytes has it. Despite the name, decay is decoupled. */
+#include "train/optimizers/parts/moments.h"
+
+static void declare(lm_slot *slot, const lm_setup *setup) {
+    lm_moments_declare(slot->own, slot, setup, LM_ADAM_8BIT, slot->weight);
+}
+
+static void update(lm_slot *slot, lm_step *step) {
+    lm_moments_update(slot->own, slot, step);
+}
+
+#define SHARED                                                                                                         \
+    .option_groups = {&lm_8bit_option_group}, .own_bytes = sizeof(lm_moments), .declare = declare, .update = update
+
+const lm_method lm_method_adam8bit = {
+    .name = "adam8bit", .summary = "AdamW with a byte for each moment", .check = lm_8bit_check, SHARED};
+
+const lm_method lm_method_adam8bit_per_layer = {
+    .name = "adam8bit_per_layer", .summary = "the same steps as adam8bit", .check = lm_8bit_per_layer_check, SHARED};

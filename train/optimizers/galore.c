@@ -1,0 +1,110 @@
+/* GaLore (Zhao et al., 2024): an optimizer runs on the projected gradient, and its step is projected back. */
+#include "train/optimizers/parts/factored.h"
+#include "train/optimizers/parts/limiter.h"
+#include "train/optimizers/parts/moments.h"
+#include "train/optimizers/parts/projector.h"
+
+static struct galore_options { bool galore_use_nl; } options;
+
+static const lm_option option_table[] = {
+    {LM_OPTION(struct galore_options, galore_use_nl, LM_OPT_SWITCH), NULL, "add Fira's norm-growth limiter",
+     .shapes_result = true},
+    {NULL},
+};
+
+static const lm_option_group limiter_group = {"galore_adamw", option_table, &options};
+
+typedef struct {
+    lm_projector projector;
+    lm_moments moments;
+    lm_factored factored;
+    lm_limiter limiter;
+} state;
+
+/* Gives the shape that the inner optimizer sees. */
+static lm_tensor declare_projector(lm_slot *slot, const lm_setup *setup) {
+    state *s = slot->own;
+    if (!slot->is_target) return slot->weight;
+    lm_projector_declare(&s->projector, slot, setup);
+    lm_projector_declare_svd(&s->projector, setup, slot->weight.rows, slot->weight.cols);
+    return s->projector.reduced;
+}
+
+static void declare_adamw(lm_slot *slot, const lm_setup *setup) {
+    state *s = slot->own;
+    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_HUGGING_FACE, declare_projector(slot, setup));
+    if (slot->is_target && options.galore_use_nl) lm_limiter_declare(&s->limiter, slot, setup);
+}
+
+static void declare_8bit(lm_slot *slot, const lm_setup *setup) {
+    state *s = slot->own;
+    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_8BIT, declare_projector(slot, setup));
+}
+
+static void declare_adafactor(lm_slot *slot, const lm_setup *setup) {
+    state *s = slot->own;
+    lm_factored_declare(&s->factored, slot, setup, declare_projector(slot, setup));
+}
+
+static void refresh(lm_slot *slot, lm_step *step) {
+    const state *s = slot->own;
+    lm_projector_refresh(&s->projector, slot, step);
+}
+
+static void update_adam(lm_slot *slot, lm_step *step) {
+    const state *s = slot->own;
+    const lm_projector *p = &s->projector;
+    if (!slot->is_target) {
+        lm_moments_update(&s->moments, slot, step);
+        return;
+    }
+    double scale = lm_projector_settings.galore_scale, h = lm_moments_advance(&s->moments, slot, step);
+    lm_projector_down(p, slot, step->device);
+    lm_moments_direction(&s->moments, slot, step, p->direction, p->reduced);
+    /* The bases are orthonormal, so the step has the norm of its projection. */
+    if (s->limiter.last_norm.data) lm_limit(&s->limiter, step->device, p->direction, p->direction, scale);
+    lm_projector_up(p, step->device, slot->weight, p->direction, -step->decay * h * scale, step->decay);
+}
+
+static void update_adafactor(lm_slot *slot, lm_step *step) {
+    const state *s = slot->own;
+    const lm_projector *p = &s->projector;
+    if (!slot->is_target) {
+        lm_factored_update(&s->factored, slot, step);
+        return;
+    }
+    lm_projector_down(p, slot, step->device);
+    lm_factored_direction(&s->factored, slot, step, p->reduced);
+    lm_projector_up(p, step->device, slot->weight, p->reduced, -lm_projector_settings.galore_scale, step->decay);
+}
+
+#define GALORE(own_group)                                                                                              \
+    .option_groups = {&lm_projector_option_group, &lm_galore_scale_option_group, own_group},                           \
+    .own_bytes = sizeof(state), .refresh_is_due = lm_projector_is_due, .refresh = refresh
+
+const lm_method lm_method_galore_adamw = {.name = "galore_adamw",
+                                          .summary = "AdamW on the gradient's leading singular directions",
+                                          .default_eps = 1e-6,
+                                          .declare = declare_adamw,
+                                          .update = update_adam,
+                                          GALORE(&limiter_group)};
+
+const lm_method lm_method_galore_adamw8bit = {.name = "galore_adamw8bit",
+                                              .summary = "GaLore with a byte for each moment",
+                                              .check = lm_8bit_check,
+                                              .declare = declare_8bit,
+                                              .update = update_adam,
+                                              GALORE(&lm_8bit_option_group)};
+
+const lm_method lm_method_galore_adamw8bit_per_layer = {.name = "galore_adamw8bit_per_layer",
+                                                        .summary = "the same steps as galore_adamw8bit",
+                                                        .check = lm_8bit_per_layer_check,
+                                                        .declare = declare_8bit,
+                                                        .update = update_adam,
+                                                        GALORE(&lm_8bit_option_group)};
+
+const lm_method lm_method_galore_adafactor = {.name = "galore_adafactor",
+                                              .summary = "GaLore with Adafactor",
+                                              .declare = declare_adafactor,
+                                              .update = update_adafactor,
+                                              GALORE(&lm_momentum_option_group)};

@@ -1,0 +1,191 @@
+/* GoLore (He et al., 2024): GaLore with random bases late in the run, and a momentum that is carried from each basis to
+ * the next. In GoLore's layers, y = W x - B A x, one factor is the basis and the other gathers the steps, so that only
+ * a refresh needs W's gradient. */
+#include "common/base/log.h"
+#include "train/optimizers/parts/moments.h"
+#include "train/optimizers/parts/momentum.h"
+#include "train/optimizers/parts/projector.h"
+
+static struct golore_options { double rand_ratio; } options;
+
+static const lm_option option_table[] = {
+    {LM_OPTION(struct golore_options, rand_ratio, LM_OPT_REAL), "-1",
+     "the share of the run with SVD bases, before the random ones", .min = -1, .shapes_result = true},
+    {NULL},
+};
+
+static const lm_option_group option_group = {"GoLore", option_table, &options};
+
+typedef struct {
+    lm_projector projector;
+    lm_basis_room rooms[2];
+    lm_moments moments;
+    lm_tensor momentum; /* SGD's */
+} state;
+
+static bool in_layers(const lm_setup *setup) {
+    return setup->model->config.layers.form == LM_LAYERS_GOLORE;
+}
+
+static lm_status check(const lm_setup *setup, lm_error *err) {
+    const lm_projector_options *p = &lm_projector_settings;
+    if (in_layers(setup) && (p->opt_rank > 0 || p->proj_type != LM_PROJECT_STD || p->galore_scale != 1))
+        lm_log("--opt_rank, --proj_type and --galore_scale have no effect under --peft_model golore");
+    return lm_8bit_check(setup, err);
+}
+
+static lm_status check_sgd(const lm_setup *setup, lm_error *err) {
+    if (setup->options->weight_decay != 0) lm_log("--weight_decay has no effect under --optimizer golore_sgd");
+    return check(setup, err);
+}
+
+/* Gives the shape that the inner optimizer sees. */
+static lm_tensor declare_projector(lm_slot *slot, const lm_setup *setup) {
+    state *s = slot->own;
+    lm_projector *p = &s->projector;
+    lm_tensor matrix = slot->weight;
+    if (!slot->is_target) return matrix;
+    if (in_layers(setup)) {
+        const lm_projection *layer = slot->parameter->projection;
+        matrix = (lm_tensor){.rows = layer->outputs, .cols = layer->inputs};
+        p->bases[p->count++] = lm_basis_shape(slot->parameter->part == LM_PART_B ? LM_RIGHT : LM_LEFT, matrix.rows,
+                                              matrix.cols, layer->rank);
+        lm_declare_scratch(setup, &p->reduced, slot->weight.rows, slot->weight.cols);
+    } else {
+        lm_projector_declare(p, slot, setup);
+    }
+    lm_projector_declare_svd(p, setup, matrix.rows, matrix.cols);
+    for (int i = 0; i < p->count; i++)
+        lm_basis_room_declare(&s->rooms[i], setup, p->bases[i]);
+    return p->reduced;
+}
+
+static void declare_adamw(lm_slot *slot, const lm_setup *setup) {
+    state *s = slot->own;
+    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_HUGGING_FACE, declare_projector(slot, setup));
+}
+
+static void declare_8bit(lm_slot *slot, const lm_setup *setup) {
+    state *s = slot->own;
+    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_8BIT, declare_projector(slot, setup));
+}
+
+static void declare_sgd(lm_slot *slot, const lm_setup *setup) {
+    state *s = slot->own;
+    lm_tensor like = declare_projector(slot, setup);
+    if (!in_layers(setup)) lm_declare_moment(slot, setup, &s->momentum, LM_MOMENTUM_NAME, LM_F32, like.rows, like.cols);
+}
+
+static const lm_parameter *basis_factor(const lm_slot *slot) {
+    return slot->parameter->projection->parts[slot->parameter->part == LM_PART_B ? LM_PART_A : LM_PART_B];
+}
+
+/* W = W - B A, and the trained factor starts again. Gives W. */
+static const lm_parameter *merge_layer(lm_slot *slot, const lm_step *step) {
+    const lm_model *model = step->setup->model;
+    const lm_parameter *w = slot->parameter->projection->parts[LM_PART_WEIGHT];
+    lm_basis *basis = &((state *)slot->own)->projector.bases[0];
+    basis->vectors = lm_master(model, basis_factor(slot)->place);
+    lm_basis_up(*basis, step->device, lm_master(model, w->place), slot->weight, -1, 1);
+    lm_model_round(model, w);
+    step->device->fill(step->device, slot->weight, 0);
+    return w;
+}
+
+static void renew_bases(const state *s, const lm_parameter *matrix, const lm_step *step, bool random) {
+    const lm_projector *p = &s->projector;
+    for (int i = 0; i < p->count; i++) {
+        lm_tensor old = s->rooms[i].old, vectors = p->bases[i].vectors;
+        LM_COMPUTE(step->device, "old = vectors", old, vectors);
+        if (random)
+            lm_basis_randomize(p->bases[i], &s->rooms[i], step->workspace,
+                               lm_projector_key(step->setup->model->seed, matrix->name, step, p->bases[i]));
+    }
+    if (!random) lm_projector_find(p, matrix, step);
+    lm_run_queued(step->workspace);
+}
+
+/* As in the authors' programs, SGD carries its momentum only to a random basis, and 8-bit Adam carries nothing. */
+static void refresh(lm_slot *slot, lm_step *step) {
+    const state *s = slot->own;
+    const lm_projector *p = &s->projector;
+    bool random = (double)(step->update - 1) >= options.rand_ratio * (double)step->setup->schedule->num_training_steps;
+    lm_tensor carried = s->moments.form == LM_ADAM_HUGGING_FACE ? s->moments.m : random ? s->momentum : (lm_tensor){0};
+    const lm_parameter *matrix = in_layers(step->setup) ? merge_layer(slot, step) : slot->parameter;
+    bool own_turn = lm_take_turn(step->workspace);
+    if (own_turn) renew_bases(s, matrix, step, random);
+    for (int i = 0; i < p->count; i++) {
+        if (own_turn && carried.data) lm_basis_carry(p->bases[i], &s->rooms[i], step->device, carried, p->reduced);
+        lm_share(step->workspace, p->bases[i].vectors);
+    }
+    if (carried.data) lm_share(step->workspace, carried);
+}
+
+/* Whether the step is taken in the projection, here. After a layer's refresh, gives its factor a gradient. */
+static bool project(lm_slot *slot, const lm_step *step) {
+    const lm_projector *p = &((const state *)slot->own)->projector;
+    const lm_model *model = step->setup->model;
+    if (!in_layers(step->setup)) {
+        if (slot->is_target) lm_projector_down(p, slot, step->device);
+        return slot->is_target;
+    }
+    if (lm_projector_is_due(slot, step)) {
+        lm_tensor of_w = lm_gradient(model, slot->parameter->projection->parts[LM_PART_WEIGHT]->place);
+        lm_basis_down(p->bases[0], step->device, slot->raw_gradient, of_w, -1);
+        lm_model_round(model, basis_factor(slot));
+    }
+    return false;
+}
+
+static void update_adam(lm_slot *slot, lm_step *step) {
+    const state *s = slot->own;
+    const lm_projector *p = &s->projector;
+    if (!project(slot, step)) {
+        lm_moments_update(&s->moments, slot, step);
+        return;
+    }
+    double size = lm_projector_settings.galore_scale * lm_moments_advance(&s->moments, slot, step);
+    lm_moments_direction(&s->moments, slot, step, p->direction, p->reduced);
+    lm_projector_up(p, step->device, slot->weight, p->direction, -step->decay * size, step->decay);
+}
+
+static void update_sgd(lm_slot *slot, lm_step *step) {
+    const state *s = slot->own;
+    bool projected = project(slot, step);
+    lm_tensor w = slot->weight, g = projected ? s->projector.reduced : lm_slot_gradient(slot, step), b = s->momentum;
+    double beta = slot->steps++ == 0 ? 0 : 0.9, lr = step->lr;
+    if (b.data)
+        LM_COMPUTE(step->device, "b = beta * b + (1 - beta) * g", b, g, beta);
+    else
+        b = g;
+    if (projected)
+        lm_projector_up(&s->projector, step->device, w, b, -lr * lm_projector_settings.galore_scale, 1);
+    else
+        LM_COMPUTE(step->device, "w = w - lr * b", w, b, lr);
+}
+
+#define GOLORE(own_group)                                                                                              \
+    .option_groups = {&lm_projector_option_group, &lm_galore_scale_option_group, &option_group, own_group},            \
+    .moves_golore_layers = true, .own_bytes = sizeof(state), .refresh_is_due = lm_projector_is_due, .refresh = refresh
+
+const lm_method lm_method_golore_adamw = {.name = "golore_adamw",
+                                          .summary = "GaLore with random bases late in the run",
+                                          .default_eps = 1e-6,
+                                          .check = check,
+                                          .declare = declare_adamw,
+                                          .update = update_adam,
+                                          GOLORE(NULL)};
+
+const lm_method lm_method_golore_adamw8bit = {.name = "golore_adamw8bit",
+                                              .summary = "GoLore with a byte for each moment",
+                                              .check = check,
+                                              .declare = declare_8bit,
+                                              .update = update_adam,
+                                              GOLORE(&lm_8bit_option_group)};
+
+const lm_method lm_method_golore_sgd = {.name = "golore_sgd",
+                                        .summary = "GoLore with gradient descent",
+                                        .check = check_sgd,
+                                        .declare = declare_sgd,
+                                        .update = update_sgd,
+                                        GOLORE(NULL)};

@@ -1,0 +1,115 @@
+/* LORO (Mo et al., 2025): small Adam steps on the two factors of a low-rank layer, and now and then an exact step on
+ * the manifold of rank-r matrices, after which all state starts again. */
+#include "common/base/log.h"
+#include "train/optimizers/parts/frames.h"
+#include "train/optimizers/parts/moments.h"
+
+typedef struct {
+    lm_moments moments;
+    lm_frames frames; /* B's slot takes the exact step for both; this and the rest are its scratch */
+    lm_tensor z_b, z_a, b_inverse, a_inverse, overlap;
+} state;
+
+static lm_status check(const lm_setup *setup, lm_error *err) {
+    if (setup->model->config.layers.form != LM_LAYERS_LOW_RANK)
+        return lm_refuse(err, "--optimizer loro_optimizer: it trains layers that are a product of two factors; give "
+                              "--peft_model low-rank");
+    LM_TRY(lm_frames_check(setup->model, "LORO", err));
+    if (lm_schedule_loro_period(setup->schedule) <= 0) lm_log("there is no --loro_period, so LORO takes no exact step");
+    return LM_OK;
+}
+
+static void declare(lm_slot *slot, const lm_setup *setup) {
+    state *s = slot->own;
+    const lm_projection *p = slot->parameter->projection;
+    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_HUGGING_FACE, slot->weight);
+    if (slot->parameter->part != LM_PART_B) return;
+    lm_frames_declare(&s->frames, setup, p, 2 * p->rank);
+    lm_declare_scratch(setup, &s->z_b, p->outputs, p->rank);
+    lm_declare_scratch(setup, &s->z_a, p->rank, p->inputs);
+    lm_declare_scratch(setup, &s->b_inverse, p->rank, p->rank);
+    lm_declare_scratch(setup, &s->a_inverse, p->rank, p->rank);
+    lm_declare_scratch(setup, &s->overlap, p->rank, p->rank);
+}
+
+static bool is_exact(const lm_step *step) {
+    int64_t period = lm_schedule_loro_period(step->setup->schedule);
+    return period > 0 && step->update % period == 0;
+}
+
+static bool refresh_is_due(const lm_slot *slot, const lm_step *step) {
+    return slot->parameter->part == LM_PART_B && is_exact(step);
+}
+
+/* Leaves D in place of the gradient, and gives h. */
+static double take_direction(lm_slot *slot, const lm_step *step) {
+    const lm_moments *moments = &((const state *)slot->own)->moments;
+    lm_tensor g = lm_slot_gradient(slot, step);
+    double h = lm_moments_advance(moments, slot, step);
+    lm_moments_direction(moments, slot, step, g, g);
+    return h;
+}
+
+/* With Z_B = D_B R_A^-1 and Z_A = R_B^-T D_A, each frame is widened by Q', which spans what Z has outside Q. The core
+ * is R_B R_A^T - h Z_A Q_A    -h Z_A Q'_A -h Q'_B^T Z_B             0 The paper's Algorithm 2 prints R_B at the lower
+ * left, which is no step on the manifold. */
+static void exact_step(lm_slot *b, lm_slot *a, const lm_step *step) {
+    const state *s = b->own;
+    const lm_frames *f = &s->frames;
+    lm_device *device = step->device;
+    int64_t r = a->weight.rows;
+    lm_tensor q_b = lm_cols(f->left, 0, r), new_b = lm_cols(f->left, r, r);
+    lm_tensor q_a = lm_rows(f->right, 0, r), new_a = lm_rows(f->right, r, r);
+    lm_tensor top = lm_rows(f->core, 0, r), corner = lm_cols(top, 0, r), overlap = s->overlap;
+    take_direction(a, step);
+    double h = take_direction(b, step);
+    lm_frames_enter(f, step->workspace, b->weight, a->weight, s->b_inverse, s->a_inverse);
+
+    device->matmul(device, s->z_b, b->raw_gradient, s->a_inverse, (lm_product){.alpha = 1});
+    device->matmul(device, overlap, q_b, s->z_b, (lm_product){.transpose_a = true, .alpha = 1});
+    device->matmul(device, s->z_b, q_b, overlap, (lm_product){.alpha = -1, .beta = 1});
+    lm_qr(step->workspace, (lm_qr_job){.q = new_b, .x = s->z_b});
+    device->matmul(device, lm_cols(lm_rows(f->core, r, r), 0, r), new_b, s->z_b,
+                   (lm_product){.transpose_a = true, .alpha = (float)-h});
+
+    device->matmul(device, s->z_a, s->b_inverse, a->raw_gradient, (lm_product){.transpose_a = true, .alpha = 1});
+    device->matmul(device, overlap, s->z_a, q_a, (lm_product){.transpose_b = true, .alpha = 1});
+    device->matmul(device, s->z_a, overlap, q_a, (lm_product){.alpha = -1, .beta = 1});
+    lm_qr(step->workspace, (lm_qr_job){.q = new_a, .x = s->z_a, .transposed = true});
+    device->matmul(device, lm_cols(top, r, r), s->z_a, new_a, (lm_product){.transpose_b = true, .alpha = (float)-h});
+    LM_COMPUTE(device, "corner = corner - h * overlap", corner, overlap, h);
+
+    lm_frames_leave(f, step->workspace, b->weight, a->weight);
+}
+
+static void refresh(lm_slot *b, lm_step *step) {
+    lm_slot *a = lm_slot_of(step, b->parameter->projection->parts[LM_PART_A]);
+    if (lm_take_turn(step->workspace)) exact_step(b, a, step);
+    lm_share(step->workspace, b->weight);
+    lm_share(step->workspace, a->weight);
+    step->discard_state = true;
+}
+
+static void update(lm_slot *slot, lm_step *step) {
+    const lm_moments *moments = &((const state *)slot->own)->moments;
+    if (!slot->is_target) {
+        lm_moments_update(moments, slot, step);
+    } else if (!is_exact(step)) {
+        const lm_model_config *config = &step->setup->model->config;
+        double h = lm_moments_advance(moments, slot, step), decay = 1 - h * step->options->weight_decay;
+        lm_moments_move(moments, slot, step, decay,
+                        decay * h * (double)config->layers.rank / (double)config->hidden_size);
+    }
+}
+
+const lm_method lm_method_loro_optimizer = {.name = "loro_optimizer",
+                                            .summary = "Riemannian steps for --peft_model low-rank",
+                                            .default_eps = 1e-6,
+                                            .plain_factors = true,
+                                            .uses_loro_period = true,
+                                            .own_bytes = sizeof(state),
+                                            .check = check,
+                                            .declare = declare,
+                                            .refresh_is_due = refresh_is_due,
+                                            .refresh = refresh,
+                                            .update = update};

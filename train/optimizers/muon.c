@@ -1,0 +1,98 @@
+/* Muon (Jordan et al., 2024): a target's momentum is made nearly orthogonal by a Newton-Schulz iteration, in the
+ * compute type. The other tensors take AdamW's step. */
+#include <math.h>
+
+#include "train/optimizers/parts/moments.h"
+#include "train/optimizers/parts/momentum.h"
+
+enum { ORIGINAL, MATCH_RMS_ADAMW };
+static const char *const scalings[] = {"original", "match_rms_adamw", NULL};
+
+static struct muon_options {
+    double muon_lr, muon_momentum;
+    bool muon_nesterov;
+    int muon_scaling;
+} options;
+
+#define OPTION(field, type) LM_OPTION(struct muon_options, field, type)
+
+static const lm_option option_table[] = {
+    {OPTION(muon_lr, LM_OPT_REAL), "0.02", "the peak rate of the blocks' matrices; --lr serves the rest",
+     .shapes_result = true},
+    {OPTION(muon_momentum, LM_OPT_REAL), "0.95", "decay of the momentum", .max = 1, .shapes_result = true},
+    {OPTION(muon_nesterov, LM_OPT_SWITCH), "true", "look one step ahead", .shapes_result = true},
+    {OPTION(muon_scaling, LM_OPT_CHOICE), "original", "the step's size: sqrt(max(1, m / n)), or 0.2 sqrt(max(m, n))",
+     .choices = scalings, .shapes_result = true},
+    {NULL},
+};
+
+static const lm_option_group option_group = {"Muon", option_table, &options};
+
+typedef struct {
+    lm_moments moments; /* of a regular tensor */
+    lm_tensor momentum;
+    lm_tensor x, next, gram, polynomial, norm; /* scratch */
+} state;
+
+static void declare(lm_slot *slot, const lm_setup *setup) {
+    state *s = slot->own;
+    if (!slot->is_target) {
+        lm_moments_declare(&s->moments, slot, setup, LM_ADAM_TORCH, slot->weight);
+        return;
+    }
+    int64_t rows = slot->weight.rows, cols = slot->weight.cols, smaller = lm_min(rows, cols);
+    lm_dtype dtype = setup->model->dtype;
+    lm_declare_moment(slot, setup, &s->momentum, LM_MOMENTUM_NAME, LM_F32, rows, cols);
+    lm_workspace_add(setup->workspace, &s->x, dtype, rows, cols);
+    lm_workspace_add(setup->workspace, &s->next, dtype, rows, cols);
+    lm_workspace_add(setup->workspace, &s->gram, dtype, smaller, smaller);
+    lm_workspace_add(setup->workspace, &s->polynomial, dtype, smaller, smaller);
+    lm_declare_scratch(setup, &s->norm, 1, 1);
+}
+
+/* Five times X = 3.4445 X + (-4.7750 A + 2.0315 A^2) X with A = X X^T, or the mirror image of that if X is tall. */
+static lm_tensor orthogonalize(const state *s, lm_device *device) {
+    lm_tensor x = s->x, next = s->next, gram = s->gram, polynomial = s->polynomial;
+    bool tall = x.rows > x.cols;
+    for (int i = 0; i < 5; i++) {
+        device->matmul(device, gram, x, x, (lm_product){.transpose_a = tall, .transpose_b = !tall, .alpha = 1});
+        LM_COMPUTE(device, "polynomial = gram", polynomial, gram);
+        device->matmul(device, polynomial, gram, gram, (lm_product){.alpha = 2.0315f, .beta = -4.7750f});
+        LM_COMPUTE(device, "next = x", next, x);
+        device->matmul(device, next, tall ? x : polynomial, tall ? polynomial : x,
+                       (lm_product){.alpha = 1, .beta = 3.4445f});
+        lm_tensor last = x;
+        x = next;
+        next = last;
+    }
+    return x;
+}
+
+static void update(lm_slot *slot, lm_step *step) {
+    const state *s = slot->own;
+    if (!slot->is_target) {
+        lm_moments_update(&s->moments, slot, step);
+        return;
+    }
+    lm_device *device = step->device;
+    lm_tensor w = slot->weight, g = lm_slot_gradient(slot, step), b = s->momentum, x = s->x, norm = s->norm;
+    double beta = options.muon_momentum, ahead = options.muon_nesterov ? beta : 1;
+    slot->steps++;
+    LM_COMPUTE(device, "b = beta * b + (1 - beta) * g;  g = ahead * b + (1 - ahead) * g", b, g, beta, ahead);
+    device->summarize(device, norm, g, LM_NORM);
+    LM_COMPUTE(device, "x = g / (norm + 1e-7)", x, g, norm);
+    x = orthogonalize(s, device);
+
+    lm_tensor rounded = lm_slot_take_rounded(slot);
+    double m = (double)w.rows, n = (double)w.cols, lr = options.muon_lr * step->schedule_factor;
+    double size = lr * (options.muon_scaling == ORIGINAL ? sqrt(fmax(1, m / n)) : 0.2 * sqrt(fmax(m, n)));
+    double decay = 1 - lr * step->options->weight_decay;
+    LM_COMPUTE(device, "w = decay * w - size * x;  rounded = w", w, rounded, x, decay, size);
+}
+
+const lm_method lm_method_muon = {.name = "muon",
+                                  .summary = "orthogonalised momentum for the blocks' matrices, AdamW for the rest",
+                                  .option_groups = {&option_group},
+                                  .own_bytes = sizeof(state),
+                                  .declare = declare,
+                                  .update = update};

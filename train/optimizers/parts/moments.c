@@ -1,0 +1,103 @@
+#include "train/optimizers/parts/moments.h"
+
+#include <math.h>
+
+#include "common/base/log.h"
+
+enum { FEWEST_8BIT_ELEMENTS = 4096, BLOCK_MULTIPLE = 256 };
+
+static struct eight_bit_options { int64_t adam8bit_block_size; } eight_bit;
+
+static const lm_option option_table[] = {
+    {LM_OPTION(struct eight_bit_options, adam8bit_block_size, LM_OPT_COUNT), "2048",
+     "values that share a scale; bitsandbytes has 256 since 0.44", .min = BLOCK_MULTIPLE, .max = 2048,
+     .shapes_result = true},
+    {NULL},
+};
+
+const lm_option_group lm_8bit_option_group = {"8-bit optimizers", option_table, &eight_bit};
+
+lm_status lm_8bit_check(const lm_setup *setup, lm_error *err) {
+    (void)setup;
+    if (eight_bit.adam8bit_block_size % BLOCK_MULTIPLE == 0) return LM_OK;
+    return lm_refuse(err, "--adam8bit_block_size: it is not a multiple of %d; give 2048 or 256", BLOCK_MULTIPLE);
+}
+
+lm_status lm_8bit_per_layer_check(const lm_setup *setup, lm_error *err) {
+    LM_TRY(lm_8bit_check(setup, err));
+    lm_log("--optimizer %s takes one step an update, and keeps the whole gradient until then",
+           lm_methods[setup->options->optimizer]->name);
+    return LM_OK;
+}
+
+void lm_moments_declare(lm_moments *moments, lm_slot *slot, const lm_setup *setup, lm_adam_form form, lm_tensor like) {
+    int64_t elements = like.rows * like.cols;
+    lm_dtype dtype = form == LM_ADAM_8BIT && elements >= FEWEST_8BIT_ELEMENTS ? LM_U8 : LM_F32;
+    moments->form = form;
+    lm_declare_moment(slot, setup, &moments->m, LM_FIRST_MOMENT_NAME, dtype, like.rows, like.cols);
+    lm_declare_moment(slot, setup, &moments->v, LM_SECOND_MOMENT_NAME, dtype, like.rows, like.cols);
+    if (dtype == LM_F32) return;
+    int64_t blocks = lm_ceil_div(elements, eight_bit.adam8bit_block_size);
+    lm_declare_moment(slot, setup, &moments->m_scales, LM_FIRST_MOMENT_NAME "_scales", LM_F32, 1, blocks);
+    lm_declare_moment(slot, setup, &moments->v_scales, LM_SECOND_MOMENT_NAME "_scales", LM_F32, 1, blocks);
+}
+
+static double root_of_b2(const lm_slot *slot, const lm_step *step) {
+    return sqrt(1 - pow(step->options->adam_beta2, (double)slot->steps));
+}
+
+double lm_moments_advance(const lm_moments *moments, lm_slot *slot, const lm_step *step) {
+    double b1 = 1 - pow(step->options->adam_beta1, (double)++slot->steps);
+    return step->lr / b1 * (moments->form == LM_ADAM_HUGGING_FACE ? root_of_b2(slot, step) : 1);
+}
+
+static lm_adam_job job_for(const lm_moments *moments, const lm_slot *slot, const lm_step *step) {
+    return (lm_adam_job){.m = moments->m,
+                         .v = moments->v,
+                         .beta1 = step->options->adam_beta1,
+                         .beta2 = step->options->adam_beta2,
+                         .root_scale = moments->form == LM_ADAM_HUGGING_FACE ? 1 : 1 / root_of_b2(slot, step),
+                         .eps = step->options->adam_eps};
+}
+
+static void run_8bit(const lm_moments *moments, lm_device *device, lm_adam_job job) {
+    device->adam_8bit(device,
+                      &(lm_adam_8bit_job){job, moments->m_scales, moments->v_scales, eight_bit.adam8bit_block_size});
+}
+
+void lm_moments_direction(const lm_moments *moments, const lm_slot *slot, const lm_step *step, lm_tensor direction,
+                          lm_tensor g) {
+    lm_adam_job job = job_for(moments, slot, step);
+    if (moments->m.dtype == LM_U8) {
+        job.weight = direction;
+        job.gradient = g;
+        job.gradient_scale = 1;
+        job.step_size = -1;
+        step->device->fill(step->device, direction, 0);
+        run_8bit(moments, step->device, job);
+        return;
+    }
+    lm_tensor m = job.m, v = job.v;
+    double beta1 = job.beta1, beta2 = job.beta2, root_scale = job.root_scale, eps = job.eps;
+    LM_COMPUTE(step->device, LM_MOMENTS_FORMULA "direction = m / (root_scale * sqrt(v) + eps)", direction, g, m, v,
+               beta1, beta2, root_scale, eps);
+}
+
+void lm_moments_move(const lm_moments *moments, lm_slot *slot, const lm_step *step, double decay, double step_size) {
+    lm_adam_job job = job_for(moments, slot, step);
+    job.weight = slot->weight;
+    job.rounded = lm_slot_take_rounded(slot);
+    job.gradient = slot->raw_gradient;
+    job.gradient_scale = slot->gradient_scale;
+    job.decay = decay;
+    job.step_size = step_size;
+    if (moments->m.dtype == LM_U8)
+        run_8bit(moments, step->device, job);
+    else
+        lm_queue_adam(step->workspace, job);
+}
+
+void lm_moments_update(const lm_moments *moments, lm_slot *slot, const lm_step *step) {
+    double h = lm_moments_advance(moments, slot, step);
+    lm_moments_move(moments, slot, step, step->decay, moments->form == LM_ADAM_TORCH ? h : step->decay * h);
+}

@@ -1,0 +1,43 @@
+/* Adam's two moments and its step, in the forms that the methods' authors use. With b1 = 1 - beta1^t and
+ * b2 = 1 - beta2^t, the weight moves by -h D. */
+#pragma once
+
+#include "train/optimizers/method.h"
+
+typedef enum {
+    LM_ADAM_TORCH,        /* D = M / (sqrt(V / b2) + eps) and h = lr / b1; decay comes first */
+    LM_ADAM_HUGGING_FACE, /* D = M / (sqrt(V) + eps) and h = lr sqrt(b2) / b1; decay comes last */
+    LM_ADAM_8BIT,         /* as PyTorch's, but decay comes last, and a large tensor's moments are bytes */
+} lm_adam_form;
+
+typedef struct {
+    lm_adam_form form;
+    lm_tensor m, v;
+    lm_tensor m_scales, v_scales; /* if m and v are bytes */
+} lm_moments;
+
+/* For a formula with the gradient in g. */
+#define LM_MOMENTS_FORMULA "m = m + (1 - beta1) * (g - m);  v = beta2 * v + (1 - beta2) * g * g;"
+
+#define LM_FIRST_MOMENT_NAME "exp_avg"
+#define LM_SECOND_MOMENT_NAME "exp_avg_sq"
+
+extern const lm_option_group lm_8bit_option_group;
+LM_CHECKED lm_status lm_8bit_check(const lm_setup *setup, lm_error *err);
+/* The same, for the names that end in _per_layer. */
+LM_CHECKED lm_status lm_8bit_per_layer_check(const lm_setup *setup, lm_error *err);
+
+/* The moments take the shape of `like`. */
+void lm_moments_declare(lm_moments *moments, lm_slot *slot, const lm_setup *setup, lm_adam_form form, lm_tensor like);
+
+/* Advances the slot's counter t, and gives h. */
+double lm_moments_advance(const lm_moments *moments, lm_slot *slot, const lm_step *step);
+
+/* After that: takes in the gradient g and sets `direction`, which is not g if the moments are bytes, to D. */
+void lm_moments_direction(const lm_moments *moments, const lm_slot *slot, const lm_step *step, lm_tensor direction,
+                          lm_tensor g);
+/* Or: takes in the slot's gradient, and sets W = decay W - step_size D, perhaps once every `update` has returned. */
+void lm_moments_move(const lm_moments *moments, lm_slot *slot, const lm_step *step, double decay, double step_size);
+
+/* The form's whole step. */
+void lm_moments_update(const lm_moments *moments, lm_slot *slot, const lm_step *step);

@@ -1,0 +1,51 @@
+/* What the slots of an update share: scratch memory, work that is queued to run together, and the ranks' turns. */
+#pragma once
+
+#include "common/runtime/plan.h"
+
+typedef struct lm_scratch_entry lm_scratch_entry;
+typedef struct lm_shared_result lm_shared_result;
+
+/* Zeroed, with `device` set, means empty. */
+typedef struct {
+    lm_device *device;
+    lm_tensor scratch, factoring; /* [1, bytes] */
+    int64_t scratch_bytes, factoring_bytes, next_offset;
+    lm_scratch_entry *entries;
+    int64_t entry_count, entry_capacity;
+
+    int64_t queue_capacity;
+    lm_adam_job *adam_jobs;
+    lm_svd_job *svd_jobs;
+    lm_shared_result *results;
+    int64_t adam_job_count, svd_job_count, result_count;
+    int64_t turns;
+    bool own_turn;
+} lm_workspace;
+
+/* Tensors added from here on lie beside each other, and over the earlier ones. */
+void lm_workspace_begin_user(lm_workspace *workspace);
+/* As lm_plan_add, but the content is undefined. */
+void lm_workspace_add(lm_workspace *workspace, lm_tensor *tensor, lm_dtype dtype, int64_t rows, int64_t cols);
+/* Room for the QR factors or `vectors` singular vectors of this shape, and for up to `jobs` of those at once. */
+void lm_workspace_reserve_factoring(lm_workspace *workspace, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs);
+void lm_workspace_plan(lm_workspace *workspace, lm_plan *plan, int64_t slots);
+/* Once, after the plan is committed. */
+void lm_workspace_prepare(lm_workspace *workspace);
+void lm_workspace_free(lm_workspace *workspace);
+
+void lm_qr(const lm_workspace *workspace, lm_qr_job job);
+void lm_svd(const lm_workspace *workspace, lm_svd_job job);
+
+/* Queued jobs name no scratch. */
+void lm_queue_adam(lm_workspace *workspace, lm_adam_job job);
+void lm_queue_svd(lm_workspace *workspace, lm_svd_job job);
+void lm_run_queued(lm_workspace *workspace);
+
+/* The ranks take turns at costly work, which also keeps unlike cards from choosing unlike singular vectors. Every rank
+ * asks, and the one that is told true does the work. */
+bool lm_take_turn(lm_workspace *workspace);
+/* On every rank: names a result of the last turn, a whole fp32 state or weight. */
+void lm_share(lm_workspace *workspace, lm_tensor result);
+/* Collective. Runs what is queued, and gives every rank the results. */
+void lm_finish_turns(lm_workspace *workspace);
