@@ -5,7 +5,7 @@ option(LMSUITE_WERROR "Treat compiler warnings as errors" OFF)
 option(LMSUITE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(LMSUITE_USE_ONEDNN "Use oneDNN for matrix products where it is found" ON)
 option(LMSUITE_USE_ISAL "Use ISA-L for gzip where it is found" ON)
-option(LMSUITE_CUDA "Build the CUDA back end where nvcc, cuBLAS and NCCL are found" ON)
+option(LMSUITE_CUDA "Build the CUDA back end where nvcc, cuBLAS, cuSOLVER and NCCL are found" ON)
 option(LMSUITE_ALLOW_SPILLS "Build the CUDA back end even if this nvcc spills registers" OFF)
 option(LMSUITE_TESTS "Build the tests where cmocka is found" ON)
 

@@ -1,4 +1,4 @@
-# Looks for nvcc, cuBLASLt and NCCL. Sets LMSUITE_CUDA_FOUND, LMSUITE_CUDA_INCLUDE_DIRS and NCCL_LIBRARY.
+# Looks for nvcc, cuBLAS, cuSOLVER and NCCL. Sets LMSUITE_CUDA_FOUND, LMSUITE_CUDA_INCLUDE_DIRS and NCCL_LIBRARY.
 
 set(LMSUITE_CUDA_FOUND FALSE)
 if(NOT LMSUITE_CUDA)
@@ -28,6 +28,8 @@ find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${nccl_hints} PATH_SUFFI
 
 if(NOT CUDAToolkit_FOUND OR NOT TARGET CUDA::cublasLt)
   message(NOTICE "${CMAKE_CUDA_COMPILER} is older than CUDA 12 or lacks cuBLAS, so only the CPU back end is built")
+elseif(NOT TARGET CUDA::cusolver OR NOT TARGET CUDA::cusparse)
+  message(NOTICE "${CMAKE_CUDA_COMPILER}'s toolkit lacks cuSOLVER or cuSPARSE, so only the CPU back end is built")
 elseif(NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
   message(NOTICE "NCCL was not found, so only the CPU back end is built; set NCCL_ROOT to the folder of its include/")
 else()

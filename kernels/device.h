@@ -69,7 +69,7 @@ typedef enum { LM_SUM, LM_NORM, LM_LARGEST_MAGNITUDE } lm_summary;
 
 /* The leading singular vectors of x[m, n], all fp32, as accurate as those of a direct fp32 SVD at any scale. They are
  * orthonormal whatever x's rank, and for zeros they are the first unit vectors. Each on its own has the sign that
- * makes its entry of largest magnitude positive. x is finite. */
+ * makes its entry of largest magnitude positive. An x that is not finite counts as zeros. */
 typedef struct {
     lm_tensor left;  /* out [m, k], optional: as columns; k <= min(m, n) */
     lm_tensor right; /* out [k, n], optional: as rows */
@@ -77,7 +77,8 @@ typedef struct {
 } lm_svd_job;
 
 /* The thin QR factorisation x = q r of x[m, k], k <= m, all fp32. No entry on r's diagonal is negative, and q is
- * orthonormal whatever x's rank. With `transposed`, x and q are both stored as [k, m]. */
+ * orthonormal whatever x's rank. With `transposed`, x and q are both stored as [k, m]. An x that is not finite counts
+ * as zeros, and an entry of r or its inverse that fp32 cannot hold becomes the nearest that it can. */
 typedef struct {
     lm_tensor q;         /* out; it may be x */
     lm_tensor r;         /* out [k, k], optional */

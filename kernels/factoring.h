@@ -1,7 +1,15 @@
-/* What the back ends' factorisations share. */
+/* What the back ends' factorisations share. They work in fp64, on sets of vectors: dense arrays with one after another.
+ *
+ * One side's singular vectors are the eigenvectors of its Gram matrix. That squares the condition number, which fp64
+ * has the digits for down to 1e-9 of the largest singular value, and the range for at any fp32 scale. The other side's
+ * are their images under x, made orthonormal. */
 #pragma once
 
+#include <float.h>
+#include <math.h>
+
 #include "kernels/device.h"
+#include "kernels/random.h"
 
 #define LM_QR_NEGLIGIBLE 1e-7 /* see lm_qr_job */
 
@@ -17,4 +25,30 @@ static inline int64_t lm_svd_count(const lm_svd_job *job) {
 /* Whether to find the left vectors, and the right ones from them: the shorter come first, or else the wanted. */
 static inline bool lm_svd_left_first(const lm_svd_job *job) {
     return job->x.rows < job->x.cols || (job->x.rows == job->x.cols && !job->right.data);
+}
+
+/* The nearest finite fp32 value. */
+LM_ON_ANY_DEVICE float lm_saturate(double value) {
+    return (float)fmin(fmax(value, (double)-FLT_MAX), (double)FLT_MAX);
+}
+
+enum { LM_CARVING_BYTES = 256 };
+
+/* Hands out arrays on such boundaries, so that no result depends on where the workspace lies. From NULL it only
+ * counts. */
+typedef struct {
+    char *start;
+    int64_t bytes;
+} lm_carver;
+
+static inline void *lm_carve(lm_carver *from, int64_t count, size_t size) {
+    void *array = from->start ? from->start + from->bytes : NULL;
+    from->bytes += lm_ceil_div(count * (int64_t)size, LM_CARVING_BYTES) * LM_CARVING_BYTES;
+    return array;
+}
+
+/* It skips less than LM_CARVING_BYTES, and then `offset`. */
+static inline lm_carver lm_carver_at(lm_tensor workspace, int64_t offset) {
+    assert(workspace.data && workspace.dtype == LM_U8 && workspace.rows == 1);
+    return (lm_carver){(char *)workspace.data + -(uintptr_t)workspace.data % LM_CARVING_BYTES + offset, 0};
 }

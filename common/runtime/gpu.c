@@ -29,7 +29,8 @@ lm_status lm_gpu_find(const lm_cuda_module **module, bool *absent, lm_error *err
     if (!lm_path_exists(path.text)) return lm_refuse(err, "%s is missing; correct LMSUITE_CUDA_MODULE", path.text);
     void *library = dlopen(path.text, RTLD_NOW);
     if (!library)
-        return lm_refuse(err, "cannot load the CUDA back end: %s; put cuBLAS and NCCL on LD_LIBRARY_PATH", dlerror());
+        return lm_refuse(err, "cannot load the CUDA back end: %s; put cuBLAS, cuSOLVER and NCCL on LD_LIBRARY_PATH",
+                         dlerror());
     const lm_cuda_module *found = dlsym(library, LM_CUDA_MODULE_SYMBOL);
     if (!found || found->device_bytes != sizeof(lm_device))
         return lm_refuse(err, "%s is not this version's CUDA back end; build it again", path.text);

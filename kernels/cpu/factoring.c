@@ -1,8 +1,5 @@
-/* Singular vectors and QR, by LAPACK in fp64. One side's singular vectors are the eigenvectors of its Gram matrix. That
- * squares the condition number, which fp64 has the digits for down to 1e-9 of the largest singular value, and the
- * range for at any fp32 scale. The other side's are their images under x, made orthonormal.
- *
- * A set of vectors is a dense array with one after another: the columns of LAPACK's matrix, and the rows of CBLAS's. */
+/* Singular vectors and QR by LAPACK, as kernels/factoring.h describes. A set of vectors is the columns of LAPACK's
+ * matrix, and the rows of CBLAS's. */
 #include "kernels/cpu/internal.h"
 
 #include <cblas.h>
@@ -14,25 +11,7 @@
 enum {
     PANEL = 128,       /* rows or columns of x that are widened at a time */
     LAPACK_BLOCK = 64, /* the most reflectors that LAPACK applies at once */
-    LINE_BYTES = 64,
 };
-
-/* Hands out arrays on cache lines, so that no result depends on where the workspace lies. From NULL it only counts. */
-typedef struct {
-    char *start;
-    int64_t bytes;
-} carver;
-
-static void *carve(carver *from, int64_t count, size_t size) {
-    void *array = from->start ? from->start + from->bytes : NULL;
-    from->bytes += lm_ceil_div(count * (int64_t)size, LINE_BYTES) * LINE_BYTES;
-    return array;
-}
-
-static carver carver_at(lm_tensor workspace, int64_t offset) {
-    assert(workspace.data && workspace.dtype == LM_U8 && workspace.rows == 1);
-    return (carver){(char *)workspace.data + -(uintptr_t)workspace.data % LINE_BYTES + offset, 0};
-}
 
 /* LAPACK chooses its blocks by the length of `work`, so that follows from the shape alone. */
 typedef struct {
@@ -40,11 +19,11 @@ typedef struct {
     int work_length;
 } reflector_room;
 
-static reflector_room carve_reflectors(carver *from, int64_t reflectors) {
+static reflector_room carve_reflectors(lm_carver *from, int64_t reflectors) {
     int64_t length = (reflectors + LAPACK_BLOCK + 1) * LAPACK_BLOCK;
     assert(length <= INT_MAX);
-    reflector_room room = {.tau = carve(from, reflectors, sizeof(double)), .work_length = (int)length};
-    room.work = carve(from, length, sizeof(double));
+    reflector_room room = {.tau = lm_carve(from, reflectors, sizeof(double)), .work_length = (int)length};
+    room.work = lm_carve(from, length, sizeof(double));
     return room;
 }
 
@@ -57,22 +36,22 @@ typedef struct {
     reflector_room reflectors;
 } svd_room;
 
-static svd_room carve_svd(carver *from, int64_t rows, int64_t cols, int64_t vectors) {
+static svd_room carve_svd(lm_carver *from, int64_t rows, int64_t cols, int64_t vectors) {
     int64_t side = lm_min(rows, cols), other_side = lm_max(rows, cols), count = lm_min(vectors, side);
     assert(other_side <= INT_MAX);
     svd_room room = {(int)side, (int)other_side, (int)count};
-    room.gram = carve(from, side * side, sizeof(double));
-    room.panel = carve(from, side * lm_min(PANEL, other_side), sizeof(double));
-    room.vectors = carve(from, count * side, sizeof(double));
-    room.other_vectors = carve(from, count * other_side, sizeof(double));
-    room.diagonal = carve(from, side, sizeof(double));
-    room.off_diagonal = carve(from, side, sizeof(double));
-    room.gram_tau = carve(from, side, sizeof(double));
-    room.values = carve(from, side, sizeof(double));
-    room.pivots = carve(from, count, sizeof(double));
-    room.blocks = carve(from, side, sizeof(lapack_int));
-    room.failures = carve(from, count, sizeof(lapack_int));
-    room.integer_work = carve(from, side, sizeof(lapack_int));
+    room.gram = lm_carve(from, side * side, sizeof(double));
+    room.panel = lm_carve(from, side * lm_min(PANEL, other_side), sizeof(double));
+    room.vectors = lm_carve(from, count * side, sizeof(double));
+    room.other_vectors = lm_carve(from, count * other_side, sizeof(double));
+    room.diagonal = lm_carve(from, side, sizeof(double));
+    room.off_diagonal = lm_carve(from, side, sizeof(double));
+    room.gram_tau = lm_carve(from, side, sizeof(double));
+    room.values = lm_carve(from, side, sizeof(double));
+    room.pivots = lm_carve(from, count, sizeof(double));
+    room.blocks = lm_carve(from, side, sizeof(lapack_int));
+    room.failures = lm_carve(from, count, sizeof(lapack_int));
+    room.integer_work = lm_carve(from, side, sizeof(lapack_int));
     room.reflectors = carve_reflectors(from, side);
     return room;
 }
@@ -82,26 +61,26 @@ typedef struct {
     reflector_room reflectors;
 } qr_room;
 
-static qr_room carve_qr(carver *from, int64_t length, int64_t count) {
+static qr_room carve_qr(lm_carver *from, int64_t length, int64_t count) {
     assert(count <= length && length <= INT_MAX);
-    qr_room room = {.vectors = carve(from, count * length, sizeof(double))};
-    room.pivots = carve(from, count, sizeof(double));
+    qr_room room = {.vectors = lm_carve(from, count * length, sizeof(double))};
+    room.pivots = lm_carve(from, count, sizeof(double));
     room.reflectors = carve_reflectors(from, count);
     return room;
 }
 
 static int64_t svd_bytes(int64_t rows, int64_t cols, int64_t vectors) {
-    carver counter = {0};
+    lm_carver counter = {0};
     carve_svd(&counter, rows, cols, vectors);
     return counter.bytes;
 }
 
 static int64_t factoring_bytes(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs) {
     const lm_cpu *cpu = device->state;
-    carver qr_counter = {0};
+    lm_carver qr_counter = {0};
     carve_qr(&qr_counter, lm_max(rows, cols), lm_min(rows, cols));
     int64_t at_once = lm_max(1, lm_min(jobs, cpu->threads));
-    return LINE_BYTES + lm_max(qr_counter.bytes, at_once * svd_bytes(rows, cols, vectors));
+    return LM_CARVING_BYTES + lm_max(qr_counter.bytes, at_once * svd_bytes(rows, cols, vectors));
 }
 
 /* The rows of x, or its columns, as a set of vectors. */
@@ -231,7 +210,7 @@ static void store_vectors(lm_tensor out, const double *vectors, double *pivots, 
     narrow(out, vectors, pivots, columns);
 }
 
-static void run_svd_job(const lm_svd_job *job, carver from) {
+static void run_svd_job(const lm_svd_job *job, lm_carver from) {
     lm_tensor x = job->x;
     svd_room room = carve_svd(&from, x.rows, x.cols, lm_svd_count(job));
     bool left = lm_svd_left_first(job);
@@ -251,20 +230,20 @@ static void run_svd_job(const lm_svd_job *job, carver from) {
 static void singular_vectors(lm_device *device, const lm_svd_job *jobs, int64_t count, lm_tensor workspace) {
     const lm_cpu *cpu = device->state;
     if (count == 0) return;
-    int64_t bytes = LINE_BYTES;
+    int64_t bytes = LM_CARVING_BYTES;
     for (int64_t i = 0; i < count; i++)
         bytes = lm_max(bytes, svd_bytes(jobs[i].x.rows, jobs[i].x.cols, lm_svd_count(&jobs[i])));
-    int threads = (int)lm_min(lm_min(cpu->threads, count), (workspace.cols - LINE_BYTES) / bytes);
+    int threads = (int)lm_min(lm_min(cpu->threads, count), (workspace.cols - LM_CARVING_BYTES) / bytes);
     assert(threads > 0);
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
     for (int64_t i = 0; i < count; i++)
-        run_svd_job(&jobs[i], carver_at(workspace, omp_get_thread_num() * bytes));
+        run_svd_job(&jobs[i], lm_carver_at(workspace, omp_get_thread_num() * bytes));
 }
 
 static void store_triangle(lm_tensor out, const double *triangle, int64_t length) {
     for (int64_t r = 0; r < out.rows; r++)
         for (int64_t c = 0; c < out.cols; c++)
-            floats(out, r)[c] = c < r ? 0 : (float)triangle[c * length + r];
+            floats(out, r)[c] = c < r ? 0 : lm_saturate(triangle[c * length + r]);
 }
 
 /* In place. What is left out becomes a row and column of the identity, which the rest of the inverse does not see. */
@@ -278,14 +257,22 @@ static void invert_triangle(double *triangle, const double *pivots, int length, 
         if (fabs(pivots[i]) <= least) triangle[i * length + i] = 0;
 }
 
+static void zero_unless_finite(double *values, int64_t count) {
+    bool finite = true;
+    for (int64_t i = 0; i < count; i++)
+        finite &= isfinite(values[i]) != 0;
+    if (!finite) memset(values, 0, (size_t)count * sizeof *values);
+}
+
 static void qr(lm_device *device, const lm_qr_job *job, lm_tensor workspace) {
     (void)device;
     bool columns = !job->transposed;
     int64_t length = columns ? job->x.rows : job->x.cols, count = columns ? job->x.cols : job->x.rows;
-    carver from = carver_at(workspace, 0);
+    lm_carver from = lm_carver_at(workspace, 0);
     qr_room room = carve_qr(&from, length, count);
-    assert(LINE_BYTES + from.bytes <= workspace.cols);
+    assert(LM_CARVING_BYTES + from.bytes <= workspace.cols);
     widen(room.vectors, job->x, columns);
+    zero_unless_finite(room.vectors, length * count);
     reflect(room.vectors, room.pivots, (int)length, (int)count, room.reflectors);
     for (int64_t c = 0; c < count; c++)
         for (int64_t r = 0; r <= c; r++)

@@ -5,7 +5,7 @@ add_library(lmsuite-cuda MODULE ${sources})
 set_target_properties(lmsuite-cuda PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
                       C_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
 target_include_directories(lmsuite-cuda SYSTEM PRIVATE ${LMSUITE_CUDA_INCLUDE_DIRS})
-target_link_libraries(lmsuite-cuda PRIVATE CUDA::cublasLt ${NCCL_LIBRARY})
+target_link_libraries(lmsuite-cuda PRIVATE CUDA::cublasLt CUDA::cublas CUDA::cusolver ${NCCL_LIBRARY})
 # CMake leaves the toolkit's folder out of the run path, although the loader need not know it.
 get_filename_component(nccl_folder ${NCCL_LIBRARY} DIRECTORY)
 target_link_options(lmsuite-cuda PRIVATE LINKER:--no-undefined "LINKER:-rpath,${CUDAToolkit_LIBRARY_DIR}:${nccl_folder}")

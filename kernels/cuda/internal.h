@@ -23,6 +23,7 @@ typedef struct {
 
     struct lm_cuda_staging *staging;
     struct lm_cuda_products *products;
+    struct lm_cuda_solver *solver;
     struct lm_cuda_group *group;
     int64_t held_bytes;
     char failure[512];
@@ -46,6 +47,7 @@ void lm_cuda_measure_memory(lm_device *device);
 void lm_cuda_install_elementwise(lm_device *device);
 void lm_cuda_install_formula(lm_device *device);
 void lm_cuda_install_summaries(lm_device *device);
+void lm_cuda_install_factoring(lm_device *device);
 void lm_cuda_install_embedding(lm_device *device);
 void lm_cuda_install_norm(lm_device *device);
 void lm_cuda_install_layers(lm_device *device);
@@ -58,6 +60,8 @@ void lm_cuda_open_memory(lm_device *device);
 void lm_cuda_close_memory(lm_device *device);
 void lm_cuda_open_products(lm_device *device);
 void lm_cuda_close_products(lm_device *device);
+void lm_cuda_open_solver(lm_device *device);
+void lm_cuda_close_solver(lm_device *device);
 void lm_cuda_open_collectives(lm_device *device);
 void lm_cuda_close_collectives(lm_device *device);
 

@@ -75,6 +75,7 @@ static void close_device(lm_device *device) {
     lm_cuda *cuda = lm_cuda_of(device);
     if (cuda->stream && device->wait) device->wait(device);
     lm_cuda_close_collectives(device);
+    lm_cuda_close_solver(device);
     lm_cuda_close_products(device);
     lm_cuda_close_memory(device);
     if (cuda->stream) cudaStreamDestroy(cuda->stream);
@@ -117,10 +118,12 @@ static const char *open_device(lm_device *device, lm_cuda_card_id *id, const lm_
     lm_cuda_check(device, cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking), "making a stream");
     lm_cuda_open_memory(device);
     lm_cuda_open_products(device);
+    lm_cuda_open_solver(device);
     lm_cuda_open_collectives(device);
     lm_cuda_install_elementwise(device);
     lm_cuda_install_formula(device);
     lm_cuda_install_summaries(device);
+    lm_cuda_install_factoring(device);
     lm_cuda_install_embedding(device);
     lm_cuda_install_norm(device);
     lm_cuda_install_layers(device);

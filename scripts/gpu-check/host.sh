@@ -52,19 +52,29 @@ nvidia_library() {
     return 1
 }
 
-# Prints the names of the NVIDIA libraries that a module needs.
+# Prints the names of the NVIDIA libraries that a module or a library needs.
 nvidia_needs_of() {
-    grep -aoE 'lib(cublasLt|cublas|cusolver|nccl)\.so\.[0-9]+' "$1" | sort -u
+    grep -aoE 'lib(cublasLt|cublas|cusolver|cusparse|nvJitLink|nccl)\.so\.[0-9]+' "$1" | sort -u
 }
 
-# A packed module looks in lib/nvidia. LD_LIBRARY_PATH would also reach PyTorch, which must keep its own cuBLAS.
-link_nvidia_libraries() {
+# link_nvidia_library FILE_NAME: a packed module looks in lib/nvidia, and cuSOLVER looks beside itself for its own needs.
+# LD_LIBRARY_PATH would also reach PyTorch, which must keep its own cuBLAS.
+link_nvidia_library() {
     local name path folder=$ROOT/build/lib/nvidia
+    path=$(nvidia_library "$1") || refuse "$1 is in neither the CUDA toolkit nor $python's packages;" \
+        "put its folder on LD_LIBRARY_PATH, or use --rebuild if this host has another release of CUDA"
     mkdir -p "$folder"
+    ln -sfn "$path" "$folder/$1"
+    [[ $1 == libcusolver.* ]] || return 0
+    for name in $(nvidia_needs_of "$path"); do
+        [[ $name == libcusolver.* ]] || link_nvidia_library "$name"
+    done
+}
+
+link_nvidia_libraries() {
+    local name
     for name in $(nvidia_needs_of "$ROOT/build/lib/lmsuite-cuda.so"); do
-        path=$(nvidia_library "$name") || refuse "$name is in neither the CUDA toolkit nor $python's packages;" \
-            "put its folder on LD_LIBRARY_PATH, or use --rebuild if this host has another release of CUDA"
-        ln -sfn "$path" "$folder/$name"
+        link_nvidia_library "$name"
     done
 }
 
@@ -98,13 +108,16 @@ PYTHON
 
 # describe_libraries MODULE: the files that the loader gives it, and their own idea of their versions.
 describe_libraries() {
-    ldd "$1" 2>/dev/null | sed -nE 's/^\slib(cublasLt|nccl)\.so\S* => (.*) \(0x.*/\2/p' | "$python" -c '
+    ldd "$1" 2>/dev/null | sed -nE 's/^\slib(cublasLt|cusolver|nccl)\.so\S* => (.*) \(0x.*/\2/p' | "$python" -c '
 import ctypes, os, sys
 for path in sys.stdin.read().splitlines():
     library, version = ctypes.CDLL(path), ctypes.c_int()
     if hasattr(library, "ncclGetVersion"):
         library.ncclGetVersion(ctypes.byref(version))
         print("NCCL", version.value, "from", os.path.realpath(path))
+    elif hasattr(library, "cusolverGetVersion"):
+        library.cusolverGetVersion(ctypes.byref(version))
+        print("cuSOLVER", version.value, "from", os.path.realpath(path))
     else:
         print("cuBLASLt", library.cublasLtGetVersion(), "from", os.path.realpath(path))' 2>/dev/null || true
 }

@@ -59,12 +59,11 @@ compile_all() {
 }
 
 link_module() {
-    local name path major inputs=("${sources[@]/#kernels\/cuda/$objects}") libraries=()
+    local name major inputs=("${sources[@]/#kernels\/cuda/$objects}") libraries=()
     major=$("$nvcc" --version | sed -n 's/.*release \([0-9]*\).*/\1/p')
-    mkdir -p build/lib/nvidia
-    for name in "libcublasLt.so.$major" libnccl.so.2; do
-        path=$(nvidia_library "$name") || die "$name was not found; put its folder on LD_LIBRARY_PATH"
-        ln -sfn "$path" "build/lib/nvidia/$name"
+    # cuSOLVER's number is one behind the toolkit's in CUDA 12 and 13.
+    for name in libcublas{Lt,}".so.$major" "libcusolver.so.$((major - 1))" libnccl.so.2; do
+        link_nvidia_library "$name"
         libraries+=("-l:$name")
     done
     # nvcc would hand $ORIGIN to a shell, so its host compiler reads that from a file.

@@ -38,7 +38,7 @@ file(GLOB sources CONFIGURE_DEPENDS machine/*.cpp kernel/*.cpp libraries/*.cpp)
 add_library(lm_emulator STATIC ${sources})
 set_target_properties(lm_emulator PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_compile_options(lm_emulator PRIVATE -fno-sanitize=all -ftree-vectorize -fcf-protection=none)
-target_link_libraries(lm_emulator PUBLIC Threads::Threads ${CMAKE_DL_LIBS} rt)
+target_link_libraries(lm_emulator PUBLIC lm_openblas Threads::Threads ${CMAKE_DL_LIBS} rt)
 
 # What links it is sanitized, with a call for each access, and kernel/accesses.cpp sees those calls first.
 set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
@@ -72,7 +72,7 @@ target_link_options(emulated-cuda PRIVATE -Wl,--version-script=${CMAKE_CURRENT_S
 
 # For test_planted_faults.py, which links the module again with one object changed.
 set(link ${CMAKE_CXX_COMPILER} -shared $<TARGET_PROPERTY:emulated-cuda,LINK_OPTIONS> $<TARGET_OBJECTS:emulated-cuda>
-    $<TARGET_FILE:lm_emulator> -pthread -ldl -lrt)
+    $<TARGET_FILE:lm_emulator> ${LAPACKE_LIBRARY} ${OPENBLAS_LINK_LIBRARIES} -pthread -ldl -lrt)
 file(GENERATE OUTPUT link-command.txt CONTENT "${link}")
 
 add_executable(emulator-cases)

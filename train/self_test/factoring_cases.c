@@ -1,6 +1,111 @@
-/* Cases for singular vectors and QR. */
+/* Cases for singular vectors and QR. Where the vectors are not unique, only what holds for all choices is compared. */
+#include <math.h>
+
 #include "train/self_test/cases.h"
 
+static lm_tensor workspace(lm_bench *b, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs) {
+    int64_t bytes = b->device->factoring_bytes(b->device, rows, cols, vectors, jobs);
+    return (lm_tensor){lm_bench_scratch(b, 1, lm_ceil_div(bytes, sizeof(float))).data, LM_U8, 1, bytes, bytes};
+}
+
+/* The products of x's columns with each other, or of its rows. */
+static void inner_products(lm_bench *b, lm_tensor x, bool columns) {
+    int64_t count = columns ? x.cols : x.rows;
+    lm_product product = {.transpose_a = columns, .transpose_b = !columns, .alpha = 1};
+    b->device->matmul(b->device, output(b, count, count), x, x, product);
+}
+
+/* rows, cols, k, the entries' power of ten; both sides, each alone, the transposed shape and a smaller in one call */
+static void singular_vectors(lm_bench *b, const int64_t *n) {
+    const int64_t shapes[5][2] = {
+        {n[0], n[1]}, {n[0], n[1]}, {n[0], n[1]}, {n[1], n[0]}, {lm_min(n[0], 3), lm_min(n[1], 2)}};
+    lm_svd_job jobs[5] = {0};
+    for (int i = 0; i < 5; i++) {
+        int64_t rows = shapes[i][0], cols = shapes[i][1], k = lm_min(n[2], lm_min(rows, cols));
+        jobs[i].x = input(b, rows, cols, pow(10, (double)n[3]));
+        if (i != 1) jobs[i].left = output(b, rows, k);
+        if (i != 2) jobs[i].right = output(b, k, cols);
+    }
+    b->device->singular_vectors(b->device, jobs, 5, workspace(b, n[0], n[1], n[2], 5));
+}
+
+/* rows, cols, the entries' power of ten; with all outputs, then transposed and in place, then with q alone */
+static void qr(lm_bench *b, const int64_t *n) {
+    lm_tensor room = workspace(b, n[0], n[1], 0, 1);
+    for (int i = 0; i < 3; i++) {
+        lm_qr_job job = {.x = input(b, n[i == 1], n[i != 1], pow(10, (double)n[2])), .transposed = i == 1};
+        job.q = i == 1 ? job.x : output(b, n[0], n[1]);
+        if (i == 0) job.r = output(b, n[1], n[1]);
+        if (i != 2) job.r_inverse = output(b, n[1], n[1]);
+        b->device->qr(b->device, &job, room);
+    }
+}
+
+/* rows, cols, k; zeros, one infinity among ones, and NaN */
+static void no_directions(lm_bench *b, const int64_t *n) {
+    lm_tensor room = workspace(b, n[0], n[1], n[2], 1);
+    for (int i = 0; i < 3; i++) {
+        lm_tensor x = lm_bench_scratch(b, n[0], n[1]);
+        if (i < 2) b->device->fill(b->device, x, i);
+        if (i == 1) b->device->fill(b->device, lm_cols(lm_rows(x, n[0] - 1, 1), n[1] - 1, 1), INFINITY);
+        lm_svd_job svd = {.x = x, .left = output(b, n[0], n[2])};
+        svd.right = output(b, n[2], n[1]);
+        b->device->singular_vectors(b->device, &svd, 1, room);
+        lm_qr_job job = {.x = x, .q = output(b, n[0], n[1])};
+        job.r = output(b, n[1], n[1]);
+        job.r_inverse = output(b, n[1], n[1]);
+        b->device->qr(b->device, &job, room);
+    }
+}
+
+/* rows, cols, k; a constant matrix, whose rounding errors are of rank one too and so dwindle at each reflection */
+static void rank_one(lm_bench *b, const int64_t *n) {
+    lm_tensor room = workspace(b, n[0], n[1], n[2], 1), x = output(b, n[0], n[1]);
+    b->device->fill(b->device, x, 0.3);
+    lm_svd_job svd = {.x = x, .left = lm_bench_scratch(b, n[0], n[2])};
+    svd.right = lm_bench_scratch(b, n[2], n[1]);
+    b->device->singular_vectors(b->device, &svd, 1, room);
+    inner_products(b, svd.left, true);
+    inner_products(b, svd.right, false);
+    b->device->matmul(b->device, output(b, n[0], n[1]), lm_cols(svd.left, 0, 1), lm_rows(svd.right, 0, 1),
+                      (lm_product){.alpha = 1});
+
+    lm_qr_job job = {.x = x, .q = lm_bench_scratch(b, n[0], n[1])};
+    job.r = output(b, n[1], n[1]);
+    job.r_inverse = output(b, n[1], n[1]);
+    b->device->qr(b->device, &job, room);
+    inner_products(b, job.q, true);
+}
+
+/* rows, cols; the singular values of orthonormal columns are all 1, up to their rounding */
+static void equal_values(lm_bench *b, const int64_t *n) {
+    lm_tensor room = workspace(b, n[0], n[1], n[1], 1), x = input(b, n[0], n[1], 1);
+    b->device->qr(b->device, &(lm_qr_job){.q = x, .x = x}, room);
+    lm_svd_job svd = {.x = x, .left = lm_bench_scratch(b, n[0], n[1])};
+    svd.right = lm_bench_scratch(b, n[1], n[1]);
+    b->device->singular_vectors(b->device, &svd, 1, room);
+    inner_products(b, svd.left, true);
+    inner_products(b, svd.left, false); /* the projector onto x's columns */
+    inner_products(b, svd.right, false);
+}
+
 const lm_case lm_factoring_cases[] = {
+    {"factoring, singular vectors of one value", singular_vectors, {1, 1, 1}, 1e-6, .fp32_only = true},
+    {"factoring, singular vectors of one row", singular_vectors, {1, 37, 1}, 1e-6, .fp32_only = true},
+    {"factoring, singular vectors, odd", singular_vectors, {45, 19, 7}, 1e-6, .fp32_only = true},
+    {"factoring, singular vectors, square", singular_vectors, {40, 40, 11}, 1e-6, .fp32_only = true},
+    {"factoring, singular vectors, all", singular_vectors, {13, 35, 13}, 1e-6, .fp32_only = true},
+    {"factoring, singular vectors, several panels", singular_vectors, {3, 1061, 2}, 1e-6, .fp32_only = true},
+    {"factoring, singular vectors, subnormal", singular_vectors, {9, 14, 4, -41}, 1e-6, .fp32_only = true},
+    {"factoring, singular vectors, huge", singular_vectors, {14, 9, 4, 38}, 1e-6, .fp32_only = true},
+    {"factoring, qr of one value", qr, {1, 1}, 1e-6, .fp32_only = true},
+    {"factoring, qr of one column", qr, {301, 1}, 1e-6, .fp32_only = true},
+    {"factoring, qr, odd", qr, {67, 37}, 1e-6, .fp32_only = true},
+    {"factoring, qr, square", qr, {21, 21}, 1e-6, .fp32_only = true},
+    {"factoring, qr, subnormal", qr, {14, 5, -41}, 1e-6, .fp32_only = true},
+    {"factoring, qr, huge", qr, {75, 5, 38}, 1e-6, .fp32_only = true},
+    {"factoring, zeros and values that are not finite", no_directions, {19, 11, 5}, 1e-6, .fp32_only = true},
+    {"factoring, rank one", rank_one, {53, 33, 29}, 2e-6, .fp32_only = true},
+    {"factoring, equal singular values", equal_values, {41, 34}, 2e-6, .fp32_only = true},
     {NULL},
 };

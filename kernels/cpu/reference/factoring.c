@@ -1,6 +1,185 @@
-/* Singular vectors and QR. */
+/* Singular vectors by Jacobi's rotations, and QR by Gram-Schmidt: neither shares a step with the tuned devices.
+ * The fp64 matrices here hold a vector in each row. */
 #include "kernels/cpu/reference/reference.h"
 
-void lm_reference_install_factoring(lm_device *device) {
+#include "kernels/factoring.h"
+
+enum { MOST_SWEEPS = 60 };
+
+static const double ROUNDING = 1e-14;
+
+static lm_tensor carve_matrix(lm_carver *from, int64_t rows, int64_t cols) {
+    return (lm_tensor){lm_carve(from, rows * cols, sizeof(double)), LM_F64, rows, cols, cols};
+}
+
+/* The shorter side's count of vectors, and a square of that side. */
+typedef struct {
+    lm_tensor vectors, square;
+} room;
+
+static room carve_room(lm_carver *from, int64_t rows, int64_t cols) {
+    int64_t side = lm_min(rows, cols);
+    room carved = {.vectors = carve_matrix(from, side, lm_max(rows, cols))};
+    carved.square = carve_matrix(from, side, side);
+    return carved;
+}
+
+static int64_t factoring_bytes(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs) {
+    (void)device, (void)vectors, (void)jobs;
+    lm_carver counter = {0};
+    carve_room(&counter, rows, cols);
+    return LM_CARVING_BYTES + counter.bytes;
+}
+
+/* The vectors are x's rows or its columns, and the square is the identity. */
+static room load(lm_tensor workspace, lm_tensor x, bool columns) {
+    lm_carver from = lm_carver_at(workspace, 0);
+    room loaded = carve_room(&from, x.rows, x.cols);
+    assert(LM_CARVING_BYTES + from.bytes <= workspace.cols);
+    bool finite = true;
+    FOR_EACH(r, c, x)
+        finite &= isfinite(get(x, r, c)) != 0;
+    FOR_EACH(r, c, x)
+        set(loaded.vectors, columns ? c : r, columns ? r : c, finite ? get(x, r, c) : 0);
+    FOR_EACH(r, c, loaded.square)
+        set(loaded.square, r, c, r == c);
+    return loaded;
+}
+
+static void store(lm_tensor out, lm_tensor vectors, bool columns) {
+    FOR_EACH(r, c, out)
+        set(out, r, c, lm_saturate(get(vectors, columns ? c : r, columns ? r : c)));
+}
+
+static double *vector(lm_tensor vectors, int64_t i) {
+    return lm_element(vectors, i, 0);
+}
+
+static double dot(lm_tensor vectors, int64_t i, int64_t j) {
+    const double *a = vector(vectors, i), *b = vector(vectors, j);
+    double sum = 0;
+    for (int64_t c = 0; c < vectors.cols; c++)
+        sum += a[c] * b[c];
+    return sum;
+}
+
+static void scale(lm_tensor vectors, int64_t i, double factor) {
+    for (int64_t c = 0; c < vectors.cols; c++)
+        vector(vectors, i)[c] *= factor;
+}
+
+/* Takes from vector i its parts along the earlier ones, twice over, and returns the norm of the rest. The parts are
+ * added to column i of r, which is optional. */
+static double remove_earlier(lm_tensor vectors, int64_t i, lm_tensor r) {
+    for (int pass = 0; pass < 2; pass++)
+        for (int64_t j = 0; j < i; j++) {
+            double part = dot(vectors, i, j);
+            for (int64_t c = 0; c < vectors.cols; c++)
+                vector(vectors, i)[c] -= part * vector(vectors, j)[c];
+            if (r.data) add(r, j, i, part);
+        }
+    return sqrt(dot(vectors, i, i));
+}
+
+/* A vector that depends on the earlier ones gives way to the first unit vector that clearly does not. The squares of
+ * the unit vectors' remainders add up to at least 1, so there is one. */
+static void orthonormalize(lm_tensor vectors, lm_tensor r) {
+    for (int64_t i = 0; i < vectors.rows; i++) {
+        double whole = sqrt(dot(vectors, i, i)), norm = remove_earlier(vectors, i, r);
+        bool dependent = norm <= ROUNDING * whole;
+        if (r.data) set(r, i, i, dependent ? 0 : norm);
+        for (int64_t unit = 0; dependent; unit++) {
+            for (int64_t c = 0; c < vectors.cols; c++)
+                set(vectors, i, c, c == unit);
+            norm = remove_earlier(vectors, i, (lm_tensor){0});
+            dependent = norm * norm * (double)vectors.cols < 0.5;
+        }
+        scale(vectors, i, 1 / norm);
+    }
+}
+
+static void rotate(lm_tensor vectors, int64_t i, int64_t j, double cosine, double sine) {
+    double *a = vector(vectors, i), *b = vector(vectors, j);
+    for (int64_t c = 0; c < vectors.cols; c++) {
+        double first = a[c];
+        a[c] = cosine * first + sine * b[c];
+        b[c] = cosine * b[c] - sine * first;
+    }
+}
+
+/* Turns each pair of vectors until they are orthogonal with the longer first, and the square's rows with them. A pair
+ * of mere rounding errors is left. False if nothing turned. */
+static bool sweep(room turned, double negligible_square) {
+    bool changed = false;
+    for (int64_t i = 0; i < turned.vectors.rows; i++)
+        for (int64_t j = i + 1; j < turned.vectors.rows; j++) {
+            double a = dot(turned.vectors, i, i), b = dot(turned.vectors, j, j), shared = dot(turned.vectors, i, j);
+            if (b <= negligible_square || (a >= b && fabs(shared) <= ROUNDING * sqrt(a * b))) continue;
+            double angle = atan2(2 * shared, a - b) / 2;
+            rotate(turned.vectors, i, j, cos(angle), sin(angle));
+            rotate(turned.square, i, j, cos(angle), sin(angle));
+            changed = true;
+        }
+    return changed;
+}
+
+static void store_with_signs(lm_tensor out, lm_tensor vectors, bool columns) {
+    if (!out.data) return;
+    for (int64_t i = 0; i < vectors.rows; i++) {
+        float largest = 0;
+        for (int64_t c = 0; c < vectors.cols; c++)
+            if (fabsf((float)get(vectors, i, c)) > fabsf(largest)) largest = (float)get(vectors, i, c);
+        if (largest < 0) scale(vectors, i, -1);
+    }
+    store(out, vectors, columns);
+}
+
+/* For a wide x = u s v^T, the rotations that turn its rows into s v^T are u^T. */
+static void singular_vectors(lm_device *device, const lm_svd_job *jobs, int64_t count, lm_tensor workspace) {
     (void)device;
+    for (const lm_svd_job *job = jobs; job < jobs + count; job++) {
+        bool wide = job->x.rows <= job->x.cols;
+        room turned = load(workspace, job->x, !wide);
+        double squares = 0;
+        for (int64_t i = 0; i < turned.vectors.rows; i++)
+            squares += dot(turned.vectors, i, i);
+        for (int i = 0; i < MOST_SWEEPS; i++)
+            if (!sweep(turned, ROUNDING * ROUNDING * squares)) break;
+        lm_tensor longer = lm_rows(turned.vectors, 0, lm_svd_count(job));
+        lm_tensor shorter = lm_rows(turned.square, 0, longer.rows);
+        orthonormalize(longer, (lm_tensor){0});
+        store_with_signs(job->left, wide ? shorter : longer, true);
+        store_with_signs(job->right, wide ? longer : shorter, false);
+    }
+}
+
+/* In place, from the last row up and each row from its end. What is left out is zeros, and so adds to no sum. */
+static void invert_triangle(lm_tensor r) {
+    double least = 0;
+    for (int64_t i = 0; i < r.rows; i++)
+        least = fmax(least, LM_QR_NEGLIGIBLE * get(r, i, i));
+    for (int64_t i = r.rows - 1; i >= 0; i--)
+        for (int64_t c = r.cols - 1; c >= i; c--) {
+            double rest = i == c;
+            for (int64_t j = i + 1; j <= c; j++)
+                rest -= get(r, i, j) * get(r, j, c);
+            set(r, i, c, get(r, i, i) > least ? rest / get(r, i, i) : 0);
+        }
+}
+
+static void qr(lm_device *device, const lm_qr_job *job, lm_tensor workspace) {
+    (void)device;
+    room factors = load(workspace, job->x, !job->transposed);
+    orthonormalize(factors.vectors, factors.square);
+    store(job->q, factors.vectors, !job->transposed);
+    if (job->r.data) store(job->r, factors.square, false);
+    if (!job->r_inverse.data) return;
+    invert_triangle(factors.square);
+    store(job->r_inverse, factors.square, false);
+}
+
+void lm_reference_install_factoring(lm_device *device) {
+    device->factoring_bytes = factoring_bytes;
+    device->singular_vectors = singular_vectors;
+    device->qr = qr;
 }

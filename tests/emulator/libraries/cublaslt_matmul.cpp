@@ -146,18 +146,13 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t lightHandle, cubl
     return CUBLAS_STATUS_SUCCESS;
 }
 
-static void require_device_memory(const std::string &what, const void *begin, size_t bytes) {
-    if (space_of(begin) != space::device) fail("cuBLASLt: %s is a host pointer", what.c_str());
-    if (!is_allocated(begin, bytes)) fail("cuBLASLt: %s is not inside one live allocation", what.c_str());
-}
-
 static cublasStatus_t memory_status(const product &p, const preference_settings &needs, const void *workspace,
                                     size_t workspace_bytes) {
     const stored_matrix *matrices[] = {&p.a, &p.b, &p.c, &p.d};
     for (int i = 0; i < 4; i++) {
         const stored_matrix &m = *matrices[i];
         if (!m.data && &m == &p.c && p.beta == 0) continue;
-        require_device_memory(format("%c", 'A' + i), m.data, m.layout.span_bytes());
+        require_device_memory(format("cuBLASLt: %c", 'A' + i), m.data, m.layout.span_bytes());
         if ((uintptr_t)m.data % std::min(needs.alignments[i], 256u))
             return unsupported(format("%c is not aligned to the %u bytes that the heuristic was told of", 'A' + i,
                                       needs.alignments[i]));
@@ -169,7 +164,7 @@ static cublasStatus_t memory_status(const product &p, const preference_settings 
     if (workspace_bytes < needs.workspace_bytes)
         return invalid(
             format("a workspace of %zu bytes, but the algorithm needs %lu", workspace_bytes, needs.workspace_bytes));
-    if (workspace_bytes) require_device_memory("the workspace", workspace, workspace_bytes);
+    if (workspace_bytes) require_device_memory("cuBLASLt: the workspace", workspace, workspace_bytes);
     if ((uintptr_t)workspace % WORKSPACE_ALIGNMENT) return invalid("the workspace is not aligned to 256 bytes");
     return CUBLAS_STATUS_SUCCESS;
 }

@@ -149,6 +149,11 @@ void fill(void *begin, int value, size_t bytes) {
         map(first, last - first, READ_WRITE, ZEROS);
 }
 
+void require_device_memory(const std::string &what, const void *begin, size_t bytes) {
+    if (space_of(begin) != space::device) fail("%s is a host pointer", what.c_str());
+    if (!is_allocated(begin, bytes)) fail("%s is not inside one live allocation", what.c_str());
+}
+
 void set_device_memory_mapped(bool mapped) {
     if (mapped == device_mapped) return;
     device_mapped = mapped;

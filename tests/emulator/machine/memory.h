@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 namespace emulator {
 
@@ -25,6 +26,8 @@ const allocation *allocation_at(const void *address);
 space space_of(const void *address);
 /* Whether one live allocation holds the whole range. */
 bool is_allocated(const void *begin, size_t bytes);
+/* Fails unless that is so, and the allocation is the device's. */
+void require_device_memory(const std::string &what, const void *begin, size_t bytes);
 
 /* memset, except that whole pages of a long range of 0 or 0xff cost nothing until they are touched. */
 void fill(void *begin, int value, size_t bytes);

@@ -1,0 +1,133 @@
+#include "kernels/cuda/solver.h"
+
+#include <cublas_v2.h>
+#include <cusolverDn.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+struct lm_cuda_solver {
+    cusolverDnHandle_t solver;
+    cublasHandle_t blas;
+};
+
+static cusolverDnHandle_t solver_of(const lm_device *device) {
+    return lm_cuda_of(device)->solver->solver;
+}
+
+static cublasHandle_t blas_of(const lm_device *device) {
+    return lm_cuda_of(device)->solver->blas;
+}
+
+/* cuSOLVER has no names for its statuses. */
+static void check_solver(lm_device *device, cusolverStatus_t status, const char *call) {
+    if (status != CUSOLVER_STATUS_SUCCESS)
+        lm_cuda_fail(device, "cuSOLVER, in %s: status %d; %s", call, (int)status,
+                     status == CUSOLVER_STATUS_ALLOC_FAILED ? "stop other programs on this GPU"
+                                                            : "check this GPU with lm-train --self_test");
+}
+
+static void check_blas(lm_device *device, cublasStatus_t status, const char *call) {
+    if (status != CUBLAS_STATUS_SUCCESS)
+        lm_cuda_fail(device, "cuBLAS, in %s: %s; check this GPU with lm-train --self_test", call,
+                     cublasGetStatusString(status));
+}
+
+/* Neither makes its call once the device has failed. */
+#define SOLVER(device, call, ...) ((device)->failure ? (void)0 : check_solver(device, call(__VA_ARGS__), #call))
+#define BLAS(device, call, ...) ((device)->failure ? (void)0 : check_blas(device, call(__VA_ARGS__), #call))
+
+/* A query for a length reads no operand, so any device pointer stands for them. */
+static double *any_pointer(const lm_device *device) {
+    return lm_cuda_of(device)->scratch;
+}
+
+int64_t lm_solver_eigen_work(lm_device *device, int side, int count) {
+    int length = 0, found = 0;
+    SOLVER(device, cusolverDnDsyevdx_bufferSize, solver_of(device), CUSOLVER_EIG_MODE_VECTOR, CUSOLVER_EIG_RANGE_I,
+           CUBLAS_FILL_MODE_LOWER, side, any_pointer(device), side, 0, 0, 1, count, &found, any_pointer(device),
+           &length);
+    return length;
+}
+
+int64_t lm_solver_qr_work(lm_device *device, int length, int count) {
+    int reflecting = 0, forming = 0;
+    SOLVER(device, cusolverDnDgeqrf_bufferSize, solver_of(device), length, count, any_pointer(device), length,
+           &reflecting);
+    SOLVER(device, cusolverDnDorgqr_bufferSize, solver_of(device), length, count, count, any_pointer(device), length,
+           any_pointer(device), &forming);
+    return lm_max(reflecting, forming);
+}
+
+/* The room was sized for the largest matrix, and cuSOLVER does not promise that a smaller one needs less. */
+static double *place_work(lm_device *device, lm_solver_room room, int64_t length) {
+    if (length <= room.length) return room.work;
+    if (length > LM_CUDA_SCRATCH_BYTES / (int64_t)sizeof(double))
+        lm_cuda_fail(device,
+                     "cuSOLVER asks for %" PRId64 " values of workspace where %" PRId64
+                     " were planned; build with another release of CUDA, and report this line",
+                     length, room.length);
+    return lm_cuda_of(device)->scratch;
+}
+
+void lm_solver_lowest_eigenvectors(lm_device *device, double *a, double *values, int side, int count,
+                                   lm_solver_room room) {
+    int work_length = (int)lm_solver_eigen_work(device, side, count), found = 0;
+    double *work = place_work(device, room, work_length);
+    SOLVER(device, cusolverDnDsyevdx, solver_of(device), CUSOLVER_EIG_MODE_VECTOR, CUSOLVER_EIG_RANGE_I,
+           CUBLAS_FILL_MODE_LOWER, side, a, side, 0, 0, 1, count, &found, values, work, work_length, room.info);
+    int32_t info = 0;
+    device->download(device, &info, (lm_tensor){room.info, LM_I32, 1, 1, 1});
+    if (info != 0 || found != count)
+        lm_cuda_fail(device,
+                     "cuSOLVER did not converge on %d eigenvectors of a %d x %d matrix (info %d, %d found); check this "
+                     "GPU with lm-train --self_test",
+                     count, side, side, info, found);
+}
+
+/* For these two, `info` only repeats what the status says. */
+void lm_solver_reflect(lm_device *device, double *a, double *tau, int length, int count, lm_solver_room room) {
+    int work_length = (int)lm_solver_qr_work(device, length, count);
+    double *work = place_work(device, room, work_length);
+    SOLVER(device, cusolverDnDgeqrf, solver_of(device), length, count, a, length, tau, work, work_length, room.info);
+}
+
+void lm_solver_form_q(lm_device *device, double *a, const double *tau, int length, int count, lm_solver_room room) {
+    int work_length = (int)lm_solver_qr_work(device, length, count);
+    double *work = place_work(device, room, work_length);
+    SOLVER(device, cusolverDnDorgqr, solver_of(device), length, count, count, a, length, tau, work, work_length,
+           room.info);
+}
+
+void lm_solver_product(lm_device *device, double *c, int leading, int rows, int cols, int depth, lm_solver_operand a,
+                       lm_solver_operand b, double alpha, double beta) {
+    BLAS(device, cublasDgemm, blas_of(device), a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
+         b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, rows, cols, depth, &alpha, a.data, a.leading, b.data, b.leading,
+         &beta, c, leading);
+}
+
+void lm_solver_divide(lm_device *device, double *b, const double *r, int leading, int side) {
+    const double one = 1;
+    BLAS(device, cublasDtrsm, blas_of(device), CUBLAS_SIDE_LEFT, CUBLAS_FILL_MODE_UPPER, CUBLAS_OP_N,
+         CUBLAS_DIAG_NON_UNIT, side, side, &one, r, leading, b, side);
+}
+
+void lm_cuda_open_solver(lm_device *device) {
+    lm_cuda *cuda = lm_cuda_of(device);
+    struct lm_cuda_solver *handles = cuda->solver = lm_cuda_new_state(device, sizeof *handles);
+    if (!handles) return;
+    SOLVER(device, cusolverDnCreate, &handles->solver);
+    SOLVER(device, cusolverDnSetStream, handles->solver, cuda->stream);
+#if CUDART_VERSION >= 12020
+    SOLVER(device, cusolverDnSetDeterministicMode, handles->solver, CUSOLVER_DETERMINISTIC_RESULTS);
+#endif
+    BLAS(device, cublasCreate, &handles->blas);
+    BLAS(device, cublasSetStream, handles->blas, cuda->stream); /* this resets the workspace, so it comes first */
+    BLAS(device, cublasSetWorkspace, handles->blas, cuda->scratch, LM_CUDA_SCRATCH_BYTES);
+}
+
+void lm_cuda_close_solver(lm_device *device) {
+    struct lm_cuda_solver *handles = lm_cuda_of(device)->solver;
+    if (handles && handles->blas) cublasDestroy(handles->blas);
+    if (handles && handles->solver) cusolverDnDestroy(handles->solver);
+    free(handles);
+}
