@@ -129,7 +129,7 @@ bool lm_model_source_has_layers(const lm_model_source *source, const lm_layers *
     if (own->form != layers->form) return false;
     if (own->form == LM_LAYERS_DENSE) return true;
     if (own->train_scaling != layers->train_scaling) return false;
-    if (!own->train_scaling && !isnan(own->scale) && own->scale != layers->scale) return false;
+    if (!own->train_scaling && !isnan(own->scale) && (float)own->scale != (float)layers->scale) return false;
 
     lm_model_config config = source->config;
     lm_parameters wanted;

@@ -25,7 +25,7 @@ LM_CHECKED lm_status lm_model_source_find(lm_path *folder, const char *path, lm_
 LM_CHECKED lm_status lm_model_source_open(lm_model_source *source, const char *path, lm_error *err);
 void lm_model_source_close(lm_model_source *source);
 
-/* Whether its tensors are those of these layers, in form, shapes and (where it states one) scale. */
+/* Whether its tensors are those of these layers, in form, shapes and (where it states one) fp32 scale. */
 bool lm_model_source_has_layers(const lm_model_source *source, const lm_layers *layers);
 
 /* The tensor of the parameter's name and shape, without gaps between rows. */

@@ -69,7 +69,7 @@ def test_three_ranks_print_one_line(small, unused):
         (json.dumps(CONFIG | {"hidden_size": 42, "head_dim": 8}), ["num_attention_heads", "42"]),
         (json.dumps(CONFIG | {"hidden_size": 2**40}), ["hidden_size", "too large"]),
         (json.dumps(CONFIG | {"num_hidden_layers": -1}), ["num_hidden_layers"]),
-        (json.dumps(CONFIG | {"attention_dropout": 0.1}), ["attention_dropout"]),
+        (json.dumps(CONFIG | {"attention_dropout": 1}), ["attention_dropout"]),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )

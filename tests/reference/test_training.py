@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from support.programs import FULL, run
 from support.results import checkpoint_weights, update_metrics
 from support.rows import count_tokens, make_rows, sequences_of
-from support.torch_llama import in_float64, logits_and_loss, random_llama
+from support.torch_llama import in_float64, logits_and_loss, random_llama, relative_error
 
 # A tensor's relative error is the norm of the difference over the norm of the reference.
 LOGIT_TOLERANCE = 1e-4  # absolute, for every logit
@@ -38,11 +38,6 @@ def saved_model(name, folder):
     model = random_llama(**MODELS[name])
     model.save_pretrained(folder)
     return model
-
-
-def relative_error(ours, reference):
-    assert ours.shape == reference.shape
-    return np.linalg.norm(ours.astype(np.float64) - reference) / np.linalg.norm(reference.astype(np.float64))
 
 
 def first_step(folder, sample, layout, dtype="float32"):

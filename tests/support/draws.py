@@ -56,3 +56,18 @@ def support_of_size(key, size, count):
 def support_of_density(key, size, density):
     """The programs keep the first places, up to a capacity, and fill up with -1."""
     return np.flatnonzero(uniform(key, size) < density).astype(np.int32)
+
+
+def dropout_factors(key, rate, places, indices):
+    """0 or the gain, with a row for each place and the shape of `indices` in each row."""
+    rate = float(np.float32(rate))
+    row_keys = bits(key, np.asarray(places)).reshape(-1, *[1] * np.ndim(indices))
+    x = row_keys.astype(np.uint32) + np.asarray(indices, np.uint32) * np.uint32(0x9E3779B9)
+    x = ((x ^ (x >> 16)) * np.uint32(0x7FEB352D)) ^ (row_keys >> np.uint64(32)).astype(np.uint32)
+    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+    return ((x ^ (x >> 16)) >= int(rate * 2**32)) / (1 - rate)
+
+
+def attention_draws(heads, keys):
+    """The indices of one query's softmax weights, [heads, keys]."""
+    return np.arange(heads)[:, None] << 20 | np.arange(keys)

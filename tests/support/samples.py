@@ -10,6 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from support.programs import run
+from support.tokenizing import json_lines
 
 
 @dataclass
@@ -36,6 +37,13 @@ def c4_sample(c4_file, count, tokenizer, folder, skip=0):
     documents = [encoding.ids for encoding in reference.encode_batch(texts)]
     assert read_tokens(path) == list(chain.from_iterable(documents)), "the two tokenizers disagree"
     return Sample(path, documents, texts)
+
+
+def byte_sample(texts, folder):
+    """In the built-in tokenizer's ids."""
+    (folder / "sample.jsonl").write_bytes(json_lines(texts))
+    run("lm-tokenize", "--tokenizer", "bytes", "--output", folder, folder / "sample.jsonl")
+    return Sample(folder / "sample.bin", [[*text.encode(), 256] for text in texts], texts)
 
 
 def read_tokens(path):

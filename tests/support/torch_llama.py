@@ -1,5 +1,6 @@
 """transformers' LlamaForCausalLM as the reference model."""
 
+import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -41,3 +42,8 @@ def logits_and_loss(model, sequences):
 @torch.no_grad()
 def mean_loss(model, sequences):
     return logits_and_loss(model, sequences)[1].item()
+
+
+def relative_error(ours, reference):
+    assert ours.shape == reference.shape
+    return np.linalg.norm(ours.astype(np.float64) - reference) / np.linalg.norm(reference.astype(np.float64))
