@@ -1,0 +1,134 @@
+/* Times an optimizer's step and its refresh alone, on random gradients, and counts the least work that a step needs. */
+#include <math.h>
+#include <stdio.h>
+
+#include "common/base/log.h"
+#include "common/runtime/runtime.h"
+#include "train/layers/layers.h"
+
+enum { BANDWIDTH_RUNS = 3 };
+
+typedef struct {
+    const char *model_config;
+    lm_schedule schedule;
+    lm_layer_options layers;
+    lm_device_options device_options;
+    lm_device device;
+    lm_plan plan;
+    lm_model model;
+    lm_optimizer optimizer;
+} bench;
+
+static const lm_option option_table[] = {
+    {LM_OPTION(bench, model_config, LM_OPT_TEXT), NULL, "a config.json", "FILE", .required = true},
+    {NULL},
+};
+
+static void (*uncounted_matmul)(lm_device *, lm_tensor, lm_tensor, lm_tensor, lm_product);
+static double flops;
+
+static void counted_matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product) {
+    flops += 2 * (double)(c.rows * c.cols) * (double)(product.transpose_a ? a.rows : a.cols);
+    uncounted_matmul(device, c, a, b, product);
+}
+
+static int64_t bytes_of(lm_tensor tensor) {
+    return tensor.rows * tensor.cols * lm_dtype_bytes(tensor.dtype);
+}
+
+/* The gradient and every state are read once; the weight and the moments are written too. */
+static int64_t least_bytes(const bench *b) {
+    int64_t bytes = 0;
+    for (const lm_slot *slot = b->optimizer.slots; slot < b->optimizer.slots + b->model.parameters.count; slot++) {
+        bytes += 3 * bytes_of(slot->weight) + (b->model.masters ? bytes_of(slot->weight) / 2 : 0);
+        for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
+            bytes += (state->is_moment ? 2 : 1) * bytes_of(*state->tensor);
+    }
+    return bytes;
+}
+
+/* Of the least that any method does: it reads each gradient, and reads and writes each weight. */
+static double bytes_a_second(bench *b) {
+    double best = 0, zero = 0;
+    for (int run = 0; run < BANDWIDTH_RUNS; run++) {
+        double started = lm_now(), bytes = 0;
+        for (int unit = 0; unit < b->model.parameters.unit_count; unit++) {
+            lm_tensor g = lm_unit_gradients(&b->model, unit);
+            lm_tensor w = lm_cols((b->model.masters ? b->model.masters : b->model.weights)[unit], 0, g.cols);
+            LM_COMPUTE(&b->device, "w = w + zero * g", w, g, zero);
+            bytes += 3 * (double)bytes_of(g);
+        }
+        b->device.wait(&b->device);
+        best = fmax(best, bytes / (lm_now() - started));
+    }
+    return best;
+}
+
+static void time_update(bench *b, int64_t update) {
+    lm_device *device = &b->device;
+    lm_step step = lm_optimizer_begin(&b->optimizer, update);
+    for (int i = 0; i < b->model.parameters.count; i++) {
+        const lm_parameter *p = &b->model.parameters.list[i];
+        if (lm_model_needs_gradient(&b->model, p))
+            device->fill_normal(device, lm_gradient(&b->model, p->place), lm_update_key(0, 0, p->name, update), 1e-3f);
+    }
+    device->wait(device);
+    flops = 0;
+    double started = lm_now(), refresh = lm_optimizer_step(&b->optimizer, &step, 1, 1);
+    device->wait(device);
+    printf("%s{\"seconds\": %g, \"refresh_seconds\": %g, \"flops\": %g}", update > 1 ? ", " : "", lm_now() - started,
+           isnan(refresh) ? 0 : refresh, flops);
+}
+
+static lm_status prepare(bench *b, const lm_ranks *ranks, lm_error *err) {
+    lm_model_config config;
+    LM_TRY(lm_optimizer_resolve(&b->optimizer, err));
+    LM_TRY(lm_layers_resolve(&b->layers, b->optimizer.method, &b->schedule, err));
+    LM_TRY(lm_model_config_load(&config, b->model_config, err));
+    LM_TRY(lm_layers_configure(&config, &b->layers, err));
+    LM_TRY(lm_device_open(&b->device, ranks, &b->device_options, err));
+    lm_model_plan(&b->model, &b->plan, &b->device, &config, (lm_dtype)b->device_options.dtype, true);
+    lm_setup setup = {.schedule = &b->schedule, .rank = b->layers.rank};
+    LM_TRY(lm_optimizer_declare(&b->optimizer, &b->plan, &b->model, setup, err));
+    lm_workspace_plan(&b->optimizer.workspace, &b->plan, b->model.parameters.count);
+    LM_TRY(lm_plan_commit(&b->plan, &b->device, err));
+    lm_optimizer_prepare(&b->optimizer);
+    lm_model_randomize(&b->model, 0);
+    uncounted_matmul = b->device.matmul;
+    b->device.matmul = counted_matmul;
+    return LM_OK;
+}
+
+static lm_status measure(bench *b, const lm_ranks *ranks, lm_error *err) {
+    LM_TRY(prepare(b, ranks, err));
+    printf("{\"updates\": [");
+    for (int64_t update = 1; update <= b->schedule.num_training_steps; update++)
+        time_update(b, update);
+    printf("], \"least_bytes\": %g, \"bytes_a_second\": %g}\n", (double)least_bytes(b), bytes_a_second(b));
+    return lm_device_check(&b->device, err);
+}
+
+static lm_status optimizer_speed(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+    bench b = {0};
+    lm_command command = {.program = "optimizer_speed",
+                          .summary = "Prints the seconds of each of an optimizer's steps, as JSON.",
+                          .usage = "--model_config FILE --num_training_steps N [lm-train's method options]",
+                          .examples = "",
+                          .groups = {{"Model", option_table, &b},
+                                     {"Length and rate", lm_schedule_option_table, &b.schedule},
+                                     {"Device", lm_device_option_table, &b.device_options}}};
+    lm_layers_add_options(&b.layers, &command);
+    lm_optimizer_add_options(&b.optimizer, &command);
+    lm_status status = lm_command_parse(&command, argc, argv, err);
+    if (!status && !command.answered) status = measure(&b, ranks, err);
+    lm_plan_free(&b.plan);
+    lm_optimizer_free(&b.optimizer);
+    lm_model_free(&b.model);
+    lm_device_close(&b.device);
+    lm_command_free(&command);
+    return status;
+}
+
+int main(int argc, char **argv) {
+    return lm_run_on_ranks("optimizer_speed", optimizer_speed, argc, argv);
+}
