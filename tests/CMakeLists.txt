@@ -52,6 +52,21 @@ foreach(source ${tools})
   target_link_libraries(${name} PRIVATE lm_train lm_text)
 endforeach()
 
+# lm-train as docs/add-an-optimizer.md leaves it: with the page's own C text, and one more row in the registry.
+set(example_page ${PROJECT_SOURCE_DIR}/docs/add-an-optimizer.md)
+set(registry ${PROJECT_SOURCE_DIR}/train/optimizers/registry.c)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${example_page} ${registry})
+file(READ ${example_page} example_text)
+string(REGEX REPLACE ".*```c\n(.*)\n```\n.*" "\\1\n" example_text "${example_text}")
+file(READ ${registry} registry_text)
+string(REPLACE "ROW(adamw)" "ROW(adamw) ROW(lion)" registry_text "${registry_text}")
+file(GENERATE OUTPUT example/lion.c CONTENT "${example_text}")
+file(GENERATE OUTPUT example/registry.c CONTENT "${registry_text}")
+add_executable(train_with_example ${PROJECT_SOURCE_DIR}/train/main.c ${CMAKE_CURRENT_BINARY_DIR}/example/lion.c
+               ${CMAKE_CURRENT_BINARY_DIR}/example/registry.c)
+set_target_properties(train_with_example PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+target_link_libraries(train_with_example PRIVATE lm_train)
+
 lm_python_tests(pipeline pipeline)
 lm_python_tests(reference reference)
 # scripts/gpu-check.sh runs the same files of gpu/ on a real device.

@@ -1,4 +1,4 @@
-"""Both benchmarks run on the CPU with a tiny model, and the GPU's judges its figures. Nothing is timed."""
+"""The benchmarks run on the CPU with a tiny model, and the GPU's judges its figures. Nothing is timed."""
 
 import gzip
 import json
@@ -11,7 +11,7 @@ from argparse import Namespace
 from pathlib import Path
 
 import pytest
-from bench import gpu_speed
+from bench import gpu_speed, optimizer_speed
 from bench.gpu_speed import COMPILED, EAGER, OURS, Run, SideFailed
 from support.programs import BUILD, ROOT
 
@@ -82,3 +82,16 @@ def test_only_a_lack_of_memory_halves_the_micro_batch():
     assert gpu_speed.run_within_memory(side_that_fails_above_16("CUDA out of memory."), 64) == (None, 16)
     with pytest.raises(SideFailed):
         gpu_speed.run_within_memory(side_that_fails_above_16("an illegal memory access"), 64)
+
+
+def test_the_optimizer_benchmark(tmp_path):
+    config = tmp_path / "tiny.json"
+    config.write_text(json.dumps(json.loads((ROOT / "configs/llama_60m.json").read_text()) | TINY | {"vocab_size": 64}))
+    flags = {"model_config": config, "rank": 4, "threads": 1, "num_training_steps": optimizer_speed.GAP + 1}
+    figures = {
+        title: optimizer_speed.time_ours(flags | case, 1e9) for title, case in optimizer_speed.all_cases().items()
+    }
+    targets = 2 * (4 * 32 * 32 + 3 * 32 * 45)
+    assert figures["adamw"]["GB"] == pytest.approx(28e-9 * (targets + 2 * 64 * 32 + 5 * 32), rel=1e-5)
+    assert figures["galore_adamw"]["GFLOP"] == pytest.approx(2 * 2e-9 * 4 * targets, rel=1e-5)
+    assert figures["galore_adamw"]["refresh"] > 0 and figures["adamw"]["refresh"] == 0

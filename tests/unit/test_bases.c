@@ -1,0 +1,162 @@
+/* The ways to choose a basis, on matrices whose singular values are known. */
+#include "tests/support/testing.h"
+
+#include <math.h>
+
+#include "kernels/cpu/cpu.h"
+#include "train/optimizers/parts/basis.h"
+
+static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
+
+enum { ROWS = 150, COLS = 90, RANK = 21 };
+
+typedef struct {
+    lm_device device;
+    lm_plan plan;
+    lm_workspace workspace;
+    lm_basis basis;
+    lm_sketch sketch;
+    lm_basis_room room;
+    lm_tensor x, u, v, reduced, spare;
+} fixture;
+
+static void open_fixture(fixture *f, lm_side side) {
+    *f = (fixture){.basis = lm_basis_shape(side, ROWS, COLS, RANK)};
+    assert_true(lm_cpu_open(&f->device, &ALONE, 1, lm_cpu_vector_level()));
+    f->workspace.device = &f->device;
+    lm_setup setup = {.plan = &f->plan, .workspace = &f->workspace};
+    lm_declare_scratch(&setup, &f->basis.vectors, f->basis.vectors.rows, f->basis.vectors.cols);
+    lm_declare_scratch(&setup, &f->x, ROWS, COLS);
+    lm_declare_scratch(&setup, &f->u, ROWS, COLS);
+    lm_declare_scratch(&setup, &f->v, COLS, COLS);
+    lm_declare_scratch(&setup, &f->reduced, side == LM_LEFT ? RANK : ROWS, side == LM_LEFT ? COLS : RANK);
+    lm_declare_scratch(&setup, &f->spare, f->reduced.rows, f->reduced.cols);
+    lm_sketch_declare(&f->sketch, &setup, f->basis, ROWS, COLS);
+    lm_basis_room_declare(&f->room, &setup, f->basis);
+    lm_workspace_reserve_factoring(&f->workspace, ROWS, COLS, COLS, 1);
+    lm_workspace_plan(&f->workspace, &f->plan, 1);
+    expect_ok(lm_plan_commit(&f->plan, &f->device, &test_error));
+    lm_workspace_prepare(&f->workspace);
+}
+
+static void close_fixture(fixture *f) {
+    lm_plan_free(&f->plan);
+    lm_workspace_free(&f->workspace);
+    f->device.close(&f->device);
+}
+
+static float *at(lm_tensor x, int64_t row, int64_t col) {
+    return lm_element(x, row, col);
+}
+
+/* Sets x to random singular vectors with these values, and gives the energy of the leading RANK. */
+static double compose(fixture *f, double (*value)(int)) {
+    double energy = 0;
+    f->device.fill_normal(&f->device, f->u, 1, 1);
+    f->device.fill_normal(&f->device, f->v, 2, 1);
+    lm_qr(&f->workspace, (lm_qr_job){.q = f->u, .x = f->u});
+    lm_qr(&f->workspace, (lm_qr_job){.q = f->v, .x = f->v});
+    for (int i = 0; i < COLS; i++) {
+        for (int row = 0; row < ROWS; row++)
+            *at(f->u, row, i) *= (float)value(i);
+        energy += i < RANK ? value(i) * value(i) : 0;
+    }
+    f->device.matmul(&f->device, f->x, f->u, f->v, (lm_product){.alpha = 1});
+    return energy;
+}
+
+static void expect_orthonormal(fixture *f) {
+    lm_basis_down(f->basis, &f->device, f->room.square, f->basis.vectors, 1);
+    for (int i = 0; i < RANK * RANK; i++)
+        expect_near(*at(f->room.square, i / RANK, i % RANK), i / RANK == i % RANK, 1e-5);
+}
+
+static double captured_energy(fixture *f) {
+    double energy = 0;
+    lm_basis_down(f->basis, &f->device, f->reduced, f->x, 1);
+    for (int64_t i = 0; i < f->reduced.rows * f->reduced.cols; i++)
+        energy += pow(*at(f->reduced, i / f->reduced.cols, i % f->reduced.cols), 2);
+    return energy;
+}
+
+static double zero(int i) {
+    return 0 * i;
+}
+
+static double rank_one(int i) {
+    return i == 0;
+}
+
+static double repeated(int i) {
+    return 1 + 0 * i;
+}
+
+static double slow_decay(int i) {
+    return 1e-12 / sqrt(i + 1);
+}
+
+static double fast_decay(int i) {
+    return 1e12 * pow(0.5, i);
+}
+
+static void a_sketch_is_orthonormal_and_has_99_percent_of_the_energy(void **state) {
+    (void)state;
+    double (*const spectra[])(int) = {zero, rank_one, repeated, slow_decay, fast_decay, NULL};
+    for (lm_side side = LM_LEFT; side <= LM_RIGHT; side++)
+        for (int i = 0; spectra[i]; i++) {
+            fixture f;
+            open_fixture(&f, side);
+            double best = compose(&f, spectra[i]);
+            lm_basis_sketch(f.basis, &f.sketch, &f.workspace, f.x, 3);
+            expect_orthonormal(&f);
+            expect_near(captured_energy(&f), best, 0.01 * best);
+            close_fixture(&f);
+        }
+}
+
+/* P is Z's polar factor if it is orthonormal and P^T Z is symmetric and positive definite. */
+static void a_random_basis_is_the_polar_factor_of_its_draws(void **state) {
+    (void)state;
+    for (lm_side side = LM_LEFT; side <= LM_RIGHT; side++) {
+        fixture f;
+        open_fixture(&f, side);
+        lm_basis_randomize(f.basis, &f.room, &f.workspace, 4);
+        expect_orthonormal(&f);
+        f.device.fill_normal(&f.device, f.room.old, 4, 1);
+        lm_basis_down(f.basis, &f.device, f.room.square, f.room.old, 1);
+        for (int i = 0; i < RANK; i++) {
+            assert_true(*at(f.room.square, i, i) > 5);
+            for (int j = 0; j < i; j++)
+                expect_near(*at(f.room.square, i, j), *at(f.room.square, j, i), 1e-4);
+        }
+        close_fixture(&f);
+    }
+}
+
+static void carrying_equals_going_up_by_the_old_basis_and_down_by_the_new(void **state) {
+    (void)state;
+    for (lm_side side = LM_LEFT; side <= LM_RIGHT; side++) {
+        fixture f;
+        open_fixture(&f, side);
+        lm_basis old = {side, f.room.old};
+        lm_basis_randomize(old, &f.room, &f.workspace, 5);
+        lm_basis_randomize(f.basis, &f.room, &f.workspace, 6);
+        f.device.fill_normal(&f.device, f.reduced, 7, 1);
+        lm_basis_up(old, &f.device, f.x, f.reduced, 1, 0);
+        lm_basis_carry(f.basis, &f.room, &f.device, f.reduced, f.spare);
+        lm_basis_down(f.basis, &f.device, f.spare, f.x, 1);
+        for (int64_t row = 0; row < f.spare.rows; row++)
+            for (int64_t col = 0; col < f.spare.cols; col++)
+                expect_near(*at(f.reduced, row, col), *at(f.spare, row, col), 1e-5);
+        close_fixture(&f);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_sketch_is_orthonormal_and_has_99_percent_of_the_energy),
+        cmocka_unit_test(a_random_basis_is_the_polar_factor_of_its_draws),
+        cmocka_unit_test(carrying_equals_going_up_by_the_old_basis_and_down_by_the_new),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
