@@ -116,6 +116,9 @@ static void announce_start(const lm_run *run) {
     if (run->start == LM_START_CONTINUED)
         lm_log("continuing %s after update %" PRId64 "%s", from, run->counts.update_step,
                run->counts.rows_seen ? "" : ", from the first row, as the rows are not that run's");
+    if (lm_model_merges_source(&run->model, &run->source))
+        lm_log("its %s layers are not this run's, so their factors are merged into W",
+               lm_layer_form_names[run->source.config.layers.form]);
     if (run->state_is_new)
         lm_log("this is a warm start: that run's optimizer state is another method's, so it is left behind%s",
                o->schedule.origin == run->counts.update_step ? ", and the schedule starts here" : "");

@@ -70,8 +70,8 @@ static int64_t cycle(const lm_schedule *o) {
                                                                                : o->num_training_steps;
 }
 
-int64_t lm_schedule_loro_period(const lm_schedule *o) {
-    return o->loro_period != LM_UNSET ? o->loro_period : o->cycle_length;
+int64_t lm_schedule_loro_period(const lm_schedule *schedule) {
+    return schedule->loro_period != LM_UNSET ? schedule->loro_period : schedule->cycle_length;
 }
 
 static double linear(const lm_schedule *o, int64_t s) {

@@ -101,6 +101,10 @@ static bool loads_as_stored(const lm_model_source *source, lm_layers layers) {
     return lm_model_source_has_layers(source, &layers);
 }
 
+bool lm_model_merges_source(const lm_model *model, const lm_model_source *source) {
+    return source->config.layers.form != LM_LAYERS_DENSE && !loads_as_stored(source, model->config.layers);
+}
+
 /* Names the flags that give the source's own layers. */
 static lm_status refuse_layers(const lm_model_source *source, const lm_layers *wanted, lm_error *err) {
     const lm_layers *own = &source->config.layers;

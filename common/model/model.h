@@ -28,6 +28,8 @@ void lm_model_randomize(lm_model *model, uint64_t seed);
 /* Takes the source's tensors as they are if it has the model's layers, or low-rank factors that LoRA's can hold beside
  * W = 0. Otherwise W takes the source's merged matrix and the factors start with B = 0; layers without W refuse. */
 LM_CHECKED lm_status lm_model_load(lm_model *model, lm_model_source *source, lm_error *err);
+/* Whether loading it sums factors into W. */
+bool lm_model_merges_source(const lm_model *model, const lm_model_source *source);
 /* Adds to a unit's file of weights the supports of its sparse matrices, if it has any. */
 LM_CHECKED lm_status lm_model_save_supports(const lm_model *model, lm_h5 *file, int unit, lm_error *err);
 

@@ -14,10 +14,11 @@ from support.results import checkpoint_weights
 SEED = 3
 
 
-def first_weights(small, save_dir, layers, source=None):
+def first_weights(small, save_dir, layers, source=None, merges=False):
     """The warm-up gives update 1 a rate of 0."""
     origin = {"model_config": None, "init_from": source} if source else {}
-    small.train(save_dir, **origin, **layer_options(layers), seed=SEED, stop_after=1, status=75)
+    log = small.train(save_dir, **origin, **layer_options(layers), seed=SEED, stop_after=1, status=75).stderr
+    assert ("merged into W" in log) == merges
     return checkpoint_weights(save_dir, 1)
 
 
@@ -79,7 +80,9 @@ SAMPLED_MERGES += [("sltrain-tanh", "dense"), ("sltrain", "golore"), ("lora-tanh
 def test_any_other_model_is_merged_into_the_weight(form, target, small, tmp_path):
     """GoLore's first update merges its own factors too."""
     tensors, layers = random_tensors(LAYERS[form]), TARGETS[target]
-    weights = first_weights(small, tmp_path / "run", layers, save_model(tmp_path / "model", tensors, LAYERS[form]))
+    source = save_model(tmp_path / "model", tensors, LAYERS[form])
+    merges = form != "dense" and LAYERS[form] != layers
+    weights = first_weights(small, tmp_path / "run", layers, source, merges)
     assert_same(merged(weights, layers), merged(tensors, LAYERS[form]), 1e-6)
     for name, (_, inputs) in PROJECTIONS.items() if target in ("scale", "rank") else []:
         assert_kaiming(weights, f"{name}.lora_A", inputs)
