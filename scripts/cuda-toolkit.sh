@@ -2,7 +2,7 @@
 # usage: scripts/cuda-toolkit.sh
 #
 # Prints the path of an nvcc: that of CUDACXX, PATH, CUDA_HOME or /usr/local/cuda. Where there is none, it first puts
-# NVIDIA's own PyPI packages of the compiler, the runtime, cuBLAS, cuSOLVER and NCCL into .cuda-toolkit/ (1.6 GB).
+# NVIDIA's own PyPI packages of the compiler, the runtime, cuBLAS, cuSOLVER and NCCL into .cuda-toolkit/ (1.5 GB).
 # They are enough to build the CUDA back end and its emulator, and need neither root nor a GPU.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"

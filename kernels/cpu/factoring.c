@@ -140,26 +140,72 @@ static bool form_gram(const svd_room *room, lm_tensor x, bool left) {
     return true;
 }
 
-/* Only the wanted eigenvectors. False if they have not converged, or are not independent. */
-static bool by_inverse_iteration(const svd_room *room) {
+static double away_from_zero(double pivot) {
+    const double least = DBL_EPSILON * DBL_EPSILON;
+    return fabs(pivot) < least ? least : pivot;
+}
+
+/* The tridiagonal matrix less `value` is eliminated from the top and from the bottom. The eigenvector is large where
+ * the two meet with the least left over, and follows outwards from there. */
+static void twisted_eigenvector(const svd_room *room, double *vector, double value) {
+    const double *diagonal = room->diagonal, *off = room->off_diagonal;
+    int last = room->side - 1, twist = 0;
+    double *down = room->reflectors.work, *up = down + room->side, least = INFINITY;
+    down[0] = away_from_zero(diagonal[0] - value);
+    up[last] = away_from_zero(diagonal[last] - value);
+    for (int i = 1, j = last - 1; i <= last; i++, j--) {
+        down[i] = away_from_zero(diagonal[i] - value - off[i - 1] * off[i - 1] / down[i - 1]);
+        up[j] = away_from_zero(diagonal[j] - value - off[j] * off[j] / up[j + 1]);
+    }
+    for (int i = 0; i <= last; i++) {
+        double left_over = fabs(down[i] + up[i] - (diagonal[i] - value));
+        if (left_over < least) least = left_over, twist = i;
+    }
+    vector[twist] = 1;
+    for (int i = twist - 1; i >= 0; i--)
+        vector[i] = -off[i] / down[i] * vector[i + 1];
+    for (int i = twist + 1; i <= last; i++)
+        vector[i] = -off[i - 1] / up[i] * vector[i - 1];
+    double scale = 1 / cblas_dnrm2(room->side, vector, 1);
+    for (int i = 0; i <= last; i++)
+        vector[i] = fabs(vector[i]) < 1e-100 ? 0 : scale * vector[i]; /* subnormal products are slow */
+}
+
+/* By Cholesky's factor of their products, which is exact enough for unit vectors that are nearly orthogonal already.
+ * False if they are not. */
+static bool make_orthonormal(const svd_room *room) {
     int side = room->side, count = room->count;
-    double *work = room->reflectors.work;
-    cblas_dcopy(side, room->diagonal, 1, room->values, 1);
-    cblas_dcopy(side - 1, room->off_diagonal, 1, work, 1);
-    if (LAPACKE_dsterf_work(side, room->values, work)) return false;
-    lapack_int block_end = side;
-    for (int i = 0; i < count; i++)
-        room->blocks[i] = 1;
-    if (LAPACKE_dstein_work(LAPACK_COL_MAJOR, side, room->diagonal, room->off_diagonal, count, room->values,
-                            room->blocks, &block_end, room->vectors, side, work, room->integer_work, room->failures))
-        return false;
-    reflect(room->vectors, room->pivots, side, count, room->reflectors);
-    for (int i = 0; i < count; i++)
-        if (!(fabs(room->pivots[i]) > 0.5)) return false;
-    form_q(room->vectors, side, count, room->reflectors);
-    LAPACKE_dormtr_work(LAPACK_COL_MAJOR, 'L', 'L', 'N', side, count, room->gram, side, room->gram_tau, room->vectors,
-                        side, work, room->reflectors.work_length);
+    double *factor = room->other_vectors;
+    cblas_dsyrk(CblasColMajor, CblasUpper, CblasTrans, count, side, 1, room->vectors, side, 0, factor, count);
+    if (LAPACKE_dpotrf_work(LAPACK_COL_MAJOR, 'U', count, factor, count)) return false;
+    for (int64_t i = 0; i < count; i++)
+        if (!(factor[i * count + i] > 0.99)) return false;
+    cblas_dtrsm(CblasColMajor, CblasRight, CblasUpper, CblasNoTrans, CblasNonUnit, side, count, 1, factor, count,
+                room->vectors, side);
     return true;
+}
+
+/* The fastest, but eigenvalues that are equal up to rounding get the same vector. */
+static bool by_twisting(const svd_room *room) {
+    for (int64_t i = 0; i < room->count; i++)
+        twisted_eigenvector(room, room->vectors + i * room->side, room->values[i]);
+    return make_orthonormal(room);
+}
+
+static bool by_inverse_iteration(const svd_room *room) {
+    lapack_int block_end = room->side;
+    for (int i = 0; i < room->count; i++)
+        room->blocks[i] = 1;
+    return !LAPACKE_dstein_work(LAPACK_COL_MAJOR, room->side, room->diagonal, room->off_diagonal, room->count,
+                                room->values, room->blocks, &block_end, room->vectors, room->side,
+                                room->reflectors.work, room->integer_work, room->failures) &&
+           make_orthonormal(room);
+}
+
+static bool find_eigenvalues(const svd_room *room) {
+    cblas_dcopy(room->side, room->diagonal, 1, room->values, 1);
+    cblas_dcopy(room->side - 1, room->off_diagonal, 1, room->reflectors.work, 1);
+    return !LAPACKE_dsterf_work(room->side, room->values, room->reflectors.work);
 }
 
 /* All eigenvectors, several times slower. They are products of rotations, and so orthonormal whatever happens. */
@@ -175,7 +221,12 @@ static void by_qr_iteration(const svd_room *room) {
 static void find_eigenvectors(const svd_room *room) {
     LAPACKE_dsytrd_work(LAPACK_COL_MAJOR, 'L', room->side, room->gram, room->side, room->diagonal, room->off_diagonal,
                         room->gram_tau, room->reflectors.work, room->reflectors.work_length);
-    if (!by_inverse_iteration(room)) by_qr_iteration(room);
+    if (find_eigenvalues(room) && (by_twisting(room) || by_inverse_iteration(room)))
+        LAPACKE_dormtr_work(LAPACK_COL_MAJOR, 'L', 'L', 'N', room->side, room->count, room->gram, room->side,
+                            room->gram_tau, room->vectors, room->side, room->reflectors.work,
+                            room->reflectors.work_length);
+    else
+        by_qr_iteration(room);
 }
 
 static void find_other_vectors(const svd_room *room, lm_tensor x, bool left) {

@@ -13,7 +13,7 @@ enum { PADDING = 3, MOST_HELD = 256 };
 
 static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
 static const double ROUNDED = 2 * FLT_EPSILON; /* in a product of two unit vectors that were rounded to fp32 */
-static const int64_t SHAPES[][2] = {{1, 1}, {1, 9}, {9, 1}, {24, 24}, {17, 140}, {140, 17}};
+static const int64_t SHAPES[][2] = {{1, 1}, {1, 9}, {9, 1}, {24, 24}, {63, 14}, {17, 140}, {140, 17}};
 
 static lm_device device;
 static void *held[MOST_HELD];
@@ -36,7 +36,7 @@ static lm_tensor matrix(int64_t rows, int64_t cols) {
 
 static lm_tensor random_matrix(int64_t rows, int64_t cols, double scale) {
     lm_tensor x = matrix(rows, cols);
-    FOR_EACH (r, c, x)
+    FOR_EACH(r, c, x)
         set(x, r, c, scale * (2 * lm_uniform(rows, r * cols + c) - 1));
     return x;
 }
@@ -56,7 +56,7 @@ static double basis(int64_t length, int64_t i, int64_t j) {
 /* The matrix with these bases' vectors on its two sides, and the singular values value(0), value(1), ... */
 static lm_tensor with_values(int64_t rows, int64_t cols, double scale, double (*value)(int64_t i)) {
     lm_tensor x = matrix(rows, cols);
-    FOR_EACH (r, c, x) {
+    FOR_EACH(r, c, x) {
         double sum = 0;
         for (int64_t i = 0; i < lm_min(rows, cols); i++)
             sum += value(i) * basis(rows, i, r) * basis(cols, i, c);
@@ -129,7 +129,7 @@ static void expect_in_span(lm_tensor vectors, bool columns, int64_t i, int64_t f
 }
 
 static void expect_diagonal(lm_tensor x, double value) {
-    FOR_EACH (r, c, x)
+    FOR_EACH(r, c, x)
         expect_near(get(x, r, c), r == c ? value : 0, 0);
 }
 
@@ -138,7 +138,7 @@ static void expect_same_bits(lm_tensor a, lm_tensor b) {
 }
 
 static void expect_finite(lm_tensor x) {
-    FOR_EACH (r, c, x)
+    FOR_EACH(r, c, x)
         assert_true(isfinite(get(x, r, c)));
 }
 
@@ -159,7 +159,7 @@ static lm_qr_job qr(lm_tensor x) {
     lm_qr_job job = {matrix(x.rows, x.cols), matrix(k, k), matrix(k, k), x, x.rows < x.cols};
     device.qr(&device, &job, workspace(x, 0, 1));
     expect_orthonormal(job.q, !job.transposed);
-    FOR_EACH (r, c, job.r)
+    FOR_EACH(r, c, job.r)
         assert_true(r > c ? get(job.r, r, c) == 0 && get(job.r_inverse, r, c) == 0 : r < c || get(job.r, r, c) >= 0);
     for (int inverse = 0; inverse < 2; inverse++) {
         expect_finite(inverse ? job.r_inverse : job.r);
@@ -169,7 +169,7 @@ static lm_qr_job qr(lm_tensor x) {
 }
 
 static void expect_q_r_to_be_x(lm_qr_job job) {
-    FOR_EACH (r, c, job.x) {
+    FOR_EACH(r, c, job.x) {
         int64_t i = job.transposed ? r : c, j = job.transposed ? c : r;
         double sum = 0, size = 0;
         for (int64_t term = 0; term <= i; term++) {
@@ -182,7 +182,7 @@ static void expect_q_r_to_be_x(lm_qr_job job) {
 
 /* r r_inverse is the identity, without row and column `left_out`. */
 static void expect_inverse(lm_qr_job job, int64_t left_out) {
-    FOR_EACH (r, c, job.r) {
+    FOR_EACH(r, c, job.r) {
         double sum = 0, size = 0;
         for (int64_t term = 0; term < job.r.rows; term++) {
             sum += get(job.r, r, term) * get(job.r_inverse, term, c);
@@ -239,7 +239,7 @@ static void small_singular_values_keep_their_vectors(int64_t rows, int64_t cols)
 static void repeated_singular_values_give_their_span(int64_t rows, int64_t cols) {
     lm_tensor x = with_values(rows, cols, 1, in_fours);
     expect_vectors(svd(x, lm_min(6, lm_min(rows, cols))), in_fours, 6, 4);
-    FOR_EACH (r, c, x)
+    FOR_EACH(r, c, x)
         set(x, r, c, r == c); /* exactly repeated */
     svd(x, lm_min(rows, cols));
 }
@@ -249,8 +249,8 @@ static void rank_one_still_gives_orthonormal_vectors(int64_t rows, int64_t cols)
     expect_vectors(svd(x, lm_min(rows, cols)), only_the_first, 1, 1);
     expect_q_r_to_be_x(qr(x));
     for (int lone = 0; lone < 2; lone++) { /* exactly of rank one: a constant, and one entry */
-        FOR_EACH (r, c, x)
-            set(x, r, c, lone && (r < rows - 1 || c < cols - 1) ? 0 : -3);
+        FOR_EACH(r, c, x)
+            set(x, r, c, lone && (r < rows - 1 || c < cols - 1) ? 0 : -1);
         lm_svd_job job = svd(x, lm_min(rows, cols));
         expect_near(get(job.left, rows - 1, 0), lone ? 1 : 1 / sqrt((double)rows), ROUNDED);
         expect_near(get(job.right, 0, cols - 1), lone ? 1 : 1 / sqrt((double)cols), ROUNDED);
@@ -280,7 +280,7 @@ static void the_ends_of_the_range_give_finite_results(int64_t rows, int64_t cols
         qr(x);
     }
     lm_tensor triangle = matrix(rows, cols); /* its inverse overflows even fp64 */
-    FOR_EACH (r, c, triangle)
+    FOR_EACH(r, c, triangle)
         set(triangle, r, c, r == c ? 1e-30 : (r < c) == (rows >= cols) ? 1e30 : 0);
     svd(triangle, lm_min(rows, cols));
     qr(triangle);
@@ -300,7 +300,7 @@ static void q_r_is_x_and_r_has_its_inverse(int64_t rows, int64_t cols) {
 static void a_dependent_vector_is_left_out_of_the_inverse(int64_t rows, int64_t cols) {
     if (lm_min(rows, cols) == 1) return;
     lm_tensor x = random_matrix(rows, cols, 1);
-    FOR_EACH (r, c, x)
+    FOR_EACH(r, c, x)
         if ((rows < cols ? r : c) == 4) set(x, r, c, rows < cols ? get(x, 1, c) : get(x, r, 1));
     lm_qr_job job = qr(x);
     expect_q_r_to_be_x(job);
@@ -336,7 +336,11 @@ static void bits_depend_on_neither_the_threads_nor_the_workspace(void **state) {
 }
 
 #define EVERYWHERE(check)                                                                                              \
-    { #check, on_every_shape_and_device, .initial_state = &(shape_check){check} }
+    {                                                                                                                  \
+#check, on_every_shape_and_device, .initial_state = &(shape_check) {                                           \
+            check                                                                                                      \
+        }                                                                                                              \
+    }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
