@@ -8,9 +8,8 @@ import subprocess
 import time
 
 import torch
-from support.programs import ENVIRONMENT, command
-
 from bench.common import positive
+from support.programs import ENVIRONMENT, command
 
 SHAPES = [(512, 512)] * 32 + [(1376, 512)] * 16 + [(512, 1376)] * 8
 RANK = 128

@@ -72,7 +72,7 @@ struct request {
     }
 
     /* `compute` gives LAPACK's info. */
-    cusolverStatus_t run(double *A, dense_operand vector, double *work, int lwork, int *info,
+    cusolverStatus_t run(const double *A, dense_operand vector, const double *work, int lwork, int *info,
                          const std::function<int()> &compute) const {
         return when_valid([&](dense_handle &own) {
             if (lwork < work_length())
