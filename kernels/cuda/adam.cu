@@ -195,7 +195,7 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 static void adam_8bit(lm_device *device, const lm_adam_8bit_job *job) {
     lm_tensor weight = job->adam.weight;
     unsigned threads = (unsigned)(job->block / OWN_ELEMENTS);
-    assert(job->block % (WARP * OWN_ELEMENTS) == 0 && threads <= THREADS);
+    assert(job->block % OWN_ELEMENTS == 0 && threads % WARP == 0 && threads <= THREADS);
     int width = weight.cols % FLOATS == 0 ? FLOATS : 1;
     int64_t blocks = lm_ceil_div(weight.rows * weight.cols, job->block);
     int64_t resident = (int64_t)lm_cuda_of(device)->multiprocessors * (RESIDENT_BLOCKS * THREADS / threads);

@@ -11,7 +11,7 @@ using floats = pack<float, FLOATS>;
 
 /* A warp's packs lie side by side, so that no two lanes meet in a bank. */
 static __device__ __forceinline__ float4 *slot(int index, int p) {
-    return static_cast<float4 *>(dynamic_shared()) + (index * PACKS + p) * THREADS + threadIdx.x;
+    return static_cast<float4 *>(dynamic_shared()) + ((index * PACKS + p) * THREADS + threadIdx.x);
 }
 
 static __device__ __forceinline__ floats read(int index, int p) {
@@ -109,7 +109,7 @@ static __device__ __forceinline__ own_values result_of(const lm_formula &f, cons
 }
 
 static __global__ void __launch_bounds__(THREADS) formula_kernel(const lm_formula f, pack_grid shape) {
-    int64_t first = (int64_t)blockIdx.x * (PACKS * THREADS) + threadIdx.x;
+    int64_t first = (int64_t)blockIdx.x * PACKS * THREADS + threadIdx.x;
     if (first >= shape.count()) return;
     const pack_place places[PACKS] = {shape.place(first),
                                       first + THREADS < shape.count() ? shape.place(first + THREADS) : pack_place{}};
