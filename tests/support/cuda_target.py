@@ -41,15 +41,15 @@ class Target:
         return ["env", f"CUDA_VISIBLE_DEVICES={','.join(visible_gpus())}"]
 
 
-def on_targets(names, cases, sample):
+def on_targets(names, cases, sample, both_orders=True):
     """Parametrises `target` and `names`. A GPU takes every case. The emulator takes those of `sample`, in alternate
-    thread orders, or with LMSUITE_FULL=1 every case in both."""
+    thread orders, or with LMSUITE_FULL=1 every case, in both unless `both_orders` is false."""
     if not EMULATED:
         pairs = product([None], cases)
-    elif FULL:
+    elif FULL and both_orders:
         pairs = product(THREAD_ORDERS, cases)
     else:
-        pairs = zip(cycle(THREAD_ORDERS), sample)
+        pairs = zip(cycle(THREAD_ORDERS), cases if FULL else sample)
     parameters = []
     for order, case in pairs:
         values = case if isinstance(case, tuple) else (case,)

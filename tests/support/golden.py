@@ -8,23 +8,29 @@ from support.programs import SHARED, run
 from support.results import evaluate, update_metrics
 
 # The fallback keeps a missing folder visible, as a skip or a failure, where an empty list would hide it.
-GOLDEN_CASES = sorted(path.stem for path in SHARED.glob("golden/cases/adamw*.json")) or ["adamw"]
+GOLDEN_CASES = sorted(path.stem for path in SHARED.glob("golden/cases/*.json")) or ["adamw"]
+
+
+def read_case(name, shared):
+    return json.loads((shared / "golden" / "cases" / f"{name}.json").read_text())
+
+
+def check_updates(updates, case):
+    assert [line["loss"] for line in updates] == pytest.approx(case["loss"], abs=case["tolerance"])
+    assert [line["lr"] for line in updates] == pytest.approx(case["lr"], rel=1e-7, abs=0)
+    assert [line["gradnorm"] for line in updates] == pytest.approx(case["gradnorm"], rel=1e-3)
 
 
 def check_replay(name, shared, save_dir, device, **launch):
     """`launch` goes to programs.run."""
-    golden = shared / "golden"
-    case = json.loads((golden / "cases" / f"{name}.json").read_text())
+    golden, case = shared / "golden", read_case(name, shared)
     tokens, computing = golden / "tokens.bin", ["--device", device, "--dtype", "float32"]
     length, rows = (int(case["args"][case["args"].index(flag) + 1]) for flag in ("--max_length", "--total_batch_size"))
 
     inputs = ["--init_from", golden / case["init"], "--data_path", tokens, "--layout", "stream", "--shuffle", "false"]
     run("lm-train", *case["args"], *inputs, *computing, "--batch_size", rows, "--save_dir", save_dir, **launch)
 
-    updates = update_metrics(save_dir)
-    assert [line["loss"] for line in updates] == pytest.approx(case["loss"], abs=case["tolerance"])
-    assert [line["lr"] for line in updates] == pytest.approx(case["lr"], rel=1e-7, abs=0)
-    assert [line["gradnorm"] for line in updates] == pytest.approx(case["gradnorm"], rel=1e-3)
+    check_updates(update_metrics(save_dir), case)
     first_batch = evaluate(save_dir, tokens, "stream", length, rows * length, *computing, **launch)
     assert first_batch["tokens"] == rows * length
     assert first_batch["loss"] == pytest.approx(case["final_loss"], abs=case["tolerance"])

@@ -3,6 +3,7 @@
 import json
 
 import h5py
+import numpy as np
 
 from support.programs import run
 
@@ -15,14 +16,36 @@ def update_metrics(save_dir):
     return updates
 
 
-def checkpoint_weights(save_dir, step):
-    weights = {}
-    for path in sorted((save_dir / f"model_{step}").glob("weights-*.h5")):
+def checkpoint_arrays(save_dir, step, kind):
+    arrays = {}
+    for path in sorted((save_dir / f"model_{step}").glob(f"{kind}-*.h5")):
         with h5py.File(path, "r") as file:
-            assert not weights.keys() & file.keys()
-            weights.update((name, array[()]) for name, array in file.items())
-    assert weights, f"{save_dir} has no weights for update {step}"
-    return weights
+            assert not arrays.keys() & file.keys()
+            arrays.update((name, array[()]) for name, array in file.items())
+    assert arrays, f"{save_dir} has no {kind} files for update {step}"
+    return arrays
+
+
+def checkpoint_weights(save_dir, step):
+    return checkpoint_arrays(save_dir, step, "weights")
+
+
+def checkpoint_state(save_dir, step):
+    """The optimizer's arrays, by parameter and then by their own name."""
+    state = {}
+    for name, array in checkpoint_arrays(save_dir, step, "optimizer").items():
+        parameter, key = name.rsplit(".", 1)
+        state.setdefault(parameter, {})[key] = array
+    return state
+
+
+def weight_errors(save_dir, expected_dir, step):
+    """Each tensor's, relative to the distance that it moved since update 1, or for a frozen one to 1e-4 of its norm."""
+    ours, theirs, first = (
+        checkpoint_weights(*at) for at in ((save_dir, step), (expected_dir, step), (expected_dir, 1))
+    )
+    moved = {name: np.linalg.norm(theirs[name] - first[name]) or 1e-4 * np.linalg.norm(first[name]) for name in first}
+    return {name: np.linalg.norm(ours[name] - theirs[name]) / moved[name] for name in first}
 
 
 def evaluate(checkpoint, data_path, layout, length, targets, *options, **launch):
