@@ -6,7 +6,7 @@ from support.small_run import SmallRun
 
 SKIPPED = 77
 
-pytest.register_assert_rewrite("support.golden")
+pytest.register_assert_rewrite("support.golden", "support.method_checks")
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from support.cuda_target import EMULATED
-from support.results import checkpoint_weights, update_metrics
+from support.results import update_metrics, weight_errors
 from support.small_run import CONFIG, folder_bytes, metrics
 
 # name: (changes to the small model, changes to its options)
@@ -57,16 +57,14 @@ def check_agreement(small, folder, found, expected):
     small.train(folder / "found", **found)
     # The warm-up gives update 1 a rate of 0, so its checkpoint has the first weights.
     small.train(folder / "expected", **expected, stop_after=1, status=75)
-    first = checkpoint_weights(folder / "expected", 1)
     small.train(folder / "expected", **expected)
 
     lines = list(zip(update_metrics(folder / "found"), update_metrics(folder / "expected"), strict=True))
     assert all(a["tokens_seen"] == b["tokens_seen"] and not a.get("skipped_updates") for a, b in lines)
-    ours, theirs = (checkpoint_weights(folder / name, UPDATES) for name in ("found", "expected"))
     errors = {
         "loss": [abs(a["loss"] - b["loss"]) for a, b in lines],
         "gradient norm": [abs(a["gradnorm"] / b["gradnorm"] - 1) for a, b in lines],
-        "weights": [np.linalg.norm(ours[n] - theirs[n]) / np.linalg.norm(theirs[n] - first[n]) for n in first],
+        "weights": list(weight_errors(folder / "found", folder / "expected", len(lines)).values()),
     }
     for name, tolerance in TOLERANCES[found["dtype"]].items():
         largest = np.max(errors[name])  # unlike Python's max, this keeps a NaN
@@ -74,12 +72,13 @@ def check_agreement(small, folder, found, expected):
         assert largest <= tolerance, name
 
 
-def check_resume(small, folder, options):
+def check_resume(small, folder, options, stop=3):
     options = {**options, "val_data_path": small.validation, "eval_max_tokens": 200, "eval_every": 4}
     small.train(folder / "straight", **options)
-    small.train(folder / "broken", **options, stop_after=3, status=75)
+    small.train(folder / "broken", **options, stop_after=stop, status=75)
     assert "resuming from" in small.train(folder / "broken", **options).stderr
     assert metrics(folder / "broken") == metrics(folder / "straight")
-    straight, broken = (folder_bytes(folder / name / f"model_{UPDATES}") for name in ("straight", "broken"))
+    last = f"model_{options['num_training_steps']}"
+    straight, broken = (folder_bytes(folder / name / last) for name in ("straight", "broken"))
     assert straight and straight.keys() == broken.keys()
     assert [name for name in straight if straight[name] != broken[name]] == []

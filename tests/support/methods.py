@@ -1,0 +1,79 @@
+"""The options under which the tests run each name of `lm-train --list_methods`. Every period is 4."""
+
+import json
+
+from support.programs import run
+from support.small_run import CONFIG
+
+UPDATES, LENGTH = 7, 24
+SHORT = {"num_training_steps": UPDATES, "warmup_steps": 1, "max_length": LENGTH, "total_batch_size": 7}
+
+PROJECTION = {"rank": 5, "update_proj_gap": 4}
+GOLORE = PROJECTION | {"rand_ratio": 0.4}
+FACTORS = {"rank": 5, "lora_alpha": 10}
+RESTARTS = {"restart_every": 4, "recovery_steps": 2}
+# The MLP's matrices have 4096 values even once projected, as 8-bit state needs.
+EIGHT_BIT = {"model": {"intermediate_size": 275}}
+
+OPTIMIZERS = {
+    "adam": {"weight_decay": 1e-3},
+    "adamw": {},
+    "sgd": {"beta1": 0.9, "lr": 0.1},
+    "adafactor": {},
+    "adam8bit": EIGHT_BIT,
+    "adam8bit_per_layer": EIGHT_BIT | {"adam8bit_block_size": 256},
+    "muon": {"muon_lr": 0.01},
+    "galore_adamw": PROJECTION,
+    "galore_adafactor": PROJECTION | {"beta1": 0.9},
+    "galore_adamw8bit": PROJECTION | EIGHT_BIT | {"rank": 15},
+    "galore_adamw8bit_per_layer": PROJECTION | EIGHT_BIT | {"rank": 15, "adam8bit_block_size": 256},
+    "fira_adamw": PROJECTION | {"galore_scale": 0.25},
+    "apollo_adamw": PROJECTION | {"scale_type": "channel"},
+    "spam_adamw": {"update_gap": 4, "warmup_epoch": 1, "density": 0.4},
+    "stable_spam_adamw": {"update_gap": 4},
+    "golore_adamw": GOLORE,
+    "golore_adamw8bit": GOLORE | EIGHT_BIT | {"rank": 15},
+    "golore_sgd": GOLORE | {"lr": 0.3},
+    "loro_optimizer": {"peft_model": "low-rank", "rank": 5, "loro_period": 4},
+}
+PEFT_MODELS = {
+    "full-rank": {},
+    "galore": {"optimizer": "galore_adamw", "proj_type": "full", "galore_use_nl": "true"} | PROJECTION,
+    "fira": {"optimizer": "fira_adamw", "svd_method": "randomized", "disable_nl": "true"} | PROJECTION,
+    "apollo": {"optimizer": "apollo_adamw", "apollo_scale": 8} | PROJECTION | {"rank": 1},
+    "low-rank": FACTORS | RESTARTS,
+    "lora": {"rank": 5, "train_scaling": "true", "lora_dropout": 0.1},
+    "relora": FACTORS | {"relora": 4, "optimizer_random_pruning": 0.5, "lora_dropout": 0.1},
+    "restart_lora": FACTORS | RESTARTS,
+    "sltrain": FACTORS | {"sp_ratio": 0.05},
+    "restart_sltrain": FACTORS | RESTARTS | {"sp_ratio": 0.05},
+    "golore": {"optimizer": "golore_adamw"} | GOLORE,
+}
+METHODS = {name: {"optimizer": name} | options for name, options in OPTIMIZERS.items()}
+METHODS |= {name: {"peft_model": name} | options for name, options in PEFT_MODELS.items()}
+LAST_EVENT = 5
+
+
+def event_of(name):
+    """A refresh or a merge falls on update 5; a restart, LORO's exact step or SPAM's reset on update 4."""
+    keys = METHODS[name].keys()
+    return (
+        5
+        if keys & {"update_proj_gap", "relora"}
+        else 4
+        if keys & {"restart_every", "loro_period", "update_gap"}
+        else None
+    )
+
+
+def registered(kind):
+    rows = map(json.loads, run("lm-train", "--list_methods").stdout.splitlines())
+    return [row["name"] for row in rows if row["kind"] == kind and row["summary"]]
+
+
+def options_of(name, folder, **changes):
+    """For SmallRun.train. Under `model` come changes to the small model's config."""
+    options = SHORT | METHODS[name] | changes
+    path = folder / "model.json"
+    path.write_text(json.dumps(CONFIG | {"num_hidden_layers": 1} | options.pop("model", {})))
+    return {"model_config": path} | options

@@ -1,0 +1,58 @@
+"""The bytes of optimizer state that each method's definition gives a tensor, without its counter."""
+
+import math
+
+FLOAT = INDEX = 4
+
+
+def moments(shape, o):
+    """Of the rule that turns a gradient of this shape into a step."""
+    count, optimizer = math.prod(shape), o["optimizer"]
+    momentum = FLOAT * count if o.get("beta1") else 0
+    if "8bit" in optimizer and count >= 4096:
+        return 2 * (count + FLOAT * math.ceil(count / o.get("adam8bit_block_size", 2048)))
+    if optimizer.endswith("adafactor"):
+        return FLOAT * sum(shape) + momentum
+    if optimizer == "sgd":
+        return momentum
+    if optimizer == "golore_sgd":
+        return 0 if o["peft_model"] == "golore" else FLOAT * count
+    return 2 * FLOAT * count + (3 * FLOAT if optimizer == "stable_spam_adamw" else 0)
+
+
+def projected(shape, o):
+    (m, n), r = shape, min(o["rank"], *shape)
+    if o.get("proj_type") == "full":
+        inner, bases = (r, r), r * (m + n)
+    else:
+        inner, bases = (m, r) if m >= n else (r, n), r * min(m, n)
+    limited = not o.get("disable_nl") if o["optimizer"] in ("fira_adamw", "apollo_adamw") else o.get("galore_use_nl")
+    return moments(inner, o) + FLOAT * bases + (FLOAT if limited else 0)
+
+
+def target(shape, o):
+    count, optimizer = math.prod(shape), o["optimizer"]
+    if optimizer == "muon":
+        return FLOAT * count
+    if optimizer == "spam_adamw" and (density := o.get("density", 1)) < 1:
+        capacity = min(count, math.ceil(density * count + 8 * math.sqrt(density * (1 - density) * count)))
+        return (2 * FLOAT + INDEX) * capacity
+    if optimizer.startswith(("galore", "fira", "apollo", "golore")) and o["peft_model"] != "golore":
+        return projected(shape, o)
+    return moments(shape, o)
+
+
+def state_bytes(weights, options):
+    """By the name of each trained tensor."""
+    o, sizes = {"optimizer": "adamw", "peft_model": "full-rank"} | options, {}
+    for name, array in weights.items():
+        module, part = name.rsplit(".", 1)
+        frozen, targets = ["sparse_index"], ["weight"] if module.endswith("_proj") else []
+        if f"{module}.lora_A" in weights:
+            frozen, targets = ["sparse_index", "weight"], ["lora_A"] + ["lora_B"] * ("sltrain" not in o["peft_model"])
+            if o["peft_model"] == "golore":
+                m, n = weights[f"{module}.weight"].shape
+                frozen.append("lora_A" if m >= n else "lora_B")
+        if part not in frozen:
+            sizes[name] = (target if part in targets else moments)(array.shape, o)
+    return sizes
