@@ -144,5 +144,6 @@ lm_status lm_save_checkpoint(lm_run *run, lm_error *err) {
     run->saved_update = run->counts.update_step;
     lm_log("saved %s in %s", lm_checkpoint_path(save_dir, run->saved_update).text,
            lm_duration_text(lm_now() - started).text);
+    if (first && run->options.keep_only_last_model) lm_checkpoint_remove_older(save_dir, run->saved_update);
     return LM_OK;
 }

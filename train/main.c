@@ -1,14 +1,20 @@
 #include <stdlib.h>
 
+#include "common/base/log.h"
+#include "common/base/output.h"
 #include "train/run.h"
 #include "train/self_test/self_test.h"
 
-static void print_method(const char *kind, const char *name, const char *summary) {
-    json_t *object = json_pack("{s:s, s:s, s:s?}", "kind", kind, "name", name, "summary", summary);
-    char *text = lm_json_text(object, 0);
+/* Takes over `object`. */
+static void print_json(json_t *object, size_t flags) {
+    char *text = lm_json_text(object, flags);
     puts(text);
     free(text);
     json_decref(object);
+}
+
+static void print_method(const char *kind, const char *name, const char *summary) {
+    print_json(json_pack("{s:s, s:s, s:s?}", "kind", kind, "name", name, "summary", summary), 0);
 }
 
 static void list_methods(void) {
@@ -18,19 +24,29 @@ static void list_methods(void) {
         print_method("peft_model", model->name, model->summary);
 }
 
+static lm_status answer(const lm_run *run, lm_error *err) {
+    if (run->options.list_methods)
+        list_methods();
+    else if (run->options.list_recipes)
+        LM_TRY(lm_recipes_print(err));
+    else
+        print_json(lm_command_json(&run->command, false), JSON_INDENT(2));
+    return lm_flush_results(err);
+}
+
 static lm_status start(lm_run *run, int argc, char **argv, lm_error *err) {
     lm_train_options *o = &run->options;
     lm_status status = lm_train_options_parse(o, &run->optimizer, &run->command, run->ranks->count, argc, argv, err);
     LM_TRY(lm_agree(run->ranks, status, err));
-    if (o->list_methods && run->ranks->rank == 0) list_methods();
-    if (run->command.answered || o->list_methods) return LM_OK;
+    if (run->command.answered) return LM_OK;
+    if (o->list_methods || o->list_recipes || o->print_options) return run->ranks->rank == 0 ? answer(run, err) : LM_OK;
     if (o->self_test) return lm_self_test(run->ranks, &o->device, o->self_test_only, err);
     LM_TRY(lm_run_open(run, err));
     return lm_run_train(run, err);
 }
 
 static lm_status train(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
-    lm_run run = {.ranks = ranks};
+    lm_run run = {.ranks = ranks, .launched = lm_now()};
     lm_status status = start(&run, argc, argv, err);
     lm_run_close(&run);
     return status;

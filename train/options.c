@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "common/base/memory.h"
+
 static const char *const shardings[] = {"none", NULL};
 
 #define OPTION(field, type) LM_OPTION(lm_train_options, field, type)
@@ -13,6 +15,8 @@ static const lm_option model_options[] = {
     {OPTION(init_from, LM_OPT_TEXT), NULL, "start from the weights of a checkpoint or a Hugging Face folder", "DIR"},
     {OPTION(continue_from, LM_OPT_TEXT), NULL,
      "go on from another run's weights, optimizer state, update and data position", "DIR"},
+    {OPTION(reset_schedule, LM_OPT_SWITCH), NULL,
+     "start the schedule and the rows again: after --continue_from, or where save_dir's run had other data"},
     {OPTION(seed, LM_OPT_COUNT), "42", "for the initial weights, the order of rows and other draws",
      .shapes_result = true},
     {NULL},
@@ -26,7 +30,7 @@ static const lm_option data_options[] = {
     {OPTION(max_length, LM_OPT_COUNT), "256", "tokens in a row", .min = 1, .max = LM_MAX_LENGTH, .shapes_result = true},
     {OPTION(shuffle, LM_OPT_SWITCH), "true", "false takes the rows in file order", .shapes_result = true},
     {OPTION(total_batch_size, LM_OPT_COUNT), NULL,
-     "rows in an update; by default batch_size x gradient_accumulation x ranks", ROWS, .shapes_result = true},
+     "rows in an update; by default batch_size x gradient_accumulation x ranks", .min = 1, .shapes_result = true},
     {OPTION(batch_size, LM_OPT_COUNT), NULL,
      "a micro-batch holds at most batch_size x max_length tokens; by default about 4,096, or 16,384 on a GPU", ROWS},
     {OPTION(gradient_accumulation, LM_OPT_COUNT), NULL, "another way to give total_batch_size", ROWS},
@@ -35,9 +39,13 @@ static const lm_option data_options[] = {
 };
 
 static const lm_option run_options[] = {
-    {OPTION(save_dir, LM_OPT_TEXT), NULL, "for checkpoints and metrics; a run there is resumed", "DIR",
-     .required = true},
+    {OPTION(save_dir, LM_OPT_TEXT), NULL,
+     "for checkpoints and metrics; a run there is resumed. By default a new folder in checkpoints/", "DIR"},
     {OPTION(save_every, LM_OPT_COUNT), "10000", "updates between checkpoints; 0 saves only at the end"},
+    {OPTION(checkpoint_interval, LM_OPT_REAL), "0", "also save after this long without a checkpoint; 0 is off",
+     "SECONDS"},
+    {OPTION(keep_only_last_model, LM_OPT_SWITCH), NULL, "delete save_dir's older checkpoints once a new one is safe"},
+    {OPTION(wall_time, LM_OPT_REAL), "0", "save and exit 75 before this time limit; 0 is off", "SECONDS"},
     {OPTION(stop_after, LM_OPT_COUNT), NULL, "save after this update and exit 75", .min = 1},
     {OPTION(max_train_tokens, LM_OPT_COUNT), NULL, "sets num_training_steps to this over total_batch_size x max_length",
      .min = 1},
@@ -50,37 +58,53 @@ static const lm_option run_options[] = {
     {NULL},
 };
 
-static const lm_option self_test_options[] = {
+static const lm_option question_options[] = {
     {OPTION(self_test, LM_OPT_SWITCH), NULL,
      "compare the device's operations with the CPU's, in every type or in --dtype", .stands_alone = true},
-    {OPTION(list_methods, LM_OPT_SWITCH), NULL, "print each optimizer and form of layer as JSON", .stands_alone = true},
     {OPTION(self_test_only, LM_OPT_TEXT), NULL, "only the checks with this in their names, such as attention"},
+    {OPTION(list_methods, LM_OPT_SWITCH), NULL, "print each optimizer and form of layer as JSON", .stands_alone = true},
+    {OPTION(list_recipes, LM_OPT_SWITCH), NULL, "print each recipe's name and summary", .stands_alone = true},
+    {OPTION(print_options, LM_OPT_SWITCH), NULL, "print what the options come to, as JSON for --config",
+     .stands_alone = true},
     {NULL},
 };
 
-static const lm_option carried_options[] = {
+static const lm_option label_options[] = {
     {OPTION(wandb_project_name, LM_OPT_TEXT), NULL, "only recorded in settings.json"},
     {OPTION(model_name, LM_OPT_TEXT), NULL, "only recorded in settings.json"},
     {OPTION(name, LM_OPT_TEXT), NULL, "only recorded in settings.json"},
     {OPTION(tags, LM_OPT_TEXT), NULL, "only recorded in settings.json"},
-    {"workers", LM_OPT_IGNORED, .help = "token files need no loader processes", .value_name = "N"},
-    {"single_gpu", LM_OPT_IGNORED, .help = "a run without mpiexec or srun has one rank"},
-    {"use_hf_model", LM_OPT_IGNORED, .help = "the model always equals Hugging Face's"},
-    {"hf_dataset", LM_OPT_IGNORED, .help = "the data comes from --data_path"},
-    {"no_slice", LM_OPT_IGNORED, .help = "no document is ever skipped"},
     {NULL},
 };
 
-/* Other trainers' spellings. */
-static const lm_option_alias aliases[] = {
-    {"dataset_path", "data_path"},
-    {"learning_rate", "lr"},
-    {"eval_at_beginning", "eval_at_begining"},
-    {NULL},
-};
+/* The command line beats --config, and that beats --recipe, also where they say one thing with different options. */
+static void settle_rivals(lm_command *command) {
+    static const char *const rivals[][2] = {
+        {"init_from", "continue_from"},
+        {"total_batch_size", "gradient_accumulation"},
+        {"optimizer_random_pruning", "optimizer_magnitude_pruning"},
+    };
+    static const char *const models[] = {"init_from", "continue_from", "model_config"};
+    for (int i = 0; i < LM_COUNT_OF(rivals); i++) {
+        lm_command_overrule(command, rivals[i][0], rivals[i][1]);
+        lm_command_overrule(command, rivals[i][1], rivals[i][0]);
+    }
+    for (int i = 0; i < LM_COUNT_OF(models); i++) {
+        lm_command_overrule(command, models[i], "model_config");
+        for (const lm_option *size = lm_shape_option_table; size->name; size++)
+            lm_command_overrule(command, models[i], size->name);
+    }
+    lm_command_overrule(command, "num_training_steps", "max_train_tokens");
+    if (lm_command_source(command, "max_epochs") != LM_FROM_RECIPE) return; /* a user's own bound holds */
+    lm_command_overrule(command, "num_training_steps", "max_epochs");
+    lm_command_overrule(command, "max_train_tokens", "max_epochs");
+}
 
 /* Afterwards total_batch_size alone fixes the update, so saved settings mean the same on any number of ranks. */
 static lm_status resolve_batch(lm_train_options *o, int ranks, lm_error *err) {
+    if (o->total_batch_size > LM_MAX_BATCH_ROWS)
+        return lm_refuse(err, "--total_batch_size: %" PRId64 " rows are too many; give at most %d", o->total_batch_size,
+                         LM_MAX_BATCH_ROWS);
     bool accumulation_given = o->gradient_accumulation != LM_UNSET;
     if (o->batch_size == LM_UNSET && (o->total_batch_size == LM_UNSET || accumulation_given))
         return lm_refuse(err, "--batch_size is missing; give it, or --total_batch_size alone");
@@ -99,20 +123,21 @@ static lm_status resolve_batch(lm_train_options *o, int ranks, lm_error *err) {
     return LM_OK;
 }
 
-lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, lm_command *command, int ranks, int argc,
-                                 char **argv, lm_error *err) {
+static void declare(lm_command *command, lm_train_options *o, lm_optimizer *optimizer) {
     *command = (lm_command){
         .program = "lm-train",
         .summary = "Trains a LLaMA-style model. Runs alone, or under mpiexec or srun. The same command resumes a run.",
-        .usage = "--model_config FILE | --init_from DIR  --data_path PATH --save_dir DIR [options]",
-        .examples = "  mpiexec -n 4 lm-train --model_config configs/llama_60m.json --data_path data/train.h5 \\\n"
+        .usage = "--recipe NAME | --model_config FILE | --init_from DIR  --data_path PATH --save_dir DIR [options]",
+        .examples = "  lm-train --recipe galore_60m --data_path data/train.h5 --save_dir runs/galore\n"
+                    "  mpiexec -n 4 lm-train --model_config configs/llama_60m.json --data_path data/train.h5 \\\n"
                     "      --val_data_path data/validation.h5 --total_batch_size 512 --lr 1e-3 --save_dir runs/60m\n"
                     "  lm-train --config runs/60m/settings.json --seed 1 --save_dir runs/60m-seed1\n",
-        .groups = {{"Model", model_options, o},
+        .groups = {{"Recipe", lm_recipe_option_table, &o->recipe, .is_unsaved = true},
+                   {"Model", model_options, o},
+                   {"Sizes that replace the config's", lm_shape_option_table, &o->shape},
                    {"Data and batches", data_options, o},
                    {"Saving, stopping and evaluating", run_options, o},
                    {"Length and rate", lm_schedule_option_table, &o->schedule}},
-        .aliases = aliases,
         .takes_config = true,
     };
     lm_layers_add_options(&o->layers, command);
@@ -120,18 +145,27 @@ lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, l
     lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &o->device});
     lm_command_add_group(command,
                          (lm_option_group){"Loss scaling, in float16", lm_loss_scale_option_table, &o->loss_scale});
-    lm_command_add_group(command, (lm_option_group){"Instead of training", self_test_options, o});
-    lm_command_add_group(command, (lm_option_group){"For scripts written for PyTorch trainers", carried_options, o});
-    LM_TRY(lm_command_parse(command, argc, argv, err));
-    if (command->answered || o->self_test || o->list_methods) return LM_OK;
+    lm_command_add_group(command, (lm_option_group){"Labels", label_options, o});
+    lm_command_add_group(command, (lm_option_group){"Instead of training", question_options, o, .is_unsaved = true});
+    lm_translation_add_options(&o->foreign, command);
+}
+
+lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, lm_command *command, int ranks, int argc,
+                                 char **argv, lm_error *err) {
+    declare(command, o, optimizer);
+    LM_TRY(lm_command_read(command, argc, argv, err));
+    if (command->answered || o->list_methods || o->list_recipes) return LM_OK;
+    LM_TRY(lm_recipe_apply(&o->recipe, command, err));
+    LM_TRY(lm_command_check_required(command, err));
+    settle_rivals(command);
+    LM_TRY(lm_translate(o, command, ranks, err));
+    if (o->self_test) return LM_OK;
     if (o->self_test_only) return lm_refuse(err, "--self_test_only narrows --self_test; give that too");
 
     if (!o->model_config && !o->init_from && !o->continue_from)
-        return lm_refuse(err, "there is no model; give --model_config, --init_from or --continue_from");
+        return lm_refuse(err, "there is no model; give --recipe, --model_config, --init_from or --continue_from");
     if (o->init_from && o->continue_from)
         return lm_refuse(err, "--init_from and --continue_from both name the first weights; leave one out");
-    if (o->eval_at_begining && !o->val_data_path)
-        return lm_refuse(err, "--eval_at_begining: there is no data to evaluate on; give --val_data_path");
     LM_TRY(resolve_batch(o, ranks, err));
     LM_TRY(lm_optimizer_resolve(optimizer, err));
     o->schedule.restart_period = lm_layers_periods(&o->layers, &o->schedule).restart;
@@ -156,8 +190,7 @@ lm_status lm_train_options_fix_length(lm_train_options *o, int64_t *last_update,
                                       int64_t rows_in_epoch, lm_progress_counts start, lm_error *err) {
     int64_t *steps = &o->schedule.num_training_steps, within_epochs = INT64_MAX;
     if (!isnan(o->max_epochs)) LM_TRY(last_update_within_epochs(&within_epochs, o, rows_in_epoch, start, err));
-    bool steps_win = lm_command_typed(command, "num_training_steps") && !lm_command_typed(command, "max_train_tokens");
-    if (o->max_train_tokens != LM_UNSET && !steps_win) {
+    if (o->max_train_tokens != LM_UNSET) {
         *steps = o->max_train_tokens / (o->total_batch_size * o->max_length);
         if (*steps < 1)
             return lm_refuse(err, "--max_train_tokens: less than one update's %" PRId64 " tokens; raise it",

@@ -6,10 +6,14 @@
 #include "train/layers/layers.h"
 #include "train/loss_scale.h"
 #include "train/optimizers/optimizer.h"
+#include "train/recipe.h"
 #include "train/schedule.h"
+#include "train/shape.h"
+#include "train/translation.h"
 
-typedef struct {
+typedef struct lm_train_options {
     const char *model_config, *init_from, *continue_from;
+    bool reset_schedule;
     int sharding;
 
     const char *data_path, *val_data_path, *tokenizer_path;
@@ -22,13 +26,17 @@ typedef struct {
 
     const char *save_dir;
     int64_t save_every, eval_every, eval_max_tokens;
-    bool eval_at_begining;
+    double checkpoint_interval, wall_time;
+    bool keep_only_last_model, eval_at_begining;
 
     const char *wandb_project_name, *model_name, *name, *tags;
 
-    bool self_test, list_methods;
+    bool self_test, list_methods, list_recipes, print_options;
     const char *self_test_only;
 
+    lm_recipe recipe;
+    lm_foreign_options foreign;
+    lm_shape_options shape;
     lm_layer_options layers;
     lm_schedule schedule;
     lm_loss_scale_options loss_scale;

@@ -18,8 +18,6 @@ static lm_status choose_tokenizer(lm_run *run, lm_error *err) {
     const lm_tokenizer_files *own = &run->corpus.tokenizer, *named = &run->named_tokenizer;
     if (o->tokenizer_path) LM_TRY(lm_tokenizer_files_load(&run->named_tokenizer, o->tokenizer_path, NULL, err));
     LM_TRY(check_same_tokenizer(named, o->tokenizer_path, own, o->data_path, err));
-    LM_TRY(check_same_tokenizer(&run->validation.corpus.tokenizer, o->val_data_path, own->json ? own : named,
-                                o->data_path, err));
     if (run->start == LM_START_RESUMED)
         LM_TRY(check_same_tokenizer(named, o->tokenizer_path, &run->source.tokenizer, run->source.folder.text, err));
     run->tokenizer = own->json ? own : named->json ? named : &run->source.tokenizer;
@@ -39,12 +37,13 @@ static lm_status open_data(lm_run *run, int64_t vocab_size, lm_error *err) {
                            .max_rows = o->total_batch_size,
                            .rank = run->ranks->rank,
                            .ranks = run->ranks->count};
-    LM_TRY(lm_corpus_open(&run->corpus, o->data_path, err));
     LM_TRY(lm_loader_open(&run->loader, &run->corpus, spec, err));
     o->layout = spec.layout = run->loader.spec.layout;
-    if (o->val_data_path)
-        LM_TRY(lm_scoring_data_open(&run->validation, o->val_data_path, spec, o->eval_max_tokens, err));
-    return choose_tokenizer(run, err);
+    if (!o->val_data_path) return LM_OK;
+    LM_TRY(lm_scoring_data_open(&run->validation, o->val_data_path, spec, o->eval_max_tokens, err));
+    const lm_tokenizer_files *data_tokenizer =
+        run->corpus.tokenizer.json ? &run->corpus.tokenizer : &run->named_tokenizer;
+    return check_same_tokenizer(&run->validation.corpus.tokenizer, o->val_data_path, data_tokenizer, o->data_path, err);
 }
 
 /* A bare .bin has no index to say what its highest id is, and the wrong vocabulary shows in its first rows. */
@@ -71,7 +70,8 @@ static lm_status plan_optimizer(lm_run *run, lm_error *err) {
 /* Holds no collective, so it may fail on one rank alone. */
 static lm_status prepare(lm_run *run, lm_error *err) {
     lm_model_config config = {0};
-
+    LM_TRY(lm_corpus_open(&run->corpus, run->options.data_path, err));
+    LM_TRY(choose_tokenizer(run, err));
     LM_TRY(lm_start_choose_config(&config, run, err));
     LM_TRY(open_data(run, config.vocab_size, err));
     lm_model_config_use_tokenizer(&config, run->tokenizer);
@@ -91,8 +91,8 @@ static lm_status prepare(lm_run *run, lm_error *err) {
 static lm_status open_save_dir(lm_run *run, lm_error *err) {
     LM_TRY(lm_make_folders(run->options.save_dir, err));
     LM_TRY(lm_settings_save(run, err));
-    return lm_metrics_open(&run->metrics, run->options.save_dir,
-                           run->start == LM_START_RESUMED ? run->counts.update_step : -1, err);
+    return lm_metrics_open(&run->metrics, run->options.save_dir, run->was_in_save_dir ? run->counts.update_step : -1,
+                           err);
 }
 
 static void announce_method(const lm_run *run) {
@@ -115,7 +115,12 @@ static void announce_start(const lm_run *run) {
                o->continue_from ? ": a warm start, as it has no optimizer state" : "");
     if (run->start == LM_START_CONTINUED)
         lm_log("continuing %s after update %" PRId64 "%s", from, run->counts.update_step,
-               run->counts.rows_seen ? "" : ", from the first row, as the rows are not that run's");
+               o->reset_schedule       ? ", from the first row, with a new schedule"
+               : run->counts.rows_seen ? ""
+                                       : ", from the first row, as the rows are not that run's");
+    else if (o->reset_schedule)
+        lm_log("--reset_schedule has no effect, as %s",
+               run->start == LM_START_RESUMED ? "the run in save_dir is on this data" : "no run is continued");
     if (lm_model_merges_source(&run->model, &run->source))
         lm_log("its %s layers are not this run's, so their factors are merged into W",
                lm_layer_form_names[run->source.config.layers.form]);
@@ -129,6 +134,9 @@ static void announce_start(const lm_run *run) {
 
 static void announce(const lm_run *run) {
     const lm_train_options *o = &run->options;
+    lm_recipe_log(&o->recipe, &run->command);
+    lm_command_log_ignored(&run->command);
+    if (run->new_save_dir.text[0]) lm_log("there is no --save_dir, so the run is saved in %s", o->save_dir);
     lm_device_log_choice(&o->device);
     lm_log("model: %s parameters in %s, on %d x %s", lm_count_text((double)run->model.parameters.values).text,
            lm_float_dtype_names[o->device.dtype], run->ranks->count, run->device.description);
@@ -172,5 +180,6 @@ void lm_run_close(lm_run *run) {
     lm_loader_close(&run->loader);
     lm_corpus_close(&run->corpus);
     lm_device_close(&run->device);
+    lm_recipe_free(&run->options.recipe);
     lm_command_free(&run->command);
 }

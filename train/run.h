@@ -17,8 +17,10 @@ typedef enum {
 /* Zeroed, with `ranks` set, means closed. */
 typedef struct {
     const lm_ranks *ranks;
+    double launched; /* by lm_now */
     lm_command command;
     lm_train_options options;
+    lm_path new_save_dir; /* if the options name none */
     lm_device device;
 
     lm_corpus corpus;
@@ -29,6 +31,7 @@ typedef struct {
     const lm_tokenizer_files *tokenizer; /* the one that checkpoints carry; it may be absent */
 
     lm_start start;
+    bool was_in_save_dir;    /* resumed, or continued there by --reset_schedule */
     lm_model_source source;  /* unless the start is random */
     lm_training_state saved; /* the source's, if the run is continued or resumed */
     lm_plan plan;

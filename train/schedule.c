@@ -33,6 +33,8 @@ const lm_option lm_schedule_option_table[] = {
     {OPTION(adjust_step, LM_OPT_COUNT), "0", "cosine_restarts: updates to skip after warm-up", UPDATES},
     {OPTION(recovery_steps, LM_OPT_COUNT), "10", "cosine_quick_recovery: updates of ramp in each cycle", UPDATES},
     {OPTION(cooldown, LM_OPT_COUNT), "0", "wsd: updates of final decay", UPDATES},
+    {OPTION(lr_decay_iters, LM_OPT_COUNT), NULL, "cosine_nanogpt: updates until the decay ends; by default all",
+     .min = 1, UPDATES},
     {OPTION(loro_period, LM_OPT_COUNT), NULL,
      "updates between LORO's exact steps, and cosine_loro's ramps; by default --cycle_length", .min = 1, UPDATES},
     {OPTION(lr_adjust_steps, LM_OPT_COUNT), NULL,
@@ -113,7 +115,8 @@ static double floored(const lm_schedule *o, int64_t s) {
 }
 
 static double nanogpt(const lm_schedule *o, int64_t s) {
-    return s < o->warmup_steps ? ratio(s + 1, o->warmup_steps + 1) : cosine_at(o, fmin(1, progress_at(o, s)));
+    int64_t w = o->warmup_steps, end = o->lr_decay_iters == LM_UNSET ? o->num_training_steps : o->lr_decay_iters;
+    return s < w ? ratio(s + 1, w + 1) : cosine_at(o, s > end ? 1 : ratio(s - w, end - w));
 }
 
 static double loro(const lm_schedule *o, int64_t s) {
@@ -156,6 +159,7 @@ void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length
         {"adjust_step", is == RESTARTS},
         {"recovery_steps", is == QUICK_RECOVERY || restarting},
         {"cooldown", is == WSD},
+        {"lr_decay_iters", is == NANOGPT},
         {"loro_period", is == LORO || uses_loro_period},
         {"lr_adjust_steps", is == LORO},
         {NULL},
@@ -170,7 +174,8 @@ void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length
 
 lm_status lm_schedule_check(const lm_schedule *schedule, lm_error *err) {
     const lm_schedule rest = from_origin(schedule), *o = &rest;
-    if (o->scheduler == RESTARTS && o->adjust_step + o->warmup_steps > cycle(o))
+    bool leaves_warmup = o->warmup_steps < o->num_training_steps;
+    if (o->scheduler == RESTARTS && leaves_warmup && o->adjust_step + o->warmup_steps > cycle(o))
         return lm_refuse(err,
                          "--scheduler cosine_restarts: --warmup_steps plus --adjust_step is %" PRId64
                          ", more than the cycle of %" PRId64 "; lower them",

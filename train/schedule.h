@@ -6,7 +6,7 @@
 typedef struct {
     int scheduler;
     int64_t num_training_steps, warmup_steps, cycle_length;
-    int64_t restart_warmup_steps, adjust_step, recovery_steps, cooldown, loro_period, lr_adjust_steps;
+    int64_t restart_warmup_steps, adjust_step, recovery_steps, cooldown, lr_decay_iters, loro_period, lr_adjust_steps;
     double lr, min_lr_ratio;
 
     int64_t origin;         /* the updates before a warm start, which the schedule leaves out */

@@ -5,18 +5,20 @@
 #include "common/base/memory.h"
 
 enum { FORMAT_VERSION = 1 };
-static const char DATA_HASH[] = "data_hash";
+static const char DATA_HASH[] = "data_hash", RECIPE[] = "recipe";
+static const char REMEDY[] = "or go on with --continue_from in a new --save_dir";
 
 /* A resumed run never read these options, so the first stretch's values are the true ones. */
-static void keep_origin(json_t *options, const char *path) {
-    static const char *const names[] = {"model_config", "init_from", "continue_from"};
-    json_t *earlier;
+static void keep_origin(json_t *file, const char *path) {
+    static const char *const names[] = {"model_config", "init_from", "continue_from", "reset_schedule"};
+    json_t *earlier, *options = json_object_get(file, "options");
     lm_error unused;
     if (lm_json_load(&earlier, path, 0, &unused)) return;
     for (int i = 0; i < LM_COUNT_OF(names); i++) {
         json_t *value = json_object_get(json_object_get(earlier, "options"), names[i]);
         if (value) json_object_set(options, names[i], value);
     }
+    if (json_object_get(earlier, RECIPE)) json_object_set(file, RECIPE, json_object_get(earlier, RECIPE));
     json_decref(earlier);
 }
 
@@ -27,10 +29,12 @@ lm_status lm_settings_save(const lm_run *run, lm_error *err) {
                   run->options.val_data_path ? lm_json_hash(run->validation.corpus.hash) : NULL, "tokenizer_hash",
                   run->tokenizer->json ? lm_json_hash(run->tokenizer->hash) : NULL, "options",
                   lm_command_json(&run->command, false));
+    if (run->options.recipe.name)
+        json_object_set_new(file, RECIPE, lm_recipe_json(&run->options.recipe, &run->command));
     /* A replay is the run, not this one stretch of it. */
     json_object_set_new(json_object_get(file, "options"), "stop_after", json_null());
     lm_path path = lm_path_join(run->options.save_dir, "settings.json");
-    if (run->start == LM_START_RESUMED) keep_origin(json_object_get(file, "options"), path.text);
+    if (run->start == LM_START_RESUMED) keep_origin(file, path.text);
     lm_status status = lm_json_save(path.text, file, err);
     json_decref(file);
     return status;
@@ -44,20 +48,19 @@ json_t *lm_settings_shaping_result(const lm_run *run) {
 
 static lm_status refuse_change(const lm_run *run, const char *name, const json_t *was, const json_t *is,
                                lm_error *err) {
-    static const char remedy[] = "or go on with --continue_from in a new --save_dir";
-    const char *folder = run->source.folder.text;
-    if (strcmp(name, DATA_HASH) == 0)
-        return lm_refuse(err, "%s: was trained on other data than --data_path %s; name that data, %s", folder,
-                         run->options.data_path, remedy);
     char *was_text = lm_json_text(was, 0), *is_text = lm_json_text(is, 0);
-    lm_error_set(err, "%s: was trained with --%s %s, not %s; give that value, %s", folder, name,
-                 json_is_null(was) ? "unset" : was_text, json_is_null(is) ? "unset" : is_text, remedy);
+    lm_error_set(err, "%s: was trained with --%s %s, not %s; give that value, %s", run->source.folder.text, name,
+                 json_is_null(was) ? "unset" : was_text, json_is_null(is) ? "unset" : is_text, REMEDY);
     free(is_text);
     free(was_text);
     return LM_BAD_INPUT;
 }
 
 lm_status lm_settings_check_unchanged(const lm_run *run, json_t *saved, lm_error *err) {
+    if (!lm_settings_same_data(run, saved))
+        return lm_refuse(err,
+                         "%s: was trained on other data than --data_path %s; name that data, give --reset_schedule, %s",
+                         run->source.folder.text, run->options.data_path, REMEDY);
     json_t *present = lm_settings_shaping_result(run), *was;
     const char *name;
     lm_status status = LM_OK;
@@ -67,6 +70,13 @@ lm_status lm_settings_check_unchanged(const lm_run *run, json_t *saved, lm_error
     }
     json_decref(present);
     return status;
+}
+
+bool lm_settings_same_data(const lm_run *run, const json_t *saved) {
+    json_t *hash = lm_json_hash(run->corpus.hash);
+    bool same = json_equal(json_object_get(saved, DATA_HASH), hash);
+    json_decref(hash);
+    return same;
 }
 
 bool lm_settings_same_rows(const lm_run *run, const json_t *saved) {

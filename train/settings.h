@@ -10,5 +10,7 @@ json_t *lm_settings_shaping_result(const lm_run *run);
 /* Refuses, by name, a difference from a checkpoint's settings. One that the checkpoint lacks is newer than it. */
 LM_CHECKED lm_status lm_settings_check_unchanged(const lm_run *run, json_t *saved, lm_error *err);
 
+bool lm_settings_same_data(const lm_run *run, const json_t *saved);
+
 /* Whether this run has the same sequence of rows as the one that saved these settings. */
 bool lm_settings_same_rows(const lm_run *run, const json_t *saved);

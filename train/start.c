@@ -1,9 +1,24 @@
 #include "train/start.h"
 
 #include <inttypes.h>
+#include <time.h>
+#include <unistd.h>
 
 #include "train/checkpointing.h"
 #include "train/settings.h"
+
+/* The process id keeps apart the jobs of an array, which may start in the same second. */
+static void name_save_dir(lm_run *run) {
+    lm_train_options *o = &run->options;
+    time_t now = time(NULL);
+    struct tm local;
+    char date[32];
+    strftime(date, sizeof date, "%Y-%m-%d-%H-%M-%S", localtime_r(&now, &local));
+    run->new_save_dir = lm_path_of("checkpoints/%s-%s-%d",
+                                   lm_path_stem(o->model_config ? o->model_config : "model").text, date, (int)getpid());
+    lm_ranks_broadcast(run->ranks, &run->new_save_dir, sizeof run->new_save_dir, 0);
+    o->save_dir = run->new_save_dir.text;
+}
 
 static lm_status find_folder(lm_path *folder, lm_start *start, const lm_train_options *o, lm_error *err) {
     LM_TRY(lm_checkpoint_find(folder, o->save_dir, LM_CHECKPOINT_OPTIMIZER, err));
@@ -37,42 +52,60 @@ static lm_status open_source(lm_run *run, const char *folder, lm_error *err) {
 /* One rank looks, so that all start from the same folder however stale their view of a network file system. */
 lm_status lm_start_find(lm_run *run, lm_error *err) {
     lm_path folder = {0};
+    if (!run->options.save_dir) name_save_dir(run);
     lm_status status = run->ranks->rank == 0 ? find_folder(&folder, &run->start, &run->options, err) : LM_OK;
     LM_TRY(lm_agree_on_path(run->ranks, &folder, status, err));
     lm_ranks_broadcast(run->ranks, &run->start, sizeof run->start, 0);
+    run->was_in_save_dir = run->start == LM_START_RESUMED;
     if (run->start == LM_START_RANDOM) return LM_OK;
     return lm_agree(run->ranks, open_source(run, folder.text, err), err);
 }
 
 lm_status lm_start_choose_config(lm_model_config *config, lm_run *run, lm_error *err) {
     const char *path = run->options.model_config;
-    if (path) LM_TRY(lm_model_config_load(config, path, err));
-    if (run->start != LM_START_RANDOM) {
-        const char *key = path ? lm_model_config_difference(config, &run->source.config) : NULL;
-        if (key)
-            return lm_refuse(err, "%s: %s differs from the model in %s; %s", path, key, run->source.folder.text,
-                             run->start == LM_START_RESUMED ? "use another --save_dir" : "leave --model_config out");
-        if (!path) *config = run->source.config;
-    }
+    if (path)
+        LM_TRY(lm_model_config_load(config, path, err));
+    else
+        *config = run->source.config;
+    LM_TRY(lm_shape_apply(config, &run->options.shape, run->tokenizer, err));
+    const char *key = run->start == LM_START_RANDOM ? NULL : lm_model_config_difference(config, &run->source.config);
+    if (key)
+        return lm_refuse(err, "%s: %s differs from the model in %s; %s", path ? path : "the size flags", key,
+                         run->source.folder.text,
+                         run->start == LM_START_RESUMED ? "use another --save_dir"
+                                                        : "leave --model_config and the size flags out");
     config->max_position_embeddings = lm_max(config->max_position_embeddings, run->options.max_length);
     return lm_layers_configure(config, &run->options.layers, err);
 }
 
 /* As in ReLoRA's own trainer, LoRA layers that are put on a trained model start a schedule of their own. */
 static int64_t schedule_origin(const lm_run *run, const lm_layers *layers) {
-    if (layers->form != LM_LAYERS_LORA || !has_state(run)) return 0;
-    bool goes_on = run->start == LM_START_RESUMED || lm_model_source_has_layers(&run->source, layers);
-    return goes_on ? run->saved.schedule_origin : run->saved.counts.update_step;
+    if (run->start != LM_START_CONTINUED) return run->saved.schedule_origin;
+    bool same_layers = lm_model_source_has_layers(&run->source, layers);
+    if (run->options.reset_schedule || (!same_layers && layers->form == LM_LAYERS_LORA))
+        return run->saved.counts.update_step;
+    return same_layers ? run->saved.schedule_origin : 0;
+}
+
+/* On the same data the run is only resumed, so a job that is started again does not reset its schedule twice. */
+static void continue_in_place_on_new_data(lm_run *run) {
+    lm_train_options *o = &run->options;
+    if (run->start != LM_START_RESUMED || !o->reset_schedule || lm_settings_same_data(run, run->saved.settings)) return;
+    run->start = LM_START_CONTINUED;
+    o->init_from = NULL;
+    o->continue_from = run->source.folder.text;
 }
 
 lm_status lm_start_place(lm_run *run, const lm_layers *layers, lm_error *err) {
     const lm_training_state *state = &run->saved;
+    continue_in_place_on_new_data(run);
     run->counts = state->counts;
     run->loss_scale = state->loss_scale;
     lm_loss_scale_start(&run->loss_scale, &run->options.loss_scale, (lm_dtype)run->options.device.dtype,
                         run->start == LM_START_CONTINUED && lm_command_typed(&run->command, "loss_scale"));
     run->saved_update = state->counts.update_step;
-    if (run->start == LM_START_CONTINUED && !lm_settings_same_rows(run, state->settings)) run->counts.rows_seen = 0;
+    bool keeps_rows = !run->options.reset_schedule && lm_settings_same_rows(run, state->settings);
+    if (run->start == LM_START_CONTINUED && !keeps_rows) run->counts.rows_seen = 0;
     LM_TRY(lm_train_options_fix_length(&run->options, &run->last_update, &run->command, run->loader.rows, run->counts,
                                        err));
     if (run->start == LM_START_RESUMED) LM_TRY(lm_settings_check_unchanged(run, state->settings, err));

@@ -1,6 +1,7 @@
 #include "common/base/command.h"
 
 #include <assert.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -53,9 +54,12 @@ static option_name normal_name(const char *spelt) {
 static lm_status find_option(option_cursor *found, const lm_command *command, const char *spelt, lm_error *err) {
     option_name normal = normal_name(spelt);
     const char *name = normal.text, *nearest = "help";
-    for (const lm_option_alias *alias = command->aliases; alias && alias->spelling; alias++)
-        if (strcmp(alias->spelling, normal.text) == 0) name = alias->name;
     int least = lm_edit_distance(name, nearest);
+    for (const lm_option_alias *alias = command->aliases; alias && alias->spelling; alias++) {
+        int distance = lm_edit_distance(normal.text, alias->spelling);
+        if (distance == 0) name = alias->name;
+        if (distance == 1) least = 2, nearest = alias->spelling; /* a proper name that is as near wins */
+    }
     for (*found = (option_cursor){0}; next_option(found, command);) {
         int distance = lm_edit_distance(name, found->option->name);
         if (distance == 0) return LM_OK;
@@ -63,43 +67,71 @@ static lm_status find_option(option_cursor *found, const lm_command *command, co
         if (distance < least) least = distance, nearest = found->option->name;
     }
     int length = (int)strcspn(spelt, "=");
-    /* A distant name is no slip of the hand, and following the hint could change the run. */
-    if (least > 2 && 3 * least > (int)strlen(name))
-        return lm_refuse(err, "unknown option %.*s; --help lists them all", length, spelt);
+    if (!lm_is_slip(name, least)) return lm_refuse(err, "unknown option %.*s; --help lists them all", length, spelt);
     return lm_refuse(err, "unknown option %.*s; did you mean --%s? (--help lists them all)", length, spelt, nearest);
 }
 
-static lm_status set_option(lm_command *command, option_cursor at, const char *text, lm_error *err) {
-    if (at.option->type == LM_OPT_IGNORED) lm_log("--%s has no effect here: %s", at.option->name, at.option->help);
-    json_t *kept = json_string_nocheck(text);
-    json_object_set_new(command->given, at.option->name, kept);
-    if (lm_option_set(at.option, at.group->values, json_string_value(kept), err) == LM_OK) return LM_OK;
-    return lm_refuse(err, "--%s: %s", at.option->name, err->message);
+static const char *meaning_of(const lm_command *command, const lm_option *option, const char *spelling,
+                              const char *text) {
+    for (const lm_option_alias *alias = command->aliases; alias && alias->spelling; alias++) {
+        bool applies = strcmp(alias->spelling, spelling) == 0 || strcmp(alias->spelling, option->name) == 0;
+        if (applies && alias->value && fnmatch(alias->value, text, FNM_CASEFOLD) == 0) return alias->meaning;
+    }
+    return text;
 }
 
-static lm_status set_from_json(lm_command *command, const char *key, const json_t *value, lm_error *err) {
+static lm_status set_option(lm_command *command, option_cursor at, const char *spelt, const char *text,
+                            lm_option_source source, lm_error *err) {
+    const char *name = at.option->name;
+    if (!lm_command_given(command, name)) json_object_set_new(command->given, name, json_pack("[n, n, n, n]"));
+    json_array_set_new(json_object_get(command->given, name), source, json_string_nocheck(text));
+    if (lm_command_source(command, name) > source) return LM_OK;
+    option_name spelling = normal_name(spelt);
+    const char *value = meaning_of(command, at.option, spelling.text, lm_command_text(command, name, source));
+    if (lm_option_set(at.option, at.group->values, value, err) == LM_OK) return LM_OK;
+    return lm_refuse(err, "--%s: %s", spelling.text, err->message);
+}
+
+lm_status lm_command_set(lm_command *command, const char *spelt, const char *text, lm_option_source source,
+                         lm_error *err) {
+    option_cursor at;
+    LM_TRY(find_option(&at, command, spelt, err));
+    return set_option(command, at, spelt, text, source, err);
+}
+
+static lm_status set_from_json(lm_command *command, const char *key, const json_t *value, lm_option_source source,
+                               lm_error *err) {
     option_cursor at;
     LM_TRY(find_option(&at, command, key, err));
-    if (json_is_null(value) || lm_command_given(command, at.option->name)) return LM_OK;
-    if (json_is_string(value)) return set_option(command, at, json_string_value(value), err);
+    if (json_is_null(value)) return LM_OK;
+    if (lm_command_text(command, at.option->name, source))
+        return lm_refuse(err, "%s: is --%s, which the file sets twice; keep one spelling", key, at.option->name);
+    if (json_is_string(value)) return set_option(command, at, key, json_string_value(value), source, err);
     if (json_is_array(value) || json_is_object(value))
         return lm_refuse(err, "--%s: the value is a list or an object; give one number, string or switch", key);
     char *text = lm_json_text(value, 0);
-    lm_status status = set_option(command, at, text, err);
+    lm_status status = set_option(command, at, key, text, source, err);
     free(text);
     return status;
 }
 
-/* Fills in what the command line left unset. */
-static lm_status read_config(lm_command *command, const char *path, lm_error *err) {
-    json_t *file, *value;
-    LM_TRY(lm_json_load(&file, path, JSON_REJECT_DUPLICATES, err));
-    json_t *options = json_is_object(json_object_get(file, "options")) ? json_object_get(file, "options") : file;
+lm_status lm_command_set_all(lm_command *command, json_t *options, lm_option_source source, lm_error *err) {
     const char *key;
-    lm_status status = LM_OK;
+    json_t *value;
     json_object_foreach(options, key, value) {
-        if (!status) status = set_from_json(command, key, value, err);
+        LM_TRY(set_from_json(command, key, value, source, err));
     }
+    return LM_OK;
+}
+
+json_t *lm_options_in_file(json_t *file) {
+    return json_is_object(json_object_get(file, "options")) ? json_object_get(file, "options") : file;
+}
+
+static lm_status read_config(lm_command *command, const char *path, lm_error *err) {
+    json_t *file;
+    LM_TRY(lm_json_load(&file, path, JSON_REJECT_DUPLICATES, err));
+    lm_status status = lm_command_set_all(command, lm_options_in_file(file), LM_FROM_CONFIG, err);
     json_decref(file);
     return status ? lm_refuse(err, "%s: %s", path, err->message) : LM_OK;
 }
@@ -137,7 +169,7 @@ static lm_status read_words(lm_command *command, const char **config, int argc, 
             bool is_switch =
                 at.option->type == LM_OPT_SWITCH || (at.option->type == LM_OPT_IGNORED && !at.option->value_name);
             LM_TRY(take_value(&value, is_switch, argc, argv, &i, err));
-            LM_TRY(set_option(command, at, value, err));
+            LM_TRY(set_option(command, at, word, value, LM_FROM_WORDS, err));
         }
     }
     return LM_OK;
@@ -157,23 +189,31 @@ static bool answer_question(const lm_command *command, int argc, char **argv) {
     return false;
 }
 
-lm_status lm_command_parse(lm_command *command, int argc, char **argv, lm_error *err) {
+static option_cursor declared(const lm_command *command, const char *name) {
+    option_cursor at = {0};
+    while (next_option(&at, command) && strcmp(at.option->name, name) != 0)
+        ;
+    assert(at.option);
+    return at;
+}
+
+lm_status lm_command_read(lm_command *command, int argc, char **argv, lm_error *err) {
     command->given = json_object();
     command->operands = lm_alloc(argc, sizeof *command->operands);
     command->answered = answer_question(command, argc, argv);
     if (command->answered) return LM_OK;
 
     for (option_cursor at = {0}; next_option(&at, command);) {
-        option_cursor first;
-        LM_TRY(find_option(&first, command, at.option->name, err));
-        assert(first.option == at.option); /* a name that is declared twice would reach only its first owner */
-        lm_option_clear(at.option, at.group->values);
-        if (at.option->fallback) LM_TRY(lm_option_set(at.option, at.group->values, at.option->fallback, err));
+        /* A name that is declared twice would reach only its first owner. */
+        assert(declared(command, at.option->name).option == at.option);
+        lm_option_reset(at.option, at.group->values);
     }
     const char *config = NULL;
     LM_TRY(read_words(command, &config, argc, argv, err));
-    command->typed = json_copy(command->given);
-    if (config) LM_TRY(read_config(command, config, err));
+    return config ? read_config(command, config, err) : LM_OK;
+}
+
+lm_status lm_command_check_required(const lm_command *command, lm_error *err) {
     for (option_cursor at = {0}; next_option(&at, command);)
         if (at.option->stands_alone && *(const bool *)((const char *)at.group->values + at.option->offset))
             return LM_OK;
@@ -183,26 +223,49 @@ lm_status lm_command_parse(lm_command *command, int argc, char **argv, lm_error 
     return LM_OK;
 }
 
-bool lm_command_given(const lm_command *command, const char *name) {
-    return json_object_get(command->given, name) != NULL;
+lm_status lm_command_parse(lm_command *command, int argc, char **argv, lm_error *err) {
+    LM_TRY(lm_command_read(command, argc, argv, err));
+    return command->answered ? LM_OK : lm_command_check_required(command, err);
 }
 
-bool lm_command_typed(const lm_command *command, const char *name) {
-    return json_object_get(command->typed, name) != NULL;
+void lm_command_unset(lm_command *command, const char *name) {
+    option_cursor at = declared(command, name);
+    lm_option_reset(at.option, at.group->values);
+    json_object_del(command->given, name);
+}
+
+void lm_command_overrule(lm_command *command, const char *winner, const char *loser) {
+    if (lm_command_source(command, winner) > lm_command_source(command, loser)) lm_command_unset(command, loser);
+}
+
+lm_option_source lm_command_source(const lm_command *command, const char *name) {
+    lm_option_source source = LM_FROM_WORDS;
+    while (source > LM_FROM_DEFAULT && !lm_command_text(command, name, source))
+        source--;
+    return source;
+}
+
+const char *lm_command_text(const lm_command *command, const char *name, lm_option_source source) {
+    return json_string_value(json_array_get(json_object_get(command->given, name), source));
+}
+
+void lm_command_log_ignored(const lm_command *command) {
+    for (option_cursor at = {0}; next_option(&at, command);)
+        if (at.option->type == LM_OPT_IGNORED && lm_command_given(command, at.option->name))
+            lm_log("--%s has no effect here: %s", at.option->name, at.option->help);
 }
 
 json_t *lm_command_json(const lm_command *command, bool only_shaping_result) {
     json_t *object = json_object();
     for (option_cursor at = {0}; next_option(&at, command);)
-        if (at.option->type != LM_OPT_IGNORED && (at.option->shapes_result || !only_shaping_result))
+        if (!at.group->is_unsaved && (at.option->shapes_result || !only_shaping_result))
             json_object_set_new(object, at.option->name, lm_option_json(at.option, at.group->values));
     return object;
 }
 
 void lm_command_free(lm_command *command) {
     json_decref(command->given);
-    json_decref(command->typed);
     free(command->operands);
-    command->given = command->typed = NULL;
+    command->given = NULL;
     command->operands = NULL;
 }

@@ -7,11 +7,16 @@ typedef struct {
     const char *title;
     const lm_option *options; /* ends with a row whose name is NULL */
     void *values;
+    bool is_unsaved; /* left out of lm_command_json */
 } lm_option_group;
 
+/* --spelling is --name. A row that has a `value`, which may hold wildcards, also turns that value into `meaning`. */
 typedef struct {
-    const char *spelling, *name;
+    const char *spelling, *name, *value, *meaning;
 } lm_option_alias;
+
+/* Where a value comes from. Each beats those before it. */
+typedef enum { LM_FROM_DEFAULT, LM_FROM_RECIPE, LM_FROM_CONFIG, LM_FROM_WORDS } lm_option_source;
 
 enum { LM_MAX_OPTION_GROUPS = 64 };
 
@@ -29,19 +34,47 @@ typedef struct {
     bool answered; /* --help or --version was printed, and there is nothing to run */
     const char **operands;
     int operand_count;
-    json_t *given; /* name -> text, for each option that was set; owns the text of values from --config */
-    json_t *typed; /* those of them that are from the command line */
+    json_t *given; /* name -> a text or null for each source; owns the text values */
 } lm_command;
 
 /* Adding a table again does nothing, so several owners can share one. */
 void lm_command_add_group(lm_command *command, lm_option_group group);
 
+/* lm_command_read, then lm_command_check_required. */
 LM_CHECKED lm_status lm_command_parse(lm_command *command, int argc, char **argv, lm_error *err);
 
-/* Whether the user set it, on the command line or in --config. */
-bool lm_command_given(const lm_command *command, const char *name);
-/* Whether it is on the command line itself. */
-bool lm_command_typed(const lm_command *command, const char *name);
+/* The defaults, the command line and --config. */
+LM_CHECKED lm_status lm_command_read(lm_command *command, int argc, char **argv, lm_error *err);
+LM_CHECKED lm_status lm_command_check_required(const lm_command *command, lm_error *err);
+
+/* A file's options: its "options" member if it has one, else the whole object. */
+json_t *lm_options_in_file(json_t *file);
+
+/* Both leave alone what a later source has set. */
+LM_CHECKED lm_status lm_command_set(lm_command *command, const char *spelt, const char *text, lm_option_source source,
+                                    lm_error *err);
+LM_CHECKED lm_status lm_command_set_all(lm_command *command, json_t *options, lm_option_source source, lm_error *err);
+
+/* Back to its default, as if no source had given it. */
+void lm_command_unset(lm_command *command, const char *name);
+/* For options that answer one question: unsets `loser` if `winner` has a later source. */
+void lm_command_overrule(lm_command *command, const char *winner, const char *loser);
+
+/* The source of the present value. */
+lm_option_source lm_command_source(const lm_command *command, const char *name);
+/* The value as that source wrote it, or NULL. */
+const char *lm_command_text(const lm_command *command, const char *name, lm_option_source source);
+
+static inline bool lm_command_given(const lm_command *command, const char *name) {
+    return lm_command_source(command, name) != LM_FROM_DEFAULT;
+}
+
+static inline bool lm_command_typed(const lm_command *command, const char *name) {
+    return lm_command_source(command, name) == LM_FROM_WORDS;
+}
+
+/* A notice for each LM_OPT_IGNORED option that was given. */
+void lm_command_log_ignored(const lm_command *command);
 
 /* The present values, as an object: all of them, or only those that shape the result. */
 json_t *lm_command_json(const lm_command *command, bool only_shaping_result);

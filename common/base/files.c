@@ -38,6 +38,19 @@ lm_path lm_path_name(const char *path) {
     return lm_path_of("%s", basename(copy.text));
 }
 
+lm_path lm_path_stem(const char *path) {
+    lm_path name = lm_path_name(path);
+    char *dot = strrchr(name.text, '.');
+    if (dot && dot != name.text) *dot = '\0';
+    return name;
+}
+
+lm_path lm_path_in_prefix(const char *relative) {
+    lm_path program = {0};
+    if (readlink("/proc/self/exe", program.text, sizeof program.text - 1) < 0) return lm_path_of("%s", relative);
+    return lm_path_join(lm_path_folder(lm_path_folder(program.text).text).text, relative);
+}
+
 bool lm_ends_with(const char *text, const char *suffix) {
     size_t text_length = strlen(text), suffix_length = strlen(suffix);
     return text_length >= suffix_length && strcmp(text + text_length - suffix_length, suffix) == 0;

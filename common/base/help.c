@@ -41,6 +41,12 @@ static void print_option(const lm_option *option) {
     free(choices);
 }
 
+static void print_alias(const lm_option_alias *alias) {
+    char *text = lm_format("--%s%s%s", alias->name, alias->value ? " " : "", alias->value ? alias->meaning : "");
+    print_entry(alias->spelling, alias->value ? alias->value : "", text);
+    free(text);
+}
+
 void lm_command_print_help(const lm_command *command) {
     printf("Usage: %s %s\n\n%s\n", command->program, command->usage, command->summary);
     for (int i = 0; i < LM_MAX_OPTION_GROUPS && command->groups[i].options; i++) {
@@ -48,6 +54,9 @@ void lm_command_print_help(const lm_command *command) {
         for (const lm_option *option = command->groups[i].options; option->name; option++)
             print_option(option);
     }
+    if (command->aliases) printf("\nOther spellings:\n");
+    for (const lm_option_alias *alias = command->aliases; alias && alias->spelling; alias++)
+        print_alias(alias);
     printf("\nGeneral:\n");
     if (command->takes_config)
         print_entry("config", "FILE", "options from a JSON file, such as a settings.json; the command line wins");

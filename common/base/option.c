@@ -1,5 +1,6 @@
 #include "common/base/option.h"
 
+#include <assert.h>
 #include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
@@ -116,13 +117,18 @@ json_t *lm_option_json(const lm_option *option, const void *values) {
     }
 }
 
+void lm_option_reset(const lm_option *option, void *values) {
+    lm_error unused;
+    lm_option_clear(option, values);
+    lm_status status = option->fallback ? lm_option_set(option, values, option->fallback, &unused) : LM_OK;
+    assert(status == LM_OK);
+}
+
 bool lm_option_is_default(const lm_option *option, const void *values) {
     lm_option alone = *option;
     max_align_t field;
-    lm_error unused;
     alone.offset = 0;
-    lm_option_clear(&alone, &field);
-    if (alone.fallback && lm_option_set(&alone, &field, alone.fallback, &unused)) return false;
+    lm_option_reset(&alone, &field);
     json_t *fallback = lm_option_json(&alone, &field), *present = lm_option_json(option, values);
     bool same = json_equal(fallback, present);
     json_decref(fallback);
@@ -152,4 +158,8 @@ int lm_edit_distance(const char *a, const char *b) {
         }
     }
     return row[length];
+}
+
+bool lm_is_slip(const char *typed, int distance) {
+    return distance <= 2 || 3 * distance <= (int)strlen(typed);
 }

@@ -38,6 +38,8 @@ typedef struct {
 #define LM_OPTION(owner, field, option_type) #field, option_type, offsetof(owner, field)
 
 void lm_option_clear(const lm_option *option, void *values);
+/* To its default, if it has one. */
+void lm_option_reset(const lm_option *option, void *values);
 
 /* A text value is kept by reference. The message does not name the option: the caller knows how it was spelt. */
 LM_CHECKED lm_status lm_option_set(const lm_option *option, void *values, const char *text, lm_error *err);
@@ -66,3 +68,6 @@ enum { LM_MAX_OPTION_NAME = 64 };
 
 /* Levenshtein's, from what was typed to an option's name. */
 int lm_edit_distance(const char *a, const char *b);
+
+/* A distant name is no slip of the hand, and following a hint to it could change the run. */
+bool lm_is_slip(const char *typed, int distance);

@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
@@ -153,6 +155,30 @@ lm_status lm_checkpoint_read_state(lm_training_state *state, const char *folder,
     state->settings = status ? NULL : json_incref(state->settings);
     json_decref(file);
     return status;
+}
+
+/* The state goes last, so that a removal that was cut short is finished by the next one. */
+static void remove_own_files(const char *folder) {
+    struct stat entry;
+    if (lstat(folder, &entry) != 0 || !S_ISDIR(entry.st_mode)) return;
+    json_t *file, *bytes;
+    lm_training_state state;
+    lm_error unused;
+    if (load_state(&file, &state, folder, &unused) == LM_OK) {
+        const char *name;
+        json_object_foreach(json_object_get(file, "files"), name, bytes) {
+            unlink(lm_path_join(folder, lm_path_name(name).text).text);
+        }
+        unlink(lm_path_join(folder, STATE_FILE).text);
+        if (rmdir(folder) != 0) lm_log("%s: the folder stays: %s", folder, strerror(errno));
+    }
+    json_decref(file);
+}
+
+void lm_checkpoint_remove_older(const char *save_dir, int64_t step) {
+    lm_error unused;
+    while (newest_step_below(&step, save_dir, "", step, &unused) == LM_OK && step >= 0)
+        remove_own_files(lm_checkpoint_path(save_dir, step).text);
 }
 
 static lm_status check_sizes(json_t *files, const char *folder, lm_checkpoint_part needs, lm_error *err) {

@@ -46,6 +46,9 @@ LM_CHECKED lm_status lm_checkpoint_begin(const char *save_dir, int64_t step, lm_
 LM_CHECKED lm_status lm_checkpoint_publish(const char *save_dir, const lm_training_state *state, int units,
                                            lm_error *err);
 
+/* Deletes the checkpoints before `step`. Links, and files that a checkpoint does not list as its own, stay. */
+void lm_checkpoint_remove_older(const char *save_dir, int64_t step);
+
 /* The caller releases state->settings. */
 LM_CHECKED lm_status lm_checkpoint_read_state(lm_training_state *state, const char *folder, lm_error *err);
 

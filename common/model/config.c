@@ -118,7 +118,7 @@ static int64_t read_id(const lm_model_config *config, const json_t *value) {
                                                                                               : -1;
 }
 
-static lm_status derive(lm_model_config *c, lm_error *err) {
+lm_status lm_model_config_derive(lm_model_config *c, lm_error *err) {
     if (c->num_key_value_heads == LM_UNSET) c->num_key_value_heads = c->num_attention_heads;
     if (!(c->residual_initializer_range >= 0)) c->residual_initializer_range = c->initializer_range;
     if (c->num_attention_heads % c->num_key_value_heads != 0)
@@ -191,7 +191,7 @@ static lm_status read_config(lm_model_config *config, json_t *file, lm_error *er
     config->bos_token_id = read_id(config, member(file, "bos_token_id"));
     config->eos_token_id = read_id(config, member(file, "eos_token_id"));
     config->pad_token_id = read_id(config, member(file, "pad_token_id"));
-    LM_TRY(derive(config, err));
+    LM_TRY(lm_model_config_derive(config, err));
     json_t *layers = member(file, LM_LAYERS_KEY);
     if (layers && !json_is_object(layers)) return lm_refuse(err, LM_LAYERS_KEY ": must be an object or null");
     return layers && read_layers(config, layers, err) ? lm_refuse(err, LM_LAYERS_KEY ".%s", err->message) : LM_OK;
@@ -254,8 +254,8 @@ const char *lm_model_config_difference(const lm_model_config *a, const lm_model_
 }
 
 void lm_model_config_use_tokenizer(lm_model_config *config, const lm_tokenizer_files *tokenizer) {
-    if (!tokenizer->json) return;
-    config->bos_token_id = valid_id(config, tokenizer->special[LM_TOKEN_BOS].id);
-    config->eos_token_id = valid_id(config, tokenizer->special[LM_TOKEN_EOS].id);
-    config->pad_token_id = valid_id(config, tokenizer->special[LM_TOKEN_PAD].id);
+    bool has = tokenizer->json != NULL;
+    config->bos_token_id = valid_id(config, has ? tokenizer->special[LM_TOKEN_BOS].id : config->bos_token_id);
+    config->eos_token_id = valid_id(config, has ? tokenizer->special[LM_TOKEN_EOS].id : config->eos_token_id);
+    config->pad_token_id = valid_id(config, has ? tokenizer->special[LM_TOKEN_PAD].id : config->pad_token_id);
 }

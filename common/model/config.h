@@ -66,6 +66,9 @@ typedef struct {
 /* Refuses by name whatever would make another function than ours. */
 LM_CHECKED lm_status lm_model_config_load(lm_model_config *config, const char *path, lm_error *err);
 
+/* Fills in the sizes that are LM_UNSET, and refuses those that do not fit together. */
+LM_CHECKED lm_status lm_model_config_derive(lm_model_config *config, lm_error *err);
+
 /* Refuses layers that cannot be laid out in this model. The message starts with a field of lm_layers. */
 LM_CHECKED lm_status lm_model_config_check_layers(const lm_model_config *config, lm_error *err);
 
@@ -76,5 +79,5 @@ LM_CHECKED lm_status lm_model_config_save(const lm_model_config *config, const c
 /* The first key under which two configs give different functions, or NULL. The layers are not compared. */
 const char *lm_model_config_difference(const lm_model_config *a, const lm_model_config *b);
 
-/* Takes the special ids from the tokenizer, if there is one. */
+/* Takes the special ids from the tokenizer, if there is one, and drops those outside the vocabulary. */
 void lm_model_config_use_tokenizer(lm_model_config *config, const lm_tokenizer_files *tokenizer);

@@ -2,22 +2,15 @@
 
 #include <dlfcn.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "common/base/memory.h"
 #include "common/runtime/runtime.h"
 
-/* In lib/, beside the program's bin/. */
-static lm_path own_module_path(void) {
-    lm_path program = {0};
-    if (readlink("/proc/self/exe", program.text, sizeof program.text - 1) < 0) return lm_path_of("lmsuite-cuda.so");
-    return lm_path_join(lm_path_folder(lm_path_folder(program.text).text).text, "lib/lmsuite-cuda.so");
-}
-
 lm_status lm_gpu_find(const lm_cuda_module **module, bool *absent, lm_error *err) {
     const char *named = getenv("LMSUITE_CUDA_MODULE"), *visible = getenv("CUDA_VISIBLE_DEVICES");
     bool is_named = named && named[0];
-    lm_path path = is_named ? lm_path_of("%s%s", strchr(named, '/') ? "" : "./", named) : own_module_path();
+    lm_path path =
+        is_named ? lm_path_of("%s%s", strchr(named, '/') ? "" : "./", named) : lm_path_in_prefix("lib/lmsuite-cuda.so");
     *module = NULL;
     *absent = true;
     /* NVIDIA's libraries take seconds to load from a cold disk, which a node without a GPU is spared. */

@@ -26,7 +26,7 @@ def write_bare(path, tokens):
     ("changes", "saying"),
     [
         ({"warmup_step": 3}, ["--warmup_step", "did you mean --warmup_steps"]),
-        ({"resume_from": "x"}, ["--resume_from; --help"]),
+        ({"deepspeed": "x"}, ["--deepspeed; --help"]),
         ({"lr": "fast"}, ["--lr", "'fast'"]),
         ({"batch_size": 0}, ["--batch_size", "at least 1"]),
         ({"batch_size": None, "total_batch_size": None}, ["--batch_size"]),

@@ -3,13 +3,14 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 
 import numpy as np
 import pytest
 from support.programs import ENVIRONMENT, command, run
 from support.results import checkpoint_weights
-from support.small_run import CONFIG, made_up_texts, metrics
+from support.small_run import CONFIG, folder_bytes, made_up_texts, metrics
 
 
 def test_metrics_have_the_promised_keys_and_count_real_tokens(small, tmp_path):
@@ -78,6 +79,43 @@ def test_flags_for_pytorch_get_a_notice_and_change_nothing(small, finished, tmp_
     log = small.train(tmp_path, workers=8, single_gpu=True, optimizer="AdamW", model_name="x").stderr
     assert "--workers has no effect" in log and "--single_gpu has no effect" in log
     assert metrics(tmp_path) == metrics(finished)
+
+
+def checkpoints(save_dir):
+    return sorted(int(path.parent.name.removeprefix("model_")) for path in save_dir.glob("model_*/weights-00000.h5"))
+
+
+def test_the_clock_saves_and_stops_all_ranks_at_one_update(small, finished, tmp_path):
+    """Only the second rank's time runs out."""
+    late_limit = ("sh", "-c", 'exec "$@" --wall_time "$((PMI_RANK + OMPI_COMM_WORLD_RANK ? 1 : 1000000000))e-3"', "sh")
+    small.train(tmp_path / "ranks", ranks=2, prefix=late_limit, status=75)
+    assert checkpoints(tmp_path / "ranks") == [1]
+
+    save_dir = tmp_path / "alone"
+    small.train(save_dir, wall_time=1e-3, status=75)
+    small.train(save_dir, checkpoint_interval=1e-9, stop_after=4, status=75)
+    small.train(save_dir, checkpoint_interval=3600, wall_time=3600)
+    assert checkpoints(save_dir) == [1, 2, 3, 4, 12] and metrics(save_dir) == metrics(finished)
+
+
+def test_keeping_the_last_model_deletes_only_the_runs_own_files(small, finished, tmp_path):
+    other = shutil.copytree(finished / "model_6", tmp_path / "other")
+    save_dir = tmp_path / "run"
+    small.train(save_dir, save_every=3, stop_after=9, status=75)
+    (save_dir / "model_1").symlink_to(other)
+    (save_dir / "model_2").mkdir()
+    for folder in ("model_2", "model_3"):
+        (save_dir / folder / "notes.txt").write_text("mine")
+    small.train(save_dir, keep_only_last_model=True)
+    assert checkpoints(save_dir) == [1, 12] and folder_bytes(other) == folder_bytes(finished / "model_6")
+    assert not (save_dir / "model_9").exists() and len(list(save_dir.glob("*/notes.txt"))) == 2
+
+
+def test_a_reset_schedule_starts_the_rate_and_the_rows_again(small, finished, tmp_path):
+    small.train(tmp_path, continue_from=finished, reset_schedule=True, num_training_steps=24)
+    first, second = metrics(finished), metrics(tmp_path)
+    assert [line["lr"] for line in second] == [line["lr"] for line in first]
+    assert second[0]["tokens_seen"] - first[-1]["tokens_seen"] == first[0]["tokens_seen"]
 
 
 def test_an_earlier_run_without_a_checkpoint_keeps_its_metrics(small, tmp_path):

@@ -51,3 +51,11 @@ def weight_errors(save_dir, expected_dir, step):
 def evaluate(checkpoint, data_path, layout, length, targets, *options, **launch):
     arguments = ["--checkpoint", checkpoint, "--data_path", data_path, "--layout", layout, "--max_length", length]
     return json.loads(run("lm-eval", *arguments, "--max_tokens", targets, "--json", *options, **launch).stdout)
+
+
+def saved_settings(save_dir):
+    return json.loads((save_dir / "settings.json").read_text())
+
+
+def resolved_options(*arguments, **launch):
+    return json.loads(run("lm-train", *arguments, "--print_options", **launch).stdout)

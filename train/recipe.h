@@ -1,0 +1,22 @@
+/* --recipe: a file of options that says where they were published, and which are guesses. See docs/recipes.md. */
+#pragma once
+
+#include "common/base/command.h"
+
+typedef struct {
+    const char *name; /* NULL without a recipe */
+    json_t *file;
+} lm_recipe;
+
+extern const lm_option lm_recipe_option_table[];
+
+/* Fills in what the command line and --config left unset. */
+LM_CHECKED lm_status lm_recipe_apply(lm_recipe *recipe, lm_command *command, lm_error *err);
+
+/* Its name, its source, and the guesses that the run uses. */
+json_t *lm_recipe_json(const lm_recipe *recipe, const lm_command *command);
+void lm_recipe_log(const lm_recipe *recipe, const lm_command *command);
+
+void lm_recipe_free(lm_recipe *recipe);
+
+LM_CHECKED lm_status lm_recipes_print(lm_error *err);
