@@ -205,6 +205,13 @@ MORE = {
     "no barrier between blocks of codes": Fault(
         "adam.cu", "__syncthreads(); /* the books", "/*", self_test("adam_8bit, large"), SHARED_RACE
     ),
+    "the solver's workspace is taken on trust": Fault(
+        "solver.c",
+        "if (length <= room.length) return",
+        "return",
+        self_test("factoring, singular vectors, odd"),
+        "the workspace is not inside one live allocation",
+    ),
     "a leaked stream": Fault(
         "module.c", "if (cuda->stream) cudaStreamDestroy(cuda->stream);", "", self_test("allocate"), "leaked: 1 streams"
     ),

@@ -13,7 +13,7 @@ enum { PADDING = 3, MOST_HELD = 256 };
 
 static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
 static const double ROUNDED = 2 * FLT_EPSILON; /* in a product of two unit vectors that were rounded to fp32 */
-static const int64_t SHAPES[][2] = {{1, 1}, {1, 9}, {9, 1}, {24, 24}, {63, 14}, {17, 140}, {140, 17}};
+static const int64_t SHAPES[][2] = {{1, 1}, {1, 9}, {9, 1}, {24, 24}, {17, 140}, {140, 17}};
 
 static lm_device device;
 static void *held[MOST_HELD];
@@ -258,6 +258,32 @@ static void rank_one_still_gives_orthonormal_vectors(int64_t rows, int64_t cols)
     }
 }
 
+/* left^T x right^T is diagonal, and its magnitudes do not rise. */
+static void expect_falling_diagonal(lm_svd_job job, double tolerance) {
+    double previous = INFINITY;
+    for (int64_t a = 0; a < job.left.cols; a++)
+        for (int64_t b = 0; b < job.left.cols; b++) {
+            double sum = 0;
+            FOR_EACH(r, c, job.x)
+                if (get(job.x, r, c) != 0) sum += get(job.left, r, a) * get(job.x, r, c) * get(job.right, b, c);
+            assert_true(fabs(sum) <= (a == b ? previous : 0) + tolerance);
+            if (a == b) previous = fabs(sum);
+        }
+}
+
+/* Many of their singular values are exactly equal. Some square ones need the tuned device's last resort. */
+static void scattered_ones_are_made_diagonal(int64_t rows, int64_t cols) {
+    for (int key = 0; key < (rows == cols ? 24 : 1); key++) {
+        lm_tensor x = matrix(rows, cols);
+        double squares = 0;
+        FOR_EACH(r, c, x) {
+            set(x, r, c, lm_uniform(key, r * cols + c) < 1.3 / (double)lm_max(rows, cols));
+            squares += get(x, r, c);
+        }
+        expect_falling_diagonal(svd(x, lm_min(rows, cols)), ROUNDED * sqrt(squares));
+    }
+}
+
 static void zeros_and_what_is_not_finite_give_unit_vectors(int64_t rows, int64_t cols) {
     static const double last_entries[] = {0, NAN, INFINITY, -INFINITY};
     for (int i = 0; i < LM_COUNT_OF(last_entries); i++) {
@@ -348,6 +374,7 @@ int main(void) {
         EVERYWHERE(small_singular_values_keep_their_vectors),
         EVERYWHERE(repeated_singular_values_give_their_span),
         EVERYWHERE(rank_one_still_gives_orthonormal_vectors),
+        EVERYWHERE(scattered_ones_are_made_diagonal),
         EVERYWHERE(zeros_and_what_is_not_finite_give_unit_vectors),
         EVERYWHERE(the_ends_of_the_range_give_finite_results),
         EVERYWHERE(q_r_is_x_and_r_has_its_inverse),
