@@ -104,8 +104,7 @@ lm_status lm_recipe_apply(lm_recipe *recipe, lm_command *command, lm_error *err)
     lm_path path;
     LM_TRY(find(&path, recipe->name, err));
     LM_TRY(lm_json_load(&recipe->file, path.text, JSON_REJECT_DUPLICATES, err));
-    if (check_notes(recipe->file, err) ||
-        lm_command_set_all(command, lm_options_in_file(recipe->file), LM_FROM_RECIPE, err))
+    if (check_notes(recipe->file, err) || lm_command_set_from_file(command, recipe->file, LM_FROM_RECIPE, err))
         return lm_refuse(err, "%s: %s", path.text, err->message);
     return find_model_beside(path.text, command, err);
 }

@@ -115,9 +115,14 @@ static lm_status set_from_json(lm_command *command, const char *key, const json_
     return status;
 }
 
-lm_status lm_command_set_all(lm_command *command, json_t *options, lm_option_source source, lm_error *err) {
+lm_status lm_command_set_from_file(lm_command *command, json_t *file, lm_option_source source, lm_error *err) {
+    json_t *options = lm_options_in_file(file), *value;
     const char *key;
-    json_t *value;
+    json_object_foreach(options == file ? NULL : file, key, value) {
+        option_cursor at;
+        if (!json_is_object(value) && find_option(&at, command, key, err) == LM_OK)
+            return lm_refuse(err, "%s: is an option, but stands beside \"options\"; move it inside", key);
+    }
     json_object_foreach(options, key, value) {
         LM_TRY(set_from_json(command, key, value, source, err));
     }
@@ -131,7 +136,7 @@ json_t *lm_options_in_file(json_t *file) {
 static lm_status read_config(lm_command *command, const char *path, lm_error *err) {
     json_t *file;
     LM_TRY(lm_json_load(&file, path, JSON_REJECT_DUPLICATES, err));
-    lm_status status = lm_command_set_all(command, lm_options_in_file(file), LM_FROM_CONFIG, err);
+    lm_status status = lm_command_set_from_file(command, file, LM_FROM_CONFIG, err);
     json_decref(file);
     return status ? lm_refuse(err, "%s: %s", path, err->message) : LM_OK;
 }

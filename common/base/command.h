@@ -53,7 +53,8 @@ json_t *lm_options_in_file(json_t *file);
 /* Both leave alone what a later source has set. */
 LM_CHECKED lm_status lm_command_set(lm_command *command, const char *spelt, const char *text, lm_option_source source,
                                     lm_error *err);
-LM_CHECKED lm_status lm_command_set_all(lm_command *command, json_t *options, lm_option_source source, lm_error *err);
+LM_CHECKED lm_status lm_command_set_from_file(lm_command *command, json_t *file, lm_option_source source,
+                                              lm_error *err);
 
 /* Back to its default, as if no source had given it. */
 void lm_command_unset(lm_command *command, const char *name);

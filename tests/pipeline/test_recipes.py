@@ -110,14 +110,14 @@ def test_a_recipe_has_the_published_settings_and_their_source(name):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in PUBLISHED if FULL or name.endswith("_60m") or name.endswith("spam_130m")]
+    "name", [name for name in PUBLISHED if "_" in name and (FULL or name.endswith(("_60m", "spam_130m")))]
 )
 def test_a_recipe_trains_another_model_and_sets_nothing_in_vain(small, tmp_path, name):
     rank = ["--rank", 4] if "rank" in PUBLISHED[name] else []
     sizes = ["--model_config", small.config, "--max_length", 32, "--total_batch_size", 4, "--num_training_steps", 2]
     log = run("lm-train", "--recipe", name, "--data_path", small.dataset, "--save_dir", tmp_path, *sizes, *rank).stderr
     assert len(metrics(tmp_path)) == 2 and "has no effect" not in log
-    assert ("--lr" in log and "is a guess" in log) or "lr" not in GUESSES.get(name, ())
+    assert ("--lr 0.001 is a guess" in log or "--lr 0.0005 is a guess" in log) == ("lr" in GUESSES.get(name, ()))
 
 
 def test_saved_settings_replay_a_recipes_run(small, tmp_path):
@@ -205,6 +205,7 @@ def test_an_unknown_recipe(name, saying):
         ({"options": {"ranc": 3}}, "did you mean --rank"),
         ({"recipe": "galore_60m"}, "--config"),
         ({"guessed": {"lr": "why"}, "options": {"rank": 3}}, "guessed.lr"),
+        ({"lr": 1, "options": {"rank": 3}}, "move it inside"),
         ({"lr": 1, "max_lr": 2}, "twice"),
     ],
 )
