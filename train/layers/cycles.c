@@ -89,8 +89,9 @@ static void warn_of_high_rate(const lm_layer_options *o, const lm_schedule *sche
     double next = schedule->lr * lm_schedule_factor(schedule, update);
     double bound = isnan(o->max_lr_after_reset) ? schedule->lr / 10 : o->max_lr_after_reset;
     if (next > bound && update < schedule->num_training_steps)
-        lm_log("warning: the rate after the reset at update %" PRId64 " is %.3g, above %.3g, and the loss may spike; "
-               "use --scheduler cosine_restarts with the resets' --cycle_length",
+        lm_log("warning: the rate after the reset at update %" PRId64
+               " is %.3g, above the %.3g of --max_lr_after_reset, and the loss may spike; use --scheduler "
+               "cosine_restarts with the resets' --cycle_length",
                update, next, bound);
 }
 
