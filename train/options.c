@@ -78,6 +78,18 @@ static const lm_option label_options[] = {
 };
 
 /* The command line beats --config, and that beats --recipe, also where they say one thing with different options. */
+/* A recipe's period that equals another of its periods, or stands in for it, follows the user's value of that one. */
+static lm_status follow_periods(lm_command *command, lm_error *err) {
+    if (lm_command_source(command, "loro_period") == LM_FROM_RECIPE)
+        lm_command_overrule(command, "cycle_length", "loro_period");
+    const char *cycle = lm_command_text(command, "cycle_length", LM_FROM_RECIPE);
+    const char *merges = lm_command_text(command, "relora", LM_FROM_RECIPE);
+    if (!cycle || !merges || strcmp(cycle, merges) != 0) return LM_OK;
+    lm_option_source source = lm_command_source(command, "relora");
+    if (source <= lm_command_source(command, "cycle_length")) return LM_OK;
+    return lm_command_set(command, "cycle_length", lm_command_text(command, "relora", source), source, err);
+}
+
 static void settle_rivals(lm_command *command) {
     static const char *const rivals[][2] = {
         {"init_from", "continue_from"},
@@ -158,6 +170,7 @@ lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, l
     LM_TRY(lm_recipe_apply(&o->recipe, command, err));
     LM_TRY(lm_command_check_required(command, err));
     settle_rivals(command);
+    LM_TRY(follow_periods(command, err));
     LM_TRY(lm_translate(o, command, ranks, err));
     if (o->self_test) return LM_OK;
     if (o->self_test_only) return lm_refuse(err, "--self_test_only narrows --self_test; give that too");

@@ -99,11 +99,14 @@ static void announce_method(const lm_run *run) {
     const lm_train_options *o = &run->options;
     const lm_method *method = run->optimizer.method;
     lm_periods periods = run->cycles.periods;
+    int64_t cycle = o->schedule.cycle_length;
     lm_log("method: %s on %s layers; %s parameters are trained", method->name,
            lm_peft_models[o->layers.peft_model].name, lm_count_text((double)run->model.parameters.trained_values).text);
     lm_layers_log_notices(&o->layers, method, &o->schedule);
     lm_optimizer_log_notices(&run->optimizer);
-    lm_schedule_log_notices(&o->schedule, periods.reset > 0 || periods.restart > 0 || method->uses_loro_period,
+    lm_schedule_log_notices(&o->schedule,
+                            cycle > 0 && (periods.reset == cycle || periods.restart == cycle ||
+                                          (method->uses_loro_period && lm_schedule_loro_period(&o->schedule) == cycle)),
                             method->uses_loro_period);
 }
 
@@ -151,6 +154,7 @@ static void announce(const lm_run *run) {
     if (!o->val_data_path) lm_log("there is no --val_data_path, so nothing is evaluated");
     if (run->last_update < o->schedule.num_training_steps)
         lm_log("--max_epochs ends the run before the schedule's %" PRId64 " updates", o->schedule.num_training_steps);
+    lm_shape_log_notices(&run->model.config, &o->shape);
     announce_method(run);
     lm_loss_scale_log_notices(&run->loss_scale, &run->command);
 }

@@ -67,9 +67,11 @@ static double warmup_or(const lm_schedule *o, int64_t s, double afterwards) {
     return s < o->warmup_steps ? ratio(s, o->warmup_steps) : afterwards;
 }
 
+/* What a warm start leaves need not be whole cycles, and ReLoRA's resets still need their ramps. */
 static int64_t cycle(const lm_schedule *o) {
-    return o->cycle_length > 0 && o->num_training_steps % o->cycle_length == 0 ? o->cycle_length
-                                                                               : o->num_training_steps;
+    if (o->cycle_length <= 0) return o->num_training_steps;
+    bool holds = o->num_training_steps % o->cycle_length == 0 || (o->scheduler == RESTARTS && o->origin > 0);
+    return holds ? o->cycle_length : o->num_training_steps;
 }
 
 int64_t lm_schedule_loro_period(const lm_schedule *schedule) {

@@ -1,5 +1,9 @@
 #include "train/shape.h"
 
+#include <inttypes.h>
+
+#include "common/base/log.h"
+
 #define OPTION(field) LM_OPTION(lm_shape_options, field, LM_OPT_COUNT), NULL
 
 const lm_option lm_shape_option_table[] = {
@@ -18,6 +22,13 @@ static void resize_attention(lm_model_config *c, const lm_model_config *old, con
     c->num_key_value_heads = o->no_kv_heads != LM_UNSET ? o->no_kv_heads : heads % group == 0 ? heads / group : heads;
     c->head_dim = old->head_dim * old->num_attention_heads * c->hidden_size / (old->hidden_size * heads);
     if (c->head_dim == 0) c->head_dim = LM_UNSET;
+}
+
+void lm_shape_log_notices(const lm_model_config *c, const lm_shape_options *o) {
+    int64_t theirs = c->num_attention_heads / c->num_key_value_heads;
+    if (o->no_kv_heads != LM_UNSET && theirs != o->no_kv_heads)
+        lm_log("--no_kv_heads counts key/value heads; SmolLlama's own code would build %" PRId64 " of them from it",
+               theirs);
 }
 
 lm_status lm_shape_apply(lm_model_config *c, const lm_shape_options *o, const lm_tokenizer_files *tokenizer,

@@ -12,3 +12,5 @@ extern const lm_option lm_shape_option_table[];
 
 LM_CHECKED lm_status lm_shape_apply(lm_model_config *config, const lm_shape_options *options,
                                     const lm_tokenizer_files *tokenizer, lm_error *err);
+
+void lm_shape_log_notices(const lm_model_config *config, const lm_shape_options *options);

@@ -122,7 +122,7 @@ static lm_status restore_state(lm_run *run, lm_error *err) {
     const char *folder = run->source.folder.text;
     if (run->start == LM_START_CONTINUED) {
         const char *name = json_string_value(json_object_get(run->saved.settings, "optimizer"));
-        bool fits = name && strcmp(name, run->optimizer.method->name) == 0 &&
+        bool fits = name && lm_method_continues(run->optimizer.method, name) &&
                     lm_model_source_has_layers(&run->source, &run->model.config.layers);
         if (fits) LM_TRY(lm_optimizer_state_fits(&fits, &run->optimizer, folder, err));
         run->state_is_new = !fits;

@@ -58,7 +58,7 @@ static lm_status step_or_skip(lm_run *run, lm_step *step, lm_update_metrics *upd
     }
     return lm_fail(err,
                    "update %" PRId64 ": the loss is %g and the gradient norm %g%s, so the run has diverged; "
-                   "lower --lr or set --grad_clipping%s",
+                   "lower the rate or set --grad_clipping%s",
                    update->update_step, update->loss, update->gradnorm, place_of_bad_gradient(run).text,
                    scale->scale > 0 ? ", or use --dtype bfloat16, whose range is wider" : "");
 }

@@ -124,7 +124,8 @@ lm_status lm_command_set_from_file(lm_command *command, json_t *file, lm_option_
             return lm_refuse(err, "%s: is an option, but stands beside \"options\"; move it inside", key);
     }
     json_object_foreach(options, key, value) {
-        LM_TRY(set_from_json(command, key, value, source, err));
+        if (!json_equal(value, json_object_get(json_object_get(file, LM_DERIVED_KEY), key)))
+            LM_TRY(set_from_json(command, key, value, source, err));
     }
     return LM_OK;
 }

@@ -50,6 +50,9 @@ LM_CHECKED lm_status lm_command_check_required(const lm_command *command, lm_err
 /* A file's options: its "options" member if it has one, else the whole object. */
 json_t *lm_options_in_file(json_t *file);
 
+/* A member beside "options". One that still has the value given there was derived from others, and is not read. */
+#define LM_DERIVED_KEY "derived"
+
 /* Both leave alone what a later source has set. */
 LM_CHECKED lm_status lm_command_set(lm_command *command, const char *spelt, const char *text, lm_option_source source,
                                     lm_error *err);

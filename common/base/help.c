@@ -18,6 +18,7 @@ static const char *value_name(const lm_option *option) {
 
 static void print_entry(const char *name, const char *value, const char *text) {
     int column = printf("  --%s %s", name, value);
+    if (column >= HELP_COLUMN) column = printf("\n") - 1;
     while (*text) {
         int length = (int)strcspn(text, " |");
         length += text[length] != '\0';

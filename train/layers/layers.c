@@ -87,7 +87,7 @@ static bool has_scale(lm_layer_form form) {
 lm_status lm_layers_resolve(lm_layer_options *o, const lm_method *method, const lm_schedule *schedule, lm_error *err) {
     const lm_peft_model *model = &lm_peft_models[o->peft_model];
     if (has_scale(model->form)) {
-        if (isnan(o->lora_alpha)) o->lora_alpha = method->plain_factors ? (double)o->rank : 32;
+        if (isnan(o->lora_alpha) && !o->train_scaling) o->lora_alpha = method->plain_factors ? (double)o->rank : 32;
         if (o->factor_init < 0) o->factor_init = method->plain_factors ? LM_FACTORS_XAVIER : LM_FACTORS_USUAL;
     }
     if (model->form == LM_LAYERS_GOLORE && !method->moves_golore_layers)
@@ -109,7 +109,7 @@ lm_status lm_layers_configure(lm_model_config *config, lm_layer_options *o, lm_e
     *layers = (lm_layers){.form = form};
     if (form != LM_LAYERS_DENSE) {
         layers->rank = o->rank;
-        layers->scale = has_scale(form) ? o->lora_alpha / (double)o->rank : -1;
+        layers->scale = !has_scale(form) ? -1 : o->train_scaling ? 1 : o->lora_alpha / (double)o->rank;
         layers->train_scaling = has_scale(form) && o->train_scaling;
         layers->start = has_scale(form) ? (lm_factor_start)o->factor_init : LM_FACTORS_USUAL;
         layers->dropout = form == LM_LAYERS_SLTRAIN ? 0 : o->lora_dropout;
@@ -147,6 +147,10 @@ void lm_layers_log_notices(const lm_layer_options *o, const lm_method *method, c
         {NULL},
     };
     lm_options_log_unused(lm_layer_option_table, o, uses, "peft_model", model->name);
-    if (strncmp(model->name, "restart_", strlen("restart_")) == 0 && lm_layers_periods(o, schedule).restart == 0)
+    lm_periods periods = lm_layers_periods(o, schedule);
+    if (scaled && o->train_scaling && !isnan(o->lora_alpha)) lm_log("--lora_alpha has no effect under --train_scaling");
+    if (periods.reset > 0 && periods.reset != periods.merge)
+        lm_log("the optimizer is reset every --cycle_length updates, which is not every merge of --relora");
+    if (strncmp(model->name, "restart_", strlen("restart_")) == 0 && periods.restart == 0)
         lm_log("there is no --restart_every, so --peft_model %s never restarts", model->name);
 }

@@ -16,6 +16,7 @@ static void update(lm_slot *slot, lm_step *step) {
 
 const lm_method lm_method_adam = {.name = "adam",
                                   .summary = "Adam, with weight decay in the gradient",
+                                  .default_eps = 1e-8,
                                   .own_bytes = sizeof(lm_moments),
                                   .declare = declare,
                                   .update = update};

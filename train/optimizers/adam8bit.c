@@ -10,7 +10,8 @@ static void update(lm_slot *slot, lm_step *step) {
 }
 
 #define SHARED                                                                                                         \
-    .option_groups = {&lm_8bit_option_group}, .own_bytes = sizeof(lm_moments), .declare = declare, .update = update
+    .option_groups = {&lm_8bit_option_group}, .default_eps = 1e-8, .own_bytes = sizeof(lm_moments),                    \
+    .declare = declare, .update = update
 
 const lm_method lm_method_adam8bit = {
     .name = "adam8bit", .summary = "AdamW with a byte for each moment", .check = lm_8bit_check, SHARED};

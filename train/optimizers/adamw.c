@@ -11,6 +11,7 @@ static void update(lm_slot *slot, lm_step *step) {
 
 const lm_method lm_method_adamw = {.name = "adamw",
                                    .summary = "Adam with decoupled weight decay",
+                                   .default_eps = 1e-8,
                                    .own_bytes = sizeof(lm_moments),
                                    .declare = declare,
                                    .update = update};

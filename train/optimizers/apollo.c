@@ -2,6 +2,7 @@
  * whole. APOLLO-Mini is rank 1 with one scale. */
 #include <math.h>
 
+#include "common/base/log.h"
 #include "train/optimizers/parts/channels.h"
 #include "train/optimizers/parts/moments.h"
 #include "train/optimizers/parts/projector.h"
@@ -44,6 +45,8 @@ static bool projects(void) {
 
 static lm_status check(const lm_setup *setup, lm_error *err) {
     (void)setup;
+    if (options.proj != SVD && lm_projector_settings.svd_method != LM_SVD_EXACT)
+        lm_log("--svd_method has no effect without --proj svd");
     if (options.scale_type == BY_TENSOR || !projects() || lm_projector_settings.proj_type == LM_PROJECT_STD)
         return LM_OK;
     return lm_refuse(err, "--scale_type channel: only --proj_type std keeps the channels; use that, or tensor");

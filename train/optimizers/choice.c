@@ -39,7 +39,7 @@ void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command) {
 lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err) {
     lm_optimizer_options *options = &optimizer->options;
     const lm_method *method = optimizer->method = lm_methods[options->optimizer];
-    if (isnan(options->adam_eps)) options->adam_eps = method->default_eps > 0 ? method->default_eps : 1e-8;
+    if (isnan(options->adam_eps) && method->default_eps > 0) options->adam_eps = method->default_eps;
     if (options->adam_beta1 >= 1 || options->adam_beta2 >= 1)
         return lm_refuse(err, "--adam_beta%d: it is too large; give less than 1", options->adam_beta1 >= 1 ? 1 : 2);
     return LM_OK;
@@ -51,6 +51,13 @@ bool lm_method_has_group(const lm_method *method, const lm_option_group *group) 
     return false;
 }
 
+bool lm_method_continues(const lm_method *method, const char *name) {
+    for (const lm_method *const *other = lm_methods; *other; other++)
+        if (strcmp((*other)->name, name) == 0)
+            return (*other)->declare == method->declare && (*other)->update == method->update;
+    return false;
+}
+
 static const lm_method *first_user(const lm_option_group *group) {
     const lm_method *const *method = lm_methods;
     while (!lm_method_has_group(*method, group))
@@ -59,6 +66,9 @@ static const lm_method *first_user(const lm_option_group *group) {
 }
 
 void lm_optimizer_log_notices(const lm_optimizer *optimizer) {
+    bool adam = optimizer->method->default_eps > 0;
+    const lm_option_use uses[] = {{"adam_beta1", adam}, {"adam_beta2", adam}, {"adam_eps", adam}, {NULL}};
+    lm_options_log_unused(option_table, &optimizer->options, uses, "optimizer", optimizer->method->name);
     for (const lm_method *const *other = lm_methods; *other; other++)
         for (int i = 0; i < group_count(*other); i++) {
             const lm_option_group *group = (*other)->option_groups[i];

@@ -31,6 +31,7 @@ static lm_status check(const lm_setup *setup, lm_error *err) {
     const lm_projector_options *p = &lm_projector_settings;
     if (in_layers(setup) && (p->opt_rank > 0 || p->proj_type != LM_PROJECT_STD || p->galore_scale != 1))
         lm_log("--opt_rank, --proj_type and --galore_scale have no effect under --peft_model golore");
+    if (options.rand_ratio > 1) lm_log("--rand_ratio is a share of the run, and above 1, so no basis is random");
     return lm_8bit_check(setup, err);
 }
 
@@ -178,6 +179,7 @@ const lm_method lm_method_golore_adamw = {.name = "golore_adamw",
 
 const lm_method lm_method_golore_adamw8bit = {.name = "golore_adamw8bit",
                                               .summary = "GoLore with a byte for each moment",
+                                              .default_eps = 1e-8,
                                               .check = check,
                                               .declare = declare_8bit,
                                               .update = update_adam,

@@ -34,7 +34,7 @@ static void declare(lm_slot *slot, const lm_setup *setup) {
 
 static bool is_exact(const lm_step *step) {
     int64_t period = lm_schedule_loro_period(step->setup->schedule);
-    return period > 0 && step->update % period == 0;
+    return period > 0 && (step->update - step->setup->schedule->origin) % period == 0;
 }
 
 static bool refresh_is_due(const lm_slot *slot, const lm_step *step) {
@@ -50,9 +50,9 @@ static double take_direction(lm_slot *slot, const lm_step *step) {
     return h;
 }
 
-/* With Z_B = D_B R_A^-1 and Z_A = R_B^-T D_A, each frame is widened by Q', which spans what Z has outside Q. The core
- * is R_B R_A^T - h Z_A Q_A    -h Z_A Q'_A -h Q'_B^T Z_B             0 The paper's Algorithm 2 prints R_B at the lower
- * left, which is no step on the manifold. */
+/* With Z_B = D_B R_A^-1 and Z_A = R_B^-T D_A, each frame is widened by Q', which spans what Z has outside Q.
+ * The core's top row is [R_B R_A^T - h Z_A Q_A, -h Z_A Q'_A], and its bottom row [-h Q'_B^T Z_B, 0].
+ * The paper's Algorithm 2 prints R_B at the lower left, which is no step on the manifold. */
 static void exact_step(lm_slot *b, lm_slot *a, const lm_step *step) {
     const state *s = b->own;
     const lm_frames *f = &s->frames;

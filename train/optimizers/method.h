@@ -65,7 +65,7 @@ typedef struct {
     const char *name, *summary;
     /* Its own options, parsed into static structs. Methods that have options in common name the same group. */
     const lm_option_group *option_groups[LM_MAX_METHOD_GROUPS];
-    double default_eps; /* 0 means 1e-8 */
+    double default_eps; /* of --adam_eps; 0 means that the method reads no --adam option */
     bool plain_factors; /* its paper's layers are y = B A x from a Xavier start, so those are the defaults */
     bool moves_golore_layers, uses_loro_period;
     size_t own_bytes;

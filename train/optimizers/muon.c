@@ -19,7 +19,7 @@ static struct muon_options {
 static const lm_option option_table[] = {
     {OPTION(muon_lr, LM_OPT_REAL), "0.02", "the peak rate of the blocks' matrices; --lr serves the rest",
      .shapes_result = true},
-    {OPTION(muon_momentum, LM_OPT_REAL), "0.95", "decay of the momentum", .max = 1, .shapes_result = true},
+    {OPTION(muon_momentum, LM_OPT_REAL), "0.95", "decay of the momentum", .max = 0.999999, .shapes_result = true},
     {OPTION(muon_nesterov, LM_OPT_SWITCH), "true", "look one step ahead", .shapes_result = true},
     {OPTION(muon_scaling, LM_OPT_CHOICE), "original", "the step's size: sqrt(max(1, m / n)), or 0.2 sqrt(max(m, n))",
      .choices = scalings, .shapes_result = true},
@@ -92,6 +92,7 @@ static void update(lm_slot *slot, lm_step *step) {
 
 const lm_method lm_method_muon = {.name = "muon",
                                   .summary = "orthogonalised momentum for the blocks' matrices, AdamW for the rest",
+                                  .default_eps = 1e-8,
                                   .option_groups = {&option_group},
                                   .own_bytes = sizeof(state),
                                   .declare = declare,

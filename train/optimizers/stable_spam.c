@@ -94,6 +94,7 @@ static void update(lm_slot *slot, lm_step *step) {
 
 const lm_method lm_method_stable_spam_adamw = {.name = "stable_spam_adamw",
                                                .summary = "AdamW with adaptive clipping and scaling, and moment resets",
+                                               .default_eps = 1e-8,
                                                .option_groups = {&lm_reset_gap_option_group, &option_group},
                                                .own_bytes = sizeof(state),
                                                .check = check,

@@ -49,5 +49,6 @@ void lm_frames_leave(const lm_frames *f, const lm_workspace *workspace, lm_tenso
     LM_COMPUTE(device, "vectors = vectors * sqrt(values)", vectors, values);
     LM_COMPUTE(device, "weighted = by_row > 0 ? weighted / sqrt(by_row) : 0", weighted, by_row);
     device->matmul(device, b, f->left, vectors, (lm_product){.alpha = 1});
-    device->matmul(device, a, weighted, f->right, (lm_product){.alpha = 1});
+    LM_COMPUTE(device, "a = by_row > 0 ? 0 : a", a, by_row);
+    device->matmul(device, a, weighted, f->right, (lm_product){.alpha = 1, .beta = 1});
 }

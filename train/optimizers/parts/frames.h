@@ -20,5 +20,6 @@ void lm_frames_declare(lm_frames *frames, const lm_setup *setup, const lm_projec
 void lm_frames_enter(const lm_frames *frames, const lm_workspace *workspace, lm_tensor b, lm_tensor a,
                      lm_tensor b_inverse, lm_tensor a_inverse);
 
-/* With the product's rank-r SVD U S V^T: B = U sqrt(S) and A = sqrt(S) V^T. */
+/* With the product's rank-r SVD U S V^T: B = U sqrt(S) and A = sqrt(S) V^T. Where S is 0, A keeps its row, since two
+ * zero factors would never get a gradient. */
 void lm_frames_leave(const lm_frames *frames, const lm_workspace *workspace, lm_tensor b, lm_tensor a);

@@ -3,7 +3,7 @@
 static struct momentum_options { double beta1; } options;
 
 static const lm_option option_table[] = {
-    {LM_OPTION(struct momentum_options, beta1, LM_OPT_REAL), "0", "the momentum; 0 keeps none", .max = 1,
+    {LM_OPTION(struct momentum_options, beta1, LM_OPT_REAL), "0", "the momentum; 0 keeps none", .max = 0.999999,
      .shapes_result = true},
     {NULL},
 };

@@ -2,8 +2,6 @@
 
 #include "kernels/random.h"
 
-enum { EXACT, RANDOMIZED };
-
 static const char *const proj_types[] = {"std", "reverse_std", "left", "right", "full", NULL};
 static const char *const svd_methods[] = {"exact", "randomized", NULL};
 
@@ -61,7 +59,7 @@ void lm_projector_declare(lm_projector *p, lm_slot *slot, const lm_setup *setup)
 
 void lm_projector_declare_svd(lm_projector *p, const lm_setup *setup, int64_t rows, int64_t cols) {
     for (int i = 0; i < p->count; i++) {
-        if (lm_projector_settings.svd_method == RANDOMIZED)
+        if (lm_projector_settings.svd_method == LM_SVD_RANDOMIZED)
             lm_sketch_declare(&p->sketches[i], setup, p->bases[i], rows, cols);
         else
             lm_workspace_reserve_factoring(setup->workspace, rows, cols, lm_basis_rank(p->bases[i]),
@@ -83,7 +81,7 @@ void lm_projector_find(const lm_projector *p, const lm_parameter *parameter, con
     const lm_model *model = step->setup->model;
     lm_tensor gradient = lm_gradient(model, parameter->place);
     for (int i = 0; i < p->count; i++) {
-        if (lm_projector_settings.svd_method == RANDOMIZED)
+        if (lm_projector_settings.svd_method == LM_SVD_RANDOMIZED)
             lm_basis_sketch(p->bases[i], &p->sketches[i], step->workspace, gradient,
                             lm_projector_key(model->seed, parameter->name, step, p->bases[i]));
         else

@@ -11,6 +11,8 @@ typedef enum {
     LM_PROJECT_FULL
 } lm_proj_type;
 
+enum { LM_SVD_EXACT, LM_SVD_RANDOMIZED };
+
 typedef struct {
     int64_t opt_rank, update_proj_gap;
     int proj_type, svd_method;
