@@ -2,20 +2,20 @@
 
 from itertools import cycle
 
-from support.cuda_target import on_targets
+from support.cuda_target import EMULATED, on_targets
 from support.device_runs import check_agreement, check_resume
 from support.method_checks import DEGENERATE, check_degenerate_gradients
 from support.methods import METHODS, event_of, options_of
 from support.results import update_metrics
 
 DROPOUT = {"dropout": 0.1, "attn_dropout": 0.1}
+# The emulator has time for every method in one of the three tests.
+SOME_METHODS = ["galore", "fira_adamw", "golore", "loro_optimizer", "muon", "restart_sltrain"] if EMULATED else METHODS
 
 
-def on_methods(sample):
-    return on_targets("name", list(METHODS), sample, both_orders=False)
-
-
-@on_methods(sample=["galore_adamw8bit", "spam_adamw", "loro_optimizer", "relora", "golore"])
+@on_targets(
+    "name", METHODS, ["galore_adamw8bit", "spam_adamw", "loro_optimizer", "relora", "golore"], both_orders=False
+)
 def test_a_method_agrees_with_the_cpu_and_its_memory_never_grows(target, name, small, tmp_path):
     options = options_of(name, tmp_path, dtype="float32", **DROPOUT)
     check_agreement(
@@ -24,7 +24,7 @@ def test_a_method_agrees_with_the_cpu_and_its_memory_never_grows(target, name, s
     assert len({line["max_memory"] for line in update_metrics(tmp_path / "found")}) == 1
 
 
-@on_methods(sample=["muon", "restart_sltrain"])
+@on_targets("name", SOME_METHODS, ["muon", "restart_sltrain"], both_orders=False)
 def test_stop_and_resume_in_bf16_gives_the_same_bits(target, name, small, tmp_path):
     options = options_of(name, tmp_path, dtype="bfloat16", device="cuda", prefix=target.prefix(), **DROPOUT)
     check_resume(small, tmp_path, options, stop=event_of(name) or 3)
@@ -32,7 +32,7 @@ def test_stop_and_resume_in_bf16_gives_the_same_bits(target, name, small, tmp_pa
 
 @on_targets(
     "name, kind",
-    list(zip(METHODS, cycle(DEGENERATE))),
+    list(zip(SOME_METHODS, cycle(DEGENERATE))),
     sample=[("galore", "zero"), ("fira_adamw", "rank_one")],
     both_orders=False,
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from support.device_runs import check_resume
 from support.draws import XXHASH
 from support.method_checks import DEGENERATE, check_degenerate_gradients, check_finite
 from support.methods import (
@@ -116,6 +117,11 @@ def test_two_ranks_agree_with_one(name, straight, small, tmp_path):
     } == {}
 
 
+@pytest.mark.parametrize("name", ["galore", "golore", "loro_optimizer", "relora", "spam_adamw"] if FULL else ["galore"])
+def test_two_ranks_resume_to_the_same_bits(name, small, tmp_path):
+    check_resume(small, tmp_path, options_of(name, tmp_path, ranks=2), stop=event_of(name))
+
+
 @pytest.mark.parametrize("name", IN_BF16)
 def test_bf16_follows_fp32_and_moves_the_gains_as_far(name, straight):
     half, single = straight(name, "bfloat16").save_dir, straight(name, "float32").save_dir
@@ -183,7 +189,9 @@ PAIRS = list(product(OPTIMIZERS, PEFT_MODELS))
 def is_refused(optimizer, peft_model):
     if optimizer == "loro_optimizer":
         return peft_model != "low-rank"
-    return peft_model == "golore" and not optimizer.startswith("golore")
+    if peft_model == "golore":
+        return not optimizer.startswith("golore")
+    return (optimizer, peft_model) == ("spam_adamw", "relora")
 
 
 @pytest.mark.parametrize(("optimizer", "peft_model"), sample(PAIRS, 13, first=10))
@@ -192,7 +200,7 @@ def test_a_pair_runs_or_is_refused_at_the_start(optimizer, peft_model, small, tm
     changes = layers | {"optimizer": optimizer, "peft_model": peft_model, "optimizer_random_pruning": None}
     options = options_of(optimizer, tmp_path, **changes)
     if is_refused(optimizer, peft_model):
-        small.refuse(tmp_path / "run", saying=["--peft_model"], **options)
+        small.refuse(tmp_path / "run", saying=[optimizer], **options)
         assert not (tmp_path / "run").exists()
     else:
         small.train(tmp_path / "run", **options)
@@ -210,6 +218,7 @@ def test_a_pair_runs_or_is_refused_at_the_start(optimizer, peft_model, small, tm
         ("relora", {"optimizer_magnitude_pruning": 0.5}, "pruning"),
         ("loro_optimizer", {"rank": 21}, "--rank"),
         ("restart_sltrain", {"rank": 21}, "--rank"),
+        ("restart_sltrain", {"random_subspace": "true"}, "--random_subspace"),
         ("adam8bit", {"adam8bit_block_size": 100}, "--adam8bit_block_size"),
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else value,
@@ -262,8 +271,12 @@ def test_a_randomized_svd_keeps_99_percent_of_the_energy(small, c4_bytes, tmp_pa
 
 @pytest.mark.parametrize(
     ("changes", "share", "spread"),
-    [({}, 1, 0), ({"optimizer_random_pruning": 0.7}, 0.7, 0.03), ({"optimizer_magnitude_pruning": 0.8}, 0.8, 0.005)],
-    ids=["zeroing", "random", "magnitude"],
+    [
+        ({"dtype": "bfloat16"}, 1, 0),
+        ({"optimizer_random_pruning": 0.7}, 0.7, 0.03),
+        ({"optimizer_magnitude_pruning": 0.8}, 0.8, 0.005),
+    ],
+    ids=["zeroing_in_bf16", "random", "magnitude"],
 )
 def test_a_merge_keeps_the_function_and_a_reset_prunes_its_share(changes, share, spread, small, tmp_path):
     scores = []

@@ -115,6 +115,7 @@ OTHER_CASES = {
     "lora_apollo": case("apollo_adamw", "lora", rank=5, update_proj_gap=3, scale_type="channel"),
     "relora_without_reset": relora(reset_optimizer_on_relora=False),
     "relora_all_pruned": relora(relora_reset="all", optimizer_random_pruning=0.5, model="tied"),
+    "relora_spam": relora("spam_adamw", threshold=0, density=0.5, update_gap=6, warmup_epoch=2),
     "relora_8bit": relora("adam8bit", **EIGHT_BIT | {"num_training_steps": 6}, rank=15),
     "low_rank_restarts": restarting("adamw", "low-rank", restart_every=3, train_scaling=True, lora_alpha=None),
     "low_rank_fira": case("fira_adamw", "low-rank", rank=7, lora_alpha=14, **PROJECTED_FACTORS),
