@@ -129,7 +129,7 @@ CASES = SAMPLED_CASES | OTHER_CASES
 
 WARM_START = 3
 WARM_CASES = {
-    "relora": relora(**RAMPS | {"num_training_steps": WARM_START + 8}, relora=4),
+    "relora": relora(**RAMPS | {"num_training_steps": WARM_START + 11}, relora=4),
     "galore": projecting("galore_adamw", update_proj_gap=2),
     "golore_layers": projecting("golore_adamw", "golore", update_proj_gap=2, rand_ratio=0.7),
 }

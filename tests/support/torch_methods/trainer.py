@@ -64,7 +64,8 @@ class Trainer:
         finished, length = number - 1 - self.origin, o.num_training_steps - self.origin
         if self.restart_period and finished >= self.restart_period:
             return o.lr * multiplier(o, "cosine_quick_recovery", self.restart_period, length, finished)
-        cycle = o.cycle_length if o.cycle_length and length % o.cycle_length == 0 else length
+        any_cycle = self.origin and o.scheduler == "cosine_restarts"
+        cycle = o.cycle_length if o.cycle_length and (any_cycle or length % o.cycle_length == 0) else length
         return o.lr * multiplier(o, o.scheduler, cycle, length, finished)
 
     def find_gradients(self, rows, parameters):
