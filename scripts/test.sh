@@ -35,4 +35,5 @@ build "$folder" -DLMSUITE_TESTS=ON "-DLMSUITE_PYTHON=$python" "${cmake_options[@
 
 relax_open_mpi
 cd "$folder"
-exec ctest --output-on-failure --no-tests=error "${ctest_arguments[@]}"
+# Most tests keep one core busy, and some start a thread for every core.
+exec ctest --parallel "$(($(nproc) < 4 ? $(nproc) : 4))" --output-on-failure --no-tests=error "${ctest_arguments[@]}"

@@ -7,13 +7,18 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 # hwloc's plug-ins, which MPI loads, leak. Up to gcc 13, the leak checker now and then misreads the thread-local storage
 # of a library that was loaded late, and crashes.
-set(sanitizer_environment HWLOC_PLUGINS_PATH=/nonexistent LSAN_OPTIONS=intercept_tls_get_addr=0)
+# Tests run side by side, so an idle thread must not spin.
+set(test_environment HWLOC_PLUGINS_PATH=/nonexistent LSAN_OPTIONS=intercept_tls_get_addr=0 OMP_WAIT_POLICY=passive)
+
+# These start first, so that none is left to run alone at the end.
+set(long_tests emulator/test_operations gpu/test_golden gpu/test_methods gpu_check/test_archive pipeline/test_methods
+    reference/test_benchmarks reference/test_training)
 
 # lm_python_tests(FOLDER LABEL [ENVIRONMENT NAME=VALUE...] [EXCEPT name...]): a test for each test_*.py in tests/FOLDER.
 function(lm_python_tests folder label)
   cmake_parse_arguments(ARG "" "" "ENVIRONMENT;EXCEPT" ${ARGN})
   set(environment LMSUITE_BUILD=${PROJECT_BINARY_DIR} LMSUITE_MPIEXEC=${MPIEXEC_EXECUTABLE} ${ARG_ENVIRONMENT}
-      ${sanitizer_environment})
+      ${test_environment})
   file(GLOB scripts CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/${folder}/test_*.py)
   foreach(script ${scripts})
     get_filename_component(name ${script} NAME_WE)
@@ -25,8 +30,11 @@ function(lm_python_tests folder label)
     else()
       add_test(NAME ${folder}/${name} COMMAND sh -c "echo 'needs Python: run scripts/test.sh'; exit 77")
     endif()
-    set_tests_properties(${folder}/${name} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 1500 PROCESSORS 2
+    set_tests_properties(${folder}/${name} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 1500
                          ENVIRONMENT "${environment}")
+    if("${folder}/${name}" IN_LIST long_tests)
+      set_tests_properties(${folder}/${name} PROPERTIES COST 1000)
+    endif()
   endforeach()
 endfunction()
 
@@ -39,7 +47,7 @@ foreach(source ${unit_tests})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE lm_test_support lm_tokenize lm_shard lm_train)
   add_test(NAME unit/${name} COMMAND ${name})
-  set_tests_properties(unit/${name} PROPERTIES LABELS unit TIMEOUT 600 ENVIRONMENT "${sanitizer_environment}")
+  set_tests_properties(unit/${name} PROPERTIES LABELS unit TIMEOUT 600 ENVIRONMENT "${test_environment}")
 endforeach()
 
 target_sources(test_mfu PRIVATE ${PROJECT_SOURCE_DIR}/kernels/cuda/cards.c) # needs no toolkit

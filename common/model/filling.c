@@ -78,7 +78,7 @@ static lm_status load_as_stored(const lm_model *model, lm_model_source *source, 
     }
     LM_TRY(lm_model_source_read(source, room, p, err));
     upload_parameter(model, p->place, room);
-    if (p->part != LM_PART_SPARSE_VALUES) return LM_OK;
+    if (!p->projection || p->part != LM_PART_SPARSE_VALUES) return LM_OK;
     LM_TRY(lm_model_source_read_support(source, room, p, err));
     model->device->upload(model->device, model->supports[p->projection->index], room);
     return LM_OK;
