@@ -1,7 +1,8 @@
 """Times each optimizer's step and its refresh alone, in fp32, on random gradients.
 
-AdamW, GaLore and APOLLO stand beside their PyTorch forms, and every method beside its floor: the time to move its
-tensors once at the measured bandwidth, plus its products at the machine's rate. Each ratio is taken within a round.
+AdamW, GaLore and APOLLO stand beside their PyTorch forms, and every method beside its floor: the longer of moving its
+tensors once, at the best bandwidth that any step reached, and its products, at the machine's rate. Each ratio is taken
+within a round.
 """
 
 import argparse
@@ -51,18 +52,14 @@ def install_peers():
     return folder
 
 
-def time_ours(flags, product_rate):
+def time_ours(flags):
     result = json.loads(run("optimizer_speed", *(f"--{k}={v}" for k, v in (flags | CONSTANT_RATE).items())).stdout)
     plain = result["updates"][1 : GAP - 1]
-    step = median(update["seconds"] for update in plain)
-    floor = result["least_bytes"] / result["bytes_a_second"] + plain[0]["flops"] / product_rate
     return {
-        "step": step,
+        "step": median(update["seconds"] for update in plain),
         "refresh": sum(update["refresh_seconds"] for update in result["updates"][1:]),
         "GB": result["least_bytes"] / 1e9,
         "GFLOP": plain[0]["flops"] / 1e9,
-        "GB/s": result["bytes_a_second"] / 1e9,
-        "over floor": step / floor,
     }
 
 
@@ -74,12 +71,19 @@ def time_peer(flags):
     return {"peer step": step, "peer refresh": seconds[GAP] - step}
 
 
-def one_round(title, flags, product_rate, peer_first):
-    sides = [lambda: time_ours(flags, product_rate), lambda: time_peer(flags) if title in WITH_PEER else {}]
+def one_round(title, flags, peer_first):
+    sides = [lambda: time_ours(flags), lambda: time_peer(flags) if title in WITH_PEER else {}]
     figures = {}
     for side in reversed(sides) if peer_first else sides:
         figures |= side()
     return figures
+
+
+def add_floors(cases, gflops):
+    bandwidth = max(figures["GB"] / figures["step"] for figures in cases)
+    for figures in cases:
+        figures["over floor"] = figures["step"] / max(figures["GB"] / bandwidth, figures["GFLOP"] / gflops)
+    return bandwidth
 
 
 def report_peers(rounds):
@@ -96,11 +100,11 @@ def report_peers(rounds):
 
 
 def report_floors(rounds):
-    print(f"\n{'':<28}{'step, ms':>10}{'GB':>7}{'GFLOP':>8}{'GB/s':>7}{'over floor':>12}{'refresh, ms':>13}")
+    print(f"\n{'':<28}{'step, ms':>10}{'GB':>7}{'GFLOP':>8}{'over floor':>12}{'refresh, ms':>13}")
     for title, measured in rounds.items():
         middle = {key: median(figures[key] for figures in measured) for key in measured[0]}
         print(
-            f"{title:<28}{1e3 * middle['step']:>10.1f}{middle['GB']:>7.2f}{middle['GFLOP']:>8.1f}{middle['GB/s']:>7.1f}"
+            f"{title:<28}{1e3 * middle['step']:>10.1f}{middle['GB']:>7.2f}{middle['GFLOP']:>8.1f}"
             f"{middle['over floor']:>12.2f}{1e3 * middle['refresh']:>13.0f}"
         )
 
@@ -116,7 +120,7 @@ def parse_options(cases):
     add("--rank", type=positive, default=128, help="of projections and factors")
     add("--rounds", type=positive, default=3, help="runs of each side")
     add("--gflops", type=positive, help="the rate of fp32 products; it is measured on a CPU, and needed for a GPU")
-    add("--only", nargs="+", choices=cases, default=list(cases), metavar="NAME", help="those to measure")
+    add("--only", nargs="+", choices=cases, default=list(cases), metavar="NAME", help="those to measure beside adamw")
     options = parser.parse_args()
     if options.device == "cuda" and not options.gflops:
         parser.error("--device cuda needs --gflops")
@@ -129,12 +133,14 @@ def main():
     shared = {name: getattr(options, name) for name in ("model_config", "device", "threads", "rank")}
     shared |= {"dtype": "float32", "lr": 1e-3, "weight_decay": 0, "num_training_steps": GAP + 1}
     print(f"{Path(options.model_config).stem}, fp32, rank {options.rank}, {options.device}, {options.threads} threads")
-    rounds = {title: [] for title in options.only}
+    rounds = {title: [] for title in ["adamw", *options.only]}
     for index in range(options.rounds):
         gflops = options.gflops or json.loads(run("product_rate", "--threads", options.threads).stdout)["gflops"]
-        print(f"round {index + 1}: products at {gflops:.0f} GFLOP/s", flush=True)
+
         for title, measured in rounds.items():
-            measured.append(one_round(title, shared | cases[title], 1e9 * gflops, peer_first=index % 2 == 1))
+            measured.append(one_round(title, shared | cases[title], peer_first=index % 2 == 1))
+        bandwidth = add_floors([measured[-1] for measured in rounds.values()], gflops)
+        print(f"round {index + 1}: products at {gflops:.0f} GFLOP/s, memory at {bandwidth:.0f} GB/s", flush=True)
     report_peers(rounds)
     report_floors(rounds)
 

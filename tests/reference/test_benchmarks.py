@@ -88,9 +88,7 @@ def test_the_optimizer_benchmark(tmp_path):
     config = tmp_path / "tiny.json"
     config.write_text(json.dumps(json.loads((ROOT / "configs/llama_60m.json").read_text()) | TINY | {"vocab_size": 64}))
     flags = {"model_config": config, "rank": 4, "threads": 1, "num_training_steps": optimizer_speed.GAP + 1}
-    figures = {
-        title: optimizer_speed.time_ours(flags | case, 1e9) for title, case in optimizer_speed.all_cases().items()
-    }
+    figures = {title: optimizer_speed.time_ours(flags | case) for title, case in optimizer_speed.all_cases().items()}
     targets = 2 * (4 * 32 * 32 + 3 * 32 * 45)
     assert figures["adamw"]["GB"] == pytest.approx(28e-9 * (targets + 2 * 64 * 32 + 5 * 32), rel=1e-5)
     assert figures["galore_adamw"]["GFLOP"] == pytest.approx(2 * 2e-9 * 4 * targets, rel=1e-5)

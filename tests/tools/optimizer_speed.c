@@ -6,8 +6,6 @@
 #include "common/runtime/runtime.h"
 #include "train/layers/layers.h"
 
-enum { BANDWIDTH_RUNS = 3 };
-
 typedef struct {
     const char *model_config;
     lm_schedule schedule;
@@ -45,23 +43,6 @@ static int64_t least_bytes(const bench *b) {
             bytes += (state->is_moment ? 2 : 1) * bytes_of(*state->tensor);
     }
     return bytes;
-}
-
-/* Of the least that any method does: it reads each gradient, and reads and writes each weight. */
-static double bytes_a_second(bench *b) {
-    double best = 0, zero = 0;
-    for (int run = 0; run < BANDWIDTH_RUNS; run++) {
-        double started = lm_now(), bytes = 0;
-        for (int unit = 0; unit < b->model.parameters.unit_count; unit++) {
-            lm_tensor g = lm_unit_gradients(&b->model, unit);
-            lm_tensor w = lm_cols((b->model.masters ? b->model.masters : b->model.weights)[unit], 0, g.cols);
-            LM_COMPUTE(&b->device, "w = w + zero * g", w, g, zero);
-            bytes += 3 * (double)bytes_of(g);
-        }
-        b->device.wait(&b->device);
-        best = fmax(best, bytes / (lm_now() - started));
-    }
-    return best;
 }
 
 static void time_update(bench *b, int64_t update) {
@@ -104,7 +85,7 @@ static lm_status measure(bench *b, const lm_ranks *ranks, lm_error *err) {
     printf("{\"updates\": [");
     for (int64_t update = 1; update <= b->schedule.num_training_steps; update++)
         time_update(b, update);
-    printf("], \"least_bytes\": %g, \"bytes_a_second\": %g}\n", (double)least_bytes(b), bytes_a_second(b));
+    printf("], \"least_bytes\": %g}\n", (double)least_bytes(b));
     return lm_device_check(&b->device, err);
 }
 
