@@ -35,7 +35,7 @@ typedef struct {
     int32_t *targets;   /* [count] */
     int32_t *positions; /* [count], from 0 in each sequence */
     int32_t *starts;    /* [sequences + 1], from 0 to count */
-    int64_t *places;    /* [count]: the row's number in the endless sequence times T, plus the offset in the row */
+    int64_t *places;    /* [count]: the row's number in the endless sequence times T, plus the offset, mod 2^64 */
 } lm_batch;
 
 /* The same on every rank. */

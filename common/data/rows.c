@@ -94,14 +94,14 @@ static lm_status read_ids(lm_rows *rows, const lm_row *row, lm_error *err) {
     return check_ids(rows, row, err);
 }
 
-static void append_sequence(lm_batch *batch, const int32_t *ids, int64_t tokens, int64_t first_place) {
+static void append_sequence(lm_batch *batch, const int32_t *ids, int64_t tokens, uint64_t first_place) {
     int32_t positions = (int32_t)tokens - 1;
     if (positions == 0) return;
     memcpy(batch->tokens + batch->count, ids, (size_t)positions * sizeof *ids);
     memcpy(batch->targets + batch->count, ids + 1, (size_t)positions * sizeof *ids);
     for (int32_t i = 0; i < positions; i++) {
         batch->positions[batch->count + i] = i;
-        batch->places[batch->count + i] = first_place + i;
+        batch->places[batch->count + i] = (int64_t)(first_place + (uint64_t)i);
     }
     batch->count += positions;
     batch->starts[++batch->sequences] = (int32_t)batch->count;
@@ -117,6 +117,6 @@ lm_status lm_rows_append(lm_rows *rows, lm_batch *batch, const lm_row *row, int6
     ends[row->cuts] = row->first + row->length;
     for (int64_t piece = 0, start = row->first; piece <= row->cuts; start = ends[piece++])
         append_sequence(batch, rows->ids + (start - row->first), ends[piece] - start,
-                        index * rows->max_length + (start - row->first));
+                        (uint64_t)index * (uint64_t)rows->max_length + (uint64_t)(start - row->first));
     return LM_OK;
 }
