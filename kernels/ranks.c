@@ -8,6 +8,7 @@
 
 enum {
     MESSAGE_ELEMENTS = 1 << 20, /* bounds MPI's own buffers, and its int counts */
+    MESSAGE_TAG = 1,
     BUSY_POLLS = 2000,
     NAP_MICROSECONDS = 20,
 };
@@ -71,5 +72,22 @@ void lm_ranks_broadcast(const lm_ranks *ranks, void *data, int bytes, int root) 
     if (ranks->count == 1) return;
     MPI_Request request;
     MPI_Ibcast(data, bytes, MPI_BYTE, root, MPI_COMM_WORLD, &request);
+    finish(&request);
+}
+
+void lm_ranks_send(const void *data, int bytes, int to) {
+    MPI_Request request;
+    MPI_Isend(data, bytes, MPI_BYTE, to, MESSAGE_TAG, MPI_COMM_WORLD, &request);
+    finish(&request);
+}
+
+lm_receipt lm_ranks_expect(void *data, int bytes, int from) {
+    MPI_Request request;
+    MPI_Irecv(data, bytes, MPI_BYTE, from, MESSAGE_TAG, MPI_COMM_WORLD, &request);
+    return (lm_receipt){MPI_Request_c2f(request)};
+}
+
+void lm_ranks_await(lm_receipt receipt) {
+    MPI_Request request = MPI_Request_f2c(receipt.handle);
     finish(&request);
 }

@@ -1,5 +1,5 @@
 /* The processes of a run, over MPI. A program started without a launcher is the only rank.
- * All calls are collective and take host memory. A failure inside MPI ends the job. */
+ * Calls take host memory, and are collective unless they say otherwise. A failure inside MPI ends the job. */
 #pragma once
 
 #include <stdint.h>
@@ -22,3 +22,13 @@ void lm_ranks_abort(int status);
 /* In place; dtype is LM_F32, LM_F64 or LM_I64. */
 void lm_ranks_reduce(const lm_ranks *ranks, void *values, int64_t count, lm_dtype dtype, lm_reduction reduction);
 void lm_ranks_broadcast(const lm_ranks *ranks, void *data, int bytes, int root);
+
+/* Not collective. The messages from one rank to another fill its receipts in order. Sending may last until the other
+ * rank has said that it expects the message, and `data` has arrived once the receipt has been awaited. */
+typedef struct {
+    int handle;
+} lm_receipt;
+
+void lm_ranks_send(const void *data, int bytes, int to);
+lm_receipt lm_ranks_expect(void *data, int bytes, int from);
+void lm_ranks_await(lm_receipt receipt);

@@ -30,6 +30,18 @@ static inline int64_t lm_aligned(int64_t elements) {
     return lm_ceil_div(elements, 16) * 16;
 }
 
+typedef struct {
+    int64_t row, col, rows, cols;
+} lm_rectangle;
+
+/* In a matrix of `cols` columns, the longest run of at most `most` row-major entries from `first` that is a rectangle.
+ */
+static inline lm_rectangle lm_rectangle_at(int64_t cols, int64_t first, int64_t most) {
+    int64_t row = first / cols, col = first % cols;
+    if (col > 0 || most < cols) return (lm_rectangle){row, col, 1, lm_min(most, cols - col)};
+    return (lm_rectangle){row, 0, most / cols, cols};
+}
+
 static inline void *lm_element(lm_tensor t, int64_t row, int64_t col) {
     return (char *)t.data + (row * t.stride + col) * lm_dtype_bytes(t.dtype);
 }

@@ -6,10 +6,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include "common/base/memory.h"
 #include "common/base/output.h"
+#include "common/formats/file_hash.h"
+#include "kernels/tensor.h"
 
 enum { MAX_TEXT_BYTES = 32 << 10 };
 
@@ -119,6 +120,7 @@ void lm_h5_close(lm_h5 *file) {
     if (file->temporary) unlink(file->temporary);
     free(file->temporary);
     free(file->path);
+    XXH3_freeState(file->checksum);
     *file = (lm_h5){0};
 }
 
@@ -222,19 +224,22 @@ lm_status lm_h5_add_array(lm_h5 *file, const char *name, lm_h5_shape shape, lm_e
     return status;
 }
 
-/* Moves rows [first, first + count) from `source` to the file, or else from the file to `target`. */
-static bool transfer(lm_h5 *file, const char *name, int64_t first, int64_t count, const void *source, void *target) {
+/* Moves the row-major entries [first, first + count) from `source` to the file, or else from the file to `target`. */
+static bool transfer(lm_h5 *file, const char *name, int64_t first, int64_t count, const char *source, char *target) {
     hid_t array = H5Dopen2(file->id, name, H5P_DEFAULT), type = H5Dget_type(array), stored = H5Dget_space(array);
     int rank = H5Sget_simple_extent_ndims(stored);
-    hsize_t start[2] = {(hsize_t)first, 0}, extent[2] = {0, 0};
-    bool done = (rank == 1 || rank == 2) && H5Sget_simple_extent_dims(stored, extent, NULL) >= 0;
-    if (done && count > 0) {
-        extent[0] = (hsize_t)count;
+    hsize_t dims[2] = {0, 1};
+    bool done = (rank == 1 || rank == 2) && H5Sget_simple_extent_dims(stored, dims, NULL) >= 0;
+    for (int64_t moved = 0, cols = lm_max(1, (int64_t)dims[1]); done && moved < count;) {
+        lm_rectangle part = lm_rectangle_at(cols, first + moved, count - moved);
+        hsize_t start[2] = {(hsize_t)part.row, (hsize_t)part.col}, extent[2] = {(hsize_t)part.rows, (hsize_t)part.cols};
         hid_t memory = H5Screate_simple(rank, extent, NULL);
+        size_t offset = (size_t)moved * H5Tget_size(type);
         done = H5Sselect_hyperslab(stored, H5S_SELECT_SET, start, NULL, extent, NULL) >= 0 &&
-               (source ? H5Dwrite(array, type, memory, stored, H5P_DEFAULT, source)
-                       : H5Dread(array, type, memory, stored, H5P_DEFAULT, target)) >= 0;
+               (source ? H5Dwrite(array, type, memory, stored, H5P_DEFAULT, source + offset)
+                       : H5Dread(array, type, memory, stored, H5P_DEFAULT, target + offset)) >= 0;
         release(memory);
+        moved += part.rows * part.cols;
     }
     release(stored);
     release(type);
@@ -284,28 +289,60 @@ static int64_t columns(lm_h5_shape shape) {
     return shape.rank == 2 ? shape.dims[1] : 1;
 }
 
-static uint64_t checksum(lm_h5_shape shape, const void *data) {
-    return XXH3_64bits(data, (size_t)(shape.dims[0] * columns(shape) * lm_dtype_bytes(shape.dtype)));
+int64_t lm_h5_entries(lm_h5_shape shape) {
+    return shape.dims[0] * columns(shape);
+}
+
+bool lm_h5_same_shape(lm_h5_shape a, lm_h5_shape b) {
+    return a.dtype == b.dtype && a.rank == b.rank && a.dims[0] == b.dims[0] && columns(a) == columns(b);
+}
+
+/* Whether that was the array's last piece. */
+static bool add_to_checksum(lm_h5 *file, lm_h5_shape shape, int64_t first, int64_t count, const void *data) {
+    if (first == 0) {
+        XXH3_freeState(file->checksum);
+        file->checksum = lm_checksum_start();
+        file->next_entry = 0;
+    }
+    assert(first == file->next_entry);
+    XXH3_64bits_update(file->checksum, data, (size_t)(count * lm_dtype_bytes(shape.dtype)));
+    file->next_entry += count;
+    return file->next_entry == lm_h5_entries(shape);
+}
+
+lm_status lm_h5_put_piece(lm_h5 *file, const char *name, lm_h5_shape shape, int64_t first, int64_t count,
+                          const void *data, lm_error *err) {
+    if (first == 0) LM_TRY(lm_h5_add_array(file, name, shape, err));
+    LM_TRY(lm_h5_write(file, name, first, count, data, err));
+    if (!add_to_checksum(file, shape, first, count, data)) return LM_OK;
+    return lm_h5_put_hash(file, name, "checksum", XXH3_64bits_digest(file->checksum), err);
+}
+
+static lm_status check_shape(lm_h5 *file, const char *name, lm_h5_shape shape, lm_error *err) {
+    lm_h5_shape found;
+    LM_TRY(lm_h5_get_shape(file, name, &found, err));
+    if (lm_h5_same_shape(found, shape)) return LM_OK;
+    return lm_refuse(err,
+                     "%s: '%s' is %" PRId64 " x %" PRId64 " where %" PRId64 " x %" PRId64
+                     " is needed, or has another type; restore the files that were written with it",
+                     file->path, name, found.dims[0], columns(found), shape.dims[0], columns(shape));
+}
+
+lm_status lm_h5_get_piece(lm_h5 *file, const char *name, lm_h5_shape shape, int64_t first, int64_t count, void *data,
+                          lm_error *err) {
+    uint64_t promised;
+    if (first == 0) LM_TRY(check_shape(file, name, shape, err));
+    LM_TRY(lm_h5_read(file, name, first, count, data, err));
+    if (!add_to_checksum(file, shape, first, count, data)) return LM_OK;
+    LM_TRY(lm_h5_get_hash(file, name, "checksum", &promised, err));
+    if (XXH3_64bits_digest(file->checksum) == promised) return LM_OK;
+    return lm_refuse(err, "%s: '%s' does not match its checksum; copy or make the file again", file->path, name);
 }
 
 lm_status lm_h5_put_checked(lm_h5 *file, const char *name, lm_h5_shape shape, const void *data, lm_error *err) {
-    LM_TRY(lm_h5_add_array(file, name, shape, err));
-    LM_TRY(lm_h5_write(file, name, 0, shape.dims[0], data, err));
-    return lm_h5_put_hash(file, name, "checksum", checksum(shape, data), err);
+    return lm_h5_put_piece(file, name, shape, 0, lm_h5_entries(shape), data, err);
 }
 
 lm_status lm_h5_get_checked(lm_h5 *file, const char *name, lm_h5_shape shape, void *data, lm_error *err) {
-    lm_h5_shape found;
-    uint64_t promised;
-    LM_TRY(lm_h5_get_shape(file, name, &found, err));
-    if (found.dtype != shape.dtype || found.rank != shape.rank || found.dims[0] != shape.dims[0] ||
-        columns(found) != columns(shape))
-        return lm_refuse(err,
-                         "%s: '%s' is %" PRId64 " x %" PRId64 " where %" PRId64 " x %" PRId64
-                         " is needed, or has another type; restore the files that were written with it",
-                         file->path, name, found.dims[0], columns(found), shape.dims[0], columns(shape));
-    LM_TRY(lm_h5_read(file, name, 0, shape.dims[0], data, err));
-    LM_TRY(lm_h5_get_hash(file, name, "checksum", &promised, err));
-    if (checksum(shape, data) == promised) return LM_OK;
-    return lm_refuse(err, "%s: '%s' does not match its checksum; copy or make the file again", file->path, name);
+    return lm_h5_get_piece(file, name, shape, 0, lm_h5_entries(shape), data, err);
 }

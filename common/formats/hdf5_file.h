@@ -19,6 +19,8 @@ typedef struct {
     char *path;
     char *temporary; /* set from creation to publication */
     int version;
+    void *checksum; /* of the pieces so far of the array under way */
+    int64_t next_entry;
 } lm_h5;
 
 typedef struct {
@@ -26,6 +28,9 @@ typedef struct {
     int rank;       /* 1 or 2 */
     int64_t dims[2];
 } lm_h5_shape;
+
+int64_t lm_h5_entries(lm_h5_shape shape);
+bool lm_h5_same_shape(lm_h5_shape a, lm_h5_shape b);
 
 LM_CHECKED lm_status lm_h5_create(lm_h5 *file, const char *path, lm_h5_format format, lm_error *err);
 /* Completes the file under its temporary name; lm_h5_publish does that too if it is still to do. */
@@ -52,7 +57,7 @@ LM_CHECKED lm_status lm_h5_get_text(lm_h5 *file, const char *object, const char 
 LM_CHECKED lm_status lm_h5_put_hash(lm_h5 *file, const char *object, const char *name, uint64_t hash, lm_error *err);
 LM_CHECKED lm_status lm_h5_get_hash(lm_h5 *file, const char *object, const char *name, uint64_t *hash, lm_error *err);
 
-/* Arrays are contiguous and little-endian, in the root group. `first` and `count` are along dims[0]. */
+/* Arrays are contiguous and little-endian, in the root group. `first` and `count` are in row-major entries. */
 bool lm_h5_has_array(lm_h5 *file, const char *name);
 LM_CHECKED lm_status lm_h5_add_array(lm_h5 *file, const char *name, lm_h5_shape shape, lm_error *err);
 LM_CHECKED lm_status lm_h5_write(lm_h5 *file, const char *name, int64_t first, int64_t count, const void *data,
@@ -67,3 +72,9 @@ LM_CHECKED lm_status lm_h5_get_position(lm_h5 *file, const char *name, int64_t *
 LM_CHECKED lm_status lm_h5_put_checked(lm_h5 *file, const char *name, lm_h5_shape shape, const void *data,
                                        lm_error *err);
 LM_CHECKED lm_status lm_h5_get_checked(lm_h5 *file, const char *name, lm_h5_shape shape, void *data, lm_error *err);
+/* The same in pieces: `data` has the row-major entries [first, first + count). A file takes one array at a time, from
+ * its first entry to its last. Damage shows only at the last piece, so nothing that was read counts until then. */
+LM_CHECKED lm_status lm_h5_put_piece(lm_h5 *file, const char *name, lm_h5_shape shape, int64_t first, int64_t count,
+                                     const void *data, lm_error *err);
+LM_CHECKED lm_status lm_h5_get_piece(lm_h5 *file, const char *name, lm_h5_shape shape, int64_t first, int64_t count,
+                                     void *data, lm_error *err);
