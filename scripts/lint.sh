@@ -1,12 +1,18 @@
 #!/usr/bin/env bash
-# usage: scripts/lint.sh [BUILD_FOLDER]
+# usage: scripts/lint.sh [--full] [BUILD_FOLDER]
 #
 # Runs clang-format, shellcheck, ruff and clang-tidy on every file that git does not ignore, and changes none.
 # clang-tidy takes the compiler's flags from BUILD_FOLDER (default: build), and sees the kernels as the emulator does.
+#   --full   its analyzer follows about twenty times as many steps through each function
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
+depth=()
 case ${1:-} in
+    --full)
+        depth=("--config={InheritParentConfig: true, ExtraArgs: [-Xclang, -analyzer-config, -Xclang, max-nodes=225000]}")
+        shift
+        ;;
     -h | --help) print_help && exit ;;
     -*) usage_error "unknown option '$1'" ;;
 esac
@@ -64,7 +70,7 @@ check_clang_tidy() {
     local commands=$folder/clang-tidy
     mkdir -p "$commands" && write_clang_commands "$commands" || return
     files_for_clang_tidy "$commands" |
-        xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p "$commands" \
+        xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p "$commands" "${depth[@]}" \
             --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-unused-command-line-argument 2>&1 |
         sed -E '/^[0-9]+ warnings? generated\.$/d'
 }

@@ -29,7 +29,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "")
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 get_directory_property(options COMPILE_OPTIONS)
-list(FILTER options EXCLUDE REGEX "prototypes|sanitize|^-g$")
+list(FILTER options EXCLUDE REGEX "prototypes|sanitize")
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "${options};-O2;-g1")
 include_directories(SYSTEM ${LMSUITE_CUDA_INCLUDE_DIRS})
 

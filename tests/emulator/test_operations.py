@@ -1,27 +1,23 @@
 """The one list of operation cases, through the real lm-train and the real kernels."""
 
-from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 from support import emulated
+from support.device_runs import DTYPES
 from support.programs import FULL, run
 
-SCHEDULES = [{"order": "forward", "streams": "late"}, {"order": "reverse", "streams": "early", "multiprocessors": 3}]
+SCHEDULES = {"forward": {"streams": "late"}, "reverse": {"streams": "early", "multiprocessors": 3}}
+# The two 16-bit types have the same kernels.
+SAMPLE = [("bfloat16", "forward"), ("float16", "reverse"), ("float32", "forward")]
 
 
-def self_test(dtype, knobs):
-    return run("lm-train", "--self_test", "--device", "cuda", "--dtype", dtype, prefix=emulated.prefix(**knobs)).stdout
-
-
-@pytest.mark.parametrize(
-    "dtypes", [("bfloat16", "bfloat16"), ("float32", "float16"), ("float16", "float32")][: 2 + FULL]
-)
-def test_every_case_passes_in_both_thread_orders(dtypes):
-    emulated.prefix()  # a skip must be raised in this thread
-    with ThreadPoolExecutor() as pool:
-        for summary in pool.map(self_test, dtypes, SCHEDULES):
-            passed, _, total = summary.split()[:3]
-            assert passed == total and int(total) > 40 and "not a GPU" in summary
+@pytest.mark.parametrize(("dtype", "order"), list(product(DTYPES, SCHEDULES)) if FULL else SAMPLE)
+def test_every_case_passes(dtype, order):
+    prefix = emulated.prefix(order=order, **SCHEDULES[order])
+    summary = run("lm-train", "--self_test", "--device", "cuda", "--dtype", dtype, prefix=prefix).stdout
+    passed, _, total = summary.split()[:3]
+    assert passed == total and int(total) > 40 and "not a GPU" in summary
 
 
 def test_indices_have_64_bits():

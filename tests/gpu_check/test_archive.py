@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 from support.gpu_check import gpu_check, results_in, section_of
-from support.programs import BUILD
+from support.programs import BUILD, FULL
 
 LIBRARIES_OF_ANY_HOST = r"lib(c|m|dl|rt|pthread|resolv|stdc\+\+|gcc_s)\.so\.\d+"
 
@@ -45,7 +45,8 @@ def test_the_programs_need_no_library_of_this_machine(root):
 
 
 def test_its_golden_cases_run_on_the_emulator(root, tmp_path):
-    gpu_check("--emulated", "--report", tmp_path / "report.md", "golden", status=0, root=root)
+    one_case = {"LMSUITE_FULL": 1, "PYTEST_ADDOPTS": "-k=-adamw]"}
+    gpu_check("--emulated", "--report", tmp_path / "report.md", "golden", status=0, root=root, env=one_case)
     assert results_in(tmp_path / "report.md") == {"golden": "PASSED"}
 
 
@@ -54,6 +55,14 @@ def test_it_has_what_the_benchmark_reads(root, tmp_path):
     tokenize = [root / "build/bin/lm-tokenize", "--tokenizer", data / "tokenizers/t5", "--output", tmp_path]
     subprocess.run([*tokenize, *data.glob("data/c4/*train*.json.gz")], check=True)
     assert (root / "configs/llama_1b.json").exists() and (root / "tests/bench/gpu_speed.py").exists()
+
+
+def leave_two_sources(folder):
+    """nvcc takes minutes over the real kernels."""
+    for path in [*folder.glob("*.c"), *folder.glob("*.cu")]:
+        if path.name != "cards.c":
+            path.unlink()
+    (folder / "clear.cu").write_text("__global__ void clear(float *x) { *x = 0; }\n")
 
 
 def test_a_rebuild_compiles_what_changed_and_shows_errors(root, tmp_path):
@@ -67,10 +76,13 @@ def test_a_rebuild_compiles_what_changed_and_shows_errors(root, tmp_path):
         log = gpu_check("--rebuild", "--report", report, "self-test", status=status, root=root, env=tools).stderr
         return log, set(re.findall(r"compiling kernels/cuda/(\S+)", section_of(report, "rebuild")))
 
+    if not FULL:
+        leave_two_sources(sources)
     log, compiled = rebuild(status=2)
     assert compiled == {path.name for path in [*sources.glob("*.c"), *sources.glob("*.cu")]}
     assert results_in(report) == {"rebuild": "PASSED"}
-    assert re.search("nothing was checked: (no GPU is visible|this machine has no NVIDIA driver)", log)
+    once_loaded = "no GPU is visible|this machine has no NVIDIA driver" if FULL else ".* is not this version's"
+    assert re.search(f"nothing was checked: ({once_loaded})", log)
 
     (sources / "added.h").write_text("\n")
     with open(sources / "cards.c", "a") as file:

@@ -1,5 +1,15 @@
+import ctypes
+
 import pytest
 from support.samples import c4_sample
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def pytest_configure():
+    """glibc maps each of PyTorch's large tensors anew, and the page faults would take a quarter of the time."""
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @pytest.fixture(scope="session")

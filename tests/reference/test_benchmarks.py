@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from bench import gpu_speed, optimizer_speed
 from bench.gpu_speed import COMPILED, EAGER, OURS, Run, SideFailed
-from support.programs import BUILD, ROOT
+from support.programs import BUILD, ROOT, full_only
 
 TINY = {
     "hidden_size": 32,
@@ -42,6 +42,7 @@ def test_the_cpu_benchmark(shared, tmp_path):
     assert "speed, lm-train / PyTorch" in output
 
 
+@full_only
 def test_the_gpu_benchmark_rehearsed(shared, tmp_path):
     # With one document, every update has the same rows, so even this slow rate must lower the loss.
     with gzip.open(next(shared.glob("data/c4/*train*.json.gz"))) as file:

@@ -98,7 +98,7 @@ def rotate_adjacent_pairs(model):
             weight.copy_(weight.view(-1, half, 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape))
 
 
-@pytest.mark.parametrize("name", MODELS if FULL else ["plain", "grouped_tied"])
+@pytest.mark.parametrize("name", MODELS if FULL else ["grouped_tied"])
 def test_the_other_rope_layout_would_fail(name, t5_c4, tmp_path):
     model = saved_model(name, tmp_path / "model")
     ours, sequences = first_step(tmp_path, t5_c4, "pad")
@@ -159,7 +159,7 @@ def train_in_lmsuite(initial, sample, layout, save_dir):
     return update_metrics(save_dir), checkpoint_weights(save_dir, UPDATES)
 
 
-@pytest.mark.parametrize(("name", "layout"), EVERY_CASE if FULL else SAMPLED_CASES)
+@pytest.mark.parametrize(("name", "layout"), EVERY_CASE if FULL else SAMPLED_CASES[1::2])
 def test_twenty_updates(name, layout, t5_c4, tmp_path):
     """Adam magnifies the rounding of a gradient near 0: PyTorch's own fp32 run can end 1.2e-3 from its fp64 one."""
     model = in_float64(saved_model(name, tmp_path / "model"))

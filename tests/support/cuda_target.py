@@ -21,7 +21,7 @@ THREAD_ORDERS = ["forward", "reverse"]
 def visible_gpus():
     """As CUDA_VISIBLE_DEVICES names them."""
     if EMULATED:
-        return ["0", "1"]
+        return ["0", "1", "2"]
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return [name for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if name]
     if not shutil.which("nvidia-smi"):
@@ -34,10 +34,10 @@ def visible_gpus():
 class Target:
     order: str | None = None  # of the emulator's threads; None on a GPU
 
-    def prefix(self, ranks=1):
-        """What goes before a program."""
+    def prefix(self, ranks=1, **knobs):
+        """What goes before a program. The knobs are the emulator's."""
         if self.order:
-            return emulated.prefix(order=self.order, devices=ranks)
+            return emulated.prefix(order=self.order, devices=ranks, **knobs)
         return ["env", f"CUDA_VISIBLE_DEVICES={','.join(visible_gpus())}"]
 
 

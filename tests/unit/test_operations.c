@@ -8,6 +8,22 @@
 
 static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
 
+enum { MAX_CASES = 256 };
+static lm_device reference;
+static lm_bench reference_results[LM_F16 + 1][MAX_CASES];
+
+/* The reference loops take most of the time, so they run once. */
+static double case_error(int index, lm_dtype dtype, lm_device *device, lm_device *expected) {
+    const lm_case *c = lm_case_at(index);
+    if (expected != &reference) return lm_case_error(c, dtype, device, expected);
+    assert_true(index < MAX_CASES);
+    lm_bench got = lm_case_result(c, dtype, device), *wanted = &reference_results[dtype][index];
+    if (wanted->count == 0) *wanted = lm_case_result(c, dtype, &reference);
+    double error = lm_case_result_error(c, &got, wanted);
+    lm_case_result_free(&got);
+    return error;
+}
+
 /* Over every compute type, and the cases whose names start with `prefix`. */
 static int failing_cases(const char *prefix, lm_device *device, lm_device *expected, double limit, bool report) {
     int failures = 0;
@@ -15,7 +31,7 @@ static int failing_cases(const char *prefix, lm_device *device, lm_device *expec
         for (int i = 0; lm_case_at(i); i++) {
             const lm_case *c = lm_case_at(i);
             if (strncmp(c->name, prefix, strlen(prefix)) != 0 || (c->fp32_only && dtype != LM_F32)) continue;
-            double error = lm_case_error(c, dtype, device, expected);
+            double error = case_error(i, dtype, device, expected);
             if (error <= limit) continue;
             if (report)
                 print_error("%s in %s on %s: %g times the tolerance\n", c->name, lm_float_dtype_names[dtype],
@@ -27,9 +43,8 @@ static int failing_cases(const char *prefix, lm_device *device, lm_device *expec
 
 static void check_level(lm_vector_level level, int threads) {
     if (level > lm_cpu_vector_level()) skip();
-    lm_device device, reference;
+    lm_device device;
     assert_true(lm_cpu_open(&device, &ALONE, threads, level));
-    lm_reference_open(&reference, &ALONE);
     assert_int_equal(failing_cases("", &device, &reference, 1, true), 0);
     device.close(&device);
 }
@@ -132,9 +147,7 @@ static void normal_draws_have_the_right_moments(void **state) {
     (void)state;
     enum { COUNT = 200000 };
     static float x[COUNT];
-    lm_device device;
-    lm_reference_open(&device, &ALONE);
-    device.fill_normal(&device, (lm_tensor){x, LM_F32, 1, COUNT, COUNT}, 5, 1);
+    reference.fill_normal(&reference, (lm_tensor){x, LM_F32, 1, COUNT, COUNT}, 5, 1);
     double mean = 0, variance = 0, fourth = 0, neighbours = 0;
     for (int i = 0; i < COUNT; i++) {
         mean += x[i] / (double)COUNT;
@@ -159,5 +172,6 @@ int main(void) {
         cmocka_unit_test(the_vector_exponential_is_within_two_ulps),
         cmocka_unit_test(normal_draws_have_the_right_moments),
     };
+    lm_reference_open(&reference, &ALONE);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

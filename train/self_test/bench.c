@@ -117,19 +117,35 @@ static double tensor_error(const lm_case *c, lm_tensor got, lm_tensor wanted, lm
     return fmax(worst, (double)rounded_apart / (3 + (double)(inside.rows * inside.cols) / 8));
 }
 
-double lm_case_error(const lm_case *c, lm_dtype dtype, lm_device *device, lm_device *expected) {
-    lm_bench tested = {.device = device, .dtype = dtype, .reach = c->reach},
-             model = {.device = expected, .dtype = dtype};
-    c->run(&tested, c->sizes);
-    c->run(&model, c->sizes);
-    double worst = tested.count > 0 ? 0 : NAN;
-    for (int i = 0; i < tested.count; i++) {
-        lm_tensor got = take_frame(&tested, i), wanted = take_frame(&model, i);
-        double error = tested.unspecified[i] ? 0 : tensor_error(c, got, wanted, tested.tensors[i]);
-        if (!frame_is_untouched(got, tested.tensors[i])) error = NAN;
+lm_bench lm_case_result(const lm_case *c, lm_dtype dtype, lm_device *device) {
+    lm_bench bench = {.device = device, .dtype = dtype, .reach = c->reach};
+    c->run(&bench, c->sizes);
+    for (int i = 0; i < bench.count; i++)
+        bench.frames[i] = take_frame(&bench, i);
+    return bench;
+}
+
+void lm_case_result_free(lm_bench *result) {
+    for (int i = 0; i < result->count; i++)
+        free(result->frames[i].data);
+}
+
+double lm_case_result_error(const lm_case *c, const lm_bench *got, const lm_bench *wanted) {
+    double worst = got->count > 0 ? 0 : NAN;
+    for (int i = 0; i < got->count; i++) {
+        double error = got->unspecified[i] ? 0 : tensor_error(c, got->frames[i], wanted->frames[i], got->tensors[i]);
+        if (!frame_is_untouched(got->frames[i], got->tensors[i])) error = NAN;
         if (isnan(error) || error > worst) worst = error;
-        free(got.data);
-        free(wanted.data);
     }
-    return device->failure ? NAN : worst;
+    return got->device->failure ? NAN : worst;
+}
+
+double lm_case_error(const lm_case *c, lm_dtype dtype, lm_device *device, lm_device *expected) {
+    lm_case near = *c;
+    near.reach = 0;
+    lm_bench got = lm_case_result(c, dtype, device), wanted = lm_case_result(&near, dtype, expected);
+    double error = lm_case_result_error(c, &got, &wanted);
+    lm_case_result_free(&got);
+    lm_case_result_free(&wanted);
+    return error;
 }

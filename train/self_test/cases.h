@@ -56,6 +56,12 @@ static inline lm_tensor output(lm_bench *b, int64_t rows, int64_t cols) {
     return lm_bench_output(b, b->dtype, rows, cols);
 }
 
-/* The case's largest error over what is allowed; NaN if a value is NaN or a frame was touched. At most 1 passes, and
- * 0 means equal values. */
+/* Runs the case. The result's frames are on the host, until lm_case_result_free. */
+lm_bench lm_case_result(const lm_case *c, lm_dtype dtype, lm_device *device);
+void lm_case_result_free(lm_bench *result);
+
+/* The largest error over what is allowed; NaN if a value is NaN or a frame was touched. At most 1 passes, and 0 means
+ * equal values. */
+double lm_case_result_error(const lm_case *c, const lm_bench *got, const lm_bench *wanted);
+/* The same, from a run on each device. */
 double lm_case_error(const lm_case *c, lm_dtype dtype, lm_device *device, lm_device *expected);

@@ -30,16 +30,25 @@ static lm_status record(tester *t, const char *name, const char *fault, lm_error
     return lm_device_status(&t->device, err);
 }
 
+static double error_against(lm_device *expected, const lm_case *c, const lm_bench *got) {
+    lm_bench wanted = lm_case_result(c, got->dtype, expected);
+    double error = lm_case_result_error(c, got, &wanted);
+    lm_case_result_free(&wanted);
+    return error;
+}
+
 static lm_status check_case(tester *t, const lm_case *c, lm_dtype dtype, lm_error *err) {
     char name[128], fault[128] = "";
     snprintf(name, sizeof name, "%s, in %s", c->name, lm_float_dtype_names[dtype]);
-    double error = lm_case_error(c, dtype, &t->device, &t->reference);
+    lm_bench got = lm_case_result(c, dtype, &t->device);
+    double error = error_against(&t->reference, c, &got);
     if (isnan(error))
         snprintf(fault, sizeof fault, "a result is NaN, or memory around a tensor was changed");
     else if (error > 1)
         snprintf(fault, sizeof fault, "differs from the CPU by %.3g times the tolerance", error);
-    else if (lm_case_error(c, dtype, &t->device, &t->device) != 0)
+    else if (error_against(&t->device, c, &got) != 0)
         snprintf(fault, sizeof fault, "the same input gave different bits");
+    lm_case_result_free(&got);
     return record(t, name, fault[0] ? fault : NULL, err);
 }
 
