@@ -88,6 +88,15 @@ typedef struct {
     bool transposed;
 } lm_qr_job;
 
+typedef enum { LM_SUM_FOR_ALL, LM_SUM_FOR_ROOT, LM_COPY_FROM_ROOT } lm_transfer_kind;
+
+typedef struct {
+    lm_transfer_kind kind;
+    int root;
+    lm_tensor x; /* [1, n], in place; fp32 for sums, any type for a copy. After LM_SUM_FOR_ROOT the other ranks' x is
+                  * unspecified */
+} lm_transfer;
+
 typedef struct lm_device lm_device;
 
 struct lm_device {
@@ -117,6 +126,10 @@ struct lm_device {
     void (*fill_normal)(lm_device *device, lm_tensor x, uint64_t key, float std);
     /* x[r, c] = low + (high - low) * lm_uniform(key, r * cols + c) */
     void (*fill_uniform)(lm_device *device, lm_tensor x, uint64_t key, float low, float high);
+    /* y, bf16, = x, fp32, of the same shape, rounded up or down with the probabilities that make it unbiased. Element
+     * (r, c) takes draw first + r * cols + c of the stream `key`. A value that bf16 holds stays as it is; NaN and
+     * infinities stay; a finite value never becomes infinite. */
+    void (*round_at_random)(lm_device *device, lm_tensor y, lm_tensor x, uint64_t key, int64_t first);
     /* total[1, 1], fp64, += the sum of x, fp32, or of its squares */
     void (*add_sum)(lm_device *device, lm_tensor total, lm_tensor x);
     void (*add_sum_of_squares)(lm_device *device, lm_tensor total, lm_tensor x);
@@ -175,8 +188,10 @@ struct lm_device {
     void (*adam)(lm_device *device, const lm_adam_job *jobs, int64_t count);
     void (*adam_8bit)(lm_device *device, const lm_adam_8bit_job *job);
 
-    /* Sums x[1, n], fp32, over the ranks, in place, after the calls made so far and perhaps beside later ones.
-     * Calls made after `join_collectives` see the result. */
-    void (*all_reduce)(lm_device *device, lm_tensor x);
-    void (*join_collectives)(lm_device *device);
+    /* Starts the transfers after the calls made so far, perhaps beside later ones; gives a rising ticket above 0. The
+     * array may be reused at once. count may be 0. */
+    int64_t (*exchange)(lm_device *device, const lm_transfer *transfers, int64_t count);
+    /* Calls made from now on see the results of this ticket and of all earlier ones, and may overwrite their tensors;
+     * later tickets stay in flight. Ticket 0 is nothing. */
+    void (*await_exchange)(lm_device *device, int64_t ticket);
 };

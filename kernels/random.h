@@ -23,6 +23,7 @@ enum {
     LM_RANDOM_BASIS = 6,
     LM_RANDOM_NEW_FACTOR = 7,
     LM_RANDOM_PRUNING = 8,
+    LM_RANDOM_ROUNDING = 9,
 };
 
 /* SplitMix64's output function, a bijection. */
@@ -51,12 +52,29 @@ LM_ON_ANY_DEVICE float lm_dropout_gain(float rate) {
     return (float)(1 / (1 - (double)rate));
 }
 
-/* In 32-bit arithmetic, as attention draws once for every score. */
-LM_ON_ANY_DEVICE bool lm_dropout_keeps(uint64_t row_key, uint32_t index, uint32_t threshold) {
-    uint32_t x = (uint32_t)row_key + index * 0x9e3779b9u;
-    x = ((x ^ (x >> 16)) * 0x7feb352du) ^ (uint32_t)(row_key >> 32);
+/* A draw in 32-bit arithmetic, for what draws once for every element. The key must be well mixed. */
+LM_ON_ANY_DEVICE uint32_t lm_random_word(uint64_t key, uint32_t index) {
+    uint32_t x = (uint32_t)key + index * 0x9e3779b9u;
+    x = ((x ^ (x >> 16)) * 0x7feb352du) ^ (uint32_t)(key >> 32);
     x = (x ^ (x >> 15)) * 0x846ca68bu;
-    return (x ^ (x >> 16)) >= threshold;
+    return x ^ (x >> 16);
+}
+
+LM_ON_ANY_DEVICE bool lm_dropout_keeps(uint64_t row_key, uint32_t index, uint32_t threshold) {
+    return lm_random_word(row_key, index) >= threshold;
+}
+
+/* Each run of 2^32 draws of a stream of roundings has a key of its own. */
+LM_ON_ANY_DEVICE uint64_t lm_rounding_key(uint64_t key, int64_t draw) {
+    return lm_random_mix(key) + (uint64_t)(draw >> 32) * 0x9e3779b97f4a7c15u;
+}
+
+/* From the bits of an fp32 value to those of a bf16 one. The 16 bits that are dropped carry into the rest with the
+ * probability of their value / 2^16. Nothing carries from the largest bf16 upwards, and a NaN is made quiet. */
+LM_ON_ANY_DEVICE uint32_t lm_round_at_random(uint32_t bits, uint64_t rounding_key, uint32_t draw) {
+    int32_t magnitude = (int32_t)(bits & 0x7fffffffu);
+    uint32_t noise = lm_random_word(rounding_key, draw) >> 16;
+    return ((bits | (magnitude > 0x7f800000 ? 0x400000u : 0)) + (magnitude < 0x7f7f0000 ? noise : 0)) >> 16;
 }
 
 /* The index of a softmax weight: its query head, and its key's position in the sequence, which is below 2^20. */

@@ -67,6 +67,19 @@ static void fill_uniform(lm_device *device, lm_tensor x, uint64_t key, float low
     }
 }
 
+static void round_at_random(lm_device *device, lm_tensor y, lm_tensor x, uint64_t key, int64_t first) {
+    const lm_cpu *cpu = device->state;
+    int threads = threads_for(cpu, x);
+    assert(y.dtype == LM_BF16 && y.rows == x.rows && y.cols == x.cols);
+#pragma omp parallel for num_threads(threads)
+    for (int index = 0; index < threads; index++) {
+        area part = area_of(x.rows, x.cols, index, threads);
+        for (int64_t r = part.rows.first, c = part.cols.first; r < part.rows.first + part.rows.count; r++)
+            kernels_for(cpu, y)->round_at_random(lm_element(y, r, c), floats(x, r) + c, key, first + r * x.cols + c,
+                                                 part.cols.count);
+    }
+}
+
 static void compute(lm_device *device, const lm_formula *f) {
     const lm_cpu *cpu = device->state;
     int threads = threads_for(cpu, (lm_tensor){.rows = f->rows, .cols = f->cols});
@@ -205,6 +218,7 @@ void lm_cpu_install_elementwise(lm_device *device) {
     device->fill = fill;
     device->fill_normal = fill_normal;
     device->fill_uniform = fill_uniform;
+    device->round_at_random = round_at_random;
     device->add_sum = add_sum;
     device->add_sum_of_squares = add_sum_of_squares;
     device->compute = compute;

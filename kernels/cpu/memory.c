@@ -46,9 +46,23 @@ static void wait_for_nothing(lm_device *device) {
     (void)device;
 }
 
-static void all_reduce(lm_device *device, lm_tensor x) {
-    assert(x.rows == 1);
-    lm_ranks_reduce(device->ranks, x.data, x.cols, x.dtype, LM_REDUCE_SUM);
+static int64_t exchange(lm_device *device, const lm_transfer *transfers, int64_t count) {
+    static int64_t tickets;
+    for (const lm_transfer *t = transfers; t < transfers + count; t++) {
+        assert(t->x.rows == 1);
+        int64_t bytes = t->x.cols * lm_dtype_bytes(t->x.dtype);
+        if (t->kind != LM_COPY_FROM_ROOT)
+            lm_ranks_reduce(device->ranks, t->x.data, t->x.cols, t->x.dtype, LM_REDUCE_SUM);
+        else
+            for (int64_t done = 0; done < bytes; done += HUGE_PAGE)
+                lm_ranks_broadcast(device->ranks, (char *)t->x.data + done, (int)lm_min(HUGE_PAGE, bytes - done),
+                                   t->root);
+    }
+    return ++tickets;
+}
+
+static void await_exchange(lm_device *device, int64_t ticket) {
+    (void)device, (void)ticket;
 }
 
 static void close_device(lm_device *device) {
@@ -66,6 +80,6 @@ void lm_cpu_install_memory(lm_device *device) {
     device->upload = upload;
     device->download = download;
     device->wait = wait_for_nothing;
-    device->all_reduce = all_reduce;
-    device->join_collectives = wait_for_nothing;
+    device->exchange = exchange;
+    device->await_exchange = await_exchange;
 }

@@ -6,10 +6,14 @@
 
 static_assert(sizeof(ncclUniqueId) == sizeof(lm_cuda_group_id), "the loader carries NCCL's id");
 
+enum { TICKET_EVENTS = 256 };
+
 struct lm_cuda_group {
     ncclComm_t communicator;
     cudaStream_t stream;
-    cudaEvent_t computed, reduced;
+    cudaEvent_t computed;
+    cudaEvent_t exchanged[TICKET_EVENTS]; /* the ends of the last tickets, by ticket % TICKET_EVENTS */
+    int64_t awaited_ticket;
 };
 
 /* Where SLURM confines each task to its own GPU, NCCL tries to reach the others directly, and cannot. */
@@ -34,20 +38,60 @@ static bool order(lm_device *device, cudaStream_t earlier, cudaEvent_t event, cu
            lm_cuda_check(device, cudaStreamWaitEvent(later, event, 0), "ordering streams");
 }
 
-static void all_reduce(lm_device *device, lm_tensor x) {
-    lm_cuda *cuda = lm_cuda_of(device);
-    struct lm_cuda_group *group = cuda->group;
-    assert(x.rows == 1 && x.dtype == LM_F32);
-    if (!group || device->failure) return;
-    if (!order(device, cuda->stream, group->computed, group->stream)) return;
-    check(device, ncclAllReduce(x.data, x.data, x.cols, ncclFloat32, ncclSum, group->communicator, group->stream),
-          "summing over the ranks");
+static ncclResult_t start_transfer(const struct lm_cuda_group *group, const lm_transfer *transfer) {
+    lm_tensor x = transfer->x;
+    assert(x.rows == 1 && (x.dtype == LM_F32 || transfer->kind == LM_COPY_FROM_ROOT));
+    if (x.cols == 0) return ncclSuccess;
+    switch (transfer->kind) {
+    case LM_SUM_FOR_ALL:
+        return ncclAllReduce(x.data, x.data, x.cols, ncclFloat32, ncclSum, group->communicator, group->stream);
+    case LM_SUM_FOR_ROOT:
+        return ncclReduce(x.data, x.data, x.cols, ncclFloat32, ncclSum, transfer->root, group->communicator,
+                          group->stream);
+    default:
+        return ncclBroadcast(x.data, x.data, x.cols * lm_dtype_bytes(x.dtype), ncclUint8, transfer->root,
+                             group->communicator, group->stream);
+    }
 }
 
-static void join_collectives(lm_device *device) {
+/* A group's work reaches the stream only at ncclGroupEnd, so the event is recorded after that. */
+static int64_t exchange(lm_device *device, const lm_transfer *transfers, int64_t count) {
+    static const char what[] = "exchanging with the other ranks";
     lm_cuda *cuda = lm_cuda_of(device);
-    if (!cuda->group || device->failure) return;
-    order(device, cuda->group->stream, cuda->group->reduced, cuda->stream);
+    struct lm_cuda_group *group = cuda->group;
+    int64_t ticket = ++cuda->last_ticket;
+    if (!group || device->failure) return ticket;
+    if (count > 0) {
+        if (!order(device, cuda->stream, group->computed, group->stream)) return ticket;
+        if (!check(device, ncclGroupStart(), what)) return ticket;
+        for (int64_t i = 0; i < count && !device->failure; i++)
+            check(device, start_transfer(group, &transfers[i]), what);
+        check(device, ncclGroupEnd(), what);
+    }
+    lm_cuda_check(device, cudaEventRecord(group->exchanged[ticket % TICKET_EVENTS], group->stream), what);
+    return ticket;
+}
+
+/* A ticket whose event has been used again is covered by the oldest that still has one. */
+static void await_exchange(lm_device *device, int64_t ticket) {
+    lm_cuda *cuda = lm_cuda_of(device);
+    struct lm_cuda_group *group = cuda->group;
+    assert(ticket >= 0 && ticket <= cuda->last_ticket);
+    if (!group || device->failure || ticket <= group->awaited_ticket) return;
+    group->awaited_ticket = lm_max(ticket, cuda->last_ticket - TICKET_EVENTS + 1);
+    cudaEvent_t end = group->exchanged[group->awaited_ticket % TICKET_EVENTS];
+    lm_cuda_check(device, cudaStreamWaitEvent(cuda->stream, end, 0), "ordering streams");
+}
+
+/* NCCL connects ranks, and takes buffers, when an algorithm is first used, and it chooses one by a transfer's kind and
+ * size. The memory plan must see those buffers gone. */
+static void warm_up(lm_device *device) {
+    for (int64_t count = LM_CUDA_SCRATCH_BYTES / sizeof(float); count > 0; count /= 64)
+        for (lm_transfer_kind kind = LM_SUM_FOR_ALL; kind <= LM_COPY_FROM_ROOT; kind++) {
+            lm_transfer transfer = {kind, 0, {lm_cuda_of(device)->scratch, LM_F32, 1, count, count}};
+            await_exchange(device, exchange(device, &transfer, 1));
+        }
+    device->wait(device);
 }
 
 const char *lm_cuda_make_group(lm_device *device, lm_cuda_group_id *id) {
@@ -70,20 +114,17 @@ const char *lm_cuda_join_group(lm_device *device, const lm_cuda_group_id *id) {
     lm_cuda_check(device, cudaStreamCreateWithPriority(&group->stream, cudaStreamNonBlocking, highest),
                   "making a stream");
     lm_cuda_check(device, cudaEventCreateWithFlags(&group->computed, cudaEventDisableTiming), "making an event");
-    lm_cuda_check(device, cudaEventCreateWithFlags(&group->reduced, cudaEventDisableTiming), "making an event");
-
-    /* NCCL takes its buffers at the first large collective, and the memory plan must see them gone. */
-    int64_t count = LM_CUDA_SCRATCH_BYTES / sizeof(float);
-    all_reduce(device, (lm_tensor){cuda->scratch, LM_F32, 1, count, count});
-    join_collectives(device);
-    device->wait(device);
+    for (int i = 0; i < TICKET_EVENTS; i++)
+        lm_cuda_check(device, cudaEventCreateWithFlags(&group->exchanged[i], cudaEventDisableTiming),
+                      "making an event");
+    warm_up(device);
     lm_cuda_measure_memory(device);
     return device->failure;
 }
 
 void lm_cuda_open_collectives(lm_device *device) {
-    device->all_reduce = all_reduce;
-    device->join_collectives = join_collectives;
+    device->exchange = exchange;
+    device->await_exchange = await_exchange;
 }
 
 void lm_cuda_close_collectives(lm_device *device) {
@@ -92,6 +133,7 @@ void lm_cuda_close_collectives(lm_device *device) {
     if (group->communicator) (device->failure ? ncclCommAbort : ncclCommDestroy)(group->communicator);
     if (group->stream) cudaStreamDestroy(group->stream);
     if (group->computed) cudaEventDestroy(group->computed);
-    if (group->reduced) cudaEventDestroy(group->reduced);
+    for (int i = 0; i < TICKET_EVENTS; i++)
+        if (group->exchanged[i]) cudaEventDestroy(group->exchanged[i]);
     free(group);
 }

@@ -78,6 +78,27 @@ static void fill_uniform(lm_device *device, lm_tensor x, uint64_t key, float low
     });
 }
 
+static __global__ void __launch_bounds__(THREADS)
+    round_at_random_kernel(matrix<__nv_bfloat16> y, matrix<float> x, pack_grid shape, uint64_t key, int64_t first) {
+    pack_place at = shape.place((int64_t)blockIdx.x * THREADS + threadIdx.x);
+    if (at.row >= shape.rows) return;
+    pack<float> values = load(x[at.row] + at.col, at.left);
+    pack<uint16_t> rounded;
+#pragma unroll
+    for (int k = 0; k < PACK; k++) {
+        int64_t draw = first + at.row * shape.cols + at.col + k;
+        rounded.values[k] =
+            (uint16_t)lm_round_at_random(__float_as_uint(values[k]), lm_rounding_key(key, draw), (uint32_t)draw);
+    }
+    store(reinterpret_cast<uint16_t *>(y[at.row] + at.col), rounded, at.left);
+}
+
+static void round_at_random(lm_device *device, lm_tensor y, lm_tensor x, uint64_t key, int64_t first) {
+    pack_grid shape(x);
+    launch(device, "round_at_random", round_at_random_kernel, shape.one_a_thread(THREADS), matrix_of<__nv_bfloat16>(y),
+           matrix_of<float>(x), shape, key, first);
+}
+
 /* In thread 0. */
 static __device__ __forceinline__ double block_sum(double value) {
     __shared__ double warps[THREADS / WARP];
@@ -175,6 +196,7 @@ void lm_cuda_install_elementwise(lm_device *device) {
     device->fill = fill;
     device->fill_normal = fill_normal;
     device->fill_uniform = fill_uniform;
+    device->round_at_random = round_at_random;
     device->gather = gather;
     device->scatter_add = scatter_add;
     device->add_sum = add_sum;

@@ -26,6 +26,7 @@ typedef struct {
     struct lm_cuda_solver *solver;
     struct lm_cuda_group *group;
     int64_t held_bytes;
+    int64_t last_ticket;
     char failure[512];
 } lm_cuda;
 

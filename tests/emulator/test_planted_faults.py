@@ -57,14 +57,14 @@ SAMPLE = {
     ),
     "a collective does not wait for its input": Fault(
         "collectives.c",
-        "if (!order(device, cuda->stream, group->computed, group->stream)) return;",
+        "if (!order(device, cuda->stream, group->computed, group->stream)) return ticket;",
         "",
         self_test("all_reduce", ranks=2),
         STREAM_RACE,
     ),
     "nothing waits for a collective": Fault(
         "collectives.c",
-        "order(device, cuda->group->stream, cuda->group->reduced, cuda->stream);",
+        'lm_cuda_check(device, cudaStreamWaitEvent(cuda->stream, end, 0), "ordering streams");',
         "",
         self_test("all_reduce", streams="early"),
         STREAM_RACE,
@@ -164,15 +164,15 @@ MORE = {
     ),
     "nothing waits for a collective, which runs late": Fault(
         "collectives.c",
-        "order(device, cuda->group->stream, cuda->group->reduced, cuda->stream);",
+        'lm_cuda_check(device, cudaStreamWaitEvent(cuda->stream, end, 0), "ordering streams");',
         "",
         self_test("all_reduce", ranks=2),
         STREAM_RACE,
     ),
-    "the ranks sum different counts": Fault(
+    "the ranks name different roots": Fault(
         "collectives.c",
-        "x.data, x.cols, nccl",
-        "x.data, x.cols - device->ranks->rank, nccl",
+        "{kind, 0, {",
+        "{kind, device->ranks->rank, {",
         self_test("all_reduce", ranks=2),
         "mismatched collectives",
     ),

@@ -97,8 +97,8 @@ void lm_finish_turns(lm_workspace *w) {
     lm_run_queued(w);
     for (const lm_shared_result *result = w->results; result < w->results + w->result_count; result++) {
         if (!result->own) device->fill(device, result->flat, 0);
-        device->all_reduce(device, result->flat);
+        device->exchange(device, &(lm_transfer){LM_SUM_FOR_ALL, 0, result->flat}, 1);
     }
-    if (w->result_count > 0) device->join_collectives(device);
+    if (w->result_count > 0) device->await_exchange(device, device->exchange(device, NULL, 0));
     w->turns = w->result_count = 0;
 }

@@ -2,7 +2,7 @@
 
 static void reduce_unit(void *context, int unit) {
     lm_model *model = context;
-    model->device->all_reduce(model->device, lm_unit_gradients(model, unit));
+    model->device->exchange(model->device, &(lm_transfer){LM_SUM_FOR_ALL, 0, lm_unit_gradients(model, unit)}, 1);
 }
 
 lm_status lm_accumulate_gradients(lm_pass *pass, const lm_feed *feed, double loss_scale, lm_error *err) {
@@ -20,6 +20,6 @@ lm_status lm_accumulate_gradients(lm_pass *pass, const lm_feed *feed, double los
         if (!status) status = lm_feed_read(feed, &batch, index, err);
         lm_pass_train(pass, &batch, weight, index + 1 == global->micro_batches ? &reducer : NULL);
     }
-    model->device->join_collectives(model->device);
+    model->device->await_exchange(model->device, model->device->exchange(model->device, NULL, 0));
     return status;
 }

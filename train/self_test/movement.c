@@ -65,9 +65,9 @@ static const char *all_reduce(lm_device *device) {
     for (int i = 0; i < LM_COUNT_OF(lengths); i++) {
         parts[i] = make(device, 1, lengths[i]);
         upload_pattern(device, parts[i], (float)(device->ranks->rank + i));
-        device->all_reduce(device, parts[i].tensor);
+        device->exchange(device, &(lm_transfer){LM_SUM_FOR_ALL, 0, parts[i].tensor}, 1);
     }
-    device->join_collectives(device);
+    device->await_exchange(device, device->exchange(device, NULL, 0));
     for (int i = LM_COUNT_OF(lengths) - 1; i >= 0; i--)
         right &= holds(device, parts[i], ranks, ranks * ((ranks - 1) / 2 + (float)i));
     return right ? NULL : "the sum over the ranks is wrong";

@@ -22,6 +22,15 @@ static void fill_uniform(lm_device *device, lm_tensor x, uint64_t key, float low
         set(x, r, c, low + ((double)high - low) * lm_uniform(key, r * x.cols + c));
 }
 
+static void round_at_random(lm_device *device, lm_tensor y, lm_tensor x, uint64_t key, int64_t first) {
+    (void)device;
+    FOR_EACH(r, c, x) {
+        int64_t draw = first + r * x.cols + c;
+        *(uint16_t *)lm_element(y, r, c) =
+            (uint16_t)lm_round_at_random(lm_f32_bits(floats(x, r)[c]), lm_rounding_key(key, draw), (uint32_t)draw);
+    }
+}
+
 static void add_sum(lm_device *device, lm_tensor total, lm_tensor x) {
     (void)device;
     FOR_EACH(r, c, x)
@@ -97,6 +106,7 @@ void lm_reference_install_algebra(lm_device *device) {
     device->fill = fill;
     device->fill_normal = fill_normal;
     device->fill_uniform = fill_uniform;
+    device->round_at_random = round_at_random;
     device->add_sum = add_sum;
     device->add_sum_of_squares = add_sum_of_squares;
     device->matmul = matmul;

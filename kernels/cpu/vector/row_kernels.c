@@ -100,6 +100,17 @@ static void fill_uniform(void *x, uint64_t key, int64_t first_draw, float low, f
     }
 }
 
+/* The compiler vectorises the inner loop. */
+static void round_at_random(uint16_t *restrict y, const float *restrict x, uint64_t key, int64_t first_draw,
+                            int64_t n) {
+    for (int64_t i = 0; i < n;) {
+        uint64_t rounding_key = lm_rounding_key(key, first_draw + i);
+        uint32_t draw = (uint32_t)(first_draw + i);
+        for (int64_t end = lm_min(n, i + (UINT32_MAX - draw) + 1); i < end; i++, draw++)
+            y[i] = (uint16_t)lm_round_at_random(lm_f32_bits(x[i]), rounding_key, draw);
+    }
+}
+
 static double exp_sum(float *out, const void *x, float shift, int64_t n) {
     enum { RUN = 32 * LANES }; /* short fp32 sums, so that a vocabulary's small terms are not lost */
     double total = 0;
@@ -208,6 +219,7 @@ const lm_row_kernels LM_ROW_KERNELS = {
     .summarize = summarize,
     .summarize_columns = summarize_columns,
     .fill_uniform = fill_uniform,
+    .round_at_random = LM_ELEMENT == LM_BF16 ? round_at_random : NULL, /* NOLINT(misc-redundant-expression) */
     .exp_sum = exp_sum,
     .softmax_backward = softmax_backward,
     .cross_entropy = cross_entropy,

@@ -32,6 +32,8 @@ typedef struct {
     void (*summarize_columns)(double *totals, lm_tensor x, lm_summary summary);
     /* Element i takes the draw first_draw + i. */
     void (*fill_uniform)(void *x, uint64_t key, int64_t first_draw, float low, float high, int64_t n);
+    /* Likewise. Only in the bf16 table. */
+    void (*round_at_random)(uint16_t *y, const float *x, uint64_t key, int64_t first_draw, int64_t n);
     /* The sum of exp(x - shift); the terms go to `out` unless it is NULL. */
     double (*exp_sum)(float *out, const void *x, float shift, int64_t n);
     /* scores = exp(scores - log_sum_exp), then d = scores * (d - mean_gradient) */

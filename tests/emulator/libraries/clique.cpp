@@ -24,11 +24,16 @@ struct clique::member {
     std::atomic<int64_t> meetings; /* that it has come to */
     std::atomic<bool> has_left;
     int device, rank_count;
-    reduction asked;
+    transfer asked;
     alignas(8) char chunk[CHUNK_BYTES];
 };
 
+const char *name_of(pattern kind) {
+    return kind == pattern::all_reduce ? "all_reduce" : kind == pattern::reduce ? "reduce" : "broadcast";
+}
+
 size_t bytes_of(ncclDataType_t type) {
+    if (type == ncclUint8) return 1;
     if (type == ncclFloat32 || type == ncclInt32) return 4;
     return type == ncclFloat64 || type == ncclInt64 ? 8 : 0;
 }
@@ -91,16 +96,17 @@ bool clique::is_awaited() const {
     return std::any_of(members, members + count, [&](const member &m) { return m.meetings > members[self].meetings; });
 }
 
+static std::string described(const transfer &what) {
+    return format("%s with count %zu, type %d, operation %d and root %d", name_of(what.kind), what.count, what.type,
+                  what.operation, what.root);
+}
+
 void clique::check_agreement() const {
-    const reduction &mine = members[self].asked;
-    for (int rank = 0; rank < count; rank++) {
-        const reduction &theirs = members[rank].asked;
-        if (theirs.count != mine.count || theirs.type != mine.type || theirs.operation != mine.operation)
-            fail("NCCL: mismatched collectives: rank %d has count %zu, type %d and operation %d, and rank %d has %zu, "
-                 "%d "
-                 "and %d",
-                 self, mine.count, mine.type, mine.operation, rank, theirs.count, theirs.type, theirs.operation);
-    }
+    std::string mine = described(members[self].asked);
+    for (int rank = 0; rank < count; rank++)
+        if (std::string theirs = described(members[rank].asked); theirs != mine)
+            fail("NCCL: mismatched collectives: rank %d has %s, and rank %d has %s", self, mine.c_str(), rank,
+                 theirs.c_str());
 }
 
 template <class T> static void combine_as(void *into, const void *from, size_t bytes, ncclRedOp_t operation) {
@@ -110,9 +116,10 @@ template <class T> static void combine_as(void *into, const void *from, size_t b
         a[i] = operation == ncclSum ? a[i] + b[i] : operation == ncclMax ? std::max(a[i], b[i]) : std::min(a[i], b[i]);
 }
 
-bool clique::all_reduce(const reduction &what) {
+bool clique::run(const transfer &what) {
     auto *combine = what.type == ncclFloat32   ? combine_as<float>
                     : what.type == ncclFloat64 ? combine_as<double>
+                    : what.type == ncclUint8   ? combine_as<uint8_t>
                     : what.type == ncclInt32   ? combine_as<int32_t>
                                                : combine_as<int64_t>;
     if (!trouble.empty()) return false;
@@ -120,13 +127,15 @@ bool clique::all_reduce(const reduction &what) {
     size_t total = what.count * bytes_of(what.type);
     for (size_t done = 0; done < total; done += CHUNK_BYTES) {
         size_t bytes = std::min(CHUNK_BYTES, total - done);
-        char *to = static_cast<char *>(what.to) + done;
-        memcpy(members[self].chunk, static_cast<const char *>(what.from) + done, bytes);
+        if (what.from) memcpy(members[self].chunk, static_cast<const char *>(what.from) + done, bytes);
         if (!meet()) return false;
         check_agreement();
-        memcpy(to, members[0].chunk, bytes);
-        for (int rank = 1; rank < count; rank++)
-            combine(to, members[rank].chunk, bytes, what.operation);
+        if (what.to) {
+            char *to = static_cast<char *>(what.to) + done;
+            memcpy(to, members[what.kind == pattern::broadcast ? what.root : 0].chunk, bytes);
+            for (int rank = 1; rank < count && what.kind != pattern::broadcast; rank++)
+                combine(to, members[rank].chunk, bytes, what.operation);
+        }
         if (!meet()) return false;
     }
     return true;

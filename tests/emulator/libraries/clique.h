@@ -8,14 +8,19 @@
 
 namespace emulator {
 
-struct reduction {
-    const void *from;
-    void *to;
+enum class pattern { all_reduce, reduce, broadcast };
+
+struct transfer {
+    pattern kind;
+    const void *from; /* null on a rank that gives nothing */
+    void *to;         /* null on one that gets nothing */
     size_t count;
     ncclDataType_t type;
     ncclRedOp_t operation;
+    int root;
 };
 
+const char *name_of(pattern kind);
 /* 0 for a type that is not emulated. */
 size_t bytes_of(ncclDataType_t type);
 
@@ -28,8 +33,16 @@ class clique {
     void leave();
 
     /* False, with `problem` set, if another rank has left. */
-    bool all_reduce(const reduction &what);
+    bool run(const transfer &what);
     bool is_awaited() const;
+
+    int size() const {
+        return count;
+    }
+
+    int rank() const {
+        return self;
+    }
 
     /* Empty while all is well. */
     const std::string &problem() const {

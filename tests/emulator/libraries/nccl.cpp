@@ -25,7 +25,8 @@ struct ncclComm {
 namespace {
 
 struct collective {
-    reduction what;
+    const char *name;
+    transfer what;
     ncclComm_t comm;
     cudaStream_t stream;
 };
@@ -106,49 +107,77 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId,
 
 /* The collectives of one communicator run in the order of their calls, whatever their streams. */
 static void issue(const collective &call) {
-    auto [what, comm, stream] = call;
+    auto [name, what, comm, stream] = call;
     size_t bytes = what.count * bytes_of(what.type);
     while (!comm->unfinished.empty() && has_passed(comm->unfinished.front()))
         comm->unfinished.pop_front();
     if (!comm->unfinished.empty()) order_after(stream, comm->unfinished.back());
-    trace("collective", R"("stream": %d, "name": "all_reduce", "bytes": %zu)", number_of(stream), bytes);
-    comm->unfinished.push_back(enqueue(stream, "ncclAllReduce", [call, bytes](footprint &touched) {
+    trace("collective", R"("stream": %d, "name": "%s", "bytes": %zu)", number_of(stream), name_of(what.kind), bytes);
+    comm->unfinished.push_back(enqueue(stream, name, [call, bytes](footprint &touched) {
         if (call.comm->closed) return true;
         bool was_sound = call.comm->ranks.problem().empty();
-        if (!call.comm->ranks.all_reduce(call.what)) {
+        if (!call.comm->ranks.run(call.what)) {
             if (was_sound) the().last_problem = call.comm->ranks.problem();
             return false;
         }
-        touched.read.add(call.what.from, bytes);
-        touched.written.add(call.what.to, bytes);
+        if (call.what.from) touched.read.add(call.what.from, bytes);
+        if (call.what.to) touched.written.add(call.what.to, bytes);
         return true;
     }));
 }
 
-ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
-                           ncclComm_t comm, cudaStream_t stream) {
-    const char *call = __func__;
+static void check_buffer(const void *buffer, const transfer &what) {
+    if (space_of(buffer) == space::pageable) fail("NCCL: a buffer is a host pointer");
+    if (!is_allocated(buffer, what.count * bytes_of(what.type)))
+        fail("NCCL: a buffer is not inside one live allocation");
+    if ((uintptr_t)buffer % bytes_of(what.type)) fail("NCCL: a buffer is misaligned");
+}
+
+/* Off the root, a broadcast's source and a reduction's target are not used. */
+static ncclResult_t ask_for(const char *call, transfer what, ncclComm_t comm, cudaStream_t stream) {
     return communicator_call(call, comm, [&] {
         if (context_status(call) || stream_status(call, stream)) return ncclUnhandledCudaError;
         if (comm->finalized) return problem(ncclInvalidUsage, "a collective after ncclCommFinalize");
-        if (!bytes_of(datatype) || (op != ncclSum && op != ncclMax && op != ncclMin))
-            fail("NCCL: type %d with operation %d is not emulated", datatype, op);
-        if (!count) return ncclSuccess;
-        size_t bytes = count * bytes_of(datatype);
-        for (const void *buffer : {sendbuff, (const void *)recvbuff}) {
-            if (space_of(buffer) == space::pageable) fail("NCCL: a buffer is a host pointer");
-            if (!is_allocated(buffer, bytes)) fail("NCCL: a buffer is not inside one live allocation");
-            if ((uintptr_t)buffer % bytes_of(datatype)) fail("NCCL: a buffer is misaligned");
-        }
-        if (sendbuff != recvbuff && (size_t)labs((const char *)sendbuff - (const char *)recvbuff) < bytes)
+        if (what.root < 0 || what.root >= comm->ranks.size())
+            return problem(ncclInvalidArgument, format("%s: root %d of %d ranks", call, what.root, comm->ranks.size()));
+        if (!bytes_of(what.type) ||
+            (what.operation != ncclSum && what.operation != ncclMax && what.operation != ncclMin))
+            fail("NCCL: type %d with operation %d is not emulated", what.type, what.operation);
+        if (!what.count) return ncclSuccess;
+        bool is_root = comm->ranks.rank() == what.root;
+        if (is_root || what.kind != pattern::broadcast)
+            check_buffer(what.from, what);
+        else
+            what.from = nullptr;
+        if (is_root || what.kind != pattern::reduce)
+            check_buffer(what.to, what);
+        else
+            what.to = nullptr;
+        if (what.from && what.to && what.from != what.to &&
+            (size_t)labs((const char *)what.from - (const char *)what.to) < what.count * bytes_of(what.type))
             fail("NCCL: the buffers overlap, but are not the same");
-        collective asked = {{sendbuff, recvbuff, count, datatype, op}, comm, stream};
+        collective asked = {call, what, comm, stream};
         if (the().group_depth)
             the().grouped.push_back(asked);
         else
             issue(asked);
         return ncclSuccess;
     });
+}
+
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream) {
+    return ask_for(__func__, {pattern::all_reduce, sendbuff, recvbuff, count, datatype, op, 0}, comm, stream);
+}
+
+ncclResult_t ncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
+                        int root, ncclComm_t comm, cudaStream_t stream) {
+    return ask_for(__func__, {pattern::reduce, sendbuff, recvbuff, count, datatype, op, root}, comm, stream);
+}
+
+ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
+                           ncclComm_t comm, cudaStream_t stream) {
+    return ask_for(__func__, {pattern::broadcast, sendbuff, recvbuff, count, datatype, ncclSum, root}, comm, stream);
 }
 
 ncclResult_t ncclGroupStart() {
