@@ -150,10 +150,11 @@ struct lm_device {
      * three starts on a 16-byte boundary. */
     void (*matmul)(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product);
 
-    /* The workspace[1, bytes], uint8, of either factorisation of matrices up to this shape, with up to `vectors`
+    /* The workspace[1, bytes], uint8, of each factorisation of matrices up to this shape, with up to `vectors`
      * singular vectors a side; more than one of the `jobs` of a call may be given room to run at once. It serves the
      * transposed shape too, and no result depends on its size. Padding between the outputs' rows is left untouched. */
-    int64_t (*factoring_bytes)(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs);
+    int64_t (*svd_bytes)(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs);
+    int64_t (*qr_bytes)(lm_device *device, int64_t rows, int64_t cols);
     void (*singular_vectors)(lm_device *device, const lm_svd_job *jobs, int64_t count, lm_tensor workspace);
     void (*qr)(lm_device *device, const lm_qr_job *job, lm_tensor workspace);
 

@@ -69,18 +69,22 @@ static qr_room carve_qr(lm_carver *from, int64_t length, int64_t count) {
     return room;
 }
 
-static int64_t svd_bytes(int64_t rows, int64_t cols, int64_t vectors) {
+static int64_t job_bytes(int64_t rows, int64_t cols, int64_t vectors) {
     lm_carver counter = {0};
     carve_svd(&counter, rows, cols, vectors);
     return counter.bytes;
 }
 
-static int64_t factoring_bytes(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs) {
+static int64_t svd_bytes(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs) {
     const lm_cpu *cpu = device->state;
-    lm_carver qr_counter = {0};
-    carve_qr(&qr_counter, lm_max(rows, cols), lm_min(rows, cols));
-    int64_t at_once = lm_max(1, lm_min(jobs, cpu->threads));
-    return LM_CARVING_BYTES + lm_max(qr_counter.bytes, at_once * svd_bytes(rows, cols, vectors));
+    return LM_CARVING_BYTES + lm_max(1, lm_min(jobs, cpu->threads)) * job_bytes(rows, cols, vectors);
+}
+
+static int64_t qr_bytes(lm_device *device, int64_t rows, int64_t cols) {
+    (void)device;
+    lm_carver counter = {0};
+    carve_qr(&counter, lm_max(rows, cols), lm_min(rows, cols));
+    return LM_CARVING_BYTES + counter.bytes;
 }
 
 /* The rows of x, or its columns, as a set of vectors. */
@@ -283,7 +287,7 @@ static void singular_vectors(lm_device *device, const lm_svd_job *jobs, int64_t 
     if (count == 0) return;
     int64_t bytes = LM_CARVING_BYTES;
     for (int64_t i = 0; i < count; i++)
-        bytes = lm_max(bytes, svd_bytes(jobs[i].x.rows, jobs[i].x.cols, lm_svd_count(&jobs[i])));
+        bytes = lm_max(bytes, job_bytes(jobs[i].x.rows, jobs[i].x.cols, lm_svd_count(&jobs[i])));
     int threads = (int)lm_min(lm_min(cpu->threads, count), (workspace.cols - LM_CARVING_BYTES) / bytes);
     assert(threads > 0);
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
@@ -338,7 +342,8 @@ static void qr(lm_device *device, const lm_qr_job *job, lm_tensor workspace) {
 }
 
 void lm_cpu_install_factoring(lm_device *device) {
-    device->factoring_bytes = factoring_bytes;
+    device->svd_bytes = svd_bytes;
+    device->qr_bytes = qr_bytes;
     device->singular_vectors = singular_vectors;
     device->qr = qr;
 }

@@ -1,72 +1,23 @@
 /* Singular vectors and QR, as kernels/factoring.h describes. A set of vectors is the columns of the solver's matrix.
  * Jobs run one after another. The singular vectors wait for the device twice a job, and QR never does. */
-#include <limits.h>
-
 #include "kernels/cuda/packs.cuh"
 #include "kernels/cuda/solver.h"
-#include "kernels/factoring.h"
 
 constexpr int THREADS = 256;
-constexpr int PANEL = 1024; /* rows or columns of x that are widened at a time */
-
-/* What both factorisations need for `count` vectors of this length. */
-struct qr_room {
-    int length, count;
-    double *vectors, *tau;
-    double *pivots;  /* each vector gets the sign of its own */
-    double *squares; /* x's sum of squares */
-    double *least;   /* the largest pivot that is negligible */
-    int32_t *info;
-};
-
-struct svd_room {
-    int side;
-    double *gram; /* and then its eigenvectors */
-    double *values, *panel;
-    qr_room other;
-};
-
-static double *carve_doubles(lm_carver *from, int64_t count) {
-    return static_cast<double *>(lm_carve(from, count, sizeof(double)));
-}
-
-static qr_room carve_qr(lm_carver *from, int64_t length, int64_t count) {
-    assert(count <= length && length <= INT_MAX);
-    return {(int)length,
-            (int)count,
-            carve_doubles(from, count * length),
-            carve_doubles(from, count),
-            carve_doubles(from, count),
-            carve_doubles(from, 1),
-            carve_doubles(from, 1),
-            static_cast<int32_t *>(lm_carve(from, 1, sizeof(int32_t)))};
-}
-
-static svd_room carve_svd(lm_carver *from, int64_t rows, int64_t cols, int64_t count) {
-    int64_t side = lm_min(rows, cols), other_side = lm_max(rows, cols);
-    return {(int)side, carve_doubles(from, side * side), carve_doubles(from, side),
-            carve_doubles(from, side * lm_min(PANEL, other_side)), carve_qr(from, other_side, count)};
-}
 
 /* The solver gets what has not been carved. */
 static lm_solver_room rest_of(lm_tensor workspace, lm_carver from, int32_t *info) {
     int64_t bytes = workspace.cols - LM_CARVING_BYTES - from.bytes;
     assert(bytes >= 0);
-    return {carve_doubles(&from, 0), bytes / (int64_t)sizeof(double), info};
+    return {lm_carve_doubles(&from, 0), bytes / (int64_t)sizeof(double), info};
 }
 
-static int64_t factoring_bytes(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t /* jobs */) {
-    int64_t side = lm_min(rows, cols);
-    lm_carver for_qr = {}, for_svd = {};
-    qr_room qr = carve_qr(&for_qr, lm_max(rows, cols), side);
-    carve_doubles(&for_qr, side * side);
-    carve_doubles(&for_qr, lm_solver_qr_work(device, qr.length, qr.count));
-    if (vectors > 0) {
-        svd_room svd = carve_svd(&for_svd, rows, cols, lm_min(vectors, side));
-        carve_doubles(&for_svd, lm_max(lm_solver_eigen_work(device, svd.side, svd.other.count),
-                                       lm_solver_qr_work(device, svd.other.length, svd.other.count)));
-    }
-    return LM_CARVING_BYTES + lm_max(for_qr.bytes, for_svd.bytes);
+static int64_t svd_bytes(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t /* jobs */) {
+    return lm_cuda_svd_bytes(device, rows, cols, vectors, lm_solver_eigen_work, lm_solver_qr_work);
+}
+
+static int64_t qr_bytes(lm_device *device, int64_t rows, int64_t cols) {
+    return lm_cuda_qr_bytes(device, rows, cols, lm_solver_qr_work);
 }
 
 static __device__ __forceinline__ pack_place own_place(pack_grid shape) {
@@ -151,7 +102,7 @@ static __global__ void __launch_bounds__(THREADS)
     if (r.data) r[at.row][at.col] = lm_saturate(value);
 }
 
-static lm_tensor add_up_squares(lm_device *device, const qr_room &room, lm_tensor x) {
+static lm_tensor add_up_squares(lm_device *device, const lm_cuda_qr_room &room, lm_tensor x) {
     lm_tensor total = {room.squares, LM_F64, 1, 1, 1};
     device->fill(device, total, 0);
     device->add_sum_of_squares(device, total, x);
@@ -161,9 +112,9 @@ static lm_tensor add_up_squares(lm_device *device, const qr_room &room, lm_tenso
 /* Widens the parts of x that go with some entries of the other side's vectors. body(first, count, panel) gets each as
  * an operand of [side, count]. */
 template <class Body>
-static void for_each_panel(lm_device *device, const svd_room &room, lm_tensor x, bool left, Body body) {
-    for (int64_t first = 0; first < room.other.length; first += PANEL) {
-        int count = (int)lm_min(PANEL, room.other.length - first);
+static void for_each_panel(lm_device *device, const lm_cuda_svd_room &room, lm_tensor x, bool left, Body body) {
+    for (int64_t first = 0; first < room.other.length; first += LM_CUDA_PANEL) {
+        int count = (int)lm_min(LM_CUDA_PANEL, room.other.length - first);
         launch_over(device, widen_kernel, left ? lm_cols(x, first, count) : lm_rows(x, first, count), room.panel,
                     room.other.squares, false);
         body(first, count, lm_solver_operand{room.panel, left ? count : room.side, left});
@@ -185,8 +136,8 @@ static void store_vectors(lm_device *device, lm_tensor out, const double *vector
 static void run_svd_job(lm_device *device, const lm_svd_job *job, lm_tensor workspace) {
     lm_tensor x = job->x;
     lm_carver from = lm_carver_at(workspace, 0);
-    svd_room room = carve_svd(&from, x.rows, x.cols, lm_svd_count(job));
-    const qr_room &other = room.other;
+    lm_cuda_svd_room room = lm_cuda_carve_svd(&from, x.rows, x.cols, lm_svd_count(job));
+    const lm_cuda_qr_room &other = room.other;
     lm_solver_room spare = rest_of(workspace, from, other.info);
     bool left = lm_svd_left_first(job);
     lm_tensor out = left ? job->left : job->right, other_out = left ? job->right : job->left;
@@ -225,8 +176,8 @@ static void qr(lm_device *device, const lm_qr_job *job, lm_tensor workspace) {
     bool columns = !job->transposed;
     int64_t length = columns ? job->x.rows : job->x.cols, count = columns ? job->x.cols : job->x.rows;
     lm_carver from = lm_carver_at(workspace, 0);
-    qr_room room = carve_qr(&from, length, count);
-    double *inverse = carve_doubles(&from, count * count);
+    lm_cuda_qr_room room = lm_cuda_carve_qr(&from, length, count);
+    double *inverse = lm_carve_doubles(&from, count * count);
     lm_solver_room spare = rest_of(workspace, from, room.info);
 
     add_up_squares(device, room, job->x);
@@ -245,7 +196,8 @@ static void qr(lm_device *device, const lm_qr_job *job, lm_tensor workspace) {
 }
 
 void lm_cuda_install_factoring(lm_device *device) {
-    device->factoring_bytes = factoring_bytes;
+    device->svd_bytes = svd_bytes;
+    device->qr_bytes = qr_bytes;
     device->singular_vectors = singular_vectors;
     device->qr = qr;
 }

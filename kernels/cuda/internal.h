@@ -3,6 +3,7 @@
 
 #include <assert.h>
 #include <cuda_runtime_api.h>
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -11,8 +12,7 @@ extern "C" {
 #endif
 
 #include "kernels/cuda/module.h"
-
-enum { LM_CUDA_SCRATCH_BYTES = 32 << 20 }; /* the workspace that cuBLAS asks for on Hopper */
+#include "kernels/cuda/outline.h"
 
 typedef struct {
     lm_cuda_options options;

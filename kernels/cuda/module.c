@@ -7,10 +7,7 @@
 
 #include "kernels/cuda/cards.h"
 
-enum {
-    OLDEST_MAJOR = 8,          /* bf16 tensor cores and cp.async */
-    LIBRARY_MARGIN = 256 << 20 /* for kernels, which the driver loads at their first use */
-};
+enum { OLDEST_MAJOR = 8 }; /* bf16 tensor cores and cp.async */
 
 void lm_cuda_fail(lm_device *device, const char *format, ...) {
     if (device->failure) return;
@@ -46,7 +43,7 @@ void *lm_cuda_new_state(lm_device *device, size_t bytes) {
 void lm_cuda_measure_memory(lm_device *device) {
     size_t free_bytes = 0, total_bytes = 0;
     if (lm_cuda_check(device, cudaMemGetInfo(&free_bytes, &total_bytes), "reading the free memory"))
-        device->memory_bytes = lm_max(0, (int64_t)free_bytes - LIBRARY_MARGIN);
+        device->memory_bytes = lm_max(0, (int64_t)free_bytes - LM_CUDA_LIBRARY_MARGIN);
 }
 
 static const char *probe(bool *absent) {
@@ -99,13 +96,8 @@ static const char *open_device(lm_device *device, lm_cuda_card_id *id, const lm_
     struct cudaDeviceProp card;
     lm_cuda *cuda = calloc(1, sizeof *cuda);
     if (!cuda) return "out of memory while opening the GPU; free some";
-    *device = (lm_device){.ranks = ranks,
-                          .state = cuda,
-                          .close = close_device,
-                          .micro_batch_tokens = 1 << 14,
-                          .chunk_elements = 1 << 28,
-                          .width_multiple = 64, /* 128 bytes, a cache line */
-                          .page_bytes = 2 << 20};
+    *device = (lm_device){.ranks = ranks, .state = cuda, .close = close_device};
+    lm_cuda_set_sizes(device);
     if (!choose_card(device, &card)) return device->failure;
     memcpy(id, &card.uuid, sizeof *id);
     snprintf(device->description, sizeof device->description, "cuda (%.100s, %.0f GiB)", card.name,

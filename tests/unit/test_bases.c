@@ -33,7 +33,8 @@ static void open_fixture(fixture *f, lm_side side) {
     lm_declare_scratch(&setup, &f->spare, f->reduced.rows, f->reduced.cols);
     lm_sketch_declare(&f->sketch, &setup, f->basis, ROWS, COLS);
     lm_basis_room_declare(&f->room, &setup, f->basis);
-    lm_workspace_reserve_factoring(&f->workspace, ROWS, COLS, COLS, 1);
+    lm_workspace_reserve_svd(&f->workspace, ROWS, COLS, COLS, 1);
+    lm_workspace_reserve_qr(&f->workspace, ROWS, COLS);
     lm_workspace_plan(&f->workspace, &f->plan, 1);
     expect_ok(lm_plan_commit(&f->plan, &f->device, &test_error));
     lm_workspace_prepare(&f->workspace);

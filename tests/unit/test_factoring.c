@@ -41,9 +41,10 @@ static lm_tensor random_matrix(int64_t rows, int64_t cols, double scale) {
     return x;
 }
 
-/* At an odd address. */
+/* At an odd address. Without vectors it is for QR. */
 static lm_tensor workspace(lm_tensor x, int64_t vectors, int64_t jobs) {
-    int64_t bytes = device.factoring_bytes(&device, x.rows, x.cols, vectors, jobs);
+    int64_t bytes = vectors > 0 ? device.svd_bytes(&device, x.rows, x.cols, vectors, jobs)
+                                : device.qr_bytes(&device, x.rows, x.cols);
     return (lm_tensor){(char *)hold(bytes + 1) + 1, LM_U8, 1, bytes, bytes};
 }
 

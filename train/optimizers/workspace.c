@@ -28,8 +28,12 @@ void lm_workspace_add(lm_workspace *w, lm_tensor *tensor, lm_dtype dtype, int64_
     w->scratch_bytes = lm_max(w->scratch_bytes, w->next_offset);
 }
 
-void lm_workspace_reserve_factoring(lm_workspace *w, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs) {
-    w->factoring_bytes = lm_max(w->factoring_bytes, w->device->factoring_bytes(w->device, rows, cols, vectors, jobs));
+void lm_workspace_reserve_svd(lm_workspace *w, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs) {
+    w->factoring_bytes = lm_max(w->factoring_bytes, w->device->svd_bytes(w->device, rows, cols, vectors, jobs));
+}
+
+void lm_workspace_reserve_qr(lm_workspace *w, int64_t rows, int64_t cols) {
+    w->factoring_bytes = lm_max(w->factoring_bytes, w->device->qr_bytes(w->device, rows, cols));
 }
 
 void lm_workspace_plan(lm_workspace *w, lm_plan *plan, int64_t slots) {

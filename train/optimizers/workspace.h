@@ -27,8 +27,9 @@ typedef struct {
 void lm_workspace_begin_user(lm_workspace *workspace);
 /* As lm_plan_add, but the content is undefined. */
 void lm_workspace_add(lm_workspace *workspace, lm_tensor *tensor, lm_dtype dtype, int64_t rows, int64_t cols);
-/* Room for the QR factors or `vectors` singular vectors of this shape, and for up to `jobs` of those at once. */
-void lm_workspace_reserve_factoring(lm_workspace *workspace, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs);
+/* Room for `vectors` singular vectors of this shape, and for up to `jobs` of those at once. */
+void lm_workspace_reserve_svd(lm_workspace *workspace, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs);
+void lm_workspace_reserve_qr(lm_workspace *workspace, int64_t rows, int64_t cols);
 void lm_workspace_plan(lm_workspace *workspace, lm_plan *plan, int64_t slots);
 /* Once, after the plan is committed. */
 void lm_workspace_prepare(lm_workspace *workspace);

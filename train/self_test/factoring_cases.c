@@ -3,9 +3,14 @@
 
 #include "train/self_test/cases.h"
 
-static lm_tensor workspace(lm_bench *b, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs) {
-    int64_t bytes = b->device->factoring_bytes(b->device, rows, cols, vectors, jobs);
+static lm_tensor workspace(lm_bench *b, int64_t bytes) {
     return (lm_tensor){lm_bench_scratch(b, 1, lm_ceil_div(bytes, sizeof(float))).data, LM_U8, 1, bytes, bytes};
+}
+
+static lm_tensor room_for_both(lm_bench *b, int64_t rows, int64_t cols, int64_t vectors) {
+    lm_device *device = b->device;
+    return workspace(b,
+                     lm_max(device->svd_bytes(device, rows, cols, vectors, 1), device->qr_bytes(device, rows, cols)));
 }
 
 /* The products of x's columns with each other, or of its rows. */
@@ -26,12 +31,12 @@ static void singular_vectors(lm_bench *b, const int64_t *n) {
         if (i != 1) jobs[i].left = output(b, rows, k);
         if (i != 2) jobs[i].right = output(b, k, cols);
     }
-    b->device->singular_vectors(b->device, jobs, 5, workspace(b, n[0], n[1], n[2], 5));
+    b->device->singular_vectors(b->device, jobs, 5, workspace(b, b->device->svd_bytes(b->device, n[0], n[1], n[2], 5)));
 }
 
 /* rows, cols, the entries' power of ten; with all outputs, then transposed and in place, then with q alone */
 static void qr(lm_bench *b, const int64_t *n) {
-    lm_tensor room = workspace(b, n[0], n[1], 0, 1);
+    lm_tensor room = workspace(b, b->device->qr_bytes(b->device, n[0], n[1]));
     for (int i = 0; i < 3; i++) {
         lm_qr_job job = {.x = input(b, n[i == 1], n[i != 1], pow(10, (double)n[2])), .transposed = i == 1};
         job.q = i == 1 ? job.x : output(b, n[0], n[1]);
@@ -43,7 +48,7 @@ static void qr(lm_bench *b, const int64_t *n) {
 
 /* rows, cols, k; zeros, one infinity among ones, and NaN */
 static void no_directions(lm_bench *b, const int64_t *n) {
-    lm_tensor room = workspace(b, n[0], n[1], n[2], 1);
+    lm_tensor room = room_for_both(b, n[0], n[1], n[2]);
     for (int i = 0; i < 3; i++) {
         lm_tensor x = lm_bench_scratch(b, n[0], n[1]);
         if (i < 2) b->device->fill(b->device, x, i);
@@ -60,7 +65,7 @@ static void no_directions(lm_bench *b, const int64_t *n) {
 
 /* rows, cols, k; a constant matrix, whose rounding errors are of rank one too and so dwindle at each reflection */
 static void rank_one(lm_bench *b, const int64_t *n) {
-    lm_tensor room = workspace(b, n[0], n[1], n[2], 1), x = output(b, n[0], n[1]);
+    lm_tensor room = room_for_both(b, n[0], n[1], n[2]), x = output(b, n[0], n[1]);
     b->device->fill(b->device, x, 0.3);
     lm_svd_job svd = {.x = x, .left = lm_bench_scratch(b, n[0], n[2])};
     svd.right = lm_bench_scratch(b, n[2], n[1]);
@@ -79,7 +84,7 @@ static void rank_one(lm_bench *b, const int64_t *n) {
 
 /* rows, cols; the singular values of orthonormal columns are all 1, up to their rounding */
 static void equal_values(lm_bench *b, const int64_t *n) {
-    lm_tensor room = workspace(b, n[0], n[1], n[1], 1), x = input(b, n[0], n[1], 1);
+    lm_tensor room = room_for_both(b, n[0], n[1], n[1]), x = input(b, n[0], n[1], 1);
     b->device->qr(b->device, &(lm_qr_job){.q = x, .x = x}, room);
     lm_svd_job svd = {.x = x, .left = lm_bench_scratch(b, n[0], n[1])};
     svd.right = lm_bench_scratch(b, n[1], n[1]);

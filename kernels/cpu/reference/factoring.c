@@ -24,11 +24,16 @@ static room carve_room(lm_carver *from, int64_t rows, int64_t cols) {
     return carved;
 }
 
-static int64_t factoring_bytes(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs) {
-    (void)device, (void)vectors, (void)jobs;
+static int64_t qr_bytes(lm_device *device, int64_t rows, int64_t cols) {
+    (void)device;
     lm_carver counter = {0};
     carve_room(&counter, rows, cols);
     return LM_CARVING_BYTES + counter.bytes;
+}
+
+static int64_t svd_bytes(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs) {
+    (void)vectors, (void)jobs;
+    return qr_bytes(device, rows, cols);
 }
 
 /* The vectors are x's rows or its columns, and the square is the identity. */
@@ -179,7 +184,8 @@ static void qr(lm_device *device, const lm_qr_job *job, lm_tensor workspace) {
 }
 
 void lm_reference_install_factoring(lm_device *device) {
-    device->factoring_bytes = factoring_bytes;
+    device->svd_bytes = svd_bytes;
+    device->qr_bytes = qr_bytes;
     device->singular_vectors = singular_vectors;
     device->qr = qr;
 }

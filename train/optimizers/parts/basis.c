@@ -34,7 +34,8 @@ static void orthonormalize(lm_basis basis, const lm_workspace *workspace) {
 
 static void declare_like(const lm_setup *setup, lm_tensor *tensor, lm_basis like) {
     lm_declare_scratch(setup, tensor, like.vectors.rows, like.vectors.cols);
-    lm_workspace_reserve_factoring(setup->workspace, like.vectors.rows, like.vectors.cols, lm_basis_rank(like), 1);
+    lm_workspace_reserve_svd(setup->workspace, like.vectors.rows, like.vectors.cols, lm_basis_rank(like), 1);
+    lm_workspace_reserve_qr(setup->workspace, like.vectors.rows, like.vectors.cols);
 }
 
 void lm_sketch_declare(lm_sketch *sketch, const lm_setup *setup, lm_basis basis, int64_t rows, int64_t cols) {

@@ -22,8 +22,8 @@ void lm_frames_declare(lm_frames *f, const lm_setup *setup, const lm_projection 
     lm_declare_scratch(setup, &f->vectors, width, p->rank);
     lm_declare_scratch(setup, &f->weighted, p->rank, width);
     lm_declare_scratch(setup, &f->values, 1, p->rank);
-    lm_workspace_reserve_factoring(setup->workspace, lm_max(p->outputs, p->inputs), p->rank, p->rank, 1);
-    lm_workspace_reserve_factoring(setup->workspace, width, width, p->rank, 1);
+    lm_workspace_reserve_qr(setup->workspace, lm_max(p->outputs, p->inputs), p->rank);
+    lm_workspace_reserve_svd(setup->workspace, width, width, p->rank, 1);
 }
 
 void lm_frames_enter(const lm_frames *f, const lm_workspace *workspace, lm_tensor b, lm_tensor a, lm_tensor b_inverse,

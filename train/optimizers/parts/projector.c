@@ -62,8 +62,8 @@ void lm_projector_declare_svd(lm_projector *p, const lm_setup *setup, int64_t ro
         if (lm_projector_settings.svd_method == LM_SVD_RANDOMIZED)
             lm_sketch_declare(&p->sketches[i], setup, p->bases[i], rows, cols);
         else
-            lm_workspace_reserve_factoring(setup->workspace, rows, cols, lm_basis_rank(p->bases[i]),
-                                           setup->model->parameters.projection_count);
+            lm_workspace_reserve_svd(setup->workspace, rows, cols, lm_basis_rank(p->bases[i]),
+                                     setup->model->parameters.projection_count);
     }
 }
 

@@ -1,0 +1,86 @@
+/* All that decides how much memory a run takes on a GPU. It needs no CUDA, so that a plan can be made without the
+ * module. */
+#pragma once
+
+#include <limits.h>
+
+#include "kernels/factoring.h"
+
+enum {
+    LM_CUDA_SCRATCH_BYTES = 32 << 20,   /* the workspace that cuBLAS asks for on Hopper */
+    LM_CUDA_LIBRARY_MARGIN = 256 << 20, /* for kernels, which the driver loads at their first use */
+    LM_CUDA_PANEL = 1024,               /* rows or columns of a factored matrix that are widened at a time */
+};
+
+static inline void lm_cuda_set_sizes(lm_device *device) {
+    device->micro_batch_tokens = 1 << 14;
+    device->chunk_elements = 1 << 28;
+    device->width_multiple = 64; /* 128 bytes, a cache line */
+    device->page_bytes = 2 << 20;
+}
+
+/* What both factorisations need for `count` vectors of this length. */
+typedef struct {
+    int length, count;
+    double *vectors, *tau;
+    double *pivots;  /* each vector gets the sign of its own */
+    double *squares; /* x's sum of squares */
+    double *least;   /* the largest pivot that is negligible */
+    int32_t *info;
+} lm_cuda_qr_room;
+
+typedef struct {
+    int side;
+    double *gram; /* and then its eigenvectors */
+    double *values, *panel;
+    lm_cuda_qr_room other;
+} lm_cuda_svd_room;
+
+static inline double *lm_carve_doubles(lm_carver *from, int64_t count) {
+    return (double *)lm_carve(from, count, sizeof(double));
+}
+
+static inline lm_cuda_qr_room lm_cuda_carve_qr(lm_carver *from, int64_t length, int64_t count) {
+    assert(count <= length && length <= INT_MAX);
+    lm_cuda_qr_room room;
+    room.length = (int)length;
+    room.count = (int)count;
+    room.vectors = lm_carve_doubles(from, count * length);
+    room.tau = lm_carve_doubles(from, count);
+    room.pivots = lm_carve_doubles(from, count);
+    room.squares = lm_carve_doubles(from, 1);
+    room.least = lm_carve_doubles(from, 1);
+    room.info = (int32_t *)lm_carve(from, 1, sizeof(int32_t));
+    return room;
+}
+
+static inline lm_cuda_svd_room lm_cuda_carve_svd(lm_carver *from, int64_t rows, int64_t cols, int64_t count) {
+    int64_t side = lm_min(rows, cols), other_side = lm_max(rows, cols);
+    lm_cuda_svd_room room;
+    room.side = (int)side;
+    room.gram = lm_carve_doubles(from, side * side);
+    room.values = lm_carve_doubles(from, side);
+    room.panel = lm_carve_doubles(from, side * lm_min(LM_CUDA_PANEL, other_side));
+    room.other = lm_cuda_carve_qr(from, other_side, count);
+    return room;
+}
+
+/* The doubles of work that cuSOLVER wants for `count` vectors of this length. */
+typedef int64_t lm_cuda_work_length(lm_device *device, int length, int count);
+
+static inline int64_t lm_cuda_qr_bytes(lm_device *device, int64_t rows, int64_t cols, lm_cuda_work_length *qr_work) {
+    lm_carver counter = {NULL, 0};
+    lm_cuda_qr_room room = lm_cuda_carve_qr(&counter, lm_max(rows, cols), lm_min(rows, cols));
+    lm_carve_doubles(&counter, (int64_t)room.count * room.count);
+    lm_carve_doubles(&counter, qr_work(device, room.length, room.count));
+    return LM_CARVING_BYTES + counter.bytes;
+}
+
+static inline int64_t lm_cuda_svd_bytes(lm_device *device, int64_t rows, int64_t cols, int64_t vectors,
+                                        lm_cuda_work_length *eigen_work, lm_cuda_work_length *qr_work) {
+    lm_carver counter = {NULL, 0};
+    lm_cuda_svd_room room = lm_cuda_carve_svd(&counter, rows, cols, lm_min(vectors, lm_min(rows, cols)));
+    lm_carve_doubles(&counter, lm_max(eigen_work(device, room.side, room.other.count),
+                                      qr_work(device, room.other.length, room.other.count)));
+    return LM_CARVING_BYTES + counter.bytes;
+}
