@@ -58,8 +58,9 @@ static lm_status prepare(evaluation *e, const char *folder, const lm_ranks *rank
 
     lm_model_config merged = e->source.config;
     merged.layers = (lm_layers){0};
-    lm_model_plan(&e->model, &e->plan, &e->device, &merged, (lm_dtype)e->device_options.dtype, false);
-    lm_pass_plan(&e->pass, &e->plan, &e->model, lm_min(rows, e->data.rows) * o->max_length, o->max_length);
+    lm_model_plan(&e->model, &e->plan, &e->device, &merged, (lm_dtype)e->device_options.dtype, (lm_storage){0});
+    lm_pass_plan(&e->pass, &e->plan, &e->model, lm_min(rows, e->data.rows) * o->max_length, o->max_length,
+                 LM_RECOMPUTE_NOTHING);
     LM_TRY(lm_plan_commit(&e->plan, &e->device, err));
     lm_pass_prepare(&e->pass);
     return lm_model_load(&e->model, &e->source, err);

@@ -62,6 +62,11 @@ static inline lm_tensor lm_column(lm_tensor row) {
     return (lm_tensor){row.data, row.dtype, row.cols, 1, 1};
 }
 
+/* A tensor that owns the padding after each of its rows, as one row with that padding. */
+static inline lm_tensor lm_flattened(lm_tensor t) {
+    return (lm_tensor){t.data, t.dtype, 1, t.rows * t.stride, t.rows * t.stride};
+}
+
 /* A matrix inside a tensor of one row. */
 typedef struct {
     int64_t offset, rows, cols, stride;

@@ -53,7 +53,7 @@ static lm_path state_name(const lm_slot *slot, const char *last_word) {
 static lm_status move_slot(transfer *t, lm_slot *slot, lm_error *err) {
     if (slot->parameter->frozen) return LM_OK;
     for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
-        LM_TRY(move_tensor(t, state_name(slot, state->name).text, *state->tensor, slot->parameter, err));
+        LM_TRY(move_tensor(t, state_name(slot, state->name).text, state->stored, slot->parameter, err));
     return move_host_array(t, state_name(slot, "step").text, (lm_h5_shape){LM_I64, 1, {1}}, &slot->steps, err);
 }
 
@@ -64,7 +64,7 @@ static lm_status move_unit(lm_optimizer *optimizer, const char *folder, lm_check
     transfer t = {.device = model->device, .saving = saving};
     lm_status status = (saving ? lm_checkpoint_create_file : lm_checkpoint_open_file)(&t.file, folder, part, unit, err);
     for (const lm_parameter *p = parameters->first; p < parameters->end && !status; p++)
-        status = part == LM_CHECKPOINT_WEIGHTS ? move_tensor(&t, p->name, lm_master(model, p->place), p, err)
+        status = part == LM_CHECKPOINT_WEIGHTS ? move_tensor(&t, p->name, lm_stored(model, p), p, err)
                                                : move_slot(&t, &optimizer->slots[p - model->parameters.list], err);
     if (!status && saving && part == LM_CHECKPOINT_WEIGHTS) status = lm_model_save_supports(model, &t.file, unit, err);
     if (!status && saving) status = lm_h5_publish(&t.file, err);
@@ -132,6 +132,7 @@ lm_status lm_save_checkpoint(lm_run *run, lm_error *err) {
     lm_path draft = lm_checkpoint_draft_path(save_dir, run->counts.update_step);
     bool first = ranks->rank == 0;
     double started = lm_now();
+    lm_parallel_settle(&run->parallel);
 
     lm_status status =
         lm_agree(ranks, first ? lm_checkpoint_begin(save_dir, run->counts.update_step, err) : LM_OK, err);

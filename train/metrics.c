@@ -59,10 +59,12 @@ static lm_status add_line(lm_metrics *metrics, json_t *object, lm_error *err) {
 }
 
 lm_status lm_metrics_add_update(lm_metrics *metrics, const lm_update_metrics *u, lm_error *err) {
-    json_t *line = json_pack(
-        "{s:I, s:f, s:f, s:o, s:I, s:f, s:I}", "update_step", (json_int_t)u->update_step, "loss", u->loss, "lr", u->lr,
-        "gradnorm", isfinite(u->gradnorm) ? json_real(u->gradnorm) : json_null(), "tokens_seen",
-        (json_int_t)u->tokens_seen, "throughput_tokens", u->throughput_tokens, "max_memory", (json_int_t)u->max_memory);
+    json_t *line = json_pack("{s:I, s:f, s:f, s:o, s:I, s:f, s:I}", "update_step", (json_int_t)u->update_step, "loss",
+                             u->loss, "lr", u->lr, u->gradnorm_is_projected ? "projected_gradnorm" : "gradnorm",
+                             isfinite(u->gradnorm) ? json_real(u->gradnorm) : json_null(), "tokens_seen",
+                             (json_int_t)u->tokens_seen, "throughput_tokens", u->throughput_tokens, "max_memory",
+                             (json_int_t)u->max_memory);
+    if (u->bytes_sent > 0) json_object_set_new(line, "bytes_sent", json_integer(u->bytes_sent));
     if (!isnan(u->mfu)) json_object_set_new(line, "mfu", json_real(u->mfu));
     if (u->loss_scale > 0) {
         json_object_set_new(line, "loss_scale", json_real(u->loss_scale));

@@ -11,7 +11,9 @@ typedef struct {
     int64_t update_step;
     double loss, lr;
     double gradnorm; /* not finite in a skipped update */
+    bool gradnorm_is_projected;
     int64_t tokens_seen;
+    int64_t bytes_sent; /* 0 on one rank */
     double throughput_tokens;
     int64_t max_memory; /* bytes, on the rank that has used most */
     double mfu;         /* NaN where the peak is not known */

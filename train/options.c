@@ -5,8 +5,6 @@
 
 #include "common/base/memory.h"
 
-static const char *const shardings[] = {"none", NULL};
-
 #define OPTION(field, type) LM_OPTION(lm_train_options, field, type)
 #define ROWS .min = 1, .max = LM_MAX_BATCH_ROWS
 
@@ -34,7 +32,6 @@ static const lm_option data_options[] = {
     {OPTION(batch_size, LM_OPT_COUNT), NULL,
      "a micro-batch holds at most batch_size x max_length tokens; by default about 4,096, or 16,384 on a GPU", ROWS},
     {OPTION(gradient_accumulation, LM_OPT_COUNT), NULL, "another way to give total_batch_size", ROWS},
-    {OPTION(sharding, LM_OPT_CHOICE), "none", "what is divided among the ranks beside the rows", .choices = shardings},
     {NULL},
 };
 
@@ -152,6 +149,7 @@ static void declare(lm_command *command, lm_train_options *o, lm_optimizer *opti
                    {"Length and rate", lm_schedule_option_table, &o->schedule}},
         .takes_config = true,
     };
+    lm_command_add_group(command, (lm_option_group){"Memory and ranks", lm_fitting_option_table, &o->fitting});
     lm_layers_add_options(&o->layers, command);
     lm_optimizer_add_options(optimizer, command);
     lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &o->device});

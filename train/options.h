@@ -3,6 +3,7 @@
 
 #include "common/data/loader.h"
 #include "common/runtime/runtime.h"
+#include "train/fitting.h"
 #include "train/layers/layers.h"
 #include "train/loss_scale.h"
 #include "train/optimizers/optimizer.h"
@@ -14,7 +15,6 @@
 typedef struct lm_train_options {
     const char *model_config, *init_from, *continue_from;
     bool reset_schedule;
-    int sharding;
 
     const char *data_path, *val_data_path, *tokenizer_path;
     lm_layout layout;
@@ -37,6 +37,7 @@ typedef struct lm_train_options {
     lm_recipe recipe;
     lm_foreign_options foreign;
     lm_shape_options shape;
+    lm_fitting fitting;
     lm_layer_options layers;
     lm_schedule schedule;
     lm_loss_scale_options loss_scale;

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 
 #include "common/base/log.h"
+#include "train/memory.h"
 #include "train/settings.h"
 #include "train/start.h"
 
@@ -26,6 +27,8 @@ static lm_status choose_tokenizer(lm_run *run, lm_error *err) {
 
 static lm_status open_data(lm_run *run, int64_t vocab_size, lm_error *err) {
     lm_train_options *o = &run->options;
+    if (o->batch_size == LM_UNSET && lm_updates_per_layer(&o->fitting, run->optimizer.method))
+        o->batch_size = lm_ceil_div(o->total_batch_size, run->ranks->count);
     if (o->batch_size == LM_UNSET) o->batch_size = lm_max(1, run->device.micro_batch_tokens / o->max_length);
     lm_loader_spec spec = {.layout = o->layout,
                            .max_length = o->max_length,
@@ -56,20 +59,10 @@ static lm_status try_first_batch(lm_run *run, lm_error *err) {
     return LM_OK;
 }
 
-static lm_status plan_optimizer(lm_run *run, lm_error *err) {
-    const lm_train_options *o = &run->options;
-    lm_setup setup = {.schedule = &o->schedule,
-                      .rank = o->layers.rank,
-                      .resets_moments = lm_layers_periods(&o->layers, &o->schedule).reset > 0};
-    LM_TRY(lm_optimizer_declare(&run->optimizer, &run->plan, &run->model, setup, err));
-    LM_TRY(lm_cycles_declare(&run->cycles, &o->layers, &run->optimizer, err));
-    lm_workspace_plan(&run->optimizer.workspace, &run->plan, run->model.parameters.count);
-    return LM_OK;
-}
-
 /* Holds no collective, so it may fail on one rank alone. */
 static lm_status prepare(lm_run *run, lm_error *err) {
     lm_model_config config = {0};
+    LM_TRY(lm_fitting_check(&run->options, &run->optimizer, run->ranks->count, err));
     LM_TRY(lm_corpus_open(&run->corpus, run->options.data_path, err));
     LM_TRY(choose_tokenizer(run, err));
     LM_TRY(lm_start_choose_config(&config, run, err));
@@ -78,12 +71,8 @@ static lm_status prepare(lm_run *run, lm_error *err) {
     LM_TRY(lm_start_place(run, &config.layers, err));
     if (run->counts.update_step < run->last_update) LM_TRY(try_first_batch(run, err));
 
-    lm_model_plan(&run->model, &run->plan, &run->device, &config, (lm_dtype)run->options.device.dtype, true);
-    lm_pass_plan(&run->pass, &run->plan, &run->model, run->loader.spec.capacity, run->options.max_length);
-    LM_TRY(plan_optimizer(run, err));
+    LM_TRY(lm_run_plan_memory(run, &config, run->loader.spec.capacity, err));
     LM_TRY(lm_plan_commit(&run->plan, &run->device, err));
-    lm_pass_prepare(&run->pass);
-    lm_optimizer_prepare(&run->optimizer);
     LM_TRY(lm_start_fill_tensors(run, err));
     return lm_device_check(&run->device, err);
 }
@@ -156,6 +145,7 @@ static void announce(const lm_run *run) {
         lm_log("--max_epochs ends the run before the schedule's %" PRId64 " updates", o->schedule.num_training_steps);
     lm_shape_log_notices(&run->model.config, &o->shape);
     announce_method(run);
+    lm_fitting_log_notices(&o->fitting, &run->model);
     lm_loss_scale_log_notices(&run->loss_scale, &run->command);
 }
 
@@ -164,6 +154,7 @@ lm_status lm_run_open(lm_run *run, lm_error *err) {
     LM_TRY(lm_device_open(&run->device, run->ranks, &run->options.device, err));
     lm_status status = prepare(run, err);
     LM_TRY(lm_agree(run->ranks, status, err));
+    lm_run_prepare_memory(run);
     LM_TRY(lm_agree(run->ranks, run->ranks->rank == 0 ? open_save_dir(run, err) : LM_OK, err));
     lm_ranks_broadcast(run->ranks, &run->metrics.resumes_after_score, sizeof(bool), 0);
     announce(run);
@@ -172,11 +163,7 @@ lm_status lm_run_open(lm_run *run, lm_error *err) {
 
 void lm_run_close(lm_run *run) {
     lm_metrics_close(&run->metrics);
-    lm_plan_free(&run->plan);
-    lm_cycles_free(&run->cycles);
-    lm_optimizer_free(&run->optimizer);
-    lm_pass_free(&run->pass);
-    lm_model_free(&run->model);
+    lm_run_free_memory(run);
     lm_model_source_close(&run->source);
     json_decref(run->saved.settings);
     lm_tokenizer_files_free(&run->named_tokenizer);

@@ -6,6 +6,7 @@
 #include "train/layers/cycles.h"
 #include "train/metrics.h"
 #include "train/options.h"
+#include "train/parallel/parallel.h"
 
 typedef enum {
     LM_START_RANDOM,
@@ -39,6 +40,7 @@ typedef struct {
     lm_pass pass;
     lm_optimizer optimizer;
     lm_cycles cycles;
+    lm_parallel parallel;
     bool state_is_new; /* the run is continued, but under another method */
 
     lm_progress_counts counts;

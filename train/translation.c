@@ -14,6 +14,8 @@ static const lm_option_alias aliases[] = {
     {"dtype", "dtype", "bf16", "bfloat16"},
     {"dtype", "dtype", "fp16", "float16"},
     {"dtype", "dtype", "fp32", "float32"},
+    {"state_dtype", "state_dtype", "bf16", "bfloat16"},
+    {"state_dtype", "state_dtype", "fp32", "float32"},
     {"device", "device", "cuda:[0-9]", "cuda"},
     {"device", "device", "cuda:[0-9][0-9]", "cuda"},
     /* PEP, and the methods' authors */
@@ -23,10 +25,14 @@ static const lm_option_alias aliases[] = {
     {"DeltaT", "update_gap"},
     /* ReLoRA */
     {"lora_r", "rank"},
+    {"distributed_type", "sharding"},
+    {"distributed_type", "sharding", "[dD][dD][pP]", "none"},
+    {"distributed_type", "sharding", "[fF][sS][dD][pP]", "full"},
     {"warmed_up_model", "continue_from"},
     /* Argonne */
     {"checkpoint_dir", "save_dir"},
     {"grad_clip", "grad_clipping"},
+    {"gradient_checkpointing", "activation_checkpointing"},
     {"precision", "dtype"},
     {"schedule", "scheduler"},
     {"schedule", "scheduler", "cosine", "cosine_floor"},
@@ -64,7 +70,6 @@ static const lm_option translated_options[] = {
 #define IGNORED(name, value, reason) #name, LM_OPT_IGNORED, .help = (reason), .value_name = (value)
 
 static const char NEVER_READ[] = "the trainer that has this flag never uses it";
-static const char NO_RECOMPUTING[] = "activations are always kept; a lower --batch_size needs less memory";
 
 static const lm_option ignored_options[] = {
     {IGNORED(workers, "N", "token files need no loader processes")},
@@ -77,9 +82,6 @@ static const lm_option ignored_options[] = {
     {IGNORED(flash_attention, NULL, "there is one attention kernel for each device")},
     {IGNORED(torch_compile, NULL, "the kernels are compiled already")},
     {IGNORED(torch_compile_mode, "NAME", "the kernels are compiled already")},
-    {IGNORED(activation_checkpointing, NULL, NO_RECOMPUTING)},
-    {IGNORED(gradient_checkpointing, NULL, NO_RECOMPUTING)},
-    {IGNORED(distributed_type, "NAME", "every rank holds the whole model, as under ddp")},
     {IGNORED(prompt, "TEXT", "no text is sampled")},
     {IGNORED(grad_accu_steps, "N", NEVER_READ)},
     {IGNORED(precondition, NULL, NEVER_READ)},

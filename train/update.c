@@ -5,26 +5,25 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "train/parallel/data_parallel.h"
 
 /* What an update did, over all ranks. */
 typedef struct {
     int64_t tokens;
     double flops;
+    const lm_parameter *first_bad_gradient;
 } work;
 
 void lm_update_prefetch(lm_run *run) {
     lm_feed_prefetch(&run->feed, &run->loader, run->counts.rows_seen, run->options.total_batch_size);
 }
 
-/* Fills in the update's loss and gradient norm. */
-static lm_status compute_gradients(lm_run *run, lm_update_metrics *update, work *done, lm_error *err) {
+/* Fills in the update's loss and gradient norm. Per-layer steps are taken on the way. */
+static lm_status run_passes(lm_run *run, lm_step *step, lm_update_metrics *update, work *done, lm_error *err) {
     int64_t rows = run->options.total_batch_size;
     double scale = lm_loss_scale_factor(&run->loss_scale);
     lm_global_batch global = run->feed.global;
     LM_TRY(lm_agree(run->ranks, lm_feed_status(&run->feed, err), err));
-    lm_status status = lm_accumulate_gradients(&run->pass, &run->feed, scale, err);
-    lm_pass_add_gradient_squares(&run->pass);
+    lm_status status = lm_parallel_run_passes(&run->parallel, &run->feed, step, scale, err);
     if (update->update_step < run->last_update)
         lm_feed_prefetch(&run->feed, &run->loader, run->counts.rows_seen + rows, rows);
 
@@ -32,21 +31,21 @@ static lm_status compute_gradients(lm_run *run, lm_update_metrics *update, work 
     LM_TRY(lm_pass_take_totals(&run->pass, &totals, err));
     update->loss = totals.loss / (double)lm_max(1, global.targets);
     update->gradnorm = sqrt(totals.gradient_squares) / scale;
-    *done = (work){global.tokens, totals.flops};
+    *done = (work){global.tokens, totals.flops, totals.first_bad_gradient};
     return lm_agree(run->ranks, status, err);
 }
 
-static lm_path place_of_bad_gradient(lm_run *run) {
-    const lm_parameter *bad = lm_pass_first_bad_gradient(&run->pass);
-    return bad ? lm_path_of(" (first not finite in %s)", bad->name) : (lm_path){0};
-}
-
 /* Every rank has the same loss and norm, and so takes the same way. */
-static lm_status step_or_skip(lm_run *run, lm_step *step, lm_update_metrics *update, lm_error *err) {
+static lm_status step_or_skip(lm_run *run, lm_step *step, lm_update_metrics *update, const lm_parameter *bad,
+                              lm_error *err) {
     lm_loss_scale *scale = &run->loss_scale;
     if (isfinite(update->loss) && isfinite(update->gradnorm)) {
-        update->refresh_seconds =
-            lm_optimizer_step(&run->optimizer, step, update->gradnorm, lm_loss_scale_factor(scale));
+        lm_optimizer *optimizer = &run->optimizer;
+        if (!run->model.storage.per_layer)
+            lm_optimizer_step(optimizer, step, lm_all_units(&run->model),
+                              lm_optimizer_gradient_scale(optimizer, update->gradnorm, lm_loss_scale_factor(scale)));
+        lm_optimizer_end(optimizer, step);
+        if (step->refreshes) update->refresh_seconds = step->refresh_seconds;
         lm_loss_scale_advance(scale, &run->options.loss_scale);
         return LM_OK;
     }
@@ -58,8 +57,10 @@ static lm_status step_or_skip(lm_run *run, lm_step *step, lm_update_metrics *upd
     }
     return lm_fail(err,
                    "update %" PRId64 ": the loss is %g and the gradient norm %g%s, so the run has diverged; "
-                   "lower the rate or set --grad_clipping%s",
-                   update->update_step, update->loss, update->gradnorm, place_of_bad_gradient(run).text,
+                   "lower the rate%s%s",
+                   update->update_step, update->loss, update->gradnorm,
+                   bad ? lm_path_of(" (first not finite in %s)", bad->name).text : "",
+                   run->model.storage.per_layer || run->model.bases ? "" : " or set --grad_clipping",
                    scale->scale > 0 ? ", or use --dtype bfloat16, whose range is wider" : "");
 }
 
@@ -81,9 +82,12 @@ lm_status lm_update(lm_run *run, lm_update_metrics *update, lm_error *err) {
     lm_step step = lm_optimizer_begin(&run->optimizer, counts->update_step + 1);
     *update = (lm_update_metrics){
         .update_step = step.update, .lr = step.lr, .loss_scale = run->loss_scale.scale, .refresh_seconds = NAN};
-    LM_TRY(compute_gradients(run, update, &done, err));
-    LM_TRY(step_or_skip(run, &step, update, err));
+    update->gradnorm_is_projected = run->model.bases && !step.refreshes;
+    LM_TRY(run_passes(run, &step, update, &done, err));
+    LM_TRY(step_or_skip(run, &step, update, done.first_bad_gradient, err));
     update->cycles = lm_cycles_after_update(&run->cycles, &step);
+    lm_parallel_publish_weights(&run->parallel, update->cycles.merged || run->model.dense_gradients);
+    update->bytes_sent = lm_parallel_bytes_just_sent(&run->parallel);
 
     counts->update_step++;
     counts->rows_seen += run->options.total_batch_size;

@@ -73,8 +73,9 @@ char *lm_option_choices_text(const lm_option *option) {
 }
 
 static lm_status set_choice(const lm_option *option, int *field, const char *text, lm_error *err) {
+    bool on, is_switch = lm_parse_switch(text, &on) && option->acts_as_switch;
     for (int i = 0; option->choices[i]; i++)
-        if (strcasecmp(option->choices[i], text) == 0) {
+        if (is_switch ? !on || !option->choices[i + 1] : strcasecmp(option->choices[i], text) == 0) {
             *field = i;
             return LM_OK;
         }

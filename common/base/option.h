@@ -30,8 +30,9 @@ typedef struct {
     double min, max;            /* inclusive; max 0 means no bound */
     const char *const *choices; /* ends with NULL */
     bool required;
-    bool stands_alone;  /* a switch that, when on, needs none of the required options */
-    bool shapes_result; /* a run cannot be resumed under another value */
+    bool acts_as_switch; /* a choice whose first is also false, and whose last is also true or no value */
+    bool stands_alone;   /* a switch that, when on, needs none of the required options */
+    bool shapes_result;  /* a run cannot be resumed under another value */
 } lm_option;
 
 /* Opens a row whose option is named after its field: {LM_OPTION(my_options, seed, LM_OPT_COUNT), "42", "help"} */

@@ -11,64 +11,93 @@ typedef struct {
     lm_plan *plan;
     lm_dtype dtype;
     int64_t capacity;
+    bool transient;
 } planner;
 
+static void add(planner p, lm_tensor *tensor, lm_dtype dtype, int64_t rows, int64_t cols) {
+    (p.transient ? lm_plan_add_transient : lm_plan_add)(p.plan, tensor, LM_MEMORY_ACTIVATIONS, dtype, rows, cols);
+}
+
 static void add_rows(planner p, lm_tensor *tensor, int64_t width) {
-    lm_plan_add(p.plan, tensor, LM_MEMORY_ACTIVATIONS, p.dtype, p.capacity, width);
+    add(p, tensor, p.dtype, p.capacity, width);
 }
 
-static void add_list(planner p, lm_tensor *tensor, lm_dtype dtype, int64_t length) {
-    lm_plan_add(p.plan, tensor, LM_MEMORY_ACTIVATIONS, dtype, 1, length);
+static void add_list(planner p, lm_tensor *tensor, lm_dtype dtype) {
+    add(p, tensor, dtype, 1, p.capacity);
 }
 
-static void add_norm(planner p, lm_norm_activations *norm, int64_t hidden) {
-    add_rows(p, &norm->stream, hidden);
-    add_rows(p, &norm->normed, hidden);
-    add_list(p, &norm->inv_rms, LM_F32, p.capacity);
+static planner transient_if(planner p, bool transient) {
+    p.transient = transient;
+    return p;
 }
 
-void lm_pass_plan(lm_pass *pass, lm_plan *plan, lm_model *model, int64_t capacity, int64_t max_length) {
-    const lm_model_config *config = &model->config;
-    const lm_projection_group *groups = model->parameters.blocks[0].groups;
-    int64_t hidden = config->hidden_size, qkv = groups[LM_GROUP_QKV].outputs, attended = groups[LM_GROUP_OUTPUT].inputs;
-    int64_t gated = groups[LM_GROUP_DOWN].inputs, classes = model->parameters.head.region.rows;
-    int64_t kept_blocks = model->gradients ? config->num_hidden_layers : 1;
-    planner p = {plan, model->dtype, capacity}, fp32 = {plan, LM_F32, capacity};
-    *pass = (lm_pass){.model = model, .blocks = lm_alloc(kept_blocks, sizeof *pass->blocks)};
+static void add_norm(planner for_input, planner for_results, lm_norm_activations *norm, int64_t hidden) {
+    add_rows(for_input, &norm->stream, hidden);
+    add_rows(for_results, &norm->normed, hidden);
+    add_list(for_results, &norm->inv_rms, LM_F32);
+}
 
-    add_list(p, &pass->tokens, LM_I32, capacity);
-    add_list(p, &pass->targets, LM_I32, capacity);
-    add_list(p, &pass->positions, LM_I32, capacity);
-    add_list(p, &pass->starts, LM_I32, capacity + 1);
-    add_rows((planner){plan, LM_F32, max_length}, &pass->angles, config->head_dim);
-    for (lm_block_activations *block = pass->blocks; block < pass->blocks + kept_blocks; block++) {
-        add_norm(p, &block->attention_norm, hidden);
-        add_rows(p, &block->qkv, qkv);
-        add_rows(p, &block->attended, attended);
-        add_rows(fp32, &block->log_sum_exp, config->num_attention_heads);
-        add_norm(p, &block->mlp_norm, hidden);
-        add_rows(p, &block->gate_up, 2 * gated);
-        add_rows(p, &block->gated, gated);
-        for (int group = 0; group < LM_GROUPS && lm_factors_meet_rows(&config->layers); group++)
-            add_rows(p, &block->inner[group], groups[group].inner);
-    }
-    lm_projection_scratch_plan(&pass->projection_scratch, plan, model, capacity);
-    add_norm(p, &pass->final_norm, hidden);
-    add_rows(p, &pass->branch, hidden);
-    int64_t chunk_rows = lm_min(capacity, lm_max(LEAST_CHUNK_ROWS, model->device->chunk_elements / classes));
-    add_rows((planner){plan, model->dtype, chunk_rows}, &pass->logits, classes);
-    add_list(p, &pass->losses, LM_F32, capacity);
-    add_list(p, &pass->sums, LM_F64, LM_PASS_SUMS);
-    if (!model->gradients) return;
+/* What is computed again lies in the same place for every block. */
+static void add_block(planner kept, const lm_pass *pass, lm_block_activations *block) {
+    const lm_model_config *config = &pass->model->config;
+    const lm_projection_group *groups = pass->model->parameters.blocks[0].groups;
+    planner cheap = transient_if(kept, pass->recomputing != LM_RECOMPUTE_NOTHING);
+    planner costly = transient_if(kept, pass->recomputing == LM_RECOMPUTE_BLOCKS);
+    lm_room_begin_user(&kept.plan->transient);
+    add_norm(kept, cheap, &block->attention_norm, config->hidden_size);
+    add_rows(costly, &block->qkv, groups[LM_GROUP_QKV].outputs);
+    add_rows(costly, &block->attended, groups[LM_GROUP_OUTPUT].inputs);
+    add(costly, &block->log_sum_exp, LM_F32, kept.capacity, config->num_attention_heads);
+    add_norm(costly, cheap, &block->mlp_norm, config->hidden_size);
+    add_rows(costly, &block->gate_up, groups[LM_GROUP_GATE_UP].outputs);
+    add_rows(cheap, &block->gated, groups[LM_GROUP_DOWN].inputs);
+    for (int group = 0; group < LM_GROUPS && lm_factors_meet_rows(&config->layers); group++)
+        add_rows(costly, &block->inner[group], groups[group].inner);
+}
 
+/* Beside the last block's transient activations. */
+static void add_backward(planner kept, lm_pass *pass) {
+    const lm_model_config *config = &pass->model->config;
+    const lm_block_activations *block = pass->blocks;
+    planner transient = transient_if(kept, true);
     if (config->dropout > 0 || config->attention_dropout > 0 || config->layers.dropout > 0)
-        add_list(p, &pass->places, LM_I64, capacity);
-    add_rows(p, &pass->d_stream, hidden);
-    add_rows(p, &pass->d_qkv, qkv);
-    add_rows(p, &pass->d_attended, attended);
-    add_rows(p, &pass->d_gate_up, 2 * gated);
-    add_rows(p, &pass->d_gated, gated);
-    add_rows(fp32, &pass->attention_scratch, config->num_attention_heads);
+        add_list(kept, &pass->places, LM_I64);
+    add_rows(kept, &pass->d_stream, config->hidden_size);
+    add_rows(transient, &pass->d_qkv, block->qkv.cols);
+    add_rows(transient, &pass->d_attended, block->attended.cols);
+    add_rows(transient, &pass->d_gate_up, block->gate_up.cols);
+    add_rows(transient, &pass->d_gated, block->gated.cols);
+    add(transient, &pass->attention_scratch, LM_F32, kept.capacity, config->num_attention_heads);
+}
+
+void lm_pass_plan(lm_pass *pass, lm_plan *plan, lm_model *model, int64_t capacity, int64_t max_length,
+                  lm_recomputing recomputing) {
+    const lm_model_config *config = &model->config;
+    int64_t classes = model->parameters.head.region.rows, sums = LM_FIRST_SUM_OF_SQUARES + model->parameters.count;
+    int64_t kept_blocks = model->gradients ? config->num_hidden_layers : 1;
+    planner kept = {plan, model->dtype, capacity, false};
+    *pass = (lm_pass){.model = model,
+                      .recomputing = recomputing,
+                      .blocks = lm_alloc(kept_blocks, sizeof *pass->blocks),
+                      .host_sums = lm_alloc(sums + 1, sizeof *pass->host_sums)};
+
+    add_list(kept, &pass->tokens, LM_I32);
+    add_list(kept, &pass->targets, LM_I32);
+    add_list(kept, &pass->positions, LM_I32);
+    add(kept, &pass->starts, LM_I32, 1, capacity + 1);
+    add(kept, &pass->angles, LM_F32, max_length, config->head_dim);
+    for (lm_block_activations *block = pass->blocks; block < pass->blocks + kept_blocks; block++)
+        add_block(kept, pass, block);
+    if (model->gradients) add_backward(kept, pass);
+    lm_projection_scratch_plan(&pass->projection_scratch, plan, model, capacity);
+    add_norm(kept, kept, &pass->final_norm, config->hidden_size);
+    add_rows(kept, &pass->branch, config->hidden_size);
+    add_list(kept, &pass->losses, LM_F32);
+    add(kept, &pass->sums, LM_F64, 1, sums);
+
+    int64_t chunk_rows = lm_min(capacity, lm_max(LEAST_CHUNK_ROWS, model->device->chunk_elements / classes));
+    lm_room_begin_user(&plan->transient);
+    add(transient_if(kept, true), &pass->logits, model->dtype, chunk_rows, classes);
 }
 
 /* angle = position * theta^(-2i / head_dim), rounded to fp32 at each step as transformers does: at long positions that
@@ -90,5 +119,6 @@ void lm_pass_prepare(lm_pass *pass) {
 
 void lm_pass_free(lm_pass *pass) {
     free(pass->blocks);
+    free(pass->host_sums);
     *pass = (lm_pass){0};
 }

@@ -39,10 +39,24 @@ static void fill_from(lm_device *device, lm_tensor x, distribution from, uint64_
     }
 }
 
+static lm_span own_rows(const lm_model *model, const lm_parameter *p) {
+    return lm_held_rows(model, p, model->device->ranks->rank);
+}
+
+/* A parameter that is split is drawn whole, where its gradient will be. */
 static void draw(const lm_model *model, const lm_parameter *p, distribution from) {
     uint64_t key = lm_named_key(model->seed, LM_RANDOM_INITIAL_WEIGHTS, p->name);
-    fill_from(model->device, lm_weight(model, p->place), from, key);
-    if (model->masters) fill_from(model->device, lm_master(model, p->place), from, key);
+    lm_span rows = own_rows(model, p);
+    if (rows.count == 0) return;
+    lm_tensor weight = lm_held_weight(model, p), master = lm_holding_of(model, p)->master;
+    if (rows.count == p->place.region.rows) {
+        fill_from(model->device, weight, from, key);
+        if (master.data) fill_from(model->device, master, from, key);
+        return;
+    }
+    lm_tensor whole = lm_gradient(model, p->place), drawn = lm_rows(whole, rows.first, rows.count);
+    fill_from(model->device, whole, from, key);
+    LM_COMPUTE(model->device, "weight = drawn;  master = drawn", weight, master, drawn);
 }
 
 static void draw_support(const lm_model *model, const lm_projection *p) {
@@ -63,10 +77,12 @@ void lm_model_randomize(lm_model *model, uint64_t seed) {
 }
 
 /* Overwrites `values`. */
-static void upload_parameter(const lm_model *model, lm_place place, float *values) {
-    if (model->masters) model->device->upload(model->device, lm_master(model, place), values);
-    lm_round_in_place(values, model->dtype, place.region.rows * place.region.cols);
-    model->device->upload(model->device, lm_weight(model, place), values);
+static void upload_parameter(const lm_model *model, const lm_parameter *p, float *values) {
+    lm_tensor weight = lm_held_weight(model, p), master = lm_holding_of(model, p)->master;
+    values += own_rows(model, p).first * weight.cols;
+    if (master.data) model->device->upload(model->device, master, values);
+    lm_round_in_place(values, model->dtype, weight.rows * weight.cols);
+    model->device->upload(model->device, weight, values);
 }
 
 /* In these two, `room` holds the largest parameter. */
@@ -76,8 +92,10 @@ static lm_status load_as_stored(const lm_model *model, lm_model_source *source, 
         draw(model, p, ZEROS);
         return LM_OK;
     }
-    LM_TRY(lm_model_source_read(source, room, p, err));
-    upload_parameter(model, p->place, room);
+    if (own_rows(model, p).count > 0) {
+        LM_TRY(lm_model_source_read(source, room, p, err));
+        upload_parameter(model, p, room);
+    }
     if (!p->projection || p->part != LM_PART_SPARSE_VALUES) return LM_OK;
     LM_TRY(lm_model_source_read_support(source, room, p, err));
     model->device->upload(model->device, model->supports[p->projection->index], room);
@@ -90,8 +108,9 @@ static lm_status load_merged(const lm_model *model, lm_model_source *source, con
         draw(model, p, p->part == LM_PART_B ? ZEROS : distribution_of(&model->config.layers, p));
         return LM_OK;
     }
+    if (own_rows(model, p).count == 0) return LM_OK;
     LM_TRY(lm_model_source_read_merged(source, room, p, err));
-    upload_parameter(model, p->place, room);
+    upload_parameter(model, p, room);
     return LM_OK;
 }
 

@@ -4,15 +4,49 @@
 
 #include "common/base/memory.h"
 
-static lm_tensor *plan_units(const lm_parameters *parameters, lm_plan *plan, lm_memory_category category,
-                             lm_dtype dtype) {
-    lm_tensor *buffers = lm_alloc(parameters->unit_count, sizeof *buffers);
-    for (int i = 0; i < parameters->unit_count; i++) {
-        const lm_unit *unit = &parameters->units[i];
-        lm_plan_add(plan, &buffers[i], category, dtype, 1,
-                    category == LM_MEMORY_GRADIENTS ? unit->gradient_elements : unit->elements);
+/* Neighbours alternate, so that one travels while the other is in use, and the two large units have the same buffer.
+ * A tied embedding serves both ends of a pass, and has its own. */
+int lm_unit_buffer(const lm_model *model, int unit) {
+    if (unit == 0) return model->config.tie_word_embeddings ? 2 : 0;
+    return model->device->ranks->count > 1 ? (model->parameters.unit_count - 1 - unit) % 2 : 0;
+}
+
+/* Each unit has memory of its own, unless they take turns in `buffers`. */
+static lm_tensor *plan_units(const lm_model *model, lm_plan *plan, lm_memory_category category, lm_room *buffers) {
+    bool gradients = category == LM_MEMORY_GRADIENTS;
+    lm_dtype dtype = gradients ? LM_F32 : model->dtype;
+    lm_tensor *units = lm_alloc(model->parameters.unit_count, sizeof *units);
+    for (int i = 0; i < model->parameters.unit_count; i++) {
+        const lm_unit *unit = &model->parameters.units[i];
+        int64_t elements = gradients ? unit->gradient_elements : unit->elements;
+        if (!buffers) {
+            lm_plan_add(plan, &units[i], category, dtype, 1, elements);
+            continue;
+        }
+        lm_room *buffer = &buffers[lm_unit_buffer(model, i)];
+        lm_room_begin_user(buffer);
+        lm_room_add(plan, buffer, &units[i], dtype, 1, elements);
     }
-    return buffers;
+    for (int i = 0; i < LM_UNIT_BUFFERS && buffers; i++)
+        lm_plan_add_room(plan, &buffers[i], gradients && model->storage.per_layer ? category : LM_MEMORY_BUFFERS);
+    return units;
+}
+
+static bool has_gradient_room(const lm_model *model, const lm_parameter *p) {
+    return p->place.region.offset < model->parameters.units[p->place.unit].gradient_elements;
+}
+
+static void plan_holding(const lm_model *model, lm_plan *plan, const lm_parameter *p) {
+    lm_holding *held = lm_holding_of(model, p);
+    int rank = model->device->ranks->rank;
+    int64_t rows = lm_held_rows(model, p, rank).count, elements = lm_held_elements(model, p, rank).count;
+    if (rows == 0) return;
+    if (lm_model_has_masters(model))
+        lm_plan_add(plan, &held->master, LM_MEMORY_WEIGHTS, LM_F32, rows, p->place.region.cols);
+    if (model->storage.sharding != LM_SHARD_FULL) return;
+    lm_plan_add(plan, &held->weight, LM_MEMORY_WEIGHTS, model->dtype, 1, elements);
+    if (has_gradient_room(model, p) && !model->storage.per_layer)
+        lm_plan_add(plan, &held->gradient, LM_MEMORY_GRADIENTS, LM_F32, 1, elements);
 }
 
 static lm_tensor *plan_supports(const lm_parameters *parameters, lm_plan *plan) {
@@ -24,23 +58,36 @@ static lm_tensor *plan_supports(const lm_parameters *parameters, lm_plan *plan) 
 }
 
 void lm_model_plan(lm_model *model, lm_plan *plan, lm_device *device, const lm_model_config *config, lm_dtype dtype,
-                   bool trains) {
-    *model = (lm_model){.config = *config, .device = device, .dtype = dtype};
+                   lm_storage storage) {
+    *model = (lm_model){.config = *config, .device = device, .dtype = dtype, .storage = storage};
+    const lm_parameters *parameters = &model->parameters;
     lm_parameters_lay_out(&model->parameters, config, device->width_multiple);
-    model->weights = plan_units(&model->parameters, plan, LM_MEMORY_WEIGHTS, dtype);
-    if (dtype != LM_F32 && (trains || config->layers.form != LM_LAYERS_DENSE))
-        model->masters = plan_units(&model->parameters, plan, LM_MEMORY_WEIGHTS, LM_F32);
-    if (trains) model->gradients = plan_units(&model->parameters, plan, LM_MEMORY_GRADIENTS, LM_F32);
-    if (config->layers.form == LM_LAYERS_SLTRAIN) model->supports = plan_supports(&model->parameters, plan);
+    if (storage.sharding != LM_SHARD_NONE)
+        lm_owners_choose(&model->owners, parameters, device->ranks->count, storage.split_grain);
+    model->weights =
+        plan_units(model, plan, LM_MEMORY_WEIGHTS, storage.sharding == LM_SHARD_FULL ? model->weight_buffers : NULL);
+    if (storage.trains)
+        model->gradients = plan_units(model, plan, LM_MEMORY_GRADIENTS,
+                                      lm_gradients_take_turns(model) ? model->gradient_buffers : NULL);
+    model->holdings = lm_alloc(parameters->count, sizeof *model->holdings);
+    for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++)
+        plan_holding(model, plan, p);
+    if (config->layers.form == LM_LAYERS_SLTRAIN) model->supports = plan_supports(parameters, plan);
 }
 
 void lm_model_free(lm_model *model) {
     lm_parameters_free(&model->parameters);
+    lm_owners_free(&model->owners);
     free(model->weights);
-    free(model->masters);
     free(model->gradients);
+    free(model->holdings);
     free(model->supports);
+    free(model->bases);
     *model = (lm_model){0};
+}
+
+void lm_model_expect_refresh(lm_model *model, bool refreshes) {
+    model->dense_gradients = refreshes && (model->bases || model->config.layers.form == LM_LAYERS_GOLORE);
 }
 
 bool lm_model_needs_gradient(const lm_model *model, const lm_parameter *parameter) {
@@ -48,19 +95,56 @@ bool lm_model_needs_gradient(const lm_model *model, const lm_parameter *paramete
     return dense_in_place ? parameter->part == LM_PART_WEIGHT : !parameter->frozen;
 }
 
-lm_tensor lm_unit_gradients(const lm_model *model, int unit) {
-    lm_tensor all = model->gradients[unit];
-    return model->dense_gradients ? all : lm_cols(all, 0, model->parameters.units[unit].trained_elements);
+const lm_gradient_bases *lm_model_bases(const lm_model *model, const lm_parameter *p) {
+    return model->bases && !model->dense_gradients && p->projection ? &model->bases[p->projection->index] : NULL;
 }
 
-void lm_model_zero_gradients(lm_model *model) {
-    for (int unit = 0; unit < model->parameters.unit_count; unit++)
-        model->device->fill(model->device, lm_unit_gradients(model, unit), 0);
+lm_place lm_gradient_place(const lm_model *model, const lm_parameter *p) {
+    const lm_gradient_bases *bases = lm_model_bases(model, p);
+    lm_place place = p->place;
+    if (bases && bases->left.rows > 0) place.region.rows = bases->left.cols;
+    if (bases && bases->right.rows > 0) place.region.cols = bases->right.rows;
+    if (bases) place.region.stride = lm_aligned(place.region.cols);
+    return place;
 }
 
-void lm_model_round(const lm_model *model, const lm_parameter *parameter) {
-    lm_tensor weight = lm_weight(model, parameter->place), master = lm_master(model, parameter->place);
-    if (model->masters) LM_COMPUTE(model->device, "weight = master", weight, master);
+lm_span lm_held_elements(const lm_model *model, const lm_parameter *p, int rank) {
+    lm_region whole = p->place.region;
+    lm_span rows = lm_held_rows(model, p, rank);
+    int64_t first = rows.first * whole.stride;
+    bool has_last = rows.count > 0 && rows.first + rows.count == whole.rows;
+    return (lm_span){whole.offset + first, has_last ? p->extent - first : rows.count * whole.stride};
+}
+
+lm_span lm_held_gradient_elements(const lm_model *model, const lm_parameter *p, int rank) {
+    lm_span span = lm_held_elements(model, p, rank);
+    lm_region projected = lm_gradient_place(model, p).region;
+    if (span.count > 0 && lm_model_bases(model, p)) span.count = projected.rows * projected.stride;
+    return span;
+}
+
+/* This rank's rows of `region`: in `own`, or if that is absent, in the unit. */
+static lm_tensor held_view(const lm_model *model, const lm_parameter *p, lm_region region, lm_tensor own,
+                           lm_tensor unit) {
+    lm_span rows = lm_held_rows(model, p, model->device->ranks->rank);
+    assert(rows.count > 0);
+    region.rows = lm_min(region.rows, rows.count);
+    region.offset = own.data ? 0 : region.offset + rows.first * region.stride;
+    return lm_view(own.data ? own : unit, region);
+}
+
+lm_tensor lm_held_weight(const lm_model *model, const lm_parameter *p) {
+    return held_view(model, p, p->place.region, lm_holding_of(model, p)->weight, model->weights[p->place.unit]);
+}
+
+lm_tensor lm_held_gradient(const lm_model *model, const lm_parameter *p) {
+    if (!has_gradient_room(model, p)) return (lm_tensor){0};
+    return held_view(model, p, lm_gradient_place(model, p).region, lm_holding_of(model, p)->gradient,
+                     model->gradients[p->place.unit]);
+}
+
+lm_tensor lm_stored(const lm_model *model, const lm_parameter *p) {
+    return lm_model_has_masters(model) ? lm_holding_of(model, p)->master : lm_held_weight(model, p);
 }
 
 void lm_linear_forward(const lm_model *model, lm_tensor y, lm_place matrix, lm_tensor x) {

@@ -1,29 +1,65 @@
-/* A LLaMA's weights and gradients on a device. */
+/* A LLaMA's weights and gradients on a device. The passes see whole units. The optimizer and checkpoints see what this
+ * rank holds, which under sharding is its own rows of some parameters. */
 #pragma once
 
+#include "common/model/owners.h"
 #include "common/model/source.h"
 #include "common/runtime/plan.h"
+
+typedef enum {
+    LM_SHARD_NONE,
+    LM_SHARD_OPTIMIZER, /* only the owner has the master weight and the state */
+    LM_SHARD_FULL,      /* and the weight and its gradient: units take turns in a few buffers */
+} lm_sharding;
+
+/* Zeroed, it serves a model that is only scored. */
+typedef struct {
+    bool trains;
+    lm_sharding sharding;
+    int64_t split_grain;  /* as in lm_owners_choose */
+    bool per_layer;       /* a unit's gradient lasts only until the next units need its buffer */
+    bool without_masters; /* bf16 weights are all that there is */
+} lm_storage;
+
+/* What a rank has of a parameter outside the units' buffers. Each is absent where the unit's own serves. */
+typedef struct {
+    lm_tensor master;           /* fp32, which a 16-bit weight is rounded from */
+    lm_tensor weight, gradient; /* flat: lm_held_elements of the unit's */
+} lm_holding;
+
+/* P[outputs, r] and Q[r, inputs] in the compute type; one may be absent. */
+typedef struct {
+    lm_tensor left, right;
+} lm_gradient_bases;
+
+enum { LM_UNIT_BUFFERS = 3 };
 
 /* Zeroed means empty. */
 typedef struct {
     lm_model_config config;
     lm_parameters parameters;
     lm_device *device;
-    lm_dtype dtype;     /* the compute type */
-    lm_tensor *weights; /* [unit_count], flat, in the compute type */
-    lm_tensor
-        *masters; /* likewise in fp32, which `weights` are rounded from; NULL in fp32, or if dense and not trained */
+    lm_dtype dtype; /* the compute type */
+    lm_storage storage;
+    lm_owners owners;
+    lm_tensor *weights;   /* [unit_count], flat, in the compute type */
     lm_tensor *gradients; /* likewise in fp32, up to gradient_elements; NULL unless it trains */
+    lm_room weight_buffers[LM_UNIT_BUFFERS], gradient_buffers[LM_UNIT_BUFFERS];
+    lm_holding *holdings; /* for each parameter */
     lm_tensor *supports;  /* [projection_count], int32: the places of the sparse values; NULL unless it is SLTrain's */
-    uint64_t seed;        /* of dropout, and of the parts that a source lacks */
-    bool dense_gradients; /* GoLore's layers: this update needs the gradient of W, in place of the trained factor's */
+    lm_gradient_bases *bases; /* [projection_count]; NULL unless gradients may be projected early */
+    uint64_t seed;            /* of dropout, and of the parts that a source lacks */
+    /* In this update GoLore's layers need W's gradient in place of the trained factor's, and `bases` are not applied.
+     */
+    bool dense_gradients;
 } lm_model;
 
+/* The model must not move afterwards. */
 void lm_model_plan(lm_model *model, lm_plan *plan, lm_device *device, const lm_model_config *config, lm_dtype dtype,
-                   bool trains);
+                   lm_storage storage);
 void lm_model_free(lm_model *model);
 
-/* Each value depends only on the seed, its parameter's name and its position. */
+/* These two fill what this rank holds. Each value depends only on the seed, its parameter's name and its position. */
 void lm_model_randomize(lm_model *model, uint64_t seed);
 /* Takes the source's tensors as they are if it has the model's layers, or low-rank factors that LoRA's can hold beside
  * W = 0. Otherwise W takes the source's merged matrix and the factors start with B = 0; layers without W refuse. */
@@ -33,27 +69,51 @@ bool lm_model_merges_source(const lm_model *model, const lm_model_source *source
 /* Adds to a unit's file of weights the supports of its sparse matrices, if it has any. */
 LM_CHECKED lm_status lm_model_save_supports(const lm_model *model, lm_h5 *file, int unit, lm_error *err);
 
+static inline bool lm_model_has_masters(const lm_model *model) {
+    return model->dtype != LM_F32 && model->storage.trains && !model->storage.without_masters;
+}
+
+static inline bool lm_gradients_take_turns(const lm_model *model) {
+    return model->storage.sharding == LM_SHARD_FULL || model->storage.per_layer;
+}
+
+/* Which buffer a unit has, where the units take turns. */
+int lm_unit_buffer(const lm_model *model, int unit);
+
+void lm_model_expect_refresh(lm_model *model, bool refreshes);
 /* Whether backward adds to the parameter's gradient in this update. */
 bool lm_model_needs_gradient(const lm_model *model, const lm_parameter *parameter);
-/* The part of a unit's gradients that this update zeroes, exchanges and counts in the norm. */
-lm_tensor lm_unit_gradients(const lm_model *model, int unit);
-void lm_model_zero_gradients(lm_model *model);
+/* The bases that backward projects it by in this update, or NULL. */
+const lm_gradient_bases *lm_model_bases(const lm_model *model, const lm_parameter *parameter);
+/* Where it lies: at the parameter's place, or if it is projected, at the start of that. */
+lm_place lm_gradient_place(const lm_model *model, const lm_parameter *parameter);
 
 static inline lm_tensor lm_weight(const lm_model *model, lm_place place) {
     return lm_view(model->weights[place.unit], place.region);
-}
-
-/* What the optimizer updates and a checkpoint holds. */
-static inline lm_tensor lm_master(const lm_model *model, lm_place place) {
-    return lm_view((model->masters ? model->masters : model->weights)[place.unit], place.region);
 }
 
 static inline lm_tensor lm_gradient(const lm_model *model, lm_place place) {
     return lm_view(model->gradients[place.unit], place.region);
 }
 
-/* Makes the weight that the passes read equal to its master again. */
-void lm_model_round(const lm_model *model, const lm_parameter *parameter);
+static inline lm_span lm_held_rows(const lm_model *model, const lm_parameter *parameter, int rank) {
+    return lm_owned_rows(&model->owners, &model->parameters, parameter, rank);
+}
+
+static inline lm_holding *lm_holding_of(const lm_model *model, const lm_parameter *parameter) {
+    return &model->holdings[parameter - model->parameters.list];
+}
+
+/* Where those rows lie in the unit, with their padding. */
+lm_span lm_held_elements(const lm_model *model, const lm_parameter *parameter, int rank);
+/* The same for their gradient in this update. */
+lm_span lm_held_gradient_elements(const lm_model *model, const lm_parameter *parameter, int rank);
+
+/* These give this rank's rows, of which it must hold some. */
+lm_tensor lm_held_weight(const lm_model *model, const lm_parameter *parameter);
+lm_tensor lm_held_gradient(const lm_model *model, const lm_parameter *parameter);
+/* What the optimizer updates and a checkpoint holds: the master, or else the weight. */
+lm_tensor lm_stored(const lm_model *model, const lm_parameter *parameter);
 
 /* y = x W^T, for a dense matrix. */
 void lm_linear_forward(const lm_model *model, lm_tensor y, lm_place matrix, lm_tensor x);

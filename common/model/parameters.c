@@ -71,7 +71,8 @@ static void end_unit(builder *b) {
 /* Takes the next rows of a section for `parameter`, and gives their place with its padding. */
 static lm_place declare(builder *b, lm_parameter parameter, const char *module, section in, width rows, width cols) {
     lm_place place = {b->out->unit_count - 1, {b->next[in], rows.room, cols.room, lm_aligned(cols.room)}};
-    b->next[in] += rows.room * place.region.stride;
+    parameter.extent = rows.room * place.region.stride;
+    b->next[in] += parameter.extent;
     parameter.place = (lm_place){place.unit, {place.region.offset, rows.size, cols.size, place.region.stride}};
     parameter.frozen = in != TRAINED;
     snprintf(parameter.name, sizeof parameter.name, "%s%s.%s", b->prefix, module, lm_part_names[parameter.part]);
@@ -228,6 +229,11 @@ void lm_parameters_free(lm_parameters *parameters) {
 
 uint64_t lm_named_key(uint64_t seed, int purpose, const char *name) {
     return lm_random_bits(lm_random_bits(seed, (uint64_t)purpose), XXH3_64bits(name, strlen(name)));
+}
+
+const lm_parameter *lm_first_in_module(const lm_parameter *parameter) {
+    const lm_projection *p = parameter->projection;
+    return !p ? parameter : p->parts[LM_PART_WEIGHT] ? p->parts[LM_PART_WEIGHT] : p->parts[LM_PART_A];
 }
 
 lm_h5_shape lm_parameter_shape(const lm_parameter *parameter) {

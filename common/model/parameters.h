@@ -28,6 +28,7 @@ typedef struct {
     char name[80]; /* Hugging Face's */
     lm_role role;  /* a norm's gain is one row here, and a vector in files */
     lm_place place;
+    int64_t extent;  /* the elements that it takes there, with its padding */
     double init_std; /* of a matrix; gains start at 1 */
     lm_part_kind part;
     bool frozen;                     /* it has no optimizer state, and no gradient unless it is W in GoLore's layers */
@@ -90,6 +91,9 @@ void lm_parameters_free(lm_parameters *parameters);
 
 /* The stream of draws for one purpose (kernels/random.h) and one name. */
 uint64_t lm_named_key(uint64_t seed, int purpose, const char *name);
+
+/* A module is a projection with all its parts, or any other parameter alone. */
+const lm_parameter *lm_first_in_module(const lm_parameter *parameter);
 
 /* As files have it. */
 lm_h5_shape lm_parameter_shape(const lm_parameter *parameter);

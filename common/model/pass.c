@@ -84,7 +84,7 @@ static void turn_queries_and_keys(const lm_pass *pass, lm_tensor qkv, bool inver
     device->rope(device, lm_cols(qkv, 0, width), pass->angles, used_list(pass, pass->positions), inverse);
 }
 
-/* norm->stream = previous->stream + branch, unless there is no previous norm and the embedding is already there. */
+/* norm->stream = previous->stream + branch, unless there is no previous norm and the stream is already there. */
 static lm_tensor norm_forward(const lm_pass *pass, const lm_norm_activations *norm, lm_place gain,
                               const lm_norm_activations *previous) {
     lm_norm call = {.y = used(pass, norm->normed),
@@ -108,7 +108,8 @@ static void norm_backward(const lm_pass *pass, const lm_norm_activations *norm, 
                                     lm_weight(model, gain));
 }
 
-static void block_forward(const lm_pass *pass, int64_t layer, const lm_norm_activations *previous) {
+/* Up to the input of the last projection. */
+static void block_activations_forward(const lm_pass *pass, int64_t layer, const lm_norm_activations *previous) {
     const lm_model *model = pass->model;
     const lm_block_places *places = &model->parameters.blocks[layer];
     const lm_block_activations *block = block_activations(pass, layer);
@@ -126,8 +127,26 @@ static void block_forward(const lm_pass *pass, int64_t layer, const lm_norm_acti
     normed = norm_forward(pass, &block->mlp_norm, places->mlp_norm, &block->attention_norm);
     lm_projections_forward(gate_up, projections_of(pass, layer, LM_GROUP_GATE_UP, normed));
     device->swiglu(device, gated, gate_up);
+}
+
+static void block_output_forward(const lm_pass *pass, int64_t layer) {
+    lm_tensor branch = used(pass, pass->branch), gated = used(pass, block_activations(pass, layer)->gated);
     lm_projections_forward(branch, projections_of(pass, layer, LM_GROUP_DOWN, gated));
     drop(pass, branch, branch, branch_dropout(pass, layer, "mlp"));
+}
+
+static void recompute(const lm_pass *pass, int64_t layer) {
+    const lm_model *model = pass->model;
+    const lm_block_places *places = &model->parameters.blocks[layer];
+    const lm_block_activations *block = block_activations(pass, layer);
+    if (pass->recomputing == LM_RECOMPUTE_CHEAP) {
+        norm_forward(pass, &block->attention_norm, places->attention_norm, NULL);
+        norm_forward(pass, &block->mlp_norm, places->mlp_norm, NULL);
+        model->device->swiglu(model->device, used(pass, block->gated), used(pass, block->gate_up));
+    } else if (pass->recomputing == LM_RECOMPUTE_BLOCKS) {
+        block_activations_forward(pass, layer, NULL);
+        if (lm_factors_meet_rows(&model->config.layers)) block_output_forward(pass, layer); /* for its `inner` */
+    }
 }
 
 static void block_backward(const lm_pass *pass, int64_t layer) {
@@ -156,13 +175,13 @@ static void block_backward(const lm_pass *pass, int64_t layer) {
     norm_backward(pass, &block->attention_norm, places->attention_norm);
 }
 
-static lm_tensor forward(lm_pass *pass, const lm_batch *batch, bool trains) {
-    const lm_model *model = pass->model;
-    lm_device *device = model->device;
+static void take_batch(lm_pass *pass, const lm_batch *batch, bool trains) {
+    lm_device *device = pass->model->device;
     pass->count = batch->count;
     pass->sequences = batch->sequences;
     pass->drops = trains && pass->places.data;
     pass->longest = 0;
+    if (batch->count == 0) return;
     for (int64_t i = 0; i < batch->sequences; i++)
         pass->longest = lm_max(pass->longest, batch->starts[i + 1] - batch->starts[i]);
     device->upload(device, used_list(pass, pass->tokens), batch->tokens);
@@ -170,25 +189,46 @@ static lm_tensor forward(lm_pass *pass, const lm_batch *batch, bool trains) {
     device->upload(device, used_list(pass, pass->positions), batch->positions);
     device->upload(device, lm_cols(pass->starts, 0, batch->sequences + 1), batch->starts);
     if (pass->drops) device->upload(device, dropout_places(pass), batch->places);
+}
 
-    lm_tensor embedded = used(pass, pass->blocks[0].attention_norm.stream);
-    device->embed(device, embedded, lm_weight(model, model->parameters.embedding), used_list(pass, pass->tokens));
-    drop(pass, embedded, embedded, embedding_dropout(pass));
-    const lm_norm_activations *previous = NULL;
-    for (int64_t layer = 0; layer < model->config.num_hidden_layers; layer++) {
-        block_forward(pass, layer, previous);
-        previous = &block_activations(pass, layer)->mlp_norm;
+/* Units are the embedding, then the blocks, then the final norm with the head. */
+static void unit_forward(const lm_pass *pass, int unit) {
+    const lm_model *model = pass->model;
+    const lm_norm_activations *previous = unit > 1 ? &block_activations(pass, unit - 2)->mlp_norm : NULL;
+    if (unit == model->parameters.embedding.unit) {
+        lm_tensor embedded = used(pass, pass->blocks[0].attention_norm.stream);
+        model->device->embed(model->device, embedded, lm_weight(model, model->parameters.embedding),
+                             used_list(pass, pass->tokens));
+        drop(pass, embedded, embedded, embedding_dropout(pass));
+    } else if (unit == model->parameters.final_norm.unit) {
+        norm_forward(pass, &pass->final_norm, model->parameters.final_norm, previous);
+    } else {
+        block_activations_forward(pass, unit - 1, previous);
+        block_output_forward(pass, unit - 1);
     }
-    return norm_forward(pass, &pass->final_norm, model->parameters.final_norm, previous);
+}
+
+static void tell(const lm_pass *pass, void (*event)(void *, int), int unit) {
+    if (event) event(pass->listener.context, unit);
+}
+
+static void forward(lm_pass *pass, const lm_batch *batch, bool trains) {
+    take_batch(pass, batch, trains);
+    for (int unit = 0; unit < pass->model->parameters.unit_count; unit++) {
+        tell(pass, pass->listener.before_forward, unit);
+        if (pass->count > 0) unit_forward(pass, unit);
+    }
 }
 
 lm_tensor lm_pass_forward(lm_pass *pass, const lm_batch *batch) {
-    return forward(pass, batch, false);
+    forward(pass, batch, false);
+    return used(pass, pass->final_norm.normed);
 }
 
 /* The head and the loss, in equal chunks of rows. Unless loss_scale is 0, each chunk goes backward at once, and
  * `branch` gets the gradient of `hidden`. */
-static void head_and_loss(const lm_pass *pass, lm_tensor hidden, float loss_scale) {
+static void head_and_loss(const lm_pass *pass, float loss_scale) {
+    lm_tensor hidden = used(pass, pass->final_norm.normed);
     const lm_model *model = pass->model;
     lm_device *device = model->device;
     int64_t chunk_rows = lm_ceil_div(pass->count, lm_ceil_div(pass->count, pass->logits.rows));
@@ -205,14 +245,15 @@ static void head_and_loss(const lm_pass *pass, lm_tensor hidden, float loss_scal
 }
 
 void lm_pass_score(lm_pass *pass, const lm_batch *batch) {
-    if (batch->count > 0) head_and_loss(pass, lm_pass_forward(pass, batch), 0);
+    forward(pass, batch, false);
+    if (batch->count > 0) head_and_loss(pass, 0);
 }
 
-/* Units are the embedding, then the blocks, then the final norm with the head. */
-static void unit_backward(const lm_pass *pass, int unit) {
+static void unit_backward(const lm_pass *pass, int unit, float loss_scale) {
     const lm_model *model = pass->model;
     lm_device *device = model->device;
     if (unit == model->parameters.final_norm.unit) {
+        head_and_loss(pass, loss_scale);
         device->fill(device, used(pass, pass->d_stream), 0);
         norm_backward(pass, &pass->final_norm, model->parameters.final_norm);
     } else if (unit == model->parameters.embedding.unit) {
@@ -221,6 +262,7 @@ static void unit_backward(const lm_pass *pass, int unit) {
         device->embed_backward(device, lm_gradient(model, model->parameters.embedding), d_stream,
                                used_list(pass, pass->tokens));
     } else {
+        recompute(pass, unit - 1);
         block_backward(pass, unit - 1);
     }
 }
@@ -240,48 +282,43 @@ static double training_flops(const lm_model *model, const lm_batch *batch) {
            lm_projections_training_flops(model, batch->count);
 }
 
-void lm_pass_train(lm_pass *pass, const lm_batch *batch, float loss_scale, const lm_backward_listener *listener) {
+void lm_pass_train(lm_pass *pass, const lm_batch *batch, float loss_scale) {
     assert(loss_scale > 0);
     pass->flops += training_flops(pass->model, batch);
-    if (batch->count > 0) head_and_loss(pass, forward(pass, batch, true), loss_scale);
+    forward(pass, batch, true);
     for (int unit = pass->model->parameters.unit_count - 1; unit >= 0; unit--) {
-        if (batch->count > 0) unit_backward(pass, unit);
-        if (listener) listener->unit_done(listener->context, unit);
+        tell(pass, pass->listener.before_backward, unit);
+        if (batch->count > 0) unit_backward(pass, unit, loss_scale);
+        tell(pass, pass->listener.after_backward, unit);
     }
 }
 
-void lm_pass_add_gradient_squares(lm_pass *pass) {
+void lm_pass_add_gradient_squares(lm_pass *pass, int unit) {
     const lm_model *model = pass->model;
-    for (int unit = 0; unit < model->parameters.unit_count; unit++)
-        model->device->add_sum_of_squares(model->device, lm_cols(pass->sums, LM_SUM_OF_GRADIENT_SQUARES, 1),
-                                          lm_unit_gradients(model, unit));
-}
-
-const lm_parameter *lm_pass_first_bad_gradient(lm_pass *pass) {
-    const lm_model *model = pass->model;
-    lm_device *device = model->device;
-    lm_tensor total = lm_cols(pass->sums, LM_SUM_OF_GRADIENT_SQUARES, 1);
-    for (const lm_parameter *p = model->parameters.list; p < model->parameters.list + model->parameters.count; p++) {
-        if (!lm_model_needs_gradient(model, p)) continue;
-        double squares;
-        device->add_sum_of_squares(device, total, lm_gradient(model, p->place));
-        device->download(device, &squares, total);
-        device->fill(device, total, 0);
-        if (!isfinite(squares)) return p;
-    }
-    return NULL;
+    const lm_parameters *parameters = &model->parameters;
+    int rank = model->device->ranks->rank;
+    if (model->storage.sharding == LM_SHARD_NONE && rank > 0) return;
+    for (const lm_parameter *p = parameters->units[unit].first; p < parameters->units[unit].end; p++)
+        if (lm_model_needs_gradient(model, p) && lm_held_rows(model, p, rank).count > 0)
+            model->device->add_sum_of_squares(model->device,
+                                              lm_cols(pass->sums, LM_FIRST_SUM_OF_SQUARES + (p - parameters->list), 1),
+                                              lm_held_gradient(model, p));
 }
 
 lm_status lm_pass_take_totals(lm_pass *pass, lm_pass_totals *totals, lm_error *err) {
+    const lm_parameters *parameters = &pass->model->parameters;
     lm_device *device = pass->model->device;
-    double sums[LM_PASS_SUMS];
+    double *sums = pass->host_sums, *flops = sums + pass->sums.cols;
     device->download(device, sums, pass->sums);
     LM_TRY(lm_device_status(device, err));
     device->fill(device, pass->sums, 0);
-    double shares[] = {sums[LM_SUM_OF_LOSSES], pass->flops,
-                       device->ranks->rank == 0 ? sums[LM_SUM_OF_GRADIENT_SQUARES] : 0};
-    lm_ranks_reduce(device->ranks, shares, LM_COUNT_OF(shares), LM_F64, LM_REDUCE_SUM);
-    *totals = (lm_pass_totals){shares[0], shares[1], shares[2]};
+    *flops = pass->flops;
     pass->flops = 0;
+    lm_ranks_reduce(device->ranks, sums, pass->sums.cols + 1, LM_F64, LM_REDUCE_SUM);
+    *totals = (lm_pass_totals){.loss = sums[LM_SUM_OF_LOSSES], .flops = *flops};
+    for (int i = parameters->count - 1; i >= 0; i--) {
+        totals->gradient_squares += sums[LM_FIRST_SUM_OF_SQUARES + i];
+        if (!isfinite(sums[LM_FIRST_SUM_OF_SQUARES + i])) totals->first_bad_gradient = &parameters->list[i];
+    }
     return LM_OK;
 }

@@ -15,11 +15,30 @@ typedef struct {
     lm_tensor inner[LM_GROUPS]; /* x A^T, where the factors are applied one after the other */
 } lm_block_activations;
 
-enum { LM_SUM_OF_LOSSES, LM_SUM_OF_GRADIENT_SQUARES, LM_PASS_SUMS };
+/* What backward computes again instead of keeping it. It comes out the same, bit for bit. */
+typedef enum {
+    LM_RECOMPUTE_NOTHING,
+    LM_RECOMPUTE_CHEAP,  /* the results of norms and of SwiGLU */
+    LM_RECOMPUTE_BLOCKS, /* all of a block, from its input */
+} lm_recomputing;
+
+/* Told of each unit in every pass, also of an empty batch. Between two units' backward passes, the plan's transient
+ * room is free. Zeroed, nobody listens. */
+typedef struct {
+    void *context;
+    void (*before_forward)(void *context, int unit);
+    void (*before_backward)(void *context, int unit);
+    void (*after_backward)(void *context, int unit);
+} lm_pass_listener;
+
+/* The loss, and then for each parameter the squares of its gradient. */
+enum { LM_SUM_OF_LOSSES, LM_FIRST_SUM_OF_SQUARES };
 
 /* Zeroed means empty. Tensors have a row for each of `capacity` positions, of which `count` are in use. */
 typedef struct {
     lm_model *model;
+    lm_recomputing recomputing;
+    lm_pass_listener listener;
     int64_t count, sequences, longest;
     lm_tensor tokens, targets, positions, starts;
     lm_tensor places; /* absent if the model has no dropout */
@@ -31,20 +50,16 @@ typedef struct {
     lm_tensor branch; /* a sub-layer's output, on its way into the stream; in backward, the gradient of a `normed` */
     lm_tensor logits; /* one chunk of rows */
     lm_tensor losses;
-    lm_tensor sums; /* [1, LM_PASS_SUMS], fp64: in one tensor, so that one wait brings them all */
+    lm_tensor sums;    /* fp64: in one tensor, so that one wait brings them all */
+    double *host_sums; /* and one more, for the FLOPs */
     double flops;
     lm_projection_scratch projection_scratch;
 
     lm_tensor d_stream, d_qkv, d_attended, d_gate_up, d_gated, attention_scratch;
 } lm_pass;
 
-/* Told of each unit once backward has added all of this micro-batch to its gradient, last unit first. */
-typedef struct {
-    void (*unit_done)(void *context, int unit);
-    void *context;
-} lm_backward_listener;
-
-void lm_pass_plan(lm_pass *pass, lm_plan *plan, lm_model *model, int64_t capacity, int64_t max_length);
+void lm_pass_plan(lm_pass *pass, lm_plan *plan, lm_model *model, int64_t capacity, int64_t max_length,
+                  lm_recomputing recomputing);
 /* Once, after the plan is committed. */
 void lm_pass_prepare(lm_pass *pass);
 void lm_pass_free(lm_pass *pass);
@@ -55,20 +70,17 @@ lm_tensor lm_pass_forward(lm_pass *pass, const lm_batch *batch);
 /* Adds the batch's summed loss to the totals. */
 void lm_pass_score(lm_pass *pass, const lm_batch *batch);
 
-/* The same with dropout, and adds the gradient of loss_scale * that sum to the model's. An empty batch still tells the
- * listener, which may be NULL, of every unit. */
-void lm_pass_train(lm_pass *pass, const lm_batch *batch, float loss_scale, const lm_backward_listener *listener);
+/* The same with dropout, and adds the gradient of loss_scale * that sum to the model's. */
+void lm_pass_train(lm_pass *pass, const lm_batch *batch, float loss_scale);
 
-/* Once the ranks have the same gradients. */
-void lm_pass_add_gradient_squares(lm_pass *pass);
-
-/* After lm_pass_take_totals. NULL if every gradient of this update is finite. */
-const lm_parameter *lm_pass_first_bad_gradient(lm_pass *pass);
+/* Once the unit's gradients are summed over the ranks. */
+void lm_pass_add_gradient_squares(lm_pass *pass, int unit);
 
 typedef struct {
     double loss;             /* over all ranks */
     double flops;            /* that the mathematics of training needs, over all ranks */
-    double gradient_squares; /* as the first rank summed them, so that unlike cards still take the same step */
+    double gradient_squares; /* each as one rank summed it, so that unlike cards still take the same step */
+    const lm_parameter *first_bad_gradient; /* NULL if all are finite */
 } lm_pass_totals;
 
 /* Collective. Waits for the device, and starts the totals anew. */

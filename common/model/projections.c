@@ -12,13 +12,22 @@ void lm_projection_scratch_plan(lm_projection_scratch *scratch, lm_plan *plan, c
     const lm_layers *layers = &model->config.layers;
     const lm_projection_group *groups = model->parameters.blocks[0].groups;
     const lm_memory_category category = LM_MEMORY_ACTIVATIONS;
-    int64_t inner = 0, inputs = 0, b_elements = 0, dense_elements = 0;
+    int64_t inner = 0, inputs = 0, b_elements = 0, dense_elements = 0, sparse_count = 0, basis_rank = 0;
     for (const lm_projection_group *group = groups; group < groups + LM_GROUPS; group++) {
         inner = lm_max(inner, group->inner);
         inputs = lm_max(inputs, group->inputs);
         dense_elements = lm_max(dense_elements, group->outputs * lm_aligned(group->inputs));
-        for (const lm_projection *p = group->first; p < group->end; p++)
+        for (const lm_projection *p = group->first; p < group->end; p++) {
+            const lm_parameter *sparse = p->parts[LM_PART_SPARSE_VALUES];
+            const lm_gradient_bases *bases = model->bases ? &model->bases[p->index] : NULL;
             b_elements = lm_max(b_elements, p->b.region.rows * p->b.region.stride);
+            if (sparse) sparse_count = lm_max(sparse_count, sparse->place.region.cols);
+            if (bases) basis_rank = lm_max(basis_rank, lm_max(bases->left.cols, bases->right.rows));
+        }
+    }
+    if (basis_rank > 0) {
+        lm_plan_add(plan, &scratch->projected_d_y, category, model->dtype, capacity, basis_rank);
+        lm_plan_add(plan, &scratch->projected_x, category, model->dtype, capacity, basis_rank);
     }
     if (lm_factors_meet_rows(layers) && model->gradients) {
         lm_plan_add(plan, &scratch->d_inner, category, model->dtype, capacity, inner);
@@ -31,8 +40,9 @@ void lm_projection_scratch_plan(lm_projection_scratch *scratch, lm_plan *plan, c
     }
     if (layers->form == LM_LAYERS_SLTRAIN) {
         lm_plan_add(plan, &scratch->formed, category, LM_F32, 1, dense_elements);
-        if (model->dtype != LM_F32)
-            lm_plan_add(plan, &scratch->formed_for_products, category, model->dtype, 1, dense_elements);
+        if (model->dtype == LM_F32) return;
+        lm_plan_add(plan, &scratch->formed_for_products, category, model->dtype, 1, dense_elements);
+        lm_plan_add(plan, &scratch->sparse_values, category, LM_F32, 1, sparse_count);
     }
 }
 
@@ -58,7 +68,7 @@ typedef struct {
 static scaled_b scale_b(const lm_projection_call *call, const lm_projection *p) {
     const lm_model *model = call->model;
     if (!p->parts[LM_PART_SCALING]) return (scaled_b){lm_weight(model, p->b), (float)model->config.layers.scale};
-    lm_tensor b = lm_master(model, p->b), z = lm_master(model, p->parts[LM_PART_SCALING]->place);
+    lm_tensor b = lm_weight(model, p->b), z = lm_weight(model, p->parts[LM_PART_SCALING]->place);
     lm_tensor scaled = matrix_in(call->scratch->scaled_b, b.rows, b.cols);
     LM_COMPUTE(model->device, "scaled = tanh(z) * b", scaled, z, b);
     return (scaled_b){scaled, 1};
@@ -77,7 +87,7 @@ static void scaled_b_backward(const lm_projection_call *call, const lm_projectio
     multiply(call, g, left, right, product);
     if (!scaling) return;
 
-    lm_tensor b = lm_master(model, p->b), z = lm_master(model, scaling->place);
+    lm_tensor b = lm_weight(model, p->b), z = lm_weight(model, scaling->place);
     lm_tensor d_z = lm_gradient(model, scaling->place), d_scale = call->scratch->d_scale;
     LM_COMPUTE(model->device, "terms = g * b;  d_b = d_b + tanh(z) * g;  g = terms", g, b, d_b, z);
     model->device->summarize(model->device, d_scale, g, LM_SUM);
@@ -199,14 +209,21 @@ static lm_tensor formed_in_compute_type(const lm_projection_call *call) {
     return rounded;
 }
 
+static lm_tensor sparse_values_in_fp32(const lm_projection_call *call, const lm_projection *p) {
+    lm_tensor values = lm_weight(call->model, p->parts[LM_PART_SPARSE_VALUES]->place);
+    if (values.dtype == LM_F32) return values;
+    lm_tensor widened = lm_cols(call->scratch->sparse_values, 0, values.cols);
+    LM_COMPUTE(call->model->device, "widened = values", widened, values);
+    return widened;
+}
+
 static lm_tensor form_weight(const lm_projection_call *call) {
     const lm_model *model = call->model;
     for (const lm_projection *p = call->group->first; p < call->group->end; p++) {
         scaled_b b = scale_b(call, p);
         multiply(call, rows_of(formed_of(call), p), b.matrix, lm_weight(model, p->a), (lm_product){.alpha = b.factor});
-        model->device->scatter_add(model->device, unpadded_of(formed_of(call), p),
-                                   lm_master(model, p->parts[LM_PART_SPARSE_VALUES]->place), model->supports[p->index],
-                                   1);
+        model->device->scatter_add(model->device, unpadded_of(formed_of(call), p), sparse_values_in_fp32(call, p),
+                                   model->supports[p->index], 1);
     }
     return formed_in_compute_type(call);
 }
@@ -227,6 +244,36 @@ static void formed_backward(lm_tensor d_x, lm_tensor d_y, const lm_projection_ca
     }
 }
 
+/* Early projection: with G = d_y^T x, P^T G Q^T is (d_y P)^T (x Q^T). */
+static void add_projected_gradient(const lm_projection_call *call, const lm_projection *p, lm_tensor d_y) {
+    const lm_model *model = call->model;
+    const lm_gradient_bases *bases = &model->bases[p->index];
+    lm_tensor left = lm_cols(d_y, p->first_output, p->outputs), right = lm_cols(call->x, 0, p->inputs);
+    if (bases->left.data) {
+        lm_tensor projected = lm_cols(lm_rows(call->scratch->projected_d_y, 0, d_y.rows), 0, bases->left.cols);
+        multiply(call, projected, left, bases->left, (lm_product){.alpha = 1});
+        left = projected;
+    }
+    if (bases->right.data) {
+        lm_tensor projected = lm_cols(lm_rows(call->scratch->projected_x, 0, d_y.rows), 0, bases->right.rows);
+        multiply(call, projected, right, bases->right, (lm_product){.transpose_b = true, .alpha = 1});
+        right = projected;
+    }
+    multiply(call, lm_gradient(model, lm_gradient_place(model, p->parts[LM_PART_WEIGHT])), left, right,
+             (lm_product){.transpose_a = true, .alpha = 1, .beta = 1});
+}
+
+static void dense_backward(lm_tensor d_x, lm_tensor d_y, const lm_projection_call *call) {
+    const lm_projection_group *group = call->group;
+    if (!lm_model_bases(call->model, group->first->parts[LM_PART_WEIGHT])) {
+        lm_linear_backward(call->model, d_x, group->weight, d_y, call->x);
+        return;
+    }
+    multiply(call, d_x, d_y, lm_weight(call->model, group->weight), (lm_product){.alpha = 1});
+    for (const lm_projection *p = group->first; p < group->end; p++)
+        add_projected_gradient(call, p, d_y);
+}
+
 void lm_projections_forward(lm_tensor y, lm_projection_call call) {
     switch (call.model->config.layers.form) {
     case LM_LAYERS_DENSE: lm_linear_forward(call.model, y, call.group->weight, call.x); break;
@@ -239,7 +286,7 @@ void lm_projections_forward(lm_tensor y, lm_projection_call call) {
 
 void lm_projections_backward(lm_tensor d_x, lm_tensor d_y, lm_projection_call call) {
     switch (call.model->config.layers.form) {
-    case LM_LAYERS_DENSE: lm_linear_backward(call.model, d_x, call.group->weight, d_y, call.x); break;
+    case LM_LAYERS_DENSE: dense_backward(d_x, d_y, &call); break;
     case LM_LAYERS_SLTRAIN: formed_backward(d_x, d_y, &call); break;
     default: factors_backward(d_x, d_y, &call); break;
     }
@@ -251,6 +298,12 @@ static double multiplications(const lm_model *model, const lm_projection *p, dou
     if (p->parts[LM_PART_SPARSE_VALUES])
         return (double)(p->outputs * p->inputs) *
                (3 * rows + (double)(p->rank * (2 + needs_gradient(model, p, LM_PART_A))));
+    const lm_gradient_bases *bases = model->bases ? lm_model_bases(model, p->parts[LM_PART_WEIGHT]) : NULL;
+    if (bases) {
+        lm_region projected = lm_gradient_place(model, p->parts[LM_PART_WEIGHT]).region;
+        return rows * (double)(2 * p->outputs * p->inputs + bases->left.rows * bases->left.cols +
+                               bases->right.rows * bases->right.cols + projected.rows * projected.cols);
+    }
     double total = 0;
     for (lm_part_kind part = LM_PART_WEIGHT; part <= LM_PART_B; part++) {
         if (!p->parts[part]) continue;

@@ -8,27 +8,40 @@
 
 enum { MICRO_BATCHES_A_ROUND = 8 };
 
-/* Goes through this rank's share of the rows, and scores them unless `pass` is NULL. */
+/* Goes through this rank's share of a round's rows, and scores them unless `pass` is NULL. A rank that fails to read
+ * goes on with empty batches, as the others may need its weights. */
+static lm_status read_round(lm_pass *pass, lm_scoring_data *data, lm_span rows, int64_t micro_batches, double started,
+                            lm_error *err) {
+    lm_status status = LM_OK;
+    for (int64_t index = 0; index < micro_batches; index++) {
+        lm_batch batch;
+        if (!status) status = lm_loader_read(&data->loader, &batch, index, err);
+        if (pass) lm_pass_score(pass, status ? &(lm_batch){0} : &batch);
+        double rows_done = (double)rows.first + (double)(rows.count * (index + 1)) / (double)micro_batches;
+        double done = rows_done / (double)data->rows, elapsed = lm_now() - started;
+        if (elapsed > 1)
+            lm_progress(done, "scoring, %.0f%%, %s left", 100 * done, lm_duration_text(elapsed / done - elapsed).text);
+    }
+    return status;
+}
+
+static lm_status agree_if_scoring(const lm_pass *pass, lm_status status, lm_error *err) {
+    return pass ? lm_agree(pass->model->device->ranks, status, err) : status;
+}
+
 static lm_status read_rows(int64_t *targets, lm_pass *pass, lm_scoring_data *data, bool show_progress, lm_error *err) {
-    double started = lm_now();
+    double started = show_progress ? lm_now() : INFINITY;
+    lm_status status = LM_OK;
     *targets = 0;
-    for (int64_t first = 0, rows = 0; first < data->rows; first += rows) {
-        lm_global_batch global;
-        rows = lm_min(data->loader.spec.max_rows, data->rows - first);
-        LM_TRY(lm_loader_select(&data->loader, &global, first, rows, err));
-        for (int64_t index = 0; index < global.micro_batches; index++) {
-            lm_batch batch;
-            LM_TRY(lm_loader_read(&data->loader, &batch, index, err));
-            if (pass) lm_pass_score(pass, &batch);
-            double rows_done = (double)first + (double)(rows * (index + 1)) / (double)global.micro_batches;
-            double done = rows_done / (double)data->rows, elapsed = lm_now() - started;
-            if (show_progress && elapsed > 1)
-                lm_progress(done, "scoring, %.0f%%, %s left", 100 * done,
-                            lm_duration_text(elapsed / done - elapsed).text);
-        }
+    for (lm_span rows = {0}; rows.first < data->rows; rows.first += rows.count) {
+        lm_global_batch global = {0};
+        rows.count = lm_min(data->loader.spec.max_rows, data->rows - rows.first);
+        if (!status) status = lm_loader_select(&data->loader, &global, rows.first, rows.count, err);
+        LM_TRY(agree_if_scoring(pass, status, err));
+        status = read_round(pass, data, rows, global.micro_batches, started, err);
         *targets += global.targets;
     }
-    return LM_OK;
+    return status;
 }
 
 lm_status lm_scoring_data_open(lm_scoring_data *data, const char *path, lm_loader_spec spec, int64_t max_tokens,

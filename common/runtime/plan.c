@@ -7,20 +7,54 @@
 #include "common/base/memory.h"
 #include "common/runtime/runtime.h"
 
+enum { ROOM_ALIGNMENT = 256 };
+
 struct lm_plan_entry {
     lm_tensor *tensor;
-    int64_t bytes;
+    int64_t bytes; /* of its own */
     void *memory;
+    const lm_room *room; /* or where it lies instead */
+    int64_t offset;
 };
+
+static int64_t give_shape(lm_tensor *tensor, lm_dtype dtype, int64_t rows, int64_t cols) {
+    assert(rows > 0 && cols > 0);
+    *tensor = (lm_tensor){.dtype = dtype, .rows = rows, .cols = cols, .stride = lm_aligned(cols)};
+    return rows * tensor->stride * lm_dtype_bytes(dtype);
+}
+
+static void add_entry(lm_plan *plan, lm_plan_entry entry) {
+    assert(!plan->device);
+    plan->entries = lm_grow(plan->entries, &plan->capacity, plan->count + 1, sizeof *plan->entries);
+    plan->entries[plan->count++] = entry;
+}
 
 void lm_plan_add(lm_plan *plan, lm_tensor *tensor, lm_memory_category category, lm_dtype dtype, int64_t rows,
                  int64_t cols) {
-    assert(rows > 0 && cols > 0 && !plan->device);
-    *tensor = (lm_tensor){.dtype = dtype, .rows = rows, .cols = cols, .stride = lm_aligned(cols)};
-    int64_t bytes = rows * tensor->stride * lm_dtype_bytes(dtype);
-    plan->entries = lm_grow(plan->entries, &plan->capacity, plan->count + 1, sizeof *plan->entries);
-    plan->entries[plan->count++] = (lm_plan_entry){.tensor = tensor, .bytes = bytes};
+    int64_t bytes = give_shape(tensor, dtype, rows, cols);
+    add_entry(plan, (lm_plan_entry){.tensor = tensor, .bytes = bytes});
     plan->bytes[category] += bytes;
+}
+
+void lm_room_begin_user(lm_room *room) {
+    room->next = 0;
+}
+
+void lm_room_add(lm_plan *plan, lm_room *room, lm_tensor *tensor, lm_dtype dtype, int64_t rows, int64_t cols) {
+    add_entry(plan, (lm_plan_entry){.tensor = tensor, .room = room, .offset = room->next});
+    room->next += lm_ceil_div(give_shape(tensor, dtype, rows, cols), ROOM_ALIGNMENT) * ROOM_ALIGNMENT;
+    room->bytes = lm_max(room->bytes, room->next);
+}
+
+void lm_plan_add_room(lm_plan *plan, lm_room *room, lm_memory_category category) {
+    if (room->bytes > 0) lm_plan_add(plan, &room->memory, category, LM_U8, 1, room->bytes);
+}
+
+void lm_plan_add_transient(lm_plan *plan, lm_tensor *tensor, lm_memory_category category, lm_dtype dtype, int64_t rows,
+                           int64_t cols) {
+    int64_t before = plan->transient.bytes;
+    lm_room_add(plan, &plan->transient, tensor, dtype, rows, cols);
+    plan->bytes[category] += plan->transient.bytes - before;
 }
 
 static int64_t total_bytes(const lm_plan *plan) {
@@ -33,12 +67,13 @@ static int64_t total_bytes(const lm_plan *plan) {
 lm_plan_summary lm_plan_describe(const lm_plan *plan) {
     lm_plan_summary summary;
     snprintf(summary.text, sizeof summary.text,
-             "%s (weights %s, gradients %s, optimizer %s, activations %s, workspace %s)",
+             "%s (weights %s, gradients %s, optimizer %s, activations %s, workspace %s, buffers %s)",
              lm_bytes_text((double)total_bytes(plan)).text, lm_bytes_text((double)plan->bytes[LM_MEMORY_WEIGHTS]).text,
              lm_bytes_text((double)plan->bytes[LM_MEMORY_GRADIENTS]).text,
              lm_bytes_text((double)plan->bytes[LM_MEMORY_OPTIMIZER]).text,
              lm_bytes_text((double)plan->bytes[LM_MEMORY_ACTIVATIONS]).text,
-             lm_bytes_text((double)plan->bytes[LM_MEMORY_WORKSPACE]).text);
+             lm_bytes_text((double)plan->bytes[LM_MEMORY_WORKSPACE]).text,
+             lm_bytes_text((double)plan->bytes[LM_MEMORY_BUFFERS]).text);
     return summary;
 }
 
@@ -51,15 +86,23 @@ static int64_t usable_bytes(const lm_plan *plan, const lm_device *device) {
 
 lm_status lm_plan_commit(lm_plan *plan, lm_device *device, lm_error *err) {
     static const char remedy[] = "lower --batch_size or --max_length, or use a smaller model";
+    lm_room *transient = &plan->transient;
+    if (transient->bytes > 0)
+        add_entry(plan, (lm_plan_entry){.tensor = &transient->memory,
+                                        .bytes = give_shape(&transient->memory, LM_U8, 1, transient->bytes)});
     plan->device = device;
     if (total_bytes(plan) > usable_bytes(plan, device))
         return lm_refuse(err, "a rank needs %s but has %s on %s; %s", lm_plan_describe(plan).text,
                          lm_bytes_text((double)usable_bytes(plan, device)).text, device->description, remedy);
     for (lm_plan_entry *entry = plan->entries; entry < plan->entries + plan->count; entry++) {
+        if (entry->room) continue;
         entry->memory = entry->tensor->data = device->allocate(device, entry->bytes);
         if (!entry->memory) LM_TRY(lm_device_status(device, err));
         if (!entry->memory) return lm_fail(err, "cannot allocate %s; %s", lm_plan_describe(plan).text, remedy);
     }
+    /* Last first, as a room may lie in another. */
+    for (lm_plan_entry *entry = plan->entries + plan->count; entry > plan->entries;)
+        if ((--entry)->room) entry->tensor->data = lm_element(entry->room->memory, 0, entry->offset);
     return LM_OK;
 }
 

@@ -94,17 +94,18 @@ static lm_status take_step(dump *d, const lm_ranks *ranks, lm_error *err) {
     lm_model_config config = d->source.config;
     config.layers.dropout = o->lora_dropout;
     config.layers.freeze_a = o->freeze_a;
-    lm_model_plan(&d->model, &d->plan, &d->device, &config, (lm_dtype)d->device_options.dtype, true);
+    lm_model_plan(&d->model, &d->plan, &d->device, &config, (lm_dtype)d->device_options.dtype,
+                  (lm_storage){.trains = true});
     d->model.seed = (uint64_t)o->seed;
     d->model.dense_gradients = o->dense_gradients;
-    lm_pass_plan(&d->pass, &d->plan, &d->model, spec.capacity, o->max_length);
+    lm_pass_plan(&d->pass, &d->plan, &d->model, spec.capacity, o->max_length, LM_RECOMPUTE_NOTHING);
     lm_plan_add(&d->plan, &d->logits, LM_MEMORY_ACTIVATIONS, LM_F32, batch.count, d->model.parameters.head.region.rows);
     LM_TRY(lm_plan_commit(&d->plan, &d->device, err));
     lm_pass_prepare(&d->pass);
     LM_TRY(lm_model_load(&d->model, &d->source, err));
 
     lm_linear_forward(&d->model, d->logits, d->model.parameters.head, lm_pass_forward(&d->pass, &batch));
-    lm_pass_train(&d->pass, &batch, 1 / (float)batch.count, NULL);
+    lm_pass_train(&d->pass, &batch, 1 / (float)batch.count);
     lm_pass_totals totals;
     LM_TRY(lm_pass_take_totals(&d->pass, &totals, err));
     return write_step(d, batch.count, (float)(totals.loss / (double)batch.count), err);

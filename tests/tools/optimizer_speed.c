@@ -38,7 +38,8 @@ static int64_t bytes_of(lm_tensor tensor) {
 static int64_t least_bytes(const bench *b) {
     int64_t bytes = 0;
     for (const lm_slot *slot = b->optimizer.slots; slot < b->optimizer.slots + b->model.parameters.count; slot++) {
-        bytes += 3 * bytes_of(slot->weight) + (b->model.masters ? bytes_of(slot->weight) / 2 : 0);
+        if (slot->parameter->frozen) continue;
+        bytes += 3 * bytes_of(slot->weight) + (lm_model_has_masters(&b->model) ? bytes_of(slot->weight) / 2 : 0);
         for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
             bytes += (state->is_moment ? 2 : 1) * bytes_of(*state->tensor);
     }
@@ -55,10 +56,12 @@ static void time_update(bench *b, int64_t update) {
     }
     device->wait(device);
     flops = 0;
-    double started = lm_now(), refresh = lm_optimizer_step(&b->optimizer, &step, 1, 1);
+    double started = lm_now();
+    lm_optimizer_step(&b->optimizer, &step, lm_all_units(&b->model), 1);
+    lm_optimizer_end(&b->optimizer, &step);
     device->wait(device);
     printf("%s{\"seconds\": %g, \"refresh_seconds\": %g, \"flops\": %g}", update > 1 ? ", " : "", lm_now() - started,
-           isnan(refresh) ? 0 : refresh, flops);
+           step.refresh_seconds, flops);
 }
 
 static lm_status prepare(bench *b, const lm_ranks *ranks, lm_error *err) {
@@ -68,12 +71,12 @@ static lm_status prepare(bench *b, const lm_ranks *ranks, lm_error *err) {
     LM_TRY(lm_model_config_load(&config, b->model_config, err));
     LM_TRY(lm_layers_configure(&config, &b->layers, err));
     LM_TRY(lm_device_open(&b->device, ranks, &b->device_options, err));
-    lm_model_plan(&b->model, &b->plan, &b->device, &config, (lm_dtype)b->device_options.dtype, true);
+    lm_model_plan(&b->model, &b->plan, &b->device, &config, (lm_dtype)b->device_options.dtype,
+                  (lm_storage){.trains = true});
     lm_setup setup = {.schedule = &b->schedule, .rank = b->layers.rank};
     LM_TRY(lm_optimizer_declare(&b->optimizer, &b->plan, &b->model, setup, err));
-    lm_workspace_plan(&b->optimizer.workspace, &b->plan, b->model.parameters.count);
+    lm_workspace_plan(&b->optimizer.workspace, b->model.parameters.count);
     LM_TRY(lm_plan_commit(&b->plan, &b->device, err));
-    lm_optimizer_prepare(&b->optimizer);
     lm_model_randomize(&b->model, 0);
     uncounted_matmul = b->device.matmul;
     b->device.matmul = counted_matmul;

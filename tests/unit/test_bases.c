@@ -23,7 +23,7 @@ typedef struct {
 static void open_fixture(fixture *f, lm_side side) {
     *f = (fixture){.basis = lm_basis_shape(side, ROWS, COLS, RANK)};
     assert_true(lm_cpu_open(&f->device, &ALONE, 1, lm_cpu_vector_level()));
-    f->workspace.device = &f->device;
+    f->workspace = (lm_workspace){.device = &f->device, .plan = &f->plan};
     lm_setup setup = {.plan = &f->plan, .workspace = &f->workspace};
     lm_declare_scratch(&setup, &f->basis.vectors, f->basis.vectors.rows, f->basis.vectors.cols);
     lm_declare_scratch(&setup, &f->x, ROWS, COLS);
@@ -35,9 +35,8 @@ static void open_fixture(fixture *f, lm_side side) {
     lm_basis_room_declare(&f->room, &setup, f->basis);
     lm_workspace_reserve_svd(&f->workspace, ROWS, COLS, COLS, 1);
     lm_workspace_reserve_qr(&f->workspace, ROWS, COLS);
-    lm_workspace_plan(&f->workspace, &f->plan, 1);
+    lm_workspace_plan(&f->workspace, 1);
     expect_ok(lm_plan_commit(&f->plan, &f->device, &test_error));
-    lm_workspace_prepare(&f->workspace);
 }
 
 static void close_fixture(fixture *f) {

@@ -54,9 +54,9 @@ static void open_fixture(fixture *f, variant v) {
         lm_reference_open(&f->device, &ALONE);
     else
         assert_true(lm_cpu_open(&f->device, &ALONE, 1, lm_cpu_vector_level()));
-    lm_model_plan(&f->model, &f->plan, &f->device, &config, LM_F32, !v.scores_only);
+    lm_model_plan(&f->model, &f->plan, &f->device, &config, LM_F32, (lm_storage){.trains = !v.scores_only});
     f->model.dense_gradients = v.dense_gradients;
-    lm_pass_plan(&f->pass, &f->plan, &f->model, 13, 5);
+    lm_pass_plan(&f->pass, &f->plan, &f->model, 13, 5, LM_RECOMPUTE_NOTHING);
     expect_ok(lm_plan_commit(&f->plan, &f->device, &test_error));
     f->pass.logits.rows = 4; /* three chunks */
     lm_pass_prepare(&f->pass);
@@ -94,7 +94,7 @@ static double mean_loss(fixture *f) {
 /* Only training drops. */
 static double training_loss(fixture *f) {
     if (!f->pass.places.data) return mean_loss(f);
-    lm_pass_train(&f->pass, &BATCH, 1, NULL);
+    lm_pass_train(&f->pass, &BATCH, 1);
     return take_totals(f).loss / (double)BATCH.count;
 }
 
@@ -116,8 +116,8 @@ static void check_gradients(variant v, int64_t every) {
     open_fixture(&f, v);
     open_fixture(&probe, v);
     /* Two halves, since gradients must add up over micro-batches. */
-    lm_pass_train(&f.pass, &BATCH, 0.5f / (float)BATCH.count, NULL);
-    lm_pass_train(&f.pass, &BATCH, 0.5f / (float)BATCH.count, NULL);
+    lm_pass_train(&f.pass, &BATCH, 0.5f / (float)BATCH.count);
+    lm_pass_train(&f.pass, &BATCH, 0.5f / (float)BATCH.count);
     take_totals(&f);
     int64_t nonzero = 0;
     for (const lm_parameter *p = f.model.parameters.list; p < f.model.parameters.list + f.model.parameters.count; p++) {
@@ -205,9 +205,12 @@ static void each_dropout_acts_in_training_alone(void **state) {
 
 static double gradient_squares(fixture *f, bool dense_gradients) {
     f->model.dense_gradients = dense_gradients;
-    lm_model_zero_gradients(&f->model);
-    lm_pass_train(&f->pass, &BATCH, 1, NULL);
-    lm_pass_add_gradient_squares(&f->pass);
+    for (int i = 0; i < f->model.parameters.count; i++)
+        if (lm_model_needs_gradient(&f->model, &f->model.parameters.list[i]))
+            f->device.fill(&f->device, lm_gradient(&f->model, f->model.parameters.list[i].place), 0);
+    lm_pass_train(&f->pass, &BATCH, 1);
+    for (int unit = 0; unit < f->model.parameters.unit_count; unit++)
+        lm_pass_add_gradient_squares(&f->pass, unit);
     return take_totals(f).gradient_squares;
 }
 
@@ -227,7 +230,7 @@ static void golore_leaves_the_dense_gradient_alone_between_refreshes(void **stat
 static double flops_of(variant v) {
     fixture f;
     open_fixture(&f, v);
-    lm_pass_train(&f.pass, &BATCH, 1, NULL);
+    lm_pass_train(&f.pass, &BATCH, 1);
     double flops = take_totals(&f).flops;
     close_fixture(&f);
     return flops;
@@ -277,11 +280,13 @@ static void an_empty_batch_reports_the_same_units(void **state) {
     fixture f;
     open_fixture(&f, (variant){.tied = true});
     int empty = 0, full = 0;
-    lm_pass_train(&f.pass, &(lm_batch){0}, 1, &(lm_backward_listener){note_unit, &empty});
+    f.pass.listener = (lm_pass_listener){&empty, note_unit, NULL, note_unit};
+    lm_pass_train(&f.pass, &(lm_batch){0}, 1);
     expect_near(take_totals(&f).loss, 0, 0);
-    lm_pass_train(&f.pass, &BATCH, 1, &(lm_backward_listener){note_unit, &full});
-    assert_int_equal(empty, 4321);
-    assert_int_equal(full, 4321);
+    f.pass.listener.context = &full;
+    lm_pass_train(&f.pass, &BATCH, 1);
+    assert_int_equal(empty, 12344321);
+    assert_int_equal(full, 12344321);
     close_fixture(&f);
 }
 

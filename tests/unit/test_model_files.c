@@ -66,7 +66,8 @@ static void sizes_past_32_bits_are_exact(void **state) {
     lm_plan plan = {0};
     lm_model model;
     expect_ok(lm_model_config_load(&config, LM_SOURCE_DIR "/configs/llama_13b.json", &test_error));
-    lm_model_plan(&model, &plan, &(lm_device){.width_multiple = 16}, &config, LM_F32, true);
+    lm_model_plan(&model, &plan, &(lm_device){.width_multiple = 16, .ranks = &(lm_ranks){.count = 1}}, &config, LM_F32,
+                  (lm_storage){.trains = true});
     assert_int_equal(model.parameters.values, 13015864320 + 2L * 100 * 5120);
     assert_int_equal(plan.bytes[LM_MEMORY_GRADIENTS], 4 * (13015864320 + 2L * 112 * 5120));
     lm_plan_free(&plan);

@@ -15,20 +15,29 @@ static bool is_reset(const lm_cycles *cycles, const lm_slot *slot) {
            (cycles->options->relora_reset == LM_RESET_ALL || part == LM_PART_A || part == LM_PART_B);
 }
 
+static bool prunes(const lm_layer_options *o) {
+    return o->optimizer_random_pruning > 0 || o->optimizer_magnitude_pruning > 0;
+}
+
+bool lm_cycles_need_whole_tensors(const lm_layer_options *o) {
+    return lm_peft_models[o->peft_model].cycle == LM_MERGES && prunes(o) && o->relora_reset == LM_RESET_ALL;
+}
+
 static lm_status declare_pruning(lm_cycles *cycles, const lm_optimizer *optimizer, lm_error *err) {
     bool random = cycles->options->optimizer_random_pruning > 0;
     int count = optimizer->model->parameters.count;
     if (random) cycles->draws = lm_alloc(count, sizeof *cycles->draws);
     for (int i = 0; i < count; i++) {
-        if (!is_reset(cycles, &optimizer->slots[i])) continue;
-        const lm_tensor *moment = lm_prunable_moment(&optimizer->slots[i]);
+        if (!is_reset(cycles, &optimizer->outlines[i])) continue;
+        const lm_tensor *moment = lm_prunable_moment(&optimizer->outlines[i]);
         if (!moment || lm_method_has_group(optimizer->method, &lm_8bit_option_group))
             return lm_refuse(err,
                              "--optimizer_%s_pruning: it needs Adam's two moments in fp32, which %s does not keep; "
                              "leave it out, and the reset zeroes the state",
                              random ? "random" : "magnitude", optimizer->method->name);
         lm_workspace_begin_user(optimizer->setup.workspace);
-        if (random) lm_declare_scratch(&optimizer->setup, &cycles->draws[i], moment->rows, moment->cols);
+        if (random && optimizer->slots[i].own)
+            lm_declare_scratch(&optimizer->setup, &cycles->draws[i], moment->rows, moment->cols);
     }
     return LM_OK;
 }
@@ -46,10 +55,10 @@ static lm_status declare_restarts(lm_cycles *cycles, const lm_setup *setup, lm_e
 
 lm_status lm_cycles_declare(lm_cycles *cycles, const lm_layer_options *o, const lm_optimizer *optimizer,
                             lm_error *err) {
-    *cycles = (lm_cycles){.options = o, .periods = lm_layers_periods(o, optimizer->setup.schedule)};
+    *cycles =
+        (lm_cycles){.options = o, .optimizer = optimizer, .periods = lm_layers_periods(o, optimizer->setup.schedule)};
     if (cycles->periods.restart > 0) return declare_restarts(cycles, &optimizer->setup, err);
-    bool prunes = o->optimizer_random_pruning > 0 || o->optimizer_magnitude_pruning > 0;
-    return cycles->periods.reset > 0 && prunes ? declare_pruning(cycles, optimizer, err) : LM_OK;
+    return cycles->periods.reset > 0 && prunes(o) ? declare_pruning(cycles, optimizer, err) : LM_OK;
 }
 
 void lm_cycles_free(lm_cycles *cycles) {
@@ -58,31 +67,27 @@ void lm_cycles_free(lm_cycles *cycles) {
     *cycles = (lm_cycles){0};
 }
 
-static void round_layers(const lm_model *model) {
-    for (int i = 0; i < model->parameters.count; i++)
-        if (model->parameters.list[i].projection) lm_model_round(model, &model->parameters.list[i]);
+static lm_tensor weight_of(const lm_step *step, const lm_projection *p, lm_part_kind part) {
+    return lm_slot_of(step, p->parts[part])->weight;
 }
 
 /* W += scale B A; then A is drawn anew, B = 0, and a trained scale starts again. */
-static void merge(const lm_model *model, int64_t update) {
+static void merge(const lm_projection *p, const lm_step *step) {
+    const lm_model *model = step->setup->model;
     lm_device *device = model->device;
-    for (int i = 0; i < model->parameters.projection_count; i++) {
-        const lm_parameter *const *parts = model->parameters.projections[i].parts;
-        lm_tensor a = lm_master(model, parts[LM_PART_A]->place), b = lm_master(model, parts[LM_PART_B]->place);
-        float scale = (float)model->config.layers.scale, bound = (float)(1 / sqrt((double)a.cols));
-        if (parts[LM_PART_SCALING]) {
-            lm_tensor z = lm_master(model, parts[LM_PART_SCALING]->place);
-            LM_COMPUTE(device, "b = tanh(z) * b", b, z);
-            device->fill(device, z, 1);
-            scale = 1;
-        }
-        device->matmul(device, lm_master(model, parts[LM_PART_WEIGHT]->place), b, a,
-                       (lm_product){.alpha = scale, .beta = 1});
-        device->fill_uniform(
-            device, a, lm_update_key(model->seed, LM_RANDOM_NEW_FACTOR, parts[LM_PART_A]->name, update), -bound, bound);
-        device->fill(device, b, 0);
+    lm_tensor a = weight_of(step, p, LM_PART_A), b = weight_of(step, p, LM_PART_B);
+    float scale = (float)model->config.layers.scale, bound = (float)(1 / sqrt((double)a.cols));
+    if (p->parts[LM_PART_SCALING]) {
+        lm_tensor z = weight_of(step, p, LM_PART_SCALING);
+        LM_COMPUTE(device, "b = tanh(z) * b", b, z);
+        device->fill(device, z, 1);
+        scale = 1;
     }
-    round_layers(model);
+    device->matmul(device, weight_of(step, p, LM_PART_WEIGHT), b, a, (lm_product){.alpha = scale, .beta = 1});
+    device->fill_uniform(device, a,
+                         lm_update_key(model->seed, LM_RANDOM_NEW_FACTOR, p->parts[LM_PART_A]->name, step->update),
+                         -bound, bound);
+    device->fill(device, b, 0);
 }
 
 static void warn_of_high_rate(const lm_layer_options *o, const lm_schedule *schedule, int64_t update) {
@@ -95,40 +100,48 @@ static void warn_of_high_rate(const lm_layer_options *o, const lm_schedule *sche
                update, next, bound);
 }
 
-static void reset(const lm_cycles *cycles, const lm_step *step) {
+static void reset(const lm_cycles *cycles, const lm_slot *slot, const lm_step *step) {
     const lm_layer_options *o = cycles->options;
-    const lm_model *model = step->setup->model;
-    for (int i = 0; i < model->parameters.count; i++) {
-        const lm_slot *slot = &step->slots[i];
-        if (!is_reset(cycles, slot)) continue;
-        if (o->optimizer_random_pruning > 0)
-            lm_prune_at_random(slot, step->device, o->optimizer_random_pruning, cycles->draws[i],
-                               lm_update_key(model->seed, LM_RANDOM_PRUNING, slot->parameter->name, step->update));
-        else if (o->optimizer_magnitude_pruning > 0)
-            lm_prune_smallest(slot, step->device, o->optimizer_magnitude_pruning);
-        else
-            lm_slot_zero_moments(slot, step->device);
-    }
-    warn_of_high_rate(o, step->setup->schedule, step->update);
+    uint64_t key = lm_update_key(step->setup->model->seed, LM_RANDOM_PRUNING, slot->parameter->name, step->update);
+    if (o->optimizer_random_pruning > 0)
+        lm_prune_at_random(slot, step->device, o->optimizer_random_pruning, cycles->draws[slot - step->slots], key);
+    else if (o->optimizer_magnitude_pruning > 0)
+        lm_prune_smallest(slot, step->device, o->optimizer_magnitude_pruning);
+    else
+        lm_slot_zero_moments(slot, step->device);
 }
 
-/* With B A = U S V^T: B = U sqrt(S) and A = sqrt(S) V^T. All optimizer state is discarded. */
-static void restart(const lm_cycles *cycles, const lm_step *step) {
-    const lm_model *model = step->setup->model;
-    for (int i = 0; i < model->parameters.projection_count; i++) {
-        const lm_parameter *const *parts = model->parameters.projections[i].parts;
-        lm_tensor a = lm_master(model, parts[LM_PART_A]->place), b = lm_master(model, parts[LM_PART_B]->place);
-        if (lm_take_turn(step->workspace)) {
-            lm_frames_enter(&cycles->frames[i], step->workspace, b, a, (lm_tensor){0}, (lm_tensor){0});
-            lm_frames_leave(&cycles->frames[i], step->workspace, b, a);
-        }
-        lm_share(step->workspace, b);
-        lm_share(step->workspace, a);
+/* With B A = U S V^T: B = U sqrt(S) and A = sqrt(S) V^T. */
+static void restart(const lm_frames *frames, const lm_projection *p, const lm_step *step) {
+    lm_tensor a = weight_of(step, p, LM_PART_A), b = weight_of(step, p, LM_PART_B);
+    if (lm_take_turn(step->workspace)) {
+        lm_frames_enter(frames, step->workspace, b, a, (lm_tensor){0}, (lm_tensor){0});
+        lm_frames_leave(frames, step->workspace, b, a);
     }
-    lm_finish_turns(step->workspace);
-    round_layers(model);
-    for (int i = 0; i < model->parameters.count; i++)
-        lm_slot_discard_state(&step->slots[i], step->device);
+    lm_share(step->workspace, b);
+    lm_share(step->workspace, a);
+}
+
+typedef struct {
+    bool merge, reset, restart;
+} events;
+
+static void carry_out(const lm_cycles *cycles, events due, lm_step *step) {
+    const lm_optimizer *optimizer = cycles->optimizer;
+    step->rounding++;
+    for (lm_open_slots open = {0}; lm_optimizer_open_next(&open, optimizer, step, lm_all_units(optimizer->model));) {
+        for (lm_slot **slot = open.first; slot < open.end; slot++) {
+            const lm_parameter *parameter = (*slot)->parameter;
+            const lm_projection *p = parameter->part == LM_PART_B ? parameter->projection : NULL;
+            if (due.merge && p) merge(p, step);
+            if (due.reset && is_reset(cycles, *slot)) reset(cycles, *slot, step);
+            if (due.restart && p) restart(&cycles->frames[p->index], p, step);
+        }
+        lm_finish_turns(step->workspace);
+    }
+    for (int i = 0; i < optimizer->held_count && due.restart; i++)
+        lm_slot_discard_state(optimizer->held[i], step->device);
+    if (due.reset) warn_of_high_rate(cycles->options, step->setup->schedule, step->update);
 }
 
 static bool is_multiple(int64_t count, int64_t period) {
@@ -136,13 +149,12 @@ static bool is_multiple(int64_t count, int64_t period) {
 }
 
 /* ReLoRA acts one update late, after the one that the schedule's ramp runs at a rate of 0. */
-lm_cycle_counts lm_cycles_after_update(const lm_cycles *cycles, const lm_step *step) {
+lm_cycle_counts lm_cycles_after_update(const lm_cycles *cycles, lm_step *step) {
     lm_periods every = cycles->periods;
     int64_t k = step->update - step->setup->schedule->origin;
-    if (is_multiple(k - 1, every.merge)) merge(step->setup->model, step->update);
-    if (is_multiple(k - 1, every.reset)) reset(cycles, step);
-    if (is_multiple(k, every.restart)) restart(cycles, step);
-    if (every.restart > 0) return (lm_cycle_counts){k / every.restart, k / every.restart};
-    if (every.merge > 0) return (lm_cycle_counts){(k - 1) / every.merge, every.reset > 0 ? (k - 1) / every.reset : 0};
-    return (lm_cycle_counts){-1, -1};
+    events due = {is_multiple(k - 1, every.merge), is_multiple(k - 1, every.reset), is_multiple(k, every.restart)};
+    if (due.merge || due.reset || due.restart) carry_out(cycles, due, step);
+    if (every.restart > 0) return (lm_cycle_counts){k / every.restart, k / every.restart, false};
+    if (every.merge == 0) return (lm_cycle_counts){-1, -1, false};
+    return (lm_cycle_counts){(k - 1) / every.merge, every.reset > 0 ? (k - 1) / every.reset : 0, due.merge};
 }

@@ -8,6 +8,7 @@
 /* Zeroed means empty. */
 typedef struct {
     const lm_layer_options *options;
+    const lm_optimizer *optimizer;
     lm_periods periods;
     lm_frames *frames; /* for each projection, if there are restarts */
     lm_tensor *draws;  /* for each slot, if pruning is random */
@@ -17,7 +18,11 @@ typedef struct {
 typedef struct {
     int64_t restarts; /* merges or refactorisations */
     int64_t resets;
+    bool merged; /* just now, which changed frozen weights */
 } lm_cycle_counts;
+
+/* Whether they treat the embedding as a whole, so that it cannot be split among the ranks. */
+bool lm_cycles_need_whole_tensors(const lm_layer_options *options);
 
 /* After lm_optimizer_declare, whose workspace it shares. */
 LM_CHECKED lm_status lm_cycles_declare(lm_cycles *cycles, const lm_layer_options *options,
@@ -25,4 +30,4 @@ LM_CHECKED lm_status lm_cycles_declare(lm_cycles *cycles, const lm_layer_options
 void lm_cycles_free(lm_cycles *cycles);
 
 /* Collective. Does what is due after this update. The layers keep their function. */
-lm_cycle_counts lm_cycles_after_update(const lm_cycles *cycles, const lm_step *step);
+lm_cycle_counts lm_cycles_after_update(const lm_cycles *cycles, lm_step *step);

@@ -18,5 +18,6 @@ const lm_method lm_method_adam = {.name = "adam",
                                   .summary = "Adam, with weight decay in the gradient",
                                   .default_eps = 1e-8,
                                   .own_bytes = sizeof(lm_moments),
+                                  .split_grain = lm_any_split,
                                   .declare = declare,
                                   .update = update};

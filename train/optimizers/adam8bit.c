@@ -11,10 +11,9 @@ static void update(lm_slot *slot, lm_step *step) {
 
 #define SHARED                                                                                                         \
     .option_groups = {&lm_8bit_option_group}, .default_eps = 1e-8, .own_bytes = sizeof(lm_moments),                    \
-    .declare = declare, .update = update
+    .split_grain = lm_8bit_split_grain, .check = lm_8bit_check, .declare = declare, .update = update
 
-const lm_method lm_method_adam8bit = {
-    .name = "adam8bit", .summary = "AdamW with a byte for each moment", .check = lm_8bit_check, SHARED};
+const lm_method lm_method_adam8bit = {.name = "adam8bit", .summary = "AdamW with a byte for each moment", SHARED};
 
 const lm_method lm_method_adam8bit_per_layer = {
-    .name = "adam8bit_per_layer", .summary = "the same steps as adam8bit", .check = lm_8bit_per_layer_check, SHARED};
+    .name = "adam8bit_per_layer", .summary = "adam8bit with --per_layer", .per_layer = true, SHARED};

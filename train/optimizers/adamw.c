@@ -13,5 +13,6 @@ const lm_method lm_method_adamw = {.name = "adamw",
                                    .summary = "Adam with decoupled weight decay",
                                    .default_eps = 1e-8,
                                    .own_bytes = sizeof(lm_moments),
+                                   .split_grain = lm_any_split,
                                    .declare = declare,
                                    .update = update};

@@ -43,10 +43,14 @@ static bool projects(void) {
     return options.proj == SVD || lm_projector_settings.proj_type != LM_PROJECT_FULL;
 }
 
-static lm_status check(const lm_setup *setup, lm_error *err) {
+static void log_notices(const lm_setup *setup) {
     (void)setup;
     if (options.proj != SVD && lm_projector_settings.svd_method != LM_SVD_EXACT)
         lm_log("--svd_method has no effect without --proj svd");
+}
+
+static lm_status check(const lm_setup *setup, lm_error *err) {
+    (void)setup;
     if (options.scale_type == BY_TENSOR || !projects() || lm_projector_settings.proj_type == LM_PROJECT_STD)
         return LM_OK;
     return lm_refuse(err, "--scale_type channel: only --proj_type std keeps the channels; use that, or tensor");
@@ -107,6 +111,8 @@ const lm_method lm_method_apollo_adamw = {
     .default_eps = 1e-6,
     .own_bytes = sizeof(state),
     .check = check,
+    .log_notices = log_notices,
+    .split_grain = lm_any_split,
     .declare = declare,
     .refresh_is_due = lm_projector_is_due,
     .refresh = refresh,

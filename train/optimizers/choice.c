@@ -66,6 +66,7 @@ static const lm_method *first_user(const lm_option_group *group) {
 }
 
 void lm_optimizer_log_notices(const lm_optimizer *optimizer) {
+    if (optimizer->method->log_notices) optimizer->method->log_notices(&optimizer->setup);
     bool adam = optimizer->method->default_eps > 0;
     const lm_option_use uses[] = {{"adam_beta1", adam}, {"adam_beta2", adam}, {"adam_eps", adam}, {NULL}};
     lm_options_log_unused(option_table, &optimizer->options, uses, "optimizer", optimizer->method->name);

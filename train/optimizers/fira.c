@@ -58,6 +58,7 @@ const lm_method lm_method_fira_adamw = {
     .default_eps = 1e-6,
     .own_bytes = sizeof(state),
     .check = check,
+    .split_grain = lm_any_split,
     .declare = declare,
     .refresh_is_due = lm_projector_is_due,
     .refresh = refresh,

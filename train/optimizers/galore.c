@@ -79,12 +79,13 @@ static void update_adafactor(lm_slot *slot, lm_step *step) {
 }
 
 #define GALORE(own_group)                                                                                              \
-    .option_groups = {&lm_projector_option_group, &lm_galore_scale_option_group, own_group},                           \
+    .option_groups = {&lm_projector_option_group, &lm_galore_scale_option_group, own_group}, .projects_only = true,    \
     .own_bytes = sizeof(state), .refresh_is_due = lm_projector_is_due, .refresh = refresh
 
 const lm_method lm_method_galore_adamw = {.name = "galore_adamw",
                                           .summary = "AdamW on the gradient's leading singular directions",
                                           .default_eps = 1e-6,
+                                          .split_grain = lm_any_split,
                                           .declare = declare_adamw,
                                           .update = update_adam,
                                           GALORE(&limiter_group)};
@@ -93,14 +94,17 @@ const lm_method lm_method_galore_adamw8bit = {.name = "galore_adamw8bit",
                                               .summary = "GaLore with a byte for each moment",
                                               .default_eps = 1e-8,
                                               .check = lm_8bit_check,
+                                              .split_grain = lm_8bit_split_grain,
                                               .declare = declare_8bit,
                                               .update = update_adam,
                                               GALORE(&lm_8bit_option_group)};
 
 const lm_method lm_method_galore_adamw8bit_per_layer = {.name = "galore_adamw8bit_per_layer",
-                                                        .summary = "the same steps as galore_adamw8bit",
+                                                        .summary = "galore_adamw8bit with --per_layer",
                                                         .default_eps = 1e-8,
-                                                        .check = lm_8bit_per_layer_check,
+                                                        .per_layer = true,
+                                                        .check = lm_8bit_check,
+                                                        .split_grain = lm_8bit_split_grain,
                                                         .declare = declare_8bit,
                                                         .update = update_adam,
                                                         GALORE(&lm_8bit_option_group)};

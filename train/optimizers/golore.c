@@ -27,17 +27,16 @@ static bool in_layers(const lm_setup *setup) {
     return setup->model->config.layers.form == LM_LAYERS_GOLORE;
 }
 
-static lm_status check(const lm_setup *setup, lm_error *err) {
+static void log_notices(const lm_setup *setup) {
     const lm_projector_options *p = &lm_projector_settings;
     if (in_layers(setup) && (p->opt_rank > 0 || p->proj_type != LM_PROJECT_STD || p->galore_scale != 1))
         lm_log("--opt_rank, --proj_type and --galore_scale have no effect under --peft_model golore");
     if (options.rand_ratio > 1) lm_log("--rand_ratio is a share of the run, and above 1, so no basis is random");
-    return lm_8bit_check(setup, err);
 }
 
-static lm_status check_sgd(const lm_setup *setup, lm_error *err) {
+static void log_sgd_notices(const lm_setup *setup) {
     if (setup->options->weight_decay != 0) lm_log("--weight_decay has no effect under --optimizer golore_sgd");
-    return check(setup, err);
+    log_notices(setup);
 }
 
 /* Gives the shape that the inner optimizer sees. */
@@ -81,26 +80,28 @@ static const lm_parameter *basis_factor(const lm_slot *slot) {
     return slot->parameter->projection->parts[slot->parameter->part == LM_PART_B ? LM_PART_A : LM_PART_B];
 }
 
+static lm_slot *dense_slot(const lm_slot *slot, const lm_step *step) {
+    return lm_slot_of(step, slot->parameter->projection->parts[LM_PART_WEIGHT]);
+}
+
 /* W = W - B A, and the trained factor starts again. Gives W. */
-static const lm_parameter *merge_layer(lm_slot *slot, const lm_step *step) {
-    const lm_model *model = step->setup->model;
-    const lm_parameter *w = slot->parameter->projection->parts[LM_PART_WEIGHT];
+static const lm_slot *merge_layer(lm_slot *slot, const lm_step *step) {
+    const lm_slot *w = dense_slot(slot, step);
     lm_basis *basis = &((state *)slot->own)->projector.bases[0];
-    basis->vectors = lm_master(model, basis_factor(slot)->place);
-    lm_basis_up(*basis, step->device, lm_master(model, w->place), slot->weight, -1, 1);
-    lm_model_round(model, w);
+    basis->vectors = lm_slot_of(step, basis_factor(slot))->weight;
+    lm_basis_up(*basis, step->device, w->weight, slot->weight, -1, 1);
     step->device->fill(step->device, slot->weight, 0);
     return w;
 }
 
-static void renew_bases(const state *s, const lm_parameter *matrix, const lm_step *step, bool random) {
+static void renew_bases(const state *s, const lm_slot *matrix, const lm_step *step, bool random) {
     const lm_projector *p = &s->projector;
     for (int i = 0; i < p->count; i++) {
         lm_tensor old = s->rooms[i].old, vectors = p->bases[i].vectors;
         LM_COMPUTE(step->device, "old = vectors", old, vectors);
         if (random)
             lm_basis_randomize(p->bases[i], &s->rooms[i], step->workspace,
-                               lm_projector_key(step->setup->model->seed, matrix->name, step, p->bases[i]));
+                               lm_projector_key(step->setup->model->seed, matrix->parameter->name, step, p->bases[i]));
     }
     if (!random) lm_projector_find(p, matrix, step);
     lm_run_queued(step->workspace);
@@ -112,7 +113,7 @@ static void refresh(lm_slot *slot, lm_step *step) {
     const lm_projector *p = &s->projector;
     bool random = (double)(step->update - 1) >= options.rand_ratio * (double)step->setup->schedule->num_training_steps;
     lm_tensor carried = s->moments.form == LM_ADAM_HUGGING_FACE ? s->moments.m : random ? s->momentum : (lm_tensor){0};
-    const lm_parameter *matrix = in_layers(step->setup) ? merge_layer(slot, step) : slot->parameter;
+    const lm_slot *matrix = in_layers(step->setup) ? merge_layer(slot, step) : slot;
     bool own_turn = lm_take_turn(step->workspace);
     if (own_turn) renew_bases(s, matrix, step, random);
     for (int i = 0; i < p->count; i++) {
@@ -125,16 +126,12 @@ static void refresh(lm_slot *slot, lm_step *step) {
 /* Whether the step is taken in the projection, here. After a layer's refresh, gives its factor a gradient. */
 static bool project(lm_slot *slot, const lm_step *step) {
     const lm_projector *p = &((const state *)slot->own)->projector;
-    const lm_model *model = step->setup->model;
     if (!in_layers(step->setup)) {
         if (slot->is_target) lm_projector_down(p, slot, step->device);
         return slot->is_target;
     }
-    if (lm_projector_is_due(slot, step)) {
-        lm_tensor of_w = lm_gradient(model, slot->parameter->projection->parts[LM_PART_WEIGHT]->place);
-        lm_basis_down(p->bases[0], step->device, slot->raw_gradient, of_w, -1);
-        lm_model_round(model, basis_factor(slot));
-    }
+    if (lm_projector_is_due(slot, step))
+        lm_basis_down(p->bases[0], step->device, slot->raw_gradient, dense_slot(slot, step)->raw_gradient, -1);
     return false;
 }
 
@@ -167,12 +164,14 @@ static void update_sgd(lm_slot *slot, lm_step *step) {
 
 #define GOLORE(own_group)                                                                                              \
     .option_groups = {&lm_projector_option_group, &lm_galore_scale_option_group, &option_group, own_group},            \
-    .moves_golore_layers = true, .own_bytes = sizeof(state), .refresh_is_due = lm_projector_is_due, .refresh = refresh
+    .moves_golore_layers = true, .projects_only = true, .own_bytes = sizeof(state),                                    \
+    .refresh_is_due = lm_projector_is_due, .refresh = refresh
 
 const lm_method lm_method_golore_adamw = {.name = "golore_adamw",
                                           .summary = "GaLore with random bases late in the run",
                                           .default_eps = 1e-6,
-                                          .check = check,
+                                          .split_grain = lm_any_split,
+                                          .log_notices = log_notices,
                                           .declare = declare_adamw,
                                           .update = update_adam,
                                           GOLORE(NULL)};
@@ -180,14 +179,17 @@ const lm_method lm_method_golore_adamw = {.name = "golore_adamw",
 const lm_method lm_method_golore_adamw8bit = {.name = "golore_adamw8bit",
                                               .summary = "GoLore with a byte for each moment",
                                               .default_eps = 1e-8,
-                                              .check = check,
+                                              .split_grain = lm_8bit_split_grain,
+                                              .check = lm_8bit_check,
+                                              .log_notices = log_notices,
                                               .declare = declare_8bit,
                                               .update = update_adam,
                                               GOLORE(&lm_8bit_option_group)};
 
 const lm_method lm_method_golore_sgd = {.name = "golore_sgd",
                                         .summary = "GoLore with gradient descent",
-                                        .check = check_sgd,
+                                        .split_grain = lm_any_split,
+                                        .log_notices = log_sgd_notices,
                                         .declare = declare_sgd,
                                         .update = update_sgd,
                                         GOLORE(NULL)};

@@ -14,9 +14,11 @@ static lm_status check(const lm_setup *setup, lm_error *err) {
     if (setup->model->config.layers.form != LM_LAYERS_LOW_RANK)
         return lm_refuse(err, "--optimizer loro_optimizer: it trains layers that are a product of two factors; give "
                               "--peft_model low-rank");
-    LM_TRY(lm_frames_check(setup->model, "LORO", err));
+    return lm_frames_check(setup->model, "LORO", err);
+}
+
+static void log_notices(const lm_setup *setup) {
     if (lm_schedule_loro_period(setup->schedule) <= 0) lm_log("there is no --loro_period, so LORO takes no exact step");
-    return LM_OK;
 }
 
 static void declare(lm_slot *slot, const lm_setup *setup) {
@@ -109,6 +111,8 @@ const lm_method lm_method_loro_optimizer = {.name = "loro_optimizer",
                                             .uses_loro_period = true,
                                             .own_bytes = sizeof(state),
                                             .check = check,
+                                            .log_notices = log_notices,
+                                            .split_grain = lm_any_split,
                                             .declare = declare,
                                             .refresh_is_due = refresh_is_due,
                                             .refresh = refresh,

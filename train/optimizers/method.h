@@ -17,11 +17,13 @@ enum { LM_MAX_STATES = 8, LM_MAX_METHOD_GROUPS = 6, LM_MAX_METHODS = 64 };
 
 typedef struct {
     const char *name;
-    lm_tensor *tensor;
-    bool is_moment;
+    lm_tensor *tensor; /* the method's view */
+    lm_tensor stored;  /* between updates: the same memory, or bf16 */
+    bool is_moment, keeps_dtype;
 } lm_state;
 
-/* One trained parameter, whole, with its state. */
+/* One parameter with its state. It is whole, unless it is the embedding or the head and the method has a split_grain.
+ */
 typedef struct {
     const lm_parameter *parameter;
     bool is_target;   /* a matrix that low-rank methods act on: a projection's W or factor, but not SLTrain's B */
@@ -33,7 +35,9 @@ typedef struct {
     int state_count;
     lm_tensor raw_gradient; /* times gradient_scale, which unscales and clips; see lm_slot_gradient */
     double gradient_scale;
-    lm_tensor unrounded; /* see lm_slot_take_rounded */
+    lm_tensor unrounded;        /* see lm_slot_take_rounded */
+    bool gradient_is_projected; /* by --project_early */
+    bool is_open;
 } lm_slot;
 
 /* What is fixed for the run. */
@@ -43,6 +47,7 @@ typedef struct {
     const lm_model *model;
     int64_t rank;        /* --rank */
     bool resets_moments; /* ReLoRA will zero or prune them */
+    bool narrow_state;   /* fp32 state is kept in bf16 */
     lm_plan *plan;
     lm_workspace *workspace;
 } lm_setup;
@@ -59,6 +64,9 @@ typedef struct {
     double lr;              /* --lr times that */
     double decay;           /* 1 - lr * weight_decay */
     bool discard_state;     /* set it to zero every slot's state and counter after this update */
+    bool refreshes;         /* some slot does, on some rank */
+    double refresh_seconds;
+    int rounding; /* counts the times that this update stores a tensor in bf16, which each have their own draws */
 } lm_step;
 
 typedef struct {
@@ -68,12 +76,19 @@ typedef struct {
     double default_eps; /* of --adam_eps; 0 means that the method reads no --adam option */
     bool plain_factors; /* its paper's layers are y = B A x from a Xavier start, so those are the defaults */
     bool moves_golore_layers, uses_loro_period;
+    bool per_layer;     /* its name asks for --per_layer */
+    bool projects_only; /* between refreshes, a target's gradient is read by lm_projector_down alone */
     size_t own_bytes;
 
-    /* Optional: refuses settings, or says which have no effect. */
+    /* Optional: says that a regular tensor's step treats each run of this many elements on its own, and keeps state of
+     * the tensor's shape or one entry a run. Then sharding can split the embedding and the head. */
+    int64_t (*split_grain)(void);
+
+    /* Optional: refuses settings, and says which have no effect. */
     lm_status (*check)(const lm_setup *setup, lm_error *err);
+    void (*log_notices)(const lm_setup *setup);
     void (*declare)(lm_slot *slot, const lm_setup *setup);
-    /* Optional: rare and costly work, which is timed. All of it is over before the first `update`. */
+    /* Optional: rare and costly work, which is timed. A projection's is over before its first `update`. */
     bool (*refresh_is_due)(const lm_slot *slot, const lm_step *step);
     void (*refresh)(lm_slot *slot, lm_step *step);
     void (*update)(lm_slot *slot, lm_step *step);
@@ -88,6 +103,8 @@ void lm_declare_state(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, c
 /* The same for a running average of the gradient, which ReLoRA's resets clear. */
 void lm_declare_moment(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, lm_dtype dtype,
                        int64_t rows, int64_t cols);
+/* A moment of one row that stays fp32 under --state_dtype. */
+void lm_declare_scales(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, int64_t count);
 /* fp32 room with any content, which the slots share: it lasts for one call of `refresh` or `update`. */
 void lm_declare_scratch(const lm_setup *setup, lm_tensor *tensor, int64_t rows, int64_t cols);
 
@@ -99,11 +116,18 @@ lm_tensor lm_slot_gradient(lm_slot *slot, const lm_step *step);
 lm_tensor lm_slot_take_rounded(lm_slot *slot);
 
 void lm_slot_zero_moments(const lm_slot *slot, lm_device *device);
-void lm_slot_discard_state(lm_slot *slot, lm_device *device);
 
-static inline lm_slot *lm_slot_of(const lm_step *step, const lm_parameter *parameter) {
-    return &step->slots[parameter - step->setup->model->parameters.list];
-}
+/* Of another part of the projection that is being updated, which may be frozen. Its weight may be changed. */
+lm_slot *lm_slot_of(const lm_step *step, const lm_parameter *parameter);
+
+/* A split_grain, for element-wise steps. */
+int64_t lm_any_split(void);
+
+/* For the optimizer. lm_slot_of opens a slot, which gives it fp32 tensors, and closing stores them. */
+lm_dtype lm_stored_dtype(const lm_state *state, const lm_setup *setup);
+void lm_slot_close(lm_slot *slot, const lm_step *step);
+/* Of a closed one. */
+void lm_slot_discard_state(lm_slot *slot, lm_device *device);
 
 /* The stream of draws for one purpose (kernels/random.h), name and update. */
 uint64_t lm_update_key(uint64_t seed, int purpose, const char *name, int64_t update);

@@ -95,5 +95,6 @@ const lm_method lm_method_muon = {.name = "muon",
                                   .default_eps = 1e-8,
                                   .option_groups = {&option_group},
                                   .own_bytes = sizeof(state),
+                                  .split_grain = lm_any_split,
                                   .declare = declare,
                                   .update = update};

@@ -1,74 +1,45 @@
 #include "train/optimizers/optimizer.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #include "common/base/log.h"
-#include "common/base/memory.h"
+#include "train/optimizers/early_projection.h"
 
-/* Walks the slots of the trained parameters, from NULL to NULL. */
-static lm_slot *next_slot(const lm_optimizer *optimizer, lm_slot *slot) {
-    const lm_slot *end = optimizer->slots + optimizer->model->parameters.count;
-    for (slot = slot ? slot + 1 : optimizer->slots; slot < end; slot++)
-        if (!slot->parameter->frozen) return slot;
-    return NULL;
+static bool shares_copies(const lm_optimizer *optimizer) {
+    return optimizer->model->storage.without_masters || optimizer->setup.narrow_state;
 }
 
-#define EACH_SLOT(slot, optimizer)                                                                                     \
-    lm_slot *slot = next_slot(optimizer, NULL);                                                                        \
-    slot;                                                                                                              \
-    (slot) = next_slot(optimizer, slot)
-
-static bool is_target(const lm_parameter *p, const lm_layers *layers) {
-    bool regular_b = p->part == LM_PART_B && layers->form == LM_LAYERS_SLTRAIN;
-    return p->projection && p->part <= LM_PART_B && !regular_b;
-}
-
-lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model *model, lm_setup setup, lm_error *err) {
-    const lm_method *method = optimizer->method;
-    setup.options = &optimizer->options;
-    setup.model = optimizer->model = model;
-    setup.plan = plan;
-    setup.workspace = &optimizer->workspace;
-    optimizer->setup = setup;
-    optimizer->workspace.device = model->device;
-    if (method->check) LM_TRY(method->check(&optimizer->setup, err));
-
-    optimizer->slots = lm_alloc(model->parameters.count, sizeof *optimizer->slots);
-    for (int i = 0; i < model->parameters.count; i++)
-        optimizer->slots[i].parameter = &model->parameters.list[i];
-    for (EACH_SLOT(slot, optimizer)) {
-        lm_region region = slot->parameter->place.region;
-        slot->is_target = is_target(slot->parameter, &model->config.layers);
-        slot->weight = (lm_tensor){NULL, LM_F32, region.rows, region.cols, region.stride};
-        slot->own = lm_alloc(1, method->own_bytes);
-        lm_workspace_begin_user(&optimizer->workspace);
-        method->declare(slot, &optimizer->setup);
+bool lm_optimizer_open_next(lm_open_slots *open, const lm_optimizer *optimizer, lm_step *step, lm_span units) {
+    lm_slot **slot = open->end ? open->end : optimizer->held, **last = optimizer->held + optimizer->held_count;
+    lm_run_queued(step->workspace);
+    for (lm_slot **done = open->first; done != open->end; done++)
+        lm_slot_close(*done, step);
+    while (slot < last && (*slot)->parameter->place.unit < units.first)
+        slot++;
+    for (open->first = slot; slot < last && (*slot)->parameter->place.unit < units.first + units.count; slot++) {
+        const lm_parameter *p = (*slot)->parameter;
+        if (slot > open->first && shares_copies(optimizer) && p == lm_first_in_module(p)) break;
+        if (!p->frozen) lm_slot_of(step, p);
     }
-    return LM_OK;
+    open->end = slot;
+    return open->end > open->first;
 }
 
-void lm_optimizer_prepare(lm_optimizer *optimizer) {
-    lm_workspace_prepare(&optimizer->workspace);
-    for (EACH_SLOT(slot, optimizer)) {
-        slot->weight = lm_master(optimizer->model, slot->parameter->place);
-        slot->raw_gradient = lm_gradient(optimizer->model, slot->parameter->place);
-    }
+static bool refresh_is_due(const lm_optimizer *optimizer, const lm_slot *slot, const lm_step *step) {
+    return optimizer->method->refresh && !slot->parameter->frozen && optimizer->method->refresh_is_due(slot, step);
 }
 
-void lm_optimizer_free(lm_optimizer *optimizer) {
-    for (int i = 0; optimizer->slots && i < optimizer->model->parameters.count; i++)
-        free(optimizer->slots[i].own);
-    free(optimizer->slots);
-    lm_workspace_free(&optimizer->workspace);
-    *optimizer = (lm_optimizer){0};
-}
-
-static bool any_refresh_is_due(const lm_optimizer *optimizer, const lm_step *step) {
-    if (!optimizer->method->refresh) return false;
-    for (EACH_SLOT(slot, optimizer))
-        if (optimizer->method->refresh_is_due(slot, step)) return true;
+static bool any_refresh_is_due(const lm_optimizer *optimizer, lm_open_slots slots, const lm_step *step) {
+    for (lm_slot **slot = slots.first; slot < slots.end; slot++)
+        if (refresh_is_due(optimizer, *slot, step)) return true;
     return false;
+}
+
+/* Under sharding, only the owners know. */
+static double largest_of_all(const lm_model *model, double value) {
+    if (model->storage.sharding != LM_SHARD_NONE)
+        lm_ranks_reduce(model->device->ranks, &value, 1, LM_F64, LM_REDUCE_MAX);
+    return value;
 }
 
 lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update) {
@@ -84,35 +55,43 @@ lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update) {
                     .schedule_factor = factor,
                     .lr = schedule->lr * factor,
                     .decay = 1 - schedule->lr * factor * optimizer->options.weight_decay};
-    model->dense_gradients = model->config.layers.form == LM_LAYERS_GOLORE && any_refresh_is_due(optimizer, &step);
+    lm_open_slots all = {optimizer->held, optimizer->held + optimizer->held_count};
+    step.refreshes = optimizer->method->refresh && largest_of_all(model, any_refresh_is_due(optimizer, all, &step)) > 0;
+    lm_model_expect_refresh(model, step.refreshes);
     return step;
 }
 
-static double timed_refresh(const lm_optimizer *optimizer, lm_step *step) {
-    step->device->wait(step->device);
-    double started = lm_now();
-    for (EACH_SLOT(slot, optimizer))
-        if (optimizer->method->refresh_is_due(slot, step)) optimizer->method->refresh(slot, step);
-    lm_finish_turns(step->workspace);
-    step->device->wait(step->device);
-    return lm_now() - started;
+double lm_optimizer_gradient_scale(const lm_optimizer *optimizer, double gradient_norm, double loss_scale) {
+    double bound = optimizer->options.grad_clipping;
+    return (bound > 0 ? fmin(1, bound / (gradient_norm + 1e-6)) : 1) / loss_scale;
 }
 
-double lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, double gradient_norm, double loss_scale) {
-    const lm_model *model = optimizer->model;
-    double bound = optimizer->options.grad_clipping;
-    for (EACH_SLOT(slot, optimizer)) {
-        slot->gradient_scale = (bound > 0 ? fmin(1, bound / (gradient_norm + 1e-6)) : 1) / loss_scale;
-        if (model->masters) slot->unrounded = lm_weight(model, slot->parameter->place);
+static void timed_refresh(const lm_optimizer *optimizer, lm_open_slots open, lm_step *step) {
+    step->device->wait(step->device);
+    double started = lm_now();
+    for (lm_slot **slot = open.first; slot < open.end; slot++)
+        if (refresh_is_due(optimizer, *slot, step)) optimizer->method->refresh(*slot, step);
+    lm_finish_turns(step->workspace);
+    step->device->wait(step->device);
+    step->refresh_seconds += lm_now() - started;
+}
+
+void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_span units, double gradient_scale) {
+    for (lm_open_slots open = {0}; lm_optimizer_open_next(&open, optimizer, step, units);) {
+        for (lm_slot **slot = open.first; slot < open.end; slot++)
+            (*slot)->gradient_scale = gradient_scale;
+        if (any_refresh_is_due(optimizer, open, step)) timed_refresh(optimizer, open, step);
+        for (lm_slot **slot = open.first; slot < open.end; slot++)
+            if (!(*slot)->parameter->frozen) optimizer->method->update(*slot, step);
     }
-    double refresh_seconds = any_refresh_is_due(optimizer, step) ? timed_refresh(optimizer, step) : NAN;
-    for (EACH_SLOT(slot, optimizer)) {
-        optimizer->method->update(slot, step);
-        if (lm_slot_take_rounded(slot).data) lm_model_round(model, slot->parameter);
+}
+
+void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step) {
+    if (step->refreshes) {
+        step->refresh_seconds = largest_of_all(optimizer->model, step->refresh_seconds);
+        step->discard_state = largest_of_all(optimizer->model, step->discard_state) > 0;
+        lm_early_projection_publish(optimizer);
     }
-    lm_run_queued(step->workspace);
-    if (step->discard_state)
-        for (EACH_SLOT(slot, optimizer))
-            lm_slot_discard_state(slot, step->device);
-    return refresh_seconds;
+    for (int i = 0; i < optimizer->held_count && step->discard_state; i++)
+        lm_slot_discard_state(optimizer->held[i], step->device);
 }

@@ -1,4 +1,4 @@
-/* Runs the chosen method over a model's parameters. */
+/* Runs the chosen method over what this rank holds of a model. */
 #pragma once
 
 #include "train/optimizers/method.h"
@@ -10,7 +10,11 @@ typedef struct {
     lm_model *model;
     lm_setup setup;
     lm_workspace workspace;
-    lm_slot *slots; /* one for each of the model's parameters, in their order; those of frozen ones stay empty */
+    /* One of each for every parameter, in their order. A frozen one has no state. */
+    lm_slot *slots;    /* this rank's rows; the weight's shape has none if it holds none */
+    lm_slot *outlines; /* the whole parameter, with no memory, and with the types that files have */
+    lm_slot **held;    /* the slots that have rows, unit by unit, with a projection's parts together */
+    int held_count;
 } lm_optimizer;
 
 /* Adds the shared options and every method's own to the command line. */
@@ -23,16 +27,34 @@ bool lm_method_continues(const lm_method *method, const char *name);
 /* Names the flags that were set for other methods. */
 void lm_optimizer_log_notices(const lm_optimizer *optimizer);
 
-/* Takes the schedule, the rank and resets_moments from `setup`. The workspace is still open afterwards. */
+/* Takes the schedule, the rank, resets_moments and narrow_state from `setup`. The workspace is still open afterwards.
+ */
 LM_CHECKED lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model *model, lm_setup setup,
                                           lm_error *err);
-/* Once, after the plan is committed. */
-void lm_optimizer_prepare(lm_optimizer *optimizer);
+/* Undoes that, and keeps the options and the method. */
 void lm_optimizer_free(lm_optimizer *optimizer);
 
-/* Before the passes of update number `update`: tells the model which gradients it will need. */
-lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update);
+/* The entries of a parameter's whole state, in row-major order, that a rank holds. */
+lm_span lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank);
 
-/* Collective. The model holds loss_scale times the gradients, which are finite, and whose norm is given without that
- * factor. Gives the seconds that refreshes took, or NaN if none was due. */
-double lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, double gradient_norm, double loss_scale);
+/* An update is begun, takes its steps for all units in one call or in several, and is ended. All three are collective.
+ * The first comes before the passes of update number `update`, and tells the model which gradients it will need. */
+lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update);
+/* The units' gradients, times gradient_scale, are those to step by. */
+void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_span units, double gradient_scale);
+void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step);
+
+/* What unscales and clips gradients that are loss_scale times too large, and whose true norm is given. */
+double lm_optimizer_gradient_scale(const lm_optimizer *optimizer, double gradient_norm, double loss_scale);
+
+/* Slots that are open together: all that are asked for, or one module's where they share their fp32 copies' room. */
+typedef struct {
+    lm_slot **first, **end;
+} lm_open_slots;
+
+/* Closes the slots in *open, which starts zeroed, and opens the units' next trained ones. False after the last. */
+bool lm_optimizer_open_next(lm_open_slots *open, const lm_optimizer *optimizer, lm_step *step, lm_span units);
+
+static inline lm_span lm_all_units(const lm_model *model) {
+    return (lm_span){0, model->parameters.unit_count};
+}

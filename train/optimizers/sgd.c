@@ -22,5 +22,6 @@ const lm_method lm_method_sgd = {.name = "sgd",
                                  .summary = "gradient descent, with momentum under --beta1",
                                  .option_groups = {&lm_momentum_option_group},
                                  .own_bytes = sizeof(lm_tensor),
+                                 .split_grain = lm_any_split,
                                  .declare = declare,
                                  .update = update};

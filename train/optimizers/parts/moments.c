@@ -2,8 +2,6 @@
 
 #include <math.h>
 
-#include "common/base/log.h"
-
 enum { FEWEST_8BIT_ELEMENTS = 4096, BLOCK_MULTIPLE = 256 };
 
 static struct eight_bit_options { int64_t adam8bit_block_size; } eight_bit;
@@ -23,23 +21,22 @@ lm_status lm_8bit_check(const lm_setup *setup, lm_error *err) {
     return lm_refuse(err, "--adam8bit_block_size: it is not a multiple of %d; give 2048 or 256", BLOCK_MULTIPLE);
 }
 
-lm_status lm_8bit_per_layer_check(const lm_setup *setup, lm_error *err) {
-    LM_TRY(lm_8bit_check(setup, err));
-    lm_log("--optimizer %s takes one step an update, and keeps the whole gradient until then",
-           lm_methods[setup->options->optimizer]->name);
-    return LM_OK;
+int64_t lm_8bit_split_grain(void) {
+    return eight_bit.adam8bit_block_size;
 }
 
 void lm_moments_declare(lm_moments *moments, lm_slot *slot, const lm_setup *setup, lm_adam_form form, lm_tensor like) {
     int64_t elements = like.rows * like.cols;
-    lm_dtype dtype = form == LM_ADAM_8BIT && elements >= FEWEST_8BIT_ELEMENTS ? LM_U8 : LM_F32;
+    lm_region whole = slot->parameter->place.region;
+    int64_t unsplit = slot->is_target ? elements : whole.rows * whole.cols;
+    lm_dtype dtype = form == LM_ADAM_8BIT && unsplit >= FEWEST_8BIT_ELEMENTS ? LM_U8 : LM_F32;
     moments->form = form;
     lm_declare_moment(slot, setup, &moments->m, LM_FIRST_MOMENT_NAME, dtype, like.rows, like.cols);
     lm_declare_moment(slot, setup, &moments->v, LM_SECOND_MOMENT_NAME, dtype, like.rows, like.cols);
     if (dtype == LM_F32) return;
     int64_t blocks = lm_ceil_div(elements, eight_bit.adam8bit_block_size);
-    lm_declare_moment(slot, setup, &moments->m_scales, LM_FIRST_MOMENT_NAME "_scales", LM_F32, 1, blocks);
-    lm_declare_moment(slot, setup, &moments->v_scales, LM_SECOND_MOMENT_NAME "_scales", LM_F32, 1, blocks);
+    lm_declare_scales(slot, setup, &moments->m_scales, LM_FIRST_MOMENT_NAME "_scales", blocks);
+    lm_declare_scales(slot, setup, &moments->v_scales, LM_SECOND_MOMENT_NAME "_scales", blocks);
 }
 
 static double root_of_b2(const lm_slot *slot, const lm_step *step) {

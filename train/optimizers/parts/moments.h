@@ -24,8 +24,7 @@ typedef struct {
 
 extern const lm_option_group lm_8bit_option_group;
 LM_CHECKED lm_status lm_8bit_check(const lm_setup *setup, lm_error *err);
-/* The same, for the names that end in _per_layer. */
-LM_CHECKED lm_status lm_8bit_per_layer_check(const lm_setup *setup, lm_error *err);
+int64_t lm_8bit_split_grain(void);
 
 /* The moments take the shape of `like`. */
 void lm_moments_declare(lm_moments *moments, lm_slot *slot, const lm_setup *setup, lm_adam_form form, lm_tensor like);

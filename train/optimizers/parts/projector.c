@@ -47,8 +47,8 @@ void lm_projector_declare(lm_projector *p, lm_slot *slot, const lm_setup *setup)
         if (!uses_side(side, rows, cols)) continue;
         lm_basis *basis = &p->bases[p->count++];
         *basis = lm_basis_shape(side, rows, cols, rank);
-        lm_declare_state(slot, setup, &basis->vectors, side == LM_LEFT ? "left_basis" : "right_basis", LM_F32,
-                         basis->vectors.rows, basis->vectors.cols);
+        lm_declare_state(slot, setup, &basis->vectors, side == LM_LEFT ? LM_LEFT_BASIS_NAME : LM_RIGHT_BASIS_NAME,
+                         LM_F32, basis->vectors.rows, basis->vectors.cols);
     }
     int64_t reduced_rows = uses_side(LM_LEFT, rows, cols) ? rank : rows;
     int64_t reduced_cols = uses_side(LM_RIGHT, rows, cols) ? rank : cols;
@@ -77,25 +77,31 @@ uint64_t lm_projector_key(uint64_t seed, const char *name, const lm_step *step, 
 }
 
 /* Clipping and loss scaling leave the singular vectors as they are. */
-void lm_projector_find(const lm_projector *p, const lm_parameter *parameter, const lm_step *step) {
+void lm_projector_find(const lm_projector *p, const lm_slot *slot, const lm_step *step) {
     const lm_model *model = step->setup->model;
-    lm_tensor gradient = lm_gradient(model, parameter->place);
+    lm_tensor gradient = slot->raw_gradient;
     for (int i = 0; i < p->count; i++) {
         if (lm_projector_settings.svd_method == LM_SVD_RANDOMIZED)
             lm_basis_sketch(p->bases[i], &p->sketches[i], step->workspace, gradient,
-                            lm_projector_key(model->seed, parameter->name, step, p->bases[i]));
+                            lm_projector_key(model->seed, slot->parameter->name, step, p->bases[i]));
         else
             lm_queue_svd(step->workspace, lm_basis_svd_job(p->bases[i], gradient));
     }
 }
 
 void lm_projector_refresh(const lm_projector *p, const lm_slot *slot, const lm_step *step) {
-    if (lm_take_turn(step->workspace)) lm_projector_find(p, slot->parameter, step);
+    if (lm_take_turn(step->workspace)) lm_projector_find(p, slot, step);
     for (int i = 0; i < p->count; i++)
         lm_share(step->workspace, p->bases[i].vectors);
 }
 
 void lm_projector_down(const lm_projector *p, const lm_slot *slot, lm_device *device) {
+    if (slot->gradient_is_projected) {
+        lm_tensor reduced = p->reduced, gradient = slot->raw_gradient;
+        double scale = slot->gradient_scale;
+        LM_COMPUTE(device, "reduced = scale * gradient", reduced, gradient, scale);
+        return;
+    }
     lm_basis_down(p->bases[0], device, p->count == 2 ? p->halfway : p->reduced, slot->raw_gradient,
                   slot->gradient_scale);
     if (p->count == 2) lm_basis_down(p->bases[1], device, p->reduced, p->halfway, 1);

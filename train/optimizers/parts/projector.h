@@ -13,6 +13,9 @@ typedef enum {
 
 enum { LM_SVD_EXACT, LM_SVD_RANDOMIZED };
 
+#define LM_LEFT_BASIS_NAME "left_basis"
+#define LM_RIGHT_BASIS_NAME "right_basis"
+
 typedef struct {
     int64_t opt_rank, update_proj_gap;
     int proj_type, svd_method;
@@ -41,8 +44,8 @@ bool lm_projector_is_due(const lm_slot *slot, const lm_step *step);
 /* The stream of a basis's draws in this update. */
 uint64_t lm_projector_key(uint64_t seed, const char *name, const lm_step *step, lm_basis basis);
 
-/* Sets the bases to the singular vectors of the parameter's gradient, at the latest in lm_run_queued. */
-void lm_projector_find(const lm_projector *projector, const lm_parameter *parameter, const lm_step *step);
+/* Sets the bases to the singular vectors of the slot's gradient, at the latest in lm_run_queued. */
+void lm_projector_find(const lm_projector *projector, const lm_slot *slot, const lm_step *step);
 /* The same on one rank, for all. */
 void lm_projector_refresh(const lm_projector *projector, const lm_slot *slot, const lm_step *step);
 

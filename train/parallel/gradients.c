@@ -1,0 +1,53 @@
+/* Gradients on their way to their holders. A unit's travels while the next one's is computed. Where the model's whole
+ * gradient is kept, the micro-batches add up in place and only the last is sent. */
+#include "train/parallel/internal.h"
+
+static void add_to_holdings(const lm_parallel *parallel, int unit) {
+    const lm_model *model = parallel->model;
+    const lm_unit *parameters = &model->parameters.units[unit];
+    for (const lm_parameter *p = parameters->first; p < parameters->end; p++) {
+        lm_span span = lm_held_gradient_elements(model, p, model->device->ranks->rank);
+        lm_tensor held = lm_holding_of(model, p)->gradient;
+        if (!held.data || !lm_model_needs_gradient(model, p)) continue;
+        lm_tensor summed = lm_cols(model->gradients[unit], span.first, span.count);
+        held = lm_cols(held, 0, span.count);
+        if (parallel->is_first_batch)
+            LM_COMPUTE(model->device, "held = summed", held, summed);
+        else
+            LM_COMPUTE(model->device, "held = held + summed", held, summed);
+    }
+}
+
+static void receive_down_to(lm_parallel *parallel, int lowest) {
+    const lm_model *model = parallel->model;
+    while (parallel->unreceived > lowest) {
+        int unit = --parallel->unreceived;
+        model->device->await_exchange(model->device, parallel->gradient_tickets[unit]);
+        add_to_holdings(parallel, unit);
+        if (parallel->is_last_batch) lm_pass_add_gradient_squares(parallel->pass, unit);
+        if (model->storage.per_layer) lm_optimizer_step(parallel->optimizer, parallel->step, (lm_span){unit, 1}, 1);
+    }
+}
+
+void lm_receive_gradients(lm_parallel *parallel) {
+    receive_down_to(parallel, parallel->unsent);
+}
+
+void lm_open_gradients(lm_parallel *parallel, int unit) {
+    const lm_model *model = parallel->model;
+    if (lm_gradients_take_turns(model)) {
+        for (int sent = parallel->unsent; sent < parallel->unreceived; sent++)
+            if (lm_unit_buffer(model, sent) == lm_unit_buffer(model, unit)) receive_down_to(parallel, sent);
+    } else if (!parallel->is_first_batch) {
+        return;
+    }
+    lm_transfer_list list = lm_list_transfers(parallel, unit, LM_GRADIENTS);
+    for (const lm_transfer *transfer = list.first; transfer < list.first + list.count; transfer++)
+        model->device->fill(model->device, transfer->x, 0);
+}
+
+void lm_send_gradients(lm_parallel *parallel, int unit) {
+    if (!parallel->is_last_batch && !lm_gradients_take_turns(parallel->model)) return;
+    parallel->gradient_tickets[unit] = lm_start_transfers(parallel, unit, LM_GRADIENTS);
+    parallel->unsent = unit;
+}
