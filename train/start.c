@@ -4,7 +4,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "train/checkpointing.h"
+#include "train/checkpoint/restoring.h"
 #include "train/settings.h"
 
 /* The process id keeps apart the jobs of an array, which may start in the same second. */

@@ -1,4 +1,4 @@
-/* A model's first values, drawn or loaded, and the supports of its sparse matrices on their way to a file. */
+/* A model's first values, drawn or loaded. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -6,7 +6,6 @@
 #include "common/base/memory.h"
 #include "common/model/model.h"
 #include "common/model/support.h"
-#include "common/runtime/runtime.h"
 #include "kernels/random.h"
 
 typedef struct {
@@ -153,26 +152,4 @@ lm_status lm_model_load(lm_model *model, lm_model_source *source, lm_error *err)
         status = (as_stored ? load_as_stored : load_merged)(model, source, &model->parameters.list[i], room, err);
     free(room);
     return status;
-}
-
-static lm_status save_support(const lm_model *model, lm_h5 *file, const lm_projection *p, lm_error *err) {
-    lm_tensor support = model->supports[p->index];
-    int32_t *places = lm_alloc(support.cols, sizeof *places);
-    int64_t *stored = lm_alloc(support.cols, sizeof *stored);
-    model->device->download(model->device, places, support);
-    for (int64_t i = 0; i < support.cols; i++)
-        stored[i] = places[i];
-    lm_status status = lm_device_status(model->device, err);
-    if (!status)
-        status = lm_h5_put_checked(file, lm_projection_tensor_name(p, LM_SUPPORT_NAME).text,
-                                   (lm_h5_shape){LM_I64, 1, {support.cols}}, stored, err);
-    free(stored);
-    free(places);
-    return status;
-}
-
-lm_status lm_model_save_supports(const lm_model *model, lm_h5 *file, int unit, lm_error *err) {
-    for (const lm_parameter *p = model->parameters.units[unit].first; p < model->parameters.units[unit].end; p++)
-        if (p->part == LM_PART_SPARSE_VALUES) LM_TRY(save_support(model, file, p->projection, err));
-    return LM_OK;
 }

@@ -66,8 +66,6 @@ void lm_model_randomize(lm_model *model, uint64_t seed);
 LM_CHECKED lm_status lm_model_load(lm_model *model, lm_model_source *source, lm_error *err);
 /* Whether loading it sums factors into W. */
 bool lm_model_merges_source(const lm_model *model, const lm_model_source *source);
-/* Adds to a unit's file of weights the supports of its sparse matrices, if it has any. */
-LM_CHECKED lm_status lm_model_save_supports(const lm_model *model, lm_h5 *file, int unit, lm_error *err);
 
 static inline bool lm_model_has_masters(const lm_model *model) {
     return model->dtype != LM_F32 && model->storage.trains && !model->storage.without_masters;

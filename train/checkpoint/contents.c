@@ -1,0 +1,137 @@
+#include "train/checkpoint/contents.h"
+
+#include <stdlib.h>
+
+#include "common/base/memory.h"
+
+static void add(lm_file_contents *contents, lm_saved_array array, const char *name) {
+    array.name = lm_format("%s", name);
+    contents->arrays[contents->count++] = array;
+}
+
+static void add_weights(lm_file_contents *contents, const lm_parameters *parameters, int first, int end) {
+    for (int i = first; i < end; i++) {
+        const lm_parameter *p = &parameters->list[i];
+        add(contents, (lm_saved_array){.shape = lm_parameter_shape(p), .kind = LM_SAVED_WEIGHT, .parameter = i},
+            p->name);
+    }
+    for (int i = first; i < end; i++) {
+        const lm_parameter *p = &parameters->list[i];
+        lm_h5_shape shape = {LM_I64, 1, {p->place.region.cols}};
+        if (p->part == LM_PART_SPARSE_VALUES)
+            add(contents, (lm_saved_array){.shape = shape, .kind = LM_SAVED_SUPPORT, .parameter = i},
+                lm_projection_tensor_name(p->projection, LM_SUPPORT_NAME).text);
+    }
+}
+
+/* What belongs to a vector, such as a norm's gain, is a vector in the file too. */
+static lm_h5_shape state_shape(lm_tensor whole, const lm_parameter *owner) {
+    if (lm_parameter_shape(owner).rank == 1 && whole.rows == 1) return (lm_h5_shape){whole.dtype, 1, {whole.cols}};
+    return (lm_h5_shape){whole.dtype, 2, {whole.rows, whole.cols}};
+}
+
+static void add_slot(lm_file_contents *contents, const lm_optimizer *optimizer, int i) {
+    const lm_parameter *p = &optimizer->model->parameters.list[i];
+    const lm_slot *outline = &optimizer->outlines[i];
+    if (p->frozen) return;
+    for (int k = 0; k < outline->state_count; k++) {
+        lm_h5_shape shape = state_shape(outline->states[k].stored, p);
+        add(contents, (lm_saved_array){.shape = shape, .kind = LM_SAVED_STATE, .parameter = i, .state = k},
+            lm_path_of("%s.%s", p->name, outline->states[k].name).text);
+    }
+    add(contents, (lm_saved_array){.shape = {LM_I64, 1, {1}}, .kind = LM_SAVED_COUNTER, .parameter = i},
+        lm_path_of("%s.step", p->name).text);
+}
+
+lm_file_contents lm_contents_of(const lm_optimizer *optimizer, lm_checkpoint_part part, int unit) {
+    const lm_parameters *parameters = &optimizer->model->parameters;
+    int first = (int)(parameters->units[unit].first - parameters->list);
+    int end = (int)(parameters->units[unit].end - parameters->list);
+    lm_file_contents contents = {part, unit,
+                                 lm_alloc((int64_t)(end - first) * (LM_MAX_STATES + 1), sizeof(lm_saved_array)), 0};
+    if (part == LM_CHECKPOINT_WEIGHTS)
+        add_weights(&contents, parameters, first, end);
+    else
+        for (int i = first; i < end; i++)
+            add_slot(&contents, optimizer, i);
+    return contents;
+}
+
+void lm_contents_free(lm_file_contents *contents) {
+    for (int i = 0; i < contents->count; i++)
+        free(contents->arrays[i].name);
+    free(contents->arrays);
+    *contents = (lm_file_contents){0};
+}
+
+lm_span lm_held_entries(const lm_optimizer *optimizer, const lm_saved_array *array, int rank) {
+    const lm_parameter *p = &optimizer->model->parameters.list[array->parameter];
+    lm_span rows = lm_held_rows(optimizer->model, p, rank);
+    switch (array->kind) {
+    case LM_SAVED_WEIGHT: return (lm_span){rows.first * p->place.region.cols, rows.count * p->place.region.cols};
+    case LM_SAVED_STATE: return lm_state_span(optimizer, array->parameter, array->state, rank);
+    case LM_SAVED_COUNTER: return (lm_span){0, rows.count > 0};
+    default: return (lm_span){0, lm_h5_entries(array->shape)};
+    }
+}
+
+static lm_tensor held_tensor(const lm_optimizer *optimizer, const lm_saved_array *array) {
+    const lm_model *model = optimizer->model;
+    const lm_parameter *p = &model->parameters.list[array->parameter];
+    switch (array->kind) {
+    case LM_SAVED_WEIGHT: return lm_stored(model, p);
+    case LM_SAVED_SUPPORT: return model->supports[p->projection->index];
+    default: return optimizer->slots[array->parameter].states[array->state].stored;
+    }
+}
+
+/* `host` has the held tensor's type. */
+static void copy(const lm_optimizer *optimizer, const lm_saved_array *array, lm_span entries, char *host, bool up) {
+    lm_device *device = optimizer->model->device;
+    lm_tensor held = held_tensor(optimizer, array);
+    int64_t first = entries.first - lm_held_entries(optimizer, array, device->ranks->rank).first;
+    for (int64_t done = 0; done < entries.count;) {
+        lm_rectangle at = lm_rectangle_at(held.cols, first + done, entries.count - done);
+        lm_tensor part = lm_cols(lm_rows(held, at.row, at.rows), at.col, at.cols);
+        if (up)
+            device->upload(device, part, host + done * lm_dtype_bytes(held.dtype));
+        else
+            device->download(device, host + done * lm_dtype_bytes(held.dtype), part);
+        done += at.rows * at.cols;
+    }
+}
+
+/* From bf16 to fp32, or from int32 to int64. It goes backwards, so that no entry is overwritten before it is read. */
+static void widen_in_place(char *values, lm_dtype from, int64_t count) {
+    assert(from == LM_BF16 || from == LM_I32);
+    for (int64_t i = count - 1; i >= 0; i--) {
+        if (from == LM_BF16) {
+            uint16_t narrow;
+            memcpy(&narrow, values + 2 * i, sizeof narrow);
+            memcpy(values + 4 * i, &(float){lm_bf16_to_f32(narrow)}, sizeof(float));
+        } else {
+            int32_t narrow;
+            memcpy(&narrow, values + 4 * i, sizeof narrow);
+            memcpy(values + 8 * i, &(int64_t){narrow}, sizeof(int64_t));
+        }
+    }
+}
+
+void lm_fetch_entries(const lm_optimizer *optimizer, void *host, const lm_saved_array *array, lm_span entries) {
+    if (array->kind == LM_SAVED_COUNTER) {
+        memcpy(host, &optimizer->slots[array->parameter].steps, sizeof(int64_t));
+        return;
+    }
+    lm_dtype held = held_tensor(optimizer, array).dtype;
+    copy(optimizer, array, entries, host, false);
+    if (held != array->shape.dtype) widen_in_place(host, held, entries.count);
+}
+
+void lm_store_entries(lm_optimizer *optimizer, const lm_saved_array *array, lm_span entries, void *host) {
+    if (array->kind == LM_SAVED_COUNTER) {
+        memcpy(&optimizer->slots[array->parameter].steps, host, sizeof(int64_t));
+        return;
+    }
+    if (array->shape.dtype == LM_F32) lm_round_in_place(host, held_tensor(optimizer, array).dtype, entries.count);
+    copy(optimizer, array, entries, host, true);
+}

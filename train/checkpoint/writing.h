@@ -1,0 +1,7 @@
+/* Writes a checkpoint's HDF5 files, on all ranks at once. */
+#pragma once
+
+#include "train/optimizers/optimizer.h"
+
+/* Collective, with the same status on all ranks. After a success every file is on disk, under its name in `folder`. */
+LM_CHECKED lm_status lm_write_tensor_files(const lm_optimizer *optimizer, const char *folder, lm_error *err);
