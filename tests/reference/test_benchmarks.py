@@ -25,13 +25,13 @@ TINY = {
 }
 
 
-def bench(c4, shared, folder, *options):
+def bench(c4, shared, folder, *options, kind=()):
     config = folder / "tiny model.json"
     config.write_text(json.dumps(json.loads((ROOT / "configs/llama_60m.json").read_text()) | TINY))
     data = [c4, shared / "tokenizers/t5"]
-    sizes = ["--max_length=32", "--total_batch_size=4", "--batch_size=2", "--threads=1"]
+    sizes = ["--max_length=32", "--total_batch_size=4", "--threads=1", *([] if kind else ["--batch_size=2"])]
     environment = {**os.environ, "LMSUITE_BUILD": str(BUILD), "LMSUITE_PYTHON": sys.executable}
-    arguments = [ROOT / "scripts/bench.sh", *data, "--model_config", config, *sizes, *options]
+    arguments = [ROOT / "scripts/bench.sh", *kind, *data, "--model_config", config, *sizes, *options]
     result = subprocess.run(arguments, capture_output=True, text=True, env=environment, timeout=1200)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -40,6 +40,14 @@ def bench(c4, shared, folder, *options):
 def test_the_cpu_benchmark(shared, tmp_path):
     output = bench(shared / "data/c4", shared, tmp_path, "--rounds=1", "--updates=1", "--layouts=pad")
     assert "speed, lm-train / PyTorch" in output
+
+
+@full_only
+def test_the_projection_benchmark(shared, tmp_path):
+    output = bench(shared / "data/c4", shared, tmp_path, "--rounds=1", "--rank=16", kind=["projection"])
+    # Four squares of 32 and three matrices of 45 by 32, which is padded to 48 by 32, become halves.
+    saved = (4 * 32 * 16 + 3 * 48 * 32 - 2 * 45 * 16 - 16 * 48) / (4 * 32 * 32 + 3 * 45 * 32)
+    assert f"bytes sent: {1 - saved:.3f}   target below 1/3: MISSED" in output
 
 
 @full_only
