@@ -34,29 +34,48 @@ static void declare_outlines(lm_optimizer *optimizer) {
     lm_plan_free(&unused);
 }
 
-/* What is kept in bf16 is worked on in an fp32 copy. */
-static void plan_slot(lm_slot *slot, const lm_setup *setup) {
-    lm_room *copies = &setup->workspace->copies;
-    if (setup->model->storage.without_masters)
-        lm_room_add(setup->plan, copies, &slot->weight, LM_F32, slot->weight.rows, slot->weight.cols);
-    for (lm_state *state = slot->states; state < slot->states + slot->state_count; state++) {
-        lm_tensor shape = state->stored;
-        lm_plan_add(setup->plan, &state->stored, LM_MEMORY_OPTIMIZER, lm_stored_dtype(state, setup), shape.rows,
-                    shape.cols);
-        if (state->stored.dtype != shape.dtype)
-            lm_room_add(setup->plan, copies, state->tensor, shape.dtype, shape.rows, shape.cols);
+static void hold_module(lm_optimizer *optimizer, const lm_parameter *first) {
+    for (int part = 0; part < (first->projection ? LM_PARTS : 1); part++) {
+        const lm_parameter *p = first->projection ? first->projection->parts[part] : first;
+        if (p) optimizer->held[optimizer->held_count++] = &optimizer->slots[p - optimizer->model->parameters.list];
     }
 }
 
-static void hold_module(lm_optimizer *optimizer, const lm_parameter *first) {
-    lm_room_begin_user(&optimizer->workspace.copies);
-    for (int part = 0; part < (first->projection ? LM_PARTS : 1); part++) {
-        const lm_parameter *p = first->projection ? first->projection->parts[part] : first;
-        if (!p) continue;
-        lm_slot *slot = &optimizer->slots[p - optimizer->model->parameters.list];
-        optimizer->held[optimizer->held_count++] = slot;
-        plan_slot(slot, &optimizer->setup);
+static void plan_states(lm_slot *slot, const lm_setup *setup) {
+    for (lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
+        lm_plan_add(setup->plan, &state->stored, LM_MEMORY_OPTIMIZER, lm_stored_dtype(state, setup), state->stored.rows,
+                    state->stored.cols);
+}
+
+/* What is kept in bf16 is worked on in an fp32 copy. Gives the index in `held` of the next module. */
+static int add_copies(const lm_optimizer *optimizer, int first, lm_plan *plan, lm_room *room) {
+    const lm_parameter *module = optimizer->held[first]->parameter;
+    int i = first;
+    for (; i < optimizer->held_count && lm_first_in_module(optimizer->held[i]->parameter) == module; i++) {
+        lm_slot *slot = optimizer->held[i];
+        if (optimizer->model->storage.without_masters)
+            lm_room_add(plan, room, &slot->weight, LM_F32, slot->weight.rows, slot->weight.cols);
+        for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
+            if (state->stored.dtype != state->tensor->dtype)
+                lm_room_add(plan, room, state->tensor, LM_F32, state->stored.rows, state->stored.cols);
     }
+    return i;
+}
+
+/* The room is as large as the largest module needs. Smaller ones share it, so that their queued work runs together. */
+static void plan_copies(lm_optimizer *optimizer) {
+    lm_plan trial_plan = {0};
+    lm_room largest = {0}, *copies = &optimizer->workspace.copies;
+    for (int i = 0; i < optimizer->held_count; lm_room_begin_user(&largest))
+        i = add_copies(optimizer, i, &trial_plan, &largest);
+    for (int i = 0; i < optimizer->held_count;) {
+        lm_room trial = *copies;
+        add_copies(optimizer, i, &trial_plan, &trial);
+        optimizer->held[i]->takes_over_copies = trial.next > largest.bytes;
+        if (optimizer->held[i]->takes_over_copies) lm_room_begin_user(copies);
+        i = add_copies(optimizer, i, optimizer->setup.plan, copies);
+    }
+    lm_plan_free(&trial_plan);
 }
 
 lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model *model, lm_setup setup, lm_error *err) {
@@ -82,6 +101,9 @@ lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model 
     for (int i = 0; i < count; i++)
         if (optimizer->slots[i].weight.rows > 0 && lm_first_in_module(&list[i]) == &list[i])
             hold_module(optimizer, &list[i]);
+    for (int i = 0; i < optimizer->held_count; i++)
+        plan_states(optimizer->held[i], &optimizer->setup);
+    plan_copies(optimizer);
     return LM_OK;
 }
 

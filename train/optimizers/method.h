@@ -37,6 +37,7 @@ typedef struct {
     double gradient_scale;
     lm_tensor unrounded;        /* see lm_slot_take_rounded */
     bool gradient_is_projected; /* by --project_early */
+    bool takes_over_copies;     /* the slots before it must be closed before it is opened */
     bool is_open;
 } lm_slot;
 

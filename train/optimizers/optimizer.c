@@ -5,10 +5,6 @@
 #include "common/base/log.h"
 #include "train/optimizers/early_projection.h"
 
-static bool shares_copies(const lm_optimizer *optimizer) {
-    return optimizer->model->storage.without_masters || optimizer->setup.narrow_state;
-}
-
 bool lm_optimizer_open_next(lm_open_slots *open, const lm_optimizer *optimizer, lm_step *step, lm_span units) {
     lm_slot **slot = open->end ? open->end : optimizer->held, **last = optimizer->held + optimizer->held_count;
     lm_run_queued(step->workspace);
@@ -18,7 +14,7 @@ bool lm_optimizer_open_next(lm_open_slots *open, const lm_optimizer *optimizer, 
         slot++;
     for (open->first = slot; slot < last && (*slot)->parameter->place.unit < units.first + units.count; slot++) {
         const lm_parameter *p = (*slot)->parameter;
-        if (slot > open->first && shares_copies(optimizer) && p == lm_first_in_module(p)) break;
+        if (slot > open->first && (*slot)->takes_over_copies) break;
         if (!p->frozen) lm_slot_of(step, p);
     }
     open->end = slot;

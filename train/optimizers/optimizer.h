@@ -47,7 +47,7 @@ void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step);
 /* What unscales and clips gradients that are loss_scale times too large, and whose true norm is given. */
 double lm_optimizer_gradient_scale(const lm_optimizer *optimizer, double gradient_norm, double loss_scale);
 
-/* Slots that are open together: all that are asked for, or one module's where they share their fp32 copies' room. */
+/* Slots that are open together: all that are asked for, or as many modules as have room for their fp32 copies. */
 typedef struct {
     lm_slot **first, **end;
 } lm_open_slots;

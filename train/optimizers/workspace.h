@@ -8,7 +8,7 @@ typedef struct {
     lm_device *device;
     lm_plan *plan;
     lm_room scratch;
-    lm_room copies;      /* in fp32, of one module's bf16 weights and state */
+    lm_room copies;      /* in fp32, of the open slots' bf16 weights and state */
     lm_tensor factoring; /* [1, bytes] */
     int64_t factoring_bytes;
 

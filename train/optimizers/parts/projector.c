@@ -57,13 +57,19 @@ void lm_projector_declare(lm_projector *p, lm_slot *slot, const lm_setup *setup)
     if (p->count == 2) lm_declare_scratch(setup, &p->halfway, rank, cols);
 }
 
+static int64_t matrices_at_once(const lm_model *model) {
+    int64_t together =
+        model->parameters.projection_count / (model->storage.per_layer ? model->config.num_hidden_layers : 1);
+    return lm_ceil_div(together, model->device->ranks->count);
+}
+
 void lm_projector_declare_svd(lm_projector *p, const lm_setup *setup, int64_t rows, int64_t cols) {
     for (int i = 0; i < p->count; i++) {
         if (lm_projector_settings.svd_method == LM_SVD_RANDOMIZED)
             lm_sketch_declare(&p->sketches[i], setup, p->bases[i], rows, cols);
         else
             lm_workspace_reserve_svd(setup->workspace, rows, cols, lm_basis_rank(p->bases[i]),
-                                     setup->model->parameters.projection_count);
+                                     matrices_at_once(setup->model));
     }
 }
 
