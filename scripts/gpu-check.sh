@@ -4,7 +4,7 @@
 #
 # Checks the CUDA path on this machine's GPU, carrying on past failures, and adds the results to one report.
 # The parts, all of them by default; `checks`, `sanitizers` and `benchmarks` name a line of them:
-#   checks       self-test golden precision resume methods ranks
+#   checks       self-test golden precision resume methods memory ranks sharding
 #   sanitizers   memcheck racecheck synccheck initcheck
 #   benchmarks   bench-60m bench-350m bench-1b
 #
@@ -25,7 +25,7 @@ source "$ROOT/scripts/gpu-check/pack.sh"
 source "$ROOT/scripts/gpu-check/parts.sh"
 source "$ROOT/scripts/gpu-check/report.sh"
 
-readonly CHECKS=(self-test golden precision resume methods ranks)
+readonly CHECKS=(self-test golden precision resume methods memory ranks sharding)
 readonly SANITIZERS=(memcheck racecheck synccheck initcheck)
 readonly BENCHMARKS=(bench-60m bench-350m bench-1b)
 readonly PARTS=("${CHECKS[@]}" "${SANITIZERS[@]}" "${BENCHMARKS[@]}")

@@ -1,12 +1,13 @@
 import os
 
 import pytest
+from support.method_runs import MethodRuns
 from support.programs import SHARED
 from support.small_run import SmallRun
 
 SKIPPED = 77
 
-pytest.register_assert_rewrite("support.golden", "support.method_checks")
+pytest.register_assert_rewrite("support.bad_gradient", "support.comparisons", "support.golden", "support.method_checks")
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +21,11 @@ def shared():
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     return SmallRun(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="session")
+def runs(small, tmp_path_factory):
+    return MethodRuns(small, tmp_path_factory)
 
 
 def pytest_sessionfinish(session, exitstatus):

@@ -5,10 +5,9 @@ from itertools import cycle
 from support.cuda_target import EMULATED, on_targets
 from support.device_runs import check_agreement, check_resume
 from support.method_checks import DEGENERATE, check_degenerate_gradients
-from support.methods import METHODS, event_of, options_of
+from support.methods import DROPOUT, METHODS, event_of, options_of
 from support.results import update_metrics
 
-DROPOUT = {"dropout": 0.1, "attn_dropout": 0.1}
 # The emulator has time for every method in one of the three tests.
 SOME_METHODS = ["galore", "fira_adamw", "golore", "loro_optimizer", "muon", "restart_sltrain"] if EMULATED else METHODS
 

@@ -3,7 +3,6 @@
 import pytest
 from support.cuda_target import EMULATED, on_targets, visible_gpus
 from support.device_runs import CASES, check_agreement, check_resume, options_for
-from support.methods import options_of
 from support.programs import run
 
 pytestmark = pytest.mark.skipif(len(visible_gpus()) < 2, reason="needs 2 GPUs")
@@ -25,10 +24,3 @@ def test_two_ranks_agree_with_one(target, shape, dtype, small, tmp_path):
 @on_targets("shape, dtype", [case for case in CASES if case[1] != "float32"], [("odd", "bfloat16")], both_orders=False)
 def test_stop_and_resume_gives_the_same_bits(target, shape, dtype, small, tmp_path):
     check_resume(small, tmp_path, options_for(shape, dtype, tmp_path) | {"prefix": target.prefix(2), "ranks": 2})
-
-
-@on_targets("name", ["fira_adamw", "fira", "apollo_adamw", "golore", "low-rank"], ["fira_adamw"], both_orders=False)
-def test_a_method_on_two_ranks_agrees_with_the_cpu(target, name, small, tmp_path):
-    options = options_of(name, tmp_path, dtype="float32")
-    on_devices = {"device": "cuda", "prefix": target.prefix(2), "ranks": 2}
-    check_agreement(small, tmp_path, options | on_devices, options | {"device": "cpu"})

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.methods import ONE_PASS
 from support.programs import run
 from support.results import checkpoint_weights
 from support.small_run import folder_bytes, metrics
@@ -61,7 +62,8 @@ def test_loros_exact_steps_follow_a_new_schedule(small, tmp_path):
 
 def test_another_name_for_the_same_steps_keeps_the_state(small, tmp_path):
     small.train(tmp_path / "first", optimizer="adam8bit", num_training_steps=2)
-    log = small.train(tmp_path / "second", optimizer="adam8bit_per_layer", continue_from=tmp_path / "first").stderr
+    options = ONE_PASS | {"optimizer": "adam8bit_per_layer", "continue_from": tmp_path / "first"}
+    log = small.train(tmp_path / "second", **options).stderr
     assert "continuing" in log and "warm start" not in log
 
 

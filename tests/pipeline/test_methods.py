@@ -1,19 +1,18 @@
 """What every method must do. A name that lm-train lists fails here until support/methods.py has options for it."""
 
-import shutil
 from dataclasses import dataclass
 from functools import cache
 from itertools import cycle, product
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
+from support.bad_gradient import check_bad_gradient
 from support.device_runs import check_resume
-from support.draws import XXHASH
 from support.method_checks import DEGENERATE, check_degenerate_gradients, check_finite
 from support.methods import (
-    LAST_EVENT,
+    ALWAYS_PER_LAYER,
+    DROPOUT,
     LENGTH,
     METHODS,
     OPTIMIZERS,
@@ -25,22 +24,15 @@ from support.methods import (
 )
 from support.programs import FULL, run
 from support.results import checkpoint_state, checkpoint_weights, evaluate, update_metrics, weight_errors
+from support.sampling import in_turn, sample
 from support.small_run import folder_bytes, metrics
 from support.state_sizes import state_bytes
 
 EVALUATED = 200  # targets
 
 
-def sample(names, every, first=0):
-    return names if FULL else list(names)[first::every]
-
-
-def in_turn(names, *choices):
-    """Each name with one of the choices, or in a full run with all."""
-    return list(product(names, choices) if FULL else zip(names, cycle(choices)))
-
-
 IN_BF16 = sample(METHODS, 3)
+IN_FP16 = [name for name in sample(METHODS, 19, first=6) if name not in ALWAYS_PER_LAYER]
 TYPED = [(name, "bfloat16") for name in IN_BF16] + [
     (name, "float32") for name in METHODS if FULL or name not in IN_BF16
 ]
@@ -59,7 +51,7 @@ def straight(small, tmp_path_factory):
     @cache
     def train(name, dtype):
         folder = tmp_path_factory.mktemp(f"{name}-{dtype}")
-        options = options_of(name, folder, dtype=dtype, dropout=0.1, attn_dropout=0.1)
+        options = options_of(name, folder, dtype=dtype, **DROPOUT)
         options |= {"val_data_path": small.validation, "eval_max_tokens": EVALUATED}
         options |= {"loss_scale": 1024} if dtype == "float16" else {}
         small.train(folder / "run", **options, save_every=1)
@@ -81,7 +73,7 @@ def test_every_listed_name_is_tested():
     assert sorted(registered("peft_model")) == sorted(PEFT_MODELS)
 
 
-@pytest.mark.parametrize(("name", "dtype"), TYPED + [(name, "float16") for name in sample(METHODS, 19, first=6)])
+@pytest.mark.parametrize(("name", "dtype"), TYPED + [(name, "float16") for name in IN_FP16])
 def test_resume_gives_the_same_bits_before_on_and_after_each_event(name, dtype, straight, small, tmp_path):
     unbroken, event = straight(name, dtype), event_of(name)
     for stop in [event - 1, event, event + 1, UPDATES] if event else [3, UPDATES]:
@@ -104,17 +96,6 @@ def test_refreshes_and_restarts_are_logged(name, straight):
         assert column(save_dir, "n_lora_restarts") == [0, 0, 0, 1, 1, 1, 1]
     if "relora" in options:
         assert column(save_dir, "n_lora_restarts") == column(save_dir, "n_optimizer_resets") == [0, 0, 0, 0, 1, 1, 1]
-
-
-@pytest.mark.parametrize("name", sample(METHODS, 3, first=2))
-def test_two_ranks_agree_with_one(name, straight, small, tmp_path):
-    alone = straight(name, "float32")
-    small.train(tmp_path, **alone.options, ranks=2, batch_size=2)
-    assert column(tmp_path, "loss") == pytest.approx(column(alone.save_dir, "loss"), abs=1e-5)
-    assert column(tmp_path, "gradnorm") == pytest.approx(column(alone.save_dir, "gradnorm"), rel=1e-4)
-    assert {
-        name: far for name, far in weight_errors(tmp_path, alone.save_dir, UPDATES).items() if not far <= 1e-2
-    } == {}
 
 
 @pytest.mark.parametrize("name", ["galore", "golore", "loro_optimizer", "relora", "spam_adamw"] if FULL else ["galore"])
@@ -232,27 +213,9 @@ def test_a_degenerate_gradient_leaves_sound_state(name, kind, small, tmp_path):
     check_degenerate_gradients(small, tmp_path, name, kind)
 
 
-def spoil_the_gradient_of_up_proj(checkpoint):
-    """With a huge input and weights of zero, the output is zero and only the weights' own gradient overflows."""
-    with h5py.File(checkpoint / "weights-00001.h5", "r+") as file:
-        for name, array in file.items():
-            if "post_attention_layernorm" in name:
-                array[...] = 1e25
-            elif "up_proj" in name and name.endswith(("weight", "lora_B", "sparse_value")):
-                array[...] = 0
-            data = array[()].tobytes()
-            array.attrs.modify("checksum", f"{XXHASH.XXH3_64bits(data, len(data)):016x}")
-
-
 @pytest.mark.parametrize(("name", "ranks"), list(zip(sample(METHODS, 6, first=5), cycle([1, 1, 2]))))
-def test_a_gradient_that_is_not_finite_is_named_and_reaches_nothing(name, ranks, straight, small, tmp_path):
-    unbroken, last = straight(name, "float32"), f"model_{LAST_EVENT - 1}"
-    checkpoint = shutil.copytree(unbroken.save_dir / last, tmp_path / last)
-    spoil_the_gradient_of_up_proj(checkpoint)
-    saved = folder_bytes(checkpoint)
-    log = small.train(tmp_path, **unbroken.options, ranks=ranks, save_every=1, status=1).stderr
-    assert "model.layers.0.mlp.up_proj." in log
-    assert list(tmp_path.glob("model_*")) == [checkpoint] and folder_bytes(checkpoint) == saved
+def test_a_gradient_that_is_not_finite_is_named_and_reaches_nothing(name, ranks, small, tmp_path):
+    check_bad_gradient(small, tmp_path, options_of(name, tmp_path, ranks=ranks))
 
 
 def test_a_randomized_svd_keeps_99_percent_of_the_energy(small, c4_bytes, tmp_path):

@@ -24,7 +24,7 @@ def rates(save_dir):
 
 def test_pep(small, tmp_path):
     idle = """--workers 8 --single_gpu --use_hf_model --hf_dataset --no_slice --start_tokenizing_idx 0
-        --activation_checkpointing --distributed_type fsdp --grad_accu_steps 20 --precondition --precon_type norm
+        --grad_accu_steps 20 --precondition --precon_type norm
         --f_decay 0 --n_freq 10000 --fourier_scale 20 --gradient_control False --sweep_seed"""
     log = train(
         f"""--model_name galore --model_config {small.config} --dataset_path {small.dataset} --lr 0.01 --name test
@@ -32,7 +32,8 @@ def test_pep(small, tmp_path):
         --batch_size 2 --gradient_accumulation 2 --max_length 32 --num_training_steps 4 --warmup_steps 1 --seed 42
         --weight_decay 0 --dtype bf16 --eval_every 1000 --eval_at_begining --save_every 2 --keep_only_last_model
         --relora 500 --restart_warmup_steps 100 --adjust_step 0 --reset_optimizer_on_relora True --tags a,b
-        --optimizer_random_pruning 0 --optimizer_magnitude_pruning 0 --wandb_project_name c4 {idle}""",
+        --optimizer_random_pruning 0 --optimizer_magnitude_pruning 0 --wandb_project_name c4
+        --activation_checkpointing --distributed_type fsdp {idle}""",
         cwd=tmp_path,
         ranks=2,
     )
@@ -40,7 +41,12 @@ def test_pep(small, tmp_path):
     assert save_dir.name.startswith("config-20") and f"is saved in checkpoints/{save_dir.name}" in log
     assert [path.name for path in save_dir.glob("model_*")] == ["model_4"]
     assert without_effect(log) == {word[2:] for word in idle.split() if word.startswith("--")}
-    assert saved_settings(save_dir)["options"]["total_batch_size"] == 8
+    options = saved_settings(save_dir)["options"]
+    assert [options[name] for name in ("total_batch_size", "activation_checkpointing", "sharding")] == [
+        8,
+        "block",
+        "full",
+    ]
 
 
 def test_relora(small, finished, tmp_path):
@@ -88,7 +94,7 @@ def test_argonne(small, tmp_path):
         return [4e-4 * factor for factor in [0, 0.5, *decay]]
 
     log = train(f"{line} --data_path {small.validation} --reset_schedule 0")
-    assert without_effect(log) == {"flash_attention", "torch_compile", "torch_compile_mode", "gradient_checkpointing"}
+    assert without_effect(log) == {"flash_attention", "torch_compile", "torch_compile_mode"}
     first = len(stage(small.validation))
     config = json.loads((tmp_path / f"model_{first}" / "config.json").read_text())
     assert (config["vocab_size"], config["num_key_value_heads"], config["tie_word_embeddings"]) == (257, 7, True)

@@ -15,6 +15,7 @@ from support.programs import FULL
 
 EMULATED = os.environ.get("LMSUITE_EMULATED") == "1"
 THREAD_ORDERS = ["forward", "reverse"]
+STREAM_ORDERS = {"forward": "late", "reverse": "early"}
 
 
 @cache
@@ -32,13 +33,19 @@ def visible_gpus():
 
 @dataclass
 class Target:
-    order: str | None = None  # of the emulator's threads; None on a GPU
+    order: str | None = None  # of the emulator's threads, which also picks its streams'; None on a GPU
 
-    def prefix(self, ranks=1, **knobs):
-        """What goes before a program. The knobs are the emulator's."""
+    def prefix(self, ranks=1):
+        """What goes before a program."""
         if self.order:
-            return emulated.prefix(order=self.order, devices=ranks, **knobs)
+            return emulated.prefix(order=self.order, streams=STREAM_ORDERS[self.order], devices=ranks)
         return ["env", f"CUDA_VISIBLE_DEVICES={','.join(visible_gpus())}"]
+
+    def launch(self, ranks=1):
+        """For SmallRun.train."""
+        if len(visible_gpus()) < ranks:
+            pytest.skip(f"needs {ranks} GPUs")
+        return {"device": "cuda", "ranks": ranks, "prefix": self.prefix(ranks)}
 
 
 def on_targets(names, cases, sample, both_orders=True):
@@ -53,7 +60,7 @@ def on_targets(names, cases, sample, both_orders=True):
     parameters = []
     for order, case in pairs:
         values = case if isinstance(case, tuple) else (case,)
-        parameters.append(pytest.param(Target(order), *values, id="-".join([order or "gpu", *values])))
+        parameters.append(pytest.param(Target(order), *values, id="-".join([order or "gpu", *map(str, values)])))
     return pytest.mark.parametrize(f"target, {names}", parameters)
 
 

@@ -1,12 +1,10 @@
-"""Short runs that between them take each of the device's paths, and the ways to compare two of them."""
+"""Short runs that between them take each of the device's paths."""
 
 import json
 from itertools import product
 
-import numpy as np
-
+from support.comparisons import check_follows
 from support.cuda_target import EMULATED
-from support.results import update_metrics, weight_errors
 from support.small_run import CONFIG, folder_bytes, metrics
 
 # name: (changes to the small model, changes to its options)
@@ -33,14 +31,6 @@ DTYPES = ["float32", "bfloat16", "float16"]
 CASES = list(product([name for name in SHAPES if name != "large" or not EMULATED], DTYPES))
 UPDATES = 6
 
-# Between runs that differ only in their roundings. The gradient norm's is relative, and a weight tensor's is relative
-# to the distance that it moved.
-TOLERANCES = {
-    "float32": {"loss": 2e-5, "gradient norm": 1e-3, "weights": 1e-2},
-    "bfloat16": {"loss": 5e-3, "gradient norm": 1e-2, "weights": 0.1},
-    "float16": {"loss": 2e-3, "gradient norm": 5e-3, "weights": 0.05},
-}
-
 
 def options_for(shape, dtype, folder):
     """For SmallRun.train."""
@@ -59,17 +49,7 @@ def check_agreement(small, folder, found, expected):
     small.train(folder / "expected", **expected, stop_after=1, status=75)
     small.train(folder / "expected", **expected)
 
-    lines = list(zip(update_metrics(folder / "found"), update_metrics(folder / "expected"), strict=True))
-    assert all(a["tokens_seen"] == b["tokens_seen"] and not a.get("skipped_updates") for a, b in lines)
-    errors = {
-        "loss": [abs(a["loss"] - b["loss"]) for a, b in lines],
-        "gradient norm": [abs(a["gradnorm"] / b["gradnorm"] - 1) for a, b in lines],
-        "weights": list(weight_errors(folder / "found", folder / "expected", len(lines)).values()),
-    }
-    for name, tolerance in TOLERANCES[found["dtype"]].items():
-        largest = np.max(errors[name])  # unlike Python's max, this keeps a NaN
-        print(f"{name}: off by {largest:.2g}, where {tolerance:.2g} is allowed")
-        assert largest <= tolerance, name
+    check_follows(folder / "found", folder / "expected", found["dtype"])
 
 
 def check_resume(small, folder, options, stop=3):

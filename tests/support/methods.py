@@ -15,18 +15,22 @@ RESTARTS = {"restart_every": 4, "recovery_steps": 2}
 # The MLP's matrices have 4096 values even once projected, as 8-bit state needs.
 EIGHT_BIT = {"model": {"intermediate_size": 275}}
 
+# Per-layer updates refuse clipping and accumulation.
+ONE_PASS = {"grad_clipping": 0, "batch_size": None}
+DROPOUT = {"dropout": 0.1, "attn_dropout": 0.1}
+
 OPTIMIZERS = {
     "adam": {"weight_decay": 1e-3},
     "adamw": {},
     "sgd": {"beta1": 0.9, "lr": 0.1},
     "adafactor": {},
     "adam8bit": EIGHT_BIT,
-    "adam8bit_per_layer": EIGHT_BIT | {"adam8bit_block_size": 256},
+    "adam8bit_per_layer": ONE_PASS | EIGHT_BIT | {"adam8bit_block_size": 256},
     "muon": {"muon_lr": 0.01},
     "galore_adamw": PROJECTION,
     "galore_adafactor": PROJECTION | {"beta1": 0.9},
     "galore_adamw8bit": PROJECTION | EIGHT_BIT | {"rank": 15},
-    "galore_adamw8bit_per_layer": PROJECTION | EIGHT_BIT | {"rank": 15, "adam8bit_block_size": 256},
+    "galore_adamw8bit_per_layer": ONE_PASS | PROJECTION | EIGHT_BIT | {"rank": 15, "adam8bit_block_size": 256},
     "fira_adamw": PROJECTION | {"galore_scale": 0.25},
     "apollo_adamw": PROJECTION | {"scale_type": "channel"},
     "spam_adamw": {"update_gap": 4, "warmup_epoch": 1, "density": 0.4},
@@ -52,6 +56,9 @@ PEFT_MODELS = {
 METHODS = {name: {"optimizer": name} | options for name, options in OPTIMIZERS.items()}
 METHODS |= {name: {"peft_model": name} | options for name, options in PEFT_MODELS.items()}
 LAST_EVENT = 5
+ALWAYS_PER_LAYER = [name for name in METHODS if name.endswith("_per_layer")]
+LAYER_FORMS = ["full-rank", "low-rank", "lora", "relora", "sltrain", "golore"]
+SHARDINGS = ["none", "optimizer", "full"]
 
 
 def event_of(name):
@@ -66,6 +73,17 @@ def event_of(name):
     )
 
 
+def deep_model(name):
+    """Blocks take turns in two buffers, so the third is the first to reuse one. Every other method has a tied head."""
+    return {"num_hidden_layers": 3, "tie_word_embeddings": list(METHODS).index(name) % 2 == 1}
+
+
+def two_rows(name):
+    """The least work, for the emulator. With fewer distinct tokens than the rank, rounding would choose the basis."""
+    length = LENGTH if METHODS[name].get("rank", 0) > 5 else LENGTH // 2
+    return {"layout": "stream", "max_length": length, "total_batch_size": 2, "num_training_steps": LAST_EVENT + 1}
+
+
 def registered(kind):
     rows = map(json.loads, run("lm-train", "--list_methods").stdout.splitlines())
     return [row["name"] for row in rows if row["kind"] == kind and row["summary"]]
@@ -74,6 +92,7 @@ def registered(kind):
 def options_of(name, folder, **changes):
     """For SmallRun.train. Under `model` come changes to the small model's config."""
     options = SHORT | METHODS[name] | changes
+    model = METHODS[name].get("model", {}) | options.pop("model", {})
     path = folder / "model.json"
-    path.write_text(json.dumps(CONFIG | {"num_hidden_layers": 1} | options.pop("model", {})))
+    path.write_text(json.dumps(CONFIG | {"num_hidden_layers": 1} | model))
     return {"model_config": path} | options

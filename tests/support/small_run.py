@@ -15,7 +15,7 @@ CONFIG = {
     "num_key_value_heads": 2,
     "initializer_range": 0.08,
 }
-MEASURED = ("throughput_tokens", "max_memory", "mfu", "refresh_seconds")
+MEASURED = ("throughput_tokens", "max_memory", "mfu", "refresh_seconds", "bytes_sent")
 
 
 def made_up_texts(count, seed):
@@ -67,7 +67,7 @@ class SmallRun:
 
 
 def metrics(save_dir):
-    """Every line, less what depends on the machine."""
+    """Every line, less what depends on the machine or the ranks."""
     lines = map(json.loads, (save_dir / "metrics.jsonl").read_text().splitlines())
     return [{key: line[key] for key in line if key not in MEASURED} for line in lines]
 

@@ -1,0 +1,50 @@
+"""The options that save memory, on one device."""
+
+from itertools import cycle
+
+from support.comparisons import check_follows_with_state, check_losses, check_same_bits
+from support.cuda_target import on_targets
+from support.device_runs import DTYPES, check_resume
+from support.methods import DROPOUT, LAYER_FORMS, ONE_PASS, options_of, two_rows
+
+# With heads of 32, the 16-bit types take the tensor cores.
+MODEL = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+NARROW = {"master_weights": "false", "state_dtype": "bfloat16"}
+
+
+def tiny(name):
+    return {"model": MODEL} | two_rows(name) | ONE_PASS | DROPOUT
+
+
+@on_targets("name, dtype", list(zip(LAYER_FORMS, cycle(DTYPES))), [("lora", "bfloat16")], both_orders=False)
+def test_activation_checkpointing_changes_no_bit(target, name, dtype, runs):
+    options = tiny(name) | target.launch() | {"dtype": dtype, "loss_scale": 1024 if dtype == "float16" else None}
+    for level in ("cheap", "block"):
+        check_same_bits(runs.train(name, **options, activation_checkpointing=level), runs.train(name, **options))
+
+
+@on_targets("name", ["galore_adamw", "adam8bit", "loro_optimizer"], ["galore_adamw"], both_orders=False)
+def test_per_layer_updates_change_no_bit(target, name, runs):
+    options = tiny(name) | target.launch() | {"dtype": "float32", "proj_type": "std" if "galore" in name else None}
+    check_same_bits(runs.train(name, **options, per_layer="true"), runs.reference(name, **options))
+
+
+PROJECTIONS = [
+    ("galore_adamw", "std", "float32"),
+    ("golore_adamw", "full", "float32"),
+    ("golore_sgd", "std", "bfloat16"),
+]
+
+
+@on_targets("name, proj_type, dtype", PROJECTIONS, PROJECTIONS[:1], both_orders=False)
+def test_early_projection_follows_the_plain_run(target, name, proj_type, dtype, runs):
+    options = tiny(name) | target.launch() | {"dtype": dtype, "proj_type": proj_type}
+    check_follows_with_state(runs.train(name, **options, project_early="true"), runs.reference(name, **options), dtype)
+
+
+@on_targets("name", ["galore_adamw8bit_per_layer", "relora"], ["galore_adamw8bit_per_layer"], both_orders=False)
+def test_bf16_weights_and_state_follow_the_cpu_and_resume_to_the_same_bits(target, name, runs, small, tmp_path):
+    options = tiny(name) | NARROW | {"dtype": "bfloat16"}
+    check_resume(small, tmp_path, options_of(name, tmp_path, **options, **target.launch()))
+    on_cpu = runs.train(name, **options, val_data_path=small.validation, eval_max_tokens=200, eval_every=4)
+    check_losses(tmp_path / "straight", on_cpu, "bfloat16")

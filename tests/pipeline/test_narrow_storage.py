@@ -1,0 +1,70 @@
+"""Weights without an fp32 master copy, and optimizer state in bf16."""
+
+from itertools import cycle, product
+
+import numpy as np
+import pytest
+from support.comparisons import check_losses, check_same_values
+from support.device_runs import check_resume
+from support.methods import DROPOUT, METHODS, ONE_PASS, SHARDINGS, UPDATES, deep_model, event_of, options_of
+from support.results import checkpoint_arrays, checkpoint_weights
+from support.sampling import in_turn, sample
+
+BF16 = {"dtype": "bfloat16"}
+NARROW = {"weights": {"master_weights": "false"}, "optimizer": {"state_dtype": "bfloat16"}}
+NARROW["both"] = NARROW["weights"] | NARROW["optimizer"]
+
+
+def wider_than_bf16(save_dir, kind):
+    """Single values, and the scales of 8-bit codes, stay in fp32."""
+    arrays = checkpoint_arrays(save_dir, UPDATES, kind)
+    floats = {name: a for name, a in arrays.items() if a.dtype == np.float32 and (a.size > 1 or kind == "weights")}
+    return [name for name, a in floats.items() if (a.view(np.uint32) & 0xFFFF).any() and not name.endswith("scales")]
+
+
+@pytest.mark.parametrize(("name", "narrow"), in_turn(sample(METHODS, 3, first=2), *NARROW))
+def test_a_method_follows_its_bf16_run_and_saves_bf16_values(name, narrow, runs):
+    found = runs.train(name, **BF16, **NARROW[narrow])
+    check_losses(found, runs.train(name, **BF16), "bfloat16")
+    for kind in ("weights", "optimizer"):
+        wide = wider_than_bf16(found, kind)
+        assert wide == [] if narrow in (kind, "both") else wide
+
+
+def test_steps_far_below_the_spacing_move_the_gains_as_far_on_average(runs):
+    """The spacing is 2^-8 below 1 and 2^-7 above, so rounding to the nearest would leave every gain at 1."""
+    updates, model = 60, {"hidden_size": 128, "intermediate_size": 16, "num_hidden_layers": 6}
+    options = BF16 | {"model": model, "lr": 2e-4, "num_training_steps": updates, "total_batch_size": 3}
+
+    def movement(**changes):
+        weights = checkpoint_weights(runs.train("adamw", **options, **changes), updates)
+        return np.concatenate([array - 1 for name, array in weights.items() if "norm" in name])
+
+    exact, rounded = movement(), movement(**NARROW["weights"])
+    assert rounded @ exact / (exact @ exact) == pytest.approx(1, abs=0.1)
+    assert abs(np.mean(rounded - exact)) < 0.15 * np.abs(exact).mean()
+
+
+@pytest.mark.parametrize("name", sample(METHODS, 9, first=8))
+def test_a_resume_gives_the_same_bits(name, small, tmp_path):
+    options = options_of(name, tmp_path, **BF16, **NARROW["both"])
+    check_resume(small, tmp_path, options, stop=(event_of(name) or 4) - 1)
+
+
+WAYS = list(product([None, "true"], SHARDINGS[::-1]))
+
+
+@pytest.mark.parametrize(("name", "way"), sample(zip(METHODS, cycle(WAYS)), 7, first=1), ids=str)
+def test_no_mode_changes_a_draw(name, way, runs):
+    """With one row, the other rank adds zeros, so no sum rounds differently."""
+    options = {"model": deep_model(name), "total_batch_size": 1, "layout": "stream"}
+    options |= BF16 | NARROW["both"] | ONE_PASS | DROPOUT
+    check_same_values(
+        runs.train(name, **options, per_layer=way[0], sharding=way[1], ranks=2), runs.train(name, **options)
+    )
+
+
+@pytest.mark.parametrize("dtype", [None, "float32", "float16"])
+def test_weights_without_masters_must_be_bf16(dtype, small, tmp_path):
+    small.refuse(tmp_path / "run", saying=["--master_weights", "--dtype bfloat16"], dtype=dtype, **NARROW["weights"])
+    assert not (tmp_path / "run").exists()

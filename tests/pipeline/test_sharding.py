@@ -1,0 +1,61 @@
+"""Every method follows its single-rank run, however the ranks divide the model."""
+
+from itertools import cycle, product
+
+import pytest
+from support.bad_gradient import check_bad_gradient
+from support.comparisons import check_follows_with_state, check_losses, check_same_values
+from support.methods import ALWAYS_PER_LAYER, DROPOUT, LAYER_FORMS, METHODS, ONE_PASS, SHARDINGS, deep_model, options_of
+from support.results import resolved_options, update_metrics
+from support.sampling import in_turn, pairwise, sample
+
+DIVIDING = SHARDINGS[1:]
+
+
+def setting(name, runs, **changes):
+    return {"model": deep_model(name), **DROPOUT, **runs.evaluating(), **changes}
+
+
+@pytest.mark.parametrize(("name", "sharding", "ranks"), pairwise(METHODS, SHARDINGS, [1, 2, 3]))
+def test_a_method_follows_one_rank(name, sharding, ranks, runs):
+    accumulation = {} if name in ALWAYS_PER_LAYER else {"batch_size": 2}
+    found = runs.train(name, **setting(name, runs, **accumulation), sharding=sharding, ranks=ranks)
+    check_follows_with_state(found, runs.reference(name, **setting(name, runs)), "float32")
+    assert all(("bytes_sent" in line) == (ranks > 1) for line in update_metrics(found))
+
+
+@pytest.mark.parametrize(("name", "sharding"), sample(zip(METHODS, cycle(SHARDINGS[::-1])), 11, first=4))
+def test_ranks_with_no_rows_change_no_value(name, sharding, runs):
+    """They add zeros. Clipping is off, as the norm's sum has another order."""
+    options = {"model": deep_model(name), "total_batch_size": 1, "layout": "stream", "grad_clipping": 0, **DROPOUT}
+    check_same_values(runs.train(name, **options, sharding=sharding, ranks=3), runs.train(name, **options))
+
+
+IN_16_BITS = list(product(LAYER_FORMS, ["bfloat16", "float16"], DIVIDING))
+
+
+@pytest.mark.parametrize(("name", "dtype", "sharding"), sample(IN_16_BITS, 9, first=1))
+def test_16_bit_types_follow_one_rank_s_losses_and_the_mode_changes_no_value(name, dtype, sharding, runs):
+    """A sum of two terms has no order. Against one rank, Adam's first steps after a reset magnify the roundings."""
+    options = setting(name, runs, **ONE_PASS, dtype=dtype, loss_scale=1024 if dtype == "float16" else None)
+    found = runs.train(name, **options, sharding=sharding, ranks=2)
+    check_losses(found, runs.train(name, **options), dtype)
+    check_same_values(found, runs.train(name, **options, ranks=2))
+
+
+@pytest.mark.parametrize(("name", "sharding"), in_turn(sample(["galore", "adamw"], 2), *DIVIDING[::-1]))
+def test_every_rank_skips_an_update_that_overflows(name, sharding, runs):
+    options = setting(name, runs, dtype="float16", loss_scale=2**22, num_training_steps=12)
+    expected = runs.train(name, **options)
+    assert 2 <= update_metrics(expected)[-1]["skipped_updates"] < 10
+    check_losses(runs.train(name, **options, sharding=sharding, ranks=2), expected, "float16")
+
+
+@pytest.mark.parametrize(("name", "sharding"), in_turn(["galore", "sltrain"], *DIVIDING))
+def test_a_gradient_that_is_not_finite_is_named_by_its_owner(name, sharding, small, tmp_path):
+    check_bad_gradient(small, tmp_path, options_of(name, tmp_path, sharding=sharding, ranks=2))
+
+
+@pytest.mark.parametrize(("word", "sharding"), [("ddp", "none"), ("fsdp", "full"), ("FSDP", "full")])
+def test_distributed_type_names_a_mode(word, sharding, small):
+    assert resolved_options(*small.arguments("run", {}), "--distributed_type", word)["sharding"] == sharding

@@ -1,0 +1,31 @@
+"""Makes one tensor's gradient overflow, by way of a checkpoint."""
+
+import h5py
+
+from support.draws import XXHASH
+from support.methods import LAST_EVENT
+from support.small_run import folder_bytes
+
+
+def spoil_the_gradient_of_up_proj(checkpoint):
+    """With a huge input and weights of zero, the output is zero and only the weights' own gradient overflows."""
+    with h5py.File(checkpoint / "weights-00001.h5", "r+") as file:
+        for name, array in file.items():
+            if "post_attention_layernorm" in name:
+                array[...] = 1e25
+            elif "up_proj" in name and name.endswith(("weight", "lora_B", "sparse_value")):
+                array[...] = 0
+            data = array[()].tobytes()
+            array.attrs.modify("checksum", f"{XXHASH.XXH3_64bits(data, len(data)):016x}")
+
+
+def check_bad_gradient(small, folder, options):
+    """It comes on a refresh or a merge, is named, and stops the run with no new checkpoint."""
+    save_dir = folder / "run"
+    checkpoint = save_dir / f"model_{LAST_EVENT - 1}"
+    small.train(save_dir, **options, stop_after=LAST_EVENT - 1, status=75)
+    spoil_the_gradient_of_up_proj(checkpoint)
+    saved = folder_bytes(checkpoint)
+    log = small.train(save_dir, **options, save_every=1, status=1).stderr
+    assert "model.layers.0.mlp.up_proj." in log
+    assert list(save_dir.glob("model_*")) == [checkpoint] and folder_bytes(checkpoint) == saved
