@@ -19,6 +19,9 @@ function(lm_python_tests folder label)
   cmake_parse_arguments(ARG "" "" "ENVIRONMENT;EXCEPT" ${ARGN})
   set(environment LMSUITE_BUILD=${PROJECT_BINARY_DIR} LMSUITE_MPIEXEC=${MPIEXEC_EXECUTABLE} ${ARG_ENVIRONMENT}
       ${test_environment})
+  if(label STREQUAL heavy)
+    set(only CONFIGURATIONS full)
+  endif()
   file(GLOB scripts CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/${folder}/test_*.py)
   foreach(script ${scripts})
     get_filename_component(name ${script} NAME_WE)
@@ -26,9 +29,9 @@ function(lm_python_tests folder label)
       continue()
     elseif(LMSUITE_PYTHON)
       add_test(NAME ${folder}/${name} COMMAND ${LMSUITE_PYTHON} -m pytest -q -ra -p no:cacheprovider ${script}
-               WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests)
+               ${only} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests)
     else()
-      add_test(NAME ${folder}/${name} COMMAND sh -c "echo 'needs Python: run scripts/test.sh'; exit 77")
+      add_test(NAME ${folder}/${name} COMMAND sh -c "echo 'needs Python: run scripts/test.sh'; exit 77" ${only})
     endif()
     set_tests_properties(${folder}/${name} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 1500
                          ENVIRONMENT "${environment}")
@@ -77,6 +80,8 @@ target_link_libraries(train_with_example PRIVATE lm_train)
 
 lm_python_tests(pipeline pipeline)
 lm_python_tests(reference reference)
+lm_python_tests(heavy heavy)
+set_tests_properties(heavy/test_large_checkpoint PROPERTIES RUN_SERIAL ON) # it needs most of a machine's memory
 # scripts/gpu-check.sh runs the same files of gpu/ on a real device.
 lm_python_tests(gpu cuda_emulated ENVIRONMENT LMSUITE_EMULATED=1 EXCEPT test_sanitizers)
 lm_python_tests(gpu_check cuda_emulated)

@@ -251,10 +251,6 @@ lm_status lm_h5_write(lm_h5 *file, const char *name, int64_t first, int64_t coun
     return transfer(file, name, first, count, data, NULL) ? LM_OK : write_failure(file, err);
 }
 
-lm_status lm_h5_read(lm_h5 *file, const char *name, int64_t first, int64_t count, void *data, lm_error *err) {
-    return transfer(file, name, first, count, NULL, data) ? LM_OK : damaged(file, name, err);
-}
-
 lm_status lm_h5_get_shape(lm_h5 *file, const char *name, lm_h5_shape *shape, lm_error *err) {
     static const lm_dtype known[] = {LM_F32, LM_F64, LM_I32, LM_I64, LM_U8};
     hid_t array = H5Dopen2(file->id, name, H5P_DEFAULT), type = H5Dget_type(array), space = H5Dget_space(array);
@@ -332,7 +328,7 @@ lm_status lm_h5_get_piece(lm_h5 *file, const char *name, lm_h5_shape shape, int6
                           lm_error *err) {
     uint64_t promised;
     if (first == 0) LM_TRY(check_shape(file, name, shape, err));
-    LM_TRY(lm_h5_read(file, name, first, count, data, err));
+    if (!transfer(file, name, first, count, NULL, data)) return damaged(file, name, err);
     if (!add_to_checksum(file, shape, first, count, data)) return LM_OK;
     LM_TRY(lm_h5_get_hash(file, name, "checksum", &promised, err));
     if (XXH3_64bits_digest(file->checksum) == promised) return LM_OK;

@@ -63,8 +63,6 @@ LM_CHECKED lm_status lm_h5_add_array(lm_h5 *file, const char *name, lm_h5_shape 
 LM_CHECKED lm_status lm_h5_write(lm_h5 *file, const char *name, int64_t first, int64_t count, const void *data,
                                  lm_error *err);
 LM_CHECKED lm_status lm_h5_get_shape(lm_h5 *file, const char *name, lm_h5_shape *shape, lm_error *err);
-/* Check the shape first: `data` receives the stored type. */
-LM_CHECKED lm_status lm_h5_read(lm_h5 *file, const char *name, int64_t first, int64_t count, void *data, lm_error *err);
 /* Where the array's bytes lie in the file, for readers that go past the library with pread. */
 LM_CHECKED lm_status lm_h5_get_position(lm_h5 *file, const char *name, int64_t *offset, lm_error *err);
 

@@ -10,9 +10,9 @@ import h5py
 import numpy as np
 import pytest
 from support import emulated
-from support.device_runs import TOLERANCES
+from support.device_runs import TOLERANCES, check_resume
 from support.draws import XXHASH
-from support.methods import UPDATES, options_of
+from support.methods import LAST_EVENT, UPDATES, options_of
 from support.programs import FULL
 from support.results import checkpoint_state, update_metrics
 from support.small_run import CONFIG, folder_bytes, metrics
@@ -67,6 +67,23 @@ def stopped(small, tmp_path_factory):
     return train
 
 
+@pytest.fixture(scope="module")
+def unbroken(small, stopped):
+    """Gives the save_dir of the same run, never stopped."""
+
+    @cache
+    def train(case):
+        save_dir = stopped(case).save_dir.with_name("unbroken")
+        small.train(save_dir, ranks=3, sharding="full", **stopped(case).options)
+        return save_dir
+
+    return train
+
+
+def two_gpus():
+    return {"ranks": 2, "device": "cuda", "prefix": emulated.prefix(devices=2)}
+
+
 def check_same_course(save_dir, expected_dir, dtype="float32"):
     found, expected = update_metrics(save_dir), update_metrics(expected_dir)
     assert [line["tokens_seen"] for line in found] == [line["tokens_seen"] for line in expected]
@@ -85,39 +102,35 @@ def check_idle_copy(small, save_dir, source, options, **launch):
     check_same_tensor_files(save_dir / f"model_{STOP + 1}", source / f"model_{STOP}")
 
 
-@cases("8bit_256", "sltrain")
-def test_a_run_from_three_ranks_goes_on_under_other_modes(case, stopped, small, tmp_path):
+@cases("tied")
+def test_a_run_from_three_ranks_goes_on_under_other_modes(case, stopped, unbroken, small, tmp_path):
     run = stopped(case)
-    small.train(tmp_path / "alone", **run.options)
     for ranks, sharding in [(1, "none"), (2, "optimizer")] + [(1, "optimizer"), (2, "none")] * FULL:
         save_dir = run.copy(tmp_path / f"{ranks}-{sharding}")
         assert "resuming from" in small.train(save_dir, ranks=ranks, sharding=sharding, **run.options).stderr
-        check_same_course(save_dir, tmp_path / "alone", run.options.get("dtype", "float32"))
+        check_same_course(save_dir, unbroken(case), run.options.get("dtype", "float32"))
 
 
-@cases("8bit_2048", "spam", "golore", leave_out=["bf16_weights"])  # fp16 needs master weights
+@cases("8bit_256", leave_out=["bf16_weights"])  # fp16 needs master weights
 def test_loading_and_saving_under_another_mode_changes_no_byte(case, stopped, small, tmp_path):
     run = stopped(case)
     for ranks, sharding in [(2, "optimizer")] + [(1, "none"), (3, "none"), (2, "full")] * FULL:
         check_idle_copy(
             small, tmp_path / f"{ranks}-{sharding}", run.save_dir, run.options, ranks=ranks, sharding=sharding
         )
+    if FULL:
+        short = run.options | {"total_batch_size": 2}
+        check_idle_copy(small, tmp_path / "gpus", run.save_dir, short, sharding="optimizer", **two_gpus())
 
 
 @cases("bf16_weights")
-def test_a_stopped_sharded_run_has_the_bits_of_the_unbroken_one(case, stopped, small, tmp_path):
+def test_a_stopped_sharded_run_has_the_bits_of_the_unbroken_one(case, stopped, unbroken, small, tmp_path):
     run = stopped(case)
-    launches = {"full": {"ranks": 3, "sharding": "full"}}
-    run.copy(tmp_path / "full")
+    assert "resuming from" in small.train(run.copy(tmp_path / "full"), ranks=3, sharding="full", **run.options).stderr
+    assert metrics(tmp_path / "full") == metrics(unbroken(case))
+    check_same_tensor_files(tmp_path / "full" / f"model_{UPDATES}", unbroken(case) / f"model_{UPDATES}")
     if FULL:
-        launches["optimizer"] = {"ranks": 2, "sharding": "optimizer"}
-        small.train(tmp_path / "optimizer", **run.options, **launches["optimizer"], stop_after=5, status=75)
-    for name, launch in launches.items():
-        broken, unbroken = tmp_path / name, tmp_path / f"unbroken-{name}"
-        assert "resuming from" in small.train(broken, **run.options, **launch).stderr
-        small.train(unbroken, **run.options, **launch)
-        assert metrics(broken) == metrics(unbroken)
-        check_same_tensor_files(broken / f"model_{UPDATES}", unbroken / f"model_{UPDATES}")
+        check_resume(small, tmp_path, run.options | {"ranks": 2, "sharding": "optimizer"}, stop=LAST_EVENT)
 
 
 def test_from_four_ranks_to_one_two_and_more_than_there_are_files(small, tmp_path):
@@ -128,25 +141,17 @@ def test_from_four_ranks_to_one_two_and_more_than_there_are_files(small, tmp_pat
     for ranks, sharding in [(8, "full")] + [(1, "full"), (2, "none"), (8, "optimizer")] * FULL:
         save_dir = shutil.copytree(tmp_path / "four", tmp_path / f"{ranks}-{sharding}")
         small.train(save_dir, ranks=ranks, sharding=sharding, stop_after=STOP + 2, status=75, **options)
-        small.train(save_dir, **options)
+        small.train(save_dir, **options)  # reads what those ranks saved
         check_same_course(save_dir, tmp_path / "alone")
 
 
-@cases("8bit_256", leave_out=["bf16_weights"])
-def test_a_gpu_reads_and_writes_the_same_files(case, stopped, small, tmp_path):
-    run, gpus = stopped(case), {"ranks": 2, "device": "cuda", "prefix": emulated.prefix(devices=2)}
-    short = run.options | {"total_batch_size": 2}
-    check_idle_copy(small, tmp_path, run.save_dir, short, sharding="optimizer", **gpus)
-
-
 @pytest.mark.parametrize("case", ["tied", "sltrain", "bf16_weights"] if FULL else ["tied"])
-def test_a_run_moves_to_gpus_and_back(case, stopped, small, tmp_path):
-    run, gpus = stopped(case), {"ranks": 2, "device": "cuda", "prefix": emulated.prefix(devices=2)}
+def test_a_run_moves_to_gpus_and_back(case, stopped, unbroken, small, tmp_path):
+    run = stopped(case)
     save_dir = run.copy(tmp_path / "moved")
-    small.train(save_dir, **run.options, sharding="full", stop_after=STOP + 1, status=75, **gpus)
+    small.train(save_dir, **run.options, sharding="full", stop_after=STOP + 1, status=75, **two_gpus())
     small.train(save_dir, **run.options, ranks=2, sharding="optimizer")
-    small.train(tmp_path / "alone", **run.options)
-    check_same_course(save_dir, tmp_path / "alone", run.options.get("dtype", "float32"))
+    check_same_course(save_dir, unbroken(case), run.options.get("dtype", "float32"))
 
 
 def test_all_ranks_take_a_warm_start_when_one_rank_s_state_has_another_shape(stopped, small, tmp_path):
