@@ -1,5 +1,6 @@
 /* The device table: memory, operations and collectives. The model, the optimizers and the parallel logic are written
  * once over it. Calls take effect in order but may return before they have run; `download` and `wait` wait.
+ * `wait`, `release` and `close` also wait for every transfer, and `download` for none that was not awaited.
  * Outputs come first. Sums have a fixed order, so equal inputs give equal bits.
  * kernels/cpu/reference/ is the specification of every operation.
  *
@@ -190,7 +191,8 @@ struct lm_device {
     void (*adam_8bit)(lm_device *device, const lm_adam_8bit_job *job);
 
     /* Starts the transfers after the calls made so far, perhaps beside later ones; gives a rising ticket above 0. The
-     * array may be reused at once. count may be 0. */
+     * array may be reused at once. count may be 0. The tensors of one call may not overlap; those of two may. Until the
+     * ticket is awaited, the only other use of them is that the root of a copy may read its own. */
     int64_t (*exchange)(lm_device *device, const lm_transfer *transfers, int64_t count);
     /* Calls made from now on see the results of this ticket and of all earlier ones, and may overwrite their tensors;
      * later tickets stay in flight. Ticket 0 is nothing. */

@@ -2,27 +2,20 @@
 
 #include <mpi.h>
 #include <sched.h>
-#include <unistd.h>
 
-#include "kernels/tensor.h"
+#include "kernels/host_exchange.h"
+#include "kernels/polling.h"
 
 enum {
     MESSAGE_ELEMENTS = 1 << 20, /* bounds MPI's own buffers, and its int counts */
     MESSAGE_TAG = 1,
-    BUSY_POLLS = 2000,
-    NAP_MICROSECONDS = 20,
 };
 
-/* MPI's own wait spins, which starves the rank that it waits for whenever ranks share a core. */
 static void finish(MPI_Request *request) {
     int done = 0;
     for (int polls = 0; MPI_Test(request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && !done;) {
-        if (polls < BUSY_POLLS) {
-            polls++;
-            sched_yield();
-        } else {
-            usleep(NAP_MICROSECONDS);
-        }
+        lm_host_exchange_advance();
+        lm_pause(&polls);
     }
 }
 
@@ -45,9 +38,11 @@ void lm_ranks_start(lm_ranks *ranks) {
     MPI_Comm_size(node, &ranks->node_count);
     ranks->cores = share_of_cores(node, ranks->node_count);
     MPI_Comm_free(&node);
+    lm_host_exchange_start(ranks);
 }
 
 void lm_ranks_stop(void) {
+    lm_host_exchange_stop();
     MPI_Finalize();
 }
 

@@ -2,7 +2,7 @@
 # usage: scripts/test.sh [--full] [-B FOLDER] [-DNAME=VALUE...] [CTEST_ARGUMENT...]
 #
 # Installs what is missing, builds, and runs every test.
-#   --full         whole test matrices instead of samples
+#   --full         whole test matrices instead of samples, and the tests labelled heavy
 #   -B FOLDER      where to build (default: build)
 #   -DNAME=VALUE   a CMake option
 # Other arguments go to ctest, such as -L unit or -R golden.
@@ -16,7 +16,7 @@ ctest_arguments=()
 while (($# > 0)); do
     case $1 in
         -h | --help) print_help && exit ;;
-        --full) export LMSUITE_FULL=1 ;;
+        --full) export LMSUITE_FULL=1 && ctest_arguments+=(-C full) ;;
         -B)
             (($# > 1)) || usage_error "-B needs a folder"
             folder=$2

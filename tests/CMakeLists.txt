@@ -1,5 +1,5 @@
 # Labels: unit (C, cmocka), pipeline (the programs as users run them), reference (against PyTorch and Hugging Face),
-# cuda_emulated (the CUDA back end on the CPU).
+# cuda_emulated (the CUDA back end on the CPU), heavy (only with ctest -C full, which scripts/test.sh --full passes).
 # A test that exits 77 is shown as skipped.
 
 set(LMSUITE_PYTHON "" CACHE FILEPATH "Python with the reference packages; scripts/test.sh makes one")
@@ -54,6 +54,14 @@ foreach(source ${unit_tests})
 endforeach()
 
 target_sources(test_mfu PRIVATE ${PROJECT_SOURCE_DIR}/kernels/cuda/cards.c) # needs no toolkit
+
+add_executable(test_large_tensors heavy/test_large_tensors.c)
+target_link_libraries(test_large_tensors PRIVATE lm_test_support lm_train)
+add_test(NAME heavy/test_large_tensors COMMAND test_large_tensors CONFIGURATIONS full)
+add_test(NAME heavy/test_large_transfers COMMAND ${MPIEXEC_EXECUTABLE} -n 2 $<TARGET_FILE:test_large_tensors>
+         CONFIGURATIONS full)
+set_tests_properties(heavy/test_large_tensors heavy/test_large_transfers PROPERTIES LABELS heavy TIMEOUT 900
+                     SKIP_RETURN_CODE 77 ENVIRONMENT "${test_environment}")
 
 # Programs that the Python tests and the benchmark call.
 file(GLOB tools CONFIGURE_DEPENDS tools/*.c)

@@ -147,6 +147,7 @@ static void attention(lm_device *device, const lm_attention *a) {
                                 parts_of(a->qkv, a, sequence, head), dropout_of(a, sequence, head), queries, cols);
             }
     }
+    lm_host_exchange_advance();
 }
 
 /* What backward reads of one query head of one sequence. */
@@ -240,6 +241,7 @@ static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_o
                 backward_window(cpu, d_qkv, d_out, a, sequence, (lm_span){first_head, group},
                                 (window){span_from(row, rows, head.rows), span_from(col, cols, head.cols)});
     }
+    lm_host_exchange_advance();
 }
 
 void lm_cpu_install_attention(lm_device *device) {

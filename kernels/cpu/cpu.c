@@ -36,6 +36,7 @@ const lm_row_kernels *const *lm_cpu_row_kernels(lm_vector_level level) {
 
 static void close_device(lm_device *device) {
     lm_cpu *cpu = device->state;
+    lm_host_exchange_drain();
     if (cpu->scratch) device->release(device, cpu->scratch, cpu->threads * (int64_t)sizeof *cpu->scratch);
     free(cpu);
     *device = (lm_device){0};

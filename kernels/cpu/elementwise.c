@@ -80,14 +80,36 @@ static void round_at_random(lm_device *device, lm_tensor y, lm_tensor x, uint64_
     }
 }
 
+/* Whether it is a load and a store of the whole shape, which keep the type or widen it. */
+static bool is_plain_copy(const lm_formula *f) {
+    const lm_instruction *load = f->instructions, *store = load + 1;
+    if (f->instruction_count != 2 || load->operation != LM_OP_LOAD || store->inputs[0] != load->result) return false;
+    lm_tensor from = f->tensors[load->tensor], to = f->tensors[store->tensor];
+    return from.rows == f->rows && from.cols == f->cols && (to.dtype == from.dtype || to.dtype == LM_F32);
+}
+
+static void copy_area(const lm_cpu *cpu, const lm_formula *f, area part) {
+    lm_tensor from = block_of(f->tensors[f->instructions[0].tensor], part.rows, part.cols);
+    lm_tensor to = block_of(f->tensors[f->instructions[1].tensor], part.rows, part.cols);
+    if (to.dtype != from.dtype)
+        kernels_for(cpu, from)->widen(to, from);
+    else if (to.data != from.data)
+        for (int64_t r = 0; r < to.rows; r++)
+            memcpy(row_of(to, r), row_of(from, r), (size_t)(to.cols * lm_dtype_bytes(to.dtype)));
+}
+
 static void compute(lm_device *device, const lm_formula *f) {
     const lm_cpu *cpu = device->state;
     int threads = threads_for(cpu, (lm_tensor){.rows = f->rows, .cols = f->cols});
 #pragma omp parallel for num_threads(threads)
     for (int index = 0; index < threads; index++) {
         area part = area_of(f->rows, f->cols, index, threads);
-        cpu->row[LM_F32]->compute(f, part.rows, part.cols);
+        if (is_plain_copy(f))
+            copy_area(cpu, f, part);
+        else
+            cpu->row[LM_F32]->compute(f, part.rows, part.cols);
     }
+    lm_host_exchange_advance();
 }
 
 static double joined(lm_summary summary, double a, double b) {
@@ -196,6 +218,7 @@ static void adam(lm_device *device, const lm_adam_job *jobs, int64_t count) {
             if (job->rounded.data) part.rounded = part_of(job->rounded, index, cpu->threads);
             adam_kernels(cpu, job)->adam(&part);
         }
+    lm_host_exchange_advance();
 }
 
 static lm_coding coding_of(bool is_signed) {

@@ -7,6 +7,7 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/vector/row_kernels.h"
+#include "kernels/host_exchange.h"
 #include "kernels/random.h"
 
 typedef struct {

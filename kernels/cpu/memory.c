@@ -1,4 +1,4 @@
-/* Memory and collectives for the devices whose memory is the host's. Every call has finished when it returns. */
+/* Memory and collectives for the devices whose memory is the host's. Only transfers outlast their call. */
 #include "kernels/cpu/internal.h"
 
 #include <stdlib.h>
@@ -22,6 +22,7 @@ static void *allocate(lm_device *device, int64_t bytes) {
 
 static void release(lm_device *device, void *memory, int64_t bytes) {
     (void)device;
+    lm_host_exchange_drain();
     if (bytes < HUGE_PAGE)
         free(memory);
     else
@@ -42,30 +43,23 @@ static void download(lm_device *device, void *host, lm_tensor from) {
         memcpy((char *)host + r * row_bytes, lm_element(from, r, 0), (size_t)row_bytes);
 }
 
-static void wait_for_nothing(lm_device *device) {
+static void wait_for_transfers(lm_device *device) {
     (void)device;
+    lm_host_exchange_drain();
 }
 
 static int64_t exchange(lm_device *device, const lm_transfer *transfers, int64_t count) {
-    static int64_t tickets;
-    for (const lm_transfer *t = transfers; t < transfers + count; t++) {
-        assert(t->x.rows == 1);
-        int64_t bytes = t->x.cols * lm_dtype_bytes(t->x.dtype);
-        if (t->kind != LM_COPY_FROM_ROOT)
-            lm_ranks_reduce(device->ranks, t->x.data, t->x.cols, t->x.dtype, LM_REDUCE_SUM);
-        else
-            for (int64_t done = 0; done < bytes; done += HUGE_PAGE)
-                lm_ranks_broadcast(device->ranks, (char *)t->x.data + done, (int)lm_min(HUGE_PAGE, bytes - done),
-                                   t->root);
-    }
-    return ++tickets;
+    (void)device;
+    return lm_host_exchange(transfers, count);
 }
 
 static void await_exchange(lm_device *device, int64_t ticket) {
-    (void)device, (void)ticket;
+    (void)device;
+    lm_host_exchange_await(ticket);
 }
 
 static void close_device(lm_device *device) {
+    lm_host_exchange_drain();
     *device = (lm_device){0};
 }
 
@@ -79,7 +73,7 @@ void lm_cpu_install_memory(lm_device *device) {
     device->release = release;
     device->upload = upload;
     device->download = download;
-    device->wait = wait_for_nothing;
+    device->wait = wait_for_transfers;
     device->exchange = exchange;
     device->await_exchange = await_exchange;
 }

@@ -22,19 +22,26 @@ static int64_t depth_of(lm_tensor a, lm_product product) {
     return product.transpose_a ? a.rows : a.cols;
 }
 
+/* A single row's stride is that of whatever it was cut from, which may be past the libraries' 32 bits. */
+static int leading_dimension(lm_tensor t) {
+    int64_t stride = t.rows == 1 ? t.cols : t.stride;
+    assert(t.rows <= INT_MAX && stride <= INT_MAX);
+    return (int)stride;
+}
+
 static void library_product(lm_tensor c, lm_tensor a, lm_tensor b, lm_product product) {
     int64_t depth = depth_of(a, product);
     if (c.rows == 0 || c.cols == 0) return;
+    int lda = leading_dimension(a), ldb = leading_dimension(b), ldc = leading_dimension(c);
 #ifdef LM_HAVE_ONEDNN
     if (dnnl_sgemm(product.transpose_a ? 'T' : 'N', product.transpose_b ? 'T' : 'N', c.rows, c.cols, depth,
-                   product.alpha, floats(a, 0), a.stride, floats(b, 0), b.stride, product.beta, floats(c, 0),
-                   c.stride) == dnnl_success)
+                   product.alpha, floats(a, 0), lda, floats(b, 0), ldb, product.beta, floats(c, 0),
+                   ldc) == dnnl_success)
         return;
 #endif
-    assert(lm_max(lm_max(c.rows, depth), lm_max(c.stride, lm_max(a.stride, b.stride))) <= INT_MAX);
     cblas_sgemm(CblasRowMajor, product.transpose_a ? CblasTrans : CblasNoTrans,
                 product.transpose_b ? CblasTrans : CblasNoTrans, (int)c.rows, (int)c.cols, (int)depth, product.alpha,
-                floats(a, 0), (int)a.stride, floats(b, 0), (int)b.stride, product.beta, floats(c, 0), (int)c.stride);
+                floats(a, 0), lda, floats(b, 0), ldb, product.beta, floats(c, 0), ldc);
 }
 
 /* Some rows and columns of c, and some of the terms of their sums. */
@@ -105,6 +112,7 @@ static void matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_
         operands tile = tile_of((operands){c, a, b}, product, index, down, across);
         lm_cpu_product(cpu, tile.c, tile.a, tile.b, product);
     }
+    lm_host_exchange_advance();
 }
 
 void lm_cpu_install_products(lm_device *device) {

@@ -68,6 +68,7 @@ static int64_t exchange(lm_device *device, const lm_transfer *transfers, int64_t
             check(device, start_transfer(group, &transfers[i]), what);
         check(device, ncclGroupEnd(), what);
     }
+    if (device->failure) return ticket;
     lm_cuda_check(device, cudaEventRecord(group->exchanged[ticket % TICKET_EVENTS], group->stream), what);
     return ticket;
 }
@@ -89,7 +90,7 @@ static void warm_up(lm_device *device) {
     for (int64_t count = LM_CUDA_SCRATCH_BYTES / sizeof(float); count > 0; count /= 64)
         for (lm_transfer_kind kind = LM_SUM_FOR_ALL; kind <= LM_COPY_FROM_ROOT; kind++) {
             lm_transfer transfer = {kind, 0, {lm_cuda_of(device)->scratch, LM_F32, 1, count, count}};
-            await_exchange(device, exchange(device, &transfer, 1));
+            exchange(device, &transfer, 1);
         }
     device->wait(device);
 }

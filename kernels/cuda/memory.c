@@ -22,6 +22,11 @@ static void wait_for_device(lm_device *device) {
     cuda->staging->draining[0] = cuda->staging->draining[1] = false;
 }
 
+static void wait_for_everything(lm_device *device) {
+    device->await_exchange(device, lm_cuda_of(device)->last_ticket);
+    wait_for_device(device);
+}
+
 /* Pinned bytes that no copy in flight uses. */
 static char *stage(lm_device *device, int64_t bytes) {
     lm_cuda *cuda = lm_cuda_of(device);
@@ -100,7 +105,7 @@ static void *allocate(lm_device *device, int64_t bytes) {
 }
 
 static void release(lm_device *device, void *memory, int64_t bytes) {
-    wait_for_device(device);
+    wait_for_everything(device);
     cudaFree(memory);
     lm_cuda_of(device)->held_bytes -= bytes;
 }
@@ -111,7 +116,7 @@ void lm_cuda_open_memory(lm_device *device) {
     device->release = release;
     device->upload = upload;
     device->download = download;
-    device->wait = wait_for_device;
+    device->wait = wait_for_everything;
     struct lm_cuda_staging *staging = cuda->staging = lm_cuda_new_state(device, sizeof *staging);
     if (!staging) return;
     lm_cuda_check(device, cudaMallocHost((void **)&staging->memory, (size_t)2 * HALF_BYTES), "pinning host memory");

@@ -108,10 +108,10 @@ static const char *open_device(lm_device *device, lm_cuda_card_id *id, const lm_
     cuda->shared_bytes_limit = (int)card.sharedMemPerBlockOptin;
 
     lm_cuda_check(device, cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking), "making a stream");
+    lm_cuda_open_collectives(device);
     lm_cuda_open_memory(device);
     lm_cuda_open_products(device);
     lm_cuda_open_solver(device);
-    lm_cuda_open_collectives(device);
     lm_cuda_install_elementwise(device);
     lm_cuda_install_formula(device);
     lm_cuda_install_summaries(device);

@@ -152,6 +152,12 @@ FAULTS = {
         ("open_group", WRONG),
         ("unordered", RACE),
     ],
+    "rooted": [
+        *[(fault, "mismatched collectives") for fault in ("kind", "root")],
+        ("no_such_root", "root 2 of 2 ranks"),
+        ("overlap", "two collectives of a group"),
+        *[(fault, RACE) for fault in ("early_read", "early_write")],
+    ],
 }
 
 

@@ -46,14 +46,14 @@ def test_the_plan_counts_whole_pages(small, tmp_path):
 
 @pytest.mark.parametrize("setting", ["CUDA_VISIBLE_DEVICES=5,2", "CUDA_VISIBLE_DEVICES=$rank"])
 def test_ranks_see_all_cards_or_one_each(setting):
-    arguments = ["--self_test", "--self_test_only", "all_reduce", "--device", "cuda"]
+    arguments = ["--self_test", "--self_test_only", "sums for all", "--device", "cuda"]
     assert "passed on 2 x cuda" in run("lm-train", *arguments, ranks=2, prefix=on_each_rank(setting)).stdout
 
 
 @pytest.mark.parametrize(("visible", "card", "status"), [(None, 1, 0), (None, 2, 2), ("7,1", 1, 0), ("1,7", 1, 2)])
 def test_a_numbered_card_is_one_of_the_visible_ones(visible, card, status):
     """The machine has cards 0 and 1."""
-    arguments = ["--self_test", "--self_test_only", "all_reduce", "--device", f"cuda:{card}"]
+    arguments = ["--self_test", "--self_test_only", "sums for all", "--device", f"cuda:{card}"]
     run("lm-train", *arguments, prefix=emulated.prefix(visible=visible, devices=2), status=status)
 
 

@@ -8,7 +8,7 @@ from support.programs import run
 pytestmark = pytest.mark.skipif(len(visible_gpus()) < 2, reason="needs 2 GPUs")
 
 
-@on_targets("only", ["all_reduce" if EMULATED else "every check"], sample=["all_reduce"])
+@on_targets("only", ["exchange" if EMULATED else "every check"], sample=["exchange"])
 def test_the_self_test_passes(target, only):
     choice = ["--self_test_only", only] if EMULATED else []
     result = run("lm-train", "--self_test", "--device", "cuda", *choice, ranks=2, prefix=target.prefix(2))

@@ -161,6 +161,68 @@ static void normal_draws_have_the_right_moments(void **state) {
     expect_near(neighbours, 0, 0.01);
 }
 
+enum { ROUNDED_ROWS = 200, ROUNDED_COLS = 1001, ROUNDINGS = ROUNDED_ROWS * ROUNDED_COLS };
+
+/* Rounds a tensor that is one value throughout, in calls of `rows` rows. */
+static void round_all(uint16_t *rounded, uint32_t bits, uint64_t key, int64_t first, int64_t rows) {
+    static float values[ROUNDINGS];
+    lm_tensor x = {values, LM_F32, ROUNDED_ROWS, ROUNDED_COLS, ROUNDED_COLS}, y = x;
+    y.data = rounded, y.dtype = LM_BF16;
+    for (int i = 0; i < ROUNDINGS; i++)
+        values[i] = lm_f32_from_bits(bits);
+    assert_true(lm_cpu_open(&sound, &ALONE, 2, lm_cpu_vector_level()));
+    for (int64_t r = 0; r < ROUNDED_ROWS; r += rows)
+        sound.round_at_random(&sound, lm_rows(y, r, rows), lm_rows(x, r, rows), key, first + r * ROUNDED_COLS);
+    sound.close(&sound);
+}
+
+static void rounding_at_random_is_unbiased(void **state) {
+    (void)state;
+    static const uint32_t values[] = {0x3f800100, 0x3f804000, 0xbfffc123, 0x00008000, 0x7f7eff00};
+    static uint16_t rounded[ROUNDINGS];
+    for (size_t v = 0; v < sizeof values / sizeof *values; v++) {
+        double wanted = (values[v] & 0xffff) / 65536.0, ups = 0;
+        round_all(rounded, values[v], v, 0, ROUNDED_ROWS);
+        for (int i = 0; i < ROUNDINGS; i++) {
+            assert_in_range(rounded[i], values[v] >> 16, (values[v] >> 16) + 1);
+            ups += rounded[i] - (values[v] >> 16);
+        }
+        expect_near(ups / ROUNDINGS, wanted, 4 * sqrt(wanted * (1 - wanted) / ROUNDINGS));
+    }
+}
+
+static void roundings_depend_on_the_key_and_the_draw_alone(void **state) {
+    (void)state;
+    const uint32_t halfway = 0x3f808000;
+    const int64_t first = ((int64_t)1 << 32) - 5000;
+    static uint16_t whole[ROUNDINGS], other[ROUNDINGS];
+    round_all(whole, halfway, 7, first, ROUNDED_ROWS);
+    round_all(other, halfway, 7, first, 8);
+    assert_memory_equal(whole, other, sizeof whole);
+    const int64_t others[][2] = {{8, first}, {7, first + 1}, {7, first + ROUNDED_COLS}, {7, first + (1ll << 32)}};
+    for (size_t k = 0; k < sizeof others / sizeof *others; k++) {
+        double alike = 0;
+        round_all(other, halfway, (uint64_t)others[k][0], others[k][1], ROUNDED_ROWS);
+        for (int i = 0; i < ROUNDINGS; i++)
+            alike += whole[i] == other[i];
+        expect_near(alike / ROUNDINGS, 0.5, 2 / sqrt(ROUNDINGS));
+    }
+}
+
+static void rounding_at_random_keeps_exact_and_special_values(void **state) {
+    (void)state;
+    static const uint32_t pairs[][2] = {{0x00000000, 0x0000}, {0x80000000, 0x8000}, {0x3f810000, 0x3f81},
+                                        {0x00010000, 0x0001}, {0x7f800000, 0x7f80}, {0xff800000, 0xff80},
+                                        {0x7f7fffff, 0x7f7f}, {0xff7f8000, 0xff7f}, {0x7f800001, 0x7fc0},
+                                        {0x7fffffff, 0x7fff}, {0xffffffff, 0xffff}};
+    static uint16_t rounded[ROUNDINGS];
+    for (size_t k = 0; k < sizeof pairs / sizeof *pairs; k++) {
+        round_all(rounded, pairs[k][0], k, 0, ROUNDED_ROWS);
+        for (int i = 0; i < ROUNDINGS; i++)
+            assert_int_equal(rounded[i], pairs[k][1]);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(baseline_agrees_with_the_reference),
@@ -171,6 +233,9 @@ int main(void) {
         cmocka_unit_test(truncating_in_place_of_rounding_is_caught),
         cmocka_unit_test(the_vector_exponential_is_within_two_ulps),
         cmocka_unit_test(normal_draws_have_the_right_moments),
+        cmocka_unit_test(rounding_at_random_is_unbiased),
+        cmocka_unit_test(roundings_depend_on_the_key_and_the_draw_alone),
+        cmocka_unit_test(rounding_at_random_keeps_exact_and_special_values),
     };
     lm_reference_open(&reference, &ALONE);
     return cmocka_run_group_tests(tests, NULL, NULL);

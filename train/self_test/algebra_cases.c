@@ -26,6 +26,30 @@ static void fill(lm_bench *b, const int64_t *n) {
     b->device->fill_uniform(b->device, shifted(b, b->dtype, n[0], n[1], 1), 79, 1, 2);
 }
 
+/* rows, cols, offset; the draws pass a multiple of 2^32. The copy in fp32 is there to be compared exactly. */
+static void round_at_random(lm_bench *b, const int64_t *n) {
+    lm_tensor x = shifted(b, LM_F32, n[0], n[1], n[2]), y = shifted(b, LM_BF16, n[0], n[1], n[2]);
+    lm_tensor wide = lm_bench_output(b, LM_F32, n[0], n[1]);
+    b->device->round_at_random(b->device, y, x, 0xfedcba9876543210u, ((int64_t)3 << 32) - n[0] * n[1] / 3);
+    LM_COMPUTE(b->device, "wide = y", wide, y);
+}
+
+/* count; the largest finite values, infinities, and NaNs, one with its payload in the bits that are dropped. They are
+ * compared as small finite numbers. */
+static void round_extremes(lm_bench *b, const int64_t *n) {
+    static const uint32_t bits[] = {0x7f7fffff, 0xff7fffff, 0x7f7f0001, 0x7f7effff, 0x7f800000, 0xff800000,
+                                    0x7f800001, 0xffffffff, 0x00000000, 0x80000000, 0x3f800000};
+    uint32_t *values = lm_alloc(n[0], sizeof *values);
+    for (int64_t i = 0; i < n[0]; i++)
+        values[i] = bits[i % LM_COUNT_OF(bits)];
+    lm_tensor x = lm_bench_scratch(b, 1, n[0]), room = lm_bench_scratch(b, 1, n[0]), kind = output(b, 1, n[0]);
+    lm_tensor y = {room.data, LM_BF16, 1, n[0], n[0]};
+    b->device->upload(b->device, x, values);
+    free(values);
+    b->device->round_at_random(b->device, y, x, 5, 0);
+    LM_COMPUTE(b->device, "kind = y == y ? (y - y == 0 ? y / 1e38 : 4 * sign(y)) : 5", kind, y);
+}
+
 /* rows, cols */
 static void sums(lm_bench *b, const int64_t *n) {
     lm_tensor x = input(b, n[0], n[1], 3), huge = input(b, n[0], n[1], 1e30);
@@ -57,6 +81,18 @@ static void formula_repeats(lm_bench *b, const int64_t *n) {
     LM_COMPUTE(b->device, "upright = upright * one; column = upright + column", upright, column, one);
     LM_COMPUTE(b->device, "upright = upright + one", upright, one);
     LM_COMPUTE(b->device, "one = one * one + 2", one);
+}
+
+/* rows, cols, offset; plain copies, to and from fp32 */
+static void formula_copies(lm_bench *b, const int64_t *n) {
+    for (int i = 0; i < 3; i++) {
+        lm_tensor from = shifted(b, i == 2 ? LM_F32 : b->dtype, n[0], n[1], n[2]);
+        lm_tensor to = shifted(b, i == 1 ? LM_F32 : b->dtype, n[0], n[1], 0), same = to;
+        LM_COMPUTE(b->device, "to = from", to, from);
+        LM_COMPUTE(b->device, "to = same", to, same);
+    }
+    lm_tensor to = output(b, n[0], n[1]), row = input(b, 1, n[1], 1);
+    LM_COMPUTE(b->device, "to = row", to, row);
 }
 
 /* rows, cols; tensors under two names, an exchange, and stores that need no arithmetic */
@@ -290,6 +326,10 @@ const lm_case lm_algebra_cases[] = {
     {"fill, one value", fill, {1, 1}, 1e-6},
     {"fill, odd", fill, {131, 173}, 1e-6},
     {"fill, one long row", fill, {1, 40001}, 1e-6},
+    {"round_at_random, one value", round_at_random, {1, 1}, EXACT, .fp32_only = true},
+    {"round_at_random, odd", round_at_random, {131, 173}, EXACT, .fp32_only = true},
+    {"round_at_random, one long row, unaligned", round_at_random, {1, 20011, 1}, EXACT, .fp32_only = true},
+    {"round_at_random, extremes", round_extremes, {301}, EXACT, .fp32_only = true},
     {"sums, small", sums, {3, 7}, 1e-12, .fp32_only = true},
     {"sums, tall", sums, {4099, 5}, 1e-12, .fp32_only = true},
     {"sums, one long row", sums, {1, 100003}, 1e-12, .fp32_only = true},
@@ -302,6 +342,7 @@ const lm_case lm_algebra_cases[] = {
     {"compute, repeated operands", formula_repeats, {13, 272}, EXACT},
     {"compute, repeated operands, unaligned", formula_repeats, {67, 261, 3}, EXACT},
     {"compute, repeated operands, narrow", formula_repeats, {1031, 16}, EXACT},
+    {"compute, copies", formula_copies, {11, 301, 1}, EXACT},
     {"compute, aliased operands", formula_aliases, {3, 531}, EXACT},
     {"compute, every operation", formula_operations, {3, 347}, EXACT},
     {"compute, tanh", formula_tanh, {1, 1001}, 5e-7, .fp32_only = true},

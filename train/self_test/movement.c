@@ -56,8 +56,12 @@ static const char *transfers(lm_device *device) {
     return tall_right && wide_right ? NULL : "what was downloaded is not what was uploaded";
 }
 
-/* As in backward: each sum follows the work that made its input, and one join covers them all. */
-static const char *all_reduce(lm_device *device) {
+static float sum_of_ranks(const lm_device *device) {
+    return (float)device->ranks->count * (float)(device->ranks->count - 1) / 2;
+}
+
+/* As in backward: each sum follows the work that made its input, and the last ticket covers them all. */
+static const char *sums_for_all(lm_device *device) {
     static const int64_t lengths[] = {1, 1003, 1 << 16, (1 << 21) + 5};
     mirrored parts[LM_COUNT_OF(lengths)];
     float ranks = (float)device->ranks->count;
@@ -69,13 +73,62 @@ static const char *all_reduce(lm_device *device) {
     }
     device->await_exchange(device, device->exchange(device, NULL, 0));
     for (int i = LM_COUNT_OF(lengths) - 1; i >= 0; i--)
-        right &= holds(device, parts[i], ranks, ranks * ((ranks - 1) / 2 + (float)i));
+        right &= holds(device, parts[i], ranks, sum_of_ranks(device) + ranks * (float)i);
     return right ? NULL : "the sum over the ranks is wrong";
+}
+
+/* As under sharding: each rank gets the sum of its own part, and then gives it out, with no wait between. The copies
+ * are cut elsewhere, within a float. Rank 0 is in a host collective while the others wait for its transfers. */
+static const char *sums_and_copies_by_owner(lm_device *device) {
+    enum { PART = 600011 };
+    const lm_ranks *ranks = device->ranks;
+    mirrored x = make(device, 1, (int64_t)PART * ranks->count);
+    lm_transfer *list = lm_alloc(2 * (int64_t)ranks->count, sizeof *list);
+    upload_pattern(device, x, (float)ranks->rank);
+    for (int root = 0; root < ranks->count; root++)
+        list[root] = (lm_transfer){LM_SUM_FOR_ROOT, root, lm_cols(x.tensor, (int64_t)root * PART, PART)};
+    device->exchange(device, list, ranks->count);
+    for (int64_t root = 0, last = ranks->count - 1; root <= last; root++) {
+        lm_tensor bytes = {lm_element(x.tensor, 0, root * PART), LM_U8, 1, PART * sizeof(float), PART * sizeof(float)};
+        list[2 * (last - root)] = (lm_transfer){LM_COPY_FROM_ROOT, (int)root, lm_cols(bytes, 7, bytes.cols - 7)};
+        list[2 * (last - root) + 1] = (lm_transfer){LM_COPY_FROM_ROOT, (int)root, lm_cols(bytes, 0, 7)};
+    }
+    int64_t ticket = device->exchange(device, list, 2 * (int64_t)ranks->count), nothing = 0;
+    free(list);
+    if (ranks->rank != 0) device->wait(device);
+    lm_ranks_reduce(ranks, &nothing, 1, LM_I64, LM_REDUCE_SUM);
+    if (ranks->rank == 0) device->await_exchange(device, ticket);
+    return holds(device, x, (float)ranks->count, sum_of_ranks(device)) ? NULL : "a part's sum or copy is wrong";
+}
+
+/* More tickets than a back end has events for. Each part is changed as soon as its own ticket is awaited. */
+static const char *many_tickets(lm_device *device) {
+    enum { TICKETS = 300, PART = 5 };
+    mirrored x = make(device, 1, (int64_t)TICKETS * PART);
+    int64_t tickets[TICKETS + 1] = {0};
+    bool rising = true;
+    upload_pattern(device, x, (float)device->ranks->rank);
+    for (int64_t i = 0; i < TICKETS; i++) {
+        lm_transfer sum = {LM_SUM_FOR_ALL, 0, lm_cols(x.tensor, i * PART, PART)};
+        lm_transfer empty = {LM_COPY_FROM_ROOT, 0, lm_cols(x.tensor, 0, 0)};
+        tickets[i + 1] = device->exchange(device, (lm_transfer[]){empty, sum}, 2);
+        rising &= tickets[i + 1] > tickets[i];
+    }
+    for (int64_t i = 0; i < TICKETS; i++) {
+        lm_tensor part = lm_cols(x.tensor, i * PART, PART);
+        device->await_exchange(device, tickets[i + 1]);
+        device->await_exchange(device, tickets[i / 2]);
+        LM_COMPUTE(device, "part = part + 1", part);
+    }
+    bool right = holds(device, x, (float)device->ranks->count, sum_of_ranks(device) + 1);
+    return !rising ? "the tickets do not rise" : right ? NULL : "a sum was not there when its ticket was awaited";
 }
 
 const lm_movement_check lm_movement_checks[] = {
     {"allocate", new_memory},
     {"upload and download", transfers},
-    {"all_reduce", all_reduce},
+    {"exchange, sums for all", sums_for_all},
+    {"exchange, sums and copies by owner", sums_and_copies_by_owner},
+    {"exchange, many tickets", many_tickets},
     {NULL},
 };

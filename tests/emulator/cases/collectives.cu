@@ -48,6 +48,30 @@ static void sum_two_parts(ncclComm_t comm, int rank) {
 
 static test_case all_reduce("all_reduce", [] { on_two_ranks(sum_two_parts); });
 
+/* Rank 1 gets a sum in the first part, and gives the second, which it reads meanwhile. */
+static void reduce_and_broadcast(ncclComm_t comm, int rank) {
+    stream s, other;
+    device_array<float> x(s, tabulate<float>(2 * COUNT, [&](int i) { return i * (rank + 1); }));
+    float *second = x.data + COUNT - has_fault("overlap");
+    device_array<float> seen(s, {0});
+    int root = has_fault("no_such_root") ? 2 : has_fault("root") ? rank : 1;
+    succeed(cudaStreamSynchronize(s.handle));
+    succeed(ncclGroupStart());
+    if (rank == 0 && has_fault("kind"))
+        succeed(ncclAllReduce(x.data, x.data, COUNT, ncclFloat32, ncclSum, comm, s.handle));
+    else
+        succeed(ncclReduce(x.data, rank == root ? x.data : nullptr, COUNT, ncclFloat32, ncclSum, root, comm, s.handle));
+    succeed(ncclBroadcast(rank == root ? second : nullptr, second, 4 * COUNT, ncclUint8, root, comm, s.handle));
+    succeed(ncclGroupEnd());
+    if (rank == 1 || has_fault("early_read"))
+        succeed(cudaMemcpyAsync(seen.data, second, sizeof(float), cudaMemcpyDeviceToDevice, other.handle));
+    if (rank == 0 && has_fault("early_write")) succeed(cudaMemsetAsync(x.data, 0, sizeof(float), other.handle));
+    expect(x.read(s) == tabulate<float>(2 * COUNT, [&](int i) { return i * (i >= COUNT ? 2 : rank == 1 ? 3 : 1); }));
+    succeed(cudaStreamSynchronize(other.handle));
+}
+
+static test_case rooted("rooted", [] { on_two_ranks(reduce_and_broadcast); });
+
 /* Rank 1 makes no further call until rank 0 has its result. */
 static test_case busy_host("busy_host", [] {
     static int channel[2];

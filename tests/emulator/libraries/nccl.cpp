@@ -58,16 +58,22 @@ static ncclResult_t communicator_call(const char *call, ncclComm_t comm, const s
     return problem(ncclInvalidArgument, format("%s: not a live communicator", call));
 }
 
+static void forget_finished(ncclComm_t comm) {
+    while (!comm->unfinished.empty() && has_passed(comm->unfinished.front()))
+        comm->unfinished.pop_front();
+}
+
 /* A GPU works on while its host does something else, such as waiting in MPI for the very rank that needs this one's
  * collective. So a collective that another rank waits for runs once the host has stopped making calls. */
 static void serve_other_ranks(ncclComm_t comm) {
     int64_t calls_seen = -1;
-    for (bool closed = false; !closed;) {
-        std::this_thread::sleep_for(std::chrono::milliseconds(25));
+    for (bool closed = false, served = false; !closed;) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(std::exchange(served, false) ? 1 : 25));
         if_host_is_idle(calls_seen, [&] {
             closed = comm->closed;
-            if (!closed && !comm->unfinished.empty() && comm->ranks.is_awaited())
-                run_until(moment(comm->unfinished.back()));
+            forget_finished(comm);
+            served = !closed && !comm->unfinished.empty() && comm->ranks.is_awaited();
+            if (served) run_until(moment(comm->unfinished.front()));
         });
     }
 }
@@ -105,23 +111,28 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId,
     return ncclSuccess;
 }
 
+static footprint footprint_of(const transfer &what) {
+    footprint touched;
+    if (what.from) touched.read.add(what.from, what.count * bytes_of(what.type));
+    if (what.to) touched.written.add(what.to, what.count * bytes_of(what.type));
+    return touched;
+}
+
 /* The collectives of one communicator run in the order of their calls, whatever their streams. */
 static void issue(const collective &call) {
     auto [name, what, comm, stream] = call;
     size_t bytes = what.count * bytes_of(what.type);
-    while (!comm->unfinished.empty() && has_passed(comm->unfinished.front()))
-        comm->unfinished.pop_front();
+    forget_finished(comm);
     if (!comm->unfinished.empty()) order_after(stream, comm->unfinished.back());
     trace("collective", R"("stream": %d, "name": "%s", "bytes": %zu)", number_of(stream), name_of(what.kind), bytes);
-    comm->unfinished.push_back(enqueue(stream, name, [call, bytes](footprint &touched) {
+    comm->unfinished.push_back(enqueue(stream, name, [call](footprint &touched) {
         if (call.comm->closed) return true;
         bool was_sound = call.comm->ranks.problem().empty();
         if (!call.comm->ranks.run(call.what)) {
             if (was_sound) the().last_problem = call.comm->ranks.problem();
             return false;
         }
-        if (call.what.from) touched.read.add(call.what.from, bytes);
-        if (call.what.to) touched.written.add(call.what.to, bytes);
+        touched = footprint_of(call.what);
         return true;
     }));
 }
@@ -133,7 +144,8 @@ static void check_buffer(const void *buffer, const transfer &what) {
     if ((uintptr_t)buffer % bytes_of(what.type)) fail("NCCL: a buffer is misaligned");
 }
 
-/* Off the root, a broadcast's source and a reduction's target are not used. */
+/* Off the root, a broadcast's source and a reduction's target are not used. A broadcast in place only reads its
+ * root's buffer. */
 static ncclResult_t ask_for(const char *call, transfer what, ncclComm_t comm, cudaStream_t stream) {
     return communicator_call(call, comm, [&] {
         if (context_status(call) || stream_status(call, stream)) return ncclUnhandledCudaError;
@@ -156,6 +168,7 @@ static ncclResult_t ask_for(const char *call, transfer what, ncclComm_t comm, cu
         if (what.from && what.to && what.from != what.to &&
             (size_t)labs((const char *)what.from - (const char *)what.to) < what.count * bytes_of(what.type))
             fail("NCCL: the buffers overlap, but are not the same");
+        if (what.kind == pattern::broadcast && what.from == what.to) what.to = nullptr;
         collective asked = {call, what, comm, stream};
         if (the().group_depth)
             the().grouped.push_back(asked);
@@ -180,6 +193,17 @@ ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, n
     return ask_for(__func__, {pattern::broadcast, sendbuff, recvbuff, count, datatype, ncclSum, root}, comm, stream);
 }
 
+/* A group may become one launch, in which its collectives run side by side. */
+static void check_independence(const std::vector<collective> &group) {
+    std::vector<footprint> earlier;
+    for (const collective &asked : group) {
+        footprint touched = footprint_of(asked.what);
+        for (footprint &other : earlier)
+            if (touched.conflict(other)) fail("NCCL: two collectives of a group use the same bytes, and one writes");
+        earlier.push_back(touched);
+    }
+}
+
 ncclResult_t ncclGroupStart() {
     auto held = enter();
     the().group_depth++;
@@ -190,6 +214,7 @@ ncclResult_t ncclGroupEnd() {
     auto held = enter();
     if (!the().group_depth) return problem(ncclInvalidUsage, "ncclGroupEnd: not in a group");
     if (--the().group_depth) return ncclSuccess;
+    check_independence(the().grouped);
     for (const collective &asked : std::exchange(the().grouped, {}))
         issue(asked);
     return ncclSuccess;
