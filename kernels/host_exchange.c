@@ -8,7 +8,7 @@
 
 enum {
     MESSAGE_BYTES = 512 << 10,
-    WINDOW = 8, /* messages at a time; MPI may take a buffer for each */
+    WINDOW = 4, /* messages at a time; MPI may take a buffer for each */
     QUEUE = 4096,
 };
 
