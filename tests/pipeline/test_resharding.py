@@ -10,7 +10,8 @@ import h5py
 import numpy as np
 import pytest
 from support import emulated
-from support.device_runs import TOLERANCES, check_resume
+from support.comparisons import TOLERANCES
+from support.device_runs import check_resume
 from support.draws import XXHASH
 from support.methods import LAST_EVENT, UPDATES, options_of
 from support.programs import FULL
