@@ -31,7 +31,7 @@ def need(folder, memory_gb, disk_gb):
 
 
 def test_a_checkpoint_above_4_gib_round_trips_and_is_scored_and_exported(small, folder):
-    need(folder, memory_gb=11, disk_gb=15)
+    need(folder, memory_gb=17, disk_gb=15)  # what the two ranks plan; they touch under 12 GB of it
     config, saved, copy = folder / "config.json", folder / "saved" / "model_1", folder / "copy" / "model_2"
     model = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "num_hidden_layers": 1, "tie_word_embeddings": True}
     config.write_text(json.dumps(CONFIG | model))
@@ -39,8 +39,7 @@ def test_a_checkpoint_above_4_gib_round_trips_and_is_scored_and_exported(small, 
     options |= {"max_length": LENGTH, "total_batch_size": 1, "batch_size": 1, "state_dtype": "bfloat16", "status": 75}
 
     # The warm-up gives update 1 a rate of 0, so the saved weights are those that its loss was taken with.
-    lean = {"dtype": "bfloat16", "master_weights": "false"}
-    small.train(saved.parent, ranks=2, sharding="optimizer", stop_after=1, **lean, **options)
+    small.train(saved.parent, stop_after=1, **options)
     assert (saved / "optimizer-00000.h5").stat().st_size > 2**32
     with h5py.File(saved / "weights-00000.h5") as weights, h5py.File(saved / "optimizer-00000.h5") as state:
         assert weights[EMBEDDING].nbytes > 2**31
@@ -48,14 +47,15 @@ def test_a_checkpoint_above_4_gib_round_trips_and_is_scored_and_exported(small, 
         assert ends[VOCABULARY - 1000, VOCABULARY].std() == pytest.approx(CONFIG["initializer_range"], rel=0.02)
         assert (state[f"{EMBEDDING}.exp_avg_sq"][-1000:] > 0).all()
 
-    # At this scale the update overflows and is skipped.
-    small.train(copy.parent, continue_from=saved, dtype="float16", loss_scale=2**40, stop_after=2, **options)
+    # At this scale the update overflows and is skipped, so two ranks save what they have loaded.
+    idle = {"dtype": "float16", "loss_scale": 2**40, "stop_after": 2}
+    small.train(copy.parent, continue_from=saved, ranks=2, sharding="optimizer", **idle, **options)
     assert [line["skipped_updates"] for line in metrics(copy.parent)] == [1]
     names = sorted(path.name for path in saved.glob("*.h5"))
     assert len(names) == 6 and filecmp.cmpfiles(saved, copy, names, shallow=False)[0] == names
     shutil.rmtree(copy)
 
-    score = evaluate(saved, small.tokens, "stream", LENGTH, LENGTH, "--dtype", "bfloat16", "--batch_size", 1)
+    score = evaluate(saved, small.tokens, "stream", LENGTH, LENGTH, "--batch_size", 1)
     assert score["tokens"] == LENGTH and score["loss"] == pytest.approx(metrics(saved.parent)[0]["loss"], abs=1e-5)
 
     run("lm-convert", saved, folder / "export", "--dtype", "float32")
