@@ -44,9 +44,9 @@ static lm_status check_per_layer(const lm_train_options *o, const lm_optimizer *
                          flag.text);
     if (o->batch_size == LM_UNSET || o->batch_size >= rows) return LM_OK;
     return lm_refuse(err,
-                     "%s: no gradient is kept, so there is no accumulation over micro-batches; give --batch_size "
-                     "%" PRId64 ", or --total_batch_size %" PRId64 ", or more ranks",
-                     flag.text, rows, o->batch_size * ranks);
+                     "%s: no gradient is kept, so there is no accumulation over micro-batches; give --%s %" PRId64
+                     " and no --gradient_accumulation, or a lower --total_batch_size, or spread that over more ranks",
+                     flag.text, o->foreign.micro_batch_size != LM_UNSET ? "micro_batch_size" : "batch_size", rows);
 }
 
 static lm_status check_early_projection(const lm_train_options *o, const lm_optimizer *optimizer, lm_error *err) {

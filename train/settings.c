@@ -22,13 +22,16 @@ static void keep_origin(json_t *file, const char *path) {
     json_decref(earlier);
 }
 
-/* Defaults that follow from the method or the model. A replay with another of those must not inherit them. */
-static json_t *derived_defaults(const lm_command *command, const json_t *options) {
+/* Defaults that follow from the method, the model or the ranks. A replay with others must not inherit them. */
+static json_t *derived_defaults(const lm_run *run, const json_t *options) {
+    const lm_command *command = &run->command;
     static const char *const names[] = {"adam_eps", "lora_alpha", "factor_init", "dropout", "attn_dropout"};
     json_t *derived = json_object();
     for (int i = 0; i < LM_COUNT_OF(names); i++)
         if (!lm_command_given(command, names[i]))
             json_object_set(derived, names[i], json_object_get(options, names[i]));
+    if (run->model.storage.per_layer && !lm_command_given(command, "batch_size"))
+        json_object_set(derived, "batch_size", json_object_get(options, "batch_size"));
     return derived;
 }
 
@@ -39,7 +42,7 @@ lm_status lm_settings_save(const lm_run *run, lm_error *err) {
                   run->options.val_data_path ? lm_json_hash(run->validation.corpus.hash) : NULL, "tokenizer_hash",
                   run->tokenizer->json ? lm_json_hash(run->tokenizer->hash) : NULL, "options",
                   lm_command_json(&run->command, false));
-    json_object_set_new(file, LM_DERIVED_KEY, derived_defaults(&run->command, json_object_get(file, "options")));
+    json_object_set_new(file, LM_DERIVED_KEY, derived_defaults(run, json_object_get(file, "options")));
     if (run->options.recipe.name)
         json_object_set_new(file, RECIPE, lm_recipe_json(&run->options.recipe, &run->command));
     /* A replay is the run, not this one stretch of it. */
