@@ -108,6 +108,7 @@ struct lm_device {
     int64_t chunk_elements;     /* logits at a time: likewise */
     int64_t width_multiple;     /* products are fastest on widths that are multiples of this; one of lm_aligned(1) */
     int64_t page_bytes;         /* an allocation above half of this takes whole pages; 0 where that costs nothing */
+    int threads;                /* of the host, that compute */
     double peak_flops;          /* a second, in products of the compute type; 0 if unknown */
     const char *failure;        /* NULL, or the first that has shown; all have after `download` or `wait` */
     const lm_ranks *ranks;

@@ -1,20 +1,10 @@
-#include <stdlib.h>
-
 #include "common/base/log.h"
 #include "common/base/output.h"
-#include "train/run.h"
+#include "train/planning/forecast.h"
 #include "train/self_test/self_test.h"
 
-/* Takes over `object`. */
-static void print_json(json_t *object, size_t flags) {
-    char *text = lm_json_text(object, flags);
-    puts(text);
-    free(text);
-    json_decref(object);
-}
-
 static void print_method(const char *kind, const char *name, const char *summary) {
-    print_json(json_pack("{s:s, s:s, s:s?}", "kind", kind, "name", name, "summary", summary), 0);
+    lm_print_json(json_pack("{s:s, s:s, s:s?}", "kind", kind, "name", name, "summary", summary), 0);
 }
 
 static void list_methods(void) {
@@ -30,7 +20,7 @@ static lm_status answer(const lm_run *run, lm_error *err) {
     else if (run->options.list_recipes)
         LM_TRY(lm_recipes_print(err));
     else
-        print_json(lm_command_json(&run->command, false), JSON_INDENT(2));
+        lm_print_json(lm_command_json(&run->command, false), JSON_INDENT(2));
     return lm_flush_results(err);
 }
 
@@ -41,6 +31,7 @@ static lm_status start(lm_run *run, int argc, char **argv, lm_error *err) {
     if (run->command.answered) return LM_OK;
     if (o->list_methods || o->list_recipes || o->print_options) return run->ranks->rank == 0 ? answer(run, err) : LM_OK;
     if (o->self_test) return lm_self_test(run->ranks, &o->device, o->self_test_only, err);
+    if (o->plan) return lm_run_forecast(run, err);
     LM_TRY(lm_run_open(run, err));
     return lm_run_train(run, err);
 }

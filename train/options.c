@@ -30,7 +30,9 @@ static const lm_option data_options[] = {
     {OPTION(total_batch_size, LM_OPT_COUNT), NULL,
      "rows in an update; by default batch_size x gradient_accumulation x ranks", .min = 1, .shapes_result = true},
     {OPTION(batch_size, LM_OPT_COUNT), NULL,
-     "a micro-batch holds at most batch_size x max_length tokens; by default about 4,096, or 16,384 on a GPU", ROWS},
+     "a micro-batch holds at most batch_size x max_length tokens; by default about 4,096, or 16,384 on a GPU. auto "
+     "takes the most that fit",
+     "N|auto", ROWS, .takes_auto = true},
     {OPTION(gradient_accumulation, LM_OPT_COUNT), NULL, "another way to give total_batch_size", ROWS},
     {NULL},
 };
@@ -56,6 +58,11 @@ static const lm_option run_options[] = {
 };
 
 static const lm_option question_options[] = {
+    {OPTION(plan, LM_OPT_SWITCH), NULL,
+     "print the memory, traffic and checkpoint size that the run would have; needs no GPU and no data",
+     .stands_alone = true},
+    {OPTION(ranks, LM_OPT_COUNT), NULL, "the number of ranks that --plan plans for", .min = 1, .max = 8192},
+    {OPTION(json, LM_OPT_SWITCH), NULL, "print the plan as one JSON object, with exact counts of bytes"},
     {OPTION(self_test, LM_OPT_SWITCH), NULL,
      "compare the device's operations with the CPU's, in every type or in --dtype", .stands_alone = true},
     {OPTION(self_test_only, LM_OPT_TEXT), NULL, "only the checks with this in their names, such as attention"},
@@ -115,9 +122,13 @@ static lm_status resolve_batch(lm_train_options *o, int ranks, lm_error *err) {
         return lm_refuse(err, "--total_batch_size: %" PRId64 " rows are too many; give at most %d", o->total_batch_size,
                          LM_MAX_BATCH_ROWS);
     bool accumulation_given = o->gradient_accumulation != LM_UNSET;
-    if (o->batch_size == LM_UNSET && (o->total_batch_size == LM_UNSET || accumulation_given))
+    if (o->batch_size == LM_AUTO && (o->total_batch_size == LM_UNSET || accumulation_given))
+        return lm_refuse(
+            err, "--batch_size auto: the rows of an update must not depend on the memory; give --total_batch_size%s",
+            accumulation_given ? ", and leave --gradient_accumulation out" : "");
+    if (o->batch_size == LM_UNSET && ((o->total_batch_size == LM_UNSET && !o->plan) || accumulation_given))
         return lm_refuse(err, "--batch_size is missing; give it, or --total_batch_size alone");
-    if (o->batch_size == LM_UNSET) return LM_OK;
+    if (o->batch_size < 1) return LM_OK;
     double product = (double)o->batch_size * (double)(accumulation_given ? o->gradient_accumulation : 1) * ranks;
     if (o->total_batch_size == LM_UNSET && product > LM_MAX_BATCH_ROWS)
         return lm_refuse(err, "--batch_size: an update of %.0f rows is over the limit of %d; lower it", product,
@@ -140,7 +151,8 @@ static void declare(lm_command *command, lm_train_options *o, lm_optimizer *opti
         .examples = "  lm-train --recipe galore_60m --data_path data/train.h5 --save_dir runs/galore\n"
                     "  mpiexec -n 4 lm-train --model_config configs/llama_60m.json --data_path data/train.h5 \\\n"
                     "      --val_data_path data/validation.h5 --total_batch_size 512 --lr 1e-3 --save_dir runs/60m\n"
-                    "  lm-train --config runs/60m/settings.json --seed 1 --save_dir runs/60m-seed1\n",
+                    "  lm-train --config runs/60m/settings.json --seed 1 --save_dir runs/60m-seed1\n"
+                    "  lm-train --recipe galore_7b --plan --ranks 8 --device_memory 80G --sharding full\n",
         .groups = {{"Recipe", lm_recipe_option_table, &o->recipe, .is_unsaved = true},
                    {"Model", model_options, o},
                    {"Sizes that replace the config's", lm_shape_option_table, &o->shape},
@@ -166,6 +178,10 @@ lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, l
     LM_TRY(lm_command_read(command, argc, argv, err));
     if (command->answered || o->list_methods || o->list_recipes) return LM_OK;
     LM_TRY(lm_recipe_apply(&o->recipe, command, err));
+    if (!o->plan && o->ranks != LM_UNSET)
+        return lm_refuse(err, "--ranks is for --plan; a run has the ranks that mpiexec -n or srun starts");
+    if (!o->plan && o->json) return lm_refuse(err, "--json is for --plan; give that too");
+    if (o->ranks == LM_UNSET) o->ranks = ranks;
     LM_TRY(lm_command_check_required(command, err));
     settle_rivals(command);
     LM_TRY(follow_periods(command, err));
@@ -177,7 +193,7 @@ lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, l
         return lm_refuse(err, "there is no model; give --recipe, --model_config, --init_from or --continue_from");
     if (o->init_from && o->continue_from)
         return lm_refuse(err, "--init_from and --continue_from both name the first weights; leave one out");
-    LM_TRY(resolve_batch(o, ranks, err));
+    LM_TRY(resolve_batch(o, (int)o->ranks, err));
     LM_TRY(lm_optimizer_resolve(optimizer, err));
     o->schedule.restart_period = lm_layers_periods(&o->layers, &o->schedule).restart;
     return lm_layers_resolve(&o->layers, optimizer->method, &o->schedule, err);

@@ -31,7 +31,8 @@ typedef struct lm_train_options {
 
     const char *wandb_project_name, *model_name, *name, *tags;
 
-    bool self_test, list_methods, list_recipes, print_options;
+    bool self_test, list_methods, list_recipes, print_options, plan, json;
+    int64_t ranks; /* that the run has, or is planned for */
     const char *self_test_only;
 
     lm_recipe recipe;

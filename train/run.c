@@ -5,6 +5,7 @@
 
 #include "common/base/log.h"
 #include "train/memory.h"
+#include "train/planning/sizing.h"
 #include "train/settings.h"
 #include "train/start.h"
 
@@ -27,9 +28,6 @@ static lm_status choose_tokenizer(lm_run *run, lm_error *err) {
 
 static lm_status open_data(lm_run *run, int64_t vocab_size, lm_error *err) {
     lm_train_options *o = &run->options;
-    if (o->batch_size == LM_UNSET && lm_updates_per_layer(&o->fitting, run->optimizer.method))
-        o->batch_size = lm_ceil_div(o->total_batch_size, run->ranks->count);
-    if (o->batch_size == LM_UNSET) o->batch_size = lm_max(1, run->device.micro_batch_tokens / o->max_length);
     lm_loader_spec spec = {.layout = o->layout,
                            .max_length = o->max_length,
                            .shuffle = o->shuffle,
@@ -59,19 +57,24 @@ static lm_status try_first_batch(lm_run *run, lm_error *err) {
     return LM_OK;
 }
 
-/* Holds no collective, so it may fail on one rank alone. */
-static lm_status prepare(lm_run *run, lm_error *err) {
-    lm_model_config config = {0};
-    LM_TRY(lm_fitting_check(&run->options, &run->optimizer, run->ranks->count, err));
-    LM_TRY(lm_corpus_open(&run->corpus, run->options.data_path, err));
+lm_status lm_run_choose_model(lm_run *run, lm_model_config *config, lm_error *err) {
     LM_TRY(choose_tokenizer(run, err));
-    LM_TRY(lm_start_choose_config(&config, run, err));
-    LM_TRY(open_data(run, config.vocab_size, err));
-    lm_model_config_use_tokenizer(&config, run->tokenizer);
-    LM_TRY(lm_start_place(run, &config.layers, err));
+    return lm_start_choose_config(config, run, err);
+}
+
+/* This and the next hold no collective, so they may fail on one rank alone. */
+static lm_status open_inputs(lm_run *run, lm_model_config *config, lm_error *err) {
+    LM_TRY(lm_corpus_open(&run->corpus, run->options.data_path, err));
+    return lm_run_choose_model(run, config, err);
+}
+
+static lm_status prepare(lm_run *run, lm_model_config *config, lm_error *err) {
+    LM_TRY(open_data(run, config->vocab_size, err));
+    lm_model_config_use_tokenizer(config, run->tokenizer);
+    LM_TRY(lm_start_place(run, &config->layers, err));
     if (run->counts.update_step < run->last_update) LM_TRY(try_first_batch(run, err));
 
-    LM_TRY(lm_run_plan_memory(run, &config, run->loader.spec.capacity, err));
+    LM_TRY(lm_run_plan_memory(run, config, run->loader.spec.capacity, err));
     LM_TRY(lm_plan_commit(&run->plan, &run->device, err));
     LM_TRY(lm_start_fill_tensors(run, err));
     return lm_device_check(&run->device, err);
@@ -134,7 +137,10 @@ static void announce(const lm_run *run) {
            lm_float_dtype_names[o->device.dtype], run->ranks->count, run->device.description);
     if (run->device.peak_bytes > 0 && run->device.peak_flops == 0)
         lm_log("MFU is not available, as this card's peak is not known");
-    lm_log("memory a rank: %s", lm_plan_describe(&run->plan).text);
+    lm_log("memory a rank: %s", lm_need_text(&run->need).text);
+    if (run->chose_batch_size)
+        lm_log("--batch_size auto chose %" PRId64 ", for %s a rank", o->batch_size,
+               lm_bytes_text((double)run->need.available).text);
     lm_log("data: %s rows of %" PRId64 " in the %s layout; %" PRId64 " updates of %" PRId64 " rows",
            lm_count_text((double)run->loader.rows).text, o->max_length, lm_layout_names[o->layout], run->last_update,
            o->total_batch_size);
@@ -150,10 +156,12 @@ static void announce(const lm_run *run) {
 }
 
 lm_status lm_run_open(lm_run *run, lm_error *err) {
+    lm_model_config config = {0};
     LM_TRY(lm_start_find(run, err));
     LM_TRY(lm_device_open(&run->device, run->ranks, &run->options.device, err));
-    lm_status status = prepare(run, err);
-    LM_TRY(lm_agree(run->ranks, status, err));
+    LM_TRY(lm_agree(run->ranks, open_inputs(run, &config, err), err));
+    LM_TRY(lm_run_fit(run, &config, err));
+    LM_TRY(lm_agree(run->ranks, prepare(run, &config, err), err));
     lm_run_prepare_memory(run);
     LM_TRY(lm_agree(run->ranks, run->ranks->rank == 0 ? open_save_dir(run, err) : LM_OK, err));
     lm_ranks_broadcast(run->ranks, &run->metrics.resumes_after_score, sizeof(bool), 0);

@@ -35,6 +35,8 @@ typedef struct {
     bool was_in_save_dir;    /* resumed, or continued there by --reset_schedule */
     lm_model_source source;  /* unless the start is random */
     lm_training_state saved; /* the source's, if the run is continued or resumed */
+    lm_need need;            /* of the fullest rank */
+    bool chose_batch_size;   /* it was auto */
     lm_plan plan;
     lm_model model;
     lm_pass pass;
@@ -49,6 +51,9 @@ typedef struct {
     int64_t saved_update; /* the newest that save_dir has, or that the run started from */
     lm_metrics metrics;
 } lm_run;
+
+/* Once the start is found, and the data is open if there is any. Not collective. */
+LM_CHECKED lm_status lm_run_choose_model(lm_run *run, lm_model_config *config, lm_error *err);
 
 /* After the options are parsed. Nothing is written until every input has been checked. */
 LM_CHECKED lm_status lm_run_open(lm_run *run, lm_error *err);

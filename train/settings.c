@@ -30,7 +30,7 @@ static json_t *derived_defaults(const lm_run *run, const json_t *options) {
     for (int i = 0; i < LM_COUNT_OF(names); i++)
         if (!lm_command_given(command, names[i]))
             json_object_set(derived, names[i], json_object_get(options, names[i]));
-    if (run->model.storage.per_layer && !lm_command_given(command, "batch_size"))
+    if (run->model.storage.per_layer && (run->chose_batch_size || !lm_command_given(command, "batch_size")))
         json_object_set(derived, "batch_size", json_object_get(options, "batch_size"));
     return derived;
 }
@@ -38,7 +38,7 @@ static json_t *derived_defaults(const lm_run *run, const json_t *options) {
 lm_status lm_settings_save(const lm_run *run, lm_error *err) {
     json_t *file =
         json_pack("{s:i, s:s, s:i, s:o, s:o?, s:o?, s:o}", "format_version", FORMAT_VERSION, "version", lm_version(),
-                  "ranks", run->ranks->count, DATA_HASH, lm_json_hash(run->corpus.hash), "val_data_hash",
+                  LM_RANKS_KEY, run->ranks->count, DATA_HASH, lm_json_hash(run->corpus.hash), "val_data_hash",
                   run->options.val_data_path ? lm_json_hash(run->validation.corpus.hash) : NULL, "tokenizer_hash",
                   run->tokenizer->json ? lm_json_hash(run->tokenizer->hash) : NULL, "options",
                   lm_command_json(&run->command, false));

@@ -144,7 +144,7 @@ static lm_status translate_evaluation(lm_train_options *o, lm_command *command, 
     bool by_batches;
     LM_TRY(decides(&by_batches, command, "eval_check", "eval_max_tokens", err));
     if (!by_batches) return LM_OK;
-    if (o->batch_size == LM_UNSET) return lm_refuse(err, "--eval_check: it counts batches; give --batch_size too");
+    if (o->batch_size < 1) return lm_refuse(err, "--eval_check: it counts batches; give --batch_size too, as a number");
     o->eval_max_tokens = o->foreign.eval_check * o->batch_size * o->max_length;
     return LM_OK;
 }

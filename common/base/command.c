@@ -120,7 +120,7 @@ lm_status lm_command_set_from_file(lm_command *command, json_t *file, lm_option_
     const char *key;
     json_object_foreach(options == file ? NULL : file, key, value) {
         option_cursor at;
-        if (!json_is_object(value) && find_option(&at, command, key, err) == LM_OK)
+        if (!json_is_object(value) && strcmp(key, LM_RANKS_KEY) != 0 && find_option(&at, command, key, err) == LM_OK)
             return lm_refuse(err, "%s: is an option, but stands beside \"options\"; move it inside", key);
     }
     json_object_foreach(options, key, value) {

@@ -52,6 +52,8 @@ json_t *lm_options_in_file(json_t *file);
 
 /* A member beside "options". One that still has the value given there was derived from others, and is not read. */
 #define LM_DERIVED_KEY "derived"
+/* Another, which only records how many there were. */
+#define LM_RANKS_KEY "ranks"
 
 /* Both leave alone what a later source has set. */
 LM_CHECKED lm_status lm_command_set(lm_command *command, const char *spelt, const char *text, lm_option_source source,

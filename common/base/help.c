@@ -10,8 +10,8 @@ enum { HELP_COLUMN = 32, LINE_WIDTH = 100 };
 
 static const char *value_name(const lm_option *option) {
     static const char *const by_type[] = {
-        [LM_OPT_SWITCH] = "",   [LM_OPT_COUNT] = "N",     [LM_OPT_REAL] = "X",
-        [LM_OPT_TEXT] = "TEXT", [LM_OPT_CHOICE] = "NAME", [LM_OPT_IGNORED] = "",
+        [LM_OPT_SWITCH] = "",     [LM_OPT_COUNT] = "N",  [LM_OPT_REAL] = "X",     [LM_OPT_TEXT] = "TEXT",
+        [LM_OPT_CHOICE] = "NAME", [LM_OPT_IGNORED] = "", [LM_OPT_BYTES] = "SIZE",
     };
     return option->value_name ? option->value_name : by_type[option->type];
 }

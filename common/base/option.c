@@ -16,7 +16,8 @@ void lm_option_clear(const lm_option *option, void *values) {
     void *field = (char *)values + option->offset;
     switch (option->type) {
     case LM_OPT_SWITCH: *(bool *)field = false; break;
-    case LM_OPT_COUNT: *(int64_t *)field = LM_UNSET; break;
+    case LM_OPT_COUNT:
+    case LM_OPT_BYTES: *(int64_t *)field = LM_UNSET; break;
     case LM_OPT_REAL: *(double *)field = NAN; break;
     case LM_OPT_TEXT: *(const char **)field = NULL; break;
     default: *(int *)field = -1; break;
@@ -55,6 +56,24 @@ static bool parse_real(const char *text, double *out) {
     return end != text && *end == '\0' && isfinite(*out);
 }
 
+/* 24G, 24GB and 24 GiB are one size, as on a card's label and in SLURM. */
+static lm_status set_bytes(int64_t *field, const char *text, lm_error *err) {
+    static const char units[] = "KMGT";
+    char *end;
+    double value = strtod(text, &end);
+    bool has_number = end != text && !strpbrk(text, "xX");
+    end += strspn(end, " ");
+    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
+    if (unit) value = ldexp(value, 10 * (int)(unit - units + 1)), end++;
+    if (unit && toupper((unsigned char)*end) == 'I') end++;
+    if (toupper((unsigned char)*end) == 'B') end++;
+    if (!has_number || end[strspn(end, " \r\n")] || !(value > 0 && value < 0x1p60))
+        return lm_refuse(err, "'%s' is not a size; write it like 24G, 23028MiB or 1.5T", text);
+    if (value < 0x1p20) return lm_refuse(err, "'%s' is less than 1 MiB; give a unit, as in 24G or 23028M", text);
+    *field = (int64_t)value;
+    return LM_OK;
+}
+
 static lm_status check_range(const lm_option *option, double value, const char *text, lm_error *err) {
     if (value < option->min) return lm_refuse(err, "%s is too small; give at least %.15g", text, option->min);
     if (option->max != 0 && value > option->max)
@@ -91,9 +110,15 @@ lm_status lm_option_set(const lm_option *option, void *values, const char *text,
     switch (option->type) {
     case LM_OPT_SWITCH:
         return lm_parse_switch(text, field) ? LM_OK : lm_refuse(err, "'%s' is not a switch; give true or false", text);
+    case LM_OPT_BYTES: return set_bytes(field, text, err);
     case LM_OPT_COUNT:
+        if (option->takes_auto && strcasecmp(text, "auto") == 0) {
+            *(int64_t *)field = LM_AUTO;
+            return LM_OK;
+        }
         if (!parse_count(text, field))
-            return lm_refuse(err, "'%s' is not a whole number; write it like 512, 10K or 1.5B", text);
+            return lm_refuse(err, "'%s' is not a whole number; write it like 512, 10K or 1.5B%s", text,
+                             option->takes_auto ? ", or give auto" : "");
         return check_range(option, (double)*(int64_t *)field, text, err);
     case LM_OPT_REAL:
         if (!parse_real(text, field)) return lm_refuse(err, "'%s' is not a number; write it like 0.1 or 3e-4", text);
@@ -111,7 +136,10 @@ json_t *lm_option_json(const lm_option *option, const void *values) {
     const void *field = (const char *)values + option->offset;
     switch (option->type) {
     case LM_OPT_SWITCH: return json_boolean(*(const bool *)field);
-    case LM_OPT_COUNT: return *(const int64_t *)field == LM_UNSET ? json_null() : json_integer(*(const int64_t *)field);
+    case LM_OPT_COUNT:
+    case LM_OPT_BYTES:
+        if (*(const int64_t *)field == LM_AUTO) return json_string("auto");
+        return *(const int64_t *)field == LM_UNSET ? json_null() : json_integer(*(const int64_t *)field);
     case LM_OPT_REAL: return isnan(*(const double *)field) ? json_null() : json_real(*(const double *)field);
     case LM_OPT_TEXT: return *(const char *const *)field ? lm_json_string(*(const char *const *)field) : json_null();
     default: return *(const int *)field < 0 ? json_null() : json_string(option->choices[*(const int *)field]);

@@ -12,6 +12,7 @@
 typedef enum {
     LM_OPT_SWITCH,  /* bool, false */
     LM_OPT_COUNT,   /* int64_t, LM_UNSET; takes K, M and B */
+    LM_OPT_BYTES,   /* int64_t, LM_UNSET; takes K, M, G and T, as powers of 1,024 */
     LM_OPT_REAL,    /* double, NaN */
     LM_OPT_TEXT,    /* const char *, NULL */
     LM_OPT_CHOICE,  /* int or an enum, -1: the index in `choices`, matched in any letter case */
@@ -19,6 +20,7 @@ typedef enum {
 } lm_option_type;
 
 #define LM_UNSET INT64_MIN
+#define LM_AUTO (LM_UNSET + 1)
 
 typedef struct {
     const char *name;
@@ -30,6 +32,7 @@ typedef struct {
     double min, max;            /* inclusive; max 0 means no bound */
     const char *const *choices; /* ends with NULL */
     bool required;
+    bool takes_auto;     /* a count that may be "auto", which gives LM_AUTO */
     bool acts_as_switch; /* a choice whose first is also false, and whose last is also true or no value */
     bool stands_alone;   /* a switch that, when on, needs none of the required options */
     bool shapes_result;  /* a run cannot be resumed under another value */

@@ -19,15 +19,19 @@ struct lm_loader_state {
     lm_batch buffers; /* always empty */
 };
 
+lm_status lm_loader_check_capacity(int64_t capacity, int64_t max_length, lm_error *err) {
+    if (capacity >= max_length && capacity <= LM_MAX_CAPACITY) return LM_OK;
+    return lm_refuse(err,
+                     "a micro-batch of %" PRId64 " tokens; keep --batch_size x --max_length from %" PRId64 " to %d",
+                     capacity, max_length, LM_MAX_CAPACITY);
+}
+
 static lm_status check_spec(const lm_loader_spec *spec, lm_error *err) {
     assert(spec->rank >= 0 && spec->rank < spec->ranks);
     if (spec->max_length < 1 || spec->max_length > LM_MAX_LENGTH)
         return lm_refuse(err, "rows of %" PRId64 " tokens; set --max_length from 1 to %d", spec->max_length,
                          LM_MAX_LENGTH);
-    if (spec->capacity < spec->max_length || spec->capacity > LM_MAX_CAPACITY)
-        return lm_refuse(err,
-                         "a micro-batch of %" PRId64 " tokens; keep --batch_size x --max_length from %" PRId64 " to %d",
-                         spec->capacity, spec->max_length, LM_MAX_CAPACITY);
+    LM_TRY(lm_loader_check_capacity(spec->capacity, spec->max_length, err));
     if (spec->max_rows < 1 || spec->max_rows > LM_MAX_BATCH_ROWS)
         return lm_refuse(err, "a batch of %" PRId64 " rows; set --total_batch_size from 1 to %d", spec->max_rows,
                          LM_MAX_BATCH_ROWS);

@@ -54,6 +54,8 @@ typedef struct {
     lm_loader_state *state;
 } lm_loader;
 
+LM_CHECKED lm_status lm_loader_check_capacity(int64_t capacity, int64_t max_length, lm_error *err);
+
 /* The corpus must outlive the loader. All memory is taken here. */
 LM_CHECKED lm_status lm_loader_open(lm_loader *loader, lm_corpus *corpus, lm_loader_spec spec, lm_error *err);
 void lm_loader_close(lm_loader *loader);

@@ -60,6 +60,7 @@ static lm_tensor *plan_supports(const lm_parameters *parameters, lm_plan *plan) 
 void lm_model_plan(lm_model *model, lm_plan *plan, lm_device *device, const lm_model_config *config, lm_dtype dtype,
                    lm_storage storage) {
     *model = (lm_model){.config = *config, .device = device, .dtype = dtype, .storage = storage};
+    plan->compute_dtype = dtype;
     const lm_parameters *parameters = &model->parameters;
     lm_parameters_lay_out(&model->parameters, config, device->width_multiple);
     if (storage.sharding != LM_SHARD_NONE)

@@ -5,18 +5,35 @@
 
 #include "common/base/memory.h"
 #include "common/runtime/runtime.h"
+#include "kernels/cuda/outline.h"
+
+/* Guesses, not measured on a GPU. The context includes the libraries' handles. */
+enum { CONTEXT_BYTES = 512 << 20, NCCL_BYTES = 512 << 20, SOLVER_SLACK = 1 << 20 };
+
+/* NVIDIA's libraries take seconds to load from a cold disk, which a node without a GPU is spared. */
+static const char *why_no_gpu(void) {
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (!dlopen("libcuda.so.1", RTLD_LAZY)) return LM_CUDA_NO_DRIVER;
+    return visible && !visible[0] ? LM_CUDA_NONE_VISIBLE : NULL;
+}
+
+static const char *named_module(void) {
+    const char *named = getenv("LMSUITE_CUDA_MODULE");
+    return named && named[0] ? named : NULL;
+}
+
+bool lm_gpu_may_be_present(void) {
+    return named_module() || !why_no_gpu();
+}
 
 lm_status lm_gpu_find(const lm_cuda_module **module, bool *absent, lm_error *err) {
-    const char *named = getenv("LMSUITE_CUDA_MODULE"), *visible = getenv("CUDA_VISIBLE_DEVICES");
-    bool is_named = named && named[0];
+    const char *named = named_module(), *why_none = named ? NULL : why_no_gpu();
     lm_path path =
-        is_named ? lm_path_of("%s%s", strchr(named, '/') ? "" : "./", named) : lm_path_in_prefix("lib/lmsuite-cuda.so");
+        named ? lm_path_of("%s%s", strchr(named, '/') ? "" : "./", named) : lm_path_in_prefix("lib/lmsuite-cuda.so");
     *module = NULL;
     *absent = true;
-    /* NVIDIA's libraries take seconds to load from a cold disk, which a node without a GPU is spared. */
-    if (!is_named && !dlopen("libcuda.so.1", RTLD_LAZY)) return lm_refuse(err, LM_CUDA_NO_DRIVER);
-    if (!is_named && visible && !visible[0]) return lm_refuse(err, LM_CUDA_NONE_VISIBLE);
-    if (!is_named && !lm_path_exists(path.text))
+    if (why_none) return lm_refuse(err, "%s", why_none);
+    if (!named && !lm_path_exists(path.text))
         return lm_refuse(err, "%s is missing; build lmsuite where nvcc and NCCL are found", path.text);
     *absent = false;
     if (!lm_path_exists(path.text)) return lm_refuse(err, "%s is missing; correct LMSUITE_CUDA_MODULE", path.text);
@@ -64,4 +81,37 @@ lm_status lm_gpu_open(lm_device *device, const lm_cuda_module *module, const lm_
     LM_TRY(lm_agree(ranks, problem ? lm_refuse(err, "cannot use the GPU: %s", problem) : LM_OK, err));
     LM_TRY(lm_agree(ranks, check_cards_differ(ranks, card, err), err));
     return ranks->count > 1 || connect_alone ? connect_ranks(device, module, err) : LM_OK;
+}
+
+/* cuSOLVER states no formula for its work. Users report that the eigensolver's 32-bit length overflows at sides from
+ * 23,200 up, which is 4 side^2. A blocked QR needs far less than two copies of its matrix. */
+static int64_t eigen_work_bound(lm_device *device, int side, int count) {
+    (void)device, (void)count;
+    return 4 * (int64_t)side * side + SOLVER_SLACK;
+}
+
+static int64_t qr_work_bound(lm_device *device, int length, int count) {
+    (void)device;
+    return 2 * (int64_t)length * count + SOLVER_SLACK;
+}
+
+static int64_t svd_bytes_bound(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs) {
+    (void)jobs;
+    return lm_cuda_svd_bytes(device, rows, cols, vectors, eigen_work_bound, qr_work_bound);
+}
+
+static int64_t qr_bytes_bound(lm_device *device, int64_t rows, int64_t cols) {
+    return lm_cuda_qr_bytes(device, rows, cols, qr_work_bound);
+}
+
+void lm_gpu_outline(lm_device *device) {
+    *device = (lm_device){.description = "cuda",
+                          .peak_bytes = LM_CUDA_SCRATCH_BYTES,
+                          .svd_bytes = svd_bytes_bound,
+                          .qr_bytes = qr_bytes_bound};
+    lm_cuda_set_sizes(device);
+}
+
+int64_t lm_gpu_allowance(int ranks) {
+    return (int64_t)CONTEXT_BYTES + LM_CUDA_LIBRARY_MARGIN + (ranks > 1 ? NCCL_BYTES : 0);
 }

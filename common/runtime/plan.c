@@ -1,6 +1,5 @@
 #include "common/runtime/plan.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "common/base/log.h"
@@ -8,6 +7,9 @@
 #include "common/runtime/runtime.h"
 
 enum { ROOM_ALIGNMENT = 256 };
+
+const char *const lm_memory_category_names[] = {"weights",     "gradients", "optimizer",
+                                                "activations", "workspace", "buffers"};
 
 struct lm_plan_entry {
     lm_tensor *tensor;
@@ -57,48 +59,51 @@ void lm_plan_add_transient(lm_plan *plan, lm_tensor *tensor, lm_memory_category 
     plan->bytes[category] += plan->transient.bytes - before;
 }
 
-static int64_t total_bytes(const lm_plan *plan) {
-    int64_t total = 0;
+static int64_t unused_part_of_pages(int64_t bytes, int64_t page) {
+    return page > 0 && bytes > page / 2 ? lm_ceil_div(bytes, page) * page - bytes : 0;
+}
+
+lm_need lm_plan_need(const lm_plan *plan, const lm_device *device) {
+    lm_need need = {.process = lm_device_process_bytes(device, plan->compute_dtype)};
+    need.total = need.process;
     for (int category = 0; category < LM_MEMORY_CATEGORIES; category++)
-        total += plan->bytes[category];
-    return total;
+        need.total += need.bytes[category] = plan->bytes[category];
+    need.available = device->memory_bytes + device->peak_bytes;
+    need.available -= unused_part_of_pages(plan->transient.bytes, device->page_bytes);
+    for (const lm_plan_entry *entry = plan->entries; entry < plan->entries + plan->count; entry++)
+        need.available -= unused_part_of_pages(entry->bytes, device->page_bytes);
+    need.available = lm_max(0, need.available);
+    return need;
 }
 
-lm_plan_summary lm_plan_describe(const lm_plan *plan) {
-    lm_plan_summary summary;
-    snprintf(summary.text, sizeof summary.text,
-             "%s (weights %s, gradients %s, optimizer %s, activations %s, workspace %s, buffers %s)",
-             lm_bytes_text((double)total_bytes(plan)).text, lm_bytes_text((double)plan->bytes[LM_MEMORY_WEIGHTS]).text,
-             lm_bytes_text((double)plan->bytes[LM_MEMORY_GRADIENTS]).text,
-             lm_bytes_text((double)plan->bytes[LM_MEMORY_OPTIMIZER]).text,
-             lm_bytes_text((double)plan->bytes[LM_MEMORY_ACTIVATIONS]).text,
-             lm_bytes_text((double)plan->bytes[LM_MEMORY_WORKSPACE]).text,
-             lm_bytes_text((double)plan->bytes[LM_MEMORY_BUFFERS]).text);
-    return summary;
+lm_path lm_need_text(const lm_need *need) {
+    lm_path text = lm_path_of("%s (", lm_bytes_text((double)need->total).text);
+    for (int category = 0; category < LM_MEMORY_CATEGORIES; category++)
+        if (need->bytes[category] > 0)
+            text = lm_path_of("%s%s %s, ", text.text, lm_memory_category_names[category],
+                              lm_bytes_text((double)need->bytes[category]).text);
+    return lm_path_of("%sprocess %s)", text.text, lm_bytes_text((double)need->process).text);
 }
 
-static int64_t usable_bytes(const lm_plan *plan, const lm_device *device) {
-    int64_t usable = device->memory_bytes, page = device->page_bytes;
-    for (const lm_plan_entry *entry = plan->entries; entry < plan->entries + plan->count && page > 0; entry++)
-        if (entry->bytes > page / 2) usable -= lm_ceil_div(entry->bytes, page) * page - entry->bytes;
-    return lm_max(0, usable);
+lm_status lm_refuse_need(const lm_need *need, const lm_device *device, const char *remedy, lm_error *err) {
+    return lm_refuse(err, "a rank needs %s but has %s on %s; %s", lm_need_text(need).text,
+                     lm_bytes_text((double)need->available).text, device->description, remedy);
 }
 
 lm_status lm_plan_commit(lm_plan *plan, lm_device *device, lm_error *err) {
     static const char remedy[] = "lower --batch_size or --max_length, or use a smaller model";
+    lm_need need = lm_plan_need(plan, device);
+    if (need.total > need.available) return lm_refuse_need(&need, device, remedy, err);
     lm_room *transient = &plan->transient;
     if (transient->bytes > 0)
         add_entry(plan, (lm_plan_entry){.tensor = &transient->memory,
                                         .bytes = give_shape(&transient->memory, LM_U8, 1, transient->bytes)});
     plan->device = device;
-    if (total_bytes(plan) > usable_bytes(plan, device))
-        return lm_refuse(err, "a rank needs %s but has %s on %s; %s", lm_plan_describe(plan).text,
-                         lm_bytes_text((double)usable_bytes(plan, device)).text, device->description, remedy);
     for (lm_plan_entry *entry = plan->entries; entry < plan->entries + plan->count; entry++) {
         if (entry->room) continue;
         entry->memory = entry->tensor->data = device->allocate(device, entry->bytes);
         if (!entry->memory) LM_TRY(lm_device_status(device, err));
-        if (!entry->memory) return lm_fail(err, "cannot allocate %s; %s", lm_plan_describe(plan).text, remedy);
+        if (!entry->memory) return lm_fail(err, "cannot allocate %s; %s", lm_need_text(&need).text, remedy);
     }
     /* Last first, as a room may lie in another. */
     for (lm_plan_entry *entry = plan->entries + plan->count; entry > plan->entries;)

@@ -2,7 +2,7 @@
  * and a step allocates nothing. */
 #pragma once
 
-#include "common/base/error.h"
+#include "common/base/files.h"
 #include "kernels/device.h"
 
 typedef enum {
@@ -14,6 +14,8 @@ typedef enum {
     LM_MEMORY_BUFFERS,   /* other ranks' weights, gradients and bases, while a pass uses them */
     LM_MEMORY_CATEGORIES
 } lm_memory_category;
+
+extern const char *const lm_memory_category_names[LM_MEMORY_CATEGORIES];
 
 typedef struct lm_plan_entry lm_plan_entry;
 
@@ -29,7 +31,8 @@ typedef struct {
     lm_plan_entry *entries;
     int64_t count, capacity;
     lm_device *device;
-    lm_room transient; /* for the head, for one block's backward pass, and for the optimizer */
+    lm_dtype compute_dtype; /* 16 bits take scratch of the device's own */
+    lm_room transient;      /* for the head, for one block's backward pass, and for the optimizer */
 } lm_plan;
 
 /* Gives *tensor its shape now, with an aligned stride, and its memory at lm_plan_commit; it must not move between. */
@@ -49,11 +52,17 @@ void lm_plan_add_transient(lm_plan *plan, lm_tensor *tensor, lm_memory_category 
 LM_CHECKED lm_status lm_plan_commit(lm_plan *plan, lm_device *device, lm_error *err);
 
 typedef struct {
-    char text[320];
-} lm_plan_summary;
+    int64_t bytes[LM_MEMORY_CATEGORIES];
+    int64_t process; /* beside the tensors */
+    int64_t total;
+    int64_t available; /* the most that the total may be */
+} lm_need;
 
+/* Before the plan is committed. */
+lm_need lm_plan_need(const lm_plan *plan, const lm_device *device);
 /* "2.1 GiB (weights 222.0 MiB, ...)" */
-lm_plan_summary lm_plan_describe(const lm_plan *plan);
+lm_path lm_need_text(const lm_need *need);
+LM_CHECKED lm_status lm_refuse_need(const lm_need *need, const lm_device *device, const char *remedy, lm_error *err);
 
 /* Releases the memory; call it before closing the device. */
 void lm_plan_free(lm_plan *plan);

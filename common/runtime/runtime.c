@@ -5,6 +5,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/runtime/gpu.h"
+#include "common/runtime/host_memory.h"
 #include "kernels/cpu/cpu.h"
 
 enum { MAX_THREADS = 1024 };
@@ -22,6 +23,8 @@ const lm_option lm_device_option_table[] = {
     {LM_OPTION(lm_device_options, threads, LM_OPT_COUNT), NULL,
      "CPU threads a rank; by default OMP_NUM_THREADS, else the rank's share of the cores", .min = 1,
      .max = MAX_THREADS},
+    {LM_OPTION(lm_device_options, device_memory, LM_OPT_BYTES), NULL,
+     "the most that a rank may use of its GPU, or on the CPU of the machine, such as 24G; G is 2^30 bytes"},
     {NULL},
 };
 
@@ -49,18 +52,62 @@ static lm_status choose_device(const lm_cuda_module **module, const lm_ranks *ra
     return LM_OK;
 }
 
+static lm_status resolve_dtype(lm_device_options *options, bool on_gpu, lm_error *err) {
+    if (options->dtype < 0) options->dtype = on_gpu ? LM_BF16 : LM_F32;
+    if (options->tf32 && (!on_gpu || options->dtype != LM_F32))
+        return lm_refuse(err, "--tf32 is for --dtype float32 on a GPU; give --tf32 false");
+    return LM_OK;
+}
+
+/* A twentieth is left to the system and the launcher. */
+static lm_status open_cpu(lm_device *device, const lm_ranks *ranks, const lm_device_options *options, lm_error *err) {
+    if (!lm_cpu_open(device, ranks, thread_count(ranks, options), lm_cpu_vector_level()))
+        return lm_fail(err, "out of memory while opening the device");
+    device->memory_bytes = lm_min(device->memory_bytes, lm_cgroup_memory_limit("") / ranks->node_count) / 20 * 19;
+    return LM_OK;
+}
+
+/* What --device_memory leaves, in the sense of device->memory_bytes. */
+static int64_t given_memory(const lm_device *device, const lm_device_options *options, int ranks) {
+    if (options->device_memory == LM_UNSET) return LM_UNKNOWN_MEMORY;
+    return options->device_memory - (lm_device_is_gpu(device) ? lm_gpu_allowance(ranks) + device->peak_bytes : 0);
+}
+
 lm_status lm_device_open(lm_device *device, const lm_ranks *ranks, lm_device_options *options, lm_error *err) {
     const lm_cuda_module *module;
     *device = (lm_device){0};
     LM_TRY(lm_agree(ranks, choose_device(&module, ranks, options, err), err));
-    if (options->dtype < 0) options->dtype = module ? LM_BF16 : LM_F32;
-    if (options->tf32 && (!module || options->dtype != LM_F32))
-        return lm_refuse(err, "--tf32 is for --dtype float32 on a GPU; give --tf32 false");
+    LM_TRY(resolve_dtype(options, module != NULL, err));
     if (module)
-        return lm_gpu_open(device, module, ranks, (lm_cuda_options){(lm_dtype)options->dtype, options->tf32},
-                           options->connect_alone, err);
-    bool opened = lm_cpu_open(device, ranks, thread_count(ranks, options), lm_cpu_vector_level());
-    return lm_agree(ranks, opened ? LM_OK : lm_fail(err, "out of memory while opening the device"), err);
+        LM_TRY(lm_gpu_open(device, module, ranks, (lm_cuda_options){(lm_dtype)options->dtype, options->tf32},
+                           options->connect_alone, err));
+    else
+        LM_TRY(lm_agree(ranks, open_cpu(device, ranks, options, err), err));
+    device->memory_bytes = lm_min(device->memory_bytes, given_memory(device, options, ranks->count));
+    return LM_OK;
+}
+
+lm_status lm_device_outline(lm_device *device, const lm_ranks *ranks, int planned_ranks, lm_device_options *options,
+                            lm_error *err) {
+    bool is_sized = options->device_memory != LM_UNSET;
+    bool on_gpu =
+        options->device == LM_DEVICE_AUTO ? is_sized || lm_gpu_may_be_present() : options->device == LM_DEVICE_CUDA;
+    LM_TRY(resolve_dtype(options, on_gpu, err));
+    if (on_gpu) {
+        lm_gpu_outline(device);
+    } else {
+        lm_ranks sharing = {.count = 1, .node_count = planned_ranks};
+        sharing.cores = (int)lm_max(1, ranks->cores * ranks->node_count / planned_ranks);
+        LM_TRY(open_cpu(device, &sharing, options, err));
+    }
+    device->ranks = ranks;
+    if (on_gpu || is_sized) device->memory_bytes = given_memory(device, options, planned_ranks);
+    return LM_OK;
+}
+
+int64_t lm_device_process_bytes(const lm_device *device, lm_dtype dtype) {
+    return lm_device_is_gpu(device) ? device->peak_bytes
+                                    : lm_process_bytes(device->threads, dtype, device->ranks->count);
 }
 
 void lm_device_log_choice(const lm_device_options *options) {

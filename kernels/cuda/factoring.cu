@@ -153,7 +153,8 @@ static void run_svd_job(lm_device *device, const lm_svd_job *job, lm_tensor work
         lm_solver_product(device, room.gram, room.side, room.side, room.side, count, panel, transposed(panel),
                           -1 / trace, first > 0 ? 1 : 0);
     });
-    lm_solver_lowest_eigenvectors(device, room.gram, room.values, room.side, other.count, spare);
+    lm_solver_lowest_eigenvectors(device, room.gram, room.values, room.side, other.count,
+                                  {other.vectors, spare.work + spare.length - other.vectors, other.info});
     store_vectors(device, out, room.gram, other.pivots, left);
     if (!other_out.data) return;
 

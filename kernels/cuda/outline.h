@@ -45,23 +45,24 @@ static inline lm_cuda_qr_room lm_cuda_carve_qr(lm_carver *from, int64_t length, 
     lm_cuda_qr_room room;
     room.length = (int)length;
     room.count = (int)count;
-    room.vectors = lm_carve_doubles(from, count * length);
     room.tau = lm_carve_doubles(from, count);
     room.pivots = lm_carve_doubles(from, count);
     room.squares = lm_carve_doubles(from, 1);
     room.least = lm_carve_doubles(from, 1);
     room.info = (int32_t *)lm_carve(from, 1, sizeof(int32_t));
+    room.vectors = lm_carve_doubles(from, count * length);
     return room;
 }
 
+/* The other side's vectors and the panel come last, since the eigensolver works over them. */
 static inline lm_cuda_svd_room lm_cuda_carve_svd(lm_carver *from, int64_t rows, int64_t cols, int64_t count) {
     int64_t side = lm_min(rows, cols), other_side = lm_max(rows, cols);
     lm_cuda_svd_room room;
     room.side = (int)side;
     room.gram = lm_carve_doubles(from, side * side);
     room.values = lm_carve_doubles(from, side);
-    room.panel = lm_carve_doubles(from, side * lm_min(LM_CUDA_PANEL, other_side));
     room.other = lm_cuda_carve_qr(from, other_side, count);
+    room.panel = lm_carve_doubles(from, side * lm_min(LM_CUDA_PANEL, other_side));
     return room;
 }
 
@@ -80,7 +81,8 @@ static inline int64_t lm_cuda_svd_bytes(lm_device *device, int64_t rows, int64_t
                                         lm_cuda_work_length *eigen_work, lm_cuda_work_length *qr_work) {
     lm_carver counter = {NULL, 0};
     lm_cuda_svd_room room = lm_cuda_carve_svd(&counter, rows, cols, lm_min(vectors, lm_min(rows, cols)));
-    lm_carve_doubles(&counter, lm_max(eigen_work(device, room.side, room.other.count),
+    int64_t idle = (int64_t)room.other.length * room.other.count + room.side * lm_min(LM_CUDA_PANEL, room.other.length);
+    lm_carve_doubles(&counter, lm_max(eigen_work(device, room.side, room.other.count) - idle,
                                       qr_work(device, room.other.length, room.other.count)));
     return LM_CARVING_BYTES + counter.bytes;
 }

@@ -22,7 +22,7 @@ def on_each_rank(setting):
         ({"visible": ""}, ["no GPU is visible", "CUDA_VISIBLE_DEVICES"]),
         ({"capability": "7.5"}, ["compute capability 7.5", "A100"]),
         ({"memory": 16 << 20}, ["out of memory", "stop other programs"]),
-        ({"memory": (288 << 20) + 4096}, ["a rank needs", "activations", "lower --batch_size"]),
+        ({"memory": (288 << 20) + 4096}, ["a rank needs", "activations", "use more memory"]),
     ],
 )
 def test_an_unfit_machine_gets_one_line_with_the_remedy(small, tmp_path, knobs, saying):
@@ -41,7 +41,7 @@ def test_the_plan_counts_whole_pages(small, tmp_path):
     options = {"max_length": 2800, "layout": "stream", "batch_size": 4, "total_batch_size": 4}
     line = small.refuse(tmp_path, saying=["needs"], prefix=emulated.prefix(memory=289 << 20), **options)
     needed = float(re.search(r"needs ([\d.]+) MiB", line)[1])
-    small.refuse(tmp_path, saying=["needs"], prefix=emulated.prefix(memory=int(288 + needed + 2) << 20), **options)
+    small.refuse(tmp_path, saying=["needs"], prefix=emulated.prefix(memory=int(256 + needed + 2) << 20), **options)
 
 
 @pytest.mark.parametrize("setting", ["CUDA_VISIBLE_DEVICES=5,2", "CUDA_VISIBLE_DEVICES=$rank"])

@@ -1,0 +1,60 @@
+#include "common/runtime/host_memory.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/files.h"
+#include "kernels/cpu/scratch.h"
+
+enum {
+    PROGRAM_BYTES = 44 << 20, /* with a checkpoint's buffer */
+    MESSAGE_BYTES = 10 << 20, /* MPI's buffers, and the checkpoint's second */
+    PACKING_BYTES = 3 << 20,  /* a thread's, in the product library */
+    /* In 16 bits the library gets many small products, and the heap keeps more of their buffers. */
+    WIDENING_BYTES = sizeof(lm_scratch) + (6 << 20),
+};
+
+/* Version 2 writes "max" for no limit. */
+static int64_t limit_in_file(const char *path) {
+    char text[32];
+    FILE *file = fopen(path, "re");
+    if (!file) return INT64_MAX;
+    int64_t limit = fgets(text, sizeof text, file) ? strtoll(text, NULL, 10) : 0;
+    fclose(file);
+    return limit > 0 ? limit : INT64_MAX;
+}
+
+/* A container sees its own group at the top, and none of the folders on the way. */
+static int64_t least_limit_above(const char *hierarchy, char *group, const char *name) {
+    int64_t least = INT64_MAX;
+    for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
+        *end = '\0';
+        least = lm_min(least, limit_in_file(lm_path_of("%s%s/%s", hierarchy, group, name).text));
+    }
+    return least;
+}
+
+/* A line is number:controllers:group, and version 2 names no controllers. */
+int64_t lm_cgroup_memory_limit(const char *root) {
+    int64_t least = INT64_MAX;
+    FILE *groups = fopen(lm_path_of("%s/proc/self/cgroup", root).text, "re");
+    if (!groups) return least;
+    for (lm_path line; fgets(line.text, sizeof line.text, groups);) {
+        char *rest = line.text;
+        strsep(&rest, ":");
+        const char *controllers = strsep(&rest, ":");
+        char *group = strsep(&rest, "\n");
+        if (!group || (controllers[0] && !strstr(controllers, "memory"))) continue;
+        lm_path hierarchy = lm_path_of("%s/sys/fs/cgroup/%s", root, controllers);
+        least = lm_min(
+            least, least_limit_above(hierarchy.text, group, controllers[0] ? "memory.limit_in_bytes" : "memory.max"));
+    }
+    fclose(groups);
+    return least;
+}
+
+int64_t lm_process_bytes(int threads, lm_dtype dtype, int ranks) {
+    int64_t a_thread = PACKING_BYTES + (dtype == LM_F32 ? 0 : WIDENING_BYTES);
+    return PROGRAM_BYTES + (ranks > 1 ? MESSAGE_BYTES : 0) + threads * a_thread;
+}

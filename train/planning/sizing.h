@@ -1,0 +1,13 @@
+/* Chooses a run's micro-batch, and refuses a run that cannot fit. */
+#pragma once
+
+#include "train/planning/scenario.h"
+
+/* Enough to keep the device busy. */
+int64_t lm_default_batch_size(const lm_run *run);
+
+/* The run as its options have it. A batch_size that is unset or auto is chosen, and is 1 where none fits. */
+lm_scenario lm_scenario_of(const lm_run *run, const lm_model_config *config, int ranks, int64_t memory_bytes);
+
+/* Collective. Resolves options.batch_size, to the same on all ranks, and sets run->need. */
+LM_CHECKED lm_status lm_run_fit(lm_run *run, const lm_model_config *config, lm_error *err);
