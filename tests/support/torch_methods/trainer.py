@@ -106,7 +106,7 @@ class Trainer:
 
     def step(self, u):
         o = self.options
-        rule = RULES[o.optimizer.removesuffix("_per_layer")]
+        rule = RULES[o.optimizer]
         if (o.optimizer, o.peft_model) == ("golore_sgd", "golore"):
             rule = plain_sgd
         for p in self.regular() if o.optimizer == "loro_optimizer" else self.trained:
