@@ -8,11 +8,11 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 depth=()
+if [[ ${1:-} == --full ]]; then
+    depth=("--config={InheritParentConfig: true, ExtraArgs: [-Xclang, -analyzer-config, -Xclang, max-nodes=225000]}")
+    shift
+fi
 case ${1:-} in
-    --full)
-        depth=("--config={InheritParentConfig: true, ExtraArgs: [-Xclang, -analyzer-config, -Xclang, max-nodes=225000]}")
-        shift
-        ;;
     -h | --help) print_help && exit ;;
     -*) usage_error "unknown option '$1'" ;;
 esac
