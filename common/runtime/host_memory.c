@@ -11,8 +11,9 @@ enum {
     PROGRAM_BYTES = 44 << 20, /* with a checkpoint's buffer */
     MESSAGE_BYTES = 10 << 20, /* MPI's buffers, and the checkpoint's second */
     PACKING_BYTES = 3 << 20,  /* a thread's, in the product library */
-    /* In 16 bits the library gets many small products, and the heap keeps more of their buffers. */
-    WIDENING_BYTES = sizeof(lm_scratch) + (6 << 20),
+    /* In 16 bits the library gets many small products, and each further thread's heap keeps some of their buffers. */
+    KEPT_BYTES = 8 << 20,
+    MOST_PACKERS = 4, /* more threads have smaller tiles, and pack no more together */
 };
 
 /* Version 2 writes "max" for no limit. */
@@ -55,6 +56,7 @@ int64_t lm_cgroup_memory_limit(const char *root) {
 }
 
 int64_t lm_process_bytes(int threads, lm_dtype dtype, int ranks) {
-    int64_t a_thread = PACKING_BYTES + (dtype == LM_F32 ? 0 : WIDENING_BYTES);
-    return PROGRAM_BYTES + (ranks > 1 ? MESSAGE_BYTES : 0) + threads * a_thread;
+    int64_t packers = lm_min(threads, MOST_PACKERS);
+    int64_t widening = dtype == LM_F32 ? 0 : threads * (int64_t)sizeof(lm_scratch) + (packers - 1) * KEPT_BYTES;
+    return PROGRAM_BYTES + (ranks > 1 ? MESSAGE_BYTES : 0) + packers * PACKING_BYTES + widening;
 }

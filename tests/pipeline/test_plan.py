@@ -92,6 +92,8 @@ LARGE_RUNS = [
     ("60m", 1, []),
     ("60m", 1, ["--optimizer=galore_adamw", "--rank=128"]),
     ("60m", 1, ["--dtype=bfloat16", "--master_weights=false", "--optimizer=adam8bit_per_layer"]),
+    ("60m", 1, ["--threads=16", "--max_length=256"]),
+    ("60m", 1, ["--dtype=bfloat16", "--threads=16", "--max_length=256"]),
     ("60m", 2, ["--sharding=optimizer"]),
     ("60m", 4, ["--sharding=full"]),
     ("350m", 1, []),
