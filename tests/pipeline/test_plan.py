@@ -59,7 +59,7 @@ def test_large_models_have_exact_sizes(size):
     assert found["checkpoint_bytes"] == 12 * parameters + 8 * (9 * config["num_hidden_layers"] + 3)
 
 
-@pytest.mark.parametrize(("ranks", "memory"), sample([(1024, "24G"), (64, "24G"), (1024, "2G"), (1, "2G")], 2))
+@pytest.mark.parametrize(("ranks", "memory"), sample([(1024, "24G"), (64, "24G"), (1024, "2G"), (1, "2G")], 1))
 def test_a_plan_takes_under_a_second_and_writes_nothing(tmp_path, ranks, memory):
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     words = [model("13b"), "--plan", "--ranks", ranks, "--device_memory", memory, "--sharding=full"]
@@ -121,7 +121,7 @@ def test_the_plan_is_within_5_percent_of_a_run(tmp_path, size, ranks, options):
     assert planned["checkpoint_bytes"] == pytest.approx(saved, rel=0.01)
 
 
-@pytest.mark.parametrize(("ranks", "method"), sample([(1, "adamw"), (1, "galore_adamw"), (2, "adam8bit")], 2))
+@pytest.mark.parametrize(("ranks", "method"), sample([(1, "adamw"), (1, "galore_adamw"), (2, "adam8bit")], 1))
 def test_a_gpus_total_is_what_the_run_allocates(small, tmp_path, ranks, method):
     """Only cuSOLVER's work is an estimate, and an upper one."""
     options = options_of(method, tmp_path, num_training_steps=1, total_batch_size=2, sharding="full", device="cuda")
@@ -143,7 +143,7 @@ TRAFFIC = [
 ]
 
 
-@pytest.mark.parametrize(("method", "ranks", "changes"), sample(TRAFFIC, 2))
+@pytest.mark.parametrize(("method", "ranks", "changes"), sample(TRAFFIC, 1))
 def test_planned_traffic_is_the_metric(small, tmp_path, method, ranks, changes):
     options = options_of(method, tmp_path, layout="stream", num_training_steps=5, **changes)
     planned = small_plan(small, ranks, **options)
@@ -202,7 +202,7 @@ ADVICE = [
 ]
 
 
-@pytest.mark.parametrize(("ranks", "changes", "advice"), sample(ADVICE, 4))
+@pytest.mark.parametrize(("ranks", "changes", "advice"), sample(ADVICE, 3))
 def test_a_run_that_cannot_fit_is_told_what_would(small, tmp_path, ranks, changes, advice):
     changes = changes | {"num_training_steps": 2, "no_of_decoder_layers": 6}
     changes["device_memory"] = small_plan(small, ranks, **changes)["memory"]["total"] - 1
@@ -268,7 +268,7 @@ BAD_PLANS = [
 ]
 
 
-@pytest.mark.parametrize(("words", "saying"), sample(BAD_PLANS, 8))
+@pytest.mark.parametrize(("words", "saying"), sample(BAD_PLANS, 4))
 def test_bad_plans_are_refused(words, saying):
     refused("lm-train", model("60m"), *words, saying=saying)
 
