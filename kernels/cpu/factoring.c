@@ -266,6 +266,7 @@ static void store_vectors(lm_tensor out, const double *vectors, double *pivots, 
 }
 
 static void run_svd_job(const lm_svd_job *job, lm_carver from) {
+    assert(from.start);
     lm_tensor x = job->x;
     svd_room room = carve_svd(&from, x.rows, x.cols, lm_svd_count(job));
     bool left = lm_svd_left_first(job);

@@ -35,13 +35,16 @@ DIVIDED = list(product([("galore_adamw", "std"), ("golore_adamw", "full")], ["fl
 
 @pytest.mark.parametrize(("method", "dtype", "way", "sharding"), sample(DIVIDED, 7, first=2), ids=str)
 def test_it_follows_on_several_ranks_and_sends_less(method, dtype, way, sharding, runs):
+    """bf16 has one refresh: its noise can turn a later basis's vectors, or flip their signs, under the old moments."""
     name, proj_type = method
-    options = setting(name, proj_type=proj_type, dtype=dtype)
+    options = setting(name, proj_type=proj_type, dtype=dtype) | (
+        {"update_proj_gap": 100} if dtype == "bfloat16" else {}
+    )
     found = runs.train(name, **options | WAYS[way], **EARLY, sharding=sharding, ranks=2)
     check_follows_with_state(found, runs.reference(name, **options), dtype)
     if way == "per_layer":  # otherwise the updates differ in their count of micro-batches
         sent = [line["bytes_sent"] for line in update_metrics(found)]
-        assert max(sent[1:4]) < sent[4]
+        assert max(sent[1:4]) < sent[0]
 
 
 def test_the_projected_norm_has_its_own_name(runs):

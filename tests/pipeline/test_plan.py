@@ -71,7 +71,7 @@ def test_a_plan_takes_under_a_second_and_writes_nothing(tmp_path, ranks, memory)
         assert row in table
 
 
-@pytest.mark.parametrize("device", [["--device_memory=24G"], ["--device=cpu", "--dtype=bfloat16", "--threads=1"]])
+@pytest.mark.parametrize("device", [["--device_memory=24G"], ["--device=cpu", "--dtype=bfloat16", "--threads=8"]])
 def test_7b_takes_under_22_5_gigabytes(device):
     found = plan(model("7b"), *ON_ONE_CARD, *device)
     assert 20.7e9 < found["memory"]["total"] < 22.5e9
@@ -216,6 +216,12 @@ def test_a_run_that_cannot_fit_is_told_what_would(small, tmp_path, ranks, change
 def test_a_resumed_run_is_not_told_to_change_its_result(small, finished):
     limit = small_plan(small, **LEAST)["memory"]["total"] - 1
     assert "--state_dtype" not in small.refuse(finished, ["a rank needs"], device_memory=limit, **LEAST)
+
+
+def test_advice_gives_up_as_few_rows_as_it_can():
+    words = ["--device_memory=24G", "--optimizer=galore_adamw8bit", "--grad_clipping=0", "--recipe=galore_7b"]
+    most = plan(*words, *ON_ONE_CARD, "--total_batch_size=16")["largest_batch_size"]
+    assert most > 16 and f"--total_batch_size {most} " in plan(*words)["advice"]["flags"]
 
 
 def test_more_ranks_are_the_last_resort():

@@ -23,8 +23,9 @@ enum {
     CHANGE_RESULT = NARROW_STATE | NO_MASTERS | FEWER_ROWS,
 };
 
-static int cost_of(unsigned remedies) {
-    return 16 * __builtin_popcount(remedies & CHANGE_RESULT) + __builtin_popcount(remedies);
+/* Rows of the update are given up last, and then as few as can be. */
+static int64_t cost_of(unsigned remedies, int64_t rows_lost) {
+    return 256 * rows_lost + 16L * __builtin_popcount(remedies & CHANGE_RESULT) + __builtin_popcount(remedies);
 }
 
 /* Those that the scenario does not have already. A run that is resumed keeps what shapes its result. */
@@ -81,19 +82,21 @@ static bool both(unsigned remedies, unsigned pair) {
 }
 
 static bool find_cheapest(lm_scenario *found, unsigned *chosen, const lm_scenario *scenario, unsigned open) {
-    int least_cost = INT_MAX;
+    int64_t least_cost = INT64_MAX;
     for (unsigned remedies = 0; remedies <= open; remedies++) {
-        if ((remedies & ~open) || cost_of(remedies) >= least_cost) continue;
+        if ((remedies & ~open) || cost_of(remedies, (remedies & FEWER_ROWS) != 0) >= least_cost) continue;
         if (both(remedies, RECOMPUTE_CHEAP | RECOMPUTE_BLOCKS) || both(remedies, SHARD_OPTIMIZER | SHARD_FULL) ||
             both(remedies, OTHER_BATCH_SIZE | FEWER_ROWS))
             continue;
         lm_scenario changed = *scenario;
         if (!apply(&changed, remedies)) continue;
+        int64_t cost = cost_of(remedies, scenario->total_batch_size - changed.total_batch_size);
+        if (cost >= least_cost) continue;
         *found = changed;
         *chosen = remedies;
-        least_cost = cost_of(remedies);
+        least_cost = cost;
     }
-    return least_cost < INT_MAX;
+    return least_cost < INT64_MAX;
 }
 
 LM_PRINTF(2) static void add_flag(lm_advice *advice, const char *format, ...) {

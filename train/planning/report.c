@@ -68,7 +68,7 @@ static lm_path origin_of_limit(const lm_scenario *s) {
 static void print_memory(const lm_forecast *f) {
     static const char *const notes[LM_MEMORY_CATEGORIES] = {
         [LM_MEMORY_WORKSPACE] = "the optimizer's scratch, with that of SVDs",
-        [LM_MEMORY_BUFFERS] = "weights and gradients on their way between ranks"};
+        [LM_MEMORY_BUFFERS] = "what travels between ranks, and the passes' copies of projectors"};
     puts(f->scenario.ranks > 1 ? "peak memory of the fullest rank" : "peak memory");
     for (int category = 0; category < LM_MEMORY_CATEGORIES; category++)
         if (f->need.bytes[category] > 0)

@@ -61,7 +61,8 @@ static void reduce_and_broadcast(ncclComm_t comm, int rank) {
         succeed(ncclAllReduce(x.data, x.data, COUNT, ncclFloat32, ncclSum, comm, s.handle));
     else
         succeed(ncclReduce(x.data, rank == root ? x.data : nullptr, COUNT, ncclFloat32, ncclSum, root, comm, s.handle));
-    succeed(ncclBroadcast(rank == root ? second : nullptr, second, 4 * COUNT, ncclUint8, root, comm, s.handle));
+    succeed(
+        ncclBroadcast(rank == root ? second : nullptr, second, sizeof(float) * COUNT, ncclUint8, root, comm, s.handle));
     succeed(ncclGroupEnd());
     if (rank == 1 || has_fault("early_read"))
         succeed(cudaMemcpyAsync(seen.data, second, sizeof(float), cudaMemcpyDeviceToDevice, other.handle));

@@ -57,10 +57,9 @@ void lm_projector_declare(lm_projector *p, lm_slot *slot, const lm_setup *setup)
     if (p->count == 2) lm_declare_scratch(setup, &p->halfway, rank, cols);
 }
 
+/* Per-layer updates are chosen for their memory, which should not grow with the threads. */
 static int64_t matrices_at_once(const lm_model *model) {
-    int64_t together =
-        model->parameters.projection_count / (model->storage.per_layer ? model->config.num_hidden_layers : 1);
-    return lm_ceil_div(together, model->device->ranks->count);
+    return model->storage.per_layer ? 1 : lm_ceil_div(model->parameters.projection_count, model->device->ranks->count);
 }
 
 void lm_projector_declare_svd(lm_projector *p, const lm_setup *setup, int64_t rows, int64_t cols) {
