@@ -79,6 +79,13 @@ def test_7b_takes_under_22_5_gigabytes(device):
     assert found["device"] == "cpu" or found["fits"]
 
 
+def test_a_second_rank_adds_no_copy_of_the_gradient():
+    """Under per-layer updates it adds one block's, which travels while the next is computed."""
+    for options, blocks in ((["--optimizer=galore_adamw"], 0), (ON_ONE_CARD, 1)):
+        one, two = (plan(model("7b"), "--device=cuda", *options, f"--ranks={n}")["memory"]["total"] for n in (1, 2))
+        assert two - one == blocks * 4 * 4096 * (4 * 4096 + 3 * 11008 + 2)
+
+
 @pytest.mark.parametrize("size", ["60m", "350m"])
 def test_four_ranks_hold_at_most_35_percent_each(size):
     def held(ranks):
