@@ -21,7 +21,8 @@ def traced(small, folder, updates, ranks=1, **options):
 
 
 def count(events):
-    return Counter(event["event"] for event in events)
+    """Whether closing NCCL has anything to wait for depends on how far the other rank has come."""
+    return Counter(event["event"] for event in events if event.get("call") != "ncclCommDestroy")
 
 
 @pytest.mark.parametrize(("dtype", "ranks"), [("bfloat16", 1), ("float16", 2)])
