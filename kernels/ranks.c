@@ -2,6 +2,7 @@
 
 #include <mpi.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include "kernels/host_exchange.h"
 #include "kernels/polling.h"
@@ -46,7 +47,9 @@ void lm_ranks_stop(void) {
     MPI_Finalize();
 }
 
+/* A launcher that ends the job drops what it has not yet read from this rank, which is the line that says why. */
 void lm_ranks_abort(int status) {
+    sleep(1);
     MPI_Abort(MPI_COMM_WORLD, status);
 }
 
