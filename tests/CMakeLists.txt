@@ -71,6 +71,11 @@ foreach(source ${tools})
   target_link_libraries(${name} PRIVATE lm_train lm_text)
 endforeach()
 
+add_library(rank_faults MODULE preload/rank_faults.c)
+target_compile_options(rank_faults PRIVATE -fno-sanitize=all) # it runs before the sanitizers have started
+target_link_options(rank_faults PRIVATE -fno-sanitize=all)
+target_link_libraries(rank_faults PRIVATE MPI::MPI_C ${CMAKE_DL_LIBS})
+
 # lm-train as docs/add-an-optimizer.md leaves it: with the page's own C text, and one more row in the registry.
 set(example_page ${PROJECT_SOURCE_DIR}/docs/add-an-optimizer.md)
 set(registry ${PROJECT_SOURCE_DIR}/train/optimizers/registry.c)

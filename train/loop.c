@@ -4,10 +4,23 @@
 
 #include "common/base/log.h"
 #include "train/checkpointing.h"
+#include "train/clock.h"
+#include "train/signals.h"
 #include "train/update.h"
 
-static lm_status evaluate(lm_run *run, lm_error *err) {
+static bool is_signalled(void *clock) {
+    return lm_clock_read(clock).signal;
+}
+
+static bool must_stop(void *clock) {
+    return lm_verdict_stops(lm_clock_read(clock));
+}
+
+/* One that gives way leaves no line, and the resumed run makes it again. */
+static lm_status evaluate(lm_run *run, bool (*gives_way)(void *), lm_clock *clock, lm_error *err) {
     lm_score score;
+    run->validation.gives_way = gives_way;
+    run->validation.context = clock;
     LM_TRY(lm_score_model(&score, &run->pass, &run->validation, false, err));
     lm_log("update %" PRId64 ": validation loss %.4f, perplexity %.2f, over %" PRId64 " tokens",
            run->counts.update_step, score.loss, score.perplexity, score.tokens);
@@ -31,54 +44,62 @@ static bool is_due(const lm_run *run, int64_t every) {
     return run->counts.update_step == run->last_update || (every > 0 && run->counts.update_step % every == 0);
 }
 
-typedef enum { GO_ON, SAVE, SAVE_AND_STOP } clock_verdict;
-
-/* Collective: the ranks' clocks differ, and all must act at the same update. */
-static clock_verdict read_clock(const lm_run *run, double saved_at, double seconds_an_update) {
-    const double margin = 180; /* for the last save */
-    double interval = run->options.checkpoint_interval, limit = run->options.wall_time, now = lm_now();
-    if (interval == 0 && limit == 0) return GO_ON;
-    bool time_is_up = limit > 0 && now - run->launched + seconds_an_update >= limit - fmin(margin, limit / 2);
-    int64_t verdict = time_is_up ? SAVE_AND_STOP : interval > 0 && now - saved_at >= interval ? SAVE : GO_ON;
-    lm_ranks_reduce(run->ranks, &verdict, 1, LM_I64, LM_REDUCE_MAX);
-    return (clock_verdict)verdict;
+/* A new run has no checkpoint to stop at before its first update. Every job makes headway, whatever its --wall_time. */
+static lm_status begin(lm_run *run, lm_clock *clock, lm_error *err) {
+    const lm_train_options *o = &run->options;
+    if (run->start != LM_START_RESUMED)
+        return o->val_data_path && o->eval_at_begining ? evaluate(run, NULL, clock, err) : LM_OK;
+    if (o->val_data_path && is_due(run, o->eval_every) && !run->metrics.resumes_after_score)
+        LM_TRY(evaluate(run, is_signalled, clock, err));
+    return lm_clock_agree(clock).signal && run->counts.update_step < run->last_update ? LM_STOPPED : LM_OK;
 }
 
-static lm_status train(lm_run *run, lm_error *err) {
+static lm_status after_update(lm_run *run, lm_clock *clock, lm_error *err) {
     const lm_train_options *o = &run->options;
-    bool missed_evaluation = is_due(run, o->eval_every) && !run->metrics.resumes_after_score;
-    if (o->val_data_path && (run->start == LM_START_RESUMED ? missed_evaluation : o->eval_at_begining))
-        LM_TRY(evaluate(run, err));
+    lm_status scoring = o->val_data_path && is_due(run, o->eval_every) ? evaluate(run, must_stop, clock, err) : LM_OK;
+    if (scoring != LM_STOPPED) LM_TRY(scoring);
+
+    lm_verdict verdict = lm_clock_agree(clock);
+    bool stops = lm_verdict_stops(verdict) || run->counts.update_step == o->stop_after;
+    if (stops || verdict.save || is_due(run, o->save_every)) {
+        LM_TRY(lm_save_checkpoint(run, err));
+        lm_clock_note_save(clock);
+        stops |= lm_verdict_stops(lm_clock_agree(clock));
+    }
+    return stops && run->counts.update_step < run->last_update ? LM_STOPPED : scoring;
+}
+
+static lm_status train(lm_run *run, lm_clock *clock, lm_error *err) {
+    LM_TRY(begin(run, clock, err));
     lm_update_prefetch(run);
-    double started = lm_now(), saved_at = started;
+    double started = lm_now();
     for (int64_t done = 1; run->counts.update_step < run->last_update; done++) {
         lm_update_metrics update;
         LM_TRY(lm_update(run, &update, err));
         LM_TRY(lm_agree(run->ranks, lm_metrics_add_update(&run->metrics, &update, err), err));
-        double seconds_an_update = (lm_now() - started) / (double)done;
-        show_progress(run, &update, seconds_an_update);
-        if (o->val_data_path && is_due(run, o->eval_every)) LM_TRY(evaluate(run, err));
-
-        clock_verdict verdict =
-            update.update_step == o->stop_after ? SAVE_AND_STOP : read_clock(run, saved_at, seconds_an_update);
-        if (verdict == GO_ON && !is_due(run, o->save_every)) continue;
-        LM_TRY(lm_save_checkpoint(run, err));
-        saved_at = lm_now();
-        if (verdict == SAVE_AND_STOP && update.update_step < run->last_update) return LM_STOPPED;
+        show_progress(run, &update, (lm_now() - started) / (double)done);
+        LM_TRY(after_update(run, clock, err));
     }
     return LM_OK;
 }
 
+static void log_stop(const lm_run *run, lm_verdict verdict) {
+    const char *cause = verdict.signal       ? lm_signal_name(verdict.signal)
+                        : verdict.time_is_up ? "--wall_time"
+                                             : "--stop_after";
+    lm_log("stopped after update %" PRId64 " by %s; the same command resumes%s%s", run->counts.update_step, cause,
+           run->new_save_dir.text[0] ? ", with --save_dir " : "", run->new_save_dir.text);
+}
+
 lm_status lm_run_train(lm_run *run, lm_error *err) {
     bool was_finished = run->counts.update_step >= run->last_update;
-    lm_status status = train(run, err);
+    lm_clock clock = lm_clock_start(run);
+    lm_status status = train(run, &clock, err);
     /* Bad data met on the way does not cost the updates before it. */
     lm_error unsaved;
     if (status == LM_BAD_INPUT && run->counts.update_step > run->saved_update && lm_save_checkpoint(run, &unsaved))
         lm_log("cannot save the updates so far: %s", unsaved.message);
-    if (status == LM_STOPPED)
-        lm_log("stopped after update %" PRId64 "; the same command resumes%s%s", run->counts.update_step,
-               run->new_save_dir.text[0] ? ", with --save_dir " : "", run->new_save_dir.text);
+    if (status == LM_STOPPED) log_stop(run, lm_clock_agree(&clock));
     if (status == LM_OK)
         lm_log("%sfinished %" PRId64 " updates and %s tokens", was_finished ? "the run had already " : "",
                run->counts.update_step, lm_count_text((double)run->counts.tokens_seen).text);

@@ -2,6 +2,10 @@
 #include "common/base/output.h"
 #include "train/planning/forecast.h"
 #include "train/self_test/self_test.h"
+#include "train/signals.h"
+
+/* This runs before the libraries' constructors, some of which start threads. */
+__attribute__((section(".preinit_array"), used)) static void (*const hold_signals)(void) = lm_signals_hold;
 
 static void print_method(const char *kind, const char *name, const char *summary) {
     lm_print_json(json_pack("{s:s, s:s, s:s?}", "kind", kind, "name", name, "summary", summary), 0);
@@ -30,6 +34,7 @@ static lm_status start(lm_run *run, int argc, char **argv, lm_error *err) {
     LM_TRY(lm_agree(run->ranks, status, err));
     if (run->command.answered) return LM_OK;
     if (o->list_methods || o->list_recipes || o->print_options) return run->ranks->rank == 0 ? answer(run, err) : LM_OK;
+    if (o->self_test || o->plan) lm_signals_release();
     if (o->self_test) return lm_self_test(run->ranks, &o->device, o->self_test_only, err);
     if (o->plan) return lm_run_forecast(run, err);
     LM_TRY(lm_run_open(run, err));

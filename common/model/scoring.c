@@ -37,6 +37,7 @@ static lm_status read_rows(int64_t *targets, lm_pass *pass, lm_scoring_data *dat
         lm_global_batch global = {0};
         rows.count = lm_min(data->loader.spec.max_rows, data->rows - rows.first);
         if (!status) status = lm_loader_select(&data->loader, &global, rows.first, rows.count, err);
+        if (!status && data->gives_way && data->gives_way(data->context)) status = LM_STOPPED;
         LM_TRY(agree_if_scoring(pass, status, err));
         status = read_round(pass, data, rows, global.micro_batches, started, err);
         *targets += global.targets;

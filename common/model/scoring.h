@@ -13,6 +13,10 @@ typedef struct {
     lm_corpus corpus;
     lm_loader loader;
     int64_t rows; /* the fewest leading ones, in file order, that hold max_tokens targets */
+
+    /* Optional: asked before each round of rows. If it is true on any rank, the scoring gives LM_STOPPED. */
+    bool (*gives_way)(void *context);
+    void *context;
 } lm_scoring_data;
 
 /* Sets spec's shuffle and max_rows itself. Reads the rows once, so that bad data is named before any work. */

@@ -64,6 +64,18 @@ void lm_contents_free(lm_file_contents *contents) {
     *contents = (lm_file_contents){0};
 }
 
+int64_t lm_checkpoint_bytes(const lm_optimizer *optimizer) {
+    int64_t bytes = 0;
+    for (int unit = 0; unit < optimizer->model->parameters.unit_count; unit++)
+        for (lm_checkpoint_part part = LM_CHECKPOINT_WEIGHTS; part <= LM_CHECKPOINT_OPTIMIZER; part++) {
+            lm_file_contents file = lm_contents_of(optimizer, part, unit);
+            for (const lm_saved_array *array = file.arrays; array < file.arrays + file.count; array++)
+                bytes += lm_h5_entries(array->shape) * lm_dtype_bytes(array->shape.dtype);
+            lm_contents_free(&file);
+        }
+    return bytes;
+}
+
 lm_span lm_held_entries(const lm_optimizer *optimizer, const lm_saved_array *array, int rank) {
     const lm_parameter *p = &optimizer->model->parameters.list[array->parameter];
     lm_span rows = lm_held_rows(optimizer->model, p, rank);

@@ -24,6 +24,9 @@ typedef struct {
 lm_file_contents lm_contents_of(const lm_optimizer *optimizer, lm_checkpoint_part part, int unit);
 void lm_contents_free(lm_file_contents *contents);
 
+/* Of all files' arrays; their headers, the JSON files and the tokenizer come on top. */
+int64_t lm_checkpoint_bytes(const lm_optimizer *optimizer);
+
 /* In row-major entries of the whole array. Each entry is on at least one rank. */
 lm_span lm_held_entries(const lm_optimizer *optimizer, const lm_saved_array *array, int rank);
 

@@ -8,19 +8,6 @@
 #include "train/planning/sizing.h"
 #include "train/start.h"
 
-/* The arrays; their headers, the JSON files and the tokenizer come on top. */
-static int64_t checkpoint_bytes(const lm_optimizer *optimizer) {
-    int64_t bytes = 0;
-    for (int unit = 0; unit < optimizer->model->parameters.unit_count; unit++)
-        for (lm_checkpoint_part part = LM_CHECKPOINT_WEIGHTS; part <= LM_CHECKPOINT_OPTIMIZER; part++) {
-            lm_file_contents file = lm_contents_of(optimizer, part, unit);
-            for (const lm_saved_array *array = file.arrays; array < file.arrays + file.count; array++)
-                bytes += lm_h5_entries(array->shape) * lm_dtype_bytes(array->shape.dtype);
-            lm_contents_free(&file);
-        }
-    return bytes;
-}
-
 static lm_status count_traffic(lm_forecast *f, lm_run *planned, lm_error *err) {
     int64_t most_a_micro_batch = lm_parallel_bytes_sent(&planned->parallel, 1, true);
     if (most_a_micro_batch > INT64_MAX / 4 / f->micro_batches)
@@ -41,7 +28,7 @@ static lm_status make_forecast(lm_forecast *f, lm_scenario scenario, lm_error *e
     LM_TRY(lm_trial_open(&trial, &scenario, 0, err));
     f->parameters = trial.run.model.parameters.values;
     f->trained_parameters = trial.run.model.parameters.trained_values;
-    f->checkpoint_bytes = checkpoint_bytes(&trial.run.optimizer);
+    f->checkpoint_bytes = lm_checkpoint_bytes(&trial.run.optimizer);
     lm_status status = count_traffic(f, &trial.run, err);
     lm_trial_close(&trial);
     return status;

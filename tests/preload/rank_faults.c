@@ -1,0 +1,136 @@
+/* Preloaded into a program, this makes things happen to a rank at chosen calls. tests/support/rank_faults.py lists the
+ * events and the actions. LMSUITE_RANK_FAULTS holds rules of five words: rank, event, occurrence, action, amount. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <math.h>
+#include <mpi.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { MAX_RULES = 16, EVERY = -1 };
+
+typedef struct {
+    const char *event, *action;
+    long occurrence, seen, amount;
+} rule;
+
+static rule rules[MAX_RULES];
+static int rule_count;
+static atomic_long clock_lead;
+static bool has_synced; /* which the first rank does as its run opens */
+
+/* The function that this library stands in front of. */
+#define NEXT(name) (__extension__(__typeof__(name) *) dlsym(RTLD_NEXT, #name))
+
+static void act(const rule *r) {
+    if (strcmp(r->action, "signal") == 0) kill(getpid(), (int)r->amount);
+    if (strcmp(r->action, "sleep") == 0) sleep((unsigned)r->amount);
+    if (strcmp(r->action, "last") == 0) clock_lead += r->amount;
+    if (strcmp(r->action, "mpi_error") == 0) MPI_Comm_call_errhandler(MPI_COMM_WORLD, MPI_ERR_OTHER);
+    while (strcmp(r->action, "hang") == 0)
+        pause();
+}
+
+/* Whether the call is to be spoilt. */
+static bool happens(const char *event) {
+    bool spoils = false;
+    for (rule *r = rules; r < rules + rule_count; r++) {
+        if (strcmp(r->event, event) != 0 || (++r->seen != r->occurrence && r->occurrence != EVERY)) continue;
+        act(r);
+        spoils |= strcmp(r->action, "spoil") == 0;
+    }
+    return spoils;
+}
+
+static long next_number(char **words) {
+    return strtol(strsep(words, " "), NULL, 10);
+}
+
+__attribute__((constructor)) static void read_rules(void) {
+    static char text[1024];
+    const char *given = getenv("LMSUITE_RANK_FAULTS"), *own = getenv("PMI_RANK");
+    if (!own) own = getenv("OMPI_COMM_WORLD_RANK");
+    snprintf(text, sizeof text, "%s", given ? given : "");
+    for (char *words = text; words && *words && rule_count < MAX_RULES;) {
+        long rank = next_number(&words);
+        rule *r = &rules[rule_count];
+        r->event = strsep(&words, " ");
+        r->occurrence = next_number(&words);
+        r->action = strsep(&words, " ");
+        r->amount = next_number(&words);
+        rule_count += rank == EVERY || rank == (own ? strtol(own, NULL, 10) : 0);
+    }
+    happens("load");
+}
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the headers' names are reserved, or differ by MPI
+int clock_gettime(clockid_t clock, struct timespec *time) {
+    static __typeof__(clock_gettime) *next;
+    if (!next) next = NEXT(clock_gettime);
+    int result = next(clock, time);
+    if (clock == CLOCK_MONOTONIC) time->tv_sec += clock_lead;
+    return result;
+}
+
+int fsync(int descriptor) {
+    has_synced = true;
+    happens("sync");
+    return NEXT(fsync)(descriptor);
+}
+
+int rename(const char *from, const char *to) {
+    const char *name = strrchr(to, '/');
+    if (name && strncmp(name, "/model_", strlen("/model_")) == 0) happens("publish");
+    return NEXT(rename)(from, to);
+}
+
+ssize_t pread64(int descriptor, void *data, size_t bytes, off64_t offset) {
+    char link[64], path[4096] = "";
+    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
+    bool is_tokens = readlink(link, path, sizeof path - 1) > 0 && strstr(path, ".bin");
+    if (is_tokens && happens(has_synced && strstr(path, "validation.bin") ? "scoring" : "data")) {
+        errno = EIO;
+        return -1;
+    }
+    return NEXT(pread64)(descriptor, data, bytes, offset);
+}
+
+/* LAPACK's, with the length of the string last. */
+void dsytrd_(char *half, int *side, double *a, int *stride, double *diagonal, double *beside, double *tau, double *work,
+             int *work_length, int *info, size_t half_length);
+
+void dsytrd_(char *half, int *side, double *a, int *stride, double *diagonal, double *beside, double *tau, double *work,
+             int *work_length, int *info, size_t half_length) {
+    happens("svd");
+    NEXT(dsytrd_)(half, side, a, stride, diagonal, beside, tau, work, work_length, info, half_length);
+}
+
+int MPI_Init_thread(int *argc, char ***argv, int required, int *provided) {
+    happens("init");
+    return PMPI_Init_thread(argc, argv, required, provided);
+}
+
+int MPI_Finalize(void) {
+    happens("finalize");
+    return PMPI_Finalize();
+}
+
+int MPI_Abort(MPI_Comm communicator, int status) {
+    happens("abort");
+    return PMPI_Abort(communicator, status);
+}
+
+int MPI_Iallreduce(const void *from, void *to, int count, MPI_Datatype type, MPI_Op operation, MPI_Comm communicator,
+                   MPI_Request *request) {
+    happens("all_reduce");
+    if (type == MPI_FLOAT && happens("gradient")) *(float *)to = NAN;
+    if (type == MPI_DOUBLE && operation == MPI_SUM && count > 2 && happens("totals")) *(double *)to = NAN;
+    return PMPI_Iallreduce(from, to, count, type, operation, communicator, request);
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
