@@ -115,7 +115,9 @@ static lm_status export_source(const char *output, lm_model_source *source, cons
 
 lm_status lm_export(const char *output, const char *input, const lm_export_options *options, lm_error *err) {
     lm_model_source source;
-    lm_status status = lm_model_source_open(&source, input, err);
+    lm_path folder;
+    LM_TRY(lm_model_source_find(&folder, input, LM_CHECKPOINT_WEIGHTS, lm_lone_reader, err));
+    lm_status status = lm_model_source_open(&source, folder.text, err);
     if (!status) status = export_source(output, &source, options, err);
     lm_model_source_close(&source);
     return status;

@@ -81,10 +81,8 @@ static lm_status print_score(const lm_score *score, bool as_json, lm_error *err)
 
 static lm_status run(evaluation *e, const lm_ranks *ranks, lm_error *err) {
     lm_score score;
-    lm_path folder = {0};
-    lm_status status =
-        ranks->rank == 0 ? lm_model_source_find(&folder, e->options.checkpoint, LM_CHECKPOINT_WEIGHTS, err) : LM_OK;
-    LM_TRY(lm_agree_on_path(ranks, &folder, status, err));
+    lm_path folder;
+    LM_TRY(lm_model_source_find(&folder, e->options.checkpoint, LM_CHECKPOINT_WEIGHTS, lm_readers_of(ranks), err));
     LM_TRY(lm_device_open(&e->device, ranks, &e->device_options, err));
     LM_TRY(lm_agree(ranks, prepare(e, folder.text, ranks, err), err));
     lm_model_source_compare_tokenizer(&e->source, &e->data.corpus.tokenizer, e->options.data_path);

@@ -2,9 +2,8 @@
  */
 #pragma once
 
-#include <stdio.h>
-
 #include "common/model/scoring.h"
+#include "train/checkpoint/claim.h"
 #include "train/layers/cycles.h"
 
 typedef struct {
@@ -25,14 +24,18 @@ typedef struct {
 
 /* Zeroed means closed. */
 typedef struct {
-    FILE *file;
+    const lm_claim *claim;
     lm_path path;
+    int descriptor;
     bool resumes_after_score; /* the last line kept is an evaluation */
 } lm_metrics;
 
+/* Before opening. What an ousted job still writes to the file that it has open then reaches no one. */
+LM_CHECKED lm_status lm_metrics_replace_by_copy(const lm_claim *claim, lm_error *err);
+
 /* When resuming, drops the lines after `resumed_step`, whose updates will run again; that takes time in proportion to
  * those lines only. Otherwise (a negative step) an earlier file is moved aside. */
-LM_CHECKED lm_status lm_metrics_open(lm_metrics *metrics, const char *save_dir, int64_t resumed_step, lm_error *err);
+LM_CHECKED lm_status lm_metrics_open(lm_metrics *metrics, const lm_claim *claim, int64_t resumed_step, lm_error *err);
 LM_CHECKED lm_status lm_metrics_add_update(lm_metrics *metrics, const lm_update_metrics *update, lm_error *err);
 LM_CHECKED lm_status lm_metrics_add_score(lm_metrics *metrics, int64_t update_step, const lm_score *score,
                                           lm_error *err);

@@ -43,7 +43,11 @@ static const lm_option run_options[] = {
     {OPTION(save_every, LM_OPT_COUNT), "10000", "updates between checkpoints; 0 saves only at the end"},
     {OPTION(checkpoint_interval, LM_OPT_REAL), "0", "also save after this long without a checkpoint; 0 is off",
      "SECONDS"},
-    {OPTION(keep_only_last_model, LM_OPT_SWITCH), NULL, "delete save_dir's older checkpoints once a new one is safe"},
+    {OPTION(keep_checkpoints, LM_OPT_COUNT), "0",
+     "once a checkpoint is safe, delete all but the newest N; 0 keeps all"},
+    {OPTION(keep_only_last_model, LM_OPT_SWITCH), NULL, "the same as --keep_checkpoints 1"},
+    {OPTION(claim_timeout, LM_OPT_REAL), "60", "another job may take save_dir over when this one is silent for so long",
+     "SECONDS", .min = 0.1, .max = 86400},
     {OPTION(wall_time, LM_OPT_REAL), "0", "save and exit 75 before this time limit; 0 is off", "SECONDS"},
     {OPTION(stop_after, LM_OPT_COUNT), NULL, "save after this update and exit 75", .min = 1},
     {OPTION(max_train_tokens, LM_OPT_COUNT), NULL, "sets num_training_steps to this over total_batch_size x max_length",
@@ -98,6 +102,7 @@ static void settle_rivals(lm_command *command) {
     static const char *const rivals[][2] = {
         {"init_from", "continue_from"},
         {"total_batch_size", "gradient_accumulation"},
+        {"keep_checkpoints", "keep_only_last_model"},
         {"optimizer_random_pruning", "optimizer_magnitude_pruning"},
     };
     static const char *const models[] = {"init_from", "continue_from", "model_config"};
@@ -193,6 +198,8 @@ lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, l
         return lm_refuse(err, "there is no model; give --recipe, --model_config, --init_from or --continue_from");
     if (o->init_from && o->continue_from)
         return lm_refuse(err, "--init_from and --continue_from both name the first weights; leave one out");
+    if (o->keep_only_last_model && o->keep_checkpoints > 1)
+        return lm_refuse(err, "--keep_only_last_model keeps fewer than --keep_checkpoints; leave one out");
     LM_TRY(resolve_batch(o, (int)o->ranks, err));
     LM_TRY(lm_optimizer_resolve(optimizer, err));
     o->schedule.restart_period = lm_layers_periods(&o->layers, &o->schedule).restart;

@@ -25,8 +25,8 @@ typedef struct lm_train_options {
     double max_epochs;
 
     const char *save_dir;
-    int64_t save_every, eval_every, eval_max_tokens;
-    double checkpoint_interval, wall_time;
+    int64_t save_every, keep_checkpoints, eval_every, eval_max_tokens;
+    double checkpoint_interval, claim_timeout, wall_time;
     bool keep_only_last_model, eval_at_begining;
 
     const char *wandb_project_name, *model_name, *name, *tags;

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 
 #include "common/base/log.h"
+#include "train/checkpointing.h"
 #include "train/memory.h"
 #include "train/planning/sizing.h"
 #include "train/settings.h"
@@ -80,13 +81,6 @@ static lm_status prepare(lm_run *run, lm_model_config *config, lm_error *err) {
     return lm_device_check(&run->device, err);
 }
 
-static lm_status open_save_dir(lm_run *run, lm_error *err) {
-    LM_TRY(lm_make_folders(run->options.save_dir, err));
-    LM_TRY(lm_settings_save(run, err));
-    return lm_metrics_open(&run->metrics, run->options.save_dir, run->was_in_save_dir ? run->counts.update_step : -1,
-                           err);
-}
-
 static void announce_method(const lm_run *run) {
     const lm_train_options *o = &run->options;
     const lm_method *method = run->optimizer.method;
@@ -157,20 +151,21 @@ static void announce(const lm_run *run) {
 
 lm_status lm_run_open(lm_run *run, lm_error *err) {
     lm_model_config config = {0};
+    LM_TRY(lm_claim_existing_save_dir(run, err));
     LM_TRY(lm_start_find(run, err));
     LM_TRY(lm_device_open(&run->device, run->ranks, &run->options.device, err));
     LM_TRY(lm_agree(run->ranks, open_inputs(run, &config, err), err));
     LM_TRY(lm_run_fit(run, &config, err));
     LM_TRY(lm_agree(run->ranks, prepare(run, &config, err), err));
     lm_run_prepare_memory(run);
-    LM_TRY(lm_agree(run->ranks, run->ranks->rank == 0 ? open_save_dir(run, err) : LM_OK, err));
-    lm_ranks_broadcast(run->ranks, &run->metrics.resumes_after_score, sizeof(bool), 0);
+    LM_TRY(lm_open_save_dir(run, err));
     announce(run);
     return LM_OK;
 }
 
 void lm_run_close(lm_run *run) {
     lm_metrics_close(&run->metrics);
+    lm_claim_release(&run->claim);
     lm_run_free_memory(run);
     lm_model_source_close(&run->source);
     json_decref(run->saved.settings);

@@ -49,13 +49,14 @@ typedef struct {
     lm_loss_scale loss_scale;
     int64_t last_update;
     int64_t saved_update; /* the newest that save_dir has, or that the run started from */
+    lm_claim claim;
     lm_metrics metrics;
 } lm_run;
 
 /* Once the start is found, and the data is open if there is any. Not collective. */
 LM_CHECKED lm_status lm_run_choose_model(lm_run *run, lm_model_config *config, lm_error *err);
 
-/* After the options are parsed. Nothing is written until every input has been checked. */
+/* After the options are parsed. Nothing but the claim is written until every input has been checked. */
 LM_CHECKED lm_status lm_run_open(lm_run *run, lm_error *err);
 void lm_run_close(lm_run *run);
 

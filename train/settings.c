@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
+#include "common/base/output.h"
 
 enum { FORMAT_VERSION = 1 };
 static const char DATA_HASH[] = "data_hash", RECIPE[] = "recipe";
@@ -36,6 +37,9 @@ static json_t *derived_defaults(const lm_run *run, const json_t *options) {
 }
 
 lm_status lm_settings_save(const lm_run *run, lm_error *err) {
+    lm_path path = lm_path_join(run->claim.folder.text, "settings.json");
+    lm_remove_temporaries(path.text);
+    if (run->counts.update_step >= run->last_update && lm_path_exists(path.text)) return LM_OK;
     json_t *file =
         json_pack("{s:i, s:s, s:i, s:o, s:o?, s:o?, s:o}", "format_version", FORMAT_VERSION, "version", lm_version(),
                   LM_RANKS_KEY, run->ranks->count, DATA_HASH, lm_json_hash(run->corpus.hash), "val_data_hash",
@@ -47,7 +51,6 @@ lm_status lm_settings_save(const lm_run *run, lm_error *err) {
         json_object_set_new(file, RECIPE, lm_recipe_json(&run->options.recipe, &run->command));
     /* A replay is the run, not this one stretch of it. */
     json_object_set_new(json_object_get(file, "options"), "stop_after", json_null());
-    lm_path path = lm_path_join(run->options.save_dir, "settings.json");
     if (run->start == LM_START_RESUMED) keep_origin(file, path.text);
     lm_status status = lm_json_save(path.text, file, err);
     json_decref(file);

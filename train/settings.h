@@ -3,6 +3,7 @@
 
 #include "train/run.h"
 
+/* A finished run keeps those that it ended with. */
 LM_CHECKED lm_status lm_settings_save(const lm_run *run, lm_error *err);
 
 json_t *lm_settings_shaping_result(const lm_run *run);

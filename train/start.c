@@ -20,13 +20,18 @@ static void name_save_dir(lm_run *run) {
     o->save_dir = run->new_save_dir.text;
 }
 
-static lm_status find_folder(lm_path *folder, lm_start *start, const lm_train_options *o, lm_error *err) {
-    LM_TRY(lm_checkpoint_find(folder, o->save_dir, LM_CHECKPOINT_OPTIMIZER, err));
-    *start = folder->text[0] ? LM_START_RESUMED : o->init_from || o->continue_from ? LM_START_WEIGHTS : LM_START_RANDOM;
-    if (*start != LM_START_WEIGHTS) return LM_OK;
-    if (o->init_from) return lm_model_source_find(folder, o->init_from, LM_CHECKPOINT_WEIGHTS, err);
-    LM_TRY(lm_model_source_find(folder, o->continue_from, LM_CHECKPOINT_OPTIMIZER, err));
-    if (lm_checkpoint_has(folder->text, LM_CHECKPOINT_OPTIMIZER)) *start = LM_START_CONTINUED;
+static lm_status find_folder(lm_path *folder, lm_run *run, lm_error *err) {
+    const lm_train_options *o = &run->options;
+    lm_readers readers = lm_readers_of(run->ranks);
+    LM_TRY(lm_save_dir_find(folder, o->save_dir, LM_CHECKPOINT_OPTIMIZER, readers, err));
+    run->start = folder->text[0]                    ? LM_START_RESUMED
+                 : o->init_from || o->continue_from ? LM_START_WEIGHTS
+                                                    : LM_START_RANDOM;
+    if (run->start != LM_START_WEIGHTS) return LM_OK;
+    if (o->init_from) return lm_model_source_find(folder, o->init_from, LM_CHECKPOINT_WEIGHTS, readers, err);
+    LM_TRY(lm_model_source_find(folder, o->continue_from, LM_CHECKPOINT_OPTIMIZER, readers, err));
+    if (lm_checkpoint_has(folder->text, LM_CHECKPOINT_OPTIMIZER)) run->start = LM_START_CONTINUED;
+    lm_ranks_broadcast(run->ranks, &run->start, sizeof run->start, 0);
     return LM_OK;
 }
 
@@ -49,13 +54,10 @@ static lm_status open_source(lm_run *run, const char *folder, lm_error *err) {
     return LM_OK;
 }
 
-/* One rank looks, so that all start from the same folder however stale their view of a network file system. */
 lm_status lm_start_find(lm_run *run, lm_error *err) {
-    lm_path folder = {0};
+    lm_path folder;
     if (!run->options.save_dir) name_save_dir(run);
-    lm_status status = run->ranks->rank == 0 ? find_folder(&folder, &run->start, &run->options, err) : LM_OK;
-    LM_TRY(lm_agree_on_path(run->ranks, &folder, status, err));
-    lm_ranks_broadcast(run->ranks, &run->start, sizeof run->start, 0);
+    LM_TRY(find_folder(&folder, run, err));
     run->was_in_save_dir = run->start == LM_START_RESUMED;
     if (run->start == LM_START_RANDOM) return LM_OK;
     return lm_agree(run->ranks, open_source(run, folder.text, err), err);

@@ -2,11 +2,12 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { BAR_CELLS = 16, LINE_BYTES = 4096 };
+enum { BAR_CELLS = 16, LINE_BYTES = 4096, HIDDEN_BYTES = 64 };
 static const double TERMINAL_INTERVAL = 0.1, JOB_LOG_INTERVAL = 10;
 static const char ERASE_LINE[] = "\r\033[K";
 
@@ -15,6 +16,7 @@ static struct {
     bool silent;
     bool bar_on_screen;
     double next_progress;
+    char hidden[HIDDEN_BYTES];
 } state = {.program = "lmsuite"};
 
 void lm_log_start(const char *program, bool silent) {
@@ -30,8 +32,15 @@ bool lm_log_is_silent(void) {
     return state.silent;
 }
 
+void lm_log_hide(const char *text) {
+    snprintf(state.hidden, sizeof state.hidden, "%s", text);
+}
+
 static void format_line(char line[LINE_BYTES], const char *format, va_list arguments) {
     vsnprintf(line, LINE_BYTES, format, arguments);
+    size_t hidden = strlen(state.hidden);
+    for (char *at = line; hidden > 0 && (at = strstr(at, state.hidden));)
+        memmove(at, at + hidden, strlen(at + hidden) + 1);
     for (char *c = line; *c; c++)
         if ((unsigned char)*c < ' ' || *c == '\x7f') *c = '?';
 }

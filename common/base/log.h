@@ -12,6 +12,9 @@ bool lm_log_is_silent(void);
 /* For a rank that fails alone. */
 void lm_log_speak_up(void);
 
+/* Leaves this text out of all later lines: a part of paths that means nothing to the reader. */
+void lm_log_hide(const char *text);
+
 /* Always one line: control characters in file names and in quoted input become '?'. */
 void lm_log(const char *format, ...) LM_PRINTF(1);
 

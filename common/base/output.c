@@ -1,5 +1,6 @@
 #include "common/base/output.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -11,6 +12,8 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+
+static const char TEMPORARY[] = ".partial-";
 
 lm_status lm_write_failure(const char *path, lm_error *err) {
     int code = errno;
@@ -45,11 +48,28 @@ void lm_remove_tree(const char *path) {
     nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
 }
 
+void lm_remove_numbered(const char *prefix) {
+    lm_path place = lm_path_folder(prefix), stem = lm_path_name(prefix);
+    size_t length = strlen(stem.text);
+    DIR *folder = opendir(place.text);
+    if (!folder) return;
+    for (struct dirent *entry; (entry = readdir(folder));) {
+        const char *number = strncmp(entry->d_name, stem.text, length) == 0 ? entry->d_name + length : "";
+        if (*number && number[strspn(number, "0123456789")] == '\0')
+            lm_remove_tree(lm_path_join(place.text, entry->d_name).text);
+    }
+    closedir(folder);
+}
+
+void lm_remove_temporaries(const char *path) {
+    lm_remove_numbered(lm_path_of("%s%s", path, TEMPORARY).text);
+}
+
 lm_path lm_temporary_path(const char *path) {
     int length = (int)strlen(path);
     while (length > 1 && path[length - 1] == '/')
         length--;
-    return lm_path_of("%.*s.partial-%d", length, path, (int)getpid());
+    return lm_path_of("%.*s%s%d", length, path, TEMPORARY, (int)getpid());
 }
 
 lm_status lm_sync_path(const char *path, lm_error *err) {

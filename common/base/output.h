@@ -12,6 +12,11 @@ void lm_remove_tree(const char *path);
 /* "PATH.partial-PID", beside PATH. */
 lm_path lm_temporary_path(const char *path);
 
+/* Removes whatever is called `prefix` and then digits. */
+void lm_remove_numbered(const char *prefix);
+/* Removes the temporary files of `path`, where no other process can be writing one. */
+void lm_remove_temporaries(const char *path);
+
 /* Flushes a file or a folder's entries to the disk. */
 LM_CHECKED lm_status lm_sync_path(const char *path, lm_error *err);
 

@@ -1,19 +1,17 @@
 #include "common/formats/checkpoint.h"
 
-#include <dirent.h>
-#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/output.h"
+#include "common/formats/file_hash.h"
+#include "common/formats/tokenizer_json.h"
 
 enum { VERSION = 1 };
-static const char FORMAT[] = "lmsuite-checkpoint", STATE_FILE[] = "training_state.json", PREFIX[] = "model_";
-static const char DRAFT_SUFFIX[] = ".partial";
+static const char FORMAT[] = "lmsuite-checkpoint", STATE_FILE[] = "training_state.json";
+static const char SIZES[] = "files", CHECKSUMS[] = "checksums", OWN_CHECKSUM[] = "checksum";
 
 static const struct {
     const char *stem;
@@ -23,20 +21,20 @@ static const struct {
     [LM_CHECKPOINT_OPTIMIZER] = {"optimizer", {"lmsuite-optimizer", VERSION}},
 };
 
-lm_path lm_checkpoint_path(const char *save_dir, int64_t step) {
-    return lm_path_join(save_dir, lm_path_of("%s%" PRId64, PREFIX, step).text);
-}
-
-lm_path lm_checkpoint_draft_path(const char *save_dir, int64_t step) {
-    return lm_path_of("%s%s", lm_checkpoint_path(save_dir, step).text, DRAFT_SUFFIX);
-}
-
 static lm_path file_path(const char *folder, lm_checkpoint_part part, int unit) {
     return lm_path_join(folder, lm_path_of("%s-%05d.h5", parts[part].stem, unit).text);
 }
 
 bool lm_checkpoint_has(const char *folder, lm_checkpoint_part part) {
     return lm_path_exists(file_path(folder, part, 0).text);
+}
+
+bool lm_checkpoint_has_state(const char *folder) {
+    return lm_path_exists(lm_path_join(folder, STATE_FILE).text);
+}
+
+bool lm_checkpoint_is_recognised(const char *folder) {
+    return lm_checkpoint_has_state(folder) || lm_checkpoint_has(folder, LM_CHECKPOINT_WEIGHTS);
 }
 
 lm_status lm_checkpoint_create_file(lm_h5 *file, const char *folder, lm_checkpoint_part part, int unit, lm_error *err) {
@@ -47,61 +45,74 @@ lm_status lm_checkpoint_open_file(lm_h5 *file, const char *folder, lm_checkpoint
     return lm_h5_open(file, file_path(folder, part, unit).text, parts[part].format, err);
 }
 
-/* The highest step below `bound` for which save_dir has "model_<step><suffix>", or -1. */
-static lm_status newest_step_below(int64_t *newest, const char *save_dir, const char *suffix, int64_t bound,
-                                   lm_error *err) {
-    *newest = -1;
-    DIR *folder = opendir(save_dir);
-    if (!folder && (errno == ENOENT || errno == ENOTDIR)) return LM_OK;
-    if (!folder) return lm_refuse(err, "%s: %s; check the folder", save_dir, strerror(errno));
-    for (struct dirent *entry; (entry = readdir(folder));) {
-        if (strncmp(entry->d_name, PREFIX, strlen(PREFIX)) != 0) continue;
-        int64_t step = strtoll(entry->d_name + strlen(PREFIX), NULL, 10);
-        bool exact = strcmp(lm_path_of("%s%" PRId64 "%s", PREFIX, step, suffix).text, entry->d_name) == 0;
-        if (exact && step < bound && step > *newest) *newest = step;
-    }
-    closedir(folder);
-    return LM_OK;
+static lm_status checksum_of_bytes(uint64_t *checksum, const char *path, lm_error *err) {
+    lm_input in;
+    LM_TRY(lm_input_open(&in, path, err));
+    lm_status status = lm_file_checksum(checksum, &in, 0, in.bytes, err);
+    lm_input_close(&in);
+    return status;
 }
 
-lm_status lm_checkpoint_begin(const char *save_dir, int64_t step, lm_error *err) {
-    for (int64_t left = INT64_MAX; left >= 0;) {
-        LM_TRY(newest_step_below(&left, save_dir, DRAFT_SUFFIX, left, err));
-        if (left >= 0) lm_remove_tree(lm_checkpoint_draft_path(save_dir, left).text);
-    }
-    return lm_make_folders(lm_checkpoint_draft_path(save_dir, step).text, err);
+static bool is_json(const char *name) {
+    return lm_ends_with(name, ".json");
 }
 
-static bool list_file(json_t *files, const char *path) {
+/* A JSON file's is that of its values, since an editor may have saved it again. */
+static lm_status checksum_of(uint64_t *checksum, const char *path, lm_error *err) {
+    if (!is_json(path)) return checksum_of_bytes(checksum, path, err);
+    char *text;
+    int64_t bytes;
+    json_t *root;
+    LM_TRY(lm_read_text(&text, &bytes, path, LM_MAX_TOKENIZER_BYTES, err));
+    lm_status status = lm_tokenizer_json_parse(&root, text, bytes, path, err);
+    if (!status) *checksum = lm_json_checksum(root);
+    json_decref(root);
+    free(text);
+    return status;
+}
+
+lm_status lm_checkpoint_publish_file(lm_h5 *file, uint64_t *checksum, lm_error *err) {
+    LM_TRY(lm_h5_publish(file, err));
+    return checksum_of_bytes(checksum, file->path, err);
+}
+
+static lm_status list_file(json_t *file, const char *path, uint64_t checksum, lm_error *err) {
     int64_t bytes = lm_file_bytes(path);
-    if (bytes >= 0) json_object_set_new(files, lm_path_name(path).text, json_integer(bytes));
-    return bytes >= 0;
-}
-
-/* name -> bytes */
-static lm_status list_files(json_t *files, const char *folder, int units, lm_error *err) {
-    static const char *const beside[] = {"config.json", "tokenizer.json", "tokenizer_config.json"};
-    for (int i = 0; i < LM_COUNT_OF(beside); i++)
-        list_file(files, lm_path_join(folder, beside[i]).text);
-    for (int part = 0; part < LM_COUNT_OF(parts); part++)
-        for (int unit = 0; unit < units; unit++) {
-            lm_path path = file_path(folder, (lm_checkpoint_part)part, unit);
-            if (!list_file(files, path.text))
-                return lm_fail(err,
-                               "%s: another rank wrote it, but the first cannot see it; put --save_dir on a file "
-                               "system that all nodes share",
-                               path.text);
-        }
+    if (bytes < 0) return lm_checkpoint_fail_unshared(path, err);
+    json_object_set_new(json_object_get(file, SIZES), lm_path_name(path).text, json_integer(bytes));
+    json_object_set_new(json_object_get(file, CHECKSUMS), lm_path_name(path).text, lm_json_hash(checksum));
     return LM_OK;
 }
 
-lm_status lm_checkpoint_publish(const char *save_dir, const lm_training_state *state, int units, lm_error *err) {
-    lm_path draft = lm_checkpoint_draft_path(save_dir, state->counts.update_step);
-    lm_path path = lm_checkpoint_path(save_dir, state->counts.update_step);
-    json_t *file =
-        json_pack("{s:s, s:i, s:I, s:I, s:I, s:O, s:{}}", "format", FORMAT, "format_version", VERSION, "update_step",
-                  (json_int_t)state->counts.update_step, "rows_seen", (json_int_t)state->counts.rows_seen,
-                  "tokens_seen", (json_int_t)state->counts.tokens_seen, "settings", state->settings, "files");
+lm_status lm_checkpoint_fail_unshared(const char *path, lm_error *err) {
+    return lm_fail(err,
+                   "%s: one rank wrote it, but another cannot see it; put --save_dir on a file system that all nodes "
+                   "share",
+                   path);
+}
+
+static lm_status list_files(json_t *file, const char *folder, const lm_unit_checksums *checksums, int units,
+                            lm_error *err) {
+    static const char *const beside[] = {"config.json", "tokenizer.json", "tokenizer_config.json"};
+    for (int i = 0; i < LM_COUNT_OF(beside); i++) {
+        lm_path path = lm_path_join(folder, beside[i]);
+        uint64_t checksum;
+        if (!lm_path_exists(path.text)) continue;
+        LM_TRY(checksum_of(&checksum, path.text, err));
+        LM_TRY(list_file(file, path.text, checksum, err));
+    }
+    for (lm_checkpoint_part part = 0; part < LM_CHECKPOINT_PARTS; part++)
+        for (int unit = 0; unit < units; unit++)
+            LM_TRY(list_file(file, file_path(folder, part, unit).text, checksums[unit].of[part], err));
+    return LM_OK;
+}
+
+lm_status lm_checkpoint_write_state(const char *folder, const lm_training_state *state,
+                                    const lm_unit_checksums *checksums, int units, lm_error *err) {
+    json_t *file = json_pack("{s:s, s:i, s:I, s:I, s:I, s:O, s:{}, s:{}}", "format", FORMAT, "format_version", VERSION,
+                             "update_step", (json_int_t)state->counts.update_step, "rows_seen",
+                             (json_int_t)state->counts.rows_seen, "tokens_seen", (json_int_t)state->counts.tokens_seen,
+                             "settings", state->settings, SIZES, CHECKSUMS);
     if (state->schedule_origin > 0) json_object_set_new(file, "schedule_origin", json_integer(state->schedule_origin));
     const lm_loss_scale *scaling = &state->loss_scale;
     if (scaling->scale > 0)
@@ -109,15 +120,31 @@ lm_status lm_checkpoint_publish(const char *save_dir, const lm_training_state *s
                             json_pack("{s:f, s:I, s:I}", "scale", scaling->scale, "clean_updates",
                                       (json_int_t)scaling->clean_updates, "skipped_updates",
                                       (json_int_t)scaling->skipped_updates));
-    lm_status status = list_files(json_object_get(file, "files"), draft.text, units, err);
-    if (!status) status = lm_json_save(lm_path_join(draft.text, STATE_FILE).text, file, err);
+    lm_status status = list_files(file, folder, checksums, units, err);
+    json_object_set_new(file, OWN_CHECKSUM, lm_json_hash(lm_json_checksum(file)));
+    if (!status) status = lm_json_save(lm_path_join(folder, STATE_FILE).text, file, err);
     json_decref(file);
-    if (!status && lm_path_exists(path.text)) status = lm_move_aside(path.text, err);
-    return status ? status : lm_publish(draft.text, path.text, err);
+    return status;
 }
 
-static bool is_newer(const json_t *file) {
-    return json_integer_value(json_object_get(file, "format_version")) > VERSION;
+static bool is_hash(const json_t *text, uint64_t hash) {
+    json_t *expected = lm_json_hash(hash);
+    bool same = json_equal(text, expected);
+    json_decref(expected);
+    return same;
+}
+
+/* The first checkpoints of this version have neither key. No damage to one place can take both away. */
+static bool matches_own_checksum(json_t *file) {
+    json_t *promised = json_object_get(file, OWN_CHECKSUM), *rest = json_copy(file);
+    json_object_del(rest, OWN_CHECKSUM);
+    bool matches = (!promised && !json_object_get(file, CHECKSUMS)) || is_hash(promised, lm_json_checksum(rest));
+    json_decref(rest);
+    return matches;
+}
+
+static bool is_newer(json_t *file) {
+    return json_integer_value(json_object_get(file, "format_version")) > VERSION && matches_own_checksum(file);
 }
 
 static bool unpack_loss_scale(lm_loss_scale *scaling, json_t *object) {
@@ -140,9 +167,10 @@ static lm_status load_state(json_t **file, lm_training_state *state, const char 
     const char *format;
     json_int_t step, rows, tokens, origin = 0;
     if (json_unpack(*file, "{s:s, s:I, s:I, s:I, s:o, s:{}, s?I}", "format", &format, "update_step", &step, "rows_seen",
-                    &rows, "tokens_seen", &tokens, "settings", &state->settings, "files", "schedule_origin", &origin) ||
-        strcmp(format, FORMAT) != 0 || !json_is_object(state->settings) || step < 0 || rows < 0 || tokens < 0 ||
-        origin < 0 || origin > step || !unpack_loss_scale(&state->loss_scale, json_object_get(*file, "loss_scale")))
+                    &rows, "tokens_seen", &tokens, "settings", &state->settings, SIZES, "schedule_origin", &origin) ||
+        !matches_own_checksum(*file) || strcmp(format, FORMAT) != 0 || !json_is_object(state->settings) || step < 0 ||
+        rows < 0 || tokens < 0 || origin < 0 || origin > step ||
+        !unpack_loss_scale(&state->loss_scale, json_object_get(*file, "loss_scale")))
         return lm_refuse(err, "%s: not an lmsuite training state, or damaged; use another checkpoint", path.text);
     state->counts = (lm_progress_counts){step, rows, tokens};
     state->schedule_origin = origin;
@@ -157,65 +185,94 @@ lm_status lm_checkpoint_read_state(lm_training_state *state, const char *folder,
     return status;
 }
 
-/* The state goes last, so that a removal that was cut short is finished by the next one. */
-static void remove_own_files(const char *folder) {
-    struct stat entry;
-    if (lstat(folder, &entry) != 0 || !S_ISDIR(entry.st_mode)) return;
+void lm_checkpoint_remove_files(const char *folder) {
     json_t *file, *bytes;
     lm_training_state state;
     lm_error unused;
     if (load_state(&file, &state, folder, &unused) == LM_OK) {
         const char *name;
-        json_object_foreach(json_object_get(file, "files"), name, bytes) {
-            unlink(lm_path_join(folder, lm_path_name(name).text).text);
+        bool all_gone = true;
+        json_object_foreach(json_object_get(file, SIZES), name, bytes) {
+            lm_path path = lm_path_join(folder, lm_path_name(name).text);
+            all_gone &= unlink(path.text) == 0 || !lm_path_exists(path.text);
         }
-        unlink(lm_path_join(folder, STATE_FILE).text);
-        if (rmdir(folder) != 0) lm_log("%s: the folder stays: %s", folder, strerror(errno));
+        if (all_gone) unlink(lm_path_join(folder, STATE_FILE).text);
     }
     json_decref(file);
 }
 
-void lm_checkpoint_remove_older(const char *save_dir, int64_t step) {
-    lm_error unused;
-    while (newest_step_below(&step, save_dir, "", step, &unused) == LM_OK && step >= 0)
-        remove_own_files(lm_checkpoint_path(save_dir, step).text);
+static lm_checkpoint_part part_of(const char *name) {
+    const char *stem = parts[LM_CHECKPOINT_OPTIMIZER].stem;
+    return strncmp(name, stem, strlen(stem)) == 0 ? LM_CHECKPOINT_OPTIMIZER : LM_CHECKPOINT_WEIGHTS;
 }
 
-static lm_status check_sizes(json_t *files, const char *folder, lm_checkpoint_part needs, lm_error *err) {
-    const char *name, *optimizer = parts[LM_CHECKPOINT_OPTIMIZER].stem;
+static lm_status check_sizes(json_t *file, const char *folder, lm_checkpoint_part needs, lm_error *err) {
+    const char *name;
     json_t *bytes;
-    json_object_foreach(files, name, bytes) {
+    json_object_foreach(json_object_get(file, SIZES), name, bytes) {
+        if (part_of(name) > needs) continue;
         lm_path path = lm_path_join(folder, name);
-        if (needs == LM_CHECKPOINT_WEIGHTS && strncmp(name, optimizer, strlen(optimizer)) == 0) continue;
         int64_t found = lm_file_bytes(path.text);
-        if (found > 0 && lm_ends_with(name, ".json")) continue; /* an editor may have saved it again */
-        if (found != json_integer_value(bytes))
+        if (is_json(name) ? found <= 0 : found != json_integer_value(bytes))
             return lm_refuse(err, "%s: missing, or not the %" PRId64 " bytes that were written", path.text,
                              (int64_t)json_integer_value(bytes));
     }
     return LM_OK;
 }
 
-lm_status lm_checkpoint_find(lm_path *found, const char *save_dir, lm_checkpoint_part needs, lm_error *err) {
-    int64_t step;
-    *found = (lm_path){0};
-    LM_TRY(newest_step_below(&step, save_dir, "", INT64_MAX, err));
-    while (step >= 0) {
-        json_t *file;
-        lm_training_state state;
-        lm_error problem;
-        *found = lm_checkpoint_path(save_dir, step);
-        lm_status status = load_state(&file, &state, found->text, &problem);
-        if (!status) status = check_sizes(json_object_get(file, "files"), found->text, needs, &problem);
-        bool newer = is_newer(file);
-        json_decref(file);
-        if (!status) break;
-        if (newer) return lm_refuse(err, "%s", problem.message); /* not damage, so not to be passed over */
-        LM_TRY(newest_step_below(&step, save_dir, "", step, err));
-        if (step < 0)
-            return lm_refuse(err, "%s; no checkpoint in %s is whole: restore one, or use another folder",
-                             problem.message, save_dir);
-        lm_log("skipping %s: %s", found->text, problem.message);
+lm_status lm_checkpoint_check_sizes(lm_damage *damage, const char *folder, int64_t step, lm_checkpoint_part needs,
+                                    lm_error *err) {
+    json_t *file;
+    lm_training_state state;
+    lm_status status = load_state(&file, &state, folder, &damage->cause);
+    if (!status && step >= 0 && state.counts.update_step != step)
+        status = lm_refuse(&damage->cause, "%s: is of update %" PRId64 ", not of the one in its folder's name",
+                           lm_path_join(folder, STATE_FILE).text, state.counts.update_step);
+    if (!status) status = check_sizes(file, folder, needs, &damage->cause);
+    bool newer = is_newer(file);
+    json_decref(file);
+    damage->found = status && !newer;
+    return newer ? lm_refuse(err, "%s", damage->cause.message) : LM_OK;
+}
+
+/* Without a checksum of the whole file, there are those of its arrays and of HDF5's own records. */
+static lm_status check_contents(const char *path, const json_t *promised, lm_error *err) {
+    if (!promised && !is_json(path)) {
+        lm_h5 file;
+        lm_status status = lm_h5_open(&file, path, parts[part_of(lm_path_name(path).text)].format, err);
+        if (!status) status = lm_h5_check_arrays(&file, err);
+        lm_h5_close(&file);
+        return status;
+    }
+    uint64_t checksum;
+    LM_TRY(checksum_of(&checksum, path, err));
+    return !promised || is_hash(promised, checksum) ? LM_OK : lm_refuse(err, "%s: does not match its checksum", path);
+}
+
+static lm_status check_share(lm_damage *damage, json_t *file, const char *folder, lm_checkpoint_part needs, int share,
+                             int shares, lm_error *err) {
+    const char *name;
+    json_t *bytes;
+    int turn = 0;
+    json_object_foreach(json_object_get(file, SIZES), name, bytes) {
+        if (damage->found || part_of(name) > needs || turn++ % shares != share) continue;
+        lm_path path = lm_path_join(folder, name);
+        lm_input probe;
+        LM_TRY(lm_input_open(&probe, path.text, err));
+        lm_input_close(&probe);
+        damage->found =
+            check_contents(path.text, json_object_get(json_object_get(file, CHECKSUMS), name), &damage->cause) != LM_OK;
     }
     return LM_OK;
+}
+
+lm_status lm_checkpoint_check_contents(lm_damage *damage, const char *folder, lm_checkpoint_part needs, int share,
+                                       int shares, lm_error *err) {
+    json_t *file;
+    lm_training_state state;
+    damage->found = false;
+    lm_status status = load_state(&file, &state, folder, err);
+    if (!status) status = check_share(damage, file, folder, needs, share, shares, err);
+    json_decref(file);
+    return status;
 }

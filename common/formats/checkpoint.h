@@ -1,4 +1,4 @@
-/* The checkpoint folder save_dir/model_<step>: its names, training_state.json, and how it is found and published.
+/* One checkpoint's folder: its files' names, training_state.json, and the checks for damage.
  * docs/checkpoints.md describes the format. */
 #pragma once
 
@@ -6,7 +6,7 @@
 #include "common/base/json.h"
 #include "common/formats/hdf5_file.h"
 
-typedef enum { LM_CHECKPOINT_WEIGHTS, LM_CHECKPOINT_OPTIMIZER } lm_checkpoint_part;
+typedef enum { LM_CHECKPOINT_WEIGHTS, LM_CHECKPOINT_OPTIMIZER, LM_CHECKPOINT_PARTS } lm_checkpoint_part;
 
 typedef struct {
     int64_t update_step; /* updates done */
@@ -28,8 +28,10 @@ typedef struct {
     int64_t schedule_origin; /* the updates before the schedule's first */
 } lm_training_state;
 
-lm_path lm_checkpoint_path(const char *save_dir, int64_t step);
 bool lm_checkpoint_has(const char *folder, lm_checkpoint_part part);
+bool lm_checkpoint_has_state(const char *folder);
+/* Whether it is, or was, a checkpoint rather than a folder of the user's. */
+bool lm_checkpoint_is_recognised(const char *folder);
 
 /* Each unit of the model has one file of each part. */
 LM_CHECKED lm_status lm_checkpoint_create_file(lm_h5 *file, const char *folder, lm_checkpoint_part part, int unit,
@@ -37,21 +39,34 @@ LM_CHECKED lm_status lm_checkpoint_create_file(lm_h5 *file, const char *folder, 
 LM_CHECKED lm_status lm_checkpoint_open_file(lm_h5 *file, const char *folder, lm_checkpoint_part part, int unit,
                                              lm_error *err);
 
-/* A checkpoint is written in this folder, whose name every rank knows. */
-lm_path lm_checkpoint_draft_path(const char *save_dir, int64_t step);
-/* Makes it afresh, and drops the drafts that killed runs left. */
-LM_CHECKED lm_status lm_checkpoint_begin(const char *save_dir, int64_t step, lm_error *err);
-/* Checks that the draft has every unit's files, adds training_state.json, and gives the folder its name. One that
- * has that name already is moved aside. */
-LM_CHECKED lm_status lm_checkpoint_publish(const char *save_dir, const lm_training_state *state, int units,
-                                           lm_error *err);
+typedef struct {
+    uint64_t of[LM_CHECKPOINT_PARTS];
+} lm_unit_checksums;
 
-/* Deletes the checkpoints before `step`. Links, and files that a checkpoint does not list as its own, stay. */
-void lm_checkpoint_remove_older(const char *save_dir, int64_t step);
+/* Reads the file back for its checksum. */
+LM_CHECKED lm_status lm_checkpoint_publish_file(lm_h5 *file, uint64_t *checksum, lm_error *err);
+/* Once all other files are there. */
+LM_CHECKED lm_status lm_checkpoint_write_state(const char *folder, const lm_training_state *state,
+                                               const lm_unit_checksums *checksums, int units, lm_error *err);
+/* For what one rank has written and another does not find. */
+LM_CHECKED lm_status lm_checkpoint_fail_unshared(const char *path, lm_error *err);
 
 /* The caller releases state->settings. */
 LM_CHECKED lm_status lm_checkpoint_read_state(lm_training_state *state, const char *folder, lm_error *err);
 
-/* The newest checkpoint whose files all have the sizes that it recorded; says what it skips. `found` is empty if
- * there are none at all. It is an error if there are some and none is whole. `needs` is the last part needed. */
-LM_CHECKED lm_status lm_checkpoint_find(lm_path *found, const char *save_dir, lm_checkpoint_part needs, lm_error *err);
+/* Deletes the files that the state lists, and the state last, so that a second call can finish the first's work. */
+void lm_checkpoint_remove_files(const char *folder);
+
+typedef struct {
+    bool found;
+    lm_error cause;
+} lm_damage;
+
+/* Both checks cover the parts up to `needs`. Damage is a finding; they fail where another checkpoint would be no
+ * remedy, as for a newer format or a file that may not be opened.
+ * The first reads only the state, which must be of update `step` unless that is negative. */
+LM_CHECKED lm_status lm_checkpoint_check_sizes(lm_damage *damage, const char *folder, int64_t step,
+                                               lm_checkpoint_part needs, lm_error *err);
+/* The second reads every `shares`-th file whole, from file number `share`. */
+LM_CHECKED lm_status lm_checkpoint_check_contents(lm_damage *damage, const char *folder, lm_checkpoint_part needs,
+                                                  int share, int shares, lm_error *err);

@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include "common/base/files.h"
+#include "common/base/json.h"
 
 /* For a checksum taken piece by piece. Release it with XXH3_freeState. */
 XXH3_state_t *lm_checksum_start(void);
@@ -18,3 +19,6 @@ LM_CHECKED lm_status lm_file_sample_hash(uint64_t *hash, const lm_input *in, int
 
 /* The sample hash of the two ends: tells files apart in two reads, but sees no damage in between. */
 LM_CHECKED lm_status lm_file_fingerprint(uint64_t *fingerprint, const lm_input *in, lm_error *err);
+
+/* The same for any spacing, key order and spelling of strings and numbers. */
+uint64_t lm_json_checksum(json_t *root);

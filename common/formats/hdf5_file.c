@@ -12,7 +12,8 @@
 #include "common/formats/file_hash.h"
 #include "kernels/tensor.h"
 
-enum { MAX_TEXT_BYTES = 32 << 10 };
+enum { MAX_TEXT_BYTES = 32 << 10, CHECKED_PIECE_BYTES = 1 << 20 };
+static const char LOCKING_VARIABLE[] = "HDF5_USE_FILE_LOCKING";
 
 /* Any kind of handle, or the negative value of a call that failed. */
 static void release(hid_t handle) {
@@ -22,6 +23,7 @@ static void release(hid_t handle) {
 static hid_t file_access(void) {
     /* HDF5's exit handler crashes on a file whose close has failed, as it does on a full disk. */
     H5dont_atexit();
+    if (getenv(LOCKING_VARIABLE)) unsetenv(LOCKING_VARIABLE); /* it would overrule the property below */
     H5Eset_auto2(H5E_DEFAULT, NULL, NULL);
     hid_t access = H5Pcreate(H5P_FILE_ACCESS);
     H5Pset_file_locking(access, false, true); /* NFS and Lustre may have no locks; one writer and a rename need none */
@@ -341,4 +343,29 @@ lm_status lm_h5_put_checked(lm_h5 *file, const char *name, lm_h5_shape shape, co
 
 lm_status lm_h5_get_checked(lm_h5 *file, const char *name, lm_h5_shape shape, void *data, lm_error *err) {
     return lm_h5_get_piece(file, name, shape, 0, lm_h5_entries(shape), data, err);
+}
+
+static lm_status check_array(lm_h5 *file, const char *name, void *piece, lm_error *err) {
+    lm_h5_shape shape;
+    LM_TRY(lm_h5_get_shape(file, name, &shape, err));
+    for (int64_t first = 0, count; first < lm_h5_entries(shape); first += count) {
+        count = lm_min(CHECKED_PIECE_BYTES / lm_dtype_bytes(shape.dtype), lm_h5_entries(shape) - first);
+        LM_TRY(lm_h5_get_piece(file, name, shape, first, count, piece, err));
+    }
+    return LM_OK;
+}
+
+lm_status lm_h5_check_arrays(lm_h5 *file, lm_error *err) {
+    H5G_info_t root;
+    if (H5Gget_info(file->id, &root) < 0) return damaged(file, "/", err);
+    void *piece = lm_alloc(CHECKED_PIECE_BYTES, 1);
+    lm_status status = LM_OK;
+    for (hsize_t i = 0; i < root.nlinks && !status; i++) {
+        lm_path name;
+        bool named = H5Lget_name_by_idx(file->id, "/", H5_INDEX_NAME, H5_ITER_INC, i, name.text, sizeof name.text,
+                                        H5P_DEFAULT) > 0;
+        status = named ? check_array(file, name.text, piece, err) : damaged(file, "/", err);
+    }
+    free(piece);
+    return status;
 }

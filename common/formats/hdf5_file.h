@@ -76,3 +76,5 @@ LM_CHECKED lm_status lm_h5_put_piece(lm_h5 *file, const char *name, lm_h5_shape 
                                      const void *data, lm_error *err);
 LM_CHECKED lm_status lm_h5_get_piece(lm_h5 *file, const char *name, lm_h5_shape shape, int64_t first, int64_t count,
                                      void *data, lm_error *err);
+/* Reads every array, and refuses one that does not match its checksum. */
+LM_CHECKED lm_status lm_h5_check_arrays(lm_h5 *file, lm_error *err);

@@ -4,12 +4,12 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
 #include <zlib.h>
 
 #include "common/base/memory.h"
 #include "common/base/output.h"
 #include "common/formats/byte_tokenizer.h"
+#include "common/formats/file_hash.h"
 #include "common/formats/tokenizer_json.h"
 
 static const char ARRAY[] = "tokenizer";
@@ -71,7 +71,7 @@ static lm_status describe(lm_tokenizer_files *files, json_t *root, const char *p
     offer_special(files, LM_TOKEN_EOS, lm_tokenizer_json_appended(root), root);
     if (is_byte_tokenizer(files)) offer_special(files, LM_TOKEN_EOS, LM_BYTE_TOKENIZER_END, root);
     int32_t end = files->special[LM_TOKEN_EOS].id;
-    files->hash = XXH3_64bits_withSeed(&end, sizeof end, lm_tokenizer_json_hash(root));
+    files->hash = XXH3_64bits_withSeed(&end, sizeof end, lm_json_checksum(root));
     return LM_OK;
 }
 

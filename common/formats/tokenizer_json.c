@@ -1,10 +1,6 @@
 #include "common/formats/tokenizer_json.h"
 
-#include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
-
-#include "common/base/memory.h"
 
 lm_status lm_tokenizer_json_parse(json_t **root, const char *text, int64_t bytes, const char *path, lm_error *err) {
     return lm_json_parse(root, text, bytes, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, path, err);
@@ -80,39 +76,4 @@ const char *lm_tokenizer_json_appended(const json_t *root) {
     for (size_t index = json_array_size(sequence); !text && index-- > 0;)
         text = appended_by(json_array_get(sequence, index));
     return text;
-}
-
-static uint64_t hash_node(const json_t *value, uint64_t place) {
-    uint64_t seed = place + (uint64_t)(json_is_number(value) ? JSON_REAL : json_typeof(value));
-    if (json_is_string(value)) return XXH3_64bits_withSeed(json_string_value(value), json_string_length(value), seed);
-    double number = json_number_value(value) + 0.0; /* -0 is 0 */
-    return XXH3_64bits_withSeed(&number, sizeof number, seed);
-}
-
-/* The sum over all nodes of a hash of the node and the keys that lead to it. */
-uint64_t lm_tokenizer_json_hash(json_t *root) {
-    struct visit {
-        json_t *value;
-        uint64_t place;
-    } *pending = lm_alloc(1, sizeof *pending);
-    int64_t count = 1, capacity = 1;
-    uint64_t sum = 0;
-    pending[0].value = root;
-    while (count > 0) {
-        struct visit at = pending[--count];
-        sum += hash_node(at.value, at.place);
-        int64_t children = (int64_t)(json_array_size(at.value) + json_object_size(at.value));
-        pending = lm_grow(pending, &capacity, count + children, sizeof *pending);
-        const char *key;
-        uint64_t index;
-        json_t *child;
-        json_object_foreach(at.value, key, child) {
-            pending[count++] = (struct visit){child, XXH3_64bits_withSeed(key, strlen(key), at.place)};
-        }
-        json_array_foreach(at.value, index, child) {
-            pending[count++] = (struct visit){child, XXH3_64bits_withSeed(&index, sizeof index, at.place)};
-        }
-    }
-    free(pending);
-    return sum;
 }

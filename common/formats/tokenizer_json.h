@@ -20,6 +20,3 @@ int32_t lm_tokenizer_json_find(const json_t *root, const char *text);
 
 /* The text of the last token that the post-processor appends to a document, or NULL. */
 const char *lm_tokenizer_json_appended(const json_t *root);
-
-/* The same for any spacing, key order and spelling of strings and numbers. */
-uint64_t lm_tokenizer_json_hash(json_t *root);

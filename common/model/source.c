@@ -13,14 +13,10 @@ static bool holds(const char *folder, const char *name) {
     return lm_path_exists(lm_path_join(folder, name).text);
 }
 
-lm_status lm_model_source_find(lm_path *folder, const char *path, lm_checkpoint_part needs, lm_error *err) {
+static lm_status check_model_folder(const char *path, lm_error *err) {
     static const char remedy[] = "name a model_<step> folder, a save_dir or a Hugging Face folder";
     if (!lm_is_folder(path))
         return lm_refuse(err, "%s: %s; %s", path, lm_path_exists(path) ? "is a file" : "no such folder", remedy);
-    /* Checkpoints come first, since an export that lies beside them may be older. */
-    LM_TRY(lm_checkpoint_find(folder, path, needs, err));
-    if (folder->text[0]) return LM_OK;
-    *folder = lm_path_of("%s", path);
     if (lm_checkpoint_has(path, LM_CHECKPOINT_WEIGHTS) || holds(path, "model.safetensors")) return LM_OK;
     if (holds(path, "model.safetensors.index.json") || holds(path, "pytorch_model.bin"))
         return lm_refuse(err,
@@ -28,6 +24,22 @@ lm_status lm_model_source_find(lm_path *folder, const char *path, lm_checkpoint_
                          "save_pretrained(DIR, max_shard_size=\"1000GB\")",
                          path);
     return lm_refuse(err, "%s: holds no checkpoint and no weights; %s", path, remedy);
+}
+
+lm_status lm_model_source_find(lm_path *folder, const char *path, lm_checkpoint_part needs, lm_readers readers,
+                               lm_error *err) {
+    /* Checkpoints come first, since an export that lies beside them may be older. */
+    LM_TRY(lm_save_dir_find(folder, path, needs, readers, err));
+    if (folder->text[0]) return LM_OK;
+    *folder = lm_path_of("%s", path);
+    LM_TRY(readers.agree(readers.ranks, check_model_folder(path, err), err));
+    struct {
+        bool is_checkpoint;
+        lm_checkpoint_part needs;
+    } seen = {lm_checkpoint_has_state(path) && lm_checkpoint_has(path, LM_CHECKPOINT_WEIGHTS),
+              lm_checkpoint_has(path, needs) ? needs : LM_CHECKPOINT_WEIGHTS};
+    readers.broadcast(readers.ranks, &seen, sizeof seen, 0);
+    return seen.is_checkpoint ? lm_checkpoint_verify(path, seen.needs, readers, err) : LM_OK;
 }
 
 /* Some writers store a tied head twice. Where the two differ, transformers keeps both, and the config is wrong. */
@@ -110,10 +122,8 @@ static lm_status infer_layers(lm_model_source *source, lm_error *err) {
     return LM_OK;
 }
 
-lm_status lm_model_source_open(lm_model_source *source, const char *path, lm_error *err) {
-    *source = (lm_model_source){0};
-    LM_TRY(lm_model_source_find(&source->folder, path, LM_CHECKPOINT_WEIGHTS, err));
-    const char *folder = source->folder.text;
+lm_status lm_model_source_open(lm_model_source *source, const char *folder, lm_error *err) {
+    *source = (lm_model_source){.folder = lm_path_of("%s", folder)};
     source->is_checkpoint = lm_checkpoint_has(folder, LM_CHECKPOINT_WEIGHTS);
     LM_TRY(lm_model_config_load(&source->config, lm_path_join(folder, "config.json").text, err));
     if (holds(folder, "tokenizer.json")) LM_TRY(lm_tokenizer_files_load(&source->tokenizer, folder, NULL, err));

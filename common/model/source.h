@@ -1,9 +1,10 @@
 /* A model on disk: a model_<step> folder, a save_dir (its newest whole checkpoint) or a Hugging Face folder. */
 #pragma once
 
-#include "common/formats/checkpoint.h"
 #include "common/formats/safetensors.h"
+#include "common/formats/save_dir.h"
 #include "common/model/parameters.h"
+#include "common/runtime/runtime.h"
 
 /* Zeroed means closed. */
 typedef struct {
@@ -18,11 +19,17 @@ typedef struct {
     int unit;
 } lm_model_source;
 
-/* The folder that holds the model. A run that is still saving can give two callers different answers, so among ranks
- * only one asks. `needs` is as for lm_checkpoint_find. */
-LM_CHECKED lm_status lm_model_source_find(lm_path *folder, const char *path, lm_checkpoint_part needs, lm_error *err);
+static inline lm_readers lm_readers_of(const lm_ranks *ranks) {
+    return (lm_readers){ranks, lm_agree, lm_ranks_broadcast};
+}
 
-LM_CHECKED lm_status lm_model_source_open(lm_model_source *source, const char *path, lm_error *err);
+/* Collective. The folder that holds the model, verified if it is a checkpoint. `needs` is as for lm_save_dir_find, but
+ * a checkpoint that `path` itself names may lack the optimizer's files. */
+LM_CHECKED lm_status lm_model_source_find(lm_path *folder, const char *path, lm_checkpoint_part needs,
+                                          lm_readers readers, lm_error *err);
+
+/* Takes the folder that was found. */
+LM_CHECKED lm_status lm_model_source_open(lm_model_source *source, const char *folder, lm_error *err);
 void lm_model_source_close(lm_model_source *source);
 
 /* Whether its tensors are those of these layers, in form, shapes and (where it states one) fp32 scale. */

@@ -141,12 +141,6 @@ lm_status lm_agree(const lm_ranks *ranks, lm_status status, lm_error *err) {
     return status;
 }
 
-lm_status lm_agree_on_path(const lm_ranks *ranks, lm_path *path, lm_status status, lm_error *err) {
-    LM_TRY(lm_agree(ranks, status, err));
-    lm_ranks_broadcast(ranks, path, sizeof *path, 0);
-    return LM_OK;
-}
-
 /* Under another MPI's launcher, or srun without --mpi, every process is rank 0 of 1, and all would write the same
  * files. */
 static lm_status check_launcher(const lm_ranks *ranks, lm_error *err) {

@@ -50,9 +50,6 @@ void lm_device_close(lm_device *device);
  * rank alone passes through here before the next collective, so all ranks stop together with one message. */
 LM_CHECKED lm_status lm_agree(const lm_ranks *ranks, lm_status status, lm_error *err);
 
-/* The same, and then every rank gets the first rank's path. */
-LM_CHECKED lm_status lm_agree_on_path(const lm_ranks *ranks, lm_path *path, lm_status status, lm_error *err);
-
 /* The whole main function of a program that runs on ranks. */
 int lm_run_on_ranks(const char *program, lm_status (*body)(const lm_ranks *, int, char **, lm_error *), int argc,
                     char **argv);

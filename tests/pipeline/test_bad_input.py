@@ -137,6 +137,7 @@ def test_a_failed_export_leaves_the_earlier_one(finished, tmp_path, unused):
     (export / "README.md").write_text("mine")
     earlier = folder_bytes(export)
     damaged = shutil.copytree(finished / "model_12", tmp_path / "damaged")
+    (damaged / "training_state.json").unlink()  # so that the damage shows only once the export is under way
     last = damaged / "weights-00003.h5"
     last.write_bytes(last.read_bytes()[:-100])
     for output in (export, unused):

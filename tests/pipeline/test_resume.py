@@ -144,7 +144,6 @@ def test_ranks_never_mix_two_checkpoints_or_save_half_of_one(small, finished, tm
         result = run_in_two_views(first, second, program, *arguments)
         assert result.returncode == 2 and "source/model_12" in result.stderr
 
-    (second / "run" / "model_12.partial").mkdir(parents=True)
     result = run_in_two_views(first, second, "lm-train", *small.arguments("run", {}))
     assert result.returncode == 1 and "all nodes share" in result.stderr and not list(first.glob("run/model_*"))
 

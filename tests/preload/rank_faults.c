@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -23,7 +24,7 @@ typedef struct {
 static rule rules[MAX_RULES];
 static int rule_count;
 static atomic_long clock_lead;
-static bool has_synced; /* which the first rank does as its run opens */
+static bool is_open; /* the first rank's run: it has looked at its metrics */
 
 /* The function that this library stands in front of. */
 #define NEXT(name) (__extension__(__typeof__(name) *) dlsym(RTLD_NEXT, #name))
@@ -78,8 +79,12 @@ int clock_gettime(clockid_t clock, struct timespec *time) {
     return result;
 }
 
+int stat64(const char *path, struct stat64 *info) {
+    is_open |= strstr(path, "metrics.jsonl") != NULL;
+    return NEXT(stat64)(path, info);
+}
+
 int fsync(int descriptor) {
-    has_synced = true;
     happens("sync");
     return NEXT(fsync)(descriptor);
 }
@@ -94,7 +99,7 @@ ssize_t pread64(int descriptor, void *data, size_t bytes, off64_t offset) {
     char link[64], path[4096] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
     bool is_tokens = readlink(link, path, sizeof path - 1) > 0 && strstr(path, ".bin");
-    if (is_tokens && happens(has_synced && strstr(path, "validation.bin") ? "scoring" : "data")) {
+    if (is_tokens && happens(is_open && strstr(path, "validation.bin") ? "scoring" : "data")) {
         errno = EIO;
         return -1;
     }

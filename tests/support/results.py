@@ -59,3 +59,11 @@ def saved_settings(save_dir):
 
 def resolved_options(*arguments, **launch):
     return json.loads(run("lm-train", *arguments, "--print_options", **launch).stdout)
+
+
+def unseal(checkpoint, **changes):
+    """Takes the files' checksums out of a checkpoint that a test edits. `changes` go into its training state."""
+    path = checkpoint / "training_state.json"
+    state = {key: value for key, value in json.loads(path.read_text()).items() if key not in ("checksum", "checksums")}
+    state["files"] = {name: (checkpoint / name).stat().st_size for name in state["files"]}
+    path.write_text(json.dumps(state | changes))

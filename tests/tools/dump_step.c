@@ -77,7 +77,9 @@ static lm_status write_step(dump *d, int64_t count, float loss, lm_error *err) {
 static lm_status take_step(dump *d, const lm_ranks *ranks, lm_error *err) {
     const dump_options *o = &d->options;
     LM_TRY(lm_device_open(&d->device, ranks, &d->device_options, err));
-    LM_TRY(lm_model_source_open(&d->source, o->checkpoint, err));
+    lm_path folder;
+    LM_TRY(lm_model_source_find(&folder, o->checkpoint, LM_CHECKPOINT_WEIGHTS, lm_readers_of(ranks), err));
+    LM_TRY(lm_model_source_open(&d->source, folder.text, err));
     lm_loader_spec spec = {.layout = o->layout,
                            .max_length = o->max_length,
                            .vocab_size = d->source.config.vocab_size,

@@ -11,6 +11,7 @@ typedef struct {
     const lm_optimizer *optimizer;
     const lm_ranks *ranks;
     const char *folder;
+    lm_unit_checksums *checksums;
     lm_rounds rounds;
     lm_h5 *outputs;       /* one for each of rounds.files; those of other writers stay closed */
     lm_receipt *receipts; /* one for each of rounds.pieces */
@@ -47,6 +48,7 @@ static bool all_finite(const float *values, int64_t count) {
 }
 
 static lm_status create(writing *w, const lm_file_contents *file, lm_error *err) {
+    if (!lm_is_folder(w->folder)) return lm_checkpoint_fail_unshared(w->folder, err);
     return lm_checkpoint_create_file(&w->outputs[file - w->rounds.files], w->folder, file->part, file->unit, err);
 }
 
@@ -75,9 +77,10 @@ static lm_status write_round(writing *w, const lm_piece *first, const lm_piece *
 /* Syncing comes after the rounds, where it would keep all other ranks waiting. */
 static lm_status publish(writing *w, lm_error *err) {
     for (int f = 0; f < w->rounds.file_count; f++) {
+        const lm_file_contents *file = &w->rounds.files[f];
         if (w->rounds.writers[f] != w->ranks->rank) continue;
-        if (w->rounds.files[f].count == 0) LM_TRY(create(w, &w->rounds.files[f], err));
-        LM_TRY(lm_h5_publish(&w->outputs[f], err));
+        if (file->count == 0) LM_TRY(create(w, file, err));
+        LM_TRY(lm_checkpoint_publish_file(&w->outputs[f], &w->checksums[file->unit].of[file->part], err));
     }
     return lm_device_check(w->optimizer->model->device, err);
 }
@@ -89,11 +92,15 @@ static lm_status write_all(writing *w, lm_error *err) {
             end++;
         LM_TRY(lm_agree(w->ranks, first < end ? write_round(w, pieces + first, pieces + end, err) : LM_OK, err));
     }
-    return lm_agree(w->ranks, publish(w, err), err);
+    LM_TRY(lm_agree(w->ranks, publish(w, err), err));
+    lm_ranks_reduce(w->ranks, w->checksums, w->rounds.file_count, LM_I64, LM_REDUCE_SUM); /* all but a writer add 0 */
+    return LM_OK;
 }
 
-lm_status lm_write_tensor_files(const lm_optimizer *optimizer, const char *folder, lm_error *err) {
-    writing w = {.optimizer = optimizer, .ranks = optimizer->model->device->ranks, .folder = folder};
+lm_status lm_write_tensor_files(lm_unit_checksums *checksums, const lm_optimizer *optimizer, const char *folder,
+                                lm_error *err) {
+    writing w = {
+        .optimizer = optimizer, .ranks = optimizer->model->device->ranks, .folder = folder, .checksums = checksums};
     lm_rounds_plan(&w.rounds, optimizer, w.ranks);
     w.outputs = lm_alloc(w.rounds.file_count, sizeof *w.outputs);
     w.receipts = lm_alloc(w.rounds.piece_count, sizeof *w.receipts);

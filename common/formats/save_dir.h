@@ -1,0 +1,47 @@
+/* The checkpoints in a save_dir: their names, and how they are found, published and deleted.
+ * A folder is called model_<step> only from when all of it is on disk until before any of it is deleted. */
+#pragma once
+
+#include "common/formats/checkpoint.h"
+#include "kernels/ranks.h"
+
+lm_path lm_checkpoint_path(const char *save_dir, int64_t step);
+/* A checkpoint is written in this folder. */
+lm_path lm_checkpoint_draft_path(const char *save_dir, int64_t step);
+
+/* The highest step that a model_<step> is named after, whole or not, or -1. */
+LM_CHECKED lm_status lm_save_dir_newest_step(int64_t *step, const char *save_dir, lm_error *err);
+
+/* The processes that look for a checkpoint together, and share the reading of it. The collectives are given by the
+ * caller, so that a program with one process needs no MPI. */
+typedef struct {
+    const lm_ranks *ranks;
+    lm_status (*agree)(const lm_ranks *ranks, lm_status status, lm_error *err);
+    void (*broadcast)(const lm_ranks *ranks, void *data, int bytes, int root);
+} lm_readers;
+
+extern const lm_readers lm_lone_reader;
+
+/* Collective. The newest checkpoint that verifies, up to the part `needs`; says what it skips. `found` is empty if
+ * there are none at all. It is an error if there are some and none verifies. Only the first rank lists the folder, so
+ * all get one answer however stale their view of a network file system. */
+LM_CHECKED lm_status lm_save_dir_find(lm_path *found, const char *save_dir, lm_checkpoint_part needs,
+                                      lm_readers readers, lm_error *err);
+/* Collective. Refuses a checkpoint that does not verify. */
+LM_CHECKED lm_status lm_checkpoint_verify(const char *folder, lm_checkpoint_part needs, lm_readers readers,
+                                          lm_error *err);
+
+/* The rest is for the one process that may change the folder. */
+
+/* Gives the draft its name. What has that name already is moved aside. */
+LM_CHECKED lm_status lm_save_dir_publish(const char *save_dir, int64_t step, lm_error *err);
+
+/* Moves aside the checkpoints after the one that a run resumes from, so that no clearing counts or deletes them. */
+LM_CHECKED lm_status lm_save_dir_set_aside_after(const char *save_dir, int64_t step, lm_error *err);
+
+/* Removes the drafts and finishes the deletions that killed runs left. */
+void lm_save_dir_clear_leftovers(const char *save_dir);
+
+/* Keeps the checkpoint of `step`, which must be safe, and the `count` - 1 before it, and deletes the older ones. Links,
+ * folders that are no whole checkpoint, and files that a checkpoint does not list are neither counted nor deleted. */
+void lm_save_dir_keep_newest(const char *save_dir, int64_t step, int64_t count);
