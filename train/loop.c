@@ -40,8 +40,9 @@ static void show_progress(const lm_run *run, const lm_update_metrics *update, do
                 lm_duration_text(seconds_an_update * (double)(run->last_update - update->update_step)).text);
 }
 
-static bool is_due(const lm_run *run, int64_t every) {
-    return run->counts.update_step == run->last_update || (every > 0 && run->counts.update_step % every == 0);
+static bool evaluation_is_due(const lm_run *run) {
+    int64_t update = run->counts.update_step, every = run->options.eval_every;
+    return run->options.val_data_path && (update == run->last_update || (every > 0 && update % every == 0));
 }
 
 /* A new run has no checkpoint to stop at before its first update. Every job makes headway, whatever its --wall_time. */
@@ -49,19 +50,24 @@ static lm_status begin(lm_run *run, lm_clock *clock, lm_error *err) {
     const lm_train_options *o = &run->options;
     if (run->start != LM_START_RESUMED)
         return o->val_data_path && o->eval_at_begining ? evaluate(run, NULL, clock, err) : LM_OK;
-    if (o->val_data_path && is_due(run, o->eval_every) && !run->metrics.resumes_after_score)
-        LM_TRY(evaluate(run, is_signalled, clock, err));
+    if (evaluation_is_due(run) && !run->metrics.resumes_after_score) LM_TRY(evaluate(run, is_signalled, clock, err));
     return lm_clock_agree(clock).signal && run->counts.update_step < run->last_update ? LM_STOPPED : LM_OK;
 }
 
+/* Weights that give nothing finite may have diverged, and must not push the sound checkpoints out. */
+static bool save_is_due(const lm_run *run, lm_verdict verdict) {
+    int64_t update = run->counts.update_step, every = run->options.save_every;
+    bool is_time = verdict.save || (every > 0 && update / every > run->saved_update / every);
+    return update == run->last_update || (is_time && run->counts.bad_updates_in_a_row == 0);
+}
+
 static lm_status after_update(lm_run *run, lm_clock *clock, lm_error *err) {
-    const lm_train_options *o = &run->options;
-    lm_status scoring = o->val_data_path && is_due(run, o->eval_every) ? evaluate(run, must_stop, clock, err) : LM_OK;
+    lm_status scoring = evaluation_is_due(run) ? evaluate(run, must_stop, clock, err) : LM_OK;
     if (scoring != LM_STOPPED) LM_TRY(scoring);
 
     lm_verdict verdict = lm_clock_agree(clock);
-    bool stops = lm_verdict_stops(verdict) || run->counts.update_step == o->stop_after;
-    if (stops || verdict.save || is_due(run, o->save_every)) {
+    bool stops = lm_verdict_stops(verdict) || run->counts.update_step == run->options.stop_after;
+    if (stops || save_is_due(run, verdict)) {
         LM_TRY(lm_save_checkpoint(run, err));
         lm_clock_note_save(clock);
         stops |= lm_verdict_stops(lm_clock_agree(clock));
@@ -100,6 +106,10 @@ lm_status lm_run_train(lm_run *run, lm_error *err) {
     if (status == LM_BAD_INPUT && run->counts.update_step > run->saved_update && lm_save_checkpoint(run, &unsaved))
         lm_log("cannot save the updates so far: %s", unsaved.message);
     if (status == LM_STOPPED) log_stop(run, lm_clock_agree(&clock));
+    if (status == LM_OK && run->counts.bad_updates_in_a_row > 0)
+        lm_log("warning: the last %" PRId64
+               " updates were not finite, so the model may have diverged; check it with lm-eval",
+               run->counts.bad_updates_in_a_row);
     if (status == LM_OK)
         lm_log("%sfinished %" PRId64 " updates and %s tokens", was_finished ? "the run had already " : "",
                run->counts.update_step, lm_count_text((double)run->counts.tokens_seen).text);

@@ -34,7 +34,6 @@ bool lm_loss_scale_back_off(lm_loss_scale *state) {
     if (state->scale <= 1) return false;
     state->scale = fmax(1, state->scale / 2);
     state->clean_updates = 0;
-    state->skipped_updates++;
     return true;
 }
 

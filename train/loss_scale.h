@@ -21,7 +21,7 @@ static inline double lm_loss_scale_factor(const lm_loss_scale *state) {
     return state->scale > 0 ? state->scale : 1;
 }
 
-/* After gradients that are not finite. Whether a lower scale is left to try; the update then counts as skipped. */
+/* After gradients that are not finite. Whether a lower scale is left to try. */
 bool lm_loss_scale_back_off(lm_loss_scale *state);
 /* After finite ones. */
 void lm_loss_scale_advance(lm_loss_scale *state, const lm_loss_scale_options *options);

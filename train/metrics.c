@@ -110,18 +110,21 @@ static lm_status add_line(lm_metrics *metrics, json_t *object, lm_error *err) {
     return status;
 }
 
+static json_t *real_or_null(double value) {
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
 lm_status lm_metrics_add_update(lm_metrics *metrics, const lm_update_metrics *u, lm_error *err) {
-    json_t *line = json_pack("{s:I, s:f, s:f, s:o, s:I, s:f, s:I}", "update_step", (json_int_t)u->update_step, "loss",
-                             u->loss, "lr", u->lr, u->gradnorm_is_projected ? "projected_gradnorm" : "gradnorm",
-                             isfinite(u->gradnorm) ? json_real(u->gradnorm) : json_null(), "tokens_seen",
-                             (json_int_t)u->tokens_seen, "throughput_tokens", u->throughput_tokens, "max_memory",
-                             (json_int_t)u->max_memory);
+    json_t *line =
+        json_pack("{s:I, s:o, s:f, s:o, s:I, s:f, s:I}", "update_step", (json_int_t)u->update_step, "loss",
+                  real_or_null(u->loss), "lr", u->lr, u->gradnorm_is_projected ? "projected_gradnorm" : "gradnorm",
+                  real_or_null(u->gradnorm), "tokens_seen", (json_int_t)u->tokens_seen, "throughput_tokens",
+                  u->throughput_tokens, "max_memory", (json_int_t)u->max_memory);
     if (u->bytes_sent > 0) json_object_set_new(line, "bytes_sent", json_integer(u->bytes_sent));
     if (!isnan(u->mfu)) json_object_set_new(line, "mfu", json_real(u->mfu));
-    if (u->loss_scale > 0) {
-        json_object_set_new(line, "loss_scale", json_real(u->loss_scale));
+    if (u->loss_scale > 0) json_object_set_new(line, "loss_scale", json_real(u->loss_scale));
+    if (u->loss_scale > 0 || u->skipped_updates > 0)
         json_object_set_new(line, "skipped_updates", json_integer(u->skipped_updates));
-    }
     if (!isnan(u->refresh_seconds)) json_object_set_new(line, "refresh_seconds", json_real(u->refresh_seconds));
     if (u->cycles.restarts >= 0) {
         json_object_set_new(line, "n_lora_restarts", json_integer(u->cycles.restarts));

@@ -8,8 +8,8 @@
 
 typedef struct {
     int64_t update_step;
-    double loss, lr;
-    double gradnorm; /* not finite in a skipped update */
+    double loss, gradnorm; /* one or both are not finite in a skipped update */
+    double lr;
     bool gradnorm_is_projected;
     int64_t tokens_seen;
     int64_t bytes_sent; /* 0 on one rank */

@@ -50,6 +50,8 @@ static const lm_option run_options[] = {
      "SECONDS", .min = 0.1, .max = 86400},
     {OPTION(wall_time, LM_OPT_REAL), "0", "save and exit 75 before this time limit; 0 is off", "SECONDS"},
     {OPTION(stop_after, LM_OPT_COUNT), NULL, "save after this update and exit 75", .min = 1},
+    {OPTION(max_bad_updates, LM_OPT_COUNT), "5",
+     "an update whose loss or gradient is not finite is skipped; this many in a row end the run", .min = 1},
     {OPTION(max_train_tokens, LM_OPT_COUNT), NULL, "sets num_training_steps to this over total_batch_size x max_length",
      .min = 1},
     {OPTION(max_epochs, LM_OPT_REAL), NULL, "bounds the run, and sets its length when nothing else does", .max = 1e6},

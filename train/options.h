@@ -21,7 +21,7 @@ typedef struct lm_train_options {
     int64_t max_length, batch_size, total_batch_size, gradient_accumulation, seed;
     bool shuffle;
 
-    int64_t max_train_tokens, stop_after;
+    int64_t max_train_tokens, stop_after, max_bad_updates;
     double max_epochs;
 
     const char *save_dir;

@@ -35,33 +35,45 @@ static lm_status run_passes(lm_run *run, lm_step *step, lm_update_metrics *updat
     return lm_agree(run->ranks, status, err);
 }
 
-/* Every rank has the same loss and norm, and so takes the same way. */
-static lm_status step_or_skip(lm_run *run, lm_step *step, lm_update_metrics *update, const lm_parameter *bad,
-                              lm_error *err) {
-    lm_loss_scale *scale = &run->loss_scale;
-    if (isfinite(update->loss) && isfinite(update->gradnorm)) {
-        lm_optimizer *optimizer = &run->optimizer;
-        if (!run->model.storage.per_layer)
-            lm_optimizer_step(optimizer, step, lm_all_units(&run->model),
-                              lm_optimizer_gradient_scale(optimizer, update->gradnorm, lm_loss_scale_factor(scale)));
-        lm_optimizer_end(optimizer, step);
-        if (step->refreshes) update->refresh_seconds = step->refresh_seconds;
-        lm_loss_scale_advance(scale, &run->options.loss_scale);
-        return LM_OK;
-    }
-    if (isfinite(update->loss) && lm_loss_scale_back_off(scale)) {
+static void take_step(lm_run *run, lm_step *step, lm_update_metrics *update) {
+    lm_optimizer *optimizer = &run->optimizer;
+    double scale = lm_loss_scale_factor(&run->loss_scale);
+    if (!run->model.storage.per_layer)
+        lm_optimizer_step(optimizer, step, lm_all_units(&run->model),
+                          lm_optimizer_gradient_scale(optimizer, update->gradnorm, scale));
+    lm_optimizer_end(optimizer, step);
+    if (step->refreshes) update->refresh_seconds = step->refresh_seconds;
+    lm_loss_scale_advance(&run->loss_scale, &run->options.loss_scale);
+    run->counts.bad_updates_in_a_row = 0;
+}
+
+static lm_status skip(lm_run *run, const lm_update_metrics *update, const lm_parameter *bad, lm_error *err) {
+    lm_progress_counts *counts = &run->counts;
+    counts->skipped_updates++;
+    if (isfinite(update->loss) && lm_loss_scale_back_off(&run->loss_scale)) {
         lm_log("update %" PRId64 ": skipped, as a gradient overflowed; the loss scale is now %.0f (%" PRId64
                " skipped so far)",
-               update->update_step, scale->scale, scale->skipped_updates);
+               update->update_step, run->loss_scale.scale, counts->skipped_updates);
+        return LM_OK;
+    }
+    lm_path fault =
+        lm_path_of("update %" PRId64 ": the loss is %g and the gradient norm %g%s", update->update_step, update->loss,
+                   update->gradnorm, bad ? lm_path_of(" (first not finite in %s)", bad->name).text : "");
+    if (run->parallel.stepped_units > 0)
+        return lm_fail(err,
+                       "%s, and --per_layer has already changed the layers after it, so nothing is saved; resume "
+                       "without per-layer updates to skip it, or lower the rate",
+                       fault.text);
+    if (++counts->bad_updates_in_a_row < run->options.max_bad_updates) {
+        lm_log("%s, so it is skipped (%" PRId64 " in a row, %" PRId64 " so far)", fault.text,
+               counts->bad_updates_in_a_row, counts->skipped_updates);
         return LM_OK;
     }
     return lm_fail(err,
-                   "update %" PRId64 ": the loss is %g and the gradient norm %g%s, so the run has diverged; "
-                   "lower the rate%s%s",
-                   update->update_step, update->loss, update->gradnorm,
-                   bad ? lm_path_of(" (first not finite in %s)", bad->name).text : "",
+                   "%s; with %" PRId64 " such in a row (--max_bad_updates), the run has diverged; lower the rate%s%s",
+                   fault.text, counts->bad_updates_in_a_row,
                    run->model.storage.per_layer || run->model.bases ? "" : " or set --grad_clipping",
-                   scale->scale > 0 ? ", or use --dtype bfloat16, whose range is wider" : "");
+                   run->loss_scale.scale > 0 ? ", or use --dtype bfloat16, whose range is wider" : "");
 }
 
 static void measure(const lm_run *run, lm_update_metrics *update, work done, double seconds) {
@@ -84,7 +96,11 @@ lm_status lm_update(lm_run *run, lm_update_metrics *update, lm_error *err) {
         .update_step = step.update, .lr = step.lr, .loss_scale = run->loss_scale.scale, .refresh_seconds = NAN};
     update->gradnorm_is_projected = run->model.bases && !step.refreshes;
     LM_TRY(run_passes(run, &step, update, &done, err));
-    LM_TRY(step_or_skip(run, &step, update, done.first_bad_gradient, err));
+    /* Every rank has the same loss and norm, and so takes the same way. */
+    if (isfinite(update->loss) && isfinite(update->gradnorm))
+        take_step(run, &step, update);
+    else
+        LM_TRY(skip(run, update, done.first_bad_gradient, err));
     update->cycles = lm_cycles_after_update(&run->cycles, &step);
     lm_parallel_publish_weights(&run->parallel, update->cycles.merged || run->model.dense_gradients);
     update->bytes_sent = lm_parallel_bytes_just_sent(&run->parallel);
@@ -93,7 +109,7 @@ lm_status lm_update(lm_run *run, lm_update_metrics *update, lm_error *err) {
     counts->rows_seen += run->options.total_batch_size;
     counts->tokens_seen += done.tokens;
     update->tokens_seen = counts->tokens_seen;
-    update->skipped_updates = run->loss_scale.skipped_updates;
+    update->skipped_updates = counts->skipped_updates;
     measure(run, update, done, fmax(lm_now() - started, 1e-9));
     return LM_OK;
 }

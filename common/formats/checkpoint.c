@@ -119,7 +119,11 @@ lm_status lm_checkpoint_write_state(const char *folder, const lm_training_state 
         json_object_set_new(file, "loss_scale",
                             json_pack("{s:f, s:I, s:I}", "scale", scaling->scale, "clean_updates",
                                       (json_int_t)scaling->clean_updates, "skipped_updates",
-                                      (json_int_t)scaling->skipped_updates));
+                                      (json_int_t)state->counts.skipped_updates));
+    if (state->counts.skipped_updates > 0)
+        json_object_set_new(file, "skipped",
+                            json_pack("{s:I, s:I}", "updates", (json_int_t)state->counts.skipped_updates, "in_a_row",
+                                      (json_int_t)state->counts.bad_updates_in_a_row));
     lm_status status = list_files(file, folder, checksums, units, err);
     json_object_set_new(file, OWN_CHECKSUM, lm_json_hash(lm_json_checksum(file)));
     if (!status) status = lm_json_save(lm_path_join(folder, STATE_FILE).text, file, err);
@@ -147,14 +151,19 @@ static bool is_newer(json_t *file) {
     return json_integer_value(json_object_get(file, "format_version")) > VERSION && matches_own_checksum(file);
 }
 
-static bool unpack_loss_scale(lm_loss_scale *scaling, json_t *object) {
-    json_int_t clean = 0, skipped = 0;
+/* Older files count skipped updates beside the loss scale only. */
+static bool unpack_skips(lm_training_state *state, const json_t *file) {
+    json_t *scaling = json_object_get(file, "loss_scale"), *skips = json_object_get(file, "skipped");
+    json_int_t clean = 0, skipped = 0, in_a_row = 0;
     double scale = 0;
-    bool sound = !object || (json_unpack(object, "{s:F, s:I, s:I}", "scale", &scale, "clean_updates", &clean,
-                                         "skipped_updates", &skipped) == 0 &&
-                             scale >= 1 && clean >= 0 && skipped >= 0);
-    *scaling = (lm_loss_scale){scale, clean, skipped};
-    return sound;
+    bool sound = !scaling || (json_unpack(scaling, "{s:F, s:I, s:I}", "scale", &scale, "clean_updates", &clean,
+                                          "skipped_updates", &skipped) == 0 &&
+                              scale >= 1);
+    if (sound && skips) sound = json_unpack(skips, "{s:I, s:I}", "updates", &skipped, "in_a_row", &in_a_row) == 0;
+    state->loss_scale = (lm_loss_scale){scale, clean};
+    state->counts.skipped_updates = skipped;
+    state->counts.bad_updates_in_a_row = in_a_row;
+    return sound && clean >= 0 && in_a_row >= 0 && skipped >= in_a_row;
 }
 
 /* The caller releases *file, after a failure too. */
@@ -169,10 +178,11 @@ static lm_status load_state(json_t **file, lm_training_state *state, const char 
     if (json_unpack(*file, "{s:s, s:I, s:I, s:I, s:o, s:{}, s?I}", "format", &format, "update_step", &step, "rows_seen",
                     &rows, "tokens_seen", &tokens, "settings", &state->settings, SIZES, "schedule_origin", &origin) ||
         !matches_own_checksum(*file) || strcmp(format, FORMAT) != 0 || !json_is_object(state->settings) || step < 0 ||
-        rows < 0 || tokens < 0 || origin < 0 || origin > step ||
-        !unpack_loss_scale(&state->loss_scale, json_object_get(*file, "loss_scale")))
+        rows < 0 || tokens < 0 || origin < 0 || origin > step || !unpack_skips(state, *file))
         return lm_refuse(err, "%s: not an lmsuite training state, or damaged; use another checkpoint", path.text);
-    state->counts = (lm_progress_counts){step, rows, tokens};
+    state->counts.update_step = step;
+    state->counts.rows_seen = rows;
+    state->counts.tokens_seen = tokens;
     state->schedule_origin = origin;
     return LM_OK;
 }

@@ -12,13 +12,14 @@ typedef struct {
     int64_t update_step; /* updates done */
     int64_t rows_seen;   /* the position in the endless row sequence */
     int64_t tokens_seen;
+    int64_t skipped_updates;
+    int64_t bad_updates_in_a_row; /* skipped since the last step, other than to lower the loss scale */
 } lm_progress_counts;
 
 /* Of a run in fp16; otherwise zeros. */
 typedef struct {
     double scale;          /* for the next update */
     int64_t clean_updates; /* since the scale last changed */
-    int64_t skipped_updates;
 } lm_loss_scale;
 
 typedef struct {

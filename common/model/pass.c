@@ -6,6 +6,7 @@
  * Each addition to the stream is fused into the norm that follows it. */
 #include "common/model/pass.h"
 
+#include <float.h>
 #include <math.h>
 
 #include <stdio.h>
@@ -305,6 +306,22 @@ void lm_pass_add_gradient_squares(lm_pass *pass, int unit) {
                                               lm_held_gradient(model, p));
 }
 
+/* Optimizers square gradients in fp32, where these would make the state infinite. */
+static bool overflows(double squares) {
+    return !(squares <= FLT_MAX);
+}
+
+bool lm_pass_totals_are_finite(lm_pass *pass) {
+    lm_device *device = pass->model->device;
+    lm_error later;
+    device->download(device, pass->host_sums, pass->sums);
+    int64_t finite = lm_device_status(device, &later) == LM_OK && isfinite(pass->host_sums[LM_SUM_OF_LOSSES]);
+    for (int64_t i = LM_FIRST_SUM_OF_SQUARES; i < pass->sums.cols; i++)
+        finite = finite && !overflows(pass->host_sums[i]);
+    lm_ranks_reduce(device->ranks, &finite, 1, LM_I64, LM_REDUCE_MIN);
+    return finite;
+}
+
 lm_status lm_pass_take_totals(lm_pass *pass, lm_pass_totals *totals, lm_error *err) {
     const lm_parameters *parameters = &pass->model->parameters;
     lm_device *device = pass->model->device;
@@ -317,8 +334,9 @@ lm_status lm_pass_take_totals(lm_pass *pass, lm_pass_totals *totals, lm_error *e
     lm_ranks_reduce(device->ranks, sums, pass->sums.cols + 1, LM_F64, LM_REDUCE_SUM);
     *totals = (lm_pass_totals){.loss = sums[LM_SUM_OF_LOSSES], .flops = *flops};
     for (int i = parameters->count - 1; i >= 0; i--) {
-        totals->gradient_squares += sums[LM_FIRST_SUM_OF_SQUARES + i];
-        if (!isfinite(sums[LM_FIRST_SUM_OF_SQUARES + i])) totals->first_bad_gradient = &parameters->list[i];
+        double squares = sums[LM_FIRST_SUM_OF_SQUARES + i];
+        totals->gradient_squares += squares > FLT_MAX ? INFINITY : squares;
+        if (overflows(squares)) totals->first_bad_gradient = &parameters->list[i];
     }
     return LM_OK;
 }

@@ -83,5 +83,7 @@ typedef struct {
     const lm_parameter *first_bad_gradient; /* NULL if all are finite */
 } lm_pass_totals;
 
+/* Collective. Waits for the device. A device that has failed gives false, and lm_pass_take_totals then says why. */
+bool lm_pass_totals_are_finite(lm_pass *pass);
 /* Collective. Waits for the device, and starts the totals anew. */
 LM_CHECKED lm_status lm_pass_take_totals(lm_pass *pass, lm_pass_totals *totals, lm_error *err);

@@ -22,12 +22,12 @@ def spoil_the_gradient_of_up_proj(checkpoint):
 
 
 def check_bad_gradient(small, folder, options):
-    """It comes on a refresh or a merge, is named, and stops the run with no new checkpoint."""
+    """It comes on a refresh or a merge, comes again, is named, and stops the run with no new checkpoint."""
     save_dir = folder / "run"
     checkpoint = save_dir / f"model_{LAST_EVENT - 1}"
     small.train(save_dir, **options, stop_after=LAST_EVENT - 1, status=75)
     spoil_the_gradient_of_up_proj(checkpoint)
     saved = folder_bytes(checkpoint)
-    log = small.train(save_dir, **options, save_every=1, status=1).stderr
+    log = small.train(save_dir, **options, save_every=1, max_bad_updates=2, status=1).stderr
     assert "model.layers.0.mlp.up_proj." in log
     assert list(save_dir.glob("model_*")) == [checkpoint] and folder_bytes(checkpoint) == saved

@@ -18,6 +18,13 @@ static void add_to_holdings(const lm_parallel *parallel, int unit) {
     }
 }
 
+/* The one wait for the device that a unit costs. A sum that is not finite stays so for the rest of the pass. */
+static void step_if_finite(lm_parallel *parallel, int unit) {
+    if (!lm_pass_totals_are_finite(parallel->pass)) return;
+    lm_optimizer_step(parallel->optimizer, parallel->step, (lm_span){unit, 1}, 1);
+    parallel->stepped_units++;
+}
+
 static void receive_down_to(lm_parallel *parallel, int lowest) {
     const lm_model *model = parallel->model;
     while (parallel->unreceived > lowest) {
@@ -25,7 +32,7 @@ static void receive_down_to(lm_parallel *parallel, int lowest) {
         model->device->await_exchange(model->device, parallel->gradient_tickets[unit]);
         add_to_holdings(parallel, unit);
         if (parallel->is_last_batch) lm_pass_add_gradient_squares(parallel->pass, unit);
-        if (model->storage.per_layer) lm_optimizer_step(parallel->optimizer, parallel->step, (lm_span){unit, 1}, 1);
+        if (model->storage.per_layer) step_if_finite(parallel, unit);
     }
 }
 

@@ -53,6 +53,7 @@ lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_
     assert(global->micro_batches == 1 || !parallel->model->storage.per_layer);
     parallel->step = step;
     parallel->payload = 0;
+    parallel->stepped_units = 0;
     for (int64_t index = 0; index < global->micro_batches; index++) {
         lm_batch batch = {0};
         if (!status) status = lm_feed_read(feed, &batch, index, err);

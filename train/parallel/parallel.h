@@ -21,6 +21,7 @@ typedef struct {
     bool is_first_batch, is_last_batch;
     int64_t *gradient_tickets;
     int unsent, unreceived; /* units below these still are, as backward counts down */
+    int stepped_units;      /* per layer, in this update: those that came before any value that is not finite */
 } lm_parallel;
 
 /* Listens to the pass from here on. */
@@ -28,8 +29,8 @@ void lm_parallel_open(lm_parallel *parallel, lm_pass *pass, lm_optimizer *optimi
 void lm_parallel_close(lm_parallel *parallel);
 
 /* Leaves with each holder the gradient of loss_scale times the mean loss over the feed's rows, or with per-layer
- * updates takes the optimizer's steps by it. Adds the losses and the gradients' squares to the pass. A rank that fails
- * to read still joins every collective, and then returns its own failure. */
+ * updates takes the optimizer's steps by it, as long as all is finite. Adds the losses and the gradients' squares to
+ * the pass. A rank that fails to read still joins every collective, and then returns its own failure. */
 LM_CHECKED lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_step *step,
                                             double loss_scale, lm_error *err);
 
