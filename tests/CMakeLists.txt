@@ -71,10 +71,14 @@ foreach(source ${tools})
   target_link_libraries(${name} PRIVATE lm_train lm_text)
 endforeach()
 
-add_library(rank_faults MODULE preload/rank_faults.c)
-target_compile_options(rank_faults PRIVATE -fno-sanitize=all) # it runs before the sanitizers have started
-target_link_options(rank_faults PRIVATE -fno-sanitize=all)
-target_link_libraries(rank_faults PRIVATE MPI::MPI_C ${CMAKE_DL_LIBS})
+foreach(name rank_faults file_faults)
+  add_library(${name} MODULE preload/${name}.c)
+  target_compile_options(${name} PRIVATE -fno-sanitize=all) # it runs before the sanitizers have started
+  target_link_options(${name} PRIVATE -fno-sanitize=all)
+  target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS})
+endforeach()
+target_link_libraries(rank_faults PRIVATE MPI::MPI_C)
+target_link_libraries(file_faults PRIVATE rt)
 
 # lm-train as docs/add-an-optimizer.md leaves it: with the page's own C text, and one more row in the registry.
 set(example_page ${PROJECT_SOURCE_DIR}/docs/add-an-optimizer.md)

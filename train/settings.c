@@ -63,11 +63,27 @@ json_t *lm_settings_shaping_result(const lm_run *run) {
     return settings;
 }
 
+/* An editor may have saved 0.0 as 0. */
+static bool same_value(const json_t *a, const json_t *b) {
+    bool mixed = json_is_number(a) && json_is_number(b) && json_typeof(a) != json_typeof(b);
+    return mixed ? json_number_value(a) == json_number_value(b) : json_equal(a, b);
+}
+
+/* For a setting that the user may have given under another name. */
+static const char *cause_of(const lm_command *command, const char *name) {
+    if (lm_command_given(command, name)) return "";
+    if (strcmp(name, "total_batch_size") == 0) return " (from --batch_size, --gradient_accumulation and the ranks)";
+    if (strcmp(name, "num_training_steps") != 0) return "";
+    if (lm_command_given(command, "max_train_tokens")) return " (from --max_train_tokens)";
+    return lm_command_given(command, "max_epochs") ? " (from --max_epochs)" : "";
+}
+
 static lm_status refuse_change(const lm_run *run, const char *name, const json_t *was, const json_t *is,
                                lm_error *err) {
     char *was_text = lm_json_text(was, 0), *is_text = lm_json_text(is, 0);
-    lm_error_set(err, "%s: was trained with --%s %s, not %s; give that value, %s", run->source.folder.text, name,
-                 json_is_null(was) ? "unset" : was_text, json_is_null(is) ? "unset" : is_text, REMEDY);
+    lm_error_set(err, "%s: was trained with --%s %s, not %s%s; give that value, %s", run->source.folder.text, name,
+                 json_is_null(was) ? "unset" : was_text, json_is_null(is) ? "unset" : is_text,
+                 cause_of(&run->command, name), REMEDY);
     free(is_text);
     free(was_text);
     return LM_BAD_INPUT;
@@ -78,12 +94,15 @@ lm_status lm_settings_check_unchanged(const lm_run *run, json_t *saved, lm_error
         return lm_refuse(err,
                          "%s: was trained on other data than --data_path %s; name that data, give --reset_schedule, %s",
                          run->source.folder.text, run->options.data_path, REMEDY);
+    if (lm_tokenizers_differ(run->tokenizer, &run->source.tokenizer))
+        return lm_refuse(err, "%s: was trained with another tokenizer than that of --data_path %s; name that data, %s",
+                         run->source.folder.text, run->options.data_path, REMEDY);
     json_t *present = lm_settings_shaping_result(run), *was;
     const char *name;
     lm_status status = LM_OK;
     json_object_foreach(saved, name, was) {
         json_t *is = json_object_get(present, name);
-        if (!status && is && !json_equal(was, is)) status = refuse_change(run, name, was, is, err);
+        if (!status && is && !same_value(was, is)) status = refuse_change(run, name, was, is, err);
     }
     json_decref(present);
     return status;

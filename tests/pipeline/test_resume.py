@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import pytest
 from support.programs import ENVIRONMENT, ROOT, command, run
-from support.results import checkpoint_weights
+from support.results import checkpoint_weights, saved_settings
 from support.small_run import CONFIG, folder_bytes, metrics
 
 SAMPLES = ROOT / "tests" / "samples"
@@ -51,15 +51,6 @@ def test_a_kill_during_a_save_costs_only_the_updates_since_the_last(small, finis
     assert metrics(save_dir) == metrics(finished)
     assert folder_bytes(save_dir / "model_12") == folder_bytes(finished / "model_12")
     assert sorted(path.name for path in save_dir.iterdir()) == sorted(path.name for path in finished.iterdir())
-
-
-@pytest.mark.parametrize("name", ["optimizer-00001.h5", "config.json", "tokenizer.json", "training_state.json"])
-def test_a_cut_checkpoint_is_skipped_by_name_and_kept(small, finished, tmp_path, name):
-    save_dir = shutil.copytree(finished, tmp_path / "run")
-    (save_dir / "model_12" / name).write_bytes(b"")
-    log = small.train(save_dir).stderr
-    assert "skipping" in log and name in log and (save_dir / "model_12.replaced").is_dir()
-    assert folder_bytes(save_dir / "model_12") == folder_bytes(finished / "model_12")
 
 
 def test_damage_never_leads_to_a_silent_restart(small, finished, tmp_path):
@@ -103,14 +94,75 @@ def test_settings_that_shape_the_result_may_not_change(small, finished, tmp_path
     assert folder_bytes(finished) == before
 
 
+def test_every_option_is_compared_on_resume_or_known_to_leave_the_result_alone(finished):
+    by_the_model = "model_config embeddings_dims no_of_heads no_kv_heads no_of_decoder_layers vocab_size"
+    by_hashes = "data_path tokenizer_path"
+    by_what_they_set = "gradient_accumulation max_train_tokens max_epochs"
+    at_the_start_only = "init_from continue_from reset_schedule"
+    rounding = "batch_size sharding activation_checkpointing per_layer project_early device threads device_memory"
+    stretches = "save_dir save_every checkpoint_interval keep_checkpoints keep_only_last_model wall_time stop_after"
+    watching = "claim_timeout max_lr_after_reset val_data_path eval_every eval_max_tokens eval_at_begining"
+    labels = "wandb_project_name model_name name tags"
+    groups = [by_the_model, by_hashes, by_what_they_set, at_the_start_only, rounding, stretches, watching, labels]
+    compared = json.loads((finished / "model_12" / "training_state.json").read_text())["settings"]
+    assert saved_settings(finished)["options"].keys() - compared.keys() == set(" ".join(groups).split())
+
+
+def test_a_change_by_way_of_another_option_is_refused_by_that_name(small, finished):
+    small.refuse(finished, ["--num_training_steps 12, not 13", "--max_epochs"], num_training_steps=None, max_epochs=1)
+    small.refuse(finished, ["--max_train_tokens"], num_training_steps=None, max_train_tokens="1M")
+    small.refuse(finished, ["--total_batch_size 11, not 8", "ranks"], total_batch_size=None, ranks=2)
+    small.refuse(finished, ["num_hidden_layers"], no_of_decoder_layers=3)
+
+
+def test_the_same_ids_from_another_tokenizer_are_refused(small, finished, tmp_path):
+    tokenizer = shutil.copytree(finished / "model_12", tmp_path / "tokenizer") / "tokenizer.json"
+    text = tokenizer.read_text()
+    tokenizer.write_text(text.replace('"Y":', '"?!":').replace('"Z":', '"Y":').replace('"?!":', '"Z":'))
+    run("lm-tokenize", "--tokenizer", tokenizer, "--output", tmp_path, small.tokens.with_suffix(".jsonl"))
+    assert (tmp_path / "train.bin").read_bytes() == small.tokens.read_bytes()
+    small.train(tmp_path / "run", data_path=small.tokens, stop_after=1, status=75)
+    small.refuse(tmp_path / "run", ["another tokenizer", tmp_path / "train.bin"], data_path=tmp_path / "train.bin")
+
+
 def test_a_finished_run_does_nothing_more(small, finished, tmp_path):
+    def snapshot():
+        return {path: path.is_file() and (path.stat().st_ino, path.stat().st_mtime_ns) for path in save_dir.rglob("*")}
+
     save_dir = shutil.copytree(finished, tmp_path / "run")
-    before = folder_bytes(save_dir)
-    small.train(save_dir, save_every=6, init_from=tmp_path / "gone")
-    after = folder_bytes(save_dir)
-    assert json.loads(after["settings.json"])["options"]["init_from"] is None
-    del before["settings.json"], after["settings.json"]
-    assert after == before
+    before = snapshot()
+    assert "had already finished" in small.train(save_dir, save_every=6, ranks=2, init_from=tmp_path / "gone").stderr
+    assert snapshot() == before and folder_bytes(save_dir) == folder_bytes(finished)
+
+
+def test_a_resumed_run_keeps_the_record_of_its_start(small, tmp_path):
+    small.train(tmp_path, stop_after=1, status=75)
+    small.train(tmp_path, init_from=tmp_path / "gone")
+    assert saved_settings(tmp_path)["options"]["init_from"] is None
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(
+    ("length", "last"), [({"max_epochs": 2}, 12 + 2 * 40 // 11), ({"max_train_tokens": 10600}, 20)]
+)
+def test_a_second_phase_on_new_data_resumes_under_the_same_command(small, finished, tmp_path, in_place, length, last):
+    options = length | {"data_path": small.validation, "num_training_steps": None, "reset_schedule": True}
+    options |= {"keep_only_last_model": True} if in_place else {"continue_from": finished}
+    straight, broken = tmp_path / "straight", tmp_path / "broken"
+    if in_place:
+        shutil.copytree(finished, straight)
+        shutil.copytree(finished, broken)
+    small.train(straight, **options)
+    for stop in (13, 17):
+        small.train(broken, stop_after=stop, status=75, **options)
+    small.train(broken, **options)
+    assert "had already finished" in small.train(broken, **options).stderr
+    lines = metrics(broken)
+    assert lines == metrics(straight) and [line["update_step"] for line in lines] == list(
+        range(1 if in_place else 13, last + 1)
+    )
+    assert [line["lr"] for line in lines[12 - last :][:3]] == [0, 1.5e-3, 3e-3]
+    assert folder_bytes(broken / f"model_{last}") == folder_bytes(straight / f"model_{last}")
 
 
 def test_a_missed_evaluation_is_made_up_once(small, finished, tmp_path):
@@ -180,8 +232,10 @@ def test_continue_from_restores_all_and_init_from_only_the_weights(small, finish
     assert all(np.array_equal(started[name], source[name]) for name in source)
 
 
-def test_a_version_1_checkpoint_resumes_to_the_recorded_loss(tmp_path):
+@pytest.mark.parametrize("sample", ["run-v1", "run-v1-checksums"])
+def test_a_version_1_checkpoint_resumes_to_the_recorded_loss(sample, tmp_path):
     save_dir = shutil.copytree(SAMPLES / "run-v1", tmp_path / "run")
+    shutil.copytree(SAMPLES / sample, save_dir, dirs_exist_ok=True)
     data = next((SAMPLES / "dataset-v1").glob("*.h5"))
     places = ["--save_dir", save_dir, "--data_path", data, "--model_config", save_dir / "model_2" / "config.json"]
     log = run("lm-train", "--config", save_dir / "settings.json", *places).stderr

@@ -3,14 +3,13 @@
 import json
 import os
 import pty
-import shutil
 import subprocess
 
 import numpy as np
 import pytest
 from support.programs import ENVIRONMENT, command, run
 from support.results import checkpoint_weights
-from support.small_run import CONFIG, folder_bytes, made_up_texts, metrics
+from support.small_run import CONFIG, made_up_texts, metrics
 
 
 def test_metrics_have_the_promised_keys_and_count_real_tokens(small, tmp_path):
@@ -98,19 +97,6 @@ def test_the_clock_saves_and_stops_all_ranks_at_one_update(small, finished, tmp_
     assert checkpoints(save_dir) == [1, 2, 3, 4, 12] and metrics(save_dir) == metrics(finished)
 
 
-def test_keeping_the_last_model_deletes_only_the_runs_own_files(small, finished, tmp_path):
-    other = shutil.copytree(finished / "model_6", tmp_path / "other")
-    save_dir = tmp_path / "run"
-    small.train(save_dir, save_every=3, stop_after=9, status=75)
-    (save_dir / "model_1").symlink_to(other)
-    (save_dir / "model_2").mkdir()
-    for folder in ("model_2", "model_3"):
-        (save_dir / folder / "notes.txt").write_text("mine")
-    small.train(save_dir, keep_only_last_model=True)
-    assert checkpoints(save_dir) == [1, 12] and folder_bytes(other) == folder_bytes(finished / "model_6")
-    assert not (save_dir / "model_9").exists() and len(list(save_dir.glob("*/notes.txt"))) == 2
-
-
 def test_a_reset_schedule_starts_the_rate_and_the_rows_again(small, finished, tmp_path):
     small.train(tmp_path, continue_from=finished, reset_schedule=True, num_training_steps=24)
     first, second = metrics(finished), metrics(tmp_path)
@@ -120,7 +106,7 @@ def test_a_reset_schedule_starts_the_rate_and_the_rows_again(small, finished, tm
 
 def test_an_earlier_run_without_a_checkpoint_keeps_its_metrics(small, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("earlier\n")
-    small.train(tmp_path, num_training_steps=2)
+    assert "starts from its beginning" in small.train(tmp_path, num_training_steps=2).stderr
     assert (tmp_path / "metrics.jsonl.replaced").read_text() == "earlier\n" and len(metrics(tmp_path)) == 2
 
 

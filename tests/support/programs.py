@@ -26,6 +26,12 @@ def command(program, *arguments, ranks=1, prefix=()):
     return [*launcher, *map(str, prefix), str(folder / program), *map(str, arguments)]
 
 
+def preloading(library):
+    """A prefix under which a program has this library too."""
+    variables = 'LD_PRELOAD="${LD_PRELOAD:+$LD_PRELOAD:}$0" ASAN_OPTIONS="$ASAN_OPTIONS:verify_asan_link_order=0"'
+    return ["sh", "-c", f'{variables} exec "$@"', library]
+
+
 def run(program, *arguments, ranks=1, status=0, env=None, prefix=(), **options):
     """Runs lm-NAME or a tool of tests/tools, and checks its exit status."""
     result = subprocess.run(

@@ -10,7 +10,7 @@ Actions: send itself a `signal`; `sleep` some seconds; seem to `last` some secon
 
 from typing import NamedTuple
 
-from support.programs import BUILD
+from support.programs import BUILD, preloading
 from support.small_run import CONFIG
 
 LIBRARY = BUILD / "tests" / "librank_faults.so"
@@ -34,7 +34,4 @@ def in_update(update, rank, action, amount=0, unit=0):
 def with_faults(*faults, before=()):
     """What goes before a program. `before` is another such prefix, which may preload libraries too."""
     rules = " ".join(str(int(word) if isinstance(word, int) else word) for fault in faults for word in fault)
-    preload = (
-        'LD_PRELOAD="${LD_PRELOAD:+$LD_PRELOAD:}$0" ASAN_OPTIONS="$ASAN_OPTIONS:verify_asan_link_order=0" exec "$@"'
-    )
-    return [*before, "env", f"LMSUITE_RANK_FAULTS={rules}", "sh", "-c", preload, LIBRARY]
+    return [*before, "env", f"LMSUITE_RANK_FAULTS={rules}", *preloading(LIBRARY)]

@@ -1,0 +1,66 @@
+"""The programs need neither file locks nor a network, and miss a shard before they train."""
+
+import errno
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+from support.file_faults import outcome, running, with_file_fault
+from support.programs import run
+from support.small_run import folder_bytes
+
+CRAY_NO_LOCKS = 524
+
+
+def run_pipeline(small, folder, **launch):
+    dataset, save_dir = folder / "data" / "train.h5", folder / "run"
+    run("lm-tokenize", "--tokenizer", "bytes", "--output", folder, small.tokens.with_suffix(".jsonl"), **launch)
+    run("lm-shard", "--output", dataset, folder / "train.bin", **launch)
+    small.train(save_dir, data_path=dataset, stop_after=6, status=75, **launch)
+    small.train(save_dir, data_path=dataset, **launch)
+    run("lm-eval", "--checkpoint", save_dir, "--data_path", dataset, "--max_tokens", 100, **launch)
+    run("lm-convert", save_dir, folder / "export", **launch)
+
+
+@pytest.mark.parametrize(
+    ("code", "env"), [(errno.ENOLCK, {}), (CRAY_NO_LOCKS, {}), (errno.ENOSYS, {"HDF5_USE_FILE_LOCKING": "TRUE"})]
+)
+def test_no_program_locks_a_file_or_opens_a_connection(small, tmp_path, code, env):
+    trace = tmp_path / "trace"
+    run_pipeline(
+        small,
+        tmp_path,
+        env=env,
+        prefix=with_file_fault(calls="lock connect", action="fail_from", amount=code, trace=trace),
+    )
+    assert trace.read_text() == ""
+
+
+def test_the_fault_stops_a_reader_that_locks(small):
+    prefix = with_file_fault(calls="lock", place=small.dataset, action="fail_from", amount=errno.ENOLCK)
+    script = "import h5py, sys; h5py.File(sys.argv[1], locking=True)"
+    result = subprocess.run([*prefix, sys.executable, "-c", script, small.dataset], capture_output=True, text=True)
+    assert result.returncode == 1 and "errno = 37" in result.stderr
+
+
+def test_many_readers_share_read_only_data_and_a_checkpoint(small, finished, tmp_path):
+    dataset = shutil.copytree(small.dataset.parent, tmp_path / "data") / small.dataset.name
+    for path in dataset.parent.iterdir():
+        path.chmod(0o444)
+    prefix = with_file_fault(calls="lock", action="fail_from", amount=CRAY_NO_LOCKS)
+    arguments = ["--checkpoint", finished, "--data_path", dataset, "--max_tokens", 500, "--threads", 1]
+    with ExitStack() as stack:
+        readers = [stack.enter_context(running("lm-eval", *arguments, prefix=prefix)) for _ in range(4)]
+        assert [outcome(reader)[0] for reader in readers] == [0] * 4
+
+
+def test_a_shard_that_has_gone_between_two_jobs_is_named_before_an_update(small, tmp_path):
+    dataset, save_dir = shutil.copytree(small.dataset.parent, tmp_path / "data") / small.dataset.name, tmp_path / "run"
+    options = {"data_path": dataset, "shuffle": "false", "total_batch_size": 2}
+    small.train(save_dir, stop_after=1, status=75, **options)
+    last, before = max(dataset.parent.glob("*.bin")), folder_bytes(save_dir)
+    last.unlink()
+    small.refuse(save_dir, [last, "missing"], ranks=2, **options)
+    assert folder_bytes(save_dir) == before
