@@ -45,7 +45,7 @@ static const lm_option run_options[] = {
      "SECONDS"},
     {OPTION(keep_checkpoints, LM_OPT_COUNT), "0",
      "once a checkpoint is safe, delete all but the newest N; 0 keeps all"},
-    {OPTION(keep_only_last_model, LM_OPT_SWITCH), NULL, "the same as --keep_checkpoints 1"},
+    {OPTION(keep_only_last_model, LM_OPT_SWITCH), NULL, "keep one checkpoint, whatever --keep_checkpoints says"},
     {OPTION(claim_timeout, LM_OPT_REAL), "60", "another job may take save_dir over when this one is silent for so long",
      "SECONDS", .min = 0.1, .max = 86400},
     {OPTION(wall_time, LM_OPT_REAL), "0", "save and exit 75 before this time limit; 0 is off", "SECONDS"},
@@ -200,8 +200,6 @@ lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, l
         return lm_refuse(err, "there is no model; give --recipe, --model_config, --init_from or --continue_from");
     if (o->init_from && o->continue_from)
         return lm_refuse(err, "--init_from and --continue_from both name the first weights; leave one out");
-    if (o->keep_only_last_model && o->keep_checkpoints > 1)
-        return lm_refuse(err, "--keep_only_last_model keeps fewer than --keep_checkpoints; leave one out");
     LM_TRY(resolve_batch(o, (int)o->ranks, err));
     LM_TRY(lm_optimizer_resolve(optimizer, err));
     o->schedule.restart_period = lm_layers_periods(&o->layers, &o->schedule).restart;

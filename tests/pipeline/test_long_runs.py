@@ -45,8 +45,8 @@ def long_metrics(tmp_path_factory):
     path.unlink()
 
 
-def move_on(early, save_dir, update, metrics):
-    """A save_dir as the run in `early` would have left it at a later update."""
+def move_on(early, save_dir, update):
+    """A save_dir as the run in `early` would have left it at a later update, but for its metrics."""
     checkpoint = shutil.copytree(early / f"model_{EARLY}", save_dir / f"model_{update}")
     for path in checkpoint.glob("optimizer-*.h5"):
         with h5py.File(path, "r+") as file:
@@ -56,7 +56,6 @@ def move_on(early, save_dir, update, metrics):
     rows = json.loads((checkpoint / "training_state.json").read_text())["rows_seen"]
     unseal(checkpoint, update_step=update, rows_seen=rows // EARLY * update)
     shutil.copy(early / "settings.json", save_dir)
-    os.link(metrics, save_dir / "metrics.jsonl")
 
 
 def reading_of_one_update(small, save_dir, update, options):
@@ -78,21 +77,16 @@ def test_a_late_resume_does_no_more_than_an_early_one(small, long_metrics, tmp_p
     work = {}
     for update in (EARLY, LATE, BEYOND_ANY_REPLAY):
         save_dir = tmp_path / str(update)
-        move_on(
-            tmp_path / "early",
-            save_dir,
-            update,
-            long_metrics
-            if update == LATE
-            else shutil.copy(tmp_path / "early" / "metrics.jsonl", tmp_path / f"{update}.jsonl"),
-        )
+        move_on(tmp_path / "early", save_dir, update)
+        if update == LATE:
+            os.link(long_metrics, save_dir / "metrics.jsonl")
+        else:
+            shutil.copy(tmp_path / "early" / "metrics.jsonl", save_dir)
         work[update] = reading_of_one_update(small, save_dir, update, options)
     assert work[EARLY]["bytes"] > 0
     for update in (LATE, BEYOND_ANY_REPLAY):
-        assert (
-            work[update]["bytes"] <= work[EARLY]["bytes"] + 20_000
-            and work[update]["calls"] <= work[EARLY]["calls"] + 30
-        ), work
+        assert work[update]["bytes"] <= work[EARLY]["bytes"] + 20_000, work
+        assert work[update]["calls"] <= work[EARLY]["calls"] + 30, work
     with open(long_metrics, "rb") as file:
         file.seek(-1000, os.SEEK_END)
         assert [json.loads(line)["update_step"] for line in file.readlines()[-3:]] == [LATE - 1, LATE, LATE + 1]

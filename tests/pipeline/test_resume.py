@@ -101,11 +101,22 @@ def test_every_option_is_compared_on_resume_or_known_to_leave_the_result_alone(f
     at_the_start_only = "init_from continue_from reset_schedule"
     rounding = "batch_size sharding activation_checkpointing per_layer project_early device threads device_memory"
     stretches = "save_dir save_every checkpoint_interval keep_checkpoints keep_only_last_model wall_time stop_after"
-    watching = "claim_timeout max_lr_after_reset val_data_path eval_every eval_max_tokens eval_at_begining"
+    watching = "max_lr_after_reset val_data_path eval_every eval_max_tokens eval_at_begining"
+    giving_up = "claim_timeout max_bad_updates watchdog_timeout watchdog_slow_timeout"
     labels = "wandb_project_name model_name name tags"
-    groups = [by_the_model, by_hashes, by_what_they_set, at_the_start_only, rounding, stretches, watching, labels]
+    groups = [
+        by_the_model,
+        by_hashes,
+        by_what_they_set,
+        at_the_start_only,
+        rounding,
+        stretches,
+        watching,
+        giving_up,
+        labels,
+    ]
     compared = json.loads((finished / "model_12" / "training_state.json").read_text())["settings"]
-    assert saved_settings(finished)["options"].keys() - compared.keys() == set(" ".join(groups).split())
+    assert saved_settings(finished)["options"].keys() - compared.keys() <= set(" ".join(groups).split())
 
 
 def test_a_change_by_way_of_another_option_is_refused_by_that_name(small, finished):

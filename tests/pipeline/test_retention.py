@@ -10,17 +10,15 @@ from support.survival import checkpoint_steps, entries
 
 @pytest.mark.parametrize(
     ("option", "kept"),
-    [({"keep_checkpoints": 3}, [8, 10, 12]), ({"keep_only_last_model": True}, [12]), ({"keep_checkpoints": 7}, None)],
+    [
+        ({"keep_checkpoints": 3}, [8, 10, 12]),
+        ({"keep_only_last_model": True, "keep_checkpoints": 2}, [12]),
+        ({"keep_checkpoints": 7}, None),
+    ],
 )
 def test_the_newest_are_kept_by_number_not_by_name(small, tmp_path, option, kept):
     small.train(tmp_path, save_every=2, **option)
     assert checkpoint_steps(tmp_path) == (kept or [2, 4, 6, 8, 10, 12])
-
-
-def test_the_two_options_must_agree(small, tmp_path):
-    small.refuse(
-        tmp_path, ["--keep_only_last_model", "--keep_checkpoints"], keep_checkpoints=2, keep_only_last_model=True
-    )
 
 
 def test_what_is_not_ours_is_neither_counted_nor_deleted(small, finished, tmp_path):
