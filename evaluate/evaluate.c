@@ -8,6 +8,7 @@
 #include "common/base/log.h"
 #include "common/model/scoring.h"
 #include "common/runtime/runtime.h"
+#include "common/runtime/watchdog.h"
 
 typedef struct {
     const char *checkpoint, *data_path;
@@ -35,6 +36,7 @@ static const lm_option option_table[] = {
 typedef struct {
     eval_options options;
     lm_device_options device_options;
+    lm_watchdog_options watchdog;
     lm_device device;
     lm_model_source source;
     lm_scoring_data data;
@@ -81,6 +83,7 @@ static lm_status print_score(const lm_score *score, bool as_json, lm_error *err)
 
 static lm_status run(evaluation *e, const lm_ranks *ranks, lm_error *err) {
     lm_score score;
+    lm_watchdog_set_timeouts(e->watchdog);
     lm_path folder;
     LM_TRY(lm_model_source_find(&folder, e->options.checkpoint, LM_CHECKPOINT_WEIGHTS, lm_readers_of(ranks), err));
     LM_TRY(lm_device_open(&e->device, ranks, &e->device_options, err));
@@ -90,6 +93,7 @@ static lm_status run(evaluation *e, const lm_ranks *ranks, lm_error *err) {
     lm_log("%s: %" PRId64 " rows of %" PRId64 " in the %s layout, in %s, on %d x %s", e->source.folder.text,
            e->data.rows, e->options.max_length, lm_layout_names[e->data.loader.spec.layout],
            lm_float_dtype_names[e->model.dtype], ranks->count, e->device.description);
+    lm_watchdog_enter("the evaluation", -1);
     LM_TRY(lm_score_model(&score, &e->pass, &e->data, true, err));
     return ranks->rank == 0 ? print_score(&score, e->options.json, err) : LM_OK;
 }
@@ -102,7 +106,9 @@ lm_status lm_evaluate(const lm_ranks *ranks, int argc, char **argv, lm_error *er
         .usage = "--checkpoint DIR --data_path PATH [options]",
         .examples = "  lm-eval --checkpoint runs/60m --data_path data/validation.h5\n"
                     "  mpiexec -n 4 lm-eval --checkpoint export --data_path val.bin --max_length 1024 --json\n",
-        .groups = {{"Scoring", option_table, &e.options}, {"Device", lm_device_option_table, &e.device_options}},
+        .groups = {{"Scoring", option_table, &e.options},
+                   {"Device", lm_device_option_table, &e.device_options},
+                   {"Dead or frozen ranks", lm_watchdog_option_table, &e.watchdog}},
     };
     lm_status status = lm_agree(ranks, lm_command_parse(&command, argc, argv, err), err);
     if (!status && !command.answered) status = run(&e, ranks, err);

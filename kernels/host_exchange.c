@@ -68,7 +68,8 @@ static void fill_window(void) {
 }
 
 /* Whether the oldest message has now finished. Afterwards the window is empty only if the queue is. */
-static bool finish_oldest(void) {
+static bool finish_oldest(void *unused) {
+    (void)unused;
     int done = 0;
     if (the.finished == the.posted) return false;
     MPI_Test(&the.requests[the.finished % WINDOW], &done, MPI_STATUS_IGNORE);
@@ -79,12 +80,15 @@ static bool finish_oldest(void) {
 }
 
 static void wait_for_oldest(void) {
-    for (int polls = 0; !finish_oldest();)
-        lm_pause(&polls);
+    static const char *const names[] = {[LM_SUM_FOR_ALL] = "MPI's all-reduce of tensors",
+                                        [LM_SUM_FOR_ROOT] = "MPI's reduce of tensors",
+                                        [LM_COPY_FROM_ROOT] = "MPI's broadcast of tensors"};
+    lm_poll_until(finish_oldest, NULL, names[the.messages[the.finished % WINDOW].kind]);
 }
 
 void lm_host_exchange_advance(void) {
-    while (finish_oldest()) {
+    if (the.started) lm_pulse_beat(lm_ranks_pulse());
+    while (finish_oldest(NULL)) {
     }
 }
 

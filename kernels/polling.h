@@ -1,17 +1,31 @@
-/* MPI's own wait spins, which starves the rank that it waits for whenever ranks share a core. So we poll. */
+/* MPI's own wait spins, which starves the rank that it waits for whenever ranks share a core, and it cannot be given
+ * up. So we poll. */
 #pragma once
 
 #include <sched.h>
+#include <stdlib.h>
 #include <unistd.h>
+
+#include "kernels/pulse.h"
+#include "kernels/ranks.h"
 
 enum { LM_BUSY_POLLS = 2000, LM_NAP_MICROSECONDS = 20 };
 
-/* Between two polls. `polls` starts at 0. */
-static inline void lm_pause(int *polls) {
-    if (*polls < LM_BUSY_POLLS) {
-        ++*polls;
-        sched_yield();
-    } else {
-        usleep(LM_NAP_MICROSECONDS);
+/* Only the main thread may call MPI, so it ends the job on the watchdog's behalf. */
+static inline void lm_abort_if_given_up(void) {
+    if (lm_ranks_pulse()->given_up) lm_ranks_abort(EXIT_FAILURE);
+}
+
+static inline void lm_poll_until(bool (*is_done)(void *), void *context, const char *collective) {
+    lm_abort_if_given_up();
+    lm_pulse_begin_wait(lm_ranks_pulse(), collective);
+    for (int polls = 0; !is_done(context); lm_abort_if_given_up()) {
+        if (polls < LM_BUSY_POLLS) {
+            polls++;
+            sched_yield();
+        } else {
+            usleep(LM_NAP_MICROSECONDS);
+        }
     }
+    lm_pulse_end_wait(lm_ranks_pulse());
 }

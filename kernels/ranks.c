@@ -2,6 +2,7 @@
 
 #include <mpi.h>
 #include <sched.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "kernels/host_exchange.h"
@@ -12,12 +13,38 @@ enum {
     MESSAGE_TAG = 1,
 };
 
-static void finish(MPI_Request *request) {
+static const char START[] = "MPI's start-up";
+static lm_pulse pulse = {.collective = START, .lock = PTHREAD_MUTEX_INITIALIZER};
+
+lm_pulse *lm_ranks_pulse(void) {
+    return &pulse;
+}
+
+static bool has_finished(void *request) {
     int done = 0;
-    for (int polls = 0; MPI_Test(request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && !done;) {
-        lm_host_exchange_advance();
-        lm_pause(&polls);
-    }
+    MPI_Test(request, &done, MPI_STATUS_IGNORE);
+    if (!done) lm_host_exchange_advance();
+    return done;
+}
+
+/* MPI's own handler would end the job too, but the watchdog can say where the run was. */
+// NOLINTNEXTLINE(readability-non-const-parameter): MPI's signature
+static void end_on_error(MPI_Comm *communicator, int *code, ...) {
+    (void)communicator;
+    static char text[MPI_MAX_ERROR_STRING];
+    int length;
+    MPI_Error_string(*code, text, &length);
+    for (char *newline = text; (newline = strchr(newline, '\n'));)
+        *newline = ' ';
+    pulse.mpi_failure = text;
+    lm_ranks_abort(EXIT_FAILURE);
+}
+
+static void handle_errors(void) {
+    MPI_Errhandler handler;
+    MPI_Comm_create_errhandler(end_on_error, &handler);
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, handler);
+    MPI_Errhandler_free(&handler);
 }
 
 static int share_of_cores(MPI_Comm node, int node_count) {
@@ -31,6 +58,7 @@ static int share_of_cores(MPI_Comm node, int node_count) {
 void lm_ranks_start(lm_ranks *ranks) {
     int provided;
     MPI_Comm node;
+    lm_pulse_begin_wait(&pulse, START);
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
     MPI_Comm_rank(MPI_COMM_WORLD, &ranks->rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks->count);
@@ -39,16 +67,21 @@ void lm_ranks_start(lm_ranks *ranks) {
     MPI_Comm_size(node, &ranks->node_count);
     ranks->cores = share_of_cores(node, ranks->node_count);
     MPI_Comm_free(&node);
+    ranks->pulse = ranks->count > 1 ? &pulse : NULL;
+    if (ranks->count > 1) handle_errors();
     lm_host_exchange_start(ranks);
+    lm_pulse_end_wait(&pulse);
 }
 
 void lm_ranks_stop(void) {
     lm_host_exchange_stop();
+    lm_pulse_begin_wait(&pulse, "MPI's shutdown");
     MPI_Finalize();
 }
 
 /* A launcher that ends the job drops what it has not yet read from this rank, which is the line that says why. */
 void lm_ranks_abort(int status) {
+    pulse.given_up = true;
     sleep(1);
     MPI_Abort(MPI_COMM_WORLD, status);
 }
@@ -62,7 +95,7 @@ void lm_ranks_reduce(const lm_ranks *ranks, void *values, int64_t count, lm_dtyp
         // NOLINTNEXTLINE(performance-no-int-to-ptr): MPI_IN_PLACE
         MPI_Iallreduce(MPI_IN_PLACE, (char *)values + done * lm_dtype_bytes(dtype),
                        (int)lm_min(MESSAGE_ELEMENTS, count - done), type, operation, MPI_COMM_WORLD, &request);
-        finish(&request);
+        lm_poll_until(has_finished, &request, "MPI's all-reduce of totals or statuses");
     }
 }
 
@@ -70,13 +103,13 @@ void lm_ranks_broadcast(const lm_ranks *ranks, void *data, int bytes, int root) 
     if (ranks->count == 1) return;
     MPI_Request request;
     MPI_Ibcast(data, bytes, MPI_BYTE, root, MPI_COMM_WORLD, &request);
-    finish(&request);
+    lm_poll_until(has_finished, &request, "MPI's broadcast of a decision");
 }
 
 void lm_ranks_send(const void *data, int bytes, int to) {
     MPI_Request request;
     MPI_Isend(data, bytes, MPI_BYTE, to, MESSAGE_TAG, MPI_COMM_WORLD, &request);
-    finish(&request);
+    lm_poll_until(has_finished, &request, "MPI's send");
 }
 
 lm_receipt lm_ranks_expect(void *data, int bytes, int from) {
@@ -87,5 +120,5 @@ lm_receipt lm_ranks_expect(void *data, int bytes, int from) {
 
 void lm_ranks_await(lm_receipt receipt) {
     MPI_Request request = MPI_Request_f2c(receipt.handle);
-    finish(&request);
+    lm_poll_until(has_finished, &request, "MPI's receive");
 }

@@ -10,12 +10,15 @@ typedef struct {
     int rank, count;
     int node_rank, node_count; /* among the ranks that share this machine */
     int cores;                 /* this rank's share of the cores that those ranks may use */
+    struct lm_pulse *pulse;    /* NULL on a single rank */
 } lm_ranks;
 
 typedef enum { LM_REDUCE_SUM, LM_REDUCE_MIN, LM_REDUCE_MAX } lm_reduction;
 
 void lm_ranks_start(lm_ranks *ranks);
 void lm_ranks_stop(void);
+/* Not collective. The process's own, also before the start. */
+struct lm_pulse *lm_ranks_pulse(void);
 /* Not collective: ends every rank with this exit status. */
 void lm_ranks_abort(int status);
 

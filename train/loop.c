@@ -19,6 +19,7 @@ static bool must_stop(void *clock) {
 /* One that gives way leaves no line, and the resumed run makes it again. */
 static lm_status evaluate(lm_run *run, bool (*gives_way)(void *), lm_clock *clock, lm_error *err) {
     lm_score score;
+    lm_watchdog_enter("the evaluation after update", run->counts.update_step);
     run->validation.gives_way = gives_way;
     run->validation.context = clock;
     LM_TRY(lm_score_model(&score, &run->pass, &run->validation, false, err));
@@ -45,6 +46,13 @@ static bool evaluation_is_due(const lm_run *run) {
     return run->options.val_data_path && (update == run->last_update || (every > 0 && update % every == 0));
 }
 
+/* The first rank goes on to delete old checkpoints, so the time-out stays slow until the next collective is over. */
+static lm_status save(lm_run *run, lm_error *err) {
+    lm_watchdog_enter("the save of update", run->counts.update_step);
+    lm_watchdog_allow_slow_work();
+    return lm_save_checkpoint(run, err);
+}
+
 /* A new run has no checkpoint to stop at before its first update. Every job makes headway, whatever its --wall_time. */
 static lm_status begin(lm_run *run, lm_clock *clock, lm_error *err) {
     const lm_train_options *o = &run->options;
@@ -68,7 +76,7 @@ static lm_status after_update(lm_run *run, lm_clock *clock, lm_error *err) {
     lm_verdict verdict = lm_clock_agree(clock);
     bool stops = lm_verdict_stops(verdict) || run->counts.update_step == run->options.stop_after;
     if (stops || save_is_due(run, verdict)) {
-        LM_TRY(lm_save_checkpoint(run, err));
+        LM_TRY(save(run, err));
         lm_clock_note_save(clock);
         stops |= lm_verdict_stops(lm_clock_agree(clock));
     }
@@ -103,7 +111,7 @@ lm_status lm_run_train(lm_run *run, lm_error *err) {
     lm_status status = train(run, &clock, err);
     /* Bad data met on the way does not cost the updates before it. */
     lm_error unsaved;
-    if (status == LM_BAD_INPUT && run->counts.update_step > run->saved_update && lm_save_checkpoint(run, &unsaved))
+    if (status == LM_BAD_INPUT && run->counts.update_step > run->saved_update && save(run, &unsaved))
         lm_log("cannot save the updates so far: %s", unsaved.message);
     if (status == LM_STOPPED) log_stop(run, lm_clock_agree(&clock));
     if (status == LM_OK && run->counts.bad_updates_in_a_row > 0)

@@ -34,6 +34,7 @@ static lm_status start(lm_run *run, int argc, char **argv, lm_error *err) {
     LM_TRY(lm_agree(run->ranks, status, err));
     if (run->command.answered) return LM_OK;
     if (o->list_methods || o->list_recipes || o->print_options) return run->ranks->rank == 0 ? answer(run, err) : LM_OK;
+    lm_watchdog_set_timeouts(o->watchdog);
     if (o->self_test || o->plan) lm_signals_release();
     if (o->self_test) return lm_self_test(run->ranks, &o->device, o->self_test_only, err);
     if (o->plan) return lm_run_forecast(run, err);

@@ -172,6 +172,7 @@ static void declare(lm_command *command, lm_train_options *o, lm_optimizer *opti
     lm_layers_add_options(&o->layers, command);
     lm_optimizer_add_options(optimizer, command);
     lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &o->device});
+    lm_command_add_group(command, (lm_option_group){"Dead or frozen ranks", lm_watchdog_option_table, &o->watchdog});
     lm_command_add_group(command,
                          (lm_option_group){"Loss scaling, in float16", lm_loss_scale_option_table, &o->loss_scale});
     lm_command_add_group(command, (lm_option_group){"Labels", label_options, o});

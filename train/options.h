@@ -3,6 +3,7 @@
 
 #include "common/data/loader.h"
 #include "common/runtime/runtime.h"
+#include "common/runtime/watchdog.h"
 #include "train/fitting.h"
 #include "train/layers/layers.h"
 #include "train/loss_scale.h"
@@ -43,6 +44,7 @@ typedef struct lm_train_options {
     lm_schedule schedule;
     lm_loss_scale_options loss_scale;
     lm_device_options device;
+    lm_watchdog_options watchdog;
 } lm_train_options;
 
 /* Parses, and resolves all that does not depend on the data or the device. */

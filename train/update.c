@@ -23,6 +23,7 @@ static lm_status run_passes(lm_run *run, lm_step *step, lm_update_metrics *updat
     double scale = lm_loss_scale_factor(&run->loss_scale);
     lm_global_batch global = run->feed.global;
     LM_TRY(lm_agree(run->ranks, lm_feed_status(&run->feed, err), err));
+    if (step->refreshes && run->model.storage.per_layer) lm_watchdog_allow_slow_work();
     lm_status status = lm_parallel_run_passes(&run->parallel, &run->feed, step, scale, err);
     if (update->update_step < run->last_update)
         lm_feed_prefetch(&run->feed, &run->loader, run->counts.rows_seen + rows, rows);
@@ -38,6 +39,7 @@ static lm_status run_passes(lm_run *run, lm_step *step, lm_update_metrics *updat
 static void take_step(lm_run *run, lm_step *step, lm_update_metrics *update) {
     lm_optimizer *optimizer = &run->optimizer;
     double scale = lm_loss_scale_factor(&run->loss_scale);
+    if (step->refreshes) lm_watchdog_allow_slow_work();
     if (!run->model.storage.per_layer)
         lm_optimizer_step(optimizer, step, lm_all_units(&run->model),
                           lm_optimizer_gradient_scale(optimizer, update->gradnorm, scale));
@@ -91,6 +93,7 @@ lm_status lm_update(lm_run *run, lm_update_metrics *update, lm_error *err) {
 
     double started = lm_now();
     work done;
+    lm_watchdog_enter("update", counts->update_step + 1);
     lm_step step = lm_optimizer_begin(&run->optimizer, counts->update_step + 1);
     *update = (lm_update_metrics){
         .update_step = step.update, .lr = step.lr, .loss_scale = run->loss_scale.scale, .refresh_seconds = NAN};

@@ -1,12 +1,15 @@
 #include "common/runtime/runtime.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/runtime/gpu.h"
 #include "common/runtime/host_memory.h"
+#include "common/runtime/watchdog.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/pulse.h"
 
 enum { MAX_THREADS = 1024 };
 
@@ -117,8 +120,10 @@ void lm_device_log_choice(const lm_device_options *options) {
 lm_status lm_device_status(const lm_device *device, lm_error *err) {
     if (!device->failure) return LM_OK;
     if (device->ranks->count == 1) return lm_fail(err, "%s: %s", device->description, device->failure);
-    lm_log_speak_up();
-    lm_log("rank %d: %s: %s", device->ranks->rank, device->description, device->failure);
+    if (!lm_ranks_pulse()->given_up) { /* or the watchdog has said why */
+        lm_log_speak_up();
+        lm_log("error: %s: %s: %s", lm_rank_text(device->ranks->rank).text, device->description, device->failure);
+    }
     lm_ranks_abort(LM_FAILED);
     return LM_FAILED;
 }
@@ -132,27 +137,42 @@ void lm_device_close(lm_device *device) {
     if (device->close) device->close(device);
 }
 
+lm_path lm_rank_text(int rank) {
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    return rank < 0 ? lm_path_of("a rank on %s", host) : lm_path_of("rank %d on %s", rank, host);
+}
+
 lm_status lm_agree(const lm_ranks *ranks, lm_status status, lm_error *err) {
     int64_t first_failed = status ? ranks->rank : ranks->count;
     lm_ranks_reduce(ranks, &first_failed, 1, LM_I64, LM_REDUCE_MIN);
     if (first_failed == ranks->count) return status;
+    if (first_failed == ranks->rank && first_failed > 0 && status != LM_STOPPED)
+        lm_error_set(err, "%s: %s", lm_rank_text(ranks->rank).text, err->message);
     lm_ranks_broadcast(ranks, &status, sizeof status, (int)first_failed);
     lm_ranks_broadcast(ranks, err, sizeof *err, (int)first_failed);
     return status;
 }
 
+/* `srun --pty` gives its first task a shell, and a program that is typed there runs alone. */
+static bool is_in_interactive_step(void) {
+    const char *task = getenv("SLURM_PROCID");
+    return getenv("SLURM_PTY_PORT") && task && strcmp(task, "0") == 0;
+}
+
 /* Under another MPI's launcher, or srun without --mpi, every process is rank 0 of 1, and all would write the same
- * files. */
+ * files. The innermost launcher counts: an mpiexec may use srun for one task a node, and a batch script has no step. */
 static lm_status check_launcher(const lm_ranks *ranks, lm_error *err) {
-    static const char *const counts[] = {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"};
-    for (int i = 0; i < LM_COUNT_OF(counts) && ranks->count == 1; i++) {
+    static const char *const counts[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"};
+    for (int i = 0; i < LM_COUNT_OF(counts); i++) {
         const char *count = getenv(counts[i]);
         if (!count) continue;
-        if (strtol(count, NULL, 10) <= 1) break; /* mpiexec's own count, inside a larger allocation */
+        bool is_step = i == LM_COUNT_OF(counts) - 1;
+        if (strtol(count, NULL, 10) <= ranks->count || (is_step && is_in_interactive_step())) break;
         return lm_refuse(err,
-                         "%s is %s, but MPI sees one rank; use the mpiexec of the MPI that lmsuite was built with, or "
-                         "srun --mpi=pmi2",
-                         counts[i], count);
+                         "%s is %s, but MPI sees %d rank%s; use the mpiexec of the MPI that lmsuite was built with, or "
+                         "srun --mpi=pmi2 (or pmix, as srun --mpi=list offers); to run alone, unset that variable",
+                         counts[i], count, ranks->count, ranks->count == 1 ? "" : "s");
     }
     return LM_OK;
 }
@@ -161,11 +181,16 @@ int lm_run_on_ranks(const char *program, lm_status (*body)(const lm_ranks *, int
                     char **argv) {
     lm_ranks ranks;
     lm_error err = {0};
+    lm_log_start(program, false);
+    lm_watchdog_start();
     lm_ranks_start(&ranks);
+    lm_watchdog_learn_rank(&ranks);
     lm_log_start(program, ranks.rank != 0);
-    lm_status status = check_launcher(&ranks, &err);
+    lm_status status = lm_agree(&ranks, check_launcher(&ranks, &err), &err);
     if (!status) status = lm_agree(&ranks, body(&ranks, argc, argv, &err), &err);
     int exit_status = lm_report(status, &err);
+    lm_watchdog_enter("the exit", -1);
     lm_ranks_stop();
+    lm_watchdog_stop();
     return exit_status;
 }

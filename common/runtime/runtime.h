@@ -46,8 +46,12 @@ LM_CHECKED lm_status lm_device_status(const lm_device *device, lm_error *err);
 LM_CHECKED lm_status lm_device_check(lm_device *device, lm_error *err);
 void lm_device_close(lm_device *device);
 
+/* "rank 3 on node07", or for a negative one "a rank on node07". */
+lm_path lm_rank_text(int rank);
+
 /* Collective: every rank gets the status and message of the lowest rank that failed. Anything that can fail on one
- * rank alone passes through here before the next collective, so all ranks stop together with one message. */
+ * rank alone passes through here before the next collective, so all ranks stop together with one message.
+ * It names the rank, unless that is the first. */
 LM_CHECKED lm_status lm_agree(const lm_ranks *ranks, lm_status status, lm_error *err);
 
 /* The whole main function of a program that runs on ranks. */

@@ -2,7 +2,10 @@
 #include "kernels/cuda/internal.h"
 
 #include <nccl.h>
+#include <stdio.h>
 #include <stdlib.h>
+
+#include "kernels/pulse.h"
 
 static_assert(sizeof(ncclUniqueId) == sizeof(lm_cuda_group_id), "the loader carries NCCL's id");
 
@@ -14,7 +17,17 @@ struct lm_cuda_group {
     cudaEvent_t computed;
     cudaEvent_t exchanged[TICKET_EVENTS]; /* the ends of the last tickets, by ticket % TICKET_EVENTS */
     int64_t awaited_ticket;
+    unsigned unfinished_kinds; /* a bit for each lm_transfer_kind that the host has not seen the end of */
 };
+
+static const char *const kind_names[] = {NULL,
+                                         "NCCL's all-reduce",
+                                         "NCCL's reduce",
+                                         "NCCL's all-reduce or reduce",
+                                         "NCCL's broadcast",
+                                         "NCCL's all-reduce or broadcast",
+                                         "NCCL's reduce or broadcast",
+                                         "NCCL's all-reduce, reduce or broadcast"};
 
 /* Where SLURM confines each task to its own GPU, NCCL tries to reach the others directly, and cannot. */
 static const char *remedy(const lm_device *device) {
@@ -54,6 +67,28 @@ static ncclResult_t start_transfer(const struct lm_cuda_group *group, const lm_t
     }
 }
 
+static bool is_given_up(lm_device *device) {
+    const lm_pulse *pulse = device->ranks->pulse;
+    if (pulse && pulse->given_up) lm_cuda_fail(device, "the collectives were aborted");
+    return device->failure;
+}
+
+static void start_group(lm_device *device, const lm_transfer *transfers, int64_t count, const char *what) {
+    struct lm_cuda_group *group = lm_cuda_of(device)->group;
+    lm_pulse *pulse = device->ranks->pulse;
+    for (int64_t i = 0; i < count; i++)
+        group->unfinished_kinds |= 1u << transfers[i].kind;
+    lm_pulse_begin_wait(pulse, kind_names[group->unfinished_kinds]);
+    if (pulse) pthread_mutex_lock(&pulse->lock);
+    if (!is_given_up(device) && check(device, ncclGroupStart(), what)) {
+        for (int64_t i = 0; i < count && !device->failure; i++)
+            check(device, start_transfer(group, &transfers[i]), what);
+        check(device, ncclGroupEnd(), what);
+    }
+    if (pulse) pthread_mutex_unlock(&pulse->lock);
+    lm_pulse_end_wait(pulse);
+}
+
 /* A group's work reaches the stream only at ncclGroupEnd, so the event is recorded after that. */
 static int64_t exchange(lm_device *device, const lm_transfer *transfers, int64_t count) {
     static const char what[] = "exchanging with the other ranks";
@@ -61,13 +96,8 @@ static int64_t exchange(lm_device *device, const lm_transfer *transfers, int64_t
     struct lm_cuda_group *group = cuda->group;
     int64_t ticket = ++cuda->last_ticket;
     if (!group || device->failure) return ticket;
-    if (count > 0) {
-        if (!order(device, cuda->stream, group->computed, group->stream)) return ticket;
-        if (!check(device, ncclGroupStart(), what)) return ticket;
-        for (int64_t i = 0; i < count && !device->failure; i++)
-            check(device, start_transfer(group, &transfers[i]), what);
-        check(device, ncclGroupEnd(), what);
-    }
+    if (count > 0 && order(device, cuda->stream, group->computed, group->stream))
+        start_group(device, transfers, count, what);
     if (device->failure) return ticket;
     lm_cuda_check(device, cudaEventRecord(group->exchanged[ticket % TICKET_EVENTS], group->stream), what);
     return ticket;
@@ -82,6 +112,41 @@ static void await_exchange(lm_device *device, int64_t ticket) {
     group->awaited_ticket = lm_max(ticket, cuda->last_ticket - TICKET_EVENTS + 1);
     cudaEvent_t end = group->exchanged[group->awaited_ticket % TICKET_EVENTS];
     lm_cuda_check(device, cudaStreamWaitEvent(cuda->stream, end, 0), "ordering streams");
+}
+
+void lm_cuda_begin_wait(lm_device *device) {
+    const struct lm_cuda_group *group = lm_cuda_of(device)->group;
+    if (group) lm_pulse_begin_wait(device->ranks->pulse, kind_names[group->unfinished_kinds]);
+}
+
+void lm_cuda_end_wait(lm_device *device) {
+    lm_cuda *cuda = lm_cuda_of(device);
+    lm_pulse_end_wait(device->ranks->pulse);
+    if (!is_given_up(device) && cuda->group && cuda->group->awaited_ticket == cuda->last_ticket)
+        cuda->group->unfinished_kinds = 0;
+}
+
+/* This and the next run in the watchdog's threads. */
+static const char *late_failure(void *communicator) {
+    static char text[320];
+    ncclResult_t state = ncclSuccess, result = ncclCommGetAsyncError(communicator, &state);
+    if (result == ncclSuccess) result = state;
+    if (result == ncclSuccess || result == ncclInProgress) return NULL;
+    snprintf(text, sizeof text, "%s (%.160s)", ncclGetErrorString(result), ncclGetLastError(NULL));
+    return text;
+}
+
+static void abort_communicator(void *communicator) {
+    ncclCommAbort(communicator);
+}
+
+static void show_to_watchdog(lm_pulse *pulse, ncclComm_t communicator) {
+    if (!pulse) return;
+    pthread_mutex_lock(&pulse->lock);
+    pulse->library = communicator;
+    pulse->failure = late_failure;
+    pulse->abort = abort_communicator;
+    pthread_mutex_unlock(&pulse->lock);
 }
 
 /* NCCL connects ranks, and takes buffers, when an algorithm is first used, and it chooses one by a transfer's kind and
@@ -108,8 +173,11 @@ const char *lm_cuda_join_group(lm_device *device, const lm_cuda_group_id *id) {
     ncclUniqueId own;
     int lowest = 0, highest = 0;
     memcpy(&own, id, sizeof own);
+    lm_pulse_begin_wait(device->ranks->pulse, "NCCL's start-up");
     check(device, ncclCommInitRank(&group->communicator, device->ranks->count, own, device->ranks->rank),
           "connecting the ranks");
+    lm_pulse_end_wait(device->ranks->pulse);
+    if (!device->failure) show_to_watchdog(device->ranks->pulse, group->communicator);
     /* At the highest priority, NCCL's few blocks do not queue behind a product's thousands. */
     lm_cuda_check(device, cudaDeviceGetStreamPriorityRange(&lowest, &highest), "making a stream");
     lm_cuda_check(device, cudaStreamCreateWithPriority(&group->stream, cudaStreamNonBlocking, highest),
@@ -131,7 +199,12 @@ void lm_cuda_open_collectives(lm_device *device) {
 void lm_cuda_close_collectives(lm_device *device) {
     struct lm_cuda_group *group = lm_cuda_of(device)->group;
     if (!group) return;
-    if (group->communicator) (device->failure ? ncclCommAbort : ncclCommDestroy)(group->communicator);
+    lm_pulse *pulse = device->ranks->pulse;
+    lm_pulse_begin_wait(pulse, "NCCL's shutdown");
+    show_to_watchdog(pulse, NULL);
+    if (group->communicator && !(pulse && pulse->given_up))
+        (device->failure ? ncclCommAbort : ncclCommDestroy)(group->communicator);
+    lm_pulse_end_wait(pulse);
     if (group->stream) cudaStreamDestroy(group->stream);
     if (group->computed) cudaEventDestroy(group->computed);
     for (int i = 0; i < TICKET_EVENTS; i++)

@@ -66,6 +66,11 @@ void lm_cuda_close_solver(lm_device *device);
 void lm_cuda_open_collectives(lm_device *device);
 void lm_cuda_close_collectives(lm_device *device);
 
+/* Around the host's wait for the computing stream, which may wait for other ranks. The second fails the
+ * device if the watchdog has aborted the collectives, whose results are then garbage. */
+void lm_cuda_begin_wait(lm_device *device);
+void lm_cuda_end_wait(lm_device *device);
+
 const char *lm_cuda_make_group(lm_device *device, lm_cuda_group_id *id);
 const char *lm_cuda_join_group(lm_device *device, const lm_cuda_group_id *id);
 

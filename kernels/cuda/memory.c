@@ -4,6 +4,8 @@
 
 #include <stdlib.h>
 
+#include "kernels/pulse.h"
+
 enum { HALF_BYTES = 16 << 20, COPY_ALIGNMENT = 256 };
 
 /* One half is filled while the copies from the other drain. */
@@ -17,7 +19,11 @@ struct lm_cuda_staging {
 
 static void wait_for_device(lm_device *device) {
     lm_cuda *cuda = lm_cuda_of(device);
-    if (device->failure || !lm_cuda_check(device, cudaStreamSynchronize(cuda->stream), "waiting for the GPU")) return;
+    if (device->failure) return;
+    lm_cuda_begin_wait(device);
+    lm_cuda_check(device, cudaStreamSynchronize(cuda->stream), "waiting for the GPU");
+    lm_cuda_end_wait(device);
+    if (device->failure) return;
     cuda->staging->used = 0;
     cuda->staging->draining[0] = cuda->staging->draining[1] = false;
 }
@@ -31,6 +37,7 @@ static void wait_for_everything(lm_device *device) {
 static char *stage(lm_device *device, int64_t bytes) {
     lm_cuda *cuda = lm_cuda_of(device);
     struct lm_cuda_staging *staging = cuda->staging;
+    lm_pulse_beat(device->ranks->pulse);
     if (staging->used + bytes > HALF_BYTES) {
         lm_cuda_check(device, cudaEventRecord(staging->drained[staging->half], cuda->stream), "marking copies");
         staging->draining[staging->half] = true;

@@ -76,7 +76,7 @@ def test_a_card_that_fails_ends_the_job_and_spoils_nothing(small, tmp_path, rank
     words = command("lm-train", *small.arguments(tmp_path / "run", options), ranks=ranks, prefix=failing)
     result = subprocess.run(words, capture_output=True, text=True, env=ENVIRONMENT, timeout=200)
     assert result.returncode == 1 and "lm-train --self_test" in result.stderr and "diverged" not in result.stderr
-    assert ("rank 1: cuda" in result.stderr) == (ranks == 2)
+    assert bool(re.search(r"rank 1 on \S+: cuda", result.stderr)) == (ranks == 2)
     assert 1 <= len(metrics(tmp_path / "run")) < 8
     small.train(tmp_path / "run", ranks=ranks, prefix=emulated.prefix(), **options)
     assert metrics(tmp_path / "run") == metrics(tmp_path / "sound")

@@ -57,7 +57,7 @@ SAMPLE = {
     ),
     "a collective does not wait for its input": Fault(
         "collectives.c",
-        "if (!order(device, cuda->stream, group->computed, group->stream)) return ticket;",
+        " && order(device, cuda->stream, group->computed, group->stream)",
         "",
         self_test("sums for all", ranks=2),
         STREAM_RACE,
@@ -178,8 +178,9 @@ MORE = {
     ),
     "a ticket's event is recorded before its group": Fault(
         "collectives.c",
-        "check(device, ncclGroupEnd(), what);",
-        "cudaEventRecord(group->exchanged[ticket % TICKET_EVENTS], group->stream); ncclGroupEnd(); return ticket;",
+        "start_group(device, transfers, count, what);",
+        "{ cudaEventRecord(group->exchanged[ticket % TICKET_EVENTS], group->stream); "
+        "start_group(device, transfers, count, what); return ticket; }",
         self_test("many tickets", ranks=2),
         STREAM_RACE,
     ),

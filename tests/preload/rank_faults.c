@@ -23,8 +23,9 @@ typedef struct {
 
 static rule rules[MAX_RULES];
 static int rule_count;
-static atomic_long clock_lead;
-static bool is_open; /* the first rank's run: it has looked at its metrics */
+static atomic_long clock_lead, haste = 1;
+static bool has_read = true; /* since the last totals */
+static bool is_open;         /* the first rank's run: it has looked at its metrics */
 
 /* The function that this library stands in front of. */
 #define NEXT(name) (__extension__(__typeof__(name) *) dlsym(RTLD_NEXT, #name))
@@ -33,6 +34,7 @@ static void act(const rule *r) {
     if (strcmp(r->action, "signal") == 0) kill(getpid(), (int)r->amount);
     if (strcmp(r->action, "sleep") == 0) sleep((unsigned)r->amount);
     if (strcmp(r->action, "last") == 0) clock_lead += r->amount;
+    if (strcmp(r->action, "hurry") == 0) haste = r->amount;
     if (strcmp(r->action, "mpi_error") == 0) MPI_Comm_call_errhandler(MPI_COMM_WORLD, MPI_ERR_OTHER);
     while (strcmp(r->action, "hang") == 0)
         pause();
@@ -84,6 +86,10 @@ int stat64(const char *path, struct stat64 *info) {
     return NEXT(stat64)(path, info);
 }
 
+int nanosleep(const struct timespec *time, struct timespec *left) {
+    return NEXT(nanosleep)(&(struct timespec){time->tv_sec, time->tv_nsec / haste}, left);
+}
+
 int fsync(int descriptor) {
     happens("sync");
     return NEXT(fsync)(descriptor);
@@ -99,6 +105,8 @@ ssize_t pread64(int descriptor, void *data, size_t bytes, off64_t offset) {
     char link[64], path[4096] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
     bool is_tokens = readlink(link, path, sizeof path - 1) > 0 && strstr(path, ".bin");
+    if (is_tokens && !has_read) happens("next_read");
+    has_read |= is_tokens;
     if (is_tokens && happens(is_open && strstr(path, "validation.bin") ? "scoring" : "data")) {
         errno = EIO;
         return -1;
@@ -135,7 +143,10 @@ int MPI_Iallreduce(const void *from, void *to, int count, MPI_Datatype type, MPI
                    MPI_Request *request) {
     happens("all_reduce");
     if (type == MPI_FLOAT && happens("gradient")) *(float *)to = NAN;
-    if (type == MPI_DOUBLE && operation == MPI_SUM && count > 2 && happens("totals")) *(double *)to = NAN;
+    if (type == MPI_DOUBLE && operation == MPI_SUM && count > 2) {
+        if (happens("totals")) *(double *)to = NAN;
+        has_read = false;
+    }
     return PMPI_Iallreduce(from, to, count, type, operation, communicator, request);
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

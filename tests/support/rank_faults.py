@@ -1,11 +1,12 @@
 """Makes things happen to a rank at chosen calls, through tests/preload/rank_faults.c.
 
 Events: `load`, before main; `init`, `finalize` and `abort`, MPI's; any `all_reduce`; that of a unit's `gradient`, from
-the head down, on the CPU; that of the `totals` of an update or an evaluation; a read of `data`, or on the first
-rank one for `scoring`; an `svd` on the CPU; a file's `sync`; the rename that would `publish` a checkpoint.
+the head down, on the CPU; that of the `totals` of an update or an evaluation; a read of `data`, on the first rank one
+for `scoring`, and the `next_read` after totals; an `svd` on the CPU; a file's `sync`; the rename that would `publish` a
+checkpoint.
 
-Actions: send itself a `signal`; `sleep` some seconds; seem to `last` some seconds, by moving the clock; `hang`; have an
-`mpi_error`; `spoil` a read with EIO, or the first gradient or the loss with NaN.
+Actions: send itself a `signal`; `sleep` some seconds; seem to `last` some seconds, by moving the clock; `hang`; make
+the watchdog `hurry` by a factor; have an `mpi_error`; `spoil` a read with EIO, or a gradient or the loss with NaN.
 """
 
 from typing import NamedTuple
@@ -16,6 +17,9 @@ from support.small_run import CONFIG
 LIBRARY = BUILD / "tests" / "librank_faults.so"
 EVERY = -1
 UNITS = CONFIG["num_hidden_layers"] + 2
+
+# Goes before a rank whose death the launcher must not notice, as srun does not without --kill-on-bad-exit.
+UNNOTICED = ["sh", "-c", '"$@"; status=$?; [ $status != 137 ] || exec sleep 600; exit $status', "sh"]
 
 
 class Fault(NamedTuple):
@@ -29,6 +33,10 @@ class Fault(NamedTuple):
 def in_update(update, rank, action, amount=0, unit=0):
     """Of a run's first process on several CPU ranks without sharding. Unit 0 is the head, and 1 the last block."""
     return Fault(rank, "gradient", (update - 1) * UNITS + unit + 1, action, amount)
+
+
+def errors(log):
+    return [line for line in log.splitlines() if ": error: " in line]
 
 
 def with_faults(*faults, before=()):

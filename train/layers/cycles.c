@@ -6,6 +6,7 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/runtime/watchdog.h"
 #include "kernels/random.h"
 #include "train/layers/pruning.h"
 
@@ -128,6 +129,7 @@ typedef struct {
 
 static void carry_out(const lm_cycles *cycles, events due, lm_step *step) {
     const lm_optimizer *optimizer = cycles->optimizer;
+    lm_watchdog_allow_slow_work();
     step->rounding++;
     for (lm_open_slots open = {0}; lm_optimizer_open_next(&open, optimizer, step, lm_all_units(optimizer->model));) {
         for (lm_slot **slot = open.first; slot < open.end; slot++) {

@@ -38,14 +38,24 @@ size_t bytes_of(ncclDataType_t type) {
     return type == ncclFloat64 || type == ncclInt64 ? 8 : 0;
 }
 
+static auto end_of_patience() {
+    return std::chrono::steady_clock::now() + std::chrono::seconds(chosen().patience_seconds);
+}
+
+bool clique::await_abort() const {
+    for (auto deadline = end_of_patience(); !is_aborted && std::chrono::steady_clock::now() < deadline;)
+        usleep(1000);
+    return is_aborted;
+}
+
 bool clique::meet() {
-    auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(chosen().patience_seconds);
+    auto deadline = end_of_patience();
     int64_t meeting = ++members[self].meetings;
     for (int rank = 0; rank < count; rank++) {
         const member &other = members[rank];
         for (int pause = 20; other.meetings < meeting; pause = std::min(2 * pause, 1000)) {
             bool is_gone = other.has_left || (other.process && kill(other.process, 0) && errno == ESRCH);
-            bool is_late = std::chrono::steady_clock::now() > deadline;
+            bool is_late = is_aborted || std::chrono::steady_clock::now() > deadline;
             if ((is_gone || is_late) && other.meetings < meeting) {
                 trouble =
                     format("rank %d waits for rank %d, which %s", self, rank, is_gone ? "has left" : "never comes");

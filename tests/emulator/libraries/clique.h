@@ -3,6 +3,7 @@
 
 #include <nccl.h>
 
+#include <atomic>
 #include <cstdint>
 #include <string>
 
@@ -36,6 +37,14 @@ class clique {
     bool run(const transfer &what);
     bool is_awaited() const;
 
+    /* From any thread: makes `run` fail. */
+    void abort() {
+        is_aborted = true;
+    }
+
+    /* False if the patience runs out first. */
+    bool await_abort() const;
+
     int size() const {
         return count;
     }
@@ -56,6 +65,7 @@ class clique {
     void check_agreement() const;
 
     std::string trouble;
+    std::atomic<bool> is_aborted = false;
     member *members = nullptr;
     int count = 0, self = 0;
 };

@@ -2,6 +2,7 @@
 #include <nccl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstring>
@@ -12,14 +13,18 @@
 #include "tests/emulator/machine/context.h"
 #include "tests/emulator/machine/memory.h"
 #include "tests/emulator/machine/report.h"
+#include "tests/emulator/machine/settings.h"
 #include "tests/emulator/machine/streams.h"
 
 using namespace emulator;
 
 struct ncclComm {
     clique ranks;
-    bool finalized = false, closed = false;
-    std::deque<moment> unfinished; /* the end of each collective */
+    bool finalized = false;
+    std::atomic<bool> closed = false, is_broken = false;
+    std::thread::id maker = std::this_thread::get_id();
+    std::atomic<bool> is_watched = false; /* by another thread, which can then abort a wait */
+    std::deque<moment> unfinished;        /* the end of each collective */
 };
 
 namespace {
@@ -51,11 +56,14 @@ static ncclResult_t problem(ncclResult_t result, const std::string &reason) {
     return refuse(result, "NCCL: " + reason);
 }
 
+static bool is_live(ncclComm_t comm) {
+    return std::any_of(the().communicators.begin(), the().communicators.end(),
+                       [&](const ncclComm &known) { return &known == comm && !known.closed; });
+}
+
 static ncclResult_t communicator_call(const char *call, ncclComm_t comm, const std::function<ncclResult_t()> &body) {
     auto held = enter();
-    for (const ncclComm &known : the().communicators)
-        if (&known == comm && !known.closed) return body();
-    return problem(ncclInvalidArgument, format("%s: not a live communicator", call));
+    return is_live(comm) ? body() : problem(ncclInvalidArgument, format("%s: not a live communicator", call));
 }
 
 static void forget_finished(ncclComm_t comm) {
@@ -127,10 +135,10 @@ static void issue(const collective &call) {
     trace("collective", R"("stream": %d, "name": "%s", "bytes": %zu)", number_of(stream), name_of(what.kind), bytes);
     comm->unfinished.push_back(enqueue(stream, name, [call](footprint &touched) {
         if (call.comm->closed) return true;
-        bool was_sound = call.comm->ranks.problem().empty();
         if (!call.comm->ranks.run(call.what)) {
-            if (was_sound) the().last_problem = call.comm->ranks.problem();
-            return false;
+            if (!call.comm->is_broken) the().last_problem = call.comm->ranks.problem();
+            call.comm->is_broken = true;
+            return call.comm->is_watched && call.comm->ranks.await_abort();
         }
         touched = footprint_of(call.what);
         return true;
@@ -220,11 +228,12 @@ ncclResult_t ncclGroupEnd() {
     return ncclSuccess;
 }
 
+/* This, ncclGetLastError and the start of ncclCommAbort take no lock, which a wait in another thread would hold. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
-    return communicator_call(__func__, comm, [&] {
-        *asyncError = comm->ranks.problem().empty() ? ncclSuccess : ncclRemoteError;
-        return ncclSuccess;
-    });
+    if (!is_live(comm)) return refuse(ncclInvalidArgument, "NCCL: ncclCommGetAsyncError: not a live communicator");
+    if (std::this_thread::get_id() != comm->maker) comm->is_watched = true;
+    *asyncError = comm->is_broken ? ncclRemoteError : ncclSuccess;
+    return ncclSuccess;
 }
 
 static ncclResult_t flush(const char *call, ncclComm_t comm) {
@@ -258,6 +267,9 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
     if (!comm) return ncclSuccess;
+    while (chosen().abort_hangs)
+        pause();
+    if (is_live(comm)) comm->ranks.abort();
     return communicator_call(__func__, comm, [&] {
         close_communicator(comm);
         return ncclSuccess;
@@ -265,7 +277,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 }
 
 const char *ncclGetLastError(ncclComm_t) {
-    auto held = enter();
     return the().last_problem.c_str();
 }
 

@@ -56,6 +56,7 @@ static settings *read_settings() {
     s->reverse = is_second("ORDER", "forward", "reverse");
     s->early = is_second("STREAMS", "late", "early");
     s->races = !is_second("RACES", "find", "ignore");
+    s->abort_hangs = is_second("ABORT", "returns", "hangs");
     s->devices = (int)number("DEVICES", 8);
     s->multiprocessors = (int)number("MULTIPROCESSORS", 2);
     s->driver = (int)number("DRIVER", CUDART_VERSION);

@@ -7,7 +7,7 @@
 namespace emulator {
 
 struct settings {
-    bool reverse, early, races;
+    bool reverse, early, races, abort_hangs;
     int devices, multiprocessors, major, minor, driver;
     int shared_bytes_limit; /* for a block that opts in */
     int64_t memory_bytes;

@@ -1,0 +1,146 @@
+#include "common/runtime/watchdog.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "common/base/files.h"
+#include "common/base/log.h"
+#include "common/runtime/runtime.h"
+#include "kernels/pulse.h"
+
+#define TIMEOUT 600
+#define SLOW_TIMEOUT 3600
+#define QUOTED(text) #text
+#define TEXT_OF(number) QUOTED(number)
+
+/* Time is counted in ticks and not read from a clock, so that a job that is suspended loses none. */
+enum { TICKS_A_SECOND = 10 };
+enum {
+    TURN_SECONDS = 2,   /* enough for one rank to end the job, so that the next need not speak */
+    ABORT_SECONDS = 10, /* the second deadline */
+};
+
+const lm_option lm_watchdog_option_table[] = {
+    {LM_OPTION(lm_watchdog_options, watchdog_timeout, LM_OPT_REAL), TEXT_OF(TIMEOUT),
+     "end the job once one of several ranks has waited or stood still this long; 0 is never", "SECONDS"},
+    {LM_OPTION(lm_watchdog_options, watchdog_slow_timeout, LM_OPT_REAL), TEXT_OF(SLOW_TIMEOUT),
+     "the same while loading, saving, refreshing projectors or restarting layers", "SECONDS"},
+    {NULL},
+};
+
+static struct {
+    atomic_bool is_watching, is_slow;
+    atomic_int rank; /* -1 until MPI has started */
+    _Atomic double timeout, slow_timeout;
+    _Atomic(const char *) what;
+    _Atomic int64_t update;
+    lm_error fault;
+} the = {.rank = -1, .timeout = TIMEOUT, .slow_timeout = SLOW_TIMEOUT, .what = "the start", .update = -1};
+
+static void tick(void) {
+    nanosleep(&(struct timespec){.tv_nsec = 1000000000 / TICKS_A_SECOND}, NULL);
+}
+
+static bool library_has_failed(lm_pulse *pulse, const char *collective) {
+    const char *failure = pulse->mpi_failure;
+    if (!failure && pthread_mutex_trylock(&pulse->lock) == 0) {
+        if (pulse->library) failure = pulse->failure(pulse->library);
+        pthread_mutex_unlock(&pulse->lock);
+    }
+    if (failure)
+        lm_error_set(&the.fault, "%s failed: %s; check the other ranks' nodes and the network", collective, failure);
+    return failure;
+}
+
+/* A rank that is not waiting may be the stuck one, which is worth a line of its own. */
+static bool has_timed_out(const char *collective, double seconds, bool is_slow, bool is_waiting) {
+    if (the.timeout == 0 || (is_slow && the.slow_timeout == 0)) return false;
+    double limit = fmax(the.timeout, is_slow ? the.slow_timeout : 0);
+    if (seconds < limit + (is_waiting ? TURN_SECONDS * (double)lm_min(lm_max(0, the.rank), 2) : 0)) return false;
+    lm_error_set(&the.fault, "%s for %s %s %s, so %s; check the nodes, or raise --watchdog_%stimeout",
+                 is_waiting ? "waited" : "stood still", lm_duration_text(seconds).text, is_waiting ? "in" : "after",
+                 collective,
+                 is_waiting ? "another rank is dead or frozen" : "this rank, or one that its GPU waits for, is stuck",
+                 is_slow ? "slow_" : "");
+    return true;
+}
+
+/* In a thread of its own, since both the log and the abort may hang. */
+static void *report_and_abort(void *context) {
+    lm_pulse *pulse = context;
+    lm_log_speak_up();
+    lm_log("error: %s, in %s%s: %s", lm_rank_text(the.rank).text, the.what,
+           the.update >= 0 ? lm_path_of(" %" PRId64, the.update).text : "", the.fault.message);
+    pthread_mutex_lock(&pulse->lock);
+    if (pulse->library) pulse->abort(pulse->library);
+    pulse->library = NULL;
+    pthread_mutex_unlock(&pulse->lock);
+    return NULL;
+}
+
+static void start_thread(void *(*body)(void *)) {
+    pthread_t thread;
+    int code = pthread_create(&thread, NULL, body, lm_ranks_pulse());
+    if (code)
+        lm_log("warning: the watchdog cannot start a thread: %s; raise ulimit -u", strerror(code));
+    else
+        pthread_detach(thread);
+}
+
+static void *watch(void *context) {
+    lm_pulse *pulse = context;
+    long beats = -1, still_ticks = 0;
+    for (bool is_ending = false; !is_ending;) {
+        tick();
+        if (!the.is_watching) return NULL;
+        is_ending = pulse->given_up;
+        bool is_slow = the.is_slow, is_waiting = pulse->is_waiting; /* first, as a beat comes before they change */
+        long now = pulse->beats;
+        still_ticks = now == beats ? still_ticks + 1 : 0;
+        beats = now;
+        const char *collective = pulse->collective;
+        if (library_has_failed(pulse, collective) ||
+            has_timed_out(collective, (double)still_ticks / TICKS_A_SECOND, is_slow, is_waiting)) {
+            pulse->given_up = true;
+            is_ending = true;
+            start_thread(report_and_abort);
+        }
+    }
+    for (int ticks = 0; ticks < ABORT_SECONDS * TICKS_A_SECOND; ticks++)
+        tick();
+    _exit(LM_FAILED);
+}
+
+void lm_watchdog_start(void) {
+    the.is_watching = true;
+    start_thread(watch);
+}
+
+void lm_watchdog_learn_rank(const lm_ranks *ranks) {
+    the.rank = ranks->rank;
+    the.is_watching = ranks->count > 1;
+    the.is_slow = true;
+}
+
+void lm_watchdog_stop(void) {
+    the.is_watching = false;
+}
+
+void lm_watchdog_set_timeouts(lm_watchdog_options options) {
+    the.timeout = options.watchdog_timeout;
+    the.slow_timeout = options.watchdog_slow_timeout;
+}
+
+void lm_watchdog_enter(const char *what, int64_t update) {
+    lm_pulse_beat(lm_ranks_pulse());
+    the.what = what;
+    the.update = update;
+    the.is_slow = false;
+}
+
+void lm_watchdog_allow_slow_work(void) {
+    the.is_slow = true;
+}

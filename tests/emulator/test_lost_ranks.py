@@ -1,0 +1,39 @@
+"""A rank that freezes or dies while the other's card waits for it in NCCL."""
+
+import re
+import subprocess
+from signal import SIGKILL, SIGSTOP
+
+from support import emulated
+from support.programs import ENVIRONMENT, command, full_only
+from support.rank_faults import UNNOTICED, Fault, errors, with_faults
+
+
+def fail_in_update_3(small, save_dir, number, haste=1, timeout=100, **knobs):
+    """Between its micro-batches, before the second rank has begun any collective."""
+    options = {"data_path": small.tokens, "layout": "stream", "max_length": 16, "total_batch_size": 4, "batch_size": 1}
+    arguments = small.arguments(save_dir, options | {"save_every": 1, "watchdog_timeout": timeout})
+    faults = Fault(1, "next_read", 2, "signal", number), Fault(0, "next_read", 2, "hurry", haste)
+    prefix = with_faults(*faults, before=[*UNNOTICED, *emulated.prefix(**knobs)])
+    words = command("lm-train", *arguments, ranks=2, prefix=prefix)
+    result = subprocess.run(words, capture_output=True, text=True, env=ENVIRONMENT, timeout=200)
+    (error,) = errors(result.stderr)
+    assert sorted(path.name for path in save_dir.glob("model_*")) == ["model_1", "model_2"], result.stderr
+    return result.returncode, error
+
+
+def test_nccl_s_own_report_of_a_dead_rank_ends_the_job(small, tmp_path):
+    status, error = fail_in_update_3(small, tmp_path, SIGKILL)
+    assert status == 1 and re.search(r"in update 3: NCCL's all-reduce failed: remote process exited", error)
+
+
+@full_only
+def test_the_abort_frees_a_card_that_waits_for_a_frozen_rank(small, tmp_path):
+    status, error = fail_in_update_3(small, tmp_path, SIGSTOP, timeout=10)
+    assert status == 1 and "in update 3: waited for 10s in NCCL's all-reduce" in error
+
+
+def test_the_second_deadline_ends_a_process_whose_abort_hangs(small, tmp_path):
+    """The launcher chooses the status of a job whose rank has left without MPI_Abort."""
+    status, error = fail_in_update_3(small, tmp_path, SIGSTOP, haste=50, abort="hangs")
+    assert status not in (0, 2, 75, emulated.FAULT) and "in update 3: waited for 1m40s in NCCL's all-reduce" in error
