@@ -24,6 +24,9 @@ add_subdirectory(train)
 add_subdirectory(evaluate)
 add_subdirectory(convert)
 
+# The programs and the job scripts find each other by these relative paths.
+install(DIRECTORY configs slurm DESTINATION share/lmsuite USE_SOURCE_PERMISSIONS)
+
 if(LMSUITE_TESTS AND CMOCKA_FOUND)
   enable_testing()
   add_subdirectory(tests)

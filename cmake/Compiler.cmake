@@ -11,6 +11,7 @@ set(CMAKE_C_STANDARD_REQUIRED ON)
 set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON) # a module's or a conda environment's libraries are not on the loader's path
 
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
@@ -50,4 +51,5 @@ function(lm_stage name)
   lm_library(lm_${name} ${ARGN})
   add_executable(lm-${name} main.c)
   target_link_libraries(lm-${name} PRIVATE lm_${name})
+  install(TARGETS lm-${name} DESTINATION bin)
 endfunction()

@@ -37,7 +37,7 @@ check_clang_format() {
 }
 
 check_shellcheck() {
-    files '*.sh' .ci/run | xargs -0 shellcheck --external-sources --source-path=scripts
+    files '*.sh' .ci/run | xargs -0 shellcheck
 }
 
 check_ruff() {

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: scripts/setup.sh [demo] [test] [lint] [pack] [venv]
+# usage: scripts/setup.sh [demo] [test] [lint] [pack] [venv] [slurm]
 #
 # Installs the Debian or Ubuntu packages that the build and the named groups lack, as root or through sudo.
 # Where it cannot, it names them, and succeeds if CMake finds all that the build needs anyway.
@@ -18,9 +18,10 @@ esac
 for group in "$@"; do
     case $group in
         demo) required+=(fortunes hdf5-tools) ;;
-        test) required+=(libcmocka-dev) ;;
+        test) required+=(libcmocka-dev curl) ;;
         lint) required+=(git jq clang-format clang-tidy shellcheck libomp-dev) ;;
         pack) required+=(patchelf xz-utils) ;;
+        slurm) required+=(slurmctld slurmd slurm-client munge iproute2) ;;
         venv) required+=(python3-venv ca-certificates) ;;
         -h | --help) print_help && exit ;;
         *) usage_error "unknown group '$group'" ;;

@@ -9,6 +9,7 @@ target_link_libraries(lmsuite-cuda PRIVATE CUDA::cublasLt CUDA::cublas CUDA::cus
 # CMake leaves the toolkit's folder out of the run path, although the loader need not know it.
 get_filename_component(nccl_folder ${NCCL_LIBRARY} DIRECTORY)
 target_link_options(lmsuite-cuda PRIVATE LINKER:--no-undefined "LINKER:-rpath,${CUDAToolkit_LIBRARY_DIR}:${nccl_folder}")
+install(TARGETS lmsuite-cuda DESTINATION lib)
 
 # The folder's flags are the C compiler's. A spill, or an array that left the registers, fails the build.
 get_target_property(c_options lmsuite-cuda COMPILE_OPTIONS)

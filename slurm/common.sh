@@ -1,0 +1,211 @@
+# shellcheck shell=bash
+# Sourced by every script, which sets `here` to this folder and `script` to its own name: messages, the site's settings,
+# submitting, and the state of the data and of a run.
+
+LMSUITE_SLURM=$(realpath "${here:?}")
+export LMSUITE_SLURM
+self=$LMSUITE_SLURM/${script:?}
+
+say() {
+    printf '%s: %s\n' "$script" "$*" >&2
+}
+
+die() {
+    say "error: $*"
+    exit 1
+}
+
+refuse() {
+    say "error: $*"
+    exit 2
+}
+
+# Prints the words as a line that can be typed.
+quoted() {
+    local word words=()
+    for word in "$@"; do
+        [[ $word =~ ^[-[:alnum:]_./:,=%@+]+$ ]] && words+=("$word") || words+=("${word@Q}")
+    done
+    echo "${words[*]}"
+}
+
+# require_count NAME VALUE [MOST]
+require_count() {
+    [[ $2 =~ ^[1-9][0-9]{0,8}$ ]] && (($2 <= ${3:-$2})) && return
+    refuse "$1: '$2' is not a whole number from 1${3:+ to $3}"
+}
+
+# Site files call programs such as `module`, which read unset variables. Windows' editors add a mark and CRs.
+read_site_file() {
+    local site_file=$1 site_text site_error
+    [[ -f $site_file && -r $site_file ]] || refuse "$site_file: cannot be read; correct LMSUITE_SITE"
+    site_text=$(sed $'1s/^\xef\xbb\xbf//; s/\r$//' "$site_file")
+    site_error=$("$BASH" -n 2>&1 <<<"$site_text") || refuse "$site_file:$(sed -n '1s/^[^:]*://p' <<<"$site_error")"
+    set +eu
+    trap 'refuse "$site_file: line $LINENO failed: $BASH_COMMAND; a setting is NAME=VALUE, with no space around ="' ERR
+    # shellcheck source=site.sh
+    source <(printf '%s\ntrue\n' "$site_text")
+    trap - ERR
+    set -eu
+}
+
+read_settings() {
+    local name
+    read_site_file "$LMSUITE_SLURM/site.sh"
+    [[ -z ${LMSUITE_SITE:-} ]] || read_site_file "$LMSUITE_SITE"
+    for name in TRAIN_FILES VALIDATION_FILES STARTS_WITHOUT_PROGRESS NODES RANKS_PER_NODE; do
+        require_count "the site file's $name" "${!name}"
+    done
+    [[ -n $DATA && -n $RUNS ]] || refuse "the site file's DATA or RUNS is empty; name a folder"
+    for name in "$LMSUITE_SLURM/../../../bin" "$LMSUITE_SLURM/../build/bin"; do
+        [[ -n $BIN || ! -x $name/lm-train ]] || BIN=$(realpath "$name")
+    done
+    [[ -z $BIN ]] || PATH=$(realpath -m "$BIN"):$PATH
+    gpu_job=("--nodes=$NODES" "--ntasks-per-node=$RANKS_PER_NODE" "--gres=gpu:$RANKS_PER_NODE" "${GPU_JOB[@]}")
+    C4=$DATA/c4
+    TOKENIZER=${TOKENIZER:-$DATA/t5-base}
+}
+
+require_programs() {
+    [[ -x $BIN/lm-train ]] || { [[ -z $BIN ]] && command -v lm-train >/dev/null; } ||
+        refuse "lm-train is not in ${BIN:-PATH}; build lmsuite, or set BIN in the site file"
+}
+
+# Submitting
+
+# submit SBATCH_ARGUMENT...: prints the job's id. With dry_run set, it shows the command and prints a placeholder.
+submit() {
+    local id command=(sbatch --parsable --export=ALL "$@")
+    if [[ -n ${dry_run:-} ]]; then
+        say "would run: $(quoted "${command[@]}")"
+        echo JOB
+    else
+        command -v sbatch >/dev/null || refuse "sbatch is not on PATH; run this on a login node"
+        id=$("${command[@]}") || die "sbatch refused the job; see GPU_JOB and CPU_JOB in the site file"
+        say "submitted job ${id%%;*}: $(quoted "${command[@]}")"
+        echo "${id%%;*}"
+    fi
+}
+
+submit_for_cpus() {
+    submit "${CPU_JOB[@]}" "$@"
+}
+
+submit_for_gpus() {
+    submit "${gpu_job[@]}" "$@"
+}
+
+# submit_unless_in_job cpus|gpus ARGUMENT...: started by hand, a job's script submits itself.
+submit_unless_in_job() {
+    [[ -z ${SLURM_JOB_ID:-} ]] || return 0
+    "submit_for_$1" "$self" "${@:2}"
+    exit
+}
+
+# The data
+
+# list_raw_files [SPLIT]: sets `raw_files`, in the same order under every locale.
+list_raw_files() {
+    local LC_ALL=C
+    if (($# > 0)); then raw_files=("$C4/c4-$1".*.json.gz); else raw_files=("$C4"/c4-{train,validation}.*.json.gz); fi
+    [[ -e ${raw_files[0]} ]] || raw_files=()
+}
+
+is_downloaded() {
+    local split
+    [[ ! -e $DATA/downloading && ($TOKENIZER != "$DATA/t5-base" || -e $TOKENIZER/tokenizer.json) ]] || return
+    for split in train validation; do
+        list_raw_files $split
+        ((${#raw_files[@]} > 0)) || return
+    done
+}
+
+# Sets TOKENS. Each tokenizer has its own folder, so that a change of it never meets old token files.
+find_token_folder() {
+    local file=$TOKENIZER
+    is_downloaded || refuse "$C4 or the tokenizer is not complete; run $(quoted "$LMSUITE_SLURM/download.sh")"
+    [[ ! -d $file ]] || file+=/tokenizer.json
+    [[ -f $file || $file == bytes ]] || refuse "$file: is not there; correct TOKENIZER in the site file"
+    TOKENS=$DATA/tokens-$(if [[ -f $file ]]; then sha256sum <"$file" | cut -c 1-8; else echo bytes; fi)
+}
+
+# is_tokenized RAW_FILE: sets `token_file`.
+is_tokenized() {
+    local name=${1##*/}
+    token_file=$TOKENS/${name%.json.gz}.bin
+    [[ -e $token_file && -e ${token_file%.bin}.h5 && ! $1 -nt $token_file ]]
+}
+
+# dataset_sources SPLIT: prints what the split's dataset would be made from.
+dataset_sources() {
+    list_raw_files "$1"
+    echo "${TOKENS##*/}"
+    (cd "$C4" && stat -L -c '%n %s' "${raw_files[@]##*/}")
+}
+
+# is_sharded SPLIT: a dataset is never replaced unasked, since its runs could not resume.
+is_sharded() {
+    [[ -e $DATA/$1.h5 ]] || return
+    [[ -e $DATA/$1.sources ]] || return 0
+    dataset_sources "$1" | cmp -s - "$DATA/$1.sources" ||
+        refuse "$DATA/$1.h5: was made from other files or another tokenizer; remove it once its runs have ended," \
+            "or set another DATA"
+}
+
+# A run
+
+# option NAME: prints a value of `options`, or nothing for null.
+option() {
+    sed -n "s/^  \"$1\": //p" <<<"$options" | sed 's/,$//; /^null$/d; s/^"\(.*\)"$/\1/; s/\\\(["\\]\)/\1/g'
+}
+
+# plan_run ARGUMENT...: sets `train`, lm-train's whole command, `options`, what it makes of them, and `save_dir`.
+# The site's recipe and paths only fill gaps, since a --config file may hold them too.
+plan_run() {
+    local word name='' recipe='' naming=''
+    for word in "$@"; do
+        [[ -z $naming ]] || name=$word
+        naming=''
+        if [[ $word =~ ^--(recipe|config|model.config|(init|continue|resume).from|warmed.up.model)(=(.*))?$ ]]; then
+            recipe=given
+            [[ -n $name ]] || { [[ -n ${BASH_REMATCH[3]} ]] && name=${BASH_REMATCH[4]} || naming=yes; }
+        fi
+    done
+    train=(lm-train "${TRAIN_OPTIONS[@]}" "$@")
+    [[ -n $recipe ]] || { name=$RECIPE && train=(lm-train --recipe "$RECIPE" "${train[@]:1}"); }
+    options=$("${train[@]}" --print_options --plan --ranks "${SLURM_NTASKS:-$((NODES * RANKS_PER_NODE))}") || exit
+    if [[ -z $(option data_path) ]]; then
+        train+=(--data_path "$DATA/train.h5")
+        [[ -n $(option val_data_path) ]] || train+=(--val_data_path "$DATA/validation.h5")
+        uses_site_data=yes
+    fi
+    save_dir=$(option save_dir)
+    if [[ -z $save_dir ]]; then
+        save_dir=$RUNS/$(basename -- "$name" .json)
+        train+=(--save_dir "$save_dir")
+    fi
+}
+
+require_run_data() {
+    [[ -z ${uses_site_data:-} || (-e $DATA/train.h5 && -e $DATA/validation.h5) ]] ||
+        refuse "$DATA has no train.h5 and validation.h5 yet; run $(quoted "$LMSUITE_SLURM/pipeline.sh"), which" \
+            "downloads and prepares C4 and then trains, or give --data_path"
+}
+
+# pretrain.sh leaves the run's command in `finished`. Under any other command, it is for lm-train to judge the folder.
+is_finished() {
+    [[ -e $save_dir/export/config.json ]] && quoted "${train[@]}" | cmp -s - "$save_dir/finished"
+}
+
+say_finished() {
+    local score=''
+    [[ ! -e $save_dir/evaluation.json ]] || score=", with $(<"$save_dir/evaluation.json")"
+    say "finished: $save_dir/export$score"
+}
+
+# Each script's opening comment is its help.
+if [[ " $* " =~ \ (-h|--help)\  ]]; then
+    sed -n '2,/^#SBATCH\|^[^#]/s/^#\( \|$\)//p' "$0"
+    exit
+fi
+read_settings

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# usage: [sbatch] slurm/convert.sh MODEL_FOLDER [OUTPUT_FOLDER] [LM_CONVERT_OPTION...]
+#
+# Exports a run's newest checkpoint, or the one named, for Hugging Face; by default to MODEL_FOLDER/export.
+# Without sbatch it submits itself, with the site file's CPU_JOB.
+#SBATCH --job-name=convert --output=%x-%j.log --mem=8G --time=01:00:00
+here=$(dirname "$0") script=convert.sh
+# sbatch runs a copy of this file.
+[[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
+set -euo pipefail
+source "${here:=slurm}/common.sh"
+
+[[ -d ${1:-} ]] || refuse "'${1:-}' is not a folder; name a run or a checkpoint"
+require_programs
+submit_unless_in_job cpus "$@"
+[[ ${2:--} != -* ]] || set -- "$1" "$1/export" "${@:2}"
+exec lm-convert "$@"

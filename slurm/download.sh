@@ -1,0 +1,114 @@
+#!/usr/bin/env bash
+# usage: slurm/download.sh [--train_files N] [--validation_files N]
+#
+# Gets the first files of C4 (allenai/c4, en) into DATA/c4, and T5's tokenizer into DATA/t5-base, from huggingface.co.
+# It runs where it is started, since compute nodes often have no internet. Run it again to resume. A file gets its name
+# once it has the hub's checksum.
+#   --train_files N        of 1,024, each about 320 MB (default: the site file's TRAIN_FILES)
+#   --validation_files N   of 8 (default: VALIDATION_FILES)
+# HF_ENDPOINT names a mirror, and HF_TOKEN raises the hub's rate limit.
+#SBATCH --job-name=download --output=%x-%j.log --time=12:00:00
+here=$(dirname "$0") script=download.sh
+# sbatch runs a copy of this file.
+[[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
+set -euo pipefail
+source "${here:=slurm}/common.sh"
+
+readonly HUB=${HF_ENDPOINT:-https://huggingface.co} TRIES=6
+
+# request URL CURL_OPTION...: sets `code` and `headers`, those of every redirect, and on failure `problem`.
+# The token is kept off the command line, where other users would see it; curl sends it to no other host.
+request() {
+    local status=0
+    headers=$(curl --silent --show-error --fail --location --dump-header - --connect-timeout 30 --speed-time 60 \
+        --speed-limit 1000 --stderr - --header @<(printf '%s' "${HF_TOKEN:+Authorization: Bearer $HF_TOKEN}") "$@" |
+        tr -d '\r') || status=$?
+    code=$(sed -En 's,.*HTTP/[0-9.]+ ([0-9]{3}).*,\1,p' <<<"$headers" | tail -n 1)
+    problem=$(sed -n 's/.*curl: ([0-9]*) //p' <<<"$headers")
+    return $status
+}
+
+header() {
+    sed -n "s/^$1: *//Ip" <<<"$headers" | sed -n 1p
+}
+
+# has_checksum FILE CHECKSUM: the hub gives a large file's SHA-256, and a small one's hash as a Git object.
+has_checksum() {
+    [[ -e $1 ]] || return
+    if ((${#2} == 64)); then
+        [[ $(sha256sum <"$1") == "$2  -" ]]
+    else
+        [[ $({ printf 'blob %d\0' "$(stat -c %s "$1")" && cat "$1"; } | sha1sum) == "$2  -" ]]
+    fi
+}
+
+# try_download URL FILE: the checksum comes with the hub's redirect. The storage behind it has an ETag of its own.
+try_download() {
+    local checksum status=0 partial=$2.partial
+    request "$1" --head --output /dev/null || return
+    checksum=$(header x-linked-etag)
+    problem="the answer has no checksum, so it may be a proxy's page"
+    [[ ${checksum:-$(header etag)} =~ \"([0-9a-f]{40}|[0-9a-f]{64})\" ]] || return
+    checksum=${BASH_REMATCH[1]}
+    if ! has_checksum "$partial" "$checksum"; then
+        request "$1" --continue-at - --output "$partial" || status=$?
+        ((status != 23)) || die "$partial: cannot be written; free some space, or set another DATA"
+        # What has arrived is kept, unless the server will not go on from there.
+        ((status == 0 || status == 33)) || [[ $code == 416 ]] || return 1
+        if ! has_checksum "$partial" "$checksum"; then
+            rm -f "$partial"
+            ((status != 0)) || problem="what arrived does not have the hub's checksum"
+            return 1
+        fi
+    fi
+    sync "$partial" && mv "$partial" "$2"
+}
+
+# download PATH_ON_HUB FOLDER: only tries that bring no new bytes are counted.
+download() {
+    local url=${HUB%/}/$1 file=$2/${1##*/} failures=0 most=0 bytes pause
+    [[ ! -e $file ]] || return 0
+    mkdir -p "$2"
+    until try_download "$url" "$file"; do
+        [[ ! $code =~ ^40[134]$ ]] || die "$url: $problem; check HF_ENDPOINT, HF_TOKEN and your proxy"
+        bytes=$(stat -c %s "$file.partial" 2>/dev/null) || bytes=0
+        if ((bytes > most)); then most=$bytes; else failures=$((failures + 1)); fi
+        ((failures < TRIES)) || die "$url: $problem; run this again to resume, on a node that reaches the internet"
+        pause=$((failures ** 2))
+        if [[ $code == 429 && "$(header retry-after);$(header ratelimit)" =~ (^|\;\ *t=)([0-9]+) ]]; then
+            pause=${BASH_REMATCH[2]}
+        fi
+        say "${file##*/}: $problem; trying again in $pause s"
+        sleep "$pause"
+    done
+    say "got $file"
+}
+
+# download_split SPLIT COUNT TOTAL
+download_split() {
+    local i
+    for ((i = 0; i < $2; i++)); do
+        download "$(printf 'datasets/allenai/c4/resolve/main/en/c4-%s.%05d-of-%05d.json.gz' "$1" $i "$3")" "$C4"
+    done
+}
+
+while (($# > 0)); do
+    [[ $1 != --*=* ]] || set -- "${1%%=*}" "${1#*=}" "${@:2}"
+    case $1 in
+        --train[-_]files) TRAIN_FILES=${2:-} ;;
+        --validation[-_]files) VALIDATION_FILES=${2:-} ;;
+        *) refuse "unknown option '$1'; see --help" ;;
+    esac
+    shift $(($# > 1 ? 2 : 1))
+done
+require_count --train_files "$TRAIN_FILES" 1024
+require_count --validation_files "$VALIDATION_FILES" 8
+command -v curl >/dev/null || refuse "curl is not on PATH; install it, or load its module in the site file"
+
+mkdir -p "$C4"
+touch "$DATA/downloading"
+[[ $TOKENIZER != "$DATA/t5-base" ]] || download google-t5/t5-base/resolve/main/tokenizer.json "$TOKENIZER"
+download_split validation "$VALIDATION_FILES" 8
+download_split train "$TRAIN_FILES" 1024
+rm -f "$DATA/downloading"
+say "$C4 has the first $TRAIN_FILES training and $VALIDATION_FILES validation files"

@@ -1,0 +1,68 @@
+# shellcheck shell=bash
+# Sourced by the scripts that start ranks: running a program under signals, and the steps that follow training.
+
+# supervise COMMAND...: runs it in the background, since bash runs no trap while a command is in front.
+supervise() {
+    local status
+    "$@" &
+    child=$!
+    [[ -z ${signalled:-} ]] || pass_signal_on USR1
+    interrupted=yes
+    while [[ -n $interrupted ]]; do
+        interrupted='' status=0
+        wait "$child" 2>/dev/null || status=$?
+    done
+    child=''
+    return $status
+}
+
+# pass_signal_on SIGNAL: the trap for `supervise`. srun must get USR1, since it answers TERM by killing its tasks.
+pass_signal_on() {
+    signalled=yes interrupted=yes
+    [[ -z ${child:-} ]] || kill -s "$1" "$child" 2>/dev/null || true
+}
+
+# Each task of srun. Under cgroups SLURM signals only this shell. A task that has stopped in good order reports success,
+# or srun would kill those that are still on their way out.
+run_as_task() {
+    local status=0
+    trap 'pass_signal_on USR1' USR1 INT
+    trap 'pass_signal_on TERM' TERM
+    supervise "$@" || status=$?
+    ((status <= 128)) || echo "$1: rank $SLURM_PROCID on $SLURMD_NODENAME was killed by SIG$(kill -l $status)" >&2
+    echo "task status $status"
+    exit $((status == 75 ? 0 : status))
+}
+
+# run_ranks PROGRAM ARGUMENT...: returns the program's own 0, 2 or 75, as its tasks report them, and else 1.
+# srun's status will not do: it is 2 for a missing file, 137 once it has killed the other tasks, and even 0 on a signal.
+run_ranks() {
+    local output status statuses
+    output=$(mktemp) || return 1
+    supervise srun --export=ALL --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+        "${SRUN_OPTIONS[@]}" "$BASH" -c "$(declare -f supervise pass_signal_on run_as_task); run_as_task \"\$@\"" \
+        "$1" "$@" >"$output" || true
+    sed '/^task status /d' "$output"
+    statuses=$(sed -n 's/^task status //p' "$output" | sort -u)
+    rm -f "$output"
+    for status in 75 2; do
+        ! grep -qx $status <<<"$statuses" || return $status
+    done
+    [[ $statuses == 0 ]]
+}
+
+# evaluate_run SAVE_DIR [OPTION...]: scores it as it scored itself, unless the options differ, into evaluation.json.
+evaluate_run() {
+    local options pair value arguments=() result=$1/evaluation.json status=0
+    # shellcheck disable=SC2034 # `option` reads it
+    options=$(sed -n 's/^  \(  "\)/\1/p' "$1/settings.json" 2>/dev/null) || true
+    [[ -n $(option val_data_path) ]] || arguments=(--data_path "$DATA/validation.h5")
+    for pair in val_data_path:data_path eval_max_tokens:max_tokens layout max_length device dtype; do
+        value=$(option "${pair%:*}")
+        [[ -z $value ]] || arguments+=("--${pair#*:}" "$value")
+    done
+    run_ranks lm-eval --checkpoint "$1" --json "${arguments[@]}" "${@:2}" >"$result.partial-$$" || status=$?
+    ((status != 0)) || { [[ -s $result.partial-$$ ]] && mv "$result.partial-$$" "$result"; } || status=1
+    rm -f "$result.partial-$$"
+    return $status
+}

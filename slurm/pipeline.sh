@@ -1,0 +1,67 @@
+#!/usr/bin/env bash
+# usage: slurm/pipeline.sh [--dry_run] [--data_only] [LM_TRAIN_OPTION...]
+#
+# Takes C4 to an exported model. It runs download.sh here, then submits tokenize.sh, shard.sh and pretrain.sh, each to
+# start when the one before has succeeded; pretrain.sh evaluates and converts. Finished steps are skipped, so run it
+# again after a failure. It prints the ids of its jobs.
+#   --dry_run     shows what it would do, and changes nothing
+#   --data_only   stops after shard.sh
+# Other arguments go to pretrain.sh.
+here=$(dirname "$0") script=pipeline.sh
+# sbatch runs a copy of this file.
+[[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
+set -euo pipefail
+source "${here:=slurm}/common.sh"
+
+# chain cpus|gpus SCRIPT ARGUMENT...: a failure cancels the later jobs, which would otherwise wait for ever.
+chain() {
+    job=$("submit_for_$1" ${job:+"--dependency=afterok:$job" --kill-on-invalid-dep=yes} "$LMSUITE_SLURM/$2" "${@:3}")
+    [[ -n $dry_run ]] || echo "$job"
+}
+
+all_tokenized() {
+    local file
+    list_raw_files
+    for file in "${raw_files[@]}"; do
+        is_tokenized "$file" || return
+    done
+}
+
+prepare_data() {
+    if is_downloaded; then
+        say "$C4 and the tokenizer are there"
+    elif [[ -e $DATA/train.h5 && -e $DATA/validation.h5 ]]; then
+        say "the datasets in $DATA are done"
+        return
+    elif [[ -n $dry_run ]]; then
+        say "would run: $(quoted "$LMSUITE_SLURM/download.sh")"
+        chain cpus tokenize.sh
+        chain cpus shard.sh
+        return
+    else
+        "$LMSUITE_SLURM/download.sh"
+    fi
+    find_token_folder
+    local split missing=''
+    for split in train validation; do
+        is_sharded $split || missing=yes
+    done
+    [[ -n $missing ]] || { say "the datasets in $DATA are done" && return; }
+    if all_tokenized; then say "the token files in $TOKENS are done"; else chain cpus tokenize.sh; fi
+    chain cpus shard.sh
+}
+
+job='' dry_run='' data_only='' arguments=()
+for word in "$@"; do
+    case $word in
+        --dry[-_]run) dry_run=yes ;;
+        --data[-_]only) data_only=yes ;;
+        *) arguments+=("$word") ;;
+    esac
+done
+require_programs
+plan_run "${arguments[@]}"
+
+[[ -z ${uses_site_data:-} ]] || prepare_data
+[[ -z $data_only ]] || exit 0
+if [[ -z $job ]] && is_finished; then say_finished; else chain gpus pretrain.sh "${arguments[@]}"; fi

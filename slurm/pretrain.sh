@@ -1,0 +1,103 @@
+#!/usr/bin/env bash
+# usage: [sbatch [SBATCH_OPTION...]] slurm/pretrain.sh [LM_TRAIN_OPTION...]
+#
+# Trains, evaluates and exports a model, through time limits, pre-emption and crashes. With no arguments it trains the
+# site file's RECIPE (llama_60m) on DATA/train.h5, in RUNS/RECIPE. The arguments go to lm-train:
+#   sbatch --nodes=2 --ntasks-per-node=4 --gres=gpu:4 slurm/pretrain.sh --recipe galore_1b
+# It stops when the run is finished, on bad input, at --stop_after, on scancel, and after STARTS_WITHOUT_PROGRESS starts
+# from one checkpoint. The same command then resumes. Without sbatch it submits itself, with the site file's GPU_JOB.
+#SBATCH --job-name=pretrain --output=%x-%j.log --nodes=1 --ntasks-per-node=1 --gres=gpu:1 --cpus-per-task=4
+#SBATCH --time=04:00:00 --signal=B:USR1@300 --requeue --open-mode=append
+trap 'signalled=yes' USR1 TERM
+here=$(dirname "$0") script=pretrain.sh
+# sbatch runs a copy of this file.
+[[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
+set -euo pipefail
+source "${here:=slurm}/common.sh"
+source "$here/job.sh"
+source "$here/requeue.sh"
+
+newest_update() {
+    local folder newest=0
+    for folder in "$save_dir"/model_*; do
+        [[ ! $folder =~ /model_([1-9][0-9]*)$ ]] || ((BASH_REMATCH[1] < newest)) || newest=${BASH_REMATCH[1]}
+    done
+    echo "$newest"
+}
+
+# finish STATUS MESSAGE...
+finish() {
+    rm -f "$starts_file"
+    rmdir "$save_dir" 2>/dev/null || true
+    (($# == 1)) || say "${@:2}"
+    exit "$1"
+}
+
+# Sets `starts`: how often this job has started from the newest checkpoint. They are counted beforehand and on disk,
+# since a failed node leaves no chance to count.
+require_progress() {
+    update=$(newest_update) starts=$(grep -cx "$update" "$starts_file" 2>/dev/null) || starts=0
+    ((starts < STARTS_WITHOUT_PROGRESS)) || finish 1 "giving up: $starts starts have not got past update $update." \
+        "Correct the cause above, then submit the same command to resume"
+}
+
+# A job that began before --stop_after never passes it, even if SLURM starts it again just there.
+stop_if_asked() {
+    [[ -n $stop_after && -s $starts_file ]] || return 0
+    (($(head -n 1 "$starts_file") >= stop_after || $(newest_update) < stop_after)) ||
+        finish 75 "stopping at --stop_after $stop_after"
+}
+
+count_start() {
+    stop_if_asked
+    require_progress
+    { mkdir -p "$save_dir" && echo "$update" >>"$starts_file"; } ||
+        finish 1 "giving up: $save_dir cannot be written. Check its quota, then submit the same command to resume"
+    say "job $this_job starts from update $update at $(date '+%F %T') on $SLURM_JOB_NODELIST"
+}
+
+# lm-train also stops by its own clock, for sites that send no warning and for saves that outlast it.
+train_evaluate_export() {
+    local seconds limit=()
+    seconds=$(seconds_left)
+    [[ -z $seconds || $(option wall_time) != 0.0 ]] || limit=(--wall_time "$seconds")
+    run_ranks "${train[@]}" "${limit[@]}" || return
+    [[ -z ${uses_site_data:-}$(option val_data_path) ]] || evaluate_run "$save_dir" || return
+    supervise lm-convert "$save_dir" "$save_dir/export" || return
+    quoted "${train[@]}" >"$save_dir/finished"
+}
+
+successor=("$self" "$@")
+require_programs
+plan_run "$@"
+require_run_data
+submit_unless_in_job gpus "$@"
+
+say "$(quoted "${train[@]}")"
+((${SLURM_GPUS_ON_NODE:-0} <= ${SLURM_NTASKS_PER_NODE:-9999})) ||
+    say "warning: $SLURM_GPUS_ON_NODE GPUs a node need --ntasks-per-node=$SLURM_GPUS_ON_NODE, or some stay idle"
+export LMSUITE_FIRST_JOB=${LMSUITE_FIRST_JOB:-$SLURM_JOB_ID}
+starts_file=$save_dir/.starts-$LMSUITE_FIRST_JOB stop_after=$(option stop_after)
+trap 'pass_signal_on USR1' USR1
+trap 'pass_signal_on USR1; requeue_if_evicted' TERM
+
+while true; do
+    count_start
+    status=0
+    train_evaluate_export || status=$?
+    case $status in
+        0) say_finished && finish 0 ;;
+        2) finish 2 "stopping: the input is bad. Correct what is named above, then submit again" ;;
+        75) stop_if_asked ;;
+    esac
+    fate=$(shielded fate_of_job)
+    [[ $fate != cancelled ]] ||
+        finish 75 "stopping at update $(newest_update): the job was cancelled. The same command resumes"
+    [[ $fate != running ]] || require_progress
+    # A crash is tried again here, which saves the wait in the queue. If that fails too, other nodes may do better.
+    if [[ $fate != running || $status == 75 || -n ${signalled:-} ]] || ((starts > 1)); then
+        requeue "$fate"
+        exit 75
+    fi
+    say "the run failed: trying again on the same nodes"
+done

@@ -1,0 +1,86 @@
+# shellcheck shell=bash
+# Sourced by pretrain.sh: what SLURM means to do with this job, and getting it, or else `successor`, to run again.
+
+# The plain id of an array's last task is that of the whole array.
+this_job=${SLURM_JOB_ID:-}
+[[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || this_job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+
+# A job that is being ended may get TERM more than once, in every process.
+shielded() (
+    trap '' USR1 TERM
+    "$@"
+)
+
+# job_fields FIELD...: prints squeue's values for this job, each followed by |. A busy controller is asked again.
+job_fields() {
+    local pause
+    for pause in 1 4 0; do
+        squeue --noheader --states=all "--jobs=$this_job" "--Format=$(printf '%s:|,' "$@")" | grep . && return
+        sleep $pause
+    done
+    return 1
+}
+
+# Prints nothing if there is no limit.
+seconds_left() {
+    [[ $(job_fields TimeLeft) =~ ^((([0-9]+)-)?([0-9]+):)?([0-9]+):([0-9]+) ]] || return 0
+    local part=("${BASH_REMATCH[@]}")
+    echo $((((10#0${part[3]} * 24 + 10#0${part[4]}) * 60 + 10#${part[5]}) * 60 + 10#${part[6]} + 1))
+}
+
+# Prints running, requeued (by SLURM or by hand), evicted (by the time limit, pre-emption or a node's failure) or
+# cancelled. The last three all send TERM and show as COMPLETING. With no answer, a TERM is taken for the user's.
+fate_of_job() {
+    local state reason preempted restarts
+    IFS='|' read -r state reason preempted restarts _ <<<"$(job_fields State Reason PreemptTime RestartCnt)"
+    if [[ -z $state ]]; then
+        [[ -n ${terminated:-} ]] && echo cancelled || echo running
+    elif ((restarts > ${SLURM_RESTART_COUNT:-0})); then
+        echo requeued
+    elif [[ $state =~ ^(RUNNING|SUSPENDED|SIGNALING)$ ]]; then
+        echo running
+    elif [[ $reason =~ ^(TimeLimit|NodeDown)$ || $preempted == [0-9]* ]]; then
+        echo evicted
+    else
+        echo cancelled
+    fi
+}
+
+# The successor asks for what this job has, and writes to the same log.
+submit_successor() {
+    local name value values request=() log
+    values=$(job_fields Name Partition Account QOS Reservation TimeLimit Feature tres-per-node) || return
+    for name in job-name partition account qos reservation time constraint gres; do
+        value=${values%%|*} values=${values#*|}
+        [[ $value =~ ^(|N/A|\(null\))$ ]] || request+=("--$name=${value//gres[:\/]/}")
+    done
+    [[ ${request[*]} == *--gres=* ]] || request+=(--gres=none)
+    for name in job_num_nodes:nodes ntasks ntasks_per_node cpus_per_task mem_per_node:mem mem_per_cpu mem_per_gpu; do
+        value=SLURM_${name%:*} value=${value^^} name=${name#*:}
+        [[ -z ${!value:-} ]] || request+=("--${name//_/-}=${!value}")
+    done
+    log=$(readlink "/proc/$$/fd/2")
+    [[ ! -f $log ]] || request+=("--output=${log//%/%%}")
+    unset "${!SLURM_ARRAY_@}" "${!SLURM_MEM_@}" SLURM_RESTART_COUNT
+    submit "${request[@]}" "--dependency=afterany:$this_job" "${successor[@]:?}" >/dev/null
+}
+
+# requeue FATE
+requeue() {
+    [[ -z ${requeued:-} ]] || return 0
+    requeued=yes
+    if [[ $1 == requeued ]]; then
+        say "SLURM has requeued this job"
+        return
+    fi
+    say "requeueing this job"
+    shielded scontrol requeue "$this_job" && return
+    say "scontrol could not requeue it: submitting a successor"
+    shielded submit_successor || die "the run cannot go on by itself; submit the same command to resume"
+}
+
+# The trap for TERM. KILL follows within seconds, and would not wait for a slow save or a frozen rank.
+requeue_if_evicted() {
+    terminated=yes
+    [[ -n ${requeued:-} || $(shielded fate_of_job) != evicted ]] || requeue evicted
+}

@@ -1,0 +1,24 @@
+# shellcheck shell=bash disable=SC2034
+# This cluster's settings, read by every script. Edit them here, or set those that differ in a file of your own, and
+# export its path as LMSUITE_SITE. Relative paths start at the folder that you submit from.
+
+# Commands here run first in every job, for example:
+# module load gcc openmpi cuda
+
+BIN=               # the programs' folder; by default this install's bin/, this checkout's build/bin/, or PATH
+DATA=data          # holds c4/, the tokenizer, the token files and the datasets; all nodes must see it
+RUNS=runs          # holds a folder for each run; all nodes must see it
+TOKENIZER=         # lm-tokenize's --tokenizer; by default T5's, which download.sh puts in DATA/t5-base
+TRAIN_FILES=32     # how many of C4's 1,024 training files download.sh gets; 32 serve the 60m and 130m recipes
+VALIDATION_FILES=2 # and how many of its 8 validation files
+
+RECIPE=full_rank_60m                                             # trained unless the arguments name another model
+TRAIN_OPTIONS=(--checkpoint_interval 1800 --keep_checkpoints 2) # for lm-train, in front of the arguments
+STARTS_WITHOUT_PROGRESS=5                                        # then pretrain.sh gives up
+SRUN_OPTIONS=(--mpi=pmi2)                                        # MPICH's plug-in; Open MPI needs --mpi=pmix
+
+# For the jobs that the scripts submit. When you call sbatch yourself, give these on its command line.
+NODES=1
+RANKS_PER_NODE=1 # each gets a GPU, unless GPU_JOB has --gres=none
+GPU_JOB=()       # sbatch's options for training and evaluation, such as (--account=abc --partition=gpu --time=12:00:00)
+CPU_JOB=()       # and for tokenizing, sharding and converting

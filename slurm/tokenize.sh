@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# usage: [sbatch [--array=0-N]] slurm/tokenize.sh
+#
+# Tokenizes DATA/c4/c4-*.json.gz into DATA/tokens-ID, as a job array whose tasks share out the files. Files that are
+# done are skipped. Without sbatch it submits itself, with the site file's CPU_JOB.
+#SBATCH --job-name=tokenize --output=%x-%A_%a.log --array=0-7 --cpus-per-task=8 --mem=4G --time=02:00:00
+here=$(dirname "$0") script=tokenize.sh
+# sbatch runs a copy of this file.
+[[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
+set -euo pipefail
+source "${here:=slurm}/common.sh"
+
+(($# == 0)) || refuse "takes no arguments; see --help"
+require_programs
+find_token_folder
+submit_unless_in_job cpus
+
+# Shares are cut from all the files, so that they do not shift as other tasks finish theirs.
+list_raw_files
+first=${SLURM_ARRAY_TASK_MIN:-0} inputs=()
+for ((i = ${SLURM_ARRAY_TASK_ID:-0} - first; i < ${#raw_files[@]}; i += ${SLURM_ARRAY_TASK_MAX:-0} - first + 1)); do
+    is_tokenized "${raw_files[i]}" || inputs+=("${raw_files[i]}")
+done
+((${#inputs[@]} > 0)) || { say "this task's files are done" && exit; }
+exec lm-tokenize --tokenizer "$TOKENIZER" --output "$TOKENS" --threads "${SLURM_CPUS_PER_TASK:-1}" "${inputs[@]}"

@@ -1,0 +1,247 @@
+"""slurm/pretrain.sh on a real SLURM: what it lives through, and what stops it."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from support.programs import BUILD, FULL, full_only
+from support.rank_faults import LIBRARY as RANK_FAULTS
+from support.results import saved_settings, update_metrics
+from support.slurm_site import RUNS, Job
+from support.small_run import folder_bytes, metrics
+
+UPDATES = 600 if FULL else 300
+RANKS_PER_NODE = 2 if FULL else 1
+TWO_NODES = ["--nodes=2", f"--ntasks-per-node={RANKS_PER_NODE}", f"--gres=gpu:{RANKS_PER_NODE}"]
+NO_WARNING = "--signal=B:URG@1"  # it replaces the script's own, and bash ignores it
+
+
+@pytest.fixture
+def site(site, small):
+    site.use_datasets_of(small)
+    return site
+
+
+@pytest.fixture
+def slow_site(site):
+    """Its run takes minutes, until `release`."""
+    site.write_recipe("small", num_training_steps=UPDATES, save_every=UPDATES // 2, eval_max_tokens=500)
+    site.set("export LD_PRELOAD", LD_PRELOAD=BUILD / "tests/libslow_updates.so")
+    (site.folder / "slow").touch()
+    return site
+
+
+def release(job):
+    (job.site.folder / "slow").unlink()
+    return job.expect_end()
+
+
+def logged_updates(job):
+    path = job.site.runs / "small/metrics.jsonl"
+    return path.read_text().count('"loss"') if path.exists() else 0
+
+
+def wait_for_training(job, start):
+    """Until lm-train, in its start of this number, has passed all that earlier ones logged."""
+    job.wait_for(lambda: len(job.starts()) >= start)
+    earlier = logged_updates(job)
+    job.wait_for(lambda: logged_updates(job) > earlier + 1)
+    assert len(job.starts()) == start, job.log()
+
+
+def scancel(*options):
+    return lambda job: job.cluster.run("scancel", *options, job.number)
+
+
+def signal_rank(rank, number):
+    return lambda job: os.kill(job.process_of_rank(rank), number)
+
+
+def signal_task(job):
+    """Under cgroups SLURM signals a task, and not its children."""
+    status = Path(f"/proc/{job.process_of_rank(0)}/status").read_text()
+    os.kill(int(re.search(r"PPid:\s*(\d+)", status)[1]), signal.SIGTERM)
+
+
+def preemption(mode, grace_seconds=0):
+    def preempt(job):
+        job.cluster.run(
+            "scontrol", "update", "PartitionName=shared", f"PreemptMode={mode}", f"GraceTime={grace_seconds}"
+        )
+        job.cluster.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+
+    return preempt
+
+
+def lose_node(job):
+    job.cluster.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
+    job.wait_for(lambda: job.tasks()[0]["State"] == "PENDING")
+    job.cluster.run("scontrol", "update", "NodeName=n2", "State=RESUME", status=None)  # it may be back already
+
+
+def reach_time_limit(job):
+    """SLURM looks at the limits every 30 s."""
+    job.cluster.run("scontrol", "update", f"JobId={job.number}", "EndTime=now")
+    job.wait_for(lambda: "DUE TO TIME LIMIT" in job.log() and job.restarts() > 0)
+    job.cluster.run("scontrol", "update", f"JobId={job.number}", "TimeLimit=60")
+
+
+# Each event, whether the job is requeued after it, and whether lm-train can save first.
+EVENTS = [
+    ("the warning at the batch shell", scancel("--batch", "--signal=USR1"), True, True),
+    ("a killed rank", signal_rank(1, signal.SIGKILL), False, False),
+    ("the warning at one rank", signal_rank(1, signal.SIGUSR1), True, True),
+    ("TERM at the batch shell", scancel("--batch", "--signal=TERM"), True, True),
+    ("TERM at one task", signal_task, True, True),
+    ("the warning at all ranks", scancel("--signal=USR1"), True, True),
+    ("pre-emption that cancels", preemption("CANCEL"), True, True),
+    ("pre-emption with a grace time", preemption("CANCEL", 300), True, True),
+    ("a lost node", lose_node, True, False),
+]
+MORE_EVENTS = [
+    ("pre-emption that requeues", preemption("REQUEUE"), True, True),
+    ("TERM at one rank", signal_rank(0, signal.SIGTERM), True, True),
+    ("TERM at all ranks", scancel("--signal=TERM"), True, True),
+    ("a killed first rank", signal_rank(0, signal.SIGKILL), False, False),
+    ("the warning at every process", scancel("--full", "--signal=USR1"), True, True),
+    ("TERM at every process", scancel("--full", "--signal=TERM"), True, False),
+    ("the user's requeue", lambda job: job.cluster.run("scontrol", "requeue", job.number), True, True),
+]
+
+
+def test_a_disturbed_run_equals_an_undisturbed_one(slow_site):
+    job = slow_site.sbatch("pretrain.sh", options=TWO_NODES)
+    wait_for_training(job, 1)
+    for start, (name, happen, requeues, saves) in enumerate(EVENTS + MORE_EVENTS * FULL, 2):
+        restarts, reached = job.restarts(), logged_updates(job)
+        happen(job)
+        wait_for_training(job, start)
+        assert job.restarts() == restarts + requeues, f"{name}:\n{job.log()}"
+        assert not saves or job.starts()[-1] >= reached, f"{name}:\n{job.log()}"
+    stops = re.findall(r"stopped after update (\d+)", release(job))
+    assert len(set(stops)) == len(stops) and set(map(int, stops)) <= set(job.starts())
+
+    slow_site.sbatch("pretrain.sh", "--save_dir", "calm", options=TWO_NODES).expect_end()
+    disturbed, calm = slow_site.runs / "small", slow_site.folder / "calm"
+    assert (
+        saved_settings(calm)["ranks"] == 2 * RANKS_PER_NODE and 0 < saved_settings(calm)["options"]["wall_time"] < 14402
+    )
+    assert metrics(disturbed) == metrics(calm) and len(update_metrics(calm)) == UPDATES
+    for folder in (f"model_{UPDATES}", "export"):
+        assert folder_bytes(disturbed / folder) == folder_bytes(calm / folder) != {}
+    assert (disturbed / "evaluation.json").read_text() == (calm / "evaluation.json").read_text()
+
+
+def test_a_time_out_with_no_warning_goes_on_and_scancel_stops(slow_site):
+    job = slow_site.sbatch("pretrain.sh", "--wall_time=1e6", options=[*TWO_NODES, NO_WARNING])
+    wait_for_training(job, 1)
+    reach_time_limit(job)
+    wait_for_training(job, 2)
+    assert job.starts()[1] > 0
+
+    scancel()(job)
+    assert "the job was cancelled" in job.expect_end("CANCELLED")
+    assert job.restarts() == 1 and not job.cluster.jobs()
+    assert (slow_site.runs / f"small/model_{logged_updates(job)}").is_dir()
+
+
+def test_without_scontrol_a_successor_goes_on(slow_site):
+    slow_site.replace_program("scontrol", "exit 127")
+    request = [*TWO_NODES, "--cpus-per-task=3", "--mem=1G", "--time=77", "--job-name=mine"]
+    job = slow_site.sbatch("pretrain.sh", "--lr", "1e-3", options=request)
+    wait_for_training(job, 1)
+    scancel("--batch", "--signal=USR1")(job)
+    wait_for_training(job, 2)
+    (successor,) = [Job(slow_site, task["JobID"]) for task in job.cluster.jobs()]
+
+    def shape(of):
+        return job.cluster.run("squeue", "-h", "-t", "all", "-j", of.number, "-o", "%j %P %l %D %C %m %b").stdout
+
+    assert successor.number != job.number and shape(successor) == shape(job)
+    release(successor)
+    assert "finished: " in job.log() and len(update_metrics(slow_site.runs / "small")) == UPDATES
+    assert saved_settings(slow_site.runs / "small")["options"]["lr"] == 1e-3
+
+
+@pytest.mark.parametrize("has_scontrol", [True, False] if FULL else [True])
+def test_a_task_of_a_sweep_requeues_only_itself(slow_site, has_scontrol):
+    if not has_scontrol:
+        slow_site.replace_program("scontrol", "exit 127")
+    (sweep,) = slow_site.jobs_of("sweep.sh", "--seeds", "1,2")
+    folders = [slow_site.runs / f"small-seed{seed}" for seed in (1, 2)]
+    sweep.wait_for(lambda: all((folder / "metrics.jsonl").exists() for folder in folders))
+    sweep.cluster.run("scancel", "--batch", "--signal=USR1", f"{sweep.number}_1")
+    sweep.wait_for(lambda: len(sweep.starts()) > 2)
+    (slow_site.folder / "slow").unlink()
+    sweep.wait_for(lambda: not sweep.cluster.jobs())
+    assert re.findall(r"job \d+_0 starts", sweep.log()) == [f"job {sweep.number}_0 starts"]
+    assert len(sweep.starts()) == 3 and all((folder / "export").is_dir() for folder in folders)
+
+
+def test_stop_after_stops_and_the_same_command_resumes(site):
+    first = site.sbatch("pretrain.sh", "--stop_after", 3)
+    assert "stopping at --stop_after 3" in first.expect_end("FAILED")
+    assert (first.exit_status(), first.starts(), first.restarts()) == (75, [0], 0)
+    second = site.sbatch("pretrain.sh", "--stop_after", 3)
+    assert f"finished: {RUNS}/small/export" in second.expect_end()
+    assert (second.starts(), second.restarts()) == ([3], 0)
+
+    changed = site.sbatch("pretrain.sh", "--lr", 1)
+    assert "lr" in changed.expect_end("FAILED").splitlines()[2]
+    assert (changed.exit_status(), changed.starts()) == (2, [6])
+
+
+def test_a_missing_shard_is_named_before_the_first_update(site):
+    (site.data / "train-00002.bin").unlink()
+    job = site.sbatch("pretrain.sh", options=TWO_NODES)
+    assert job.expect_end("FAILED").count("train-00002.bin") == 1
+    assert (job.exit_status(), job.starts(), job.restarts()) == (2, [0], 0)
+    assert not list(site.runs.rglob("*"))
+
+
+def test_ranks_that_mpi_does_not_join_are_refused(site):
+    site.set(SRUN_OPTIONS=["--mpi=none"])
+    job = site.sbatch("pretrain.sh", options=TWO_NODES)
+    assert "--mpi=pmi2" in job.expect_end("FAILED")
+    assert (job.exit_status(), job.starts()) == (2, [0])
+
+
+@pytest.mark.parametrize("status", [0, 2, 75] if FULL else [0])
+def test_starts_without_progress_stop_whatever_srun_returns(site, status):
+    site.set(STARTS_WITHOUT_PROGRESS=3)
+    site.replace_program("srun", f"exit {status}")
+    job = site.sbatch("pretrain.sh")
+    assert "giving up: 3 starts have not got past update 0" in job.expect_end("FAILED")
+    assert (job.exit_status(), job.starts(), job.restarts()) == (1, [0, 0, 0], 1)
+
+
+def test_a_save_dir_that_cannot_be_written_stops(site):
+    site.runs.touch()
+    job = site.sbatch("pretrain.sh")
+    assert "cannot be written" in job.expect_end("FAILED") and job.restarts() == 0
+
+
+@full_only
+def test_a_frozen_rank_at_the_time_limit(site):
+    """KILL ends the job's script too, so it must have requeued itself by then."""
+    faults = {"LMSUITE_RANK_FAULTS": "1 gradient 9 hang 0", "LD_PRELOAD": RANK_FAULTS}
+    site.set("[[ $SLURM_RESTART_COUNT ]] || export LMSUITE_RANK_FAULTS LD_PRELOAD", **faults)
+    job = site.sbatch("pretrain.sh", options=TWO_NODES)
+    job.wait_for(lambda: logged_updates(job) == 2)
+    reach_time_limit(job)
+    job.expect_end()
+    assert job.starts() == [0, 0]
+
+
+@full_only
+@pytest.mark.parametrize(
+    ("warning", "arguments", "cause"),
+    [("--signal=B:USR1@50", ["--wall_time=1e6"], "USR1"), (NO_WARNING, [], "--wall_time")],
+)
+def test_a_real_time_limit(slow_site, warning, arguments, cause):
+    job = slow_site.sbatch("pretrain.sh", *arguments, options=[*TWO_NODES, "--time=1", warning])
+    job.wait_for(lambda: len(job.starts()) > 1)
+    assert re.search(f"stopped after update {job.starts()[1]} by .*{cause}", release(job))
+    assert "TIME LIMIT" not in job.log() and len(update_metrics(slow_site.runs / "small")) == UPDATES

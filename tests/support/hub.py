@@ -1,0 +1,84 @@
+"""A stand-in for huggingface.co on loopback, with the hub's redirects and headers, and faults on request."""
+
+import hashlib
+from collections import defaultdict
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+PAGE = b"<!DOCTYPE html><html><body>Please sign in</body></html>"
+
+
+class Hub(ThreadingHTTPServer):
+    """`files` has each path's content. Each request for a file takes the next of `faults[method, name]`, if any."""
+
+    def __init__(self, files):
+        super().__init__(("127.0.0.1", 0), Request)
+        self.files, self.faults, self.requests = files, defaultdict(list), []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def offsets(self, name):
+        """Where each transfer of the file began."""
+        return [request["offset"] for request in self.requests if request["name"] == name and "offset" in request]
+
+
+class Request(BaseHTTPRequestHandler):
+    def answer(self, code, body=b"", sent=None, **headers):
+        self.send_response(code)
+        for name, value in {"content_length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:sent])
+
+    def redirect(self, content):
+        """A large file lies on another host, and a small one behind a relative path."""
+        if self.path.endswith(".gz"):
+            location = f"http://localhost:{self.server.server_port}/stored{self.path}"
+            self.answer(302, location=location, X_Linked_ETag=f'"{hashlib.sha256(content).hexdigest()}"')
+        else:
+            checksum = hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
+            self.answer(307, location=f"/stored{self.path}", x_linked_etag=f'"{checksum}"')
+
+    def send_content(self, content, fault, record):
+        offset = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        if self.command == "GET":
+            record["offset"] = offset
+        if fault == "flip":
+            content = content[:-1] + bytes([content[-1] ^ 1])
+        headers = {"etag": f'"{"0" * 64}"', "sent": 100 if fault == "drop" else None}
+        if offset == 0 or fault == "no ranges":
+            self.answer(200, content, **headers)
+        elif offset >= len(content):
+            self.answer(416, content_range=f"bytes */{len(content)}")
+        else:
+            self.answer(
+                206, content[offset:], content_range=f"bytes {offset}-{len(content) - 1}/{len(content)}", **headers
+            )
+
+    def do_GET(self):
+        name, is_stored = self.path.rsplit("/", 1)[1], self.path.startswith("/stored/")
+        record = {"name": name, "host": self.headers["Host"].split(":")[0], "token": self.headers["Authorization"]}
+        self.server.requests.append(record)
+        content = self.server.files.get(self.path.removeprefix("/stored"))
+        faults = self.server.faults[self.command, name]
+        fault = faults.pop(0) if faults and is_stored == (self.command == "GET") else None
+        if content is None:
+            self.answer(404, PAGE)
+        elif fault == "page":
+            self.answer(200, PAGE, content_type="text/html")
+        elif fault == "limit":
+            self.answer(429, PAGE, ratelimit='"resolvers";r=0;t=258')
+        elif fault == "retry after":
+            self.answer(429, PAGE, retry_after=77)
+        elif fault == "busy":
+            self.answer(503, PAGE)
+        elif is_stored:
+            self.send_content(content, fault, record)
+        else:
+            self.redirect(content)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass

@@ -1,0 +1,166 @@
+"""A private SLURM cluster of two nodes on loopback. Its daemons and jobs run as the current user."""
+
+import getpass
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from support.programs import ENVIRONMENT
+
+PATH = os.environ["PATH"] + ":/usr/sbin"
+PROGRAMS = ("munged", "mungekey", "slurmctld", "slurmd", "sbatch", "ip")
+NODES = ("n1", "n2")
+ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL")
+
+# A job in the partition `urgent` pre-empts those in `shared`.
+SETTINGS = """
+ClusterName=lmsuite
+SlurmctldHost=localhost(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmUser={user}
+SlurmdUser={user}
+AuthInfo=socket={folder}/munge.socket,cred_expire=5
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmdParameters=config_overrides
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+MailProg=/bin/true
+MinJobAge=3600
+ReturnToService=2
+KillWait=10
+GresTypes=gpu
+NodeName=DEFAULT CPUs=32 RealMemory=64000 Gres=gpu:4
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]}
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]}
+PartitionName=DEFAULT Nodes=n1,n2 MaxTime=INFINITE PriorityTier=1
+PartitionName=shared Default=YES
+PartitionName=urgent PreemptMode=OFF PriorityTier=2
+"""
+
+# SLURM resolves no address at all unless the machine has one besides 127.0.0.1.
+NETWORK_HOLDER = ["sh", "-c", "ip link set lo up && ip address add 127.0.0.2/8 dev lo && echo ready && exec cat"]
+# How to make a network namespace and how to enter it: as root, and as any user.
+NAMESPACES = (
+    (["--net"], ["--net"]),
+    (["--net", "--map-current-user", "--keep-caps"], ["--net", "--user", "--preserve-credentials"]),
+)
+
+
+def missing_programs():
+    return [name for name in PROGRAMS if not shutil.which(name, path=PATH)]
+
+
+def wait_until(event, describe, seconds=180):
+    """Returns the first true value of event()."""
+    deadline = time.monotonic() + seconds
+    while not (value := event()):
+        assert time.monotonic() < deadline, describe()
+        time.sleep(0.1)
+    return value
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+class Cluster(ExitStack):
+    def start(self):
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))  # sockets need short paths
+        # The caller may be in a job of a real cluster, or have defaults for one.
+        foreign = ("SLURM", "SBATCH_", "SRUN_", "SQUEUE_", "SCANCEL_", "SINFO_", "LMSUITE_SITE", "LMSUITE_SLURM", "HF_")
+        self.environment = {name: value for name, value in ENVIRONMENT.items() if not name.startswith(foreign)}
+        self.environment |= {"SLURM_CONF": str(self.folder / "slurm.conf"), "PATH": PATH}
+        self.prefix = self.leave_the_network()
+        self.daemons, self.hurried = [], set()
+        self.write_settings()
+        self.run("mungekey", "--create", f"--keyfile={self.folder}/munge.key")
+        files = [f"--{name}-file={self.folder}/munge.{name}" for name in ("key", "pid", "seed")]
+        self.start_daemon("munged", "munged", "--foreground", "--force", f"--socket={self.folder}/munge.socket", *files)
+        wait_until((self.folder / "munge.socket").exists, self.daemon_logs)
+        self.start_daemon("slurmctld", "slurmctld", "-D", "-c")
+        for node in NODES:
+            self.start_daemon(node, "slurmd", "-D", "-N", node)
+        self.wait_until_idle()
+        self.callback(self.cancel_all)
+
+    def leave_the_network(self):
+        """Returns a prefix for commands, which then reach nothing but each other. It is empty if that is forbidden."""
+        for make, enter in NAMESPACES:
+            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+            holder = self.enter_context(
+                subprocess.Popen(["unshare", *make, *NETWORK_HOLDER], env=self.environment, **pipes)
+            )
+            if holder.stdout.readline():
+                return ["nsenter", f"--target={holder.pid}", *enter]
+        return []
+
+    def write_settings(self):
+        settings = SETTINGS.format(folder=self.folder, user=getpass.getuser(), ports=free_ports(3))
+        (self.folder / "slurm.conf").write_text(settings)
+        for number, device in enumerate(("null", "zero", "random", "urandom")):  # a GPU must be a character device
+            (self.folder / f"gpu{number}").symlink_to(f"/dev/{device}")
+        (self.folder / "gres.conf").write_text(f"Name=gpu File={self.folder}/gpu[0-3]\n")
+        for node in NODES:
+            (self.folder / node).mkdir()
+
+    def start_daemon(self, name, *command):
+        with open(self.folder / f"{name}.log", "w") as log:
+            daemon = subprocess.Popen([*self.prefix, *command], env=self.environment, stdout=log, stderr=log)
+        self.daemons.append(self.enter_context(daemon))
+        self.callback(daemon.terminate)
+
+    def daemon_logs(self):
+        return "\n".join(f"{log.name}:\n{log.read_text()[-3000:]}" for log in self.folder.glob("*.log"))
+
+    def run(self, *command, status=0, env=None, **options):
+        """A status of None allows any."""
+        result = subprocess.run(
+            [*self.prefix, *map(str, command)],
+            env=self.environment | {name: str(value) for name, value in (env or {}).items()},
+            capture_output=True,
+            text=True,
+            timeout=300,
+            **options,
+        )
+        assert status in (None, result.returncode), f"{command} gave {result.returncode}:\n{result.stderr}"
+        return result
+
+    def wait_until_idle(self):
+        def states():
+            assert all(daemon.poll() is None for daemon in self.daemons), self.daemon_logs()
+            return self.run("sinfo", "--noheader", "--partition=urgent", "--format=%D %t", status=None).stdout
+
+        wait_until(lambda: states() == "2 idle\n", self.daemon_logs)
+
+    def jobs(self, *selection):
+        """The id, name, state, reason and restart count of each job, or of each task of an array."""
+        fields = ("JobID", "Name", "State", "Reason", "RestartCnt")
+        columns = ",".join(f"{field}:|" for field in fields)
+        lines = self.run("squeue", "--noheader", "--array", f"--Format={columns}", *selection).stdout.splitlines()
+        return [dict(zip(fields, line.split("|"), strict=False)) for line in lines]
+
+    def hurry(self):
+        """SLURM makes a requeued job wait for some seconds. Its node refuses it in the second that it left."""
+        for job in self.jobs("--states=PENDING"):
+            if job["Reason"] == "BeginTime" and (start := (job["JobID"], job["RestartCnt"])) not in self.hurried:
+                self.hurried.add(start)
+                self.run("scontrol", "update", f"JobId={job['JobID']}", "StartTime=now+1", status=None)
+
+    def cancel_all(self):
+        self.run("scancel", "--me")
+        wait_until(lambda: not self.jobs(), self.daemon_logs)
