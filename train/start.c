@@ -23,6 +23,7 @@ static void name_save_dir(lm_run *run) {
 static lm_status find_folder(lm_path *folder, lm_run *run, lm_error *err) {
     const lm_train_options *o = &run->options;
     lm_readers readers = lm_readers_of(run->ranks);
+    readers.checks_sizes_only = o->plan;
     LM_TRY(lm_save_dir_find(folder, o->save_dir, LM_CHECKPOINT_OPTIMIZER, readers, err));
     run->start = folder->text[0]                    ? LM_START_RESUMED
                  : o->init_from || o->continue_from ? LM_START_WEIGHTS

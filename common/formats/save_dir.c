@@ -80,7 +80,7 @@ static lm_status inspect(lm_damage *damage, const char *folder, int64_t step, lm
     damage->found = false;
     lm_status status = ranks->rank == 0 ? lm_checkpoint_check_sizes(damage, folder, step, needs, err) : LM_OK;
     LM_TRY(share_finding(damage, status, readers, err));
-    if (damage->found) return LM_OK;
+    if (damage->found || readers.checks_sizes_only) return LM_OK;
     status = lm_checkpoint_check_contents(damage, folder, needs, ranks->rank, ranks->count, err);
     return share_finding(damage, status, readers, err);
 }

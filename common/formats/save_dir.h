@@ -18,6 +18,7 @@ typedef struct {
     const lm_ranks *ranks;
     lm_status (*agree)(const lm_ranks *ranks, lm_status status, lm_error *err);
     void (*broadcast)(const lm_ranks *ranks, void *data, int bytes, int root);
+    bool checks_sizes_only; /* for a caller that will read no tensor */
 } lm_readers;
 
 extern const lm_readers lm_lone_reader;

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import socket
 from contextlib import ExitStack, contextmanager
@@ -79,6 +80,13 @@ def test_a_suspended_job_on_this_node_keeps_its_claim(victim):
         assert f"in use by process {first.pid}" in victim.train(victim.save_dir, status=2)
         assert wake(first)[0] == 0
     victim.check_finished()
+
+
+def test_a_copy_of_a_running_job_s_folder_can_be_used(small, tmp_path):
+    with training(small, tmp_path / "run", claim_timeout=0.2) as first:
+        shutil.copytree(tmp_path / "run", tmp_path / "copy")
+        small.train(tmp_path / "copy")
+        assert first.poll() is None
 
 
 def test_of_jobs_that_start_together_one_runs(small, tmp_path):

@@ -153,7 +153,7 @@ static lm_status start_beating(lm_claim *claim, double timeout, lm_error *err) {
 }
 
 static lm_status win(lm_claim *claim, const char *save_dir, const char *token, double timeout, lm_error *err) {
-    json_t *self = lm_holder_of_self(timeout);
+    json_t *self = lm_holder_of_self(save_dir, timeout);
     lm_status status = LM_OK;
     bool won = false;
     for (int bids = 0; bids < MOST_BIDS && !won && !status; bids++) {

@@ -10,7 +10,7 @@
 
 static const char HOST[] = "host", PID[] = "pid", PID_SPACE[] = "pid_space", STARTED[] = "started";
 static const char CLUSTER[] = "slurm_cluster", JOB[] = "slurm_job", RESTARTS[] = "slurm_restarts";
-static const char TIMEOUT[] = "timeout";
+static const char FOLDER[] = "folder", TIMEOUT[] = "timeout";
 
 /* The caller frees it. NULL if it cannot be read. */
 static char *kernel_text(const char *path) {
@@ -29,6 +29,13 @@ static json_t *pid_space(void) {
                        : NULL;
     free(boot);
     return name;
+}
+
+/* A copy of a running job's save_dir has that job's record too. */
+static json_t *folder_identity(const char *path) {
+    struct stat folder;
+    return stat(path, &folder) == 0 ? json_sprintf("%ju:%ju", (uintmax_t)folder.st_dev, (uintmax_t)folder.st_ino)
+                                    : NULL;
 }
 
 typedef struct {
@@ -55,14 +62,15 @@ static json_t *variable(const char *name) {
     return value && *value ? lm_json_string(value) : NULL;
 }
 
-json_t *lm_holder_of_self(double timeout) {
+json_t *lm_holder_of_self(const char *save_dir, double timeout) {
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host - 1);
     const char *restarts = getenv("SLURM_RESTART_COUNT");
-    return json_pack("{s:o, s:i, s:o?, s:I, s:o?, s:o?, s:I, s:f}", HOST, lm_json_string(host), PID, (int)getpid(),
-                     PID_SPACE, pid_space(), STARTED, (json_int_t)look_up(getpid()).started, CLUSTER,
+    return json_pack("{s:o, s:i, s:o?, s:I, s:o?, s:o?, s:I, s:o?, s:f}", HOST, lm_json_string(host), PID,
+                     (int)getpid(), PID_SPACE, pid_space(), STARTED, (json_int_t)look_up(getpid()).started, CLUSTER,
                      variable("SLURM_CLUSTER_NAME"), JOB, variable("SLURM_JOB_ID"), RESTARTS,
-                     (json_int_t)(restarts ? strtoll(restarts, NULL, 10) : 0), TIMEOUT, timeout);
+                     (json_int_t)(restarts ? strtoll(restarts, NULL, 10) : 0), FOLDER, folder_identity(save_dir),
+                     TIMEOUT, timeout);
 }
 
 static int64_t number(const json_t *holder, const char *key) {
@@ -96,7 +104,8 @@ lm_life lm_holder_life(const json_t *holder, const json_t *self) {
     if (kill((pid_t)pid, 0) != 0 && errno == ESRCH) return LM_DEAD;
     process found = look_up(pid); /* /proc may hide another user's */
     if (!found.is_known) return LM_LIFE_UNKNOWN;
-    return found.is_exiting || found.started != number(holder, STARTED) ? LM_DEAD : LM_ALIVE;
+    if (found.is_exiting || found.started != number(holder, STARTED)) return LM_DEAD;
+    return agree_on(holder, self, FOLDER) ? LM_ALIVE : LM_LIFE_UNKNOWN;
 }
 
 lm_kinship lm_holder_kinship(const json_t *holder, const json_t *self) {
