@@ -1,7 +1,10 @@
 #include "common/runtime/watchdog.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <math.h>
+#include <signal.h>
+#include <stdio.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
@@ -68,12 +71,32 @@ static bool has_timed_out(const char *collective, double seconds, bool is_slow, 
     return true;
 }
 
+static lm_path place(void) {
+    return lm_path_of("%s, in %s%s", lm_rank_text(the.rank).text, the.what,
+                      the.update >= 0 ? lm_path_of(" %" PRId64, the.update).text : "");
+}
+
+/* When a task dies, srun may send the others SIGTERM, and then kills them long before the time-out. The first two
+ * ranks speak, since one of them may be the dead one. */
+static bool may_be_killed_soon(double seconds, bool is_waiting) {
+    sigset_t pending;
+    return the.rank < 2 && is_waiting && seconds >= TURN_SECONDS && sigpending(&pending) == 0 &&
+           sigismember(&pending, SIGTERM);
+}
+
+/* Past the log, where the rank stays silent. */
+static void *report_wait(void *context) {
+    const lm_pulse *pulse = context;
+    fprintf(stderr, "%s: %s: has SIGTERM, but still waits for other ranks in %s\n", program_invocation_short_name,
+            place().text, pulse->collective);
+    return NULL;
+}
+
 /* In a thread of its own, since both the log and the abort may hang. */
 static void *report_and_abort(void *context) {
     lm_pulse *pulse = context;
     lm_log_speak_up();
-    lm_log("error: %s, in %s%s: %s", lm_rank_text(the.rank).text, the.what,
-           the.update >= 0 ? lm_path_of(" %" PRId64, the.update).text : "", the.fault.message);
+    lm_log("error: %s: %s", place().text, the.fault.message);
     pthread_mutex_lock(&pulse->lock);
     if (pulse->library) pulse->abort(pulse->library);
     pulse->library = NULL;
@@ -93,7 +116,7 @@ static void start_thread(void *(*body)(void *)) {
 static void *watch(void *context) {
     lm_pulse *pulse = context;
     long beats = -1, still_ticks = 0;
-    for (bool is_ending = false; !is_ending;) {
+    for (bool is_ending = false, has_reported_wait = false; !is_ending;) {
         tick();
         if (!the.is_watching) return NULL;
         is_ending = pulse->given_up;
@@ -101,9 +124,13 @@ static void *watch(void *context) {
         long now = pulse->beats;
         still_ticks = now == beats ? still_ticks + 1 : 0;
         beats = now;
+        double seconds = (double)still_ticks / TICKS_A_SECOND;
+        if (!has_reported_wait && may_be_killed_soon(seconds, is_waiting)) {
+            has_reported_wait = true;
+            start_thread(report_wait);
+        }
         const char *collective = pulse->collective;
-        if (library_has_failed(pulse, collective) ||
-            has_timed_out(collective, (double)still_ticks / TICKS_A_SECOND, is_slow, is_waiting)) {
+        if (library_has_failed(pulse, collective) || has_timed_out(collective, seconds, is_slow, is_waiting)) {
             pulse->given_up = true;
             is_ending = true;
             start_thread(report_and_abort);

@@ -5,7 +5,7 @@ import re
 import subprocess
 import time
 from pathlib import Path
-from signal import SIGCONT, SIGKILL, SIGSTOP
+from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
 from support.programs import ENVIRONMENT, FULL, command, full_only, refused, run
@@ -28,6 +28,7 @@ def check_ends(small, save_dir, faults, saying, before=(), ranks=2, **options):
     result = subprocess.run(words, capture_output=True, text=True, env=ENVIRONMENT, timeout=300)
     (error,) = errors(result.stderr)
     assert result.returncode not in (0, 2, 75) and re.search(saying, error), result.stderr
+    return result.stderr
 
 
 def test_a_frozen_rank_ends_the_job_with_status_1_and_the_run_resumes(small, tmp_path):
@@ -43,9 +44,12 @@ def test_a_frozen_rank_ends_the_job_with_status_1_and_the_run_resumes(small, tmp
 
 @pytest.mark.parametrize(("action", "amount"), sample([("signal", SIGKILL), ("signal", SIGSTOP), ("hang", 0)], every=2))
 def test_the_first_rank_is_frozen_dead_or_stuck(small, tmp_path, action, amount):
+    """The other gets SIGTERM, as it would from srun, which might not leave it until the time-out."""
     fault = in_update(2, 0, action, amount)
     saying = r"rank 1 on \S+, in update 2: waited for 1m42s in MPI's all-reduce of tensors.*--watchdog_timeout"
-    check_ends(small, tmp_path, [fault, hurrying(fault, 1)], saying, before=UNNOTICED)
+    faults = [fault, hurrying(fault, 1), in_update(2, 1, "signal", SIGTERM)]
+    log = check_ends(small, tmp_path, faults, saying, before=UNNOTICED)
+    assert log.count("in update 2: has SIGTERM, but still waits for other ranks in MPI's all-reduce") == 1
 
 
 @full_only

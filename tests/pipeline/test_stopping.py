@@ -1,5 +1,6 @@
 """Signals and the clock: all ranks save one update once, and the resumed run is the unbroken one."""
 
+import json
 import re
 import subprocess
 from signal import SIGINT, SIGTERM, SIGUSR1
@@ -141,6 +142,15 @@ def test_the_margin_allows_for_an_evaluation_s_rounds(small, options, tmp_path):
     slow = Fault(0, "scoring", 1, "last", 1000)
     assert stop(small, tmp_path, options | {"eval_at_begining": False, "wall_time": 2500}, slow) == 2
     assert "eval_loss" not in metrics(tmp_path)[-1]
+
+
+@pytest.mark.parametrize(("share", "update"), [(0.9, 5), (1.1, 6)])
+def test_before_any_save_its_time_follows_from_its_size(small, tmp_path, share, update):
+    """Only updates take time, a second each. After update 5, this share of the save's allowance is left."""
+    plan = json.loads(run("lm-train", *small.arguments(tmp_path, {"plan": True, "json": True})).stdout)
+    limit = (5 + 2 * (1 + share * plan["checkpoint_bytes"] / 200e6)) / 0.9
+    faults = [Fault(EVERY, "load", 1, "halt_clock"), Fault(EVERY, "totals", EVERY, "last", 1)]
+    assert stop(small, tmp_path, {"ranks": 2, "wall_time": limit}, *faults) == update
 
 
 def test_one_rank_s_clock_makes_all_save(small, tmp_path):

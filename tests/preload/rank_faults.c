@@ -24,6 +24,7 @@ typedef struct {
 static rule rules[MAX_RULES];
 static int rule_count;
 static atomic_long clock_lead, haste = 1;
+static struct timespec halted_at;
 static bool has_read = true; /* since the last totals */
 static bool is_open;         /* the first rank's run: it has looked at its metrics */
 
@@ -34,6 +35,7 @@ static void act(const rule *r) {
     if (strcmp(r->action, "signal") == 0) kill(getpid(), (int)r->amount);
     if (strcmp(r->action, "sleep") == 0) sleep((unsigned)r->amount);
     if (strcmp(r->action, "last") == 0) clock_lead += r->amount;
+    if (strcmp(r->action, "halt_clock") == 0) clock_gettime(CLOCK_MONOTONIC, &halted_at);
     if (strcmp(r->action, "hurry") == 0) haste = r->amount;
     if (strcmp(r->action, "mpi_error") == 0) MPI_Comm_call_errhandler(MPI_COMM_WORLD, MPI_ERR_OTHER);
     while (strcmp(r->action, "hang") == 0)
@@ -77,6 +79,7 @@ int clock_gettime(clockid_t clock, struct timespec *time) {
     static __typeof__(clock_gettime) *next;
     if (!next) next = NEXT(clock_gettime);
     int result = next(clock, time);
+    if (clock == CLOCK_MONOTONIC && halted_at.tv_sec) *time = halted_at;
     if (clock == CLOCK_MONOTONIC) time->tv_sec += clock_lead;
     return result;
 }

@@ -5,8 +5,9 @@ the head down, on the CPU; that of the `totals` of an update or an evaluation; a
 for `scoring`, and the `next_read` after totals; an `svd` on the CPU; a file's `sync`; the rename that would `publish` a
 checkpoint.
 
-Actions: send itself a `signal`; `sleep` some seconds; seem to `last` some seconds, by moving the clock; `hang`; make
-the watchdog `hurry` by a factor; have an `mpi_error`; `spoil` a read with EIO, or a gradient or the loss with NaN.
+Actions: send itself a `signal`; `sleep` some seconds; seem to `last` some seconds, by moving the clock; `halt_clock`
+otherwise; `hang`; make the watchdog `hurry` by a factor; have an `mpi_error`;
+`spoil` a read with EIO, or a gradient or the loss with NaN.
 """
 
 from typing import NamedTuple
