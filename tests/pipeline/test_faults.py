@@ -44,7 +44,7 @@ def evaluated(small, updates, **changes):
     return evaluation | {"num_training_steps": updates, "save_every": 2} | changes
 
 
-@pytest.mark.parametrize(("method", "ranks", "changes"), VICTIMS if FULL else VICTIMS[:5])
+@pytest.mark.parametrize(("method", "ranks", "changes"), VICTIMS if FULL else VICTIMS[:3])
 def test_kills_at_random_moments(small, tmp_path, method, ranks, changes):
     """A timer is set at a random call on a file, or as the program loads, so most kills fall between calls."""
     options = options_of(method, tmp_path, **DROPOUT, **evaluated(small, 24, keep_checkpoints=2, **changes))
@@ -91,7 +91,7 @@ def test_a_kill_at_each_stage_of_a_start_a_save_and_a_deletion(one_save):
     turning_points = [("rename", "model_4.partial"), ("rename", "model_2"), ("remove", "model_2.deleting/config.json")]
     decisive = [stage for stage in stages if stage[1:] in turning_points]
     assert len(decisive) == (3 if rank == 0 else 0) and len(stages) > 10
-    for stage in sorted({*chosen(stages, victim, 11), *decisive}):
+    for stage in sorted({*chosen(stages, victim, 13), *decisive}):
         victim.rewind()
         status, log = victim.suffer(calls=CHANGES, rank=rank, occurrence=stage.occurrence, action="kill")
         assert was_killed(status, victim.ranks), (stage, log)
@@ -109,7 +109,7 @@ def test_a_full_disk_at_each_write_sync_close_and_rename(one_save):
     }
     assert rank or {(call, True) for call in ("write", "sync", "close")} | {("rename", False)} <= firsts.keys()
     recovered = set()
-    for turn, stage in enumerate(sorted({*chosen(stages, victim, 17), *firsts.values()})):
+    for turn, stage in enumerate(sorted({*chosen(stages, victim, 23), *firsts.values()})):
         code, action = [errno.ENOSPC, errno.EDQUOT][turn % 2], "fail_from" if turn % 3 == 2 else "fail"
         victim.rewind()
         status, log = victim.suffer(
@@ -161,7 +161,8 @@ def three_checkpoints(small, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("name", "harm", "ranks"),
-    [(name, harm, 1) for name in FILES for harm in (flip, truncate)] + [(name, flip, 2) for name in sample(FILES, 5)],
+    [(name, harm, 1) for name in FILES for harm in (flip, truncate)]
+    + [(name, flip, 2) for name in sample(FILES, 5, first=1)],
 )
 def test_a_damaged_file_costs_one_checkpoint_which_is_named_and_kept(three_checkpoints, name, harm, ranks):
     victim = three_checkpoints[ranks]
@@ -171,7 +172,8 @@ def test_a_damaged_file_costs_one_checkpoint_which_is_named_and_kept(three_check
     harm(newest / name, random.Random(f"{SEED} {name}"))
     damaged = folder_bytes(newest)
     log = victim.finish(beside=["model_6.replaced"])
-    assert log.count(f"skipping {newest}: {newest / name}: ") == 1 and f"resuming from {victim.save_dir}/model_4" in log
+    (skipped,) = [line for line in log.splitlines() if "skipping" in line]
+    assert f"{newest / name}: " in skipped and f"resuming from {victim.save_dir}/model_4" in log
     assert folder_bytes(victim.save_dir / "model_6.replaced") == damaged
 
 

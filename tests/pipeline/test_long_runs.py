@@ -68,7 +68,7 @@ def reading_of_one_update(small, save_dir, update, options):
     return {"bytes": int(counts["rchar"]), "calls": int(counts["syscr"])}
 
 
-@pytest.mark.parametrize(("method", "scheduler"), sample(zip(METHODS, cycle(SCHEDULERS)), 3))
+@pytest.mark.parametrize(("method", "scheduler"), sample(zip(METHODS, cycle(SCHEDULERS)), 5))
 def test_a_late_resume_does_no_more_than_an_early_one(small, long_metrics, tmp_path, method, scheduler):
     """Reading is counted. Anything computed once for each past update would not end at update 10^11."""
     options = options_of(method, tmp_path, scheduler=scheduler, cycle_length=8, num_training_steps=10**12)
