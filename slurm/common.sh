@@ -39,7 +39,7 @@ require_count() {
 read_site_file() {
     local site_file=$1 site_text site_error
     [[ -f $site_file && -r $site_file ]] || refuse "$site_file: cannot be read; correct LMSUITE_SITE"
-    site_text=$(sed $'1s/^\xef\xbb\xbf//; s/\r$//' "$site_file")
+    site_text=$(sed $'1s/^\xef\xbb\xbf//; s/\r$//; s/\r/\\n/g' "$site_file")
     site_error=$("$BASH" -n 2>&1 <<<"$site_text") || refuse "$site_file:$(sed -n '1s/^[^:]*://p' <<<"$site_error")"
     set +eu
     trap 'refuse "$site_file: line $LINENO failed: $BASH_COMMAND; a setting is NAME=VALUE, with no space around ="' ERR
@@ -159,20 +159,22 @@ option() {
     sed -n "s/^  \"$1\": //p" <<<"$options" | sed 's/,$//; /^null$/d; s/^"\(.*\)"$/\1/; s/\\\(["\\]\)/\1/g'
 }
 
+# Prints the file or recipe that the first such option among the arguments names.
+model_named_by() {
+    while (($# > 0)); do
+        [[ ! $1 =~ ^--(recipe|config|model.config)(=(.*))?$ ]] || { echo "${BASH_REMATCH[3]:-${2:-}}" && return; }
+        shift
+    done
+}
+
 # plan_run ARGUMENT...: sets `train`, lm-train's whole command, `options`, what it makes of them, and `save_dir`.
 # The site's recipe and paths only fill gaps, since a --config file may hold them too.
 plan_run() {
-    local word name='' recipe='' naming=''
-    for word in "$@"; do
-        [[ -z $naming ]] || name=$word
-        naming=''
-        if [[ $word =~ ^--(recipe|config|model.config|(init|continue|resume).from|warmed.up.model)(=(.*))?$ ]]; then
-            recipe=given
-            [[ -n $name ]] || { [[ -n ${BASH_REMATCH[3]} ]] && name=${BASH_REMATCH[4]} || naming=yes; }
-        fi
-    done
-    train=(lm-train "${TRAIN_OPTIONS[@]}" "$@")
-    [[ -n $recipe ]] || { name=$RECIPE && train=(lm-train --recipe "$RECIPE" "${train[@]:1}"); }
+    local name weights
+    name=$(model_named_by "$@") train=(lm-train "${TRAIN_OPTIONS[@]}" "$@")
+    if [[ -z $name && ! " $* " =~ \ --((init|continue|resume).from|warmed.up.model)[\ =] ]]; then
+        name=$RECIPE train=(lm-train --recipe "$RECIPE" "${train[@]:1}")
+    fi
     options=$("${train[@]}" --print_options --plan --ranks "${SLURM_NTASKS:-$((NODES * RANKS_PER_NODE))}") || exit
     if [[ -z $(option data_path) ]]; then
         train+=(--data_path "$DATA/train.h5")
@@ -181,7 +183,8 @@ plan_run() {
     fi
     save_dir=$(option save_dir)
     if [[ -z $save_dir ]]; then
-        save_dir=$RUNS/$(basename -- "$name" .json)
+        weights=$(option init_from)$(option continue_from) name=$(basename -- "$name" .json)
+        save_dir=$RUNS/$name${weights:+${name:+-}from-$(basename -- "$weights")}
         train+=(--save_dir "$save_dir")
     fi
 }

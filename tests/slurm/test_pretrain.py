@@ -147,6 +147,16 @@ def test_a_time_out_with_no_warning_goes_on_and_scancel_stops(slow_site):
     assert (slow_site.runs / f"small/model_{logged_updates(job)}").is_dir()
 
 
+@full_only
+def test_a_second_job_leaves_the_first_alone(slow_site):
+    first = slow_site.sbatch("pretrain.sh")
+    wait_for_training(first, 1)
+    second = slow_site.sbatch("pretrain.sh")
+    assert "is in use by" in second.expect_end("FAILED") and second.exit_status() == 2
+    release(first)
+    assert first.starts() == [0]
+
+
 def test_without_scontrol_a_successor_goes_on(slow_site):
     slow_site.replace_program("scontrol", "exit 127")
     request = [*TWO_NODES, "--cpus-per-task=3", "--mem=1G", "--time=77", "--job-name=mine"]
@@ -193,6 +203,14 @@ def test_stop_after_stops_and_the_same_command_resumes(site):
     assert (changed.exit_status(), changed.starts()) == (2, [6])
 
 
+def test_a_run_from_other_weights_gets_its_own_folder(site, small):
+    small.train(site.runs / "small")
+    own = ["--init_from", f"{RUNS}/small/", "--data_path", small.tokens, "--num_training_steps=2", "--max_length=8"]
+    jobs = [site.sbatch("pretrain.sh", *own, *more) for more in (["--batch_size=2"], ["--recipe=small.json"])]
+    for job, name in zip(jobs, ("from-small", "small-from-small"), strict=True):
+        assert job.expect_end().endswith(f"finished: {RUNS}/{name}/export\n")
+
+
 def test_a_missing_shard_is_named_before_the_first_update(site):
     (site.data / "train-00002.bin").unlink()
     job = site.sbatch("pretrain.sh", options=TWO_NODES)
@@ -223,11 +241,24 @@ def test_a_save_dir_that_cannot_be_written_stops(site):
     assert "cannot be written" in job.expect_end("FAILED") and job.restarts() == 0
 
 
+def freeze_a_rank(site):
+    """In the third update of each start, until the job is requeued."""
+    faults = {"LMSUITE_RANK_FAULTS": "1 gradient 9 hang 0", "LD_PRELOAD": RANK_FAULTS}
+    site.set("[[ $SLURM_RESTART_COUNT ]] || export LMSUITE_RANK_FAULTS LD_PRELOAD", **faults)
+
+
+@full_only
+def test_a_frozen_rank_is_retried(site):
+    freeze_a_rank(site)
+    job = site.sbatch("pretrain.sh", "--watchdog_timeout=3", "--save_every=2", options=TWO_NODES)
+    assert "in update 3: " in job.expect_end()
+    assert (job.starts(), job.restarts()) == ([0, 2, 4], 0)
+
+
 @full_only
 def test_a_frozen_rank_at_the_time_limit(site):
     """KILL ends the job's script too, so it must have requeued itself by then."""
-    faults = {"LMSUITE_RANK_FAULTS": "1 gradient 9 hang 0", "LD_PRELOAD": RANK_FAULTS}
-    site.set("[[ $SLURM_RESTART_COUNT ]] || export LMSUITE_RANK_FAULTS LD_PRELOAD", **faults)
+    freeze_a_rank(site)
     job = site.sbatch("pretrain.sh", options=TWO_NODES)
     job.wait_for(lambda: logged_updates(job) == 2)
     reach_time_limit(job)
