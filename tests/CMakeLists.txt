@@ -13,7 +13,7 @@ set(test_environment HWLOC_PLUGINS_PATH=/nonexistent LSAN_OPTIONS=intercept_tls_
 
 # These start first, so that none is left to run alone at the end.
 set(long_tests emulator/test_operations gpu/test_golden gpu/test_methods gpu_check/test_archive pipeline/test_methods
-    gpu/test_sharding pipeline/test_sharding reference/test_training)
+    gpu/test_sharding pipeline/test_sharding reference/test_training slurm/test_pretrain)
 
 # lm_python_tests(FOLDER LABEL [ENVIRONMENT NAME=VALUE...] [EXCEPT name...]): a test for each test_*.py in tests/FOLDER.
 function(lm_python_tests folder label)

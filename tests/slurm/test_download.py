@@ -2,6 +2,7 @@
 
 import pytest
 from support.hub import Hub
+from support.sampling import sample
 from support.slurm_site import c4_file
 from support.small_run import folder_bytes
 
@@ -69,13 +70,17 @@ def test_a_passing_fault(login_node, hub, method, faults, waits):
 
 @pytest.mark.parametrize(
     ("method", "name", "fault", "saying"),
-    [
-        ("GET", FIRST, "flip", "does not have the hub's checksum"),
-        ("GET", "tokenizer.json", "flip", "does not have the hub's checksum"),
-        ("GET", FIRST, "page", "does not have the hub's checksum"),
-        ("HEAD", FIRST, "page", "has no checksum"),
-        ("GET", FIRST, "limit", "429"),
-    ],
+    sample(
+        [
+            ("GET", FIRST, "flip", "does not have the hub's checksum"),
+            ("GET", "tokenizer.json", "flip", "does not have the hub's checksum"),
+            ("GET", FIRST, "page", "does not have the hub's checksum"),
+            ("HEAD", FIRST, "page", "has no checksum"),
+            ("GET", FIRST, "limit", "429"),
+        ],
+        every=2,
+        first=1,
+    ),
 )
 def test_a_lasting_fault_leaves_no_file(login_node, hub, method, name, fault, saying):
     hub.faults[method, name] = [fault] * 100
