@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# usage: scripts/bench.sh [optimizers|projection] [--device cuda] [OPTION...]
+# usage: scripts/bench.sh [optimizers|projection|methods|profile] [--device cuda] [OPTION...]
 #
 # Installs what is missing, builds, and compares lm-train's speed and memory with PyTorch's, on the CPU or on one GPU.
 # With `optimizers` it times each method's step and refresh alone instead, and with `projection` GaLore under
-# --project_early beside AdamW.
+# --project_early beside AdamW. On a GPU, `methods` times whole updates of each method, and `profile` each kernel.
 # The options are those of train_speed.py, gpu_speed.py and the others in tests/bench; --help lists them.
 # LMSUITE_BUILD names a finished build to use, and LMSUITE_PYTHON a Python with the reference packages.
 # For a GPU, that must be a Python whose PyTorch was built with CUDA.
@@ -12,8 +12,11 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 benchmark=train_speed
 [[ " $* " != *" --device"[\ =]* ]] || benchmark=gpu_speed
-[[ ${1:-} != optimizers ]] || { benchmark=optimizer_speed && shift; }
-[[ ${1:-} != projection ]] || { benchmark=projection_speed && shift; }
+case ${1:-} in
+    optimizers) benchmark=optimizer_speed && shift ;;
+    projection) benchmark=projection_speed && shift ;;
+    methods | profile) benchmark=gpu_$1 && shift ;;
+esac
 
 use_or_make_build test
 python=$("$ROOT/scripts/reference-python.sh")

@@ -15,7 +15,8 @@ esac
 
 # The compiler's parts must be of one release, and pip does not see to that.
 packages=(nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-cccl==13.0.85
-    nvidia-cuda-culibos==13.0.85 nvidia-cuda-runtime==13.0.96 nvidia-cublas==13.1.0.3 nvidia-nccl-cu13==2.28.9
+    nvidia-cuda-culibos==13.0.85 nvidia-cuda-cupti==13.0.85
+ nvidia-cuda-runtime==13.0.96 nvidia-cublas==13.1.0.3 nvidia-nccl-cu13==2.28.9
     nvidia-cusolver==12.0.4.66 nvidia-cusparse==12.6.3.3 nvidia-nvjitlink==13.0.88) # cuSOLVER loads the last two
 toolkit=$ROOT/.cuda-toolkit
 stamp=$toolkit/made-from # written last, so that a half-made toolkit is redone
@@ -31,7 +32,7 @@ install_toolkit() {
     cp -al "$wheels"/nvidia/{cu13,nccl}/* "$toolkit"
     rm -rf "$wheels"
     ln -s lib "$toolkit/lib64"
-    for library in "$toolkit"/lib/lib{cudart,cublas,cublasLt,cusolver,cusparse,nvJitLink,nccl}.so.*; do
+    for library in "$toolkit"/lib/lib{cudart,cublas,cublasLt,cusolver,cusparse,nvJitLink,nccl,cupti}.so.*; do
         ln -s "${library##*/}" "${library%.so.*}.so"
     done
     echo "${packages[*]}" >"$stamp"

@@ -6,7 +6,7 @@
 # The parts, all of them by default; `checks`, `sanitizers` and `benchmarks` name a line of them:
 #   checks       self-test golden precision resume methods memory ranks sharding
 #   sanitizers   memcheck racecheck synccheck initcheck
-#   benchmarks   bench-60m bench-350m bench-1b
+#   benchmarks   bench-60m bench-350m bench-1b bench-methods profile-60m profile-1b
 #
 #   --report FILE      the report (default: gpu-report.md); a part that is run again replaces its section
 #   --limit SECONDS    a part that takes longer is stopped, and fails (default: 540)
@@ -27,7 +27,7 @@ source "$ROOT/scripts/gpu-check/report.sh"
 
 readonly CHECKS=(self-test golden precision resume methods memory ranks sharding)
 readonly SANITIZERS=(memcheck racecheck synccheck initcheck)
-readonly BENCHMARKS=(bench-60m bench-350m bench-1b)
+readonly BENCHMARKS=(bench-60m bench-350m bench-1b bench-methods profile-60m profile-1b)
 readonly PARTS=("${CHECKS[@]}" "${SANITIZERS[@]}" "${BENCHMARKS[@]}")
 SHARED=$(dirname "$ROOT")/shared
 

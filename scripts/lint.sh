@@ -54,7 +54,7 @@ write_clang_commands() {
 files_for_clang_tidy() {
     local file unchecked=()
     while IFS= read -r -d '' file; do
-        if [[ ! $file =~ ^(kernels/cuda|tests/emulator)/ ]] || grep -qF "/$file\"" "$1/compile_commands.json"; then
+        if [[ ! $file =~ ^(kernels/cuda|tests/emulator|tests/gpu)/ ]] || grep -qF "/$file\"" "$1/compile_commands.json"; then
             printf '%s\0' "$file"
         else
             unchecked+=("$file")

@@ -44,6 +44,7 @@ endfunction()
 
 add_subdirectory(support)
 add_subdirectory(emulator)
+add_subdirectory(gpu)
 
 file(GLOB unit_tests CONFIGURE_DEPENDS unit/test_*.c)
 foreach(source ${unit_tests})

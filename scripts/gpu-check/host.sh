@@ -54,7 +54,7 @@ nvidia_library() {
 
 # Prints the names of the NVIDIA libraries that a module or a library needs.
 nvidia_needs_of() {
-    grep -aoE 'lib(cublasLt|cublas|cusolver|cusparse|nvJitLink|nccl)\.so\.[0-9]+' "$1" | sort -u
+    grep -aoE 'lib(cublasLt|cublas|cusolver|cusparse|nvJitLink|nccl|cupti)\.so\.[0-9]+' "$1" | sort -u
 }
 
 # link_nvidia_library FILE_NAME: a packed module looks in lib/nvidia, and cuSOLVER looks beside itself for its own needs.
@@ -75,6 +75,9 @@ link_nvidia_libraries() {
     local name
     for name in $(nvidia_needs_of "$ROOT/build/lib/lmsuite-cuda.so"); do
         link_nvidia_library "$name"
+    done
+    for name in $(nvidia_needs_of "$ROOT/build/tests/gpu/kernel-trace.so" 2>/dev/null); do
+        ! nvidia_library "$name" >/dev/null || link_nvidia_library "$name" # only the profile needs it
     done
 }
 

@@ -27,7 +27,7 @@ pack_binary() {
 }
 
 pack_programs() {
-    local program launcher
+    local program launcher library
     launcher=$(realpath "$LMSUITE_MPIEXEC")
     [[ -x ${launcher%/*}/hydra_pmi_proxy && $launcher == *hydra* ]] ||
         refuse "--pack needs a build with MPICH: other MPIs load plug-ins and daemons from where they are installed"
@@ -37,6 +37,12 @@ pack_programs() {
     ln -s "${launcher##*/}" "$packed/build/bin/mpiexec"
     cp "$module" "$packed/build/lib"
     patchelf --force-rpath --set-rpath "\$ORIGIN/nvidia" "$packed/build/lib/${module##*/}"
+    mkdir -p "$packed/build/share/lmsuite" "$packed/build/tests/gpu"
+    ln -s ../../../configs "$packed/build/share/lmsuite/configs"
+    for library in "$LMSUITE_BUILD"/tests/gpu/*.so; do
+        cp "$library" "$packed/build/tests/gpu"
+        patchelf --force-rpath --set-rpath "\$ORIGIN/../../lib/nvidia" "$packed/build/tests/gpu/${library##*/}"
+    done
 }
 
 # By their bare names, the libraries to preload are looked up through the programs' RPATH.

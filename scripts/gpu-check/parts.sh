@@ -40,10 +40,13 @@ reason_to_skip() {
     case $emulated:$1 in
         *:self-test | *:rebuild) return 1 ;;
         true:*check) echo "compute-sanitizer needs a GPU" ;;
-        true:bench-*) echo "the emulator has no speed to measure" ;;
-        *:bench-*)
+        true:bench-* | true:profile-*) echo "the emulator has no speed to measure" ;;
+        *:bench-* | *:profile-*)
+
             if ! compgen -G "$(printf %q "$c4")/*train*.json.gz" >/dev/null || [[ ! -e $tokenizer ]]; then
                 echo "needs C4 in $c4 and T5's tokenizer in $tokenizer; name others with --c4 and --tokenizer"
+            elif [[ $1 == profile-* && ! -f $LMSUITE_BUILD/tests/gpu/kernel-trace.so ]]; then
+                echo "the build found no CUPTI in its CUDA toolkit"
             elif ! lacking_packages torch transformers tokenizers h5py numpy; then
                 "$python" -c 'import sys, torch; sys.exit(bool(torch.version.cuda))' 2>/dev/null &&
                     echo "$python's PyTorch was built without CUDA; name another with LMSUITE_PYTHON"
@@ -56,11 +59,13 @@ reason_to_skip() {
 # Leaves the part's command in `command`.
 choose_command() {
     local pytest=("$python" -m pytest -v -rsP --tb=short --no-header -p no:cacheprovider --rootdir "$ROOT/tests")
-    local benchmark=("$python" -m bench.gpu_speed "$c4" "$tokenizer")
+    local benchmark=("$python" -m bench.gpu_speed "$c4" "$tokenizer") data=(--c4 "$c4" --tokenizer "$tokenizer")
     case $1 in
         rebuild) command=("$ROOT/scripts/gpu-check/rebuild.sh") ;;
         self-test) command=("${self_test[@]}") ;;
         *check) command=("${pytest[@]}" "$ROOT/tests/gpu/test_sanitizers.py" -k "$1") ;;
+        bench-methods) command=("$python" -m bench.gpu_methods "${data[@]}") ;;
+        profile-*) command=("$python" -m bench.gpu_profile "${data[@]}" --recipe "full_rank_${1#profile-}") ;;
         bench-*) command=("${benchmark[@]}" --model_config "$ROOT/configs/llama_${1#bench-}.json") ;;
         *) command=("${pytest[@]}" "$ROOT/tests/gpu/test_$1.py") ;;
     esac

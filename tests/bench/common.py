@@ -15,10 +15,12 @@ def positive(text):
     return int(text)
 
 
-def add_data_arguments(parser):
-    add = parser.add_argument
-    add("c4", nargs="?", type=Path, default=SHARED / "data/c4", help="a folder with a *train*.json.gz")
-    add("tokenizer", nargs="?", type=Path, default=SHARED / "tokenizers/t5", help="T5's tokenizer.json or its folder")
+def add_data_arguments(parser, positional=True):
+    def add(name, **details):
+        parser.add_argument(name if positional else f"--{name}", nargs="?", type=Path, **details)
+
+    add("c4", default=SHARED / "data/c4", help="a folder with a *train*.json.gz")
+    add("tokenizer", default=SHARED / "tokenizers/t5", help="T5's tokenizer.json or its folder")
 
 
 def find_c4_file(parser, options):
@@ -26,7 +28,7 @@ def find_c4_file(parser, options):
     c4_file = min(options.c4.glob("*train*.json.gz"), default=None)
     if c4_file is None:
         parser.error(f"{options.c4} has no *train*.json.gz")
-    for path in (options.tokenizer, options.model_config):
+    for path in (options.tokenizer, getattr(options, "model_config", options.tokenizer)):
         if not path.exists():
             parser.error(f"{path} does not exist")
     return c4_file

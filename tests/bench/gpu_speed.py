@@ -9,24 +9,21 @@ import json
 import math
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 
 from bench.common import CONSTANT_RATE, PYTORCH_TRAINER, add_data_arguments, find_c4_file, positive
-from support.programs import ROOT, command
+from bench.gpu_runs import DOCUMENTS, MAX_LENGTH, TOTAL_BATCH_SIZE, RunFailed, first_updates
+from support.programs import ROOT
 from support.rows import count_tokens, pad_rows, sequences_of
 from support.samples import tokenize_leading_documents
 from support.tokenizing import read_documents
 
-DOCUMENTS = 3000  # they wrap round
-MAX_LENGTH, TOTAL_BATCH_SIZE = 256, 512
 LR = 1e-4  # low enough for llama_1b with no warm-up
 FIRST_LOSS_TOLERANCE = 0.02
 
@@ -40,10 +37,6 @@ H100_TOKEN_RATES = {"llama_60m": 1_100_000, "llama_350m": 200_000, "llama_1b": 6
 H100_RATIOS = {EAGER: 2, COMPILED: 1}
 
 
-class SideFailed(Exception):
-    """Its text is the side's log."""
-
-
 @dataclass
 class Run:
     losses: list[float]
@@ -55,23 +48,8 @@ class Run:
 def output_of(arguments):
     result = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
     if result.returncode != 0:
-        raise SideFailed(f"{result.stderr}exit status {result.returncode}")
+        raise RunFailed(f"{result.stderr}exit status {result.returncode}")
     return json.loads(result.stdout.splitlines()[-1])
-
-
-def first_updates(arguments, save_dir, count):
-    """Returns these updates' metrics and the log. lm-train is killed then, before it spends time on a checkpoint."""
-    metrics, lines = save_dir / "metrics.jsonl", []
-    with tempfile.TemporaryFile("w+", errors="replace") as log, subprocess.Popen(arguments, stderr=log) as process:
-        while len(lines) < count and process.poll() is None:
-            time.sleep(0.1)
-            lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-        process.kill()
-        process.wait()
-        log.seek(0)
-        if len(lines) < count:
-            raise SideFailed(f"{log.read()}exit status {process.returncode}")
-        return [json.loads(line) for line in lines[:count]], log.read()
 
 
 class Workload:
@@ -93,20 +71,15 @@ class Workload:
         return output_of([*PYTORCH_TRAINER, "initialise", self.options.model_config, self.folder / "model", *choices])
 
     def run_lmsuite(self, batch_size):
-        save_dir = self.folder / "run"
-        shutil.rmtree(save_dir, ignore_errors=True)
-        settings = {**self.settings, **CONSTANT_RATE, "init_from": self.folder / "model", "save_dir": save_dir}
-        settings |= {"data_path": self.data, "shuffle": "false", "num_training_steps": "1M", "save_every": 0}
-        settings |= {"batch_size": batch_size, "total_batch_size": self.options.total_batch_size}
-        arguments = command("lm-train", *(f"--{name}={value}" for name, value in settings.items()))
-        lines, log = first_updates(arguments, save_dir, len(self.updates))
-        if [line["tokens_seen"] for line in lines] != list(accumulate(self.tokens)):
-            raise SideFailed(f"it saw {lines[-1]['tokens_seen']} tokens, not {sum(self.tokens)}")
-        card = re.search(r" on 1 x cuda \((.*)\)", log)
-        if card and "emulator" in card[1]:
-            sys.exit("lm-train ran on the emulator, which has no speed to measure")
-        seconds = [tokens / line["throughput_tokens"] for tokens, line in zip(self.tokens, lines, strict=True)]
-        return Run([line["loss"] for line in lines], seconds, card and lines[-1]["max_memory"], card and card[1])
+        settings = {**self.settings, **CONSTANT_RATE, "init_from": self.folder / "model", "data_path": self.data}
+        settings |= {"num_training_steps": "1M", "batch_size": batch_size}
+        settings |= {"total_batch_size": self.options.total_batch_size}
+        arguments = [f"--{name}={value}" for name, value in settings.items()]
+        run = first_updates(len(self.updates), self.folder / "run", arguments)
+        if run.tokens() != self.tokens:
+            raise RunFailed(f"it saw {sum(run.tokens())} tokens, not {sum(self.tokens)}")
+        losses = [line["loss"] for line in run.lines]
+        return Run(losses, run.seconds(), run.card and run.lines[-1]["max_memory"], run.card)
 
     def run_pytorch(self, batch_size, compiled):
         job = self.folder / "job.json"
@@ -128,7 +101,7 @@ def run_within_memory(side, batch_size):
     while True:
         try:
             return side(batch_size), batch_size
-        except SideFailed as failure:
+        except RunFailed as failure:
             if batch_size == 1 or not re.search(OUT_OF_MEMORY, str(failure)):
                 raise
             batch_size //= 2
@@ -146,7 +119,7 @@ def run_sides(workload):
     for name, side in sides.items():
         try:
             run, batch_size = run_within_memory(side, workload.options.batch_size)
-        except SideFailed as failure:
+        except RunFailed as failure:
             print(f"{name} failed:\n{failure}")
             faults.append(f"{name} failed")
             continue
@@ -217,7 +190,7 @@ def main():
         workload = Workload(options, Path(folder))
         try:
             model = workload.save_first_weights()
-        except SideFailed as failure:
+        except RunFailed as failure:
             sys.exit(f"{failure}\nPyTorch cannot make the model on {options.device}")
         padding = 1 - workload.timed_tokens / (options.updates * options.total_batch_size * options.max_length)
         print(f"{options.model_config.stem}, bf16, AdamW, pad layout of {options.max_length} ({padding:.0%} padding)")

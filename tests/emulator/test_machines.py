@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from support import emulated
-from support.programs import ENVIRONMENT, command, refused, run
+from support.programs import BUILD, ENVIRONMENT, command, refused, run
 from support.small_run import metrics
 
 
@@ -86,3 +86,18 @@ def test_ranks_that_were_given_different_devices_are_refused():
     script = 'exec "$@" --device "$([ "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}" = 0 ] && echo cpu || echo auto)"'
     prefix = [*emulated.prefix(), "sh", "-c", script, "sh"]
     refused("lm-train", "--self_test", saying=["rank 0", "same options"], ranks=2, prefix=prefix)
+
+
+def test_the_checks_module_for_a_shared_card_wraps_the_real_one():
+    """The stand-in for NCCL knows no hosts, so on one card the refusal is NCCL's, and no longer lm-train's."""
+    arguments = ["--self_test", "--self_test_only", "sums for all", "--device", "cuda"]
+
+    def wrapped(devices):
+        words = emulated.prefix(module=BUILD / "tests/gpu/shared-card.so", devices=devices)
+        return [*words, f"LMSUITE_REAL_CUDA_MODULE={emulated.MODULE}"]
+
+    assert "passed on 2 x cuda" in run("lm-train", *arguments, ranks=2, prefix=wrapped(2)).stdout
+    result = subprocess.run(
+        command("lm-train", *arguments, ranks=2, prefix=wrapped(1)), capture_output=True, text=True, env=ENVIRONMENT
+    )
+    assert "Duplicate GPU" in result.stderr

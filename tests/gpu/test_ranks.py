@@ -1,11 +1,8 @@
-"""Two ranks, each with a device of its own."""
+"""Two ranks."""
 
-import pytest
-from support.cuda_target import EMULATED, on_targets, visible_gpus
+from support.cuda_target import EMULATED, on_targets
 from support.device_runs import CASES, check_agreement, check_resume, options_for
 from support.programs import run
-
-pytestmark = pytest.mark.skipif(len(visible_gpus()) < 2, reason="needs 2 GPUs")
 
 
 @on_targets("only", ["exchange" if EMULATED else "every check"], sample=["exchange"])

@@ -55,6 +55,8 @@ def test_it_has_what_the_benchmark_reads(root, tmp_path):
     tokenize = [root / "build/bin/lm-tokenize", "--tokenizer", data / "tokenizers/t5", "--output", tmp_path]
     subprocess.run([*tokenize, *data.glob("data/c4/*train*.json.gz")], check=True)
     assert (root / "configs/llama_1b.json").exists() and (root / "tests/bench/gpu_speed.py").exists()
+    recipes = subprocess.run([root / "build/bin/lm-train", "--list_recipes"], capture_output=True, text=True)
+    assert "galore_60m" in recipes.stdout and (root / "build/tests/gpu/shared-card.so").exists()
 
 
 def leave_two_sources(folder):

@@ -74,10 +74,10 @@ def test_an_emulated_report_has_no_rate(report, host):
 
 
 def test_a_gpu_report_names_the_card_and_why_parts_were_skipped(report, host, tmp_path):
-    gpu_check("--report", report, "--c4", tmp_path, "racecheck", "ranks", "bench-60m", status=0, env=host)
-    assert results_in(report) == {"ranks": "SKIPPED", "racecheck": "PASSED", "bench-60m": "SKIPPED"}
+    gpu_check("--report", report, "--c4", tmp_path, "racecheck", "profile-1b", "bench-60m", status=0, env=host)
+    assert results_in(report) == {"profile-1b": "SKIPPED", "racecheck": "PASSED", "bench-60m": "SKIPPED"}
     assert "1 x Make-believe card, 1 MiB, driver 1.2.3" in section_of(report, "racecheck")
-    assert "| SKIPPED | needs 2 GPUs" in report.read_text() and "--c4" in section_of(report, "bench-60m")
+    assert "| SKIPPED | needs C4" in report.read_text() and "--c4" in section_of(report, "bench-60m")
 
     gpu_check("--report", report, "racecheck", status=0, env=host | {"LMSUITE_PYTHON": "/nonexistent"})
     assert results_in(report)["racecheck"] == "SKIPPED" and "lacks pytest" in section_of(report, "racecheck")

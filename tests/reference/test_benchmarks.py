@@ -11,8 +11,8 @@ from argparse import Namespace
 from pathlib import Path
 
 import pytest
-from bench import gpu_speed, optimizer_speed
-from bench.gpu_speed import COMPILED, EAGER, OURS, Run, SideFailed
+from bench import gpu_methods, gpu_profile, gpu_speed, optimizer_speed
+from bench.gpu_speed import COMPILED, EAGER, OURS, Run, RunFailed
 from support.programs import BUILD, ROOT, full_only
 
 TINY = {
@@ -61,6 +61,33 @@ def test_the_gpu_benchmark_rehearsed(shared, tmp_path):
     assert "Measured on the CPU, as a rehearsal" in output and "No target applies" in output
 
 
+@full_only
+def test_the_gpu_s_methods_rehearsed(shared):
+    environment = {**os.environ, "LMSUITE_BUILD": str(BUILD), "LMSUITE_PYTHON": sys.executable}
+    tiny = ["--device=cpu", "--updates=1", "--total_batch_size=1", "--max_length=8", "--no_of_decoder_layers=1"]
+    result = subprocess.run([ROOT / "scripts/bench.sh", "methods", *tiny], capture_output=True, env=environment)
+    output = result.stdout.decode()
+    assert result.returncode == 0, output + result.stderr.decode()
+    assert re.findall(r"^(\w+) +[\d,]+ +\d+\.\d\d ", output, re.MULTILINE) == list(gpu_methods.METHODS)
+    assert re.search(r"^galore .* \d+\.\d\d$", output, re.MULTILINE) and "as a rehearsal" in output
+
+
+def test_a_profile_counts_each_nanosecond_of_whole_updates_once():
+    trace = """0 5 _Z11fill_kernelIfEv
+        5 6 download
+        20 30 nvjet_sm90_tst_128x256
+        8 10 _Z14rmsnorm_kernelI13__nv_bfloat16Ev
+        25 33 _ZL11adam_kernelPK10device_jobi
+        33 34 download
+        40 50 copy
+        50 5"""
+    nanoseconds, launches = gpu_profile.profile(trace, 1)
+    assert nanoseconds == {"rmsnorm": 2, gpu_profile.PRODUCTS: 10, "adam": 3, "download": 1, gpu_profile.IDLE: 12}
+    assert launches.total() == 4
+    with pytest.raises(RunFailed):
+        gpu_profile.profile(trace, 2)
+
+
 @pytest.mark.parametrize(
     ("losses", "faults"), [([9.01, 8], 0), ([9.1, 8], 1), ([9, 9], 1), ([9, math.nan, 8], 1), ([math.nan, 8], 2)]
 )
@@ -84,12 +111,12 @@ def test_only_a_lack_of_memory_halves_the_micro_batch():
     def side_that_fails_above_16(message):
         def side(batch_size):
             if batch_size > 16:
-                raise SideFailed(message)
+                raise RunFailed(message)
 
         return side
 
     assert gpu_speed.run_within_memory(side_that_fails_above_16("CUDA out of memory."), 64) == (None, 16)
-    with pytest.raises(SideFailed):
+    with pytest.raises(RunFailed):
         gpu_speed.run_within_memory(side_that_fails_above_16("an illegal memory access"), 64)
 
 

@@ -11,7 +11,7 @@ from itertools import cycle, product
 import pytest
 
 from support import emulated
-from support.programs import FULL
+from support.programs import BUILD, FULL
 
 EMULATED = os.environ.get("LMSUITE_EMULATED") == "1"
 THREAD_ORDERS = ["forward", "reverse"]
@@ -36,15 +36,17 @@ class Target:
     order: str | None = None  # of the emulator's threads, which also picks its streams'; None on a GPU
 
     def prefix(self, ranks=1):
-        """What goes before a program."""
+        """What goes before a program. Where there are too few GPUs, ranks share them."""
         if self.order:
             return emulated.prefix(order=self.order, streams=STREAM_ORDERS[self.order], devices=ranks)
-        return ["env", f"CUDA_VISIBLE_DEVICES={','.join(visible_gpus())}"]
+        words = ["env", f"CUDA_VISIBLE_DEVICES={','.join(visible_gpus())}"]
+        if ranks > len(visible_gpus()):
+            real = os.environ.get("LMSUITE_CUDA_MODULE", BUILD / "lib/lmsuite-cuda.so")
+            words += [f"LMSUITE_REAL_CUDA_MODULE={real}", f"LMSUITE_CUDA_MODULE={BUILD}/tests/gpu/shared-card.so"]
+        return words
 
     def launch(self, ranks=1):
         """For SmallRun.train."""
-        if len(visible_gpus()) < ranks:
-            pytest.skip(f"needs {ranks} GPUs")
         return {"device": "cuda", "ranks": ranks, "prefix": self.prefix(ranks)}
 
 
