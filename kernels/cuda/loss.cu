@@ -12,16 +12,14 @@ struct softmax_sum {
     float highest, sum;
 };
 
-template <class T> static __device__ __forceinline__ void add_pack(softmax_sum &s, const pack<T> &logits, int left) {
-    float values[PACK], highest = s.highest, sum = 0;
-#pragma unroll
-    for (int k = 0; k < PACK; k++) {
-        values[k] = k < left ? logits[k] : -INFINITY;
-        highest = fmaxf(highest, values[k]);
-    }
+template <class T> static __device__ __forceinline__ void add_pack(softmax_sum &s, const pack<T> &logits) {
+    float highest = s.highest, sum = 0;
 #pragma unroll
     for (int k = 0; k < PACK; k++)
-        sum += exp_for<T>(values[k] - highest);
+        highest = fmaxf(highest, logits[k]);
+#pragma unroll
+    for (int k = 0; k < PACK; k++)
+        sum += exp_for<T>(logits[k] - highest);
     s = {highest, s.sum * exp_for<T>(s.highest - highest) + sum};
 }
 
@@ -39,13 +37,13 @@ template <class T> static __device__ __forceinline__ softmax_sum over_block(soft
     return over_warp<T>(lane < blockDim.x / WARP ? warps[lane] : softmax_sum{-FLT_MAX, 0});
 }
 
-/* Packs `step` apart, from `col`. */
+/* Packs `step` apart, from `col`. What lies past the classes becomes -infinity, and so weighs nothing. */
 template <class T>
 static __device__ __forceinline__ void load_group(pack<T> (&group)[IN_FLIGHT<T>], const T *row, int col, int step,
-                                                  int cols) {
+                                                  int classes) {
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT<T>; i++, col += step)
-        group[i] = load(row + col, cols - col);
+    for (int i = 0; i < IN_FLIGHT<T>; i++)
+        group[i] = load(row + (col + i * step), classes - (col + i * step), -INFINITY);
 }
 
 template <class T>
@@ -58,29 +56,29 @@ static __global__ void __launch_bounds__(MOST_THREADS, 2)
     softmax_sum s = {-FLT_MAX, 0};
     pack<T> group[IN_FLIGHT<T>];
     for (; col < cols; col += IN_FLIGHT<T> * step) {
-        load_group(group, row, col, step, cols);
+        load_group(group, row, col, step, classes);
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT<T>; i++)
-            if (col + i * step < classes) add_pack(s, group[i], classes - (col + i * step));
+            add_pack(s, group[i]);
     }
     s = over_block<T>(s);
     if (threadIdx.x == 0) losses[blockIdx.x] = logf(s.sum) + (s.highest - at_target);
     if (gradient_scale == 0) return;
 
-    float inverse = 1 / s.sum;
+    float factor = gradient_scale / s.sum;
     while ((col -= IN_FLIGHT<T> * step) >= 0) {
-        load_group(group, row, col, step, cols);
+        load_group(group, row, col, step, classes);
 #pragma unroll
         for (int i = 0, at = col; i < IN_FLIGHT<T>; i++, at += step) {
-            if (at >= cols) continue;
 #pragma unroll
-            for (int k = 0; k < PACK; k++) {
-                float gradient = exp_for<T>(group[i][k] - s.highest) * inverse - (at + k == target ? 1.0f : 0.0f);
-                group[i].set(k, at + k < classes ? gradient_scale * gradient : 0);
-            }
+            for (int k = 0; k < PACK; k++)
+                group[i].set(k, exp_for<T>(group[i][k] - s.highest) * factor);
             store(row + at, group[i], cols - at);
         }
     }
+    /* By the thread that has just written it. */
+    if (target / PACK % blockDim.x == threadIdx.x)
+        row[target] = (T)(gradient_scale * (exp_for<T>(at_target - s.highest) / s.sum - 1));
 }
 
 static void cross_entropy(lm_device *device, lm_tensor losses, lm_tensor logits, lm_tensor targets, int64_t classes,

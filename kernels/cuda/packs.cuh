@@ -37,8 +37,10 @@ template <class T, int N> static __device__ __forceinline__ bool is_whole(const 
     return left >= N && reinterpret_cast<uintptr_t>(at) % alignof(pack<T, N>) == 0;
 }
 
-/* `left` counts the elements from `at` to the end of its row. Those past the end read as 0, and are not written. */
-template <int N = PACK, class T> static __device__ __forceinline__ pack<T, N> load(const T *at, int64_t left) {
+/* `left` counts the elements from `at` to the end of its row. Those past the end read as `absent`, and are not written.
+ */
+template <int N = PACK, class T>
+static __device__ __forceinline__ pack<T, N> load(const T *at, int64_t left, float absent = 0) {
     using access = typename access_of<alignof(pack<T, N>)>::type;
     pack<T, N> result;
     if (is_whole<T, N>(at, left)) {
@@ -50,7 +52,7 @@ template <int N = PACK, class T> static __device__ __forceinline__ pack<T, N> lo
     } else {
 #pragma unroll
         for (int i = 0; i < N; i++)
-            result.values[i] = i < left ? at[i] : (T)0.0f;
+            result.values[i] = i < left ? at[i] : (T)absent;
     }
     return result;
 }
