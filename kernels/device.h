@@ -46,6 +46,9 @@ typedef struct {
     int64_t longest;       /* no sequence has more rows, and none is empty */
     int64_t heads, kv_heads, head_dim;
     lm_dropout dropout; /* of the softmax weights, by the query's row and lm_attention_draw */
+    /* Optional: what `rope` turned the queries and keys by, each row by its place in its sequence. Backward then turns
+     * their gradients back, before or after it rounds them. */
+    lm_tensor angles, positions;
 } lm_attention;
 
 /* g = gradient_scale * gradient;  m += (1 - beta1)(g - m);  v = beta2 v + (1 - beta2) g^2;
@@ -199,3 +202,12 @@ struct lm_device {
      * later tickets stay in flight. Ticket 0 is nothing. */
     void (*await_exchange)(lm_device *device, int64_t ticket);
 };
+
+static inline lm_tensor lm_queries_and_keys(lm_tensor qkv, const lm_attention *a) {
+    return lm_cols(qkv, 0, (a->heads + a->kv_heads) * a->head_dim);
+}
+
+/* The end of attention's backward pass, for a back end that has not turned the gradients on its way. */
+static inline void lm_turn_gradients_back(lm_device *device, lm_tensor d_qkv, const lm_attention *a) {
+    if (a->angles.data) device->rope(device, lm_queries_and_keys(d_qkv, a), a->angles, a->positions, true);
+}

@@ -75,14 +75,9 @@ static lm_attention attention_of(const lm_pass *pass, int64_t layer) {
                           .heads = config->num_attention_heads,
                           .kv_heads = config->num_key_value_heads,
                           .head_dim = config->head_dim,
-                          .dropout = block_dropout(pass, config->attention_dropout, layer, "self_attn.softmax")};
-}
-
-static void turn_queries_and_keys(const lm_pass *pass, lm_tensor qkv, bool inverse) {
-    const lm_model_config *config = &pass->model->config;
-    lm_device *device = pass->model->device;
-    int64_t width = (config->num_attention_heads + config->num_key_value_heads) * config->head_dim;
-    device->rope(device, lm_cols(qkv, 0, width), pass->angles, used_list(pass, pass->positions), inverse);
+                          .dropout = block_dropout(pass, config->attention_dropout, layer, "self_attn.softmax"),
+                          .angles = pass->angles,
+                          .positions = used_list(pass, pass->positions)};
 }
 
 /* norm->stream = previous->stream + branch, unless there is no previous norm and the stream is already there. */
@@ -120,7 +115,7 @@ static void block_activations_forward(const lm_pass *pass, int64_t layer, const 
 
     lm_tensor normed = norm_forward(pass, &block->attention_norm, places->attention_norm, previous);
     lm_projections_forward(attention.qkv, projections_of(pass, layer, LM_GROUP_QKV, normed));
-    turn_queries_and_keys(pass, attention.qkv, false);
+    device->rope(device, lm_queries_and_keys(attention.qkv, &attention), attention.angles, attention.positions, false);
     device->attention(device, &attention);
     lm_projections_forward(branch, projections_of(pass, layer, LM_GROUP_OUTPUT, attention.out));
     drop(pass, branch, branch, branch_dropout(pass, layer, "self_attn"));
@@ -170,7 +165,6 @@ static void block_backward(const lm_pass *pass, int64_t layer) {
     d_branch = drop(pass, used(pass, pass->branch), d_stream, branch_dropout(pass, layer, "self_attn"));
     lm_projections_backward(d_attended, d_branch, projections_of(pass, layer, LM_GROUP_OUTPUT, attention.out));
     device->attention_backward(device, d_qkv, d_attended, &attention);
-    turn_queries_and_keys(pass, d_qkv, true);
     lm_projections_backward(d_normed, d_qkv,
                             projections_of(pass, layer, LM_GROUP_QKV, used(pass, block->attention_norm.normed)));
     norm_backward(pass, &block->attention_norm, places->attention_norm);

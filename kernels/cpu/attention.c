@@ -241,6 +241,7 @@ static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_o
                 backward_window(cpu, d_qkv, d_out, a, sequence, (lm_span){first_head, group},
                                 (window){span_from(row, rows, head.rows), span_from(col, cols, head.cols)});
     }
+    lm_turn_gradients_back(device, d_qkv, a);
     lm_host_exchange_advance();
 }
 

@@ -13,10 +13,9 @@ static void attention(lm_device *device, const lm_attention *a) {
 }
 
 static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a) {
-    if (suits_tensor_cores(a, d_qkv, d_out))
-        lm_cuda_flash_attention_backward(device, d_qkv, d_out, a);
-    else
-        lm_cuda_simple_attention_backward(device, d_qkv, d_out, a);
+    if (suits_tensor_cores(a, d_qkv, d_out)) return lm_cuda_flash_attention_backward(device, d_qkv, d_out, a);
+    lm_cuda_simple_attention_backward(device, d_qkv, d_out, a);
+    lm_turn_gradients_back(device, d_qkv, a);
 }
 
 void lm_cuda_install_attention(lm_device *device) {

@@ -36,6 +36,7 @@ static inline bool heads_are_aligned(int bytes, const lm_attention *a, lm_tensor
 template <class T> struct attention_job {
     matrix<T> qkv, out, d_qkv, d_out;
     matrix<float> log_sum_exp, row_dots; /* the kernel for dQ leaves the row dots to the one for dK and dV */
+    matrix<float> angles = {};           /* set where the kernels turn dQ and dK back */
     int heads, group, head_dim;          /* group: query heads for each key head */
     int keys_col, values_col;            /* where they begin in qkv */
     float scale;

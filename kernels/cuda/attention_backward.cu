@@ -21,6 +21,30 @@ template <int STRIPS> static __device__ __forceinline__ float diagonal(sums<STRI
     return __shfl_sync(ALL_LANES, row % 2 ? odd : even, row * QUAD + row / 2);
 }
 
+/* RoPE's inverse turn of a head that fills its width, since a lane then holds both elements of each pair. Row 0 is at
+ * position `own`. */
+template <int STRIPS, int WIDTH>
+static __device__ __forceinline__ void turn_back(sums<STRIPS, WIDTH> &d, matrix<float> angles, int own, int end) {
+    constexpr int HALF = sums<STRIPS, WIDTH>::HELD_COLS / 2;
+    if (!angles.data) return;
+#pragma unroll
+    for (int r = 0; r < d.HELD_ROWS; r++) {
+        const float *turns = angles[min(own + held_row(r), end - 1)] + held_col(0);
+#pragma unroll
+        for (int c = 0; c < HALF; c += 2) {
+            float2 cosines = *reinterpret_cast<const float2 *>(turns + c * QUAD);
+            float2 sines = *reinterpret_cast<const float2 *>(turns + c * QUAD + WIDTH / 2);
+#pragma unroll
+            for (int k = c; k < c + 2; k++) {
+                float cosine = k == c ? cosines.x : cosines.y, sine = k == c ? sines.x : sines.y;
+                float first = d(r, k), second = d(r, k + HALF);
+                d(r, k) = first * cosine + second * sine;
+                d(r, k + HALF) = second * cosine - first * sine;
+            }
+        }
+    }
+}
+
 /* Owns Q and dO, and streams K and V. O borrows the ring's last stage until the row dots are known. */
 template <class Head, class Plan>
 static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
@@ -80,7 +104,9 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
             }
         add_weighted(d_q, d_scores, keys);
     });
-    if (own < end) store_sums(work.rows(job.d_qkv, own, query_col, size), d_q, q.shared);
+    if (own >= end) return;
+    turn_back(d_q, job.angles, own, end);
+    store_sums(work.rows(job.d_qkv, own, query_col, size), d_q, q.shared);
 }
 
 /* What a stage holds of its queries besides their tiles. */
@@ -170,8 +196,9 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
 
     if (own >= end) return;
     if constexpr (Head::DROPS) d_v.multiply(mask.gain);
-    store_sums(work.rows(job.d_qkv, own, key_col, size), d_k, keys.from_variable(warp_row));
     store_sums(work.rows(job.d_qkv, own, value_col, size), d_v, values.from_variable(warp_row));
+    turn_back(d_k, job.angles, own, end);
+    store_sums(work.rows(job.d_qkv, own, key_col, size), d_k, keys.from_variable(warp_row));
 }
 
 void lm_cuda_flash_attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a) {
@@ -185,6 +212,9 @@ void lm_cuda_flash_attention_backward(lm_device *device, lm_tensor d_qkv, lm_ten
         static_assert(QUERY_BYTES <= MOST_SHARED_BYTES && KEY_BYTES <= MOST_SHARED_BYTES);
 
         attention_job<typename Head::T> job(a, d_qkv, d_out);
+        bool turns = a->head_dim == Head::WIDTH && a->angles.stride % 2 == 0 &&
+                     reinterpret_cast<uintptr_t>(a->angles.data) % sizeof(float2) == 0;
+        if (turns) job.angles = matrix_of<float>(a->angles);
         dropout_mask mask(a->dropout);
         attention_grid<Queries::ROWS, owning::queries> by_query(a);
         attention_grid<Keys::ROWS, owning::keys> by_key(a);
@@ -192,5 +222,6 @@ void lm_cuda_flash_attention_backward(lm_device *device, lm_tensor d_qkv, lm_ten
                {by_query.blocks, FLASH_THREADS, QUERY_BYTES}, job, by_query, mask);
         launch(device, "attention_backward (keys)", flash_d_key_kernel<Head, Keys>,
                {by_key.blocks, FLASH_THREADS, KEY_BYTES}, job, by_key, mask);
+        if (!turns) lm_turn_gradients_back(device, d_qkv, a);
     });
 }

@@ -1,4 +1,7 @@
 /* Cases for the model's layers. */
+#include <stdlib.h>
+
+#include "common/base/memory.h"
 #include "train/self_test/cases.h"
 
 /* rows, width, vocabulary */
@@ -51,7 +54,8 @@ static void rope(lm_bench *b, const int64_t *n) {
 }
 
 /* n: heads, kv_heads, head_dim, spread of the inputs */
-static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int sequences, int dropout_percent) {
+static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int sequences, int dropout_percent,
+                   bool turned) {
     int64_t rows = starts[sequences], width = n[0] * n[2], qkv_width = (n[0] + 2 * n[1]) * n[2];
     lm_attention a = {.heads = n[0], .kv_heads = n[1], .head_dim = n[2]};
     for (int i = 0; i < sequences; i++)
@@ -64,21 +68,34 @@ static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int seq
     a.dropout = dropout_of(b, rows, dropout_percent);
     b->device->attention(b->device, &a);
     a.scratch = lm_bench_scratch(b, rows, n[0]);
+    if (turned) {
+        int32_t *positions = lm_alloc(rows, sizeof *positions);
+        for (int i = 0; i < sequences; i++)
+            for (int32_t row = starts[i]; row < starts[i + 1]; row++)
+                positions[row] = row - starts[i];
+        a.positions = lm_bench_indices(b, positions, rows, 0);
+        a.angles = lm_bench_input(b, LM_F32, a.longest, n[2], 1);
+        free(positions);
+    }
     b->device->attention_backward(b->device, output(b, rows, qkv_width), d_out, &a);
 }
 
 /* heads, kv_heads, head_dim, spread of the inputs, and the lengths of two sequences, with one of length 1 between */
-static void attend_to_three(lm_bench *b, const int64_t *n, int dropout_percent) {
+static void attend_to_three(lm_bench *b, const int64_t *n, int dropout_percent, bool turned) {
     const int32_t starts[] = {0, (int32_t)n[4], (int32_t)n[4] + 1, (int32_t)(n[4] + 1 + n[5])};
-    attend(b, n, starts, 3, dropout_percent);
+    attend(b, n, starts, 3, dropout_percent, turned);
 }
 
 static void attention(lm_bench *b, const int64_t *n) {
-    attend_to_three(b, n, 0);
+    attend_to_three(b, n, 0, false);
+}
+
+static void attention_after_rope(lm_bench *b, const int64_t *n) {
+    attend_to_three(b, n, 0, true);
 }
 
 static void attention_with_dropout(lm_bench *b, const int64_t *n) {
-    attend_to_three(b, n, 30);
+    attend_to_three(b, n, 30, true);
 }
 
 /* heads, kv_heads, head_dim, spread, sequences, and the length of the middle one; the others have 1 to 3 rows */
@@ -87,7 +104,7 @@ static void attention_batch(lm_bench *b, const int64_t *n) {
     assert(n[4] < 256);
     for (int i = 0; i < n[4]; i++)
         starts[i + 1] = starts[i] + (i == n[4] / 2 ? (int32_t)n[5] : 1 + i % 3);
-    attend(b, n, starts, (int)n[4], 0);
+    attend(b, n, starts, (int)n[4], 0, true);
 }
 
 /* rows, width, spread */
@@ -139,6 +156,11 @@ const lm_case lm_model_cases[] = {
     {"attention, head of 100", attention, {2, 1, 100, 1, 67, 2}, 5e-6, 2},
     {"attention, head of 128", attention, {2, 1, 128, 1, 5, 140}, 5e-6, 2},
     {"attention, head of 262", attention, {2, 1, 262, 1, 35, 4}, 5e-6, 2},
+    {"attention after rope, head of 32", attention_after_rope, {2, 1, 32, 1, 70, 3}, 5e-6, 2},
+    {"attention after rope, head of 48", attention_after_rope, {1, 1, 48, 1, 5, 18}, 5e-6, 2},
+    {"attention after rope, head of 64", attention_after_rope, {2, 2, 64, 1, 16, 83}, 5e-6, 2},
+    {"attention after rope, head of 80", attention_after_rope, {1, 1, 80, 1, 33, 2}, 5e-6, 2},
+    {"attention after rope, head of 128", attention_after_rope, {2, 1, 128, 1, 9, 25}, 5e-6, 2},
     {"attention, one long sequence", attention_batch, {1, 1, 56, 1, 1, 530}, 5e-6, 2},
     {"attention, one sequence far longer than the rest", attention_batch, {2, 1, 12, 2, 21, 135}, 5e-6, 2},
     {"attention, many sequences", attention_batch, {3, 3, 8, 2, 171, 5}, 5e-6, 2},

@@ -137,7 +137,6 @@ static void attention(lm_device *device, const lm_attention *a) {
 }
 
 static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a) {
-    (void)device;
     lm_tensor sums = begin_sums(d_qkv);
     FOR_EACH(row, head, a->log_sum_exp) {
         query at = query_at(a, row, head);
@@ -155,6 +154,7 @@ static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_o
         }
     }
     end_sums(d_qkv, sums);
+    lm_turn_gradients_back(device, d_qkv, a);
 }
 
 static void swiglu(lm_device *device, lm_tensor y, lm_tensor gate_up) {
