@@ -8,6 +8,7 @@ import re
 import sys
 import tempfile
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 from bench.common import add_data_arguments, positive
@@ -17,6 +18,7 @@ from support.programs import BUILD
 TRACER = BUILD / "tests/gpu/kernel-trace.so"
 FLUSH_SECONDS = 0.5  # the tracer writes more often than this
 WARM_UP = 2
+BOUNDS = "^download$|embed_kernel"
 PRODUCTS, IDLE = "cuBLAS's products", "(idle)"
 
 
@@ -28,10 +30,16 @@ def family_of(symbol):
     return symbol[word.end() :][: int(word[1])].removesuffix("_kernel") if word else symbol
 
 
+def last_downloads(events):
+    """Of each update: the one that the next update's embedding follows."""
+    marks = [(index, name == "download") for index, (*_, name) in enumerate(events) if re.search(BOUNDS, name)]
+    return [index for (index, is_download), (_, is_followed) in pairwise(marks) if is_download and not is_followed]
+
+
 def profile(trace, updates):
-    """Nanoseconds and launches by family, in the last whole updates. An update waits for one download."""
+    """Nanoseconds and launches by family, in the last whole updates."""
     events = sorted((int(start), int(end), name) for start, end, name in map(str.split, trace.split("\n")[:-1]))
-    downloads = [index for index, event in enumerate(events) if event[2] == "download"]
+    downloads = last_downloads(events)
     if len(downloads) <= updates:
         raise RunFailed(f"the trace has {len(downloads)} updates; see that {TRACER.name} finds libcupti")
     first = downloads[-1 - updates]

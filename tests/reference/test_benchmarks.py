@@ -76,14 +76,23 @@ def test_a_profile_counts_each_nanosecond_of_whole_updates_once():
     trace = """0 5 _Z11fill_kernelIfEv
         5 6 download
         20 30 nvjet_sm90_tst_128x256
+        6 7 _Z12embed_kernelIfEv
+        10 11 download
         8 10 _Z14rmsnorm_kernelI13__nv_bfloat16Ev
         25 33 _ZL11adam_kernelPK10device_jobi
         33 34 download
-        40 50 copy
+        40 50 _Z12embed_kernelIfEv
         50 5"""
     nanoseconds, launches = gpu_profile.profile(trace, 1)
-    assert nanoseconds == {"rmsnorm": 2, gpu_profile.PRODUCTS: 10, "adam": 3, "download": 1, gpu_profile.IDLE: 12}
-    assert launches.total() == 4
+    assert nanoseconds == {
+        "embed": 1,
+        "rmsnorm": 2,
+        gpu_profile.PRODUCTS: 10,
+        "adam": 3,
+        "download": 2,
+        gpu_profile.IDLE: 10,
+    }
+    assert launches.total() == 6
     with pytest.raises(RunFailed):
         gpu_profile.profile(trace, 2)
 
