@@ -6,8 +6,9 @@ LMSUITE_SLURM=$(realpath "${here:?}")
 export LMSUITE_SLURM
 self=$LMSUITE_SLURM/${script:?}
 
+# A log whose quota is full must not end the job.
 say() {
-    printf '%s: %s\n' "$script" "$*" >&2
+    printf '%s: %s\n' "$script" "$*" >&2 || true
 }
 
 die() {
@@ -57,7 +58,7 @@ read_settings() {
         require_count "the site file's $name" "${!name}"
     done
     [[ -n $DATA && -n $RUNS ]] || refuse "the site file's DATA or RUNS is empty; name a folder"
-    for name in "$LMSUITE_SLURM/../../../bin" "$LMSUITE_SLURM/../build/bin"; do
+    for name in "$LMSUITE_SLURM/../build/bin" "$LMSUITE_SLURM/../../../bin"; do
         [[ -n $BIN || ! -x $name/lm-train ]] || BIN=$(realpath "$name")
     done
     [[ -z $BIN ]] || PATH=$(realpath -m "$BIN"):$PATH
@@ -159,6 +160,22 @@ option() {
     sed -n "s/^  \"$1\": //p" <<<"$options" | sed 's/,$//; /^null$/d; s/^"\(.*\)"$/\1/; s/\\\(["\\]\)/\1/g'
 }
 
+# saved_option SAVE_DIR NAME
+saved_option() {
+    options=$(sed -n 's/^  \(  "\)/\1/p' "$1/settings.json" 2>/dev/null) option "$2"
+}
+
+# lm-train would resume what is in the folder, so one that the scripts name must not hold a run from other weights.
+require_same_weights() {
+    local weights saved
+    [[ -e $save_dir/settings.json ]] || return 0
+    weights=$(option init_from)$(option continue_from)
+    saved=$(saved_option "$save_dir" init_from)$(saved_option "$save_dir" continue_from)
+    [[ $weights == "$saved" || $weights -ef $saved ]] ||
+        refuse "$save_dir: holds a run from ${saved:-random weights}, not ${weights:-random weights}; move it, or" \
+            "set another RUNS"
+}
+
 # Prints the file or recipe that the first such option among the arguments names.
 model_named_by() {
     while (($# > 0)); do
@@ -184,8 +201,10 @@ plan_run() {
     save_dir=$(option save_dir)
     if [[ -z $save_dir ]]; then
         weights=$(option init_from)$(option continue_from) name=$(basename -- "$name" .json)
+        [[ ! $weights =~ ([^/]+)/+(export|model_[0-9]+)/*$ ]] || weights=${BASH_REMATCH[1]}-${BASH_REMATCH[2]}
         save_dir=$RUNS/$name${weights:+${name:+-}from-$(basename -- "$weights")}
         train+=(--save_dir "$save_dir")
+        require_same_weights
     fi
 }
 
@@ -195,9 +214,18 @@ require_run_data() {
             "downloads and prepares C4 and then trains, or give --data_path"
 }
 
-# pretrain.sh leaves the run's command in `finished`. Under any other command, it is for lm-train to judge the folder.
+# Prints the command, the options that its recipe and config give, and the size and time of the files that it reads.
+describe_run() {
+    local files=("$(option model_config)" "$(option data_path)" "$(option val_data_path)")
+    [[ -z ${uses_site_data:-} ]] || files+=("$DATA"/{train,validation}.h5)
+    quoted "${train[@]}"
+    echo "$options"
+    stat -L -c '%n %s %.9Y' -- "${files[@]}" 2>/dev/null || true
+}
+
+# pretrain.sh leaves that description in `finished`. After any change, it is for lm-train to judge the folder.
 is_finished() {
-    [[ -e $save_dir/export/config.json ]] && quoted "${train[@]}" | cmp -s - "$save_dir/finished"
+    [[ -e $save_dir/export/config.json ]] && cmp -s <(describe_run) "$save_dir/finished"
 }
 
 say_finished() {

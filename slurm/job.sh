@@ -36,15 +36,17 @@ run_as_task() {
 
 # run_ranks PROGRAM ARGUMENT...: returns the program's own 0, 2 or 75, as its tasks report them, and else 1.
 # srun's status will not do: it is 2 for a missing file, 137 once it has killed the other tasks, and even 0 on a signal.
+# Sets `printed`, the ranks' stdout. NCCL and UCX write there too, and srun's --label goes in front of each line.
 run_ranks() {
     local output status statuses
     output=$(mktemp) || return 1
     supervise srun --export=ALL --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
         "${SRUN_OPTIONS[@]}" "$BASH" -c "$(declare -f supervise pass_signal_on run_as_task); run_as_task \"\$@\"" \
         "$1" "$@" >"$output" || true
-    sed '/^task status /d' "$output"
-    statuses=$(sed -n 's/^task status //p' "$output" | sort -u)
+    printed=$(sed '/task status [0-9]*$/d' "$output")
+    statuses=$(sed -n 's/.*task status \([0-9]*\)$/\1/p' "$output" | sort -u)
     rm -f "$output"
+    [[ -z $printed ]] || echo "$printed"
     for status in 75 2; do
         ! grep -qx $status <<<"$statuses" || return $status
     done
@@ -53,16 +55,14 @@ run_ranks() {
 
 # evaluate_run SAVE_DIR [OPTION...]: scores it as it scored itself, unless the options differ, into evaluation.json.
 evaluate_run() {
-    local options pair value arguments=() result=$1/evaluation.json status=0
-    # shellcheck disable=SC2034 # `option` reads it
-    options=$(sed -n 's/^  \(  "\)/\1/p' "$1/settings.json" 2>/dev/null) || true
-    [[ -n $(option val_data_path) ]] || arguments=(--data_path "$DATA/validation.h5")
+    local pair value arguments=() result=$1/evaluation.json
+    [[ -n $(saved_option "$1" val_data_path) ]] || arguments=(--data_path "$DATA/validation.h5")
     for pair in val_data_path:data_path eval_max_tokens:max_tokens layout max_length device dtype; do
-        value=$(option "${pair%:*}")
+        value=$(saved_option "$1" "${pair%:*}")
         [[ -z $value ]] || arguments+=("--${pair#*:}" "$value")
     done
-    run_ranks lm-eval --checkpoint "$1" --json "${arguments[@]}" "${@:2}" >"$result.partial-$$" || status=$?
-    ((status != 0)) || { [[ -s $result.partial-$$ ]] && mv "$result.partial-$$" "$result"; } || status=1
+    run_ranks lm-eval --checkpoint "$1" --json "${arguments[@]}" "${@:2}" || return
+    grep -o '{"loss": .*}' <<<"$printed" >"$result.partial-$$" && mv "$result.partial-$$" "$result" && return
     rm -f "$result.partial-$$"
-    return $status
+    return 1
 }

@@ -8,10 +8,11 @@
 #   --data_only   stops after shard.sh
 # Other arguments go to pretrain.sh.
 here=$(dirname "$0") script=pipeline.sh
-# sbatch runs a copy of this file.
+# sbatch runs a copy of this file. Under --chdir, squeue puts the original's relative path in the wrong folder.
 [[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
+[[ -e ${here:=slurm}/common.sh ]] || here=${SLURM_SUBMIT_DIR:-.}/${here#"$PWD"/}
 set -euo pipefail
-source "${here:=slurm}/common.sh"
+source "$here/common.sh"
 
 # chain cpus|gpus SCRIPT ARGUMENT...: a failure cancels the later jobs, which would otherwise wait for ever.
 chain() {
@@ -27,11 +28,20 @@ all_tokenized() {
     done
 }
 
+# warn_if_few COUNT: download.sh's options or a link may have chosen a smaller subset on purpose.
+warn_if_few() {
+    (($1 >= TRAIN_FILES)) || say "warning: $DATA has $1 of C4's training files, not TRAIN_FILES=$TRAIN_FILES." \
+        "To train on more, run $(quoted "$LMSUITE_SLURM/download.sh") first"
+}
+
 prepare_data() {
     if is_downloaded; then
         say "$C4 and the tokenizer are there"
-    elif [[ -e $DATA/train.h5 && -e $DATA/validation.h5 ]]; then
+        list_raw_files train
+        warn_if_few ${#raw_files[@]}
+    elif list_raw_files train && [[ ${#raw_files[@]} == 0 && -e $DATA/train.h5 && -e $DATA/validation.h5 ]]; then
         say "the datasets in $DATA are done"
+        [[ ! -e $DATA/train.sources ]] || warn_if_few "$(grep -c ^c4- "$DATA/train.sources")"
         return
     elif [[ -n $dry_run ]]; then
         say "would run: $(quoted "$LMSUITE_SLURM/download.sh")"

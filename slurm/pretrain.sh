@@ -10,10 +10,11 @@
 #SBATCH --time=04:00:00 --signal=B:USR1@300 --requeue --open-mode=append
 trap 'signalled=yes' USR1 TERM
 here=$(dirname "$0") script=pretrain.sh
-# sbatch runs a copy of this file.
+# sbatch runs a copy of this file. Under --chdir, squeue puts the original's relative path in the wrong folder.
 [[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
+[[ -e ${here:=slurm}/common.sh ]] || here=${SLURM_SUBMIT_DIR:-.}/${here#"$PWD"/}
 set -euo pipefail
-source "${here:=slurm}/common.sh"
+source "$here/common.sh"
 source "$here/job.sh"
 source "$here/requeue.sh"
 
@@ -58,13 +59,13 @@ count_start() {
 
 # lm-train also stops by its own clock, for sites that send no warning and for saves that outlast it.
 train_evaluate_export() {
-    local seconds limit=()
-    seconds=$(seconds_left)
+    local seconds description limit=()
+    description=$(describe_run) seconds=$(seconds_left)
     [[ -z $seconds || $(option wall_time) != 0.0 ]] || limit=(--wall_time "$seconds")
     run_ranks "${train[@]}" "${limit[@]}" || return
     [[ -z ${uses_site_data:-}$(option val_data_path) ]] || evaluate_run "$save_dir" || return
     supervise lm-convert "$save_dir" "$save_dir/export" || return
-    quoted "${train[@]}" >"$save_dir/finished"
+    echo "$description" >"$save_dir/finished"
 }
 
 successor=("$self" "$@")

@@ -65,6 +65,14 @@ submit_successor() {
     submit "${request[@]}" "--dependency=afterany:$this_job" "${successor[@]:?}" >/dev/null
 }
 
+# It may be restarting, or its backup taking over.
+wait_for_controller() {
+    local try
+    for ((try = 0; try < 20; try++)); do
+        ! job_fields State >/dev/null || return 0
+    done
+}
+
 # requeue FATE
 requeue() {
     [[ -z ${requeued:-} ]] || return 0
@@ -74,6 +82,7 @@ requeue() {
         return
     fi
     say "requeueing this job"
+    ! command -v squeue >/dev/null || shielded wait_for_controller
     shielded scontrol requeue "$this_job" && return
     say "scontrol could not requeue it: submitting a successor"
     shielded submit_successor || die "the run cannot go on by itself; submit the same command to resume"

@@ -10,10 +10,11 @@
 #   --dry_run   shows what it would submit
 # Other arguments go to every run.
 here=$(dirname "$0") script=sweep.sh
-# sbatch runs a copy of this file.
+# sbatch runs a copy of this file. Under --chdir, squeue puts the original's relative path in the wrong folder.
 [[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
+[[ -e ${here:=slurm}/common.sh ]] || here=${SLURM_SUBMIT_DIR:-.}/${here#"$PWD"/}
 set -euo pipefail
-source "${here:=slurm}/common.sh"
+source "$here/common.sh"
 
 # choose_run INDEX: sets `run`, pretrain.sh's arguments.
 choose_run() {
@@ -55,6 +56,7 @@ for ((task = 0; task < ${#recipes[@]} * ${#lrs[@]} * ${#seeds[@]}; task++)); do
     choose_run $task
     plan_run "${run[@]}"
     require_run_data
+    require_same_weights
     [[ -z ${folders[$save_dir]:-} ]] || refuse "two runs would share $save_dir; name each value once"
     folders[$save_dir]=taken
     if is_finished; then say_finished; else say "task $task is $save_dir" && tasks+=,$task; fi

@@ -138,6 +138,18 @@ def test_the_pipeline_downloads_first_and_once(login_node, hub):
     assert not hub.requests
 
 
+def test_the_pipeline_notices_a_subset_that_is_to_grow(login_node, hub, small):
+    login_node.use_datasets_of(small)
+    login_node.run("download.sh", "--train_files=1")
+    assert "has 1 of C4's training files, not TRAIN_FILES=3" in login_node.run("pipeline.sh", "--dry_run").stderr
+
+    hub.faults["HEAD", TRAIN[2]] = ["busy"] * 6
+    login_node.run("download.sh", status=1)
+    login_node.run("pipeline.sh", "--data_only")
+    assert (login_node.data / "c4" / TRAIN[2]).exists()
+    assert "warning" not in login_node.run("pipeline.sh", "--dry_run").stderr
+
+
 @pytest.mark.parametrize("arguments", [["--train_files", 1025], ["--train_files"], ["--validation_files=0"], ["all"]])
 def test_bad_options(login_node, hub, arguments):
     assert len(login_node.run("download.sh", *arguments, status=2).stderr.splitlines()) == 1

@@ -1,9 +1,10 @@
 """What the job scripts do before any job runs: help, the site file, and what they hand to sbatch."""
 
 import json
+import shutil
 
 import pytest
-from support.slurm_site import DATA, RUNS
+from support.slurm_site import DATA, RUNS, Site
 
 SCRIPTS = ["convert", "download", "evaluate", "pipeline", "pretrain", "shard", "sweep", "tokenize"]
 
@@ -33,6 +34,23 @@ def test_a_script_submits_itself_with_the_sites_options(login_node, small):
         f"{login_node.scripts}/pretrain.sh {' '.join(batch)}",
         f"--parsable --export=ALL --partition=cpu {login_node.scripts}/convert.sh .",
     ]
+
+
+def test_a_checkout_prefers_its_build_to_an_install_above_it(tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/lm-train").symlink_to(shutil.which("false"))
+    Site(tmp_path / "src").run("pipeline.sh", "--dry_run")
+
+
+def test_a_job_waits_for_a_silent_controller_before_it_requeues(login_node, small):
+    login_node.use_datasets_of(small)
+    login_node.environment |= {"SLURM_JOB_ID": 1, "SLURM_JOB_NODELIST": "n1"}
+    login_node.replace_program("srun", "echo task status 75")
+    login_node.replace_program("sleep", "echo >>pauses; (($(wc -l <pauses) < 12)) || touch answering")
+    login_node.replace_program("squeue", "[[ -e answering ]] && echo 'RUNNING|'")
+    login_node.replace_program("scontrol", '[[ -e answering ]] && echo "$*" >requeued')
+    login_node.run("pretrain.sh", status=75)
+    assert (login_node.folder / "requeued").read_text() == "requeue 1\n"
 
 
 def test_a_site_file_from_windows(login_node, small):

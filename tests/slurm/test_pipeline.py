@@ -72,6 +72,7 @@ def test_from_raw_files_to_the_export_and_again(site):
     assert "train.h5: was made from other files" in site.run("pipeline.sh", status=2).stderr
     shutil.rmtree(site.data / "c4")
     assert run_pipeline(site) == []
+    assert "has 10 of C4's training files" in site.run("pipeline.sh").stderr
 
 
 def test_a_damaged_file_ends_the_chain(site):
@@ -114,6 +115,14 @@ def test_a_sweep_and_the_single_steps(site, small):
     assert json.loads((save_dir / "model_6/evaluation.json").read_text()) == pytest.approx(expected, rel=1e-6)
     again = site.run("sweep.sh", *lists)
     assert not again.stdout and again.stderr.count('"perplexity"') == 4
+
+    # The same command does not pass off old results as those of changed files.
+    assert "holds a run from random weights" in site.run("sweep.sh", *lists, "--init_from", save_dir, status=2).stderr
+    recipe = site.folder / "other one.json"
+    recipe.write_text(recipe.read_text().replace("adafactor", "sgd"))
+    assert "--array=2,3 " in site.run("sweep.sh", *lists, "--dry_run").stderr
+    os.utime(site.data / "train.h5", (0, 0))
+    assert "--array=0,1,2,3 " in site.run("sweep.sh", *lists, "--dry_run").stderr
 
 
 def test_an_installed_copy_with_no_arguments(site, shared, tmp_path):

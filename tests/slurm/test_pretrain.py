@@ -1,7 +1,9 @@
 """slurm/pretrain.sh on a real SLURM: what it lives through, and what stops it."""
 
+import json
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 from support.programs import BUILD, FULL, full_only
 from support.rank_faults import LIBRARY as RANK_FAULTS
 from support.results import saved_settings, update_metrics
-from support.slurm_site import RUNS, Job
+from support.slurm_site import RUNS, SRUN_OPTIONS, Job
 from support.small_run import folder_bytes, metrics
 
 UPDATES = 600 if FULL else 300
@@ -76,9 +78,14 @@ def preemption(mode, grace_seconds=0):
 
 
 def lose_node(job):
+    """SLURM does not wait for the lost step, which may end late and remove the PMI socket of the next of its number."""
+    (socket,) = job.cluster.folder.glob(f"n2/sock.pmi2.{job.number}.*")
+    job.cluster.run("scontrol", "update", "PartitionName=shared", "State=DOWN")
     job.cluster.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
     job.wait_for(lambda: job.tasks()[0]["State"] == "PENDING")
+    job.wait_for(lambda: not socket.exists())
     job.cluster.run("scontrol", "update", "NodeName=n2", "State=RESUME", status=None)  # it may be back already
+    job.cluster.run("scontrol", "update", "PartitionName=shared", "State=UP")
 
 
 def reach_time_limit(job):
@@ -205,10 +212,32 @@ def test_stop_after_stops_and_the_same_command_resumes(site):
 
 def test_a_run_from_other_weights_gets_its_own_folder(site, small):
     small.train(site.runs / "small")
-    own = ["--init_from", f"{RUNS}/small/", "--data_path", small.tokens, "--num_training_steps=2", "--max_length=8"]
-    jobs = [site.sbatch("pretrain.sh", *own, *more) for more in (["--batch_size=2"], ["--recipe=small.json"])]
-    for job, name in zip(jobs, ("from-small", "small-from-small"), strict=True):
+    own = ["--data_path", small.tokens, "--num_training_steps=2", "--max_length=8", "--batch_size=2"]
+    starts = {
+        "from-small": ["--init_from", f"{RUNS}/small/"],
+        "small-from-small-model_12": [f"--init_from={RUNS}/small/model_12/", "--recipe=small.json"],
+    }
+    jobs = {name: site.sbatch("pretrain.sh", *own, *start) for name, start in starts.items()}
+    for name, job in jobs.items():
         assert job.expect_end().endswith(f"finished: {RUNS}/{name}/export\n")
+
+    site.run("pipeline.sh", *own, "--init_from", site.runs / "small", "--dry_run")
+    namesake = shutil.copytree(site.runs / "small", site.folder / "small")
+    assert "holds a run from" in site.run("pretrain.sh", *own, "--init_from", namesake, status=2).stderr
+
+
+def test_labels_a_talkative_library_a_full_log_and_chdir(site):
+    talker = site.folder / "prolog"
+    talker.write_text("#!/bin/sh\necho print NCCL version 2\n")
+    talker.chmod(0o755)
+    site.set(SRUN_OPTIONS=[*SRUN_OPTIONS, "--label", f"--task-prolog={talker}"], STARTS_WITHOUT_PROGRESS=1)
+    site.set(DATA=site.data, RUNS=site.runs, RECIPE=site.folder / "small.json")
+    labelled = site.sbatch("pretrain.sh", options=[*TWO_NODES, "--chdir=..", f"--output={site.folder}/%x-%j.log"])
+    unlogged = site.sbatch("pretrain.sh", "--save_dir=unlogged", options=["--output=/dev/full"])
+    assert "1: NCCL version 2" in labelled.expect_end()
+    unlogged.expect_end()
+    for save_dir in (site.runs / "small", site.folder / "unlogged"):
+        assert json.loads((save_dir / "evaluation.json").read_text())["tokens"] == metrics(save_dir)[-1]["eval_tokens"]
 
 
 def test_a_missing_shard_is_named_before_the_first_update(site):
