@@ -102,7 +102,6 @@ EVENTS = [
     ("the warning at one rank", signal_rank(1, signal.SIGUSR1), True, True),
     ("TERM at the batch shell", scancel("--batch", "--signal=TERM"), True, True),
     ("TERM at one task", signal_task, True, True),
-    ("the warning at all ranks", scancel("--signal=USR1"), True, True),
     ("pre-emption that cancels", preemption("CANCEL"), True, True),
     ("pre-emption with a grace time", preemption("CANCEL", 300), True, True),
     ("a lost node", lose_node, True, False),
@@ -110,6 +109,7 @@ EVENTS = [
 MORE_EVENTS = [
     ("pre-emption that requeues", preemption("REQUEUE"), True, True),
     ("TERM at one rank", signal_rank(0, signal.SIGTERM), True, True),
+    ("the warning at all ranks", scancel("--signal=USR1"), True, True),
     ("TERM at all ranks", scancel("--signal=TERM"), True, True),
     ("a killed first rank", signal_rank(0, signal.SIGKILL), False, False),
     ("the warning at every process", scancel("--full", "--signal=USR1"), True, True),
