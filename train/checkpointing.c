@@ -35,9 +35,11 @@ static lm_status claim_new_save_dir(lm_run *run, lm_error *err) {
     return lm_agree(run->ranks, first ? check_still_new(save_dir, err) : LM_OK, err);
 }
 
+/* A checkpoint from among bad updates may hold diverged weights, and so replaces none. */
 static void delete_surplus(const lm_run *run) {
     int64_t count = run->options.keep_only_last_model ? 1 : run->options.keep_checkpoints;
-    if (count > 0) lm_save_dir_keep_newest(run->claim.folder.text, run->saved_update, count);
+    if (count > 0 && run->counts.bad_updates_in_a_row == 0)
+        lm_save_dir_keep_newest(run->claim.folder.text, run->saved_update, count);
 }
 
 /* Skipped checkpoints leave before their lines in the metrics do, so no later start can resume beyond those. */

@@ -8,6 +8,11 @@
 #include "train/signals.h"
 #include "train/update.h"
 
+static bool only_keeps_time(void *clock) {
+    lm_clock_read(clock);
+    return false;
+}
+
 static bool is_signalled(void *clock) {
     return lm_clock_read(clock).signal;
 }
@@ -57,7 +62,7 @@ static lm_status save(lm_run *run, lm_error *err) {
 static lm_status begin(lm_run *run, lm_clock *clock, lm_error *err) {
     const lm_train_options *o = &run->options;
     if (run->start != LM_START_RESUMED)
-        return o->val_data_path && o->eval_at_begining ? evaluate(run, NULL, clock, err) : LM_OK;
+        return o->val_data_path && o->eval_at_begining ? evaluate(run, only_keeps_time, clock, err) : LM_OK;
     if (evaluation_is_due(run) && !run->metrics.resumes_after_score) LM_TRY(evaluate(run, is_signalled, clock, err));
     return lm_clock_agree(clock).signal && run->counts.update_step < run->last_update ? LM_STOPPED : LM_OK;
 }

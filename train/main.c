@@ -1,3 +1,5 @@
+#include <signal.h>
+
 #include "common/base/log.h"
 #include "common/base/output.h"
 #include "train/planning/forecast.h"
@@ -38,6 +40,7 @@ static lm_status start(lm_run *run, int argc, char **argv, lm_error *err) {
     if (o->self_test || o->plan) lm_signals_release();
     if (o->self_test) return lm_self_test(run->ranks, &o->device, o->self_test_only, err);
     if (o->plan) return lm_run_forecast(run, err);
+    signal(SIGPIPE, SIG_IGN); /* Ctrl-C also ends a reader of the log, and the run has yet to save */
     LM_TRY(lm_run_open(run, err));
     return lm_run_train(run, err);
 }

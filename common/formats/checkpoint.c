@@ -1,5 +1,6 @@
 #include "common/formats/checkpoint.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -230,10 +231,17 @@ static lm_status check_sizes(json_t *file, const char *folder, lm_checkpoint_par
     return LM_OK;
 }
 
+/* A file that this user may not open says nothing about damage. */
+static lm_status check_permitted(const char *path, lm_error *err) {
+    if (access(path, R_OK) == 0 || errno != EACCES) return LM_OK;
+    return lm_refuse(err, "%s: %s; check the path's permissions", path, strerror(EACCES));
+}
+
 lm_status lm_checkpoint_check_sizes(lm_damage *damage, const char *folder, int64_t step, lm_checkpoint_part needs,
                                     lm_error *err) {
     json_t *file;
     lm_training_state state;
+    LM_TRY(check_permitted(lm_path_join(folder, STATE_FILE).text, err));
     lm_status status = load_state(&file, &state, folder, &damage->cause);
     if (!status && step >= 0 && state.counts.update_step != step)
         status = lm_refuse(&damage->cause, "%s: is of update %" PRId64 ", not of the one in its folder's name",

@@ -62,6 +62,16 @@ def test_only_updates_in_a_row_end_the_run_and_their_count_survives_a_stop(small
     assert saved(tmp_path) == [4, 6]
 
 
+def test_a_stop_among_bad_updates_does_not_delete_the_sound_checkpoint(small, tmp_path):
+    options = {"ranks": 2, "save_every": 2, "keep_only_last_model": True}
+    small.train(tmp_path, **options, stop_after=3, prefix=with_faults(*bad_losses(3)), status=75)
+    assert saved(tmp_path) == [2, 3]
+    small.train(tmp_path, **options, max_bad_updates=2, prefix=with_faults(*bad_losses(1)), status=1)
+    assert saved(tmp_path) == [2, 3]
+    small.train(tmp_path, **options)
+    assert saved(tmp_path) == [12]
+
+
 def test_a_run_that_ends_on_a_bad_update_says_so(small, tmp_path):
     log = small.train(tmp_path, ranks=2, num_training_steps=3, prefix=with_faults(*bad_losses(2, 3))).stderr
     assert "warning: the last 2 updates were not finite" in log and saved(tmp_path) == [3]
@@ -91,10 +101,15 @@ def test_a_refresh_waits_for_a_finite_gradient(small, tmp_path, early):
 
 @pytest.mark.parametrize("name", sample([name for name in METHODS if "per_layer" not in name], every=9, first=7))
 def test_every_method_goes_on_after_a_skip_at_its_event(small, tmp_path, name):
+    """Also when it is stopped just there."""
     options = options_of(name, tmp_path, ranks=2, sharding="optimizer")
     small.train(tmp_path / "run", **options, prefix=with_faults(*bad_losses(1, LAST_EVENT - 1, LAST_EVENT)))
     assert column(tmp_path / "run", "skipped_updates") == [1, 1, 1, 2, 3, 3, 3]
     check_finite(tmp_path / "run", UPDATES)
+    faults = with_faults(*bad_losses(1, LAST_EVENT - 1, LAST_EVENT))
+    small.train(tmp_path / "stopped", **options, prefix=faults, stop_after=LAST_EVENT, status=75)
+    small.train(tmp_path / "stopped", **options)
+    assert tensors(tmp_path / "stopped", UPDATES) == tensors(tmp_path / "run", UPDATES)
 
 
 def test_per_layer_updates_skip_what_shows_before_their_first_step(small, tmp_path):

@@ -145,6 +145,17 @@ def test_a_new_step_waits_for_the_last_one_of_its_job_to_end(small, tmp_path):
         read_until(new, "resuming from")
 
 
+def test_a_signal_ends_the_wait_for_a_claim_and_leaves_it(small, tmp_path):
+    with training(small, tmp_path, claim_timeout=PATIENT):
+        pass
+    record = move_to_another_node(tmp_path)
+    with running("lm-train", *small.arguments(tmp_path, ENDLESS)) as new:
+        read_until(new, "waiting up to")
+        new.send_signal(signal.SIGINT)
+        status, log = outcome(new)
+    assert status == 75 and "stopped by SIGINT" in log and record.exists()
+
+
 def test_a_frozen_node_that_wakes_after_its_claim_has_lapsed_says_so(victim):
     stage = next(stage for stage in victim.stages("write") if stage.path == "metrics.jsonl")
     with frozen(victim, calls="write", occurrence=stage.occurrence) as first:

@@ -52,3 +52,14 @@ def test_a_skipped_checkpoint_outlives_the_clearing(small, tmp_path):
     small.train(tmp_path, save_every=5, keep_only_last_model=True)
     assert entries(tmp_path) == ["metrics.jsonl", "model_12", "model_9.replaced", "settings.json"]
     assert folder_bytes(tmp_path / "model_9.replaced") == damaged
+
+
+@pytest.mark.parametrize("name", ["", "training_state.json", "weights-00001.h5"])
+def test_a_checkpoint_that_may_not_be_read_is_not_taken_for_damaged(small, tmp_path, name):
+    small.train(tmp_path, save_every=2, stop_after=4, status=75)
+    as_any_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    before, closed = folder_bytes(tmp_path), tmp_path / "model_4" / name
+    closed.chmod(0)
+    small.refuse(tmp_path, [closed, "Permission denied"], prefix=as_any_user)
+    closed.chmod(0o700)
+    assert folder_bytes(tmp_path) == before

@@ -6,6 +6,7 @@ import subprocess
 from signal import SIGINT, SIGTERM, SIGUSR1
 
 import pytest
+from support.file_faults import running
 from support.programs import ENVIRONMENT, command, run
 from support.rank_faults import EVERY, Fault, in_update, with_faults
 from support.sampling import sample
@@ -121,6 +122,16 @@ def test_a_signal_from_outside(small, tmp_path, ranks, number):
     assert saves(log) == [metrics(tmp_path)[-1]["update_step"]]
 
 
+def test_a_log_whose_reader_has_gone_does_not_cost_the_save(small, tmp_path):
+    """Ctrl-C ends `tee` too."""
+    with running("lm-train", *small.arguments(tmp_path, {"num_training_steps": "1B"})) as job:
+        assert any("loss" in line for line in job.stderr)
+        job.stderr.close()
+        job.send_signal(SIGINT)
+        assert job.wait() == 75
+    assert (tmp_path / f"model_{metrics(tmp_path)[-1]['update_step']}").is_dir()
+
+
 def test_a_signal_ends_work_that_has_nothing_to_save():
     run("lm-train", "--self_test", prefix=with_faults(Fault(0, "init", 1, "signal", SIGTERM)), status=-SIGTERM)
 
@@ -142,6 +153,12 @@ def test_the_margin_allows_for_an_evaluation_s_rounds(small, options, tmp_path):
     slow = Fault(0, "scoring", 1, "last", 1000)
     assert stop(small, tmp_path, options | {"eval_at_begining": False, "wall_time": 2500}, slow) == 2
     assert "eval_loss" not in metrics(tmp_path)[-1]
+
+
+def test_the_first_evaluation_is_not_taken_for_part_of_an_update(small, options, tmp_path):
+    """Its first two rounds, of 16 reads each, are long. Twice the longer is left after them, but not twice their sum."""
+    slow = [Fault(0, "scoring", read, "last", 1000) for read in (1, 20)]
+    small.train(tmp_path, **options, wall_time=5000, prefix=with_faults(*slow))
 
 
 @pytest.mark.parametrize(("share", "update"), [(0.9, 5), (1.1, 6)])

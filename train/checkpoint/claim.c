@@ -16,6 +16,7 @@
 #include "common/runtime/runtime.h"
 #include "kernels/random.h"
 #include "train/checkpoint/holder.h"
+#include "train/signals.h"
 
 static const char CLAIM[] = ".claim", BID_PREFIX[] = ".claim-", RECORD[] = "holder.json";
 enum { POLL_MICROSECONDS = 20000, MOST_BIDS = 8 };
@@ -45,7 +46,7 @@ static double last_beat(const char *held) {
     return known ? (double)info.st_mtim.tv_sec + 1e-9 * (double)info.st_mtim.tv_nsec : NAN;
 }
 
-typedef enum { GONE, SILENT, REQUEUED, BUSY } finding;
+typedef enum { GONE, SILENT, REQUEUED, BUSY, SIGNALLED } finding;
 
 /* An earlier step of this very job is given the whole time-out to end. */
 static finding watch(const char *held, const json_t *holder, const json_t *self, double timeout) {
@@ -67,6 +68,7 @@ static finding watch(const char *held, const json_t *holder, const json_t *self,
         if (now >= silent_at && !is_known_alive) return SILENT;
         if (beats >= PROOF_OF_LIFE && (kinship == LM_OTHER_JOB || now - began >= timeout)) return BUSY;
         if (is_known_alive && now - began >= fmin(timeout, PROOF_OF_LIFE)) return BUSY;
+        if (lm_signal_received()) return SIGNALLED;
         if (!said && !is_known_alive && now - began > PROOF_OF_LIFE + 1) {
             lm_log("waiting up to %s for the claim of %s to lapse", lm_duration_text(silent_at - now).text,
                    lm_holder_text(holder).text);
@@ -103,6 +105,10 @@ static lm_status outlast_holder(lm_claim *claim, const char *save_dir, const jso
     json_decref(holder);
     if (found == BUSY)
         return lm_refuse(err, "%s: is in use by %s; stop that job, or use another --save_dir", save_dir, name.text);
+    if (found == SIGNALLED) {
+        lm_log("stopped by %s while waiting for the claim of %s", lm_signal_name(lm_signal_received()), name.text);
+        return LM_STOPPED;
+    }
     if (found != GONE) {
         lm_log("taking %s over from %s, which %s", save_dir, name.text,
                found == SILENT ? "has fallen silent" : "was requeued");
