@@ -29,11 +29,11 @@ static __device__ __forceinline__ void turn_back(sums<STRIPS, WIDTH> &d, matrix<
     if (!angles.data) return;
 #pragma unroll
     for (int r = 0; r < d.HELD_ROWS; r++) {
-        const float *turns = angles[min(own + held_row(r), end - 1)] + held_col(0);
+        auto *pairs = reinterpret_cast<const float2 *>(angles[min(own + held_row(r), end - 1)] + held_col(0));
 #pragma unroll
         for (int c = 0; c < HALF; c += 2) {
-            float2 cosines = *reinterpret_cast<const float2 *>(turns + c * QUAD);
-            float2 sines = *reinterpret_cast<const float2 *>(turns + c * QUAD + WIDTH / 2);
+            int pair = c / 2 * QUAD;
+            float2 cosines = pairs[pair], sines = pairs[pair + WIDTH / 4];
 #pragma unroll
             for (int k = c; k < c + 2; k++) {
                 float cosine = k == c ? cosines.x : cosines.y, sine = k == c ? sines.x : sines.y;
