@@ -61,10 +61,13 @@ def signal_rank(rank, number):
     return lambda job: os.kill(job.process_of_rank(rank), number)
 
 
+def parent_of(process):
+    return int(re.search(r"PPid:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1])
+
+
 def signal_task(job):
     """Under cgroups SLURM signals a task, and not its children."""
-    status = Path(f"/proc/{job.process_of_rank(0)}/status").read_text()
-    os.kill(int(re.search(r"PPid:\s*(\d+)", status)[1]), signal.SIGTERM)
+    os.kill(parent_of(job.process_of_rank(0)), signal.SIGTERM)
 
 
 def preemption(mode, grace_seconds=0):
@@ -78,13 +81,19 @@ def preemption(mode, grace_seconds=0):
 
 
 def lose_node(job):
-    """SLURM does not wait for the lost step, which may end late and remove the PMI socket of the next of its number."""
-    (socket,) = job.cluster.folder.glob(f"n2/sock.pmi2.{job.number}.*")
+    """All of the node dies. A slurmd that lived on would report the old start's end late, and so spoil the next."""
     job.cluster.run("scontrol", "update", "PartitionName=shared", "State=DOWN")
-    job.cluster.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
+    ranks = [job.process_of_rank(rank) for rank in range(RANKS_PER_NODE, 2 * RANKS_PER_NODE)]
+    tasks = [parent_of(rank) for rank in ranks]
+    lost = [parent_of(tasks[0]), *tasks, *ranks]  # slurmstepd first
+    for process in lost:
+        os.kill(process, signal.SIGSTOP)
+    job.cluster.kill_node("n2")
+    for process in lost:
+        os.kill(process, signal.SIGKILL)
     job.wait_for(lambda: job.tasks()[0]["State"] == "PENDING")
-    job.wait_for(lambda: not socket.exists())
-    job.cluster.run("scontrol", "update", "NodeName=n2", "State=RESUME", status=None)  # it may be back already
+    job.cluster.start_node("n2")
+    job.cluster.wait_until_idle()
     job.cluster.run("scontrol", "update", "PartitionName=shared", "State=UP")
 
 

@@ -86,7 +86,7 @@ class Cluster(ExitStack):
         self.environment = {name: value for name, value in ENVIRONMENT.items() if not name.startswith(foreign)}
         self.environment |= {"SLURM_CONF": str(self.folder / "slurm.conf"), "PATH": PATH}
         self.prefix = self.leave_the_network()
-        self.daemons, self.hurried = [], set()
+        self.daemons, self.hurried = {}, set()
         self.write_settings()
         self.run("mungekey", "--create", f"--keyfile={self.folder}/munge.key")
         files = [f"--{name}-file={self.folder}/munge.{name}" for name in ("key", "pid", "seed")]
@@ -94,7 +94,7 @@ class Cluster(ExitStack):
         wait_until((self.folder / "munge.socket").exists, self.daemon_logs)
         self.start_daemon("slurmctld", "slurmctld", "-D", "-c")
         for node in NODES:
-            self.start_daemon(node, "slurmd", "-D", "-N", node)
+            self.start_node(node)
         self.wait_until_idle()
         self.callback(self.cancel_all)
 
@@ -115,14 +115,23 @@ class Cluster(ExitStack):
         for number, device in enumerate(("null", "zero", "random", "urandom")):  # a GPU must be a character device
             (self.folder / f"gpu{number}").symlink_to(f"/dev/{device}")
         (self.folder / "gres.conf").write_text(f"Name=gpu File={self.folder}/gpu[0-3]\n")
-        for node in NODES:
-            (self.folder / node).mkdir()
 
     def start_daemon(self, name, *command):
         with open(self.folder / f"{name}.log", "w") as log:
             daemon = subprocess.Popen([*self.prefix, *command], env=self.environment, stdout=log, stderr=log)
-        self.daemons.append(self.enter_context(daemon))
+        self.daemons[name] = self.enter_context(daemon)
         self.callback(daemon.terminate)
+
+    def start_node(self, node):
+        shutil.rmtree(self.folder / node, ignore_errors=True)
+        (self.folder / node).mkdir()
+        self.start_daemon(node, "slurmd", "-D", "-N", node)
+
+    def kill_node(self, node):
+        """The controller is told, since it would take minutes to notice."""
+        self.daemons[node].kill()
+        self.daemons[node].wait()
+        self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
 
     def daemon_logs(self):
         return "\n".join(f"{log.name}:\n{log.read_text()[-3000:]}" for log in self.folder.glob("*.log"))
@@ -142,7 +151,7 @@ class Cluster(ExitStack):
 
     def wait_until_idle(self):
         def states():
-            assert all(daemon.poll() is None for daemon in self.daemons), self.daemon_logs()
+            assert all(daemon.poll() is None for daemon in self.daemons.values()), self.daemon_logs()
             return self.run("sinfo", "--noheader", "--partition=urgent", "--format=%D %t", status=None).stdout
 
         wait_until(lambda: states() == "2 idle\n", self.daemon_logs)
