@@ -28,11 +28,11 @@ lm_status lm_batch_read(lm_batch *batch, lm_source *source, lm_text *carry, lm_e
     return LM_OK;
 }
 
-static void add_document(lm_batch *batch, lm_encoder *encoder, int32_t end_id) {
+static lm_status add_document(lm_batch *batch, lm_encoder *encoder, int32_t end_id, lm_error *err) {
     lm_ids *ids = &batch->ids;
     lm_span text = lm_text_span(&batch->record.text);
     int64_t first = ids->count, index = batch->tally.documents;
-    lm_encode(ids, encoder, text);
+    LM_TRY(lm_encode(ids, encoder, text, err));
     if (ids->count == first || ids->data[ids->count - 1] != end_id) lm_ids_push(ids, end_id);
 
     batch->documents = lm_grow(batch->documents, &batch->document_capacity, index + 1, sizeof *batch->documents);
@@ -41,6 +41,7 @@ static void add_document(lm_batch *batch, lm_encoder *encoder, int32_t end_id) {
                                             .text_bytes = text.bytes,
                                             .tokens = ids->count - first,
                                             .replaced = batch->record.replaced});
+    return LM_OK;
 }
 
 lm_status lm_batch_encode(lm_batch *batch, lm_encoder *encoder, int32_t end_id, lm_error *err) {
@@ -55,7 +56,7 @@ lm_status lm_batch_encode(lm_batch *batch, lm_encoder *encoder, int32_t end_id, 
             return lm_refuse(err, "column %d: the record is longer than the limit of %s; split the document",
                              LM_MAX_RECORD_BYTES + 1, lm_bytes_text(LM_MAX_RECORD_BYTES).text);
         LM_TRY(lm_record_scan(&batch->record, lm_span_part(lines, start, end), err));
-        if (!batch->record.blank) add_document(batch, encoder, end_id);
+        if (!batch->record.blank) LM_TRY(add_document(batch, encoder, end_id, err));
     }
     return LM_OK;
 }

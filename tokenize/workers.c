@@ -160,7 +160,7 @@ static void end_turn(const lm_batch *batch, const ticket *t, worker_pool *pool) 
 static void *run_worker(void *argument) {
     worker_pool *pool = argument;
     int32_t end_id = pool->work->files->special[LM_TOKEN_EOS].id;
-    lm_encoder *encoder = lm_encoder_new(pool->work->tokenizer);
+    lm_encoder *encoder = lm_encoder_new(pool->work->tokenizer, LM_SPECIALS_PARSED);
     lm_batch batch = {0};
     for (ticket t; claim_batch(&t, pool);) {
         read_batch(&batch, &t, pool);

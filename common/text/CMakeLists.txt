@@ -1,1 +1,1 @@
-lm_library(lm_text LINK lm_formats PkgConfig::UTF8PROC)
+lm_library(lm_text LINK lm_formats PkgConfig::UTF8PROC PkgConfig::PCRE2)

@@ -102,7 +102,8 @@ static void take_word(lm_piece_sink *sink, lm_span word) {
     if (encoder->waiting_count == MAX_WAITING_WORDS) flush_words(encoder);
 }
 
-lm_encoder *lm_encoder_new(const lm_tokenizer *tokenizer) {
+lm_encoder *lm_encoder_new(const lm_tokenizer *tokenizer, lm_special_spellings specials) {
+    (void)specials;
     const size_t alignment = _Alignof(lm_word_cache);
     lm_encoder *encoder = lm_alloc(1, sizeof *encoder);
     encoder->tokenizer = tokenizer;
@@ -152,10 +153,12 @@ static void append_ids(lm_ids *out, const lm_ids *ids) {
         lm_ids_push(out, ids->data[i]);
 }
 
-void lm_encode(lm_ids *out, lm_encoder *encoder, lm_span text) {
+lm_status lm_encode(lm_ids *out, lm_encoder *encoder, lm_span text, lm_error *err) {
+    (void)err;
     const lm_tokenizer *tokenizer = encoder->tokenizer;
     encoder->out = out;
     append_ids(out, &tokenizer->parts.prefix);
     split_at_tokens(encoder, &tokenizer->raw_tokens, encode_raw, text, true);
     append_ids(out, &tokenizer->parts.suffix);
+    return LM_OK;
 }

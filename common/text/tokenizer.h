@@ -15,8 +15,12 @@ void lm_tokenizer_free(lm_tokenizer *tokenizer);
 /* One thread's buffers and word cache. The tokenizer must outlive it. */
 typedef struct lm_encoder lm_encoder;
 
-lm_encoder *lm_encoder_new(const lm_tokenizer *tokenizer) LM_NEVER_NULL;
+/* What becomes of a special token, such as </s>, that is spelt out in the text. */
+typedef enum { LM_SPECIALS_PARSED, LM_SPECIALS_AS_TEXT } lm_special_spellings;
+
+lm_encoder *lm_encoder_new(const lm_tokenizer *tokenizer, lm_special_spellings specials) LM_NEVER_NULL;
 void lm_encoder_free(lm_encoder *encoder);
 
-/* Appends the ids of `text`, which must be valid UTF-8, with the special tokens that the post-processor adds. */
-void lm_encode(lm_ids *out, lm_encoder *encoder, lm_span text);
+/* Appends the ids of `text`, which must be valid UTF-8, with the special tokens that the post-processor adds.
+ * It fails only where a pattern of the tokenizer passes a limit of the matcher. The message names no place. */
+LM_CHECKED lm_status lm_encode(lm_ids *out, lm_encoder *encoder, lm_span text, lm_error *err);

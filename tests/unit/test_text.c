@@ -68,7 +68,7 @@ static int open_unigram(void **state) {
     expect_ok(lm_tokenizer_files_load(&files, scratch_text("tokenizer.json", UNIGRAM).text, NULL, &test_error));
     expect_ok(lm_tokenizer_load(&f->tokenizer, &files, "tokenizer.json", &test_error));
     lm_tokenizer_files_free(&files);
-    f->encoder = lm_encoder_new(f->tokenizer);
+    f->encoder = lm_encoder_new(f->tokenizer, LM_SPECIALS_PARSED);
     return 0;
 }
 
@@ -83,7 +83,7 @@ static int close_unigram(void **state) {
 
 static const lm_ids *encode(fixture *f, lm_span text) {
     f->ids.count = 0;
-    lm_encode(&f->ids, f->encoder, text);
+    expect_ok(lm_encode(&f->ids, f->encoder, text, &test_error));
     return &f->ids;
 }
 
