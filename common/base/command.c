@@ -1,6 +1,7 @@
 #include "common/base/command.h"
 
 #include <assert.h>
+#include <ctype.h>
 #include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -175,7 +176,9 @@ static lm_status read_words(lm_command *command, const char **config, int argc, 
             bool is_switch =
                 at.option->type == LM_OPT_SWITCH || (at.option->type == LM_OPT_IGNORED && !at.option->value_name);
             is_switch |= at.option->acts_as_switch && (i + 1 == argc || strncmp(argv[i + 1], "--", 2) == 0);
-            LM_TRY(take_value(&value, is_switch, argc, argv, &i, err));
+            bool operand_follows = is_switch && command->operands_may_be_numbers && i + 1 < argc &&
+                                   isdigit((unsigned char)argv[i + 1][0]);
+            LM_TRY(take_value(&value, is_switch, operand_follows ? i + 1 : argc, argv, &i, err));
             LM_TRY(set_option(command, at, word, value, LM_FROM_WORDS, err));
         }
     }

@@ -28,6 +28,7 @@ typedef struct {
     lm_option_group groups[LM_MAX_OPTION_GROUPS];
     const lm_option_alias *aliases; /* ends with a row whose spelling is NULL */
     bool takes_operands;
+    bool operands_may_be_numbers; /* so a 1 or a 0 after a switch is an operand, and not the switch's value */
     bool takes_config; /* --config FILE: options from a JSON object, or from its "options" member */
 
     /* Filled by lm_command_parse. */

@@ -155,10 +155,11 @@ static lm_status drop_byte_order_mark(char **text, int64_t *bytes, const char *p
 lm_status lm_read_text(char **text, int64_t *bytes, const char *path, int64_t max_bytes, lm_error *err) {
     *text = NULL;
     *bytes = 0;
-    FILE *file = fopen(path, "rbe");
+    FILE *file = path ? fopen(path, "rbe") : stdin;
     if (!file) return unreadable(path, errno, err);
+    if (!path) path = "standard input";
     lm_status status = read_to_end(text, bytes, file, path, max_bytes, err);
-    fclose(file);
+    if (file != stdin) fclose(file);
     if (!status) status = drop_byte_order_mark(text, bytes, path, err);
     if (status) {
         free(*text);

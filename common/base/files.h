@@ -41,5 +41,5 @@ LM_CHECKED lm_status lm_input_read(const lm_input *in, void *out, int64_t offset
 void lm_input_close(lm_input *in);
 
 /* The whole of a text file as UTF-8 with a final NUL and no byte-order mark; UTF-16 with a mark is converted.
- * Pipes work too. The caller frees *text. */
+ * Pipes work too, and a NULL `path` is standard input. The caller frees *text. */
 LM_CHECKED lm_status lm_read_text(char **text, int64_t *bytes, const char *path, int64_t max_bytes, lm_error *err);
