@@ -4,20 +4,28 @@
 
 enum { BYTE_VALUES = 256 };
 
-static bool is_visible_latin1(int byte) {
-    return (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
+/* A visible byte of Latin-1 stands for itself; the others take the code points from U+0100 on, in order. */
+enum { FIRST_STAND_IN = 0x100, LOW_STAND_INS = ' ' + 1, HIGH_STAND_INS = 0xa1 - 0x7f, SOFT_HYPHEN = 0xad };
+
+static int point_of_byte(int byte) {
+    if (byte <= ' ') return FIRST_STAND_IN + byte;
+    if (byte >= 0x7f && byte <= 0xa0) return FIRST_STAND_IN + LOW_STAND_INS + byte - 0x7f;
+    return byte == SOFT_HYPHEN ? FIRST_STAND_IN + LOW_STAND_INS + HIGH_STAND_INS : byte;
 }
 
-/* A visible byte stands for itself; the others take the code points from U+0100 on, in order. */
 lm_byte_spelling lm_byte_level_spelling(int byte) {
-    int point = byte;
-    if (!is_visible_latin1(byte)) {
-        point = BYTE_VALUES;
-        for (int lower = 0; lower < byte; lower++)
-            point += !is_visible_latin1(lower);
-    }
+    int point = point_of_byte(byte);
     if (point < 0x80) return (lm_byte_spelling){{(char)point}};
     return (lm_byte_spelling){{(char)(0xc0 | point >> 6), (char)(0x80 | (point & 0x3f))}};
+}
+
+int lm_byte_level_byte(int point) {
+    int position = point - FIRST_STAND_IN;
+    int byte = position < 0                                ? point
+               : position < LOW_STAND_INS                  ? position
+               : position < LOW_STAND_INS + HIGH_STAND_INS ? position - LOW_STAND_INS + 0x7f
+                                                           : SOFT_HYPHEN;
+    return point_of_byte(byte) == point ? byte : -1;
 }
 
 static json_t *byte_level(void) {

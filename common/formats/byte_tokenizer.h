@@ -11,5 +11,8 @@ typedef struct {
 /* The visible character, in UTF-8, that stands for `byte` in a ByteLevel vocabulary. */
 lm_byte_spelling lm_byte_level_spelling(int byte);
 
+/* The byte that this code point stands for, or -1. */
+int lm_byte_level_byte(int point);
+
 /* Its tokenizer.json: a ByteLevel BPE without merges. The caller frees it. */
 char *lm_byte_tokenizer_json(void);

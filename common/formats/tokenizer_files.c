@@ -12,6 +12,11 @@
 #include "common/formats/file_hash.h"
 #include "common/formats/tokenizer_json.h"
 
+struct lm_packed_tokenizer {
+    Bytef *data;
+    int64_t bytes; /* 0 until it is first needed */
+};
+
 static const char ARRAY[] = "tokenizer";
 static const char TOKENIZER_FILE[] = "tokenizer.json", CONFIG_FILE[] = "tokenizer_config.json";
 static const struct {
@@ -84,8 +89,10 @@ static lm_status read_json(lm_tokenizer_files *files, const char *path, lm_error
     return LM_OK;
 }
 
-lm_status lm_tokenizer_files_load(lm_tokenizer_files *files, const char *path, const char *eos_token, lm_error *err) {
-    *files = (lm_tokenizer_files){0};
+lm_status lm_tokenizer_files_parse(lm_tokenizer_files *files, json_t **root, const char *path, const char *eos_token,
+                                   lm_error *err) {
+    *files = (lm_tokenizer_files){.packed = lm_alloc(1, sizeof *files->packed)};
+    *root = NULL;
     bool built_in = strcmp(path, LM_BYTE_TOKENIZER) == 0;
     lm_path file = !built_in && lm_is_folder(path) ? lm_path_join(path, TOKENIZER_FILE) : lm_path_of("%s", path);
     lm_path folder = lm_path_folder(file.text);
@@ -96,11 +103,16 @@ lm_status lm_tokenizer_files_load(lm_tokenizer_files *files, const char *path, c
     } else {
         status = read_json(files, file.text, err);
     }
-    json_t *root = NULL;
-    if (!status) status = lm_tokenizer_json_parse(&root, files->json, files->json_bytes, file.text, err);
-    if (!status) status = describe(files, root, file.text, built_in ? NULL : folder.text, eos_token, err);
-    json_decref(root);
+    if (!status) status = lm_tokenizer_json_parse(root, files->json, files->json_bytes, file.text, err);
+    if (!status) status = describe(files, *root, file.text, built_in ? NULL : folder.text, eos_token, err);
     if (status) lm_tokenizer_files_free(files);
+    return status;
+}
+
+lm_status lm_tokenizer_files_load(lm_tokenizer_files *files, const char *path, const char *eos_token, lm_error *err) {
+    json_t *root;
+    lm_status status = lm_tokenizer_files_parse(files, &root, path, eos_token, err);
+    json_decref(root);
     return status;
 }
 
@@ -131,18 +143,23 @@ lm_status lm_tokenizer_files_save(const lm_tokenizer_files *files, const char *f
     return status;
 }
 
+/* Once for all the indexes that a run writes, and at the fastest level, since a short run waits for it. */
+static lm_status pack(struct lm_packed_tokenizer *packed, const lm_tokenizer_files *files, const char *path,
+                      lm_error *err) {
+    if (packed->bytes > 0) return LM_OK;
+    uLongf bytes = compressBound((uLong)files->json_bytes);
+    free(packed->data);
+    packed->data = lm_alloc((int64_t)bytes, 1);
+    int result = compress2(packed->data, &bytes, (const Bytef *)files->json, (uLong)files->json_bytes, Z_BEST_SPEED);
+    if (result != Z_OK) return lm_fail(err, "%s: cannot compress the tokenizer: %s", path, zError(result));
+    packed->bytes = (int64_t)bytes;
+    return LM_OK;
+}
+
 lm_status lm_tokenizer_files_put(const lm_tokenizer_files *files, lm_h5 *index, lm_error *err) {
     if (!files->json) return LM_OK;
-    uLongf packed_bytes = compressBound((uLong)files->json_bytes);
-    Bytef *packed = lm_alloc((int64_t)packed_bytes, 1);
-    /* Every token file pays for this, hence the fastest level. */
-    int result = compress2(packed, &packed_bytes, (const Bytef *)files->json, (uLong)files->json_bytes, Z_BEST_SPEED);
-    lm_h5_shape shape = {LM_U8, 1, {(int64_t)packed_bytes}};
-    lm_status status = result == Z_OK
-                           ? lm_h5_put_checked(index, ARRAY, shape, packed, err)
-                           : lm_fail(err, "%s: cannot compress the tokenizer: %s", index->path, zError(result));
-    free(packed);
-    LM_TRY(status);
+    LM_TRY(pack(files->packed, files, index->path, err));
+    LM_TRY(lm_h5_put_checked(index, ARRAY, (lm_h5_shape){LM_U8, 1, {files->packed->bytes}}, files->packed->data, err));
     LM_TRY(lm_h5_put_int(index, ARRAY, "json_bytes", files->json_bytes, err));
     LM_TRY(lm_h5_put_hash(index, ARRAY, "hash", files->hash, err));
     LM_TRY(lm_h5_put_int(index, ARRAY, "vocab_size", files->vocab_size, err));
@@ -175,7 +192,7 @@ static lm_status get_json(lm_tokenizer_files *files, lm_h5 *index, lm_error *err
     return status;
 }
 
-static lm_status get_description(lm_tokenizer_files *files, lm_h5 *index, lm_error *err) {
+static lm_status read_description(lm_tokenizer_files *files, lm_h5 *index, lm_error *err) {
     LM_TRY(lm_h5_get_hash(index, ARRAY, "hash", &files->hash, err));
     LM_TRY(lm_h5_get_int(index, ARRAY, "vocab_size", &files->vocab_size, err));
     if (files->vocab_size < 1 || files->vocab_size > INT32_MAX) return damaged(index, err);
@@ -189,17 +206,26 @@ static lm_status get_description(lm_tokenizer_files *files, lm_h5 *index, lm_err
     return LM_OK;
 }
 
-lm_status lm_tokenizer_files_get(lm_tokenizer_files *files, lm_h5 *index, lm_error *err) {
+lm_status lm_tokenizer_files_get_description(lm_tokenizer_files *files, lm_h5 *index, lm_error *err) {
     *files = (lm_tokenizer_files){0};
-    if (!lm_h5_has_array(index, ARRAY)) return LM_OK;
-    lm_status status = get_description(files, index, err);
-    if (!status) status = get_json(files, index, err);
+    lm_status status = lm_h5_has_array(index, ARRAY) ? read_description(files, index, err) : LM_OK;
+    if (status) lm_tokenizer_files_free(files);
+    return status;
+}
+
+lm_status lm_tokenizer_files_get(lm_tokenizer_files *files, lm_h5 *index, lm_error *err) {
+    LM_TRY(lm_tokenizer_files_get_description(files, index, err));
+    if (files->vocab_size == 0) return LM_OK;
+    files->packed = lm_alloc(1, sizeof *files->packed);
+    lm_status status = get_json(files, index, err);
     if (status) lm_tokenizer_files_free(files);
     return status;
 }
 
 void lm_tokenizer_files_free(lm_tokenizer_files *files) {
     free(files->json);
+    if (files->packed) free(files->packed->data);
+    free(files->packed);
     for (int role = 0; role < LM_SPECIAL_TOKENS; role++)
         free(files->special[role].text);
     *files = (lm_tokenizer_files){0};

@@ -2,6 +2,7 @@
  * This module carries any tokenizer.json; common/text is what runs one. */
 #pragma once
 
+#include <jansson.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -19,6 +20,7 @@ typedef struct {
         char *text; /* NULL if the tokenizer has none */
         int32_t id; /* -1 if it has none */
     } special[LM_SPECIAL_TOKENS];
+    struct lm_packed_tokenizer *packed; /* `json` as an index holds it */
 } lm_tokenizer_files;
 
 /* `path` is a tokenizer.json, a folder that holds one, or "bytes" for the built-in byte tokenizer. Special tokens come
@@ -26,17 +28,24 @@ typedef struct {
 LM_CHECKED lm_status lm_tokenizer_files_load(lm_tokenizer_files *files, const char *path, const char *eos_token,
                                              lm_error *err);
 
+/* The same, and gives the parsed file too. The caller releases *root, also after a failure. */
+LM_CHECKED lm_status lm_tokenizer_files_parse(lm_tokenizer_files *files, json_t **root, const char *path,
+                                              const char *eos_token, lm_error *err);
+
 /* Writes tokenizer.json, and a tokenizer_config.json under which transformers runs that file as it is.
  * Loading the folder gives the same hash. */
 LM_CHECKED lm_status lm_tokenizer_files_save(const lm_tokenizer_files *files, const char *folder, lm_error *err);
 
-/* Inside an index. Both accept the absence of a tokenizer. */
+/* Inside an index. Both accept the absence of a tokenizer. One thread at a time may put it. */
 LM_CHECKED lm_status lm_tokenizer_files_put(const lm_tokenizer_files *files, lm_h5 *index, lm_error *err);
 LM_CHECKED lm_status lm_tokenizer_files_get(lm_tokenizer_files *files, lm_h5 *index, lm_error *err);
 
+/* All but `json`, which takes time to inflate. Without a tokenizer, vocab_size is 0. */
+LM_CHECKED lm_status lm_tokenizer_files_get_description(lm_tokenizer_files *files, lm_h5 *index, lm_error *err);
+
 /* An absent tokenizer differs from none. */
 static inline bool lm_tokenizers_differ(const lm_tokenizer_files *a, const lm_tokenizer_files *b) {
-    return a->json && b->json && a->hash != b->hash;
+    return a->vocab_size > 0 && b->vocab_size > 0 && a->hash != b->hash;
 }
 
 void lm_tokenizer_files_free(lm_tokenizer_files *files);

@@ -1,9 +1,44 @@
 #include "common/formats/tokenizer_json.h"
 
+#include <stdlib.h>
 #include <string.h>
 
+#include "common/base/memory.h"
+
+static const char ESCAPED_NUL[] = "\\u0000";
+
+/* Where the string that opens at `at` ends, past its quote. */
+static int64_t string_end(const char *text, int64_t bytes, int64_t at) {
+    for (at++; at < bytes && text[at] != '"';)
+        at += text[at] == '\\' ? 2 : 1;
+    return at < bytes ? at + 1 : bytes;
+}
+
+/* Copies the text with LM_NUL_IN_KEY in its keys, and returns the new length. */
+static int64_t rewrite_keys(char *out, const char *text, int64_t bytes) {
+    const int64_t escape_bytes = sizeof ESCAPED_NUL - 1, stand_in_bytes = sizeof LM_NUL_IN_KEY - 1;
+    int64_t length = 0;
+    for (int64_t at = 0; at < bytes;) {
+        int64_t end = text[at] == '"' ? string_end(text, bytes, at) : at + 1;
+        bool is_key = text[at] == '"' && text[end + (int64_t)strspn(text + end, " \t\r\n")] == ':';
+        while (at < end) {
+            bool is_nul = is_key && strncmp(text + at, ESCAPED_NUL, (size_t)escape_bytes) == 0;
+            int64_t plain_bytes = text[at] == '\\' && at + 1 < end ? 2 : 1;
+            memcpy(out + length, is_nul ? LM_NUL_IN_KEY : text + at, (size_t)(is_nul ? stand_in_bytes : plain_bytes));
+            length += is_nul ? stand_in_bytes : plain_bytes;
+            at += is_nul ? escape_bytes : plain_bytes;
+        }
+    }
+    return length;
+}
+
 lm_status lm_tokenizer_json_parse(json_t **root, const char *text, int64_t bytes, const char *path, lm_error *err) {
-    return lm_json_parse(root, text, bytes, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, path, err);
+    const size_t flags = JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL;
+    if (!strstr(text, ESCAPED_NUL)) return lm_json_parse(root, text, bytes, flags, path, err);
+    char *rewritten = lm_alloc(2 * bytes + 1, 1);
+    lm_status status = lm_json_parse(root, rewritten, rewrite_keys(rewritten, text, bytes), flags, path, err);
+    free(rewritten);
+    return status;
 }
 
 /* Unigram's is a list of [text, score] in id order; every other model's is an object of text: id. */

@@ -5,7 +5,10 @@
 
 enum { LM_MAX_TOKENIZER_BYTES = 256 << 20 };
 
-/* `path` names the text in messages. Numbers become reals: read them with lm_json_whole_number. */
+/* jansson has no keys with a NUL in them, so these three noncharacters stand for one. */
+#define LM_NUL_IN_KEY "\xef\xb7\x90\xef\xbf\xbf\xef\xb7\xaf"
+
+/* `text` has a NUL after it; `path` names it in messages. Numbers become reals: read them with lm_json_whole_number. */
 LM_CHECKED lm_status lm_tokenizer_json_parse(json_t **root, const char *text, int64_t bytes, const char *path,
                                              lm_error *err);
 

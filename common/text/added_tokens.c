@@ -2,109 +2,139 @@
 
 #include <stdlib.h>
 
+#include "common/text/unicode/properties.h"
 #include "common/text/utf8.h"
 
 enum { MAX_TOKEN_BYTES = 1024 }; /* bounds the work for each byte of text */
 
-static lm_status check_token(const json_t *token, const json_t *vocab, int64_t *next_id, lm_error *err) {
-    json_t *content = json_object_get(token, "content");
-    if (json_string_length(content) == 0) return lm_refuse(err, "its content " LM_DAMAGED);
-    if (json_string_length(content) > MAX_TOKEN_BYTES)
-        return lm_refuse(err, "a token of more than %d bytes " LM_UNSUPPORTED, MAX_TOKEN_BYTES);
-    if (json_is_true(json_object_get(token, "single_word"))) return lm_refuse(err, "single_word " LM_UNSUPPORTED);
-
-    /* Hugging Face ignores the stated id: it takes the model's for that text, or else the next after the model's. */
+/* The library ignores the stated id. It takes the model's for that text, or an earlier added token's, or the next. */
+static lm_status check_id(const lm_added_tokens *added, const json_t *list, const lm_vocabulary *vocabulary,
+                          int64_t *next_id, lm_error *err) {
+    json_t *token = json_array_get(list, (size_t)added->count), *content = json_object_get(token, "content");
     int32_t id = lm_tokenizer_json_id(json_object_get(token, "id"));
-    bool in_model = json_equal(json_array_get(json_array_get(vocab, (size_t)id), 0), content) ||
-                    lm_tokenizer_json_id(json_object_get(vocab, json_string_value(content))) == id;
-    if (in_model || id == (*next_id)++) return LM_OK;
+    int32_t in_model = lm_vocabulary_find(vocabulary, lm_json_span(content));
+    if (id < 0 || id >= vocabulary->size) return lm_refuse(err, "its id " LM_DAMAGED);
+    if (added->positions[id] >= 0) {
+        if (json_equal(token, json_array_get(list, (size_t)added->positions[id]))) return LM_OK;
+    } else if (in_model >= 0 ? id == in_model : id == (*next_id)++) {
+        return LM_OK;
+    }
     return lm_refuse(err, "Hugging Face would not give '%s' the id %d; load and save the tokenizer with it",
                      json_string_value(content), id);
 }
 
-static void index_tokens(lm_added_tokens *added, const json_t *list, const lm_components *parts, bool normalized) {
-    int64_t count = 0, total = (int64_t)json_array_size(list);
-    lm_trie_key *keys = lm_alloc(total, sizeof *keys);
-    lm_text(*spellings)[2] = lm_alloc(total, sizeof *spellings);
-    added->tokens = lm_alloc(total, sizeof *added->tokens);
-    for (int64_t i = 0; i < total; i++) {
-        json_t *token = json_array_get(list, (size_t)i);
-        if (json_is_true(json_object_get(token, "normalized")) != normalized) continue;
-        lm_span text = lm_json_span(json_object_get(token, "content"));
-        keys[count++] =
-            (lm_trie_key){normalized ? lm_components_normalize(parts, spellings[i], text) : text, (int32_t)i};
-        added->tokens[i] = (lm_added_token){.id = lm_tokenizer_json_id(json_object_get(token, "id")),
-                                            .strips_left = json_is_true(json_object_get(token, "lstrip")),
-                                            .strips_right = json_is_true(json_object_get(token, "rstrip"))};
-    }
-    lm_trie_build(&added->spellings, keys, count);
-    for (int64_t i = 0; i < total; i++) {
-        free(spellings[i][0].data);
-        free(spellings[i][1].data);
-    }
-    free(spellings);
-    free(keys);
-}
-
-lm_status lm_added_tokens_load(lm_added_tokens *added, json_t *root, const lm_components *parts, bool normalized,
-                               lm_error *err) {
-    *added = (lm_added_tokens){0};
-    json_t *list = json_object_get(root, "added_tokens");
-    json_t *vocab = json_object_get(json_object_get(root, "model"), "vocab");
-    int64_t next_id = (int64_t)(json_array_size(vocab) + json_object_size(vocab));
-    for (size_t i = 0; i < json_array_size(list); i++)
-        if (check_token(json_array_get(list, i), vocab, &next_id, err))
-            return lm_refuse(err, "added_tokens[%zu]: %s", i, err->message);
-    index_tokens(added, list, parts, normalized);
-    for (int byte = 0; byte <= UINT8_MAX; byte++) {
-        if (lm_trie_step(&added->spellings, 0, (uint8_t)byte) < 0) continue;
-        added->opening = (uint8_t)byte;
-        added->opening_count++;
-    }
+static lm_status read_token(lm_added_tokens *added, const json_t *list, const lm_components *parts,
+                            lm_normalizing *memory, int64_t *next_id, lm_error *err) {
+    json_t *json = json_array_get(list, (size_t)added->count);
+    lm_span text = lm_json_span(json_object_get(json, "content"));
+    if (text.bytes == 0) return lm_refuse(err, "its content " LM_DAMAGED);
+    LM_TRY(check_id(added, list, &parts->vocabulary, next_id, err));
+    lm_added_token token = {.id = lm_tokenizer_json_id(json_object_get(json, "id")),
+                            .is_special = lm_setting_is_on(json, "special"),
+                            .is_normalized = lm_setting_is_on(json, "normalized"),
+                            .strips_left = lm_setting_is_on(json, "lstrip"),
+                            .strips_right = lm_setting_is_on(json, "rstrip"),
+                            .stands_alone = lm_setting_is_on(json, "single_word")};
+    if (token.is_normalized && text.bytes <= MAX_TOKEN_BYTES) text = lm_normalize(memory, parts, text);
+    if (text.bytes > MAX_TOKEN_BYTES)
+        return lm_refuse(err, "a token of more than %d bytes " LM_UNSUPPORTED, MAX_TOKEN_BYTES);
+    if (text.bytes == 0 || memory->search.gave_up)
+        return lm_refuse(err, "a token of which the normalizer leaves nothing " LM_UNSUPPORTED);
+    lm_text_append_span(&token.spelling, text);
+    added->positions[token.id] = (int32_t)added->count;
+    added->tokens[added->count++] = token;
     return LM_OK;
 }
 
+static void build_finder(lm_token_finder *finder, lm_added_tokens *added, bool normalized) {
+    lm_trie_key *keys = lm_alloc(added->count, sizeof *keys);
+    int64_t count = 0;
+    finder->opens_pair = lm_alloc(LM_BYTE_VALUES, LM_BYTE_VALUES);
+    for (int32_t i = 0; i < added->count; i++) {
+        if (added->tokens[i].is_normalized != normalized) continue;
+        lm_span text = lm_text_span(&added->tokens[i].spelling);
+        keys[count++] = (lm_trie_key){text, i};
+        for (int second = 0; second < LM_BYTE_VALUES; second++)
+            finder->opens_pair[second << 8 | text.data[0]] |= text.bytes == 1 || text.data[1] == second;
+    }
+    lm_trie_build(&finder->spellings, keys, count);
+    free(keys);
+    for (int byte = 0; byte < LM_BYTE_VALUES; byte++) {
+        if (lm_trie_step(&finder->spellings, 0, (uint8_t)byte) < 0) continue;
+        finder->opening = (uint8_t)byte;
+        finder->opening_count++;
+    }
+}
+
+lm_status lm_added_tokens_load(lm_added_tokens *added, const json_t *list, const lm_components *parts, lm_error *err) {
+    int64_t total = (int64_t)json_array_size(list), size = parts->vocabulary.size, next_id = parts->vocabulary.count;
+    added->tokens = lm_alloc(total, sizeof *added->tokens);
+    added->positions = memset(lm_alloc(size, sizeof(int32_t)), 0xff, (size_t)size * sizeof(int32_t));
+    lm_normalizing memory = {0};
+    lm_status status = LM_OK;
+    while (!status && added->count < total)
+        status = read_token(added, list, parts, &memory, &next_id, err);
+    lm_normalizing_free(&memory);
+    if (status) return lm_refuse(err, "added_tokens[%d]: %s", (int)added->count, err->message);
+    build_finder(&added->in_raw, added, false);
+    build_finder(&added->in_normalized, added, true);
+    return LM_OK;
+}
+
+static void free_finder(lm_token_finder *finder) {
+    lm_trie_free(&finder->spellings);
+    free(finder->opens_pair);
+}
+
 void lm_added_tokens_free(lm_added_tokens *added) {
-    lm_trie_free(&added->spellings);
+    for (int64_t i = 0; i < added->count; i++)
+        free(added->tokens[i].spelling.data);
     free(added->tokens);
+    free(added->positions);
+    free_finder(&added->in_raw);
+    free_finder(&added->in_normalized);
     *added = (lm_added_tokens){0};
 }
 
 /* Most tokenizers' added tokens all open with '<', and memchr then does the search. */
-static int64_t next_opening(const lm_added_tokens *added, lm_span text, int64_t at) {
-    if (added->opening_count == 0) return text.bytes;
-    if (added->opening_count == 1) {
-        const uint8_t *found = memchr(text.data + at, added->opening, (size_t)(text.bytes - at));
+static int64_t next_opening(const lm_token_finder *finder, lm_span text, int64_t at) {
+    if (finder->opening_count == 0) return text.bytes;
+    if (finder->opening_count == 1 && finder->opening != ' ') {
+        const uint8_t *found = memchr(text.data + at, finder->opening, (size_t)(text.bytes - at));
         return found ? found - text.data : text.bytes;
     }
-    while (at < text.bytes && lm_trie_step(&added->spellings, 0, text.data[at]) < 0)
+    while (at + 1 < text.bytes && !finder->opens_pair[text.data[at + 1] << 8 | text.data[at]])
         at++;
     return at;
 }
 
-static int64_t whitespace_start(lm_span text, int64_t from, int64_t end) {
-    for (int64_t at = end - 1; at >= from; at--) {
-        if (lm_utf8_continues(text.data[at])) continue;
-        if (!lm_is_whitespace(lm_utf8_decode(text.data + at))) break;
-        end = at;
-    }
-    return end;
+static bool is_word_character(lm_span text, int64_t at) {
+    return at < text.bytes && (lm_character_properties()[lm_utf8_decode(text.data + at)] & LM_IS_WORD);
 }
 
-static int64_t whitespace_end(lm_span text, int64_t at) {
-    while (at < text.bytes && lm_is_whitespace(lm_utf8_decode(text.data + at)))
-        at += lm_utf8_length(text.data[at]);
-    return at;
+static bool touches_word(lm_span text, int64_t start, int64_t end) {
+    return (start > 0 && is_word_character(text, lm_utf8_previous(text, start))) || is_word_character(text, end);
 }
 
-lm_added_match lm_added_tokens_find(const lm_added_tokens *added, lm_span text, int64_t from) {
-    for (int64_t at = next_opening(added, text, from); at < text.bytes; at = next_opening(added, text, at + 1)) {
+/* As in the library, the search goes on after the spelling: also of a token that does not count, and inside the
+ * whitespace that one has swallowed. */
+int32_t lm_next_added_token(lm_token_walk *walk) {
+    lm_span text = walk->text;
+    for (int64_t at; (at = next_opening(walk->finder, text, walk->searched)) < text.bytes;) {
         int64_t bytes;
-        int32_t position = lm_trie_longest(&added->spellings, lm_span_part(text, at, text.bytes), &bytes);
+        int32_t position = lm_trie_longest(&walk->finder->spellings, lm_span_part(text, at, text.bytes), &bytes);
+        walk->searched = at + (position < 0 ? 1 : bytes);
         if (position < 0) continue;
-        const lm_added_token *token = &added->tokens[position];
-        return (lm_added_match){token->strips_left ? whitespace_start(text, from, at) : at,
-                                token->strips_right ? whitespace_end(text, at + bytes) : at + bytes, token->id};
+        const lm_added_token *token = &walk->added->tokens[position];
+        if (token->is_special && walk->skips_specials) continue;
+        if (token->stands_alone && touches_word(text, at, at + bytes)) continue;
+        int64_t taken = walk->end, end = at + bytes;
+        walk->start = at;
+        if (token->strips_left)
+            walk->start = taken + (at > taken ? lm_whitespace_start(lm_span_part(text, taken, at), at - taken) : 0);
+        walk->end = token->strips_right ? lm_whitespace_end(text, end > taken ? end : taken) : end;
+        if (walk->start < walk->end) return token->id;
     }
-    return (lm_added_match){text.bytes, text.bytes, -1};
+    walk->start = walk->end = text.bytes;
+    return -1;
 }

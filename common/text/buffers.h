@@ -38,6 +38,10 @@ static inline void lm_text_append(lm_text *text, const void *data, int64_t bytes
     text->bytes += bytes;
 }
 
+static inline void lm_text_append_span(lm_text *text, lm_span span) {
+    lm_text_append(text, span.data, span.bytes);
+}
+
 static inline lm_span lm_text_span(lm_text *text) {
     lm_text_room(text, 0);
     return (lm_span){text->data, text->bytes};
@@ -45,6 +49,18 @@ static inline lm_span lm_text_span(lm_text *text) {
 
 static inline lm_span lm_span_part(lm_span span, int64_t start, int64_t end) {
     return (lm_span){span.data + start, end - start};
+}
+
+static inline lm_span lm_span_of(const char *text) {
+    return (lm_span){(const uint8_t *)text, (int64_t)strlen(text)};
+}
+
+static inline bool lm_span_starts_with(lm_span span, lm_span start) {
+    return span.bytes >= start.bytes && memcmp(span.data, start.data, (size_t)start.bytes) == 0;
+}
+
+static inline bool lm_spans_equal(lm_span a, lm_span b) {
+    return a.bytes == b.bytes && lm_span_starts_with(a, b);
 }
 
 static inline int32_t *lm_ids_room(lm_ids *ids, int64_t count) {

@@ -1,11 +1,10 @@
-/* The parts that a tokenizer.json names. Each kind is a table of functions and one row in components.c.
+/* The parts of a tokenizer.json that turn text into ids. Each kind is a table of functions and a row in components.c.
  * `load` makes the read-only state that all threads share; after a failure `release` still gets what was made.
- * Its messages name neither the file nor the section.
  * All text is valid UTF-8. From the pre-tokenizers on, it has LM_TEXT_SLACK after it. */
 #pragma once
 
-#include "common/formats/tokenizer_json.h"
-#include "common/text/buffers.h"
+#include "common/text/settings.h"
+#include "common/text/vocabulary.h"
 
 typedef struct {
     const char *type;
@@ -15,40 +14,76 @@ typedef struct {
 
 typedef struct {
     lm_component_kind kind;
-    void (*apply)(lm_text *out, const void *state, lm_span text); /* appends */
+    /* Appends; `text` is not empty. False if what it appends no longer stems from the first character on, which
+     * Metaspace's scheme "first" depends on. */
+    bool (*apply)(lm_text *out, lm_search *search, const void *state, lm_span text);
 } lm_normalizer_kind;
 
-/* Where a pre-tokenizer sends its pieces, none of them empty. It builds pieces that it has to alter in `scratch`. */
+enum { LM_PIECES_AT_ONCE = 64 };
+
+/* Where a pre-tokenizer puts its pieces, none of them empty, and its working memory. Pieces are taken many at once, so
+ * `altered` must be complete before the first piece of it is put. */
 typedef struct lm_piece_sink {
-    void (*take)(struct lm_piece_sink *sink, lm_span piece);
-    lm_text scratch;
+    void (*take)(struct lm_piece_sink *sink); /* sets `count` to 0 */
+    int count;
+    lm_span pieces[LM_PIECES_AT_ONCE];
+    lm_text altered;
+    lm_search search;
 } lm_piece_sink;
 
+static inline void lm_put_piece(lm_piece_sink *sink, lm_span text, int64_t start, int64_t end) {
+    sink->pieces[sink->count++] = lm_span_part(text, start, end);
+    if (sink->count == LM_PIECES_AT_ONCE) sink->take(sink);
+}
+
 typedef struct {
     lm_component_kind kind;
-    /* `text` is not empty. Only the first pre-tokenizer of a sequence is told where the document opens. */
-    void (*split)(lm_piece_sink *sink, const void *state, lm_span text, bool opens_document);
+    void (*split)(lm_piece_sink *sink, const void *state, lm_span text, bool opens_document); /* `text` is not empty */
 } lm_pre_tokenizer_kind;
 
-/* One thread's working memory for a model. */
+/* One thread's working memory for a model. Start from zero, and free() the `items`. */
 typedef struct {
-    void *items;
-    int64_t capacity;
+    struct {
+        void *items;
+        int64_t capacity; /* in bytes */
+    } arrays[4];
+    bool lacks_unknown; /* the model met a character that it has no token for, and no unknown token. It stays set */
 } lm_model_scratch;
 
+/* What the array held stays. */
+static inline void *lm_scratch_array(lm_model_scratch *scratch, int which, int64_t count, size_t item_bytes) {
+    int64_t bytes = count * (int64_t)item_bytes;
+    if (bytes > scratch->arrays[which].capacity)
+        scratch->arrays[which].items =
+            lm_grow(scratch->arrays[which].items, &scratch->arrays[which].capacity, bytes, 1);
+    return scratch->arrays[which].items;
+}
+
 typedef struct {
-    lm_component_kind kind;
+    const char *type;
+    lm_status (*load)(void **state, json_t *json, const lm_vocabulary *vocabulary, lm_error *err);
+    void (*release)(void *state);
     void (*encode)(lm_ids *out, lm_model_scratch *scratch, const void *state, lm_span word); /* appends */
 } lm_text_model_kind;
 
-extern const lm_normalizer_kind lm_precompiled;
-extern const lm_pre_tokenizer_kind lm_whitespace_split, lm_metaspace, lm_byte_level;
-extern const lm_text_model_kind lm_unigram, lm_byte_model;
+extern const lm_normalizer_kind lm_precompiled, lm_nfc, lm_nfd, lm_nfkc, lm_nfkd, lm_lowercase, lm_strip_accents,
+    lm_nmt, lm_prepend, lm_strip, lm_replace;
+extern const lm_pre_tokenizer_kind lm_whitespace_split, lm_metaspace, lm_byte_level, lm_split, lm_digits,
+    lm_punctuation, lm_whitespace, lm_delimiter_split;
+extern const lm_text_model_kind lm_unigram, lm_bpe;
 
-enum { LM_MAX_STEPS = 16 };
+/* Steps that no file names. The first is ByteLevel's second half: it writes each byte as a visible character. The
+ * second cuts where a BPE, whose state it is given, never merges. */
+extern const lm_pre_tokenizer_kind lm_spell_bytes, lm_cut_at_marks;
 
-/* A tokenizer's components, with their Sequences flattened. Start from zero. */
+/* Has a BPE take words as plain bytes, in the place of a last lm_spell_bytes. */
+void lm_bpe_take_bytes(void *state);
+
+enum { LM_MAX_PRE_TOKENIZERS = 2 * LM_MAX_STEPS + 1 };
+
+/* Start from zero. */
 typedef struct {
+    lm_vocabulary vocabulary;
     struct {
         const lm_normalizer_kind *is;
         void *state;
@@ -56,24 +91,24 @@ typedef struct {
     struct {
         const lm_pre_tokenizer_kind *is;
         void *state;
-    } pre_tokenizers[LM_MAX_STEPS];
+    } pre_tokenizers[LM_MAX_PRE_TOKENIZERS];
     int normalizer_count, pre_tokenizer_count;
     const lm_text_model_kind *model;
     void *model_state;
     lm_ids prefix, suffix; /* what the post-processor puts round a document */
 } lm_components;
 
+/* The message starts with the section. */
 LM_CHECKED lm_status lm_components_load(lm_components *parts, json_t *root, int64_t vocab_size, lm_error *err);
 void lm_components_free(lm_components *parts);
 
-/* The result lies in one of the two buffers. `text` needs no slack. */
-lm_span lm_components_normalize(const lm_components *parts, lm_text buffers[2], lm_span text);
+/* One thread's working memory for the normalizers. Start from zero. */
+typedef struct {
+    lm_text buffers[2];
+    lm_search search;
+    bool keeps_opening; /* what the normalizers said of the last text */
+} lm_normalizing;
 
-/* Empty unless the value is a string. */
-static inline lm_span lm_json_span(const json_t *value) {
-    const char *text = json_string_value(value);
-    return (lm_span){(const uint8_t *)(text ? text : ""), (int64_t)json_string_length(value)};
-}
-
-#define LM_UNSUPPORTED "is not supported; use a Unigram tokenizer such as T5's, or --tokenizer bytes"
-#define LM_DAMAGED "is damaged; copy the file again"
+/* The result lies in `memory`, and has slack; `text` needs none. */
+lm_span lm_normalize(lm_normalizing *memory, const lm_components *parts, lm_span text);
+void lm_normalizing_free(lm_normalizing *memory);

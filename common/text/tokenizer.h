@@ -10,7 +10,17 @@ typedef struct lm_tokenizer lm_tokenizer;
 /* `path` names the files in messages. *tokenizer is NULL after a failure. */
 LM_CHECKED lm_status lm_tokenizer_load(lm_tokenizer **tokenizer, const lm_tokenizer_files *files, const char *path,
                                        lm_error *err);
+/* lm_tokenizer_files_load and lm_tokenizer_load, with one parse of the file. */
+LM_CHECKED lm_status lm_tokenizer_open(lm_tokenizer **tokenizer, lm_tokenizer_files *files, const char *path,
+                                       const char *eos_token, lm_error *err);
 void lm_tokenizer_free(lm_tokenizer *tokenizer);
+
+/* As the vocabulary spells it. `data` is NULL if no token has this id. */
+lm_span lm_token_spelling(const lm_tokenizer *tokenizer, int32_t id);
+
+/* Appends the text of the ids, as valid UTF-8. Refuses an id that no token has. */
+LM_CHECKED lm_status lm_decode(lm_text *out, const lm_tokenizer *tokenizer, const int32_t *ids, int64_t count,
+                               bool skips_specials, lm_error *err);
 
 /* One thread's buffers and word cache. The tokenizer must outlive it. */
 typedef struct lm_encoder lm_encoder;
@@ -22,5 +32,6 @@ lm_encoder *lm_encoder_new(const lm_tokenizer *tokenizer, lm_special_spellings s
 void lm_encoder_free(lm_encoder *encoder);
 
 /* Appends the ids of `text`, which must be valid UTF-8, with the special tokens that the post-processor adds.
- * It fails only where a pattern of the tokenizer passes a limit of the matcher. The message names no place. */
+ * It fails, and appends nothing, at a limit of the matcher or for want of an unknown token. The message names no place.
+ */
 LM_CHECKED lm_status lm_encode(lm_ids *out, lm_encoder *encoder, lm_span text, lm_error *err);

@@ -21,6 +21,22 @@ static inline int32_t lm_utf8_decode(const uint8_t *at) {
     return point;
 }
 
+/* Where the character that ends at `end` starts. */
+static inline int64_t lm_utf8_previous(lm_span text, int64_t end) {
+    while (lm_utf8_continues(text.data[--end])) {
+    }
+    return end;
+}
+
+static inline void lm_text_append_point(lm_text *text, int32_t point) {
+    int length = 1 + (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
+    uint8_t *at = lm_text_room(text, length);
+    for (int i = length - 1; i > 0; i--, point >>= 6)
+        at[i] = (uint8_t)(0x80 | (point & 0x3f));
+    at[0] = (uint8_t)(length == 1 ? point : 0xff00 >> length | point);
+    text->bytes += length;
+}
+
 /* The length of the character at `at`; or, negated, of the broken sequence there that one U+FFFD stands for. */
 static inline int lm_utf8_check(const uint8_t *at, const uint8_t *end) {
     if (at[0] < 0x80) return 1;
@@ -39,6 +55,19 @@ static inline bool lm_is_whitespace(int32_t point) {
     if (point < 0x80) return point == ' ' || (point >= '\t' && point <= '\r');
     return point == 0x85 || point == 0xa0 || point == 0x1680 || (point >= 0x2000 && point <= 0x200a) ||
            point == 0x2028 || point == 0x2029 || point == 0x202f || point == 0x205f || point == 0x3000;
+}
+
+/* Where the whitespace from `at` on ends, and where that before `end` starts. */
+static inline int64_t lm_whitespace_end(lm_span text, int64_t at) {
+    while (at < text.bytes && lm_is_whitespace(lm_utf8_decode(text.data + at)))
+        at += lm_utf8_length(text.data[at]);
+    return at;
+}
+
+static inline int64_t lm_whitespace_start(lm_span text, int64_t end) {
+    while (end > 0 && lm_is_whitespace(lm_utf8_decode(text.data + lm_utf8_previous(text, end))))
+        end = lm_utf8_previous(text, end);
+    return end;
 }
 
 static inline uint64_t lm_load8(const uint8_t *at) {
@@ -61,4 +90,15 @@ static inline uint64_t lm_mark_equal(uint64_t word, uint8_t value) {
 
 static inline int lm_first_marked(uint64_t marks) {
     return __builtin_ctzll(marks) / 8;
+}
+
+/* Where the ASCII from `at` on ends. It reads nothing past the text. */
+static inline int64_t lm_ascii_end(lm_span text, int64_t at) {
+    for (; at + 8 <= text.bytes; at += 8) {
+        uint64_t marks = lm_load8(text.data + at) & LM_EACH_BYTE(0x80);
+        if (marks) return at + lm_first_marked(marks);
+    }
+    while (at < text.bytes && text.data[at] < 0x80)
+        at++;
+    return at;
 }

@@ -21,17 +21,14 @@ typedef struct {
     lm_cached_word words[1 << LM_WORD_CACHE_BITS];
 } lm_word_cache;
 
-/* `word` has 1 to LM_CACHED_WORD_BYTES bytes, and slack. Word lengths defeat branch prediction, so there is none. */
+/* `word` is not empty, and has slack. One that is too long gets a key that no slot holds. Word lengths defeat branch
+ * prediction, so there is none. */
 static inline lm_word_key lm_word_key_of(lm_span word) {
     static const uint8_t masks[32] = {255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255};
-    const uint8_t *mask = masks + 16 - word.bytes;
+    int64_t bytes = word.bytes < 16 ? word.bytes : 16;
+    const uint8_t *mask = masks + 16 - bytes;
     return (lm_word_key){lm_load8(word.data) & lm_load8(mask),
-                         (lm_load8(word.data + 8) & lm_load8(mask + 8)) | (uint64_t)word.bytes << 56};
-}
-
-static inline lm_span lm_word_of_key(uint8_t bytes[sizeof(lm_word_key)], lm_word_key key) {
-    memcpy(bytes, &key, sizeof key);
-    return (lm_span){bytes, bytes[LM_CACHED_WORD_BYTES]};
+                         (lm_load8(word.data + 8) & lm_load8(mask + 8)) | (uint64_t)bytes << 56};
 }
 
 static inline lm_cached_word *lm_word_cache_slot(lm_word_cache *cache, lm_word_key key) {

@@ -166,7 +166,7 @@ static lm_status normalize(lm_text *out, const small_map *map, size_t map_bytes,
     void *state = NULL;
     lm_status status = lm_precompiled.kind.load(&state, json, &test_error);
     out->bytes = 0;
-    if (!status) lm_precompiled.apply(out, state, text);
+    if (!status) lm_precompiled.apply(out, NULL, state, text);
     lm_precompiled.kind.release(state);
     json_decref(json);
     return status;

@@ -12,10 +12,12 @@ enum { MAX_PIECE_BYTES = 1024 }; /* bounds the work for each byte of text */
 static const double UNKNOWN_PENALTY = 10;
 
 typedef struct {
+    const lm_vocabulary *vocabulary;
     lm_trie pieces;
     double *scores;
     double unknown_score;
-    int32_t unknown_id;
+    int32_t unknown_id; /* -1 if there is none */
+    bool falls_back_to_bytes;
 } unigram;
 
 /* The best path to a position, by its last piece. */
@@ -29,7 +31,7 @@ static inline void offer(path_end *best, double score, int32_t id, int64_t bytes
     if (best->bytes == 0 || score > best->score) *best = (path_end){score, id, (int32_t)bytes};
 }
 
-static void find_best_paths(path_end *best, const unigram *model, lm_span word) {
+static void find_best_paths(path_end *best, lm_model_scratch *scratch, const unigram *model, lm_span word) {
     memset(best, 0, (size_t)(word.bytes + 1) * sizeof *best);
     for (int64_t start = 0, character; start < word.bytes; start += character) {
         character = lm_utf8_length(word.data[start]);
@@ -44,36 +46,44 @@ static void find_best_paths(path_end *best, const unigram *model, lm_span word) 
             offer(&best[end], score + model->scores[id], id, end - start);
             known |= end - start == character;
         }
-        if (!known) offer(&best[start + character], score + model->unknown_score, model->unknown_id, character);
+        if (known) continue;
+        offer(&best[start + character], score + model->unknown_score, model->unknown_id, character);
+        scratch->lacks_unknown |= best[start + character].id < 0;
     }
 }
 
-/* Unknown pieces in a row become one, which is then looked up like any other. */
-static int32_t fused_id(const unigram *model, lm_span run) {
-    int64_t matched;
-    int32_t id = lm_trie_longest(&model->pieces, run, &matched);
-    return matched == run.bytes ? id : model->unknown_id;
+/* Unknown pieces in a row become one, which is then looked up like any other. Writes backwards from `ids`. */
+static int32_t *prepend_unknown(int32_t *ids, const unigram *model, lm_span run) {
+    int32_t id = lm_vocabulary_find(model->vocabulary, run);
+    if (id < 0 && model->falls_back_to_bytes && lm_vocabulary_has_bytes(model->vocabulary, run)) {
+        for (int64_t i = run.bytes - 1; i >= 0; i--)
+            *--ids = model->vocabulary->byte_ids[run.data[i]];
+    } else {
+        *--ids = id < 0 ? model->unknown_id : id;
+    }
+    return ids;
 }
 
 static void encode(lm_ids *out, lm_model_scratch *scratch, const void *state, lm_span word) {
     const unigram *model = state;
-    path_end *best = scratch->items = lm_grow(scratch->items, &scratch->capacity, word.bytes + 1, sizeof *best);
-    find_best_paths(best, model, word);
+    path_end *best = lm_scratch_array(scratch, 0, word.bytes + 1, sizeof *best);
+    find_best_paths(best, scratch, model, word);
 
-    int32_t *ids = lm_ids_room(out, word.bytes);
-    int64_t first = word.bytes; /* the path is read from its end, into the end of the room */
+    int32_t *room = lm_ids_room(out, word.bytes);
+    int32_t *first = room + word.bytes; /* the path is read from its end, into the end of the room */
     for (int64_t end = word.bytes, start; end > 0; end = start) {
-        int32_t id = best[end].id;
         start = end - best[end].bytes;
-        if (id == model->unknown_id) {
-            while (start > 0 && best[start].id == id)
-                start -= best[start].bytes;
-            id = fused_id(model, lm_span_part(word, start, end));
+        if (best[end].id != model->unknown_id) {
+            *--first = best[end].id;
+            continue;
         }
-        ids[--first] = id;
+        while (start > 0 && best[start].id == model->unknown_id)
+            start -= best[start].bytes;
+        first = prepend_unknown(first, model, lm_span_part(word, start, end));
     }
-    memmove(ids, ids + first, (size_t)(word.bytes - first) * sizeof *ids);
-    out->count += word.bytes - first;
+    int64_t count = room + word.bytes - first;
+    memmove(room, first, (size_t)count * sizeof *room);
+    out->count += count;
 }
 
 /* Hugging Face reads a number as (double)digits / 10^n. That rounds twice when the digits exceed 2^53, and the last
@@ -108,15 +118,15 @@ static lm_status read_pieces(unigram *model, lm_trie_key *keys, const json_t *vo
     return LM_OK;
 }
 
-static lm_status load(void **state, json_t *json, lm_error *err) {
+static lm_status load(void **state, json_t *json, const lm_vocabulary *vocabulary, lm_error *err) {
     unigram *model = *state = lm_alloc(1, sizeof *model);
     json_t *vocab = json_object_get(json, "vocab");
     int64_t count = (int64_t)json_array_size(vocab);
-    if (json_is_true(json_object_get(json, "byte_fallback")))
-        return lm_refuse(err, "Unigram with byte_fallback " LM_UNSUPPORTED);
+    if (count == 0) return lm_refuse(err, "vocab " LM_DAMAGED);
+    model->vocabulary = vocabulary;
+    model->falls_back_to_bytes = lm_setting_is_on(json, "byte_fallback");
     model->unknown_id = lm_tokenizer_json_id(json_object_get(json, "unk_id"));
-    if (model->unknown_id < 0 || model->unknown_id >= count)
-        return lm_refuse(err, "Unigram without an unk_id in its vocabulary " LM_UNSUPPORTED);
+    if (model->unknown_id >= count) return lm_refuse(err, "unk_id " LM_DAMAGED);
     model->scores = lm_alloc(count, sizeof *model->scores);
     lm_trie_key *keys = lm_alloc(count, sizeof *keys);
     lm_status status = read_pieces(model, keys, vocab, err);
@@ -132,4 +142,4 @@ static void release(void *state) {
     free(model);
 }
 
-const lm_text_model_kind lm_unigram = {{"Unigram", load, release}, encode};
+const lm_text_model_kind lm_unigram = {"Unigram", load, release, encode};

@@ -95,7 +95,8 @@ static int64_t plain_end(lm_span text, int64_t start) {
     return end > start && end < text.bytes && text.data[end] >= 0x80 ? end - 1 : end;
 }
 
-static void apply(lm_text *out, const void *state, lm_span text) {
+static bool apply(lm_text *out, lm_search *search, const void *state, lm_span text) {
+    (void)search;
     const character_map *map = state;
     for (int64_t at = 0, end; at < text.bytes; at = end) {
         end = map->keeps_printable_ascii ? plain_end(text, at) : at;
@@ -106,6 +107,7 @@ static void apply(lm_text *out, const void *state, lm_span text) {
             map_cluster(out, map, lm_span_part(text, at, end));
         }
     }
+    return true; /* the library takes no note of what the map deletes at the start */
 }
 
 static bool decode_base64(lm_text *out, lm_span text) {

@@ -1,0 +1,167 @@
+/* text -> raw added tokens -> normalizers -> normalized added tokens -> pre-tokenizers -> model -> template */
+#include <stdlib.h>
+
+#include "common/text/loaded.h"
+#include "common/text/word_cache.h"
+
+/* Receives the pieces of one pre-tokenizer. */
+typedef struct {
+    lm_piece_sink sink;
+    lm_encoder *encoder;
+    int next_step;
+    const uint8_t *opening; /* where a piece that opens the document would start, or NULL */
+} stage;
+
+struct lm_encoder {
+    const lm_tokenizer *tokenizer;
+    bool skips_specials;
+    lm_ids *out;
+    lm_normalizing normalizing;
+    stage stages[LM_MAX_PRE_TOKENIZERS];
+    lm_model_scratch model_scratch;
+    void *cache_memory;
+    lm_word_cache *cache; /* aligned, inside cache_memory */
+};
+
+/* Sends `text` through the pre-tokenizers from `step` on, and their pieces through the model. */
+static void run_from(lm_encoder *encoder, int step, lm_span text, bool opens_document) {
+    const lm_components *parts = &encoder->tokenizer->parts;
+    if (step == parts->pre_tokenizer_count) {
+        parts->model->encode(encoder->out, &encoder->model_scratch, parts->model_state, text);
+        return;
+    }
+    stage *self = &encoder->stages[step];
+    self->opening = opens_document ? text.data : NULL;
+    parts->pre_tokenizers[step].is->split(&self->sink, parts->pre_tokenizers[step].state, text, opens_document);
+    if (self->sink.count > 0) self->sink.take(&self->sink);
+}
+
+static void take_pieces(lm_piece_sink *sink) {
+    const stage *self = (const stage *)sink;
+    for (int i = 0; i < sink->count; i++)
+        run_from(self->encoder, self->next_step, sink->pieces[i], sink->pieces[i].data == self->opening);
+    sink->count = 0;
+}
+
+/* A hit in the cache saves all later steps. The slots of all words come from memory together. */
+static void take_words(lm_piece_sink *sink) {
+    const stage *self = (const stage *)sink;
+    lm_encoder *encoder = self->encoder;
+    lm_word_key keys[LM_PIECES_AT_ONCE];
+    lm_cached_word *slots[LM_PIECES_AT_ONCE];
+    int count = sink->count, first = sink->pieces[0].data == self->opening;
+    for (int i = first; i < count; i++) {
+        keys[i] = lm_word_key_of(sink->pieces[i]);
+        slots[i] = lm_word_cache_slot(encoder->cache, keys[i]);
+        __builtin_prefetch(slots[i]);
+    }
+    if (first > 0) run_from(encoder, self->next_step, sink->pieces[0], true);
+    for (int i = first; i < count; i++) {
+        if (lm_word_cache_get(encoder->out, slots[i], keys[i])) continue;
+        int64_t before = encoder->out->count;
+        run_from(encoder, self->next_step, sink->pieces[i], false);
+        if (sink->pieces[i].bytes <= LM_CACHED_WORD_BYTES) lm_word_cache_put(slots[i], keys[i], encoder->out, before);
+    }
+    sink->count = 0;
+}
+
+/* Words are what the first pre-tokenizer that cuts a sample at its spaces gives, or else what the last gives. */
+static bool makes_words(stage *self, const lm_components *parts, int step) {
+    static const uint8_t sample[sizeof "to be or" + LM_TEXT_SLACK] = "to be or";
+    parts->pre_tokenizers[step].is->split(&self->sink, parts->pre_tokenizers[step].state,
+                                          lm_span_of((const char *)sample), false);
+    int pieces = self->sink.count;
+    self->sink.count = 0;
+    return pieces >= 3 || step == parts->pre_tokenizer_count - 1;
+}
+
+lm_encoder *lm_encoder_new(const lm_tokenizer *tokenizer, lm_special_spellings specials) {
+    const size_t alignment = _Alignof(lm_word_cache);
+    lm_encoder *encoder = lm_alloc(1, sizeof *encoder);
+    encoder->tokenizer = tokenizer;
+    encoder->skips_specials = specials == LM_SPECIALS_AS_TEXT;
+    encoder->cache_memory = lm_alloc(1, sizeof *encoder->cache + alignment);
+    encoder->cache = (void *)((char *)encoder->cache_memory + -(uintptr_t)encoder->cache_memory % alignment);
+    bool caches = false;
+    for (int step = 0; step < tokenizer->parts.pre_tokenizer_count; step++) {
+        stage *self = &encoder->stages[step];
+        *self = (stage){{take_pieces}, encoder, step + 1};
+        if (caches || !makes_words(self, &tokenizer->parts, step)) continue;
+        self->sink.take = take_words;
+        caches = true;
+    }
+    return encoder;
+}
+
+void lm_encoder_free(lm_encoder *encoder) {
+    if (!encoder) return;
+    for (int step = 0; step < LM_MAX_PRE_TOKENIZERS; step++) {
+        free(encoder->stages[step].sink.altered.data);
+        lm_search_free(&encoder->stages[step].sink.search);
+    }
+    for (int i = 0; i < LM_COUNT_OF(encoder->model_scratch.arrays); i++)
+        free(encoder->model_scratch.arrays[i].items);
+    lm_normalizing_free(&encoder->normalizing);
+    free(encoder->cache_memory);
+    free(encoder);
+}
+
+typedef void segment_encoder(lm_encoder *encoder, lm_span segment, bool opens_document);
+
+static void split_at_tokens(lm_encoder *encoder, const lm_token_finder *finder, segment_encoder *encode_segment,
+                            lm_span text, bool opens_document) {
+    lm_token_walk walk = {&encoder->tokenizer->added, finder, text, encoder->skips_specials};
+    for (int32_t id = 0; id >= 0;) {
+        int64_t at = walk.end;
+        id = lm_next_added_token(&walk);
+        if (walk.start > at) encode_segment(encoder, lm_span_part(text, at, walk.start), opens_document && at == 0);
+        if (id >= 0) lm_ids_push(encoder->out, id);
+    }
+}
+
+static void encode_normalized(lm_encoder *encoder, lm_span segment, bool opens_document) {
+    run_from(encoder, 0, segment, opens_document);
+}
+
+static void encode_raw(lm_encoder *encoder, lm_span segment, bool opens_document) {
+    const lm_tokenizer *tokenizer = encoder->tokenizer;
+    lm_span normalized = lm_normalize(&encoder->normalizing, &tokenizer->parts, segment);
+    split_at_tokens(encoder, &tokenizer->added.in_normalized, encode_normalized, normalized,
+                    opens_document && encoder->normalizing.keeps_opening);
+}
+
+static void append_ids(lm_ids *out, const lm_ids *ids) {
+    for (int64_t i = 0; i < ids->count; i++)
+        lm_ids_push(out, ids->data[i]);
+}
+
+static bool take_flag(bool *flag) {
+    bool was_set = *flag;
+    *flag = false;
+    return was_set;
+}
+
+static lm_status take_failure(lm_encoder *encoder, lm_error *err) {
+    bool gave_up = take_flag(&encoder->normalizing.search.gave_up);
+    for (int step = 0; step < encoder->tokenizer->parts.pre_tokenizer_count; step++)
+        gave_up |= take_flag(&encoder->stages[step].sink.search.gave_up);
+    if (take_flag(&encoder->model_scratch.lacks_unknown))
+        return lm_refuse(err,
+                         "the tokenizer has no token for a character of this text, and no unknown token; give it one");
+    return gave_up ? lm_refuse(err, LM_MATCHER_GAVE_UP "; split the document") : LM_OK;
+}
+
+lm_status lm_encode(lm_ids *out, lm_encoder *encoder, lm_span text, lm_error *err) {
+    const lm_tokenizer *tokenizer = encoder->tokenizer;
+    int64_t before = out->count;
+    encoder->out = out;
+    append_ids(out, &tokenizer->parts.prefix);
+    split_at_tokens(encoder, &tokenizer->added.in_raw, encode_raw, text, true);
+    append_ids(out, &tokenizer->parts.suffix);
+    lm_status status = take_failure(encoder, err);
+    if (status) {
+        out->count = before;
+        memset(encoder->cache, 0, sizeof *encoder->cache); /* it may have kept wrong ids */
+    }
+    return status;
+}

@@ -1,0 +1,187 @@
+/* BPE: a word's characters, or its bytes, become symbols, and merges.c joins them. */
+#include <stdlib.h>
+
+#include "common/text/byte_spellings.h"
+#include "common/text/models/merges.h"
+#include "common/text/utf8.h"
+
+static const char MARK[] = "\xe2\x96\x81"; /* U+2581, SentencePiece's space */
+enum { MARK_BYTES = sizeof MARK - 1, SYMBOLS = 0 };
+
+typedef struct {
+    const lm_vocabulary *vocabulary;
+    lm_merges merges;
+    int32_t ids_of_bytes[LM_BYTE_VALUES]; /* of the symbols that are one byte of a word, or -1 */
+    int32_t unknown_id;
+    bool takes_bytes, falls_back_to_bytes, names_unknown, fuses_unknown, prefers_whole_words;
+    bool cuts_at_marks;
+    bool joins_mark[LM_BYTE_VALUES]; /* some merge joins a mark to a token that ends in this byte */
+} bpe;
+
+/* `unit` has no token. As in the library, byte tokens overtake an unknown token that is still waiting. */
+static int32_t *append_unknown(int32_t *symbols, bool *waits, lm_model_scratch *scratch, const bpe *model,
+                               lm_span unit) {
+    uint8_t room[2];
+    if (model->takes_bytes) unit = lm_bytes_spelt(room, unit);
+    if (model->falls_back_to_bytes && lm_vocabulary_has_bytes(model->vocabulary, unit)) {
+        for (int64_t i = 0; i < unit.bytes; i++)
+            *symbols++ = model->vocabulary->byte_ids[unit.data[i]];
+    } else if (model->unknown_id >= 0) {
+        if (*waits && !model->fuses_unknown) *symbols++ = model->unknown_id;
+        *waits = true;
+    } else {
+        scratch->lacks_unknown |= model->names_unknown; /* otherwise it is dropped */
+    }
+    return symbols;
+}
+
+static int32_t find_symbols(int32_t *symbols, lm_model_scratch *scratch, const bpe *model, lm_span word) {
+    int32_t *next = symbols;
+    bool unknown_waits = false;
+    for (int64_t at = 0; at < word.bytes;) {
+        lm_span unit = {word.data + at, model->takes_bytes ? 1 : lm_utf8_length(word.data[at])};
+        int32_t id = unit.bytes == 1 ? model->ids_of_bytes[unit.data[0]] : lm_vocabulary_find(model->vocabulary, unit);
+        at += unit.bytes;
+        if (id < 0) {
+            next = append_unknown(next, &unknown_waits, scratch, model, unit);
+            continue;
+        }
+        if (unknown_waits) *next++ = model->unknown_id;
+        unknown_waits = false;
+        *next++ = id;
+    }
+    if (unknown_waits) *next++ = model->unknown_id;
+    return (int32_t)(next - symbols);
+}
+
+static void encode(lm_ids *out, lm_model_scratch *scratch, const void *state, lm_span word) {
+    const bpe *model = state;
+    int64_t most = model->takes_bytes && model->falls_back_to_bytes ? 2 * word.bytes : word.bytes;
+    int32_t *symbols = lm_scratch_array(scratch, SYMBOLS, most, sizeof *symbols);
+    if (model->prefers_whole_words && word.bytes <= model->vocabulary->longest_bytes) {
+        lm_span spelling = model->takes_bytes ? lm_bytes_spelt((uint8_t *)symbols, word) : word;
+        int32_t id = lm_vocabulary_find(model->vocabulary, spelling);
+        if (id >= 0) {
+            lm_ids_push(out, id);
+            return;
+        }
+    }
+    lm_merge(out, scratch, &model->merges, symbols, find_symbols(symbols, scratch, model, word));
+}
+
+/* A merge is ["a", "b"], or "a b" in older files. */
+static bool read_pair(lm_span pair[2], const json_t *merge) {
+    if (json_is_array(merge)) {
+        pair[0] = lm_json_span(json_array_get(merge, 0));
+        pair[1] = lm_json_span(json_array_get(merge, 1));
+        return json_array_size(merge) == 2 && pair[0].bytes > 0 && pair[1].bytes > 0;
+    }
+    lm_span line = lm_json_span(merge);
+    const uint8_t *space = memchr(line.data, ' ', (size_t)line.bytes);
+    if (!space) return false;
+    pair[0] = lm_span_part(line, 0, space - line.data);
+    pair[1] = lm_span_part(line, pair[0].bytes + 1, line.bytes);
+    return pair[0].bytes > 0 && pair[1].bytes > 0 && !memchr(pair[1].data, ' ', (size_t)pair[1].bytes);
+}
+
+/* Whether a token may stand for other text than its spelling. */
+static bool is_stand_in(const bpe *model, lm_span spelling, int32_t id) {
+    return id == model->unknown_id || lm_span_starts_with(spelling, lm_span_of("<0x"));
+}
+
+static bool add_merge(bpe *model, lm_text *joined, const json_t *merge) {
+    lm_span pair[2];
+    if (!read_pair(pair, merge)) return false;
+    joined->bytes = 0;
+    lm_text_append_span(joined, pair[0]);
+    lm_text_append_span(joined, pair[1]);
+    int32_t left = lm_vocabulary_find(model->vocabulary, pair[0]),
+            right = lm_vocabulary_find(model->vocabulary, pair[1]);
+    int32_t merged = lm_vocabulary_find(model->vocabulary, lm_text_span(joined));
+    if (left < 0 || right < 0 || merged < 0) return false;
+    lm_merges_add(&model->merges, left, right, merged);
+    if (lm_span_starts_with(pair[1], lm_span_of(MARK))) model->joins_mark[pair[0].data[pair[0].bytes - 1]] = true;
+    if (is_stand_in(model, pair[0], left) || is_stand_in(model, pair[1], right)) model->cuts_at_marks = false;
+    return true;
+}
+
+static lm_status read_merges(bpe *model, const json_t *list, lm_error *err) {
+    if (!json_is_array(list)) return lm_refuse(err, "merges " LM_DAMAGED);
+    if (json_array_size(list) > LM_MAX_MERGES)
+        return lm_refuse(err, "BPE with more than %d merges " LM_UNSUPPORTED, LM_MAX_MERGES);
+    lm_merges_reserve(&model->merges, (int64_t)json_array_size(list));
+    lm_text joined = {0};
+    lm_status status = LM_OK;
+    for (size_t i = 0; i < json_array_size(list) && !status; i++) {
+        json_t *merge = json_array_get(list, i);
+        if (!lm_span_starts_with(lm_json_span(merge), lm_span_of("#version")) && !add_merge(model, &joined, merge))
+            status = lm_refuse(err, "merges[%zu] does not join two tokens into a third, so it " LM_DAMAGED, i);
+    }
+    free(joined.data);
+    return status;
+}
+
+static void find_ids_of_bytes(bpe *model) {
+    for (int value = 0; value < LM_BYTE_VALUES; value++) {
+        uint8_t byte = (uint8_t)value, room[2];
+        lm_span unit = {&byte, 1};
+        model->ids_of_bytes[value] =
+            lm_vocabulary_find(model->vocabulary, model->takes_bytes ? lm_bytes_spelt(room, unit) : unit);
+    }
+}
+
+void lm_bpe_take_bytes(void *state) {
+    bpe *model = state;
+    model->takes_bytes = true;
+    find_ids_of_bytes(model);
+}
+
+/* A character that is dropped would let the symbols on its two sides meet. */
+static bool drops_nothing(const bpe *model) {
+    for (int byte = 0; byte < LM_BYTE_VALUES && model->unknown_id < 0; byte++)
+        if (!model->falls_back_to_bytes || model->vocabulary->byte_ids[byte] < 0) return false;
+    return true;
+}
+
+static lm_status load(void **state, json_t *json, const lm_vocabulary *vocabulary, lm_error *err) {
+    static const char *const refused[] = {"continuing_subword_prefix", "end_of_word_suffix", "dropout"};
+    for (int i = 0; i < LM_COUNT_OF(refused); i++) {
+        json_t *value = json_object_get(json, refused[i]);
+        if (json_string_length(value) > 0 || json_number_value(value) != 0)
+            return lm_refuse(err, "BPE with %s " LM_UNSUPPORTED, refused[i]);
+    }
+    json_t *unknown = json_object_get(json, "unk_token");
+    bpe *model = *state = lm_alloc(1, sizeof *model);
+    *model = (bpe){.vocabulary = vocabulary,
+                   .unknown_id = json_is_string(unknown) ? lm_vocabulary_find(vocabulary, lm_json_span(unknown)) : -1,
+                   .falls_back_to_bytes = lm_setting_is_on(json, "byte_fallback"),
+                   .names_unknown = json_is_string(unknown),
+                   .fuses_unknown = lm_setting_is_on(json, "fuse_unk"),
+                   .prefers_whole_words = lm_setting_is_on(json, "ignore_merges")};
+    model->cuts_at_marks =
+        !model->prefers_whole_words && drops_nothing(model) && lm_vocabulary_find(vocabulary, lm_span_of(MARK)) >= 0;
+    find_ids_of_bytes(model);
+    return read_merges(model, json_object_get(json, "merges"), err);
+}
+
+static void release(void *state) {
+    lm_merges_free(&((bpe *)state)->merges);
+    free(state);
+}
+
+const lm_text_model_kind lm_bpe = {"BPE", load, release, encode};
+
+/* Llama 2 and Mistral give the model a whole document as one word. */
+static void cut_at_marks(lm_piece_sink *sink, const void *state, lm_span text, bool opens_document) {
+    (void)opens_document;
+    const bpe *model = state;
+    int64_t start = 0;
+    for (int64_t at = 1; model->cuts_at_marks && at + MARK_BYTES <= text.bytes; at++) {
+        if (memcmp(text.data + at, MARK, MARK_BYTES) != 0 || model->joins_mark[text.data[at - 1]]) continue;
+        lm_put_piece(sink, text, start, at);
+        start = at;
+    }
+    lm_put_piece(sink, text, start, text.bytes);
+}
+
+const lm_pre_tokenizer_kind lm_cut_at_marks = {{"BPE"}, cut_at_marks};

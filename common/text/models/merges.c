@@ -1,0 +1,127 @@
+#include "common/text/models/merges.h"
+
+#include <stdlib.h>
+
+enum { NO_RANK = LM_MAX_MERGES, WINDOW = 512, FIRST_OVERLAP = 4 };
+enum { TOKENS = LM_FIRST_MERGE_ARRAY, TREE, STARTS };
+static const uint64_t EMPTY_SLOT = UINT64_MAX; /* its rank is NO_RANK */
+
+void lm_merges_reserve(lm_merges *merges, int64_t count) {
+    merges->slot_bits = 1;
+    while (INT64_C(1) << merges->slot_bits < 2 * count)
+        merges->slot_bits++;
+    int64_t slots = INT64_C(1) << merges->slot_bits;
+    merges->slots = memset(lm_alloc(slots, sizeof(uint64_t)), 0xff, (size_t)slots * sizeof(uint64_t));
+    merges->merged_ids = lm_alloc(count, sizeof *merges->merged_ids);
+}
+
+static inline uint64_t pair_of(int32_t left, int32_t right) {
+    return (uint64_t)left << LM_ID_BITS | (uint64_t)right;
+}
+
+static inline uint64_t *slot_of(const lm_merges *merges, uint64_t pair) {
+    uint64_t mask = (UINT64_C(1) << merges->slot_bits) - 1, at = pair * 0x9e3779b97f4a7c15u >> (64 - merges->slot_bits);
+    while (merges->slots[at] >> LM_RANK_BITS != pair && merges->slots[at] != EMPTY_SLOT)
+        at = (at + 1) & mask;
+    return &merges->slots[at];
+}
+
+void lm_merges_add(lm_merges *merges, int32_t left, int32_t right, int32_t merged) {
+    uint64_t pair = pair_of(left, right);
+    *slot_of(merges, pair) = pair << LM_RANK_BITS | (uint64_t)merges->count;
+    merges->merged_ids[merges->count++] = merged;
+}
+
+void lm_merges_free(lm_merges *merges) {
+    free(merges->slots);
+    free(merges->merged_ids);
+    *merges = (lm_merges){0};
+}
+
+/* A token lies at the position of its first symbol. */
+typedef struct {
+    int32_t id, previous, next;
+} token;
+
+/* A candidate is the rank of a token and its successor << 32 | its position, so the least is the next to merge. */
+static const uint64_t NO_CANDIDATE = (uint64_t)NO_RANK << 32;
+
+static inline uint64_t candidate(const lm_merges *merges, int32_t left, int32_t right, int32_t position) {
+    return (*slot_of(merges, pair_of(left, right)) & NO_RANK) << 32 | (uint64_t)position;
+}
+
+static inline uint64_t least(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
+/* Node n of the tree holds the least of nodes 2n and 2n + 1. */
+static inline void set_leaf(uint64_t *tree, int64_t node, uint64_t value) {
+    for (tree[node] = value; node > 1; node /= 2)
+        tree[node / 2] = value = least(value, tree[node ^ 1]);
+}
+
+/* The tokens are linked from position 0 to position `count`. */
+static const token *merge_window(lm_model_scratch *scratch, const lm_merges *merges, const int32_t *symbols,
+                                 int32_t count) {
+    int64_t leaves = 2;
+    while (leaves < count)
+        leaves *= 2;
+    token *tokens = lm_scratch_array(scratch, TOKENS, count + 1, sizeof *tokens);
+    uint64_t *tree = lm_scratch_array(scratch, TREE, 2 * leaves, sizeof *tree);
+    for (int32_t at = 0; at < count; at++)
+        tokens[at] = (token){symbols[at], at - 1, at + 1};
+    for (int32_t at = 0; at < leaves; at++)
+        tree[leaves + at] = at + 1 < count ? candidate(merges, symbols[at], symbols[at + 1], at) : NO_CANDIDATE;
+    for (int64_t node = leaves - 1; node > 0; node--)
+        tree[node] = least(tree[2 * node], tree[2 * node + 1]);
+
+    while (tree[1] < NO_CANDIDATE) {
+        int32_t at = (int32_t)(uint32_t)tree[1], id = merges->merged_ids[tree[1] >> 32];
+        int32_t before = tokens[at].previous, absorbed = tokens[at].next, after = tokens[absorbed].next;
+        tokens[at].id = id;
+        tokens[at].next = after;
+        tokens[after].previous = at;
+        set_leaf(tree, leaves + absorbed, NO_CANDIDATE);
+        set_leaf(tree, leaves + at, after < count ? candidate(merges, id, tokens[after].id, at) : NO_CANDIDATE);
+        if (before >= 0) set_leaf(tree, leaves + before, candidate(merges, tokens[before].id, id, before));
+    }
+    return tokens;
+}
+
+/* A row of tokens is the result for its symbols exactly if every two neighbours are the result for theirs: the first
+ * merge across a border would also be made with those two alone. So a long word is merged a window at a time. Each
+ * window starts a few tokens back, and fits if it finds the first of those tokens again. */
+static void merge_long_word(lm_ids *out, lm_model_scratch *scratch, const lm_merges *merges, const int32_t *symbols,
+                            int32_t count) {
+    int32_t *ids = lm_ids_room(out, count), *starts = lm_scratch_array(scratch, STARTS, count + 1, sizeof *starts);
+    int32_t made = starts[0] = 0;
+    for (int32_t end = 0; end < count; starts[made] = end) {
+        end = count - end > WINDOW ? end + WINDOW : count;
+        const token *tokens;
+        int32_t kept;
+        for (int64_t overlap = FIRST_OVERLAP;; overlap *= 2) {
+            kept = made > overlap ? made - (int32_t)overlap : 0;
+            tokens = merge_window(scratch, merges, symbols + starts[kept], end - starts[kept]);
+            if (kept == 0 || tokens[0].next == starts[kept + 1] - starts[kept]) break;
+        }
+        made = kept;
+        for (int32_t start = starts[kept], at = 0; start + at < end; at = tokens[at].next) {
+            ids[made] = tokens[at].id;
+            starts[made++] = start + at;
+        }
+    }
+    out->count += made;
+}
+
+void lm_merge(lm_ids *out, lm_model_scratch *scratch, const lm_merges *merges, const int32_t *symbols, int32_t count) {
+    if (merges->count == 0 || count < 2) {
+        memcpy(lm_ids_room(out, count), symbols, (size_t)count * sizeof *symbols);
+        out->count += count;
+    } else if (count > WINDOW) {
+        merge_long_word(out, scratch, merges, symbols, count);
+    } else {
+        const token *tokens = merge_window(scratch, merges, symbols, count);
+        for (int32_t at = 0; at < count; at = tokens[at].next)
+            lm_ids_push(out, tokens[at].id);
+    }
+}

@@ -1,0 +1,182 @@
+#include "common/text/patterns/pattern.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+#include <stdlib.h>
+
+#include "common/text/patterns/alphabet.h"
+#include "common/text/patterns/syntax.h"
+#include "common/text/utf8.h"
+
+/* A match may backtrack this much. The stack is address space, apart from the thread's, and is touched only as used. */
+enum { STEPS = 10 * 1000 * 1000, STEPS_PER_CHARACTER = 32, FIRST_STACK_BYTES = 32 << 10, STACK_BYTES = 256 << 20 };
+
+struct lm_pattern {
+    lm_alphabet alphabet;
+    pcre2_code *code;
+    bool is_machine_code;
+};
+
+struct lm_matcher {
+    pcre2_match_data *match;
+    pcre2_match_context *context;
+    pcre2_jit_stack *stack;
+    lm_text spelt;
+
+    const lm_pattern *pattern;
+    lm_span text, letters;
+    int64_t from, last_end; /* in letters */
+    int64_t next_wide;      /* the first letter beyond ASCII that extra_bytes does not cover */
+    int64_t extra_bytes;    /* of the characters before it, beyond one each */
+};
+
+static lm_status compile_outline(lm_pattern *pattern, lm_pattern_outline *outline, lm_error *err) {
+    if (!lm_alphabet_make(&pattern->alphabet, outline->sets, outline->set_count))
+        return lm_refuse(err, "telling more than %d groups of characters apart", LM_WIDE_LETTERS);
+    lm_text source = {0};
+    for (int64_t at = 0, set = 0; at < outline->text.bytes; at++) {
+        if (outline->text.data[at] == LM_SET_MARK)
+            lm_alphabet_write_class(&source, &pattern->alphabet, &outline->sets[set++]);
+        else
+            lm_text_append(&source, outline->text.data + at, 1);
+    }
+    int error;
+    size_t position;
+    pattern->code = pcre2_compile(lm_text_span(&source).data, (size_t)source.bytes, 0, &error, &position, NULL);
+    free(source.data);
+    if (!pattern->code) {
+        uint8_t reason[256] = "";
+        pcre2_get_error_message(error, reason, sizeof reason);
+        return lm_refuse(err, "what PCRE2 cannot run (%s)", reason);
+    }
+    pattern->is_machine_code = pcre2_jit_compile(pattern->code, PCRE2_JIT_COMPLETE) == 0;
+    return LM_OK;
+}
+
+lm_status lm_pattern_compile(lm_pattern **pattern, lm_span source, bool is_regex, lm_error *err) {
+    *pattern = NULL;
+    if (source.bytes > LM_MAX_PATTERN_BYTES) return lm_refuse(err, "a length above %d bytes", LM_MAX_PATTERN_BYTES);
+    lm_pattern *made = lm_alloc(1, sizeof *made);
+    lm_pattern_outline outline = {0};
+    lm_status status = LM_OK;
+    if (is_regex)
+        status = lm_outline_regex(&outline, source, err);
+    else
+        lm_outline_literal(&outline, source);
+    if (!status) status = compile_outline(made, &outline, err);
+    lm_outline_free(&outline);
+    if (status)
+        lm_pattern_free(made);
+    else
+        *pattern = made;
+    return status;
+}
+
+void lm_pattern_free(lm_pattern *pattern) {
+    if (!pattern) return;
+    lm_alphabet_free(&pattern->alphabet);
+    pcre2_code_free(pattern->code);
+    free(pattern);
+}
+
+static void *allocate(size_t bytes, void *unused) {
+    (void)unused;
+    return lm_alloc(1, bytes);
+}
+
+static void release(void *memory, void *unused) {
+    (void)unused;
+    free(memory);
+}
+
+static struct lm_matcher *new_matcher(void) {
+    struct lm_matcher *matcher = lm_alloc(1, sizeof *matcher);
+    pcre2_general_context *memory = pcre2_general_context_create(allocate, release, NULL);
+    matcher->match = pcre2_match_data_create(1, memory);
+    matcher->context = pcre2_match_context_create(memory);
+    matcher->stack = pcre2_jit_stack_create(FIRST_STACK_BYTES, STACK_BYTES, memory); /* NULL leaves a small one */
+    pcre2_jit_stack_assign(matcher->context, NULL, matcher->stack);
+    pcre2_set_heap_limit(matcher->context, STACK_BYTES >> 10);
+    pcre2_general_context_free(memory);
+    return matcher;
+}
+
+void lm_search_begin(lm_search *search, const lm_pattern *pattern, lm_span text) {
+    if (!search->matcher) search->matcher = new_matcher();
+    struct lm_matcher *self = search->matcher;
+    self->pattern = pattern;
+    self->text = self->letters = text;
+    self->from = self->extra_bytes = 0;
+    self->last_end = -1;
+    self->next_wide = lm_ascii_end(text, 0);
+    if (self->next_wide < text.bytes) {
+        self->spelt.bytes = 0;
+        lm_alphabet_spell(&self->spelt, &pattern->alphabet, text);
+        self->letters = lm_text_span(&self->spelt);
+    }
+    int64_t steps = STEPS + STEPS_PER_CHARACTER * self->letters.bytes;
+    pcre2_set_match_limit(self->context, steps < INT32_MAX ? (uint32_t)steps : INT32_MAX);
+}
+
+/* For ascending positions. */
+static int64_t byte_of_letter(struct lm_matcher *self, int64_t letter) {
+    while (self->next_wide < letter) {
+        self->extra_bytes += lm_utf8_length(self->text.data[self->next_wide + self->extra_bytes]) - 1;
+        self->next_wide = lm_ascii_end(self->letters, self->next_wide + 1);
+    }
+    return letter + self->extra_bytes;
+}
+
+bool lm_search_next(lm_search *search) {
+    struct lm_matcher *self = search->matcher;
+    const size_t *found = pcre2_get_ovector_pointer(self->match);
+    for (; self->from <= self->letters.bytes && !search->gave_up; self->from++) {
+        int result = (self->pattern->is_machine_code ? pcre2_jit_match : pcre2_match)(
+            self->pattern->code, self->letters.data, (size_t)self->letters.bytes, (size_t)self->from, 0, self->match,
+            self->context);
+        if (result < 0) {
+            search->gave_up = result != PCRE2_ERROR_NOMATCH;
+            return false;
+        }
+        if ((int64_t)found[1] == self->last_end) continue;
+        self->from = self->last_end = (int64_t)found[1];
+        search->start = byte_of_letter(self, (int64_t)found[0]);
+        search->end = byte_of_letter(self, (int64_t)found[1]);
+        return true;
+    }
+    return false;
+}
+
+void lm_search_free(lm_search *search) {
+    struct lm_matcher *self = search->matcher;
+    if (!self) return;
+    pcre2_match_data_free(self->match);
+    pcre2_match_context_free(self->context);
+    pcre2_jit_stack_free(self->stack);
+    free(self->spelt.data);
+    free(self);
+    *search = (lm_search){0};
+}
+
+void lm_pattern_replace(lm_text *out, lm_search *search, const lm_pattern *pattern, lm_span text, lm_span content) {
+    int64_t copied = 0;
+    for (lm_search_begin(search, pattern, text); text.bytes > 0 && lm_search_next(search); copied = search->end) {
+        lm_text_append(out, text.data + copied, search->start - copied);
+        lm_text_append_span(out, content);
+    }
+    lm_text_append(out, text.data + copied, text.bytes - copied);
+}
+
+/* Spaces come too irregularly for a branch. */
+void lm_replace_byte(lm_text *out, uint8_t byte, lm_span text, lm_span content) {
+    uint32_t replacement = 0;
+    memcpy(&replacement, content.data, (size_t)content.bytes);
+    uint8_t *at = lm_text_room(out, text.bytes * (int64_t)sizeof replacement);
+    for (int64_t i = 0; i < text.bytes; i++) {
+        int64_t hit = -(int64_t)(text.data[i] == byte);
+        uint32_t bytes = text.data[i] ^ ((replacement ^ byte) & (uint32_t)hit);
+        memcpy(at, &bytes, sizeof bytes);
+        at += 1 + ((content.bytes - 1) & hit);
+    }
+    out->bytes = at - out->data;
+}
