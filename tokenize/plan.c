@@ -1,92 +1,92 @@
 #include "tokenize/plan.h"
 
 #include <stdlib.h>
-#include <string.h>
-#include <strings.h>
 #include <sys/stat.h>
 
-#include "common/base/memory.h"
 #include "common/formats/token_index.h"
-#include "tokenize/sniff.h"
+#include "tokenize/output_names.h"
+#include "tokenize/reader.h"
+#include "tokenize/threads.h"
 
-static char *bin_path(const char *input, const char *folder) {
-    static const char *const suffixes[] = {".gz", ".json", ".jsonl", ".ndjson"};
-    lm_path name = lm_path_name(input);
-    for (int i = 0; i < LM_COUNT_OF(suffixes); i++) {
-        char *dot = strrchr(name.text, '.');
-        if (dot && dot > name.text && strcasecmp(dot, suffixes[i]) == 0) *dot = '\0';
-    }
-    return lm_format("%s.bin", lm_path_join(folder, name.text).text);
-}
-
-static int compare_outputs(const void *a, const void *b) {
-    return strcmp(((const lm_planned_file *)a)->bin, ((const lm_planned_file *)b)->bin);
-}
-
-static lm_status check_outputs_differ(const lm_tokenize_plan *plan, lm_error *err) {
-    lm_planned_file *sorted = lm_alloc(plan->count, sizeof *sorted);
-    memcpy(sorted, plan->files, (size_t)plan->count * sizeof *sorted);
-    qsort(sorted, (size_t)plan->count, sizeof *sorted, compare_outputs);
-    lm_status status = LM_OK;
-    for (int i = 1; i < plan->count && !status; i++)
-        if (compare_outputs(&sorted[i - 1], &sorted[i]) == 0)
-            status = lm_refuse(err, "%s and %s would both become %s; rename one, or give each its own --output",
-                               sorted[i - 1].input, sorted[i].input, sorted[i].bin);
-    free(sorted);
-    return status;
-}
-
-typedef struct {
-    dev_t device;
-    ino_t inode;
-} file_identity;
-
-/* Zero if there is no such file. */
-static file_identity identity_of(const char *path) {
-    struct stat info;
-    return stat(path, &info) == 0 ? (file_identity){info.st_dev, info.st_ino} : (file_identity){0};
+void lm_tally_add(lm_tally *sum, const lm_tally *part) {
+    sum->files += part->files;
+    sum->documents += part->documents;
+    sum->text_bytes += part->text_bytes;
+    sum->tokens += part->tokens;
+    lm_flaws_add(&sum->flaws, &part->flaws);
 }
 
 static int compare_identities(const void *left, const void *right) {
-    const file_identity *a = left, *b = right;
+    const lm_file_identity *a = left, *b = right;
     if (a->device != b->device) return a->device < b->device ? -1 : 1;
     return (a->inode > b->inode) - (a->inode < b->inode);
 }
 
-/* Sorted, since comparing all pairs of C4's 1,024 files would ask the file server millions of questions. */
-static lm_status check_inputs_survive(const lm_tokenize_plan *plan, lm_error *err) {
-    file_identity *inputs = lm_alloc(plan->count, sizeof *inputs);
-    for (int i = 0; i < plan->count; i++)
-        inputs[i] = identity_of(plan->files[i].input);
-    qsort(inputs, (size_t)plan->count, sizeof *inputs, compare_identities);
-    lm_status status = LM_OK;
-    for (int i = 0; i < 2 * plan->count && !status; i++) {
-        lm_token_paths paths = lm_token_paths_of(plan->files[i / 2].bin);
-        const char *path = i % 2 ? paths.index.text : paths.bin.text;
-        file_identity output = identity_of(path);
-        if (bsearch(&output, inputs, (size_t)plan->count, sizeof *inputs, compare_identities))
-            status = lm_refuse(err, "%s: is an input, and the output of %s would overwrite it; choose another --output",
-                               path, plan->files[i / 2].input);
+static lm_status check_output(const lm_planned_file *file, const lm_file_identity *sorted_inputs, int64_t count,
+                              lm_error *err) {
+    lm_token_paths paths = lm_token_paths_of(file->bin);
+    const char *const both[] = {paths.bin.text, paths.index.text};
+    for (int i = 0; i < LM_COUNT_OF(both); i++) {
+        struct stat info;
+        if (stat(both[i], &info) == 0 && bsearch(&(lm_file_identity){info.st_dev, info.st_ino}, sorted_inputs,
+                                                 (size_t)count, sizeof *sorted_inputs, compare_identities))
+            return lm_refuse(err, "%s: is an input, and the output of %s would overwrite it; choose another --output",
+                             both[i], file->input->path);
     }
-    free(inputs);
+    return lm_h5_check_replaceable(paths.index.text, lm_token_index_format, err);
+}
+
+static lm_status check_outputs(const lm_tokenize_plan *plan, const lm_inputs *inputs, lm_error *err) {
+    lm_file_identity *sorted = lm_alloc(inputs->count, sizeof *sorted);
+    for (int64_t i = 0; i < inputs->count; i++)
+        sorted[i] = inputs->items[i].identity;
+    qsort(sorted, (size_t)inputs->count, sizeof *sorted, compare_identities);
+    lm_status status = LM_OK;
+    for (int64_t i = 0; i < plan->count && !status; i++)
+        status = check_output(&plan->files[i], sorted, inputs->count, err);
+    free(sorted);
     return status;
 }
 
-lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const char *const *inputs, int count, const char *folder,
-                                lm_error *err) {
-    *plan = (lm_tokenize_plan){.files = lm_alloc(count, sizeof *plan->files), .count = count};
-    for (int i = 0; i < count; i++) {
-        LM_TRY(lm_sniff_json_lines(inputs[i], err));
-        plan->files[i] = (lm_planned_file){inputs[i], bin_path(inputs[i], folder)};
-        LM_TRY(lm_h5_check_replaceable(lm_token_paths_of(plan->files[i].bin).index.text, lm_token_index_format, err));
-        plan->input_bytes += lm_file_bytes(inputs[i]);
+lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const lm_inputs *inputs, lm_share share, const char *folder,
+                                const char *stdin_name, lm_error *err) {
+    *plan = (lm_tokenize_plan){folder, lm_alloc(inputs->count, sizeof *plan->files)};
+    char **names = lm_alloc(inputs->count, sizeof *names);
+    lm_status status = lm_name_outputs(names, inputs, stdin_name, err);
+    for (int64_t i = 0; i < inputs->count; i++) {
+        const lm_listed_input *input = &inputs->items[i];
+        int64_t owner = strcmp(input->path, "-") == 0 ? 0 : i % share.count; /* launchers feed only the first rank */
+        if (owner == share.index)
+            plan->files[plan->count++] =
+                (lm_planned_file){input, lm_format("%s.bin", lm_path_join(folder, names[i]).text)};
+        free(names[i]);
     }
-    LM_TRY(check_outputs_differ(plan, err));
-    return check_inputs_survive(plan, err);
+    free(names);
+    return status ? status : check_outputs(plan, inputs, err);
+}
+
+typedef struct {
+    lm_tokenize_plan *plan;
+    const lm_reading *reading;
+} sniffing;
+
+static lm_status sniff_file(void *context, int64_t number, lm_error *err) {
+    const sniffing *job = context;
+    lm_planned_file *file = &job->plan->files[number];
+    if (file->input->bytes < 0) return LM_OK;
+    lm_reader reader;
+    lm_status status = lm_reader_open(&reader, file->input->path, job->reading, err);
+    file->form = reader.framer.form;
+    lm_reader_close(&reader);
+    return status == LM_BAD_INPUT && job->reading->skip_bad ? LM_OK : status;
+}
+
+lm_status lm_tokenize_plan_sniff(lm_tokenize_plan *plan, const lm_reading *reading, int threads, lm_error *err) {
+    return lm_for_each_file(threads, plan->count, sniff_file, &(sniffing){plan, reading}, NULL, err);
 }
 
 void lm_tokenize_plan_free(lm_tokenize_plan *plan) {
-    for (int i = 0; i < plan->count; i++)
+    for (int64_t i = 0; i < plan->count; i++)
         free(plan->files[i].bin);
     free(plan->files);
     *plan = (lm_tokenize_plan){0};

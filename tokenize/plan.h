@@ -1,20 +1,39 @@
-/* Which input becomes which token file, checked before any work starts. */
+/* Which of this process's inputs becomes which token file, checked before any work starts. */
 #pragma once
 
-#include "common/base/files.h"
+#include "tokenize/findings.h"
+#include "tokenize/inputs.h"
+#include "tokenize/share.h"
 
 typedef struct {
-    const char *input;
+    int64_t files, documents, text_bytes, tokens;
+    lm_flaws flaws;
+} lm_tally;
+
+void lm_tally_add(lm_tally *sum, const lm_tally *part);
+
+typedef struct {
+    const lm_listed_input *input;
     char *bin;
+    lm_input_form form; /* LM_FORM_AUTO for a pipe, or for a file that is going to be skipped */
+    bool is_finished;   /* by an earlier run */
+    bool replaces;      /* an earlier run's output */
+    lm_tally tally;     /* of the output, once there is one */
 } lm_planned_file;
 
 typedef struct {
+    const char *folder;
     lm_planned_file *files;
-    int count;
-    int64_t input_bytes;
+    int64_t count;
 } lm_tokenize_plan;
 
-/* Refuses an input that is not JSON Lines, two inputs with one output, and an output that is an input. */
-LM_CHECKED lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const char *const *inputs, int count,
-                                           const char *folder, lm_error *err);
+/* Refuses a file that is named twice, and an output that would overwrite an input or another kind of HDF5 file.
+ * The inputs must outlive the plan, which the caller frees in any case. */
+LM_CHECKED lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const lm_inputs *inputs, lm_share share,
+                                           const char *folder, const char *stdin_name, lm_error *err);
+
+/* Finds each file's form, and without skip_bad refuses one that cannot be read. */
+LM_CHECKED lm_status lm_tokenize_plan_sniff(lm_tokenize_plan *plan, const lm_reading *reading, int threads,
+                                            lm_error *err);
+
 void lm_tokenize_plan_free(lm_tokenize_plan *plan);

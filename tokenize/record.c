@@ -1,18 +1,26 @@
 #include "tokenize/record.h"
 
-#include <inttypes.h>
 #include <utf8proc.h>
 
 #include "common/text/utf8.h"
+#include "tokenize/plain_run.h"
 
-enum { END = -1, REPLACEMENT_CHARACTER = 0xfffd };
+enum { END = -1, REPLACEMENT_CHARACTER = 0xfffd, MAX_SUGGESTED_KEY = 64 };
+
+typedef struct {
+    int64_t count;
+    const uint8_t *first;
+} repairs;
 
 typedef struct {
     const uint8_t *start, *at, *end;
     lm_record *record;
     const uint8_t *field_value; /* NULL until the field is seen */
+    repairs field_repairs;
+    lm_span likely_key; /* of the longest other string at the top level, as it is spelt */
+    int64_t likely_bytes;
     int depth;
-    char closers[LM_MAX_RECORD_DEPTH]; /* '}' or ']' for each open container */
+    char *closers; /* '}' or ']' for each open container */
     lm_error *err;
 } scanner;
 
@@ -34,36 +42,33 @@ static bool take_word(scanner *s, const char *word) {
 }
 
 static void skip_space(scanner *s) {
-    while (peek(s) == ' ' || peek(s) == '\t' || peek(s) == '\r')
+    while (peek(s) == ' ' || peek(s) == '\t' || peek(s) == '\r' || peek(s) == '\n')
         s->at++;
 }
 
-static int64_t column(const scanner *s) {
-    return s->at - s->start + 1;
+static lm_status refuse_at(const scanner *s, const uint8_t *at, const char *message) {
+    s->record->fault = at - s->start;
+    return lm_refuse(s->err, "%s", message);
 }
 
 static lm_status broken(const scanner *s, const char *cause) {
-    if (s->at == s->end)
-        return lm_refuse(s->err,
-                         "column %" PRId64 ": not valid JSON: the line ends inside its record; copy the file again "
-                         "if it was cut short, or put each record on one line",
-                         column(s));
-    return lm_refuse(s->err, "column %" PRId64 ": not valid JSON: %s; mend or remove the line", column(s), cause);
+    s->record->fault = s->at - s->start;
+    if (s->at < s->end) return lm_refuse(s->err, "not valid JSON: %s; mend or remove the record", cause);
+    if (s->record->in_array)
+        return lm_refuse(s->err, "not valid JSON: the record is not closed; copy the file again if it was cut short");
+    return lm_refuse(s->err, "not valid JSON: the line ends inside its record; copy the file again if it was cut "
+                             "short, or put each record on one line, as with jq -c");
 }
 
-/* Moves to the next quote, backslash, control or byte that is not ASCII. */
+/* Moves over valid UTF-8, to the next quote, backslash, control or broken sequence. */
 static void skip_plain(scanner *s) {
     const uint8_t *at = s->at;
-    for (; s->end - at >= 8; at += 8) {
-        uint64_t word = lm_load8(at);
-        uint64_t marks = lm_mark_below_or_non_ascii(word, ' ') | lm_mark_equal(word, '"') | lm_mark_equal(word, '\\');
-        if (marks) {
-            s->at = at + lm_first_marked(marks);
-            return;
-        }
+    for (int length = 1; length > 0;) {
+        at = lm_plain_run_end(at, s->end, true);
+        if (at == s->end || *at < 0x80) break;
+        while (at < s->end && *at >= 0x80 && (length = lm_utf8_check(at, s->end)) > 0)
+            at += length;
     }
-    while (at < s->end && *at >= ' ' && *at < 0x80 && *at != '"' && *at != '\\')
-        at++;
     s->at = at;
 }
 
@@ -88,9 +93,9 @@ static bool is_surrogate(int32_t point) {
 
 /* After a backslash: the code point, which may be a lone surrogate, or -1. */
 static int32_t take_escape(scanner *s) {
-    static const char letters[] = "n\"\\/trbf", meanings[] = "\n\"\\/\t\r\b\f";
-    for (int i = 0; letters[i]; i++)
-        if (take(s, letters[i])) return meanings[i];
+    static const char meanings[UINT8_MAX + 1] = {
+        ['"'] = '"', ['\\'] = '\\', ['/'] = '/', ['b'] = '\b', ['f'] = '\f', ['n'] = '\n', ['r'] = '\r', ['t'] = '\t'};
+    if (s->at < s->end && meanings[*s->at]) return meanings[*s->at++];
     if (!take(s, 'u')) return -1;
     int32_t high = take_code_unit(s);
     if (high < 0xd800 || high >= 0xdc00) return high;
@@ -101,33 +106,50 @@ static int32_t take_escape(scanner *s) {
     return high;
 }
 
-/* After the opening quote. Appends the string to the record's text, and counts its repairs in *replaced. */
-static lm_status read_string(scanner *s, int64_t *replaced) {
-    lm_text *out = &s->record->text;
-    for (const uint8_t *copied = s->at;;) {
+static void put_character(lm_text *out, int32_t point) {
+    uint8_t *room = lm_text_room(out, 4);
+    *room = (uint8_t)point;
+    out->bytes += point < 0x80 ? 1 : utf8proc_encode_char(point, room);
+}
+
+static void put_replacement(lm_text *out, repairs *made, const uint8_t *at) {
+    if (made->count++ == 0) made->first = at;
+    put_character(out, REPLACEMENT_CHARACTER);
+}
+
+/* Appends to the record's text up to the next quote, backslash or control. */
+static void copy_plain(scanner *s, repairs *made) {
+    for (;;) {
+        const uint8_t *first = s->at;
         skip_plain(s);
-        int byte = peek(s), length = byte >= 0x80 ? lm_utf8_check(s->at, s->end) : 0;
-        if (length > 0) {
-            s->at += length;
-            continue;
-        }
-        if (byte < ' ') return broken(s, "a control character in a string must be escaped");
-        lm_text_append(out, copied, s->at - copied);
+        lm_text_append(&s->record->text, first, s->at - first);
+        if (peek(s) < 0x80) return;
+        put_replacement(&s->record->text, made, s->at);
+        s->at -= lm_utf8_check(s->at, s->end);
+    }
+}
+
+/* After the opening quote. Appends the string to the record's text. */
+static lm_status read_string(scanner *s, repairs *made) {
+    for (;;) {
+        if (peek(s) != '\\') copy_plain(s, made);
         if (take(s, '"')) return LM_OK;
-        s->at += length < 0 ? -length : 1;
-        int32_t point = length < 0 ? REPLACEMENT_CHARACTER : take_escape(s);
+        const uint8_t *escape = s->at;
+        if (!take(s, '\\')) return broken(s, "a control character in a string must be escaped");
+        int32_t point = take_escape(s);
         if (point < 0) return broken(s, "a bad escape");
-        *replaced += length < 0 || is_surrogate(point);
-        out->bytes += utf8proc_encode_char(is_surrogate(point) ? REPLACEMENT_CHARACTER : point, lm_text_room(out, 4));
-        copied = s->at;
+        if (is_surrogate(point))
+            put_replacement(&s->record->text, made, escape);
+        else
+            put_character(&s->record->text, point);
     }
 }
 
 /* Reads a string into the room after the text, and leaves the text as it was. */
 static lm_status pass_string(scanner *s, bool *is_field) {
     lm_text *text = &s->record->text;
-    int64_t kept = text->bytes, replaced = 0;
-    LM_TRY(read_string(s, &replaced));
+    int64_t kept = text->bytes;
+    LM_TRY(read_string(s, &(repairs){0}));
     size_t bytes = (size_t)(text->bytes - kept);
     *is_field = bytes == strlen(s->record->field) && memcmp(text->data + kept, s->record->field, bytes) == 0;
     text->bytes = kept;
@@ -156,34 +178,51 @@ static lm_status pass_scalar(scanner *s) {
     bool unused;
     if (take(s, '"')) return pass_string(s, &unused);
     for (int i = 0; i < LM_COUNT_OF(words); i++)
-        if (take_word(s, words[i])) return LM_OK;
+        if (peek(s) == words[i][0] && take_word(s, words[i])) return LM_OK;
     return take_number(s) ? LM_OK : broken(s, "expected a value");
 }
 
 static lm_status open_container(scanner *s) {
-    if (s->depth == LM_MAX_RECORD_DEPTH)
-        return lm_refuse(s->err, "column %" PRId64 ": nested deeper than the limit of %d; flatten or remove the line",
-                         column(s), LM_MAX_RECORD_DEPTH);
+    if (s->depth == LM_MAX_RECORD_DEPTH) {
+        s->record->fault = s->at - s->start;
+        return lm_refuse(s->err, "nested deeper than the limit of %d; flatten or remove the record",
+                         LM_MAX_RECORD_DEPTH);
+    }
     s->closers[s->depth++] = *s->at++ == '{' ? '}' : ']';
     return LM_OK;
 }
 
-/* A member or an element. If its value is a container, that is only opened. */
-static lm_status read_item(scanner *s) {
-    bool is_field = false;
-    if (s->closers[s->depth - 1] == '}') {
-        if (!take(s, '"')) return broken(s, "expected a key in double quotes");
-        LM_TRY(pass_string(s, &is_field));
-        skip_space(s);
-        if (!take(s, ':')) return broken(s, "expected ':'");
-        skip_space(s);
-    }
-    if (is_field && s->depth == 1) {
-        s->field_value = s->at;
-        s->record->text.bytes = s->record->replaced = 0;
-        if (take(s, '"')) return read_string(s, &s->record->replaced);
-    }
+/* A container is only opened. */
+static lm_status pass_value(scanner *s) {
     return peek(s) == '{' || peek(s) == '[' ? open_container(s) : pass_scalar(s);
+}
+
+static lm_status read_field(scanner *s) {
+    s->field_value = s->at;
+    s->field_repairs = (repairs){0};
+    s->record->text.bytes = 0;
+    return take(s, '"') ? read_string(s, &s->field_repairs) : pass_value(s);
+}
+
+static lm_status read_member(scanner *s) {
+    bool is_field;
+    if (!take(s, '"')) return broken(s, "expected a key in double quotes");
+    lm_span key = {s->at};
+    LM_TRY(pass_string(s, &is_field));
+    key.bytes = s->at - key.data - 1;
+    skip_space(s);
+    if (!take(s, ':')) return broken(s, "expected ':'");
+    skip_space(s);
+    if (s->depth > 1) return pass_value(s);
+    if (is_field) return read_field(s);
+
+    const uint8_t *value = s->at;
+    LM_TRY(pass_value(s));
+    if (*value == '"' && s->at - value > s->likely_bytes && key.bytes <= MAX_SUGGESTED_KEY) {
+        s->likely_key = key;
+        s->likely_bytes = s->at - value;
+    }
+    return LM_OK;
 }
 
 static lm_status read_object(scanner *s) {
@@ -196,32 +235,69 @@ static lm_status read_object(scanner *s) {
         } else {
             if (!just_opened && !take(s, ',')) return broken(s, "expected ',' or a closing bracket");
             skip_space(s);
-            LM_TRY(read_item(s));
+            LM_TRY(s->closers[depth - 1] == '}' ? read_member(s) : pass_value(s));
         }
         just_opened = s->depth > depth;
     }
     return LM_OK;
 }
 
-lm_status lm_record_scan(lm_record *record, lm_span line, lm_error *err) {
-    scanner s = {line.data, line.data, line.data + line.bytes, record, .err = err};
-    record->text.bytes = record->replaced = 0;
+static lm_status check_field(const scanner *s) {
+    const char *field = s->record->field;
+    if (s->field_value && *s->field_value == '"') return LM_OK;
+    if (s->field_value) {
+        s->record->fault = s->field_value - s->start;
+        return lm_refuse(s->err, "\"%s\" is not a string; mend or remove the record", field);
+    }
+    if (!s->likely_bytes)
+        return lm_refuse(s->err, "the record has no \"%s\" key; name the document's key with --text_field", field);
+    return lm_refuse(s->err,
+                     "the record has no \"%s\" key; name the document's key, perhaps \"%.*s\", with --text_field",
+                     field, (int)s->likely_key.bytes, (const char *)s->likely_key.data);
+}
+
+static lm_status count_repairs(const scanner *s) {
+    s->record->replaced = s->field_repairs.count;
+    if (!s->record->strict || s->field_repairs.count == 0) return LM_OK;
+    return refuse_at(s, s->field_repairs.first,
+                     *s->field_repairs.first == '\\'
+                         ? "a lone surrogate; mend the text, or drop --strict to make it U+FFFD"
+                         : "invalid UTF-8; convert the file to UTF-8, or drop --strict to make it U+FFFD");
+}
+
+static scanner start_scanning(lm_record *record, lm_span bytes, lm_error *err) {
+    record->text.bytes = record->replaced = record->fault = 0;
+    lm_text_room(&record->text, 0);
+    return (scanner){bytes.data, bytes.data, bytes.data + bytes.bytes, record, .err = err};
+}
+
+lm_status lm_record_scan(lm_record *record, lm_span json, lm_error *err) {
+    char closers[LM_MAX_RECORD_DEPTH];
+    scanner s = start_scanning(record, json, err);
+    s.closers = closers;
     take_word(&s, "\xef\xbb\xbf"); /* on any line, since files get concatenated */
     skip_space(&s);
-    record->blank = s.at == s.end;
+    record->blank = s.at == s.end && !record->in_array;
     if (record->blank) return LM_OK;
-    if (peek(&s) != '{')
-        return lm_refuse(err, "column %" PRId64 ": not a JSON object; each line must be like {\"%s\": \"...\"}",
-                         column(&s), record->field);
-    LM_TRY(read_object(&s));
+
+    bool is_string = record->takes_string && peek(&s) == '"';
+    if (!is_string && peek(&s) != '{')
+        return refuse_at(&s, s.at,
+                         "not a JSON object; mend or remove the record, or give --format text for plain text");
+    LM_TRY(is_string ? read_field(&s) : read_object(&s));
     skip_space(&s);
     if (s.at < s.end)
-        return lm_refuse(err, "column %" PRId64 ": more follows the JSON record; end each record with a line feed",
-                         column(&s));
-    if (!s.field_value)
-        return lm_refuse(err, "column 1: the record has no \"%s\" key; put the document under that key", record->field);
-    s.at = s.field_value;
-    if (peek(&s) == '"') return LM_OK;
-    return lm_refuse(err, "column %" PRId64 ": \"%s\" is not a string; mend or remove the line", column(&s),
-                     record->field);
+        return refuse_at(&s, s.at,
+                         record->in_array ? "more follows the JSON record; put a comma between records"
+                                          : "more follows the JSON record; end each record with a line feed");
+    LM_TRY(check_field(&s));
+    return count_repairs(&s);
+}
+
+lm_status lm_decode_plain_text(lm_record *record, lm_span bytes, lm_error *err) {
+    scanner s = start_scanning(record, bytes, err);
+    record->blank = bytes.bytes == 0;
+    for (copy_plain(&s, &s.field_repairs); s.at < s.end; copy_plain(&s, &s.field_repairs))
+        put_character(&record->text, *s.at++);
+    return count_repairs(&s);
 }

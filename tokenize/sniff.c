@@ -1,10 +1,12 @@
 #include "tokenize/sniff.h"
 
-#include <stdlib.h>
+#include <strings.h>
+#include <sys/param.h>
 
-#include "tokenize/source.h"
+#include "common/text/utf8.h"
+#include "tokenize/file_names.h"
 
-enum { HEAD_BYTES = 512 };
+enum { END = -1, WIDE_SAMPLE_BYTES = 32, BINARY_SAMPLE_BYTES = 4096 };
 
 typedef struct {
     int64_t offset;
@@ -14,50 +16,111 @@ typedef struct {
 } signature;
 
 #define MAGIC(literal) literal, sizeof(literal) - 1
-#define UTF16 "is UTF-16 text; convert it to UTF-8, as with iconv -f UTF-16 -t UTF-8"
+#define WIDE_TEXT(name, encoding) "is " name " text; convert it to UTF-8, as with iconv -f " encoding " -t UTF-8"
+#define COMPRESSED(tool) "is compressed with " tool "; unpack it with " tool " -d, or pipe it in from " tool " -dc"
+#define EXPORT "export it as JSON Lines, as with datasets' to_json()"
 
 static const signature SIGNATURES[] = {
-    {0, MAGIC("\xff\xfe\0\0"), "is UTF-32 text; convert it to UTF-8, as with iconv -f UTF-32 -t UTF-8"},
-    {0, MAGIC("\xff\xfe"), UTF16},
-    {0, MAGIC("\xfe\xff"), UTF16},
-    {0, MAGIC("{\0"), UTF16},
-    {0, MAGIC("\0{"), "is UTF-16 text; convert it to UTF-8, as with iconv -f UTF-16BE -t UTF-8"},
-    {0, MAGIC("PAR1"), "is a Parquet file; export it as JSON Lines, as with datasets' to_json()"},
-    {0, MAGIC("\x28\xb5\x2f\xfd"), "is compressed with zstd; unpack it with zstd -d"},
-    {0, MAGIC("\xfd\x37zXZ"), "is compressed with xz; unpack it with xz -d"},
-    {0, MAGIC("BZh"), "is compressed with bzip2; unpack it with bzip2 -d"},
-    {0, MAGIC("\x1f\x8b"), "is compressed with gzip twice; unpack it once with gzip -d"},
+    {0, MAGIC("\xff\xfe\0\0"), WIDE_TEXT("UTF-32", "UTF-32")},
+    {0, MAGIC("\0\0\xfe\xff"), WIDE_TEXT("UTF-32", "UTF-32")},
+    {0, MAGIC("\xff\xfe"), WIDE_TEXT("UTF-16", "UTF-16")},
+    {0, MAGIC("\xfe\xff"), WIDE_TEXT("UTF-16", "UTF-16")},
+    {0, MAGIC("PAR1"), "is a Parquet file; " EXPORT},
+    {0, MAGIC("ARROW1"), "is an Arrow file; " EXPORT},
+    {0, MAGIC("\xff\xff\xff\xff"), "is an Arrow stream; " EXPORT},
+    {0, MAGIC("\xfd\x37zXZ"), COMPRESSED("xz")},
+    {0, MAGIC("BZh"), COMPRESSED("bzip2")},
+    {0, MAGIC("\x04\x22\x4d\x18"), COMPRESSED("lz4")},
+    {0, MAGIC("\x1f\x8b"), "is compressed twice; unpack it down to its gzip layer"},
+    {0, MAGIC("\x28\xb5\x2f\xfd"), "is compressed twice; unpack it down to its zstd layer"},
     {0, MAGIC("PK\x03\x04"), "is a zip archive; unpack it with unzip"},
+    {0, MAGIC("7z\xbc\xaf"), "is a 7z archive; unpack it with 7z x"},
     {257, MAGIC("ustar\0"), "is a tar archive; unpack it with tar -xf"},
     {257, MAGIC("ustar  \0"), "is a tar archive; unpack it with tar -xf"},
-    {0, MAGIC("\x89HDF"), "is an HDF5 file; name the JSON Lines files that hold the text"},
+    {0, MAGIC("%PDF-"), "is a PDF file; extract its text, as with pdftotext"},
+    {0, MAGIC("\x89HDF"), "is an HDF5 file; name the files that hold the text"},
     {0, MAGIC("version https://git-lfs"), "is a Git LFS pointer, not the data; run git lfs pull"},
 };
 
-/* NULL if it could be JSON Lines. */
-static const char *verdict_on(lm_span head) {
+static const char *const PAGE_STARTS[] = {"<!doctype", "<html", "<head", "<body", "<title", "<h1", "<!--", "<?xml"};
+
+/* Without a byte-order mark, UTF-16 shows by a zero in every other byte of ASCII. */
+static bool has_zeros_in_turn(lm_span head, int zero_place) {
+    for (int64_t i = 0; i < MIN(head.bytes, WIDE_SAMPLE_BYTES); i++)
+        if ((head.data[i] == 0) != (i % 2 == zero_place)) return false;
+    return head.bytes >= 4;
+}
+
+static const char *verdict_on_bytes(lm_span head) {
     for (int i = 0; i < LM_COUNT_OF(SIGNATURES); i++) {
         const signature *known = &SIGNATURES[i];
         if (known->offset + known->magic_bytes <= head.bytes &&
             memcmp(head.data + known->offset, known->magic, (size_t)known->magic_bytes) == 0)
             return known->verdict;
     }
-    int64_t at = head.bytes >= 3 && memcmp(head.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-    while (at < head.bytes && head.data[at] && strchr(" \t\r\n", head.data[at]))
-        at++;
-    if (at == head.bytes) return NULL;
-    if (head.data[at] == '<') return "is HTML or XML, perhaps the error page of a failed download; download it again";
-    if (head.data[at] == '[') return "is a JSON array; put one object on each line, as with jq -c '.[]'";
-    return NULL;
+    if (has_zeros_in_turn(head, 1)) return WIDE_TEXT("UTF-16", "UTF-16LE");
+    return has_zeros_in_turn(head, 0) ? WIDE_TEXT("UTF-16", "UTF-16BE") : NULL;
 }
 
-lm_status lm_sniff_json_lines(const char *path, lm_error *err) {
-    lm_source source;
-    lm_text head = {0};
-    lm_status status = lm_source_open(&source, path, err);
-    if (!status) status = lm_source_read(&source, &head, HEAD_BYTES, err);
-    const char *verdict = status ? NULL : verdict_on(lm_text_span(&head));
-    lm_source_close(&source);
-    free(head.data);
-    return verdict ? lm_refuse(err, "%s: byte 0: the file %s", path, verdict) : status;
+/* Text may have a NUL, or broken UTF-8, but hardly both, and hardly many NULs. */
+static bool is_binary(lm_span head) {
+    int64_t bytes = MIN(head.bytes, BINARY_SAMPLE_BYTES), zeros = 0, broken = 0;
+    for (int64_t at = 0; at < bytes;) {
+        int length = lm_utf8_check(head.data + at, head.data + head.bytes);
+        zeros += head.data[at] == 0;
+        broken += length < 0;
+        at += MAX(length, 1);
+    }
+    return zeros > 8 + bytes / 16 || (zeros > 0 && broken > bytes / 16);
+}
+
+static lm_span after_space(lm_span text, int64_t at) {
+    while (at < text.bytes && text.data[at] && strchr(" \t\r\n", text.data[at]))
+        at++;
+    return lm_span_part(text, MIN(at, text.bytes), text.bytes);
+}
+
+static int first_byte(lm_span text) {
+    return text.bytes > 0 ? text.data[0] : END;
+}
+
+static bool starts_with(lm_span text, const char *start) {
+    size_t bytes = strlen(start);
+    return (size_t)text.bytes >= bytes && strncasecmp((const char *)text.data, start, bytes) == 0;
+}
+
+static bool is_page(lm_span text, lm_named_kind named) {
+    for (int i = 0; i < LM_COUNT_OF(PAGE_STARTS); i++)
+        if (starts_with(text, PAGE_STARTS[i])) return true;
+    return first_byte(text) == '<' && named == LM_NAMED_JSON;
+}
+
+/* JSON read as plain text would give wrong documents without a word, so a doubt goes to JSON, which fails aloud. */
+static lm_input_form form_of(lm_span text, lm_named_kind named) {
+    int first = first_byte(text), second = first_byte(after_space(text, 1));
+    if (first == END || (first == '{' && second == '"')) return LM_FORM_JSON_LINES;
+    if (first == '[' && second == '{') return LM_FORM_JSON_ARRAY;
+    if (named == LM_NAMED_TEXT) return LM_FORM_TEXT;
+    if (first == '[' && (named == LM_NAMED_JSON || second == '"' || second == '[' || second == ']'))
+        return LM_FORM_JSON_ARRAY;
+    if (first == '{' || named == LM_NAMED_JSON) return LM_FORM_JSON_LINES;
+    const uint8_t *newline = memchr(text.data, '\n', (size_t)text.bytes);
+    return newline && starts_with(after_space(text, newline - text.data), "{\"") ? LM_FORM_JSON_LINES : LM_FORM_TEXT;
+}
+
+static const char *verdict_on_text(lm_input_form *form, lm_span head, lm_named_kind named) {
+    lm_span text = after_space(head, starts_with(head, "\xef\xbb\xbf") ? 3 : 0);
+    if (*form == LM_FORM_TEXT) return NULL;
+    if (is_page(text, named))
+        return "is HTML or XML, perhaps the error page of a failed download; download it again, or give --format text";
+    if (*form == LM_FORM_AUTO) *form = form_of(text, named);
+    if (*form != LM_FORM_TEXT) return NULL;
+    if (is_binary(head)) return "is binary data, not JSON or UTF-8 text; leave it out, or give --format text";
+    return named == LM_NAMED_TABLE ? "is a table; " EXPORT ", or give --format text" : NULL;
+}
+
+lm_status lm_sniff(lm_input_form *form, lm_span head, const char *name, lm_error *err) {
+    const char *verdict = verdict_on_bytes(head);
+    if (!verdict) verdict = verdict_on_text(form, head, lm_kind_by_name(name));
+    return verdict ? lm_refuse(err, "%s: byte 0: the file %s", name, verdict) : LM_OK;
 }

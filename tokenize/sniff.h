@@ -1,7 +1,8 @@
-/* Recognises the files that people pass in place of JSON Lines. */
+/* Tells the form of an input from its first bytes, and recognises the files that people pass in place of one. */
 #pragma once
 
-#include "common/base/error.h"
+#include "tokenize/reading.h"
 
-/* Looks at the first bytes, after decompression. A file that passes may still hold a broken record. */
-LM_CHECKED lm_status lm_sniff_json_lines(const char *path, lm_error *err);
+/* `head` is the start of the content, decompressed. *form is kept unless it is LM_FORM_AUTO. A file that passes may
+ * still hold a broken record. */
+LM_CHECKED lm_status lm_sniff(lm_input_form *form, lm_span head, const char *name, lm_error *err);

@@ -1,24 +1,30 @@
-/* An input file as a stream of bytes, decompressed if its content says that it is compressed. */
+/* A file or a pipe as a stream of bytes, decompressed if its content says that it is gzip or zstd. */
 #pragma once
 
-#include "common/base/files.h"
-#include "tokenize/inflater.h"
+#include "common/base/error.h"
+#include "common/text/buffers.h"
 
-/* Zeroed means closed. */
-typedef struct {
-    lm_input file;
-    int64_t position;      /* in the file, of the next read */
-    lm_inflater *inflater; /* NULL for a plain file */
-    uint8_t *window;
-    lm_span unread; /* compressed bytes, in `window` */
-    bool in_member;
-    bool ended;
-} lm_source;
+typedef struct lm_source lm_source;
 
-LM_CHECKED lm_status lm_source_open(lm_source *source, const char *path, lm_error *err);
-/* Appends `bytes` bytes, or fewer and sets `ended`. */
-LM_CHECKED lm_status lm_source_read(lm_source *source, lm_text *out, int64_t bytes, lm_error *err);
+/* "-" is standard input. `path` must outlive the source. The caller closes it in any case. */
+LM_CHECKED lm_status lm_source_open(lm_source **source, const char *path, lm_error *err);
+/* Accepts NULL. */
 void lm_source_close(lm_source *source);
 
-/* Reads a compressed file to its end, and refuses it if it is damaged. */
+/* For messages. */
+const char *lm_source_name(const char *path);
+
+/* A stream is cut where its compressed data stops early, or is followed by something else. What came before is sound.
+ */
+typedef enum { LM_SOURCE_GOES_ON, LM_SOURCE_ENDED, LM_SOURCE_CUT } lm_source_state;
+
+/* Appends `bytes` bytes, or fewer if the stream does not go on. `err` describes a cut. Damaged data is refused. */
+LM_CHECKED lm_status lm_source_read(lm_source_state *state, lm_source *source, lm_text *out, int64_t bytes,
+                                    lm_error *err);
+
+/* The count and the XXH3 of the bytes that were read from the file, which after the end or a cut are all of them. */
+int64_t lm_source_position(const lm_source *source);
+uint64_t lm_source_checksum(const lm_source *source);
+
+/* Refuses a compressed file if its first GiB of content is damaged or cut. */
 LM_CHECKED lm_status lm_source_verify(const char *path, lm_error *err);

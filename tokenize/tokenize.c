@@ -1,94 +1,125 @@
 #include "tokenize/tokenize.h"
 
 #include <inttypes.h>
-#include <sched.h>
-#include <stdio.h>
-#include <unistd.h>
+#include <sys/param.h>
 
 #include "common/base/log.h"
 #include "common/base/output.h"
+#include "tokenize/rerun.h"
+#include "tokenize/summary.h"
 #include "tokenize/workers.h"
 
 enum { MAX_THREADS = 1024 };
 
 static const char *const WIDTHS[] = {"auto", "uint16", "uint32", NULL};
 
-static const lm_option OPTIONS[] = {
+static const lm_option OUTPUT_OPTIONS[] = {
     {LM_OPTION(lm_tokenize_options, tokenizer, LM_OPT_TEXT), NULL,
      "a tokenizer.json, its folder, or 'bytes' for the built-in byte tokenizer", "FILE|DIR", .required = true},
     {LM_OPTION(lm_tokenize_options, output, LM_OPT_TEXT), NULL, "the folder where x.json.gz becomes x.bin and x.h5",
      "DIR", .required = true},
-    {LM_OPTION(lm_tokenize_options, threads, LM_OPT_COUNT), NULL, "by default, one for each core that the job may use",
-     .min = 1, .max = MAX_THREADS},
     {LM_OPTION(lm_tokenize_options, dtype, LM_OPT_CHOICE), "auto", "the type of a token; auto is uint16 if all ids fit",
      .choices = WIDTHS},
     {LM_OPTION(lm_tokenize_options, eos_token, LM_OPT_TEXT), NULL,
      "the token that ends each document, where the tokenizer's files name none", "TEXT"},
+    {LM_OPTION(lm_tokenize_options, specials_as_text, LM_OPT_SWITCH), NULL,
+     "a special token that is spelt out in a document, such as </s>, stays ordinary text"},
+    {LM_OPTION(lm_tokenize_options, stdin_name, LM_OPT_TEXT), "stdin", "standard input becomes NAME.bin", "NAME"},
+    {LM_OPTION(lm_tokenize_options, force, LM_OPT_SWITCH), NULL, "make outputs again even if they are finished"},
+    {0},
+};
+
+static const lm_option DIVISION_OPTIONS[] = {
+    {LM_OPTION(lm_tokenize_options, threads, LM_OPT_COUNT), NULL, "by default, one for each core that the job may use",
+     .min = 1, .max = MAX_THREADS},
+    {LM_OPTION(lm_tokenize_options, tasks, LM_OPT_COUNT), NULL,
+     "how many processes share out the files; by default the ranks of mpiexec or srun, times the tasks of a job array",
+     .min = 1},
+    {LM_OPTION(lm_tokenize_options, task, LM_OPT_COUNT), NULL, "which of --tasks this one is, from 0"},
     {0},
 };
 
 lm_command lm_tokenize_command(lm_tokenize_options *options) {
     return (lm_command){
         .program = "lm-tokenize",
-        .summary = "Turns JSON Lines, plain or gzip, with a document in each \"text\", into token files.",
+        .summary =
+            "Turns JSON Lines, JSON arrays or plain text, raw, gzip or zstd, into token files. An INPUT is a file,\n"
+            "a folder, or - for standard input. Outputs that an earlier run finished are kept.",
         .usage = "--tokenizer FILE|DIR --output DIR [options] INPUT...",
-        .examples = "  lm-tokenize --tokenizer t5-base --output tokens c4/en/c4-train.*.json.gz\n"
-                    "  lm-tokenize --tokenizer bytes --output tokens notes.jsonl\n",
-        .groups = {{"Options", OPTIONS, options}},
+        .examples =
+            "  lm-tokenize --tokenizer t5-base --output tokens c4/en/c4-train.*.json.gz\n"
+            "  lm-tokenize --tokenizer bytes --output tokens --split paragraph notes.txt\n"
+            "  mpiexec -n 8 lm-tokenize --tokenizer gpt2 --output tokens --text_field content --skip_bad code/\n",
+        .groups = {{"Options", OUTPUT_OPTIONS, options},
+                   {"Input", lm_reading_options, &options->reading},
+                   {"Division", DIVISION_OPTIONS, options}},
         .takes_operands = true,
     };
 }
 
-static int usable_cores(void) {
-    cpu_set_t allowed;
-    long count =
-        sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
-    return count < 1 ? 1 : count > MAX_THREADS ? MAX_THREADS : (int)count;
+static lm_status choose_share(lm_share *share, const lm_tokenize_options *options, int64_t files, lm_error *err) {
+    if (options->tasks == LM_UNSET && options->task == LM_UNSET) return lm_share_find(share, files, err);
+    *share = (lm_share){options->tasks == 1 && options->task == LM_UNSET ? 0 : options->task, options->tasks, true};
+    if (share->index >= 0 && share->index < share->count) return LM_OK;
+    return lm_refuse(err, "--task and --tasks go together, and --task counts from 0 to one less than --tasks");
 }
 
-static void print_summary(const lm_tally *total, const lm_tokenize_work *work, const char *folder, double seconds) {
-    if (total->replaced > 0)
-        lm_log("invalid UTF-8 sequences and lone surrogates replaced by U+FFFD: %" PRId64, total->replaced);
-    printf("%s: %d file%s, %" PRId64 " documents, %" PRId64 " tokens (uint%d), from %s of text in %s (%.0f MB/s)\n",
-           folder, work->plan->count, work->plan->count == 1 ? "" : "s", total->documents, total->tokens,
-           8 * work->token_bytes, lm_bytes_text((double)total->text_bytes).text, lm_duration_text(seconds).text,
-           (double)total->text_bytes / seconds / 1e6);
-}
-
-static lm_status tokenize_with(const lm_tokenizer *tokenizer, const lm_tokenizer_files *files,
-                               const lm_tokenize_plan *plan, const lm_tokenize_options *options, lm_error *err) {
-    if (files->special[LM_TOKEN_EOS].id < 0)
-        return lm_refuse(err, "%s: its files name no end-of-text token; name it with --eos_token", options->tokenizer);
-    bool fits_uint16 = files->vocab_size - 1 <= UINT16_MAX;
-    if (options->dtype == LM_WIDTH_UINT16 && !fits_uint16)
+static lm_status choose_width(lm_tokenize_work *work, const lm_tokenize_options *options, lm_error *err) {
+    int64_t highest = work->files->vocab_size - 1;
+    if (options->dtype == LM_WIDTH_UINT16 && highest > UINT16_MAX)
         return lm_refuse(err, "--dtype: the ids of %s reach %" PRId64 ", but uint16 ends at 65535; use uint32 or auto",
-                         options->tokenizer, files->vocab_size - 1);
-    lm_tokenize_work work = {.plan = plan,
-                             .files = files,
-                             .tokenizer = tokenizer,
-                             .token_bytes = fits_uint16 && options->dtype != LM_WIDTH_UINT32 ? 2 : 4,
-                             .threads = options->threads == LM_UNSET ? usable_cores() : (int)options->threads};
-    LM_TRY(lm_make_folders(options->output, err));
-    lm_tally total;
-    double start = lm_now();
-    LM_TRY(lm_tokenize_files(&total, &work, err));
-    print_summary(&total, &work, options->output, lm_now() - start);
-    return lm_flush_results(err);
+                         options->tokenizer, highest);
+    work->token_bytes = highest > UINT16_MAX || options->dtype == LM_WIDTH_UINT32 ? 4 : 2;
+    return LM_OK;
 }
 
-lm_status lm_tokenize_run(const lm_tokenize_options *options, const char *const *inputs, int input_count,
-                          lm_error *err) {
-    if (input_count == 0) return lm_refuse(err, "no input files; name them after the options (see --help)");
-    if (!options->output[0]) return lm_refuse(err, "--output: is empty; name a folder");
+static lm_status carry_out(lm_tokenize_work *work, const lm_tokenize_options *options, const lm_inputs *inputs,
+                           lm_share share, lm_error *err) {
+    if (work->files->special[LM_TOKEN_EOS].id < 0)
+        return lm_refuse(err, "%s: its files name no end-of-text token; name it with --eos_token", options->tokenizer);
+    LM_TRY(choose_width(work, options, err));
+    LM_TRY(lm_make_folders(options->output, err));
+    lm_remove_leftovers(work->plan);
+    if (!options->force) LM_TRY(lm_find_finished(work, err));
+    double start = lm_now();
+    LM_TRY(lm_tokenize_files(work, err));
+    return lm_summarize(work, inputs, share, lm_now() - start, err);
+}
+
+static lm_status tokenize_share(const lm_tokenize_options *options, const lm_inputs *inputs, lm_share share,
+                                lm_error *err) {
+    int threads = (int)(options->threads == LM_UNSET ? MIN(lm_usable_cores(), MAX_THREADS) : options->threads);
     lm_tokenize_plan plan;
     lm_tokenizer_files files = {0};
     lm_tokenizer *tokenizer = NULL;
-    lm_status status = lm_tokenize_plan_make(&plan, inputs, input_count, options->output, err);
+    lm_status status = lm_tokenize_plan_make(&plan, inputs, share, options->output, options->stdin_name, err);
+    if (!status) status = lm_tokenize_plan_sniff(&plan, &options->reading, threads, err);
     if (!status) status = lm_tokenizer_files_load(&files, options->tokenizer, options->eos_token, err);
     if (!status) status = lm_tokenizer_load(&tokenizer, &files, options->tokenizer, err);
-    if (!status) status = tokenize_with(tokenizer, &files, &plan, options, err);
+    lm_tokenize_work work = {.plan = &plan,
+                             .reading = &options->reading,
+                             .files = &files,
+                             .tokenizer = tokenizer,
+                             .specials = options->specials_as_text ? LM_SPECIALS_AS_TEXT : LM_SPECIALS_PARSED,
+                             .threads = threads,
+                             .shows_progress = share.is_first_rank};
+    if (!status) status = carry_out(&work, options, inputs, share, err);
     lm_tokenizer_free(tokenizer);
     lm_tokenizer_files_free(&files);
     lm_tokenize_plan_free(&plan);
+    return status;
+}
+
+lm_status lm_tokenize_run(const lm_tokenize_options *options, const char *const *operands, int count, lm_error *err) {
+    if (!options->output[0]) return lm_refuse(err, "--output: is empty; name a folder");
+    if (!options->stdin_name[0] || strchr(options->stdin_name, '/'))
+        return lm_refuse(err, "--stdin_name: '%s' is no name of a file; give its folder as --output",
+                         options->stdin_name);
+    lm_inputs inputs;
+    lm_share share;
+    lm_status status = lm_inputs_list(&inputs, operands, count, err);
+    if (!status) status = choose_share(&share, options, inputs.count, err);
+    if (!status) status = tokenize_share(options, &inputs, share, err);
+    lm_inputs_free(&inputs);
     return status;
 }

@@ -1,209 +1,275 @@
-/* Every worker does every step for a batch: read, encode, write. A file is read by one worker at a time, and its
- * batches are written in the order read. Inflating one file can feed only a few workers, so a worker that finds
- * every open file being read opens the next. Memory is one batch for each worker. */
+/* A batch is read, encoded and written. A file is read by one worker at a time, and so is it written, in the order
+ * read, but no worker waits for its turn at either: reading keeps a short queue ahead of the encoding, and a batch that
+ * is encoded early is left for the worker that writes the one before. Inflating one file can feed only a few workers,
+ * so one that finds every open file being read opens the next. */
 #include "tokenize/workers.h"
 
-#include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/queue.h>
 
 #include "common/base/log.h"
+#include "tokenize/conversion.h"
+#include "tokenize/threads.h"
 
-enum { WORKERS_PER_OPEN_FILE = 3 };
-static const double QUIET_SECONDS = 2; /* so that a refusal of bad input is normally the only line */
+enum {
+    WORKERS_PER_OPEN_FILE = 3,
+    JOBS_PER_WORKER = 3,
+    /* Of text under way. Past it, long records are taken one for each worker, and their buffers are not kept. */
+    BYTES_PER_WORKER = 2 << 20,
+};
 
-typedef struct {
-    /* Under the pool's lock. */
-    bool being_read, exhausted;
-    int64_t batches_read, batches_written;
-    /* The reading worker's. */
-    lm_source source;
-    lm_text carry;
-    /* The writing worker's. */
-    lm_token_writer *writer;
-    lm_tally tally;
-} file_state;
+typedef struct file_state file_state;
 
+typedef struct job {
+    lm_batch batch;
+    file_state *file;
+    int64_t number, file_bytes;
+    bool is_last;
+    bool has_bad_record;
+    lm_status status;
+    lm_error error;
+    TAILQ_ENTRY(job) link;
+} job;
+
+typedef TAILQ_HEAD(, job) job_list;
+
+struct file_state {
+    lm_conversion conversion;
+    int64_t number; /* in the plan */
+    bool being_read;
+    int64_t jobs_read, jobs_written;
+    job_list encoded;
+    TAILQ_ENTRY(file_state) link;
+};
+
+/* The functions below are called with the lock, and let go of it while they work. */
 typedef struct {
     const lm_tokenize_work *work;
-    file_state *files;
     double start_time;
-    pthread_mutex_t hdf5_lock;
-    pthread_mutex_t lock; /* guards the rest */
+    int64_t input_bytes; /* of all the files to do; -1 with a pipe among them */
+    pthread_mutex_t lock;
     pthread_cond_t changed;
-    int first_unread; /* files before it are exhausted */
-    int file_limit;   /* files from here on are given up: the first that failed, or the count */
-    lm_tally total;
+    TAILQ_HEAD(, file_state) open; /* those with more to read */
+    int open_count;
+    int64_t next_file;
+    int64_t file_limit; /* files from here on are given up: the first that failed, or the count */
+    job_list spare, to_encode;
+    int64_t jobs_ahead; /* being read, or waiting to be encoded */
+    int64_t jobs_under_way, bytes_under_way;
+    int64_t file_bytes, documents, text_bytes, tokens; /* written so far */
     bool showed_progress;
     lm_status status;
     lm_error error;
-    bool bad_record;
+    bool has_bad_record;
 } worker_pool;
 
-/* A batch's place, and what became of it. */
-typedef struct {
-    int file;
-    int64_t number;
-    bool last;
-    lm_status status;
-    lm_error error;
-    bool bad_record;
-} ticket;
-
-/* The first file that can be read now; -1 if the worker must wait; file_limit or more if all are exhausted. */
-static int choose_file(worker_pool *pool) {
-    while (pool->first_unread < pool->file_limit && pool->files[pool->first_unread].exhausted)
-        pool->first_unread++;
-    if (pool->first_unread >= pool->file_limit) return pool->first_unread;
-    int may_open = 1 + pool->work->threads / WORKERS_PER_OPEN_FILE;
-    for (int i = pool->first_unread; i < pool->file_limit && may_open > 0; i++) {
-        if (pool->files[i].exhausted) continue;
-        if (!pool->files[i].being_read) return i;
-        may_open--;
-    }
-    return -1;
+static bool has_unopened(worker_pool *pool) {
+    while (pool->next_file < pool->file_limit && pool->work->plan->files[pool->next_file].is_finished)
+        pool->next_file++;
+    return pool->next_file < pool->file_limit;
 }
 
-static bool claim_batch(ticket *t, worker_pool *pool) {
-    pthread_mutex_lock(&pool->lock);
-    for (t->file = choose_file(pool); t->file < 0; t->file = choose_file(pool))
-        pthread_cond_wait(&pool->changed, &pool->lock);
-    bool claimed = t->file < pool->file_limit;
-    if (claimed) {
-        pool->files[t->file].being_read = true;
-        t->number = pool->files[t->file].batches_read++;
+static bool may_read_ahead(const worker_pool *pool) {
+    int64_t workers = pool->work->threads;
+    if (pool->jobs_under_way < workers) return true;
+    return pool->jobs_ahead < workers && pool->jobs_under_way < JOBS_PER_WORKER * workers &&
+           pool->bytes_under_way < BYTES_PER_WORKER * workers;
+}
+
+/* NULL if none is to be read now. */
+static file_state *choose_file(worker_pool *pool) {
+    if (!may_read_ahead(pool)) return NULL;
+    file_state *file;
+    TAILQ_FOREACH(file, &pool->open, link) {
+        if (!file->being_read && file->number < pool->file_limit) return file;
     }
+    if (pool->open_count > pool->work->threads / WORKERS_PER_OPEN_FILE || !has_unopened(pool)) return NULL;
+    file = lm_alloc(1, sizeof *file);
+    file->number = pool->next_file++;
+    file->conversion = (lm_conversion){pool->work, &pool->work->plan->files[file->number]};
+    TAILQ_INIT(&file->encoded);
+    TAILQ_INSERT_TAIL(&pool->open, file, link);
+    pool->open_count++;
+    return file;
+}
+
+static bool has_more_to_read(worker_pool *pool) {
+    return has_unopened(pool) || (pool->open_count > 0 && TAILQ_FIRST(&pool->open)->number < pool->file_limit);
+}
+
+static job *take_first(job_list *list) {
+    job *first = TAILQ_FIRST(list);
+    if (first) TAILQ_REMOVE(list, first, link);
+    return first;
+}
+
+/* Wakes one worker, which does the same if it finds work. Waking all would crowd the lock when reading is the limit. */
+static void unlock_and_wake(worker_pool *pool) {
+    pthread_cond_signal(&pool->changed);
     pthread_mutex_unlock(&pool->lock);
-    return claimed;
 }
 
-static void close_input(file_state *file) {
-    lm_source_close(&file->source);
-    free(file->carry.data);
-    file->carry = (lm_text){0};
-}
+static void read_job(worker_pool *pool, file_state *file) {
+    job *j = take_first(&pool->spare);
+    if (!j) j = lm_alloc(1, sizeof *j);
+    j->file = file;
+    j->number = file->jobs_read++;
+    file->being_read = true;
+    pool->jobs_ahead++;
+    pool->jobs_under_way++;
 
-static void read_batch(lm_batch *batch, ticket *t, worker_pool *pool) {
-    file_state *file = &pool->files[t->file];
-    const char *path = pool->work->plan->files[t->file].input;
-    t->status = t->number == 0 ? lm_source_open(&file->source, path, &t->error) : LM_OK;
-    if (!t->status) t->status = lm_batch_read(batch, &file->source, &file->carry, &t->error);
-    t->last = t->status || file->source.ended;
-    if (t->last) close_input(file);
-
+    unlock_and_wake(pool);
+    j->status = lm_conversion_read(&j->batch, &j->file_bytes, &file->conversion, &j->error);
+    j->is_last = j->status || j->batch.chunk.is_last;
     pthread_mutex_lock(&pool->lock);
+
     file->being_read = false;
-    file->exhausted = t->last;
-    pthread_cond_broadcast(&pool->changed);
-    pthread_mutex_unlock(&pool->lock);
+    pool->bytes_under_way += j->batch.chunk.bytes.bytes;
+    TAILQ_INSERT_TAIL(&pool->to_encode, j, link);
+    if (!j->is_last) return;
+    TAILQ_REMOVE(&pool->open, file, link);
+    pool->open_count--;
 }
 
-/* False if the file was given up meanwhile. */
-static bool await_turn(const ticket *t, worker_pool *pool) {
-    pthread_mutex_lock(&pool->lock);
-    while (t->file < pool->file_limit && pool->files[t->file].batches_written < t->number)
-        pthread_cond_wait(&pool->changed, &pool->lock);
-    bool wanted = t->file < pool->file_limit;
-    pthread_mutex_unlock(&pool->lock);
-    return wanted;
-}
-
-static lm_status write_batch(const lm_batch *batch, ticket *t, worker_pool *pool) {
-    const lm_tokenize_work *work = pool->work;
-    const lm_planned_file *paths = &work->plan->files[t->file];
-    file_state *file = &pool->files[t->file];
-    lm_error *err = &t->error;
-    lm_tally_add(&file->tally, &batch->tally);
-    if (t->bad_record) return lm_refuse(err, "%s: line %" PRId64 ", %s", paths->input, file->tally.lines, err->message);
-    LM_TRY(t->status);
-    if (t->number == 0) LM_TRY(lm_token_writer_open(&file->writer, paths->bin, work->token_bytes, work->files, err));
-    LM_TRY(lm_batch_write(batch, file->writer, err));
-    if (!t->last) return LM_OK;
-    if (file->tally.documents == 0)
-        return lm_refuse(err, "%s: line 1: the file is empty or blank; download it again, or leave it out",
-                         paths->input);
-
-    pthread_mutex_lock(&pool->hdf5_lock);
-    lm_status status = lm_token_writer_publish(file->writer, err);
-    pthread_mutex_unlock(&pool->hdf5_lock);
-    lm_token_writer_close(file->writer);
-    file->writer = NULL;
-    return status;
-}
-
-static void show_progress(worker_pool *pool, double fraction) {
-    double seconds = lm_now() - pool->start_time;
-    if (seconds < QUIET_SECONDS) return;
+static void show_progress(worker_pool *pool, bool is_end) {
+    double seconds = lm_now() - pool->start_time, fraction = (double)pool->file_bytes / (double)pool->input_bytes;
+    bool is_due = is_end ? pool->showed_progress : pool->work->shows_progress && seconds > LM_SECONDS_BEFORE_PROGRESS;
+    if (!is_due) return;
     pool->showed_progress = true;
-    lm_progress(fraction, "%.0f%%  %s documents  %s tokens  %.0f MB/s  %s left", 100 * fraction,
-                lm_count_text((double)pool->total.documents).text, lm_count_text((double)pool->total.tokens).text,
-                (double)pool->total.text_bytes / seconds / 1e6, lm_duration_text(seconds * (1 / fraction - 1)).text);
+    lm_path counts = lm_path_of("%s documents  %s tokens  %.0f MB/s", lm_count_text((double)pool->documents).text,
+                                lm_count_text((double)pool->tokens).text, (double)pool->text_bytes / seconds / 1e6);
+    if (is_end)
+        lm_progress(1, "100%%  %s", counts.text);
+    else if (pool->input_bytes < 0)
+        lm_progress(0, "%s", counts.text);
+    else if (fraction > 0 && fraction < 1)
+        lm_progress(fraction, "%.0f%%  %s  %s left", 100 * fraction, counts.text,
+                    lm_duration_text(seconds * (1 / fraction - 1)).text);
 }
 
-static void end_turn(const lm_batch *batch, const ticket *t, worker_pool *pool) {
-    pthread_mutex_lock(&pool->lock);
-    pool->files[t->file].batches_written++;
-    if (!t->status) {
-        lm_tally_add(&pool->total, &batch->tally);
-        double fraction = (double)pool->total.file_bytes / (double)pool->work->plan->input_bytes;
-        if (fraction > 0 && fraction < 1) show_progress(pool, fraction);
-    } else if (t->file < pool->file_limit) {
-        pool->file_limit = t->file;
-        pool->status = t->status;
-        pool->error = t->error;
-        pool->bad_record = t->bad_record;
+static void note_outcome(worker_pool *pool, const job *j, bool had_tokens) {
+    if (j->file->number >= pool->file_limit) return;
+    if (j->status) {
+        pool->file_limit = j->file->number;
+        pool->status = j->status;
+        pool->error = j->error;
+        pool->has_bad_record = j->has_bad_record;
+    } else if (had_tokens) {
+        pool->file_bytes += j->file_bytes;
+        pool->documents += j->batch.found.documents;
+        pool->text_bytes += j->batch.text_bytes;
+        pool->tokens += j->batch.ids.count;
+        show_progress(pool, false);
     }
-    pthread_cond_broadcast(&pool->changed);
-    pthread_mutex_unlock(&pool->lock);
+}
+
+static void write_job(worker_pool *pool, job *j) {
+    bool is_wanted = j->file->number < pool->file_limit, had_tokens = !j->status;
+    int64_t bytes = j->batch.chunk.bytes.bytes;
+    unlock_and_wake(pool);
+    if (is_wanted) j->status = lm_conversion_write(&j->file->conversion, &j->batch, j->status, &j->error);
+    if (j->is_last) lm_conversion_close(&j->file->conversion);
+    pthread_mutex_lock(&pool->lock);
+
+    note_outcome(pool, j, had_tokens);
+    j->file->jobs_written++;
+    pool->jobs_under_way--;
+    pool->bytes_under_way -= bytes;
+    if (j->batch.chunk.bytes.capacity > BYTES_PER_WORKER) lm_batch_free(&j->batch);
+    TAILQ_INSERT_HEAD(&pool->spare, j, link);
+}
+
+/* NULL if that job is not encoded yet, or is being written. */
+static job *take_next_to_write(file_state *file) {
+    job *j;
+    TAILQ_FOREACH(j, &file->encoded, link) {
+        if (j->number == file->jobs_written) break;
+    }
+    if (j) TAILQ_REMOVE(&file->encoded, j, link);
+    return j;
+}
+
+static void encode_job(worker_pool *pool, job *j, lm_encoder *encoder, lm_record *record) {
+    file_state *file = j->file;
+    bool is_wanted = !j->status && file->number < pool->file_limit;
+    pool->jobs_ahead--;
+    unlock_and_wake(pool);
+    if (is_wanted) j->status = lm_batch_encode(&j->batch, pool->work, encoder, record, &j->error);
+    j->has_bad_record = is_wanted && j->status && j->batch.chunk.bytes.bytes <= LM_MAX_RECORD_BYTES;
+    pthread_mutex_lock(&pool->lock);
+
+    TAILQ_INSERT_TAIL(&file->encoded, j, link);
+    bool is_done = false;
+    while ((j = take_next_to_write(file))) {
+        is_done = j->is_last;
+        write_job(pool, j);
+    }
+    if (is_done) free(file);
 }
 
 static void *run_worker(void *argument) {
     worker_pool *pool = argument;
-    int32_t end_id = pool->work->files->special[LM_TOKEN_EOS].id;
-    lm_encoder *encoder = lm_encoder_new(pool->work->tokenizer, LM_SPECIALS_PARSED);
-    lm_batch batch = {0};
-    for (ticket t; claim_batch(&t, pool);) {
-        read_batch(&batch, &t, pool);
-        t.bad_record = !t.status && lm_batch_encode(&batch, encoder, end_id, &t.error) != LM_OK;
-        if (!await_turn(&t, pool)) continue;
-        t.status = write_batch(&batch, &t, pool);
-        end_turn(&batch, &t, pool);
+    lm_encoder *encoder = lm_encoder_new(pool->work->tokenizer, pool->work->specials);
+    lm_record record = {0};
+    pthread_mutex_lock(&pool->lock);
+    for (;;) {
+        file_state *file = choose_file(pool);
+        job *j = file ? NULL : take_first(&pool->to_encode);
+        if (file) {
+            read_job(pool, file);
+        } else if (j) {
+            encode_job(pool, j, encoder, &record);
+        } else if (has_more_to_read(pool)) {
+            pthread_cond_wait(&pool->changed, &pool->lock);
+        } else {
+            break;
+        }
     }
-    lm_batch_free(&batch);
+    unlock_and_wake(pool);
+    free(record.text.data);
     lm_encoder_free(encoder);
     return NULL;
 }
 
-/* If the system grants fewer threads, those that started do all the work. */
-static void run_workers(worker_pool *pool) {
-    pthread_t *threads = lm_alloc(pool->work->threads, sizeof *threads);
-    int started = 0;
-    while (started + 1 < pool->work->threads && pthread_create(&threads[started], NULL, run_worker, pool) == 0)
-        started++;
-    run_worker(pool);
-    for (int i = 0; i < started; i++)
-        pthread_join(threads[i], NULL);
-    free(threads);
+static int64_t bytes_to_do(const lm_tokenize_plan *plan) {
+    int64_t bytes = 0;
+    for (int64_t i = 0; i < plan->count; i++) {
+        if (plan->files[i].input->bytes < 0) return -1;
+        if (!plan->files[i].is_finished) bytes += plan->files[i].input->bytes;
+    }
+    return bytes;
 }
 
-lm_status lm_tokenize_files(lm_tally *total, const lm_tokenize_work *work, lm_error *err) {
+static void free_pool(worker_pool *pool) {
+    for (file_state *file = TAILQ_FIRST(&pool->open), *next; file; file = next) {
+        next = TAILQ_NEXT(file, link);
+        lm_conversion_close(&file->conversion);
+        free(file);
+    }
+    for (job *j = TAILQ_FIRST(&pool->spare), *next; j; j = next) {
+        next = TAILQ_NEXT(j, link);
+        lm_batch_free(&j->batch);
+        free(j);
+    }
+}
+
+lm_status lm_tokenize_files(const lm_tokenize_work *work, lm_error *err) {
     worker_pool pool = {.work = work,
-                        .files = lm_alloc(work->plan->count, sizeof *pool.files),
                         .start_time = lm_now(),
-                        .hdf5_lock = PTHREAD_MUTEX_INITIALIZER,
+                        .input_bytes = bytes_to_do(work->plan),
                         .lock = PTHREAD_MUTEX_INITIALIZER,
                         .changed = PTHREAD_COND_INITIALIZER,
+                        .open = TAILQ_HEAD_INITIALIZER(pool.open),
+                        .spare = TAILQ_HEAD_INITIALIZER(pool.spare),
+                        .to_encode = TAILQ_HEAD_INITIALIZER(pool.to_encode),
                         .file_limit = work->plan->count};
-    run_workers(&pool);
-    for (int i = 0; i < work->plan->count; i++) {
-        close_input(&pool.files[i]);
-        lm_token_writer_close(pool.files[i].writer);
-    }
-    free(pool.files);
-    /* Damaged gzip data inflates to broken records long before its checksum comes, and needs another remedy. */
-    if (pool.bad_record) LM_TRY(lm_source_verify(work->plan->files[pool.file_limit].input, err));
-    if (!pool.status && pool.showed_progress) show_progress(&pool, 1);
-    *total = pool.total;
+    lm_run_threads(work->threads, run_worker, &pool);
+    free_pool(&pool);
+    if (!pool.status) show_progress(&pool, true);
+    /* Damaged data inflates to broken records long before its checksum comes, and needs another remedy. */
+    const lm_listed_input *suspect = pool.has_bad_record ? work->plan->files[pool.file_limit].input : NULL;
+    if (suspect && suspect->bytes >= 0) LM_TRY(lm_source_verify(suspect->path, err));
     *err = pool.error;
     return pool.status;
 }

@@ -1,16 +1,7 @@
-/* Tokenizes the planned files on several threads. The output does not depend on their number. */
+/* Tokenizes the planned files that are not finished, on several threads. The output does not depend on their number. */
 #pragma once
 
-#include "tokenize/batch.h"
-#include "tokenize/plan.h"
-
-typedef struct {
-    const lm_tokenize_plan *plan;
-    const lm_tokenizer_files *files;
-    const lm_tokenizer *tokenizer;
-    int token_bytes;
-    int threads;
-} lm_tokenize_work;
+#include "tokenize/work.h"
 
 /* A failure is the first in the order of the plan. The files before it are finished; it leaves nothing itself. */
-LM_CHECKED lm_status lm_tokenize_files(lm_tally *total, const lm_tokenize_work *work, lm_error *err);
+LM_CHECKED lm_status lm_tokenize_files(const lm_tokenize_work *work, lm_error *err);

@@ -57,7 +57,9 @@ void lm_log(const char *format, ...) {
     va_start(arguments, format);
     format_line(line, format, arguments);
     va_end(arguments);
+    flockfile(stderr); /* another thread may be drawing the bar */
     print_line(line);
+    funlockfile(stderr);
 }
 
 static void draw_bar(double fraction, const char *line) {
@@ -83,10 +85,12 @@ void lm_progress(double fraction, const char *format, ...) {
     va_start(arguments, format);
     format_line(line, format, arguments);
     va_end(arguments);
+    flockfile(stderr);
     if (terminal)
         draw_bar(fraction, line);
     else
         print_line(line);
+    funlockfile(stderr);
 }
 
 double lm_now(void) {

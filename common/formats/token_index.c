@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/base/memory.h"
+
 const lm_h5_format lm_token_index_format = {"lmsuite token index", 1};
 
 lm_token_paths lm_token_paths_of(const char *path) {
@@ -13,7 +15,7 @@ lm_token_paths lm_token_paths_of(const char *path) {
     return (lm_token_paths){lm_path_of("%s", path), lm_path_of("%.*s.h5", length, path)};
 }
 
-static lm_status get_contents(lm_token_index *index, lm_h5 *h5, lm_error *err) {
+lm_status lm_token_index_get(lm_token_index *index, lm_h5 *h5, lm_error *err) {
     int64_t token_bytes;
     LM_TRY(lm_document_table_get(&index->table, h5, err));
     LM_TRY(lm_h5_get_int(h5, "/", "token_bytes", &token_bytes, err));
@@ -29,7 +31,7 @@ lm_status lm_token_index_load(lm_token_index *index, lm_tokenizer_files *tokeniz
     lm_h5 h5;
     *tokenizer = (lm_tokenizer_files){0};
     lm_status status = lm_h5_open(&h5, path, lm_token_index_format, err);
-    if (!status) status = get_contents(index, &h5, err);
+    if (!status) status = lm_token_index_get(index, &h5, err);
     if (!status) status = lm_tokenizer_files_get(tokenizer, &h5, err);
     lm_h5_close(&h5);
     return status;
@@ -42,4 +44,33 @@ lm_status lm_token_index_put(lm_h5 *h5, const lm_token_file *file, lm_document_w
     LM_TRY(lm_h5_put_hash(h5, "/", "fingerprint", file->fingerprint, err));
     LM_TRY(lm_tokenizer_files_put(tokenizer, h5, err));
     return lm_document_writer_put(documents, h5, err);
+}
+
+static const struct {
+    const char *name;
+    size_t offset;
+} ORIGIN_COUNTS[] = {
+    {"input_bytes", offsetof(lm_token_origin, input_bytes)},
+    {"replaced", offsetof(lm_token_origin, replaced)},
+    {"skipped_records", offsetof(lm_token_origin, skipped_records)},
+    {"skipped_bytes", offsetof(lm_token_origin, skipped_bytes)},
+    {"cut_short", offsetof(lm_token_origin, cut_short)},
+};
+
+static int64_t *origin_count(lm_token_origin *origin, int row) {
+    return (int64_t *)((char *)origin + ORIGIN_COUNTS[row].offset);
+}
+
+lm_status lm_token_origin_put(lm_h5 *h5, lm_token_origin origin, lm_error *err) {
+    for (int i = 0; i < LM_COUNT_OF(ORIGIN_COUNTS); i++)
+        LM_TRY(lm_h5_put_int(h5, "/", ORIGIN_COUNTS[i].name, *origin_count(&origin, i), err));
+    LM_TRY(lm_h5_put_hash(h5, "/", "input_checksum", origin.input_checksum, err));
+    return lm_h5_put_hash(h5, "/", "settings", origin.settings, err);
+}
+
+lm_status lm_token_origin_get(lm_token_origin *origin, lm_h5 *h5, lm_error *err) {
+    for (int i = 0; i < LM_COUNT_OF(ORIGIN_COUNTS); i++)
+        LM_TRY(lm_h5_get_int(h5, "/", ORIGIN_COUNTS[i].name, origin_count(origin, i), err));
+    LM_TRY(lm_h5_get_hash(h5, "/", "input_checksum", &origin->input_checksum, err));
+    return lm_h5_get_hash(h5, "/", "settings", &origin->settings, err);
 }

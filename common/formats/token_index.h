@@ -23,6 +23,21 @@ typedef struct {
 LM_CHECKED lm_status lm_token_index_load(lm_token_index *index, lm_tokenizer_files *tokenizer, const char *path,
                                          lm_error *err);
 
+/* The same from an open file, without the tokenizer. */
+LM_CHECKED lm_status lm_token_index_get(lm_token_index *index, lm_h5 *h5, lm_error *err);
+
 /* Fills a file that was created with lm_token_index_format. */
 LM_CHECKED lm_status lm_token_index_put(lm_h5 *h5, const lm_token_file *file, lm_document_writer *documents,
                                         const lm_tokenizer_files *tokenizer, lm_error *err);
+
+/* What the tokens were made from, for a rerun. It holds no path or time, so equal runs give equal bytes.
+ * An index need not have one. */
+typedef struct {
+    int64_t input_bytes;
+    uint64_t input_checksum; /* XXH3 of the file as it is stored */
+    uint64_t settings;       /* a hash of the tokenizer and of the options that shape the result */
+    int64_t replaced, skipped_records, skipped_bytes, cut_short;
+} lm_token_origin;
+
+LM_CHECKED lm_status lm_token_origin_put(lm_h5 *h5, lm_token_origin origin, lm_error *err);
+LM_CHECKED lm_status lm_token_origin_get(lm_token_origin *origin, lm_h5 *h5, lm_error *err);

@@ -128,10 +128,8 @@ BAD_INPUTS = {
     "UTF-16": (CLEAN.decode().encode("utf-16"), ["UTF-16", "iconv"]),
     "UTF-16 in gzip": (gzip.compress(CLEAN.decode().encode("utf-16-le")), ["UTF-16"]),
     "Parquet": (b"PAR1\x15\x04", ["Parquet"]),
-    "zstd": (b"\x28\xb5\x2f\xfd\x04", ["zstd -d"]),
     "HTML": (b"\n<!DOCTYPE html>", ["HTML"]),
     "LFS": (b"version https://git-lfs.github.com/spec/v1\n", ["git lfs pull"]),
-    "array": (b'[{"text": "a"}]', ["JSON array", "jq"]),
 }
 
 

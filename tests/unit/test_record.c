@@ -105,7 +105,8 @@ static void the_scanner_agrees_with_jansson(void **state) {
             assert_int_equal(memcmp(record.text.data, json_string_value(text), json_string_length(text)), 0);
             accepted++;
         } else if (root || !beyond_jansson(&problem)) {
-            expect_refusal(status, "column ");
+            assert_int_equal(status, LM_BAD_INPUT);
+            assert_in_range(record.fault, 0, line.bytes);
             refused++;
         }
         for (int64_t at = 0; !status && at < record.text.bytes; at += lm_utf8_length(record.text.data[at]))

@@ -1,0 +1,78 @@
+#include "tokenize/chunk.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/base/log.h"
+
+static bool is_blank(uint8_t byte) {
+    return byte == ' ' || byte == '\t' || byte == '\n';
+}
+
+/* Without a byte-order mark, and without the blank lines and the line ends at both ends. */
+static lm_span without_margins(lm_span text) {
+    int64_t start = text.bytes >= 3 && memcmp(text.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0, end = text.bytes, at;
+    for (at = start; at < end && is_blank(text.data[at]); at++)
+        if (text.data[at] == '\n') start = at + 1;
+    if (at == end) return lm_span_part(text, end, end);
+    for (at = end - 1; is_blank(text.data[at]); at--)
+        if (text.data[at] == '\n') end = at;
+    return lm_span_part(text, start, end);
+}
+
+static lm_status decode(lm_record *record, const lm_chunk *chunk, const lm_frame *frame, lm_error *err) {
+    record->fault = 0;
+    if (frame->bytes > LM_MAX_RECORD_BYTES)
+        return lm_refuse(err, "the record is longer than the limit of %s; split the document%s",
+                         lm_bytes_text(LM_MAX_RECORD_BYTES).text,
+                         chunk->form == LM_FORM_JSON_ARRAY ? ", or mend its quotes and brackets" : "");
+    lm_span bytes = {chunk->bytes.data + frame->start, frame->bytes};
+    if (chunk->form != LM_FORM_TEXT) return lm_record_scan(record, bytes, err);
+    lm_span text = without_margins(bytes);
+    lm_status status = lm_decode_plain_text(record, text, err);
+    record->fault += text.data - bytes.data;
+    return status;
+}
+
+static void add_place(lm_error *err, const lm_chunk *chunk, const lm_frame *frame, int64_t fault) {
+    int64_t line = frame->line, column = frame->column;
+    for (int64_t i = 0; i < fault; i++) {
+        bool ends_line = chunk->bytes.data[frame->start + i] == '\n';
+        line += ends_line;
+        column = ends_line ? 1 : column + 1;
+    }
+    lm_error_set(err, "%s: line %" PRId64 ", column %" PRId64 ": %s", chunk->name, line, column, err->message);
+}
+
+lm_status lm_chunk_visit(lm_findings *found, const lm_chunk *chunk, lm_record *record, const lm_reading *reading,
+                         lm_document_use *use, void *context, lm_error *err) {
+    *record = (lm_record){.field = reading->text_field,
+                          .strict = reading->strict,
+                          .in_array = chunk->form == LM_FORM_JSON_ARRAY,
+                          .takes_string = chunk->takes_strings,
+                          .text = record->text};
+    for (int64_t i = 0; i < chunk->frame_count; i++) {
+        const lm_frame *frame = &chunk->frames[i];
+        lm_status status = decode(record, chunk, frame, err);
+        if (!status && record->blank) continue;
+        if (!status) status = use(context, lm_text_span(&record->text), err);
+        if (!status) {
+            found->documents++;
+            found->flaws.replaced += record->replaced;
+            continue;
+        }
+        add_place(err, chunk, frame, record->fault);
+        if (status != LM_BAD_INPUT || !reading->skip_bad) return status;
+        if (found->flaws.skipped_records++ == 0) found->first_skip = *err;
+        found->flaws.skipped_bytes += frame->bytes;
+    }
+    if (chunk->is_cut && !reading->skip_bad) return lm_refuse(err, "%s", chunk->cut.message);
+    found->flaws.cut_files += chunk->is_cut;
+    return LM_OK;
+}
+
+void lm_chunk_free(lm_chunk *chunk) {
+    free(chunk->bytes.data);
+    free(chunk->frames);
+    *chunk = (lm_chunk){0};
+}

@@ -1,0 +1,31 @@
+/* A run of whole records from one input. It stands alone, so any thread can turn it into documents. */
+#pragma once
+
+#include "tokenize/findings.h"
+#include "tokenize/record.h"
+
+/* Where a record lies. Lines and columns count from 1, and columns in bytes. */
+typedef struct {
+    int64_t start, bytes; /* a record over LM_MAX_RECORD_BYTES is not in the chunk */
+    int64_t line, column;
+} lm_frame;
+
+/* Start from zero; one chunk is used over and over. */
+typedef struct {
+    const char *name; /* of the input */
+    lm_input_form form;
+    bool takes_strings; /* the array began with a string */
+    lm_text bytes;
+    lm_frame *frames;
+    int64_t frame_count, frame_capacity;
+    bool is_last;
+    bool is_cut; /* the input cannot be read past these records, for the reason in `cut` */
+    lm_error cut;
+} lm_chunk;
+
+/* Passes each document to `use`, and adds to *found. `record` is scratch. Without skip_bad, a bad record or a cut is
+ * refused with its place. */
+LM_CHECKED lm_status lm_chunk_visit(lm_findings *found, const lm_chunk *chunk, lm_record *record,
+                                    const lm_reading *reading, lm_document_use *use, void *context, lm_error *err);
+
+void lm_chunk_free(lm_chunk *chunk);

@@ -1,0 +1,58 @@
+#include "tokenize/conversion.h"
+
+#include "tokenize/rerun.h"
+
+lm_status lm_conversion_read(lm_batch *batch, int64_t *file_bytes, lm_conversion *conversion, lm_error *err) {
+    lm_reader *reader = &conversion->reader;
+    lm_token_origin *origin = &conversion->origin;
+    const lm_tokenize_work *work = conversion->work;
+    lm_status status =
+        reader->source ? LM_OK : lm_reader_open(reader, conversion->file->input->path, work->reading, err);
+    if (!status) status = lm_reader_next(&batch->chunk, reader, err);
+    *file_bytes = status ? 0 : lm_source_position(reader->source) - origin->input_bytes;
+    origin->input_bytes += *file_bytes;
+    if (!status && batch->chunk.is_last) {
+        origin->input_checksum = lm_source_checksum(reader->source);
+        origin->settings = lm_settings_hash(work, batch->chunk.form);
+    }
+    if (status || batch->chunk.is_last) lm_reader_close(reader);
+    return status;
+}
+
+static lm_status publish(lm_conversion *conversion, lm_error *err) {
+    lm_flaws flaws = conversion->found.flaws;
+    lm_token_origin origin = conversion->origin;
+    origin.replaced = flaws.replaced;
+    origin.skipped_records = flaws.skipped_records;
+    origin.skipped_bytes = flaws.skipped_bytes;
+    origin.cut_short = flaws.cut_files;
+    lm_token_writer_set_origin(conversion->writer, origin);
+    LM_TRY(lm_token_writer_publish(conversion->writer, err));
+    conversion->file->tally =
+        (lm_tally){1, conversion->found.documents, conversion->text_bytes, conversion->tokens, flaws};
+    return LM_OK;
+}
+
+lm_status lm_conversion_write(lm_conversion *conversion, const lm_batch *batch, lm_status status, lm_error *err) {
+    const lm_tokenize_work *work = conversion->work;
+    const lm_chunk *chunk = &batch->chunk;
+    if (!status) {
+        lm_findings_add(&conversion->found, &batch->found);
+        conversion->text_bytes += batch->text_bytes;
+        conversion->tokens += batch->ids.count;
+        if (chunk->is_last)
+            status = lm_findings_conclude(&conversion->found, chunk->name, chunk->is_cut ? &chunk->cut : NULL, err);
+    }
+    if (status) return lm_drop_input(&conversion->file->tally.flaws, status, work->reading, err);
+
+    if (!conversion->writer)
+        LM_TRY(lm_token_writer_open(&conversion->writer, conversion->file->bin, work->token_bytes, work->files, err));
+    LM_TRY(lm_batch_write(batch, conversion->writer, err));
+    return chunk->is_last ? publish(conversion, err) : LM_OK;
+}
+
+void lm_conversion_close(lm_conversion *conversion) {
+    lm_reader_close(&conversion->reader);
+    lm_token_writer_close(conversion->writer);
+    conversion->writer = NULL;
+}

@@ -1,0 +1,22 @@
+/* The options that decide which documents an input holds. */
+#pragma once
+
+#include "common/base/option.h"
+#include "common/text/buffers.h"
+
+typedef enum { LM_FORM_AUTO, LM_FORM_JSON_LINES, LM_FORM_JSON_ARRAY, LM_FORM_TEXT } lm_input_form;
+typedef enum { LM_SPLIT_LINE, LM_SPLIT_PARAGRAPH, LM_SPLIT_FILE } lm_text_split;
+
+typedef struct {
+    lm_input_form format;
+    const char *text_field;
+    lm_text_split split;
+    const char *separator; /* if not NULL, it decides in place of `split` */
+    bool skip_bad, strict;
+} lm_reading;
+
+extern const lm_option lm_reading_options[];
+
+/* `text` is valid UTF-8, has LM_TEXT_SLACK after it, and lives for the call. LM_BAD_INPUT makes the record a bad one;
+ * the message need not name a place. */
+typedef lm_status lm_document_use(void *context, lm_span text, lm_error *err);

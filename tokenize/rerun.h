@@ -1,0 +1,13 @@
+/* What earlier runs left in the output folder. An output is finished if its index names these settings and the
+ * checksums of the input and the tokens as they are now. No time stamp counts, so copies of both stay finished. */
+#pragma once
+
+#include "tokenize/work.h"
+
+uint64_t lm_settings_hash(const lm_tokenize_work *work, lm_input_form form);
+
+/* Marks the plan's files that are finished, with their tallies, and those that replace an output. */
+LM_CHECKED lm_status lm_find_finished(const lm_tokenize_work *work, lm_error *err);
+
+/* Removes the temporary files that killed runs left of the plan's outputs. */
+void lm_remove_leftovers(const lm_tokenize_plan *plan);

@@ -1,0 +1,71 @@
+#include "tokenize/share.h"
+
+#include <inttypes.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "common/base/memory.h"
+
+/* The innermost first: an mpiexec may use srun for one task a node. A batch script has no step. */
+static const struct {
+    const char *rank, *count, *count_on_node;
+} LAUNCHERS[] = {
+    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"},
+    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"},
+};
+
+static int64_t number_in(const char *variable, int64_t fallback) {
+    const char *text = getenv(variable);
+    return text && *text >= '0' && *text <= '9' ? MIN(strtoll(text, NULL, 10), INT32_MAX) : fallback;
+}
+
+/* -1 if there is none. `srun --pty` gives its first task a shell, and a program that is typed there runs alone. */
+static int find_launcher(void) {
+    bool in_shell = getenv("SLURM_PTY_PORT") && number_in("SLURM_PROCID", -1) == 0;
+    for (int i = 0; i < LM_COUNT_OF(LAUNCHERS) - in_shell; i++)
+        if (getenv(LAUNCHERS[i].rank) && getenv(LAUNCHERS[i].count)) return i;
+    return -1;
+}
+
+static lm_status find_rank(lm_share *share, lm_error *err) {
+    int launcher = find_launcher();
+    *share = (lm_share){0, 1};
+    if (launcher < 0) return LM_OK;
+    *share = (lm_share){number_in(LAUNCHERS[launcher].rank, -1), number_in(LAUNCHERS[launcher].count, 0)};
+    if (share->index >= 0 && share->index < share->count) return LM_OK;
+    return lm_refuse(err, "%s is not a number below %s; unset them, or give --task and --tasks",
+                     LAUNCHERS[launcher].rank, LAUNCHERS[launcher].count);
+}
+
+static lm_status find_array_task(lm_share *share, lm_error *err) {
+    int64_t id = number_in("SLURM_ARRAY_TASK_ID", -1), count = number_in("SLURM_ARRAY_TASK_COUNT", 0);
+    int64_t first = number_in("SLURM_ARRAY_TASK_MIN", 0), step = MAX(1, number_in("SLURM_ARRAY_TASK_STEP", 1));
+    int64_t last = number_in("SLURM_ARRAY_TASK_MAX", first + (count - 1) * step);
+    *share = (lm_share){0, 1};
+    if (id < 0 || last < first) return LM_OK;
+    *share = (lm_share){(id - first) / step, (last - first) / step + 1};
+    if (id >= first && id <= last && (id - first) % step == 0 && (count == 0 || count == share->count)) return LM_OK;
+    return lm_refuse(err, "the job array's ids are no range, so a task cannot tell its share of the files; use a range "
+                          "such as --array=0-7, which redoes nothing that is finished, or give --task and --tasks");
+}
+
+lm_status lm_share_find(lm_share *share, int64_t files, lm_error *err) {
+    lm_share rank, task = {0, 1};
+    LM_TRY(find_rank(&rank, err));
+    /* An array task with one file has picked its own. */
+    if (files > 1) LM_TRY(find_array_task(&task, err));
+    *share = (lm_share){rank.index * task.count + task.index, rank.count * task.count, rank.index == 0};
+    return LM_OK;
+}
+
+int64_t lm_usable_cores(void) {
+    int launcher = find_launcher();
+    int64_t neighbours = launcher < 0 ? 1 : MAX(1, number_in(LAUNCHERS[launcher].count_on_node, 1));
+    int64_t cores = sysconf(_SC_NPROCESSORS_ONLN) / neighbours;
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = MIN(cores, CPU_COUNT(&allowed));
+    return MAX(1, MIN(cores, number_in("SLURM_CPUS_PER_TASK", cores)));
+}

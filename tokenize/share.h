@@ -1,0 +1,20 @@
+/* Which of the files this process tokenizes, among the ranks of a launcher and the tasks of a SLURM job array.
+ * The processes exchange nothing, so any MPI's launcher serves, and so does srun without one. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "common/base/error.h"
+
+/* File i is this process's if i mod count is index. */
+typedef struct {
+    int64_t index, count;
+    bool is_first_rank; /* the one that shows progress in the job's log */
+} lm_share;
+
+/* From the environment. */
+LM_CHECKED lm_status lm_share_find(lm_share *share, int64_t files, lm_error *err);
+
+/* The cores that the job gives this process, or its part of those that ranks have in common. */
+int64_t lm_usable_cores(void);
