@@ -1,0 +1,13 @@
+/* A learnt byte-level BPE as a tokenizer.json. Its ids are laid out as Hugging Face's trainer lays them out:
+ * the special tokens, the 256 bytes in the order of their spellings, and a token for each merge. */
+#pragma once
+
+#include "common/base/json.h"
+#include "tokenize/commands/merge_learner.h"
+
+/* Each byte's place among the 256. */
+void lm_order_bytes(uint8_t token_of_byte[LM_BYTE_TOKENS]);
+
+/* `specials` is a list of strings, one of which is `eos_token`. Another tokenizer in the folder is moved aside. */
+LM_CHECKED lm_status lm_bpe_file_save(const char *folder, const lm_learnt_merges *learnt, const json_t *specials,
+                                      const char *eos_token, lm_error *err);
