@@ -16,11 +16,5 @@ require_programs
 find_token_folder
 submit_unless_in_job cpus
 
-# Shares are cut from all the files, so that they do not shift as other tasks finish theirs.
 list_raw_files
-first=${SLURM_ARRAY_TASK_MIN:-0} inputs=()
-for ((i = ${SLURM_ARRAY_TASK_ID:-0} - first; i < ${#raw_files[@]}; i += ${SLURM_ARRAY_TASK_MAX:-0} - first + 1)); do
-    is_tokenized "${raw_files[i]}" || inputs+=("${raw_files[i]}")
-done
-((${#inputs[@]} > 0)) || { say "this task's files are done" && exit; }
-exec lm-tokenize --tokenizer "$TOKENIZER" --output "$TOKENS" --threads "${SLURM_CPUS_PER_TASK:-1}" "${inputs[@]}"
+exec lm-tokenize --tokenizer "$TOKENIZER" --output "$TOKENS" "${raw_files[@]}"

@@ -1,5 +1,6 @@
 #include "tokenize/conversion.h"
 
+#include "tokenize/ownership.h"
 #include "tokenize/rerun.h"
 
 lm_status lm_conversion_read(lm_batch *batch, int64_t *file_bytes, lm_conversion *conversion, lm_error *err) {
@@ -27,7 +28,10 @@ static lm_status publish(lm_conversion *conversion, lm_error *err) {
     origin.skipped_bytes = flaws.skipped_bytes;
     origin.cut_short = flaws.cut_files;
     lm_token_writer_set_origin(conversion->writer, origin);
+    if (!conversion->work->overwrites)
+        LM_TRY(lm_check_ownership(conversion->file, err)); /* one may have arrived since */
     LM_TRY(lm_token_writer_publish(conversion->writer, err));
+    lm_claim_ownership(conversion->file);
     conversion->file->tally =
         (lm_tally){1, conversion->found.documents, conversion->text_bytes, conversion->tokens, flaws};
     return LM_OK;

@@ -1,3 +1,4 @@
+#include <signal.h>
 #include <string.h>
 
 #include "common/base/log.h"
@@ -15,6 +16,7 @@ int main(int argc, char **argv) {
     lm_command command = lm_tokenize_command(&options);
     lm_error err;
     lm_log_start(command.program, false);
+    signal(SIGXFSZ, SIG_IGN); /* a file size limit is then a write error, which is cleaned up after */
     for (int i = 0; argc > 1 && i < LM_COUNT_OF(COMMANDS); i++)
         if (strcmp(argv[1], COMMANDS[i].word) == 0) return lm_report(COMMANDS[i].run(argc - 1, argv + 1, &err), &err);
     lm_status status = lm_command_parse(&command, argc, argv, &err);

@@ -9,6 +9,7 @@
 
 #include "common/formats/file_hash.h"
 #include "common/formats/token_writer.h"
+#include "tokenize/ownership.h"
 #include "tokenize/threads.h"
 
 uint64_t lm_settings_hash(const lm_tokenize_work *work, lm_input_form form) {
@@ -70,7 +71,7 @@ static lm_status examine(void *context, int64_t number, lm_error *err) {
                         would_be_made(&origin, file, work) && has_checksum(file->input->path, origin.input_checksum) &&
                         has_tokens(file->bin, &index.file);
     file->replaces = !file->is_finished;
-    if (!file->is_finished) return LM_OK;
+    if (!file->is_finished) return lm_check_ownership(file, err);
     lm_flaws flaws = {origin.replaced, origin.skipped_records, origin.skipped_bytes, origin.cut_short};
     file->tally = (lm_tally){1, index.table.documents, index.table.text_bytes, index.table.tokens, flaws};
     keep_newer(file->bin, file->input->path);

@@ -6,7 +6,8 @@
 
 uint64_t lm_settings_hash(const lm_tokenize_work *work, lm_input_form form);
 
-/* Marks the plan's files that are finished, with their tallies, and those that replace an output. */
+/* Marks the plan's files that are finished, with their tallies, and those that replace an output. Refuses to
+ * replace that of another input. */
 LM_CHECKED lm_status lm_find_finished(const lm_tokenize_work *work, lm_error *err);
 
 /* Removes the temporary files that killed runs left of the plan's outputs. */

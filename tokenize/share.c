@@ -22,10 +22,16 @@ static int64_t number_in(const char *variable, int64_t fallback) {
     return text && *text >= '0' && *text <= '9' ? MIN(strtoll(text, NULL, 10), INT32_MAX) : fallback;
 }
 
-/* -1 if there is none. `srun --pty` gives its first task a shell, and a program that is typed there runs alone. */
+/* `srun --pty` gives its first task a shell, and a program that is typed there runs alone. srun may have set PMI_RANK
+ * too, but only an mpiexec sets MPI_LOCALNRANKS. */
+static bool is_in_interactive_step(void) {
+    return getenv("SLURM_PTY_PORT") && number_in("SLURM_PROCID", -1) == 0 && !getenv("MPI_LOCALNRANKS") &&
+           !getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+}
+
+/* -1 if there is none. */
 static int find_launcher(void) {
-    bool in_shell = getenv("SLURM_PTY_PORT") && number_in("SLURM_PROCID", -1) == 0;
-    for (int i = 0; i < LM_COUNT_OF(LAUNCHERS) - in_shell; i++)
+    for (int i = 0; i < LM_COUNT_OF(LAUNCHERS) && !is_in_interactive_step(); i++)
         if (getenv(LAUNCHERS[i].rank) && getenv(LAUNCHERS[i].count)) return i;
     return -1;
 }

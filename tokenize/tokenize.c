@@ -25,7 +25,8 @@ static const lm_option OUTPUT_OPTIONS[] = {
     {LM_OPTION(lm_tokenize_options, specials_as_text, LM_OPT_SWITCH), NULL,
      "a special token that is spelt out in a document, such as </s>, stays ordinary text"},
     {LM_OPTION(lm_tokenize_options, stdin_name, LM_OPT_TEXT), "stdin", "standard input becomes NAME.bin", "NAME"},
-    {LM_OPTION(lm_tokenize_options, force, LM_OPT_SWITCH), NULL, "make outputs again even if they are finished"},
+    {LM_OPTION(lm_tokenize_options, force, LM_OPT_SWITCH), NULL,
+     "replace outputs even if they are finished, or came from another file"},
     {0},
 };
 
@@ -44,8 +45,12 @@ lm_command lm_tokenize_command(lm_tokenize_options *options) {
         .program = "lm-tokenize",
         .summary =
             "Turns JSON Lines, JSON arrays or plain text, raw, gzip or zstd, into token files. An INPUT is a file,\n"
-            "a folder, or - for standard input. Outputs that an earlier run finished are kept.",
-        .usage = "--tokenizer FILE|DIR --output DIR [options] INPUT...",
+            "a folder, or - for standard input. Outputs that an earlier run finished are kept.\n\n"
+            "Commands, each with its own --help:\n"
+            "  train     learn a byte-level BPE from a corpus, and write its tokenizer.json\n"
+            "  encode    show the ids of a text\n"
+            "  decode    show the text of ids",
+        .usage = "--tokenizer FILE|DIR --output DIR [options] INPUT...\n       lm-tokenize train|encode|decode ...",
         .examples =
             "  lm-tokenize --tokenizer t5-base --output tokens c4/en/c4-train.*.json.gz\n"
             "  lm-tokenize --tokenizer bytes --output tokens --split paragraph notes.txt\n"
@@ -94,14 +99,14 @@ static lm_status tokenize_share(const lm_tokenize_options *options, const lm_inp
     lm_tokenizer *tokenizer = NULL;
     lm_status status = lm_tokenize_plan_make(&plan, inputs, share, options->output, options->stdin_name, err);
     if (!status) status = lm_tokenize_plan_sniff(&plan, &options->reading, threads, err);
-    if (!status) status = lm_tokenizer_files_load(&files, options->tokenizer, options->eos_token, err);
-    if (!status) status = lm_tokenizer_load(&tokenizer, &files, options->tokenizer, err);
+    if (!status) status = lm_tokenizer_open(&tokenizer, &files, options->tokenizer, options->eos_token, err);
     lm_tokenize_work work = {.plan = &plan,
                              .reading = &options->reading,
                              .files = &files,
                              .tokenizer = tokenizer,
                              .specials = options->specials_as_text ? LM_SPECIALS_AS_TEXT : LM_SPECIALS_PARSED,
                              .threads = threads,
+                             .overwrites = options->force,
                              .shows_progress = share.is_first_rank};
     if (!status) status = carry_out(&work, options, inputs, share, err);
     lm_tokenizer_free(tokenizer);

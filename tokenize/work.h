@@ -12,5 +12,6 @@ typedef struct {
     lm_special_spellings specials;
     int token_bytes;
     int threads;
+    bool overwrites; /* also the output of another input */
     bool shows_progress;
 } lm_tokenize_work;

@@ -26,7 +26,7 @@ typedef struct job {
     file_state *file;
     int64_t number, file_bytes;
     bool is_last;
-    bool has_bad_record;
+    bool has_bad_record; /* other than an overlong one, which is refused without reading on */
     lm_status status;
     lm_error error;
     TAILQ_ENTRY(job) link;

@@ -1,156 +1,57 @@
-"""lm-tokenize as users run it: forms of input, threads, token width, and refusals."""
+"""lm-tokenize's command line: the end token, special tokens, token width, and where inputs and outputs are."""
 
 import gzip
-import io
 import json
-import random
+import os
+import subprocess
 
 import pytest
 from support.programs import refused, run
-from support.tokenizing import json_lines, read_documents, tokenize
-
-TEXTS = ["plain", "", 'a "quote", \\ / \b\f\n\r\t', "caf\xe9 \u6f22 \U0001f600", "nul \0 inside"]
-CLEAN = json_lines(TEXTS)
-
-
-def byte_ids(texts):
-    return [[*text.encode(), 256] for text in texts]
-
-
-def many_texts(seed, count):
-    draw = random.Random(seed)
-    return [draw.randbytes(draw.randrange(600)).hex(" ", 3) for _ in range(count)]
-
-
-def records(write, separator="\n"):
-    return "".join(write(text) + separator for text in TEXTS).encode()
+from support.tokenizing import (
+    byte_ids,
+    expect_refusal,
+    json_lines,
+    many_texts,
+    outputs_in,
+    read_documents,
+    tokenize,
+    tokenize_bytes,
+    write_files,
+    zstd_frame,
+)
 
 
-def named_gzip(content):
-    buffer = io.BytesIO()
-    with gzip.GzipFile("a-name-in-the-header.json", "wb", fileobj=buffer) as file:
-        file.write(content)
-    return buffer.getvalue()
-
-
-def unigram_file(folder, size=3, **sections):
+def unigram_file(folder, size, **sections):
     vocab = [["<unk>", 0], *([f"w{i}", -1] for i in range(1, size))]
     spec = {"model": {"type": "Unigram", "unk_id": 0, "vocab": vocab}, **sections}
     (folder / "tokenizer.json").write_text(json.dumps(spec))
     return folder / "tokenizer.json"
 
 
-FORMS = {
-    "clean": CLEAN,
-    "byte-order marks": b"".join(b"\xef\xbb\xbf" + line for line in CLEAN.splitlines(keepends=True)),
-    "CRLF and blank lines": b"\r\n" + CLEAN.replace(b"\n", b"\r\n \t\r\n\n"),
-    "no final newline": CLEAN[:-1],
-    "raw UTF-8": records(lambda text: json.dumps({"text": text}, ensure_ascii=False)),
-    "other keys": records(lambda text: json.dumps({"a": [{"text": 1}], "text": text, "z": {"text": "no"}})),
-    "Python's NaN": records(lambda text: json.dumps({"score": float("nan"), "text": text})),
-    "gzip under a plain name": gzip.compress(CLEAN),
-    "gzip members": b"".join(map(named_gzip, [CLEAN[:20], b"", CLEAN[20:]])) + bytes(100),
-}
+def texts_in(folder):
+    """The one document of each token file, by the file's name."""
+    return {path.stem: bytes(read_documents(path)[0][:-1]).decode() for path in folder.glob("*.bin")}
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_forms_of_one_file_give_the_same_ids(tmp_path, form):
-    assert tokenize(tmp_path, "bytes", FORMS[form]) == byte_ids(TEXTS)
-
-
-def test_gzip_headers_across_read_boundaries(tmp_path):
-    texts = [str(i) for i in range(50_000)]
-    assert tokenize(tmp_path, "bytes", b"".join(named_gzip(json_lines([text])) for text in texts)) == byte_ids(texts)
-
-
-def test_a_spelt_out_end_token_is_not_doubled(tmp_path):
+def test_a_spelt_out_end_token_is_not_doubled_or_stays_text(tmp_path):
     texts = ["a<|endoftext|>", "<|endoftext|>b", ""]
     assert tokenize(tmp_path, "bytes", json_lines(texts)) == [[97, 256], [256, 98, 256], [256]]
+    assert tokenize(tmp_path, "bytes", json_lines(texts), "--specials_as_text") == byte_ids(texts)
 
 
-def test_broken_unicode_is_replaced_and_counted(tmp_path):
-    broken = b"\xff \xe2\x82 \xed\xa0\x80 \xc0\xaf \xf4\x90"
-    (tmp_path / "x.json").write_bytes(b'{"text": "' + broken + b'\\ud800\\ud83d\\ude00\\udc00", "url": "\xff"}')
-    result = run("lm-tokenize", "--tokenizer", "bytes", "--output", tmp_path, tmp_path / "x.json")
-    wanted = broken.decode(errors="replace") + "\ufffd\U0001f600\ufffd"
-    assert read_documents(tmp_path / "x.bin") == byte_ids([wanted])
-    assert f"U+FFFD: {wanted.count(chr(0xFFFD))}\n" in result.stderr
-
-
-def test_the_output_does_not_depend_on_threads(tmp_path):
-    texts = {"a.json.gz": many_texts(1, 4000), "b.jsonl": [*many_texts(2, 2000), "long " * 300_000], "c.json": ["c"]}
-    for name, content in texts.items():
-        (tmp_path / name).write_bytes(gzip.compress(json_lines(content), 1) if "gz" in name else json_lines(content))
-    outputs = []
-    for threads in 1, 2, 7:
-        folder = tmp_path / str(threads)
-        result = run("lm-tokenize", "--tokenizer=bytes", "--output", folder, "--threads", threads, *texts, cwd=tmp_path)
-        assert "3 files, 6002 documents" in result.stdout
-        outputs.append({path.name: path.read_bytes() for path in folder.iterdir()})
-    assert sorted(outputs[0]) == ["a.bin", "a.h5", "b.bin", "b.h5", "c.bin", "c.h5"]
-    assert outputs[0] == outputs[1] == outputs[2]
-    for name, content in texts.items():
-        assert read_documents(tmp_path / "7" / f"{name[0]}.bin") == byte_ids(content)
-
-
-@pytest.mark.parametrize(("highest", "dtype", "width"), [(65535, "auto", 2), (65535, "uint32", 4), (65536, "auto", 4)])
+@pytest.mark.parametrize(
+    ("highest", "dtype", "width"), [(65535, "auto", 2), (65535, "uint32", 4), (65536, "auto", 4), (128255, "auto", 4)]
+)
 def test_width_follows_the_highest_id(tmp_path, highest, dtype, width):
     path = unigram_file(tmp_path, highest, added_tokens=[{"id": highest, "content": "<end>"}])
     assert tokenize(tmp_path, path, json_lines(["w7"]), "--eos_token", "<end>", "--dtype", dtype) == [[7, highest]]
     assert (tmp_path / "tokens" / "input.bin").stat().st_size == 1024 + 2 * width
 
 
-def expect_refusal(folder, *options, saying, content=CLEAN, tokenizer="bytes"):
-    (folder / "in.json.gz").write_bytes(content)
-    refused(
-        "lm-tokenize", "--tokenizer", tokenizer, "--output", "out", *options, "in.json.gz", saying=saying, cwd=folder
-    )
-    assert not list(folder.glob("out/*"))
-
-
-LONG = json_lines(many_texts(3, 3000))
-PACKED = gzip.compress(LONG, 1)
-BAD_INPUTS = {
-    "cut in the data": (PACKED[:-5000], ["byte", "truncated"]),
-    "cut in the trailer": (PACKED[:-3], ["truncated"]),
-    "cut in the header": (PACKED[:5], ["truncated"]),
-    "bad CRC": (PACKED[:-8] + bytes(4) + PACKED[-4:], ["CRC"]),
-    "damage that breaks a record": (gzip.compress(LONG, 0).replace(b'"text"', b'?text"', 1), ["CRC"]),
-    "junk after gzip": (PACKED + b"junk", [f"byte {len(PACKED)}", "not gzip"]),
-    "broken line": (gzip.compress(LONG + b'\n{"text": "a" "b"}\n' + LONG + b"{", 1), ["line 3002, column 14", "JSON"]),
-    "cut line": (CLEAN[:-5], ["line 5", "ends inside"]),
-    "pretty-printed": (b'{\n  "text": "a"\n}\n', ["line 1", "one line"]),
-    "no text": (b'{"meta": {"text": "a"}}', ["line 1", 'no "text"']),
-    "null text": (CLEAN + b'{"text": null}', ["line 6", "not a string"]),
-    "deep": (b'{"a": ' + b"[" * 100_000, ["limit of 1024"]),
-    "prose": (b"Once upon a time\n", ["line 1", "not a JSON object"]),
-    "empty": (b"", ["empty"]),
-    "UTF-16": (CLEAN.decode().encode("utf-16"), ["UTF-16", "iconv"]),
-    "UTF-16 in gzip": (gzip.compress(CLEAN.decode().encode("utf-16-le")), ["UTF-16"]),
-    "Parquet": (b"PAR1\x15\x04", ["Parquet"]),
-    "HTML": (b"\n<!DOCTYPE html>", ["HTML"]),
-    "LFS": (b"version https://git-lfs.github.com/spec/v1\n", ["git lfs pull"]),
-}
-
-
-@pytest.mark.parametrize("case", BAD_INPUTS)
-def test_bad_input_is_one_line_and_no_output(tmp_path, case):
-    content, saying = BAD_INPUTS[case]
-    expect_refusal(tmp_path, "--threads", 4, content=content, saying=["in.json.gz", *saying])
-
-
-def test_a_record_over_the_limit(tmp_path):
-    content = gzip.compress(CLEAN + b'{"text": "') + gzip.compress(b"a" * 2**20) * 65
-    expect_refusal(tmp_path, content=content, saying=["line 6", "limit of 64.0 MiB"])
-
-
-def test_files_before_a_bad_one_are_finished(tmp_path):
-    contents = {"a.json": LONG, "b.json": LONG + b"{", "c.json": b"{"}
-    for name, content in contents.items():
-        (tmp_path / name).write_bytes(content)
-    options = ["--tokenizer", "bytes", "--output", "out", "--threads", 8]
-    refused("lm-tokenize", *options, *contents, saying=["b.json: line 3001"], cwd=tmp_path)
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["a.bin", "a.h5"]
+def test_tokenizers_that_do_not_fit_the_options(tmp_path):
+    path = unigram_file(tmp_path, 65536, added_tokens=[{"id": 65536, "content": "<end>"}])
+    expect_refusal(tmp_path, tokenizer=path, saying=["--eos_token"])
+    expect_refusal(tmp_path, "--eos_token", "w1", "--dtype", "uint16", tokenizer=path, saying=["65536", "uint32"])
 
 
 @pytest.mark.parametrize(
@@ -161,39 +62,123 @@ def test_files_before_a_bad_one_are_finished(tmp_path):
         (["--dtype", "int8"], ["uint16"]),
         (["--eos_token", "</s>"], ["no token '</s>'"]),
         (["absent.json"], ["absent.json", "No such file"]),
+        (["absent.json", "--skip_bad"], ["absent.json", "No such file"]),
         (["./in.json.gz"], ["would both become", "in.bin"]),
+        (["."], ["would both become", "in.bin"]),
+        (["-", "-"], ["would both become", "stdin.bin"]),
+        (["--stdin_name", "a/b"], ["--stdin_name"]),
         (["--output", "in.json.gz"], ["not a folder"]),
+        (["--task", "1"], ["--tasks"]),
+        (["--task", "2", "--tasks", "2"], ["from 0"]),
     ],
 )
 def test_bad_command_lines(tmp_path, options, saying):
     expect_refusal(tmp_path, *options, saying=saying)
 
 
+def test_no_input(tmp_path):
+    arguments = ["lm-tokenize", "--tokenizer", "bytes", "--output", tmp_path / "out"]
+    refused(*arguments, saying=["no input files"], stdin=subprocess.DEVNULL)
+    refused(*arguments, "-", saying=["standard input", "empty"], input="")
+    write_files(tmp_path, {"README.md": b"# Data"})
+    refused(*arguments, tmp_path, saying=["no data files"])
+
+
 def test_an_input_is_never_overwritten(tmp_path):
-    (tmp_path / "in.h5").write_bytes(CLEAN)
+    (tmp_path / "in.h5").write_bytes(b"text")
     expect_refusal(tmp_path, "--output", ".", "in.h5", saying=["in.h5", "overwrite"])
-    assert (tmp_path / "in.h5").read_bytes() == CLEAN
+    assert (tmp_path / "in.h5").read_bytes() == b"text"
 
 
-def test_tokenizers_that_do_not_fit_the_options(tmp_path):
-    path = unigram_file(tmp_path, 65537)
-    expect_refusal(tmp_path, tokenizer=path, saying=["--eos_token"])
-    expect_refusal(tmp_path, "--eos_token", "w1", "--dtype", "uint16", tokenizer=path, saying=["65536", "uint32"])
+def test_a_downloaded_folder(tmp_path):
+    data = {
+        "top.jsonl": json_lines(["top"]),
+        "en/part.json.gz": gzip.compress(json_lines(["en"])),
+        "de/train/part.jsonl.zst": zstd_frame(json_lines(["de"])),
+        "wiki_00": b"bare",
+    }
+    strays = ["README.md", "LICENSE", "dataset_infos.json", "en/state.json", "load.py", "en/_SUCCESS", "x.gz.part"]
+    hidden = [".gitattributes", ".git/HEAD", "en/._part.json.gz", "__MACOSX/top.jsonl"]
+    write_files(tmp_path / "set", data | dict.fromkeys(strays + hidden, b"{stray"))
+    write_files(tmp_path, {"blobs/5f3a": json_lines(["linked"])})
+    (tmp_path / "set/en/link.json").symlink_to("../../blobs/5f3a")
+    (tmp_path / "set/en/loop").symlink_to("..")
+    wanted = {"top": "top", "en-part": "en", "de-train-part": "de", "wiki_00": "bare", "en-link": "linked"}
+
+    result = tokenize_bytes(tmp_path, "set/", output="set/tokens")
+    assert texts_in(tmp_path / "set/tokens") == wanted
+    assert "passed over by name: 7 (LICENSE, README.md, dataset_infos.json, _SUCCESS, state.json," in result.stderr
+    assert "5 already finished" in tokenize_bytes(tmp_path / "set", ".", output="tokens").stdout
+
+    (tmp_path / "blobs/5f3a").unlink()
+    assert "link.json: No such file" in tokenize_bytes(tmp_path, "set", status=2).stderr
 
 
-@pytest.mark.parametrize(
-    ("sections", "name"),
-    [
-        ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFKC"}]}}, "normalizer: NFKC"),
-        ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "/////w=="}}, "precompiled_charsmap"),
-        ({"pre_tokenizer": {"type": "Digits"}}, "pre_tokenizer: Digits"),
-        ({"post_processor": {"type": "BertProcessing"}}, "post_processor: BertProcessing"),
-        ({"model": {"type": "WordPiece", "vocab": {"a": 0}}}, "model: WordPiece"),
-        ({"model": {"type": "BPE", "vocab": {"a": 0, "aa": 1}, "merges": ["a a"]}}, "BPE with merges"),
-        ({"model": {"type": "Unigram", "vocab": [["a", 0]], "unk_id": 0, "byte_fallback": True}}, "byte_fallback"),
-        ({"added_tokens": [{"id": 3, "content": "x", "single_word": True}]}, "single_word"),
-        ({"added_tokens": [{"id": 9, "content": "x"}]}, "the id 9"),
-    ],
-)
-def test_other_components_are_refused_by_name(tmp_path, sections, name):
-    expect_refusal(tmp_path, tokenizer=unigram_file(tmp_path, **sections), saying=["tokenizer.json", name])
+def test_inputs_with_one_base_name(tmp_path):
+    wanted = {
+        "a-x.json": "a/x.json",
+        "a-x.txt": "a/x.txt",
+        "b-x": "b/x.json.gz",
+        "de-train-y": "de/train/y.json",
+        "en-train-y": "en/train/y.json",
+        "z": "a/z.json",
+    }
+    write_files(tmp_path, {path: json_lines([path]) for path in wanted.values()})
+    tokenize_bytes(tmp_path, "a/x.json", output="later")
+    result = tokenize_bytes(tmp_path, *wanted.values(), output="later")
+    assert "remove later/x.bin" in result.stderr
+
+    tokenize_bytes(tmp_path, *wanted.values())
+    assert texts_in(tmp_path / "out") == wanted
+    other_spellings = [os.path.relpath(tmp_path / path, tmp_path / "a") for path in reversed(wanted.values())]
+    tokenize_bytes(tmp_path / "a", *other_spellings, output="../again")
+    assert outputs_in(tmp_path / "again") == outputs_in(tmp_path / "out")
+
+
+def test_a_later_command_does_not_overwrite_a_namesake(tmp_path):
+    try:
+        os.setxattr(tmp_path, "user.test", b"1")
+    except OSError:
+        pytest.skip("the file system has no extended attributes")
+    write_files(tmp_path, {"en/x.json": json_lines(["en"]), "de/x.json": json_lines(["de"])})
+    write_files(tmp_path, {"copy/x.json": json_lines(["en"])})
+    tokenize_bytes(tmp_path, "en/x.json")
+    tokenize_bytes(tmp_path, "copy/x.json", "--dtype=uint32")
+    assert "copy/x.json, and de/x.json would overwrite" in tokenize_bytes(tmp_path, "de/x.json", status=2).stderr
+    assert texts_in(tmp_path / "out") == {"x": "en"}
+    tokenize_bytes(tmp_path, "de/x.json", "--force")
+    assert texts_in(tmp_path / "out") == {"x": "de"}
+    (tmp_path / "de/x.json").unlink()
+    assert "outputs replaced" in tokenize_bytes(tmp_path, "en/x.json").stderr
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zstd_frame])
+def test_pipes_give_the_bytes_of_files(tmp_path, pack):
+    (tmp_path / "x").write_bytes(pack(json_lines(many_texts(1, 1500))))
+    os.mkfifo(tmp_path / "named")
+    tokenize_bytes(tmp_path, "x", output="file")
+    for feed, arguments in [
+        ('dd if=x bs=1001 status=none | "$@"', ["--stdin_name", "x", "-"]),
+        ('"$@" <x', []),
+        ('cat x >named & "$@"', ["named"]),
+    ]:
+        tokenize_bytes(tmp_path, *arguments, prefix=["sh", "-c", feed, "sh"])
+    wanted = outputs_in(tmp_path / "file")
+    names = [(name + suffix, "x" + suffix) for name in ("x", "stdin", "named") for suffix in (".bin", ".h5")]
+    assert outputs_in(tmp_path / "out") == {name: wanted[same] for name, same in names}
+
+
+def test_progress_and_the_summary(tmp_path):
+    (tmp_path / "x.json").write_bytes(json_lines(["a" * 999] * 1000))
+    slowly = ["sh", "-c", '(head -c 500 x.json; sleep 3; tail -c +501 x.json) | "$@"', "sh"]
+    result = tokenize_bytes(tmp_path, "-", prefix=slowly)
+    assert result.stdout.startswith("out: 1 file, 1000 documents, 1000000 tokens (uint16), from 975.6 KiB of text in ")
+    assert "100%  1.00K documents  1.00M tokens" in result.stderr.splitlines()[-1]
+
+
+def test_a_file_size_limit_leaves_nothing(tmp_path):
+    (tmp_path / "x.json").write_bytes(json_lines(many_texts(1, 3000)))
+    limited = ["sh", "-c", 'ulimit -f 100; exec "$@"', "sh"]
+    arguments = ["--tokenizer=bytes", "--output=out", "--skip_bad", "--threads=3", "x.json"]
+    result = run("lm-tokenize", *arguments, cwd=tmp_path, prefix=limited, status=1)
+    assert "out/x.bin: cannot write" in result.stderr and not outputs_in(tmp_path / "out")

@@ -1,15 +1,44 @@
 """Writes lm-tokenize's inputs and reads its outputs."""
 
+import ctypes
 import json
+import random
 
 import h5py
 import numpy as np
 
-from support.programs import run
+from support.programs import refused, run
 
 
 def json_lines(texts):
     return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+
+
+def byte_ids(texts):
+    """What the tokenizer `bytes` makes of them."""
+    return [[*text.encode(), 256] for text in texts]
+
+
+def many_texts(seed, count):
+    draw = random.Random(seed)
+    return [draw.randbytes(draw.randrange(600)).hex(" ", 3) for _ in range(count)]
+
+
+def zstd_frame(content):
+    """With a checksum. The library is the one that lm-tokenize links."""
+    library, checksum_flag = ctypes.CDLL("libzstd.so.1"), 201
+    library.ZSTD_createCCtx.restype = ctypes.c_void_p
+    context, frame = ctypes.c_void_p(library.ZSTD_createCCtx()), ctypes.create_string_buffer(2 * len(content) + 99)
+    library.ZSTD_CCtx_setParameter(context, checksum_flag, 1)
+    size = library.ZSTD_compress2(context, frame, ctypes.c_size_t(len(frame)), content, ctypes.c_size_t(len(content)))
+    library.ZSTD_freeCCtx(context)
+    return frame.raw[:size]
+
+
+def write_files(folder, contents):
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def read_documents(bin_path):
@@ -22,8 +51,24 @@ def read_documents(bin_path):
     return [tokens[start:end] for start, end in zip(offsets, offsets[1:], strict=False)]
 
 
-def tokenize(folder, tokenizer, content, *options):
+def tokenize(folder, tokenizer, content, *options, name="input.jsonl"):
     """The ids of each document in `content`, the bytes of an input file."""
-    (folder / "input.jsonl").write_bytes(content)
-    run("lm-tokenize", "--tokenizer", tokenizer, "--output", folder / "tokens", *options, folder / "input.jsonl")
+    (folder / name).write_bytes(content)
+    run("lm-tokenize", "--tokenizer", tokenizer, "--output", folder / "tokens", *options, folder / name)
     return read_documents(folder / "tokens" / "input.bin")
+
+
+def tokenize_bytes(folder, *arguments, output="out", **options):
+    """Runs in `folder`, with the tokenizer `bytes`."""
+    return run("lm-tokenize", "--tokenizer", "bytes", "--output", output, *arguments, cwd=folder, **options)
+
+
+def expect_refusal(folder, *options, saying, content=b'{"text": "a"}', tokenizer="bytes", name="in.json.gz"):
+    """One line, and no output."""
+    (folder / name).write_bytes(content)
+    refused("lm-tokenize", "--tokenizer", tokenizer, "--output", "out", *options, name, saying=saying, cwd=folder)
+    assert not list(folder.glob("out/*"))
+
+
+def outputs_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}

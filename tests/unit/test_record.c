@@ -1,10 +1,11 @@
 #include <jansson.h>
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "common/text/utf8.h"
 #include "kernels/random.h"
 #include "tests/support/testing.h"
-#include "tokenize/record.h"
+#include "tokenize/framer.h"
 
 static uint64_t draws;
 
@@ -34,7 +35,8 @@ static void put_string(lm_text *line) {
                                         "\xe6\xbc\xa2",
                                         "\xf0\x9f\x98\x80",
                                         "\x7f",
-                                        "{[:,]}"};
+                                        "{[:,]}",
+                                        "\\\\\\\""};
     put(line, "\"");
     for (int count = draw(6); count > 0; count--)
         put(line, PICK(parts));
@@ -118,6 +120,84 @@ static void the_scanner_agrees_with_jansson(void **state) {
     free(record.text.data);
 }
 
+static lm_status keep_document(void *documents, lm_span text, lm_error *err) {
+    (void)err;
+    json_array_append_new(documents, json_stringn((const char *)text.data, (size_t)text.bytes));
+    return LM_OK;
+}
+
+/* In pieces of random sizes, of which only the open record is kept. */
+static lm_status read_array(json_t *documents, lm_span array) {
+    const lm_reading reading = {.text_field = "text"};
+    lm_framer framer = lm_framer_of(LM_FORM_JSON_ARRAY, &reading);
+    lm_chunk chunk = {.name = "array", .form = framer.form};
+    lm_record record = {0};
+    lm_findings found = {0};
+    lm_status status = LM_OK;
+    for (int64_t end = 0; end < array.bytes && !status;) {
+        end += 1 + draw(64);
+        end = MIN(end, array.bytes);
+        framer.base = MIN(framer.start, end);
+        chunk.bytes.bytes = chunk.frame_count = 0;
+        lm_text_append(&chunk.bytes, array.data + framer.base, end - framer.base);
+        lm_framer_scan(&framer, &chunk);
+        if (end == array.bytes && !chunk.is_cut) lm_framer_finish(&framer, &chunk);
+        status = lm_chunk_visit(&found, &chunk, &record, &reading, keep_document, documents, &test_error);
+    }
+    lm_chunk_free(&chunk);
+    free(record.text.data);
+    return status;
+}
+
+/* NULL unless it is an array of records. */
+static json_t *documents_in(json_t *root) {
+    json_t *documents = json_is_array(root) ? json_array() : NULL;
+    for (size_t i = 0; documents && i < json_array_size(root); i++) {
+        json_t *text = json_object_get(json_array_get(root, i), "text");
+        if (json_is_string(text) && json_array_append(documents, text) == 0) continue;
+        json_decref(documents);
+        return NULL;
+    }
+    return documents;
+}
+
+static void arrays_agree_with_jansson(void **state) {
+    (void)state;
+    static const char *const commas[] = {",", ", ", ",\n", "\r\n\t,"};
+    lm_text array = {0};
+    int accepted = 0, refused = 0;
+    for (int round = 0; round < 30000; round++) {
+        array.bytes = 0;
+        put(&array, "[");
+        for (int count = 1 + draw(3); count > 0; count--) {
+            put(&array, "{\"text\":");
+            put_string(&array);
+            put(&array, ",\n\"inner\":");
+            put_record(&array);
+            put(&array, "}");
+            put(&array, count > 1 ? PICK(commas) : "]");
+        }
+        if (round % 2) damage(&array);
+        json_error_t problem;
+        json_t *root = json_loadb((const char *)array.data, (size_t)array.bytes, JSON_ALLOW_NUL, &problem);
+        json_t *wanted = documents_in(root), *found = json_array();
+        lm_status status = read_array(found, lm_text_span(&array));
+        if (wanted) {
+            expect_ok(status);
+            assert_true(json_equal(found, wanted));
+            accepted++;
+        } else if (root || !beyond_jansson(&problem)) {
+            expect_refusal(status, "array: line ");
+            refused++;
+        }
+        json_decref(found);
+        json_decref(wanted);
+        json_decref(root);
+    }
+    assert_true(accepted > 15000 && refused > 5000);
+    free(array.data);
+}
+
 static void broken_unicode_becomes_replacement_characters(void **state) {
     (void)state;
 #define FFFD "\xef\xbf\xbd"
@@ -164,6 +244,7 @@ static void nesting_stops_at_its_limit(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_scanner_agrees_with_jansson),
+        cmocka_unit_test(arrays_agree_with_jansson),
         cmocka_unit_test(broken_unicode_becomes_replacement_characters),
         cmocka_unit_test(nesting_stops_at_its_limit),
     };
