@@ -41,6 +41,7 @@ static lm_status read_token(lm_added_tokens *added, const json_t *list, const lm
     if (text.bytes == 0 || memory->search.gave_up)
         return lm_refuse(err, "a token of which the normalizer leaves nothing " LM_UNSUPPORTED);
     lm_text_append_span(&token.spelling, text);
+    token.is_skippable = token.is_special && lm_spans_equal(text, lm_json_span(json_object_get(json, "content")));
     added->positions[token.id] = (int32_t)added->count;
     added->tokens[added->count++] = token;
     return LM_OK;

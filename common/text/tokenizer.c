@@ -68,7 +68,7 @@ static lm_status list_spellings(lm_text_list *texts, const lm_tokenizer *tokeniz
             return lm_refuse(err, "the tokenizer has no token with the id %d; use the tokenizer that made these ids",
                              ids[i]);
         const lm_added_token *added = added_token(tokenizer, ids[i]);
-        if (skips_specials && added && added->is_special) continue;
+        if (skips_specials && added && added->is_skippable) continue;
         lm_text_append_span(&texts->joined, spelling);
         lm_text_list_close(texts);
     }

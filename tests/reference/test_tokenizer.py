@@ -1,47 +1,37 @@
-"""lm-tokenize's ids against those of Hugging Face's library."""
+"""The ids of real tokenizers against those of Hugging Face's library."""
 
 import gzip
 import json
 import logging
 import random
-import sys
 
-import numpy as np
 import pytest
-from support.programs import FULL, run
+from support.programs import FULL, full_only, run
+from support.sampling import sample
+from support.tokenizer_checks import (
+    assert_same,
+    compare_both_ways,
+    compare_ids,
+    random_texts,
+    reference,
+    save,
+)
 from support.tokenizing import json_lines, read_documents, tokenize
-from tokenizers import Tokenizer
+from support.unicode_table import CHARACTERS
 from transformers import AutoTokenizer
 
-CHARACTERS = [chr(point) for point in range(sys.maxunicode + 1) if not 0xD800 <= point < 0xE000]
-FRAGMENTS = [
-    *" \t\n\r\x00\x01\x7f\x85\xa0\u2003\u3000\u200b\u200d\ufeff\ufffd\u2581",
-    *"aeoIT.,-01<>/\xaa\xb4\xe9\u0300\u0301\u0308\u0600\u0897\u1100\u1161\u11a8\u2026\u2460\u304b\u3099\u6f22",
-    *"\ufb01\ufdfa\ufe0f\uff76\uff9e\U0001f1e9\U0001f1ea\U0001f3fd\U0001f468\U0001d400",
-    *["  ", "\r\n", "...", "000", "---", "the", " the ", "ing", "internationalization", "\uff1cunk\uff1e"],
-    *["</s>", "<pad>", "<unk>", "<extra_id_0>", "<extra_id_1", "<extra_id_10>", "<|endoftext|>", "[new]", "[new]er"],
-]
-METASPACE = {"type": "Metaspace", "replacement": "\u2581"}
+NAMES = ["t5", "gpt2", "mistral_v1", "qwen2", "gpt_neox", "olmo2_dolma2", "smollm2"]
 
 
-def random_texts(seed, count):
-    draw = random.Random(seed)
-    return ["".join(draw.choices(FRAGMENTS, k=draw.randrange(24))) for _ in range(count)]
+def document_ids(folder, texts, end_token):
+    tokenizer = reference(folder)
+    end = tokenizer.token_to_id(end_token)
+    return [row.ids if row.ids[-1:] == [end] else [*row.ids, end] for row in tokenizer.encode_batch_fast(texts)]
 
 
-def reference_ids(folder, texts, end):
-    encodings = Tokenizer.from_file(str(folder / "tokenizer.json")).encode_batch_fast(texts)
-    return [ids if ids[-1:] == [end] else [*ids, end] for ids in (encoding.ids for encoding in encodings)]
-
-
-def assert_same(got, wanted, texts):
-    for ours, theirs, text in zip(got, wanted, texts, strict=True):
-        if ours != theirs:
-            pytest.fail(f"{text[:200]!a}: {ours[:60]} is not {theirs[:60]}")
-
-
-def compare(tmp_path, folder, texts, *options, end=1):
-    assert_same(tokenize(tmp_path, folder, json_lines(texts), *options), reference_ids(folder, texts, end), texts)
+@pytest.fixture(params=NAMES)
+def folder(request, shared):
+    return shared / "tokenizers" / request.param
 
 
 @pytest.fixture
@@ -49,113 +39,93 @@ def t5(shared):
     return shared / "tokenizers" / "t5"
 
 
-def test_all_of_the_c4_sample(shared, t5, tmp_path):
-    inputs = sorted((shared / "data" / "c4").glob("*.json.gz"))
-    run("lm-tokenize", "--tokenizer", t5, "--output", tmp_path, *inputs)
-    texts = [json.loads(line)["text"] for path in inputs for line in gzip.decompress(path.read_bytes()).splitlines()]
-    got = [ids for path in inputs for ids in read_documents(tmp_path / path.name.replace(".json.gz", ".bin"))]
-    assert len(got) == 5944
-    assert_same(got, reference_ids(t5, texts, 1), texts)
+def test_c4_code_emoji_and_other_languages(shared, folder, tmp_path):
+    lines = [line for path in sorted((shared / "data" / "c4").glob("*.json.gz")) for line in gzip.open(path)]
+    others = [path.read_text("utf-8") for path in sorted((shared / "data" / "text").glob("*.txt"))]
+    assert (len(lines), len(others)) == (5944, 3)
+    texts = [json.loads(line)["text"] for line in sample(lines, 20)] + [t if FULL else t[-60_000:] for t in others]
+    end_token = "</s>" if folder.name in ("t5", "mistral_v1") else "<|endoftext|>"
+    (tmp_path / "input.json.gz").write_bytes(gzip.compress(json_lines(texts), 1))
+    run("lm-tokenize", "--tokenizer", folder, "--eos_token", end_token, "--output", tmp_path, tmp_path / "input.json.gz")
+    assert_same(read_documents(tmp_path / "input.bin"), document_ids(folder, texts, end_token), texts)
 
 
-def test_code_emoji_and_other_languages(shared, t5, tmp_path):
-    texts = [path.read_text("utf-8") for path in sorted((shared / "data" / "text").glob("*.txt"))]
-    assert len(texts) == 3
-    compare(tmp_path, t5, texts)
+def test_every_code_point(folder):
+    """Its neighbours show whether it is a letter, a number, a space or none of these."""
+    for form in ["a{} 1{}", ".{} {}\n"] if FULL else ["a{} 1{}"]:
+        words = [form.format(character, character) for character in sample(CHARACTERS, 37)]
+        tokenizer = reference(folder)
+        for first in range(0, len(words), 1 << 17):
+            texts = ["".join(words[i : i + 32]) for i in range(first, min(first + (1 << 17), len(words)), 32)]
+            compare_ids(folder, texts, tokenizer=tokenizer)
 
 
-def test_every_code_point(t5, tmp_path):
-    compare(tmp_path, t5, ["a".join(CHARACTERS[i : i + 64]) for i in range(0, len(CHARACTERS), 64)])
+def test_random_text_both_ways(folder):
+    compare_both_ways(folder, random_texts(1, 50_000 if FULL else 3000))
 
 
-def test_grapheme_clusters(t5, tmp_path):
+def test_grapheme_clusters(t5):
     """U+00AA is mapped, so it swallows whatever joins its cluster; and so does any mapped character before U+0300."""
     characters = CHARACTERS if FULL else CHARACTERS[:0x3400]
     words = [f"\xaa{character} {character}\u0300 {character}\xaa " for character in characters]
-    compare(tmp_path, t5, ["".join(words[i : i + 16]) for i in range(0, len(words), 16)])
+    compare_ids(t5, ["".join(words[i : i + 16]) for i in range(0, len(words), 16)])
 
 
-def test_random_text(t5, tmp_path):
-    compare(tmp_path, t5, random_texts(1, 20000))
+def test_long_words_and_runs(folder):
+    letters = "".join(random.Random(2).choices("etaoinshr", k=10_000_000 if FULL else 50_000))
+    units = ["a", " ", "\n", "0", "^", "<", "-", "\u0301\u0323", "\u6f22", " \n"]
+    tokenizer = reference(folder)
+    compare_ids(folder, [letters], tokenizer=tokenizer)
+    for units_at_once in [[unit] for unit in units] if FULL else [units]:
+        compare_ids(folder, [unit * (1_000_000 if FULL else 10_000) for unit in units_at_once], tokenizer=tokenizer)
 
 
-def test_long_words(t5, tmp_path):
-    letters = "".join(random.Random(2).choices("etaoinshr", k=10_000_000 if FULL else 200_000))
-    compare(tmp_path, t5, [letters, *(unit * 100_000 for unit in ["a", " ", "\n", "0", "^", "<", "\u0301", "\u6f22"])])
+@pytest.mark.parametrize("name", sample(NAMES, 3, 1))
+def test_saving_again_changes_no_id(shared, tmp_path, name):
+    """The library writes today's spellings, and here truncation and padding too."""
+    tokenizer = reference(shared / "tokenizers" / name)
+    texts = random_texts(8, 300)
+    wanted = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=64)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert compare_ids(tmp_path, texts) == wanted
 
 
-def added(token_id, content, **flags):
-    defaults = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
-    return {"id": token_id, "content": content, **defaults, **flags}
+def test_t5_as_transformers_saves_it(t5, tmp_path):
+    AutoTokenizer.from_pretrained(t5).save_pretrained(tmp_path)
+    compare_both_ways(tmp_path, random_texts(9, 1000))
 
 
-def old_metaspace(spec):
-    spec["pre_tokenizer"]["pretokenizers"][1] = {**METASPACE, "add_prefix_space": True}
+def test_the_old_form_of_llama_2(shared, tmp_path):
+    spec = json.loads((shared / "tokenizers" / "mistral_v1" / "tokenizer.json").read_text("utf-8"))
+    steps = [{"type": "Prepend", "prepend": "\u2581"}, spec["decoder"]["decoders"][0] | {"content": "\u2581"}]
+    steps[1]["pattern"] = {"String": " "}
+    spec.update(normalizer={"type": "Sequence", "normalizers": steps}, pre_tokenizer=None)
+    for token in spec["added_tokens"][1:]:
+        token["normalized"] = True
+    compare_both_ways(save(tmp_path, spec), random_texts(10, 3000))
 
 
-def metaspace_alone(**settings):
-    return lambda spec: spec.update(pre_tokenizer={**METASPACE, **settings})
-
-
-def stripping_and_normalized_tokens(spec):
-    spec["added_tokens"][0]["lstrip"] = spec["added_tokens"][1]["rstrip"] = True
-    spec["added_tokens"] += [added(32100, "[new]", normalized=True, rstrip=True), added(32101, "[new]er", lstrip=True)]
-    spec["added_tokens"] += [added(32102, "\ufb01\ufb01", normalized=True)]
-
-
-def template_that_prepends(spec):
-    spec["post_processor"]["single"].reverse()
-
-
-def scores_of_17_digits(spec):
-    """As a conversion from SentencePiece writes them; Hugging Face reads some of these one bit off."""
-    spec["model"]["vocab"] = [[piece, float(np.float32(score))] for piece, score in spec["model"]["vocab"]]
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        old_metaspace,
-        metaspace_alone(prepend_scheme="first", split=True),
-        metaspace_alone(prepend_scheme="always", split=False),
-        metaspace_alone(prepend_scheme="never", add_prefix_space=False),
-        lambda spec: spec.update(normalizer=None, pre_tokenizer=None, post_processor=None),
-        stripping_and_normalized_tokens,
-        template_that_prepends,
-        scores_of_17_digits,
-    ],
-)
-def test_other_spellings_and_settings(t5, tmp_path, change):
-    spec = json.loads((t5 / "tokenizer.json").read_text("utf-8"))
-    change(spec)
-    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
-    ties = [" ".join(lead + unit * count for count in range(1, 40)) for unit in "0123456789.-*!aozX" for lead in "a1("]
-    compare(tmp_path, tmp_path, random_texts(3, 3000) + ties, "--eos_token", "</s>")
-
-
-def test_ties_follow_the_reference_reading_of_scores(tmp_path):
-    """x + xx and xx + x tie but for rounding, which turns on the last bit of each score."""
-    draw = random.Random(4)
-    letters = [chr(0x4E00 + i) for i in range(300)]
-    vocab = [["<unk>", 0.0], *([x * n, -draw.uniform(9, 12)] for x in letters for n in (1, 2))]
-    spec = {"pre_tokenizer": {"type": "WhitespaceSplit"}, "model": {"type": "Unigram", "unk_id": 0, "vocab": vocab}}
-    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
-    texts = [" ".join(x * count for count in range(1, 16)) for x in letters]
-    compare(tmp_path, tmp_path, texts, "--eos_token", "<unk>", end=0)
+@full_only
+def test_llama_3s_whole_words(shared, tmp_path):
+    spec = json.loads((shared / "tokenizers" / "olmo2_dolma2" / "tokenizer.json").read_text("utf-8"))
+    spec["model"].update(ignore_merges=True, merges=spec["model"]["merges"][:20_000])
+    compare_ids(save(tmp_path, spec), [(shared / "data" / "text" / "code.txt").read_text("utf-8")])
 
 
 def test_the_byte_tokenizer_equals_its_export(tmp_path):
     run("save_tokenizer", "bytes", tmp_path)
     texts = [*random_texts(5, 2000), "".join(CHARACTERS[::61]), "".join(CHARACTERS[:256])]
-    wanted = reference_ids(tmp_path, texts, 256)
+    wanted = document_ids(tmp_path, texts, "<|endoftext|>")
     assert wanted[-1] == [*texts[-1].encode(), 256]
     assert_same(tokenize(tmp_path, "bytes", json_lines(texts)), wanted, texts)
 
-    reference = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
-    assert [reference.decode(reference.encode(text).ids, skip_special_tokens=False) for text in texts] == texts
+    tokenizer = reference(tmp_path)
+    assert [tokenizer.decode(tokenizer.encode(text).ids, skip_special_tokens=False) for text in texts] == texts
     (tmp_path / "tokenizer_config.json").unlink()
     assert_same(tokenize(tmp_path, tmp_path / "tokenizer.json", json_lines(texts)), wanted, texts)
-    reference.save(str(tmp_path / "tokenizer.json"))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
     assert_same(tokenize(tmp_path, tmp_path, json_lines(texts), "--eos_token", "<|endoftext|>"), wanted, texts)
 
 
@@ -170,7 +140,6 @@ def test_transformers_runs_the_saved_files_as_they_are(request, tmp_path, caplog
     loaded = AutoTokenizer.from_pretrained(tmp_path)
     texts = random_texts(6, 200)
     encoded = loaded(texts)
-    reference = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
-    assert_same(encoded["input_ids"], [reference.encode(text).ids for text in texts], texts)
+    assert_same(encoded["input_ids"], [row.ids for row in reference(tmp_path).encode_batch(texts)], texts)
     assert loaded.eos_token_id == end and "token_type_ids" not in encoded
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -42,7 +42,9 @@ static lm_status compile_outline(lm_pattern *pattern, lm_pattern_outline *outlin
     }
     int error;
     size_t position;
-    pattern->code = pcre2_compile(lm_text_span(&source).data, (size_t)source.bytes, 0, &error, &position, NULL);
+    /* With groups, the shortcuts that PCRE2 10.42's machine code takes to a possible start can give false matches. */
+    uint32_t options = memchr(lm_text_span(&source).data, '(', (size_t)source.bytes) ? PCRE2_NO_START_OPTIMIZE : 0;
+    pattern->code = pcre2_compile(source.data, (size_t)source.bytes, options, &error, &position, NULL);
     free(source.data);
     if (!pattern->code) {
         uint8_t reason[256] = "";

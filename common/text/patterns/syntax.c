@@ -13,6 +13,9 @@ typedef struct {
     int64_t start; /* in the outline's text */
     bool ignores_case;
     bool is_implied; /* opened by (?i), which lasts until the group round it ends */
+bool is_lookaround;
+    bool may_be_empty;     /* in one of its finished branches */
+    bool branch_takes_text; /* before the last atom */
 } group;
 
 typedef struct {
@@ -22,6 +25,7 @@ typedef struct {
     int depth;
     int64_t atom;  /* where what a quantifier would repeat starts */
     bool repeated; /* the atom ends in a quantifier */
+bool atom_takes_text; /* it cannot match the empty text */
 } reader;
 
 static void emit(lm_pattern_outline *outline, const char *text) {
@@ -72,21 +76,43 @@ static lm_status open_group(reader *in, lm_error *err) {
         if (lm_accept(&in->rest, same_in_both[i])) kind = same_in_both[i];
     if (!kind && lm_accept(&in->rest, "?"))
         return lm_refuse(err, "the group (?%.*s", in->rest.bytes ? lm_utf8_length(in->rest.data[0]) : 0, in->rest.data);
+    opened->is_lookaround = kind && strpbrk(kind, "=!");
     emit(in->outline, "(");
     emit(in->outline, kind ? kind : "?:");
     return LM_OK;
 }
 
+static void end_atom(reader *in) {
+    in->groups[in->depth].branch_takes_text |= in->atom_takes_text;
+    in->atom = NO_ATOM;
+    in->repeated = in->atom_takes_text = false;
+}
+
+static void end_branch(reader *in) {
+    end_atom(in);
+    group *inner = &in->groups[in->depth];
+    inner->may_be_empty |= !inner->branch_takes_text;
+    inner->branch_takes_text = false;
+}
+
+/* It becomes the atom. */
+static void end_group(reader *in) {
+    end_branch(in);
+    emit(in->outline, ")");
+    const group *ended = &in->groups[in->depth--];
+    in->atom = ended->start;
+    in->atom_takes_text = !ended->may_be_empty && !ended->is_lookaround;
+}
+
 static void close_implied_groups(reader *in) {
-    for (; in->groups[in->depth].is_implied; in->depth--)
-        emit(in->outline, ")");
+    while (in->groups[in->depth].is_implied)
+        end_group(in);
 }
 
 static lm_status close_group(reader *in, lm_error *err) {
     close_implied_groups(in);
     if (in->depth == 0) return lm_refuse(err, "a ')' without its '('");
-    emit(in->outline, ")");
-    in->atom = in->groups[in->depth--].start;
+    end_group(in);
     return LM_OK;
 }
 
@@ -130,6 +156,9 @@ static bool read_quantifier(quantifier *out, lm_span *rest) {
 
 static lm_status repeat_atom(reader *in, const quantifier *repeats, lm_error *err) {
     if (in->atom == NO_ATOM) return lm_refuse(err, "a quantifier with nothing to repeat");
+    /* The two engines leave such a loop at different moments. */
+    if (!in->atom_takes_text && repeats->text[0] != '?') return lm_refuse(err, "repeating what can be empty");
+    in->atom_takes_text &= repeats->text[0] == '+' || (repeats->text[0] == '{' && repeats->text[1] != '0');
     if (in->repeated) {
         lm_text *text = &in->outline->text;
         size_t atom_bytes = (size_t)(text->bytes - in->atom);
@@ -153,19 +182,20 @@ static bool starts_with_folded_pair(lm_span text) {
 static lm_status read_element(reader *in, lm_error *err) {
     quantifier repeats;
     if (read_quantifier(&repeats, &in->rest)) return repeat_atom(in, &repeats, err);
-    in->atom = NO_ATOM;
-    in->repeated = false;
+    end_atom(in);
     lm_status status = LM_OK;
     if (read_anchor(in, &status, err)) return status;
     if (lm_accept(&in->rest, "(")) return open_group(in, err);
     if (lm_accept(&in->rest, ")")) return close_group(in, err);
     if (lm_accept(&in->rest, "|")) {
+        end_branch(in);
         emit(in->outline, "|");
         return LM_OK;
     }
     bool ignores_case = in->groups[in->depth].ignores_case;
     if (ignores_case && starts_with_folded_pair(in->rest)) return lm_refuse(err, "'%.2s' under (?i)", in->rest.data);
     in->atom = in->outline->text.bytes;
+    in->atom_takes_text = true;
     return lm_read_set(emit_set(in->outline), &in->rest, ignores_case, err);
 }
 
