@@ -7,8 +7,8 @@
 
 #include "common/base/memory.h"
 
-/* Scanners load whole words, so this many bytes after the end of a text buffer can be read. They mean nothing. */
-enum { LM_TEXT_SLACK = 16 };
+/* Scanners load whole blocks, so this many bytes after the end of a text buffer can be read. They mean nothing. */
+enum { LM_TEXT_SLACK = 64 };
 
 typedef struct {
     const uint8_t *data;

@@ -109,8 +109,8 @@ static void shorten_the_way_to_bpe(lm_components *parts) {
     if (last >= 0 && parts->pre_tokenizers[last].is == &lm_spell_bytes) {
         parts->pre_tokenizer_count--;
         lm_bpe_take_bytes(parts->model_state);
-    } else {
-        *append_pre_tokenizer(parts, &lm_cut_at_marks) = parts->model_state;
+    } else if (lm_bpe_find_cuts(parts->model_state)) {
+        *append_pre_tokenizer(parts, &lm_cut_between_merges) = parts->model_state;
     }
 }
 

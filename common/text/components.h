@@ -19,7 +19,7 @@ typedef struct {
     bool (*apply)(lm_text *out, lm_search *search, const void *state, lm_span text);
 } lm_normalizer_kind;
 
-enum { LM_PIECES_AT_ONCE = 64 };
+enum { LM_PIECES_AT_ONCE = 128 };
 
 /* Where a pre-tokenizer puts its pieces, none of them empty, and its working memory. Pieces are taken many at once, so
  * `altered` must be complete before the first piece of it is put. */
@@ -31,9 +31,15 @@ typedef struct lm_piece_sink {
     lm_search search;
 } lm_piece_sink;
 
+/* Where the next `count` pieces can be written. */
+static inline lm_span *lm_piece_room(lm_piece_sink *sink, int count) {
+    if (sink->count + count > LM_PIECES_AT_ONCE) sink->take(sink);
+    return &sink->pieces[sink->count];
+}
+
 static inline void lm_put_piece(lm_piece_sink *sink, lm_span text, int64_t start, int64_t end) {
-    sink->pieces[sink->count++] = lm_span_part(text, start, end);
-    if (sink->count == LM_PIECES_AT_ONCE) sink->take(sink);
+    *lm_piece_room(sink, 1) = lm_span_part(text, start, end);
+    sink->count++;
 }
 
 typedef struct {
@@ -74,10 +80,12 @@ extern const lm_text_model_kind lm_unigram, lm_bpe;
 
 /* Steps that no file names. The first is ByteLevel's second half: it writes each byte as a visible character. The
  * second cuts where a BPE, whose state it is given, never merges. */
-extern const lm_pre_tokenizer_kind lm_spell_bytes, lm_cut_at_marks;
+extern const lm_pre_tokenizer_kind lm_spell_bytes, lm_cut_between_merges;
 
 /* Has a BPE take words as plain bytes, in the place of a last lm_spell_bytes. */
 void lm_bpe_take_bytes(void *state);
+/* Prepares a BPE for lm_cut_between_merges. False if no cut is safe. */
+bool lm_bpe_find_cuts(void *state);
 
 enum { LM_MAX_PRE_TOKENIZERS = 2 * LM_MAX_STEPS + 1 };
 

@@ -19,8 +19,7 @@ struct lm_encoder {
     lm_normalizing normalizing;
     stage stages[LM_MAX_PRE_TOKENIZERS];
     lm_model_scratch model_scratch;
-    void *cache_memory;
-    lm_word_cache *cache; /* aligned, inside cache_memory */
+    lm_word_cache cache;
 };
 
 /* Sends `text` through the pre-tokenizers from `step` on, and their pieces through the model. */
@@ -43,24 +42,34 @@ static void take_pieces(lm_piece_sink *sink) {
     sink->count = 0;
 }
 
-/* A hit in the cache saves all later steps. The slots of all words come from memory together. */
+static void take_rare_word(lm_encoder *encoder, int next_step, lm_span word) {
+    lm_ids *out = encoder->out;
+    if (lm_word_cache_get_long(out, &encoder->cache, word)) return;
+    int64_t before = out->count;
+    run_from(encoder, next_step, word, false);
+    lm_word_cache_put(&encoder->cache, word, out->data + before, out->count - before);
+}
+
+/* A hit in the cache saves all later steps. The lines of all words come from memory together. */
 static void take_words(lm_piece_sink *sink) {
     const stage *self = (const stage *)sink;
-    lm_encoder *encoder = self->encoder;
+    const lm_word_cache cache = self->encoder->cache;
+    lm_ids *out = self->encoder->out;
     lm_word_key keys[LM_PIECES_AT_ONCE];
-    lm_cached_word *slots[LM_PIECES_AT_ONCE];
+    uint32_t lines[LM_PIECES_AT_ONCE];
     int count = sink->count, first = sink->pieces[0].data == self->opening;
     for (int i = first; i < count; i++) {
         keys[i] = lm_word_key_of(sink->pieces[i]);
-        slots[i] = lm_word_cache_slot(encoder->cache, keys[i]);
-        __builtin_prefetch(slots[i]);
+        lines[i] = lm_word_line(keys[i]);
+        __builtin_prefetch(cache.lines[lines[i]]);
     }
-    if (first > 0) run_from(encoder, self->next_step, sink->pieces[0], true);
+    if (first > 0) run_from(self->encoder, self->next_step, sink->pieces[0], true);
     for (int i = first; i < count; i++) {
-        if (lm_word_cache_get(encoder->out, slots[i], keys[i])) continue;
-        int64_t before = encoder->out->count;
-        run_from(encoder, self->next_step, sink->pieces[i], false);
-        if (sink->pieces[i].bytes <= LM_CACHED_WORD_BYTES) lm_word_cache_put(slots[i], keys[i], encoder->out, before);
+        int32_t *ids = lm_ids_room(out, (int64_t)LM_PIECES_AT_ONCE * LM_SHORT_WORD_IDS);
+        for (int found; i < count && (found = lm_word_cache_get_short(ids, cache, lines[i], keys[i])) >= 0; i++)
+            ids += found;
+        out->count = ids - out->data;
+        if (i < count) take_rare_word(self->encoder, self->next_step, sink->pieces[i]);
     }
     sink->count = 0;
 }
@@ -76,12 +85,10 @@ static bool makes_words(stage *self, const lm_components *parts, int step) {
 }
 
 lm_encoder *lm_encoder_new(const lm_tokenizer *tokenizer, lm_special_spellings specials) {
-    const size_t alignment = _Alignof(lm_word_cache);
     lm_encoder *encoder = lm_alloc(1, sizeof *encoder);
     encoder->tokenizer = tokenizer;
     encoder->skips_specials = specials == LM_SPECIALS_AS_TEXT;
-    encoder->cache_memory = lm_alloc(1, sizeof *encoder->cache + alignment);
-    encoder->cache = (void *)((char *)encoder->cache_memory + -(uintptr_t)encoder->cache_memory % alignment);
+    lm_word_cache_open(&encoder->cache);
     bool caches = false;
     for (int step = 0; step < tokenizer->parts.pre_tokenizer_count; step++) {
         stage *self = &encoder->stages[step];
@@ -102,7 +109,7 @@ void lm_encoder_free(lm_encoder *encoder) {
     for (int i = 0; i < LM_COUNT_OF(encoder->model_scratch.arrays); i++)
         free(encoder->model_scratch.arrays[i].items);
     lm_normalizing_free(&encoder->normalizing);
-    free(encoder->cache_memory);
+    lm_word_cache_close(&encoder->cache);
     free(encoder);
 }
 
@@ -161,7 +168,8 @@ lm_status lm_encode(lm_ids *out, lm_encoder *encoder, lm_span text, lm_error *er
     lm_status status = take_failure(encoder, err);
     if (status) {
         out->count = before;
-        memset(encoder->cache, 0, sizeof *encoder->cache); /* it may have kept wrong ids */
+        lm_word_cache_close(&encoder->cache); /* it may have kept wrong ids */
+        lm_word_cache_open(&encoder->cache);
     }
     return status;
 }

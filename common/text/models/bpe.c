@@ -5,8 +5,7 @@
 #include "common/text/models/merges.h"
 #include "common/text/utf8.h"
 
-static const char MARK[] = "\xe2\x96\x81"; /* U+2581, SentencePiece's space */
-enum { MARK_BYTES = sizeof MARK - 1, SYMBOLS = 0 };
+enum { SYMBOLS = 0 };
 
 typedef struct {
     const lm_vocabulary *vocabulary;
@@ -14,8 +13,8 @@ typedef struct {
     int32_t ids_of_bytes[LM_BYTE_VALUES]; /* of the symbols that are one byte of a word, or -1 */
     int32_t unknown_id;
     bool takes_bytes, falls_back_to_bytes, names_unknown, fuses_unknown, prefers_whole_words;
-    bool cuts_at_marks;
-    bool joins_mark[LM_BYTE_VALUES]; /* some merge joins a mark to a token that ends in this byte */
+    bool merges_stand_ins; /* tokens that stand for other text than their spelling */
+    bool are_joined[LM_BYTE_VALUES][LM_BYTE_VALUES]; /* whether these two bytes of a word must stay together */
 } bpe;
 
 /* `unit` has no token. As in the library, byte tokens overtake an unknown token that is still waiting. */
@@ -84,7 +83,6 @@ static bool read_pair(lm_span pair[2], const json_t *merge) {
     return pair[0].bytes > 0 && pair[1].bytes > 0 && !memchr(pair[1].data, ' ', (size_t)pair[1].bytes);
 }
 
-/* Whether a token may stand for other text than its spelling. */
 static bool is_stand_in(const bpe *model, lm_span spelling, int32_t id) {
     return id == model->unknown_id || lm_span_starts_with(spelling, lm_span_of("<0x"));
 }
@@ -100,8 +98,8 @@ static bool add_merge(bpe *model, lm_text *joined, const json_t *merge) {
     int32_t merged = lm_vocabulary_find(model->vocabulary, lm_text_span(joined));
     if (left < 0 || right < 0 || merged < 0) return false;
     lm_merges_add(&model->merges, left, right, merged);
-    if (lm_span_starts_with(pair[1], lm_span_of(MARK))) model->joins_mark[pair[0].data[pair[0].bytes - 1]] = true;
-    if (is_stand_in(model, pair[0], left) || is_stand_in(model, pair[1], right)) model->cuts_at_marks = false;
+    model->are_joined[pair[0].data[pair[0].bytes - 1]][pair[1].data[0]] = true;
+    model->merges_stand_ins |= is_stand_in(model, pair[0], left) || is_stand_in(model, pair[1], right);
     return true;
 }
 
@@ -136,11 +134,18 @@ void lm_bpe_take_bytes(void *state) {
     find_ids_of_bytes(model);
 }
 
-/* A character that is dropped would let the symbols on its two sides meet. */
-static bool drops_nothing(const bpe *model) {
-    for (int byte = 0; byte < LM_BYTE_VALUES && model->unknown_id < 0; byte++)
-        if (!model->falls_back_to_bytes || model->vocabulary->byte_ids[byte] < 0) return false;
-    return true;
+/* Beside what a merge joins: the bytes of a character, and two characters that may both be unknown, which can fuse. */
+bool lm_bpe_find_cuts(void *state) {
+    bpe *model = state;
+    bool knows_all = model->falls_back_to_bytes;
+    for (int byte = 0; byte < LM_BYTE_VALUES; byte++)
+        knows_all &= model->vocabulary->byte_ids[byte] >= 0;
+    bool drops_characters = !knows_all && model->unknown_id < 0; /* then the symbols on their two sides meet */
+    for (int left = 0; left < LM_BYTE_VALUES; left++)
+        for (int right = 0; right < LM_BYTE_VALUES; right++)
+            model->are_joined[left][right] |= lm_utf8_continues((uint8_t)right) ||
+                (!knows_all && model->ids_of_bytes[left] < 0 && model->ids_of_bytes[right] < 0);
+    return !drops_characters && !model->merges_stand_ins && !model->prefers_whole_words;
 }
 
 static lm_status load(void **state, json_t *json, const lm_vocabulary *vocabulary, lm_error *err) {
@@ -158,8 +163,6 @@ static lm_status load(void **state, json_t *json, const lm_vocabulary *vocabular
                    .names_unknown = json_is_string(unknown),
                    .fuses_unknown = lm_setting_is_on(json, "fuse_unk"),
                    .prefers_whole_words = lm_setting_is_on(json, "ignore_merges")};
-    model->cuts_at_marks =
-        !model->prefers_whole_words && drops_nothing(model) && lm_vocabulary_find(vocabulary, lm_span_of(MARK)) >= 0;
     find_ids_of_bytes(model);
     return read_merges(model, json_object_get(json, "merges"), err);
 }
@@ -172,16 +175,22 @@ static void release(void *state) {
 const lm_text_model_kind lm_bpe = {"BPE", load, release, encode};
 
 /* Llama 2 and Mistral give the model a whole document as one word. */
-static void cut_at_marks(lm_piece_sink *sink, const void *state, lm_span text, bool opens_document) {
+static void cut_between_merges(lm_piece_sink *sink, const void *state, lm_span text, bool opens_document) {
     (void)opens_document;
+    enum { BLOCK = 64 };
     const bpe *model = state;
     int64_t start = 0;
-    for (int64_t at = 1; model->cuts_at_marks && at + MARK_BYTES <= text.bytes; at++) {
-        if (memcmp(text.data + at, MARK, MARK_BYTES) != 0 || model->joins_mark[text.data[at - 1]]) continue;
-        lm_put_piece(sink, text, start, at);
-        start = at;
+    for (int64_t block = 1; block < text.bytes; block += BLOCK) {
+        uint64_t joined = UINT64_MAX;
+        for (int64_t at = (block + BLOCK < text.bytes ? block + BLOCK : text.bytes) - 1; at >= block; at--)
+            joined = 2 * joined + model->are_joined[text.data[at - 1]][text.data[at]];
+        for (uint64_t cuts = ~joined; cuts; cuts &= cuts - 1) {
+            int64_t end = block + __builtin_ctzll(cuts);
+            lm_put_piece(sink, text, start, end);
+            start = end;
+        }
     }
     lm_put_piece(sink, text, start, text.bytes);
 }
 
-const lm_pre_tokenizer_kind lm_cut_at_marks = {{"BPE"}, cut_at_marks};
+const lm_pre_tokenizer_kind lm_cut_between_merges = {{"BPE"}, cut_between_merges};

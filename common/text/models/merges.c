@@ -4,38 +4,54 @@
 
 enum { NO_RANK = LM_MAX_MERGES, WINDOW = 512, FIRST_OVERLAP = 4 };
 enum { TOKENS = LM_FIRST_MERGE_ARRAY, TREE, STARTS };
-static const uint64_t EMPTY_SLOT = UINT64_MAX; /* its rank is NO_RANK */
+static const uint64_t EMPTY_SLOT = UINT64_MAX;
 
 void lm_merges_reserve(lm_merges *merges, int64_t count) {
-    merges->slot_bits = 1;
-    while (INT64_C(1) << merges->slot_bits < 2 * count)
-        merges->slot_bits++;
-    int64_t slots = INT64_C(1) << merges->slot_bits;
-    merges->slots = memset(lm_alloc(slots, sizeof(uint64_t)), 0xff, (size_t)slots * sizeof(uint64_t));
+    merges->bucket_bits = 1;
+    while ((int64_t)LM_BUCKET_SLOTS << merges->bucket_bits < 2 * count)
+        merges->bucket_bits++;
+    size_t bytes = sizeof *merges->buckets << merges->bucket_bits;
+    merges->buckets = memset(lm_alloc(1, bytes), 0xff, bytes);
     merges->merged_ids = lm_alloc(count, sizeof *merges->merged_ids);
 }
 
-static inline uint64_t pair_of(int32_t left, int32_t right) {
-    return (uint64_t)left << LM_ID_BITS | (uint64_t)right;
+/* A slot is this key | the rank. */
+static inline uint64_t key_of(int32_t left, int32_t right) {
+    return ((uint64_t)left << LM_ID_BITS | (uint64_t)right) << LM_RANK_BITS;
 }
 
-static inline uint64_t *slot_of(const lm_merges *merges, uint64_t pair) {
-    uint64_t mask = (UINT64_C(1) << merges->slot_bits) - 1, at = pair * 0x9e3779b97f4a7c15u >> (64 - merges->slot_bits);
-    while (merges->slots[at] >> LM_RANK_BITS != pair && merges->slots[at] != EMPTY_SLOT)
-        at = (at + 1) & mask;
-    return &merges->slots[at];
+/* A key lies in the first bucket that had room for it. */
+static inline uint64_t *bucket_of(const lm_merges *merges, uint64_t key, uint64_t attempt) {
+    uint64_t hash = (key >> LM_RANK_BITS) * 0x9e3779b97f4a7c15u;
+    return merges->buckets[(hash + (attempt << (64 - merges->bucket_bits))) >> (64 - merges->bucket_bits)];
 }
 
 void lm_merges_add(lm_merges *merges, int32_t left, int32_t right, int32_t merged) {
-    uint64_t pair = pair_of(left, right);
-    *slot_of(merges, pair) = pair << LM_RANK_BITS | (uint64_t)merges->count;
+    uint64_t key = key_of(left, right), *slot = bucket_of(merges, key, 0);
+    for (uint64_t tried = 1; *slot != EMPTY_SLOT && (*slot ^ key) >= NO_RANK; tried++)
+        slot = bucket_of(merges, key, tried / LM_BUCKET_SLOTS) + tried % LM_BUCKET_SLOTS;
+    *slot = key | (uint64_t)merges->count;
     merges->merged_ids[merges->count++] = merged;
 }
 
 void lm_merges_free(lm_merges *merges) {
-    free(merges->slots);
+    free(merges->buckets);
     free(merges->merged_ids);
     *merges = (lm_merges){0};
+}
+
+static inline uint64_t least(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
+/* Whether a pair has a merge cannot be predicted, so the only branch is the rare one to a second bucket. */
+static inline uint64_t rank_of(const lm_merges *merges, int32_t left, int32_t right) {
+    uint64_t key = key_of(left, right);
+    for (uint64_t attempt = 0;; attempt++) {
+        const uint64_t *slots = bucket_of(merges, key, attempt);
+        uint64_t rank = least(least(slots[0] ^ key, slots[1] ^ key), least(slots[2] ^ key, slots[3] ^ key));
+        if ((rank < NO_RANK) | (slots[3] == EMPTY_SLOT)) return least(rank, NO_RANK);
+    }
 }
 
 /* A token lies at the position of its first symbol. */
@@ -47,11 +63,9 @@ typedef struct {
 static const uint64_t NO_CANDIDATE = (uint64_t)NO_RANK << 32;
 
 static inline uint64_t candidate(const lm_merges *merges, int32_t left, int32_t right, int32_t position) {
-    return (*slot_of(merges, pair_of(left, right)) & NO_RANK) << 32 | (uint64_t)position;
-}
-
-static inline uint64_t least(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
+    uint64_t rank = rank_of(merges, left, right);
+    __builtin_prefetch(&merges->merged_ids[least(rank, (uint64_t)merges->count)]);
+    return rank << 32 | (uint64_t)position;
 }
 
 /* Node n of the tree holds the least of nodes 2n and 2n + 1. */

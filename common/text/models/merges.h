@@ -3,11 +3,11 @@
 
 #include "common/text/components.h"
 
-enum { LM_RANK_BITS = 64 - 2 * LM_ID_BITS, LM_MAX_MERGES = (1 << LM_RANK_BITS) - 1 };
+enum { LM_RANK_BITS = 64 - 2 * LM_ID_BITS, LM_MAX_MERGES = (1 << LM_RANK_BITS) - 1, LM_BUCKET_SLOTS = 4 };
 
 typedef struct {
-    uint64_t *slots; /* a hash table of left id, right id and rank, in that order of bits */
-    int slot_bits;
+    uint64_t (*buckets)[LM_BUCKET_SLOTS]; /* a hash table of left id, right id and rank, in that order of bits */
+    int bucket_bits;
     int32_t *merged_ids; /* by rank */
     int32_t count;
 } lm_merges;

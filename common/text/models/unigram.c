@@ -9,12 +9,12 @@
 #include "common/text/utf8.h"
 
 enum { MAX_PIECE_BYTES = 1024 }; /* bounds the work for each byte of text */
-static const double UNKNOWN_PENALTY = 10;
+static const double UNKNOWN_PENALTY = 10, MAX_SCORE = 1e100; /* sums stay finite */
 
 typedef struct {
     const lm_vocabulary *vocabulary;
     lm_trie pieces;
-    double *scores;
+    double *scores; /* by id + 1; the first is minus infinity */
     double unknown_score;
     int32_t unknown_id; /* -1 if there is none */
     bool falls_back_to_bytes;
@@ -24,15 +24,18 @@ typedef struct {
 typedef struct {
     double score;
     int32_t id;
-    int32_t bytes; /* 0 until a path arrives */
+    int32_t bytes;
 } path_end;
 
+/* Which path wins is as good as random, so there is no branch. */
 static inline void offer(path_end *best, double score, int32_t id, int64_t bytes) {
-    if (best->bytes == 0 || score > best->score) *best = (path_end){score, id, (int32_t)bytes};
+    path_end choices[2] = {*best, {score, id, (int32_t)bytes}};
+    *best = choices[score > best->score];
 }
 
 static void find_best_paths(path_end *best, lm_model_scratch *scratch, const unigram *model, lm_span word) {
-    memset(best, 0, (size_t)(word.bytes + 1) * sizeof *best);
+    for (int64_t at = 0; at <= word.bytes; at++)
+        best[at] = (path_end){at == 0 ? 0 : -INFINITY};
     for (int64_t start = 0, character; start < word.bytes; start += character) {
         character = lm_utf8_length(word.data[start]);
         double score = best[start].score;
@@ -42,9 +45,8 @@ static void find_best_paths(path_end *best, lm_model_scratch *scratch, const uni
             node = lm_trie_step(&model->pieces, node, word.data[end - 1]);
             if (node < 0) break;
             int32_t id = model->pieces.nodes[node].value;
-            if (id < 0) continue;
-            offer(&best[end], score + model->scores[id], id, end - start);
-            known |= end - start == character;
+            offer(&best[end], score + model->scores[id + 1], id, end - start);
+            known |= (end - start == character) & (id >= 0);
         }
         if (known) continue;
         offer(&best[start + character], score + model->unknown_score, model->unknown_id, character);
@@ -107,12 +109,12 @@ static lm_status read_pieces(unigram *model, lm_trie_key *keys, const json_t *vo
     double lowest = INFINITY;
     for (size_t id = 0; id < json_array_size(vocab); id++) {
         json_t *entry = json_array_get(vocab, id), *text = json_array_get(entry, 0), *score = json_array_get(entry, 1);
-        if (!json_is_string(text) || !json_is_number(score)) return lm_refuse(err, "vocab[%zu] " LM_DAMAGED, id);
+        if (!json_is_number(score) || fabs(json_number_value(score)) > MAX_SCORE) return lm_refuse(err, "vocab[%zu] " LM_DAMAGED, id);
         if (json_string_length(text) > MAX_PIECE_BYTES)
             return lm_refuse(err, "vocab[%zu]: a piece of more than %d bytes " LM_UNSUPPORTED, id, MAX_PIECE_BYTES);
         keys[id] = (lm_trie_key){lm_json_span(text), (int32_t)id};
-        model->scores[id] = as_reference_reads(json_number_value(score));
-        lowest = fmin(lowest, model->scores[id]);
+        model->scores[id + 1] = as_reference_reads(json_number_value(score));
+        lowest = fmin(lowest, model->scores[id + 1]);
     }
     model->unknown_score = lowest - UNKNOWN_PENALTY;
     return LM_OK;
@@ -127,7 +129,8 @@ static lm_status load(void **state, json_t *json, const lm_vocabulary *vocabular
     model->falls_back_to_bytes = lm_setting_is_on(json, "byte_fallback");
     model->unknown_id = lm_tokenizer_json_id(json_object_get(json, "unk_id"));
     if (model->unknown_id >= count) return lm_refuse(err, "unk_id " LM_DAMAGED);
-    model->scores = lm_alloc(count, sizeof *model->scores);
+    model->scores = lm_alloc(count + 1, sizeof *model->scores);
+    model->scores[0] = -INFINITY;
     lm_trie_key *keys = lm_alloc(count, sizeof *keys);
     lm_status status = read_pieces(model, keys, vocab, err);
     if (!status) lm_trie_build(&model->pieces, keys, count);

@@ -2,8 +2,7 @@
 #include <stdlib.h>
 
 #include "common/text/byte_spellings.h"
-#include "common/text/components.h"
-#include "common/text/word_patterns.h"
+#include "common/text/pre_tokenizers/words.h"
 
 typedef struct {
     bool prepends_space, finds_words;
@@ -26,10 +25,10 @@ static void split(lm_piece_sink *sink, const void *state, lm_span text, bool ope
         lm_text_append_span(&sink->altered, text);
         text = lm_text_span(&sink->altered);
     }
-    for (int64_t start = 0, end; start < text.bytes; start = end) {
-        end = self->finds_words ? lm_gpt2_word_end(text, start) : text.bytes;
-        lm_put_piece(sink, text, start, end);
-    }
+    if (self->finds_words)
+        lm_put_words(sink, text, LM_GPT2_WORDS);
+    else
+        lm_put_piece(sink, text, 0, text.bytes);
 }
 
 const lm_pre_tokenizer_kind lm_byte_level = {{"ByteLevel", load, free}, split};

@@ -1,7 +1,7 @@
 /* Split, and the pre-tokenizers that are a Split with a fixed pattern. */
 #include <stdlib.h>
 
-#include "common/text/components.h"
+#include "common/text/pre_tokenizers/words.h"
 #include "common/text/word_patterns.h"
 
 enum { ISOLATED, REMOVED, MERGED_WITH_PREVIOUS, MERGED_WITH_NEXT, CONTIGUOUS };
@@ -9,11 +9,11 @@ static const char *const BEHAVIORS[] = {"Isolated",       "Removed",    "MergedW
                                         "MergedWithNext", "Contiguous", NULL};
 
 typedef struct {
-    lm_pattern *pattern;
+    lm_pattern *pattern; /* or NULL, and then `words` */
+    lm_word_pattern words;
     int behavior; /* what becomes of a delimiter */
     bool inverts; /* the delimiters are what lies between the matches */
-    enum { BY_MATCHER, AS_GPT2, AS_LLAMA3, AS_QWEN2 } method;
-} splitter;
+    } splitter;
 
 /* The piece that later parts of the text may still join. */
 typedef struct {
@@ -52,28 +52,22 @@ static void split_by_matcher(lm_piece_sink *sink, const splitter *self, lm_span 
 static void split(lm_piece_sink *sink, const void *state, lm_span text, bool opens_document) {
     (void)opens_document;
     const splitter *self = state;
-    if (self->method == BY_MATCHER) {
+    if (self->pattern)
         split_by_matcher(sink, self, text);
-        return;
-    }
-    for (int64_t start = 0, end; start < text.bytes; start = end) {
-        end = self->method == AS_GPT2 ? lm_gpt2_word_end(text, start)
-                                      : lm_llama3_word_end(text, start, self->method == AS_LLAMA3 ? 3 : 1);
-        lm_put_piece(sink, text, start, end);
-    }
+    else
+        lm_put_words(sink, text, self->words);
 }
 
 static lm_status load_split(void **state, json_t *json, lm_error *err) {
-    static const char *const written_out[] = {
-        [AS_GPT2] = LM_GPT2_PATTERN, [AS_LLAMA3] = LM_LLAMA3_PATTERN("{1,3}"), [AS_QWEN2] = LM_LLAMA3_PATTERN("")};
+    static const char *const written_out[LM_WORD_PATTERNS] = {LM_GPT2_PATTERN, LM_LLAMA3_PATTERN("{1,3}"), LM_LLAMA3_PATTERN("")};
     splitter *self = *state = lm_alloc(1, sizeof *self);
     self->inverts = lm_setting_is_on(json, "invert");
     LM_TRY(lm_read_choice_setting(&self->behavior, json, "behavior", BEHAVIORS, err));
     bool pieces_are_matches = self->behavior == ISOLATED || (self->behavior == REMOVED && self->inverts);
     lm_span regex = lm_json_span(json_object_get(json_object_get(json, "pattern"), "Regex"));
-    for (int method = AS_GPT2; pieces_are_matches && method <= AS_QWEN2; method++)
-        if (lm_spans_equal(regex, lm_span_of(written_out[method]))) self->method = method;
-    return self->method == BY_MATCHER ? lm_read_pattern_setting(&self->pattern, json, err) : LM_OK;
+    for (; pieces_are_matches && self->words < LM_WORD_PATTERNS; self->words++)
+        if (lm_spans_equal(regex, lm_span_of(written_out[self->words]))) return LM_OK;
+    return lm_read_pattern_setting(&self->pattern, json, err);
 }
 
 static lm_status load_fixed(void **state, lm_span pattern, bool is_regex, splitter settings, lm_error *err) {
