@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -15,6 +16,14 @@ static void *present(void *memory) {
 
 void *lm_alloc(int64_t count, size_t item_bytes) {
     return present(calloc(count > 0 ? (size_t)count : 1, item_bytes));
+}
+
+void *lm_alloc_table(size_t bytes, uint8_t fill) {
+    const size_t huge_page = 2 << 20, alignment = bytes >= huge_page / 2 ? huge_page : 64;
+    size_t rounded = (bytes + alignment - 1) / alignment * alignment;
+    void *table = present(aligned_alloc(alignment, rounded));
+    if (alignment == huge_page) madvise(table, rounded, MADV_HUGEPAGE);
+    return memset(table, fill, bytes);
 }
 
 char *lm_format(const char *format, ...) {

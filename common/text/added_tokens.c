@@ -70,7 +70,7 @@ static void build_finder(lm_token_finder *finder, lm_added_tokens *added, bool n
 lm_status lm_added_tokens_load(lm_added_tokens *added, const json_t *list, const lm_components *parts, lm_error *err) {
     int64_t total = (int64_t)json_array_size(list), size = parts->vocabulary.size, next_id = parts->vocabulary.count;
     added->tokens = lm_alloc(total, sizeof *added->tokens);
-    added->positions = memset(lm_alloc(size, sizeof(int32_t)), 0xff, (size_t)size * sizeof(int32_t));
+    added->positions = lm_alloc_table((size_t)size * sizeof *added->positions, 0xff);
     lm_normalizing memory = {0};
     lm_status status = LM_OK;
     while (!status && added->count < total)

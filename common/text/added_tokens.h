@@ -8,7 +8,7 @@ typedef struct {
     int32_t id;
     lm_text spelling; /* as it is sought */
     bool is_special, is_normalized;
-    bool is_skippable; /* in decoding: special, and spelt as it was before the normalizers */
+    bool is_skippable;              /* in decoding: special, and spelt as it was before the normalizers */
     bool strips_left, strips_right; /* the token swallows the whitespace on that side */
     bool stands_alone;              /* it does not count inside a word */
 } lm_added_token;

@@ -43,13 +43,17 @@ static void **append_pre_tokenizer(lm_components *parts, const lm_pre_tokenizer_
     return &parts->pre_tokenizers[parts->pre_tokenizer_count++].state;
 }
 
+static bool has_pre_tokenizer(const lm_components *parts, const lm_pre_tokenizer_kind *kind) {
+    for (int i = 0; i < parts->pre_tokenizer_count; i++)
+        if (parts->pre_tokenizers[i].is == kind) return true;
+    return false;
+}
+
 /* After a step that alters the text and one that cuts it, the library may take several pieces for the first. */
 static bool knows_the_first_piece(const lm_components *parts) {
-    for (int i = 0; i < parts->pre_tokenizer_count; i++) {
-        const lm_pre_tokenizer_kind *kind = parts->pre_tokenizers[i].is;
-        if (parts->normalizer_count > 0 || kind == &lm_metaspace || kind == &lm_byte_level) return false;
-    }
-    return true;
+    bool altered = parts->normalizer_count > 0 || has_pre_tokenizer(parts, &lm_metaspace) ||
+                   has_pre_tokenizer(parts, &lm_byte_level);
+    return parts->pre_tokenizer_count == 0 || !altered;
 }
 
 static lm_status add_pre_tokenizer(lm_components *parts, json_t *json, lm_error *err) {
@@ -59,6 +63,8 @@ static lm_status add_pre_tokenizer(lm_components *parts, json_t *json, lm_error 
     for (int i = 0; i < LM_COUNT_OF(PRE_TOKENIZERS); i++) {
         const lm_pre_tokenizer_kind *kind = PRE_TOKENIZERS[i];
         if (!lm_component_is(json, kind->kind.type)) continue;
+        if (kind == &lm_byte_level && has_pre_tokenizer(parts, kind))
+            return lm_refuse(err, "a second ByteLevel " LM_UNSUPPORTED);
         LM_TRY(load_state(append_pre_tokenizer(parts, kind), &kind->kind, json, err));
         if (kind == &lm_byte_level) append_pre_tokenizer(parts, &lm_spell_bytes);
         return LM_OK;
@@ -157,12 +163,14 @@ lm_span lm_normalize(lm_normalizing *memory, const lm_components *parts, lm_span
         lm_text_append_span(&memory->buffers[0], text);
         return lm_text_span(&memory->buffers[0]);
     }
+    const int64_t bytes_at_first = text.bytes;
     for (int i = 0; i < parts->normalizer_count && text.bytes > 0; i++) {
         lm_text *out = &memory->buffers[i % 2];
         out->bytes = 0;
         memory->keeps_opening &=
             parts->normalizers[i].is->apply(out, &memory->search, parts->normalizers[i].state, text);
-        text = lm_text_span(out);
+        memory->overgrown |= lm_is_overgrown(out->bytes, bytes_at_first);
+        text = lm_span_part(lm_text_span(out), 0, memory->overgrown ? 0 : out->bytes);
     }
     return text;
 }

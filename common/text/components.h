@@ -65,6 +65,8 @@ static inline void *lm_scratch_array(lm_model_scratch *scratch, int which, int64
     return scratch->arrays[which].items;
 }
 
+enum { LM_MAX_WORD_BYTES = 512 << 20 }; /* so that a model can count its symbols in 32 bits */
+
 typedef struct {
     const char *type;
     lm_status (*load)(void **state, json_t *json, const lm_vocabulary *vocabulary, lm_error *err);
@@ -87,7 +89,7 @@ void lm_bpe_take_bytes(void *state);
 /* Prepares a BPE for lm_cut_between_merges. False if no cut is safe. */
 bool lm_bpe_find_cuts(void *state);
 
-enum { LM_MAX_PRE_TOKENIZERS = 2 * LM_MAX_STEPS + 1 };
+enum { LM_MAX_PRE_TOKENIZERS = LM_MAX_STEPS + 2 };
 
 /* Start from zero. */
 typedef struct {
@@ -115,6 +117,7 @@ typedef struct {
     lm_text buffers[2];
     lm_search search;
     bool keeps_opening; /* what the normalizers said of the last text */
+    bool overgrown;     /* a text was dropped for that. It stays set */
 } lm_normalizing;
 
 /* The result lies in `memory`, and has slack; `text` needs none. */

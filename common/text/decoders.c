@@ -208,15 +208,19 @@ void lm_decoder_free(lm_decoder *decoder) {
     free(decoder);
 }
 
-bool lm_decoder_run(lm_text_list *texts, const lm_decoder *decoder) {
+lm_status lm_decoder_run(lm_text_list *texts, const lm_decoder *decoder, lm_error *err) {
+    const int64_t bytes_at_first = texts->joined.bytes;
     lm_search search = {0};
-    for (const step *self = decoder->steps; self < decoder->steps + decoder->count; self++) {
+    lm_status status = LM_OK;
+    for (const step *self = decoder->steps; !status && self < decoder->steps + decoder->count; self++) {
         lm_text_list out = {0};
         self->run(&out, &search, self, texts);
         lm_text_list_free(texts);
         *texts = out;
+        if (search.gave_up) status = lm_refuse(err, LM_MATCHER_GAVE_UP "; decode fewer ids at once");
+        if (lm_is_overgrown(out.joined.bytes, bytes_at_first))
+            status = lm_refuse(err, LM_OVERGROWN "; mend its decoder");
     }
-    bool complete = !search.gave_up;
     lm_search_free(&search);
-    return complete;
+    return status;
 }

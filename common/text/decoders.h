@@ -19,6 +19,5 @@ typedef struct lm_decoder lm_decoder;
 LM_CHECKED lm_status lm_decoder_load(lm_decoder **decoder, json_t *json, lm_error *err);
 void lm_decoder_free(lm_decoder *decoder);
 
-/* Turns the tokens' spellings into texts that, joined, are the result. False if a pattern passed the matcher's limits.
- */
-bool lm_decoder_run(lm_text_list *texts, const lm_decoder *decoder);
+/* Turns the tokens' spellings into texts that, joined, are the result. */
+LM_CHECKED lm_status lm_decoder_run(lm_text_list *texts, const lm_decoder *decoder, lm_error *err);

@@ -14,7 +14,7 @@ typedef struct {
 
 struct lm_encoder {
     const lm_tokenizer *tokenizer;
-    bool skips_specials;
+    bool skips_specials, met_huge_word;
     lm_ids *out;
     lm_normalizing normalizing;
     stage stages[LM_MAX_PRE_TOKENIZERS];
@@ -26,7 +26,9 @@ struct lm_encoder {
 static void run_from(lm_encoder *encoder, int step, lm_span text, bool opens_document) {
     const lm_components *parts = &encoder->tokenizer->parts;
     if (step == parts->pre_tokenizer_count) {
-        parts->model->encode(encoder->out, &encoder->model_scratch, parts->model_state, text);
+        encoder->met_huge_word |= text.bytes > LM_MAX_WORD_BYTES;
+        if (!encoder->met_huge_word)
+            parts->model->encode(encoder->out, &encoder->model_scratch, parts->model_state, text);
         return;
     }
     stage *self = &encoder->stages[step];
@@ -152,9 +154,12 @@ static lm_status take_failure(lm_encoder *encoder, lm_error *err) {
     bool gave_up = take_flag(&encoder->normalizing.search.gave_up);
     for (int step = 0; step < encoder->tokenizer->parts.pre_tokenizer_count; step++)
         gave_up |= take_flag(&encoder->stages[step].sink.search.gave_up);
+    bool overgrown = take_flag(&encoder->normalizing.overgrown), met_huge_word = take_flag(&encoder->met_huge_word);
     if (take_flag(&encoder->model_scratch.lacks_unknown))
         return lm_refuse(err,
                          "the tokenizer has no token for a character of this text, and no unknown token; give it one");
+    if (overgrown) return lm_refuse(err, LM_OVERGROWN "; mend its normalizer");
+    if (met_huge_word) return lm_refuse(err, "a word is longer than the limit of 512 MiB; split the document");
     return gave_up ? lm_refuse(err, LM_MATCHER_GAVE_UP "; split the document") : LM_OK;
 }
 

@@ -11,5 +11,3 @@ struct lm_tokenizer {
     lm_decoder *decoder;
     lm_error why_no_decoder; /* encoding does without one */
 };
-
-#define LM_MATCHER_GAVE_UP "a pattern of the tokenizer backtracks beyond the matcher's limits on this text"

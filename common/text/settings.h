@@ -26,6 +26,14 @@ static inline bool lm_component_is(const json_t *json, const char *type) {
 
 enum { LM_MAX_STEPS = 16, LM_MAX_SETTING_BYTES = 64 };
 
+/* Replacements in a row could make a text grow without end. NFKC alone can make it 11 times as long. */
+static inline bool lm_is_overgrown(int64_t bytes, int64_t bytes_at_first) {
+    return bytes > 16 * bytes_at_first + 4096;
+}
+
+#define LM_OVERGROWN "the tokenizer makes this text more than 16 times as long"
+#define LM_MATCHER_GAVE_UP "a pattern of the tokenizer backtracks beyond the matcher's limits on this text"
+
 /* A section's components in order, with its Sequences opened. */
 typedef struct {
     json_t *items[LM_MAX_STEPS];

@@ -80,8 +80,7 @@ lm_status lm_decode(lm_text *out, const lm_tokenizer *tokenizer, const int32_t *
     if (!tokenizer->decoder) return lm_refuse(err, "%s", tokenizer->why_no_decoder.message);
     lm_text_list texts = {0};
     lm_status status = list_spellings(&texts, tokenizer, ids, count, skips_specials, err);
-    if (!status && !lm_decoder_run(&texts, tokenizer->decoder))
-        status = lm_refuse(err, LM_MATCHER_GAVE_UP "; decode fewer ids at once");
+    if (!status) status = lm_decoder_run(&texts, tokenizer->decoder, err);
     if (!status) lm_text_append_span(out, lm_text_span(&texts.joined));
     lm_text_list_free(&texts);
     return status;

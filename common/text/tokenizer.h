@@ -32,6 +32,6 @@ lm_encoder *lm_encoder_new(const lm_tokenizer *tokenizer, lm_special_spellings s
 void lm_encoder_free(lm_encoder *encoder);
 
 /* Appends the ids of `text`, which must be valid UTF-8, with the special tokens that the post-processor adds.
- * It fails, and appends nothing, at a limit of the matcher or for want of an unknown token. The message names no place.
+ * It fails, and appends nothing, at a limit or for want of an unknown token. The message names no place.
  */
 LM_CHECKED lm_status lm_encode(lm_ids *out, lm_encoder *encoder, lm_span text, lm_error *err);

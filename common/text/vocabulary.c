@@ -77,7 +77,7 @@ lm_status lm_vocabulary_load(lm_vocabulary *vocabulary, json_t *vocab, int64_t s
     int64_t slots = 2;
     while (slots < 2 * vocabulary->count)
         slots *= 2;
-    vocabulary->slots = memset(lm_alloc(slots, sizeof(int32_t)), 0xff, (size_t)slots * sizeof(int32_t));
+    vocabulary->slots = lm_alloc_table((size_t)slots * sizeof *vocabulary->slots, 0xff);
     vocabulary->slot_mask = (uint64_t)slots - 1;
     keep_spellings(vocabulary);
     for (unsigned byte = 0; byte < LM_BYTE_VALUES; byte++) {

@@ -1,32 +1,25 @@
 #include "common/text/word_cache.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <xxhash.h>
 
-enum { LINES = 1 << LM_WORD_LINE_BITS, LONG_WORDS = 1 << 14, HUGE_PAGE_BYTES = 2 << 20 };
+enum { LINES = 1 << LM_WORD_LINE_BITS, LONG_WORDS = 1 << 14 };
 
 typedef struct lm_long_word {
     uint8_t bytes, count, text[46];
     int32_t ids[20];
 } long_word;
 
-typedef struct {
-    lm_short_word lines[LINES][2];
-    long_word long_words[LONG_WORDS];
-} tables;
-
 void lm_word_cache_open(lm_word_cache *cache) {
-    char *memory = lm_alloc(1, sizeof(tables) + HUGE_PAGE_BYTES);
-    tables *aligned = (tables *)(memory + -(uintptr_t)memory % HUGE_PAGE_BYTES);
-    madvise(aligned, sizeof *aligned, MADV_HUGEPAGE); /* with small pages, most lookups would also miss the TLB */
-    *cache = (lm_word_cache){aligned->lines, lm_alloc(LINES, 1), aligned->long_words, lm_alloc(LONG_WORDS, 1), memory};
+    *cache = (lm_word_cache){lm_alloc_table(LINES * sizeof *cache->lines, 0), lm_alloc(LINES, 1),
+                             lm_alloc_table(LONG_WORDS * sizeof(long_word), 0), lm_alloc(LONG_WORDS, 1)};
 }
 
 void lm_word_cache_close(lm_word_cache *cache) {
+    free(cache->lines);
     free(cache->last_ways);
+    free(cache->long_words);
     free(cache->long_tags);
-    free(cache->memory);
     *cache = (lm_word_cache){0};
 }
 
@@ -38,12 +31,14 @@ typedef struct {
 static long_slot long_slot_of(const lm_word_cache *cache, lm_span word) {
     if (word.bytes > (int64_t)sizeof cache->long_words->text) return (long_slot){0};
     uint64_t hash = XXH3_64bits(word.data, (size_t)word.bytes);
-    return (long_slot){&cache->long_words[hash % LONG_WORDS], &cache->long_tags[hash % LONG_WORDS], (uint8_t)(hash >> 56)};
+    return (long_slot){&cache->long_words[hash % LONG_WORDS], &cache->long_tags[hash % LONG_WORDS],
+                       (uint8_t)(hash >> 56)};
 }
 
 bool lm_word_cache_get_long(lm_ids *out, const lm_word_cache *cache, lm_span word) {
     long_slot slot = long_slot_of(cache, word);
-    if (!slot.word || *slot.tag != slot.wanted_tag || !lm_spans_equal((lm_span){slot.word->text, slot.word->bytes}, word))
+    if (!slot.word || *slot.tag != slot.wanted_tag ||
+        !lm_spans_equal((lm_span){slot.word->text, slot.word->bytes}, word))
         return false;
     memcpy(lm_ids_room(out, LM_COUNT_OF(slot.word->ids)), slot.word->ids, sizeof slot.word->ids);
     out->count += slot.word->count;

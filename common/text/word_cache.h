@@ -21,7 +21,6 @@ typedef struct lm_word_cache {
     uint8_t *last_ways; /* of each line, the way that was used last */
     struct lm_long_word *long_words;
     uint8_t *long_tags; /* a byte of each one's hash, so that a miss stays near the processor */
-    void *memory;
 } lm_word_cache;
 
 /* It starts empty. */
@@ -52,7 +51,8 @@ static inline int lm_word_cache_get_short(int32_t *ids, lm_word_cache cache, uin
     if (!lm_word_keys_equal(word->key, key)) return -1;
     cache.last_ways[line] = (uint8_t)way;
     memcpy(ids, word->ids, sizeof word->ids);
-    return LM_SHORT_WORD_IDS + (word->ids[0] >> 31) + (word->ids[1] >> 31) + (word->ids[2] >> 31) + (word->ids[3] >> 31);
+    return LM_SHORT_WORD_IDS + (word->ids[0] >> 31) + (word->ids[1] >> 31) + (word->ids[2] >> 31) +
+           (word->ids[3] >> 31);
 }
 
 /* Appends the word's ids if the second table has them. */

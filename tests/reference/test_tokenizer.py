@@ -40,13 +40,16 @@ def t5(shared):
 
 
 def test_c4_code_emoji_and_other_languages(shared, folder, tmp_path):
-    lines = [line for path in sorted((shared / "data" / "c4").glob("*.json.gz")) for line in gzip.open(path)]
+    paths = sorted((shared / "data" / "c4").glob("*.json.gz"))
+    lines = [line for path in paths for line in gzip.decompress(path.read_bytes()).splitlines()]
     others = [path.read_text("utf-8") for path in sorted((shared / "data" / "text").glob("*.txt"))]
     assert (len(lines), len(others)) == (5944, 3)
     texts = [json.loads(line)["text"] for line in sample(lines, 20)] + [t if FULL else t[-60_000:] for t in others]
     end_token = "</s>" if folder.name in ("t5", "mistral_v1") else "<|endoftext|>"
     (tmp_path / "input.json.gz").write_bytes(gzip.compress(json_lines(texts), 1))
-    run("lm-tokenize", "--tokenizer", folder, "--eos_token", end_token, "--output", tmp_path, tmp_path / "input.json.gz")
+    run(
+        "lm-tokenize", "--tokenizer", folder, "--eos_token", end_token, "--output", tmp_path, tmp_path / "input.json.gz"
+    )
     assert_same(read_documents(tmp_path / "input.bin"), document_ids(folder, texts, end_token), texts)
 
 

@@ -92,7 +92,13 @@ def draw_model(draw, words):
         draw.shuffle(pairs)
     settings = {"fuse_unk": draw.random() < 0.5, "ignore_merges": draw.random() < 0.3, "byte_fallback": falls_back}
     vocab = {token: number for number, token in enumerate(tokens)}
-    return {"type": "BPE", "unk_token": draw.choice([None, "<unk>"]), **settings, "vocab": vocab, "merges": pairs}, tokens
+    return {
+        "type": "BPE",
+        "unk_token": draw.choice([None, "<unk>"]),
+        **settings,
+        "vocab": vocab,
+        "merges": pairs,
+    }, tokens
 
 
 def draw_added_tokens(draw, tokens):
@@ -117,7 +123,9 @@ def draw_post_processor(draw):
         "special_tokens": {"both": {"id": "both", "ids": [1, 2], "tokens": ["<s>", "</s>"]}},
     }
     roberta = {"type": "RobertaProcessing", **ends, "trim_offsets": True, "add_prefix_space": False}
-    return draw.choice([None, roberta, {"type": "BertProcessing", **ends}, sequence("processors", byte_level(), template)])
+    return draw.choice(
+        [None, roberta, {"type": "BertProcessing", **ends}, sequence("processors", byte_level(), template)]
+    )
 
 
 def draw_decoder(draw):
@@ -270,6 +278,7 @@ BPE = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]}
         ({"pre_tokenizer": {"type": "UnicodeScripts"}}, "pre_tokenizer: UnicodeScripts is not supported"),
         ({"pre_tokenizer": metaspace("last", True)}, "prepend_scheme 'last'"),
         ({"pre_tokenizer": sequence("pretokenizers", byte_level(), metaspace("first", True))}, "'first' after"),
+        ({"pre_tokenizer": sequence("pretokenizers", byte_level(), byte_level())}, "a second ByteLevel"),
         ({"post_processor": {"type": "Reverse"}}, "post_processor: Reverse is not supported"),
         ({"post_processor": {"type": "BertProcessing", "cls": ["a", 0], "sep": ["c", 3]}}, "outside the vocabulary"),
         ({"added_tokens": [added(3, "a")]}, "would not give 'a' the id 3"),
@@ -285,3 +294,10 @@ def test_another_decoder_or_a_foreign_id_is_refused_only_in_decoding(tmp_path):
     assert "no token with the id 3" in ours(save(tmp_path, {"model": BPE}), "decode", [[2, 3]])[0]["error"]
     ids, text = ours(save(tmp_path, {"model": BPE, "decoder": {"type": "CTC"}}), "parse", ["ab", [2]])
     assert ids == [2] and "decoder: CTC is not supported" in text["error"]
+
+
+def test_a_text_that_grows_without_end_is_refused(tmp_path):
+    steps = [replace("String", "a", "a" * 64)] * 16
+    spec = {"model": BPE, "normalizer": sequence("normalizers", *steps), "decoder": sequence("decoders", *steps)}
+    ids, text, fine = ours(save(tmp_path, spec), "parse", ["a", [0], "b"])
+    assert "16 times as long" in ids["error"] and "16 times as long" in text["error"] and fine == [1]

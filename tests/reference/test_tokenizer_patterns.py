@@ -54,7 +54,10 @@ def test_patterns_of_real_models(tmp_path, name):
     "spec",
     [
         *(showing_pieces(split(pattern)) for pattern in (GPT2, LLAMA3, PATTERNS["by case"], PATTERNS["words"])),
-        *(showing_pieces({"type": kind, "individual_digits": True}) for kind in ("Digits", "Punctuation", "Whitespace")),
+        *(
+            showing_pieces({"type": kind, "individual_digits": True})
+            for kind in ("Digits", "Punctuation", "Whitespace")
+        ),
         *(showing_pieces(normalizer={"type": kind}) for kind in ("NFC", "NFKD", "Lowercase", "StripAccents", "Nmt")),
     ],
 )

@@ -6,7 +6,8 @@ import textwrap
 from tokenizers import Regex, normalizers, pre_tokenizers
 
 CHARACTERS = [chr(point) for point in range(sys.maxunicode + 1) if not 0xD800 <= point < 0xE000]
-CATEGORIES = "Cs Cn Co Cc Cf Lu Ll Lt Lm Lo Mn Mc Me Nd Nl No Pc Pd Ps Pe Pi Pf Po Sm Sc Sk So Zs Zl Zp".split()
+GROUPS = {"C": "snocf", "L": "ultmo", "M": "nce", "N": "dlo", "P": "cdseifo", "S": "mcko", "Z": "slp"}
+CATEGORIES = [group + letter for group, letters in GROUPS.items() for letter in letters]
 ALL = "".join(CHARACTERS)
 TEMPLATE = """\
 /* Made by tests/support/unicode_table.py. The facts are those of the Unicode Character Database. */

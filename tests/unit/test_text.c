@@ -108,8 +108,8 @@ static void cached_ids_belong_to_their_word(void **state) {
     const lm_span pieces[] = {[MARK] = SPAN(""), [A] = SPAN("a"),      [B] = SPAN("b"),
                               [AA] = SPAN("aa"), [MARK_B] = SPAN("b"), [NUL] = SPAN("\0")};
     for (int round = 0; round < 300000; round++) {
-        uint8_t bytes[18];
-        lm_span word = random_bytes(bytes, sizeof bytes, SPAN("aaab\0"));
+        uint8_t bytes[60];
+        lm_span word = random_bytes(bytes, round % 8 ? 18 : sizeof bytes, SPAN("aaab\0"));
         const lm_ids *ids = encode(*state, word);
         int64_t at = 0;
         for (int64_t i = 0; i < ids->count; i++) {

@@ -13,7 +13,7 @@ typedef struct {
     int32_t ids_of_bytes[LM_BYTE_VALUES]; /* of the symbols that are one byte of a word, or -1 */
     int32_t unknown_id;
     bool takes_bytes, falls_back_to_bytes, names_unknown, fuses_unknown, prefers_whole_words;
-    bool merges_stand_ins; /* tokens that stand for other text than their spelling */
+    bool merges_stand_ins;                           /* tokens that stand for other text than their spelling */
     bool are_joined[LM_BYTE_VALUES][LM_BYTE_VALUES]; /* whether these two bytes of a word must stay together */
 } bpe;
 
@@ -143,7 +143,8 @@ bool lm_bpe_find_cuts(void *state) {
     bool drops_characters = !knows_all && model->unknown_id < 0; /* then the symbols on their two sides meet */
     for (int left = 0; left < LM_BYTE_VALUES; left++)
         for (int right = 0; right < LM_BYTE_VALUES; right++)
-            model->are_joined[left][right] |= lm_utf8_continues((uint8_t)right) ||
+            model->are_joined[left][right] |=
+                lm_utf8_continues((uint8_t)right) ||
                 (!knows_all && model->ids_of_bytes[left] < 0 && model->ids_of_bytes[right] < 0);
     return !drops_characters && !model->merges_stand_ins && !model->prefers_whole_words;
 }

@@ -10,8 +10,7 @@ void lm_merges_reserve(lm_merges *merges, int64_t count) {
     merges->bucket_bits = 1;
     while ((int64_t)LM_BUCKET_SLOTS << merges->bucket_bits < 2 * count)
         merges->bucket_bits++;
-    size_t bytes = sizeof *merges->buckets << merges->bucket_bits;
-    merges->buckets = memset(lm_alloc(1, bytes), 0xff, bytes);
+    merges->buckets = lm_alloc_table(sizeof *merges->buckets << merges->bucket_bits, 0xff);
     merges->merged_ids = lm_alloc(count, sizeof *merges->merged_ids);
 }
 

@@ -8,7 +8,7 @@
 #include "common/text/trie.h"
 #include "common/text/utf8.h"
 
-enum { MAX_PIECE_BYTES = 1024 }; /* bounds the work for each byte of text */
+enum { MAX_PIECE_BYTES = 1024 };                             /* bounds the work for each byte of text */
 static const double UNKNOWN_PENALTY = 10, MAX_SCORE = 1e100; /* sums stay finite */
 
 typedef struct {
@@ -109,7 +109,8 @@ static lm_status read_pieces(unigram *model, lm_trie_key *keys, const json_t *vo
     double lowest = INFINITY;
     for (size_t id = 0; id < json_array_size(vocab); id++) {
         json_t *entry = json_array_get(vocab, id), *text = json_array_get(entry, 0), *score = json_array_get(entry, 1);
-        if (!json_is_number(score) || fabs(json_number_value(score)) > MAX_SCORE) return lm_refuse(err, "vocab[%zu] " LM_DAMAGED, id);
+        if (!json_is_number(score) || fabs(json_number_value(score)) > MAX_SCORE)
+            return lm_refuse(err, "vocab[%zu] " LM_DAMAGED, id);
         if (json_string_length(text) > MAX_PIECE_BYTES)
             return lm_refuse(err, "vocab[%zu]: a piece of more than %d bytes " LM_UNSUPPORTED, id, MAX_PIECE_BYTES);
         keys[id] = (lm_trie_key){lm_json_span(text), (int32_t)id};

@@ -88,7 +88,13 @@ static int64_t inert_end(const uint16_t *properties, lm_span text, int64_t at) {
     return at;
 }
 
-static bool normalize(lm_text *out, lm_span text, bool compatible, bool composes) {
+typedef struct {
+    bool compatible, composes;
+} form;
+
+static bool apply(lm_text *out, lm_search *search, const void *state, lm_span text) {
+    (void)search;
+    const form *self = state;
     const uint16_t *properties = lm_character_properties();
     decomposed run = {0};
     for (int64_t at = 0; at < text.bytes;) {
@@ -97,9 +103,9 @@ static bool normalize(lm_text *out, lm_span text, bool compatible, bool composes
         lm_text_append(out, text.data + at, start - at);
         run.count = 0;
         for (at = start; at < text.bytes && (at == start || text.data[at] >= 0x80); at += lm_utf8_length(text.data[at]))
-            decompose(&run, properties, lm_utf8_decode(text.data + at), compatible);
+            decompose(&run, properties, lm_utf8_decode(text.data + at), self->compatible);
         order_marks(&run);
-        if (composes) compose(&run, properties);
+        if (self->composes) compose(&run, properties);
         for (int64_t i = 0; i < run.count; i++)
             lm_text_append_point(out, run.data[i] & POINT_MASK);
     }
@@ -107,21 +113,11 @@ static bool normalize(lm_text *out, lm_span text, bool compatible, bool composes
     return true;
 }
 
-typedef struct {
-    bool compatible, composes;
-} form;
-
 static lm_status load(void **state, json_t *json, lm_error *err) {
     (void)err;
     form *self = *state = lm_alloc(1, sizeof *self);
     *self = (form){strchr(lm_component_type(json), 'K') != NULL, strchr(lm_component_type(json), 'C') != NULL};
     return LM_OK;
-}
-
-static bool apply(lm_text *out, lm_search *search, const void *state, lm_span text) {
-    (void)search;
-    const form *self = state;
-    return normalize(out, text, self->compatible, self->composes);
 }
 
 const lm_normalizer_kind lm_nfc = {{"NFC", load, free}, apply}, lm_nfd = {{"NFD", load, free}, apply},

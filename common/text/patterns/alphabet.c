@@ -12,9 +12,9 @@ enum { FIRST_WIDE = 0x80, LETTERS = FIRST_WIDE + LM_WIDE_LETTERS };
 static void find_starts(lm_alphabet *alphabet, const lm_character_set *sets, int64_t set_count) {
     uint8_t *is_start = alphabet->of_point;
     memset(is_start, true, FIRST_WIDE + 1);
-    for (const lm_character_set *set = sets; set < sets + set_count; set++)
-        for (int64_t i = 0; i < set->count; i++)
-            is_start[set->ranges[i].first] = is_start[set->ranges[i].end] = true;
+    for (int64_t set = 0; set < set_count; set++)
+        for (int64_t i = 0; i < sets[set].count; i++)
+            is_start[sets[set].ranges[i].first] = is_start[sets[set].ranges[i].end] = true;
     int64_t capacity = 0;
     for (int32_t point = 0; point < LM_CODE_POINTS; point++) {
         if (!is_start[point]) continue;

@@ -13,8 +13,8 @@ typedef struct {
     int64_t start; /* in the outline's text */
     bool ignores_case;
     bool is_implied; /* opened by (?i), which lasts until the group round it ends */
-bool is_lookaround;
-    bool may_be_empty;     /* in one of its finished branches */
+    bool is_lookaround;
+    bool may_be_empty;      /* in one of its finished branches */
     bool branch_takes_text; /* before the last atom */
 } group;
 
@@ -23,9 +23,9 @@ typedef struct {
     lm_span rest;
     group groups[LM_MAX_PATTERN_DEPTH + 1]; /* groups[0] is the whole pattern */
     int depth;
-    int64_t atom;  /* where what a quantifier would repeat starts */
-    bool repeated; /* the atom ends in a quantifier */
-bool atom_takes_text; /* it cannot match the empty text */
+    int64_t atom;         /* where what a quantifier would repeat starts */
+    bool repeated;        /* the atom ends in a quantifier */
+    bool atom_takes_text; /* it cannot match the empty text */
 } reader;
 
 static void emit(lm_pattern_outline *outline, const char *text) {

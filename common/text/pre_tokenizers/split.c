@@ -13,7 +13,7 @@ typedef struct {
     lm_word_pattern words;
     int behavior; /* what becomes of a delimiter */
     bool inverts; /* the delimiters are what lies between the matches */
-    } splitter;
+} splitter;
 
 /* The piece that later parts of the text may still join. */
 typedef struct {
@@ -59,7 +59,8 @@ static void split(lm_piece_sink *sink, const void *state, lm_span text, bool ope
 }
 
 static lm_status load_split(void **state, json_t *json, lm_error *err) {
-    static const char *const written_out[LM_WORD_PATTERNS] = {LM_GPT2_PATTERN, LM_LLAMA3_PATTERN("{1,3}"), LM_LLAMA3_PATTERN("")};
+    static const char *const written_out[LM_WORD_PATTERNS] = {LM_GPT2_PATTERN, LM_LLAMA3_PATTERN("{1,3}"),
+                                                              LM_LLAMA3_PATTERN("")};
     splitter *self = *state = lm_alloc(1, sizeof *self);
     self->inverts = lm_setting_is_on(json, "invert");
     LM_TRY(lm_read_choice_setting(&self->behavior, json, "behavior", BEHAVIORS, err));
