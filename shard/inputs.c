@@ -1,115 +1,190 @@
 #include "shard/inputs.h"
 
-#include <inttypes.h>
+#include <dirent.h>
+#include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
-#include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/data/search.h"
 
-/* Says what is wrong with a file that has no index: first that it is missing or damaged, if it is. */
-static lm_status refuse_unindexed(const char *path, const lm_token_paths *paths, lm_error *err) {
-    lm_input in;
-    lm_token_file file;
-    lm_status status = lm_token_file_open(&in, &file, path, err);
-    lm_input_close(&in);
-    LM_TRY(status);
-    return lm_refuse(err,
-                     "%s: no index %s to say where its documents start; make both with lm-tokenize, or give this "
-                     ".bin to lm-train as it is",
-                     path, paths->index.text);
+struct lm_input_file {
+    dev_t device;
+    ino_t inode;
+    const char *path;
+};
+
+/* While the operands are read. */
+typedef struct {
+    lm_shard_inputs *inputs;
+    const lm_bare_options *options;
+    const char *with_tokenizer, *without_tokenizer; /* the first of each kind */
+} opening;
+
+static const char *name_of(const lm_listing *listing) {
+    return listing->kind == LM_DATASET ? listing->index_path : listing->files.items->path;
 }
 
-static lm_status load_index(lm_shard_inputs *inputs, lm_shard_input *input, const char *index_path, lm_error *err) {
-    if (input == inputs->items) return lm_token_index_load(&input->index, &inputs->tokenizer, index_path, err);
-    lm_tokenizer_files tokenizer;
-    lm_status status = lm_token_index_load(&input->index, &tokenizer, index_path, err);
-    if (!status && tokenizer.hash != inputs->tokenizer.hash)
-        status = lm_refuse(err,
-                           "%s: its tokenizer is %016" PRIx64 ", but that of %s is %016" PRIx64
-                           "; tokenize all inputs with one tokenizer and end token",
-                           input->path, tokenizer.hash, inputs->items->path, inputs->tokenizer.hash);
-    lm_tokenizer_files_free(&tokenizer);
-    return status;
-}
-
-static lm_status check_not_repeated(const lm_shard_inputs *inputs, const lm_shard_input *input, lm_error *err) {
-    for (const lm_shard_input *earlier = inputs->items; earlier < input; earlier++)
-        if (earlier->index.file.checksum == input->index.file.checksum && lm_same_file(earlier->path, input->path))
-            return lm_refuse(err, "%s: named twice (also as %s); name each .bin once", input->path, earlier->path);
-    return LM_OK;
-}
-
-static lm_status open_input(lm_shard_inputs *inputs, lm_shard_input *input, const char *path, lm_error *err) {
-    lm_token_paths paths = lm_token_paths_of(path);
-    input->path = lm_format("%s", paths.bin.text);
-    if (!lm_path_exists(paths.index.text)) return refuse_unindexed(path, &paths, err);
-    LM_TRY(load_index(inputs, input, paths.index.text, err));
-    LM_TRY(check_not_repeated(inputs, input, err));
-    LM_TRY(lm_file_pool_open(&inputs->pool, &input->index_number, paths.index.text, err));
-
-    lm_input in;
-    lm_status status = lm_token_file_open_listed(&in, input->path, &input->index.file, paths.index.text, err);
-    if (!status) input->bin_number = lm_file_pool_add(&inputs->pool, &in, input->index.file.fingerprint);
-    lm_input_close(&in);
-    if (!status && input->index.table.documents == 0 && input->index.table.tokens > 0)
-        return lm_refuse(err, "%s: lists no documents; make it again with lm-tokenize", paths.index.text);
-    return status;
-}
-
-lm_status lm_shard_inputs_open(lm_shard_inputs *inputs, const char *const *paths, int64_t count, lm_error *err) {
-    *inputs = (lm_shard_inputs){.items = lm_alloc(count, sizeof *inputs->items), .count = count};
-    inputs->first_documents = lm_alloc(count + 1, sizeof *inputs->first_documents);
-    for (int64_t i = 0; i < count; i++) {
-        LM_TRY(open_input(inputs, &inputs->items[i], paths[i], err));
-        const lm_token_index *index = &inputs->items[i].index;
-        inputs->documents += index->table.documents;
-        inputs->tokens += index->table.tokens;
-        inputs->token_bytes = MAX(inputs->token_bytes, index->file.token_bytes);
-        inputs->first_documents[i + 1] = inputs->documents;
+static lm_status note_tokenizer(opening *state, lm_tokenizer_files *own, const char *path, lm_error *err) {
+    lm_shard_inputs *inputs = state->inputs;
+    LM_TRY(lm_check_same_tokenizer(own, path, &inputs->tokenizer, state->with_tokenizer, err));
+    if (own->vocab_size == 0 && !state->without_tokenizer) state->without_tokenizer = path;
+    if (own->vocab_size > 0 && !state->with_tokenizer) {
+        state->with_tokenizer = path;
+        inputs->tokenizer = *own;
+        *own = (lm_tokenizer_files){0};
     }
     return LM_OK;
+}
+
+/* llm.c cuts its files anywhere, so a document may go on in the next. */
+static lm_part *add_part(lm_shard_inputs *inputs, lm_listing *listing) {
+    lm_source *source = &inputs->sources[inputs->source_count - 1];
+    lm_part *last = source->end_part > source->first_part ? &inputs->parts[source->end_part - 1] : NULL;
+    source->tokens += listing->table.tokens;
+    source->documents += listing->table.documents;
+    if (last && last->listing.kind == LM_BARE_FILES && listing->kind == LM_BARE_FILES &&
+        last->listing.files.items->file.token_bytes == listing->files.items->file.token_bytes) {
+        lm_listing_join(&last->listing, listing);
+        return last;
+    }
+    inputs->parts = lm_grow(inputs->parts, &inputs->part_capacity, inputs->part_count + 1, sizeof *inputs->parts);
+    inputs->parts[inputs->part_count] = (lm_part){*listing};
+    *listing = (lm_listing){0};
+    source->end_part = ++inputs->part_count;
+    return &inputs->parts[inputs->part_count - 1];
+}
+
+static lm_status add_path(opening *state, const char *path, lm_error *err) {
+    lm_listing listing;
+    lm_tokenizer_files own;
+    lm_tokenizer_detail detail = state->with_tokenizer ? LM_TOKENIZER_DESCRIPTION : LM_WHOLE_TOKENIZER;
+    lm_status status = lm_listing_load(&listing, &own, path, detail, err);
+    if (!status) status = note_tokenizer(state, &own, name_of(&add_part(state->inputs, &listing)->listing), err);
+    lm_tokenizer_files_free(&own);
+    lm_listing_free(&listing);
+    return status;
+}
+
+static int is_token_file(const struct dirent *entry) {
+    return entry->d_name[0] != '.' && lm_ends_with(entry->d_name, ".bin");
+}
+
+static lm_status add_folder(opening *state, const char *folder, lm_error *err) {
+    struct dirent **entries;
+    int count = scandir(folder, &entries, is_token_file, alphasort);
+    if (count < 0) return lm_refuse(err, "%s: %s; check the path", folder, strerror(errno));
+    lm_status status =
+        count ? LM_OK : lm_refuse(err, "%s: holds no .bin; name the folder that lm-tokenize wrote", folder);
+    for (int i = 0; i < count; i++) {
+        if (!status) status = add_path(state, lm_path_join(folder, entries[i]->d_name).text, err);
+        free(entries[i]);
+    }
+    free(entries);
+    return status;
+}
+
+static lm_status add_file_or_folder(opening *state, const char *path, lm_error *err) {
+    return lm_is_folder(path) ? add_folder(state, path, err) : add_path(state, path, err);
+}
+
+static lm_status add_operand(opening *state, const char *operand, lm_error *err) {
+    glob_t matches;
+    if (!lm_match_pattern(&matches, operand)) return add_file_or_folder(state, operand, err);
+    lm_status status = LM_OK;
+    for (size_t i = 0; i < matches.gl_pathc && !status; i++)
+        status = add_file_or_folder(state, matches.gl_pathv[i], err);
+    globfree(&matches);
+    return status;
+}
+
+static lm_status check_part(lm_part *part, const opening *state, lm_error *err) {
+    lm_shard_inputs *inputs = state->inputs;
+    const lm_listing *listing = &part->listing;
+    const lm_document_table *table = &listing->table;
+    inputs->token_bytes = MAX(inputs->token_bytes, lm_listing_token_bytes(listing));
+    inputs->highest_id = MAX(inputs->highest_id, table->highest_id);
+    /* Bare files do not say, nor does a dataset that was made of them. */
+    if (table->text_bytes == 0 && table->tokens > table->documents && listing->kind != LM_TOKEN_FILE)
+        inputs->knows_text_bytes = false;
+    if (listing->kind == LM_BARE_FILES)
+        return lm_choose_marker(&part->marker, listing, state->options, &inputs->tokenizer, err);
+    if (table->documents == 0 && table->tokens > 0)
+        return lm_refuse(err, "%s: lists no documents; make it again with lm-tokenize", listing->index_path);
+    LM_TRY(lm_check_highest_id(table->highest_id, &inputs->tokenizer, name_of(listing), err));
+    for (int64_t i = 0; i < listing->files.count; i++) {
+        lm_input in;
+        lm_status status = lm_listing_open(&in, listing, i, err);
+        lm_input_close(&in);
+        LM_TRY(status);
+    }
+    return LM_OK;
+}
+
+static struct lm_input_file identify(const char *path) {
+    struct stat info = {0};
+    if (stat(path, &info) != 0) path = NULL;
+    return (struct lm_input_file){info.st_dev, info.st_ino, path};
+}
+
+static int compare_files(const void *first, const void *second) {
+    const struct lm_input_file *a = first, *b = second;
+    if (a->device != b->device) return a->device < b->device ? -1 : 1;
+    return (a->inode > b->inode) - (a->inode < b->inode);
+}
+
+static lm_status identify_files(lm_shard_inputs *inputs, lm_error *err) {
+    int64_t capacity = 0;
+    for (const lm_part *part = inputs->parts; part < inputs->parts + inputs->part_count; part++) {
+        const lm_shard_list *files = &part->listing.files;
+        inputs->files = lm_grow(inputs->files, &capacity, inputs->file_count + files->count + 1, sizeof *inputs->files);
+        for (int64_t i = 0; i < files->count; i++)
+            inputs->files[inputs->file_count++] = identify(files->items[i].path);
+        if (part->listing.index_path) inputs->files[inputs->file_count++] = identify(part->listing.index_path);
+    }
+    qsort(inputs->files, (size_t)inputs->file_count, sizeof *inputs->files, compare_files);
+    for (const struct lm_input_file *file = inputs->files + 1; file < inputs->files + inputs->file_count; file++)
+        if (file->path && compare_files(file - 1, file) == 0)
+            return lm_refuse(err, "%s: named twice (also as %s); name each input once, and repeat with --max_epochs",
+                             file->path, file[-1].path);
+    return LM_OK;
+}
+
+const char *lm_shard_inputs_find(const lm_shard_inputs *inputs, const char *path) {
+    struct lm_input_file wanted = identify(path);
+    const struct lm_input_file *found =
+        wanted.path ? bsearch(&wanted, inputs->files, (size_t)inputs->file_count, sizeof wanted, compare_files) : NULL;
+    return found ? found->path : NULL;
+}
+
+lm_status lm_shard_inputs_open(lm_shard_inputs *inputs, const char *const *operands, int count, bool apart,
+                               const lm_bare_options *options, lm_error *err) {
+    *inputs = (lm_shard_inputs){.sources = lm_alloc(count, sizeof *inputs->sources), .knows_text_bytes = true};
+    opening state = {inputs, options, options->tokenizer};
+    LM_TRY(lm_bare_tokenizer_load(&inputs->tokenizer, options, err));
+    for (int i = 0; i < count; i++) {
+        if (apart || i == 0)
+            inputs->sources[inputs->source_count++] =
+                (lm_source){apart || count == 1 ? operands[i] : "the inputs", inputs->part_count, inputs->part_count};
+        LM_TRY(add_operand(&state, operands[i], err));
+    }
+    inputs->highest_id = inputs->tokenizer.vocab_size - 1;
+    for (int64_t i = 0; i < inputs->part_count; i++)
+        LM_TRY(check_part(&inputs->parts[i], &state, err));
+    if (state.with_tokenizer && state.without_tokenizer && !options->tokenizer)
+        return lm_refuse(err, "%s: names no tokenizer, but %s has one; if one tokenizer made both, give --tokenizer",
+                         state.without_tokenizer, state.with_tokenizer);
+    return identify_files(inputs, err);
 }
 
 void lm_shard_inputs_close(lm_shard_inputs *inputs) {
-    for (int64_t i = 0; i < inputs->count; i++)
-        free(inputs->items[i].path);
-    free(inputs->items);
-    free(inputs->first_documents);
+    for (int64_t i = 0; i < inputs->part_count; i++)
+        lm_listing_free(&inputs->parts[i].listing);
+    free(inputs->parts);
+    free(inputs->sources);
+    free(inputs->files);
     lm_tokenizer_files_free(&inputs->tokenizer);
-    lm_file_pool_close(&inputs->pool);
+    lm_scratch_close(&inputs->found_offsets);
     *inputs = (lm_shard_inputs){0};
-}
-
-lm_status lm_shard_inputs_verify(lm_shard_inputs *inputs, lm_error *err) {
-    /* A refusal must be the only line in a log. A bar on a terminal is erased by it. */
-    bool terminal = isatty(STDERR_FILENO);
-    for (int64_t i = 0; i < inputs->count; i++) {
-        const lm_shard_input *input = &inputs->items[i];
-        const lm_input *in;
-        if (terminal) lm_progress((double)i / (double)inputs->count, "checking %s", input->path);
-        LM_TRY(lm_file_pool_get(&inputs->pool, &in, input->index_number, err));
-        LM_TRY(lm_document_table_verify(&input->index.table, in, err));
-        LM_TRY(lm_file_pool_get(&inputs->pool, &in, input->bin_number, err));
-        LM_TRY(lm_token_file_verify(in, &input->index.file, err));
-    }
-    return LM_OK;
-}
-
-lm_status lm_shard_inputs_read(lm_shard_inputs *inputs, lm_shard_document *document, int64_t number, lm_error *err) {
-    int64_t file = lm_range_holding(inputs->first_documents, inputs->count, number);
-    int64_t inside = number - inputs->first_documents[file], tokens[2], text[2];
-    const lm_shard_input *input = &inputs->items[file];
-    const lm_input *in;
-    LM_TRY(lm_file_pool_get(&inputs->pool, &in, input->index_number, err));
-    LM_TRY(lm_document_table_read(tokens, &input->index.table, in, LM_TOKEN_OFFSETS, inside, 2, err));
-    LM_TRY(lm_document_table_read(text, &input->index.table, in, LM_TEXT_OFFSETS, inside, 2, err));
-
-    document->count = tokens[1] - tokens[0];
-    document->text_bytes = text[1] - text[0];
-    document->ids = lm_grow(document->ids, &document->capacity, document->count, sizeof *document->ids);
-    LM_TRY(lm_file_pool_get(&inputs->pool, &in, input->bin_number, err));
-    return lm_token_file_read(document->ids, in, input->index.file.token_bytes, tokens[0], document->count, err);
 }

@@ -1,39 +1,42 @@
-/* The token files that lm-shard reads, as one numbered list of documents. */
+/* What lm-shard reads. A source is a numbered list of documents that has one weight. It is made of parts: a token file,
+ * a dataset, or bare files that follow one another. */
 #pragma once
 
-#include "common/data/file_pool.h"
-#include "common/formats/token_index.h"
+#include "shard/bare.h"
+#include "shard/scratch.h"
 
 typedef struct {
-    char *path; /* of the .bin */
-    lm_token_index index;
-    int64_t bin_number, index_number; /* in the pool */
-} lm_shard_input;
+    lm_listing listing;
+    lm_marker marker; /* of bare files */
+} lm_part;
+
+typedef struct {
+    const char *name;
+    int64_t first_part, end_part;
+    int64_t tokens, documents; /* the documents of bare files count from the survey on */
+} lm_source;
 
 /* Zeroed means closed. */
 typedef struct {
-    lm_shard_input *items;
-    int64_t count;
-    int64_t *first_documents; /* [count + 1] */
-    int64_t documents, tokens;
-    int token_bytes; /* the widest */
+    lm_part *parts;
+    int64_t part_count, part_capacity;
+    lm_source *sources;
+    int source_count;
     lm_tokenizer_files tokenizer;
-    lm_file_pool pool;
+    int token_bytes;    /* the widest */
+    int64_t highest_id; /* that the tokenizer has, or that is known to occur */
+    bool knows_text_bytes;
+    lm_scratch found_offsets;    /* of the documents in bare files */
+    struct lm_input_file *files; /* in the order of their inodes */
+    int64_t file_count;
 } lm_shard_inputs;
 
-/* Refuses a bare .bin, a file named twice and a mix of tokenizers. The caller closes `inputs` in any case. */
-LM_CHECKED lm_status lm_shard_inputs_open(lm_shard_inputs *inputs, const char *const *paths, int64_t count,
-                                          lm_error *err);
+/* An operand is a data path, a pattern, or a folder of .bin files. With `apart` each is a source; otherwise all are
+ * one. Reads indexes and headers, and refuses a file named twice and a mix of tokenizers. Close `inputs` in any case.
+ */
+LM_CHECKED lm_status lm_shard_inputs_open(lm_shard_inputs *inputs, const char *const *operands, int count, bool apart,
+                                          const lm_bare_options *options, lm_error *err);
 void lm_shard_inputs_close(lm_shard_inputs *inputs);
 
-/* Reads every file whole, and compares its checksums. */
-LM_CHECKED lm_status lm_shard_inputs_verify(lm_shard_inputs *inputs, lm_error *err);
-
-/* Start from zero, reuse it for any number of reads, and free `ids`. */
-typedef struct {
-    int32_t *ids;
-    int64_t count, capacity, text_bytes;
-} lm_shard_document;
-
-LM_CHECKED lm_status lm_shard_inputs_read(lm_shard_inputs *inputs, lm_shard_document *document, int64_t number,
-                                          lm_error *err);
+/* The input that is the same file as `path`, or NULL. */
+const char *lm_shard_inputs_find(const lm_shard_inputs *inputs, const char *path);

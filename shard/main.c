@@ -1,25 +1,29 @@
 #include <signal.h>
+#include <string.h>
 
-#include "common/base/command.h"
 #include "common/base/log.h"
-#include "shard/shard.h"
+#include "common/base/memory.h"
+#include "common/base/output.h"
+#include "shard/commands.h"
+#include "shard/meter.h"
+
+static lm_status run_command(int argc, char **argv, lm_error *err) {
+    static const struct {
+        const char *name;
+        lm_status (*run)(int argc, char **argv, lm_error *err);
+    } commands[] = {{"info", lm_info_command}, {"verify", lm_verify_command}, {"show", lm_show_command}};
+    for (int i = 0; i < LM_COUNT_OF(commands) && argc > 1; i++)
+        if (strcmp(argv[1], commands[i].name) == 0) return commands[i].run(argc - 1, argv + 1, err);
+    return lm_shard_command(argc, argv, err);
+}
 
 int main(int argc, char **argv) {
-    lm_shard_options options;
-    lm_command command = {
-        .program = "lm-shard",
-        .summary = "Shuffles the documents of token files into equal shards with one index.",
-        .usage = "--output DIR/train.h5 [options] INPUT.bin...",
-        .examples = "  lm-shard --output data/train.h5 tokens/c4-train.*.bin\n"
-                    "  lm-shard --output data/val.h5 --shuffle false tokens/c4-validation.*.bin\n",
-        .groups = {{"Options", lm_shard_option_rows, &options}},
-        .takes_operands = true,
-    };
     lm_error err;
-    lm_log_start(command.program, false);
+    lm_log_start("lm-shard", false);
     signal(SIGXFSZ, SIG_IGN); /* a file size limit is then a write error, which is cleaned up after */
-    lm_status status = lm_command_parse(&command, argc, argv, &err);
-    if (!status && !command.answered) status = lm_shard_run(&options, command.operands, command.operand_count, &err);
-    lm_command_free(&command);
-    return lm_report(status, &err);
+    lm_status status = run_command(argc, argv, &err);
+    if (!status) status = lm_flush_results(&err);
+    int exit_status = lm_report(status, &err);
+    if (status) lm_obey_stop_signal();
+    return exit_status;
 }

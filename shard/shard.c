@@ -1,132 +1,282 @@
-#include "shard/shard.h"
-
+/* The main command: its options, the checks that come before any token is read, and the summary. */
 #include <inttypes.h>
-#include <stdlib.h>
-#include <sys/param.h>
+#include <math.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/resource.h>
 
+#include "common/base/command.h"
 #include "common/base/log.h"
-#include "common/data/permutation.h"
-#include "common/formats/dataset_writer.h"
-#include "kernels/random.h"
-#include "shard/inputs.h"
+#include "common/base/memory.h"
+#include "common/formats/dataset_handover.h"
+#include "kernels/tensor.h"
+#include "shard/commands.h"
+#include "shard/copy.h"
+#include "shard/lengths.h"
+#include "shard/place.h"
 
-enum { DOCUMENTS_BETWEEN_REPORTS = 1024 };
+/* Memory beside the sorter's: the buffers of one reader and two writers, and code that has not run yet. */
+enum { MIB = 1 << 20, BUFFER_BYTES = 6 * MIB, BYTES_FOR_A_SHARD = 256, LEAST_SORTER_BYTES = MIB };
+/* Disk: both offsets of a document, a file's last block, and all else that an index holds but the tokenizer. */
+enum { INDEX_BYTES_FOR_A_DOCUMENT = 16, FILE_SLACK_BYTES = 4096, INDEX_SLACK_BYTES = 64 << 10 };
 
-const lm_option lm_shard_option_rows[] = {
-    {LM_OPTION(lm_shard_options, output, LM_OPT_TEXT), NULL, "the dataset's index; its shards go beside it",
-     "DIR/NAME.h5", .required = true},
-    {LM_OPTION(lm_shard_options, shard_tokens, LM_OPT_COUNT), "100M", "tokens in each shard but the last", .min = 1},
-    {LM_OPTION(lm_shard_options, seed, LM_OPT_COUNT), "42", "chooses the order of the documents"},
-    {LM_OPTION(lm_shard_options, shuffle, LM_OPT_SWITCH), "true", "false keeps the documents in the inputs' order"},
+typedef enum { WIDEST_INPUT, UINT16, UINT32 } dtype_choice;
+static const char *const dtype_names[] = {"auto", "uint16", "uint32", NULL};
+
+typedef struct {
+    const char *output, *val_output;
+    int64_t shard_tokens, memory;
+    dtype_choice dtype;
+    bool shuffle, json;
+    lm_mix_options mix;
+    lm_bare_options bare;
+} shard_options;
+
+#define MIX_OPTION(field, type) #field, type, offsetof(shard_options, mix.field)
+
+static const lm_option output_rows[] = {
+    {LM_OPTION(shard_options, output, LM_OPT_TEXT), NULL, "the dataset's index; its shards go beside it", "DIR/NAME.h5",
+     .required = true},
+    {LM_OPTION(shard_options, shard_tokens, LM_OPT_COUNT), "100M", "tokens in each shard but the last", .min = 1},
+    {LM_OPTION(shard_options, dtype, LM_OPT_CHOICE), "auto", "of the shards; auto is the widest input's",
+     .choices = dtype_names},
+    {MIX_OPTION(seed, LM_OPT_COUNT), "42", "chooses the documents and their order"},
+    {LM_OPTION(shard_options, shuffle, LM_OPT_SWITCH), "true", "false keeps the documents in the inputs' order"},
+    {LM_OPTION(shard_options, memory, LM_OPT_BYTES), "1G", "the most that the process holds; it changes no result"},
+    {LM_OPTION(shard_options, json, LM_OPT_SWITCH), NULL, "print what was taken as one JSON object"},
     {0},
 };
 
-static int64_t count_shards(const lm_shard_options *options, const lm_shard_inputs *inputs) {
-    return (inputs->tokens - 1) / options->shard_tokens + 1;
+static const lm_option validation_rows[] = {
+    {LM_OPTION(shard_options, val_output, LM_OPT_TEXT), NULL, "a dataset of documents that training does not get",
+     "DIR/NAME.h5"},
+    {MIX_OPTION(val_share, LM_OPT_REAL), NULL, "its size, as a share of each source's tokens", .max = 1},
+    {MIX_OPTION(val_tokens, LM_OPT_COUNT), NULL, "its size, in tokens", .min = 1, .max = 1e15},
+    {0},
+};
+
+static const lm_option mixing_rows[] = {
+    {MIX_OPTION(weights, LM_OPT_TEXT), NULL, "makes each INPUT a source, with this share of the dataset's tokens",
+     "W1,W2,..."},
+    {MIX_OPTION(tokens, LM_OPT_COUNT), NULL, "the dataset's size; by default, as much as the scarcest source allows",
+     .min = 1, .max = 1e15},
+    {MIX_OPTION(max_epochs, LM_OPT_REAL), "1", "how many times over a source may be used", .min = 1, .max = 1000},
+    {0},
+};
+
+typedef struct {
+    const shard_options *options;
+    int splits;
+    lm_shard_inputs inputs;
+    lm_mix mix;
+    int64_t resident_bytes; /* once the inputs are open */
+    lm_copy_spec copy;
+    lm_sorter_spec sorter;
+} shard_run;
+
+static lm_status check_options(const shard_options *options, int operands, lm_error *err) {
+    if (operands == 0) return lm_refuse(err, "no input; name the .bin files that lm-tokenize wrote (see --help)");
+    if (!lm_ends_with(options->output, ".h5"))
+        return lm_refuse(err, "--output %s: does not end in .h5; name the index, as in DIR/train.h5", options->output);
+    int sizes = !isnan(options->mix.val_share) + (options->mix.val_tokens != LM_UNSET);
+    if (sizes != (options->val_output != NULL))
+        return lm_refuse(err, "a validation split takes --val_output, and either --val_share or --val_tokens");
+    if (options->mix.val_share == 0) return lm_refuse(err, "--val_share: 0 is too small; give a share such as 0.001");
+    if (!options->val_output || lm_ends_with(options->val_output, ".h5")) return LM_OK;
+    return lm_refuse(err, "--val_output %s: does not end in .h5; name the index, as in DIR/val.h5",
+                     options->val_output);
 }
 
-static lm_status check_size(const lm_shard_options *options, const lm_shard_inputs *inputs, lm_error *err) {
-    if (inputs->documents == 0)
-        return lm_refuse(err, "%s: no documents in this or any other input; tokenize some text first",
-                         inputs->items->path);
-    if (count_shards(options, inputs) <= LM_MAX_SHARDS) return LM_OK;
-    return lm_refuse(err, "%s: %" PRId64 " shards, but the limit is %d; set --shard_tokens to at least %" PRId64,
-                     options->output, count_shards(options, inputs), LM_MAX_SHARDS,
-                     (inputs->tokens - 1) / LM_MAX_SHARDS + 1);
+static int64_t count_shards(const shard_run *run, int split) {
+    return (run->mix.total[split].tokens - 1) / run->options->shard_tokens + 1;
 }
 
-static lm_status check_not_folder(const char *path, lm_error *err) {
-    return lm_is_folder(path) ? lm_refuse(err, "%s: is a folder; remove it or choose another --output", path) : LM_OK;
+static lm_status choose_width(shard_run *run, lm_error *err) {
+    const shard_options *options = run->options;
+    int64_t largest = lm_max(run->mix.total[LM_TRAINING].tokens, run->mix.total[LM_VALIDATION].tokens);
+    bool uncounted = lm_min(options->shard_tokens, largest) > INT32_MAX;
+    bool wide = options->dtype == WIDEST_INPUT ? uncounted || run->inputs.token_bytes == 4 : options->dtype == UINT32;
+    run->copy.token_bytes = wide ? 4 : 2;
+    if (options->dtype != UINT16) return LM_OK;
+    if (uncounted)
+        return lm_refuse(err, "--dtype uint16: such a file holds at most %d tokens; lower --shard_tokens", INT32_MAX);
+    if (run->inputs.highest_id <= UINT16_MAX) return LM_OK;
+    return lm_refuse(err, "--dtype uint16: the inputs' ids go up to %" PRId64 ", past %d; use --dtype uint32",
+                     run->inputs.highest_id, UINT16_MAX);
 }
 
-/* Every input has a token index, so sparing all token files spares the inputs, however they were named. */
-static lm_status check_spares_token_files(const char *path, lm_error *err) {
-    if (!lm_h5_has_format(lm_token_paths_of(path).index.text, lm_token_index_format)) return LM_OK;
-    return lm_refuse(err, "%s: would overwrite an input or another file from lm-tokenize; choose another --output",
-                     path);
+static int scratch_files_allowed(void) {
+    struct rlimit limit;
+    bool low = getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur / 4 < LM_SORTER_FILES;
+    return low ? (int)lm_max(1, (int64_t)limit.rlim_cur / 4) : LM_SORTER_FILES;
 }
 
-/* An input's .bin may also be a link to a file with no index beside it. */
-static lm_status check_spares_links(const char *path, const lm_shard_inputs *inputs, lm_error *err) {
-    int64_t bytes = lm_file_bytes(path);
-    for (int64_t i = 0; i < inputs->count && bytes >= 0; i++) {
-        const lm_shard_input *input = &inputs->items[i];
-        const lm_token_file *file = &input->index.file;
-        if (bytes == LM_TOKEN_HEADER_BYTES + file->tokens * file->token_bytes && lm_same_file(path, input->path))
-            return lm_refuse(err, "%s: would overwrite the input %s; choose another --output", path, input->path);
+/* The index is written once the sorter's memory is free again, and takes a copy of the tokenizer. */
+static lm_status divide_memory(shard_run *run, lm_error *err) {
+    const lm_amount *total = run->mix.total;
+    int64_t shards = count_shards(run, LM_TRAINING) + count_shards(run, LM_VALIDATION);
+    int64_t others = run->resident_bytes + BUFFER_BYTES + shards * BYTES_FOR_A_SHARD;
+    int64_t least = others + lm_max(LEAST_SORTER_BYTES, run->inputs.tokenizer.json_bytes);
+    if (run->options->memory < least)
+        return lm_refuse(err, "--memory: %s is too little for the program and these inputs; give at least %" PRId64 "M",
+                         lm_bytes_text((double)run->options->memory).text, least / MIB + 2);
+    run->sorter = (lm_sorter_spec){total[LM_TRAINING].documents + total[LM_VALIDATION].documents,
+                                   (total[LM_TRAINING].tokens + total[LM_VALIDATION].tokens) * run->copy.token_bytes,
+                                   run->options->memory - others, scratch_files_allowed(), run->options->output};
+    run->copy.sorter = run->options->shuffle ? &run->sorter : NULL;
+    return LM_OK;
+}
+
+/* The scratch lies beside the training dataset and holds both. The offsets are spooled before the index takes them. */
+static lm_status check_space(const shard_run *run, lm_error *err) {
+    lm_sorter_spec sorter = run->sorter;
+    if (sorter.documents == 0) sorter.documents = lm_ceil_div(sorter.bytes, FILE_SLACK_BYTES); /* before the survey */
+    int64_t kept = 0, temporary = 0;
+    for (int split = run->splits - 1; split >= 0; split--) {
+        const lm_amount *total = &run->mix.total[split];
+        int64_t offsets = total->documents * INDEX_BYTES_FOR_A_DOCUMENT;
+        kept += total->tokens * run->copy.token_bytes + count_shards(run, split) * FILE_SLACK_BYTES + offsets +
+                run->inputs.tokenizer.json_bytes + INDEX_SLACK_BYTES;
+        temporary += offsets + (split == LM_TRAINING && run->copy.sorter ? lm_sorter_extra_disk(&sorter) : 0);
+        LM_TRY(lm_check_free_space(run->copy.outputs[split], kept + temporary, temporary, err));
     }
     return LM_OK;
 }
 
-static lm_status check_place(const lm_shard_options *options, const lm_shard_inputs *inputs, lm_error *err) {
-    LM_TRY(check_not_folder(options->output, err));
-    LM_TRY(check_spares_token_files(options->output, err));
-    LM_TRY(lm_h5_check_replaceable(options->output, lm_dataset_format, err));
-    /* Past the new shards lie those of an older dataset, which are removed. */
-    for (int64_t shard = 0, count = count_shards(options, inputs);; shard++) {
-        lm_path path = lm_dataset_shard_path(options->output, shard);
-        if (shard >= count && !lm_path_exists(path.text)) return LM_OK;
-        if (shard < count) LM_TRY(check_not_folder(path.text, err));
-        if (shard < count) LM_TRY(check_spares_token_files(path.text, err));
-        LM_TRY(check_spares_links(path.text, inputs, err));
+static lm_status check_shard_count(const shard_run *run, int split, lm_error *err) {
+    if (count_shards(run, split) <= LM_MAX_SHARDS) return LM_OK;
+    return lm_refuse(err, "%s: %" PRId64 " shards, but the limit is %d; set --shard_tokens to at least %" PRId64,
+                     run->copy.outputs[split], count_shards(run, split), LM_MAX_SHARDS,
+                     lm_ceil_div(run->mix.total[split].tokens, LM_MAX_SHARDS));
+}
+
+static lm_status check_outputs_differ(const char *a, const char *b, lm_error *err) {
+    bool same = b && strcmp(lm_path_name(a).text, lm_path_name(b).text) == 0 &&
+                lm_same_file(lm_path_folder(a).text, lm_path_folder(b).text);
+    return same ? lm_refuse(err, "--val_output %s: is also --output; choose another name", b) : LM_OK;
+}
+
+/* Runs twice: on the estimate, which takes no time to make, and on the exact amounts. */
+static lm_status prepare(shard_run *run, lm_error *err) {
+    LM_TRY(choose_width(run, err));
+    for (int split = 0; split < run->splits; split++) {
+        const char *output = run->copy.outputs[split];
+        LM_TRY(check_shard_count(run, split, err));
+        LM_TRY(lm_check_place(output, count_shards(run, split), &run->inputs, err));
+        LM_TRY(lm_make_folders(lm_path_folder(output).text, err));
+        LM_TRY(lm_dataset_tidy_up(output, err));
+    }
+    LM_TRY(check_outputs_differ(run->options->output, run->options->val_output, err));
+    LM_TRY(divide_memory(run, err));
+    return check_space(run, err);
+}
+
+static double epochs_of(const shard_run *run, int source) {
+    const lm_amount *taken = run->mix.shares[source].taken;
+    return (double)taken[LM_TRAINING].tokens /
+           (double)(run->inputs.sources[source].tokens - taken[LM_VALIDATION].tokens);
+}
+
+static void log_summary(const shard_run *run, double seconds) {
+    const lm_amount *total = run->mix.total;
+    for (int i = 0; i < run->inputs.source_count; i++) {
+        const lm_amount *taken = &run->mix.shares[i].taken[LM_TRAINING];
+        if (run->options->mix.weights || epochs_of(run, i) != 1)
+            lm_log("took from %s: %" PRId64 " documents, %" PRId64 " tokens, %.4g%% of the dataset, %.4g epochs",
+                   run->inputs.sources[i].name, taken->documents, taken->tokens,
+                   100 * (double)taken->tokens / (double)total[LM_TRAINING].tokens, epochs_of(run, i));
+    }
+    for (const lm_part *part = run->inputs.parts; part < run->inputs.parts + run->inputs.part_count; part++)
+        if (part->listing.kind == LM_BARE_FILES)
+            lm_log("found %" PRId64 " documents in %s%s, by the id %" PRIu32 " at their %s",
+                   part->listing.table.documents, part->listing.files.items->path,
+                   part->listing.files.count > 1 ? " and the files after it" : "", part->marker.id,
+                   part->marker.starts ? "start" : "end");
+    for (int split = run->splits - 1; split >= 0; split--) {
+        int64_t shards = count_shards(run, split);
+        lm_log("wrote %s: %" PRId64 " documents, %" PRId64 " tokens, %" PRId64 " shard%s of uint%d, %s, in %s",
+               run->copy.outputs[split], total[split].documents, total[split].tokens, shards, shards == 1 ? "" : "s",
+               8 * run->copy.token_bytes, lm_bytes_text((double)(total[split].tokens * run->copy.token_bytes)).text,
+               lm_duration_text(seconds).text);
     }
 }
 
-static void report_progress(const lm_shard_inputs *inputs, int64_t tokens, double seconds) {
-    double fraction = (double)tokens / (double)inputs->tokens;
-    lm_progress(fraction, "%s of %s tokens, %s left", lm_count_text((double)tokens).text,
-                lm_count_text((double)inputs->tokens).text, lm_duration_text(seconds * (1 - fraction) / fraction).text);
+static json_t *amounts_json(const lm_amount *amounts) {
+    return json_pack("{sI sI sI sI}", "documents", (json_int_t)amounts[LM_TRAINING].documents, "tokens",
+                     (json_int_t)amounts[LM_TRAINING].tokens, "val_documents",
+                     (json_int_t)amounts[LM_VALIDATION].documents, "val_tokens",
+                     (json_int_t)amounts[LM_VALIDATION].tokens);
 }
 
-static lm_status copy_documents(lm_dataset_writer *writer, lm_shard_inputs *inputs, const lm_shard_options *options,
-                                lm_error *err) {
-    uint64_t key = lm_random_bits((uint64_t)options->seed, LM_RANDOM_SHARD_ORDER);
-    lm_shard_document document = {0};
-    lm_status status = LM_OK;
+static void print_summary(const shard_run *run) {
+    json_t *summary = amounts_json(run->mix.total), *sources = json_array();
+    for (int i = 0; i < run->inputs.source_count; i++) {
+        json_t *source = amounts_json(run->mix.shares[i].taken);
+        json_object_set_new(source, "name", lm_json_string(run->inputs.sources[i].name));
+        json_object_set_new(source, "weight", json_real(run->mix.shares[i].weight));
+        json_object_set_new(source, "epochs", json_real(epochs_of(run, i)));
+        json_array_append_new(sources, source);
+    }
+    json_object_set_new(summary, "sources", sources);
+    json_object_set_new(summary, "max_memory", json_integer(lm_peak_resident_bytes()));
+    lm_print_json(summary, 0);
+}
+
+static lm_status make_datasets(shard_run *run, const lm_command *command, lm_error *err) {
+    const shard_options *options = run->options;
     double start = lm_now();
-    for (int64_t done = 0, tokens = 0; done < inputs->documents && !status;) {
-        int64_t number = options->shuffle ? lm_permute(done, inputs->documents, key) : done;
-        status = lm_shard_inputs_read(inputs, &document, number, err);
-        if (!status) status = lm_dataset_writer_add(writer, document.ids, document.count, document.text_bytes, err);
-        tokens += document.count;
-        done++;
-        if (!status && (done % DOCUMENTS_BETWEEN_REPORTS == 0 || done == inputs->documents))
-            report_progress(inputs, tokens, lm_now() - start);
-    }
-    free(document.ids);
+    LM_TRY(lm_shard_inputs_open(&run->inputs, command->operands, command->operand_count, options->mix.weights != NULL,
+                                &options->bare, err));
+    LM_TRY(lm_mix_estimate(&run->mix, &options->mix, &run->inputs, err));
+    run->resident_bytes = lm_peak_resident_bytes();
+    lm_catch_stop_signals();
+    signal(SIGPIPE, SIG_IGN); /* the log's reader may go */
+    LM_TRY(prepare(run, err));
+    LM_TRY(lm_survey_documents(&run->inputs, options->output, err));
+    LM_TRY(lm_mix_settle(&run->mix, err));
+    LM_TRY(prepare(run, err));
+    LM_TRY(lm_copy_documents(&run->mix, &run->copy, err));
+    log_summary(run, lm_now() - start);
+    if (options->json) print_summary(run);
+    return LM_OK;
+}
+
+static lm_status run_with(const shard_options *options, const lm_command *command, lm_error *err) {
+    LM_TRY(check_options(options, command->operand_count, err));
+    shard_run run = {options, options->val_output ? 2 : 1,
+                     .copy = {{options->output, options->val_output}, options->shard_tokens}};
+    int missing_folders[LM_SPLITS] = {0};
+    for (int split = 0; split < run.splits; split++)
+        missing_folders[split] = lm_count_missing_folders(run.copy.outputs[split]);
+    lm_status status = make_datasets(&run, command, err);
+    lm_mix_free(&run.mix);
+    lm_shard_inputs_close(&run.inputs);
+    for (int split = 0; split < run.splits && status; split++)
+        lm_remove_made_folders(run.copy.outputs[split], missing_folders[split]);
     return status;
 }
 
-static lm_status write_dataset(const lm_shard_options *options, lm_shard_inputs *inputs, double start, lm_error *err) {
-    /* Only uint32 files can hold more tokens than a header can count. */
-    int token_bytes = MIN(options->shard_tokens, inputs->tokens) > INT32_MAX ? 4 : inputs->token_bytes;
-    lm_dataset_writer *writer;
-    LM_TRY(lm_make_folders(lm_path_folder(options->output).text, err));
-    LM_TRY(
-        lm_dataset_writer_open(&writer, options->output, options->shard_tokens, token_bytes, &inputs->tokenizer, err));
-    lm_status status = copy_documents(writer, inputs, options, err);
-    if (!status) status = lm_dataset_writer_publish(writer, err);
-    lm_dataset_writer_close(writer);
-    LM_TRY(status);
-
-    int64_t shards = count_shards(options, inputs);
-    lm_log("wrote %s: %" PRId64 " documents, %" PRId64 " tokens, %" PRId64 " shard%s of uint%d, %s, in %s",
-           options->output, inputs->documents, inputs->tokens, shards, shards == 1 ? "" : "s", 8 * token_bytes,
-           lm_bytes_text((double)(inputs->tokens * token_bytes)).text, lm_duration_text(lm_now() - start).text);
-    return LM_OK;
-}
-
-lm_status lm_shard_run(const lm_shard_options *options, const char *const *paths, int count, lm_error *err) {
-    if (count == 0) return lm_refuse(err, "no input; name the .bin files that lm-tokenize wrote (see --help)");
-    if (!lm_ends_with(options->output, ".h5"))
-        return lm_refuse(err, "--output %s: does not end in .h5; name the index, as in DIR/train.h5", options->output);
-    double start = lm_now();
-    lm_shard_inputs inputs;
-    lm_status status = lm_shard_inputs_open(&inputs, paths, count, err);
-    if (!status) status = check_size(options, &inputs, err);
-    if (!status) status = check_place(options, &inputs, err);
-    if (!status) status = lm_shard_inputs_verify(&inputs, err);
-    if (!status) status = write_dataset(options, &inputs, start, err);
-    lm_shard_inputs_close(&inputs);
+lm_status lm_shard_command(int argc, char **argv, lm_error *err) {
+    shard_options options;
+    lm_command command = {
+        .program = "lm-shard",
+        .summary = "Shuffles the documents of token files into equal shards with one index.\n"
+                   "An INPUT is a .bin, a dataset's .h5, a folder of .bin files, or a pattern in quotes.",
+        .usage = "--output DIR/train.h5 [options] INPUT...\n"
+                 "       lm-shard info|verify|show [options] PATH      (each has its own --help)",
+        .examples = "  lm-shard --output data/train.h5 tokens/c4-train.*.bin\n"
+                    "  lm-shard --output data/val.h5 --shuffle false tokens/c4-validation.*.bin\n"
+                    "  lm-shard --output data/train.h5 --val_output data/val.h5 --val_tokens 10M \\\n"
+                    "      --weights 0.8,0.2 tokens/web tokens/code\n"
+                    "  lm-shard --output data/train.h5 --bos_token_id 50256 fineweb_train_*.bin\n",
+        .groups = {{"Options", output_rows, &options},
+                   {"Validation split", validation_rows, &options},
+                   {"Mixing", mixing_rows, &options},
+                   {"Bare .bin files", lm_bare_option_rows, &options.bare}},
+        .takes_operands = true,
+    };
+    lm_status status = lm_command_parse(&command, argc, argv, err);
+    if (!status && !command.answered) status = run_with(&options, &command, err);
+    lm_command_free(&command);
     return status;
 }

@@ -8,8 +8,6 @@
 #include "common/base/memory.h"
 #include "common/data/file_pool.h"
 #include "common/data/search.h"
-#include "common/formats/dataset_index.h"
-#include "common/formats/token_index.h"
 #include "kernels/random.h"
 
 enum { BARE_HASH_BLOCKS = 256, WINDOW_DOCUMENTS = 512, INTERPOLATION_STEPS = 6 };
@@ -17,96 +15,56 @@ enum { BARE_HASH_BLOCKS = 256, WINDOW_DOCUMENTS = 512, INTERPOLATION_STEPS = 6 }
 struct lm_corpus_files {
     lm_file_pool shards;
     int64_t *shard_starts; /* [shards + 1] */
-    int *token_bytes;      /* [shards] */
     lm_input index;        /* closed for a bare .bin */
-    lm_document_table table;
     struct {
         int64_t first, documents;
         int64_t starts[WINDOW_DOCUMENTS + 1];
     } window; /* the offsets that the last search read */
 };
 
-static void reserve_shards(lm_corpus_files *files, int64_t count) {
-    files->shard_starts = lm_alloc(count + 1, sizeof *files->shard_starts);
-    files->token_bytes = lm_alloc(count, sizeof *files->token_bytes);
-}
-
-static void add_shard(lm_corpus *corpus, lm_input *in, const lm_token_file *file) {
-    lm_corpus_files *files = corpus->files;
-    int64_t shard = lm_file_pool_add(&files->shards, in, file->fingerprint);
-    corpus->tokens += file->tokens;
-    files->shard_starts[shard + 1] = corpus->tokens;
-    files->token_bytes[shard] = file->token_bytes;
-}
-
-static lm_status open_bare(lm_corpus *corpus, const char *path, lm_error *err) {
-    lm_input in;
-    lm_token_file file;
-    reserve_shards(corpus->files, 1);
-    lm_status status = lm_token_file_open(&in, &file, path, err);
-    if (!status) status = lm_file_sample_hash(&corpus->hash, &in, BARE_HASH_BLOCKS, err);
-    if (!status) add_shard(corpus, &in, &file);
-    lm_input_close(&in);
-    return status;
-}
-
-static lm_status open_listed(lm_corpus *corpus, const char *path, const lm_token_file *file, const char *index_path,
+/* Bare files have no checksums, so blocks spread over them stand for their content. */
+static lm_status add_to_hash(lm_corpus *corpus, const lm_listing *listing, int64_t shard, const lm_input *in,
                              lm_error *err) {
-    lm_input in;
-    lm_status status = lm_token_file_open_listed(&in, path, file, index_path, err);
-    if (!status) add_shard(corpus, &in, file);
-    lm_input_close(&in);
-    corpus->hash = lm_random_bits(corpus->hash, file->checksum);
-    return status;
+    uint64_t hash = listing->files.items[shard].file.checksum;
+    bool bare = listing->kind == LM_BARE_FILES;
+    if (bare) LM_TRY(lm_file_sample_hash(&hash, in, (int)MAX(2, BARE_HASH_BLOCKS / listing->files.count), err));
+    corpus->hash = bare && shard == 0 ? hash : lm_random_bits(corpus->hash, hash);
+    return LM_OK;
 }
 
-static lm_status open_documents(lm_corpus *corpus, const lm_document_table *table, const char *index_path,
-                                lm_error *err) {
-    corpus->files->table = *table;
+static lm_status open_shards(lm_corpus *corpus, const lm_listing *listing, lm_error *err) {
+    lm_corpus_files *files = corpus->files;
+    files->shard_starts = lm_alloc(listing->files.count + 1, sizeof *files->shard_starts);
+    for (int64_t shard = 0; shard < listing->files.count; shard++) {
+        const lm_token_file *file = &listing->files.items[shard].file;
+        lm_input in;
+        lm_status status = lm_listing_open(&in, listing, shard, err);
+        if (!status) status = add_to_hash(corpus, listing, shard, &in, err);
+        if (!status) lm_file_pool_add(&files->shards, &in, file->fingerprint);
+        lm_input_close(&in);
+        LM_TRY(status);
+        files->shard_starts[shard + 1] = files->shard_starts[shard] + file->tokens;
+    }
+    return LM_OK;
+}
+
+static lm_status open_documents(lm_corpus *corpus, const lm_listing *listing, lm_error *err) {
+    const lm_document_table *table = &listing->table;
+    corpus->tokens = table->tokens;
     corpus->documents = table->documents;
     corpus->text_bytes = table->text_bytes;
     corpus->highest_id = table->highest_id;
     corpus->highest_id_document = table->highest_id_document;
-    corpus->hash = lm_random_bits(corpus->hash, table->offsets[LM_TOKEN_OFFSETS].checksum);
-    return lm_input_open(&corpus->files->index, index_path, err);
-}
-
-static lm_status open_token_file(lm_corpus *corpus, const lm_token_paths *paths, lm_error *err) {
-    lm_token_index index;
-    reserve_shards(corpus->files, 1);
-    LM_TRY(lm_token_index_load(&index, &corpus->tokenizer, paths->index.text, err));
-    LM_TRY(open_documents(corpus, &index.table, paths->index.text, err));
-    return open_listed(corpus, paths->bin.text, &index.file, paths->index.text, err);
-}
-
-static lm_status open_dataset(lm_corpus *corpus, const char *path, lm_error *err) {
-    lm_dataset_index index;
-    lm_path folder = lm_path_folder(path);
-    lm_status status = lm_dataset_index_load(&index, &corpus->tokenizer, path, err);
-    if (!status) status = open_documents(corpus, &index.table, path, err);
-    reserve_shards(corpus->files, index.shards.count);
-    for (int64_t i = 0; i < index.shards.count && !status; i++) {
-        const lm_shard *shard = &index.shards.items[i];
-        status = open_listed(corpus, lm_path_join(folder.text, shard->path).text, &shard->file, path, err);
-    }
-    lm_shard_list_free(&index.shards);
-    return status;
-}
-
-static lm_status open_any(lm_corpus *corpus, const char *path, lm_error *err) {
-    lm_token_paths paths = lm_token_paths_of(path);
-    if (lm_ends_with(path, ".h5"))
-        return lm_h5_has_format(path, lm_token_index_format) ? open_token_file(corpus, &paths, err)
-                                                             : open_dataset(corpus, path, err);
-    /* A dataset train.h5 may share its folder with an unrelated train.bin. */
-    bool bare = !lm_path_exists(paths.index.text) || lm_h5_has_format(paths.index.text, lm_dataset_format);
-    return bare ? open_bare(corpus, path, err) : open_token_file(corpus, &paths, err);
+    if (!listing->index_path) return LM_OK;
+    corpus->hash = lm_random_bits(0, table->offsets[LM_TOKEN_OFFSETS].checksum);
+    return lm_input_open(&corpus->files->index, listing->index_path, err);
 }
 
 lm_status lm_corpus_open(lm_corpus *corpus, const char *path, lm_error *err) {
-    *corpus = (lm_corpus){.path = lm_format("%s", path), .highest_id = -1, .highest_id_document = -1};
-    corpus->files = lm_alloc(1, sizeof *corpus->files);
-    lm_status status = open_any(corpus, path, err);
+    *corpus = (lm_corpus){.path = lm_format("%s", path), .files = lm_alloc(1, sizeof *corpus->files)};
+    lm_status status = lm_listing_load(&corpus->listing, &corpus->tokenizer, path, LM_WHOLE_TOKENIZER, err);
+    if (!status) status = open_documents(corpus, &corpus->listing, err);
+    if (!status) status = open_shards(corpus, &corpus->listing, err);
     if (status) lm_corpus_close(corpus);
     return status;
 }
@@ -116,8 +74,8 @@ void lm_corpus_close(lm_corpus *corpus) {
         lm_file_pool_close(&corpus->files->shards);
         lm_input_close(&corpus->files->index);
         free(corpus->files->shard_starts);
-        free(corpus->files->token_bytes);
     }
+    lm_listing_free(&corpus->listing);
     lm_tokenizer_files_free(&corpus->tokenizer);
     free(corpus->files);
     free(corpus->path);
@@ -132,14 +90,15 @@ lm_status lm_corpus_read(lm_corpus *corpus, int32_t *ids, int64_t first, int64_t
         const lm_input *in;
         int64_t length = MIN(end, files->shard_starts[shard + 1]) - at, inside = at - files->shard_starts[shard];
         LM_TRY(lm_file_pool_get(&files->shards, &in, shard, err));
-        LM_TRY(lm_token_file_read(ids + (at - first), in, files->token_bytes[shard], inside, length, err));
+        int token_bytes = corpus->listing.files.items[shard].file.token_bytes;
+        LM_TRY(lm_token_file_read(ids + (at - first), in, token_bytes, inside, length, err));
     }
     return LM_OK;
 }
 
 lm_status lm_corpus_document_starts(lm_corpus *corpus, int64_t *starts, int64_t first, int64_t count, lm_error *err) {
-    const lm_corpus_files *files = corpus->files;
-    return lm_document_table_read(starts, &files->table, &files->index, LM_TOKEN_OFFSETS, first, count, err);
+    const lm_input *index = &corpus->files->index;
+    return lm_document_table_read(starts, &corpus->listing.table, index, LM_TOKEN_OFFSETS, first, count, err);
 }
 
 typedef struct {

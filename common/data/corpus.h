@@ -1,8 +1,8 @@
-/* Token data of any kind as one run of tokens, divided into documents where an index says so:
- * a dataset .h5, or a token .bin with or without its .h5. Memory does not grow with the number of documents. */
+/* Token data of any kind as one run of tokens, divided into documents where an index says so.
+ * Memory does not grow with the number of documents. */
 #pragma once
 
-#include "common/formats/tokenizer_files.h"
+#include "common/data/listing.h"
 
 typedef struct lm_corpus_files lm_corpus_files;
 
@@ -16,6 +16,7 @@ typedef struct {
     int64_t highest_id_document;  /* the first that holds it */
     uint64_t hash;                /* of the content, not of its place */
     lm_tokenizer_files tokenizer; /* absent for a bare .bin */
+    lm_listing listing;
     lm_corpus_files *files;
 } lm_corpus;
 

@@ -26,16 +26,6 @@ int64_t lm_file_pool_add(lm_file_pool *pool, lm_input *in, uint64_t fingerprint)
     return number;
 }
 
-lm_status lm_file_pool_open(lm_file_pool *pool, int64_t *number, const char *path, lm_error *err) {
-    lm_input in;
-    uint64_t fingerprint;
-    lm_status status = lm_input_open(&in, path, err);
-    if (!status) status = lm_file_fingerprint(&fingerprint, &in, err);
-    if (!status) *number = lm_file_pool_add(pool, &in, fingerprint);
-    lm_input_close(&in);
-    return status;
-}
-
 static lm_status reopen(lm_input *in, const lm_pooled_file *file, lm_error *err) {
     uint64_t fingerprint;
     LM_TRY(lm_input_open(in, file->path, err));

@@ -17,9 +17,6 @@ typedef struct {
 /* Takes over an open file, with its lm_file_fingerprint, and returns its number: 0, 1, ... */
 int64_t lm_file_pool_add(lm_file_pool *pool, lm_input *in, uint64_t fingerprint);
 
-/* Opens a file and adds it. */
-LM_CHECKED lm_status lm_file_pool_open(lm_file_pool *pool, int64_t *number, const char *path, lm_error *err);
-
 /* *in is valid until the next call. Refuses a file that has been replaced since it was added. */
 LM_CHECKED lm_status lm_file_pool_get(lm_file_pool *pool, const lm_input **in, int64_t number, lm_error *err);
 

@@ -1,6 +1,7 @@
 #include "common/data/permutation.h"
 
 #include <assert.h>
+#include <stdbool.h>
 
 #include "kernels/random.h"
 
@@ -18,7 +19,18 @@ static uint64_t encipher(uint64_t value, int half_bits, uint64_t key) {
     return left << half_bits | right;
 }
 
-int64_t lm_permute(int64_t index, int64_t count, uint64_t key) {
+/* The same rounds, undone from the last. */
+static uint64_t decipher(uint64_t value, int half_bits, uint64_t key) {
+    uint64_t mask = (UINT64_C(1) << half_bits) - 1, left = value >> half_bits, right = value & mask;
+    for (uint64_t round = ROUNDS; round-- > 0;) {
+        uint64_t unmixed = right ^ (lm_random_bits(key, round << 32 | left) & mask);
+        right = left;
+        left = unmixed;
+    }
+    return left << half_bits | right;
+}
+
+static int64_t walk(int64_t index, int64_t count, uint64_t key, bool backward) {
     assert(index >= 0 && index < count);
     int half_bits = MIN_HALF_BITS;
     while ((uint64_t)(count - 1) >> half_bits >> half_bits)
@@ -27,7 +39,15 @@ int64_t lm_permute(int64_t index, int64_t count, uint64_t key) {
      * for all but short lists. */
     uint64_t value = (uint64_t)index;
     do
-        value = encipher(value, half_bits, key);
+        value = backward ? decipher(value, half_bits, key) : encipher(value, half_bits, key);
     while (value >= (uint64_t)count);
     return (int64_t)value;
+}
+
+int64_t lm_permute(int64_t index, int64_t count, uint64_t key) {
+    return walk(index, count, key, false);
+}
+
+int64_t lm_unpermute(int64_t image, int64_t count, uint64_t key) {
+    return walk(image, count, key, true);
 }

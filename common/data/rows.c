@@ -23,7 +23,7 @@ static lm_status count_rows(lm_rows *rows, lm_error *err) {
     if (rows->layout != LM_LAYOUT_STREAM && corpus->documents == 0)
         return lm_refuse(err,
                          "%s: --layout %s needs document offsets, and a bare .bin has none; use --layout stream, or "
-                         "name a dataset .h5 or a .bin with its .h5 beside it",
+                         "make a dataset of it with lm-shard",
                          corpus->path, lm_layout_names[rows->layout]);
     if (rows->layout == LM_LAYOUT_PAD && length < 2)
         return lm_refuse(err, "%s: --layout pad has no target in rows of one token; set --max_length to at least 2",

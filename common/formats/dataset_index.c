@@ -72,12 +72,12 @@ lm_status lm_dataset_index_load(lm_dataset_index *index, lm_tokenizer_files *tok
                                 lm_error *err) {
     lm_h5 h5;
     *index = (lm_dataset_index){0};
-    *tokenizer = (lm_tokenizer_files){0};
+    if (tokenizer) *tokenizer = (lm_tokenizer_files){0};
     lm_status status = lm_h5_open(&h5, path, lm_dataset_format, err);
     if (!status) status = lm_document_table_get(&index->table, &h5, err);
     if (!status) status = get_paths(&index->shards, &h5, err);
     if (!status) status = get_columns(index, &h5, err);
-    if (!status) status = lm_tokenizer_files_get(tokenizer, &h5, err);
+    if (!status && tokenizer) status = lm_tokenizer_files_get(tokenizer, &h5, err);
     lm_h5_close(&h5);
     return status;
 }

@@ -27,7 +27,7 @@ typedef struct {
     lm_document_table table; /* offsets count from the start of the first shard */
 } lm_dataset_index;
 
-/* The caller frees the shard list and the tokenizer in any case. */
+/* The caller frees the shard list and the tokenizer, which may be NULL, in any case. */
 LM_CHECKED lm_status lm_dataset_index_load(lm_dataset_index *index, lm_tokenizer_files *tokenizer, const char *path,
                                            lm_error *err);
 

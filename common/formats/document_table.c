@@ -7,6 +7,7 @@
 
 #include "common/base/memory.h"
 #include "common/formats/file_hash.h"
+#include "common/formats/stored_tokens.h"
 
 enum { PENDING_ENTRIES = 1 << 13 };
 static const int64_t MAX_TOKENS = INT64_C(1) << 56; /* byte positions stay far from overflow */
@@ -103,11 +104,13 @@ static lm_status spool_pending(lm_document_writer *writer, lm_error *err) {
 
 lm_status lm_document_writer_add(lm_document_writer *writer, const int32_t *ids, int64_t count, int64_t text_bytes,
                                  lm_error *err) {
+    return lm_document_writer_count(writer, count, lm_highest_token(ids, sizeof *ids, count), text_bytes, err);
+}
+
+lm_status lm_document_writer_count(lm_document_writer *writer, int64_t count, int64_t highest, int64_t text_bytes,
+                                   lm_error *err) {
     assert(count > 0 && text_bytes >= 0);
     lm_document_table *table = &writer->table;
-    int32_t highest = 0;
-    for (int64_t i = 0; i < count; i++)
-        highest = MAX(highest, ids[i]);
     if (highest > table->highest_id) {
         table->highest_id = highest;
         table->highest_id_document = table->documents;

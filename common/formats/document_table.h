@@ -41,6 +41,9 @@ LM_CHECKED lm_status lm_document_writer_open(lm_document_writer *writer, const c
 /* A document has at least one token. */
 LM_CHECKED lm_status lm_document_writer_add(lm_document_writer *writer, const int32_t *ids, int64_t count,
                                             int64_t text_bytes, lm_error *err);
+/* The same, for a caller that has looked at the ids itself. */
+LM_CHECKED lm_status lm_document_writer_count(lm_document_writer *writer, int64_t count, int64_t highest,
+                                              int64_t text_bytes, lm_error *err);
 /* The only one of these that calls HDF5. */
 LM_CHECKED lm_status lm_document_writer_put(lm_document_writer *writer, lm_h5 *index, lm_error *err);
 void lm_document_writer_close(lm_document_writer *writer);

@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +12,7 @@
 #include "common/base/memory.h"
 
 enum { MAGIC_16 = 20240520, VERSION_16 = 1, MAGIC_32 = 20240801, VERSION_32 = 7 };
-enum { BUFFER_TOKENS = 1 << 18, PIECE_TOKENS = 1 << 13 };
+enum { BUFFER_TOKENS = 1 << 18, PIECE_TOKENS = 1 << 13, WRITEBACK_BYTES = 8 << 20 };
 
 typedef struct {
     int32_t magic, version, count, unused[253];
@@ -78,9 +79,13 @@ lm_status lm_token_file_open_listed(lm_input *in, const char *path, const lm_tok
 lm_status lm_token_file_verify(const lm_input *in, const lm_token_file *listed, lm_error *err) {
     uint64_t found;
     LM_TRY(lm_file_checksum(&found, in, LM_TOKEN_HEADER_BYTES, listed->tokens * listed->token_bytes, err));
-    if (found == listed->checksum) return LM_OK;
+    return lm_token_file_compare(listed, found, in->path, err);
+}
+
+lm_status lm_token_file_compare(const lm_token_file *listed, uint64_t checksum, const char *path, lm_error *err) {
+    if (checksum == listed->checksum) return LM_OK;
     return lm_refuse(err, "%s: checksum %016" PRIx64 ", but its index has %016" PRIx64 "; copy or make the file again",
-                     in->path, found, listed->checksum);
+                     path, checksum, listed->checksum);
 }
 
 lm_status lm_token_file_read(int32_t *ids, const lm_input *in, int token_bytes, int64_t first, int64_t count,
@@ -91,8 +96,7 @@ lm_status lm_token_file_read(int32_t *ids, const lm_input *in, int token_bytes, 
     for (int64_t done = 0; done < count; done += PIECE_TOKENS) {
         int64_t length = MIN(count - done, PIECE_TOKENS);
         LM_TRY(lm_input_read(in, piece, offset + 2 * done, 2 * length, err));
-        for (int64_t i = 0; i < length; i++)
-            ids[done + i] = piece[i];
+        lm_convert_tokens(ids + done, sizeof *ids, piece, 2, length);
     }
     return LM_OK;
 }
@@ -107,32 +111,25 @@ lm_status lm_token_output_open(lm_token_output *out, const char *path, int token
 }
 
 static lm_status flush(lm_token_output *out, lm_error *err) {
-    int64_t bytes = out->buffered * out->file.token_bytes;
+    int64_t bytes = out->buffered * out->file.token_bytes, before = out->output.bytes / WRITEBACK_BYTES;
     out->buffered = 0;
     XXH3_64bits_update(out->checksum, out->buffer, (size_t)bytes);
-    return lm_output_append(&out->output, out->buffer, bytes, err);
+    LM_TRY(lm_output_append(&out->output, out->buffer, bytes, err));
+    /* The disk starts on these while the next are made, and the closing sync has little left to wait for. */
+    if (out->output.bytes / WRITEBACK_BYTES > before)
+        sync_file_range(out->output.descriptor, before * WRITEBACK_BYTES, WRITEBACK_BYTES, SYNC_FILE_RANGE_WRITE);
+    return LM_OK;
 }
 
-/* Returns the highest id. */
-static uint32_t narrow(uint16_t *out, const int32_t *ids, int64_t count) {
-    uint32_t highest = 0;
-    for (int64_t i = 0; i < count; i++) {
-        out[i] = (uint16_t)ids[i];
-        highest = MAX(highest, (uint32_t)ids[i]);
-    }
-    return highest;
-}
-
-static lm_status append(lm_token_output *out, const int32_t *ids, int64_t count, lm_error *err) {
+static lm_status append(lm_token_output *out, const void *tokens, int token_bytes, int64_t count, lm_error *err) {
+    int stored_bytes = out->file.token_bytes;
+    uint32_t highest = stored_bytes < token_bytes ? lm_highest_token(tokens, token_bytes, count) : 0;
+    if (highest > UINT16_MAX)
+        return lm_refuse(err, "%s: id %u does not fit uint16; use --dtype uint32", out->output.path, highest);
     for (int64_t done = 0, length; done < count; done += length) {
         length = MIN(count - done, BUFFER_TOKENS - out->buffered);
-        if (out->file.token_bytes == 4) {
-            memcpy((int32_t *)out->buffer + out->buffered, ids + done, (size_t)length * sizeof *ids);
-        } else {
-            uint32_t highest = narrow((uint16_t *)out->buffer + out->buffered, ids + done, length);
-            if (highest > UINT16_MAX)
-                return lm_refuse(err, "%s: id %u does not fit uint16; use --dtype uint32", out->output.path, highest);
-        }
+        lm_convert_tokens((char *)out->buffer + out->buffered * stored_bytes, stored_bytes,
+                          (const char *)tokens + done * token_bytes, token_bytes, length);
         out->buffered += length;
         out->file.tokens += length;
         if (out->buffered == BUFFER_TOKENS) LM_TRY(flush(out, err));
@@ -155,7 +152,7 @@ static lm_status widen(lm_token_output *out, lm_error *err) {
     for (int64_t done = 0; done < tokens && !status; done += PIECE_TOKENS) {
         int64_t length = MIN(tokens - done, PIECE_TOKENS);
         status = lm_token_file_read(piece, &written, 2, done, length, err);
-        if (!status) status = append(out, piece, length, err);
+        if (!status) status = append(out, piece, sizeof *piece, length, err);
     }
     lm_input_close(&written);
     return status;
@@ -163,7 +160,12 @@ static lm_status widen(lm_token_output *out, lm_error *err) {
 
 lm_status lm_token_output_add(lm_token_output *out, const int32_t *ids, int64_t count, lm_error *err) {
     if (out->file.token_bytes == 2 && out->file.tokens + count > out->max_counted) LM_TRY(widen(out, err));
-    return append(out, ids, count, err);
+    return append(out, ids, sizeof *ids, count, err);
+}
+
+lm_status lm_token_output_add_stored(lm_token_output *out, const void *tokens, int64_t count, lm_error *err) {
+    assert(out->file.token_bytes == 4 || out->file.tokens + count <= out->max_counted);
+    return append(out, tokens, out->file.token_bytes, count, err);
 }
 
 static token_header encode_header(const lm_token_output *out) {

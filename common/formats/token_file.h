@@ -6,6 +6,7 @@
 
 #include "common/base/output.h"
 #include "common/formats/file_hash.h"
+#include "common/formats/stored_tokens.h"
 
 enum { LM_TOKEN_HEADER_BYTES = 1024 };
 
@@ -26,6 +27,9 @@ LM_CHECKED lm_status lm_token_file_open_listed(lm_input *in, const char *path, c
 
 /* Reads the whole file, and compares its checksum. */
 LM_CHECKED lm_status lm_token_file_verify(const lm_input *in, const lm_token_file *listed, lm_error *err);
+/* For a reader that has taken the checksum on its own way through the file. */
+LM_CHECKED lm_status lm_token_file_compare(const lm_token_file *listed, uint64_t checksum, const char *path,
+                                           lm_error *err);
 
 /* Ids come as stored: one of 2^31 or more is negative. */
 LM_CHECKED lm_status lm_token_file_read(int32_t *ids, const lm_input *in, int token_bytes, int64_t first, int64_t count,
@@ -44,6 +48,8 @@ typedef struct {
 LM_CHECKED lm_status lm_token_output_open(lm_token_output *out, const char *path, int token_bytes, lm_error *err);
 /* A uint16 file that outgrows its header is rewritten as uint32, the only width that needs no count. */
 LM_CHECKED lm_status lm_token_output_add(lm_token_output *out, const int32_t *ids, int64_t count, lm_error *err);
+/* Tokens that have the file's width. The caller keeps a uint16 file within what its header can count. */
+LM_CHECKED lm_status lm_token_output_add_stored(lm_token_output *out, const void *tokens, int64_t count, lm_error *err);
 /* Syncs the file, and gives up the descriptor and the buffer. */
 LM_CHECKED lm_status lm_token_output_finish(lm_token_output *out, lm_error *err);
 /* Removes the temporary file. */

@@ -1,84 +1,16 @@
 """lm-shard, with its output read back by numpy and h5py as docs/data.md describes it."""
 
-import ctypes
-import random
 import resource
 import shutil
-from itertools import pairwise
 
-import h5py
 import numpy as np
 import pytest
 from support.programs import ROOT, refused, run
-
-END = 256
-XXHASH = ctypes.CDLL("libxxhash.so.0")
-XXHASH.XXH3_64bits_withSeed.restype = ctypes.c_uint64
-
-
-def xxh3(data, seed=0):
-    return XXHASH.XXH3_64bits_withSeed(data, ctypes.c_size_t(len(data)), ctypes.c_uint64(seed))
-
-
-def texts(name, count):
-    generator = random.Random(name)
-    return [f"{name} {i} " + "".join(generator.choices("abc é", k=generator.randrange(200))) for i in range(count)]
-
-
-def tokenize(path, lines, token_bytes=2, *end_token):
-    run("write_token_file", path, token_bytes, *end_token, input="".join(line + "\n" for line in lines))
-    return path
-
-
-def read_shard(path):
-    words = np.fromfile(path, "<i4", 256)
-    tokens = np.fromfile(path, {(20240520, 1): "<u2", (20240801, 7): "<u4"}[words[0], words[1]], offset=1024)
-    assert words[2] == len(tokens) and not words[3:].any()
-    return tokens
-
-
-def read_dataset(path):
-    """The documents' texts and the shards' tokens, after checking all that the index says of them."""
-    with h5py.File(path) as index:
-        paths = [path.parent / bytes(row).rstrip(b"\0").decode() for row in index["shard_paths"]]
-        shards, files = [read_shard(p) for p in paths], [p.read_bytes() for p in paths]
-        assert list(index["shard_tokens"]) == [len(shard) for shard in shards]
-        assert list(index["shard_token_bytes"]) == [shard.itemsize for shard in shards]
-        assert list(index["shard_checksums"][:].view("u8")) == [xxh3(file[1024:]) for file in files]
-        fingerprints = [xxh3(file[-4096:], xxh3(file[:4096], len(file))) for file in files]
-        assert list(index["shard_fingerprints"][:].view("u8")) == fingerprints
-        for array in index.values():
-            assert int(array.attrs["checksum"], 16) == xxh3(array[:].tobytes())
-
-        tokens = np.concatenate(shards)
-        documents = [tokens[a:b] for a, b in pairwise(index["document_offsets"][:])]
-        assert all(document[-1] == END for document in documents)
-        assert list(np.diff(index["text_offsets"])) == [len(document) - 1 for document in documents]
-        assert dict(index.attrs) == {
-            "format": b"lmsuite dataset",
-            "format_version": 1,
-            "tokens": len(tokens),
-            "documents": len(documents),
-            "text_bytes": len(tokens) - len(documents),
-            "highest_id": END,
-            "highest_id_document": 0,
-        }
-        assert index["tokenizer"].attrs["eos_token_id"] == END
-    return [bytes(document[:-1].astype("u1")).decode() for document in documents], shards
-
-
-def contents(folder):
-    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+from support.token_files import contents, flip_byte, flip_offset, read_dataset, texts, tokenize
 
 
 def limit(kind, value):
     return lambda: resource.setrlimit(kind, (value, value))
-
-
-def flip_byte(path, offset):
-    data = bytearray(path.read_bytes())
-    data[offset] ^= 1
-    path.write_bytes(data)
 
 
 A, B = texts("a", 150), [*texts("b", 90), ""]
@@ -117,6 +49,24 @@ def test_the_seed_alone_fixes_the_bytes(inputs, tmp_path):
     assert contents(tmp_path / "default") == contents(tmp_path / "same") != contents(tmp_path / "other")
 
 
+def test_a_folder_or_a_pattern_gives_its_files_in_order(inputs, tmp_path):
+    for name, operands in [("files", sorted(inputs)), ("folder", [tmp_path]), ("pattern", [tmp_path / "*.bin"])]:
+        run("lm-shard", "--output", tmp_path / name / "train.h5", *operands)
+    assert contents(tmp_path / "files") == contents(tmp_path / "folder") == contents(tmp_path / "pattern")
+    run("lm-shard", "--output", tmp_path / "x.h5", tokenize(tmp_path / "[ab].bin", ["a name, not a pattern"]))
+    assert read_dataset(tmp_path / "x.h5")[0] == ["a name, not a pattern"]
+
+
+def test_any_part_of_the_input_is_as_likely_in_any_part_of_the_output(tmp_path, output):
+    """Pearson's statistic has 81 degrees of freedom, and passes 137 once in 10,000 times."""
+    inputs = [tokenize(tmp_path / f"{i}.bin", [str(2000 * i + j) for j in range(2000)]) for i in range(10)]
+    run("lm-shard", "--output", output, *inputs)
+    order = np.array(read_dataset(output)[0], int)
+    for pairs in [(order, np.arange(len(order))), (order[1:], order[:-1])]:
+        counts = np.histogram2d(*pairs, 10)[0]
+        assert ((counts - 200) ** 2 / 200).sum() < 137
+
+
 def test_the_sample_token_file_still_gives_the_sample_shards(output):
     samples = ROOT / "tests" / "samples"
     run("lm-shard", "--output", output, "--shard_tokens", 16, samples / "tokens-v1" / "notes.bin")
@@ -151,17 +101,14 @@ def test_a_failed_write_leaves_the_older_dataset(inputs, output, shard_tokens, s
     assert contents(output.parent) == before
 
 
-def flip_offset(path):
-    with h5py.File(path.with_suffix(".h5")) as index:
-        position = index["document_offsets"].id.get_offset()
-    flip_byte(path.with_suffix(".h5"), position + 80)
-
-
 DAMAGE = {
     "magic": (lambda path: flip_byte(path, 0), ["b.bin", "magic 20240521", "20240520"]),
     "truncated": (lambda path: path.write_bytes(path.read_bytes()[:5000]), ["b.bin", "truncated: 5000 bytes"]),
     "token": (lambda path: flip_byte(path, 9000), ["b.bin", "checksum"]),
-    "offset": (flip_offset, ["b.h5", "'document_offsets' does not match its checksum"]),
+    "offset": (
+        lambda path: flip_offset(path.with_suffix(".h5")),
+        ["b.h5", "'document_offsets' does not match its checksum"],
+    ),
     "missing": (lambda path: path.unlink(), ["b.bin", "missing"]),
     "bare": (lambda path: path.with_suffix(".h5").unlink(), ["b.bin", "no index", "lm-tokenize"]),
     "index": (lambda path: path.with_suffix(".h5").write_text("text"), ["b.h5", "not an HDF5 file"]),
@@ -171,7 +118,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_bad_input_is_refused_before_any_output(inputs, output, kind):
+def test_bad_input_is_refused_and_nothing_is_left(inputs, output, kind):
     damage, saying = DAMAGE[kind]
     damage(inputs[2])
     refused("lm-shard", "--output", output, *inputs, saying=saying)

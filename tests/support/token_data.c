@@ -50,10 +50,15 @@ lm_path token_data_write_dataset(const token_data *data, const char *name, int t
     lm_path path = scratch_path(name);
     lm_dataset_writer *writer;
     expect_ok(lm_dataset_writer_open(&writer, path.text, shard_tokens, token_bytes, &no_tokenizer, &test_error));
+    char *stored = lm_alloc(data->tokens, (size_t)token_bytes);
+    lm_convert_tokens(stored, token_bytes, data->ids, sizeof *data->ids, data->tokens);
     for (int64_t d = 0; d < data->documents; d++) {
         int64_t first = data->starts[d], count = data->starts[d + 1] - first;
-        expect_ok(lm_dataset_writer_add(writer, data->ids + first, count, 3 * (count - 1), &test_error));
+        expect_ok(lm_dataset_writer_add(writer, stored + first * token_bytes, count, &test_error));
+        expect_ok(lm_dataset_writer_end_document(writer, 3 * (count - 1), &test_error));
     }
+    free(stored);
+    expect_ok(lm_dataset_writer_finish(writer, &test_error));
     expect_ok(lm_dataset_writer_publish(writer, &test_error));
     lm_dataset_writer_close(writer);
     return path;

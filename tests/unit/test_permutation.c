@@ -13,6 +13,7 @@ static void it_is_a_bijection_at_every_size(void **state) {
             int64_t image = lm_permute(i, count, (uint64_t)count);
             assert_in_range(image, 0, count - 1);
             assert_false(taken[image]);
+            assert_int_equal(lm_unpermute(image, count, (uint64_t)count), i);
             taken[image] = true;
         }
         free(taken);

@@ -1,0 +1,130 @@
+#include "common/data/listing.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "common/base/memory.h"
+#include "common/formats/dataset_handover.h"
+#include "common/formats/token_index.h"
+
+bool lm_match_pattern(glob_t *matches, const char *path) {
+    *matches = (glob_t){0};
+    return !lm_path_exists(path) && glob(path, 0, NULL, matches) == 0;
+}
+
+static void list_one(lm_listing *listing, const char *path, lm_token_file file) {
+    listing->files = (lm_shard_list){lm_alloc(1, sizeof(lm_shard)), 1};
+    listing->files.items[0] = (lm_shard){lm_format("%s", path), file};
+}
+
+static lm_status load_bare(lm_listing *listing, const char *path, lm_error *err) {
+    lm_input in;
+    lm_token_file file;
+    lm_status status = lm_token_file_open(&in, &file, path, err);
+    lm_input_close(&in);
+    LM_TRY(status);
+    *listing = (lm_listing){LM_BARE_FILES, .table = {file.tokens, .highest_id = -1, .highest_id_document = -1}};
+    list_one(listing, path, file);
+    return LM_OK;
+}
+
+static lm_status load_token_file(lm_listing *listing, lm_tokenizer_files *tokenizer, const char *path,
+                                 lm_tokenizer_detail detail, lm_error *err) {
+    lm_token_paths paths = lm_token_paths_of(path);
+    lm_token_index index;
+    lm_h5 h5;
+    lm_status status = lm_h5_open(&h5, paths.index.text, lm_token_index_format, err);
+    if (!status) status = lm_token_index_get(&index, &h5, err);
+    if (!status)
+        status = detail == LM_WHOLE_TOKENIZER ? lm_tokenizer_files_get(tokenizer, &h5, err)
+                                              : lm_tokenizer_files_get_description(tokenizer, &h5, err);
+    lm_h5_close(&h5);
+    LM_TRY(status);
+    *listing = (lm_listing){LM_TOKEN_FILE, lm_format("%s", paths.index.text), .table = index.table};
+    list_one(listing, paths.bin.text, index.file);
+    return LM_OK;
+}
+
+static lm_status load_dataset(lm_listing *listing, lm_tokenizer_files *tokenizer, const char *path, lm_error *err) {
+    lm_dataset_index index;
+    lm_status status = lm_dataset_index_load(&index, tokenizer, path, err);
+    *listing = (lm_listing){LM_DATASET, lm_format("%s", path), index.shards, index.table};
+    if (!status) lm_dataset_locate_shards(&listing->files, path);
+    return status;
+}
+
+static lm_data_kind kind_of(const char *path) {
+    if (lm_ends_with(path, ".h5")) return lm_h5_has_format(path, lm_token_index_format) ? LM_TOKEN_FILE : LM_DATASET;
+    /* A dataset train.h5 may share its folder with an unrelated train.bin. */
+    lm_path index = lm_token_paths_of(path).index;
+    return !lm_path_exists(index.text) || lm_h5_has_format(index.text, lm_dataset_format) ? LM_BARE_FILES
+                                                                                          : LM_TOKEN_FILE;
+}
+
+static lm_status load_one(lm_listing *listing, lm_tokenizer_files *tokenizer, const char *path,
+                          lm_tokenizer_detail detail, lm_error *err) {
+    switch (kind_of(path)) {
+    case LM_DATASET: return load_dataset(listing, tokenizer, path, err);
+    case LM_TOKEN_FILE: return load_token_file(listing, tokenizer, path, detail, err);
+    default: return load_bare(listing, path, err);
+    }
+}
+
+static lm_status load_several(lm_listing *listing, const glob_t *paths, const char *pattern, lm_error *err) {
+    for (size_t i = 0; i < paths->gl_pathc; i++) {
+        const char *path = paths->gl_pathv[i];
+        if (kind_of(path) != LM_BARE_FILES)
+            return lm_refuse(err, "%s: matches %s, which is no bare .bin; join such files with lm-shard", pattern,
+                             path);
+        lm_listing more;
+        LM_TRY(load_bare(i == 0 ? listing : &more, path, err));
+        if (i > 0) lm_listing_join(listing, &more);
+    }
+    return LM_OK;
+}
+
+lm_status lm_listing_load(lm_listing *listing, lm_tokenizer_files *tokenizer, const char *path,
+                          lm_tokenizer_detail detail, lm_error *err) {
+    *listing = (lm_listing){0};
+    *tokenizer = (lm_tokenizer_files){0};
+    glob_t matches;
+    if (!lm_match_pattern(&matches, path)) return load_one(listing, tokenizer, path, detail, err);
+    lm_status status = matches.gl_pathc == 1 ? load_one(listing, tokenizer, matches.gl_pathv[0], detail, err)
+                                             : load_several(listing, &matches, path, err);
+    globfree(&matches);
+    return status;
+}
+
+void lm_listing_free(lm_listing *listing) {
+    lm_shard_list_free(&listing->files);
+    free(listing->index_path);
+    *listing = (lm_listing){0};
+}
+
+void lm_listing_join(lm_listing *listing, lm_listing *more) {
+    lm_shard_list *files = &listing->files;
+    int64_t capacity = 0;
+    files->items = lm_grow(files->items, &capacity, files->count + more->files.count, sizeof *files->items);
+    for (int64_t i = 0; i < more->files.count; i++)
+        files->items[files->count++] = more->files.items[i];
+    listing->table.tokens += more->table.tokens;
+    more->files.count = 0;
+    lm_listing_free(more);
+}
+
+lm_status lm_listing_open(lm_input *in, const lm_listing *listing, int64_t file, lm_error *err) {
+    const lm_shard *listed = &listing->files.items[file];
+    if (listing->index_path)
+        return lm_token_file_open_listed(in, listed->path, &listed->file, listing->index_path, err);
+    lm_token_file found;
+    LM_TRY(lm_token_file_open(in, &found, listed->path, err));
+    if (found.fingerprint == listed->file.fingerprint) return LM_OK;
+    return lm_refuse(err, "%s: changed while in use; restore it, or start again on the new data", listed->path);
+}
+
+int lm_listing_token_bytes(const lm_listing *listing) {
+    int token_bytes = 0;
+    for (int64_t i = 0; i < listing->files.count; i++)
+        token_bytes = MAX(token_bytes, listing->files.items[i].file.token_bytes);
+    return token_bytes;
+}

@@ -1,0 +1,40 @@
+/* What a data path names: its token files and, where it has an index, how they divide into documents. */
+#pragma once
+
+#include <glob.h>
+
+#include "common/formats/dataset_index.h"
+
+typedef enum {
+    LM_DATASET,    /* NAME.h5 and its shards */
+    LM_TOKEN_FILE, /* NAME.bin with NAME.h5; either may be named */
+    LM_BARE_FILES, /* one .bin with no index, or a pattern such as train_*.bin for several */
+} lm_data_kind;
+
+/* Zeroed means empty. */
+typedef struct {
+    lm_data_kind kind;
+    char *index_path;        /* NULL for bare files */
+    lm_shard_list files;     /* by the paths that open them; bare ones have no checksum */
+    lm_document_table table; /* for bare files: their tokens, no documents, and -1 as the highest id */
+} lm_listing;
+
+/* The description serves to compare tokenizers, and saves inflating the same one for each of many token files. */
+typedef enum { LM_WHOLE_TOKENIZER, LM_TOKENIZER_DESCRIPTION } lm_tokenizer_detail;
+
+/* Reads the index, or else the headers. The caller frees both results in any case. */
+LM_CHECKED lm_status lm_listing_load(lm_listing *listing, lm_tokenizer_files *tokenizer, const char *path,
+                                     lm_tokenizer_detail detail, lm_error *err);
+void lm_listing_free(lm_listing *listing);
+
+/* Moves the bare files of `more` to the end of `listing`. */
+void lm_listing_join(lm_listing *listing, lm_listing *more);
+
+/* Refuses a file other than the listed one. The caller closes `in` in any case. */
+LM_CHECKED lm_status lm_listing_open(lm_input *in, const lm_listing *listing, int64_t file, lm_error *err);
+
+/* The widest of the files. */
+int lm_listing_token_bytes(const lm_listing *listing);
+
+/* Whether `path` names nothing itself, but matches files as a pattern. If so, the caller calls globfree. */
+bool lm_match_pattern(glob_t *matches, const char *path);

@@ -1,0 +1,23 @@
+/* How a new dataset takes the place of an older one, so that a whole dataset stands under the name at every moment.
+ *
+ *   1. The shards are written in a staging folder, and the index under its temporary name.
+ *   2. The folder is renamed to NAME.h5.incoming-HASH, after the shards in it.
+ *   3. The index is renamed. From here on the new dataset counts, and readers prefer a shard in its incoming folder.
+ *   4. The shards move out of the folder. An empty file in it stands for a surplus older shard, which is removed. */
+#pragma once
+
+#include "common/formats/dataset_index.h"
+
+/* DIR/NAME-00000.bin and on, for DIR/NAME.h5. */
+lm_path lm_dataset_shard_path(const char *index_path, int64_t shard);
+
+lm_path lm_dataset_staging_folder(const char *index_path);
+
+/* Steps 2 to 4. All files are synced already. A failure before step 3 leaves the older dataset as it was. */
+LM_CHECKED lm_status lm_dataset_hand_over(const char *index_path, const lm_shard_list *shards, lm_error *err);
+
+/* Turns the names that an index lists into the paths at which its shards now lie. */
+void lm_dataset_locate_shards(lm_shard_list *shards, const char *index_path);
+
+/* After a kill: completes step 4, and removes all else that a writer of this dataset has left. */
+LM_CHECKED lm_status lm_dataset_tidy_up(const char *index_path, lm_error *err);

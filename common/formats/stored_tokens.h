@@ -1,0 +1,13 @@
+/* Runs of tokens as files store them: uint16 or uint32, by `token_bytes`. */
+#pragma once
+
+#include <stdint.h>
+
+/* 0 for no tokens. */
+uint32_t lm_highest_token(const void *tokens, int token_bytes, int64_t count);
+
+/* The place of the first `id`, or `count`. */
+int64_t lm_find_token(const void *tokens, int token_bytes, int64_t count, uint32_t id);
+
+/* Narrowing keeps the low 16 bits, so look at lm_highest_token first. */
+void lm_convert_tokens(void *restrict out, int out_bytes, const void *restrict tokens, int token_bytes, int64_t count);

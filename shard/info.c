@@ -1,0 +1,92 @@
+/* lm-shard info: what a data path holds, from its index and headers. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "common/base/command.h"
+#include "common/base/log.h"
+#include "common/base/results.h"
+#include "common/data/corpus.h"
+#include "shard/commands.h"
+
+static const char *const kind_names[] = {
+    [LM_DATASET] = "dataset", [LM_TOKEN_FILE] = "token file", [LM_BARE_FILES] = "bare"};
+
+static json_t *count_or_null(int64_t count, bool known) {
+    return known ? json_integer(count) : json_null();
+}
+
+static json_t *describe(const lm_corpus *corpus) {
+    const lm_listing *listing = &corpus->listing;
+    const lm_tokenizer_files *tokenizer = &corpus->tokenizer;
+    const char *eos_token = tokenizer->special[LM_TOKEN_EOS].text;
+    bool indexed = listing->kind != LM_BARE_FILES;
+    int64_t bytes = indexed ? lm_file_bytes(listing->index_path) : 0;
+    for (const lm_shard *shard = listing->files.items; shard < listing->files.items + listing->files.count; shard++)
+        bytes += LM_TOKEN_HEADER_BYTES + shard->file.tokens * shard->file.token_bytes;
+
+    json_t *facts = json_object();
+    json_object_set_new(facts, "path", lm_json_string(corpus->path));
+    json_object_set_new(facts, "kind", json_string(kind_names[listing->kind]));
+    json_object_set_new(facts, "documents", count_or_null(corpus->documents, indexed));
+    json_object_set_new(facts, "tokens", json_integer(corpus->tokens));
+    json_object_set_new(facts, "text_bytes", count_or_null(corpus->text_bytes, corpus->text_bytes > 0));
+    json_object_set_new(facts, "shards", json_integer(listing->files.count));
+    json_object_set_new(facts, "dtype", json_sprintf("uint%d", 8 * lm_listing_token_bytes(listing)));
+    json_object_set_new(facts, "disk_bytes", json_integer(bytes));
+    json_object_set_new(facts, "highest_id", count_or_null(corpus->highest_id, corpus->highest_id >= 0));
+    json_object_set_new(facts, "data_hash", lm_json_hash(corpus->hash));
+    json_object_set_new(facts, "tokenizer_hash", tokenizer->json ? lm_json_hash(tokenizer->hash) : json_null());
+    json_object_set_new(facts, "vocab_size", count_or_null(tokenizer->vocab_size, tokenizer->json));
+    json_object_set_new(facts, "eos_token", eos_token ? lm_json_string(eos_token) : json_null());
+    json_object_set_new(facts, "eos_token_id", count_or_null(tokenizer->special[LM_TOKEN_EOS].id, eos_token));
+    return facts;
+}
+
+static void print_table(json_t *facts) {
+    const char *key;
+    json_t *value;
+    json_object_foreach(facts, key, value) {
+        int64_t count = json_integer_value(value);
+        bool is_size = lm_ends_with(key, "_bytes");
+        printf("%-16s", key);
+        if (!json_is_integer(value))
+            lm_print_line("%s", json_is_string(value) ? json_string_value(value) : "unknown");
+        else if (count < 1000000)
+            lm_print_line("%" PRId64, count);
+        else
+            lm_print_line("%" PRId64 " (%s)", count, (is_size ? lm_bytes_text : lm_count_text)((double)count).text);
+    }
+    json_decref(facts);
+}
+
+static lm_status describe_all(const lm_command *command, bool as_json, lm_error *err) {
+    if (command->operand_count == 0) return lm_refuse(err, "info: no path; name a dataset .h5 or a token .bin");
+    for (int i = 0; i < command->operand_count; i++) {
+        lm_corpus corpus;
+        LM_TRY(lm_corpus_open(&corpus, command->operands[i], err));
+        if (i > 0 && !as_json) putchar('\n');
+        if (as_json)
+            lm_print_json(describe(&corpus), 0);
+        else
+            print_table(describe(&corpus));
+        lm_corpus_close(&corpus);
+    }
+    return LM_OK;
+}
+
+lm_status lm_info_command(int argc, char **argv, lm_error *err) {
+    static const lm_option rows[] = {{"json", LM_OPT_SWITCH, 0, NULL, "print a line of JSON for each path"}, {0}};
+    bool as_json;
+    lm_command command = {
+        .program = "lm-shard info",
+        .summary = "Describes datasets and token files, from their indexes and headers.",
+        .usage = "[--json] PATH...",
+        .examples = "  lm-shard info data/train.h5\n",
+        .groups = {{"Options", rows, &as_json}},
+        .takes_operands = true,
+    };
+    lm_status status = lm_command_parse(&command, argc, argv, err);
+    if (!status && !command.answered) status = describe_all(&command, as_json, err);
+    lm_command_free(&command);
+    return status;
+}

@@ -1,0 +1,203 @@
+#include "shard/mix.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/memory.h"
+#include "common/data/permutation.h"
+#include "kernels/random.h"
+#include "kernels/tensor.h"
+#include "shard/lengths.h"
+
+enum { BIN_BITS = 16, BINS = 1 << BIN_BITS };
+
+static uint64_t order_key(const lm_mix *mix) {
+    return lm_random_bits((uint64_t)mix->options->seed, LM_RANDOM_SHARD_ORDER);
+}
+
+/* The counters run down from the top, clear of those that a permutation draws from the same key. */
+static int64_t rank_of(const lm_mix *mix, int source, int64_t number) {
+    uint64_t key = lm_random_bits(order_key(mix), ~(uint64_t)source);
+    return lm_permute(number, mix->inputs->sources[source].documents, key);
+}
+
+int64_t lm_mix_position(const lm_mix *mix, int source, int64_t pass, int64_t number) {
+    const lm_share *share = &mix->shares[source];
+    int64_t rank = share->is_ranked ? rank_of(mix, source, number) : number;
+    int64_t held = share->taken[LM_VALIDATION].documents, others = mix->inputs->sources[source].documents - held;
+    lm_split split = rank < held ? LM_VALIDATION : LM_TRAINING;
+    int64_t item = split == LM_VALIDATION ? pass * held + rank : pass * others + rank - held;
+    if (item >= share->taken[split].documents) return -1;
+    int64_t position = lm_unpermute(share->first_item[split] + item, mix->total[split].documents, order_key(mix));
+    return split == LM_VALIDATION ? mix->total[LM_TRAINING].documents + position : position;
+}
+
+/* Sums the tokens of ranks from `first` on, 2^shift ranks to a bin. */
+typedef struct {
+    const lm_mix *mix;
+    int source, shift;
+    int64_t first, number;
+    int64_t *bins;
+    lm_meter meter;
+} histogram;
+
+static lm_status add_to_bin(void *context, int64_t tokens, int64_t text_bytes, lm_error *err) {
+    (void)text_bytes;
+    histogram *sums = context;
+    uint64_t bin = (uint64_t)(rank_of(sums->mix, sums->source, sums->number++) - sums->first) >> sums->shift;
+    if (bin < BINS) sums->bins[bin] += tokens;
+    return lm_meter_add(&sums->meter, tokens, err);
+}
+
+static lm_status fill_bins(histogram *sums, lm_error *err) {
+    const lm_shard_inputs *inputs = sums->mix->inputs;
+    const lm_source *source = &inputs->sources[sums->source];
+    memset(sums->bins, 0, BINS * sizeof *sums->bins);
+    sums->number = 0;
+    sums->meter = lm_meter_start("choosing documents", source->tokens);
+    for (int64_t i = source->first_part; i < source->end_part; i++)
+        LM_TRY(lm_visit_lengths(&inputs->parts[i].listing, &inputs->found_offsets,
+                                (lm_length_visitor){add_to_bin, sums}, err));
+    return LM_OK;
+}
+
+/* The fewest leading ranks that hold `tokens`, from 1 to all that the source has. Each pass over the lengths finds 16
+ * more bits of the last rank, so two serve up to 2^32 documents. */
+static lm_status find_leading(lm_amount *leading, const lm_mix *mix, int source, int64_t tokens, lm_error *err) {
+    histogram sums = {mix, source, .bins = lm_alloc(BINS, sizeof *sums.bins)};
+    while ((mix->inputs->sources[source].documents - 1) >> sums.shift >= BINS)
+        sums.shift += BIN_BITS;
+    lm_status status = LM_OK;
+    for (int64_t before = 0; sums.shift >= 0 && !status; sums.shift -= BIN_BITS) {
+        status = fill_bins(&sums, err);
+        int64_t bin = 0;
+        for (; bin < BINS - 1 && before + sums.bins[bin] < tokens; bin++)
+            before += sums.bins[bin];
+        sums.first += bin << sums.shift;
+        *leading = (lm_amount){sums.first + 1, before + sums.bins[bin]};
+    }
+    free(sums.bins);
+    return status;
+}
+
+static lm_status leading_ranks(lm_amount *leading, const lm_mix *mix, int number, int64_t tokens, bool exact,
+                               lm_error *err) {
+    const lm_source *source = &mix->inputs->sources[number];
+    if (exact && tokens > 0) return find_leading(leading, mix, number, tokens, err);
+    *leading = (lm_amount){(int64_t)((double)source->documents * (double)tokens / (double)source->tokens), tokens};
+    return LM_OK;
+}
+
+static lm_status hold_out(lm_mix *mix, int number, bool exact, lm_error *err) {
+    const lm_mix_options *options = mix->options;
+    const lm_source *source = &mix->inputs->sources[number];
+    lm_share *share = &mix->shares[number];
+    int64_t tokens = 0;
+    if (options->val_tokens != LM_UNSET) tokens = lm_max(1, llround((double)options->val_tokens * share->weight));
+    if (!isnan(options->val_share)) tokens = lm_max(1, llround((double)source->tokens * options->val_share));
+    LM_TRY(leading_ranks(&share->taken[LM_VALIDATION], mix, number, lm_min(tokens, source->tokens), exact, err));
+    if (share->taken[LM_VALIDATION].tokens < source->tokens) return LM_OK;
+    return lm_refuse(err,
+                     "%s: validation's %" PRId64 " tokens, in whole documents, leave none of its %" PRId64
+                     " for training; lower --val_share or --val_tokens",
+                     source->name, tokens, source->tokens);
+}
+
+static int64_t tokens_left(const lm_mix *mix, int number) {
+    return mix->inputs->sources[number].tokens - mix->shares[number].taken[LM_VALIDATION].tokens;
+}
+
+/* The largest mix for which this source suffices. */
+static double reach_of(const lm_mix *mix, int number) {
+    return (double)tokens_left(mix, number) * mix->options->max_epochs / mix->shares[number].weight;
+}
+
+static lm_status choose_size(double *tokens, const lm_mix *mix, lm_error *err) {
+    int scarcest = 0;
+    for (int i = 1; i < mix->inputs->source_count; i++)
+        if (reach_of(mix, i) < reach_of(mix, scarcest)) scarcest = i;
+    double reach = reach_of(mix, scarcest);
+    *tokens = mix->options->tokens == LM_UNSET ? reach : (double)mix->options->tokens;
+    if (*tokens <= reach + 0.5) return LM_OK;
+    double needed = *tokens * mix->shares[scarcest].weight;
+    return lm_refuse(err,
+                     "%s: has %" PRId64 " tokens for training, but is to give %.0f; lower --tokens to %.0f, or repeat "
+                     "it with --max_epochs %.0f",
+                     mix->inputs->sources[scarcest].name, tokens_left(mix, scarcest), needed, floor(reach),
+                     ceil(needed / (double)tokens_left(mix, scarcest)));
+}
+
+static lm_status take(lm_mix *mix, int number, double size, bool exact, lm_error *err) {
+    lm_share *share = &mix->shares[number];
+    lm_amount held = share->taken[LM_VALIDATION], reached = held;
+    lm_amount left = {mix->inputs->sources[number].documents - held.documents, tokens_left(mix, number)};
+    int64_t quota = lm_max(1, llround(fmin(size, reach_of(mix, number)) * share->weight));
+    int64_t epochs = quota / left.tokens, remainder = quota % left.tokens;
+    if (remainder > 0) LM_TRY(leading_ranks(&reached, mix, number, held.tokens + remainder, exact, err));
+    share->taken[LM_TRAINING] = (lm_amount){epochs * left.documents + reached.documents - held.documents,
+                                            epochs * left.tokens + reached.tokens - held.tokens};
+    share->passes = epochs + (remainder > 0);
+    share->is_ranked = reached.tokens > 0;
+    return LM_OK;
+}
+
+static lm_status divide(lm_mix *mix, bool exact, lm_error *err) {
+    double size;
+    for (int i = 0; i < mix->inputs->source_count; i++)
+        LM_TRY(hold_out(mix, i, exact, err));
+    LM_TRY(choose_size(&size, mix, err));
+    memset(mix->total, 0, sizeof mix->total);
+    for (int i = 0; i < mix->inputs->source_count; i++) {
+        lm_share *share = &mix->shares[i];
+        LM_TRY(take(mix, i, size, exact, err));
+        for (int split = 0; split < LM_SPLITS; split++) {
+            share->first_item[split] = mix->total[split].documents;
+            mix->total[split].documents += share->taken[split].documents;
+            mix->total[split].tokens += share->taken[split].tokens;
+        }
+    }
+    return LM_OK;
+}
+
+static lm_status read_weights(lm_mix *mix, const char *text, lm_error *err) {
+    int count = 0, sources = mix->inputs->source_count;
+    double sum = 0;
+    for (const char *at = text;; at++) {
+        char *end;
+        double weight = strtod(at, &end);
+        at = end + strspn(end, " ");
+        if (!(weight >= 1e-15 && weight <= 1e15) || (*at && *at != ','))
+            return lm_refuse(err, "--weights: '%s' is no list of positive numbers; write it like 0.7,0.2,0.1", text);
+        if (count < sources) mix->shares[count].weight = weight;
+        sum += weight;
+        count++;
+        if (!*at) break;
+    }
+    if (count != sources)
+        return lm_refuse(err,
+                         "--weights: %d given, for %d input%s; name each source once: a file, a folder, or a pattern "
+                         "in quotes",
+                         count, sources, sources == 1 ? "" : "s");
+    for (int i = 0; i < sources; i++)
+        mix->shares[i].weight /= sum;
+    return LM_OK;
+}
+
+lm_status lm_mix_estimate(lm_mix *mix, const lm_mix_options *options, const lm_shard_inputs *inputs, lm_error *err) {
+    *mix = (lm_mix){options, inputs, lm_alloc(inputs->source_count, sizeof *mix->shares)};
+    LM_TRY(read_weights(mix, options->weights ? options->weights : "1", err));
+    for (const lm_source *source = inputs->sources; source < inputs->sources + inputs->source_count; source++)
+        if (source->tokens == 0) return lm_refuse(err, "%s: no documents; tokenize some text first", source->name);
+    return divide(mix, false, err);
+}
+
+lm_status lm_mix_settle(lm_mix *mix, lm_error *err) {
+    return divide(mix, true, err);
+}
+
+void lm_mix_free(lm_mix *mix) {
+    free(mix->shares);
+    *mix = (lm_mix){0};
+}

@@ -1,0 +1,50 @@
+/* Which documents go to which dataset, how often, and at what position.
+ *
+ * The seed gives each document of a source a rank. The first ranks are held out for validation. The others go to
+ * training as many whole times as the source's weight asks for, and the first of them once more for the remainder.
+ * The seed then permutes all that a dataset has taken. Nothing is stored for a document: both are computed. */
+#pragma once
+
+#include "shard/inputs.h"
+
+typedef struct {
+    int64_t seed;
+    const char *weights;
+    int64_t tokens;
+    double max_epochs;
+    double val_share;
+    int64_t val_tokens;
+} lm_mix_options;
+
+typedef enum { LM_TRAINING, LM_VALIDATION, LM_SPLITS } lm_split;
+
+typedef struct {
+    int64_t documents, tokens;
+} lm_amount;
+
+/* What one source gives. */
+typedef struct {
+    double weight; /* they sum to 1 */
+    lm_amount taken[LM_SPLITS];
+    int64_t first_item[LM_SPLITS]; /* the documents that the sources before it give */
+    int64_t passes;                /* over the source, each giving a document at most once */
+    bool is_ranked;                /* false where all of its documents are treated alike */
+} lm_share;
+
+/* Zeroed means empty. */
+typedef struct {
+    const lm_mix_options *options;
+    const lm_shard_inputs *inputs;
+    lm_share *shares; /* [sources] */
+    lm_amount total[LM_SPLITS];
+} lm_mix;
+
+/* Reads the weights, and estimates the amounts from the sources' totals alone. Free `mix` in any case. */
+LM_CHECKED lm_status lm_mix_estimate(lm_mix *mix, const lm_mix_options *options, const lm_shard_inputs *inputs,
+                                     lm_error *err);
+/* After the survey: makes the amounts exact. It reads the lengths of a source that is not taken whole. */
+LM_CHECKED lm_status lm_mix_settle(lm_mix *mix, lm_error *err);
+void lm_mix_free(lm_mix *mix);
+
+/* Where that pass puts the source's document `number`, or -1. Validation's positions follow training's. */
+int64_t lm_mix_position(const lm_mix *mix, int source, int64_t pass, int64_t number);

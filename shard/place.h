@@ -1,0 +1,17 @@
+/* The place of a dataset that is about to be written. */
+#pragma once
+
+#include "shard/inputs.h"
+
+/* Refuses a name under which the index or `shards` shards would overwrite an input, or anything but a dataset. */
+LM_CHECKED lm_status lm_check_place(const char *index_path, int64_t shards, const lm_shard_inputs *inputs,
+                                    lm_error *err);
+
+/* Fails if the file system of the index's folder has less room than that. `temporary` is the part that is given back.
+ */
+LM_CHECKED lm_status lm_check_free_space(const char *index_path, int64_t bytes, int64_t temporary, lm_error *err);
+
+/* How many folders above the index do not exist yet. */
+int lm_count_missing_folders(const char *index_path);
+/* Removes that many again, as far as they are empty. */
+void lm_remove_made_folders(const char *index_path, int count);

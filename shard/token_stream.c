@@ -1,0 +1,81 @@
+#include "shard/token_stream.h"
+
+#include <assert.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "common/base/memory.h"
+
+enum { PIECE_TOKENS = 1 << 17 };
+
+void lm_token_stream_open(lm_token_stream *stream, const lm_listing *listing, int token_bytes, lm_meter *meter) {
+    *stream = (lm_token_stream){listing, token_bytes, meter, .end_file = listing->files.count};
+    int64_t piece = MIN(listing->table.tokens, PIECE_TOKENS);
+    stream->checksum = lm_checksum_start();
+    stream->stored = lm_alloc(piece, (size_t)lm_listing_token_bytes(listing));
+    stream->converted = lm_alloc(piece, (size_t)token_bytes);
+}
+
+void lm_token_stream_choose_file(lm_token_stream *stream, int64_t file) {
+    lm_input_close(&stream->in);
+    stream->next_file = file;
+    stream->end_file = file + 1;
+    stream->offset = stream->count = 0;
+}
+
+static lm_status open_next_file(lm_token_stream *stream, lm_error *err) {
+    assert(stream->next_file < stream->end_file);
+    lm_input_close(&stream->in);
+    LM_TRY(lm_listing_open(&stream->in, stream->listing, stream->next_file++, err));
+    posix_fadvise(stream->in.descriptor, 0, 0, POSIX_FADV_SEQUENTIAL);
+    stream->offset = LM_TOKEN_HEADER_BYTES;
+    XXH3_64bits_reset(stream->checksum);
+    return LM_OK;
+}
+
+static lm_status convert(lm_token_stream *stream, int stored_bytes, int64_t count, lm_error *err) {
+    uint32_t highest = stream->token_bytes == 2 ? lm_highest_token(stream->stored, stored_bytes, count) : 0;
+    if (highest > UINT16_MAX)
+        return lm_refuse(err, "%s: id %u does not fit uint16; use --dtype uint32", stream->in.path, highest);
+    lm_convert_tokens(stream->converted, stream->token_bytes, stream->stored, stored_bytes, count);
+    stream->tokens = stream->converted;
+    return LM_OK;
+}
+
+static lm_status read_piece(lm_token_stream *stream, lm_error *err) {
+    while (stream->offset == stream->in.bytes)
+        LM_TRY(open_next_file(stream, err));
+    const lm_token_file *file = &stream->listing->files.items[stream->next_file - 1].file;
+    int64_t count = MIN((stream->in.bytes - stream->offset) / file->token_bytes, PIECE_TOKENS);
+    int64_t bytes = count * file->token_bytes;
+    LM_TRY(lm_input_read(&stream->in, stream->stored, stream->offset, bytes, err));
+    stream->offset += bytes;
+    if (stream->listing->kind != LM_BARE_FILES) {
+        XXH3_64bits_update(stream->checksum, stream->stored, (size_t)bytes);
+        if (stream->offset == stream->in.bytes)
+            LM_TRY(lm_token_file_compare(file, XXH3_64bits_digest(stream->checksum), stream->in.path, err));
+    }
+    stream->tokens = stream->stored;
+    if (file->token_bytes != stream->token_bytes) LM_TRY(convert(stream, file->token_bytes, count, err));
+    stream->count = count;
+    return lm_meter_add(stream->meter, count, err);
+}
+
+lm_status lm_token_stream_take(lm_token_stream *stream, const void **tokens, int64_t *count, int64_t most,
+                               lm_error *err) {
+    if (stream->count == 0) LM_TRY(read_piece(stream, err));
+    *tokens = stream->tokens;
+    *count = MIN(most, stream->count);
+    stream->tokens += *count * stream->token_bytes;
+    stream->count -= *count;
+    return LM_OK;
+}
+
+void lm_token_stream_close(lm_token_stream *stream) {
+    lm_input_close(&stream->in);
+    XXH3_freeState(stream->checksum);
+    free(stream->stored);
+    free(stream->converted);
+    *stream = (lm_token_stream){0};
+}

@@ -1,0 +1,140 @@
+/* lm-shard verify: reads all of a data path, and names every file that is not what its index says. */
+#include <inttypes.h>
+#include <sys/param.h>
+
+#include "common/base/command.h"
+#include "common/base/results.h"
+#include "shard/commands.h"
+#include "shard/lengths.h"
+
+typedef struct {
+    const char *tokenizer, *eos_token;
+    bool json;
+} verify_options;
+
+static const lm_option option_rows[] = {
+    {LM_OPTION(verify_options, tokenizer, LM_OPT_TEXT), NULL, "also check that the data fits this one", "FILE|DIR"},
+    {LM_OPTION(verify_options, eos_token, LM_OPT_TEXT), NULL, "its end token, where its files name none"},
+    {LM_OPTION(verify_options, json, LM_OPT_SWITCH), NULL, "print a line of JSON for each path"},
+    {0},
+};
+
+typedef struct {
+    const char *path;
+    lm_listing listing;
+    lm_tokenizer_files tokenizer;
+    int64_t highest_id;
+    json_t *problems;
+    lm_error error; /* of the check under way */
+} inspection;
+
+static void note(inspection *data, lm_status status) {
+    if (status) json_array_append_new(data->problems, lm_json_string(data->error.message));
+}
+
+static lm_status read_file(inspection *data, lm_token_stream *stream, int64_t file) {
+    lm_input in;
+    lm_status status = lm_listing_open(&in, &data->listing, file, &data->error); /* it may have no token to read */
+    lm_input_close(&in);
+    LM_TRY(status);
+    lm_token_stream_choose_file(stream, file);
+    for (int64_t left = data->listing.files.items[file].file.tokens, count; left > 0; left -= count) {
+        const void *tokens;
+        LM_TRY(lm_token_stream_take(stream, &tokens, &count, left, &data->error));
+        int64_t highest = lm_highest_token(tokens, stream->token_bytes, count);
+        data->highest_id = MAX(data->highest_id, highest);
+    }
+    return LM_OK;
+}
+
+static void read_files(inspection *data) {
+    lm_meter meter = lm_meter_start("checking", data->listing.table.tokens);
+    lm_token_stream stream;
+    lm_token_stream_open(&stream, &data->listing, lm_listing_token_bytes(&data->listing), &meter);
+    for (int64_t file = 0; file < data->listing.files.count; file++)
+        note(data, read_file(data, &stream, file));
+    lm_token_stream_close(&stream);
+    lm_meter_stop(&meter);
+}
+
+/* Reading the lengths checks their order. */
+static lm_status accept_length(void *context, int64_t tokens, int64_t text_bytes, lm_error *err) {
+    (void)context, (void)tokens, (void)text_bytes, (void)err;
+    return LM_OK;
+}
+
+static lm_status check_offsets(const lm_listing *listing, lm_error *err) {
+    LM_TRY(lm_verify_offsets(listing, err));
+    return lm_visit_lengths(listing, NULL, (lm_length_visitor){accept_length}, err);
+}
+
+static lm_status check_ids(const inspection *data, const lm_tokenizer_files *named, const char *named_path,
+                           lm_error *err) {
+    const lm_document_table *table = &data->listing.table;
+    if (table->documents > 0 && table->highest_id != data->highest_id)
+        return lm_refuse(err, "%s: the highest id is %" PRId64 ", but the index says %" PRId64 "; make it again",
+                         data->path, data->highest_id, table->highest_id);
+    LM_TRY(lm_check_same_tokenizer(&data->tokenizer, data->path, named, named_path, err));
+    return lm_check_highest_id(data->highest_id, named->json ? named : &data->tokenizer, data->path, err);
+}
+
+static void inspect(inspection *data, const lm_tokenizer_files *named, const char *named_path) {
+    note(data, lm_listing_load(&data->listing, &data->tokenizer, data->path, LM_WHOLE_TOKENIZER, &data->error));
+    if (json_array_size(data->problems) > 0) return;
+    if (data->listing.kind != LM_BARE_FILES) note(data, check_offsets(&data->listing, &data->error));
+    read_files(data);
+    if (json_array_size(data->problems) == 0) note(data, check_ids(data, named, named_path, &data->error));
+}
+
+static void print_result(const inspection *data, bool as_json) {
+    const lm_listing *listing = &data->listing;
+    size_t problems = json_array_size(data->problems);
+    bool has_checksums = listing->index_path != NULL;
+    if (as_json)
+        lm_print_json(json_pack("{so sb sb sO}", "path", lm_json_string(data->path), "ok", problems == 0, "checksums",
+                                has_checksums, "problems", data->problems),
+                      0);
+    else if (problems == 0)
+        lm_print_line("%s: ok, %" PRId64 " tokens in %" PRId64 " file%s%s", data->path, listing->table.tokens,
+                      listing->files.count, listing->files.count == 1 ? "" : "s",
+                      has_checksums ? "" : ", as far as can be told without checksums");
+}
+
+static lm_status verify_all(const lm_command *command, const verify_options *options, lm_error *err) {
+    if (command->operand_count == 0) return lm_refuse(err, "verify: no path; name a dataset .h5 or a token .bin");
+    lm_tokenizer_files named;
+    LM_TRY(lm_bare_tokenizer_load(&named,
+                                  &(lm_bare_options){options->tokenizer, options->eos_token, LM_UNSET, LM_UNSET}, err));
+    lm_status status = LM_OK;
+    for (int i = 0; i < command->operand_count; i++) {
+        inspection data = {command->operands[i], .highest_id = -1, .problems = json_array()};
+        inspect(&data, &named, options->tokenizer);
+        print_result(&data, options->json);
+        /* Each problem is a line of the log. The last is left for main. */
+        for (size_t p = 0; p < json_array_size(data.problems); p++) {
+            lm_report(status, err);
+            status = lm_refuse(err, "%s", json_string_value(json_array_get(data.problems, p)));
+        }
+        json_decref(data.problems);
+        lm_tokenizer_files_free(&data.tokenizer);
+        lm_listing_free(&data.listing);
+    }
+    lm_tokenizer_files_free(&named);
+    return status;
+}
+
+lm_status lm_verify_command(int argc, char **argv, lm_error *err) {
+    verify_options options;
+    lm_command command = {
+        .program = "lm-shard verify",
+        .summary = "Reads datasets and token files whole, and names each file that is missing or damaged.",
+        .usage = "[options] PATH...",
+        .examples = "  lm-shard verify data/train.h5 tokens/*.bin\n",
+        .groups = {{"Options", option_rows, &options}},
+        .takes_operands = true,
+    };
+    lm_status status = lm_command_parse(&command, argc, argv, err);
+    if (!status && !command.answered) status = verify_all(&command, &options, err);
+    lm_command_free(&command);
+    return status;
+}
