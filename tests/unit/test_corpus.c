@@ -49,14 +49,12 @@ static void damaged_offsets_are_refused_as_they_are_read(void **state) {
     (void)state;
     token_data data = token_data_make(50, 30, 0);
     lm_path index_path = lm_token_paths_of(token_data_write_file(&data, "offsets.bin", 2).text).index;
-    lm_token_index index;
-    lm_tokenizer_files none;
     lm_corpus corpus;
-    expect_ok(lm_token_index_load(&index, &none, index_path.text, &test_error));
     expect_ok(lm_corpus_open(&corpus, index_path.text, &test_error));
     const int64_t cases[][2] = {{0, 1}, {9, -5}, {9, data.starts[8]}, {9, INT64_MAX}, {50, data.tokens - 1}};
     for (int i = 0; i < LM_COUNT_OF(cases); i++) {
-        int64_t entry = cases[i][0], at = index.table.offsets[LM_TOKEN_OFFSETS].position + 8 * entry, document;
+        int64_t entry = cases[i][0], document;
+        int64_t at = corpus.listing.table.offsets[LM_TOKEN_OFFSETS].position + 8 * entry;
         overwrite_bytes(index_path.text, at, &cases[i][1], 8);
         expect_refusal(lm_corpus_find_document(&corpus, &document, 0, &test_error), "document_offsets[");
         overwrite_bytes(index_path.text, at, &data.starts[entry], 8);
