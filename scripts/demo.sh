@@ -2,7 +2,7 @@
 # usage: scripts/demo.sh [C4_FOLDER TOKENIZER]
 #
 # Installs what is missing, builds, then tokenizes, shards, trains on 2 ranks, evaluates and exports a small model.
-# With no arguments it learns the English of Debian's fortunes package, byte by byte.
+# With no arguments it learns a small tokenizer, and then the English, of Debian's fortunes package.
 # With them it trains llama_9m on the folder's first *train*.json.gz and scores its first *validation*.json.gz.
 #
 #   LMSUITE_DEMO_OUTPUT    where the results go (default: demo-output)
@@ -11,7 +11,7 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
-readonly RANKS=2
+readonly RANKS=2 LEARNT_VOCABULARY=1024
 readonly FORTUNES=/usr/share/games/fortunes
 output=$(realpath --canonicalize-missing "${LMSUITE_DEMO_OUTPUT:-$ROOT/demo-output}")
 
@@ -23,7 +23,7 @@ claim_output() {
     fi
     mkdir -p "$output"
     touch "$mark"
-    rm -rf "${output:?}"/{text,tokens,data,model.json,run,export}
+    rm -rf "${output:?}"/{text,tokenizer,tokens,data,model.json,run,export}
 }
 
 # first_file FOLDER SPLIT
@@ -45,9 +45,9 @@ choose_c4() {
 choose_fortunes() {
     train_text=$output/text/fortunes-train.json.gz
     validation_text=$output/text/fortunes-validation.json.gz
-    tokenizer=bytes
+    tokenizer=$output/tokenizer
     model=$ROOT/scripts/demo-model.json
-    layout=pack max_length=128 rows=16 lr=4e-3 updates=1150 validation_tokens=64K
+    layout=pack max_length=128 rows=16 lr=4e-3 updates=950 validation_tokens=64K
 }
 
 write_fortunes() {
@@ -77,11 +77,7 @@ token_file() {
 
 # vocabulary_of TOKEN_FILE: the size of its tokenizer, which the index records.
 vocabulary_of() {
-    if [[ $tokenizer == bytes ]]; then
-        echo 257
-    else
-        h5dump -a /tokenizer/vocab_size "${1%.bin}.h5" | sed -n 's/^ *(0): //p'
-    fi
+    h5dump -a /tokenizer/vocab_size "${1%.bin}.h5" | sed -n 's/^ *(0): //p'
 }
 
 # first_number KEY: its value in the first JSON line on standard input that has it.
@@ -97,7 +93,8 @@ run_stages() {
     local scoring=(--layout "$layout" --max_length "$max_length" --threads "$threads")
 
     stage "1/5 Tokenize one training file and one validation file" \
-        "$bin/lm-tokenize" --tokenizer "$tokenizer" --output "$output/tokens" "$train_text" "$validation_text"
+        "$bin/lm-tokenize" --tokenizer "$tokenizer" --output "$output/tokens" --tasks 1 \
+        "$train_text" "$validation_text"
     vocabulary=$(vocabulary_of "$(token_file "$train_text")")
     sed "s/\"vocab_size\": [0-9]*/\"vocab_size\": $vocabulary/" "$model" >"$output/model.json"
 
@@ -134,8 +131,12 @@ updates=${LMSUITE_DEMO_UPDATES:-$updates}
 [[ $updates =~ ^[1-9][0-9]*$ ]] || usage_error "LMSUITE_DEMO_UPDATES=$updates is not a positive number"
 
 use_or_make_build demo
-[[ $tokenizer == bytes ]] || have h5dump || die "needs h5dump (hdf5-tools), to read the size of the vocabulary"
+have h5dump || die "needs h5dump (hdf5-tools), to read the size of the vocabulary"
 claim_output
-if (($# == 0)); then write_fortunes; fi
+if (($# == 0)); then
+    write_fortunes
+    stage "Learn a byte-level BPE from the training file" \
+        "$LMSUITE_BUILD/bin/lm-tokenize" train --vocab_size $LEARNT_VOCABULARY --output "$tokenizer" "$train_text"
+fi
 relax_open_mpi
 run_stages

@@ -41,11 +41,12 @@ def check_ending(result, output):
 @pytest.mark.usefixtures("fortunes")
 def test_fortunes_twice_in_one_folder(tmp_path):
     output = tmp_path / "demo output"
-    check_ending(demo(output, updates=8), output)
+    check_ending(demo(output, updates=14), output)
     (output / "notes.txt").write_text("mine")
 
-    check_ending(demo(output, updates=6), output)
-    assert [path.name for path in output.glob("run/model_*")] == ["model_6"]
+    check_ending(demo(output, updates=12), output)
+    assert [path.name for path in output.glob("run/model_*")] == ["model_12"]
+    assert (output / "export/tokenizer.json").read_bytes() == (output / "tokenizer/tokenizer.json").read_bytes()
     assert (output / "notes.txt").read_text() == "mine"
 
 
