@@ -1,9 +1,10 @@
 """What the CPU's and the GPU's benchmarks share."""
 
+import subprocess
 import sys
 from pathlib import Path
 
-from support.programs import SHARED
+from support.programs import BUILD, SHARED
 
 PYTORCH_TRAINER = [sys.executable, Path(__file__).with_name("pytorch_trainer.py")]
 CONSTANT_RATE = {"scheduler": "wsd", "warmup_steps": 0}  # by default it has no cool-down either
@@ -13,6 +14,18 @@ def positive(text):
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
+
+
+def install_peers(name, packages, *pip_options):
+    """Gets packages from PyPI, once, into a folder of the build, which it returns."""
+    folder = BUILD / f"peer-{name}"
+    stamp = folder / "made-from"
+    if not stamp.exists() or stamp.read_text().split() != packages:
+        print(f"installing {', '.join(packages)} in {folder}", file=sys.stderr)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", folder, *pip_options]
+        subprocess.run([*pip, *packages], check=True)
+        stamp.write_text(" ".join(packages))
+    return folder
 
 
 def add_data_arguments(parser, positional=True):

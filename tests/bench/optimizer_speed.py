@@ -13,8 +13,8 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from bench.common import CONSTANT_RATE, positive
-from support.programs import BUILD, ROOT, run
+from bench.common import CONSTANT_RATE, install_peers, positive
+from support.programs import ROOT, run
 
 GAP = 6  # updates 2 to 5 are plain steps, and the second refresh is at update 6 or 7
 TARGET = 0.5
@@ -43,15 +43,6 @@ def all_cases():
     return {title: {"optimizer": name, **flags} for name in names for title, flags in variants[name].items()}
 
 
-def install_peers():
-    folder = BUILD / "peer-optimizers"
-    if not all((folder / package.split("==")[0].replace("-", "_")).exists() for package in PEER_PACKAGES):
-        print(f"installing {' and '.join(PEER_PACKAGES)} in {folder}", file=sys.stderr)
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", folder]
-        subprocess.run([*pip, *PEER_PACKAGES], check=True)
-    return folder
-
-
 def time_ours(flags):
     result = json.loads(run("optimizer_speed", *(f"--{k}={v}" for k, v in (flags | CONSTANT_RATE).items())).stdout)
     plain = result["updates"][1 : GAP - 1]
@@ -64,7 +55,8 @@ def time_ours(flags):
 
 
 def time_peer(flags):
-    job = {"flags": flags, "peers": None if flags["optimizer"] == "adamw" else str(install_peers())}
+    peers = None if flags["optimizer"] == "adamw" else str(install_peers("optimizers", PEER_PACKAGES, "--no-deps"))
+    job = {"flags": flags, "peers": peers}
     script = Path(__file__).with_name("pytorch_optimizers.py")
     seconds = json.loads(subprocess.check_output([sys.executable, script, json.dumps(job)]))
     step = median(seconds[1 : GAP - 1])

@@ -43,6 +43,18 @@ def test_the_cpu_benchmark(shared, tmp_path):
 
 
 @full_only
+def test_the_tokenizing_benchmark(shared, tmp_path):
+    with gzip.open(next(shared.glob("data/c4/*train*.json.gz"))) as file:
+        (tmp_path / "few.json.gz").write_bytes(gzip.compress(b"".join(file.readlines(500_000))))
+    environment = {**os.environ, "LMSUITE_BUILD": str(BUILD), "LMSUITE_PYTHON": sys.executable}
+    tokenizers = [shared / "tokenizers" / name for name in ("t5", "gpt2")]
+    options = ["--seconds=0", "--files", tmp_path / "few.json.gz", "--tokenizers", *tokenizers]
+    output = subprocess.check_output([ROOT / "scripts/bench.sh", "tokenize", *options], text=True, env=environment)
+    agreeing = re.findall(r"^\| \| (\D+) \d.* \| 0 \|$", output, re.MULTILINE)
+    assert agreeing[:4] == ["SentencePiece", "Hugging Face", "tiktoken", "Hugging Face"], output
+
+
+@full_only
 def test_the_projection_benchmark(shared, tmp_path):
     output = bench(shared / "data/c4", shared, tmp_path, "--rounds=1", "--rank=16", kind=["projection"])
     # Four squares of 32 and three matrices of 45 by 32, which is padded to 48 by 32, become halves.
