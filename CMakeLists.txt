@@ -3,6 +3,7 @@ project(lmsuite VERSION 0.1.0 LANGUAGES C)
 
 option(LMSUITE_WERROR "Treat compiler warnings as errors" OFF)
 option(LMSUITE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(LMSUITE_FUZZ "Build the libFuzzer targets in place of the tests, with clang and the sanitizers" OFF)
 option(LMSUITE_USE_ONEDNN "Use oneDNN for matrix products where it is found" ON)
 option(LMSUITE_USE_ISAL "Use ISA-L for gzip where it is found" ON)
 option(LMSUITE_CUDA "Build the CUDA back end where nvcc, cuBLAS, cuSOLVER and NCCL are found" ON)
@@ -27,7 +28,9 @@ add_subdirectory(convert)
 # The programs and the job scripts find each other by these relative paths.
 install(DIRECTORY configs slurm DESTINATION share/lmsuite USE_SOURCE_PERMISSIONS)
 
-if(LMSUITE_TESTS AND CMOCKA_FOUND)
+if(LMSUITE_FUZZ)
+  add_subdirectory(tests/fuzz)
+elseif(LMSUITE_TESTS AND CMOCKA_FOUND)
   enable_testing()
   add_subdirectory(tests)
 elseif(LMSUITE_TESTS)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: scripts/setup.sh [demo] [test] [lint] [pack] [venv] [slurm]
+# usage: scripts/setup.sh [demo] [test] [lint] [fuzz] [pack] [venv] [slurm]
 #
 # Installs the Debian or Ubuntu packages that the build and the named groups lack, as root or through sudo.
 # Where it cannot, it names them, and succeeds if CMake finds all that the build needs anyway.
@@ -20,6 +20,8 @@ for group in "$@"; do
         demo) required+=(fortunes hdf5-tools) ;;
         test) required+=(libcmocka-dev curl) ;;
         lint) required+=(git jq clang-format clang-tidy shellcheck libomp-dev) ;;
+        # Older releases have libFuzzer in clang's own packages. llvm gives a report its function names.
+        fuzz) required+=(clang libomp-dev python3) optional+=(libclang-rt-dev llvm) ;;
         pack) required+=(patchelf xz-utils) ;;
         slurm) required+=(slurmctld slurmd slurm-client munge iproute2) ;;
         venv) required+=(python3-venv ca-certificates) ;;
