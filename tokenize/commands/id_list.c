@@ -48,6 +48,7 @@ static lm_status parse_printed_array(lm_ids *ids, lm_span text, lm_error *err) {
     return parse_numbers(ids, (lm_span){open, close - open}, err);
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): jansson bounds the depth
 static lm_status take_json_ids(lm_ids *ids, const json_t *list, lm_error *err) {
     for (size_t i = 0; i < json_array_size(list); i++) {
         const json_t *item = json_array_get(list, i);
