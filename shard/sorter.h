@@ -2,8 +2,7 @@
  *
  * If they do not all fit, they are dealt into buckets by ranges of positions. A bucket is a chain of large blocks in a
  * scratch file. Each is then read back and put in order in memory, or dealt out again if it is still too large.
- * Neighbouring buckets share a file, which is given up once they are done, so the scratch shrinks as the output grows.
- */
+ * Neighbouring buckets share a file, which goes once they are done, so the scratch shrinks as the output grows. */
 #pragma once
 
 #include <stdint.h>
@@ -32,8 +31,7 @@ typedef struct {
     const char *beside; /* for lm_scratch_open */
 } lm_sorter_spec;
 
-/* How much more disk the scratch and the output take together, at their peak, than the output with 24 bytes a document.
- */
+/* The peak of scratch and output together, less the tokens and 24 bytes a document. */
 int64_t lm_sorter_extra_disk(const lm_sorter_spec *spec);
 
 typedef struct lm_sorter lm_sorter;
