@@ -69,6 +69,8 @@ def test_a_number_after_a_switch_is_an_id():
         "[[104], [105]]",
         "(104, 105)",
         "[104 105]",
+        '"104"\t"105"',
+        "['104', '105']",
         "array([104, 105], dtype=uint16)",
         "tensor([[104,\n  105]], device='cuda:0')",
         ' {"input_ids": [[104, 105]], "attention_mask": [[1, 1]]}',

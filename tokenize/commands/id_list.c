@@ -8,7 +8,7 @@
 enum { QUOTED_BYTES = 40 };
 
 static bool separates(uint8_t byte) {
-    return isspace(byte) || (byte && strchr(",;[]()", byte));
+    return isspace(byte) || (byte && strchr(",;[]()'\"", byte));
 }
 
 static bool starts_with(lm_span text, const char *prefix) {
