@@ -8,6 +8,7 @@
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/output.h"
+#include "common/base/results.h"
 #include "common/text/tokenizer.h"
 #include "tokenize/commands/commands.h"
 #include "tokenize/commands/id_list.h"
@@ -52,31 +53,16 @@ typedef struct {
     void (*print)(look *);
 } direction;
 
-/* A terminal would obey the control characters, so there they become '?', and the last line is ended. */
-static void print_text(lm_span text) {
-    if (!isatty(STDOUT_FILENO)) {
-        fwrite(text.data, 1, (size_t)text.bytes, stdout);
-        return;
-    }
-    for (int64_t i = 0; i < text.bytes; i++) {
-        uint8_t byte = text.data[i];
-        bool is_c0 = (byte < ' ' && byte != '\n' && byte != '\t') || byte == 0x7f;
-        bool is_c1 = byte == 0xc2 && text.data[i + 1] < 0xa0;
-        putchar(is_c0 || is_c1 ? '?' : byte);
-        i += is_c1;
-    }
-    if (text.bytes == 0 || text.data[text.bytes - 1] != '\n') putchar('\n');
-}
-
 static json_t *json_of_span(lm_span text) {
     return json_stringn((const char *)text.data, (size_t)text.bytes);
 }
 
 /* Takes over `value`. */
 static void print_json_line(const char *prefix, json_t *value) {
-    char *json = json_dumps(value, JSON_ENCODE_ANY), *line = lm_format("%s%s\n", prefix, json);
-    print_text((lm_span){(const uint8_t *)line, (int64_t)strlen(line)});
-    free(line);
+    char *json = json_dumps(value, JSON_ENCODE_ANY);
+    fputs(prefix, stdout);
+    lm_print_text((const uint8_t *)json, (int64_t)strlen(json));
+    putchar('\n');
     free(json);
     json_decref(value);
 }
@@ -106,7 +92,9 @@ static void print_ids(look *l) {
 }
 
 static void print_decoded(look *l) {
-    print_text(lm_text_span(&l->text));
+    lm_span text = lm_text_span(&l->text);
+    lm_print_text(text.data, text.bytes);
+    if (isatty(STDOUT_FILENO) && (text.bytes == 0 || text.data[text.bytes - 1] != '\n')) putchar('\n');
 }
 
 static lm_status encode(look *l, lm_span input, lm_error *err) {

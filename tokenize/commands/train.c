@@ -1,11 +1,11 @@
 /* lm-tokenize train: counts the words of a corpus, learns merges from them, and saves the tokenizer. */
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "common/base/command.h"
 #include "common/base/log.h"
 #include "common/base/output.h"
+#include "common/base/results.h"
 #include "common/text/word_patterns.h"
 #include "tokenize/commands/bpe_file.h"
 #include "tokenize/commands/commands.h"
@@ -152,9 +152,10 @@ static lm_status learn_and_save(const char *folder, const corpus *c, const train
     LM_TRY(status);
     if (learnt.count < limits.max_merges)
         lm_log("no pair is left to merge, so there are fewer tokens than --vocab_size; more text would give more");
-    printf("%s: %" PRId64 " tokens, from %s of text with %" PRId64 " different words, in %s (%.2f bytes a token)\n",
-           folder, given + learnt.count, lm_bytes_text((double)c->text_bytes).text, c->words.word_count,
-           lm_duration_text(lm_now() - c->start).text, (double)c->text_bytes / (double)learnt.tokens);
+    lm_print_line("%s: %" PRId64 " tokens, from %s of text with %" PRId64
+                  " different words, in %s (%.2f bytes a token)",
+                  folder, given + learnt.count, lm_bytes_text((double)c->text_bytes).text, c->words.word_count,
+                  lm_duration_text(lm_now() - c->start).text, (double)c->text_bytes / (double)learnt.tokens);
     return lm_flush_results(err);
 }
 
