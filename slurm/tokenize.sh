@@ -17,4 +17,4 @@ find_token_folder
 submit_unless_in_job cpus
 
 list_raw_files
-exec lm-tokenize --tokenizer "$TOKENIZER" --output "$TOKENS" "${raw_files[@]}"
+exec lm-tokenize --divide --tokenizer "$TOKENIZER" --output "$TOKENS" "${raw_files[@]}"

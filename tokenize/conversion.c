@@ -15,6 +15,7 @@ lm_status lm_conversion_read(lm_batch *batch, int64_t *file_bytes, lm_conversion
     if (!status && batch->chunk.is_last) {
         origin->input_checksum = lm_source_checksum(reader->source);
         origin->settings = lm_settings_hash(work, batch->chunk.form);
+        conversion->file->form = batch->chunk.form;
     }
     if (status || batch->chunk.is_last) lm_reader_close(reader);
     return status;

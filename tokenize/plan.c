@@ -55,7 +55,7 @@ lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const lm_inputs *inputs,
     lm_status status = lm_name_outputs(names, inputs, stdin_name, err);
     for (int64_t i = 0; i < inputs->count; i++) {
         const lm_listed_input *input = &inputs->items[i];
-        int64_t owner = strcmp(input->path, "-") == 0 ? 0 : i % share.count; /* launchers feed only the first rank */
+        int64_t owner = strcmp(input->path, "-") == 0 ? 0 : i % share.count; /* mpiexec feeds only the first rank */
         if (owner == share.index)
             plan->files[plan->count++] =
                 (lm_planned_file){input, lm_format("%s.bin", lm_path_join(folder, names[i]).text)};

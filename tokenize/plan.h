@@ -15,7 +15,7 @@ void lm_tally_add(lm_tally *sum, const lm_tally *part);
 typedef struct {
     const lm_listed_input *input;
     char *bin;
-    lm_input_form form; /* LM_FORM_AUTO for a pipe, or for a file that is going to be skipped */
+    lm_input_form form; /* LM_FORM_AUTO for a pipe until it is read, and for a file of an unreadable kind */
     bool is_finished;   /* by an earlier run */
     bool replaces;      /* an earlier run's output */
     lm_tally tally;     /* of the output, once there is one */

@@ -2,11 +2,16 @@
 
 #include <inttypes.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "common/base/memory.h"
+#include "common/base/log.h"
+#include "common/base/output.h"
+#include "common/text/buffers.h"
+
+#define HOW_TO_DIVIDE "if the others get the same ones, give --divide"
 
 /* The innermost first: an mpiexec may use srun for one task a node. A batch script has no step. */
 static const struct {
@@ -22,8 +27,8 @@ static int64_t number_in(const char *variable, int64_t fallback) {
     return text && *text >= '0' && *text <= '9' ? MIN(strtoll(text, NULL, 10), INT32_MAX) : fallback;
 }
 
-/* `srun --pty` gives its first task a shell, and a program that is typed there runs alone. srun may have set PMI_RANK
- * too, but only an mpiexec sets MPI_LOCALNRANKS. */
+/* `srun --pty` gives its first task a shell, and a program that is typed or a job that is submitted there runs alone.
+ * srun may have set PMI_RANK too, but only an mpiexec sets MPI_LOCALNRANKS. */
 static bool is_in_interactive_step(void) {
     return getenv("SLURM_PTY_PORT") && number_in("SLURM_PROCID", -1) == 0 && !getenv("MPI_LOCALNRANKS") &&
            !getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
@@ -34,6 +39,44 @@ static int find_launcher(void) {
     for (int i = 0; i < LM_COUNT_OF(LAUNCHERS) && !is_in_interactive_step(); i++)
         if (getenv(LAUNCHERS[i].rank) && getenv(LAUNCHERS[i].count)) return i;
     return -1;
+}
+
+/* A file of /proc whose items each end in NUL, with one more NUL in front. It has no items if it cannot be read. */
+static lm_text read_items(pid_t process, const char *name) {
+    lm_text items = {0};
+    lm_text_append(&items, "", 1);
+    FILE *file = fopen(lm_path_of("/proc/%d/%s", (int)process, name).text, "re");
+    while (file && !feof(file) && !ferror(file))
+        items.bytes += (int64_t)fread(lm_text_room(&items, BUFSIZ), 1, BUFSIZ, file);
+    if (file) fclose(file);
+    return items;
+}
+
+static bool parent_has_same(const char *variable) {
+    lm_text environment = read_items(getppid(), "environ");
+    lm_path item = lm_path_of(" %s=%s", variable, getenv(variable));
+    size_t bytes = strlen(item.text) + 1;
+    item.text[0] = '\0';
+    bool has = memmem(environment.data, (size_t)environment.bytes, item.text, bytes);
+    free(environment.data);
+    return has;
+}
+
+/* As `time` or `apptainer exec` does. */
+static bool parent_passed_arguments_on(void) {
+    lm_text own = read_items(getpid(), "cmdline"), parent = read_items(getppid(), "cmdline");
+    int64_t bytes = own.bytes > 1 ? own.bytes - 1 - (int64_t)strlen((const char *)own.data + 1) : 0;
+    bool same = bytes <= parent.bytes &&
+                memcmp(own.data + own.bytes - bytes, parent.data + parent.bytes - bytes, (size_t)bytes) == 0;
+    free(own.data);
+    free(parent.data);
+    return same;
+}
+
+/* Then the launcher's rank is a script or a shell, which may run this alone, or with inputs of its own. */
+static bool is_rank_inherited(int launcher) {
+    return parent_has_same(LAUNCHERS[launcher].rank) && parent_has_same(LAUNCHERS[launcher].count) &&
+           !parent_passed_arguments_on();
 }
 
 static lm_status find_rank(lm_share *share, lm_error *err) {
@@ -58,11 +101,20 @@ static lm_status find_array_task(lm_share *share, lm_error *err) {
                           "such as --array=0-7, which redoes nothing that is finished, or give --task and --tasks");
 }
 
-lm_status lm_share_find(lm_share *share, int64_t files, lm_error *err) {
+lm_status lm_share_find(lm_share *share, bool has_common_inputs, int64_t files, lm_error *err) {
     lm_share rank, task = {0, 1};
     LM_TRY(find_rank(&rank, err));
-    /* An array task with one file has picked its own. */
-    if (files > 1) LM_TRY(find_array_task(&task, err));
+    if (has_common_inputs) {
+        LM_TRY(find_array_task(&task, err));
+    } else if (rank.count > 1 && is_rank_inherited(find_launcher())) {
+        if (files > 1) lm_log("a script started this rank, so it takes all of its inputs; " HOW_TO_DIVIDE);
+        rank = (lm_share){0, 1};
+    } else if (rank.count > 1) {
+        if (rank.index == 0)
+            lm_log("%" PRId64 " ranks share out the inputs; if each has its own, give --tasks 1", rank.count);
+    } else if (files > 1 && getenv("SLURM_ARRAY_TASK_ID")) {
+        lm_log("this array task takes all of its inputs; " HOW_TO_DIVIDE);
+    }
     *share = (lm_share){rank.index * task.count + task.index, rank.count * task.count, rank.index == 0};
     return LM_OK;
 }

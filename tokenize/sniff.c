@@ -29,7 +29,7 @@ static const signature SIGNATURES[] = {
     {0, MAGIC("ARROW1"), "is an Arrow file; " EXPORT},
     {0, MAGIC("\xff\xff\xff\xff"), "is an Arrow stream; " EXPORT},
     {0, MAGIC("\xfd\x37zXZ"), COMPRESSED("xz")},
-    {0, MAGIC("BZh"), COMPRESSED("bzip2")},
+    {4, MAGIC("1AY&SY"), COMPRESSED("bzip2")},
     {0, MAGIC("\x04\x22\x4d\x18"), COMPRESSED("lz4")},
     {0, MAGIC("\x1f\x8b"), "is compressed twice; unpack it down to its gzip layer"},
     {0, MAGIC("\x28\xb5\x2f\xfd"), "is compressed twice; unpack it down to its zstd layer"},

@@ -25,7 +25,10 @@ static void log_older_names(const lm_tokenize_plan *plan, const lm_inputs *input
 static void log_choices(const lm_tokenize_plan *plan, const lm_reading *reading) {
     int64_t replaced = 0, by_line = 0;
     for (const lm_planned_file *file = plan->files; file < plan->files + plan->count; file++) {
-        replaced += file->replaces && file->tally.files > 0;
+        bool replaces = file->replaces && file->tally.files > 0, is_pipe = file->input->bytes < 0;
+        if (replaces && is_pipe)
+            lm_log("%s: replaced an earlier output; to keep several pipes, give each its own --stdin_name", file->bin);
+        replaced += replaces && !is_pipe;
         by_line += file->form == LM_FORM_TEXT && reading->split == LM_SPLIT_LINE && !reading->separator;
     }
     if (by_line > 0) lm_log("files read as plain text with a document on each line (see --split): %" PRId64, by_line);

@@ -9,7 +9,8 @@
 #include "tokenize/summary.h"
 #include "tokenize/workers.h"
 
-enum { MAX_THREADS = 1024 };
+/* A thread holds about 14 MB, and the default keeps a process under 300 MB. */
+enum { MAX_DEFAULT_THREADS = 16, MAX_THREADS = 1024 };
 
 static const char *const WIDTHS[] = {"auto", "uint16", "uint32", NULL};
 
@@ -31,11 +32,12 @@ static const lm_option OUTPUT_OPTIONS[] = {
 };
 
 static const lm_option DIVISION_OPTIONS[] = {
-    {LM_OPTION(lm_tokenize_options, threads, LM_OPT_COUNT), NULL, "by default, one for each core that the job may use",
-     .min = 1, .max = MAX_THREADS},
+    {LM_OPTION(lm_tokenize_options, threads, LM_OPT_COUNT), NULL,
+     "by default, one for each core that the job may use, up to 16", .min = 1, .max = MAX_THREADS},
+    {LM_OPTION(lm_tokenize_options, divide, LM_OPT_SWITCH), NULL,
+     "all tasks of the job array, and all ranks that run this script, get the same inputs and share them out"},
     {LM_OPTION(lm_tokenize_options, tasks, LM_OPT_COUNT), NULL,
-     "how many processes share out the files; by default the ranks of mpiexec or srun, times the tasks of a job array",
-     .min = 1},
+     "how many processes share out the files; by default the ranks of mpiexec or srun", .min = 1},
     {LM_OPTION(lm_tokenize_options, task, LM_OPT_COUNT), NULL, "which of --tasks this one is, from 0"},
     {0},
 };
@@ -63,7 +65,8 @@ lm_command lm_tokenize_command(lm_tokenize_options *options) {
 }
 
 static lm_status choose_share(lm_share *share, const lm_tokenize_options *options, int64_t files, lm_error *err) {
-    if (options->tasks == LM_UNSET && options->task == LM_UNSET) return lm_share_find(share, files, err);
+    if (options->tasks == LM_UNSET && options->task == LM_UNSET)
+        return lm_share_find(share, options->divide, files, err);
     *share = (lm_share){options->tasks == 1 && options->task == LM_UNSET ? 0 : options->task, options->tasks, true};
     if (share->index >= 0 && share->index < share->count) return LM_OK;
     return lm_refuse(err, "--task and --tasks go together, and --task counts from 0 to one less than --tasks");
@@ -93,7 +96,7 @@ static lm_status carry_out(lm_tokenize_work *work, const lm_tokenize_options *op
 
 static lm_status tokenize_share(const lm_tokenize_options *options, const lm_inputs *inputs, lm_share share,
                                 lm_error *err) {
-    int threads = (int)(options->threads == LM_UNSET ? MIN(lm_usable_cores(), MAX_THREADS) : options->threads);
+    int threads = (int)(options->threads == LM_UNSET ? MIN(lm_usable_cores(), MAX_DEFAULT_THREADS) : options->threads);
     lm_tokenize_plan plan;
     lm_tokenizer_files files = {0};
     lm_tokenizer *tokenizer = NULL;

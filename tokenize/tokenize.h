@@ -9,7 +9,7 @@ typedef enum { LM_WIDTH_AUTO, LM_WIDTH_UINT16, LM_WIDTH_UINT32 } lm_token_width;
 typedef struct {
     const char *tokenizer, *output, *eos_token, *stdin_name;
     lm_token_width dtype;
-    bool specials_as_text, force;
+    bool specials_as_text, force, divide;
     int64_t threads, task, tasks;
     lm_reading reading;
 } lm_tokenize_options;

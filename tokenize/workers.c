@@ -4,8 +4,10 @@
  * so one that finds every open file being read opens the next. */
 #include "tokenize/workers.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/param.h>
 #include <sys/queue.h>
 
 #include "common/base/log.h"
@@ -15,8 +17,9 @@
 enum {
     WORKERS_PER_OPEN_FILE = 3,
     JOBS_PER_WORKER = 3,
-    /* Of text under way. Past it, long records are taken one for each worker, and their buffers are not kept. */
-    BYTES_PER_WORKER = 2 << 20,
+    /* No batch is read while this much text is under way, so long records go a few at a time, or alone. */
+    BYTES_PER_WORKER = 1 << 20,
+    LEAST_BYTES = 16 << 20,
 };
 
 typedef struct file_state file_state;
@@ -56,7 +59,8 @@ typedef struct {
     int64_t file_limit; /* files from here on are given up: the first that failed, or the count */
     job_list spare, to_encode;
     int64_t jobs_ahead; /* being read, or waiting to be encoded */
-    int64_t jobs_under_way, bytes_under_way;
+    int64_t jobs_under_way, bytes_under_way, byte_limit;
+    int64_t last_job_bytes;                            /* stands for those of a job that is being read */
     int64_t file_bytes, documents, text_bytes, tokens; /* written so far */
     bool showed_progress;
     lm_status status;
@@ -72,9 +76,8 @@ static bool has_unopened(worker_pool *pool) {
 
 static bool may_read_ahead(const worker_pool *pool) {
     int64_t workers = pool->work->threads;
-    if (pool->jobs_under_way < workers) return true;
     return pool->jobs_ahead < workers && pool->jobs_under_way < JOBS_PER_WORKER * workers &&
-           pool->bytes_under_way < BYTES_PER_WORKER * workers;
+           pool->bytes_under_way < pool->byte_limit;
 }
 
 /* NULL if none is to be read now. */
@@ -118,6 +121,8 @@ static void read_job(worker_pool *pool, file_state *file) {
     file->being_read = true;
     pool->jobs_ahead++;
     pool->jobs_under_way++;
+    int64_t expected_bytes = pool->last_job_bytes;
+    pool->bytes_under_way += expected_bytes;
 
     unlock_and_wake(pool);
     j->status = lm_conversion_read(&j->batch, &j->file_bytes, &file->conversion, &j->error);
@@ -125,7 +130,8 @@ static void read_job(worker_pool *pool, file_state *file) {
     pthread_mutex_lock(&pool->lock);
 
     file->being_read = false;
-    pool->bytes_under_way += j->batch.chunk.bytes.bytes;
+    pool->bytes_under_way += j->batch.chunk.bytes.bytes - expected_bytes;
+    if (j->batch.chunk.frame_count > 0) pool->last_job_bytes = j->batch.chunk.bytes.bytes;
     TAILQ_INSERT_TAIL(&pool->to_encode, j, link);
     if (!j->is_last) return;
     TAILQ_REMOVE(&pool->open, file, link);
@@ -190,12 +196,27 @@ static job *take_next_to_write(file_state *file) {
     return j;
 }
 
-static void encode_job(worker_pool *pool, job *j, lm_encoder *encoder, lm_record *record) {
+/* A worker's buffers, made when they are needed. */
+typedef struct {
+    lm_encoder *encoder;
+    lm_record record;
+} scratch;
+
+static void free_scratch(scratch *own) {
+    lm_encoder_free(own->encoder);
+    free(own->record.text.data);
+    *own = (scratch){0};
+}
+
+static void encode_job(worker_pool *pool, job *j, scratch *own) {
+    const lm_tokenize_work *work = pool->work;
     file_state *file = j->file;
     bool is_wanted = !j->status && file->number < pool->file_limit;
     pool->jobs_ahead--;
     unlock_and_wake(pool);
-    if (is_wanted) j->status = lm_batch_encode(&j->batch, pool->work, encoder, record, &j->error);
+    if (!own->encoder) own->encoder = lm_encoder_new(work->tokenizer, work->specials);
+    if (is_wanted) j->status = lm_batch_encode(&j->batch, work, own->encoder, &own->record, &j->error);
+    if (j->batch.chunk.bytes.bytes > pool->byte_limit / work->threads) free_scratch(own);
     j->has_bad_record = is_wanted && j->status && j->batch.chunk.bytes.bytes <= LM_MAX_RECORD_BYTES;
     pthread_mutex_lock(&pool->lock);
 
@@ -210,8 +231,7 @@ static void encode_job(worker_pool *pool, job *j, lm_encoder *encoder, lm_record
 
 static void *run_worker(void *argument) {
     worker_pool *pool = argument;
-    lm_encoder *encoder = lm_encoder_new(pool->work->tokenizer, pool->work->specials);
-    lm_record record = {0};
+    scratch own = {0};
     pthread_mutex_lock(&pool->lock);
     for (;;) {
         file_state *file = choose_file(pool);
@@ -219,7 +239,7 @@ static void *run_worker(void *argument) {
         if (file) {
             read_job(pool, file);
         } else if (j) {
-            encode_job(pool, j, encoder, &record);
+            encode_job(pool, j, &own);
         } else if (has_more_to_read(pool)) {
             pthread_cond_wait(&pool->changed, &pool->lock);
         } else {
@@ -227,8 +247,7 @@ static void *run_worker(void *argument) {
         }
     }
     unlock_and_wake(pool);
-    free(record.text.data);
-    lm_encoder_free(encoder);
+    free_scratch(&own);
     return NULL;
 }
 
@@ -263,7 +282,12 @@ lm_status lm_tokenize_files(const lm_tokenize_work *work, lm_error *err) {
                         .open = TAILQ_HEAD_INITIALIZER(pool.open),
                         .spare = TAILQ_HEAD_INITIALIZER(pool.spare),
                         .to_encode = TAILQ_HEAD_INITIALIZER(pool.to_encode),
-                        .file_limit = work->plan->count};
+                        .file_limit = work->plan->count,
+                        .byte_limit = MAX(LEAST_BYTES, (int64_t)BYTES_PER_WORKER * work->threads),
+                        .last_job_bytes = LEAST_BYTES};
+    /* Else glibc raises this threshold as long records are freed, and each thread's arena keeps their memory. */
+    mallopt(M_MMAP_THRESHOLD, BYTES_PER_WORKER);
+    malloc_trim(0); /* what the parse of the tokenizer left */
     lm_run_threads(work->threads, run_worker, &pool);
     free_pool(&pool);
     if (!pool.status) show_progress(&pool, true);

@@ -27,16 +27,6 @@ lm_status lm_token_index_get(lm_token_index *index, lm_h5 *h5, lm_error *err) {
     return lm_h5_get_hash(h5, "/", "fingerprint", &index->file.fingerprint, err);
 }
 
-lm_status lm_token_index_load(lm_token_index *index, lm_tokenizer_files *tokenizer, const char *path, lm_error *err) {
-    lm_h5 h5;
-    *tokenizer = (lm_tokenizer_files){0};
-    lm_status status = lm_h5_open(&h5, path, lm_token_index_format, err);
-    if (!status) status = lm_token_index_get(index, &h5, err);
-    if (!status) status = lm_tokenizer_files_get(tokenizer, &h5, err);
-    lm_h5_close(&h5);
-    return status;
-}
-
 lm_status lm_token_index_put(lm_h5 *h5, const lm_token_file *file, lm_document_writer *documents,
                              const lm_tokenizer_files *tokenizer, lm_error *err) {
     LM_TRY(lm_h5_put_int(h5, "/", "token_bytes", file->token_bytes, err));

@@ -19,11 +19,7 @@ typedef struct {
     lm_document_table table;
 } lm_token_index;
 
-/* The caller frees the tokenizer in any case. lm_token_file_open_listed tells whether a .bin belongs to the index. */
-LM_CHECKED lm_status lm_token_index_load(lm_token_index *index, lm_tokenizer_files *tokenizer, const char *path,
-                                         lm_error *err);
-
-/* The same from an open file, without the tokenizer. */
+/* Without the tokenizer. lm_token_file_open_listed tells whether a .bin belongs to the index. */
 LM_CHECKED lm_status lm_token_index_get(lm_token_index *index, lm_h5 *h5, lm_error *err);
 
 /* Fills a file that was created with lm_token_index_format. */

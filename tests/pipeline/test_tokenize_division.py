@@ -82,10 +82,18 @@ def step_task(rank, count):
 
 
 DIVISIONS = {
-    "array": [([], array_task(task, 1, 3)) for task in (3, 1, 2)],
-    "array with a step, and more tasks than files": [([], array_task(task, 0, 12, 2)) for task in range(0, 13, 2)],
-    "srun in an array": [([], array_task(task, 0, 1) | step_task(rank, 2)) for task in (0, 1) for rank in (0, 1)],
+    "array": [(["--divide"], array_task(task, 1, 3)) for task in (3, 1, 2)],
+    "array with a step, and more tasks than files": [
+        (["--divide"], array_task(task, 0, 12, 2)) for task in range(0, 13, 2)
+    ],
+    "srun in an array": [
+        (["--divide"], array_task(task, 0, 1) | step_task(rank, 2)) for task in (0, 1) for rank in (0, 1)
+    ],
     "options": [(["--task", task, "--tasks", 2], array_task(0, 0, 9)) for task in (0, 1)],
+    "array task with its own files": [([], array_task(1, 0, 3))],
+    "array of one, submitted in an interactive step": [
+        (["--divide"], array_task(0, 0, 0) | step_task(0, 4) | {"SLURM_PTY_PORT": "1"})
+    ],
     "one task": [(["--tasks", 1], array_task(4, 0, 9) | step_task(1, 2))],
     "batch script": [([], {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"})],
     "interactive step": [([], step_task(0, 4) | {"SLURM_PTY_PORT": "1", "PMI_RANK": "0", "PMI_SIZE": "4"})],
@@ -102,8 +110,32 @@ def test_tasks_make_each_file_once(folder, alone, division):
 
 def test_array_tasks_that_cannot_or_need_not_divide(folder):
     scattered = array_task(2, 1, 7) | {"SLURM_ARRAY_TASK_COUNT": "3"}
-    assert "--array=0-7" in tokenize_bytes(folder, "in", env=scattered, status=2).stderr
-    assert files_made(tokenize_bytes(folder, "in/e.json", env=scattered)) == 1
+    assert "--array=0-7" in tokenize_bytes(folder, "--divide", "in", env=scattered, status=2).stderr
+    result = tokenize_bytes(folder, "in", env=scattered)
+    assert files_made(result) == 5 and "give --divide" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "made"),
+    [
+        ('"$0" "$@" --output=out in/*; exit', 5),
+        ('cat in/e.json | "$0" "$@" --output=out -', 1),
+        ('"$0" "$@" --output=out --divide in; exit', 2),
+        ('exec "$0" "$@" --output=out in', 2),
+        ('exec timeout 99 "$0" "$@" --output=out in', 2),
+    ],
+)
+def test_a_rank_that_is_a_script_keeps_its_inputs(folder, script, made):
+    result = run(
+        "lm-tokenize", "--tokenizer=bytes", prefix=["sh", "-c", script], cwd=folder, env=step_task(1, 2), input=""
+    )
+    assert files_made(result) == made
+
+
+def test_the_log_says_what_became_of_a_pipe(folder):
+    first, second = (tokenize_bytes(folder, "-", input=text).stderr for text in ("one", '{"text": "two"}'))
+    assert "plain text" in first and "--stdin_name" not in first
+    assert "plain text" not in second and "--stdin_name" in second
 
 
 def flip(path, offset):
@@ -207,16 +239,25 @@ def test_a_rerun_after_a_kill_removes_the_leftovers(folder, alone):
     assert outputs_in(folder / "out") == alone | others
 
 
+def peak_mebibytes(folder, threads, documents):
+    measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print(r.getrusage(-1).ru_maxrss)"
+    arguments = ["--tokenizer=bytes", "--output=out", f"--threads={threads}", "--force", "x"]
+    unheld = {"ASAN_OPTIONS": ENVIRONMENT.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=0"}
+    result = run("lm-tokenize", *arguments, cwd=folder, prefix=[sys.executable, "-c", measure], env=unheld)
+    assert f" {documents} documents" in result.stdout
+    return int(result.stdout.split()[-1]) / 1024
+
+
+def test_long_records_take_no_more_memory_with_more_threads(tmp_path):
+    (tmp_path / "x").write_bytes(gzip.compress(json_lines(["word " * 3_500_000]), 1) * 4)
+    assert peak_mebibytes(tmp_path, 4, 4) < 1.5 * peak_mebibytes(tmp_path, 1, 4)
+
+
 @pytest.mark.parametrize("start", [b"", b"["])
 def test_memory_does_not_grow_with_the_input(tmp_path, start):
     piece = gzip.compress(json_lines(TEXTS["a"]).replace(b"\n", b",\n" if start else b"\n"), 1)
-    measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print(r.getrusage(-1).ru_maxrss)"
     peaks = []
     for pieces in 3, 30:
         (tmp_path / "x").write_bytes(gzip.compress(start) + piece * pieces + gzip.compress(b"]" if start else b""))
-        arguments = ["--tokenizer=bytes", "--output=out", "--threads=2", "x"]
-        unheld = {"ASAN_OPTIONS": ENVIRONMENT.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=0"}
-        result = run("lm-tokenize", *arguments, cwd=tmp_path, prefix=[sys.executable, "-c", measure], env=unheld)
-        assert f"{4000 * pieces} documents" in result.stdout
-        peaks.append(int(result.stdout.split()[-1]) / 1024)
+        peaks.append(peak_mebibytes(tmp_path, 2, 4000 * pieces))
     assert peaks[1] < peaks[0] + 20 and peaks[1] < 300

@@ -128,6 +128,7 @@ def test_line_ends_and_separators_across_read_boundaries(tmp_path):
     ("name", "line", "options"),
     [
         ("input", "[Chorus]", []),
+        ("input", "BZh stands for Brittany", []),
         ("input", '<doc id="1">', []),
         ("input.txt", '["Quoted," he said]', []),
         ("input.txt", "{{Infobox}}", []),
