@@ -89,6 +89,7 @@ static lm_status carry_out(lm_tokenize_work *work, const lm_tokenize_options *op
     LM_TRY(lm_make_folders(options->output, err));
     lm_remove_leftovers(work->plan);
     if (!options->force) LM_TRY(lm_find_finished(work, err));
+    LM_TRY(lm_tokenizer_files_pack(work->files, err));
     double start = lm_now();
     LM_TRY(lm_tokenize_files(work, err));
     return lm_summarize(work, inputs, share, lm_now() - start, err);

@@ -143,22 +143,22 @@ lm_status lm_tokenizer_files_save(const lm_tokenizer_files *files, const char *f
     return status;
 }
 
-/* Once for all the indexes that a run writes, and at the fastest level, since a short run waits for it. */
-static lm_status pack(struct lm_packed_tokenizer *packed, const lm_tokenizer_files *files, const char *path,
-                      lm_error *err) {
+/* At the fastest level, since a short run waits for it. */
+lm_status lm_tokenizer_files_pack(const lm_tokenizer_files *files, lm_error *err) {
+    struct lm_packed_tokenizer *packed = files->packed;
     if (packed->bytes > 0) return LM_OK;
     uLongf bytes = compressBound((uLong)files->json_bytes);
     free(packed->data);
     packed->data = lm_alloc((int64_t)bytes, 1);
     int result = compress2(packed->data, &bytes, (const Bytef *)files->json, (uLong)files->json_bytes, Z_BEST_SPEED);
-    if (result != Z_OK) return lm_fail(err, "%s: cannot compress the tokenizer: %s", path, zError(result));
+    if (result != Z_OK) return lm_fail(err, "cannot compress the tokenizer: %s", zError(result));
     packed->bytes = (int64_t)bytes;
     return LM_OK;
 }
 
 lm_status lm_tokenizer_files_put(const lm_tokenizer_files *files, lm_h5 *index, lm_error *err) {
     if (!files->json) return LM_OK;
-    LM_TRY(pack(files->packed, files, index->path, err));
+    LM_TRY(lm_tokenizer_files_pack(files, err));
     LM_TRY(lm_h5_put_checked(index, ARRAY, (lm_h5_shape){LM_U8, 1, {files->packed->bytes}}, files->packed->data, err));
     LM_TRY(lm_h5_put_int(index, ARRAY, "json_bytes", files->json_bytes, err));
     LM_TRY(lm_h5_put_hash(index, ARRAY, "hash", files->hash, err));

@@ -36,6 +36,9 @@ LM_CHECKED lm_status lm_tokenizer_files_parse(lm_tokenizer_files *files, json_t 
  * Loading the folder gives the same hash. */
 LM_CHECKED lm_status lm_tokenizer_files_save(const lm_tokenizer_files *files, const char *folder, lm_error *err);
 
+/* Compresses the tokenizer, once for all the indexes that it is put in. The first put does it otherwise. */
+LM_CHECKED lm_status lm_tokenizer_files_pack(const lm_tokenizer_files *files, lm_error *err);
+
 /* Inside an index. Both accept the absence of a tokenizer. One thread at a time may put it. */
 LM_CHECKED lm_status lm_tokenizer_files_put(const lm_tokenizer_files *files, lm_h5 *index, lm_error *err);
 LM_CHECKED lm_status lm_tokenizer_files_get(lm_tokenizer_files *files, lm_h5 *index, lm_error *err);
