@@ -105,7 +105,7 @@ def test_the_order_and_form_of_the_input_change_no_byte(tmp_path):
     train(tmp_path, texts)
     (tmp_path / "other.gz").write_bytes(gzip.compress(json.dumps([{"body": text} for text in texts[::-1]]).encode()))
     with open(tmp_path / "other.gz") as file:
-        run("lm-tokenize", "train", "--output", tmp_path / "new/tokenizer.json", "--text_field=body", "-", stdin=file)
+        run("lm-tokenize", "train", "--output", tmp_path / "new/tokenizer.json", "--text_field=body", stdin=file)
     assert (tmp_path / "new/tokenizer.json").read_bytes() == (tmp_path / "bpe/tokenizer.json").read_bytes()
 
 

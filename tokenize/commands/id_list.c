@@ -7,12 +7,14 @@
 
 enum { QUOTED_BYTES = 40 };
 
+static const char PRINTED_ENCODING[] = "{'input_ids':";
+
 static bool separates(uint8_t byte) {
     return isspace(byte) || (byte && strchr(",;[]()'\"", byte));
 }
 
 static bool starts_with(lm_span text, const char *prefix) {
-    return text.bytes >= (int64_t)strlen(prefix) && memcmp(text.data, prefix, strlen(prefix)) == 0;
+    return lm_span_starts_with(text, lm_span_of(prefix));
 }
 
 static lm_status take_id(lm_ids *ids, lm_span item, lm_error *err) {
@@ -44,8 +46,15 @@ static lm_status parse_numbers(lm_ids *ids, lm_span text, lm_error *err) {
 static lm_status parse_printed_array(lm_ids *ids, lm_span text, lm_error *err) {
     const uint8_t *open = memchr(text.data, '[', (size_t)text.bytes);
     const uint8_t *close = memrchr(text.data, ']', (size_t)text.bytes);
-    if (!close) return lm_refuse(err, "the array has no closing bracket; paste all of it");
+    if (!open || !close || close < open) return lm_refuse(err, "the array lacks a bracket; paste all of it");
     return parse_numbers(ids, (lm_span){open, close - open}, err);
+}
+
+/* What a tokenizer of transformers returns, as Python prints it. No quote comes before the end of the ids. */
+static lm_status parse_printed_encoding(lm_ids *ids, lm_span text, lm_error *err) {
+    text = lm_span_part(text, (int64_t)strlen(PRINTED_ENCODING), text.bytes);
+    const uint8_t *quote = memchr(text.data, '\'', (size_t)text.bytes);
+    return parse_printed_array(ids, quote ? (lm_span){text.data, quote - text.data} : text, err);
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): jansson bounds the depth
@@ -76,6 +85,7 @@ static lm_status parse_object(lm_ids *ids, lm_span text, lm_error *err) {
 lm_status lm_id_list_parse(lm_ids *ids, lm_span text, lm_error *err) {
     while (text.bytes > 0 && isspace(text.data[0]))
         text = lm_span_part(text, 1, text.bytes);
+    if (starts_with(text, PRINTED_ENCODING)) return parse_printed_encoding(ids, text, err);
     if (starts_with(text, "{")) return parse_object(ids, text, err);
     if (starts_with(text, "array([") || starts_with(text, "tensor([")) return parse_printed_array(ids, text, err);
     return parse_numbers(ids, text, err);

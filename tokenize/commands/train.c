@@ -170,7 +170,6 @@ static lm_status choose_folder(lm_path *folder, const char *output, lm_error *er
 }
 
 static lm_status train(const train_options *options, const char *const *inputs, int input_count, lm_error *err) {
-    if (input_count == 0) return lm_refuse(err, "no input files; name them after the options (see train --help)");
     json_t *specials;
     lm_path folder;
     lm_status status = list_specials(&specials, options, err);
