@@ -7,6 +7,7 @@
 #include "common/base/results.h"
 #include "common/data/corpus.h"
 #include "shard/commands.h"
+#include "shard/operands.h"
 
 static const char *const kind_names[] = {
     [LM_DATASET] = "dataset", [LM_TOKEN_FILE] = "token file", [LM_BARE_FILES] = "bare"};
@@ -59,18 +60,45 @@ static void print_table(json_t *facts) {
     json_decref(facts);
 }
 
+static lm_status print_facts(const char *path, bool as_json, bool *is_first, lm_error *err) {
+    lm_corpus corpus;
+    LM_TRY(lm_corpus_open(&corpus, path, err));
+    if (!*is_first && !as_json) putchar('\n');
+    *is_first = false;
+    if (as_json)
+        lm_print_json(describe(&corpus), 0);
+    else
+        print_table(describe(&corpus));
+    lm_corpus_close(&corpus);
+    return LM_OK;
+}
+
+/* A pattern of bare files is one data path, as it is for training. */
+static bool is_one_path(const char *operand) {
+    glob_t matches;
+    if (!lm_match_pattern(&matches, operand)) return false;
+    bool bare = true;
+    for (size_t i = 0; i < matches.gl_pathc && bare; i++)
+        bare = !lm_is_folder(matches.gl_pathv[i]) && lm_data_kind_of(matches.gl_pathv[i]) == LM_BARE_FILES;
+    globfree(&matches);
+    return bare;
+}
+
+static lm_status describe_operand(const char *operand, bool as_json, bool *is_first, lm_error *err) {
+    if (is_one_path(operand)) return print_facts(operand, as_json, is_first, err);
+    lm_path_list paths = {0};
+    lm_status status = lm_expand_operand(&paths, operand, LM_ALL_DATA, err);
+    for (int64_t i = 0; i < paths.count && !status; i++)
+        status = print_facts(paths.items[i], as_json, is_first, err);
+    lm_path_list_free(&paths);
+    return status;
+}
+
 static lm_status describe_all(const lm_command *command, bool as_json, lm_error *err) {
-    if (command->operand_count == 0) return lm_refuse(err, "info: no path; name a dataset .h5 or a token .bin");
-    for (int i = 0; i < command->operand_count; i++) {
-        lm_corpus corpus;
-        LM_TRY(lm_corpus_open(&corpus, command->operands[i], err));
-        if (i > 0 && !as_json) putchar('\n');
-        if (as_json)
-            lm_print_json(describe(&corpus), 0);
-        else
-            print_table(describe(&corpus));
-        lm_corpus_close(&corpus);
-    }
+    if (command->operand_count == 0) return lm_refuse(err, "info: no path; name a .h5, a .bin or a folder");
+    bool is_first = true;
+    for (int i = 0; i < command->operand_count; i++)
+        LM_TRY(describe_operand(command->operands[i], as_json, &is_first, err));
     return LM_OK;
 }
 
@@ -79,7 +107,8 @@ lm_status lm_info_command(int argc, char **argv, lm_error *err) {
     bool as_json;
     lm_command command = {
         .program = "lm-shard info",
-        .summary = "Describes datasets and token files, from their indexes and headers.",
+        .summary = "Describes datasets and token files, from their indexes and headers.\n"
+                   "A PATH is a .h5, a .bin, a folder of them, or a pattern in quotes.",
         .usage = "[--json] PATH...",
         .examples = "  lm-shard info data/train.h5\n",
         .groups = {{"Options", rows, &as_json}},

@@ -1,13 +1,12 @@
 #include "shard/inputs.h"
 
-#include <dirent.h>
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 #include <sys/stat.h>
 
 #include "common/base/memory.h"
+#include "shard/operands.h"
 
 struct lm_input_file {
     dev_t device;
@@ -67,35 +66,12 @@ static lm_status add_path(opening *state, const char *path, lm_error *err) {
     return status;
 }
 
-static int is_token_file(const struct dirent *entry) {
-    return entry->d_name[0] != '.' && lm_ends_with(entry->d_name, ".bin");
-}
-
-static lm_status add_folder(opening *state, const char *folder, lm_error *err) {
-    struct dirent **entries;
-    int count = scandir(folder, &entries, is_token_file, alphasort);
-    if (count < 0) return lm_refuse(err, "%s: %s; check the path", folder, strerror(errno));
-    lm_status status =
-        count ? LM_OK : lm_refuse(err, "%s: holds no .bin; name the folder that lm-tokenize wrote", folder);
-    for (int i = 0; i < count; i++) {
-        if (!status) status = add_path(state, lm_path_join(folder, entries[i]->d_name).text, err);
-        free(entries[i]);
-    }
-    free(entries);
-    return status;
-}
-
-static lm_status add_file_or_folder(opening *state, const char *path, lm_error *err) {
-    return lm_is_folder(path) ? add_folder(state, path, err) : add_path(state, path, err);
-}
-
 static lm_status add_operand(opening *state, const char *operand, lm_error *err) {
-    glob_t matches;
-    if (!lm_match_pattern(&matches, operand)) return add_file_or_folder(state, operand, err);
-    lm_status status = LM_OK;
-    for (size_t i = 0; i < matches.gl_pathc && !status; i++)
-        status = add_file_or_folder(state, matches.gl_pathv[i], err);
-    globfree(&matches);
+    lm_path_list paths = {0};
+    lm_status status = lm_expand_operand(&paths, operand, LM_ONE_SOURCE, err);
+    for (int64_t i = 0; i < paths.count && !status; i++)
+        status = add_path(state, paths.items[i], err);
+    lm_path_list_free(&paths);
     return status;
 }
 
@@ -144,10 +120,12 @@ static lm_status identify_files(lm_shard_inputs *inputs, lm_error *err) {
         if (part->listing.index_path) inputs->files[inputs->file_count++] = identify(part->listing.index_path);
     }
     qsort(inputs->files, (size_t)inputs->file_count, sizeof *inputs->files, compare_files);
-    for (const struct lm_input_file *file = inputs->files + 1; file < inputs->files + inputs->file_count; file++)
-        if (file->path && compare_files(file - 1, file) == 0)
-            return lm_refuse(err, "%s: named twice (also as %s); name each input once, and repeat with --max_epochs",
-                             file->path, file[-1].path);
+    for (const struct lm_input_file *file = inputs->files + 1; file < inputs->files + inputs->file_count; file++) {
+        if (!file->path || compare_files(file - 1, file) != 0) continue;
+        const char *other = strcmp(file->path, file[-1].path) ? file[-1].path : "its .h5 or its folder, perhaps";
+        return lm_refuse(err, "%s: named twice (also as %s); name each input once, and repeat with --max_epochs",
+                         file->path, other);
+    }
     return LM_OK;
 }
 

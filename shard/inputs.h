@@ -31,7 +31,7 @@ typedef struct {
     int64_t file_count;
 } lm_shard_inputs;
 
-/* An operand is a data path, a pattern, or a folder of .bin files. With `apart` each is a source; otherwise all are
+/* An operand is a data path, a pattern, or a folder. With `apart` each is a source; otherwise all are
  * one. Reads indexes and headers, and refuses a file named twice and a mix of tokenizers. Close `inputs` in any case.
  */
 LM_CHECKED lm_status lm_shard_inputs_open(lm_shard_inputs *inputs, const char *const *operands, int count, bool apart,

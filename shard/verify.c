@@ -6,6 +6,7 @@
 #include "common/base/results.h"
 #include "shard/commands.h"
 #include "shard/lengths.h"
+#include "shard/operands.h"
 
 typedef struct {
     const char *tokenizer, *eos_token;
@@ -23,6 +24,8 @@ typedef struct {
     const char *path;
     lm_listing listing;
     lm_tokenizer_files tokenizer;
+    int64_t first_file, end_file, tokens; /* of the listing's that the path names */
+    bool is_shard;
     int64_t highest_id;
     json_t *problems;
     lm_error error; /* of the check under way */
@@ -48,10 +51,10 @@ static lm_status read_file(inspection *data, lm_token_stream *stream, int64_t fi
 }
 
 static void read_files(inspection *data) {
-    lm_meter meter = lm_meter_start("checking", data->listing.table.tokens);
+    lm_meter meter = lm_meter_start("checking", data->tokens);
     lm_token_stream stream;
     lm_token_stream_open(&stream, &data->listing, lm_listing_token_bytes(&data->listing), &meter);
-    for (int64_t file = 0; file < data->listing.files.count; file++)
+    for (int64_t file = data->first_file; file < data->end_file; file++)
         note(data, read_file(data, &stream, file));
     lm_token_stream_close(&stream);
     lm_meter_stop(&meter);
@@ -71,43 +74,67 @@ static lm_status check_offsets(const lm_listing *listing, lm_error *err) {
 static lm_status check_ids(const inspection *data, const lm_tokenizer_files *named, const char *named_path,
                            lm_error *err) {
     const lm_document_table *table = &data->listing.table;
-    if (table->documents > 0 && table->highest_id != data->highest_id)
+    if (!data->is_shard && table->documents > 0 && table->highest_id != data->highest_id)
         return lm_refuse(err, "%s: the highest id is %" PRId64 ", but the index says %" PRId64 "; make it again",
                          data->path, data->highest_id, table->highest_id);
     LM_TRY(lm_check_same_tokenizer(&data->tokenizer, data->path, named, named_path, err));
     return lm_check_highest_id(data->highest_id, named->json ? named : &data->tokenizer, data->path, err);
 }
 
+static lm_status load(inspection *data, const char *path) {
+    lm_listing_free(&data->listing);
+    lm_tokenizer_files_free(&data->tokenizer);
+    LM_TRY(lm_listing_load(&data->listing, &data->tokenizer, path, LM_WHOLE_TOKENIZER, &data->error));
+    data->end_file = data->listing.files.count;
+    data->tokens = data->listing.table.tokens;
+    return LM_OK;
+}
+
+/* A shard has no index of its own, but its dataset's has its checksum. */
+static lm_status find_files(inspection *data) {
+    lm_path dataset, name = lm_path_name(data->path);
+    if (!lm_find_dataset_of_shard(&dataset, data->path)) return load(data, data->path);
+    LM_TRY(load(data, dataset.text));
+    for (int64_t i = 0; i < data->listing.files.count; i++) {
+        const lm_shard *shard = &data->listing.files.items[i];
+        if (!lm_ends_with(shard->path, name.text)) continue;
+        data->is_shard = true;
+        data->first_file = i;
+        data->end_file = i + 1;
+        data->tokens = shard->file.tokens;
+        return LM_OK;
+    }
+    return load(data, data->path);
+}
+
 static void inspect(inspection *data, const lm_tokenizer_files *named, const char *named_path) {
-    note(data, lm_listing_load(&data->listing, &data->tokenizer, data->path, LM_WHOLE_TOKENIZER, &data->error));
+    note(data, find_files(data));
     if (json_array_size(data->problems) > 0) return;
-    if (data->listing.kind != LM_BARE_FILES) note(data, check_offsets(&data->listing, &data->error));
+    if (data->listing.kind != LM_BARE_FILES && !data->is_shard) note(data, check_offsets(&data->listing, &data->error));
     read_files(data);
     if (json_array_size(data->problems) == 0) note(data, check_ids(data, named, named_path, &data->error));
 }
 
 static void print_result(const inspection *data, bool as_json) {
-    const lm_listing *listing = &data->listing;
+    int64_t files = data->end_file - data->first_file;
     size_t problems = json_array_size(data->problems);
-    bool has_checksums = listing->index_path != NULL;
+    bool has_checksums = data->listing.index_path != NULL;
     if (as_json)
         lm_print_json(json_pack("{so sb sb sO}", "path", lm_json_string(data->path), "ok", problems == 0, "checksums",
                                 has_checksums, "problems", data->problems),
                       0);
     else if (problems == 0)
-        lm_print_line("%s: ok, %" PRId64 " tokens in %" PRId64 " file%s%s", data->path, listing->table.tokens,
-                      listing->files.count, listing->files.count == 1 ? "" : "s",
-                      has_checksums ? "" : ", as far as can be told without checksums");
+        lm_print_line("%s: ok, %" PRId64 " tokens in %" PRId64 " file%s%s", data->path, data->tokens, files,
+                      files == 1 ? "" : "s", has_checksums ? "" : ", as far as can be told without checksums");
 }
 
-static lm_status verify_all(const lm_command *command, const verify_options *options, lm_error *err) {
-    if (command->operand_count == 0) return lm_refuse(err, "verify: no path; name a dataset .h5 or a token .bin");
+static lm_status verify_paths(const lm_path_list *paths, const verify_options *options, lm_error *err) {
     lm_tokenizer_files named;
     LM_TRY(lm_bare_tokenizer_load(&named,
                                   &(lm_bare_options){options->tokenizer, options->eos_token, LM_UNSET, LM_UNSET}, err));
     lm_status status = LM_OK;
-    for (int i = 0; i < command->operand_count; i++) {
-        inspection data = {command->operands[i], .highest_id = -1, .problems = json_array()};
+    for (int64_t i = 0; i < paths->count; i++) {
+        inspection data = {paths->items[i], .highest_id = -1, .problems = json_array()};
         inspect(&data, &named, options->tokenizer);
         print_result(&data, options->json);
         /* Each problem is a line of the log. The last is left for main. */
@@ -123,13 +150,25 @@ static lm_status verify_all(const lm_command *command, const verify_options *opt
     return status;
 }
 
+static lm_status verify_all(const lm_command *command, const verify_options *options, lm_error *err) {
+    if (command->operand_count == 0) return lm_refuse(err, "verify: no path; name a .h5, a .bin or a folder");
+    lm_path_list paths = {0};
+    lm_status status = LM_OK;
+    for (int i = 0; i < command->operand_count && !status; i++)
+        status = lm_expand_operand(&paths, command->operands[i], LM_ALL_DATA, err);
+    if (!status) status = verify_paths(&paths, options, err);
+    lm_path_list_free(&paths);
+    return status;
+}
+
 lm_status lm_verify_command(int argc, char **argv, lm_error *err) {
     verify_options options;
     lm_command command = {
         .program = "lm-shard verify",
-        .summary = "Reads datasets and token files whole, and names each file that is missing or damaged.",
+        .summary = "Reads datasets and token files whole, and names each file that is missing or damaged.\n"
+                   "A PATH is a .h5, a .bin, a folder of them, or a pattern in quotes.",
         .usage = "[options] PATH...",
-        .examples = "  lm-shard verify data/train.h5 tokens/*.bin\n",
+        .examples = "  lm-shard verify data/train.h5 tokens\n",
         .groups = {{"Options", option_rows, &options}},
         .takes_operands = true,
     };

@@ -53,7 +53,7 @@ static lm_status load_dataset(lm_listing *listing, lm_tokenizer_files *tokenizer
     return status;
 }
 
-static lm_data_kind kind_of(const char *path) {
+lm_data_kind lm_data_kind_of(const char *path) {
     if (lm_ends_with(path, ".h5")) return lm_h5_has_format(path, lm_token_index_format) ? LM_TOKEN_FILE : LM_DATASET;
     /* A dataset train.h5 may share its folder with an unrelated train.bin. */
     lm_path index = lm_token_paths_of(path).index;
@@ -63,7 +63,7 @@ static lm_data_kind kind_of(const char *path) {
 
 static lm_status load_one(lm_listing *listing, lm_tokenizer_files *tokenizer, const char *path,
                           lm_tokenizer_detail detail, lm_error *err) {
-    switch (kind_of(path)) {
+    switch (lm_data_kind_of(path)) {
     case LM_DATASET: return load_dataset(listing, tokenizer, path, err);
     case LM_TOKEN_FILE: return load_token_file(listing, tokenizer, path, detail, err);
     default: return load_bare(listing, path, err);
@@ -73,7 +73,7 @@ static lm_status load_one(lm_listing *listing, lm_tokenizer_files *tokenizer, co
 static lm_status load_several(lm_listing *listing, const glob_t *paths, const char *pattern, lm_error *err) {
     for (size_t i = 0; i < paths->gl_pathc; i++) {
         const char *path = paths->gl_pathv[i];
-        if (kind_of(path) != LM_BARE_FILES)
+        if (lm_data_kind_of(path) != LM_BARE_FILES)
             return lm_refuse(err, "%s: matches %s, which is no bare .bin; join such files with lm-shard", pattern,
                              path);
         lm_listing more;

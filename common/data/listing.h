@@ -11,6 +11,9 @@ typedef enum {
     LM_BARE_FILES, /* one .bin with no index, or a pattern such as train_*.bin for several */
 } lm_data_kind;
 
+/* Of one file, which need not exist. */
+lm_data_kind lm_data_kind_of(const char *path);
+
 /* Zeroed means empty. */
 typedef struct {
     lm_data_kind kind;

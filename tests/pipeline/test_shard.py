@@ -57,6 +57,21 @@ def test_a_folder_or_a_pattern_gives_its_files_in_order(inputs, tmp_path):
     assert read_dataset(tmp_path / "x.h5")[0] == ["a name, not a pattern"]
 
 
+def test_a_folder_gives_no_document_twice_and_loses_none(inputs, tmp_path):
+    for name in ["train.h5", "train.h5", "again.h5"]:
+        run("lm-shard", "--output", tmp_path / name, "--tokenizer", "bytes", tmp_path)
+        assert sorted(read_dataset(tmp_path / name)[0]) == sorted(A + B)
+    inputs[0].unlink()
+    refused("lm-shard", "--output", tmp_path / "x.h5", tmp_path, saying=["a.bin: missing"])
+
+
+def test_a_folder_of_datasets_is_an_input_only_if_it_holds_one(inputs, output, tmp_path):
+    run("lm-shard", "--output", output, "--shard_tokens", 9000, *inputs)
+    run("lm-shard", "--output", output.with_name("val.h5"), output.parent)
+    assert sorted(read_dataset(output.with_name("val.h5"))[0]) == sorted(A + B)
+    refused("lm-shard", "--output", tmp_path / "x.h5", output.parent, saying=["several datasets", output])
+
+
 def test_any_part_of_the_input_is_as_likely_in_any_part_of_the_output(tmp_path, output):
     """Pearson's statistic has 81 degrees of freedom, and passes 137 once in 10,000 times."""
     inputs = [tokenize(tmp_path / f"{i}.bin", [str(2000 * i + j) for j in range(2000)]) for i in range(10)]

@@ -40,7 +40,7 @@ def test_info_describes_each_kind_of_path(dataset, tmp_path):
 
 
 def test_verify_passes_sound_data_and_says_what_it_could_not_check(dataset, tmp_path):
-    paths = [dataset, tmp_path / "a.h5", tmp_path / "x-00000.bin", tokenize(tmp_path / "none.bin", [])]
+    paths = [dataset, tmp_path / "a.h5", write_bare(tmp_path / "b.bin", [1]), tokenize(tmp_path / "none.bin", [])]
     results = lines_of_json("verify", *paths)
     assert [(r["ok"], r["checksums"], r["problems"]) for r in results] == [(True, i != 2, []) for i in range(4)]
     lines = run("lm-shard", "verify", *paths).stdout.splitlines()
@@ -59,6 +59,26 @@ def test_verify_names_every_damaged_file(dataset, tmp_path):
     assert sound["ok"] and not damaged["ok"]
     for fragment, problem, line in zip(wanted, damaged["problems"], log, strict=True):
         assert fragment in problem and problem in line
+
+
+def test_verify_checks_a_shard_named_alone_against_its_dataset(dataset, tmp_path):
+    flip_byte(tmp_path / "x-00001.bin", 10_000)
+    write_bare(tmp_path / "x-00099.bin", [1])
+    results = lines_of_json("verify", tmp_path / "x-000[09][019].bin", status=2)
+    assert [(r["ok"], r["checksums"]) for r in results] == [(True, True), (False, True), (True, False)]
+    assert "ok, 10000 tokens in 1 file\n" in run("lm-shard", "verify", tmp_path / "x-00002.bin").stdout
+
+
+@pytest.mark.parametrize("name", ["info", "verify"])
+def test_a_folder_or_a_pattern_stands_for_the_data_in_it(name, dataset, tmp_path):
+    files = [tmp_path / "a.bin", tokenize(tmp_path / "b.bin", ["b"]), write_bare(tmp_path / "c.bin", [1])]
+    h5py.File(tmp_path / "foreign.h5", "w").close()
+    assert lines_of_json(name, tmp_path) == lines_of_json(name, *files, dataset)
+    assert lines_of_json(name, tmp_path / "?.bin") == lines_of_json(name, *files)
+    os.truncate(dataset, 500)
+    assert "x.h5: not an HDF5 file" in run("lm-shard", name, tmp_path, status=2).stderr
+    files[1].unlink()
+    assert "b.bin: missing" in run("lm-shard", name, tmp_path, status=2).stderr
 
 
 def test_verify_checks_the_ids(dataset, tmp_path):

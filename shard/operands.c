@@ -1,0 +1,91 @@
+#include "shard/operands.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/memory.h"
+#include "common/formats/dataset_handover.h"
+#include "common/formats/token_index.h"
+
+static void append(lm_path_list *paths, const char *path) {
+    paths->items = lm_grow(paths->items, &paths->capacity, paths->count + 1, sizeof *paths->items);
+    paths->items[paths->count++] = lm_format("%s", path);
+}
+
+void lm_path_list_free(lm_path_list *paths) {
+    for (int64_t i = 0; i < paths->count; i++)
+        free(paths->items[i]);
+    free(paths->items);
+    *paths = (lm_path_list){0};
+}
+
+/* One that cannot be opened is known by its first shard, so that the damage is reported. */
+static bool is_dataset(const char *index_path) {
+    if (lm_h5_has_format(index_path, lm_dataset_format)) return true;
+    return lm_path_exists(index_path) && !lm_path_exists(lm_token_paths_of(index_path).bin.text) &&
+           lm_path_exists(lm_dataset_shard_path(index_path, 0).text);
+}
+
+bool lm_find_dataset_of_shard(lm_path *index_path, const char *path) {
+    const char *dash = strrchr(path, '-');
+    if (!dash || lm_path_exists(lm_token_paths_of(path).index.text)) return false;
+    *index_path = lm_path_of("%.*s.h5", (int)(dash - path), path);
+    return strcmp(lm_dataset_shard_path(index_path->text, strtoll(dash + 1, NULL, 10)).text, path) == 0 &&
+           is_dataset(index_path->text);
+}
+
+/* An index whose .bin is gone is listed too: to pass it over would lose its documents in silence. */
+static void classify(lm_path_list *files, lm_path_list *datasets, const char *path) {
+    lm_path index;
+    if (lm_ends_with(path, ".bin")) {
+        if (!lm_find_dataset_of_shard(&index, path)) append(files, path);
+    } else if (is_dataset(path)) {
+        append(datasets, path);
+    } else if (!lm_path_exists(lm_token_paths_of(path).bin.text) && lm_h5_has_format(path, lm_token_index_format)) {
+        append(files, path);
+    }
+}
+
+static int may_be_data(const struct dirent *entry) {
+    return entry->d_name[0] != '.' && (lm_ends_with(entry->d_name, ".bin") || lm_ends_with(entry->d_name, ".h5"));
+}
+
+static lm_status expand_folder(lm_path_list *paths, const char *folder, lm_folder_use use, lm_error *err) {
+    struct dirent **entries;
+    int count = scandir(folder, &entries, may_be_data, alphasort);
+    if (count < 0) return lm_refuse(err, "%s: %s; check the path", folder, strerror(errno));
+    int64_t before = paths->count;
+    lm_path_list datasets = {0};
+    for (int i = 0; i < count; i++) {
+        classify(paths, use == LM_ALL_DATA ? paths : &datasets, lm_path_join(folder, entries[i]->d_name).text);
+        free(entries[i]);
+    }
+    free(entries);
+
+    lm_status status = LM_OK;
+    if (paths->count == before && datasets.count == 1) append(paths, datasets.items[0]);
+    if (paths->count == before)
+        status = datasets.count ? lm_refuse(err, "%s: holds several datasets; name each that you want, as in %s",
+                                            folder, datasets.items[0])
+                                : lm_refuse(err, "%s: holds no .bin; name the folder that lm-tokenize wrote", folder);
+    lm_path_list_free(&datasets);
+    return status;
+}
+
+static lm_status expand_name(lm_path_list *paths, const char *name, lm_folder_use use, lm_error *err) {
+    if (lm_is_folder(name)) return expand_folder(paths, name, use, err);
+    append(paths, name);
+    return LM_OK;
+}
+
+lm_status lm_expand_operand(lm_path_list *paths, const char *operand, lm_folder_use use, lm_error *err) {
+    glob_t matches;
+    if (!lm_match_pattern(&matches, operand)) return expand_name(paths, operand, use, err);
+    lm_status status = LM_OK;
+    for (size_t i = 0; i < matches.gl_pathc && !status; i++)
+        status = expand_name(paths, matches.gl_pathv[i], use, err);
+    globfree(&matches);
+    return status;
+}
