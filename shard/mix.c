@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -122,11 +123,11 @@ static lm_status choose_size(double *tokens, const lm_mix *mix, lm_error *err) {
     *tokens = mix->options->tokens == LM_UNSET ? reach : (double)mix->options->tokens;
     if (*tokens <= reach + 0.5) return LM_OK;
     double needed = *tokens * mix->shares[scarcest].weight;
-    return lm_refuse(err,
-                     "%s: has %" PRId64 " tokens for training, but is to give %.0f; lower --tokens to %.0f, or repeat "
-                     "it with --max_epochs %.0f",
-                     mix->inputs->sources[scarcest].name, tokens_left(mix, scarcest), needed, floor(reach),
-                     ceil(needed / (double)tokens_left(mix, scarcest)));
+    double epochs = ceil(needed / (double)tokens_left(mix, scarcest));
+    char repeat[64] = "";
+    if (epochs <= LM_MAX_EPOCHS) snprintf(repeat, sizeof repeat, ", or repeat it with --max_epochs %.0f", epochs);
+    return lm_refuse(err, "%s: has %" PRId64 " tokens for training, but is to give %.0f; lower --tokens to %.0f%s",
+                     mix->inputs->sources[scarcest].name, tokens_left(mix, scarcest), needed, floor(reach), repeat);
 }
 
 static lm_status take(lm_mix *mix, int number, double size, bool exact, lm_error *err) {

@@ -7,6 +7,8 @@
 
 #include "shard/inputs.h"
 
+enum { LM_MAX_EPOCHS = 1000 };
+
 typedef struct {
     int64_t seed;
     const char *weights;

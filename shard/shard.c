@@ -60,7 +60,8 @@ static const lm_option mixing_rows[] = {
      "W1,W2,..."},
     {MIX_OPTION(tokens, LM_OPT_COUNT), NULL, "the dataset's size; by default, as much as the scarcest source allows",
      .min = 1, .max = 1e15},
-    {MIX_OPTION(max_epochs, LM_OPT_REAL), "1", "how many times over a source may be used", .min = 1, .max = 1000},
+    {MIX_OPTION(max_epochs, LM_OPT_REAL), "1", "how many times over a source may be used", .min = 1,
+     .max = LM_MAX_EPOCHS},
     {0},
 };
 

@@ -138,3 +138,9 @@ def test_what_cannot_be_honoured_is_refused(sources, tmp_path):
     ]:
         refused("lm-shard", "--output", output, *arguments, *sources, saying=[saying])
         assert set(contents(tmp_path)) == {"none.bin", "none.h5"}
+
+
+def test_a_refusal_names_no_more_epochs_than_are_allowed(sources, tmp_path):
+    arguments = ["lm-shard", "--output", tmp_path / "x.h5", sources[1], "--tokens"]
+    refused(*arguments, 1000 * size(CODE), saying=["--max_epochs 1000"])
+    assert refused(*arguments, 1000 * size(CODE) + 1, saying=[]).rstrip().endswith(f"lower --tokens to {size(CODE)}")
