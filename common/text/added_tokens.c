@@ -47,7 +47,7 @@ static lm_status read_token(lm_added_tokens *added, const json_t *list, const lm
     return LM_OK;
 }
 
-static void build_finder(lm_token_finder *finder, lm_added_tokens *added, bool normalized) {
+static bool build_finder(lm_token_finder *finder, lm_added_tokens *added, bool normalized) {
     lm_trie_key *keys = lm_alloc(added->count, sizeof *keys);
     int64_t count = 0;
     finder->opens_pair = lm_alloc(LM_BYTE_VALUES, LM_BYTE_VALUES);
@@ -58,13 +58,14 @@ static void build_finder(lm_token_finder *finder, lm_added_tokens *added, bool n
         for (int second = 0; second < LM_BYTE_VALUES; second++)
             finder->opens_pair[second << 8 | text.data[0]] |= text.bytes == 1 || text.data[1] == second;
     }
-    lm_trie_build(&finder->spellings, keys, count);
+    bool fits = lm_trie_build(&finder->spellings, keys, count);
     free(keys);
-    for (int byte = 0; byte < LM_BYTE_VALUES; byte++) {
+    for (int byte = 0; fits && byte < LM_BYTE_VALUES; byte++) {
         if (lm_trie_step(&finder->spellings, 0, (uint8_t)byte) < 0) continue;
         finder->opening = (uint8_t)byte;
         finder->opening_count++;
     }
+    return fits;
 }
 
 lm_status lm_added_tokens_load(lm_added_tokens *added, const json_t *list, const lm_components *parts, lm_error *err) {
@@ -77,9 +78,9 @@ lm_status lm_added_tokens_load(lm_added_tokens *added, const json_t *list, const
         status = read_token(added, list, parts, &memory, &next_id, err);
     lm_normalizing_free(&memory);
     if (status) return lm_refuse(err, "added_tokens[%d]: %s", (int)added->count, err->message);
-    build_finder(&added->in_raw, added, false);
-    build_finder(&added->in_normalized, added, true);
-    return LM_OK;
+    if (build_finder(&added->in_raw, added, false) && build_finder(&added->in_normalized, added, true)) return LM_OK;
+    return lm_refuse(err, "added_tokens: a list with more than %d different prefixes " LM_UNSUPPORTED,
+                     LM_MAX_TRIE_NODES);
 }
 
 static void free_finder(lm_token_finder *finder) {

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { FAN_OUT = 256, SEARCH_WINDOW = 4 * FAN_OUT };
+enum { FAN_OUT = 256, SEARCH_WINDOW = 2 * FAN_OUT, FREE = FAN_OUT /* as a label */ };
 
 /* keys[first, end) share `depth` bytes, which lead to `node`. */
 typedef struct {
@@ -11,7 +11,13 @@ typedef struct {
 } subtree;
 
 typedef struct {
-    lm_trie_node *nodes;
+    uint32_t unit;
+    int32_t value;
+    bool is_base;
+} draft_node;
+
+typedef struct {
+    draft_node *nodes;
     int64_t node_count, node_capacity, search_start;
     subtree *pending;
     int64_t pending_count, pending_capacity;
@@ -29,18 +35,20 @@ static int compare_keys(const void *left, const void *right) {
 static void extend(builder *b, int64_t node_count) {
     b->nodes = lm_grow(b->nodes, &b->node_capacity, node_count, sizeof *b->nodes);
     while (b->node_count < node_count)
-        b->nodes[b->node_count++] = (lm_trie_node){.parent = -1, .value = -1};
+        b->nodes[b->node_count++] = (draft_node){FREE, -1};
 }
 
-/* First fit. Gaps far behind the end are given up, which keeps the build linear. */
+/* First fit, and never 0, the base of a node without children. Gaps far behind the end are given up, which keeps the
+ * build linear. */
 static int32_t find_base(builder *b, const uint8_t *labels, int count) {
     if (b->search_start < b->node_count - SEARCH_WINDOW) b->search_start = b->node_count - SEARCH_WINDOW;
-    while (b->search_start < b->node_count && b->nodes[b->search_start].parent >= 0)
+    while (b->search_start < b->node_count && b->nodes[b->search_start].unit != FREE)
         b->search_start++;
     for (int64_t base = b->search_start > labels[0] ? b->search_start - labels[0] : 1;; base++) {
         if (base + FAN_OUT > b->node_count) extend(b, base + FAN_OUT); /* so that a step needs no bounds check */
+        if (b->nodes[base].is_base) continue;
         int fitted = 0;
-        while (fitted < count && b->nodes[base + labels[fitted]].parent < 0)
+        while (fitted < count && b->nodes[base + labels[fitted]].unit == FREE)
             fitted++;
         if (fitted == count) return (int32_t)base;
     }
@@ -52,8 +60,10 @@ static void push(builder *b, subtree tree) {
 }
 
 static void place_children(builder *b, subtree tree, const lm_trie_key *keys) {
-    for (; tree.first < tree.end && keys[tree.first].text.bytes == tree.depth; tree.first++)
+    for (; tree.first < tree.end && keys[tree.first].text.bytes == tree.depth; tree.first++) {
         b->nodes[tree.node].value = keys[tree.first].value;
+        b->nodes[tree.node].unit |= LM_TRIE_KEY_ENDS;
+    }
     uint8_t labels[FAN_OUT];
     int64_t starts[FAN_OUT + 1];
     int count = 0;
@@ -66,28 +76,37 @@ static void place_children(builder *b, subtree tree, const lm_trie_key *keys) {
     if (count == 0) return;
     starts[count] = tree.end;
     int32_t base = find_base(b, labels, count);
-    b->nodes[tree.node].base = base;
+    b->nodes[base].is_base = true;
+    b->nodes[tree.node].unit |= (uint32_t)base << LM_TRIE_BASE_SHIFT;
     for (int i = 0; i < count; i++) {
-        b->nodes[base + labels[i]].parent = tree.node;
+        b->nodes[base + labels[i]].unit = labels[i];
         push(b, (subtree){base + labels[i], tree.depth + 1, starts[i], starts[i + 1]});
     }
 }
 
 /* Depth first, so that the nodes along a word lie close together. */
-void lm_trie_build(lm_trie *trie, lm_trie_key *keys, int64_t count) {
+bool lm_trie_build(lm_trie *trie, lm_trie_key *keys, int64_t count) {
     qsort(keys, (size_t)count, sizeof *keys, compare_keys);
     builder b = {.search_start = 1};
     extend(&b, FAN_OUT);
     push(&b, (subtree){.end = count});
-    while (b.pending_count > 0)
+    while (b.pending_count > 0 && b.node_count <= LM_MAX_TRIE_NODES)
         place_children(&b, b.pending[--b.pending_count], keys);
+    *trie = (lm_trie){lm_alloc(b.node_count, sizeof *trie->units), lm_alloc(b.node_count, sizeof *trie->values),
+                      b.node_count};
+    for (int64_t node = 0; node < b.node_count; node++) {
+        trie->units[node] = b.nodes[node].unit;
+        trie->values[node] = b.nodes[node].value;
+    }
     free(b.pending);
-    trie->nodes = b.nodes;
+    free(b.nodes);
+    return b.node_count <= LM_MAX_TRIE_NODES;
 }
 
 void lm_trie_free(lm_trie *trie) {
-    free(trie->nodes);
-    trie->nodes = NULL;
+    free(trie->units);
+    free(trie->values);
+    *trie = (lm_trie){0};
 }
 
 int32_t lm_trie_longest(const lm_trie *trie, lm_span text, int64_t *bytes) {
@@ -96,8 +115,8 @@ int32_t lm_trie_longest(const lm_trie *trie, lm_span text, int64_t *bytes) {
     for (int64_t i = 0; i < text.bytes; i++) {
         node = lm_trie_step(trie, node, text.data[i]);
         if (node < 0) break;
-        if (trie->nodes[node].value < 0) continue;
-        value = trie->nodes[node].value;
+        if (trie->values[node] < 0) continue;
+        value = trie->values[node];
         *bytes = i + 1;
     }
     return value;

@@ -30,7 +30,7 @@ static void the_trie_agrees_with_a_linear_search(void **state) {
     for (int i = 0; i < KEYS; i++)
         keys[i] = (lm_trie_key){random_bytes(texts[i], LONGEST, alphabet), i};
     lm_trie trie;
-    lm_trie_build(&trie, keys, KEYS);
+    assert_true(lm_trie_build(&trie, keys, KEYS));
     for (int round = 0; round < 2000; round++) {
         uint8_t bytes[LONGEST + 1];
         lm_span query = random_bytes(bytes, sizeof bytes, round % 2 ? alphabet : SPAN("ab?"));
@@ -46,6 +46,22 @@ static void the_trie_agrees_with_a_linear_search(void **state) {
         assert_int_equal(matched, wanted.text.bytes);
     }
     lm_trie_free(&trie);
+}
+
+static void a_trie_of_too_many_nodes_is_refused(void **state) {
+    (void)state;
+    enum { KEY_BYTES = 1024, KEYS = LM_MAX_TRIE_NODES / KEY_BYTES + 64 };
+    uint8_t *text = lm_alloc(KEYS + KEY_BYTES, 1);
+    lm_trie_key *keys = lm_alloc(KEYS, sizeof *keys);
+    for (int i = 0; i < KEYS + KEY_BYTES; i++)
+        text[i] = (uint8_t)draw(256);
+    for (int i = 0; i < KEYS; i++)
+        keys[i] = (lm_trie_key){{text + i, KEY_BYTES}, i};
+    lm_trie trie;
+    assert_false(lm_trie_build(&trie, keys, KEYS));
+    lm_trie_free(&trie);
+    free(keys);
+    free(text);
 }
 
 enum { UNK, END, MARK, A, B, AA, MARK_B, NUL };
@@ -214,6 +230,7 @@ static void a_damaged_character_map_is_refused_or_harmless(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_trie_agrees_with_a_linear_search),
+        cmocka_unit_test(a_trie_of_too_many_nodes_is_refused),
         cmocka_unit_test_setup_teardown(unigram_on_known_cases, open_unigram, close_unigram),
         cmocka_unit_test_setup_teardown(cached_ids_belong_to_their_word, open_unigram, close_unigram),
         cmocka_unit_test_setup_teardown(a_word_of_ten_megabytes, open_unigram, close_unigram),

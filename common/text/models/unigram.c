@@ -8,49 +8,78 @@
 #include "common/text/trie.h"
 #include "common/text/utf8.h"
 
-enum { MAX_PIECE_BYTES = 1024 };                             /* bounds the work for each byte of text */
+enum { MAX_PIECE_BYTES = 1024 }; /* bounds the work for each byte of text */
+enum { LONGEST_CHARACTER = 4 };
 static const double UNKNOWN_PENALTY = 10, MAX_SCORE = 1e100; /* sums stay finite */
 
 typedef struct {
+    double score;
+    int32_t id, bytes;
+} piece;
+
+typedef struct {
     const lm_vocabulary *vocabulary;
-    lm_trie pieces;
-    double *scores; /* by id + 1; the first is minus infinity */
-    double unknown_score;
+    lm_trie spellings;
+    piece *pieces;      /* by the node of the spelling. Before them, at -n, an unknown character of n bytes */
     int32_t unknown_id; /* -1 if there is none */
     bool falls_back_to_bytes;
 } unigram;
 
-/* The best path to a position, by its last piece. */
+/* A piece at a position in the word. */
+typedef struct {
+    int32_t start, node;
+} edge;
+
+/* The best path to a position, by the node of its last piece. */
 typedef struct {
     double score;
-    int32_t id;
-    int32_t bytes;
+    int32_t node;
 } path_end;
 
-/* Which path wins is as good as random, so there is no branch. */
-static inline void offer(path_end *best, double score, int32_t id, int64_t bytes) {
-    path_end choices[2] = {*best, {score, id, (int32_t)bytes}};
-    *best = choices[score > best->score];
+/* Appends the edges that begin at `start`. Whether a key ends at a node is as good as random, so that is no branch. */
+static inline edge *find_edges(edge *next, const unigram *model, lm_span word, int32_t start) {
+    const uint32_t *units = model->spellings.units;
+    int character = lm_utf8_length(word.data[start]);
+    uint32_t unit = units[0], known = 0;
+    for (int64_t at = start; at < word.bytes; at++) {
+        uint32_t node = (unit >> LM_TRIE_BASE_SHIFT) + word.data[at];
+        unit = units[node];
+        if ((unit & LM_TRIE_LABEL) != word.data[at]) break;
+        uint32_t ends = (unit & LM_TRIE_KEY_ENDS) != 0;
+        __builtin_prefetch(&model->pieces[node & -ends]);
+        *next = (edge){start, (int32_t)node};
+        next += ends;
+        known |= ends & (at + 1 - start == character);
+    }
+    *next = (edge){start, -character};
+    return next + !known;
 }
 
+/* Says whether an unknown character was ever the best. */
+static bool follow_edges(path_end *best, const piece *pieces, const edge *edges, const edge *end) {
+    int32_t winners = 0;
+    for (const edge *e = edges; e < end; e++) {
+        path_end *target = &best[e->start + pieces[e->node].bytes];
+        double score = best[e->start].score + pieces[e->node].score;
+        int32_t wins = -(int32_t)(score > target->score);
+        target->node ^= (target->node ^ e->node) & wins;
+        target->score = score > target->score ? score : target->score;
+        winners |= e->node & wins;
+    }
+    return winners < 0;
+}
+
+/* The edges are listed first, so that their pieces come from memory together. */
 static void find_best_paths(path_end *best, lm_model_scratch *scratch, const unigram *model, lm_span word) {
+    enum { EDGES_AT_ONCE = 256 };
+    edge edges[EDGES_AT_ONCE + MAX_PIECE_BYTES + 1];
     for (int64_t at = 0; at <= word.bytes; at++)
         best[at] = (path_end){at == 0 ? 0 : -INFINITY};
-    for (int64_t start = 0, character; start < word.bytes; start += character) {
-        character = lm_utf8_length(word.data[start]);
-        double score = best[start].score;
-        bool known = false;
-        int32_t node = 0;
-        for (int64_t end = start + 1; end <= word.bytes; end++) {
-            node = lm_trie_step(&model->pieces, node, word.data[end - 1]);
-            if (node < 0) break;
-            int32_t id = model->pieces.nodes[node].value;
-            offer(&best[end], score + model->scores[id + 1], id, end - start);
-            known |= (end - start == character) & (id >= 0);
-        }
-        if (known) continue;
-        offer(&best[start + character], score + model->unknown_score, model->unknown_id, character);
-        scratch->lacks_unknown |= best[start + character].id < 0;
+    for (int32_t start = 0; start < word.bytes;) {
+        edge *end = edges;
+        for (; start < word.bytes && end < edges + EDGES_AT_ONCE; start += lm_utf8_length(word.data[start]))
+            end = find_edges(end, model, word, start);
+        if (follow_edges(best, model->pieces, edges, end) && model->unknown_id < 0) scratch->lacks_unknown = true;
     }
 }
 
@@ -74,13 +103,14 @@ static void encode(lm_ids *out, lm_model_scratch *scratch, const void *state, lm
     int32_t *room = lm_ids_room(out, word.bytes);
     int32_t *first = room + word.bytes; /* the path is read from its end, into the end of the room */
     for (int64_t end = word.bytes, start; end > 0; end = start) {
-        start = end - best[end].bytes;
-        if (best[end].id != model->unknown_id) {
-            *--first = best[end].id;
+        const piece *last = &model->pieces[best[end].node];
+        start = end - last->bytes;
+        if (last->id != model->unknown_id) {
+            *--first = last->id;
             continue;
         }
-        while (start > 0 && best[start].id == model->unknown_id)
-            start -= best[start].bytes;
+        while (start > 0 && model->pieces[best[start].node].id == last->id)
+            start -= model->pieces[best[start].node].bytes;
         first = prepend_unknown(first, model, lm_span_part(word, start, end));
     }
     int64_t count = room + word.bytes - first;
@@ -105,7 +135,7 @@ static double as_reference_reads(double score) {
     return score;
 }
 
-static lm_status read_pieces(unigram *model, lm_trie_key *keys, const json_t *vocab, lm_error *err) {
+static lm_status read_pieces(unigram *model, lm_trie_key *keys, double *scores, const json_t *vocab, lm_error *err) {
     double lowest = INFINITY;
     for (size_t id = 0; id < json_array_size(vocab); id++) {
         json_t *entry = json_array_get(vocab, id), *text = json_array_get(entry, 0), *score = json_array_get(entry, 1);
@@ -114,10 +144,21 @@ static lm_status read_pieces(unigram *model, lm_trie_key *keys, const json_t *vo
         if (json_string_length(text) > MAX_PIECE_BYTES)
             return lm_refuse(err, "vocab[%zu]: a piece of more than %d bytes " LM_UNSUPPORTED, id, MAX_PIECE_BYTES);
         keys[id] = (lm_trie_key){lm_json_span(text), (int32_t)id};
-        model->scores[id + 1] = as_reference_reads(json_number_value(score));
-        lowest = fmin(lowest, model->scores[id + 1]);
+        scores[id] = as_reference_reads(json_number_value(score));
+        lowest = fmin(lowest, scores[id]);
     }
-    model->unknown_score = lowest - UNKNOWN_PENALTY;
+    if (!lm_trie_build(&model->spellings, keys, (int64_t)json_array_size(vocab)))
+        return lm_refuse(err, "a vocabulary with more than %d different prefixes " LM_UNSUPPORTED, LM_MAX_TRIE_NODES);
+    piece *table = lm_alloc_table((size_t)(LONGEST_CHARACTER + model->spellings.node_count) * sizeof *table, 0);
+    model->pieces = table + LONGEST_CHARACTER;
+    for (int bytes = 1; bytes <= LONGEST_CHARACTER; bytes++)
+        model->pieces[-bytes] = (piece){lowest - UNKNOWN_PENALTY, model->unknown_id, bytes};
+    for (int64_t node = 0; node < model->spellings.node_count; node++) {
+        int32_t id = model->spellings.values[node];
+        if (id >= 0)
+            model->pieces[node] = (piece){
+                scores[id], id, (int32_t)json_string_length(json_array_get(json_array_get(vocab, (size_t)id), 0))};
+    }
     return LM_OK;
 }
 
@@ -130,19 +171,18 @@ static lm_status load(void **state, json_t *json, const lm_vocabulary *vocabular
     model->falls_back_to_bytes = lm_setting_is_on(json, "byte_fallback");
     model->unknown_id = lm_tokenizer_json_id(json_object_get(json, "unk_id"));
     if (model->unknown_id >= count) return lm_refuse(err, "unk_id " LM_DAMAGED);
-    model->scores = lm_alloc(count + 1, sizeof *model->scores);
-    model->scores[0] = -INFINITY;
+    double *scores = lm_alloc(count, sizeof *scores);
     lm_trie_key *keys = lm_alloc(count, sizeof *keys);
-    lm_status status = read_pieces(model, keys, vocab, err);
-    if (!status) lm_trie_build(&model->pieces, keys, count);
+    lm_status status = read_pieces(model, keys, scores, vocab, err);
+    free(scores);
     free(keys);
     return status;
 }
 
 static void release(void *state) {
     unigram *model = state;
-    lm_trie_free(&model->pieces);
-    free(model->scores);
+    lm_trie_free(&model->spellings);
+    if (model->pieces) free(model->pieces - LONGEST_CHARACTER);
     free(model);
 }
 

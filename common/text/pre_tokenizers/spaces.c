@@ -2,30 +2,44 @@
 #include <stdlib.h>
 
 #include "common/text/components.h"
+#include "common/text/pre_tokenizers/blocks.h"
 #include "common/text/utf8.h"
 
-/* The first byte from `at` on that is a space, a control or not ASCII. It may lie past the end. */
-static int64_t skip_visible_ascii(lm_span text, int64_t at) {
-    for (; at < text.bytes; at += 8) {
-        uint64_t marks = lm_mark_below_or_non_ascii(lm_load8(text.data + at), ' ' + 1);
-        if (marks) return at + lm_first_marked(marks);
+/* The bytes of the block that are whitespace, or past the end. *spill is what a character leaves for the next block. */
+static uint64_t white_bytes(lm_span text, int64_t block, uint64_t *spill) {
+    lm_classes is = lm_classify(text.data + block);
+    uint64_t past_end = text.bytes - block < LM_BLOCK ? UINT64_MAX << (text.bytes - block) : 0;
+    uint64_t white = is.white | past_end | *spill;
+    *spill = 0;
+    for (uint64_t wide = is.wide & ~past_end; wide; wide &= wide - 1) {
+        int at = __builtin_ctzll(wide);
+        const uint8_t *character = text.data + block + at;
+        if (lm_utf8_continues(*character) || !lm_is_whitespace(lm_utf8_decode(character))) continue;
+        uint64_t bytes = (UINT64_C(1) << lm_utf8_length(*character)) - 1;
+        white |= bytes << at;
+        *spill = bytes >> 1 >> (LM_BLOCK - 1 - at);
     }
-    return at;
+    return white;
 }
 
 static void split_at_whitespace(lm_piece_sink *sink, const void *state, lm_span text, bool opens_document) {
     (void)state, (void)opens_document;
-    int64_t start = 0;
-    for (int64_t at = skip_visible_ascii(text, 0); at < text.bytes;) {
-        bool space = text.data[at] == ' ';
-        int64_t next = at + (space ? 1 : lm_utf8_length(text.data[at]));
-        if (space || lm_is_whitespace(lm_utf8_decode(text.data + at))) {
-            if (at > start) lm_put_piece(sink, text, start, at);
-            start = next;
+    int64_t start = -1; /* of a word that is under way */
+    uint64_t spill = 0;
+    for (int64_t block = 0; block <= text.bytes; block += LM_BLOCK) {
+        uint64_t white = white_bytes(text, block, &spill), after_white = white << 1 | (start < 0);
+        uint64_t starts = ~white & after_white;
+        lm_span *piece = lm_piece_room(sink, LM_BLOCK / 2);
+        for (uint64_t ends = white & ~after_white; ends; ends &= ends - 1, start = -1) {
+            if (start < 0) {
+                start = block + __builtin_ctzll(starts);
+                starts &= starts - 1;
+            }
+            *piece++ = lm_span_part(text, start, block + __builtin_ctzll(ends));
         }
-        at = skip_visible_ascii(text, next);
+        sink->count = (int)(piece - sink->pieces);
+        if (starts) start = block + __builtin_ctzll(starts);
     }
-    if (start < text.bytes) lm_put_piece(sink, text, start, text.bytes);
 }
 
 const lm_pre_tokenizer_kind lm_whitespace_split = {{"WhitespaceSplit"}, split_at_whitespace};

@@ -2,51 +2,8 @@
  * are decided at once, a bit for each, with no branch to mispredict. Whatever is harder goes a word at a time. */
 #include "common/text/pre_tokenizers/words.h"
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
+#include "common/text/pre_tokenizers/blocks.h"
 #include "common/text/word_patterns.h"
-
-enum { BLOCK = 64, LANES = 16 };
-_Static_assert((int)BLOCK <= (int)LM_TEXT_SLACK, "a block may start at the last byte");
-
-typedef int8_t lanes __attribute__((vector_size(LANES))); /* bytes beyond ASCII are negative */
-
-/* The sign of each lane. */
-static inline uint64_t bits_of(lanes signs) {
-#ifdef __SSE2__
-    return (uint64_t)_mm_movemask_epi8((__m128i)signs);
-#else
-    const uint64_t tops = 0x8080808080808080u, gather = 0x0002040810204081u;
-    uint64_t halves[2];
-    memcpy(halves, &signs, sizeof halves);
-    return (halves[0] & tops) * gather >> 56 | (halves[1] & tops) * gather >> 56 << 8;
-#endif
-}
-
-/* Bit i is about byte i, so `x << 1` reads "after an x". */
-typedef struct {
-    uint64_t letter, digit, white, space, line_break, apostrophe, wide;
-} classes;
-
-static inline classes classify(const uint8_t *block) {
-    classes is = {0};
-#pragma GCC unroll 4
-    for (int at = 0; at < BLOCK; at += LANES) {
-        lanes bytes;
-        memcpy(&bytes, block + at, sizeof bytes);
-        lanes lower = bytes | 0x20;
-        is.letter |= bits_of((lower > 'a' - 1) & (lower < 'z' + 1)) << at;
-        is.digit |= bits_of((bytes > '0' - 1) & (bytes < '9' + 1)) << at;
-        is.white |= bits_of(((bytes > '\t' - 1) & (bytes < '\r' + 1)) | (bytes == ' ')) << at;
-        is.space |= bits_of(bytes == ' ') << at;
-        is.line_break |= bits_of((bytes == '\r') | (bytes == '\n')) << at;
-        is.apostrophe |= bits_of(bytes == '\'') << at;
-        is.wide |= bits_of(bytes) << at;
-    }
-    return is;
-}
 
 static inline uint64_t first_of_run(uint64_t bits) {
     return bits & ~(bits << 1);
@@ -57,14 +14,14 @@ typedef struct {
     uint64_t starts, hard;
 } verdict;
 
-static inline verdict gpt2_starts(classes is) {
+static inline verdict gpt2_starts(lm_classes is) {
     uint64_t other = ~(is.letter | is.digit | is.white);
     uint64_t bodies = (first_of_run(is.letter) | first_of_run(is.digit) | first_of_run(other)) & ~(is.space << 1);
     uint64_t last_white = is.white & ~(is.white >> 1);
     return (verdict){bodies | first_of_run(is.white) | last_white, is.wide | (bodies & is.apostrophe)};
 }
 
-static inline verdict llama3_starts(classes is, bool single_digits) {
+static inline verdict llama3_starts(lm_classes is, bool single_digits) {
     uint64_t other = ~(is.letter | is.digit | is.white), blank = is.white & ~is.line_break;
     uint64_t others = first_of_run(other) & ~(is.space << 1);
     uint64_t letters = first_of_run(is.letter) & ~((others | blank) << 1);
@@ -79,11 +36,11 @@ void lm_put_words(lm_piece_sink *sink, lm_span text, lm_word_pattern pattern) {
     bool single_digits = pattern == LM_QWEN2_WORDS;
     for (int64_t start = 0; start < text.bytes;) {
         const int64_t block = start;
-        verdict found = pattern == LM_GPT2_WORDS ? gpt2_starts(classify(text.data + block))
-                                                 : llama3_starts(classify(text.data + block), single_digits);
-        if (text.bytes - block < BLOCK) found.hard |= UINT64_C(1) << (text.bytes - block);
+        verdict found = pattern == LM_GPT2_WORDS ? gpt2_starts(lm_classify(text.data + block))
+                                                 : llama3_starts(lm_classify(text.data + block), single_digits);
+        if (text.bytes - block < LM_BLOCK) found.hard |= UINT64_C(1) << (text.bytes - block);
         uint64_t before_hard = (found.hard - 1) & ~found.hard;
-        lm_span *piece = lm_piece_room(sink, BLOCK);
+        lm_span *piece = lm_piece_room(sink, LM_BLOCK);
         for (uint64_t ends = found.starts & before_hard >> 1 & ~UINT64_C(1); ends; ends &= ends - 1) {
             int64_t end = block + __builtin_ctzll(ends);
             *piece++ = lm_span_part(text, start, end);
