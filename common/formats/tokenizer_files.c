@@ -64,6 +64,8 @@ static bool is_byte_tokenizer(const lm_tokenizer_files *files) {
 /* `folder` is NULL where no files lie beside the tokenizer. */
 static lm_status describe(lm_tokenizer_files *files, json_t *root, const char *path, const char *folder,
                           const char *eos_token, lm_error *err) {
+    uint64_t checksum = lm_json_checksum(root);
+    lm_tokenizer_json_settle_added(root);
     LM_TRY(lm_tokenizer_json_vocab_size(&files->vocab_size, root, path, err));
     for (int role = 0; role < LM_SPECIAL_TOKENS; role++)
         files->special[role].id = -1;
@@ -76,7 +78,7 @@ static lm_status describe(lm_tokenizer_files *files, json_t *root, const char *p
     offer_special(files, LM_TOKEN_EOS, lm_tokenizer_json_appended(root), root);
     if (is_byte_tokenizer(files)) offer_special(files, LM_TOKEN_EOS, LM_BYTE_TOKENIZER_END, root);
     int32_t end = files->special[LM_TOKEN_EOS].id;
-    files->hash = XXH3_64bits_withSeed(&end, sizeof end, lm_json_checksum(root));
+    files->hash = XXH3_64bits_withSeed(&end, sizeof end, checksum);
     return LM_OK;
 }
 

@@ -33,10 +33,10 @@ static int64_t rewrite_keys(char *out, const char *text, int64_t bytes) {
 }
 
 lm_status lm_tokenizer_json_parse(json_t **root, const char *text, int64_t bytes, const char *path, lm_error *err) {
-    const size_t flags = JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL;
-    if (!strstr(text, ESCAPED_NUL)) return lm_json_parse(root, text, bytes, flags, path, err);
-    char *rewritten = lm_alloc(2 * bytes + 1, 1);
-    lm_status status = lm_json_parse(root, rewritten, rewrite_keys(rewritten, text, bytes), flags, path, err);
+    char *rewritten = strstr(text, ESCAPED_NUL) ? lm_alloc(2 * bytes + 1, 1) : NULL;
+    if (rewritten) bytes = rewrite_keys(rewritten, text, bytes);
+    lm_status status =
+        lm_json_parse(root, rewritten ? rewritten : text, bytes, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, path, err);
     free(rewritten);
     return status;
 }
@@ -44,6 +44,59 @@ lm_status lm_tokenizer_json_parse(json_t **root, const char *text, int64_t bytes
 /* Unigram's is a list of [text, score] in id order; every other model's is an object of text: id. */
 static json_t *vocab_of(const json_t *root) {
     return json_object_get(json_object_get(root, "model"), "vocab");
+}
+
+/* A string as a key spells it. The caller frees it. */
+static char *key_of(const json_t *string) {
+    size_t bytes = json_string_length(string);
+    char *key = lm_alloc((int64_t)bytes + 1, sizeof LM_NUL_IN_KEY), *end = key;
+    for (const char *text = json_string_value(string); bytes > 0; bytes--, text++) {
+        if (*text)
+            *end++ = *text;
+        else
+            end = stpcpy(end, LM_NUL_IN_KEY);
+    }
+    return key;
+}
+
+/* An object of text: id, for those added tokens that a Unigram model has too. Others have null. */
+static json_t *find_among_pieces(const json_t *tokens, const json_t *vocab) {
+    json_t *ids = json_object(), *item;
+    size_t index;
+    json_array_foreach(tokens, index, item) {
+        char *key = key_of(json_object_get(item, "content"));
+        json_object_set_new(ids, key, json_null());
+        free(key);
+    }
+    json_array_foreach(vocab, index, item) {
+        char *key = key_of(json_array_get(item, 0));
+        if (json_object_get(ids, key)) json_object_set_new(ids, key, json_real((double)index));
+        free(key);
+    }
+    return ids;
+}
+
+void lm_tokenizer_json_settle_added(json_t *root) {
+    json_t *tokens = json_object_get(root, "added_tokens"), *vocab = vocab_of(root), *token;
+    json_t *ids = find_among_pieces(tokens, vocab), *specials = json_object(), *kept = json_array();
+    size_t index, next_id = json_array_size(vocab) + json_object_size(vocab);
+    json_array_foreach(tokens, index, token) {
+        json_t *content = json_object_get(token, "content");
+        if (json_is_string(content) && json_string_length(content) == 0) continue;
+        json_array_append(kept, token);
+        if (!json_is_string(content) || lm_tokenizer_json_id(json_object_get(token, "id")) < 0) continue;
+        char *key = key_of(content);
+        json_t *in_model = json_object_get(vocab, key);
+        if (json_is_null(json_object_get(ids, key)))
+            json_object_set_new(ids, key, in_model ? json_incref(in_model) : json_real((double)next_id++));
+        json_object_set(token, "id", json_object_get(ids, key));
+        if (json_is_true(json_object_get(token, "special"))) json_object_set_new(specials, key, json_true());
+        json_object_set_new(token, "special", json_boolean(json_object_get(specials, key)));
+        free(key);
+    }
+    json_decref(ids);
+    json_decref(specials);
+    json_object_set_new(root, "added_tokens", kept);
 }
 
 int32_t lm_tokenizer_json_id(const json_t *value) {

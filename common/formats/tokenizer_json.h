@@ -12,6 +12,11 @@ enum { LM_MAX_TOKENIZER_BYTES = 256 << 20 };
 LM_CHECKED lm_status lm_tokenizer_json_parse(json_t **root, const char *text, int64_t bytes, const char *path,
                                              lm_error *err);
 
+/* Makes the added tokens what Hugging Face's library takes them for. It ignores the id that a file states, and takes
+ * the model's for that text, or an earlier added token's, or else counts on from the number of the model's tokens. It
+ * drops empty tokens, and a text that was special once stays so. A damaged entry is left as it is. */
+void lm_tokenizer_json_settle_added(json_t *root);
+
 /* The highest id plus one. Refuses a file that has no vocabulary, or an id that is not a 31-bit count. */
 LM_CHECKED lm_status lm_tokenizer_json_vocab_size(int64_t *size, const json_t *root, const char *path, lm_error *err);
 

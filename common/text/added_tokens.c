@@ -7,28 +7,13 @@
 
 enum { MAX_TOKEN_BYTES = 1024 }; /* bounds the work for each byte of text */
 
-/* The library ignores the stated id. It takes the model's for that text, or an earlier added token's, or the next. */
-static lm_status check_id(const lm_added_tokens *added, const json_t *list, const lm_vocabulary *vocabulary,
-                          int64_t *next_id, lm_error *err) {
-    json_t *token = json_array_get(list, (size_t)added->count), *content = json_object_get(token, "content");
-    int32_t id = lm_tokenizer_json_id(json_object_get(token, "id"));
-    int32_t in_model = lm_vocabulary_find(vocabulary, lm_json_span(content));
-    if (id < 0 || id >= vocabulary->size) return lm_refuse(err, "its id " LM_DAMAGED);
-    if (added->positions[id] >= 0) {
-        if (json_equal(token, json_array_get(list, (size_t)added->positions[id]))) return LM_OK;
-    } else if (in_model >= 0 ? id == in_model : id == (*next_id)++) {
-        return LM_OK;
-    }
-    return lm_refuse(err, "Hugging Face would not give '%s' the id %d; load and save the tokenizer with it",
-                     json_string_value(content), id);
-}
-
+/* As in the library, a token takes the place of an earlier one with its id. */
 static lm_status read_token(lm_added_tokens *added, const json_t *list, const lm_components *parts,
-                            lm_normalizing *memory, int64_t *next_id, lm_error *err) {
+                            lm_normalizing *memory, lm_error *err) {
     json_t *json = json_array_get(list, (size_t)added->count);
-    lm_span text = lm_json_span(json_object_get(json, "content"));
+    const lm_span content = lm_json_span(json_object_get(json, "content"));
+    lm_span text = content;
     if (text.bytes == 0) return lm_refuse(err, "its content " LM_DAMAGED);
-    LM_TRY(check_id(added, list, &parts->vocabulary, next_id, err));
     lm_added_token token = {.id = lm_tokenizer_json_id(json_object_get(json, "id")),
                             .is_special = lm_setting_is_on(json, "special"),
                             .is_normalized = lm_setting_is_on(json, "normalized"),
@@ -41,7 +26,7 @@ static lm_status read_token(lm_added_tokens *added, const json_t *list, const lm
     if (text.bytes == 0 || memory->search.gave_up)
         return lm_refuse(err, "a token of which the normalizer leaves nothing " LM_UNSUPPORTED);
     lm_text_append_span(&token.spelling, text);
-    token.is_skippable = token.is_special && lm_spans_equal(text, lm_json_span(json_object_get(json, "content")));
+    token.is_skippable = token.is_special && lm_spans_equal(text, content);
     added->positions[token.id] = (int32_t)added->count;
     added->tokens[added->count++] = token;
     return LM_OK;
@@ -52,7 +37,7 @@ static bool build_finder(lm_token_finder *finder, lm_added_tokens *added, bool n
     int64_t count = 0;
     finder->opens_pair = lm_alloc(LM_BYTE_VALUES, LM_BYTE_VALUES);
     for (int32_t i = 0; i < added->count; i++) {
-        if (added->tokens[i].is_normalized != normalized) continue;
+        if (added->tokens[i].is_normalized != normalized || added->positions[added->tokens[i].id] != i) continue;
         lm_span text = lm_text_span(&added->tokens[i].spelling);
         keys[count++] = (lm_trie_key){text, i};
         for (int second = 0; second < LM_BYTE_VALUES; second++)
@@ -69,13 +54,13 @@ static bool build_finder(lm_token_finder *finder, lm_added_tokens *added, bool n
 }
 
 lm_status lm_added_tokens_load(lm_added_tokens *added, const json_t *list, const lm_components *parts, lm_error *err) {
-    int64_t total = (int64_t)json_array_size(list), size = parts->vocabulary.size, next_id = parts->vocabulary.count;
+    int64_t total = (int64_t)json_array_size(list), size = parts->vocabulary.size;
     added->tokens = lm_alloc(total, sizeof *added->tokens);
     added->positions = lm_alloc_table((size_t)size * sizeof *added->positions, 0xff);
     lm_normalizing memory = {0};
     lm_status status = LM_OK;
     while (!status && added->count < total)
-        status = read_token(added, list, parts, &memory, &next_id, err);
+        status = read_token(added, list, parts, &memory, err);
     lm_normalizing_free(&memory);
     if (status) return lm_refuse(err, "added_tokens[%d]: %s", (int)added->count, err->message);
     if (build_finder(&added->in_raw, added, false) && build_finder(&added->in_normalized, added, true)) return LM_OK;

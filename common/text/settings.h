@@ -24,7 +24,7 @@ static inline bool lm_component_is(const json_t *json, const char *type) {
     return strcmp(lm_component_type(json), type) == 0;
 }
 
-enum { LM_MAX_STEPS = 16, LM_MAX_SETTING_BYTES = 64 };
+enum { LM_MAX_STEPS = 64, LM_MAX_SETTING_BYTES = 64 };
 
 /* Replacements in a row could make a text grow without end. NFKC alone can make it 11 times as long. */
 static inline bool lm_is_overgrown(int64_t bytes, int64_t bytes_at_first) {

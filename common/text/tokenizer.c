@@ -1,8 +1,17 @@
 #include "common/text/tokenizer.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 
 #include "common/text/loaded.h"
+
+/* Gemma's tree is 200 MB of small blocks, which glibc would keep although no other thread can use them. */
+static void release_tree(json_t *root) {
+    json_decref(root);
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
 
 static lm_status load(lm_tokenizer **tokenizer, json_t *root, int64_t vocab_size, const char *path, lm_error *err) {
     lm_tokenizer *made = lm_alloc(1, sizeof *made);
@@ -24,9 +33,10 @@ lm_status lm_tokenizer_load(lm_tokenizer **tokenizer, const lm_tokenizer_files *
     int64_t vocab_size;
     *tokenizer = NULL;
     LM_TRY(lm_tokenizer_json_parse(&root, files->json, files->json_bytes, path, err));
+    lm_tokenizer_json_settle_added(root);
     lm_status status = lm_tokenizer_json_vocab_size(&vocab_size, root, path, err);
     if (!status) status = load(tokenizer, root, vocab_size, path, err);
-    json_decref(root);
+    release_tree(root);
     return status;
 }
 
@@ -37,7 +47,7 @@ lm_status lm_tokenizer_open(lm_tokenizer **tokenizer, lm_tokenizer_files *files,
     lm_status status = lm_tokenizer_files_parse(files, &root, path, eos_token, err);
     if (!status) status = load(tokenizer, root, files->vocab_size, path, err);
     if (status) lm_tokenizer_files_free(files);
-    json_decref(root);
+    release_tree(root);
     return status;
 }
 
@@ -60,6 +70,14 @@ lm_span lm_token_spelling(const lm_tokenizer *tokenizer, int32_t id) {
     return added ? (lm_span){added->spelling.data, added->spelling.bytes} : tokenizer->parts.vocabulary.spellings[id];
 }
 
+/* The library goes by the text. Its Unigram trainer lists <unk> twice if the corpus has it, and only the last is added.
+ */
+static bool is_skippable(const lm_tokenizer *tokenizer, int32_t id, lm_span spelling) {
+    const lm_added_token *added = added_token(tokenizer, id);
+    if (!added) added = added_token(tokenizer, lm_vocabulary_find(&tokenizer->parts.vocabulary, spelling));
+    return added && added->is_skippable;
+}
+
 static lm_status list_spellings(lm_text_list *texts, const lm_tokenizer *tokenizer, const int32_t *ids, int64_t count,
                                 bool skips_specials, lm_error *err) {
     for (int64_t i = 0; i < count; i++) {
@@ -67,8 +85,7 @@ static lm_status list_spellings(lm_text_list *texts, const lm_tokenizer *tokeniz
         if (!spelling.data)
             return lm_refuse(err, "the tokenizer has no token with the id %d; use the tokenizer that made these ids",
                              ids[i]);
-        const lm_added_token *added = added_token(tokenizer, ids[i]);
-        if (skips_specials && added && added->is_skippable) continue;
+        if (skips_specials && is_skippable(tokenizer, ids[i], spelling)) continue;
         lm_text_append_span(&texts->joined, spelling);
         lm_text_list_close(texts);
     }

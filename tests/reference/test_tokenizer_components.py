@@ -1,5 +1,6 @@
 """Small tokenizers, put together at random from all the components, against Hugging Face's library."""
 
+import base64
 import json
 import random
 
@@ -13,6 +14,7 @@ from support.tokenizer_checks import (
     byte_level,
     compare_both_ways,
     compare_ids,
+    compare_texts,
     metaspace,
     ours,
     random_texts,
@@ -22,7 +24,8 @@ from support.tokenizer_checks import (
     showing_pieces,
     split,
 )
-from tokenizers import Tokenizer
+from support.unicode_table import cluster_map
+from tokenizers import Tokenizer, implementations
 
 SPECIALS = ["<unk>", "<s>", "</s>"]
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -170,6 +173,54 @@ def test_a_token_may_start_in_the_whitespace_that_another_swallowed(tmp_path):
     compare_ids(save(tmp_path, spec), random_texts(11, 2000, ["</s>", " ", "\n", "a"], 10))
 
 
+@pytest.mark.parametrize("seed", range(400 if FULL else 25))
+def test_added_tokens_get_the_librarys_ids_whatever_they_state(tmp_path, seed):
+    """As in files edited by hand: wrong ids, a token listed twice, and holes among the model's ids."""
+    draw = random.Random(seed)
+    pieces = ["a", " ", "\0", "<s>", "[new]"]
+    bpe = {"type": "BPE", "vocab": dict(zip(pieces, draw.sample(range(8), 5), strict=True)), "merges": []}
+    unigram = {"type": "Unigram", "unk_id": 0, "vocab": [[piece, -1.0] for piece in [*pieces, "<s>"]]}
+    contents = ["<s>", "[new]", "\0", "</s>", "[new]er", "a\0"]
+    tokens = [
+        added(
+            draw.randrange(20), content, **{flag: draw.random() < 0.4 for flag in ("special", "lstrip", "normalized")}
+        )
+        for content in draw.choices([*contents, ""], k=6)
+    ]
+    save(tmp_path, {"model": draw.choice([bpe, bpe, unigram]), "added_tokens": tokens})
+    compare_both_ways(tmp_path, random_texts(seed, 100, pieces + contents))
+
+
+def test_of_added_tokens_that_are_normalized_alike_the_last_counts(tmp_path):
+    tokens = [added(256 + i, content, normalized=True) for i, content in enumerate(["Ab", "AB", "aB"])]
+    save(tmp_path, {**showing_pieces(normalizer={"type": "Lowercase"}), "added_tokens": tokens})
+    assert ours(tmp_path, "parse", ["AbAB"]) == [[258, 258]]
+
+
+@pytest.mark.parametrize("kind", ["ByteLevelBPE", "SentencePieceBPE", "SentencePieceUnigram"])
+def test_what_the_library_trains_and_extends(tmp_path, kind):
+    tokenizer = getattr(implementations, kind + "Tokenizer")()
+    unknown = {"unk_token": "<unk>"} if "Unigram" in kind else {}
+    tokenizer.train_from_iterator(random_texts(14, 500), 600, show_progress=False, special_tokens=SPECIALS, **unknown)
+    tokenizer.add_tokens(["\n", "[new]", "ing", " Word", "\xe9"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    compare_both_ways(tmp_path, random_texts(15, 500))
+
+
+def test_a_piece_that_is_spelt_like_a_special_token_is_skipped_like_it(tmp_path):
+    model = {"type": "Unigram", "unk_id": 0, "vocab": [["<unk>", 0.0], ["a", -1.0], ["<unk>", -2.0]]}
+    save(tmp_path, {"model": model, "added_tokens": [added(2, "<unk>", special=True)]})
+    compare_texts(tmp_path, [[0, 1, 2]], "skip")
+
+
+def test_grapheme_clusters_of_every_class(tmp_path):
+    characters = "a\r\n\xa9\u0300\u0600\u0903\u0915\u0958\u093c\u094d\u1000\u1039\u1100\u1161\u11a8\uac00\uac01"
+    characters += "\u200b\u200c\u200d\u2605\u2764\U00010d69\U000113d1\U00016d63\U0001f1e9\U0001f3fd\U0001f468"
+    normalizer = {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(cluster_map()).decode()}
+    fragments = [*characters, "\u0300", "\u0915\u094d", "\u2764\u200d", "\U0001f1e9\U0001f1ea"]
+    compare_ids(save(tmp_path, showing_pieces(normalizer=normalizer)), random_texts(13, 30_000, fragments, 7))
+
+
 def test_nul_in_a_vocabulary(tmp_path):
     vocab = {"\0": 0, "a": 1, "a\0": 2, "\\u0000": 3, '"\0': 4, '"': 5}
     save(tmp_path, {"model": {"type": "BPE", "vocab": vocab, "merges": ["a \0", '" \0'], "ignore_merges": True}})
@@ -273,7 +324,7 @@ BPE = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]}
         ({"model": {**BPE, "vocab": {"a": 0, "b": 0, "ab": 2}}}, "a second token with the id 0"),
         ({"model": {**BPE, "vocab": {"a": 0, "b": 1, "ab": 2**21}}}, "more than 2097151 ids"),
         ({"normalizer": sequence("normalizers", {"type": "BertNormalizer"})}, "normalizer: BertNormalizer is not"),
-        ({"normalizer": sequence("normalizers", *[{"type": "NFC"}] * 17)}, "more than 16 steps"),
+        ({"normalizer": sequence("normalizers", *[{"type": "NFC"}] * 65)}, "more than 64 steps"),
         ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAB"}}, "precompiled_charsmap is damaged"),
         ({"pre_tokenizer": {"type": "UnicodeScripts"}}, "pre_tokenizer: UnicodeScripts is not supported"),
         ({"pre_tokenizer": metaspace("last", True)}, "prepend_scheme 'last'"),
@@ -281,8 +332,6 @@ BPE = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]}
         ({"pre_tokenizer": sequence("pretokenizers", byte_level(), byte_level())}, "a second ByteLevel"),
         ({"post_processor": {"type": "Reverse"}}, "post_processor: Reverse is not supported"),
         ({"post_processor": {"type": "BertProcessing", "cls": ["a", 0], "sep": ["c", 3]}}, "outside the vocabulary"),
-        ({"added_tokens": [added(3, "a")]}, "would not give 'a' the id 3"),
-        ({"added_tokens": [added(4, "c")]}, "would not give 'c' the id 4"),
         ({"added_tokens": [added(3, "c" * 1025)]}, "more than 1024 bytes"),
     ],
 )

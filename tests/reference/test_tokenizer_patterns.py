@@ -30,6 +30,8 @@ THROUGH_PCRE2 = {
     "nested classes": " ?[^(\\s|[.,!?\u2026\u3002])]+",
     "intersections": r"[\p{Han}]+|[\p{Lo}\p{M}&&[^\p{Han}]]+|\P{^Letter}",
     "thousands": r"\d{1,3}(?=(?:\d{3})*\b)",
+    "from the last match on": r"\A\p{Nd}{1,2}(?=\p{Nd}{3}+\z)|\G\p{Nd}{3}",
+    "scripts": r"[\p{Hiragana}\p{Katakana}]+|\p{Hangul}+| ?\p{latin}+|\p{Arabic}|\p{Greek}",
     "ranges": "[\u4e00-\u9fa5\u3040-\u309f]+|[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+| ?[\\p{P}\\p{S}]+",
     "atomic": r"(?>(?>.+|\s\u00e9?|\P{Ll}??\p{L})|a{,2})\p{L}?\b",
     "words": r"\w+|[^\w\s]+|\B",
@@ -72,7 +74,7 @@ def random_pattern(draw, depth=0):
 
     def term():
         if depth == 0 and draw.random() < 0.15:
-            return draw.choice([*"^$", r"\A", r"\z", r"\Z", r"\b", r"\B", "(?=a)", r"(?!\s)", r"(?<!\d)"]), True
+            return draw.choice([*"^$", r"\A", r"\z", r"\Z", r"\b", r"\B", r"\G", "(?=a)", r"(?!\s)", r"(?<!\d)"]), True
         sets = [r"\s", r"\S", r"\d", r"\p{L}", r"\P{Ll}", "[a-c]", r"[^ab\n]", "[]a-]", r"[\w&&[^b]]", "(?i:[k-s])"]
         atom, empty = draw.choice([*"ab1 .\xe9", r"\n", r"\x61", r"\u00e9", r"\x{6f22}", r"\.", "a{", *sets]), False
         if depth < 2 and draw.random() < 0.25:
@@ -98,7 +100,7 @@ def test_random_patterns(tmp_path, seed):
 @pytest.mark.parametrize(
     ("pattern", "name"),
     [
-        (r"\p{Greek}", r"\p{Greek}"),
+        (r"\p{Runic}", r"\p{Runic}"),
         (r"(a)\1", r"the escape \1"),
         (r"\X", r"the escape \X"),
         (r"\xe9", r"the escape \x"),

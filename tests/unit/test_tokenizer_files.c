@@ -8,7 +8,8 @@
 
 static const lm_h5_format FORMAT = {"test", 1};
 static const char BPE[] = "{\"added_tokens\": [{\"id\": 70000, \"content\": \"<end>\"}],"
-                          " \"model\": {\"type\": \"BPE\", \"vocab\": {\"a\": 0, \"\\u00e9\": 1, \"<s>\": 2}}}";
+                          " \"model\": {\"type\": \"BPE\", \"vocab\": {\"a\": 0, \"\\u00e9\": 1, \"<s>\": 2,"
+                          " \"<end>\": 70000}}}";
 
 /* A folder with tokenizer.json and, unless `name` is NULL, one file beside it. */
 static lm_path make_folder(const char *json, const char *name, const char *text) {
@@ -69,10 +70,21 @@ static void the_end_token_comes_from_flag_files_or_template(void **state) {
     assert_int_equal(end_of(make_folder(templated, NULL, NULL), NULL), 1);
 }
 
+static void an_added_token_has_the_id_that_the_library_gives(void **state) {
+    (void)state;
+    const char *misnumbered =
+        "{\"added_tokens\": [{\"id\": 8, \"content\": \"\"}, {\"id\": 9, \"content\": \"<end>\"}],"
+        " \"model\": {\"vocab\": {\"a\": 0, \"b\": 1}}}";
+    lm_tokenizer_files files = load(make_folder(misnumbered, NULL, NULL), "<end>");
+    assert_int_equal(files.special[LM_TOKEN_EOS].id, 2);
+    assert_int_equal(files.vocab_size, 3);
+    lm_tokenizer_files_free(&files);
+}
+
 static void the_hash_follows_meaning_not_spelling(void **state) {
     (void)state;
     const char *respelt =
-        "\xef\xbb\xbf{\"model\":{\"vocab\":{\"<s>\":2.0,\"\xc3\xa9\":1,\"a\":0},\"type\":\"BPE\"},\r\n"
+        "\xef\xbb\xbf{\"model\":{\"vocab\":{\"<s>\":2.0,\"\xc3\xa9\":1,\"a\":0,\"<end>\":70000},\"type\":\"BPE\"},\r\n"
         "\"added_tokens\":[{\"content\":\"<end>\",\"id\":7e4}]}";
     assert_int_equal(hash_of(BPE, "a"), hash_of(respelt, "a"));
     assert_int_not_equal(hash_of(BPE, "a"), hash_of(BPE, "<s>"));
@@ -133,6 +145,7 @@ static void bad_files_are_named(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_end_token_comes_from_flag_files_or_template),
+        cmocka_unit_test(an_added_token_has_the_id_that_the_library_gives),
         cmocka_unit_test(the_hash_follows_meaning_not_spelling),
         cmocka_unit_test(it_survives_an_index_and_a_folder),
         cmocka_unit_test(bad_files_are_named),

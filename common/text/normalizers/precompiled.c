@@ -1,9 +1,9 @@
 /* SentencePiece's character map, applied as Hugging Face applies it.
  * The map is base64 of: a uint32 size, a Darts-clone trie of that many bytes, and NUL-terminated replacements. */
 #include <stdlib.h>
-#include <utf8proc.h>
 
 #include "common/text/components.h"
+#include "common/text/unicode/graphemes.h"
 #include "common/text/utf8.h"
 
 enum {
@@ -49,24 +49,6 @@ static const char *look_up(const character_map *map, lm_span text) {
     return NULL;
 }
 
-/* Combining marks of Unicode 16 and 17, which an older utf8proc takes for unassigned, pass as U+0300. */
-static int32_t point_for_breaking(const uint8_t *at) {
-    int32_t point = lm_utf8_decode(at);
-    bool new_mark = point == 0x897 || (point >= 0x1acf && point <= 0x1add) || (point >= 0x1ae0 && point <= 0x1aeb);
-    return new_mark ? 0x300 : point;
-}
-
-static int64_t cluster_end(lm_span text, int64_t start) {
-    int32_t previous = point_for_breaking(text.data + start), state = 0;
-    int64_t end = start + lm_utf8_length(text.data[start]);
-    for (; end < text.bytes; end += lm_utf8_length(text.data[end])) {
-        int32_t next = point_for_breaking(text.data + end);
-        if (utf8proc_grapheme_break_stateful(previous, next, &state)) break;
-        previous = next;
-    }
-    return end;
-}
-
 static bool append_replacement(lm_text *out, const character_map *map, lm_span text) {
     const char *replacement = look_up(map, text);
     if (replacement) lm_text_append(out, replacement, (int64_t)strlen(replacement));
@@ -103,7 +85,7 @@ static bool apply(lm_text *out, lm_search *search, const void *state, lm_span te
         if (end > at) {
             lm_text_append(out, text.data + at, end - at);
         } else {
-            end = cluster_end(text, at);
+            end = lm_grapheme_end(text, at);
             map_cluster(out, map, lm_span_part(text, at, end));
         }
     }

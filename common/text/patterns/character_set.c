@@ -38,24 +38,28 @@ static uint32_t flag_named(lm_span name) {
     static const struct {
         const char *name;
         uint32_t flag;
-    } flags[] = {
-        {"Han", LM_IS_HAN}, {"_digit", LM_IS_DIGIT}, {"_punctuation", LM_IS_PUNCTUATION}, {"_word", LM_IS_WORD}};
+    } flags[] = {{"_digit", LM_IS_DIGIT}, {"_punctuation", LM_IS_PUNCTUATION}, {"_word", LM_IS_WORD}};
     for (int i = 0; i < LM_COUNT_OF(flags); i++)
         if (is_named(name, flags[i].name, strlen(flags[i].name))) return flags[i].flag;
     return 0;
 }
 
+static unsigned script_named(lm_span name) {
+    for (unsigned i = 0; lm_script_names[i]; i++)
+        if (is_named(name, lm_script_names[i], strlen(lm_script_names[i]))) return i + 1;
+    return 0;
+}
+
 bool lm_set_add_property(lm_character_set *set, lm_span name) {
-    uint32_t categories = categories_named(name), flag = flag_named(name);
-    int32_t end = LM_CODE_POINTS;
-    for (int i = lm_property_run_count - 1; i >= 0; i--) {
-        uint32_t run = lm_property_runs[i];
-        int32_t first = (int32_t)(run >> LM_PROPERTY_BITS);
-        if ((run & flag) || (categories >> (run & LM_CATEGORY_BITS) & 1)) lm_set_add(set, first, end - 1);
-        end = first;
+    uint32_t categories = categories_named(name), flag = flag_named(name), script = script_named(name);
+    lm_run_table table = script ? lm_script_table : lm_property_table;
+    for (int i = 0; i < table.count; i++) {
+        lm_run run = lm_run_at(table, i);
+        if (script ? run.value == script : (run.value & flag) || (categories >> (run.value & LM_CATEGORY_BITS) & 1))
+            lm_set_add(set, run.first, run.end - 1);
     }
     lm_set_tidy(set);
-    return categories || flag;
+    return categories || flag || script;
 }
 
 static int compare_ranges(const void *left, const void *right) {

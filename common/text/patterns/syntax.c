@@ -44,6 +44,7 @@ static bool read_anchor(reader *in, lm_status *status, lm_error *err) {
     static const char *const anchors[][2] = {{"^", "(?:\\A|(?<=\\n)(?!\\z))"},
                                              {"$", "(?=\\n|\\z)"},
                                              {"\\A", "\\A"},
+                                             {"\\G", "\\G"},
                                              {"\\z", "\\z"},
                                              {"\\Z", "(?=\\n?\\z)"},
                                              {"\\b", "(?:(?<=@)(?!@)|(?<!@)(?=@))"},

@@ -7,14 +7,16 @@
 
 static uint16_t properties[LM_CODE_POINTS];
 
-static void expand_runs(void) {
-    uint32_t end = LM_CODE_POINTS;
-    for (int run = lm_property_run_count - 1; run >= 0; run--) {
-        uint32_t first = lm_property_runs[run] >> LM_PROPERTY_BITS;
-        for (uint32_t point = first; point < end; point++)
-            properties[point] = lm_property_runs[run] & ((1u << LM_PROPERTY_BITS) - 1);
-        end = first;
+void lm_expand_runs(uint16_t *values, lm_run_table table) {
+    for (int i = 0; i < table.count; i++) {
+        lm_run run = lm_run_at(table, i);
+        for (int32_t point = run.first; point < run.end; point++)
+            values[point] = (uint16_t)run.value;
     }
+}
+
+static void expand_runs(void) {
+    lm_expand_runs(properties, lm_property_table);
 }
 
 const uint16_t *lm_character_properties(void) {

@@ -21,7 +21,6 @@ enum {
     LM_IS_WORD = 1 << 7,        /* to the Whitespace pre-tokenizer, and to single_word */
     LM_IS_NORMALIZED = 1 << 8,  /* has a decomposition or a combining class in Unicode 9 */
     LM_IS_ACCENT = 1 << 9,      /* to StripAccents */
-    LM_IS_HAN = 1 << 10,
 };
 
 /* Indexed by code point. The first call fills it. */

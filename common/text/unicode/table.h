@@ -2,12 +2,34 @@
  * the libraries of a machine follow yet others; with this table the ids are the same on every machine. */
 #pragma once
 
-#include <stdint.h>
+#include "common/text/unicode/properties.h"
 
-/* Each run is its first code point << LM_PROPERTY_BITS | its properties, and lasts until the next. */
-enum { LM_PROPERTY_BITS = 11 };
-extern const uint32_t lm_property_runs[];
-extern const int lm_property_run_count;
+/* Each run is its first code point << LM_RUN_VALUE_BITS | its value, and lasts until the next. */
+enum { LM_RUN_VALUE_BITS = 11 };
+typedef struct {
+    const uint32_t *runs;
+    int count;
+} lm_run_table;
+
+extern const lm_run_table lm_property_table; /* as properties.h has them */
+extern const lm_run_table lm_grapheme_table; /* of graphemes.c's classes */
+extern const lm_run_table lm_script_table;   /* of positions in lm_script_names, from 1; 0 for any other script */
+extern const char *const lm_script_names[];  /* ends in NULL */
+
+/* The code points from `first` up to `end`. */
+typedef struct {
+    int32_t first, end;
+    unsigned value;
+} lm_run;
+
+static inline lm_run lm_run_at(lm_run_table table, int index) {
+    uint32_t end = index + 1 < table.count ? table.runs[index + 1] >> LM_RUN_VALUE_BITS : LM_CODE_POINTS;
+    return (lm_run){(int32_t)(table.runs[index] >> LM_RUN_VALUE_BITS), (int32_t)end,
+                    table.runs[index] & ((1u << LM_RUN_VALUE_BITS) - 1)};
+}
+
+/* Fills values[LM_CODE_POINTS]. */
+void lm_expand_runs(uint16_t *values, lm_run_table table);
 
 /* The lower case of first, first + stride, ... last is `shift` code points further on. */
 typedef struct {
