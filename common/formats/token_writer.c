@@ -8,7 +8,7 @@
 #include "common/base/memory.h"
 #include "common/formats/file_set.h"
 
-enum { WRITEBACK_BYTES = 4 << 20 };
+enum { WRITEBACK_BYTES = 1 << 20 };
 
 static pthread_mutex_t hdf5_lock = PTHREAD_MUTEX_INITIALIZER;
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "common/text/loaded.h"
-#include "common/text/word_cache.h"
+#include "common/text/long_words.h"
 
 /* Receives the pieces of one pre-tokenizer. */
 typedef struct {
@@ -19,7 +19,7 @@ struct lm_encoder {
     lm_normalizing normalizing;
     stage stages[LM_MAX_PRE_TOKENIZERS];
     lm_model_scratch model_scratch;
-    lm_word_cache cache;
+    lm_long_words *long_words;
 };
 
 /* Sends `text` through the pre-tokenizers from `step` on, and their pieces through the model. */
@@ -44,31 +44,44 @@ static void take_pieces(lm_piece_sink *sink) {
     sink->count = 0;
 }
 
+/* The ids that were made since are then not to be trusted. */
+static bool has_failed(const lm_encoder *encoder) {
+    bool failed = encoder->met_huge_word || encoder->model_scratch.lacks_unknown || encoder->normalizing.overgrown ||
+                  encoder->normalizing.search.gave_up;
+    for (int step = 0; step < encoder->tokenizer->parts.pre_tokenizer_count; step++)
+        failed |= encoder->stages[step].sink.search.gave_up;
+    return failed;
+}
+
 static void take_rare_word(lm_encoder *encoder, int next_step, lm_span word) {
     lm_ids *out = encoder->out;
-    if (lm_word_cache_get_long(out, &encoder->cache, word)) return;
+    if (lm_long_words_get(out, encoder->long_words, word)) return;
     int64_t before = out->count;
     run_from(encoder, next_step, word, false);
-    lm_word_cache_put(&encoder->cache, word, out->data + before, out->count - before);
+    if (has_failed(encoder)) return;
+    int64_t count = out->count - before;
+    const int32_t *ids = lm_ids_room(out, LM_SHORT_WORD_IDS) - count;
+    if (!lm_word_cache_put(encoder->tokenizer->cache, word, ids, count))
+        lm_long_words_put(encoder->long_words, word, ids, count);
 }
 
 /* A hit in the cache saves all later steps. The lines of all words come from memory together. */
 static void take_words(lm_piece_sink *sink) {
     const stage *self = (const stage *)sink;
-    const lm_word_cache cache = self->encoder->cache;
+    lm_word_cache *cache = self->encoder->tokenizer->cache;
     lm_ids *out = self->encoder->out;
     lm_word_key keys[LM_PIECES_AT_ONCE];
-    uint32_t lines[LM_PIECES_AT_ONCE];
+    lm_word_slot *lines[LM_PIECES_AT_ONCE];
     int count = sink->count, first = sink->pieces[0].data == self->opening;
     for (int i = first; i < count; i++) {
         keys[i] = lm_word_key_of(sink->pieces[i]);
-        lines[i] = lm_word_line(keys[i]);
-        __builtin_prefetch(cache.lines[lines[i]]);
+        lines[i] = lm_word_line(cache, keys[i]);
+        __builtin_prefetch(lines[i]);
     }
     if (first > 0) run_from(self->encoder, self->next_step, sink->pieces[0], true);
     for (int i = first; i < count; i++) {
         int32_t *ids = lm_ids_room(out, (int64_t)LM_PIECES_AT_ONCE * LM_SHORT_WORD_IDS);
-        for (int found; i < count && (found = lm_word_cache_get_short(ids, cache, lines[i], keys[i])) >= 0; i++)
+        for (int found; i < count && (found = lm_word_cache_get(ids, lines[i], keys[i])) >= 0; i++)
             ids += found;
         out->count = ids - out->data;
         if (i < count) take_rare_word(self->encoder, self->next_step, sink->pieces[i]);
@@ -90,7 +103,7 @@ lm_encoder *lm_encoder_new(const lm_tokenizer *tokenizer, lm_special_spellings s
     lm_encoder *encoder = lm_alloc(1, sizeof *encoder);
     encoder->tokenizer = tokenizer;
     encoder->skips_specials = specials == LM_SPECIALS_AS_TEXT;
-    lm_word_cache_open(&encoder->cache);
+    encoder->long_words = lm_long_words_new();
     bool caches = false;
     for (int step = 0; step < tokenizer->parts.pre_tokenizer_count; step++) {
         stage *self = &encoder->stages[step];
@@ -111,7 +124,7 @@ void lm_encoder_free(lm_encoder *encoder) {
     for (int i = 0; i < LM_COUNT_OF(encoder->model_scratch.arrays); i++)
         free(encoder->model_scratch.arrays[i].items);
     lm_normalizing_free(&encoder->normalizing);
-    lm_word_cache_close(&encoder->cache);
+    free(encoder->long_words);
     free(encoder);
 }
 
@@ -170,11 +183,7 @@ lm_status lm_encode(lm_ids *out, lm_encoder *encoder, lm_span text, lm_error *er
     append_ids(out, &tokenizer->parts.prefix);
     split_at_tokens(encoder, &tokenizer->added.in_raw, encode_raw, text, true);
     append_ids(out, &tokenizer->parts.suffix);
-    lm_status status = take_failure(encoder, err);
-    if (status) {
-        out->count = before;
-        lm_word_cache_close(&encoder->cache); /* it may have kept wrong ids */
-        lm_word_cache_open(&encoder->cache);
-    }
-    return status;
+    if (!has_failed(encoder)) return LM_OK;
+    out->count = before;
+    return take_failure(encoder, err);
 }

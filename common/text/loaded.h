@@ -4,10 +4,13 @@
 #include "common/text/added_tokens.h"
 #include "common/text/decoders.h"
 #include "common/text/tokenizer.h"
+#include "common/text/word_cache.h"
 
 struct lm_tokenizer {
     lm_components parts;
     lm_added_tokens added;
+    lm_word_cache *cache; /* inside cache_memory */
+    void *cache_memory;
     lm_decoder *decoder;
     lm_error why_no_decoder; /* encoding does without one */
 };

@@ -23,6 +23,7 @@ static lm_status load(lm_tokenizer **tokenizer, json_t *root, int64_t vocab_size
     }
     if (lm_decoder_load(&made->decoder, json_object_get(root, "decoder"), &made->why_no_decoder))
         lm_error_set(&made->why_no_decoder, "%s: decoder: %s", path, made->why_no_decoder.message);
+    made->cache = lm_word_cache_new(&made->cache_memory);
     *tokenizer = made;
     return LM_OK;
 }
@@ -53,6 +54,7 @@ lm_status lm_tokenizer_open(lm_tokenizer **tokenizer, lm_tokenizer_files *files,
 
 void lm_tokenizer_free(lm_tokenizer *tokenizer) {
     if (!tokenizer) return;
+    free(tokenizer->cache_memory);
     lm_decoder_free(tokenizer->decoder);
     lm_added_tokens_free(&tokenizer->added);
     lm_components_free(&tokenizer->parts);

@@ -4,7 +4,7 @@
 #include "common/formats/tokenizer_files.h"
 #include "common/text/buffers.h"
 
-/* Read-only once loaded, so threads share it. */
+/* Threads share it. */
 typedef struct lm_tokenizer lm_tokenizer;
 
 /* `path` names the files in messages. *tokenizer is NULL after a failure. */
@@ -22,7 +22,7 @@ lm_span lm_token_spelling(const lm_tokenizer *tokenizer, int32_t id);
 LM_CHECKED lm_status lm_decode(lm_text *out, const lm_tokenizer *tokenizer, const int32_t *ids, int64_t count,
                                bool skips_specials, lm_error *err);
 
-/* One thread's buffers and word cache. The tokenizer must outlive it. */
+/* One thread's buffers. The tokenizer must outlive it. */
 typedef struct lm_encoder lm_encoder;
 
 /* What becomes of a special token, such as </s>, that is spelt out in the text. */

@@ -1,65 +1,39 @@
 #include "common/text/word_cache.h"
 
-#include <stdlib.h>
-#include <xxhash.h>
+#include <sys/mman.h>
 
-enum { LINES = 1 << LM_WORD_LINE_BITS, LONG_WORDS = 1 << 14 };
-
-typedef struct lm_long_word {
-    uint8_t bytes, count, text[46];
-    int32_t ids[20];
-} long_word;
-
-void lm_word_cache_open(lm_word_cache *cache) {
-    *cache = (lm_word_cache){lm_alloc_table(LINES * sizeof *cache->lines, 0), lm_alloc(LINES, 1),
-                             lm_alloc_table(LONG_WORDS * sizeof(long_word), 0), lm_alloc(LONG_WORDS, 1)};
+lm_word_cache *lm_word_cache_new(void **memory) {
+    const size_t huge_page = 2 << 20;
+    *memory = lm_alloc(1, sizeof(lm_word_cache) + huge_page);
+    lm_word_cache *cache = (lm_word_cache *)((char *)*memory + -(uintptr_t)*memory % huge_page);
+    madvise(cache, sizeof *cache, MADV_HUGEPAGE); /* or most lookups would also miss the TLB */
+    return cache;
 }
 
-void lm_word_cache_close(lm_word_cache *cache) {
-    free(cache->lines);
-    free(cache->last_ways);
-    free(cache->long_words);
-    free(cache->long_tags);
-    *cache = (lm_word_cache){0};
+/* Frequent words come early and take the first slots, so those are replaced only one time in eight. */
+static lm_word_slot *choose_slot(lm_word_slot *line, lm_word_key key) {
+    bool first_is_free = atomic_load_explicit(&line[0].high, memory_order_relaxed) == 0;
+    uint64_t changes = atomic_load_explicit(&line[1].state, memory_order_relaxed) >> 33;
+    bool first_is_due = (changes > 0) & ((changes + (lm_word_hash(key) >> 32)) % 8 == 0);
+    return &line[!(first_is_free | first_is_due)];
 }
 
-typedef struct {
-    long_word *word; /* NULL if the word is too long even for this table */
-    uint8_t *tag, wanted_tag;
-} long_slot;
-
-static long_slot long_slot_of(const lm_word_cache *cache, lm_span word) {
-    if (word.bytes > (int64_t)sizeof cache->long_words->text) return (long_slot){0};
-    uint64_t hash = XXH3_64bits(word.data, (size_t)word.bytes);
-    return (long_slot){&cache->long_words[hash % LONG_WORDS], &cache->long_tags[hash % LONG_WORDS],
-                       (uint8_t)(hash >> 56)};
-}
-
-bool lm_word_cache_get_long(lm_ids *out, const lm_word_cache *cache, lm_span word) {
-    long_slot slot = long_slot_of(cache, word);
-    if (!slot.word || *slot.tag != slot.wanted_tag ||
-        !lm_spans_equal((lm_span){slot.word->text, slot.word->bytes}, word))
-        return false;
-    memcpy(lm_ids_room(out, LM_COUNT_OF(slot.word->ids)), slot.word->ids, sizeof slot.word->ids);
-    out->count += slot.word->count;
+bool lm_word_cache_put(lm_word_cache *cache, lm_span word, const int32_t *ids, int64_t count) {
+    if (word.bytes > LM_SHORT_WORD_BYTES || count > LM_SHORT_WORD_IDS) return false;
+    uint64_t fields[LM_SHORT_WORD_IDS];
+    for (int i = 0; i < LM_SHORT_WORD_IDS; i++)
+        fields[i] = (uint32_t)ids[i] & LM_MAX_TOKENS & -(uint32_t)(i < count);
+    lm_word_key key = lm_word_key_of(word);
+    lm_word_slot *slot = choose_slot(lm_word_line(cache, key), key);
+    uint64_t state = atomic_load_explicit(&slot->state, memory_order_relaxed) & ~LM_SLOT_CHANGING;
+    if (!atomic_compare_exchange_strong(&slot->state, &state, state | LM_SLOT_CHANGING)) return true;
+    atomic_thread_fence(memory_order_release);
+    atomic_store_explicit(&slot->low, key.low, memory_order_relaxed);
+    atomic_store_explicit(&slot->high, key.high, memory_order_relaxed);
+    atomic_store_explicit(&slot->three_ids, fields[0] | fields[1] << LM_ID_BITS | fields[2] << 2 * LM_ID_BITS,
+                          memory_order_relaxed);
+    uint64_t version = (state >> 32) + 2;
+    atomic_store_explicit(&slot->state, version << 32 | (uint64_t)count << LM_ID_BITS | fields[3],
+                          memory_order_release);
     return true;
-}
-
-void lm_word_cache_put(lm_word_cache *cache, lm_span word, const int32_t *ids, int64_t count) {
-    if (word.bytes <= LM_SHORT_WORD_BYTES && count <= LM_SHORT_WORD_IDS) {
-        lm_word_key key = lm_word_key_of(word);
-        uint32_t line = lm_word_line(key);
-        lm_short_word *slot = &cache->lines[line][cache->last_ways[line] ^= 1];
-        slot->key = key;
-        for (int i = 0; i < LM_SHORT_WORD_IDS; i++)
-            slot->ids[i] = i < count ? ids[i] : -1;
-        return;
-    }
-    long_slot slot = long_slot_of(cache, word);
-    if (!slot.word || count > LM_COUNT_OF(slot.word->ids)) return;
-    *slot.tag = slot.wanted_tag;
-    slot.word->bytes = (uint8_t)word.bytes;
-    slot.word->count = (uint8_t)count;
-    memcpy(slot.word->text, word.data, (size_t)word.bytes);
-    memcpy(slot.word->ids, ids, (size_t)count * sizeof *ids);
 }

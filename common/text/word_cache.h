@@ -1,33 +1,33 @@
-/* The ids of recent words, for one thread. Its size is fixed, so no input can make it grow or slow down.
- * A short word lies in one of the two ways of a cache line; a longer one, or one with more ids, in a second table. */
+/* The ids of recent short words, for all threads: what one has worked out, the others find. Its size is fixed, so no
+ * input can make it grow or slow down. A word lies in one of the two slots of a cache line. Readers write nothing, and
+ * nobody waits: a slot that is being changed counts as a miss. */
 #pragma once
 
-#include "common/text/utf8.h"
+#include <stdatomic.h>
 
-enum { LM_SHORT_WORD_BYTES = 15, LM_SHORT_WORD_IDS = 4, LM_WORD_LINE_BITS = 17 };
+#include "common/text/utf8.h"
+#include "common/text/vocabulary.h"
+
+enum { LM_SHORT_WORD_BYTES = 15, LM_SHORT_WORD_IDS = 4, LM_WORD_LINE_BITS = 18 };
 
 /* The word, padded with zeros, and its length in the last byte. */
 typedef struct {
     uint64_t low, high;
 } lm_word_key;
 
+/* `state` is version << 32 | count << LM_ID_BITS | the fourth id. The version is odd while the slot is being changed.
+ */
 typedef struct {
-    lm_word_key key;
-    int32_t ids[LM_SHORT_WORD_IDS]; /* padded with -1 */
-} lm_short_word;
+    _Atomic uint64_t low, high, three_ids, state;
+} lm_word_slot;
 
-typedef struct lm_word_cache {
-    lm_short_word (*lines)[2];
-    uint8_t *last_ways; /* of each line, the way that was used last */
-    struct lm_long_word *long_words;
-    uint8_t *long_tags; /* a byte of each one's hash, so that a miss stays near the processor */
+#define LM_SLOT_CHANGING (UINT64_C(1) << 32)
+
+typedef struct {
+    lm_word_slot lines[1 << LM_WORD_LINE_BITS][2];
 } lm_word_cache;
 
-/* It starts empty. */
-void lm_word_cache_open(lm_word_cache *cache);
-void lm_word_cache_close(lm_word_cache *cache);
-
-/* `word` is not empty, and has slack. One that is too long gets a key that no line holds. */
+/* `word` is not empty, and has slack. One that is too long gets a key that no slot holds. */
 static inline lm_word_key lm_word_key_of(lm_span word) {
     static const uint8_t masks[32] = {255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255};
     int64_t bytes = word.bytes < 16 ? word.bytes : 16;
@@ -36,27 +36,38 @@ static inline lm_word_key lm_word_key_of(lm_span word) {
                          (lm_load8(word.data + 8) & lm_load8(mask + 8)) | (uint64_t)bytes << 56};
 }
 
-static inline uint32_t lm_word_line(lm_word_key key) {
-    return (uint32_t)((key.low * 0x9e3779b97f4a7c15u + key.high * 0xbf58476d1ce4e5b9u) >> (64 - LM_WORD_LINE_BITS));
+static inline uint64_t lm_word_hash(lm_word_key key) {
+    return key.low * 0x9e3779b97f4a7c15u + key.high * 0xbf58476d1ce4e5b9u;
 }
 
-static inline bool lm_word_keys_equal(lm_word_key a, lm_word_key b) {
-    return ((a.low ^ b.low) | (a.high ^ b.high)) == 0;
+static inline lm_word_slot *lm_word_line(lm_word_cache *cache, lm_word_key key) {
+    return cache->lines[lm_word_hash(key) >> (64 - LM_WORD_LINE_BITS)];
+}
+
+/* 0 if the slot has the key. */
+static inline uint64_t lm_slot_difference(lm_word_slot *slot, lm_word_key key) {
+    return (atomic_load_explicit(&slot->low, memory_order_relaxed) ^ key.low) |
+           (atomic_load_explicit(&slot->high, memory_order_relaxed) ^ key.high);
 }
 
 /* Writes LM_SHORT_WORD_IDS ids and returns how many count, or -1. Nothing but a miss is left to branch prediction. */
-static inline int lm_word_cache_get_short(int32_t *ids, lm_word_cache cache, uint32_t line, lm_word_key key) {
-    int way = lm_word_keys_equal(cache.lines[line][1].key, key);
-    const lm_short_word *word = &cache.lines[line][way];
-    if (!lm_word_keys_equal(word->key, key)) return -1;
-    cache.last_ways[line] = (uint8_t)way;
-    memcpy(ids, word->ids, sizeof word->ids);
-    return LM_SHORT_WORD_IDS + (word->ids[0] >> 31) + (word->ids[1] >> 31) + (word->ids[2] >> 31) +
-           (word->ids[3] >> 31);
+static inline int lm_word_cache_get(int32_t *ids, lm_word_slot *line, lm_word_key key) {
+    lm_word_slot *slot = &line[lm_slot_difference(&line[1], key) == 0];
+    uint64_t state = atomic_load_explicit(&slot->state, memory_order_acquire);
+    uint64_t difference = lm_slot_difference(slot, key);
+    uint64_t three_ids = atomic_load_explicit(&slot->three_ids, memory_order_relaxed);
+    atomic_thread_fence(memory_order_acquire);
+    if (difference | (state & LM_SLOT_CHANGING) | (state ^ atomic_load_explicit(&slot->state, memory_order_relaxed)))
+        return -1;
+    ids[0] = (int32_t)(three_ids & LM_MAX_TOKENS);
+    ids[1] = (int32_t)(three_ids >> LM_ID_BITS & LM_MAX_TOKENS);
+    ids[2] = (int32_t)(three_ids >> 2 * LM_ID_BITS);
+    ids[3] = (int32_t)(state & LM_MAX_TOKENS);
+    return (int)((uint32_t)state >> LM_ID_BITS);
 }
 
-/* Appends the word's ids if the second table has them. */
-bool lm_word_cache_get_long(lm_ids *out, const lm_word_cache *cache, lm_span word);
+/* It starts empty, and takes memory only where it is used. Release it by freeing *memory. */
+lm_word_cache *lm_word_cache_new(void **memory) LM_NEVER_NULL;
 
-/* Keeps them if they fit. */
-void lm_word_cache_put(lm_word_cache *cache, lm_span word, const int32_t *ids, int64_t count);
+/* False if the word or its ids do not fit. `ids` has room for LM_SHORT_WORD_IDS. */
+bool lm_word_cache_put(lm_word_cache *cache, lm_span word, const int32_t *ids, int64_t count);

@@ -55,10 +55,15 @@ static void split_metaspace(lm_piece_sink *sink, const void *state, lm_span text
     bool prepends = self->scheme == LM_PREPEND_ALWAYS || (self->scheme == LM_PREPEND_FIRST && opens_document);
     sink->altered.bytes = 0;
     if (prepends && text.data[0] != ' ' && !lm_span_starts_with(text, mark)) lm_text_append_span(&sink->altered, mark);
-    lm_replace_byte(&sink->altered, ' ', text, mark);
+    bool is_plain_word =
+        !memchr(text.data, ' ', (size_t)text.bytes) && !memchr(text.data, mark.data[0], (size_t)text.bytes);
+    if (is_plain_word)
+        lm_text_append_span(&sink->altered, text);
+    else
+        lm_replace_byte(&sink->altered, ' ', text, mark);
     text = lm_text_span(&sink->altered);
     int64_t start = 0;
-    for (int64_t at = 1; self->splits && at < text.bytes; at++) {
+    for (int64_t at = 1; self->splits && !is_plain_word && at < text.bytes; at++) {
         if (text.data[at] != mark.data[0] || !lm_span_starts_with(lm_span_part(text, at, text.bytes), mark)) continue;
         lm_put_piece(sink, text, start, at);
         start = at;
