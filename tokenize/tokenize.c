@@ -9,8 +9,8 @@
 #include "tokenize/summary.h"
 #include "tokenize/workers.h"
 
-/* A thread holds about 14 MB, and the default keeps a process under 300 MB. */
-enum { MAX_DEFAULT_THREADS = 16, MAX_THREADS = 1024 };
+/* A thread holds about 4 MB, and the default keeps a process under 300 MB. */
+enum { MAX_DEFAULT_THREADS = 32, MAX_THREADS = 1024 };
 
 static const char *const WIDTHS[] = {"auto", "uint16", "uint32", NULL};
 
@@ -33,7 +33,7 @@ static const lm_option OUTPUT_OPTIONS[] = {
 
 static const lm_option DIVISION_OPTIONS[] = {
     {LM_OPTION(lm_tokenize_options, threads, LM_OPT_COUNT), NULL,
-     "by default, one for each core that the job may use, up to 16", .min = 1, .max = MAX_THREADS},
+     "by default, one for each core that the job may use, up to 32", .min = 1, .max = MAX_THREADS},
     {LM_OPTION(lm_tokenize_options, divide, LM_OPT_SWITCH), NULL,
      "all tasks of the job array, and all ranks that run this script, get the same inputs and share them out"},
     {LM_OPTION(lm_tokenize_options, tasks, LM_OPT_COUNT), NULL,
