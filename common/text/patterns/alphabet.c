@@ -16,10 +16,9 @@ static void find_starts(lm_alphabet *alphabet, const lm_character_set *sets, int
         for (int64_t i = 0; i < sets[set].count; i++)
             is_start[sets[set].ranges[i].first] = is_start[sets[set].ranges[i].end] = true;
     int64_t capacity = 0;
-    for (int32_t point = 0; point < LM_CODE_POINTS; point++) {
-        if (!is_start[point]) continue;
+    for (const uint8_t *at = is_start; (at = memchr(at, true, (size_t)(is_start + LM_CODE_POINTS - at))); at++) {
         alphabet->starts = lm_grow(alphabet->starts, &capacity, alphabet->count + 1, sizeof *alphabet->starts);
-        alphabet->starts[alphabet->count++] = point;
+        alphabet->starts[alphabet->count++] = (int32_t)(at - is_start);
     }
 }
 
