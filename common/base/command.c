@@ -176,8 +176,8 @@ static lm_status read_words(lm_command *command, const char **config, int argc, 
             bool is_switch =
                 at.option->type == LM_OPT_SWITCH || (at.option->type == LM_OPT_IGNORED && !at.option->value_name);
             is_switch |= at.option->acts_as_switch && (i + 1 == argc || strncmp(argv[i + 1], "--", 2) == 0);
-            bool operand_follows = is_switch && command->operands_may_be_numbers && i + 1 < argc &&
-                                   isdigit((unsigned char)argv[i + 1][0]);
+            bool operand_follows =
+                is_switch && command->operands_may_be_numbers && i + 1 < argc && isdigit((unsigned char)argv[i + 1][0]);
             LM_TRY(take_value(&value, is_switch, operand_follows ? i + 1 : argc, argv, &i, err));
             LM_TRY(set_option(command, at, word, value, LM_FROM_WORDS, err));
         }

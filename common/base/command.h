@@ -29,7 +29,7 @@ typedef struct {
     const lm_option_alias *aliases; /* ends with a row whose spelling is NULL */
     bool takes_operands;
     bool operands_may_be_numbers; /* so a 1 or a 0 after a switch is an operand, and not the switch's value */
-    bool takes_config; /* --config FILE: options from a JSON object, or from its "options" member */
+    bool takes_config;            /* --config FILE: options from a JSON object, or from its "options" member */
 
     /* Filled by lm_command_parse. */
     bool answered; /* --help or --version was printed, and there is nothing to run */
