@@ -26,7 +26,8 @@ WRITTEN_OUT = {"gpt2": GPT2, "llama3": LLAMA3, "qwen2": QWEN2}
 THROUGH_PCRE2 = {
     "llama3 in a group": f"(?:{LLAMA3})",
     "by case": rf"{LEAD}{UPPER}*{LOWER}+(?i:{CONTRACTIONS})?|{LEAD}{UPPER}+{LOWER}*|\p{{N}}{{1,3}}" + ENDING,
-    "possessive": r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++|\s++$|\s",
+    "possessive": r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++"
+    + r"[\r\n]*+|\s++$|\s*[\r\n]|\s+(?!\S)|\s",
     "nested classes": " ?[^(\\s|[.,!?\u2026\u3002])]+",
     "intersections": r"[\p{Han}]+|[\p{Lo}\p{M}&&[^\p{Han}]]+|\P{^Letter}",
     "thousands": r"\d{1,3}(?=(?:\d{3})*\b)",
