@@ -38,14 +38,14 @@ static void fill_from(lm_device *device, lm_tensor x, distribution from, uint64_
     }
 }
 
-static lm_span own_rows(const lm_model *model, const lm_parameter *p) {
+static lm_interval own_rows(const lm_model *model, const lm_parameter *p) {
     return lm_held_rows(model, p, model->device->ranks->rank);
 }
 
 /* A parameter that is split is drawn whole, where its gradient will be. */
 static void draw(const lm_model *model, const lm_parameter *p, distribution from) {
     uint64_t key = lm_named_key(model->seed, LM_RANDOM_INITIAL_WEIGHTS, p->name);
-    lm_span rows = own_rows(model, p);
+    lm_interval rows = own_rows(model, p);
     if (rows.count == 0) return;
     lm_tensor weight = lm_held_weight(model, p), master = lm_holding_of(model, p)->master;
     if (rows.count == p->place.region.rows) {

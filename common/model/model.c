@@ -109,16 +109,16 @@ lm_place lm_gradient_place(const lm_model *model, const lm_parameter *p) {
     return place;
 }
 
-lm_span lm_held_elements(const lm_model *model, const lm_parameter *p, int rank) {
+lm_interval lm_held_elements(const lm_model *model, const lm_parameter *p, int rank) {
     lm_region whole = p->place.region;
-    lm_span rows = lm_held_rows(model, p, rank);
+    lm_interval rows = lm_held_rows(model, p, rank);
     int64_t first = rows.first * whole.stride;
     bool has_last = rows.count > 0 && rows.first + rows.count == whole.rows;
-    return (lm_span){whole.offset + first, has_last ? p->extent - first : rows.count * whole.stride};
+    return (lm_interval){whole.offset + first, has_last ? p->extent - first : rows.count * whole.stride};
 }
 
-lm_span lm_held_gradient_elements(const lm_model *model, const lm_parameter *p, int rank) {
-    lm_span span = lm_held_elements(model, p, rank);
+lm_interval lm_held_gradient_elements(const lm_model *model, const lm_parameter *p, int rank) {
+    lm_interval span = lm_held_elements(model, p, rank);
     lm_region projected = lm_gradient_place(model, p).region;
     if (span.count > 0 && lm_model_bases(model, p)) span.count = projected.rows * projected.stride;
     return span;
@@ -127,7 +127,7 @@ lm_span lm_held_gradient_elements(const lm_model *model, const lm_parameter *p, 
 /* This rank's rows of `region`: in `own`, or if that is absent, in the unit. */
 static lm_tensor held_view(const lm_model *model, const lm_parameter *p, lm_region region, lm_tensor own,
                            lm_tensor unit) {
-    lm_span rows = lm_held_rows(model, p, model->device->ranks->rank);
+    lm_interval rows = lm_held_rows(model, p, model->device->ranks->rank);
     assert(rows.count > 0);
     region.rows = lm_min(region.rows, rows.count);
     region.offset = own.data ? 0 : region.offset + rows.first * region.stride;

@@ -94,7 +94,7 @@ static inline lm_tensor lm_gradient(const lm_model *model, lm_place place) {
     return lm_view(model->gradients[place.unit], place.region);
 }
 
-static inline lm_span lm_held_rows(const lm_model *model, const lm_parameter *parameter, int rank) {
+static inline lm_interval lm_held_rows(const lm_model *model, const lm_parameter *parameter, int rank) {
     return lm_owned_rows(&model->owners, &model->parameters, parameter, rank);
 }
 
@@ -103,9 +103,9 @@ static inline lm_holding *lm_holding_of(const lm_model *model, const lm_paramete
 }
 
 /* Where those rows lie in the unit, with their padding. */
-lm_span lm_held_elements(const lm_model *model, const lm_parameter *parameter, int rank);
+lm_interval lm_held_elements(const lm_model *model, const lm_parameter *parameter, int rank);
 /* The same for their gradient in this update. */
-lm_span lm_held_gradient_elements(const lm_model *model, const lm_parameter *parameter, int rank);
+lm_interval lm_held_gradient_elements(const lm_model *model, const lm_parameter *parameter, int rank);
 
 /* These give this rank's rows, of which it must hold some. */
 lm_tensor lm_held_weight(const lm_model *model, const lm_parameter *parameter);

@@ -76,17 +76,17 @@ static int64_t common_divisor(int64_t a, int64_t b) {
     return a;
 }
 
-lm_span lm_owned_rows(const lm_owners *owners, const lm_parameters *parameters, const lm_parameter *p, int rank) {
+lm_interval lm_owned_rows(const lm_owners *owners, const lm_parameters *parameters, const lm_parameter *p, int rank) {
     lm_region whole = p->place.region;
     int owner = owners->of_parameter ? owners->of_parameter[p - parameters->list] : rank;
-    if (owner != SPLIT) return (lm_span){0, owner == rank ? whole.rows : 0};
+    if (owner != SPLIT) return (lm_interval){0, owner == rank ? whole.rows : 0};
     int64_t bundle = owners->split_grain / common_divisor(owners->split_grain, whole.cols);
     int64_t bundles = lm_ceil_div(whole.rows, bundle), first = bundles * rank / owners->ranks * bundle;
-    return (lm_span){first, lm_min(whole.rows, bundles * (rank + 1) / owners->ranks * bundle) - first};
+    return (lm_interval){first, lm_min(whole.rows, bundles * (rank + 1) / owners->ranks * bundle) - first};
 }
 
-lm_span lm_owning_ranks(const lm_owners *owners, const lm_parameters *parameters, const lm_parameter *p) {
-    if (!owners->of_parameter) return (lm_span){0, 1};
+lm_interval lm_owning_ranks(const lm_owners *owners, const lm_parameters *parameters, const lm_parameter *p) {
+    if (!owners->of_parameter) return (lm_interval){0, 1};
     int owner = owners->of_parameter[p - parameters->list];
-    return owner == SPLIT ? (lm_span){0, owners->ranks} : (lm_span){owner, 1};
+    return owner == SPLIT ? (lm_interval){0, owners->ranks} : (lm_interval){owner, 1};
 }

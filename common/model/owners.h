@@ -6,7 +6,7 @@
 
 typedef struct {
     int64_t first, count;
-} lm_span;
+} lm_interval;
 
 /* Zeroed means that every rank has everything. */
 typedef struct {
@@ -20,7 +20,7 @@ void lm_owners_choose(lm_owners *owners, const lm_parameters *parameters, int ra
 void lm_owners_free(lm_owners *owners);
 
 /* The count is 0 if the rank has none of them. */
-lm_span lm_owned_rows(const lm_owners *owners, const lm_parameters *parameters, const lm_parameter *parameter,
-                      int rank);
+lm_interval lm_owned_rows(const lm_owners *owners, const lm_parameters *parameters, const lm_parameter *parameter,
+                          int rank);
 /* The ranks that may have some. */
-lm_span lm_owning_ranks(const lm_owners *owners, const lm_parameters *parameters, const lm_parameter *parameter);
+lm_interval lm_owning_ranks(const lm_owners *owners, const lm_parameters *parameters, const lm_parameter *parameter);

@@ -10,8 +10,8 @@ enum { MICRO_BATCHES_A_ROUND = 8 };
 
 /* Goes through this rank's share of a round's rows, and scores them unless `pass` is NULL. A rank that fails to read
  * goes on with empty batches, as the others may need its weights. */
-static lm_status read_round(lm_pass *pass, lm_scoring_data *data, lm_span rows, int64_t micro_batches, double started,
-                            lm_error *err) {
+static lm_status read_round(lm_pass *pass, lm_scoring_data *data, lm_interval rows, int64_t micro_batches,
+                            double started, lm_error *err) {
     lm_status status = LM_OK;
     for (int64_t index = 0; index < micro_batches; index++) {
         lm_batch batch;
@@ -33,7 +33,7 @@ static lm_status read_rows(int64_t *targets, lm_pass *pass, lm_scoring_data *dat
     double started = show_progress ? lm_now() : INFINITY;
     lm_status status = LM_OK;
     *targets = 0;
-    for (lm_span rows = {0}; rows.first < data->rows; rows.first += rows.count) {
+    for (lm_interval rows = {0}; rows.first < data->rows; rows.first += rows.count) {
         lm_global_batch global = {0};
         rows.count = lm_min(data->loader.spec.max_rows, data->rows - rows.first);
         if (!status) status = lm_loader_select(&data->loader, &global, rows.first, rows.count, err);

@@ -76,14 +76,14 @@ int64_t lm_checkpoint_bytes(const lm_optimizer *optimizer) {
     return bytes;
 }
 
-lm_span lm_held_entries(const lm_optimizer *optimizer, const lm_saved_array *array, int rank) {
+lm_interval lm_held_entries(const lm_optimizer *optimizer, const lm_saved_array *array, int rank) {
     const lm_parameter *p = &optimizer->model->parameters.list[array->parameter];
-    lm_span rows = lm_held_rows(optimizer->model, p, rank);
+    lm_interval rows = lm_held_rows(optimizer->model, p, rank);
     switch (array->kind) {
-    case LM_SAVED_WEIGHT: return (lm_span){rows.first * p->place.region.cols, rows.count * p->place.region.cols};
+    case LM_SAVED_WEIGHT: return (lm_interval){rows.first * p->place.region.cols, rows.count * p->place.region.cols};
     case LM_SAVED_STATE: return lm_state_span(optimizer, array->parameter, array->state, rank);
-    case LM_SAVED_COUNTER: return (lm_span){0, rows.count > 0};
-    default: return (lm_span){0, lm_h5_entries(array->shape)};
+    case LM_SAVED_COUNTER: return (lm_interval){0, rows.count > 0};
+    default: return (lm_interval){0, lm_h5_entries(array->shape)};
     }
 }
 
@@ -98,7 +98,7 @@ static lm_tensor held_tensor(const lm_optimizer *optimizer, const lm_saved_array
 }
 
 /* `host` has the held tensor's type. */
-static void copy(const lm_optimizer *optimizer, const lm_saved_array *array, lm_span entries, char *host, bool up) {
+static void copy(const lm_optimizer *optimizer, const lm_saved_array *array, lm_interval entries, char *host, bool up) {
     lm_device *device = optimizer->model->device;
     lm_tensor held = held_tensor(optimizer, array);
     int64_t first = entries.first - lm_held_entries(optimizer, array, device->ranks->rank).first;
@@ -129,7 +129,7 @@ static void widen_in_place(char *values, lm_dtype from, int64_t count) {
     }
 }
 
-void lm_fetch_entries(const lm_optimizer *optimizer, void *host, const lm_saved_array *array, lm_span entries) {
+void lm_fetch_entries(const lm_optimizer *optimizer, void *host, const lm_saved_array *array, lm_interval entries) {
     if (array->kind == LM_SAVED_COUNTER) {
         memcpy(host, &optimizer->slots[array->parameter].steps, sizeof(int64_t));
         return;
@@ -139,7 +139,7 @@ void lm_fetch_entries(const lm_optimizer *optimizer, void *host, const lm_saved_
     if (held != array->shape.dtype) widen_in_place(host, held, entries.count);
 }
 
-void lm_store_entries(lm_optimizer *optimizer, const lm_saved_array *array, lm_span entries, void *host) {
+void lm_store_entries(lm_optimizer *optimizer, const lm_saved_array *array, lm_interval entries, void *host) {
     if (array->kind == LM_SAVED_COUNTER) {
         memcpy(&optimizer->slots[array->parameter].steps, host, sizeof(int64_t));
         return;

@@ -28,8 +28,8 @@ void lm_contents_free(lm_file_contents *contents);
 int64_t lm_checkpoint_bytes(const lm_optimizer *optimizer);
 
 /* In row-major entries of the whole array. Each entry is on at least one rank. */
-lm_span lm_held_entries(const lm_optimizer *optimizer, const lm_saved_array *array, int rank);
+lm_interval lm_held_entries(const lm_optimizer *optimizer, const lm_saved_array *array, int rank);
 
 /* Copy entries that this rank holds. `host` has the file's type, and storing overwrites it. */
-void lm_fetch_entries(const lm_optimizer *optimizer, void *host, const lm_saved_array *array, lm_span entries);
-void lm_store_entries(lm_optimizer *optimizer, const lm_saved_array *array, lm_span entries, void *host);
+void lm_fetch_entries(const lm_optimizer *optimizer, void *host, const lm_saved_array *array, lm_interval entries);
+void lm_store_entries(lm_optimizer *optimizer, const lm_saved_array *array, lm_interval entries, void *host);

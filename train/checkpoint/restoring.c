@@ -31,7 +31,7 @@ lm_status lm_optimizer_state_fits(bool *fits, const lm_optimizer *optimizer, con
 }
 
 /* The checksum is of the whole array, so a rank that keeps a part still reads all of it. */
-static lm_status restore_array(lm_optimizer *optimizer, lm_h5 *file, const lm_saved_array *array, lm_span held,
+static lm_status restore_array(lm_optimizer *optimizer, lm_h5 *file, const lm_saved_array *array, lm_interval held,
                                char *staged, lm_error *err) {
     int64_t entries = lm_h5_entries(array->shape), entry_bytes = lm_dtype_bytes(array->shape.dtype);
     for (int64_t first = 0, count; first < entries; first += count) {
@@ -39,7 +39,7 @@ static lm_status restore_array(lm_optimizer *optimizer, lm_h5 *file, const lm_sa
         LM_TRY(lm_h5_get_piece(file, array->name, array->shape, first, count, staged, err));
         int64_t from = lm_max(first, held.first), to = lm_min(first + count, held.first + held.count);
         if (from < to)
-            lm_store_entries(optimizer, array, (lm_span){from, to - from}, staged + (from - first) * entry_bytes);
+            lm_store_entries(optimizer, array, (lm_interval){from, to - from}, staged + (from - first) * entry_bytes);
     }
     return lm_device_status(optimizer->model->device, err);
 }
@@ -49,7 +49,7 @@ static lm_status restore_unit(lm_optimizer *optimizer, const char *folder, int u
     lm_h5 file = {0};
     lm_status status = LM_OK;
     for (const lm_saved_array *array = contents.arrays; array < contents.arrays + contents.count && !status; array++) {
-        lm_span held = lm_held_entries(optimizer, array, optimizer->model->device->ranks->rank);
+        lm_interval held = lm_held_entries(optimizer, array, optimizer->model->device->ranks->rank);
         if (held.count == 0) continue;
         if (!file.path) status = lm_checkpoint_open_file(&file, folder, LM_CHECKPOINT_OPTIMIZER, unit, err);
         if (!status) status = restore_array(optimizer, &file, array, held, staged, err);

@@ -35,10 +35,10 @@ static void choose_writers(lm_rounds *rounds, int rank_count) {
 /* The run of entries from `first` that one rank holds: the writer if it can, as then nothing is sent. */
 static void choose_holder(lm_piece *piece, const lm_optimizer *optimizer, int rank_count, int64_t first) {
     piece->holder = piece->writer;
-    piece->entries = (lm_span){first, 0};
+    piece->entries = (lm_interval){first, 0};
     for (int turn = 0; turn < rank_count; turn++) {
         int rank = (piece->writer + turn) % rank_count;
-        lm_span held = lm_held_entries(optimizer, piece->array, rank);
+        lm_interval held = lm_held_entries(optimizer, piece->array, rank);
         if (first < held.first || first >= held.first + held.count) continue;
         piece->holder = rank;
         piece->entries.count = held.first + held.count - first;

@@ -8,7 +8,7 @@
 typedef struct {
     const lm_file_contents *file;
     const lm_saved_array *array;
-    lm_span entries;
+    lm_interval entries;
     int holder, writer;
     int64_t round;
     int offset, bytes; /* in the writer's buffer */

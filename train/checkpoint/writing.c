@@ -56,7 +56,7 @@ static lm_status write_piece(writing *w, const lm_piece *piece, lm_error *err) {
     const lm_saved_array *array = piece->array;
     const lm_file_contents *file = piece->file;
     const void *data = w->incoming + piece->offset;
-    lm_span entries = piece->entries;
+    lm_interval entries = piece->entries;
     lm_h5 *output = &w->outputs[file - w->rounds.files];
     if (array->shape.dtype == LM_F32 && !all_finite(data, entries.count))
         return lm_fail(err, "%s: not finite, so the run has diverged and is not saved; lower --lr", array->name);

@@ -120,14 +120,14 @@ void lm_optimizer_free(lm_optimizer *optimizer) {
 }
 
 /* Where a parameter is split, a state has an entry for each of its elements, or one for each grain. */
-lm_span lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank) {
+lm_interval lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank) {
     const lm_model *model = optimizer->model;
     const lm_slot *outline = &optimizer->outlines[parameter];
     lm_tensor weight = outline->weight, whole = outline->states[state].stored;
-    lm_span rows = lm_held_rows(model, outline->parameter, rank);
+    lm_interval rows = lm_held_rows(model, outline->parameter, rank);
     int64_t entries = whole.rows * whole.cols;
-    if (rows.count == 0 || rows.count == weight.rows) return (lm_span){0, rows.count > 0 ? entries : 0};
+    if (rows.count == 0 || rows.count == weight.rows) return (lm_interval){0, rows.count > 0 ? entries : 0};
     int64_t grain = entries == weight.rows * weight.cols ? 1 : model->storage.split_grain;
     assert(entries == lm_ceil_div(weight.rows * weight.cols, grain));
-    return (lm_span){rows.first * weight.cols / grain, lm_ceil_div(rows.count * weight.cols, grain)};
+    return (lm_interval){rows.first * weight.cols / grain, lm_ceil_div(rows.count * weight.cols, grain)};
 }

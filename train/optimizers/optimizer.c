@@ -5,7 +5,7 @@
 #include "common/base/log.h"
 #include "train/optimizers/early_projection.h"
 
-bool lm_optimizer_open_next(lm_open_slots *open, const lm_optimizer *optimizer, lm_step *step, lm_span units) {
+bool lm_optimizer_open_next(lm_open_slots *open, const lm_optimizer *optimizer, lm_step *step, lm_interval units) {
     lm_slot **slot = open->end ? open->end : optimizer->held, **last = optimizer->held + optimizer->held_count;
     lm_run_queued(step->workspace);
     for (lm_slot **done = open->first; done != open->end; done++)
@@ -72,7 +72,7 @@ static void timed_refresh(const lm_optimizer *optimizer, lm_open_slots open, lm_
     step->refresh_seconds += lm_now() - started;
 }
 
-void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_span units, double gradient_scale) {
+void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units, double gradient_scale) {
     for (lm_open_slots open = {0}; lm_optimizer_open_next(&open, optimizer, step, units);) {
         for (lm_slot **slot = open.first; slot < open.end; slot++)
             (*slot)->gradient_scale = gradient_scale;

@@ -35,13 +35,13 @@ LM_CHECKED lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan
 void lm_optimizer_free(lm_optimizer *optimizer);
 
 /* The entries of a parameter's whole state, in row-major order, that a rank holds. */
-lm_span lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank);
+lm_interval lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank);
 
 /* An update is begun, takes its steps for all units in one call or in several, and is ended. All three are collective.
  * The first comes before the passes of update number `update`, and tells the model which gradients it will need. */
 lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update);
 /* The units' gradients, times gradient_scale, are those to step by. */
-void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_span units, double gradient_scale);
+void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units, double gradient_scale);
 void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step);
 
 /* What unscales and clips gradients that are loss_scale times too large, and whose true norm is given. */
@@ -53,8 +53,8 @@ typedef struct {
 } lm_open_slots;
 
 /* Closes the slots in *open, which starts zeroed, and opens the units' next trained ones. False after the last. */
-bool lm_optimizer_open_next(lm_open_slots *open, const lm_optimizer *optimizer, lm_step *step, lm_span units);
+bool lm_optimizer_open_next(lm_open_slots *open, const lm_optimizer *optimizer, lm_step *step, lm_interval units);
 
-static inline lm_span lm_all_units(const lm_model *model) {
-    return (lm_span){0, model->parameters.unit_count};
+static inline lm_interval lm_all_units(const lm_model *model) {
+    return (lm_interval){0, model->parameters.unit_count};
 }

@@ -6,7 +6,7 @@ static void add_to_holdings(const lm_parallel *parallel, int unit) {
     const lm_model *model = parallel->model;
     const lm_unit *parameters = &model->parameters.units[unit];
     for (const lm_parameter *p = parameters->first; p < parameters->end; p++) {
-        lm_span span = lm_held_gradient_elements(model, p, model->device->ranks->rank);
+        lm_interval span = lm_held_gradient_elements(model, p, model->device->ranks->rank);
         lm_tensor held = lm_holding_of(model, p)->gradient;
         if (!held.data || !lm_model_needs_gradient(model, p)) continue;
         lm_tensor summed = lm_cols(model->gradients[unit], span.first, span.count);
@@ -21,7 +21,7 @@ static void add_to_holdings(const lm_parallel *parallel, int unit) {
 /* The one wait for the device that a unit costs. A sum that is not finite stays so for the rest of the pass. */
 static void step_if_finite(lm_parallel *parallel, int unit) {
     if (!lm_pass_totals_are_finite(parallel->pass)) return;
-    lm_optimizer_step(parallel->optimizer, parallel->step, (lm_span){unit, 1}, 1);
+    lm_optimizer_step(parallel->optimizer, parallel->step, (lm_interval){unit, 1}, 1);
     parallel->stepped_units++;
 }
 

@@ -20,14 +20,14 @@ lm_transfer_list lm_list_transfers(lm_parallel *parallel, int unit, lm_cargo car
     int64_t count = 0, end = -1, elements = 0;
     for (const lm_parameter *p = parameters->first; p < parameters->end; p++) {
         if (!travels(model, p, cargo)) continue;
-        lm_span ranks = lm_owning_ranks(&model->owners, &model->parameters, p);
+        lm_interval ranks = lm_owning_ranks(&model->owners, &model->parameters, p);
         for (int root = (int)ranks.first; root < ranks.first + ranks.count; root++) {
-            lm_span span = (cargo == LM_GRADIENTS ? lm_held_gradient_elements : lm_held_elements)(model, p, root);
+            lm_interval span = (cargo == LM_GRADIENTS ? lm_held_gradient_elements : lm_held_elements)(model, p, root);
             if (span.count == 0) continue;
             elements += span.count;
             if (span.first == end && list[count - 1].root == root) {
                 int64_t before = list[--count].x.cols;
-                span = (lm_span){span.first - before, span.count + before};
+                span = (lm_interval){span.first - before, span.count + before};
             }
             /* While a run is only planned, the buffer has no memory to point into. */
             lm_tensor x = buffer.data ? lm_cols(buffer, span.first, span.count) : (lm_tensor){.cols = span.count};

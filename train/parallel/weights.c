@@ -8,7 +8,7 @@ static void gather(lm_parallel *parallel, int unit) {
     if (*gathered == unit) return;
     *gathered = unit;
     for (const lm_parameter *p = parameters->first; p < parameters->end; p++) {
-        lm_span span = lm_held_elements(model, p, model->device->ranks->rank);
+        lm_interval span = lm_held_elements(model, p, model->device->ranks->rank);
         if (span.count == 0) continue;
         lm_tensor in_unit = lm_cols(model->weights[unit], span.first, span.count),
                   held = lm_holding_of(model, p)->weight;

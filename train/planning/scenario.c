@@ -45,7 +45,7 @@ static uint64_t holdings_hash(const lm_model *model, int rank) {
     uint64_t hash = 0;
     for (const lm_unit *unit = parameters->units; unit < parameters->units + parameters->unit_count; unit++)
         for (const lm_parameter *p = unit->first; p < unit->end; p++) {
-            lm_span rows = lm_held_rows(model, p, rank);
+            lm_interval rows = lm_held_rows(model, p, rank);
             if (rows.count == 0) continue;
             uint64_t kind = lm_random_bits(p->role, (uint64_t)(p - unit->first));
             hash += lm_random_bits(lm_random_bits(kind, (uint64_t)rows.count),
