@@ -1,1 +1,1 @@
-lm_stage(eval LINK lm_model)
+lm_stage(eval LINK lm_model lm_text)

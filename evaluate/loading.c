@@ -1,0 +1,56 @@
+#include "evaluate/loading.h"
+
+#include "common/base/log.h"
+
+void lm_loading_add_options(lm_command *command, lm_loading *loading) {
+    lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &loading->device_options});
+    lm_command_add_group(command,
+                         (lm_option_group){"Dead or frozen ranks", lm_watchdog_option_table, &loading->watchdog});
+}
+
+lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_ranks *ranks, lm_error *err) {
+    lm_path folder;
+    lm_watchdog_set_timeouts(loading->watchdog);
+    LM_TRY(lm_model_source_find(&folder, checkpoint, LM_CHECKPOINT_WEIGHTS, lm_readers_of(ranks), err));
+    if (!loading->has_device) LM_TRY(lm_device_open(&loading->device, ranks, &loading->device_options, err));
+    loading->has_device = true;
+    LM_TRY(lm_agree(ranks, lm_model_source_open(&loading->source, folder.text, err), err));
+
+    lm_model_config merged = loading->source.config;
+    merged.layers = (lm_layers){0};
+    lm_model_plan(&loading->model, &loading->plan, &loading->device, &merged, (lm_dtype)loading->device_options.dtype,
+                  (lm_storage){0});
+    return LM_OK;
+}
+
+lm_status lm_loading_open_tokenizer(lm_loading *loading, const char *path, const char *eos_token, lm_error *err) {
+    const lm_model_source *source = &loading->source;
+    if (!path && !source->tokenizer.json)
+        return lm_refuse(err, "%s: has no tokenizer.json; name the model's tokenizer with --tokenizer_path",
+                         source->folder.text);
+    LM_TRY(lm_tokenizer_open(&loading->tokenizer, &loading->tokenizer_files, path ? path : source->folder.text,
+                             eos_token, err));
+    if (path && !eos_token && lm_tokenizers_differ(&source->tokenizer, &loading->tokenizer_files))
+        lm_log("warning: %s is another tokenizer than the one in %s; check that their ids agree", path,
+               source->folder.text);
+    return LM_OK;
+}
+
+lm_status lm_loading_commit(lm_loading *loading, lm_error *err) {
+    lm_status status = lm_plan_commit(&loading->plan, &loading->device, err);
+    if (!status) status = lm_model_load(&loading->model, &loading->source, err);
+    return lm_agree(loading->device.ranks, status, err);
+}
+
+void lm_loading_unload(lm_loading *loading) {
+    lm_plan_free(&loading->plan);
+    lm_model_free(&loading->model);
+    lm_model_source_close(&loading->source);
+}
+
+void lm_loading_close(lm_loading *loading) {
+    lm_loading_unload(loading);
+    lm_tokenizer_free(loading->tokenizer);
+    lm_tokenizer_files_free(&loading->tokenizer_files);
+    lm_device_close(&loading->device);
+}

@@ -1,0 +1,44 @@
+/* A merged model on a device, for any of lm-eval's subcommands:
+ *
+ *     lm_loading_plan;  add to loading.plan, with lm_pass_plan for one;  lm_loading_commit;  ...;  lm_loading_close
+ *
+ * Another model may follow on the same device, after lm_loading_unload. */
+#pragma once
+
+#include "common/base/command.h"
+#include "common/model/model.h"
+#include "common/runtime/watchdog.h"
+#include "common/text/tokenizer.h"
+
+/* Start from zero. It must not move once it has been planned. */
+typedef struct {
+    lm_device_options device_options;
+    lm_watchdog_options watchdog;
+    lm_device device;
+    bool has_device;
+
+    lm_model_source source;
+    lm_plan plan;
+    lm_model model;
+
+    /* After lm_loading_open_tokenizer. */
+    lm_tokenizer *tokenizer;
+    lm_tokenizer_files tokenizer_files;
+} lm_loading;
+
+/* The options of the device and of the watchdog. */
+void lm_loading_add_options(lm_command *command, lm_loading *loading);
+
+/* Collective, with the same status on all ranks. Finds and opens the model that `checkpoint` names, opens the device
+ * the first time, and plans the weights. */
+LM_CHECKED lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_ranks *ranks, lm_error *err);
+
+/* The tokenizer at `path`, or if that is NULL, the planned model's own. It outlasts lm_loading_unload. */
+LM_CHECKED lm_status lm_loading_open_tokenizer(lm_loading *loading, const char *path, const char *eos_token,
+                                               lm_error *err);
+
+/* Collective likewise. Allocates all that was planned, and reads the weights. */
+LM_CHECKED lm_status lm_loading_commit(lm_loading *loading, lm_error *err);
+
+void lm_loading_unload(lm_loading *loading);
+void lm_loading_close(lm_loading *loading);
