@@ -1,6 +1,7 @@
 add_subdirectory(base)
 add_subdirectory(formats)
 add_subdirectory(text)
+add_subdirectory(documents)
 add_subdirectory(data)
 add_subdirectory(runtime)
 add_subdirectory(model)

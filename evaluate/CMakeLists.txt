@@ -1,1 +1,1 @@
-lm_stage(eval LINK lm_model lm_text)
+lm_stage(eval LINK lm_model lm_documents)

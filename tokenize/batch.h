@@ -1,8 +1,8 @@
 /* The unit of work: a chunk of one input, and the tokens that it becomes. */
 #pragma once
 
+#include "common/documents/chunk.h"
 #include "common/formats/token_writer.h"
-#include "tokenize/chunk.h"
 #include "tokenize/work.h"
 
 typedef struct {

@@ -1,8 +1,8 @@
 /* One input on its way to a token file. One thread may read a batch of it while another writes an earlier one. */
 #pragma once
 
+#include "common/documents/reader.h"
 #include "tokenize/batch.h"
-#include "tokenize/reader.h"
 
 /* Start from zero with the first two set. */
 typedef struct {

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "tokenize/file_names.h"
+#include "common/documents/file_names.h"
 
 typedef struct {
     const lm_listed_input *input;

@@ -5,7 +5,7 @@
  *   x.json and x.txt                   x.json and x.txt */
 #pragma once
 
-#include "tokenize/inputs.h"
+#include "common/documents/inputs.h"
 
 /* Sets names[i], without ".bin", for each input. The caller frees them in any case. */
 LM_CHECKED lm_status lm_name_outputs(char **names, const lm_inputs *inputs, const char *stdin_name, lm_error *err);

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "common/documents/reader.h"
 #include "common/formats/token_index.h"
 #include "tokenize/output_names.h"
-#include "tokenize/reader.h"
 #include "tokenize/threads.h"
 
 void lm_tally_add(lm_tally *sum, const lm_tally *part) {

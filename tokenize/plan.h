@@ -1,8 +1,8 @@
 /* Which of this process's inputs becomes which token file, checked before any work starts. */
 #pragma once
 
-#include "tokenize/findings.h"
-#include "tokenize/inputs.h"
+#include "common/documents/findings.h"
+#include "common/documents/inputs.h"
 #include "tokenize/share.h"
 
 typedef struct {

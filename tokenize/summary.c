@@ -5,7 +5,7 @@
 
 #include "common/base/log.h"
 #include "common/base/output.h"
-#include "tokenize/file_names.h"
+#include "common/documents/file_names.h"
 
 /* An input that shares its name with a newcomer gets a longer one, and lm-shard would then read its tokens twice. */
 static void log_older_names(const lm_tokenize_plan *plan, const lm_inputs *inputs) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/base/command.h"
-#include "tokenize/reading.h"
+#include "common/documents/reading.h"
 
 typedef enum { LM_WIDTH_AUTO, LM_WIDTH_UINT16, LM_WIDTH_UINT32 } lm_token_width;
 

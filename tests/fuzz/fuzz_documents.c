@@ -1,6 +1,6 @@
 /* A whole input file: compression, sniffing, framing and records. Its first byte gives the options. */
+#include "common/documents/documents.h"
 #include "tests/fuzz/fuzzing.h"
-#include "tokenize/documents.h"
 
 /* It may also have a long input repeated until records cross the reader's chunks. Short runs make no input so long. */
 enum { LONG_BYTES = 2048, REPEATED_BYTES = 400 << 10 };

@@ -1,6 +1,6 @@
 /* One JSON record. Where jansson finds a "text" string, the scanner must find the same. */
+#include "common/documents/record.h"
 #include "tests/fuzz/fuzzing.h"
-#include "tokenize/record.h"
 
 enum { SHALLOW_BYTES = 2048 }; /* too short to pass the scanner's limit on nesting */
 

@@ -5,7 +5,7 @@
 
 #include "common/base/files.h"
 #include "common/base/log.h"
-#include "tokenize/inflater.h"
+#include "common/documents/inflater.h"
 
 enum { PIECE_BYTES = 256 << 10 };
 

@@ -2,10 +2,10 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+#include "common/documents/framer.h"
 #include "common/text/utf8.h"
 #include "kernels/random.h"
 #include "tests/support/testing.h"
-#include "tokenize/framer.h"
 
 static uint64_t draws;
 

@@ -9,10 +9,10 @@
 #include "common/base/log.h"
 #include "common/base/output.h"
 #include "common/base/results.h"
+#include "common/documents/record.h"
 #include "common/text/tokenizer.h"
 #include "tokenize/commands/commands.h"
 #include "tokenize/commands/id_list.h"
-#include "tokenize/record.h"
 
 enum { MAX_INPUT_BYTES = 64 << 20 };
 

@@ -6,10 +6,10 @@
 #include "common/base/log.h"
 #include "common/base/output.h"
 #include "common/base/results.h"
+#include "common/documents/documents.h"
 #include "common/text/word_patterns.h"
 #include "tokenize/commands/bpe_file.h"
 #include "tokenize/commands/commands.h"
-#include "tokenize/documents.h"
 
 enum { MAX_VOCAB_SIZE = 1 << 20, MAX_TOKEN_BYTES = 1024, QUIET_SECONDS = 3 };
 

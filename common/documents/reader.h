@@ -1,8 +1,8 @@
 /* One input, as a series of chunks. Where they end depends on the content alone. */
 #pragma once
 
-#include "tokenize/framer.h"
-#include "tokenize/source.h"
+#include "common/documents/framer.h"
+#include "common/documents/source.h"
 
 /* Zeroed means closed. */
 typedef struct {

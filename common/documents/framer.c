@@ -1,8 +1,8 @@
-#include "tokenize/framer.h"
+#include "common/documents/framer.h"
 
 #include <inttypes.h>
 
-#include "tokenize/plain_run.h"
+#include "common/documents/plain_run.h"
 
 lm_framer lm_framer_of(lm_input_form form, const lm_reading *reading) {
     lm_framer framer = {.form = form, .line = 1, .start_line = 1, .start_column = 1};

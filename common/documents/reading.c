@@ -1,4 +1,4 @@
-#include "tokenize/reading.h"
+#include "common/documents/reading.h"
 
 static const char *const FORMS[] = {"auto", "jsonl", "json", "text", NULL};
 static const char *const SPLITS[] = {"line", "paragraph", "file", NULL};

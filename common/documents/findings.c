@@ -1,4 +1,4 @@
-#include "tokenize/findings.h"
+#include "common/documents/findings.h"
 
 #include <inttypes.h>
 

@@ -1,7 +1,7 @@
 /* The documents of any inputs, one after another, on the calling thread. */
 #pragma once
 
-#include "tokenize/reading.h"
+#include "common/documents/reading.h"
 
 /* The operands are files, folders, pipes or "-". `use` may end the reading early, and well, with LM_STOPPED.
  * What was skipped or replaced is logged. */

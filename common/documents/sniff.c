@@ -1,10 +1,10 @@
-#include "tokenize/sniff.h"
+#include "common/documents/sniff.h"
 
 #include <strings.h>
 #include <sys/param.h>
 
+#include "common/documents/file_names.h"
 #include "common/text/utf8.h"
-#include "tokenize/file_names.h"
 
 enum { END = -1, WIDE_SAMPLE_BYTES = 32, BINARY_SAMPLE_BYTES = 4096 };
 

@@ -1,8 +1,8 @@
-#include "tokenize/reader.h"
+#include "common/documents/reader.h"
 
 #include <stdlib.h>
 
-#include "tokenize/sniff.h"
+#include "common/documents/sniff.h"
 
 enum {
     HEAD_BYTES = 64 << 10,

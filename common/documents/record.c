@@ -1,9 +1,9 @@
-#include "tokenize/record.h"
+#include "common/documents/record.h"
 
 #include <utf8proc.h>
 
+#include "common/documents/plain_run.h"
 #include "common/text/utf8.h"
-#include "tokenize/plain_run.h"
 
 enum { END = -1, REPLACEMENT_CHARACTER = 0xfffd, MAX_SUGGESTED_KEY = 64 };
 

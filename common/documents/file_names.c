@@ -1,4 +1,4 @@
-#include "tokenize/file_names.h"
+#include "common/documents/file_names.h"
 
 #include <fnmatch.h>
 #include <string.h>

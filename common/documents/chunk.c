@@ -1,4 +1,4 @@
-#include "tokenize/chunk.h"
+#include "common/documents/chunk.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

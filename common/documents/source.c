@@ -1,4 +1,4 @@
-#include "tokenize/source.h"
+#include "common/documents/source.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,8 +9,8 @@
 #include <zstd.h>
 #include <zstd_errors.h>
 
+#include "common/documents/inflater.h"
 #include "common/formats/file_hash.h"
-#include "tokenize/inflater.h"
 
 enum {
     WINDOW_BYTES = 1 << 19,

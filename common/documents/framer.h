@@ -2,7 +2,7 @@
  * line ends, or in an array at quotes, brackets and commas. Checking a record is left to record.h. */
 #pragma once
 
-#include "tokenize/chunk.h"
+#include "common/documents/chunk.h"
 
 typedef enum { LM_OUTSIDE_ARRAY, LM_BEFORE_ELEMENT, LM_IN_ELEMENT, LM_IN_STRING } lm_array_place;
 

@@ -1,4 +1,4 @@
-#include "tokenize/inflater.h"
+#include "common/documents/inflater.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "tokenize/inputs.h"
+#include "common/documents/inputs.h"
 
 #include <errno.h>
 #include <fts.h>
@@ -10,7 +10,7 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "tokenize/file_names.h"
+#include "common/documents/file_names.h"
 
 enum { NAMED_STRAYS = 8 };
 

@@ -1,9 +1,9 @@
-#include "tokenize/documents.h"
+#include "common/documents/documents.h"
 
 #include <stdlib.h>
 
-#include "tokenize/inputs.h"
-#include "tokenize/reader.h"
+#include "common/documents/inputs.h"
+#include "common/documents/reader.h"
 
 typedef struct {
     const lm_reading *reading;

@@ -1,8 +1,8 @@
 /* A run of whole records from one input. It stands alone, so any thread can turn it into documents. */
 #pragma once
 
-#include "tokenize/findings.h"
-#include "tokenize/record.h"
+#include "common/documents/findings.h"
+#include "common/documents/record.h"
 
 /* Where a record lies. Lines and columns count from 1, and columns in bytes. */
 typedef struct {

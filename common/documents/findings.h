@@ -1,7 +1,7 @@
 /* What the reading of inputs found, and how it is reported. */
 #pragma once
 
-#include "tokenize/reading.h"
+#include "common/documents/reading.h"
 
 /* What was wrong with an input, and did not stop the reading. */
 typedef struct {

@@ -1,7 +1,7 @@
 /* Tells the form of an input from its first bytes, and recognises the files that people pass in place of one. */
 #pragma once
 
-#include "tokenize/reading.h"
+#include "common/documents/reading.h"
 
 /* `head` is the start of the content, decompressed. *form is kept unless it is LM_FORM_AUTO. A file that passes may
  * still hold a broken record. */
