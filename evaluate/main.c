@@ -1,6 +1,15 @@
+#include "common/base/subcommand.h"
 #include "common/runtime/runtime.h"
-#include "evaluate/evaluate.h"
+#include "evaluate/commands.h"
+
+static const lm_subcommand COMMANDS[] = {
+    {.run_on_ranks = lm_evaluate},
+};
+
+static lm_status run(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+    return lm_subcommand_run(COMMANDS, ranks, argc, argv, err);
+}
 
 int main(int argc, char **argv) {
-    return lm_run_on_ranks("lm-eval", lm_evaluate, argc, argv);
+    return lm_run_on_ranks("lm-eval", run, argc, argv);
 }

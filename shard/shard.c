@@ -263,8 +263,7 @@ lm_status lm_shard_command(int argc, char **argv, lm_error *err) {
         .program = "lm-shard",
         .summary = "Shuffles the documents of token files into equal shards with one index.\n"
                    "An INPUT is a .bin, a dataset's .h5, a folder of either, or a pattern in quotes.",
-        .usage = "--output DIR/train.h5 [options] INPUT...\n"
-                 "       lm-shard info|verify|show [options] PATH      (each has its own --help)",
+        .usage = "--output DIR/train.h5 [options] INPUT...",
         .examples = "  lm-shard --output data/train.h5 tokens/c4-train.*.bin\n"
                     "  lm-shard --output data/val.h5 --shuffle false tokens/c4-validation.*.bin\n"
                     "  lm-shard --output data/train.h5 --val_output data/val.h5 --val_tokens 10M \\\n"

@@ -1,26 +1,29 @@
 #include <signal.h>
-#include <string.h>
 
 #include "common/base/log.h"
-#include "common/base/memory.h"
+#include "common/base/subcommand.h"
 #include "tokenize/commands/commands.h"
 #include "tokenize/tokenize.h"
 
-static const struct {
-    const char *word;
-    lm_status (*run)(int argc, char **argv, lm_error *err);
-} COMMANDS[] = {{"train", lm_train_command}, {"encode", lm_encode_command}, {"decode", lm_decode_command}};
-
-int main(int argc, char **argv) {
+static lm_status tokenize(int argc, char **argv, lm_error *err) {
     lm_tokenize_options options;
     lm_command command = lm_tokenize_command(&options);
-    lm_error err;
-    lm_log_start(command.program, false);
-    signal(SIGXFSZ, SIG_IGN); /* a file size limit is then a write error, which is cleaned up after */
-    for (int i = 0; argc > 1 && i < LM_COUNT_OF(COMMANDS); i++)
-        if (strcmp(argv[1], COMMANDS[i].word) == 0) return lm_report(COMMANDS[i].run(argc - 1, argv + 1, &err), &err);
-    lm_status status = lm_command_parse(&command, argc, argv, &err);
-    if (!status && !command.answered) status = lm_tokenize_run(&options, command.operands, command.operand_count, &err);
+    lm_status status = lm_command_parse(&command, argc, argv, err);
+    if (!status && !command.answered) status = lm_tokenize_run(&options, command.operands, command.operand_count, err);
     lm_command_free(&command);
-    return lm_report(status, &err);
+    return status;
+}
+
+static const lm_subcommand COMMANDS[] = {
+    {"train", "learn a byte-level BPE from a corpus, and write its tokenizer.json", lm_train_command},
+    {"encode", "show the ids of a text", lm_encode_command},
+    {"decode", "show the text of ids", lm_decode_command},
+    {.run = tokenize},
+};
+
+int main(int argc, char **argv) {
+    lm_error err;
+    lm_log_start("lm-tokenize", false);
+    signal(SIGXFSZ, SIG_IGN); /* a file size limit is then a write error, which is cleaned up after */
+    return lm_report(lm_subcommand_run(COMMANDS, NULL, argc, argv, &err), &err);
 }

@@ -47,12 +47,8 @@ lm_command lm_tokenize_command(lm_tokenize_options *options) {
         .program = "lm-tokenize",
         .summary =
             "Turns JSON Lines, JSON arrays or plain text, raw, gzip or zstd, into token files. An INPUT is a file,\n"
-            "a folder, or - for standard input. Outputs that an earlier run finished are kept.\n\n"
-            "Commands, each with its own --help:\n"
-            "  train     learn a byte-level BPE from a corpus, and write its tokenizer.json\n"
-            "  encode    show the ids of a text\n"
-            "  decode    show the text of ids",
-        .usage = "--tokenizer FILE|DIR --output DIR [options] INPUT...\n       lm-tokenize train|encode|decode ...",
+            "a folder, or - for standard input. Outputs that an earlier run finished are kept.",
+        .usage = "--tokenizer FILE|DIR --output DIR [options] INPUT...",
         .examples =
             "  lm-tokenize --tokenizer t5-base --output tokens c4/en/c4-train.*.json.gz\n"
             "  lm-tokenize --tokenizer bytes --output tokens --split paragraph notes.txt\n"

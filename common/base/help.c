@@ -5,6 +5,7 @@
 
 #include "common/base/command.h"
 #include "common/base/memory.h"
+#include "common/base/subcommand.h"
 
 enum { HELP_COLUMN = 32, LINE_WIDTH = 100 };
 
@@ -49,7 +50,13 @@ static void print_alias(const lm_option_alias *alias) {
 }
 
 void lm_command_print_help(const lm_command *command) {
-    printf("Usage: %s %s\n\n%s\n", command->program, command->usage, command->summary);
+    const lm_subcommand *subcommands = lm_subcommands();
+    printf("Usage: %s %s\n", command->program, command->usage);
+    if (subcommands->word) printf("       %s COMMAND ...\n", command->program);
+    printf("\n%s\n", command->summary);
+    if (subcommands->word) printf("\nCommands, each with its own --help:\n");
+    for (const lm_subcommand *row = subcommands; row->word; row++)
+        printf("  %-9s %s\n", row->word, row->summary);
     for (int i = 0; i < LM_MAX_OPTION_GROUPS && command->groups[i].options; i++) {
         printf("\n%s:\n", command->groups[i].title);
         for (const lm_option *option = command->groups[i].options; option->name; option++)
