@@ -1,5 +1,4 @@
 /* The memory of a pass. */
-#include <math.h>
 #include <stdlib.h>
 
 #include "common/base/memory.h"
@@ -100,19 +99,10 @@ void lm_pass_plan(lm_pass *pass, lm_plan *plan, lm_model *model, int64_t capacit
     add(transient_if(kept, true), &pass->logits, model->dtype, chunk_rows, classes);
 }
 
-/* angle = position * theta^(-2i / head_dim), rounded to fp32 at each step as transformers does: at long positions that
- * rounding is larger than all of the model's other rounding. */
 void lm_pass_prepare(lm_pass *pass) {
-    int64_t head_dim = pass->angles.cols, half = head_dim / 2;
-    float *table = lm_alloc(pass->angles.rows * head_dim, sizeof *table);
-    for (int64_t i = 0; i < half; i++) {
-        float frequency = 1 / powf((float)pass->model->config.rope_theta, (float)(2 * i) / (float)head_dim);
-        for (int64_t position = 0; position < pass->angles.rows; position++) {
-            float angle = (float)position * frequency;
-            table[position * head_dim + i] = cosf(angle);
-            table[position * head_dim + half + i] = sinf(angle);
-        }
-    }
+    const lm_model_config *config = &pass->model->config;
+    float *table = lm_alloc(pass->angles.rows * config->head_dim, sizeof *table);
+    lm_rope_fill_angles(table, pass->angles.rows, config->head_dim, config->rope_theta, &config->rope_scaling);
     pass->model->device->upload(pass->model->device, pass->angles, table);
     free(table);
 }

@@ -114,8 +114,44 @@ static int64_t valid_id(const lm_model_config *config, int64_t id) {
 
 static int64_t read_id(const lm_model_config *config, const json_t *value) {
     int64_t id;
-    return lm_json_whole_number(json_is_array(value) ? json_array_get(value, 0) : value, &id) ? valid_id(config, id)
-                                                                                              : -1;
+    return lm_json_whole_number(value, &id) ? valid_id(config, id) : -1;
+}
+
+bool lm_model_config_is_eos(const lm_model_config *config, int64_t id) {
+    for (int i = 0; i < config->eos_token_count; i++)
+        if (config->eos_token_ids[i] == id) return true;
+    return false;
+}
+
+static lm_status add_special_ids(lm_model_config *config, const json_t *file, lm_error *err) {
+    if (config->bos_token_id < 0) config->bos_token_id = read_id(config, member(file, "bos_token_id"));
+    if (config->pad_token_id < 0) config->pad_token_id = read_id(config, member(file, "pad_token_id"));
+    const json_t *ends = member(file, "eos_token_id");
+    for (size_t i = 0; i < (json_is_array(ends) ? json_array_size(ends) : 1); i++) {
+        int64_t id = read_id(config, json_is_array(ends) ? json_array_get(ends, i) : ends);
+        if (id < 0 || lm_model_config_is_eos(config, id)) continue;
+        if (config->eos_token_count == LM_MAX_EOS_IDS)
+            return lm_refuse(err, "eos_token_id: a model may have up to %d; shorten the list", LM_MAX_EOS_IDS);
+        config->eos_token_ids[config->eos_token_count++] = id;
+    }
+    config->eos_token_id = config->eos_token_count > 0 ? config->eos_token_ids[0] : -1;
+    return LM_OK;
+}
+
+lm_status lm_model_config_add_generation(lm_model_config *config, const char *path, lm_error *err) {
+    json_t *file;
+    LM_TRY(lm_json_load(&file, path, 0, err));
+    lm_status status = add_special_ids(config, file, err);
+    json_decref(file);
+    return status ? lm_refuse(err, "%s: %s", path, err->message) : LM_OK;
+}
+
+lm_status lm_model_config_check_length(const lm_model_config *config, int64_t length, const char *flag, lm_error *err) {
+    if (config->sliding_window == 0 || length <= config->sliding_window) return LM_OK;
+    return lm_refuse(err,
+                     "%s: %" PRId64 " positions are more than the model's sliding_window of %" PRId64
+                     ", and attention that slides is not supported; stay within the window",
+                     flag, length, config->sliding_window);
 }
 
 lm_status lm_model_config_derive(lm_model_config *c, lm_error *err) {
@@ -188,9 +224,8 @@ static lm_status read_config(lm_model_config *config, json_t *file, lm_error *er
         if (!json_object_get(file, key->name)) LM_TRY(check_spelling(file, key->name, err));
         LM_TRY(read_key(config, key, member(file, key->name), err));
     }
-    config->bos_token_id = read_id(config, member(file, "bos_token_id"));
-    config->eos_token_id = read_id(config, member(file, "eos_token_id"));
-    config->pad_token_id = read_id(config, member(file, "pad_token_id"));
+    config->bos_token_id = config->pad_token_id = -1;
+    LM_TRY(add_special_ids(config, file, err));
     LM_TRY(lm_model_config_derive(config, err));
     json_t *layers = member(file, LM_LAYERS_KEY);
     if (layers && !json_is_object(layers)) return lm_refuse(err, LM_LAYERS_KEY ": must be an object or null");
@@ -256,6 +291,14 @@ const char *lm_model_config_difference(const lm_model_config *a, const lm_model_
 void lm_model_config_use_tokenizer(lm_model_config *config, const lm_tokenizer_files *tokenizer) {
     bool has = tokenizer->json != NULL;
     config->bos_token_id = valid_id(config, has ? tokenizer->special[LM_TOKEN_BOS].id : config->bos_token_id);
-    config->eos_token_id = valid_id(config, has ? tokenizer->special[LM_TOKEN_EOS].id : config->eos_token_id);
     config->pad_token_id = valid_id(config, has ? tokenizer->special[LM_TOKEN_PAD].id : config->pad_token_id);
+
+    /* A list that holds the tokenizer's end id was made for this tokenizer, and stays behind that id. */
+    const lm_model_config old = *config;
+    config->eos_token_id = valid_id(config, has ? tokenizer->special[LM_TOKEN_EOS].id : old.eos_token_id);
+    config->eos_token_ids[0] = config->eos_token_id;
+    config->eos_token_count = config->eos_token_id >= 0;
+    for (int i = 0; i < old.eos_token_count && lm_model_config_is_eos(&old, config->eos_token_id); i++)
+        if (old.eos_token_ids[i] != config->eos_token_id && valid_id(config, old.eos_token_ids[i]) >= 0)
+            config->eos_token_ids[config->eos_token_count++] = old.eos_token_ids[i];
 }

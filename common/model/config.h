@@ -3,6 +3,7 @@
 
 #include "common/base/json.h"
 #include "common/formats/tokenizer_files.h"
+#include "common/model/rope.h"
 
 /* What each of a block's seven projections is made of, with A [rank, inputs] and B [outputs, rank]. */
 typedef enum {
@@ -47,11 +48,15 @@ static inline int64_t lm_layers_sparse_count(const lm_layers *layers, int64_t ou
     return (int64_t)((double)(outputs * inputs) * layers->sp_ratio);
 }
 
+enum { LM_MAX_EOS_IDS = 32 };
+
 typedef struct {
     int64_t vocab_size, hidden_size, intermediate_size, num_hidden_layers;
     int64_t num_attention_heads, num_key_value_heads, head_dim;
     double rms_norm_eps, rope_theta;
+    lm_rope_scaling rope_scaling;
     bool tie_word_embeddings;
+    int64_t sliding_window; /* 0: none. Only rows that fit in it are computed: see lm_model_config_check_length */
     lm_layers layers;
 
     /* These leave the model's function alone. */
@@ -61,10 +66,22 @@ typedef struct {
     double attention_dropout;          /* of the softmax weights, in training */
     double dropout;                    /* of the embedding and of both branches of a block, in training */
     int64_t bos_token_id, eos_token_id, pad_token_id; /* -1: none */
+    int64_t eos_token_ids[LM_MAX_EOS_IDS];            /* all that end a generation: eos_token_id, then any others */
+    int eos_token_count;
 } lm_model_config;
+
+bool lm_model_config_is_eos(const lm_model_config *config, int64_t id);
+
+/* Refuses rows of more positions than a sliding window, within which attention is the full one that we compute.
+ * `flag` names what set the length. */
+LM_CHECKED lm_status lm_model_config_check_length(const lm_model_config *config, int64_t length, const char *flag,
+                                                  lm_error *err);
 
 /* Refuses by name whatever would make another function than ours. */
 LM_CHECKED lm_status lm_model_config_load(lm_model_config *config, const char *path, lm_error *err);
+
+/* Adds the end ids of a generation_config.json, and the special ids that the config lacks. */
+LM_CHECKED lm_status lm_model_config_add_generation(lm_model_config *config, const char *path, lm_error *err);
 
 /* Fills in the sizes that are LM_UNSET, and refuses those that do not fit together. */
 LM_CHECKED lm_status lm_model_config_derive(lm_model_config *config, lm_error *err);

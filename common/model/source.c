@@ -126,6 +126,8 @@ lm_status lm_model_source_open(lm_model_source *source, const char *folder, lm_e
     *source = (lm_model_source){.folder = lm_path_of("%s", folder)};
     source->is_checkpoint = lm_checkpoint_has(folder, LM_CHECKPOINT_WEIGHTS);
     LM_TRY(lm_model_config_load(&source->config, lm_path_join(folder, "config.json").text, err));
+    lm_path generation = lm_path_join(folder, "generation_config.json");
+    if (lm_path_exists(generation.text)) LM_TRY(lm_model_config_add_generation(&source->config, generation.text, err));
     if (holds(folder, "tokenizer.json")) LM_TRY(lm_tokenizer_files_load(&source->tokenizer, folder, NULL, err));
     lm_parameters_lay_out(&source->parameters, &source->config, 1);
     if (source->is_checkpoint) return LM_OK;
