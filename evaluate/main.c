@@ -3,6 +3,7 @@
 #include "evaluate/commands.h"
 
 static const lm_subcommand COMMANDS[] = {
+    {"generate", "continue a prompt", .run_on_ranks = lm_generate},
     {.run_on_ranks = lm_evaluate},
 };
 

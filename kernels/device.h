@@ -181,6 +181,10 @@ struct lm_device {
 
     void (*attention)(lm_device *device, const lm_attention *attention);
     void (*attention_backward)(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *attention);
+    /* The same for one position that sees all of keys and values[length, kv_heads * head_dim], with a length of 1 to
+     * 2^20. `out` and `queries` are [1, heads * head_dim]. */
+    void (*attention_step)(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
+                           int64_t head_dim);
 
     /* y[rows, width] = silu(gate) * up, where gate_up[rows, 2 * width] has the gate first */
     void (*swiglu)(lm_device *device, lm_tensor y, lm_tensor gate_up);

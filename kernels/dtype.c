@@ -32,3 +32,11 @@ void lm_round_in_place(float *values, lm_dtype dtype, int64_t count) {
         memcpy((char *)values + i * (int64_t)sizeof half, &half, sizeof half);
     }
 }
+
+void lm_widen_in_place(float *values, lm_dtype dtype, int64_t count) {
+    for (int64_t i = count - 1; i >= 0 && dtype != LM_F32; i--) {
+        uint16_t half;
+        memcpy(&half, (char *)values + i * (int64_t)sizeof half, sizeof half);
+        values[i] = dtype == LM_BF16 ? lm_bf16_to_f32(half) : lm_f16_to_f32(half);
+    }
+}

@@ -27,6 +27,8 @@ void lm_host_set(void *array, lm_dtype dtype, int64_t index, double value);
 
 /* Leaves the fp32 values as a dense array of a compute type, at the same address. */
 void lm_round_in_place(float *values, lm_dtype dtype, int64_t count);
+/* The reverse. */
+void lm_widen_in_place(float *values, lm_dtype dtype, int64_t count);
 
 static inline uint32_t lm_f32_bits(float value) {
     uint32_t bits;

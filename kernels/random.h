@@ -24,6 +24,7 @@ enum {
     LM_RANDOM_NEW_FACTOR = 7,
     LM_RANDOM_PRUNING = 8,
     LM_RANDOM_ROUNDING = 9,
+    LM_RANDOM_SAMPLING = 10,
 };
 
 /* SplitMix64's output function, a bijection. */

@@ -116,7 +116,10 @@ static void block_activations_forward(const lm_pass *pass, int64_t layer, const 
     lm_tensor normed = norm_forward(pass, &block->attention_norm, places->attention_norm, previous);
     lm_projections_forward(attention.qkv, projections_of(pass, layer, LM_GROUP_QKV, normed));
     device->rope(device, lm_queries_and_keys(attention.qkv, &attention), attention.angles, attention.positions, false);
-    device->attention(device, &attention);
+    if (pass->cache)
+        lm_key_cache_attend(pass->cache, device, layer, &attention);
+    else
+        device->attention(device, &attention);
     lm_projections_forward(branch, projections_of(pass, layer, LM_GROUP_OUTPUT, attention.out));
     drop(pass, branch, branch, branch_dropout(pass, layer, "self_attn"));
 
@@ -218,6 +221,19 @@ static void forward(lm_pass *pass, const lm_batch *batch, bool trains) {
 lm_tensor lm_pass_forward(lm_pass *pass, const lm_batch *batch) {
     forward(pass, batch, false);
     return used(pass, pass->final_norm.normed);
+}
+
+void lm_pass_predict(lm_pass *pass, float *logits, const lm_batch *batch, lm_key_cache *cache) {
+    const lm_model *model = pass->model;
+    pass->cache = cache;
+    forward(pass, batch, false);
+    pass->cache = NULL;
+    if (batch->count == 0) return;
+    if (cache) cache->length += batch->count;
+    lm_tensor row = lm_rows(pass->logits, 0, 1);
+    lm_linear_forward(model, row, model->parameters.head, lm_rows(pass->final_norm.normed, batch->count - 1, 1));
+    model->device->download(model->device, logits, lm_cols(row, 0, model->config.vocab_size));
+    lm_widen_in_place(logits, row.dtype, model->config.vocab_size);
 }
 
 /* The head and the loss, in equal chunks of rows. Unless loss_scale is 0, each chunk goes backward at once, and

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/data/loader.h"
+#include "common/model/key_cache.h"
 #include "common/model/projections.h"
 
 /* A norm's input (the residual stream at that point) and its results. */
@@ -44,6 +45,7 @@ typedef struct {
     lm_tensor places; /* absent if the model has no dropout */
     bool drops;       /* in this batch */
     lm_tensor angles;
+    const lm_key_cache *cache; /* NULL, unless this batch continues one */
 
     lm_block_activations *blocks; /* one for each layer if the model trains, else one for all */
     lm_norm_activations final_norm;
@@ -66,6 +68,10 @@ void lm_pass_free(lm_pass *pass);
 
 /* Gives the final hidden states [count, hidden_size], without dropout. The batch is not empty. */
 lm_tensor lm_pass_forward(lm_pass *pass, const lm_batch *batch);
+
+/* Gives logits[vocab_size], on the host, for what follows a batch of one sequence, without dropout. With a cache, the
+ * batch continues its sequence and joins it. An empty batch gives nothing. */
+void lm_pass_predict(lm_pass *pass, float *logits, const lm_batch *batch, lm_key_cache *cache);
 
 /* Adds the batch's summed loss to the totals. */
 void lm_pass_score(lm_pass *pass, const lm_batch *batch);

@@ -245,7 +245,25 @@ static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_o
     lm_host_exchange_advance();
 }
 
+static void attention_step(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
+                           int64_t head_dim) {
+    const lm_cpu *cpu = device->state;
+    const lm_row_kernels *row = kernels_for(cpu, out), *wide = cpu->row[LM_F32];
+    int64_t length = keys.rows, group = out.cols / keys.cols;
+    assert(length <= LM_SUM_FLOATS);
+#pragma omp parallel for num_threads(cpu->threads)
+    for (int64_t head = 0; head < out.cols / head_dim; head++) {
+        lm_span shared = {head / group * head_dim, head_dim};
+        float *weights = own_scratch(cpu)->sums;
+        row->dots(weights, lm_element(queries, 0, head * head_dim), columns(keys, shared));
+        wide->scale(weights, 1 / sqrtf((float)head_dim), length);
+        wide->scale(weights, (float)(1 / wide->exp_sum(weights, weights, wide->max(weights, length), length)), length);
+        row->weighted_sum(lm_element(out, 0, head * head_dim), weights, columns(values, shared));
+    }
+}
+
 void lm_cpu_install_attention(lm_device *device) {
     device->attention = attention;
     device->attention_backward = attention_backward;
+    device->attention_step = attention_step;
 }

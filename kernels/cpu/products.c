@@ -12,7 +12,7 @@ const char lm_cpu_product_library[] = "oneDNN";
 const char lm_cpu_product_library[] = "OpenBLAS";
 #endif
 
-enum { MULTIPLICATIONS_WORTH_A_THREAD = 1 << 17 };
+enum { MULTIPLICATIONS_WORTH_A_THREAD = 1 << 17, READS_WORTH_A_THREAD = 1 << 12 };
 
 typedef struct {
     lm_tensor c, a, b;
@@ -90,6 +90,17 @@ void lm_cpu_product(const lm_cpu *cpu, lm_tensor c, lm_tensor a, lm_tensor b, lm
         widening_product(cpu, tile_of((operands){c, a, b}, product, index, down, across), product);
 }
 
+/* c = a b^T for a single row, as in generation. The libraries would first copy all of b. */
+static void one_row_product(const lm_cpu *cpu, operands tile) {
+    int64_t most = tile.c.dtype == LM_F32 ? tile.c.cols : LM_PANEL_FLOATS;
+    for (int64_t first = 0; first < tile.c.cols; first += most) {
+        lm_tensor c = lm_cols(tile.c, first, lm_min(most, tile.c.cols - first));
+        lm_tensor sums = lm_room_take(&(lm_room){own_scratch(cpu)->sums, LM_SUM_FLOATS}, c);
+        kernels_for(cpu, tile.b)->dots(floats(sums, 0), tile.a.data, lm_rows(tile.b, first, c.cols));
+        store_sums(cpu, c, sums);
+    }
+}
+
 /* Each thread packs its own rows of a and columns of b, so the best grid has the least tile height plus width. */
 static int tiles_down(lm_tensor c, int tiles) {
     int best = 1;
@@ -105,12 +116,18 @@ static void matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_
     assert(depth_of(a, product) == (product.transpose_b ? b.cols : b.rows) && depth_of(a, product) > 0);
     assert(a.dtype == b.dtype && (c.dtype == a.dtype || c.dtype == LM_F32));
     int64_t multiplications = a.rows * a.cols * c.cols;
-    int tiles = multiplications / cpu->threads < MULTIPLICATIONS_WORTH_A_THREAD ? 1 : cpu->threads;
+    bool one_row =
+        c.rows == 1 && !product.transpose_a && product.transpose_b && product.alpha == 1 && product.beta == 0;
+    int64_t worth_a_thread = one_row ? READS_WORTH_A_THREAD : MULTIPLICATIONS_WORTH_A_THREAD;
+    int tiles = multiplications / cpu->threads < worth_a_thread ? 1 : cpu->threads;
     int down = tiles_down(c, tiles), across = tiles / down;
 #pragma omp parallel for num_threads(tiles)
     for (int index = 0; index < tiles; index++) {
         operands tile = tile_of((operands){c, a, b}, product, index, down, across);
-        lm_cpu_product(cpu, tile.c, tile.a, tile.b, product);
+        if (one_row)
+            one_row_product(cpu, tile);
+        else
+            lm_cpu_product(cpu, tile.c, tile.a, tile.b, product);
     }
     lm_host_exchange_advance();
 }

@@ -1,5 +1,5 @@
 /* A thread's room for fp32 forms of 16-bit tensors. Its size is fixed, so operations go through their tensors in
- * blocks that fit. A run in fp32 never touches it, and so never gets its pages. */
+ * blocks that fit. Training in fp32 never touches it, and so never gets its pages. */
 #pragma once
 
 #include "kernels/tensor.h"

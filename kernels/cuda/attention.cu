@@ -21,4 +21,5 @@ static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_o
 void lm_cuda_install_attention(lm_device *device) {
     device->attention = attention;
     device->attention_backward = attention_backward;
+    device->attention_step = lm_cuda_attention_step;
 }

@@ -23,6 +23,9 @@ void lm_cuda_flash_attention_backward(lm_device *device, lm_tensor d_qkv, lm_ten
 void lm_cuda_simple_attention(lm_device *device, const lm_attention *a);
 void lm_cuda_simple_attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a);
 
+void lm_cuda_attention_step(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
+                            int64_t head_dim);
+
 /* Whether every head starts and ends on a multiple of `bytes`, in rows under 4 GiB apart. Forward has no gradients. */
 static inline bool heads_are_aligned(int bytes, const lm_attention *a, lm_tensor d_qkv = {}, lm_tensor d_out = {}) {
     int64_t element = lm_dtype_bytes(a->qkv.dtype);

@@ -356,6 +356,7 @@ const lm_case lm_algebra_cases[] = {
     {"gather and scatter_add, odd", listed_places, {131, 173, 17001}, 2e-7, .fp32_only = true},
     {"matmul, one value", matmul, {1, 1, 1}, 1e-6},
     {"matmul, odd", matmul, {7, 13, 37}, 2e-6},
+    {"matmul, one row", matmul, {1, 301, 131}, 2e-6},
     {"matmul, tall tiles", matmul, {211, 45, 67}, 2e-6},
     {"matmul, wide tiles", matmul, {3, 1365, 129}, 2e-6},
     {"matmul, deep", matmul, {17, 19, 2731}, 5e-6, .fp32_only = true},

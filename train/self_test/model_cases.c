@@ -107,6 +107,14 @@ static void attention_batch(lm_bench *b, const int64_t *n) {
     attend(b, n, starts, (int)n[4], 0, true);
 }
 
+/* heads, kv_heads, head_dim, spread, length */
+static void attention_step(lm_bench *b, const int64_t *n) {
+    int64_t width = n[0] * n[2], kv_width = n[1] * n[2];
+    lm_tensor queries = input(b, 1, width, (double)n[3]), cache = input(b, n[4], 2 * kv_width, (double)n[3]);
+    b->device->attention_step(b->device, output(b, 1, width), queries, lm_cols(cache, 0, kv_width),
+                              lm_cols(cache, kv_width, kv_width), n[2]);
+}
+
 /* rows, width, spread */
 static void swiglu(lm_bench *b, const int64_t *n) {
     lm_tensor gate_up = input(b, n[0], 2 * n[1], (double)n[2]), d_y = input(b, n[0], n[1], 1);
@@ -169,6 +177,11 @@ const lm_case lm_model_cases[] = {
     {"attention with dropout, head of 64", attention_with_dropout, {1, 1, 64, 2, 165, 9}, 5e-6, 2},
     {"attention with dropout, head of 128", attention_with_dropout, {1, 1, 128, 1, 5, 101}, 5e-6, 2},
     {"attention with dropout, head of 262", attention_with_dropout, {1, 1, 262, 1, 4, 33}, 5e-6, 2},
+    {"attention_step, one key", attention_step, {2, 2, 2, 1, 1}, 5e-6},
+    {"attention_step, head of 52", attention_step, {6, 2, 52, 1, 37}, 5e-6},
+    {"attention_step, head of 64, many keys", attention_step, {3, 1, 64, 2, 531}, 5e-6},
+    {"attention_step, head of 262", attention_step, {2, 1, 262, 1, 33}, 5e-6},
+    {"attention_step, scores beyond exp's range", attention_step, {2, 2, 10, 12, 300}, 1e-4},
     {"swiglu, odd", swiglu, {9, 1365, 4}, 1e-6},
     {"swiglu, aligned", swiglu, {11, 1376, 4}, 1e-6},
     {"swiglu, saturated", swiglu, {5, 7, 200}, 1e-6},

@@ -157,6 +157,32 @@ static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_o
     lm_turn_gradients_back(device, d_qkv, a);
 }
 
+static double step_score(lm_tensor query_head, lm_tensor key_head, int64_t key) {
+    double sum = 0;
+    for (int64_t i = 0; i < query_head.cols; i++)
+        sum += get(query_head, 0, i) * get(key_head, key, i);
+    return sum / sqrt((double)query_head.cols);
+}
+
+static void attention_step(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
+                           int64_t head_dim) {
+    (void)device;
+    lm_tensor sums = begin_sums(out);
+    for (int64_t head = 0; head < out.cols / head_dim; head++) {
+        int64_t col = head * head_dim, key_col = head / (out.cols / keys.cols) * head_dim;
+        lm_tensor query_head = lm_cols(queries, col, head_dim), key_head = lm_cols(keys, key_col, head_dim);
+        double total = -INFINITY;
+        for (int64_t key = 0; key < keys.rows; key++)
+            total = log_add_exp(total, step_score(query_head, key_head, key));
+        for (int64_t key = 0; key < keys.rows; key++) {
+            double weight = exp(step_score(query_head, key_head, key) - total);
+            for (int64_t i = 0; i < head_dim; i++)
+                add(sums, 0, col + i, weight * get(values, key, key_col + i));
+        }
+    }
+    end_sums(out, sums);
+}
+
 static void swiglu(lm_device *device, lm_tensor y, lm_tensor gate_up) {
     (void)device;
     FOR_EACH(r, c, y)
@@ -195,6 +221,7 @@ void lm_reference_install_model(lm_device *device) {
     device->rope = rope;
     device->attention = attention;
     device->attention_backward = attention_backward;
+    device->attention_step = attention_step;
     device->swiglu = swiglu;
     device->swiglu_backward = swiglu_backward;
     device->cross_entropy = cross_entropy;

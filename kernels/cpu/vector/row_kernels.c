@@ -4,6 +4,7 @@
 #include "kernels/cpu/vector/dropout.h"
 #include "kernels/cpu/vector/elements.h"
 #include "kernels/cpu/vector/formula.h"
+#include "kernels/cpu/vector/one_row.h"
 
 static void widen(lm_tensor wide, lm_tensor x) {
     assert(wide.dtype == LM_F32 && x.dtype == ELEMENT);
@@ -215,6 +216,8 @@ const lm_row_kernels LM_ROW_KERNELS = {
     .accumulate = accumulate,
     .scale = scale,
     .dot = dot,
+    .dots = dots,
+    .weighted_sum = weighted_sum,
     .max = max,
     .summarize = summarize,
     .summarize_columns = summarize_columns,

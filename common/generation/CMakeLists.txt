@@ -1,0 +1,1 @@
+lm_library(lm_generation LINK lm_model lm_text)

@@ -1,0 +1,20 @@
+/* The text of new ids, as they come. A token's text depends on its neighbours: the first loses its space, and a
+ * character may lie in several. So each is decoded after the ones before it, and half a character is held back. */
+#pragma once
+
+#include "common/text/tokenizer.h"
+
+/* Zeroed means empty. */
+typedef struct {
+    const lm_tokenizer *tokenizer;
+    lm_text text;    /* all so far, in valid UTF-8; it only grows */
+    lm_ids window;   /* the ids whose text was added last, and then those held back */
+    int64_t decoded; /* the count of the former */
+} lm_continuation;
+
+/* An id that the tokenizer lacks has no text. */
+void lm_continuation_start(lm_continuation *continuation, const lm_tokenizer *tokenizer, const lm_ids *prompt);
+LM_CHECKED lm_status lm_continuation_add(lm_continuation *continuation, int32_t id, lm_error *err);
+/* Adds what is held back. */
+LM_CHECKED lm_status lm_continuation_finish(lm_continuation *continuation, lm_error *err);
+void lm_continuation_free(lm_continuation *continuation);

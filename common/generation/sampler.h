@@ -1,0 +1,23 @@
+/* From logits to the next token: temperature, then top-k, then top-p, in the order that transformers applies them. */
+#pragma once
+
+#include "common/base/option.h"
+
+typedef struct {
+    int64_t max_new_tokens;
+    double temperature; /* NaN: 1 with top_k or top_p, else 0 */
+    int64_t top_k;      /* 0 keeps all */
+    double top_p;       /* 1 keeps all */
+} lm_sampling;
+
+extern const lm_option lm_sampling_option_table[];
+
+typedef struct {
+    float score;
+    int32_t id;
+} lm_candidate;
+
+/* Gives an id, or -1 if a logit is NaN or +inf, or none is finite. `uniform` is in [0, 1). Of equal logits the lower id
+ * ranks first. `candidates` is room for `count`. */
+int32_t lm_sample(const lm_sampling *sampling, const float *logits, int64_t count, double uniform,
+                  lm_candidate *candidates);

@@ -1,0 +1,31 @@
+#include "common/model/key_cache.h"
+
+#include <stdlib.h>
+
+#include "common/base/memory.h"
+
+void lm_key_cache_plan(lm_key_cache *cache, lm_plan *plan, const lm_model *model, int64_t capacity) {
+    const lm_model_config *config = &model->config;
+    *cache = (lm_key_cache){.layers = lm_alloc(config->num_hidden_layers, sizeof *cache->layers)};
+    for (int64_t layer = 0; layer < config->num_hidden_layers; layer++)
+        lm_plan_add(plan, &cache->layers[layer], LM_MEMORY_ACTIVATIONS, model->dtype, capacity,
+                    2 * config->num_key_value_heads * config->head_dim);
+}
+
+void lm_key_cache_free(lm_key_cache *cache) {
+    free(cache->layers);
+    *cache = (lm_key_cache){0};
+}
+
+void lm_key_cache_attend(const lm_key_cache *cache, lm_device *device, int64_t layer, const lm_attention *a) {
+    int64_t width = a->kv_heads * a->head_dim;
+    lm_tensor all = lm_rows(cache->layers[layer], 0, cache->length + a->qkv.rows);
+    lm_tensor kept = lm_rows(all, cache->length, a->qkv.rows), fresh = lm_cols(a->qkv, a->out.cols, 2 * width);
+    LM_COMPUTE(device, "kept = fresh", kept, fresh);
+    assert(cache->length == 0 || a->qkv.rows == 1);
+    if (cache->length == 0)
+        device->attention(device, a);
+    else
+        device->attention_step(device, a->out, lm_cols(a->qkv, 0, a->out.cols), lm_cols(all, 0, width),
+                               lm_cols(all, width, width), a->head_dim);
+}

@@ -1,0 +1,17 @@
+/* The keys and values of one sequence, kept so that a further position costs one row of a pass. */
+#pragma once
+
+#include "common/model/model.h"
+
+/* Zeroed means empty. */
+typedef struct {
+    lm_tensor *layers; /* each [capacity, 2 * kv_heads * head_dim]: keys after RoPE, then values */
+    int64_t length;
+} lm_key_cache;
+
+void lm_key_cache_plan(lm_key_cache *cache, lm_plan *plan, const lm_model *model, int64_t capacity);
+void lm_key_cache_free(lm_key_cache *cache);
+
+/* Attention for the rows that follow the cached ones, whose keys it stores: any number at first, then one at a time.
+ * The caller advances `length` after the last layer. */
+void lm_key_cache_attend(const lm_key_cache *cache, lm_device *device, int64_t layer, const lm_attention *attention);

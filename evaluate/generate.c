@@ -1,0 +1,212 @@
+/* lm-eval generate */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/base/json.h"
+#include "common/base/log.h"
+#include "common/base/output.h"
+#include "common/base/results.h"
+#include "common/generation/continuation.h"
+#include "common/generation/generator.h"
+#include "common/generation/prompt.h"
+#include "evaluate/commands.h"
+#include "evaluate/loading.h"
+
+typedef struct {
+    const char *checkpoint, *tokenizer_path, *prompt, *prompt_ids;
+    int64_t seed;
+    bool ignore_eos, json;
+} generate_options;
+
+#define OPTION(field, type) LM_OPTION(generate_options, field, type)
+
+static const lm_option option_table[] = {
+    {OPTION(checkpoint, LM_OPT_TEXT), NULL, "a model_<step> folder, a save_dir or a Hugging Face folder", "DIR",
+     .required = true},
+    {OPTION(tokenizer_path, LM_OPT_TEXT), NULL, "by default the model's own", "FILE|DIR"},
+    {OPTION(prompt, LM_OPT_TEXT), NULL, "the text to continue; without one, the model begins a document"},
+    {OPTION(prompt_ids, LM_OPT_TEXT), NULL, "the prompt as ids, which needs no tokenizer", "ID,ID..."},
+    {OPTION(seed, LM_OPT_COUNT), "42", "for the draws"},
+    {OPTION(ignore_eos, LM_OPT_SWITCH), NULL, "go on past end tokens"},
+    {OPTION(json, LM_OPT_SWITCH), NULL, "print one JSON object at the end, with the new ids, their text and the times"},
+    {NULL},
+};
+
+typedef struct {
+    generate_options options;
+    lm_loading loading;
+    lm_pass pass;
+    lm_key_cache cache;
+    lm_generator generator;
+    lm_continuation continuation;
+    int64_t prompt_tokens;
+    double prompt_seconds, seconds;
+} generation;
+
+/* Also as Python prints a list. */
+static lm_status read_ids(lm_ids *ids, const char *text, int64_t vocab_size, lm_error *err) {
+    static const char separators[] = ", \t\r\n[]";
+    for (text += strspn(text, separators); *text; text += strspn(text, separators)) {
+        size_t length = strcspn(text, separators);
+        long long id = strspn(text, "0123456789") == length ? strtoll(text, NULL, 10) : -1;
+        if (id < 0 || id >= vocab_size)
+            return lm_refuse(err, "--prompt_ids: '%.*s' is not one of the model's ids; give numbers from 0 to %" PRId64,
+                             (int)lm_min((int64_t)length, 40), text, vocab_size - 1);
+        lm_ids_push(ids, (int32_t)id);
+        text += length;
+    }
+    return ids->count > 0 ? LM_OK : lm_refuse(err, "--prompt_ids: the list is empty; give at least one id");
+}
+
+static lm_status read_prompt(generation *g, lm_error *err) {
+    const generate_options *o = &g->options;
+    lm_loading *loading = &g->loading;
+    const lm_model_config *config = &loading->model.config;
+    if (!o->prompt_ids || o->tokenizer_path || loading->source.tokenizer.json)
+        LM_TRY(lm_loading_open_tokenizer(loading, o->tokenizer_path, NULL, err));
+    if (o->prompt_ids) return read_ids(&g->generator.ids, o->prompt_ids, config->vocab_size, err);
+    return lm_prompt_encode(&g->generator.ids, o->prompt ? o->prompt : "", loading->tokenizer,
+                            loading->tokenizer_files.special[LM_TOKEN_EOS].id, config, err);
+}
+
+/* The last token takes no position. */
+static lm_status plan(generation *g, lm_error *err) {
+    lm_loading *loading = &g->loading;
+    const lm_model_config *config = &loading->model.config;
+    LM_TRY(read_prompt(g, err));
+    g->prompt_tokens = g->generator.ids.count;
+    int64_t positions = g->prompt_tokens + g->generator.sampling.max_new_tokens - 1;
+    if (positions > LM_MAX_LENGTH)
+        return lm_refuse(err,
+                         "--max_new_tokens: with the prompt, %" PRId64 " positions are over the limit of %d; lower it",
+                         positions, LM_MAX_LENGTH);
+    LM_TRY(lm_model_config_check_length(config, positions, "the prompt with --max_new_tokens", err));
+    if (positions > config->max_position_embeddings)
+        lm_log("warning: the model is made for %" PRId64 " positions, and this text may reach %" PRId64,
+               config->max_position_embeddings, positions);
+    lm_pass_plan(&g->pass, &loading->plan, &loading->model, g->prompt_tokens, positions, LM_RECOMPUTE_NOTHING);
+    lm_key_cache_plan(&g->cache, &loading->plan, &loading->model, positions);
+    return LM_OK;
+}
+
+static void print_ids(const lm_ids *ids, int64_t first) {
+    for (int64_t i = first; i < ids->count; i++)
+        printf("%s%d", i > 0 ? " " : "", ids->data[i]);
+}
+
+static lm_status show_prompt(const generation *g, lm_error *err) {
+    const lm_ids *ids = &g->generator.ids;
+    lm_text text = {0};
+    lm_error unshown;
+    if (!g->loading.tokenizer)
+        print_ids(ids, 0);
+    else if (g->options.prompt)
+        lm_text_append_span(&text, lm_span_of(g->options.prompt));
+    else if (lm_decode(&text, g->loading.tokenizer, ids->data, ids->count, true, &unshown))
+        lm_log("the prompt is not shown: %s", unshown.message);
+    lm_print_text(lm_text_span(&text).data, text.bytes);
+    free(text.data);
+    return lm_flush_results(err);
+}
+
+static lm_status take_new_id(generation *g, lm_error *err) {
+    const lm_generator *generator = &g->generator;
+    const lm_ids *ids = &generator->ids;
+    lm_text *text = &g->continuation.text;
+    int64_t shown = text->bytes;
+    if (g->loading.tokenizer) {
+        if (!generator->met_eos) LM_TRY(lm_continuation_add(&g->continuation, ids->data[ids->count - 1], err));
+        if (lm_generator_is_done(generator)) LM_TRY(lm_continuation_finish(&g->continuation, err));
+    }
+    if (g->options.json) return LM_OK;
+    if (!g->loading.tokenizer) print_ids(ids, ids->count - 1);
+    lm_print_text(lm_text_span(text).data + shown, text->bytes - shown);
+    return lm_flush_results(err);
+}
+
+static json_t *json_of_ids(const int32_t *ids, int64_t count) {
+    json_t *list = json_array();
+    for (int64_t i = 0; i < count; i++)
+        json_array_append_new(list, json_integer(ids[i]));
+    return list;
+}
+
+static void print_json(generation *g) {
+    const lm_generator *generator = &g->generator;
+    lm_span text = lm_text_span(&g->continuation.text);
+    json_t *object = json_pack(
+        "{s:o, s:o, s:s, s:o, s:I, s:f, s:f}", "ids",
+        json_of_ids(generator->ids.data + g->prompt_tokens, generator->new_count), "text",
+        g->loading.tokenizer ? json_stringn((const char *)text.data, (size_t)text.bytes) : json_null(), "stopped_by",
+        generator->met_eos ? "eos" : "max_new_tokens", "prompt_ids", json_of_ids(generator->ids.data, g->prompt_tokens),
+        "prompt_tokens", (json_int_t)g->prompt_tokens, "prompt_seconds", g->prompt_seconds, "seconds", g->seconds);
+    char *line = lm_json_text(object, JSON_ENSURE_ASCII);
+    fputs(line, stdout);
+    free(line);
+    json_decref(object);
+}
+
+static lm_status generate(generation *g, const lm_ranks *ranks, lm_error *err) {
+    lm_generator *generator = &g->generator;
+    bool prints = ranks->rank == 0;
+    if (g->loading.tokenizer) lm_continuation_start(&g->continuation, g->loading.tokenizer, &generator->ids);
+    LM_TRY(lm_agree(ranks, prints && !g->options.json ? show_prompt(g, err) : LM_OK, err));
+    lm_watchdog_enter("the generation", -1);
+    double began = lm_now();
+    lm_status status = LM_OK;
+    while (!status && !lm_generator_is_done(generator)) {
+        status = lm_generator_step(generator, err);
+        if (generator->new_count == 1) g->prompt_seconds = lm_now() - began;
+        if (!status) status = lm_agree(ranks, prints ? take_new_id(g, err) : LM_OK, err);
+    }
+    g->seconds = lm_now() - began;
+    if (!prints || (status && g->options.json)) return status;
+    if (g->options.json) print_json(g);
+    putchar('\n');
+    return status ? status : lm_flush_results(err);
+}
+
+static lm_status run(generation *g, const lm_ranks *ranks, lm_error *err) {
+    const generate_options *o = &g->options;
+    lm_loading *loading = &g->loading;
+    if (o->prompt && o->prompt_ids)
+        return lm_refuse(err, "--prompt and --prompt_ids set the same thing; leave one out");
+    LM_TRY(lm_loading_plan(loading, o->checkpoint, ranks, err));
+    LM_TRY(lm_agree(ranks, plan(g, err), err));
+    LM_TRY(lm_loading_commit(loading, err));
+    lm_pass_prepare(&g->pass);
+    lm_device_log_choice(&loading->device_options);
+    lm_log("%s: in %s, on %s%s", loading->source.folder.text, lm_float_dtype_names[loading->model.dtype],
+           loading->device.description, ranks->count > 1 ? "; only the first rank works" : "");
+    g->generator.seed = (uint64_t)o->seed;
+    g->generator.ignores_eos = o->ignore_eos;
+    LM_TRY(generate(g, ranks, err));
+    lm_log("%" PRId64 " tokens after a prompt of %" PRId64 ", at %.1f a second", g->generator.new_count,
+           g->prompt_tokens, (double)g->generator.new_count / g->seconds);
+    return LM_OK;
+}
+
+lm_status lm_generate(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+    generation g = {.generator = {.pass = &g.pass, .cache = &g.cache}};
+    lm_command command = {
+        .program = "lm-eval generate",
+        .summary = "Continues a prompt, and prints the text as it comes.",
+        .usage = "--checkpoint DIR [--prompt TEXT] [options]",
+        .examples =
+            "  lm-eval generate --checkpoint runs/60m --prompt 'The history of'\n"
+            "  lm-eval generate --checkpoint export --prompt 'Once upon' --temperature 0.8 --top_p 0.95 --seed 7\n",
+        .groups = {{"Generation", option_table, &g.options},
+                   {"Sampling", lm_sampling_option_table, &g.generator.sampling}},
+    };
+    lm_loading_add_options(&command, &g.loading);
+    lm_status status = lm_agree(ranks, lm_command_parse(&command, argc, argv, err), err);
+    if (!status && !command.answered) status = run(&g, ranks, err);
+    lm_continuation_free(&g.continuation);
+    lm_generator_free(&g.generator);
+    lm_loading_close(&g.loading);
+    lm_key_cache_free(&g.cache);
+    lm_pass_free(&g.pass);
+    lm_command_free(&command);
+    return status;
+}

@@ -1,0 +1,50 @@
+/* One row times a matrix. Each element of the matrix is used once, so the speed is the memory's. */
+#pragma once
+
+#include "kernels/cpu/vector/elements.h"
+#include "kernels/tensor.h"
+
+/* A core has few misses in flight for one run of addresses, so the matrix is read at several distant places at once. */
+enum { STREAMS = 8, PREFETCH_BYTES = 1024 };
+
+/* Of `count` rows that are `apart` rows from each other. */
+static inline __attribute__((always_inline)) void dots_of_streams(float *out, const void *x, lm_tensor m, int64_t first,
+                                                                  int64_t apart, int count) {
+    const int64_t bytes = ELEMENT == LM_F32 ? 4 : 2;
+    const char *rows[STREAMS];
+    vec sums[STREAMS] = {0};
+    for (int s = 0; s < count; s++)
+        rows[s] = (const char *)m.data + (first + s * apart) * m.stride * bytes;
+    int64_t i = 0;
+    for (; i + LANES <= m.cols; i += LANES) {
+        vec values = get(x, i, LANES);
+        for (int s = 0; s < count; s++) {
+            __builtin_prefetch(rows[s] + i * bytes + PREFETCH_BYTES);
+            sums[s] += values * get(rows[s], i, LANES);
+        }
+    }
+    for (int s = 0; s < count; s++) {
+        if (i < m.cols) sums[s] += get(x, i, m.cols - i) * get(rows[s], i, m.cols - i);
+        out[first + s * apart] = sum_of_lanes(sums[s]);
+    }
+}
+
+static void dots(float *out, const void *x, lm_tensor m) {
+    int64_t apart = m.rows / STREAMS;
+    for (int64_t r = 0; r < apart; r++)
+        dots_of_streams(out, x, m, r, apart, STREAMS);
+    for (int64_t r = apart * STREAMS; r < m.rows; r++)
+        dots_of_streams(out, x, m, r, 0, 1);
+}
+
+static void weighted_sum(void *y, const float *weights, lm_tensor m) {
+    enum { RUN = 4 }; /* vectors of y that are summed in registers */
+    for (int64_t first = 0; first < m.cols; first += (int64_t)RUN * LANES) {
+        vec sums[RUN] = {0};
+        for (int64_t r = 0; r < m.rows; r++)
+            for (int64_t k = 0, i = first; k < RUN; k++, i += LANES)
+                if (i < m.cols) sums[k] += weights[r] * get(m.data, r * m.stride + i, m.cols - i);
+        for (int64_t k = 0, i = first; k < RUN && i < m.cols; k++, i += LANES)
+            put(y, i, sums[k], m.cols - i);
+    }
+}
