@@ -25,8 +25,8 @@ add_subdirectory(train)
 add_subdirectory(evaluate)
 add_subdirectory(convert)
 
-# The programs and the job scripts find each other by these relative paths.
-install(DIRECTORY configs slurm DESTINATION share/lmsuite USE_SOURCE_PERMISSIONS)
+include(cmake/Install.cmake)
+include(cmake/Package.cmake)
 
 if(LMSUITE_FUZZ)
   add_subdirectory(tests/fuzz)

@@ -4,7 +4,7 @@
 # Exports a run's newest checkpoint, or the one named, for Hugging Face; by default to MODEL_FOLDER/export.
 # Without sbatch it submits itself, with the site file's CPU_JOB.
 #SBATCH --job-name=convert --output=%x-%j.log --mem=8G --time=01:00:00
-here=$(dirname "$0") script=convert.sh
+here=$(dirname "$(realpath "$0")") script=convert.sh
 # sbatch runs a copy of this file. Under --chdir, squeue puts the original's relative path in the wrong folder.
 [[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
 [[ -e ${here:=slurm}/common.sh ]] || here=${SLURM_SUBMIT_DIR:-.}/${here#"$PWD"/}

@@ -8,7 +8,7 @@
 #   --validation_files N   of 8 (default: VALIDATION_FILES)
 # HF_ENDPOINT names a mirror, and HF_TOKEN raises the hub's rate limit.
 #SBATCH --job-name=download --output=%x-%j.log --time=12:00:00
-here=$(dirname "$0") script=download.sh
+here=$(dirname "$(realpath "$0")") script=download.sh
 # sbatch runs a copy of this file. Under --chdir, squeue puts the original's relative path in the wrong folder.
 [[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
 [[ -e ${here:=slurm}/common.sh ]] || here=${SLURM_SUBMIT_DIR:-.}/${here#"$PWD"/}

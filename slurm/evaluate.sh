@@ -6,7 +6,7 @@
 # Without sbatch it submits itself, with the site file's GPU_JOB.
 #SBATCH --job-name=evaluate --output=%x-%j.log --nodes=1 --ntasks-per-node=1 --gres=gpu:1 --cpus-per-task=4
 #SBATCH --time=01:00:00
-here=$(dirname "$0") script=evaluate.sh
+here=$(dirname "$(realpath "$0")") script=evaluate.sh
 # sbatch runs a copy of this file. Under --chdir, squeue puts the original's relative path in the wrong folder.
 [[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
 [[ -e ${here:=slurm}/common.sh ]] || here=${SLURM_SUBMIT_DIR:-.}/${here#"$PWD"/}

@@ -7,7 +7,7 @@
 #   --dry_run     shows what it would do, and changes nothing
 #   --data_only   stops after shard.sh
 # Other arguments go to pretrain.sh.
-here=$(dirname "$0") script=pipeline.sh
+here=$(dirname "$(realpath "$0")") script=pipeline.sh
 # sbatch runs a copy of this file. Under --chdir, squeue puts the original's relative path in the wrong folder.
 [[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
 [[ -e ${here:=slurm}/common.sh ]] || here=${SLURM_SUBMIT_DIR:-.}/${here#"$PWD"/}

@@ -9,7 +9,7 @@
 #SBATCH --job-name=pretrain --output=%x-%j.log --nodes=1 --ntasks-per-node=1 --gres=gpu:1 --cpus-per-task=4
 #SBATCH --time=04:00:00 --signal=B:USR1@300 --requeue --open-mode=append
 trap 'signalled=yes' USR1 TERM
-here=$(dirname "$0") script=pretrain.sh
+here=$(dirname "$(realpath "$0")") script=pretrain.sh
 # sbatch runs a copy of this file. Under --chdir, squeue puts the original's relative path in the wrong folder.
 [[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
 [[ -e ${here:=slurm}/common.sh ]] || here=${SLURM_SUBMIT_DIR:-.}/${here#"$PWD"/}

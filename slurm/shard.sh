@@ -4,7 +4,7 @@
 # Makes the datasets DATA/train.h5, which is shuffled, and DATA/validation.h5 from tokenize.sh's files. One that is
 # done is skipped, and the options go to both. Without sbatch it submits itself, with the site file's CPU_JOB.
 #SBATCH --job-name=shard --output=%x-%j.log --cpus-per-task=2 --mem=4G --time=04:00:00
-here=$(dirname "$0") script=shard.sh
+here=$(dirname "$(realpath "$0")") script=shard.sh
 # sbatch runs a copy of this file. Under --chdir, squeue puts the original's relative path in the wrong folder.
 [[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
 [[ -e ${here:=slurm}/common.sh ]] || here=${SLURM_SUBMIT_DIR:-.}/${here#"$PWD"/}

@@ -9,7 +9,7 @@
 #   --at_once   the most runs at a time
 #   --dry_run   shows what it would submit
 # Other arguments go to every run.
-here=$(dirname "$0") script=sweep.sh
+here=$(dirname "$(realpath "$0")") script=sweep.sh
 # sbatch runs a copy of this file. Under --chdir, squeue puts the original's relative path in the wrong folder.
 [[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
 [[ -e ${here:=slurm}/common.sh ]] || here=${SLURM_SUBMIT_DIR:-.}/${here#"$PWD"/}

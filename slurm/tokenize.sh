@@ -4,7 +4,7 @@
 # Tokenizes DATA/c4/c4-*.json.gz into DATA/tokens-ID, as a job array whose tasks share out the files. Files that are
 # done are skipped. Without sbatch it submits itself, with the site file's CPU_JOB.
 #SBATCH --job-name=tokenize --output=%x-%A_%a.log --array=0-7 --cpus-per-task=8 --mem=4G --time=02:00:00
-here=$(dirname "$0") script=tokenize.sh
+here=$(dirname "$(realpath "$0")") script=tokenize.sh
 # sbatch runs a copy of this file. Under --chdir, squeue puts the original's relative path in the wrong folder.
 [[ $0 != */slurm_script ]] || here=${LMSUITE_SLURM:-$(squeue -hj "$SLURM_JOB_ID" -o %o | sed -n '1s,/[^/]*\.sh\b.*,,p')}
 [[ -e ${here:=slurm}/common.sh ]] || here=${SLURM_SUBMIT_DIR:-.}/${here#"$PWD"/}

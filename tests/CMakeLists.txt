@@ -1,6 +1,6 @@
 # Labels: unit (C, cmocka), pipeline (the programs as users run them), reference (against PyTorch and Hugging Face),
-# cuda_emulated (the CUDA back end on the CPU), slurm (the job scripts), heavy (only with ctest -C full, which
-# scripts/test.sh --full passes).
+# cuda_emulated (the CUDA back end on the CPU), slurm (the job scripts), package (installed copies), heavy (only
+# with ctest -C full, which scripts/test.sh --full passes).
 # A test that exits 77 is shown as skipped.
 
 set(LMSUITE_PYTHON "" CACHE FILEPATH "Python with the reference packages; scripts/test.sh makes one")
@@ -105,6 +105,7 @@ lm_python_tests(reference reference)
 add_library(slow_updates MODULE preload/slow_updates.c)
 target_link_libraries(slow_updates PRIVATE ${CMAKE_DL_LIBS})
 lm_python_tests(slurm slurm ENVIRONMENT LMSUITE_CMAKE=${CMAKE_COMMAND})
+lm_python_tests(package package ENVIRONMENT LMSUITE_CMAKE=${CMAKE_COMMAND})
 lm_python_tests(heavy heavy)
 set_tests_properties(heavy/test_large_checkpoint PROPERTIES RUN_SERIAL ON) # it needs most of a machine's memory
 # scripts/gpu-check.sh runs the same files of gpu/ on a real device.

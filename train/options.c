@@ -9,7 +9,8 @@
 #define ROWS .min = 1, .max = LM_MAX_BATCH_ROWS
 
 static const lm_option model_options[] = {
-    {OPTION(model_config, LM_OPT_TEXT), NULL, "a Hugging Face config.json, to start from random weights", "FILE"},
+    {OPTION(model_config, LM_OPT_TEXT), NULL,
+     "a stock model such as llama_60m, or a Hugging Face config.json, to start from random weights", "NAME|FILE"},
     {OPTION(init_from, LM_OPT_TEXT), NULL, "start from the weights of a checkpoint or a Hugging Face folder", "DIR"},
     {OPTION(continue_from, LM_OPT_TEXT), NULL,
      "go on from another run's weights, optimizer state, update and data position", "DIR"},
@@ -156,7 +157,7 @@ static void declare(lm_command *command, lm_train_options *o, lm_optimizer *opti
         .summary = "Trains a LLaMA-style model. Runs alone, or under mpiexec or srun. The same command resumes a run.",
         .usage = "--recipe NAME | --model_config FILE | --init_from DIR  --data_path PATH --save_dir DIR [options]",
         .examples = "  lm-train --recipe galore_60m --data_path data/train.h5 --save_dir runs/galore\n"
-                    "  mpiexec -n 4 lm-train --model_config configs/llama_60m.json --data_path data/train.h5 \\\n"
+                    "  mpiexec -n 4 lm-train --model_config llama_60m --data_path data/train.h5 \\\n"
                     "      --val_data_path data/validation.h5 --total_batch_size 512 --lr 1e-3 --save_dir runs/60m\n"
                     "  lm-train --config runs/60m/settings.json --seed 1 --save_dir runs/60m-seed1\n"
                     "  lm-train --recipe galore_7b --plan --ranks 8 --device_memory 80G --sharding full\n",

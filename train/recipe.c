@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "common/base/files.h"
 #include "common/base/json.h"
@@ -75,14 +76,30 @@ static lm_status find(lm_path *path, const char *name, lm_error *err) {
     return lm_path_exists(path->text) ? LM_OK : refuse_name(plain.text, err);
 }
 
+/* --model_config llama_60m, unless there is a file at `own_path`, where the name would otherwise lead. */
+static bool is_stock_model(lm_path *path, const char *name, const char *own_path) {
+    struct stat own;
+    if (strchr(name, '/') || (stat(own_path, &own) == 0 && !S_ISDIR(own.st_mode))) return false;
+    lm_path folder = lm_path_folder(stock_folder().text);
+    return realpath(lm_path_of("%s/%s%s", folder.text, name, SUFFIX).text, path->text) != NULL;
+}
+
+static lm_status find_stock_model(lm_command *command, lm_error *err) {
+    lm_option_source source = lm_command_source(command, "model_config");
+    const char *name = lm_command_text(command, "model_config", source);
+    lm_path path;
+    if (!name || !is_stock_model(&path, name, name)) return LM_OK;
+    return lm_command_set(command, "model_config", path.text, source, err);
+}
+
 /* As an absolute path, so that the saved settings replay from any folder. */
 static lm_status find_model_beside(const char *recipe_path, lm_command *command, lm_error *err) {
     if (lm_command_source(command, "model_config") != LM_FROM_RECIPE) return LM_OK;
     const char *written = lm_command_text(command, "model_config", LM_FROM_RECIPE);
     if (written[0] == '/') return LM_OK;
     lm_path beside = lm_path_join(lm_path_folder(recipe_path).text, written), real;
-    return lm_command_set(command, "model_config", realpath(beside.text, real.text) ? real.text : beside.text,
-                          LM_FROM_RECIPE, err);
+    bool found = is_stock_model(&real, written, beside.text) || realpath(beside.text, real.text);
+    return lm_command_set(command, "model_config", found ? real.text : beside.text, LM_FROM_RECIPE, err);
 }
 
 static lm_status check_notes(json_t *file, lm_error *err) {
@@ -100,6 +117,7 @@ static lm_status check_notes(json_t *file, lm_error *err) {
 }
 
 lm_status lm_recipe_apply(lm_recipe *recipe, lm_command *command, lm_error *err) {
+    LM_TRY(find_stock_model(command, err));
     if (!recipe->name) return LM_OK;
     lm_path path;
     LM_TRY(find(&path, recipe->name, err));

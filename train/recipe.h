@@ -10,7 +10,7 @@ typedef struct {
 
 extern const lm_option lm_recipe_option_table[];
 
-/* Fills in what the command line and --config left unset. */
+/* Fills in what the command line and --config left unset, and turns a stock model's name into its path. */
 LM_CHECKED lm_status lm_recipe_apply(lm_recipe *recipe, lm_command *command, lm_error *err);
 
 /* Its name, its source, and the guesses that the run uses. */

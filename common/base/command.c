@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/help.h"
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
@@ -187,11 +188,11 @@ static lm_status read_words(lm_command *command, const char **config, int argc, 
 
 static bool answer_question(const lm_command *command, int argc, char **argv) {
     for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++) {
-        bool help = strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0;
-        if (!help && strcmp(argv[i], "--version") != 0) continue;
+        lm_help_printer *print_help = lm_help_printer_for(argv[i]);
+        if (!print_help && strcmp(argv[i], "--version") != 0) continue;
         if (lm_log_is_silent()) return true;
-        if (help)
-            lm_command_print_help(command);
+        if (print_help)
+            print_help(command);
         else
             printf("%s (lmsuite) %s\n", command->program, lm_version());
         return true;

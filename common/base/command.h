@@ -86,8 +86,6 @@ void lm_command_log_ignored(const lm_command *command);
 /* The present values, as an object: all of them, or only those that shape the result. */
 json_t *lm_command_json(const lm_command *command, bool only_shaping_result);
 
-void lm_command_print_help(const lm_command *command);
-
 /* Text values die with the command. */
 void lm_command_free(lm_command *command);
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/base/help.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/runtime/gpu.h"
@@ -182,6 +183,8 @@ int lm_run_on_ranks(const char *program, lm_status (*body)(const lm_ranks *, int
     lm_ranks ranks;
     lm_error err = {0};
     lm_log_start(program, false);
+    if (lm_help_is_for_a_tool(argc, argv))
+        return lm_report(body(&(lm_ranks){.count = 1, .node_count = 1, .cores = 1}, argc, argv, &err), &err);
     lm_watchdog_start();
     lm_ranks_start(&ranks);
     lm_watchdog_learn_rank(&ranks);

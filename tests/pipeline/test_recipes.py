@@ -187,6 +187,21 @@ def test_an_installed_program_finds_the_recipes_of_its_prefix(tmp_path):
     assert installed["model_config"] == str(configs / "llama_60m.json")
 
 
+def test_a_stock_model_is_found_by_name_unless_a_file_has_that_name(tmp_path):
+    def found(*words):
+        return resolved_options(*words, "--total_batch_size=8", cwd=tmp_path)["model_config"]
+
+    (tmp_path / "options.json").write_text('{"options": {"model_config": "llama_9m"}}')
+    ways = [("--model_config", "llama_9m"), ("--config", "options.json"), ("--recipe", "options.json")]
+    assert [found(*way) for way in ways] == [str(ROOT / "configs/llama_9m.json")] * 3
+    (tmp_path / "llama_9m").mkdir()  # such as a run's folder
+    assert found(*ways[0]) == str(ROOT / "configs/llama_9m.json")
+    (tmp_path / "llama_9m").rmdir()
+    (tmp_path / "llama_9m").write_text("{}")
+    assert [found(*way) for way in ways] == ["llama_9m", "llama_9m", str(tmp_path / "llama_9m")]
+    assert found("--model_config", "llama_9m.json") == "llama_9m.json"
+
+
 @pytest.mark.parametrize(
     ("name", "saying"),
     [

@@ -1,0 +1,15 @@
+# Runs at install time. Users edit the installed site.sh, so one that differs from new_site_file is put aside.
+
+set(site_file "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/share/lmsuite/slurm/site.sh")
+if(EXISTS "${site_file}")
+  file(SHA256 "${site_file}" installed_hash)
+  file(SHA256 "${new_site_file}" new_hash)
+  if(NOT installed_hash STREQUAL new_hash)
+    set(number 1)
+    while(EXISTS "${site_file}.${number}")
+      math(EXPR number "${number} + 1")
+    endwhile()
+    file(RENAME "${site_file}" "${site_file}.${number}")
+    message(NOTICE "The earlier site.sh is now ${site_file}.${number}: to use its settings, export that path as LMSUITE_SITE")
+  endif()
+endif()
