@@ -1,15 +1,15 @@
 #include "convert/export.h"
 
+#include <dirent.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/model/source.h"
+#include "convert/card.h"
+#include "convert/weights.h"
 
-/* In the order of publication: config.json is what makes a folder a model. */
-static const char *const file_names[] = {"model.safetensors", "tokenizer.json", "tokenizer_config.json",
-                                         "generation_config.json", "config.json"};
+static const char CONFIG_FILE[] = "config.json", GENERATION_FILE[] = "generation_config.json";
 
 /* Dense, and with none of our own keys. */
 static lm_model_config stock_config(const lm_model_source *source) {
@@ -20,63 +20,104 @@ static lm_model_config stock_config(const lm_model_source *source) {
     return config;
 }
 
-/* One tensor at a time, so memory stays at the largest one. */
-static lm_status write_weights(const char *path, lm_model_source *source, lm_dtype dtype, lm_error *err) {
-    lm_model_config config = stock_config(source);
-    lm_parameters parameters;
-    lm_parameters_lay_out(&parameters, &config, 1);
-    lm_safetensor *tensors = lm_alloc(parameters.count, sizeof *tensors);
-    float *values = lm_alloc(parameters.largest, sizeof *values);
-    for (int i = 0; i < parameters.count; i++)
-        tensors[i] = lm_parameter_safetensor(&parameters.list[i]);
-
-    lm_output out;
-    lm_status status = lm_output_open(&out, path, err);
-    if (!status) status = lm_safetensors_begin(&out, tensors, parameters.count, dtype, err);
-    for (int i = 0; i < parameters.count && !status; i++) {
-        status = lm_model_source_read_merged(source, values, &parameters.list[i], err);
-        if (status) break;
-        status = lm_safetensors_append(&out, values, tensors[i], dtype, err);
-        if (status == LM_BAD_INPUT) lm_error_set(err, "%s: %s", source->folder.text, err->message);
-    }
-    if (!status) status = lm_output_publish(&out, err);
-    lm_output_close(&out);
-    free(values);
-    free(tensors);
-    lm_parameters_free(&parameters);
-    return status;
+/* Without do_sample, transformers warns of the settings that only sampling uses. */
+static lm_status keep_generation_settings(json_t *file, const char *path, lm_error *err) {
+    static const char *const always[] = {"max_length", "max_new_tokens", "repetition_penalty", "no_repeat_ngram_size"};
+    static const char *const sampling[] = {"do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"};
+    if (!lm_path_exists(path)) return LM_OK;
+    json_t *own;
+    LM_TRY(lm_json_load(&own, path, 0, err));
+    for (int i = 0; i < LM_COUNT_OF(always); i++)
+        if (json_object_get(own, always[i])) json_object_set(file, always[i], json_object_get(own, always[i]));
+    for (int i = 0; i < LM_COUNT_OF(sampling) && json_is_true(json_object_get(own, "do_sample")); i++)
+        if (json_object_get(own, sampling[i])) json_object_set(file, sampling[i], json_object_get(own, sampling[i]));
+    json_decref(own);
+    return LM_OK;
 }
 
-static lm_status write_generation_config(const char *path, const lm_model_config *config, lm_error *err) {
+/* With no pad id, generate() would take the end id too, but with a warning. */
+static lm_status write_generation_config(const char *folder, const lm_model_source *source, lm_error *err) {
+    const lm_model_config *config = &source->config;
+    int64_t pad = config->pad_token_id >= 0 ? config->pad_token_id : config->eos_token_id;
     json_t *file = json_object();
     if (config->bos_token_id >= 0) json_object_set_new(file, "bos_token_id", json_integer(config->bos_token_id));
-    if (config->eos_token_id >= 0) json_object_set_new(file, "eos_token_id", json_integer(config->eos_token_id));
-    if (config->pad_token_id >= 0) json_object_set_new(file, "pad_token_id", json_integer(config->pad_token_id));
-    lm_status status = lm_json_save(path, file, err);
+    if (config->eos_token_id >= 0) json_object_set_new(file, "eos_token_id", lm_model_config_eos_json(config));
+    if (pad >= 0) json_object_set_new(file, "pad_token_id", json_integer(pad));
+    lm_status status = keep_generation_settings(file, lm_path_join(source->folder.text, GENERATION_FILE).text, err);
+    if (!status) status = lm_json_save(lm_path_join(folder, GENERATION_FILE).text, file, err);
     json_decref(file);
     return status;
 }
 
-static lm_status write_folder(const char *folder, lm_model_source *source, lm_dtype dtype, lm_error *err) {
+static lm_status write_folder(const char *folder, lm_model_source *source, const lm_export_options *options,
+                              lm_error *err) {
+    lm_dtype dtype = (lm_dtype)options->dtype;
     lm_model_config config = stock_config(source);
+    lm_parameters dense;
     LM_TRY(lm_make_folders(folder, err));
-    LM_TRY(write_weights(lm_path_join(folder, "model.safetensors").text, source, dtype, err));
-    if (source->tokenizer.json) LM_TRY(lm_tokenizer_files_save(&source->tokenizer, folder, err));
-    LM_TRY(write_generation_config(lm_path_join(folder, "generation_config.json").text, &config, err));
-    return lm_model_config_save(&config, lm_path_join(folder, "config.json").text, lm_float_dtype_names[dtype], err);
+    lm_parameters_lay_out(&dense, &config, 1);
+    lm_status status = lm_card_write(folder, source, dense.values, dtype, err);
+    if (!status) status = lm_export_weights(folder, source, &dense, dtype, options->max_shard_size, err);
+    lm_parameters_free(&dense);
+    LM_TRY(status);
+    LM_TRY(lm_tokenizer_files_save(&source->tokenizer, folder, err));
+    LM_TRY(write_generation_config(folder, source, err));
+    return lm_model_config_save(&config, lm_path_join(folder, CONFIG_FILE).text, lm_float_dtype_names[dtype], err);
 }
 
-/* The old config goes first, so that a kill half-way leaves no mixture of two models that would load. */
-static lm_status move_files(const char *output, const char *draft, lm_error *err) {
-    remove(lm_path_join(output, "config.json").text);
-    for (int i = 0; i < LM_COUNT_OF(file_names); i++) {
-        lm_path from = lm_path_join(draft, file_names[i]), to = lm_path_join(output, file_names[i]);
-        if (lm_path_exists(from.text))
-            LM_TRY(lm_publish(from.text, to.text, err));
-        else if (lm_path_exists(to.text))
-            lm_log("warning: %s is not from this model; remove it unless it fits", to.text);
-    }
+/* The names in a folder, as a JSON array, so that the folder may change while they are gone through. */
+static lm_status list_folder(json_t *names, const char *path, lm_error *err) {
+    DIR *folder = opendir(path);
+    if (!folder) return lm_write_failure(path, err);
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        if (entry->d_name[0] != '.') json_array_append_new(names, json_string_nocheck(entry->d_name));
+    closedir(folder);
     return LM_OK;
+}
+
+static bool is_read_by_transformers(const char *name) {
+    static const char *const names[] = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+                                        "added_tokens.json", "chat_template.jinja"};
+    for (int i = 0; i < LM_COUNT_OF(names); i++)
+        if (strcmp(name, names[i]) == 0) return true;
+    return false;
+}
+
+/* For a file of the output that the draft lacks. An earlier model.safetensors would be loaded in place of new parts. */
+static lm_status clear_leftover(const char *path, const char *name, lm_error *err) {
+    if (lm_is_weights_name(name) && remove(path) != 0) return lm_write_failure(path, err);
+    if (is_read_by_transformers(name)) lm_log("warning: %s is not from this model; remove it unless it fits", path);
+    return LM_OK;
+}
+
+static lm_status move_file(const char *output, const char *draft, const char *name, lm_error *err) {
+    lm_path to = lm_path_join(output, name);
+    if (strcmp(name, LM_CARD_FILE) != 0 || !lm_path_exists(to.text) || lm_card_is_untouched(to.text))
+        return lm_publish(lm_path_join(draft, name).text, to.text, err);
+    lm_log("%s was written or edited by hand, and stays; move it away to get a new model card", to.text);
+    return LM_OK;
+}
+
+/* config.json is what makes a folder a model. The old one goes first and the new one comes last, so that a kill
+ * half-way leaves no mixture of two models that would load. */
+static lm_status move_files(const char *output, const char *draft, lm_error *err) {
+    json_t *earlier = json_array(), *drafted = json_array(), *item;
+    size_t index;
+    lm_status status = list_folder(earlier, output, err);
+    if (!status) status = list_folder(drafted, draft, err);
+    if (!status) remove(lm_path_join(output, CONFIG_FILE).text);
+    json_array_foreach(earlier, index, item) {
+        const char *name = json_string_value(item);
+        if (!status && !lm_path_exists(lm_path_join(draft, name).text))
+            status = clear_leftover(lm_path_join(output, name).text, name, err);
+    }
+    json_array_foreach(drafted, index, item) {
+        const char *name = json_string_value(item);
+        if (!status && strcmp(name, CONFIG_FILE) != 0) status = move_file(output, draft, name, err);
+    }
+    json_decref(earlier);
+    json_decref(drafted);
+    return status ? status : move_file(output, draft, CONFIG_FILE, err);
 }
 
 static lm_status add_tokenizer(lm_model_source *source, const char *path, lm_error *err) {
@@ -88,6 +129,7 @@ static lm_status add_tokenizer(lm_model_source *source, const char *path, lm_err
                            source->folder.text);
     if (!status && source->tokenizer.vocab_size > source->config.vocab_size)
         lm_log("warning: %s has more ids than the model's vocab_size; check that it is the right one", path);
+    if (!status && !source->tokenizer.settings) source->tokenizer.settings = json_incref(own.settings);
     lm_tokenizer_files_free(&own);
     return status;
 }
@@ -104,7 +146,7 @@ static lm_status export_source(const char *output, lm_model_source *source, cons
         lm_model_config_use_tokenizer(&source->config, &source->tokenizer);
 
     lm_path draft = lm_temporary_path(exists ? lm_path_join(output, "export").text : output);
-    lm_status status = write_folder(draft.text, source, (lm_dtype)options->dtype, err);
+    lm_status status = write_folder(draft.text, source, options, err);
     if (!status) status = exists ? move_files(output, draft.text, err) : lm_publish(draft.text, output, err);
     lm_remove_tree(draft.text);
     if (!status)

@@ -1,10 +1,13 @@
-/* A model as a Hugging Face folder: config.json, generation_config.json, model.safetensors and the tokenizer. */
+/* A model as a Hugging Face folder: config.json, generation_config.json, the weights, the tokenizer and a card. */
 #pragma once
+
+#include <stdint.h>
 
 #include "common/base/error.h"
 
 typedef struct {
-    int dtype; /* LM_F32, LM_BF16 or LM_F16 */
+    int dtype;              /* LM_F32, LM_BF16 or LM_F16 */
+    int64_t max_shard_size; /* bytes */
     const char *tokenizer_path;
 } lm_export_options;
 

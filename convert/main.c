@@ -6,6 +6,8 @@
 static const lm_option option_table[] = {
     {LM_OPTION(lm_export_options, dtype, LM_OPT_CHOICE), "float32", "the type of the exported weights",
      .choices = lm_float_dtype_names},
+    {LM_OPTION(lm_export_options, max_shard_size, LM_OPT_BYTES), "5G",
+     "split the weights into parts of up to this size"},
     {LM_OPTION(lm_export_options, tokenizer_path, LM_OPT_TEXT), NULL,
      "export this tokenizer, for a model that was trained on a bare .bin", "FILE|DIR"},
     {NULL},
@@ -16,9 +18,10 @@ int main(int argc, char **argv) {
     lm_export_options options = {0};
     lm_command command = {
         .program = "lm-convert",
-        .summary = "Exports a checkpoint, or a save_dir's newest one, as a Hugging Face folder.",
+        .summary = "Exports a checkpoint, a save_dir's newest one or a published model as a Hugging Face folder.",
         .usage = "INPUT_DIR OUTPUT_DIR [options]",
-        .examples = "  lm-convert runs/60m export\n  lm-convert runs/60m/model_5000 export-bf16 --dtype bfloat16\n",
+        .examples = "  lm-convert runs/60m export\n  lm-convert runs/60m/model_5000 export-bf16 --dtype bfloat16\n"
+                    "  lm-convert argonne-model llama-model --dtype bfloat16 --max_shard_size 2G\n",
         .groups = {{"Export", option_table, &options}},
         .takes_operands = true,
     };

@@ -23,7 +23,11 @@ static lm_status choose_tokenizer(lm_run *run, lm_error *err) {
     LM_TRY(check_same_tokenizer(named, o->tokenizer_path, own, o->data_path, err));
     if (run->start == LM_START_RESUMED)
         LM_TRY(check_same_tokenizer(named, o->tokenizer_path, &run->source.tokenizer, run->source.folder.text, err));
-    run->tokenizer = own->json ? own : named->json ? named : &run->source.tokenizer;
+    run->tokenizer = own->json && !named->settings ? own : named->json ? named : &run->source.tokenizer;
+    /* Of equal tokenizers, one from a folder may have a chat template, which the data's lacks. */
+    const lm_tokenizer_files *inherited = &run->source.tokenizer;
+    if (inherited->settings && !run->tokenizer->settings && !lm_tokenizers_differ(inherited, run->tokenizer))
+        run->tokenizer = inherited;
     return LM_OK;
 }
 

@@ -82,6 +82,12 @@ static lm_status locate(const lm_safetensors *in, lm_dtype *dtype, int64_t *offs
     return LM_OK;
 }
 
+lm_status lm_safetensors_check(const lm_safetensors *in, lm_safetensor tensor, lm_error *err) {
+    lm_dtype dtype = LM_F32;
+    int64_t offset;
+    return locate(in, &dtype, &offset, tensor, err);
+}
+
 lm_status lm_safetensors_read(const lm_safetensors *in, float *values, lm_safetensor tensor, lm_error *err) {
     lm_dtype dtype = LM_F32;
     int64_t offset, count = elements(tensor);

@@ -21,6 +21,8 @@ typedef struct {
 LM_CHECKED lm_status lm_safetensors_open(lm_safetensors *in, const char *path, lm_error *err);
 /* Reads F32, BF16 or F16 as fp32. Refuses another shape. */
 LM_CHECKED lm_status lm_safetensors_read(const lm_safetensors *in, float *values, lm_safetensor tensor, lm_error *err);
+/* Refuses what that would, without reading. */
+LM_CHECKED lm_status lm_safetensors_check(const lm_safetensors *in, lm_safetensor tensor, lm_error *err);
 /* Reads I64 alone. */
 LM_CHECKED lm_status lm_safetensors_read_integers(const lm_safetensors *in, int64_t *values, lm_safetensor tensor,
                                                   lm_error *err);

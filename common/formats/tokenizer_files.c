@@ -2,6 +2,7 @@
  * hash, vocab_size, and for each special token its id (eos_token_id, -1 for none) and its text (eos_token). */
 #include "common/formats/tokenizer_files.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <zlib.h>
@@ -37,6 +38,63 @@ static bool offer_special(lm_tokenizer_files *files, int role, const char *text,
     return true;
 }
 
+/* A token is named by its text, or by an object that has it. */
+static json_t *content_of(json_t *entry) {
+    return json_is_object(entry) ? json_object_get(entry, "content") : entry;
+}
+
+/* To name any other token as special would change how transformers splits text. */
+static bool is_added_special(const json_t *root, const json_t *text) {
+    size_t index;
+    json_t *token;
+    json_array_foreach(json_object_get(root, "added_tokens"), index, token) {
+        if (json_equal(json_object_get(token, "content"), text)) return json_is_true(json_object_get(token, "special"));
+    }
+    return false;
+}
+
+/* Takes over `value`. The first one given stays. */
+static void offer_setting(lm_tokenizer_files *files, const char *key, json_t *value) {
+    if (!files->settings) files->settings = json_object();
+    if (!json_object_get(files->settings, key)) json_object_set(files->settings, key, value);
+    json_decref(value);
+}
+
+/* transformers 5 calls the list extra_special_tokens, and reads both names; 4 reads only the older. */
+static void keep_settings(lm_tokenizer_files *files, const json_t *root, const json_t *config) {
+    static const char *const as_they_are[] = {"chat_template", "padding_side", "truncation_side"};
+    static const char *const roles[] = {"sep_token", "cls_token", "mask_token"};
+    static const char *const lists[] = {"additional_special_tokens", "extra_special_tokens"};
+    for (int i = 0; i < LM_COUNT_OF(as_they_are); i++) {
+        json_t *value = json_object_get(config, as_they_are[i]);
+        if (value && !json_is_null(value)) offer_setting(files, as_they_are[i], json_incref(value));
+    }
+    for (int i = 0; i < LM_COUNT_OF(roles); i++) {
+        json_t *text = content_of(json_object_get(config, roles[i]));
+        if (is_added_special(root, text)) offer_setting(files, roles[i], json_incref(text));
+    }
+    for (int i = 0; i < LM_COUNT_OF(lists); i++) {
+        json_t *texts = json_array(), *entry;
+        size_t index;
+        json_array_foreach(json_object_get(config, lists[i]), index, entry) {
+            if (is_added_special(root, content_of(entry))) json_array_append(texts, content_of(entry));
+        }
+        if (json_array_size(texts) > 0) offer_setting(files, lists[0], json_incref(texts));
+        json_decref(texts);
+    }
+}
+
+/* This file goes before a template in tokenizer_config.json. */
+static lm_status read_chat_template(lm_tokenizer_files *files, const char *path, lm_error *err) {
+    if (!lm_path_exists(path)) return LM_OK;
+    char *text;
+    int64_t bytes;
+    LM_TRY(lm_read_text(&text, &bytes, path, LM_SMALL_JSON_BYTES / 8, err));
+    offer_setting(files, "chat_template", lm_json_string(text));
+    free(text);
+    return LM_OK;
+}
+
 /* Only the end token enters the data, so a pad token, say, that the vocabulary lacks is simply left out. */
 static lm_status read_special_tokens(lm_tokenizer_files *files, const json_t *root, const char *path, lm_error *err) {
     if (!lm_path_exists(path)) return LM_OK;
@@ -44,12 +102,12 @@ static lm_status read_special_tokens(lm_tokenizer_files *files, const json_t *ro
     LM_TRY(lm_json_load(&config, path, JSON_DECODE_INT_AS_REAL, err)); /* model_max_length may be 10^30 */
     lm_status status = LM_OK;
     for (int role = 0; role < LM_SPECIAL_TOKENS; role++) {
-        json_t *entry = json_object_get(config, SPECIAL_KEYS[role].text);
-        const char *text = json_string_value(json_is_object(entry) ? json_object_get(entry, "content") : entry);
+        const char *text = json_string_value(content_of(json_object_get(config, SPECIAL_KEYS[role].text)));
         if (!offer_special(files, role, text, root) && role == LM_TOKEN_EOS)
             status = lm_refuse(err, "%s: eos_token '%s' is not in the tokenizer beside it; mend or move this file",
                                path, text);
     }
+    keep_settings(files, root, config);
     json_decref(config);
     return status;
 }
@@ -72,6 +130,7 @@ static lm_status describe(lm_tokenizer_files *files, json_t *root, const char *p
     if (!offer_special(files, LM_TOKEN_EOS, eos_token, root))
         return lm_refuse(err, "%s: has no token '%s'; give --eos_token as the vocabulary spells it", path, eos_token);
     if (folder) {
+        LM_TRY(read_chat_template(files, lm_path_join(folder, "chat_template.jinja").text, err));
         LM_TRY(read_special_tokens(files, root, lm_path_join(folder, CONFIG_FILE).text, err));
         LM_TRY(read_special_tokens(files, root, lm_path_join(folder, "special_tokens_map.json").text, err));
     }
@@ -115,6 +174,7 @@ lm_status lm_tokenizer_files_load(lm_tokenizer_files *files, const char *path, c
     json_t *root;
     lm_status status = lm_tokenizer_files_parse(files, &root, path, eos_token, err);
     json_decref(root);
+    malloc_trim(0); /* a large vocabulary leaves 100 MB of small blocks, which no tensor would reuse */
     return status;
 }
 
@@ -129,6 +189,7 @@ static json_t *transformers_config(const lm_tokenizer_files *files, const json_t
     for (int role = 0; role < LM_SPECIAL_TOKENS; role++)
         if (files->special[role].text)
             json_object_set_new(config, SPECIAL_KEYS[role].text, lm_json_string(files->special[role].text));
+    if (files->settings) json_object_update(config, files->settings);
     return config;
 }
 
@@ -226,6 +287,7 @@ lm_status lm_tokenizer_files_get(lm_tokenizer_files *files, lm_h5 *index, lm_err
 
 void lm_tokenizer_files_free(lm_tokenizer_files *files) {
     free(files->json);
+    json_decref(files->settings);
     if (files->packed) free(files->packed->data);
     free(files->packed);
     for (int role = 0; role < LM_SPECIAL_TOKENS; role++)

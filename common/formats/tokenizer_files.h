@@ -20,6 +20,9 @@ typedef struct {
         char *text; /* NULL if the tokenizer has none */
         int32_t id; /* -1 if it has none */
     } special[LM_SPECIAL_TOKENS];
+    /* NULL, or what else transformers takes from the files beside it: the chat template and further special tokens.
+     * They change no id, and an index does not hold them. */
+    json_t *settings;
     struct lm_packed_tokenizer *packed; /* `json` as an index holds it */
 } lm_tokenizer_files;
 

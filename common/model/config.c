@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "common/base/option.h"
+#include "common/model/config_keys.h"
 #include "kernels/tensor.h"
 
 /* The limits keep every product of sizes far inside 64 bits. */
@@ -24,7 +24,6 @@ static const lm_option keys[] = {
     {KEY(head_dim, LM_OPT_COUNT), .min = 2, .max = MAX_HEAD_DIM, .shapes_result = true},
     {KEY(rms_norm_eps, LM_OPT_REAL), "1e-6", .min = 1e-30, .max = 1, .shapes_result = true},
     {KEY(rope_theta, LM_OPT_REAL), "10000", .min = 1, .max = 1e30, .shapes_result = true},
-    {KEY(tie_word_embeddings, LM_OPT_SWITCH), "false", .shapes_result = true},
     {KEY(max_position_embeddings, LM_OPT_COUNT), "2048", .min = 1},
     {KEY(initializer_range, LM_OPT_REAL), "0.02", .max = 100},
     {KEY(residual_initializer_range, LM_OPT_REAL), .max = 100},
@@ -45,19 +44,19 @@ static const lm_option layer_keys[] = {
     {LAYERS_KEY(sp_ratio, LM_OPT_REAL), "0", .max = 1},
 };
 
-/* Keys that must be absent, null or this JSON value. */
+/* Keys that must be absent, null or this JSON value. From qk_norm on, they are later Argonne models'. */
 static const struct {
     const char *key, *value;
 } fixed[] = {
-    {"model_type", "\"llama\""}, {"hidden_act", "\"silu\""},   {"attention_bias", "false"},
-    {"mlp_bias", "false"},       {"rope_type", "\"default\""}, {"partial_rotary_factor", "1.0"},
-    {"factor", "1.0"},           {"sliding_window", "null"},   {"quantization_config", "null"},
+    {"hidden_act", "\"silu\""},
+    {"partial_rotary_factor", "1.0"},
+    {"quantization_config", "null"},
+    {"qk_norm", "false"},
+    {"v_norm", "false"},
+    {"sandwich_norm", "false"},
+    {"logit_softcap", "0"},
+    {"interleaved_local_attention", "false"},
 };
-
-static json_t *member(const json_t *object, const char *key) {
-    json_t *value = json_object_get(object, key);
-    return json_is_null(value) ? NULL : value;
-}
 
 static bool same_value(const json_t *a, const json_t *b) {
     return json_is_number(a) && json_is_number(b) ? json_number_value(a) == json_number_value(b) : json_equal(a, b);
@@ -67,26 +66,27 @@ static bool same_value(const json_t *a, const json_t *b) {
 static lm_status flatten(json_t *file, lm_error *err) {
     static const char *const nests[] = {"rope_parameters", "rope_scaling"};
     for (int i = 0; i < LM_COUNT_OF(nests); i++) {
-        json_t *nest = member(file, nests[i]), *value;
+        json_t *nest = lm_config_member(file, nests[i]), *value;
         const char *key;
         if (nest && !json_is_object(nest)) return lm_refuse(err, "%s: must be an object or null", nests[i]);
         json_object_foreach(nest, key, value) {
             const char *name = strcmp(key, "type") == 0 ? "rope_type" : key;
-            if (strcmp(name, nests[i]) == 0) continue;
-            if (member(file, name) && !same_value(member(file, name), value))
+            if (strcmp(name, nests[i]) == 0 || json_is_null(value)) continue;
+            if (lm_config_member(file, name) && !same_value(lm_config_member(file, name), value))
                 return lm_refuse(err, "%s and %s.%s disagree; keep one of them", name, nests[i], key);
             json_object_set(file, name, value);
         }
     }
-    if (!member(file, "max_position_embeddings") && member(file, "max_sequence_length"))
-        json_object_set(file, "max_position_embeddings", member(file, "max_sequence_length"));
+    if (!lm_config_member(file, "max_position_embeddings") && lm_config_member(file, "max_sequence_length"))
+        json_object_set(file, "max_position_embeddings", lm_config_member(file, "max_sequence_length"));
     return LM_OK;
 }
 
 static lm_status check_fixed_keys(const json_t *file, lm_error *err) {
     lm_status status = LM_OK;
     for (int i = 0; i < LM_COUNT_OF(fixed) && !status; i++) {
-        json_t *found = member(file, fixed[i].key), *wanted = json_loads(fixed[i].value, JSON_DECODE_ANY, NULL);
+        json_t *found = lm_config_member(file, fixed[i].key),
+               *wanted = json_loads(fixed[i].value, JSON_DECODE_ANY, NULL);
         if (found && !same_value(found, wanted)) {
             char *text = lm_json_text(found, 0);
             status = lm_refuse(err, "%s: %.60s is not supported; it must be %s", fixed[i].key, text, fixed[i].value);
@@ -97,7 +97,8 @@ static lm_status check_fixed_keys(const json_t *file, lm_error *err) {
     return status;
 }
 
-static lm_status read_key(void *values, const lm_option *key, const json_t *value, lm_error *err) {
+lm_status lm_config_read_key(void *values, const lm_option *key, const json_t *object, lm_error *err) {
+    const json_t *value = lm_config_member(object, key->name);
     lm_option_clear(key, values);
     if (!value && key->required) return lm_refuse(err, "%s: missing; add it", key->name);
     if (!value) return key->fallback ? lm_option_set(key, values, key->fallback, err) : LM_OK;
@@ -124,9 +125,9 @@ bool lm_model_config_is_eos(const lm_model_config *config, int64_t id) {
 }
 
 static lm_status add_special_ids(lm_model_config *config, const json_t *file, lm_error *err) {
-    if (config->bos_token_id < 0) config->bos_token_id = read_id(config, member(file, "bos_token_id"));
-    if (config->pad_token_id < 0) config->pad_token_id = read_id(config, member(file, "pad_token_id"));
-    const json_t *ends = member(file, "eos_token_id");
+    if (config->bos_token_id < 0) config->bos_token_id = read_id(config, lm_config_member(file, "bos_token_id"));
+    if (config->pad_token_id < 0) config->pad_token_id = read_id(config, lm_config_member(file, "pad_token_id"));
+    const json_t *ends = lm_config_member(file, "eos_token_id");
     for (size_t i = 0; i < (json_is_array(ends) ? json_array_size(ends) : 1); i++) {
         int64_t id = read_id(config, json_is_array(ends) ? json_array_get(ends, i) : ends);
         if (id < 0 || lm_model_config_is_eos(config, id)) continue;
@@ -206,7 +207,7 @@ lm_status lm_model_config_check_layers(const lm_model_config *c, lm_error *err) 
 static lm_status read_layers(lm_model_config *config, json_t *object, lm_error *err) {
     lm_layers *layers = &config->layers;
     for (const lm_option *key = layer_keys; key < layer_keys + LM_COUNT_OF(layer_keys); key++) {
-        LM_TRY(read_key(layers, key, member(object, key->name), err));
+        LM_TRY(lm_config_read_key(layers, key, object, err));
         json_object_del(object, key->name);
     }
     if (json_object_size(object) > 0)
@@ -218,16 +219,19 @@ static lm_status read_layers(lm_model_config *config, json_t *object, lm_error *
 }
 
 static lm_status read_config(lm_model_config *config, json_t *file, lm_error *err) {
+    LM_TRY(lm_config_read_model_type(config, file, err));
+    if (!json_object_get(file, "tie_word_embeddings")) LM_TRY(check_spelling(file, "tie_word_embeddings", err));
     LM_TRY(flatten(file, err));
     LM_TRY(check_fixed_keys(file, err));
     for (const lm_option *key = keys; key < keys + LM_COUNT_OF(keys); key++) {
         if (!json_object_get(file, key->name)) LM_TRY(check_spelling(file, key->name, err));
-        LM_TRY(read_key(config, key, member(file, key->name), err));
+        LM_TRY(lm_config_read_key(config, key, file, err));
     }
+    LM_TRY(lm_config_read_family(config, file, err));
     config->bos_token_id = config->pad_token_id = -1;
     LM_TRY(add_special_ids(config, file, err));
     LM_TRY(lm_model_config_derive(config, err));
-    json_t *layers = member(file, LM_LAYERS_KEY);
+    json_t *layers = lm_config_member(file, LM_LAYERS_KEY);
     if (layers && !json_is_object(layers)) return lm_refuse(err, LM_LAYERS_KEY ": must be an object or null");
     return layers && read_layers(config, layers, err) ? lm_refuse(err, LM_LAYERS_KEY ".%s", err->message) : LM_OK;
 }
@@ -245,6 +249,14 @@ static json_t *id_json(int64_t id) {
     return id < 0 ? json_null() : json_integer(id);
 }
 
+json_t *lm_model_config_eos_json(const lm_model_config *config) {
+    if (config->eos_token_count < 2) return id_json(config->eos_token_id);
+    json_t *list = json_array();
+    for (int i = 0; i < config->eos_token_count; i++)
+        json_array_append_new(list, json_integer(config->eos_token_ids[i]));
+    return list;
+}
+
 static json_t *layers_json(const lm_layers *layers) {
     json_t *object = json_object();
     for (const lm_option *key = layer_keys; key < layer_keys + LM_COUNT_OF(layer_keys); key++)
@@ -255,18 +267,15 @@ static json_t *layers_json(const lm_layers *layers) {
 }
 
 lm_status lm_model_config_save(const lm_model_config *config, const char *path, const char *dtype, lm_error *err) {
-    json_t *file = json_pack("{s:[s], s:s, s:s, s:b, s:b}", "architectures", "LlamaForCausalLM", "model_type", "llama",
-                             "hidden_act", "silu", "attention_bias", false, "mlp_bias", false);
+    json_t *file = lm_config_family_json(config);
     for (const lm_option *key = keys; key < keys + LM_COUNT_OF(keys); key++)
         json_object_set_new(file, key->name, lm_option_json(key, config));
     if (config->residual_initializer_range == config->initializer_range)
         json_object_del(file, "residual_initializer_range");
     if (config->dropout == 0) json_object_del(file, "dropout");
     if (config->layers.form != LM_LAYERS_DENSE) json_object_set_new(file, LM_LAYERS_KEY, layers_json(&config->layers));
-    json_object_set_new(file, "rope_parameters",
-                        json_pack("{s:s, s:f}", "rope_type", "default", "rope_theta", config->rope_theta));
     json_object_set_new(file, "bos_token_id", id_json(config->bos_token_id));
-    json_object_set_new(file, "eos_token_id", id_json(config->eos_token_id));
+    json_object_set_new(file, "eos_token_id", lm_model_config_eos_json(config));
     json_object_set_new(file, "pad_token_id", id_json(config->pad_token_id));
     /* The first version that reads head_dim. Without this key, large tokenizers draw a warning meant for Mistral's. */
     json_object_set_new(file, "transformers_version", json_string("4.43.0"));
@@ -285,7 +294,7 @@ const char *lm_model_config_difference(const lm_model_config *a, const lm_model_
         json_decref(second);
         if (differs) return key->name;
     }
-    return NULL;
+    return lm_config_family_difference(a, b);
 }
 
 void lm_model_config_use_tokenizer(lm_model_config *config, const lm_tokenizer_files *tokenizer) {

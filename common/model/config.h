@@ -48,15 +48,21 @@ static inline int64_t lm_layers_sparse_count(const lm_layers *layers, int64_t ou
     return (int64_t)((double)(outputs * inputs) * layers->sp_ratio);
 }
 
+/* The class of transformers that runs the model. Qwen2 has biases in q, k and v. */
+typedef enum { LM_FAMILY_LLAMA, LM_FAMILY_MISTRAL, LM_FAMILY_QWEN2 } lm_family;
+
 enum { LM_MAX_EOS_IDS = 32 };
 
 typedef struct {
+    lm_family family;
     int64_t vocab_size, hidden_size, intermediate_size, num_hidden_layers;
     int64_t num_attention_heads, num_key_value_heads, head_dim;
     double rms_norm_eps, rope_theta;
     lm_rope_scaling rope_scaling;
     bool tie_word_embeddings;
-    int64_t sliding_window; /* 0: none. Only rows that fit in it are computed: see lm_model_config_check_length */
+    bool attention_bias, mlp_bias; /* a LLaMA's: in q, k, v and o; in gate, up and down */
+    int64_t sliding_window;    /* 0: none. Only rows that fit in it are computed: see lm_model_config_check_length */
+    int64_t max_window_layers; /* Qwen2's: the leading layers, which have no window */
     lm_layers layers;
 
     /* These leave the model's function alone. */
@@ -70,7 +76,11 @@ typedef struct {
     int eos_token_count;
 } lm_model_config;
 
+const char *lm_model_class_name(const lm_model_config *config);
+
 bool lm_model_config_is_eos(const lm_model_config *config, int64_t id);
+/* eos_token_id as files have it: null, a number or a list. */
+json_t *lm_model_config_eos_json(const lm_model_config *config);
 
 /* Refuses rows of more positions than a sliding window, within which attention is the full one that we compute.
  * `flag` names what set the length. */

@@ -22,6 +22,7 @@ static distribution kaiming(int64_t fan_in) {
 static distribution distribution_of(const lm_layers *layers, const lm_parameter *p) {
     lm_region shape = p->place.region;
     if (p->role == LM_ROLE_NORM || p->part == LM_PART_SCALING) return (distribution){CONSTANT, 1};
+    if (p->role == LM_ROLE_BIAS) return ZEROS;
     if (p->part == LM_PART_SPARSE_VALUES) return kaiming(p->projection->inputs);
     if (p->part == LM_PART_WEIGHT)
         return p->frozen && layers->start == LM_FACTORS_ALONE ? ZEROS : (distribution){NORMAL, p->init_std};

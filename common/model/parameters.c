@@ -29,6 +29,7 @@ typedef struct {
 typedef struct {
     lm_role role;
     double init_std;
+    bool has_bias;
     width inputs;
     struct {
         const char *name; /* NULL ends the list */
@@ -75,7 +76,8 @@ static lm_place declare(builder *b, lm_parameter parameter, const char *module, 
     b->next[in] += parameter.extent;
     parameter.place = (lm_place){place.unit, {place.region.offset, rows.size, cols.size, place.region.stride}};
     parameter.frozen = in != TRAINED;
-    snprintf(parameter.name, sizeof parameter.name, "%s%s.%s", b->prefix, module, lm_part_names[parameter.part]);
+    snprintf(parameter.name, sizeof parameter.name, "%s%s.%s", b->prefix, module,
+             parameter.role == LM_ROLE_BIAS ? "bias" : lm_part_names[parameter.part]);
     *current_unit(b)->end++ = parameter;
     return place;
 }
@@ -157,6 +159,11 @@ static lm_projection_group add_group(builder *b, group_spec spec) {
     for (lm_part_kind part = 0; part < LM_PARTS; part++)
         for (lm_projection *p = first; p < end && has_part(layers, part); p++)
             add_part(b, &group, &spec, p, part);
+    for (lm_projection *p = first; p < end && spec.has_bias; p++) {
+        p->bias = current_unit(b)->end;
+        declare(b, (lm_parameter){.role = LM_ROLE_BIAS}, spec.members[p - first].name, TRAINED, exact(1),
+                exact(p->outputs));
+    }
     return group;
 }
 
@@ -171,15 +178,16 @@ static lm_block_places fill_block(builder *b) {
     block.groups[LM_GROUP_QKV] = add_group(
         b, (group_spec){LM_ROLE_ATTENTION,
                         std,
+                        c->attention_bias || c->family == LM_FAMILY_QWEN2,
                         hidden,
                         {{"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}}});
-    block.groups[LM_GROUP_OUTPUT] =
-        add_group(b, (group_spec){LM_ROLE_ATTENTION, residual_std, queries, {{"self_attn.o_proj", hidden}}});
+    block.groups[LM_GROUP_OUTPUT] = add_group(
+        b, (group_spec){LM_ROLE_ATTENTION, residual_std, c->attention_bias, queries, {{"self_attn.o_proj", hidden}}});
     block.mlp_norm = add_norm(b, "post_attention_layernorm");
-    block.groups[LM_GROUP_GATE_UP] =
-        add_group(b, (group_spec){LM_ROLE_MLP, std, hidden, {{"mlp.gate_proj", inner}, {"mlp.up_proj", inner}}});
+    block.groups[LM_GROUP_GATE_UP] = add_group(
+        b, (group_spec){LM_ROLE_MLP, std, c->mlp_bias, hidden, {{"mlp.gate_proj", inner}, {"mlp.up_proj", inner}}});
     block.groups[LM_GROUP_DOWN] =
-        add_group(b, (group_spec){LM_ROLE_MLP, residual_std, inner, {{"mlp.down_proj", hidden}}});
+        add_group(b, (group_spec){LM_ROLE_MLP, residual_std, c->mlp_bias, inner, {{"mlp.down_proj", hidden}}});
     return block;
 }
 
@@ -199,7 +207,7 @@ static void add_block(builder *b, int layer) {
 }
 
 void lm_parameters_lay_out(lm_parameters *parameters, const lm_model_config *config, int64_t width_multiple) {
-    int64_t layers = config->num_hidden_layers, most_in_block = PROJECTIONS_IN_BLOCK * LM_PARTS + NORMS_IN_BLOCK;
+    int64_t layers = config->num_hidden_layers, most_in_block = PROJECTIONS_IN_BLOCK * (LM_PARTS + 1) + NORMS_IN_BLOCK;
     *parameters = (lm_parameters){
         .list = lm_alloc(layers * most_in_block + PARAMETERS_OUTSIDE_BLOCKS, sizeof(lm_parameter)),
         .units = lm_alloc(layers + 2, sizeof(lm_unit)),
@@ -238,8 +246,8 @@ const lm_parameter *lm_first_in_module(const lm_parameter *parameter) {
 
 lm_h5_shape lm_parameter_shape(const lm_parameter *parameter) {
     lm_region region = parameter->place.region;
-    if (parameter->role == LM_ROLE_NORM || parameter->part == LM_PART_SPARSE_VALUES ||
-        parameter->part == LM_PART_SCALING)
+    if (parameter->role == LM_ROLE_NORM || parameter->role == LM_ROLE_BIAS ||
+        parameter->part == LM_PART_SPARSE_VALUES || parameter->part == LM_PART_SCALING)
         return (lm_h5_shape){LM_F32, 1, {region.cols}};
     return (lm_h5_shape){LM_F32, 2, {region.rows, region.cols}};
 }

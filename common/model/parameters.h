@@ -12,7 +12,7 @@
 #include "common/model/config.h"
 #include "kernels/tensor.h"
 
-typedef enum { LM_ROLE_EMBEDDING, LM_ROLE_HEAD, LM_ROLE_NORM, LM_ROLE_ATTENTION, LM_ROLE_MLP } lm_role;
+typedef enum { LM_ROLE_EMBEDDING, LM_ROLE_HEAD, LM_ROLE_NORM, LM_ROLE_ATTENTION, LM_ROLE_MLP, LM_ROLE_BIAS } lm_role;
 
 /* Which tensor of its module a parameter is. */
 typedef enum { LM_PART_WEIGHT, LM_PART_A, LM_PART_B, LM_PART_SPARSE_VALUES, LM_PART_SCALING, LM_PARTS } lm_part_kind;
@@ -26,13 +26,13 @@ typedef struct {
 
 typedef struct {
     char name[80]; /* Hugging Face's */
-    lm_role role;  /* a norm's gain is one row here, and a vector in files */
+    lm_role role;  /* a norm's gain or a bias is one row here, and a vector in files */
     lm_place place;
     int64_t extent;  /* the elements that it takes there, with its padding */
-    double init_std; /* of a matrix; gains start at 1 */
+    double init_std; /* of a matrix; gains start at 1, and biases at 0 */
     lm_part_kind part;
     bool frozen;                     /* it has no optimizer state, and no gradient unless it is W in GoLore's layers */
-    const lm_projection *projection; /* NULL outside the seven projections of a block */
+    const lm_projection *projection; /* NULL outside the seven projections of a block, and in a bias */
 } lm_parameter;
 
 struct lm_projection {
@@ -40,6 +40,7 @@ struct lm_projection {
     int index;     /* in lm_parameters.projections */
     int64_t outputs, inputs, rank;
     const lm_parameter *parts[LM_PARTS]; /* NULL where the form has none */
+    const lm_parameter *bias; /* or NULL. Like a gain, it is a module of its own, and trained in every form */
 
     /* What the products use, padding included. */
     lm_place a, b;

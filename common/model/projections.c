@@ -12,7 +12,7 @@ void lm_projection_scratch_plan(lm_projection_scratch *scratch, lm_plan *plan, c
     const lm_layers *layers = &model->config.layers;
     const lm_projection_group *groups = model->parameters.blocks[0].groups;
     const lm_memory_category category = LM_MEMORY_ACTIVATIONS;
-    int64_t inner = 0, inputs = 0, b_elements = 0, dense_elements = 0, sparse_count = 0, basis_rank = 0;
+    int64_t inner = 0, inputs = 0, b_elements = 0, dense_elements = 0, sparse_count = 0, basis_rank = 0, biases = 0;
     for (const lm_projection_group *group = groups; group < groups + LM_GROUPS; group++) {
         inner = lm_max(inner, group->inner);
         inputs = lm_max(inputs, group->inputs);
@@ -21,10 +21,12 @@ void lm_projection_scratch_plan(lm_projection_scratch *scratch, lm_plan *plan, c
             const lm_parameter *sparse = p->parts[LM_PART_SPARSE_VALUES];
             const lm_gradient_bases *bases = model->bases ? &model->bases[p->index] : NULL;
             b_elements = lm_max(b_elements, p->b.region.rows * p->b.region.stride);
+            if (p->bias) biases = lm_max(biases, p->outputs);
             if (sparse) sparse_count = lm_max(sparse_count, sparse->place.region.cols);
             if (bases) basis_rank = lm_max(basis_rank, lm_max(bases->left.cols, bases->right.rows));
         }
     }
+    if (biases > 0 && model->gradients) lm_plan_add(plan, &scratch->column_sums, category, LM_F32, 1, biases);
     if (basis_rank > 0) {
         lm_plan_add(plan, &scratch->projected_d_y, category, model->dtype, capacity, basis_rank);
         lm_plan_add(plan, &scratch->projected_x, category, model->dtype, capacity, basis_rank);
@@ -274,6 +276,19 @@ static void dense_backward(lm_tensor d_x, lm_tensor d_y, const lm_projection_cal
         add_projected_gradient(call, p, d_y);
 }
 
+static void add_bias(lm_tensor group_y, const lm_model *model, const lm_projection *p) {
+    lm_tensor y = lm_cols(group_y, p->first_output, p->outputs), bias = lm_weight(model, p->bias->place);
+    LM_COMPUTE(model->device, "y = y + bias", y, bias);
+}
+
+static void bias_backward(lm_tensor d_y, const lm_projection_call *call, const lm_projection *p) {
+    lm_device *device = call->model->device;
+    lm_tensor sums = lm_cols(call->scratch->column_sums, 0, p->outputs),
+              d_bias = lm_gradient(call->model, p->bias->place);
+    device->summarize(device, sums, lm_cols(d_y, p->first_output, p->outputs), LM_SUM);
+    LM_COMPUTE(device, "d_bias = d_bias + sums", d_bias, sums);
+}
+
 void lm_projections_forward(lm_tensor y, lm_projection_call call) {
     switch (call.model->config.layers.form) {
     case LM_LAYERS_DENSE: lm_linear_forward(call.model, y, call.group->weight, call.x); break;
@@ -282,9 +297,13 @@ void lm_projections_forward(lm_tensor y, lm_projection_call call) {
         break;
     default: factors_forward(y, &call); break;
     }
+    for (const lm_projection *p = call.group->first; p < call.group->end && p->bias; p++)
+        add_bias(y, call.model, p);
 }
 
 void lm_projections_backward(lm_tensor d_x, lm_tensor d_y, lm_projection_call call) {
+    for (const lm_projection *p = call.group->first; p < call.group->end && p->bias; p++)
+        bias_backward(d_y, &call, p);
     switch (call.model->config.layers.form) {
     case LM_LAYERS_DENSE: dense_backward(d_x, d_y, &call); break;
     case LM_LAYERS_SLTRAIN: formed_backward(d_x, d_y, &call); break;

@@ -11,6 +11,7 @@ typedef struct {
     lm_tensor formed, formed_for_products; /* flat: SLTrain's W or its gradient, in fp32 and in a 16-bit compute type */
     lm_tensor sparse_values;               /* [1, .], fp32, where the compute type is not */
     lm_tensor projected_d_y, projected_x;  /* a row for each position: d_y P and x Q^T */
+    lm_tensor column_sums;                 /* [1, .], fp32: of d_y, for a bias */
 } lm_projection_scratch;
 
 typedef struct {

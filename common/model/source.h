@@ -1,8 +1,8 @@
 /* A model on disk: a model_<step> folder, a save_dir (its newest whole checkpoint) or a Hugging Face folder. */
 #pragma once
 
-#include "common/formats/safetensors.h"
 #include "common/formats/save_dir.h"
+#include "common/formats/weight_files.h"
 #include "common/model/parameters.h"
 #include "common/runtime/runtime.h"
 
@@ -14,8 +14,8 @@ typedef struct {
     lm_parameters parameters;     /* as stored */
     lm_tokenizer_files tokenizer; /* absent if the folder has none */
 
-    lm_safetensors safetensors; /* of a Hugging Face folder */
-    lm_h5 unit_file;            /* of a checkpoint: the one read last */
+    lm_weight_files weights; /* of a Hugging Face folder */
+    lm_h5 unit_file;         /* of a checkpoint: the one read last */
     int unit;
 } lm_model_source;
 

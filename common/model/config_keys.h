@@ -1,0 +1,21 @@
+/* What the readers and writers of config.json's keys share. */
+#pragma once
+
+#include "common/base/option.h"
+#include "common/model/config.h"
+
+/* A null counts as absent. */
+static inline json_t *lm_config_member(const json_t *object, const char *key) {
+    json_t *value = json_object_get(object, key);
+    return json_is_null(value) ? NULL : value;
+}
+
+/* Sets the key's field in `values` from the object's member of its name. */
+LM_CHECKED lm_status lm_config_read_key(void *values, const lm_option *key, const json_t *object, lm_error *err);
+
+/* What sets the families and their members apart. model_type, with the tied head whose default it decides, is read
+ * before the sizes; biases, the window and RoPE's scaling after them. `file` has RoPE's keys at its top level. */
+LM_CHECKED lm_status lm_config_read_model_type(lm_model_config *config, const json_t *file, lm_error *err);
+LM_CHECKED lm_status lm_config_read_family(lm_model_config *config, const json_t *file, lm_error *err);
+json_t *lm_config_family_json(const lm_model_config *config);
+const char *lm_config_family_difference(const lm_model_config *a, const lm_model_config *b);

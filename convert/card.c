@@ -1,0 +1,145 @@
+#include "convert/card.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <xxhash.h>
+
+#include "common/base/memory.h"
+#include "convert/provenance.h"
+
+enum { MAX_CARD_BYTES = 4 << 20 };
+
+static const char FOOTER[] = "\nExported by lm-convert in ",
+                  STAMP[] = "<!-- lm-convert replaces this card until it is edited: ";
+
+static lm_path stamp_of(const char *text, size_t bytes) {
+    return lm_path_of("%s%016" PRIx64 " -->\n", STAMP, (uint64_t)XXH3_64bits(text, bytes));
+}
+
+static char *find_last(char *text, const char *part) {
+    char *last = NULL;
+    for (char *at = strstr(text, part); at; at = strstr(at + 1, part))
+        last = at;
+    return last;
+}
+
+static bool is_stamped(char *text) {
+    const char *stamp = find_last(text, STAMP);
+    return stamp && strcmp(stamp, stamp_of(text, (size_t)(stamp - text)).text) == 0;
+}
+
+bool lm_card_is_untouched(const char *path) {
+    char *text;
+    int64_t bytes;
+    lm_error unused;
+    if (lm_read_text(&text, &bytes, path, MAX_CARD_BYTES, &unused)) return false;
+    bool untouched = is_stamped(text);
+    free(text);
+    return untouched;
+}
+
+/* Text from a run's files stays text: in a code span, without what would end the span, the cell or the line. */
+static void print_row(FILE *card, const char *title, const json_t *value) {
+    if (!value || json_is_null(value)) return;
+    char *text = json_is_string(value) ? lm_format("%s", json_string_value(value)) : lm_json_text(value, 0);
+    for (char *c = text; *c; c++)
+        if (*c == '`' || *c == '|' || iscntrl((unsigned char)*c)) *c = '?';
+    fprintf(card, "| %s | `%s` |\n", title, text);
+    free(text);
+}
+
+static void print_model(FILE *card, const lm_model_source *source, int64_t values) {
+    const lm_model_config *c = &source->config;
+    fprintf(card,
+            "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- lmsuite\n---\n\n"
+            "# A %s of %" PRId64 " parameters\n\n"
+            "It has %" PRId64 " layers of width %" PRId64 ", %" PRId64 " query and %" PRId64
+            " key/value heads, a vocabulary of %" PRId64 ", and %s head.\n",
+            lm_model_class_name(c), values, c->num_hidden_layers, c->hidden_size, c->num_attention_heads,
+            c->num_key_value_heads, c->vocab_size, c->tie_word_embeddings ? "a tied" : "an untied");
+    if (c->layers.form != LM_LAYERS_DENSE)
+        fprintf(card, "It was trained with `%s` layers of rank %" PRId64 ", which are merged into dense matrices.\n",
+                lm_layer_form_names[c->layers.form], c->layers.rank);
+    fprintf(card,
+            "\n```python\nfrom transformers import AutoModelForCausalLM%s\n\n"
+            "model = AutoModelForCausalLM.from_pretrained(FOLDER)\n%s```\n",
+            source->tokenizer.json ? ", AutoTokenizer" : "",
+            source->tokenizer.json ? "tokenizer = AutoTokenizer.from_pretrained(FOLDER)\n" : "");
+}
+
+static void print_evaluation(FILE *card, const lm_provenance *run) {
+    fputs("\n## Perplexity\n\n", card);
+    if (!run->score) {
+        fputs("None was recorded for this checkpoint. `lm-eval --checkpoint FOLDER --data_path DATA` measures it.\n",
+              card);
+        return;
+    }
+    int64_t update = json_integer_value(json_object_get(run->score, "update_step"));
+    fprintf(card, "**%.6g** on %" PRId64 " validation tokens, at update %" PRId64 "%s.\n",
+            json_number_value(json_object_get(run->score, "eval_perplexity")),
+            (int64_t)json_integer_value(json_object_get(run->score, "eval_tokens")), update,
+            update == run->state.counts.update_step ? "" : ", the last that was scored before this checkpoint");
+}
+
+static void print_training(FILE *card, const lm_provenance *run) {
+    static const char *const main_settings[] = {
+        "peft_model",       "optimizer", "lr",         "scheduler", "weight_decay",
+        "total_batch_size", "layout",    "max_length", "dtype",     "seed"};
+    const json_t *settings = run->state.settings;
+    fprintf(card, "\n## Training\n\nlm-train made %" PRId64 " updates on %" PRId64 " tokens.\n\n| | |\n|---|---|\n",
+            run->state.counts.update_step, run->state.counts.tokens_seen);
+    print_row(card, "Recipe", json_object_get(json_object_get(run->settings, "recipe"), "name"));
+    print_row(card, "Data hash", json_object_get(settings, "data_hash"));
+    print_row(card, "Validation data hash", json_object_get(run->settings, "val_data_hash"));
+    for (int i = 0; i < LM_COUNT_OF(main_settings); i++)
+        print_row(card, lm_path_of("`--%s`", main_settings[i]).text, json_object_get(settings, main_settings[i]));
+    /* No line of indented JSON can close the fence. */
+    char *text = lm_json_text(settings, JSON_INDENT(2));
+    fprintf(card,
+            "\n<details><summary>Every setting that shapes the result</summary>\n\n```json\n%s\n```\n\n</details>\n",
+            text);
+    free(text);
+}
+
+static lm_status print_own_card(FILE *card, const char *path, lm_error *err) {
+    char *text;
+    int64_t bytes;
+    LM_TRY(lm_read_text(&text, &bytes, path, MAX_CARD_BYTES, err));
+    char *footer = is_stamped(text) ? find_last(text, FOOTER) : NULL;
+    if (footer) *footer = '\0';
+    fprintf(card, "%s%s", text, lm_ends_with(text, "\n") ? "" : "\n");
+    free(text);
+    return LM_OK;
+}
+
+static lm_status print_body(FILE *card, const lm_model_source *source, int64_t values, lm_error *err) {
+    const char *folder = source->folder.text;
+    lm_path own = lm_path_join(folder, LM_CARD_FILE);
+    if (!source->is_checkpoint && lm_path_exists(own.text)) return print_own_card(card, own.text, err);
+    print_model(card, source, values);
+    if (!source->is_checkpoint || !lm_checkpoint_has_state(folder)) return LM_OK;
+    lm_provenance run;
+    lm_status status = lm_provenance_read(&run, folder, err);
+    if (!status) print_evaluation(card, &run);
+    if (!status) print_training(card, &run);
+    lm_provenance_free(&run);
+    return status;
+}
+
+lm_status lm_card_write(const char *folder, const lm_model_source *source, int64_t values, lm_dtype dtype,
+                        lm_error *err) {
+    lm_path path = lm_path_join(folder, LM_CARD_FILE);
+    char *text = NULL;
+    size_t bytes = 0;
+    FILE *card = open_memstream(&text, &bytes);
+    if (!card) return lm_write_failure(path.text, err);
+    lm_status status = print_body(card, source, values, err);
+    fprintf(card, "%s%s.\n\n", FOOTER, lm_float_dtype_names[dtype]);
+    if (fflush(card) == 0) fputs(stamp_of(text, bytes).text, card);
+    if (fclose(card) != 0 && !status) status = lm_write_failure(path.text, err);
+    if (!status) status = lm_write_file(path.text, text, (int64_t)bytes, err);
+    free(text);
+    return status;
+}
