@@ -16,7 +16,7 @@ static int64_t places[] = {0, 1, 2, 3, 4, 10, 5000000000, 5000000001, 5000000002
 static const lm_batch BATCH = {10, 3, tokens, targets, positions, starts, places};
 
 typedef struct {
-    bool reference, tied, scores_only, dense_gradients;
+    bool reference, tied, scores_only, dense_gradients, biases;
     lm_layers layers;
     double dropout, attention_dropout;
 } variant;
@@ -44,6 +44,8 @@ static void open_fixture(fixture *f, variant v) {
                               .rms_norm_eps = 0.02,
                               .rope_theta = 50,
                               .tie_word_embeddings = v.tied,
+                              .attention_bias = v.biases,
+                              .mlp_bias = v.biases,
                               .layers = v.layers,
                               .dropout = v.dropout,
                               .attention_dropout = v.attention_dropout,
@@ -67,7 +69,9 @@ static void open_fixture(fixture *f, variant v) {
             f->device.fill_normal(
                 &f->device, lm_weight(&f->model, p->place), (uint64_t)i,
                 (float)(p->part == LM_PART_A ? sqrt(0.3 / (double)p->projection->rank) : p->init_std));
-        for (int c = 0; (p->role == LM_ROLE_NORM || p->part == LM_PART_SCALING) && c < p->place.region.cols; c++)
+        for (int c = 0; (p->role == LM_ROLE_NORM || p->role == LM_ROLE_BIAS || p->part == LM_PART_SCALING) &&
+                        c < p->place.region.cols;
+             c++)
             *value_of(lm_weight(&f->model, p->place), c) +=
                 0.4f * sinf((float)(i + c)); /* gains of 1 would hide a slip */
     }
@@ -166,6 +170,10 @@ static void each_form_s_gradients_equal_finite_differences(void **state) {
         {.layers = {LM_LAYERS_SLTRAIN, 3, 1.5, .sp_ratio = 0.2}},
         {.layers = {LM_LAYERS_SLTRAIN, 3, .train_scaling = true, .sp_ratio = 0.2}},
         {.layers = {LM_LAYERS_SLTRAIN, 3, 1.5, .sp_ratio = 0.2, .freeze_a = true}},
+        {.layers = {LM_LAYERS_LOW_RANK, 3, 1.5}, .biases = true},
+        {.layers = {LM_LAYERS_LORA, 3, 0.7}, .biases = true},
+        {.layers = {LM_LAYERS_SLTRAIN, 3, 1.5, .sp_ratio = 0.2}, .biases = true},
+        {.layers = {LM_LAYERS_GOLORE, 10, -1}, .dense_gradients = true, .biases = true},
         {.layers = {LM_LAYERS_GOLORE, 10, -1}},
         {.layers = {LM_LAYERS_GOLORE, 10, -1}, .dense_gradients = true},
     };

@@ -39,17 +39,46 @@ static void both_rope_spellings_give_one_model_that_saves_and_loads(void **state
     assert_string_equal(lm_model_config_difference(&flat, &config), "rope_theta");
 }
 
+static void a_window_is_read_as_transformers_reads_it(void **state) {
+    (void)state;
+    static const struct {
+        const char *members;
+        int64_t window;
+    } cases[] = {
+        {"\"model_type\": \"mistral\"", 4096},
+        {"\"model_type\": \"mistral\", \"sliding_window\": null", 0},
+        {"\"model_type\": \"qwen2\", \"sliding_window\": 9", 0},
+        {"\"model_type\": \"qwen2\", \"sliding_window\": 9, \"use_sliding_window\": true, \"max_window_layers\": 1", 0},
+        {"\"model_type\": \"qwen2\", \"sliding_window\": 9, \"use_sliding_window\": true, \"max_window_layers\": 0", 9},
+    };
+    for (int i = 0; i < LM_COUNT_OF(cases); i++) {
+        expect_ok(load_with(cases[i].members));
+        expect_ok(lm_model_config_save(&config, scratch_path("saved.json").text, "float32", &test_error));
+        expect_ok(lm_model_config_load(&config, scratch_path("saved.json").text, &test_error));
+        assert_int_equal(config.sliding_window, cases[i].window);
+    }
+    lm_model_config sliding = config;
+    expect_ok(load_with("\"model_type\": \"qwen2\""));
+    assert_string_equal(lm_model_config_difference(&sliding, &config), "sliding_window");
+}
+
 static void another_function_is_refused_by_name(void **state) {
     (void)state;
     static const char *const cases[][2] = {
         {"\"rope_theta\": 1e4, \"rope_parameters\": {\"rope_theta\": 5e5}", "disagree"},
-        {"\"rope_scaling\": {\"type\": \"linear\", \"factor\": 2}", "rope_type: \"linear\""},
+        {"\"rope_scaling\": {\"type\": \"yarn\", \"factor\": 2}", "rope_type: \"yarn\""},
+        {"\"rope_scaling\": {\"type\": \"llama3\", \"factor\": 2}", "low_freq_factor: missing"},
+        {"\"rope_scaling\": {\"type\": \"linear\"}, \"rope_parameters\": {\"rope_type\": \"default\"}", "disagree"},
         {"\"rope_scaling\": {\"factor\": 2}", "factor: 2"},
         {"\"rope_thta\": 2", "rope_thta: unknown key, and rope_theta is absent"},
         {"\"rope_scaling\": 2", "rope_scaling: must be an object"},
         {"\"model_type\": \"gpt2\"", "model_type: \"gpt2\""},
         {"\"hidden_act\": \"gelu\"", "hidden_act"},
-        {"\"attention_bias\": true", "attention_bias"},
+        {"\"attention_bias\": 3", "attention_bias"},
+        {"\"sliding_window\": 8", "sliding_window"},
+        {"\"model_type\": \"qwen2\", \"layer_types\": [\"sliding_attention\"]", "layer_types: entry 0"},
+        {"\"quantization_config\": {\"bits\": 4}", "quantization_config"},
+        {"\"tie_word_embedings\": true", "tie_word_embeddings is absent"},
         {"\"num_key_value_heads\": 3", "does not divide"},
         {"\"head_dim\": 7", "even"},
         {"\"head_dim\": 1e12", "head_dim: 1000000000000.0 is too large"},
@@ -159,6 +188,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(absent_keys_take_hugging_faces_defaults),
         cmocka_unit_test(both_rope_spellings_give_one_model_that_saves_and_loads),
+        cmocka_unit_test(a_window_is_read_as_transformers_reads_it),
         cmocka_unit_test(another_function_is_refused_by_name),
         cmocka_unit_test(sizes_past_32_bits_are_exact),
         cmocka_unit_test(every_config_s_products_are_aligned),
