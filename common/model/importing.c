@@ -12,8 +12,9 @@
 static const char HEAD_NAME[] = "lm_head.weight";
 
 /* A clone, since safetensors refuses tensors that share memory. */
-#define UNPICKLING(tensors)                                                                                            \
-    "is pickled, and is never opened here; to make safetensors of it, run this in its folder: python -c \"import "     \
+#define UNPICKLING(how, tensors)                                                                                       \
+    "is pickled, and is never opened here; to make safetensors of it, run this in its folder" how                      \
+    ": python -c \"import "                                                                                            \
     "glob, torch, safetensors.torch as s; s.save_file({k: v.contiguous().clone() for " tensors                         \
     ".items()}, '" LM_WEIGHTS_FILE "')\""
 
@@ -22,7 +23,7 @@ static const struct {
     const char *pattern, *message;
 } foreign_files[] = {
     {"pytorch_model*.bin",
-     UNPICKLING("f in glob.glob('pytorch_model*.bin') for k, v in torch.load(f, 'cpu', weights_only=True)")},
+     UNPICKLING("", "f in glob.glob('pytorch_model*.bin') for k, v in torch.load(f, 'cpu', weights_only=True)")},
     {"*.safetensors.index.json", "is a variant's index; rename it to " LM_WEIGHTS_INDEX},
     {"adapter_model.*", "is a PEFT adapter without its base model; save the result of merge_and_unload()"},
     {"consolidated*",
@@ -31,7 +32,8 @@ static const struct {
     {"model-*-of-*.safetensors", "is one part of a model; name its folder, which must hold " LM_WEIGHTS_INDEX " too"},
     {"*.safetensors", "is not a whole model; name a folder that holds it as " LM_WEIGHTS_FILE ", beside a config.json"},
     {"*.pt",
-     UNPICKLING("d in [torch.load('FILE.pt', 'cpu', weights_only=True)] for k, v in d.get('model_state_dict', d)")},
+     UNPICKLING(", with its name for FILE.pt",
+                "d in [torch.load('FILE.pt', 'cpu', weights_only=True)] for k, v in d.get('model_state_dict', d)")},
 };
 
 /* The path of a file that matches: `path` itself, or one inside it. Empty if there is none. */

@@ -174,13 +174,26 @@ def safetensors():
         yield struct.pack("<Q", len(text)) + text + bytes(range(16 + 10 * width))
 
 
+def weight_index():
+    for name in (
+        "lm_head.weight",
+        "_orig_mod.module.lm_head.weight",
+        "blocks.0.attn.q_proj.lora_A.weight",
+        "norm.weight",
+    ):
+        text = json.dumps({name: {"dtype": "BF16", "shape": [2, 3], "data_offsets": [0, 12]}}).encode()
+        index = {"metadata": {"total_size": 28}, "weight_map": {name: "a", "model.norm.weight": "b"}}
+        yield json.dumps(index).encode() + b"\0" + struct.pack("<Q", len(text)) + text + bytes(range(12))
+
+
 def id_list():
     yield from (b"1 2,3;\r\n[2147483646]", b'1\t"a"\n2\t"b"\n', b"tensor([[1, 2]], device='cpu')", b"array([1])")
     yield from (b'{"ids": [1, 2], "text": "a"}', b'{"input_ids": [[1], [2]]}')
 
 
 def main(folder):
-    for target in (record, documents, character_map, tokenizer_file, pattern, token_file, safetensors, id_list):
+    targets = (record, documents, character_map, tokenizer_file, pattern, token_file, safetensors, weight_index)
+    for target in (*targets, id_list):
         inputs = folder / target.__name__
         inputs.mkdir(parents=True, exist_ok=True)
         words = {b'"null"', b'"-1"', b'"\\\\ud83d"', b'"\\\\ude42"', b'"\\xef\\xbb\\xbf"', b'"\\x0d\\x0a"'}

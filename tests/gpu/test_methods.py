@@ -5,7 +5,7 @@ from itertools import cycle
 from support.cuda_target import EMULATED, on_targets
 from support.device_runs import check_agreement, check_resume
 from support.method_checks import DEGENERATE, check_degenerate_gradients
-from support.methods import DROPOUT, METHODS, event_of, options_of
+from support.methods import DROPOUT, METHODS, event_of, options_of, two_rows
 from support.results import update_metrics
 
 # The emulator has time for every method in one of the three tests.
@@ -21,6 +21,15 @@ def test_a_method_agrees_with_the_cpu_and_its_memory_never_grows(target, name, s
         small, tmp_path, options | {"device": "cuda", "prefix": target.prefix()}, options | {"device": "cpu"}
     )
     assert len({line["max_memory"] for line in update_metrics(tmp_path / "found")}) == 1
+
+
+@on_targets("name", ["adamw", "lora"], ["adamw"], both_orders=False)
+def test_biases_agree_with_the_cpu(target, name, small, tmp_path):
+    model = {"attention_bias": True, "mlp_bias": True, "rope_theta": 5}  # so that a key's bias matters in every pair
+    options = options_of(name, tmp_path, dtype="float32", model=model, **two_rows(name))
+    check_agreement(
+        small, tmp_path, options | {"device": "cuda", "prefix": target.prefix()}, options | {"device": "cpu"}
+    )
 
 
 @on_targets("name", SOME_METHODS, ["muon", "restart_sltrain"], both_orders=False)

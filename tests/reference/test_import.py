@@ -39,6 +39,8 @@ MODELS = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "sliding_window": 4, "use_sliding_window": False}),
     "qwen2_window": ("qwen2", {"sliding_window": LENGTH, "use_sliding_window": True, "max_window_layers": 1}),
 }
+TOKENIZERS = {"t5": ("llama", 32100, "float16"), "mistral_v1": ("mistral", 32000, "bfloat16")}
+TOKENIZERS |= {"qwen2": ("qwen2", 151936, "bfloat16")} if FULL else {}
 
 
 def random_model(family, keys):
@@ -124,13 +126,13 @@ def load_in(version, folders):
 
 @pytest.fixture(scope="module")
 def exports(saved, shared, tmp_path_factory):
-    """name: folder. Beside the families: a GaLore config with T5's tokenizer, and Qwen2's tokenizer with a template."""
+    """name: folder. Beside the families, models with real tokenizers, a chat template and GaLore's pad id of -1."""
     root = tmp_path_factory.mktemp("exports")
     for name, (_, folder) in saved.items():
         run("lm-convert", folder, root / name, "--max_shard_size", "1M")
     assert (root / "llama3" / "model.safetensors.index.json").exists()
     small = {"hidden_size": 12, "tie_word_embeddings": True}
-    for name, family, size, dtype in [("t5", "llama", 32100, "float16"), ("qwen2", "qwen2", 151936, "bfloat16")]:
+    for name, (family, size, dtype) in TOKENIZERS.items():
         source = shutil.copytree(shared / "tokenizers" / name, root / f"{name}_source", copy_function=shutil.copyfile)
         source.chmod(0o755)
         random_model(family, small | {"vocab_size": size}).save_pretrained(source)
@@ -138,7 +140,7 @@ def exports(saved, shared, tmp_path_factory):
         (source / "config.json").write_text(json.dumps(config | {"pad_token_id": -1}))
         (source / "chat_template.jinja").write_text("{{ messages[0].content }}{{ eos_token }}")
         run("lm-convert", source, root / f"{name}_tokenizer", "--dtype", dtype)
-    return {name: root / name for name in [*saved, "t5_tokenizer", "qwen2_tokenizer"]}
+    return {name: root / name for name in [*saved, *(f"{name}_tokenizer" for name in TOKENIZERS)]}
 
 
 @pytest.mark.parametrize("version", [4, 5])
@@ -150,11 +152,10 @@ def test_an_export_is_the_same_model_without_a_warning(version, exports, saved):
         with torch.no_grad():
             assert np.abs(found["logits"] - logits_and_loss(model, [IDS])[0].numpy()).max() <= LOGIT_TOLERANCE, name
         assert_same_tensors(exports[name], folder)
-    windows = [AutoConfig.from_pretrained(exports[name]).sliding_window for name in saved if name[0] in "mq"]
-    assert windows == [None, LENGTH, None, LENGTH]
-    for name, dtype in [("t5", "torch.float16"), ("qwen2", "torch.bfloat16")]:
+        assert found["window"] == getattr(model.config, "sliding_window", None), name
+    for name, (_, _, dtype) in TOKENIZERS.items():
         found = loaded[exports[f"{name}_tokenizer"]]
-        assert found["dtype"] == dtype
+        assert found["dtype"] == f"torch.{dtype}"
         assert found["tokenizer"] == load_exports.tokenizer_facts(exports["qwen2"].with_name(f"{name}_source"))
 
 

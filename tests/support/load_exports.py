@@ -30,6 +30,7 @@ def tokenizer_facts(folder):
 def use(folder, ids):
     model, problems = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
     facts = {"class": type(model).__name__, "dtype": str(model.dtype), "eos": model.generation_config.eos_token_id}
+    facts["window"] = getattr(model.config, "sliding_window", None)
     ids = torch.tensor([ids])
     np.save(f"{folder}.npy", model.float()(ids).logits[0].numpy())
     model.generate(ids[:, :3], attention_mask=torch.ones(1, 3, dtype=torch.long), max_new_tokens=2)
