@@ -15,7 +15,7 @@ if [[ -n ${LMSUITE_PYTHON:-} ]]; then
 fi
 
 # ruff's formatting changes between minor versions.
-packages=("transformers>=5,<6" tokenizers safetensors h5py numpy pytest "ruff>=0.16,<0.17")
+packages=("transformers>=5,<6" tokenizers safetensors h5py numpy tensorboard pytest "ruff>=0.16,<0.17")
 environment=$ROOT/.reference-env
 # Written last, so a half-made environment is redone, as is one that was moved or made from another list.
 stamp=$environment/made-from

@@ -110,6 +110,14 @@ static void log_stop(const lm_run *run, lm_verdict verdict) {
            run->new_save_dir.text[0] ? ", with --save_dir " : "", run->new_save_dir.text);
 }
 
+/* Papers count either. The slots of a run that began on other rows are not known. */
+static void log_exact_tokens(const lm_run *run) {
+    const lm_progress_counts *counts = &run->counts;
+    if (counts->rows_seen == counts->update_step * run->options.total_batch_size)
+        lm_log("exactly %" PRId64 " real tokens in %" PRId64 " slots", counts->tokens_seen,
+               counts->rows_seen * run->options.max_length);
+}
+
 lm_status lm_run_train(lm_run *run, lm_error *err) {
     bool was_finished = run->counts.update_step >= run->last_update;
     lm_clock clock = lm_clock_start(run);
@@ -126,5 +134,6 @@ lm_status lm_run_train(lm_run *run, lm_error *err) {
     if (status == LM_OK)
         lm_log("%sfinished %" PRId64 " updates and %s tokens", was_finished ? "the run had already " : "",
                run->counts.update_step, lm_count_text((double)run->counts.tokens_seen).text);
+    if (status == LM_OK) log_exact_tokens(run);
     return status;
 }

@@ -1,10 +1,10 @@
-/* save_dir/metrics.jsonl: one JSON object a line. Only the first rank opens it; on the others every call does nothing.
- */
+/* What a run records as it goes: metrics.jsonl, samples.jsonl, and the same as TensorBoard's events.
+ * Only the first rank opens them; on the others every call does nothing. */
 #pragma once
 
 #include "common/model/scoring.h"
-#include "train/checkpoint/claim.h"
 #include "train/layers/cycles.h"
+#include "train/tensorboard/events.h"
 
 typedef struct {
     int64_t update_step;
@@ -24,21 +24,23 @@ typedef struct {
 
 /* Zeroed means closed. */
 typedef struct {
-    const lm_claim *claim;
-    lm_path path;
-    int descriptor;
+    lm_journal lines, samples;
+    lm_events events;
     bool resumes_after_score; /* the last line kept is an evaluation */
 } lm_metrics;
 
-/* Before opening. What an ousted job still writes to the file that it has open then reaches no one. */
+/* Before opening. What an ousted job still writes to the files that it has open then reaches no one. */
 LM_CHECKED lm_status lm_metrics_replace_by_copy(const lm_claim *claim, lm_error *err);
 
-/* When resuming, drops the lines after `resumed_step`, whose updates will run again; that takes time in proportion to
- * those lines only. Otherwise (a negative step) an earlier file is moved aside. */
+/* Once settings.json is saved. When resuming, drops the lines after `resumed_step`, whose updates will run again; that
+ * takes time in proportion to those lines only. Otherwise (a negative step) an earlier file is moved aside. */
 LM_CHECKED lm_status lm_metrics_open(lm_metrics *metrics, const lm_claim *claim, int64_t resumed_step, lm_error *err);
 LM_CHECKED lm_status lm_metrics_add_update(lm_metrics *metrics, const lm_update_metrics *update, lm_error *err);
 LM_CHECKED lm_status lm_metrics_add_score(lm_metrics *metrics, int64_t update_step, const lm_score *score,
                                           lm_error *err);
+/* `text` is what the model added to `prompt`. */
+LM_CHECKED lm_status lm_metrics_add_sample(lm_metrics *metrics, int64_t update_step, const char *prompt,
+                                           const char *text, lm_error *err);
 /* Before a checkpoint, so that no checkpoint is ever ahead of the file. */
 LM_CHECKED lm_status lm_metrics_sync(lm_metrics *metrics, lm_error *err);
 void lm_metrics_close(lm_metrics *metrics);

@@ -81,10 +81,11 @@ static const lm_option question_options[] = {
 };
 
 static const lm_option label_options[] = {
-    {OPTION(wandb_project_name, LM_OPT_TEXT), NULL, "only recorded in settings.json"},
-    {OPTION(model_name, LM_OPT_TEXT), NULL, "only recorded in settings.json"},
-    {OPTION(name, LM_OPT_TEXT), NULL, "only recorded in settings.json"},
-    {OPTION(tags, LM_OPT_TEXT), NULL, "only recorded in settings.json"},
+    {OPTION(wandb_project_name, LM_OPT_TEXT), NULL,
+     "the project in the wandb sync command that the log gives; nothing is sent"},
+    {OPTION(model_name, LM_OPT_TEXT), NULL, "recorded in settings.json and in TensorBoard's events"},
+    {OPTION(name, LM_OPT_TEXT), NULL, "recorded in settings.json and in TensorBoard's events"},
+    {OPTION(tags, LM_OPT_TEXT), NULL, "recorded in settings.json and in TensorBoard's events"},
     {NULL},
 };
 

@@ -9,6 +9,7 @@
 #include "train/planning/sizing.h"
 #include "train/settings.h"
 #include "train/start.h"
+#include "train/tensorboard/viewing.h"
 
 static lm_status check_same_tokenizer(const lm_tokenizer_files *a, const char *a_path, const lm_tokenizer_files *b,
                                       const char *b_path, lm_error *err) {
@@ -151,6 +152,8 @@ static void announce(const lm_run *run) {
     announce_method(run);
     lm_fitting_log_notices(&o->fitting, &run->model);
     lm_loss_scale_log_notices(&run->loss_scale, &run->command);
+    lm_log_how_to_view(o->save_dir, o->wandb_project_name,
+                       o->wandb_project_name || o->model_name || o->name || o->tags);
 }
 
 lm_status lm_run_open(lm_run *run, lm_error *err) {

@@ -4,23 +4,41 @@
 
 #include "common/base/memory.h"
 #include "common/base/output.h"
+#include "common/formats/run_record.h"
 
 enum { FORMAT_VERSION = 1 };
 static const char DATA_HASH[] = "data_hash", RECIPE[] = "recipe";
 static const char REMEDY[] = "or go on with --continue_from in a new --save_dir";
 
 /* A resumed run never read these options, so the first stretch's values are the true ones. */
-static void keep_origin(json_t *file, const char *path) {
+static void keep_origin(json_t *file, const json_t *earlier) {
     static const char *const names[] = {"model_config", "init_from", "continue_from", "reset_schedule"};
-    json_t *earlier, *options = json_object_get(file, "options");
-    lm_error unused;
-    if (lm_json_load(&earlier, path, 0, &unused)) return;
+    json_t *options = json_object_get(file, "options");
     for (int i = 0; i < LM_COUNT_OF(names); i++) {
         json_t *value = json_object_get(json_object_get(earlier, "options"), names[i]);
         if (value) json_object_set(options, names[i], value);
     }
     if (json_object_get(earlier, RECIPE)) json_object_set(file, RECIPE, json_object_get(earlier, RECIPE));
-    json_decref(earlier);
+}
+
+/* The ranks and the device may change at a resume, and device-hours need each update's. */
+static json_t *hardware_history(const lm_run *run, const json_t *earlier) {
+    json_int_t next = run->counts.update_step + 1;
+    json_t *history = json_array(), *entry, *last = NULL;
+    size_t index;
+    json_array_foreach(json_object_get(earlier, LM_HARDWARE_KEY), index, entry) {
+        if (json_integer_value(json_object_get(entry, "from_update")) < next) json_array_append(history, last = entry);
+    }
+    if (!json_object_get(earlier, LM_HARDWARE_KEY) && json_object_get(earlier, LM_RANKS_KEY))
+        json_array_append_new(
+            history, json_pack("{s:i, s:O}", "from_update", 1, "ranks", json_object_get(earlier, LM_RANKS_KEY)));
+    entry = json_pack("{s:I, s:i, s:o}", "from_update", next, "ranks", run->ranks->count, "device",
+                      lm_json_string(run->device.description));
+    if (!json_equal(json_object_get(last, "ranks"), json_object_get(entry, "ranks")) ||
+        !json_equal(json_object_get(last, "device"), json_object_get(entry, "device")))
+        json_array_append(history, entry);
+    json_decref(entry);
+    return history;
 }
 
 /* Defaults that follow from the method, the model or the ranks. A replay with others must not inherit them. */
@@ -37,7 +55,7 @@ static json_t *derived_defaults(const lm_run *run, const json_t *options) {
 }
 
 lm_status lm_settings_save(const lm_run *run, lm_error *err) {
-    lm_path path = lm_path_join(run->claim.folder.text, "settings.json");
+    lm_path path = lm_path_join(run->claim.folder.text, LM_SETTINGS_FILE);
     lm_remove_temporaries(path.text);
     if (run->counts.update_step >= run->last_update && lm_path_exists(path.text)) return LM_OK;
     json_t *file =
@@ -51,7 +69,14 @@ lm_status lm_settings_save(const lm_run *run, lm_error *err) {
         json_object_set_new(file, RECIPE, lm_recipe_json(&run->options.recipe, &run->command));
     /* A replay is the run, not this one stretch of it. */
     json_object_set_new(json_object_get(file, "options"), "stop_after", json_null());
-    if (run->start == LM_START_RESUMED) keep_origin(file, path.text);
+    json_t *earlier = NULL;
+    if (run->was_in_save_dir && !lm_json_load(&earlier, path.text, 0, &(lm_error){0}) && run->start == LM_START_RESUMED)
+        keep_origin(file, earlier);
+    json_object_set_new(file, LM_PARAMETERS_KEY, json_integer(run->model.parameters.values));
+    json_object_set_new(file, LM_TRAINED_KEY, json_integer(run->model.parameters.trained_values));
+    json_object_set_new(file, LM_LAST_UPDATE_KEY, json_integer(run->last_update));
+    json_object_set_new(file, LM_HARDWARE_KEY, hardware_history(run, earlier));
+    json_decref(earlier);
     lm_status status = lm_json_save(path.text, file, err);
     json_decref(file);
     return status;

@@ -72,7 +72,7 @@ def test_a_second_job_is_refused_with_the_name_of_the_first(small, tmp_path):
         assert f"in use by process {first.pid} on node17" in log
         first.terminate()
         assert outcome(first)[0] == 75
-    assert len(entries(save_dir)) == 3
+    assert len(entries(save_dir)) == 4
 
 
 def test_a_suspended_job_on_this_node_keeps_its_claim(victim):

@@ -64,7 +64,8 @@ def test_kills_at_random_moments(small, tmp_path, method, ranks, changes):
         saved = victim.check_sound(at_least=saved)
         if status == 0 or kills == KILLS:
             victim.train(victim.save_dir)
-            victim.check_finished(beside=[path.name for path in victim.save_dir.glob("metrics.jsonl.replaced*")])
+            records = ("metrics.jsonl.replaced", "tensorboard.replaced")
+            victim.check_finished(beside=[name for name in entries(victim.save_dir) if name.startswith(records)])
             victim.rewind()
             saved = 0
 

@@ -79,7 +79,7 @@ def test_a_failed_save_keeps_the_last_checkpoint(small, tmp_path):
     kept = folder_bytes(save_dir / "model_1")
     result = run("lm-train", *small.arguments(save_dir, options), status=1, preexec_fn=limit_file_size)
     assert "optimizer-00000.h5: cannot write" in result.stderr.splitlines()[-1]
-    assert sorted(path.name for path in save_dir.iterdir()) == ["metrics.jsonl", "model_1", "settings.json"]
+    assert {path.name for path in save_dir.iterdir()} == {"metrics.jsonl", "model_1", "settings.json", "tensorboard"}
     assert folder_bytes(save_dir / "model_1") == kept
 
 

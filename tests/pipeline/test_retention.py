@@ -37,7 +37,7 @@ def test_what_is_not_ours_is_neither_counted_nor_deleted(small, finished, tmp_pa
     copy = folder_bytes(save_dir / "model_3")
 
     assert "model_4.kept has the files" in small.train(save_dir, save_every=10, keep_checkpoints=2).stderr
-    ours = ["metrics.jsonl", "settings.json", "model_10", "model_12"]
+    ours = ["metrics.jsonl", "settings.json", "tensorboard", "model_10", "model_12"]
     theirs = ["model_6", "model_1.deleting", "model_3", "model_04", "model_4.best", "model_11", "model_99", *notes[3:]]
     assert entries(save_dir) == sorted([*ours, *theirs, "model_4.kept"])
     assert os.listdir(save_dir / "model_4.kept") == ["notes.txt"] and (tmp_path / "moved.h5").exists()
@@ -50,7 +50,7 @@ def test_a_skipped_checkpoint_outlives_the_clearing(small, tmp_path):
         file.write(b"damage")
     damaged = folder_bytes(tmp_path / "model_9")
     small.train(tmp_path, save_every=5, keep_only_last_model=True)
-    assert entries(tmp_path) == ["metrics.jsonl", "model_12", "model_9.replaced", "settings.json"]
+    assert entries(tmp_path) == ["metrics.jsonl", "model_12", "model_9.replaced", "settings.json", "tensorboard"]
     assert folder_bytes(tmp_path / "model_9.replaced") == damaged
 
 

@@ -68,7 +68,7 @@ class Survivor:
         self.check_sound(self.options["num_training_steps"])
         assert metrics(self.save_dir) == metrics(self.undisturbed)
         kept = checkpoint_steps(self.undisturbed)[-self.options.get("keep_checkpoints", 0) :]
-        expected = ["metrics.jsonl", "settings.json", *beside, *(f"model_{step}" for step in kept)]
+        expected = ["metrics.jsonl", "settings.json", "tensorboard", *beside, *(f"model_{step}" for step in kept)]
         assert entries(self.save_dir) == sorted(expected)
 
     def finish(self, beside=(), **changes):

@@ -1,0 +1,12 @@
+/* The names in a run's record, which lm-train writes and lm-eval compare reads. docs/train.md describes the files. */
+#pragma once
+
+#define LM_SETTINGS_FILE "settings.json"
+#define LM_METRICS_FILE "metrics.jsonl"
+#define LM_SAMPLES_FILE "samples.jsonl"
+
+/* Members of the settings, which older runs lack. */
+#define LM_PARAMETERS_KEY "parameters"
+#define LM_TRAINED_KEY "trainable_parameters"
+#define LM_LAST_UPDATE_KEY "last_update"
+#define LM_HARDWARE_KEY "hardware" /* [{"from_update", "ranks", "device"}], with an entry for each change */
