@@ -1,101 +1,141 @@
-#include "evaluate/evaluate.h"
-
+/* lm-eval's own command: loss and perplexity, on token data or on text. */
 #include <inttypes.h>
-#include <stdio.h>
-#include <stdlib.h>
 
-#include "common/base/command.h"
 #include "common/base/log.h"
-#include "common/model/scoring.h"
-#include "common/runtime/runtime.h"
-#include "common/runtime/watchdog.h"
+#include "evaluate/commands.h"
+#include "evaluate/scoring/raw_text.h"
+#include "evaluate/scoring/scorer.h"
+#include "evaluate/scoring/series.h"
+#include "evaluate/scoring/tally.h"
 
 typedef struct {
-    const char *checkpoint, *data_path;
+    const char *data_path, *eos_token;
     lm_layout layout;
-    int64_t max_length, max_tokens, batch_size;
-    bool json;
+    int64_t max_length, stride, max_tokens, legacy_rows, batch_size;
 } eval_options;
 
 static const lm_option option_table[] = {
-    {LM_OPTION(eval_options, checkpoint, LM_OPT_TEXT), NULL,
-     "a model_<step> folder, a save_dir or a Hugging Face folder", "DIR", .required = true},
-    {LM_OPTION(eval_options, data_path, LM_OPT_TEXT), NULL, "a dataset .h5 or a token .bin", "PATH", .required = true},
+    {LM_OPTION(eval_options, data_path, LM_OPT_TEXT), NULL,
+     "a dataset .h5, a token .bin, or text in any form that lm-tokenize reads: a file, a folder, a pattern or -",
+     "PATH", .required = true},
     {LM_OPTION(eval_options, layout, LM_OPT_CHOICE), NULL,
      "how rows are cut; by default pad, or stream for a bare .bin", .choices = lm_layout_names},
     {LM_OPTION(eval_options, max_length, LM_OPT_COUNT), "256", "tokens in a row", .min = 1, .max = LM_MAX_LENGTH},
+    {LM_OPTION(eval_options, stride, LM_OPT_COUNT), NULL,
+     "score whole documents, or a stream as one text, in windows of --max_length that advance by this many tokens",
+     .min = 1, .max = LM_MAX_LENGTH},
     {LM_OPTION(eval_options, max_tokens, LM_OPT_COUNT), "10M",
-     "take whole rows, in file order, until this many targets", .min = 1},
+     "take whole rows, in file order, until this many targets; with --stride, whole documents", .min = 1},
+    {LM_OPTION(eval_options, legacy_rows, LM_OPT_COUNT), NULL,
+     "also print legacy_perplexity: the too low figure of GaLore's loop, for this batch size x ranks", .min = 1,
+     .max = LM_MAX_BATCH_ROWS},
     {LM_OPTION(eval_options, batch_size, LM_OPT_COUNT), NULL,
      "full rows in a micro-batch, by default about 4,096 tokens, or 16,384 on a GPU; it does not change the result",
      .min = 1, .max = LM_MAX_BATCH_ROWS},
-    {LM_OPTION(eval_options, json, LM_OPT_SWITCH), NULL, "print one JSON object with loss, perplexity and tokens"},
+    {LM_OPTION(eval_options, eos_token, LM_OPT_TEXT), NULL,
+     "for text: the token that ends each document, in place of the tokenizer's own", "TOKEN"},
     {NULL},
 };
 
 typedef struct {
     eval_options options;
-    lm_device_options device_options;
-    lm_watchdog_options watchdog;
-    lm_device device;
-    lm_model_source source;
-    lm_scoring_data data;
-    lm_plan plan;
-    lm_model model;
-    lm_pass pass;
+    lm_series_options series;
+    lm_reading reading;
+    lm_loading loading;
+    lm_corpus corpus;
+    bool has_scored;
+
+    /* For one model. */
+    lm_cutter cutter;
+    lm_scorer scorer;
+    lm_passages passages;
 } evaluation;
 
-static lm_status prepare(evaluation *e, const char *folder, const lm_ranks *ranks, lm_error *err) {
+static lm_status check_options(const eval_options *o, lm_error *err) {
+    if (o->stride == LM_UNSET) return LM_OK;
+    if (o->stride > o->max_length)
+        return lm_refuse(err,
+                         "--stride %" PRId64 " would leave gaps between windows of %" PRId64
+                         " tokens; lower it, or raise --max_length",
+                         o->stride, o->max_length);
+    if (o->legacy_rows != LM_UNSET)
+        return lm_refuse(err, "--legacy_rows repeats a loop that has no sliding window; leave it or --stride out");
+    if (o->layout == LM_LAYOUT_PAD || o->layout == LM_LAYOUT_PACK)
+        return lm_refuse(err,
+                         "--stride scores whole documents, and --layout %s cuts them; leave --layout out, or give "
+                         "stream to score all as one text",
+                         lm_layout_names[o->layout]);
+    return LM_OK;
+}
+
+static lm_cutting cutting_of(const evaluation *e) {
     const eval_options *o = &e->options;
-    int64_t rows = o->batch_size != LM_UNSET ? o->batch_size : lm_max(1, e->device.micro_batch_tokens / o->max_length);
-
-    LM_TRY(lm_model_source_open(&e->source, folder, err));
-    lm_loader_spec spec = {.layout = o->layout,
-                           .max_length = o->max_length,
-                           .vocab_size = e->source.config.vocab_size,
-                           .capacity = rows * o->max_length,
-                           .rank = ranks->rank,
-                           .ranks = ranks->count};
-    LM_TRY(lm_scoring_data_open(&e->data, o->data_path, spec, o->max_tokens, err));
-
-    lm_model_config merged = e->source.config;
-    merged.layers = (lm_layers){0};
-    lm_model_plan(&e->model, &e->plan, &e->device, &merged, (lm_dtype)e->device_options.dtype, (lm_storage){0});
-    lm_pass_plan(&e->pass, &e->plan, &e->model, lm_min(rows, e->data.rows) * o->max_length, o->max_length,
-                 LM_RECOMPUTE_NOTHING);
-    LM_TRY(lm_plan_commit(&e->plan, &e->device, err));
-    lm_pass_prepare(&e->pass);
-    return lm_model_load(&e->model, &e->source, err);
+    return (lm_cutting){.layout = o->layout,
+                        .max_length = o->max_length,
+                        .stride = lm_max(o->stride, 0),
+                        .max_tokens = o->max_tokens,
+                        .legacy_rows = lm_max(o->legacy_rows, 0),
+                        .vocab_size = e->loading.source.config.vocab_size};
 }
 
-static lm_status print_score(const lm_score *score, bool as_json, lm_error *err) {
-    json_t *object = json_pack("{s:f, s:f, s:I}", "loss", score->loss, "perplexity", score->perplexity, "tokens",
-                               (json_int_t)score->tokens);
-    char *text = lm_json_text(object, 0);
-    if (as_json)
-        printf("%s\n", text);
-    else
-        printf("loss %.6f  perplexity %.4f  tokens %" PRId64 "\n", score->loss, score->perplexity, score->tokens);
-    free(text);
-    json_decref(object);
-    return lm_flush_results(err);
+static lm_status open_data(void *context, lm_error *err) {
+    evaluation *e = context;
+    const eval_options *o = &e->options;
+    const lm_ranks *ranks = e->loading.device.ranks;
+    lm_cutting cutting = cutting_of(e);
+    bool is_text = ranks->rank == 0 && lm_is_raw_text(o->data_path);
+    lm_ranks_broadcast(ranks, &is_text, sizeof is_text, 0);
+    if (!is_text) return lm_agree(ranks, lm_corpus_open(&e->corpus, o->data_path, err), err);
+    LM_TRY(lm_agree(ranks, lm_loading_open_tokenizer(&e->loading, e->series.tokenizer_path, o->eos_token, err), err));
+    return lm_raw_text_read(&e->corpus, o->data_path, &e->reading, &cutting, &e->loading, err);
 }
 
-static lm_status run(evaluation *e, const lm_ranks *ranks, lm_error *err) {
-    lm_score score;
-    lm_watchdog_set_timeouts(e->watchdog);
-    lm_path folder;
-    LM_TRY(lm_model_source_find(&folder, e->options.checkpoint, LM_CHECKPOINT_WEIGHTS, lm_readers_of(ranks), err));
-    LM_TRY(lm_device_open(&e->device, ranks, &e->device_options, err));
-    LM_TRY(lm_agree(ranks, prepare(e, folder.text, ranks, err), err));
-    lm_model_source_compare_tokenizer(&e->source, &e->data.corpus.tokenizer, e->options.data_path);
-    lm_device_log_choice(&e->device_options);
-    lm_log("%s: %" PRId64 " rows of %" PRId64 " in the %s layout, in %s, on %d x %s", e->source.folder.text,
-           e->data.rows, e->options.max_length, lm_layout_names[e->data.loader.spec.layout],
-           lm_float_dtype_names[e->model.dtype], ranks->count, e->device.description);
+static void log_work(evaluation *e) {
+    const lm_loading *loading = &e->loading;
+    const lm_cutting *spec = &e->cutter.spec;
+    if (!e->has_scored && !loading->tokenizer) {
+        lm_model_source_compare_tokenizer(&loading->source, &e->corpus.tokenizer, e->options.data_path);
+        if (e->series.tokenizer_path || e->options.eos_token)
+            lm_log("%s holds tokens, so --tokenizer_path and --eos_token are not used", e->options.data_path);
+    }
+    if (!e->has_scored) lm_device_log_choice(&loading->device_options);
+    e->has_scored = true;
+    lm_path cut = !spec->stride
+                      ? lm_path_of("in the %s layout", lm_layout_names[spec->layout])
+                      : lm_path_of("over %s, with a stride of %" PRId64,
+                                   spec->layout == LM_LAYOUT_PAD ? "whole documents" : "one text", spec->stride);
+    lm_log("%s: %" PRId64 " %s of %" PRId64 " %s, in %s, on %d x %s", loading->source.folder.text, e->cutter.rows,
+           spec->stride ? "windows" : "rows", spec->max_length, cut.text, lm_float_dtype_names[loading->model.dtype],
+           loading->device.ranks->count, loading->device.description);
+}
+
+static lm_status score_passages(json_t **figures, evaluation *e, lm_error *err) {
+    const lm_ranks *ranks = e->loading.device.ranks;
+    lm_passages *passages = &e->passages;
+    lm_tally tally = {&e->cutter};
+    for (lm_status status = LM_OK;;) {
+        const double *losses;
+        if (!status) status = lm_cutter_next(passages, &e->cutter, e->scorer.round_positions, err);
+        LM_TRY(lm_agree(ranks, status, err));
+        if (passages->count == 0) break;
+        LM_TRY(lm_scorer_run(&losses, &e->scorer, passages->items, passages->count, passages->ids.data, err));
+        status = lm_tally_add(&tally, passages, losses, err);
+    }
+    *figures = lm_tally_finish(&tally);
+    return LM_OK;
+}
+
+static lm_status score_model(json_t **figures, void *context, lm_error *err) {
+    evaluation *e = context;
+    const eval_options *o = &e->options;
+    lm_cutter_close(&e->cutter);
+    lm_scorer_close(&e->scorer);
     lm_watchdog_enter("the evaluation", -1);
-    LM_TRY(lm_score_model(&score, &e->pass, &e->data, true, err));
-    return ranks->rank == 0 ? print_score(&score, e->options.json, err) : LM_OK;
+    LM_TRY(lm_agree(e->loading.device.ranks, lm_cutter_open(&e->cutter, &e->corpus, cutting_of(e), err), err));
+    LM_TRY(lm_scorer_open(&e->scorer, &e->loading, (lm_workload){e->cutter.positions, e->cutter.longest},
+                          o->batch_size == LM_UNSET ? LM_UNSET : o->batch_size * o->max_length, err));
+    log_work(e);
+    return score_passages(figures, e, err);
 }
 
 lm_status lm_evaluate(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
@@ -104,20 +144,24 @@ lm_status lm_evaluate(const lm_ranks *ranks, int argc, char **argv, lm_error *er
         .program = "lm-eval",
         .summary = "Prints a model's token-weighted loss and perplexity. Runs alone, or under mpiexec or srun.",
         .usage = "--checkpoint DIR --data_path PATH [options]",
-        .examples = "  lm-eval --checkpoint runs/60m --data_path data/validation.h5\n"
-                    "  mpiexec -n 4 lm-eval --checkpoint export --data_path val.bin --max_length 1024 --json\n",
-        .groups = {{"Scoring", option_table, &e.options},
-                   {"Device", lm_device_option_table, &e.device_options},
-                   {"Dead or frozen ranks", lm_watchdog_option_table, &e.watchdog}},
+        .examples = "  lm-eval --checkpoint runs/60m --data_path data/validation.h5 --legacy_rows 512\n"
+                    "  lm-eval --checkpoint runs/60m --all_checkpoints --data_path c4-validation.00000.json.gz --json\n"
+                    "  mpiexec -n 4 lm-eval --checkpoint export --data_path book.txt --split file --max_length 1024 "
+                    "--stride 512\n",
+        .groups = {{"Model and result", lm_series_option_table, &e.series},
+                   {"Scoring", option_table, &e.options},
+                   {"Reading text", lm_reading_options, &e.reading}},
     };
+    lm_loading_add_options(&command, &e.loading);
     lm_status status = lm_agree(ranks, lm_command_parse(&command, argc, argv, err), err);
-    if (!status && !command.answered) status = run(&e, ranks, err);
-    lm_plan_free(&e.plan);
-    lm_pass_free(&e.pass);
-    lm_model_free(&e.model);
-    lm_scoring_data_close(&e.data);
-    lm_model_source_close(&e.source);
-    lm_device_close(&e.device);
+    if (!status && !command.answered) status = check_options(&e.options, err);
+    if (!status && !command.answered)
+        status = lm_series_run(&e.series, (lm_series_task){&e, open_data, score_model}, &e.loading, ranks, err);
+    lm_loading_close(&e.loading);
+    lm_scorer_close(&e.scorer);
+    lm_cutter_close(&e.cutter);
+    lm_passages_free(&e.passages);
+    lm_corpus_close(&e.corpus);
     lm_command_free(&command);
     return status;
 }

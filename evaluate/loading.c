@@ -8,12 +8,19 @@ void lm_loading_add_options(lm_command *command, lm_loading *loading) {
                          (lm_option_group){"Dead or frozen ranks", lm_watchdog_option_table, &loading->watchdog});
 }
 
+lm_status lm_loading_open_device(lm_loading *loading, const lm_ranks *ranks, lm_error *err) {
+    if (loading->has_device) return LM_OK;
+    lm_watchdog_set_timeouts(loading->watchdog);
+    LM_TRY(lm_device_open(&loading->device, ranks, &loading->device_options, err));
+    loading->has_device = true;
+    return LM_OK;
+}
+
 lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_ranks *ranks, lm_error *err) {
     lm_path folder;
     lm_watchdog_set_timeouts(loading->watchdog);
     LM_TRY(lm_model_source_find(&folder, checkpoint, LM_CHECKPOINT_WEIGHTS, lm_readers_of(ranks), err));
-    if (!loading->has_device) LM_TRY(lm_device_open(&loading->device, ranks, &loading->device_options, err));
-    loading->has_device = true;
+    LM_TRY(lm_loading_open_device(loading, ranks, err));
     LM_TRY(lm_agree(ranks, lm_model_source_open(&loading->source, folder.text, err), err));
 
     lm_model_config merged = loading->source.config;

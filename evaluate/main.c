@@ -4,6 +4,7 @@
 
 static const lm_subcommand COMMANDS[] = {
     {"generate", "continue a prompt", .run_on_ranks = lm_generate},
+    {"choices", "multiple-choice accuracy, as on HellaSwag", .run_on_ranks = lm_choices},
     {.run_on_ranks = lm_evaluate},
 };
 

@@ -13,12 +13,7 @@ static lm_status add_document(void *context, lm_span text, lm_error *err) {
     lm_batch *batch = job->batch;
     lm_ids *ids = &batch->ids;
     int64_t first = ids->count, index = batch->found.documents;
-    lm_status status = lm_encode(ids, job->encoder, text, err);
-    if (status) {
-        ids->count = first;
-        return status;
-    }
-    if (ids->count == first || ids->data[ids->count - 1] != job->end_id) lm_ids_push(ids, job->end_id);
+    LM_TRY(lm_encode_document(ids, job->encoder, text, job->end_id, err));
     batch->documents = lm_grow(batch->documents, &batch->document_capacity, index + 1, sizeof *batch->documents);
     batch->documents[index] = (lm_document_size){ids->count - first, text.bytes};
     batch->text_bytes += text.bytes;

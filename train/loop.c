@@ -27,7 +27,7 @@ static lm_status evaluate(lm_run *run, bool (*gives_way)(void *), lm_clock *cloc
     lm_watchdog_enter("the evaluation after update", run->counts.update_step);
     run->validation.gives_way = gives_way;
     run->validation.context = clock;
-    LM_TRY(lm_score_model(&score, &run->pass, &run->validation, false, err));
+    LM_TRY(lm_score_model(&score, &run->pass, &run->validation, err));
     lm_log("update %" PRId64 ": validation loss %.4f, perplexity %.2f, over %" PRId64 " tokens",
            run->counts.update_step, score.loss, score.perplexity, score.tokens);
     return lm_agree(run->ranks, lm_metrics_add_score(&run->metrics, run->counts.update_step, &score, err), err);

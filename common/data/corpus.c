@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 #include "common/base/memory.h"
@@ -13,6 +14,7 @@
 enum { BARE_HASH_BLOCKS = 256, WINDOW_DOCUMENTS = 512, INTERPOLATION_STEPS = 6 };
 
 struct lm_corpus_files {
+    lm_documents_in_memory held; /* in place of the files, if it has ids */
     lm_file_pool shards;
     int64_t *shard_starts; /* [shards + 1] */
     lm_input index;        /* closed for a bare .bin */
@@ -69,8 +71,25 @@ lm_status lm_corpus_open(lm_corpus *corpus, const char *path, lm_error *err) {
     return status;
 }
 
+void lm_corpus_of_memory(lm_corpus *corpus, const char *name, lm_documents_in_memory held,
+                         const lm_tokenizer_files *tokenizer) {
+    *corpus = (lm_corpus){.path = lm_format("%s", name),
+                          .tokens = held.offsets[LM_TOKEN_OFFSETS][held.documents],
+                          .documents = held.documents,
+                          .text_bytes = held.offsets[LM_TEXT_OFFSETS][held.documents],
+                          .highest_id = -1,
+                          .tokenizer = {.hash = tokenizer->hash, .vocab_size = tokenizer->vocab_size},
+                          .files = lm_alloc(1, sizeof *corpus->files)};
+    corpus->files->held = held;
+    for (int kind = 0; kind < LM_SPECIAL_TOKENS; kind++)
+        corpus->tokenizer.special[kind].id = tokenizer->special[kind].id;
+}
+
 void lm_corpus_close(lm_corpus *corpus) {
     if (corpus->files) {
+        free(corpus->files->held.ids);
+        for (int kind = 0; kind < LM_OFFSET_KINDS; kind++)
+            free(corpus->files->held.offsets[kind]);
         lm_file_pool_close(&corpus->files->shards);
         lm_input_close(&corpus->files->index);
         free(corpus->files->shard_starts);
@@ -85,6 +104,10 @@ void lm_corpus_close(lm_corpus *corpus) {
 lm_status lm_corpus_read(lm_corpus *corpus, int32_t *ids, int64_t first, int64_t count, lm_error *err) {
     assert(first >= 0 && count >= 0 && first + count <= corpus->tokens);
     lm_corpus_files *files = corpus->files;
+    if (files->held.ids) {
+        memcpy(ids, files->held.ids + first, (size_t)count * sizeof *ids);
+        return LM_OK;
+    }
     int64_t shard = lm_range_holding(files->shard_starts, files->shards.count, first);
     for (int64_t at = first, end = first + count; at < end; at = files->shard_starts[++shard]) {
         const lm_input *in;
@@ -96,9 +119,21 @@ lm_status lm_corpus_read(lm_corpus *corpus, int32_t *ids, int64_t first, int64_t
     return LM_OK;
 }
 
+static lm_status read_offsets(const lm_corpus *corpus, int64_t *offsets, lm_offset_kind kind, int64_t first,
+                              int64_t count, lm_error *err) {
+    const lm_corpus_files *files = corpus->files;
+    if (!files->held.ids)
+        return lm_document_table_read(offsets, &corpus->listing.table, &files->index, kind, first, count, err);
+    memcpy(offsets, files->held.offsets[kind] + first, (size_t)count * sizeof *offsets);
+    return LM_OK;
+}
+
 lm_status lm_corpus_document_starts(lm_corpus *corpus, int64_t *starts, int64_t first, int64_t count, lm_error *err) {
-    const lm_input *index = &corpus->files->index;
-    return lm_document_table_read(starts, &corpus->listing.table, index, LM_TOKEN_OFFSETS, first, count, err);
+    return read_offsets(corpus, starts, LM_TOKEN_OFFSETS, first, count, err);
+}
+
+lm_status lm_corpus_text_bytes(lm_corpus *corpus, int64_t *bytes, int64_t documents, lm_error *err) {
+    return read_offsets(corpus, bytes, LM_TEXT_OFFSETS, documents, 1, err);
 }
 
 typedef struct {

@@ -12,7 +12,7 @@ typedef struct {
     int64_t tokens;
     int64_t documents;            /* 0 for a bare .bin */
     int64_t text_bytes;           /* 0 for a bare .bin */
-    int64_t highest_id;           /* -1 for a bare .bin */
+    int64_t highest_id;           /* -1 for a bare .bin, and for documents in memory */
     int64_t highest_id_document;  /* the first that holds it */
     uint64_t hash;                /* of the content, not of its place */
     lm_tokenizer_files tokenizer; /* absent for a bare .bin */
@@ -22,6 +22,18 @@ typedef struct {
 
 /* Checks every shard's presence, header and size, so that a missing or cut one is named before any work. */
 LM_CHECKED lm_status lm_corpus_open(lm_corpus *corpus, const char *path, lm_error *err);
+
+/* Documents that no file holds. */
+typedef struct {
+    int64_t documents;
+    int32_t *ids;
+    int64_t *offsets[LM_OFFSET_KINDS]; /* [documents + 1] running totals each */
+} lm_documents_in_memory;
+
+/* Takes over the arrays. Of the tokenizer it keeps the identity and the special ids. `name` is for messages. */
+void lm_corpus_of_memory(lm_corpus *corpus, const char *name, lm_documents_in_memory held,
+                         const lm_tokenizer_files *tokenizer);
+
 void lm_corpus_close(lm_corpus *corpus);
 
 /* The rest calls no HDF5, so any one thread at a time may use it. Ranges must lie inside the corpus. */
@@ -30,6 +42,9 @@ LM_CHECKED lm_status lm_corpus_read(lm_corpus *corpus, int32_t *ids, int64_t fir
 /* Where documents [first, first + count) start. Number corpus->documents stands for the end of the last. */
 LM_CHECKED lm_status lm_corpus_document_starts(lm_corpus *corpus, int64_t *starts, int64_t first, int64_t count,
                                                lm_error *err);
+
+/* The bytes of text in the first `documents`. */
+LM_CHECKED lm_status lm_corpus_text_bytes(lm_corpus *corpus, int64_t *bytes, int64_t documents, lm_error *err);
 
 /* The document that holds the token at `position`. */
 LM_CHECKED lm_status lm_corpus_find_document(lm_corpus *corpus, int64_t *document, int64_t position, lm_error *err);

@@ -19,6 +19,22 @@ struct lm_loader_state {
     lm_batch buffers; /* always empty */
 };
 
+lm_batch lm_batch_with_room(int64_t capacity) {
+    return (lm_batch){.tokens = lm_alloc(capacity, sizeof(int32_t)),
+                      .targets = lm_alloc(capacity, sizeof(int32_t)),
+                      .positions = lm_alloc(capacity, sizeof(int32_t)),
+                      .starts = lm_alloc(capacity + 1, sizeof(int32_t)),
+                      .places = lm_alloc(capacity, sizeof(int64_t))};
+}
+
+void lm_batch_free_arrays(lm_batch *batch) {
+    free(batch->tokens);
+    free(batch->targets);
+    free(batch->positions);
+    free(batch->starts);
+    free(batch->places);
+}
+
 lm_status lm_loader_check_capacity(int64_t capacity, int64_t max_length, lm_error *err) {
     if (capacity >= max_length && capacity <= LM_MAX_CAPACITY) return LM_OK;
     return lm_refuse(err,
@@ -50,11 +66,7 @@ lm_status lm_loader_open(lm_loader *loader, lm_corpus *corpus, lm_loader_spec sp
     state->selected = lm_alloc(spec.max_rows, sizeof *state->selected);
     lm_division_open(&state->division,
                      (lm_division_spec){spec.max_rows, spec.max_length, spec.capacity, spec.rank, spec.ranks});
-    state->buffers = (lm_batch){.tokens = lm_alloc(spec.capacity, sizeof(int32_t)),
-                                .targets = lm_alloc(spec.capacity, sizeof(int32_t)),
-                                .positions = lm_alloc(spec.capacity, sizeof(int32_t)),
-                                .starts = lm_alloc(spec.capacity + 1, sizeof(int32_t)),
-                                .places = lm_alloc(spec.capacity, sizeof(int64_t))};
+    state->buffers = lm_batch_with_room(spec.capacity);
     *loader = (lm_loader){spec, rows.count, state};
     return LM_OK;
 }
@@ -65,11 +77,7 @@ void lm_loader_close(lm_loader *loader) {
         lm_rows_close(&state->rows);
         lm_division_close(&state->division);
         free(state->selected);
-        free(state->buffers.tokens);
-        free(state->buffers.targets);
-        free(state->buffers.positions);
-        free(state->buffers.starts);
-        free(state->buffers.places);
+        lm_batch_free_arrays(&state->buffers);
     }
     free(state);
     *loader = (lm_loader){0};

@@ -38,6 +38,10 @@ typedef struct {
     int64_t *places;    /* [count]: the row's number in the endless sequence times T, plus the offset, mod 2^64 */
 } lm_batch;
 
+/* An empty one, with room for `capacity` positions. */
+lm_batch lm_batch_with_room(int64_t capacity);
+void lm_batch_free_arrays(lm_batch *batch);
+
 /* The same on every rank. */
 typedef struct {
     int64_t targets;       /* over all ranks */

@@ -87,7 +87,7 @@ static lm_status check_ids(const lm_rows *rows, const lm_row *row, lm_error *err
     return LM_OK;
 }
 
-static lm_status read_ids(lm_rows *rows, const lm_row *row, lm_error *err) {
+lm_status lm_rows_read(lm_rows *rows, const lm_row *row, lm_error *err) {
     int64_t end = row->length - 1;
     LM_TRY(lm_corpus_read(rows->corpus, rows->ids, row->first, row->length, err));
     if (row->last != row->first + end) LM_TRY(lm_corpus_read(rows->corpus, rows->ids + end, row->last, 1, err));
@@ -109,7 +109,7 @@ static void append_sequence(lm_batch *batch, const int32_t *ids, int64_t tokens,
 
 lm_status lm_rows_append(lm_rows *rows, lm_batch *batch, const lm_row *row, int64_t index, lm_error *err) {
     int64_t *ends = rows->starts; /* of each piece */
-    LM_TRY(read_ids(rows, row, err));
+    LM_TRY(lm_rows_read(rows, row, err));
     if (row->cuts > 0) {
         LM_TRY(lm_corpus_document_starts(rows->corpus, ends, row->document + 1, row->cuts, err));
         if (ends[0] <= row->first || ends[row->cuts - 1] > row->last) return refuse_offsets(rows, row->document, err);

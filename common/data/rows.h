@@ -32,5 +32,9 @@ static inline int64_t lm_row_positions(const lm_row *row) {
     return row->length - 1 - row->cuts;
 }
 
-/* Adds the row's sequences to a batch that has room for its positions. `index` is the row's in the endless sequence. */
+/* Fills rows->ids, and refuses an id beyond the vocabulary. */
+LM_CHECKED lm_status lm_rows_read(lm_rows *rows, const lm_row *row, lm_error *err);
+
+/* Reads the row likewise, and adds its sequences to a batch that has room for its positions. `index` is the row's in
+ * the endless sequence. */
 LM_CHECKED lm_status lm_rows_append(lm_rows *rows, lm_batch *batch, const lm_row *row, int64_t index, lm_error *err);

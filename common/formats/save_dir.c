@@ -93,7 +93,7 @@ lm_status lm_checkpoint_verify(const char *folder, lm_checkpoint_part needs, lm_
                      damage.cause.message);
 }
 
-static lm_status agree_on_step_below(int64_t *step, const char *save_dir, lm_readers readers, lm_error *err) {
+lm_status lm_save_dir_step_below(int64_t *step, const char *save_dir, lm_readers readers, lm_error *err) {
     lm_status status = readers.ranks->rank == 0 ? newest_step_below(step, save_dir, "", *step, err) : LM_OK;
     LM_TRY(readers.agree(readers.ranks, status, err));
     readers.broadcast(readers.ranks, step, sizeof *step, 0);
@@ -104,13 +104,13 @@ lm_status lm_save_dir_find(lm_path *found, const char *save_dir, lm_checkpoint_p
                            lm_error *err) {
     int64_t step = INT64_MAX;
     *found = (lm_path){0};
-    LM_TRY(agree_on_step_below(&step, save_dir, readers, err));
+    LM_TRY(lm_save_dir_step_below(&step, save_dir, readers, err));
     while (step >= 0) {
         lm_damage damage;
         *found = lm_checkpoint_path(save_dir, step);
         LM_TRY(inspect(&damage, found->text, step, needs, readers, err));
         if (!damage.found) break;
-        LM_TRY(agree_on_step_below(&step, save_dir, readers, err));
+        LM_TRY(lm_save_dir_step_below(&step, save_dir, readers, err));
         if (step < 0)
             return lm_refuse(err, "%s; no checkpoint in %s is whole: restore one, or use another folder",
                              damage.cause.message, save_dir);

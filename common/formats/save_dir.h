@@ -23,6 +23,9 @@ typedef struct {
 
 extern const lm_readers lm_lone_reader;
 
+/* Collective. Lowers *step to the next one that a model_<step> is named after, whole or not, or to -1. */
+LM_CHECKED lm_status lm_save_dir_step_below(int64_t *step, const char *save_dir, lm_readers readers, lm_error *err);
+
 /* Collective. The newest checkpoint that verifies, up to the part `needs`; says what it skips. `found` is empty if
  * there are none at all. It is an error if there are some and none verifies. Only the first rank lists the folder, so
  * all get one answer however stale their view of a network file system. */

@@ -3,24 +3,18 @@
 #include <float.h>
 #include <math.h>
 
-#include "common/base/log.h"
 #include "common/runtime/runtime.h"
 
 enum { MICRO_BATCHES_A_ROUND = 8 };
 
 /* Goes through this rank's share of a round's rows, and scores them unless `pass` is NULL. A rank that fails to read
  * goes on with empty batches, as the others may need its weights. */
-static lm_status read_round(lm_pass *pass, lm_scoring_data *data, lm_interval rows, int64_t micro_batches,
-                            double started, lm_error *err) {
+static lm_status read_round(lm_pass *pass, lm_scoring_data *data, int64_t micro_batches, lm_error *err) {
     lm_status status = LM_OK;
     for (int64_t index = 0; index < micro_batches; index++) {
         lm_batch batch;
         if (!status) status = lm_loader_read(&data->loader, &batch, index, err);
         if (pass) lm_pass_score(pass, status ? &(lm_batch){0} : &batch);
-        double rows_done = (double)rows.first + (double)(rows.count * (index + 1)) / (double)micro_batches;
-        double done = rows_done / (double)data->rows, elapsed = lm_now() - started;
-        if (elapsed > 1)
-            lm_progress(done, "scoring, %.0f%%, %s left", 100 * done, lm_duration_text(elapsed / done - elapsed).text);
     }
     return status;
 }
@@ -29,8 +23,7 @@ static lm_status agree_if_scoring(const lm_pass *pass, lm_status status, lm_erro
     return pass ? lm_agree(pass->model->device->ranks, status, err) : status;
 }
 
-static lm_status read_rows(int64_t *targets, lm_pass *pass, lm_scoring_data *data, bool show_progress, lm_error *err) {
-    double started = show_progress ? lm_now() : INFINITY;
+static lm_status read_rows(int64_t *targets, lm_pass *pass, lm_scoring_data *data, lm_error *err) {
     lm_status status = LM_OK;
     *targets = 0;
     for (lm_interval rows = {0}; rows.first < data->rows; rows.first += rows.count) {
@@ -39,7 +32,7 @@ static lm_status read_rows(int64_t *targets, lm_pass *pass, lm_scoring_data *dat
         if (!status) status = lm_loader_select(&data->loader, &global, rows.first, rows.count, err);
         if (!status && data->gives_way && data->gives_way(data->context)) status = LM_STOPPED;
         LM_TRY(agree_if_scoring(pass, status, err));
-        status = read_round(pass, data, rows, global.micro_batches, started, err);
+        status = read_round(pass, data, global.micro_batches, err);
         *targets += global.targets;
     }
     return status;
@@ -54,7 +47,7 @@ lm_status lm_scoring_data_open(lm_scoring_data *data, const char *path, lm_loade
     LM_TRY(lm_corpus_open(&data->corpus, path, err));
     LM_TRY(lm_loader_open(&data->loader, &data->corpus, spec, err));
     LM_TRY(lm_loader_rows_for(&data->loader, &data->rows, max_tokens, err));
-    LM_TRY(read_rows(&targets, NULL, data, false, err));
+    LM_TRY(read_rows(&targets, NULL, data, err));
     return targets > 0 ? LM_OK
                        : lm_refuse(err, "%s: every document is empty, so nothing can be scored; use other data", path);
 }
@@ -64,9 +57,9 @@ void lm_scoring_data_close(lm_scoring_data *data) {
     lm_corpus_close(&data->corpus);
 }
 
-lm_status lm_score_model(lm_score *score, lm_pass *pass, lm_scoring_data *data, bool show_progress, lm_error *err) {
+lm_status lm_score_model(lm_score *score, lm_pass *pass, lm_scoring_data *data, lm_error *err) {
     lm_device *device = pass->model->device;
-    lm_status status = read_rows(&score->tokens, pass, data, show_progress, err);
+    lm_status status = read_rows(&score->tokens, pass, data, err);
     lm_pass_totals totals;
     LM_TRY(lm_pass_take_totals(pass, &totals, err));
     LM_TRY(lm_agree(device->ranks, status, err));

@@ -1,4 +1,4 @@
-/* Evaluation: the summed loss of all targets over their count, so no batch size or rank count changes it. */
+/* A run's evaluation: the summed loss of all targets over their count, so no batch size or rank count changes it. */
 #pragma once
 
 #include "common/model/pass.h"
@@ -25,5 +25,4 @@ LM_CHECKED lm_status lm_scoring_data_open(lm_scoring_data *data, const char *pat
 void lm_scoring_data_close(lm_scoring_data *data);
 
 /* Collective, with the same status on all ranks. */
-LM_CHECKED lm_status lm_score_model(lm_score *score, lm_pass *pass, lm_scoring_data *data, bool show_progress,
-                                    lm_error *err);
+LM_CHECKED lm_status lm_score_model(lm_score *score, lm_pass *pass, lm_scoring_data *data, lm_error *err);

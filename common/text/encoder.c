@@ -187,3 +187,16 @@ lm_status lm_encode(lm_ids *out, lm_encoder *encoder, lm_span text, lm_error *er
     out->count = before;
     return take_failure(encoder, err);
 }
+
+lm_status lm_encode_document(lm_ids *out, lm_encoder *encoder, lm_span text, int32_t end_id, lm_error *err) {
+    int64_t before = out->count;
+    LM_TRY(lm_encode(out, encoder, text, err));
+    if (out->count == before || out->data[out->count - 1] != end_id) lm_ids_push(out, end_id);
+    return LM_OK;
+}
+
+lm_status lm_encode_prompt(lm_ids *out, lm_encoder *encoder, lm_span text, lm_error *err) {
+    LM_TRY(lm_encode(out, encoder, text, err));
+    out->count -= encoder->tokenizer->parts.suffix.count;
+    return LM_OK;
+}

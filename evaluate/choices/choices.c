@@ -1,0 +1,190 @@
+/* lm-eval choices: the share of questions whose right ending the model finds likeliest. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/base/log.h"
+#include "evaluate/choices/questions.h"
+#include "evaluate/commands.h"
+#include "evaluate/scoring/scorer.h"
+#include "evaluate/scoring/series.h"
+
+typedef struct {
+    const char *data_path;
+    int64_t max_questions, max_length, batch_size;
+    bool verbatim, per_question;
+} choices_options;
+
+static const lm_option option_table[] = {
+    {LM_OPTION(choices_options, data_path, LM_OPT_TEXT), NULL,
+     "JSON Lines or a JSON array, perhaps compressed, as HellaSwag, ARC, PIQA or WinoGrande write them; or -", "FILE",
+     .required = true},
+    {LM_OPTION(choices_options, max_questions, LM_OPT_COUNT), NULL, "take only the first ones", .min = 1},
+    {LM_OPTION(choices_options, max_length, LM_OPT_COUNT), NULL,
+     "tokens in a row, by default the model's max_position_embeddings; a longer context loses its start", .min = 1,
+     .max = LM_MAX_LENGTH},
+    {LM_OPTION(choices_options, verbatim, LM_OPT_SWITCH), NULL,
+     "use the texts as they are, without the prompts and the cleaning of EleutherAI's harness"},
+    {LM_OPTION(choices_options, per_question, LM_OPT_SWITCH), NULL,
+     "before the result, print a JSON line for each question, with the log-likelihood of each choice"},
+    {LM_OPTION(choices_options, batch_size, LM_OPT_COUNT), NULL,
+     "longest rows in a micro-batch, by default about 4,096 tokens, or 16,384 on a GPU; it does not change the result",
+     .min = 1, .max = LM_MAX_BATCH_ROWS},
+    {NULL},
+};
+
+/* What an ending's log-likelihood is divided by. */
+typedef enum { BY_NOTHING, BY_CHARACTERS, BY_BYTES, BY_TOKENS, NORMALIZATIONS } normalization;
+
+static const char *const ACCURACY_NAMES[NORMALIZATIONS] = {"acc", "acc_norm", "acc_bytes", "acc_tokens"};
+
+typedef struct {
+    choices_options options;
+    lm_series_options series;
+    lm_loading loading;
+    lm_questions questions;
+    lm_scorer scorer;
+    double *log_likelihoods; /* of each choice */
+    bool has_scored;
+} examination;
+
+static lm_status read_questions(void *context, lm_error *err) {
+    examination *e = context;
+    const choices_options *o = &e->options;
+    int64_t model_length = lm_min(e->loading.source.config.max_position_embeddings, LM_MAX_LENGTH);
+    lm_question_reading reading = {o->data_path, o->max_questions,
+                                   o->max_length == LM_UNSET ? model_length : o->max_length, o->verbatim};
+    lm_status status = lm_loading_open_tokenizer(&e->loading, e->series.tokenizer_path, NULL, err);
+    LM_TRY(lm_agree(e->loading.device.ranks, status, err));
+    LM_TRY(lm_questions_read(&e->questions, &reading, &e->loading, err));
+    e->log_likelihoods = lm_alloc(e->questions.choices.count, sizeof *e->log_likelihoods);
+    return LM_OK;
+}
+
+static lm_status score_choices(examination *e, lm_error *err) {
+    const lm_passages *choices = &e->questions.choices;
+    for (int64_t first = 0, end = 0; first < choices->count; first = end) {
+        const double *loss;
+        for (int64_t room = e->scorer.round_positions; end < choices->count && room >= choices->items[end].positions;)
+            room -= choices->items[end++].positions;
+        LM_TRY(lm_scorer_run(&loss, &e->scorer, choices->items + first, end - first, choices->ids.data, err));
+        for (int64_t i = first; i < end; i++) {
+            e->log_likelihoods[i] = 0;
+            for (int32_t target = 0; target < choices->items[i].scored; target++)
+                e->log_likelihoods[i] -= *loss++;
+        }
+    }
+    return LM_OK;
+}
+
+static double normalized(const examination *e, int64_t choice, normalization by) {
+    lm_ending_size size = e->questions.sizes[choice];
+    int32_t lengths[NORMALIZATIONS] = {1, size.characters, size.bytes, e->questions.choices.items[choice].scored};
+    return lengths[by] > 0 ? e->log_likelihoods[choice] / lengths[by] : -INFINITY;
+}
+
+static bool are_the_same(const lm_passages *choices, int64_t first, int64_t second) {
+    lm_passage a = choices->items[first], b = choices->items[second];
+    return a.positions == b.positions && a.scored == b.scored &&
+           memcmp(choices->ids.data + a.first, choices->ids.data + b.first, (a.positions + 1) * sizeof(int32_t)) == 0;
+}
+
+/* A choice that a question repeats must tie with itself, which the rounding in two micro-batches would not let it. */
+static void equalize_repeats(examination *e, const lm_question *question) {
+    for (int64_t later = question->first + 1; later < question->first + question->count; later++)
+        for (int64_t earlier = question->first; earlier < later; earlier++)
+            if (are_the_same(&e->questions.choices, earlier, later))
+                e->log_likelihoods[later] = e->log_likelihoods[earlier];
+}
+
+/* Of equals, the first. */
+static int pick(const examination *e, const lm_question *question, normalization by) {
+    int best = 0;
+    for (int i = 1; i < question->count; i++)
+        if (normalized(e, question->first + i, by) > normalized(e, question->first + best, by)) best = i;
+    return best;
+}
+
+static void print_question(const examination *e, const lm_question *question) {
+    json_t *log_likelihoods = json_array(), *tokens = json_array();
+    for (int64_t i = question->first; i < question->first + question->count; i++) {
+        json_array_append_new(log_likelihoods, json_real(e->log_likelihoods[i]));
+        json_array_append_new(tokens, json_integer(e->questions.choices.items[i].scored));
+    }
+    lm_print_json(json_pack("{s:I, s:i, s:i, s:i, s:o, s:o}", "line", (json_int_t)question->line, "label",
+                            question->label, "pick", pick(e, question, BY_NOTHING), "pick_norm",
+                            pick(e, question, BY_CHARACTERS), "log_likelihoods", log_likelihoods, "tokens", tokens),
+                  0);
+}
+
+static json_t *accuracies(const examination *e) {
+    const lm_questions *questions = &e->questions;
+    json_t *figures = json_object();
+    for (normalization by = 0; by < NORMALIZATIONS; by++) {
+        int64_t right = 0;
+        for (int64_t i = 0; i < questions->count; i++)
+            right += pick(e, &questions->items[i], by) == questions->items[i].label;
+        double count = (double)questions->count, share = (double)right / count;
+        json_object_set_new(figures, ACCURACY_NAMES[by], json_real(share));
+        if (count > 1 && by <= BY_CHARACTERS)
+            json_object_set_new(figures, lm_path_of("%s_stderr", ACCURACY_NAMES[by]).text,
+                                json_real(sqrt(share * (1 - share) / (count - 1))));
+    }
+    json_object_set_new(figures, "questions", json_integer(questions->count));
+    return figures;
+}
+
+static void log_work(examination *e) {
+    const lm_loading *loading = &e->loading;
+    if (loading->device.ranks->rank != 0) return;
+    if (!e->has_scored) lm_device_log_choice(&loading->device_options);
+    if (!e->has_scored && e->questions.shortened > 0)
+        lm_log("warning: %" PRId64 " choices lose the start of their context to --max_length", e->questions.shortened);
+    e->has_scored = true;
+    lm_log("%s: %" PRId64 " questions, prompted by %s, in %s, on %d x %s", loading->source.folder.text,
+           e->questions.count, e->questions.form, lm_float_dtype_names[loading->model.dtype],
+           loading->device.ranks->count, loading->device.description);
+}
+
+static lm_status score_model(json_t **figures, void *context, lm_error *err) {
+    examination *e = context;
+    const lm_passages *choices = &e->questions.choices;
+    int64_t rows = e->options.batch_size;
+    lm_scorer_close(&e->scorer);
+    lm_watchdog_enter("the evaluation", -1);
+    LM_TRY(lm_scorer_open(&e->scorer, &e->loading, (lm_workload){choices->positions, choices->longest},
+                          rows == LM_UNSET ? LM_UNSET : rows * choices->longest, err));
+    log_work(e);
+    LM_TRY(score_choices(e, err));
+    for (int64_t i = 0; i < e->questions.count; i++) {
+        equalize_repeats(e, &e->questions.items[i]);
+        if (e->options.per_question && e->loading.device.ranks->rank == 0) print_question(e, &e->questions.items[i]);
+    }
+    *figures = accuracies(e);
+    return LM_OK;
+}
+
+lm_status lm_choices(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+    examination e = {0};
+    lm_command command = {
+        .program = "lm-eval choices",
+        .summary =
+            "Prints multiple-choice accuracy: acc by each ending's log-likelihood, and acc_norm by that over its "
+            "characters.",
+        .usage = "--checkpoint DIR --data_path FILE [options]",
+        .examples =
+            "  lm-eval choices --checkpoint runs/60m --data_path hellaswag_val.jsonl\n"
+            "  mpiexec -n 4 lm-eval choices --checkpoint runs/60m --all_checkpoints --data_path arc.jsonl --json\n",
+        .groups = {{"Model and result", lm_series_option_table, &e.series}, {"Questions", option_table, &e.options}},
+    };
+    lm_loading_add_options(&command, &e.loading);
+    lm_status status = lm_agree(ranks, lm_command_parse(&command, argc, argv, err), err);
+    if (!status && !command.answered)
+        status = lm_series_run(&e.series, (lm_series_task){&e, read_questions, score_model}, &e.loading, ranks, err);
+    lm_loading_close(&e.loading);
+    lm_scorer_close(&e.scorer);
+    lm_questions_free(&e.questions);
+    free(e.log_likelihoods);
+    lm_command_free(&command);
+    return status;
+}

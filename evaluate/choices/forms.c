@@ -1,0 +1,172 @@
+#include "evaluate/choices/forms.h"
+
+#include <stdlib.h>
+
+#include "evaluate/choices/labels.h"
+#include "evaluate/choices/wording.h"
+
+static const char *const CONTEXT_KEYS[] = {"ctx", "context", "query", "prompt", "question_stem", NULL};
+static const char *const QUESTION_KEYS[] = {"question", "goal", NULL};
+static const char *const CHOICE_KEYS[] = {"endings", "choices", "options", NULL};
+
+static lm_status read_string(lm_span *text, json_t *value, const char *key, lm_error *err) {
+    if (!json_is_string(value))
+        return lm_refuse(err, "\"%s\" is %s; give it as a string", key, value ? "not a string" : "missing");
+    *text = (lm_span){(const uint8_t *)json_string_value(value), (int64_t)json_string_length(value)};
+    return LM_OK;
+}
+
+static lm_status read_member(lm_span *text, json_t *record, const char *key, lm_error *err) {
+    return read_string(text, json_object_get(record, key), key, err);
+}
+
+static void append_words(lm_text *out, const char *words) {
+    lm_text_append_span(out, lm_span_of(words));
+}
+
+static void set_text(lm_text *out, lm_span text) {
+    out->bytes = 0;
+    lm_text_append_span(out, text);
+}
+
+static lm_status write_hellaswag_context(lm_text *out, json_t *record, lm_error *err) {
+    lm_span activity, first, second;
+    bool has_halves = json_object_get(record, "ctx_a") && json_object_get(record, "ctx_b");
+    LM_TRY(read_member(&activity, record, "activity_label", err));
+    LM_TRY(read_member(&first, record, has_halves ? "ctx_a" : "ctx", err));
+    lm_text_append_span(out, activity);
+    append_words(out, ": ");
+    lm_text_append_span(out, first);
+    if (has_halves) {
+        LM_TRY(read_member(&second, record, "ctx_b", err));
+        append_words(out, " ");
+        lm_append_capitalized(out, second);
+    }
+    lm_remove_wikihow_marks(out);
+    return LM_OK;
+}
+
+/* A passage may come before a question. ARC's own files have the question's text in "stem". */
+static lm_status write_context(lm_question_text *question, json_t *record, bool verbatim, lm_error *err) {
+    lm_text *out = &question->choices[0].context;
+    const char *context_key, *question_key;
+    json_t *context = lm_first_member(&context_key, record, CONTEXT_KEYS);
+    json_t *asked = lm_first_member(&question_key, record, QUESTION_KEYS);
+    lm_span text;
+    if (!context && !asked)
+        return lm_refuse(err, "the record has no \"ctx\", \"context\", \"query\", \"prompt\" or \"question\"; write "
+                              "each as {\"ctx\": TEXT, \"endings\": [TEXT, ...], \"label\": 0}");
+    question->form = asked && !verbatim ? "\"Question: ... Answer:\"" : "the context as it is";
+    if (context) {
+        LM_TRY(read_string(&text, context, context_key, err));
+        lm_text_append_span(out, text);
+    }
+    if (!asked) return LM_OK;
+    LM_TRY(read_string(&text, json_is_object(asked) ? json_object_get(asked, "stem") : asked, question_key, err));
+    if (out->bytes > 0) append_words(out, "\n");
+    if (!verbatim) append_words(out, "Question: ");
+    lm_text_append_span(out, text);
+    if (!verbatim) append_words(out, "\nAnswer:");
+    return LM_OK;
+}
+
+/* Both are new arrays. `names` stays empty unless the record names its choices. */
+static void gather_choices(json_t *texts, json_t *names, json_t *record) {
+    const char *key, *name;
+    json_t *choices = lm_first_member(&key, record, CHOICE_KEYS), *item;
+    size_t i;
+    if (!choices) choices = json_object_get(json_object_get(record, "question"), "choices");
+    if (json_is_array(json_object_get(choices, "text"))) { /* {"text": [...], "label": [...]} */
+        json_array_extend(texts, json_object_get(choices, "text"));
+        json_array_extend(names, json_object_get(choices, "label"));
+        return;
+    }
+    json_object_foreach(choices, name, item) { /* {"A": ..., "B": ...} */
+        json_array_append(texts, item);
+        json_array_append_new(names, json_string(name));
+    }
+    json_array_foreach(choices, i, item) { /* strings, or [{"text": ..., "label": ...}, ...] */
+        json_array_append(texts, json_object_get(item, "text") ? json_object_get(item, "text") : item);
+        json_array_append(names, json_object_get(item, "label"));
+    }
+    if (choices) return;
+    json_array_append(texts, json_object_get(record, "sol1"));
+    json_array_append(texts, json_object_get(record, "sol2"));
+}
+
+static lm_status read_choices(lm_question_text *question, json_t *record, json_t *texts, json_t *names, lm_error *err) {
+    gather_choices(texts, names, record);
+    size_t count = json_array_size(texts);
+    if (count == 0)
+        return lm_refuse(err, "the record has no choices; list them as strings in \"endings\" or \"choices\"");
+    if (count < 2 || count > LM_MAX_CHOICES)
+        return lm_refuse(err, "the count of choices is %zu; give from 2 to %d", count, LM_MAX_CHOICES);
+    if (json_array_size(names) > 0 && json_array_size(names) != count)
+        return lm_refuse(err, "%zu choices have %zu labels; give each its own", count, json_array_size(names));
+    question->count = (int)count;
+    for (size_t i = 0; i < count; i++) {
+        lm_span text;
+        if (read_string(&text, json_array_get(texts, i), "", err))
+            return lm_refuse(err, "choice %zu (counting from 0) is not a string; put it in quotes", i);
+        set_text(&question->choices[i].ending, text);
+    }
+    return lm_find_label(&question->label, record, texts, json_array_size(names) > 0 ? names : NULL, err);
+}
+
+/* WinoGrande's options fill a gap, and what is scored is the rest of the sentence. Its answers count from 1. */
+static lm_status read_gap(lm_question_text *question, json_t *record, json_t *texts, json_t *names, lm_error *err) {
+    static const char *const keys[] = {"option1", "option2"}, *const answers[] = {"1", "2"};
+    lm_span sentence, option;
+    LM_TRY(read_member(&sentence, record, "sentence", err));
+    const uint8_t *gap = memchr(sentence.data, '_', (size_t)sentence.bytes);
+    if (!gap) return lm_refuse(err, "\"sentence\" has no gap for the options; mark it with _");
+    question->form = "WinoGrande's gap";
+    question->count = LM_COUNT_OF(keys);
+    for (int i = 0; i < question->count; i++) {
+        lm_choice_text *choice = &question->choices[i];
+        LM_TRY(read_member(&option, record, keys[i], err));
+        set_text(&choice->context, lm_span_part(sentence, 0, gap - sentence.data));
+        lm_text_append_span(&choice->context, option);
+        set_text(&choice->ending,
+                 lm_without_outer_space(lm_span_part(sentence, gap + 1 - sentence.data, sentence.bytes)));
+        json_array_append(texts, json_object_get(record, keys[i]));
+        json_array_append_new(names, json_string(answers[i]));
+    }
+    json_t *answer = json_object_get(record, "answer");
+    if (json_is_number(answer)) json_object_set_new(record, "answer", json_sprintf("%g", json_number_value(answer)));
+    return lm_find_label(&question->label, record, texts, names, err);
+}
+
+static lm_status read_question(lm_question_text *question, json_t *record, bool verbatim, json_t *texts, json_t *names,
+                               lm_error *err) {
+    if (json_object_get(record, "sentence") && json_object_get(record, "option1"))
+        return read_gap(question, record, texts, names, err);
+    bool is_hellaswag = !verbatim && json_object_get(record, "activity_label");
+    lm_text *context = &question->choices[0].context;
+    context->bytes = 0;
+    question->form = "HellaSwag's activity and cleaned context";
+    LM_TRY(is_hellaswag ? write_hellaswag_context(context, record, err)
+                        : write_context(question, record, verbatim, err));
+    LM_TRY(read_choices(question, record, texts, names, err));
+    for (int i = 0; i < question->count; i++) {
+        if (i > 0) set_text(&question->choices[i].context, lm_text_span(context));
+        if (is_hellaswag) lm_remove_wikihow_marks(&question->choices[i].ending);
+    }
+    return LM_OK;
+}
+
+lm_status lm_question_from_json(lm_question_text *question, json_t *record, bool verbatim, lm_error *err) {
+    if (!json_is_object(record)) return lm_refuse(err, "the record is not a JSON object; write one question a line");
+    json_t *texts = json_array(), *names = json_array();
+    lm_status status = read_question(question, record, verbatim, texts, names, err);
+    json_decref(texts);
+    json_decref(names);
+    return status;
+}
+
+void lm_question_text_free(lm_question_text *question) {
+    for (int i = 0; i < LM_MAX_CHOICES; i++) {
+        free(question->choices[i].context.data);
+        free(question->choices[i].ending.data);
+    }
+}

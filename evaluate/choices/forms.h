@@ -1,0 +1,25 @@
+/* The forms in which data sets write a question, and the prompts that EleutherAI's harness makes of them. */
+#pragma once
+
+#include <jansson.h>
+
+#include "common/base/error.h"
+#include "common/text/buffers.h"
+
+enum { LM_MAX_CHOICES = 1024 };
+
+/* Valid UTF-8. The model reads the context, a space and the ending. */
+typedef struct {
+    lm_text context, ending;
+} lm_choice_text;
+
+/* Start from zero; one is used over and over. */
+typedef struct {
+    const char *form; /* its name */
+    int count, label;
+    lm_choice_text choices[LM_MAX_CHOICES];
+} lm_question_text;
+
+/* With `verbatim`, nothing is added to the context or cleaned from any text. The message names no place. */
+LM_CHECKED lm_status lm_question_from_json(lm_question_text *question, json_t *record, bool verbatim, lm_error *err);
+void lm_question_text_free(lm_question_text *question);

@@ -1,0 +1,14 @@
+/* Which choice a record calls right. */
+#pragma once
+
+#include <jansson.h>
+
+#include "common/base/error.h"
+
+/* `texts` is the array of the choices, as strings. `names`, if not NULL, is the array of what the record calls them,
+ * and then the label is one of those. Otherwise it is a number from 0, a letter from A, or a choice's text; a string
+ * that can be read in two ways is refused. */
+LM_CHECKED lm_status lm_find_label(int *label, json_t *record, json_t *texts, json_t *names, lm_error *err);
+
+/* The first of these members that the record has and that is not null, or NULL. `keys` ends with NULL. */
+json_t *lm_first_member(const char **key, json_t *record, const char *const *keys);

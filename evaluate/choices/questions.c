@@ -1,0 +1,171 @@
+#include "evaluate/choices/questions.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/documents/reader.h"
+#include "evaluate/choices/forms.h"
+#include "evaluate/choices/wording.h"
+#include "evaluate/scoring/sharing.h"
+
+typedef struct {
+    lm_questions *questions;
+    const lm_question_reading *reading;
+    const lm_loading *loading;
+    lm_encoder *encoder;
+    lm_question_text text;
+    lm_text joined;
+    lm_ids context, whole;
+    lm_chunk chunk;
+} parser;
+
+/* A text that spells the start token out gets no second one. */
+static lm_status encode(lm_ids *ids, parser *p, lm_span text, lm_error *err) {
+    int32_t start_id = p->loading->tokenizer_files.special[LM_TOKEN_BOS].id;
+    int64_t vocab_size = p->loading->source.config.vocab_size;
+    ids->count = 0;
+    LM_TRY(lm_encode_prompt(ids, p->encoder, text, err));
+    if (ids->count > 1 && ids->data[0] == start_id && ids->data[1] == start_id)
+        memmove(ids->data, ids->data + 1, (size_t)--ids->count * sizeof *ids->data);
+    for (int64_t i = 0; i < ids->count; i++)
+        if (ids->data[i] >= vocab_size)
+            return lm_refuse(err,
+                             "id %d is beyond the model's vocabulary of %" PRId64 "; use the model's own tokenizer",
+                             ids->data[i], vocab_size);
+    return LM_OK;
+}
+
+/* A first token needs something to follow: the start token, or else the end token. */
+static lm_status stand_in_for_context(parser *p, lm_error *err) {
+    const lm_tokenizer_files *tokenizer = &p->loading->tokenizer_files;
+    int32_t id = tokenizer->special[tokenizer->special[LM_TOKEN_BOS].id >= 0 ? LM_TOKEN_BOS : LM_TOKEN_EOS].id;
+    if (id < 0 || id >= p->loading->source.config.vocab_size)
+        return lm_refuse(err, "the context is empty, and the model has no start or end token for its place; give one");
+    lm_ids_push(&p->context, id);
+    return LM_OK;
+}
+
+/* The ending's tokens are those of the whole text, after as many as the context has alone. Spaces at the end of the
+ * context count to the ending. */
+static lm_status add_choice(parser *p, lm_choice_text *choice, lm_error *err) {
+    lm_questions *questions = p->questions;
+    lm_span context = lm_text_span(&choice->context), ending = lm_text_span(&choice->ending);
+    p->joined.bytes = 0;
+    lm_text_append_span(&p->joined, context);
+    lm_text_append(&p->joined, " ", 1);
+    lm_text_append_span(&p->joined, ending);
+    LM_TRY(encode(&p->context, p, lm_without_end_space(context), err));
+    LM_TRY(encode(&p->whole, p, lm_text_span(&p->joined), err));
+    int64_t scored = p->whole.count - p->context.count, max_length = p->reading->max_length;
+    if (p->context.count == 0) LM_TRY(stand_in_for_context(p, err));
+    if (scored < 1) return lm_refuse(err, "the ending adds no token to the context; give it some text");
+    if (scored > max_length)
+        return lm_refuse(err, "the ending has %" PRId64 " tokens, and a row %" PRId64 "; raise --max_length", scored,
+                         max_length);
+
+    int64_t kept = lm_min(p->context.count, max_length + 1 - scored), index = questions->choices.count;
+    int32_t *ids = lm_passages_add(&questions->choices, (lm_passage){0, (int32_t)(kept + scored - 1), (int32_t)scored});
+    memcpy(ids, p->context.data + p->context.count - kept, (size_t)kept * sizeof *ids);
+    memcpy(ids + kept, p->whole.data + p->whole.count - scored, (size_t)scored * sizeof *ids);
+    questions->shortened += kept < p->context.count;
+    questions->sizes = lm_grow(questions->sizes, &questions->size_capacity, index + 1, sizeof *questions->sizes);
+    questions->sizes[index] = (lm_ending_size){(int32_t)lm_count_characters(ending), (int32_t)ending.bytes};
+    return LM_OK;
+}
+
+static lm_status add_question(parser *p, int64_t line, lm_error *err) {
+    lm_questions *questions = p->questions;
+    lm_question question = {line, questions->choices.count, p->text.count, p->text.label};
+    for (int i = 0; i < question.count; i++)
+        if (add_choice(p, &p->text.choices[i], err))
+            return lm_refuse(err, "choice %d (counting from 0): %s", i, err->message);
+    if (questions->count == 0) questions->form = p->text.form;
+    questions->items = lm_grow(questions->items, &questions->capacity, questions->count + 1, sizeof *questions->items);
+    questions->items[questions->count++] = question;
+    return LM_OK;
+}
+
+/* Files get concatenated, so any record may follow a byte-order mark. */
+static lm_span without_margin(lm_span text) {
+    lm_span mark = lm_span_of("\xef\xbb\xbf");
+    if (lm_span_starts_with(text, mark)) text = lm_span_part(text, mark.bytes, text.bytes);
+    while (text.bytes > 0 && text.data[0] && strchr(" \t\r\n", text.data[0]))
+        text = lm_span_part(text, 1, text.bytes);
+    return text;
+}
+
+static lm_status add_record(parser *p, const lm_frame *frame, lm_error *err) {
+    if (frame->bytes > LM_MAX_QUESTION_BYTES)
+        return lm_refuse(err, "the record is longer than the limit of 1 MiB; write one question a line");
+    lm_span bytes = without_margin((lm_span){p->chunk.bytes.data + frame->start, frame->bytes});
+    if (bytes.bytes == 0) return LM_OK;
+    json_error_t fault;
+    json_t *record = json_loadb((const char *)bytes.data, (size_t)bytes.bytes,
+                                JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &fault);
+    if (!record) return lm_refuse(err, "%s; write one JSON object a line, in UTF-8", fault.text);
+    lm_status status = lm_question_from_json(&p->text, record, p->reading->verbatim, err);
+    json_decref(record);
+    return status ? status : add_question(p, frame->line, err);
+}
+
+static lm_status read_records(parser *p, lm_reader *reader, lm_error *err) {
+    const lm_chunk *chunk = &p->chunk;
+    while (!chunk->is_last) {
+        LM_TRY(lm_reader_next(&p->chunk, reader, err));
+        if (chunk->form == LM_FORM_TEXT)
+            return lm_refuse(err, "%s: is not JSON; write one question a line, as a JSON object", chunk->name);
+        for (const lm_frame *frame = chunk->frames; frame != chunk->frames + chunk->frame_count; frame++) {
+            if (add_record(p, frame, err))
+                return lm_refuse(err, "%s: line %" PRId64 ": %s", chunk->name, frame->line, err->message);
+            if (p->questions->count == p->reading->max_questions) return LM_OK;
+        }
+        if (chunk->is_cut) return lm_refuse(err, "%s", chunk->cut.message);
+    }
+    return p->questions->count > 0 ? LM_OK : lm_refuse(err, "%s: holds no question; name another file", chunk->name);
+}
+
+static lm_status read_file(lm_questions *questions, const lm_question_reading *reading, const lm_loading *loading,
+                           lm_error *err) {
+    if (lm_is_folder(reading->path))
+        return lm_refuse(err, "%s: is a folder; name one file of questions", reading->path);
+    const lm_reading any_form = {LM_FORM_AUTO};
+    lm_reader reader;
+    parser *p = lm_alloc(1, sizeof *p);
+    *p = (parser){questions, reading, loading, lm_encoder_new(loading->tokenizer, LM_SPECIALS_PARSED)};
+    lm_status status = lm_reader_open(&reader, reading->path, &any_form, err);
+    if (!status) status = read_records(p, &reader, err);
+    lm_reader_close(&reader);
+    lm_chunk_free(&p->chunk);
+    lm_question_text_free(&p->text);
+    lm_encoder_free(p->encoder);
+    free(p->joined.data);
+    free(p->context.data);
+    free(p->whole.data);
+    free(p);
+    return status;
+}
+
+lm_status lm_questions_read(lm_questions *questions, const lm_question_reading *reading, const lm_loading *loading,
+                            lm_error *err) {
+    const lm_ranks *ranks = loading->device.ranks;
+    lm_passages *choices = &questions->choices;
+    lm_watchdog_enter("the reading of questions", -1);
+    lm_watchdog_allow_slow_work();
+    LM_TRY(lm_agree(ranks, ranks->rank == 0 ? read_file(questions, reading, loading, err) : LM_OK, err));
+    int64_t *counts[] = {&questions->count,   &choices->count,   &choices->ids.count,
+                         &choices->positions, &choices->targets, &choices->longest};
+    for (int i = 0; i < LM_COUNT_OF(counts); i++)
+        lm_ranks_broadcast(ranks, counts[i], sizeof(int64_t), 0);
+    questions->items = lm_share_array(ranks, questions->items, questions->count, sizeof *questions->items);
+    questions->sizes = lm_share_array(ranks, questions->sizes, choices->count, sizeof *questions->sizes);
+    choices->items = lm_share_array(ranks, choices->items, choices->count, sizeof *choices->items);
+    choices->ids.data = lm_share_array(ranks, choices->ids.data, choices->ids.count, sizeof *choices->ids.data);
+    return LM_OK;
+}
+
+void lm_questions_free(lm_questions *questions) {
+    lm_passages_free(&questions->choices);
+    free(questions->items);
+    free(questions->sizes);
+    *questions = (lm_questions){0};
+}

@@ -1,0 +1,102 @@
+#include "evaluate/scoring/raw_text.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "common/documents/documents.h"
+#include "common/documents/source.h"
+#include "evaluate/scoring/sharing.h"
+
+/* A path that names nothing counts as token data, which needs no tokenizer to say so. */
+static bool file_is_raw_text(const char *path) {
+    struct stat file;
+    if (lm_ends_with(path, ".bin") || lm_ends_with(path, ".h5") || stat(path, &file) != 0) return false;
+    if (!S_ISREG(file.st_mode)) return true;
+    lm_input in;
+    lm_token_file header;
+    lm_error unused;
+    bool is_token_file = lm_token_file_open(&in, &header, path, &unused) == LM_OK;
+    lm_input_close(&in);
+    return !is_token_file;
+}
+
+bool lm_is_raw_text(const char *path) {
+    glob_t matches;
+    if (strcmp(path, "-") == 0) return true;
+    if (!lm_match_pattern(&matches, path)) return file_is_raw_text(path);
+    bool is_text = file_is_raw_text(matches.gl_pathv[0]);
+    globfree(&matches);
+    return is_text;
+}
+
+typedef struct {
+    const lm_cutting *cutting;
+    lm_encoder *encoder;
+    int32_t end_id;
+    lm_ids ids;
+    lm_documents_in_memory held;
+    int64_t capacities[LM_OFFSET_KINDS];
+    int64_t targets;         /* that any cutting finds in them, if it has whole rows */
+    int64_t spare_documents; /* read after there were enough targets */
+} collection;
+
+static void add_offsets(collection *c, int64_t entry, int64_t tokens, int64_t text_bytes) {
+    for (int kind = 0; kind < LM_OFFSET_KINDS; kind++) {
+        int64_t *offsets = lm_grow(c->held.offsets[kind], &c->capacities[kind], entry + 1, sizeof *offsets);
+        offsets[entry] = entry == 0 ? 0 : offsets[entry - 1] + (kind == LM_TOKEN_OFFSETS ? tokens : text_bytes);
+        c->held.offsets[kind] = offsets;
+    }
+}
+
+static lm_status add_document(void *context, lm_span text, lm_error *err) {
+    collection *c = context;
+    const lm_cutting *cutting = c->cutting;
+    int64_t first = c->ids.count;
+    LM_TRY(lm_encode_document(&c->ids, c->encoder, text, c->end_id, err));
+    int64_t tokens = c->ids.count - first;
+    add_offsets(c, ++c->held.documents, tokens, text.bytes);
+
+    bool cuts_documents_short =
+        !cutting->stride && cutting->layout != LM_LAYOUT_PACK && cutting->layout != LM_LAYOUT_STREAM;
+    c->targets += (cuts_documents_short ? lm_min(tokens, cutting->max_length) : tokens) - 1;
+    /* A last row may take max_length more, and the papers' loop a batch more. */
+    if (c->targets - cutting->max_length < cutting->max_tokens) return LM_OK;
+    return c->spare_documents++ < cutting->legacy_rows ? LM_OK : LM_STOPPED;
+}
+
+static lm_status collect(collection *c, const char *path, const lm_reading *reading, const lm_loading *loading,
+                         lm_error *err) {
+    glob_t matches;
+    bool is_pattern = lm_match_pattern(&matches, path);
+    c->encoder = lm_encoder_new(loading->tokenizer, LM_SPECIALS_PARSED);
+    add_offsets(c, 0, 0, 0);
+    lm_status status = lm_read_documents(is_pattern ? (const char *const *)matches.gl_pathv : &path,
+                                         is_pattern ? (int)matches.gl_pathc : 1, reading, add_document, c, err);
+    lm_encoder_free(c->encoder);
+    if (is_pattern) globfree(&matches);
+    return status;
+}
+
+lm_status lm_raw_text_read(lm_corpus *corpus, const char *path, const lm_reading *reading, const lm_cutting *cutting,
+                           const lm_loading *loading, lm_error *err) {
+    const lm_ranks *ranks = loading->device.ranks;
+    collection c = {cutting, .end_id = loading->tokenizer_files.special[LM_TOKEN_EOS].id};
+    if (c.end_id < 0)
+        return lm_refuse(err, "%s: the tokenizer names no token to end a document with; name one with --eos_token",
+                         lm_source_name(path));
+    lm_watchdog_enter("the reading of text", -1);
+    lm_watchdog_allow_slow_work();
+    lm_status status = lm_agree(ranks, ranks->rank == 0 ? collect(&c, path, reading, loading, err) : LM_OK, err);
+    if (status) {
+        free(c.ids.data);
+        for (int kind = 0; kind < LM_OFFSET_KINDS; kind++)
+            free(c.held.offsets[kind]);
+        return status;
+    }
+    lm_ranks_broadcast(ranks, &c.held.documents, sizeof c.held.documents, 0);
+    for (int kind = 0; kind < LM_OFFSET_KINDS; kind++)
+        c.held.offsets[kind] = lm_share_array(ranks, c.held.offsets[kind], c.held.documents + 1, sizeof(int64_t));
+    c.held.ids = lm_share_array(ranks, c.ids.data, c.held.offsets[LM_TOKEN_OFFSETS][c.held.documents], sizeof(int32_t));
+    lm_corpus_of_memory(corpus, lm_source_name(path), c.held, &loading->tokenizer_files);
+    return LM_OK;
+}

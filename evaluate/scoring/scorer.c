@@ -1,0 +1,141 @@
+#include "evaluate/scoring/scorer.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/base/log.h"
+#include "common/data/division.h"
+
+/* A round's losses are held and exchanged at once, which is the reason for an upper bound. */
+enum { MICRO_BATCHES_A_ROUND = 8, MAX_ROUND_POSITIONS = 1 << 26 };
+
+lm_status lm_scorer_open(lm_scorer *scorer, lm_loading *loading, lm_workload work, int64_t batch_positions,
+                         lm_error *err) {
+    const lm_device *device = &loading->device;
+    int64_t capacity = batch_positions == LM_UNSET ? device->micro_batch_tokens : batch_positions;
+    capacity = lm_max(capacity, work.longest);
+    LM_TRY(lm_loader_check_capacity(capacity, work.longest, err));
+    LM_TRY(lm_model_config_check_length(&loading->source.config, work.longest, "--max_length", err));
+    capacity = lm_min(capacity, work.positions);
+    *scorer = (lm_scorer){
+        .model_name = loading->source.folder.text,
+        .work = work,
+        .capacity = capacity,
+        .round_positions = lm_min(MICRO_BATCHES_A_ROUND * capacity * device->ranks->count, MAX_ROUND_POSITIONS),
+        .batch = lm_batch_with_room(capacity),
+        .host_rows = lm_alloc(capacity, sizeof(int32_t)),
+        .host_losses = lm_alloc(capacity, sizeof(float)),
+    };
+    lm_pass_plan(&scorer->pass, &loading->plan, &loading->model, capacity, work.longest, LM_RECOMPUTE_NOTHING);
+    lm_plan_add(&loading->plan, &scorer->scored_rows, LM_MEMORY_ACTIVATIONS, LM_I32, 1, capacity);
+    LM_TRY(lm_loading_commit(loading, err));
+    lm_pass_prepare(&scorer->pass);
+    scorer->started = lm_now();
+    return LM_OK;
+}
+
+void lm_scorer_close(lm_scorer *scorer) {
+    lm_pass_free(&scorer->pass);
+    lm_batch_free_arrays(&scorer->batch);
+    free(scorer->host_rows);
+    free(scorer->host_losses);
+    free(scorer->losses);
+    *scorer = (lm_scorer){0};
+}
+
+/* The batch's targets are only the scored ones, without gaps. Gives their new count. */
+static int64_t append(lm_scorer *scorer, const lm_passage *passage, const int32_t *ids, int64_t targets) {
+    lm_batch *batch = &scorer->batch;
+    ids += passage->first;
+    for (int32_t i = 0; i < passage->positions; i++, batch->count++) {
+        batch->tokens[batch->count] = ids[i];
+        batch->positions[batch->count] = i;
+        if (i < passage->positions - passage->scored) continue;
+        scorer->host_rows[targets] = (int32_t)batch->count;
+        batch->targets[targets++] = ids[i + 1];
+    }
+    batch->starts[++batch->sequences] = (int32_t)batch->count;
+    return targets;
+}
+
+/* Fills host_losses[targets]. */
+static void score_batch(lm_scorer *scorer, int64_t targets) {
+    lm_pass *pass = &scorer->pass;
+    lm_device *device = pass->model->device;
+    lm_tensor hidden = lm_pass_forward(pass, &scorer->batch);
+    if (targets < hidden.rows) {
+        lm_tensor rows = lm_cols(scorer->scored_rows, 0, targets), picked = lm_rows(pass->branch, 0, targets);
+        device->upload(device, rows, scorer->host_rows);
+        device->embed(device, picked, hidden, rows);
+        hidden = picked;
+    }
+    int64_t chunk_rows = lm_ceil_div(targets, lm_ceil_div(targets, pass->logits.rows));
+    for (int64_t first = 0; first < targets; first += chunk_rows) {
+        int64_t rows = lm_min(chunk_rows, targets - first);
+        lm_tensor logits = lm_rows(pass->logits, 0, rows);
+        lm_linear_forward(pass->model, logits, pass->model->parameters.head, lm_rows(hidden, first, rows));
+        device->cross_entropy(device, lm_cols(pass->losses, first, rows), logits, lm_cols(pass->targets, first, rows),
+                              pass->model->config.vocab_size, 0);
+    }
+    device->download(device, scorer->host_losses, lm_cols(pass->losses, 0, targets));
+}
+
+static void show_progress(const lm_scorer *scorer, double positions_done) {
+    double done = positions_done / (double)scorer->work.positions, elapsed = lm_now() - scorer->started;
+    if (elapsed > 1)
+        lm_progress(done, "scoring, %.0f%%, %s left", 100 * done, lm_duration_text(elapsed / done - elapsed).text);
+}
+
+/* Passage i has losses[offsets[i]] and on. */
+static void score_share(lm_scorer *scorer, const lm_passage *passages, int64_t count, const int32_t *ids,
+                        const int64_t *offsets) {
+    const lm_ranks *ranks = scorer->pass.model->device->ranks;
+    lm_division division;
+    lm_division_open(&division,
+                     (lm_division_spec){count, scorer->work.longest, scorer->capacity, ranks->rank, ranks->count});
+    int64_t positions = 0;
+    for (int64_t i = 0; i < count; i++)
+        positions += division.sizes[i] = passages[i].positions;
+    lm_divide(&division, count);
+    for (int64_t index = 0; index < division.micro_batches; index++) {
+        const int32_t *first = division.rows + division.starts[index],
+                      *end = division.rows + division.starts[index + 1];
+        int64_t targets = 0;
+        scorer->batch.count = scorer->batch.sequences = 0;
+        for (const int32_t *i = first; i < end; i++)
+            targets = append(scorer, &passages[*i], ids, targets);
+        if (targets > 0) score_batch(scorer, targets);
+        const float *loss = scorer->host_losses;
+        for (const int32_t *i = first; i < end; i++)
+            for (int64_t at = offsets[*i]; at < offsets[*i + 1]; at++)
+                scorer->losses[at] = *loss++;
+        show_progress(scorer, (double)scorer->positions_done +
+                                  (double)(positions * (index + 1)) / (double)division.micro_batches);
+    }
+    scorer->positions_done += positions;
+    lm_division_close(&division);
+}
+
+lm_status lm_scorer_run(const double **losses, lm_scorer *scorer, const lm_passage *passages, int64_t count,
+                        const int32_t *ids, lm_error *err) {
+    const lm_device *device = scorer->pass.model->device;
+    int64_t *offsets = lm_alloc(count + 1, sizeof *offsets);
+    for (int64_t i = 0; i < count; i++)
+        offsets[i + 1] = offsets[i] + passages[i].scored;
+    int64_t targets = offsets[count];
+    *losses = scorer->losses = lm_grow(scorer->losses, &scorer->loss_capacity, targets, sizeof *scorer->losses);
+    memset(scorer->losses, 0, (size_t)targets * sizeof *scorer->losses);
+    score_share(scorer, passages, count, ids, offsets);
+    free(offsets);
+    LM_TRY(lm_device_status(device, err));
+
+    /* All ranks but one add a zero, so the sum is exact. */
+    lm_ranks_reduce(device->ranks, scorer->losses, targets, LM_F64, LM_REDUCE_SUM);
+    for (int64_t i = 0; i < targets; i++)
+        if (!isfinite(scorer->losses[i]))
+            return lm_fail(err,
+                           "%s: the loss is not finite, so the model has diverged; use an earlier checkpoint or a "
+                           "lower --lr",
+                           scorer->model_name);
+    return LM_OK;
+}
