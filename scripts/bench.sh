@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# usage: scripts/bench.sh [tokenize|shard|optimizers|projection|methods|profile] [--device cuda] [OPTION...]
+# usage: scripts/bench.sh [tokenize|shard|eval|optimizers|projection|methods|profile] [--device cuda] [OPTION...]
 #
 # Installs what is missing, builds, and compares lm-train's speed and memory with PyTorch's, on the CPU or on one GPU.
 # With `optimizers` it times each method's step and refresh alone instead, and with `projection` GaLore under
 # --project_early beside AdamW. On a GPU, `methods` times whole updates of each method, and `profile` each kernel.
 # With `tokenize` it compares lm-tokenize with other tokenizers, and with `shard` lm-shard with a plain copy.
+# With `eval` it compares lm-eval's scoring and generation with transformers' on the CPU.
 # The options are those of train_speed.py, gpu_speed.py and the others in tests/bench; --help lists them.
 # LMSUITE_BUILD names a finished build to use, and LMSUITE_PYTHON a Python with the reference packages.
 # For a GPU, that must be a Python whose PyTorch was built with CUDA.
@@ -14,7 +15,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 benchmark=train_speed
 [[ " $* " != *" --device"[\ =]* ]] || benchmark=gpu_speed
 case ${1:-} in
-    tokenize | shard) benchmark=$1_speed && shift ;;
+    tokenize | shard | eval) benchmark=$1_speed && shift ;;
     optimizers) benchmark=optimizer_speed && shift ;;
     projection) benchmark=projection_speed && shift ;;
     methods | profile) benchmark=gpu_$1 && shift ;;

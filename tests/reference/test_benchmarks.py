@@ -43,6 +43,16 @@ def test_the_cpu_benchmark(shared, tmp_path):
 
 
 @full_only
+def test_the_evaluation_benchmark(shared, tmp_path):
+    config = tmp_path / "tiny.json"
+    config.write_text(json.dumps(json.loads((ROOT / "configs/llama_60m.json").read_text()) | TINY))
+    environment = {**os.environ, "LMSUITE_BUILD": str(BUILD), "LMSUITE_PYTHON": sys.executable}
+    options = ["--models", config, "--rounds=2", "--rows=2", "--new_tokens=4", "--threads=1"]
+    output = subprocess.check_output([ROOT / "scripts/bench.sh", "eval", *options], text=True, env=environment)
+    assert output.count("speed, lm-eval / transformers") == 3
+
+
+@full_only
 def test_the_tokenizing_benchmark(shared, tmp_path):
     with gzip.open(next(shared.glob("data/c4/*train*.json.gz"))) as file:
         (tmp_path / "few.json.gz").write_bytes(gzip.compress(b"".join(file.readlines(500_000))))
