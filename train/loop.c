@@ -83,7 +83,12 @@ static lm_status after_update(lm_run *run, lm_clock *clock, lm_error *err) {
     if (stops || save_is_due(run, verdict)) {
         LM_TRY(save(run, err));
         lm_clock_note_save(clock);
-        stops |= lm_verdict_stops(lm_clock_agree(clock));
+        verdict = lm_clock_agree(clock);
+        if (run->samples.is_on && !lm_verdict_stops(verdict)) {
+            LM_TRY(lm_samples_take(run, must_stop, clock, err));
+            verdict = lm_clock_agree(clock);
+        }
+        stops |= lm_verdict_stops(verdict);
     }
     return stops && run->counts.update_step < run->last_update ? LM_STOPPED : scoring;
 }

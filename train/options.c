@@ -61,6 +61,7 @@ static const lm_option run_options[] = {
     {OPTION(eval_max_tokens, LM_OPT_COUNT), "10M", "evaluate on whole rows, in file order, until this many targets",
      .min = 1},
     {OPTION(eval_at_begining, LM_OPT_SWITCH), NULL, "evaluate before the first update too"},
+    {OPTION(prompt, LM_OPT_TEXT), NULL, "log how the model continues this text at each checkpoint"},
     {NULL},
 };
 
@@ -177,6 +178,7 @@ static void declare(lm_command *command, lm_train_options *o, lm_optimizer *opti
     lm_command_add_group(command, (lm_option_group){"Dead or frozen ranks", lm_watchdog_option_table, &o->watchdog});
     lm_command_add_group(command,
                          (lm_option_group){"Loss scaling, in float16", lm_loss_scale_option_table, &o->loss_scale});
+    lm_command_add_group(command, (lm_option_group){"Samples, with --prompt", lm_sampling_option_table, &o->sampling});
     lm_command_add_group(command, (lm_option_group){"Labels", label_options, o});
     lm_command_add_group(command, (lm_option_group){"Instead of training", question_options, o, .is_unsaved = true});
     lm_translation_add_options(&o->foreign, command);

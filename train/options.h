@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/data/loader.h"
+#include "common/generation/sampler.h"
 #include "common/runtime/runtime.h"
 #include "common/runtime/watchdog.h"
 #include "train/fitting.h"
@@ -29,6 +30,9 @@ typedef struct lm_train_options {
     int64_t save_every, keep_checkpoints, eval_every, eval_max_tokens;
     double checkpoint_interval, claim_timeout, wall_time;
     bool keep_only_last_model, eval_at_begining;
+
+    const char *prompt;
+    lm_sampling sampling;
 
     const char *wandb_project_name, *model_name, *name, *tags;
 

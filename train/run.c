@@ -167,10 +167,12 @@ lm_status lm_run_open(lm_run *run, lm_error *err) {
     lm_run_prepare_memory(run);
     LM_TRY(lm_open_save_dir(run, err));
     announce(run);
+    lm_samples_open(run);
     return LM_OK;
 }
 
 void lm_run_close(lm_run *run) {
+    lm_samples_close(&run->samples);
     lm_metrics_close(&run->metrics);
     lm_claim_release(&run->claim);
     lm_run_free_memory(run);

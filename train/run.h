@@ -7,6 +7,7 @@
 #include "train/metrics.h"
 #include "train/options.h"
 #include "train/parallel/parallel.h"
+#include "train/samples.h"
 
 typedef enum {
     LM_START_RANDOM,
@@ -16,7 +17,7 @@ typedef enum {
 } lm_start;
 
 /* Zeroed, with `ranks` set, means closed. */
-typedef struct {
+typedef struct lm_run {
     const lm_ranks *ranks;
     double launched; /* by lm_now */
     lm_command command;
@@ -51,6 +52,7 @@ typedef struct {
     int64_t saved_update; /* the newest that save_dir has, or that the run started from */
     lm_claim claim;
     lm_metrics metrics;
+    lm_samples samples;
 } lm_run;
 
 /* Once the start is found, and the data is open if there is any. Not collective. */

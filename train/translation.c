@@ -82,7 +82,6 @@ static const lm_option ignored_options[] = {
     {IGNORED(flash_attention, NULL, "there is one attention kernel for each device")},
     {IGNORED(torch_compile, NULL, "the kernels are compiled already")},
     {IGNORED(torch_compile_mode, "NAME", "the kernels are compiled already")},
-    {IGNORED(prompt, "TEXT", "no text is sampled")},
     {IGNORED(grad_accu_steps, "N", NEVER_READ)},
     {IGNORED(precondition, NULL, NEVER_READ)},
     {IGNORED(precon_type, "NAME", NEVER_READ)},
