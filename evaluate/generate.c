@@ -188,7 +188,8 @@ static lm_status run(generation *g, const lm_ranks *ranks, lm_error *err) {
 }
 
 lm_status lm_generate(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
-    generation g = {.generator = {.pass = &g.pass, .cache = &g.cache}};
+    generation g = {.loading = {.reads_weights_for_each_token = true},
+                    .generator = {.pass = &g.pass, .cache = &g.cache}};
     lm_command command = {
         .program = "lm-eval generate",
         .summary = "Continues a prompt, and prints the text as it comes.",

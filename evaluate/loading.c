@@ -16,6 +16,14 @@ lm_status lm_loading_open_device(lm_loading *loading, const lm_ranks *ranks, lm_
     return LM_OK;
 }
 
+/* Factors that are merged give sums that 16 bits do not hold. */
+static lm_storage storage_of(const lm_loading *loading) {
+    bool stays_narrow = loading->reads_weights_for_each_token && loading->device.widens_weights &&
+                        loading->device_options.dtype == LM_F32 &&
+                        loading->source.config.layers.form == LM_LAYERS_DENSE;
+    return (lm_storage){.narrow_type = stays_narrow ? loading->source.weights.narrow_type : LM_F32};
+}
+
 lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_ranks *ranks, lm_error *err) {
     lm_path folder;
     lm_watchdog_set_timeouts(loading->watchdog);
@@ -26,7 +34,7 @@ lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_
     lm_model_config merged = loading->source.config;
     merged.layers = (lm_layers){0};
     lm_model_plan(&loading->model, &loading->plan, &loading->device, &merged, (lm_dtype)loading->device_options.dtype,
-                  (lm_storage){0});
+                  storage_of(loading));
     return LM_OK;
 }
 

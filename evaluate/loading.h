@@ -16,6 +16,7 @@ typedef struct {
     lm_watchdog_options watchdog;
     lm_device device;
     bool has_device;
+    bool reads_weights_for_each_token; /* so those stored in 16 bits stay so, where fp32 arithmetic can take them */
 
     lm_model_source source;
     lm_plan plan;

@@ -112,6 +112,7 @@ struct lm_device {
     int64_t width_multiple;     /* products are fastest on widths that are multiples of this; one of lm_aligned(1) */
     int64_t page_bytes;         /* an allocation above half of this takes whole pages; 0 where that costs nothing */
     int threads;                /* of the host, that compute */
+    bool widens_weights;        /* in fp32, `embed`, `rmsnorm` and the b of `matmul` also take 16-bit weights */
     double peak_flops;          /* a second, in products of the compute type; 0 if unknown */
     const char *failure;        /* NULL, or the first that has shown; all have after `download` or `wait` */
     const lm_ranks *ranks;

@@ -21,7 +21,8 @@ static lm_status read_prompt(lm_run *run, lm_error *err) {
 void lm_samples_open(lm_run *run) {
     if (!run->options.prompt) return;
     lm_error cause;
-    run->samples.is_on = lm_agree(run->ranks, run->ranks->rank == 0 ? read_prompt(run, &cause) : LM_OK, &cause) == LM_OK;
+    run->samples.is_on =
+        lm_agree(run->ranks, run->ranks->rank == 0 ? read_prompt(run, &cause) : LM_OK, &cause) == LM_OK;
     if (!run->samples.is_on) lm_log("warning: no text is sampled: %s", cause.message);
 }
 

@@ -114,6 +114,13 @@ int64_t lm_safetensors_first_dim(const lm_safetensors *in, const char *name) {
     return json_integer_value(json_array_get(json_object_get(json_object_get(in->header, name), "shape"), 0));
 }
 
+lm_dtype lm_safetensors_narrow_type(const lm_safetensors *in, const char *name) {
+    const char *stored = json_string_value(json_object_get(json_object_get(in->header, name), "dtype"));
+    for (int type = LM_BF16; stored && type <= LM_F16; type++)
+        if (strcmp(stored, dtype_names[type]) == 0) return (lm_dtype)type;
+    return LM_F32;
+}
+
 void lm_safetensors_close(lm_safetensors *in) {
     lm_input_close(&in->file);
     json_decref(in->header);

@@ -28,6 +28,8 @@ LM_CHECKED lm_status lm_safetensors_read_integers(const lm_safetensors *in, int6
                                                   lm_error *err);
 /* The first number of a tensor's shape, unchecked; 0 if there is none. */
 int64_t lm_safetensors_first_dim(const lm_safetensors *in, const char *name);
+/* BF16 or F16 if the tensor is stored so, and otherwise F32. */
+lm_dtype lm_safetensors_narrow_type(const lm_safetensors *in, const char *name);
 void lm_safetensors_close(lm_safetensors *in);
 
 /* Writes the header for tensors of one type. Each tensor is then appended, in this order. */

@@ -58,6 +58,8 @@ static lm_status add_part(lm_weight_files *files, const char *part, lm_error *er
             return lm_refuse(err, "%s: %s is also in %s, as %s; keep one of them", path, stored,
                              json_string_value(json_object_get(earlier, "part")),
                              json_string_value(json_object_get(earlier, "name")));
+        lm_dtype type = lm_safetensors_narrow_type(&files->part, stored);
+        files->narrow_type = json_object_size(files->tensors) == 0 || type == files->narrow_type ? type : LM_F32;
         json_object_set_new(files->tensors, name.text,
                             json_pack("{s:s, s:s, s:I}", "part", part, "name", stored, "first_dim",
                                       (json_int_t)lm_safetensors_first_dim(&files->part, stored)));

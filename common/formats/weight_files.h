@@ -11,8 +11,9 @@ enum { LM_MAX_STORED_TENSORS = 1 << 16, LM_MAX_STORED_NAME = 200 };
 
 /* Zeroed means closed. */
 typedef struct {
-    lm_path path;    /* of the one file, or of the index */
-    json_t *tensors; /* by their usual names: {"part": file name, "name": as stored, "first_dim": unchecked} */
+    lm_path path;         /* of the one file, or of the index */
+    json_t *tensors;      /* by their usual names: {"part": file name, "name": as stored, "first_dim": unchecked} */
+    lm_dtype narrow_type; /* the 16-bit type that every tensor has, or else fp32 */
     lm_safetensors part;
 } lm_weight_files;
 

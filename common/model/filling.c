@@ -81,7 +81,7 @@ static void upload_parameter(const lm_model *model, const lm_parameter *p, float
     lm_tensor weight = lm_held_weight(model, p), master = lm_holding_of(model, p)->master;
     values += own_rows(model, p).first * weight.cols;
     if (master.data) model->device->upload(model->device, master, values);
-    lm_round_in_place(values, model->dtype, weight.rows * weight.cols);
+    lm_round_in_place(values, weight.dtype, weight.rows * weight.cols);
     model->device->upload(model->device, weight, values);
 }
 

@@ -14,7 +14,8 @@ int lm_unit_buffer(const lm_model *model, int unit) {
 /* Each unit has memory of its own, unless they take turns in `buffers`. */
 static lm_tensor *plan_units(const lm_model *model, lm_plan *plan, lm_memory_category category, lm_room *buffers) {
     bool gradients = category == LM_MEMORY_GRADIENTS;
-    lm_dtype dtype = gradients ? LM_F32 : model->dtype;
+    lm_dtype narrow = model->storage.narrow_type;
+    lm_dtype dtype = gradients ? LM_F32 : narrow != LM_F32 ? narrow : model->dtype;
     lm_tensor *units = lm_alloc(model->parameters.unit_count, sizeof *units);
     for (int i = 0; i < model->parameters.unit_count; i++) {
         const lm_unit *unit = &model->parameters.units[i];

@@ -19,6 +19,8 @@ typedef struct {
     int64_t split_grain;  /* as in lm_owners_choose */
     bool per_layer;       /* a unit's gradient lasts only until the next units need its buffer */
     bool without_masters; /* bf16 weights are all that there is */
+    lm_dtype narrow_type; /* if not fp32: of the weights of a model that only runs forward, in fp32, where
+                             `widens_weights` */
 } lm_storage;
 
 /* What a rank has of a parameter outside the units' buffers. Each is absent where the unit's own serves. */

@@ -255,7 +255,7 @@ static void attention_step(lm_device *device, lm_tensor out, lm_tensor queries, 
     for (int64_t head = 0; head < out.cols / head_dim; head++) {
         lm_span shared = {head / group * head_dim, head_dim};
         float *weights = own_scratch(cpu)->sums;
-        row->dots(weights, lm_element(queries, 0, head * head_dim), columns(keys, shared));
+        row->dots(weights, lm_cols(queries, head * head_dim, head_dim), columns(keys, shared));
         wide->scale(weights, 1 / sqrtf((float)head_dim), length);
         wide->scale(weights, (float)(1 / wide->exp_sum(weights, weights, wide->max(weights, length), length)), length);
         row->weighted_sum(lm_element(out, 0, head * head_dim), weights, columns(values, shared));

@@ -46,7 +46,7 @@ bool lm_cpu_open(lm_device *device, const lm_ranks *ranks, int threads, lm_vecto
     assert(threads > 0);
     lm_cpu *cpu = malloc(sizeof *cpu);
     if (!cpu) return false;
-    *device = (lm_device){.threads = threads, .ranks = ranks, .state = cpu};
+    *device = (lm_device){.threads = threads, .widens_weights = true, .ranks = ranks, .state = cpu};
     lm_cpu_install_memory(device);
     device->close = close_device;
     *cpu = (lm_cpu){.threads = threads, .row = lm_cpu_row_kernels(level)};

@@ -25,6 +25,12 @@ static inline lm_scratch *own_scratch(const lm_cpu *cpu) {
     return cpu->scratch + omp_get_thread_num();
 }
 
+static inline lm_tensor widened(const lm_cpu *cpu, lm_room room, lm_tensor x) {
+    lm_tensor wide = lm_room_take(&room, x);
+    if (x.dtype != LM_F32) kernels_for(cpu, x)->widen(wide, x);
+    return wide;
+}
+
 /* Rounds the sums into the result, unless they were formed in it. */
 static inline void store_sums(const lm_cpu *cpu, lm_tensor result, lm_tensor sums) {
     if (result.dtype != LM_F32) kernels_for(cpu, result)->narrow(result, sums);

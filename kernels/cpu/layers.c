@@ -3,10 +3,15 @@
 #include "kernels/cpu/internal.h"
 
 static void embed(lm_device *device, lm_tensor y, lm_tensor table, lm_tensor tokens) {
-    assert(y.dtype == table.dtype);
-#pragma omp parallel for num_threads(((const lm_cpu *)device->state)->threads)
-    for (int64_t r = 0; r < y.rows; r++)
-        memcpy(row_of(y, r), row_of(table, indices(tokens)[r]), (size_t)(y.cols * lm_dtype_bytes(y.dtype)));
+    const lm_cpu *cpu = device->state;
+#pragma omp parallel for num_threads(cpu->threads)
+    for (int64_t r = 0; r < y.rows; r++) {
+        lm_tensor entry = lm_rows(table, indices(tokens)[r], 1);
+        if (y.dtype == table.dtype)
+            memcpy(row_of(y, r), entry.data, (size_t)(y.cols * lm_dtype_bytes(y.dtype)));
+        else
+            kernels_for(cpu, table)->widen(lm_rows(y, r, 1), entry);
+    }
 }
 
 static void embed_backward(lm_device *device, lm_tensor d_table, lm_tensor d_y, lm_tensor tokens) {
@@ -32,14 +37,15 @@ static void dropout(lm_device *device, lm_tensor y, lm_tensor x, const lm_dropou
 static void rmsnorm(lm_device *device, const lm_norm *norm) {
     const lm_cpu *cpu = device->state;
     lm_tensor s = norm->branch.data ? norm->sum : norm->x;
-    assert(norm->y.dtype == s.dtype && norm->gain.dtype == s.dtype);
+    lm_tensor gain =
+        s.dtype == LM_F32 ? widened(cpu, (lm_room){cpu->scratch->sums, LM_SUM_FLOATS}, norm->gain) : norm->gain;
+    assert(norm->y.dtype == s.dtype && gain.dtype == s.dtype);
     assert(!norm->branch.data || (norm->x.dtype == s.dtype && norm->branch.dtype == s.dtype));
     const lm_row_kernels *row = kernels_for(cpu, s);
 #pragma omp parallel for num_threads(cpu->threads)
     for (int64_t r = 0; r < s.rows; r++) {
         if (norm->branch.data) row->add(row_of(s, r), row_of(norm->x, r), row_of(norm->branch, r), s.cols);
-        floats(norm->inv_rms, 0)[r] =
-            row->rmsnorm(row_of(norm->y, r), row_of(s, r), row_of(norm->gain, 0), norm->eps, s.cols);
+        floats(norm->inv_rms, 0)[r] = row->rmsnorm(row_of(norm->y, r), row_of(s, r), gain.data, norm->eps, s.cols);
     }
 }
 

@@ -57,12 +57,6 @@ static operands tile_of(operands whole, lm_product product, int64_t index, int64
                             lm_part(whole.c.cols, index % across, across), (lm_span){0, depth_of(whole.a, product)});
 }
 
-static lm_tensor widened(const lm_cpu *cpu, lm_room room, lm_tensor x) {
-    lm_tensor wide = lm_room_take(&room, x);
-    if (x.dtype != LM_F32) kernels_for(cpu, x)->widen(wide, x);
-    return wide;
-}
-
 /* One block of c, summed in fp32 over panels of a and b, and then rounded. */
 static void widening_product(const lm_cpu *cpu, operands block, lm_product product) {
     lm_scratch *scratch = own_scratch(cpu);
@@ -96,7 +90,7 @@ static void one_row_product(const lm_cpu *cpu, operands tile) {
     for (int64_t first = 0; first < tile.c.cols; first += most) {
         lm_tensor c = lm_cols(tile.c, first, lm_min(most, tile.c.cols - first));
         lm_tensor sums = lm_room_take(&(lm_room){own_scratch(cpu)->sums, LM_SUM_FLOATS}, c);
-        kernels_for(cpu, tile.b)->dots(floats(sums, 0), tile.a.data, lm_rows(tile.b, first, c.cols));
+        kernels_for(cpu, tile.b)->dots(floats(sums, 0), tile.a, lm_rows(tile.b, first, c.cols));
         store_sums(cpu, c, sums);
     }
 }
@@ -114,7 +108,7 @@ static void matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_
     const lm_cpu *cpu = device->state;
     assert(c.rows == (product.transpose_a ? a.cols : a.rows) && c.cols == (product.transpose_b ? b.rows : b.cols));
     assert(depth_of(a, product) == (product.transpose_b ? b.cols : b.rows) && depth_of(a, product) > 0);
-    assert(a.dtype == b.dtype && (c.dtype == a.dtype || c.dtype == LM_F32));
+    assert((a.dtype == b.dtype || a.dtype == LM_F32) && (c.dtype == a.dtype || c.dtype == LM_F32));
     int64_t multiplications = a.rows * a.cols * c.cols;
     bool one_row =
         c.rows == 1 && !product.transpose_a && product.transpose_b && product.alpha == 1 && product.beta == 0;

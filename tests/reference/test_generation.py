@@ -5,10 +5,13 @@ import json
 import pytest
 import torch
 from support.programs import run
+from support.published import hub_model
 from support.sampling import sample
 from support.torch_llama import load_llama, random_llama
 from tokenizers import Tokenizer
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+SHAPE = {"hidden_size": 48, "intermediate_size": 50, "num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 def generate(folder, *options):
@@ -29,7 +32,8 @@ def test_stories260k_tells_the_same_story(shared):
     )
 
 
-def test_smollm2_gives_the_same_tokens_and_text(smollm2):
+def test_smollm2_gives_the_same_tokens_and_text():
+    smollm2 = hub_model()
     model, tokenizer = load_llama(smollm2), Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
     chat = "<|im_start|>user\nSay 你好 in French.<|im_end|>\n<|im_start|>assistant\n"
     for prompt in sample([chat, "The history of supercomputers begins"], every=2):
@@ -39,12 +43,22 @@ def test_smollm2_gives_the_same_tokens_and_text(smollm2):
         assert result["text"] == tokenizer.decode(result["ids"])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, "mixed"], ids=str)
+def test_weights_stored_in_16_bits_are_computed_with_in_fp32(tmp_path, dtype):
+    """Over so many tokens, 16-bit arithmetic takes another turn."""
+    model = random_llama(vocab_size=1100, num_hidden_layers=2, eos_token_id=None, **SHAPE)
+    (model.lm_head if dtype == "mixed" else model).to(torch.bfloat16 if dtype == "mixed" else dtype)
+    model.save_pretrained(tmp_path)
+    wanted = greedy(model.float(), [5, 6, 7], 200)
+    options = ["--prompt_ids", "5,6,7", "--max_new_tokens", 200]
+    assert generate(tmp_path, *options)["ids"] == wanted != generate(tmp_path, *options, "--dtype", "bfloat16")["ids"]
+
+
 @torch.no_grad()
 def test_draws_follow_transformers_distribution(tmp_path):
     """Each token is one that transformers could draw. Their log-probabilities sum to minus the entropy, within four
     standard deviations, which a tenth more or less temperature would not."""
-    shape = {"hidden_size": 48, "intermediate_size": 50, "num_attention_heads": 4, "num_key_value_heads": 2}
-    model = random_llama(vocab_size=101, num_hidden_layers=2, **shape)
+    model = random_llama(vocab_size=101, num_hidden_layers=2, **SHAPE)
     model.save_pretrained(tmp_path)
     options = ["--temperature", 0.7, "--top_k", 30, "--top_p", 0.95, "--max_new_tokens", 4000, "--ignore_eos"]
     ids = torch.tensor([[5, *generate(tmp_path, "--prompt_ids", 5, *options)["ids"]]])

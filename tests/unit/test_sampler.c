@@ -16,14 +16,16 @@ static bool ranks_before(const float *logits, int a, int b) {
     return logits[a] > logits[b] || (logits[a] == logits[b] && a < b);
 }
 
-/* By the definitions: a token stays if fewer than k rank before it, and if those have less than p of what top-k left. */
+/* By the definitions: a token stays if fewer than k rank before it, and if those have less than p of what top-k left.
+ */
 static void probabilities(double *out, lm_sampling sampling, const float *logits, int count) {
     double weights[MOST], total = 0, kept = 0;
     for (int i = 0; i < count; i++) {
         int before = 0;
         for (int j = 0; j < count; j++)
             before += ranks_before(logits, j, i);
-        total += weights[i] = sampling.top_k == 0 || before < sampling.top_k ? exp(logits[i] / sampling.temperature) : 0;
+        total += weights[i] =
+            sampling.top_k == 0 || before < sampling.top_k ? exp(logits[i] / sampling.temperature) : 0;
     }
     for (int i = 0; i < count; i++) {
         double before = 0;

@@ -5,31 +5,32 @@
 #include "kernels/tensor.h"
 
 /* A core has few misses in flight for one run of addresses, so the matrix is read at several distant places at once. */
-enum { STREAMS = 8, PREFETCH_BYTES = 1024 };
+enum { STREAMS = 8, PREFETCH_BYTES = 512 };
 
 /* Of `count` rows that are `apart` rows from each other. */
-static inline __attribute__((always_inline)) void dots_of_streams(float *out, const void *x, lm_tensor m, int64_t first,
+static inline __attribute__((always_inline)) void dots_of_streams(float *out, lm_tensor x, lm_tensor m, int64_t first,
                                                                   int64_t apart, int count) {
     const int64_t bytes = ELEMENT == LM_F32 ? 4 : 2;
+    const lm_dtype x_type = x.dtype == LM_F32 ? LM_F32 : ELEMENT;
     const char *rows[STREAMS];
     vec sums[STREAMS] = {0};
     for (int s = 0; s < count; s++)
         rows[s] = (const char *)m.data + (first + s * apart) * m.stride * bytes;
     int64_t i = 0;
     for (; i + LANES <= m.cols; i += LANES) {
-        vec values = get(x, i, LANES);
+        vec values = get_as(x_type, x.data, i, LANES);
         for (int s = 0; s < count; s++) {
             __builtin_prefetch(rows[s] + i * bytes + PREFETCH_BYTES);
             sums[s] += values * get(rows[s], i, LANES);
         }
     }
     for (int s = 0; s < count; s++) {
-        if (i < m.cols) sums[s] += get(x, i, m.cols - i) * get(rows[s], i, m.cols - i);
+        if (i < m.cols) sums[s] += get_as(x_type, x.data, i, m.cols - i) * get(rows[s], i, m.cols - i);
         out[first + s * apart] = sum_of_lanes(sums[s]);
     }
 }
 
-static void dots(float *out, const void *x, lm_tensor m) {
+static void dots(float *out, lm_tensor x, lm_tensor m) {
     int64_t apart = m.rows / STREAMS;
     for (int64_t r = 0; r < apart; r++)
         dots_of_streams(out, x, m, r, apart, STREAMS);

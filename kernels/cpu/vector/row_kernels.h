@@ -26,8 +26,9 @@ typedef struct {
     void (*accumulate)(float *sum, const void *x, int64_t n);
     void (*scale)(float *x, float factor, int64_t n);
     float (*dot)(const void *a, const void *b, int64_t n);
-    /* out[r] = x . m[r], whose bits do not depend on m's other rows; and y = the sum over r of weights[r] * m[r] */
-    void (*dots)(float *out, const void *x, lm_tensor m);
+    /* out[r] = x . m[r], whose bits do not depend on m's other rows. x may be fp32 in any table. */
+    void (*dots)(float *out, lm_tensor x, lm_tensor m);
+    /* y = the sum over r of weights[r] * m[r] */
     void (*weighted_sum)(void *y, const float *weights, lm_tensor m);
     float (*max)(const void *x, int64_t n);
     /* In fp64, with a norm left as its square. `totals` gets one for each column. */
