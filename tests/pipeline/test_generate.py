@@ -98,7 +98,7 @@ def test_bad_input(finished, options, saying):
     refused("lm-eval", "generate", "--checkpoint", finished, *options, saying=saying)
 
 
-SHARDINGS = [{}, {"ranks": 2}, {"ranks": 2, "sharding": "zero1"}, {"ranks": 3, "sharding": "fsdp"}]
+SHARDINGS = [{}, {"ranks": 2}, {"ranks": 2, "sharding": "optimizer"}, {"ranks": 3, "sharding": "full"}]
 FORMS = ["full-rank", "relora", "sltrain", "golore", "galore_adamw8bit_per_layer"]
 
 
@@ -111,7 +111,7 @@ def test_samples_are_the_checkpoints_own_and_change_nothing(small, tmp_path, met
     log = small.train(tmp_path / "sampled", **options, **drawn, prompt='the "row"').stderr
     assert metrics(tmp_path / "sampled") == metrics(tmp_path / "plain")
     plain, sampled = (folder_bytes(tmp_path / name / "model_7") for name in ("plain", "sampled"))
-    tensors = [name for name in plain if name.endswith(".safetensors")]
+    tensors = [name for name in plain if name.endswith(".h5")]
     assert tensors and all(plain[name] == sampled[name] for name in tensors)
 
     assert [line["update_step"] for line in samples(tmp_path / "sampled")] == [3, 6, 7]
@@ -125,8 +125,8 @@ def test_samples_are_the_checkpoints_own_and_change_nothing(small, tmp_path, met
 def test_a_sample_may_outgrow_a_row_and_a_resumed_run_may_change_the_prompt(small, tmp_path):
     options = {"max_length": 8, "temperature": 1, "max_new_tokens": 30, "save_every": 4}
     small.train(tmp_path, **options, prompt="a long prompt: each row", stop_after=4, status=75)
-    small.train(tmp_path, **options, prompt="")
-    assert [(line["update_step"], line["prompt"][:1]) for line in samples(tmp_path)] == [(4, "a"), (8, ""), (12, "")]
+    small.train(tmp_path, **options, prompt="the")
+    assert [(line["update_step"], line["prompt"][:1]) for line in samples(tmp_path)] == [(4, "a"), (8, "t"), (12, "t")]
     small.train(tmp_path / "short", **options, prompt="each row", stop_after=4, status=75)
     assert samples(tmp_path / "short")[0]["text"] == samples(tmp_path)[0]["text"] != ""
 

@@ -49,7 +49,7 @@ def test_weights_stored_in_16_bits_are_computed_with_in_fp32(tmp_path, dtype):
     model = random_llama(vocab_size=1100, num_hidden_layers=2, eos_token_id=None, **SHAPE)
     (model.lm_head if dtype == "mixed" else model).to(torch.bfloat16 if dtype == "mixed" else dtype)
     model.save_pretrained(tmp_path)
-    wanted = greedy(model.float(), [5, 6, 7], 200)
+    wanted = greedy(load_llama(tmp_path), [5, 6, 7], 200)
     options = ["--prompt_ids", "5,6,7", "--max_new_tokens", 200]
     assert generate(tmp_path, *options)["ids"] == wanted != generate(tmp_path, *options, "--dtype", "bfloat16")["ids"]
 
