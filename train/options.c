@@ -61,7 +61,8 @@ static const lm_option run_options[] = {
     {OPTION(eval_max_tokens, LM_OPT_COUNT), "10M", "evaluate on whole rows, in file order, until this many targets",
      .min = 1},
     {OPTION(eval_at_begining, LM_OPT_SWITCH), NULL, "evaluate before the first update too"},
-    {OPTION(prompt, LM_OPT_TEXT), NULL, "log how the model continues this text at each checkpoint"},
+    {OPTION(prompt, LM_OPT_TEXT), NULL, "log how the model continues this text at each checkpoint",
+     .may_be_empty = true},
     {NULL},
 };
 

@@ -124,7 +124,8 @@ lm_status lm_option_set(const lm_option *option, void *values, const char *text,
         if (!parse_real(text, field)) return lm_refuse(err, "'%s' is not a number; write it like 0.1 or 3e-4", text);
         return check_range(option, *(double *)field, text, err);
     case LM_OPT_TEXT:
-        if (!*text) return lm_refuse(err, "the value is empty; check the shell variable behind it");
+        if (!*text && !option->may_be_empty)
+            return lm_refuse(err, "the value is empty; check the shell variable behind it");
         *(const char **)field = text;
         return LM_OK;
     default: return set_choice(option, field, text, err);

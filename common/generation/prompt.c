@@ -5,25 +5,12 @@
 
 #include "common/text/utf8.h"
 
-static bool ends_with(const lm_ids *ids, int32_t id) {
-    return ids->count > 0 && ids->data[ids->count - 1] == id;
-}
-
-static bool appends(lm_encoder *encoder, int32_t id) {
-    lm_ids ids = {0};
-    lm_error unused;
-    bool found = lm_encode(&ids, encoder, lm_span_of("a"), &unused) == LM_OK && ends_with(&ids, id);
-    free(ids.data);
-    return found;
-}
-
-static lm_status encode(lm_ids *ids, lm_span prompt, const lm_tokenizer *tokenizer, int32_t eos_id, lm_error *err) {
+static lm_status encode(lm_ids *ids, lm_span prompt, const lm_tokenizer *tokenizer, lm_error *err) {
     for (int64_t at = 0, length; at < prompt.bytes; at += length)
         if ((length = lm_utf8_check(prompt.data + at, prompt.data + prompt.bytes)) < 0)
             return lm_refuse(err, "byte %" PRId64 " is not UTF-8; convert the text with iconv", at + 1);
     lm_encoder *encoder = lm_encoder_new(tokenizer, LM_SPECIALS_PARSED);
-    lm_status status = lm_encode(ids, encoder, prompt, err);
-    if (!status && ends_with(ids, eos_id) && appends(encoder, eos_id)) ids->count--;
+    lm_status status = lm_encode_prompt(ids, encoder, prompt, err);
     lm_encoder_free(encoder);
     return status;
 }
@@ -31,8 +18,7 @@ static lm_status encode(lm_ids *ids, lm_span prompt, const lm_tokenizer *tokeniz
 lm_status lm_prompt_encode(lm_ids *ids, const char *prompt, const lm_tokenizer *tokenizer, int32_t eos_id,
                            const lm_model_config *config, lm_error *err) {
     lm_error cause;
-    if (encode(ids, lm_span_of(prompt), tokenizer, eos_id, &cause))
-        return lm_refuse(err, "--prompt: %s", cause.message);
+    if (encode(ids, lm_span_of(prompt), tokenizer, &cause)) return lm_refuse(err, "--prompt: %s", cause.message);
     if (ids->count == 0) {
         int64_t opening = config->bos_token_id >= 0 ? config->bos_token_id : eos_id;
         if (opening < 0)

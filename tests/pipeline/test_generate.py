@@ -125,8 +125,8 @@ def test_samples_are_the_checkpoints_own_and_change_nothing(small, tmp_path, met
 def test_a_sample_may_outgrow_a_row_and_a_resumed_run_may_change_the_prompt(small, tmp_path):
     options = {"max_length": 8, "temperature": 1, "max_new_tokens": 30, "save_every": 4}
     small.train(tmp_path, **options, prompt="a long prompt: each row", stop_after=4, status=75)
-    small.train(tmp_path, **options, prompt="the")
-    assert [(line["update_step"], line["prompt"][:1]) for line in samples(tmp_path)] == [(4, "a"), (8, "t"), (12, "t")]
+    small.train(tmp_path, **options, prompt="")
+    assert [(line["update_step"], line["prompt"][:1]) for line in samples(tmp_path)] == [(4, "a"), (8, ""), (12, "")]
     small.train(tmp_path / "short", **options, prompt="each row", stop_after=4, status=75)
     assert samples(tmp_path / "short")[0]["text"] == samples(tmp_path)[0]["text"] != ""
 
