@@ -55,7 +55,7 @@ static void print_model(FILE *card, const lm_model_source *source, int64_t value
     fprintf(card,
             "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- lmsuite\n---\n\n"
             "# A %s of %" PRId64 " parameters\n\n"
-            "It has %" PRId64 " layers of width %" PRId64 ", %" PRId64 " query and %" PRId64
+            "It has a depth of %" PRId64 ", a width of %" PRId64 ", %" PRId64 " query and %" PRId64
             " key/value heads, a vocabulary of %" PRId64 ", and %s head.\n",
             lm_model_class_name(c), values, c->num_hidden_layers, c->hidden_size, c->num_attention_heads,
             c->num_key_value_heads, c->vocab_size, c->tie_word_embeddings ? "a tied" : "an untied");

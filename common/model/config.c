@@ -115,7 +115,11 @@ static int64_t valid_id(const lm_model_config *config, int64_t id) {
 
 static int64_t read_id(const lm_model_config *config, const json_t *value) {
     int64_t id;
-    return lm_json_whole_number(value, &id) ? valid_id(config, id) : -1;
+    lm_error unused;
+    bool is_number = json_is_string(value)
+                         ? !lm_option_set(&(lm_option){.type = LM_OPT_COUNT}, &id, json_string_value(value), &unused)
+                         : lm_json_whole_number(value, &id);
+    return is_number ? valid_id(config, id) : -1;
 }
 
 bool lm_model_config_is_eos(const lm_model_config *config, int64_t id) {

@@ -232,6 +232,7 @@ def test_other_formats_are_refused_by_name(file, saying, tmp_path):
         ({"module." + HEAD: TENSORS[HEAD]}, {}, [HEAD, "keep one"]),
         ({}, {"vocab_size": 1 << 24, "hidden_size": 1 << 16, "head_dim": 8}, [EMBEDDING, "shape"]),
         ({}, {"model_type": "argonne2", "qk_norm": True}, ["qk_norm"]),
+        ({"two\nlines\x1b[2J": TENSORS[HEAD]}, {}, ["two", "lines"]),
         ({}, {"model_type": "qwen3"}, ["model_type", "qwen3"]),
     ],
 )
@@ -259,7 +260,7 @@ def test_a_damaged_index_or_a_missing_part_is_refused(split, plain):
 
 
 def test_files_as_windows_saves_them_give_the_same_model(split, plain):
-    (split / "generation_config.json").write_text('{"eos_token_id": [3.0, 4]}')
+    (split / "generation_config.json").write_text('{"eos_token_id": [3.0, "4"]}')
     for name, encoding in [(INDEX, "utf-16"), ("config.json", "utf-8-sig"), ("generation_config.json", "utf-8-sig")]:
         text = json.dumps(json.loads((split / name).read_text()), indent=2)
         (split / name).write_text(text, encoding=encoding, newline="\r\n")
