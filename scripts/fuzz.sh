@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
-# usage: scripts/fuzz.sh [--seconds N] [-B FOLDER] [TARGET...]
+# usage: scripts/fuzz.sh [--seconds N] [--build-only] [-B FOLDER] [TARGET...]
 #
 # Installs what is missing, builds the libFuzzer targets in tests/fuzz with ASan and UBSan, and runs those named, or all.
 # By default each tries a fixed number of inputs, from the generated seeds and a fixed random seed.
 #   --seconds N   run each for this long instead, and keep what it learns in FOLDER/corpus for the next such run
+#   --build-only  run none
 #   -B FOLDER     where to build (default: build-fuzz)
 # An input that fails is left in FOLDER/findings; FOLDER/tests/fuzz/fuzz_TARGET FILE runs it again.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
-folder=$ROOT/build-fuzz seconds="" targets=()
+folder=$ROOT/build-fuzz seconds="" build_only="" targets=()
 while (($# > 0)); do
     case $1 in
         -h | --help) print_help && exit ;;
@@ -18,6 +19,7 @@ while (($# > 0)); do
             seconds=$2
             shift
             ;;
+        --build-only) build_only=yes ;;
         -B)
             (($# > 1)) || usage_error "-B needs a folder"
             folder=$2
@@ -63,6 +65,7 @@ fuzz() {
 say "building in $folder"
 configure "$folder" -DCMAKE_C_COMPILER=clang -DLMSUITE_FUZZ=ON -DLMSUITE_CUDA=OFF -DLMSUITE_USE_ONEDNN=OFF
 cmake --build "$folder" --parallel "$(nproc)" --target fuzz_targets >&2
+[[ -z $build_only ]] || exit 0
 rm -rf "$folder/seeds"
 python3 "$ROOT/tests/fuzz/seeds.py" "$folder/seeds"
 mkdir -p "$folder"/{logs,findings}

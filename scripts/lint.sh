@@ -3,14 +3,17 @@
 #
 # Runs clang-format, shellcheck, ruff and clang-tidy on every file that git does not ignore, and changes none.
 # clang-tidy takes the compiler's flags from BUILD_FOLDER (default: build), and sees the kernels as the emulator does.
-#   --full   its analyzer follows about twenty times as many steps through each function
+#   --full   its analyzer follows about twenty times as many steps through each function, and the vector kernels are
+#            checked for every pair of instruction set and type, in place of each of them once
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
-depth=()
+depth=() left_out='emulated-cuda.dir/.*[.]c[.]o'
 if [[ ${1:-} == --full ]]; then
     depth=("--config={InheritParentConfig: true, ExtraArgs: [-Xclang, -analyzer-config, -Xclang, max-nodes=225000]}")
     shift
+else
+    left_out+='|lm_vector_(baseline_b?f16|avx2_(f32|bf16)|avx512_f(32|16))[.]dir'
 fi
 case ${1:-} in
     -h | --help) print_help && exit ;;
@@ -46,7 +49,7 @@ check_ruff() {
 
 # The build's commands, less nvcc's, which clang cannot read, and less the emulator's second copies of C files.
 write_clang_commands() {
-    jq 'map(select((.command | contains(" -x cu ")) or (.command | test("emulated-cuda.dir/.*[.]c[.]o")) | not))' \
+    jq --arg left_out "$left_out" 'map(select(.command | contains(" -x cu ") or test($left_out) | not))' \
         "$folder/compile_commands.json" >"$1/compile_commands.json"
 }
 

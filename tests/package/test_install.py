@@ -63,7 +63,8 @@ def test_every_user_can_read_it_and_none_can_change_it(copy):
     prefix, _ = copy
     for path in prefix.rglob("*"):
         runs = path.is_dir() or path.parent.name == "bin" or path.read_bytes().startswith(b"#!")
-        assert path.lstat().st_mode & 0o7777 == (0o755 if runs else 0o644), path
+        allowed = [0o644, 0o755] if path.suffix == ".so" else [0o755 if runs else 0o644]  # distributions differ
+        assert path.lstat().st_mode & 0o7777 in allowed, path
 
 
 def test_the_pipeline_runs_through_links_and_resumes_after_a_move(copy, tmp_path):
