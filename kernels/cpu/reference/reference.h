@@ -3,8 +3,14 @@
 
 #include "kernels/cpu/internal.h"
 
-static inline double get(lm_tensor t, int64_t row, int64_t col) {
-    return lm_host_get(t.data, t.dtype, row * t.stride + col);
+/* A call for each floating-point element would be half of the self-test's time. */
+static inline __attribute__((always_inline)) double get(lm_tensor t, int64_t row, int64_t col) {
+    int64_t index = row * t.stride + col;
+    if (t.dtype == LM_F32) return ((const float *)t.data)[index];
+    if (t.dtype == LM_F64) return ((const double *)t.data)[index];
+    if (t.dtype == LM_BF16) return lm_bf16_to_f32(((const uint16_t *)t.data)[index]);
+    if (t.dtype == LM_F16) return lm_f16_to_f32(((const uint16_t *)t.data)[index]);
+    return lm_host_get(t.data, t.dtype, index);
 }
 
 static inline void set(lm_tensor t, int64_t row, int64_t col, double value) {
@@ -12,7 +18,10 @@ static inline void set(lm_tensor t, int64_t row, int64_t col, double value) {
 }
 
 static inline void add(lm_tensor t, int64_t row, int64_t col, double value) {
-    set(t, row, col, get(t, row, col) + value);
+    if (t.dtype == LM_F64)
+        ((double *)t.data)[row * t.stride + col] += value;
+    else
+        set(t, row, col, get(t, row, col) + value);
 }
 
 #define FOR_EACH(r, c, t)                                                                                              \
