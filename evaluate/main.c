@@ -5,6 +5,7 @@
 static const lm_subcommand COMMANDS[] = {
     {"generate", "continue a prompt", .run_on_ranks = lm_generate},
     {"choices", "multiple-choice accuracy, as on HellaSwag", .run_on_ranks = lm_choices},
+    {"compare", "put runs side by side, in a table and a page of curves", .run_on_ranks = lm_compare},
     {.run_on_ranks = lm_evaluate},
 };
 

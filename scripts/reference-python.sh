@@ -15,7 +15,7 @@ if [[ -n ${LMSUITE_PYTHON:-} ]]; then
 fi
 
 # ruff's formatting changes between minor versions.
-packages=("transformers>=5,<6" tokenizers safetensors h5py numpy tensorboard pytest "ruff>=0.16,<0.17")
+packages=("transformers>=5,<6" tokenizers safetensors h5py numpy pytest "ruff>=0.16,<0.17")
 environment=$ROOT/.reference-env
 # Written last, so a half-made environment is redone, as is one that was moved or made from another list.
 stamp=$environment/made-from
@@ -41,4 +41,7 @@ if [[ ! -f $stamp || $(<"$stamp") != "$recipe" ]]; then
     "$environment/bin/python" -c 'import h5py, pytest; from transformers import LlamaForCausalLM' >&2
     echo "$recipe" >"$stamp"
 fi
+# From PyPI either way: conda-forge's needs another protobuf library than its PyTorch does.
+compgen -G "$environment/lib/python*/site-packages/tensorboard" >/dev/null ||
+    "$environment/bin/python" -m pip install --quiet tensorboard >&2
 echo "$environment/bin/python"

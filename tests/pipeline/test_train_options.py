@@ -45,6 +45,15 @@ def test_the_length_of_a_run(small, tmp_path, options, updates, last_rate):
     assert (tmp_path / f"model_{updates}").is_dir()
 
 
+def test_the_log_counts_slots_and_real_tokens_and_a_budget_ends_within_one_update(small, tmp_path):
+    budget, slots = 3000, 11 * 48
+    log = small.train(tmp_path, data_path=small.tokens, shuffle="false", max_train_tokens=budget).stderr
+    updates = len(metrics(tmp_path))
+    real = sum(min(len(text) + 1, 48) for text in made_up_texts(150, 150)[: 11 * updates])
+    assert budget - slots < updates * slots <= budget
+    assert f"exactly {real} real tokens in {updates * slots} slots" in log and real < 0.8 * updates * slots
+
+
 def test_a_typed_length_beats_a_saved_one(small, tmp_path):
     (tmp_path / "options.json").write_text('{"max_train_tokens": "5K"}')
     small.train(tmp_path / "typed", config=tmp_path / "options.json", num_training_steps=3)

@@ -20,11 +20,10 @@ static void a_peak_is_known_only_for_a_whole_card_of_that_very_name(void **state
 }
 
 /* MFU x peak / (tokens a second) is the FLOPs of a token, whatever the clock says. */
-static void mfu_counts_the_products_and_the_causal_half_of_attention(void **state) {
-    (void)state;
+static double flops_of_a_token(char *peft_model) {
     static const lm_ranks alone = {.count = 1, .node_count = 1, .cores = 1};
     token_data data = token_data_make(40, 9, 0);
-    lm_path tokens = token_data_write_file(&data, "tokens", 2), save_dir = scratch_path("run");
+    lm_path tokens = token_data_write_file(&data, "tokens", 2), save_dir = scratch_path(peft_model);
     lm_path config = scratch_text("config.json", "{\"vocab_size\": 500, \"hidden_size\": 24, \"intermediate_size\": 50,"
                                                  "\"num_hidden_layers\": 3, \"num_attention_heads\": 4,"
                                                  "\"num_key_value_heads\": 2, \"tie_word_embeddings\": true}");
@@ -39,7 +38,10 @@ static void mfu_counts_the_products_and_the_causal_half_of_attention(void **stat
                      "--layout=stream",
                      "--max_length=7",
                      "--total_batch_size=5",
-                     "--batch_size=2"};
+                     "--batch_size=2",
+                     "--rank=4",
+                     "--peft_model",
+                     peft_model};
     lm_run run = {.ranks = &alone};
     lm_update_metrics update;
     expect_ok(
@@ -51,16 +53,26 @@ static void mfu_counts_the_products_and_the_causal_half_of_attention(void **stat
 
     run.device.peak_flops = 1e12;
     expect_ok(lm_update(&run, &update, &test_error));
-    double weights = 3 * (24 * (24 + 12 + 12) + 24 * 24 + 3 * 24 * 50) + 500 * 24, keys_seen = (1 + 7) / 2.0;
-    expect_near(update.mfu * 1e12 / update.throughput_tokens, 6 * weights + 12 * 3 * 24 * keys_seen, 1e-3);
     lm_run_close(&run);
     token_data_free(&data);
+    return update.mfu * 1e12 / update.throughput_tokens;
+}
+
+/* LoRA's W is frozen, and so is in two of the three products. */
+static void mfu_counts_each_form_of_layer_and_the_causal_half_of_attention(void **state) {
+    (void)state;
+    double dense = 3 * (24 * (24 + 12 + 12) + 24 * 24 + 3 * 24 * 50), keys_seen = (1 + 7) / 2.0;
+    double factors = 3 * 4 * (2 * (24 + 24) + 2 * (24 + 12) + 3 * (24 + 50));
+    double rest = 6 * 500 * 24 + 12 * 3 * 24 * keys_seen;
+    expect_near(flops_of_a_token("full-rank"), 6 * dense + rest, 1e-3);
+    expect_near(flops_of_a_token("low-rank"), 6 * factors + rest, 1e-3);
+    expect_near(flops_of_a_token("lora"), 4 * dense + 6 * factors + rest, 1e-3);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_peak_is_known_only_for_a_whole_card_of_that_very_name),
-        cmocka_unit_test(mfu_counts_the_products_and_the_causal_half_of_attention),
+        cmocka_unit_test(mfu_counts_each_form_of_layer_and_the_causal_half_of_attention),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

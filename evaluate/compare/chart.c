@@ -1,0 +1,244 @@
+#include "evaluate/compare/chart.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/base/files.h"
+#include "common/base/memory.h"
+
+enum { LEFT = 58, RIGHT = LM_CHART_WIDTH - 18, TOP = 30, BOTTOM = LM_CHART_HEIGHT - 42 };
+enum { UNCROWDED_RUNS = 4, CROWDED_POINTS = 64 }; /* many noisy losses hide each other */
+
+static const char *const COLOURS[] = {"#2f6fd0", "#e8710a", "#1e9e57", "#d83a4a", "#8e5bd0",
+                                      "#12a5b8", "#9c6b3c", "#e06bb5", "#a3a312", "#7a8594"};
+static const char *const DASHES[] = {"none", "6 3", "2 3", "8 3 2 3"};
+
+static const char *colour_of(int row) {
+    return COLOURS[row % LM_COUNT_OF(COLOURS)];
+}
+
+static void open_row(FILE *out, int row, const char *title) {
+    fprintf(out, "<g data-row=\"%d\" stroke=\"%s\" stroke-dasharray=\"%s\" fill=\"%s\"><title>", row, colour_of(row),
+            DASHES[row / LM_COUNT_OF(COLOURS) % LM_COUNT_OF(DASHES)], colour_of(row));
+    lm_write_escaped(out, title);
+    fputs("</title>", out);
+}
+
+void lm_write_swatch(FILE *out, int row, int x, int y) {
+    open_row(out, row, "");
+    fprintf(out, "<path d=\"M%d %dh24\" stroke-width=\"3\"/></g>", x, y);
+}
+
+typedef struct {
+    double low, high;
+    double from, to; /* in pixels */
+    bool is_log;
+    double unit;        /* that ticks are counted in */
+    const char *suffix; /* of a tick */
+} axis;
+
+static axis new_axis(double from, double to) {
+    return (axis){INFINITY, -INFINITY, from, to, .unit = 1, .suffix = ""};
+}
+
+static void include(axis *a, double value) {
+    if (!isfinite(value)) return;
+    a->low = fmin(a->low, value);
+    a->high = fmax(a->high, value);
+}
+
+static void add_margins(axis *a, double share) {
+    if (a->is_log) {
+        double factor = pow(a->high / a->low, share);
+        a->low /= factor, a->high *= factor;
+        return;
+    }
+    double span = a->high - a->low, margin = span > 1e-9 * fabs(a->high) ? share * span : 0.05 * fabs(a->high) + 1e-9;
+    a->low = a->low < 0 ? a->low - margin : fmax(0, a->low - margin);
+    a->high += margin;
+}
+
+/* A diverged run is orders of magnitude above the others, which a linear axis would flatten. */
+static void settle_values(axis *a, double share) {
+    a->is_log = a->low > 0 && a->high > 20 * a->low;
+    add_margins(a, share);
+}
+
+static double pixel(const axis *a, double value) {
+    double share = a->is_log ? log(value / a->low) / log(a->high / a->low) : (value - a->low) / (a->high - a->low);
+    return a->from + fmax(-50, fmin(50, share)) * (a->to - a->from);
+}
+
+static void write_tick(FILE *out, const axis *a, double value) {
+    if (!(value >= a->low && value <= a->high)) return;
+    double at = pixel(a, value);
+    if (a->from > a->to)
+        fprintf(out, "<path d=\"M%d %.1fH%d\" stroke=\"#8883\"/><text x=\"%d\" y=\"%.1f\" text-anchor=\"end\">", LEFT,
+                at, RIGHT, LEFT - 6, at + 4);
+    else
+        fprintf(out, "<path d=\"M%.1f %dV%d\" stroke=\"#8882\"/><text x=\"%.1f\" y=\"%d\" text-anchor=\"middle\">", at,
+                TOP, BOTTOM, at, BOTTOM + 16);
+    fprintf(out, "%g%s</text>\n", value / a->unit, value > 0 ? a->suffix : "");
+}
+
+/* At round numbers: steps of 1, 2 or 5 times a power of ten. */
+static void write_ticks(FILE *out, const axis *a) {
+    if (a->is_log) {
+        double decades = log10(a->high / a->low), stride = ceil(decades / 7);
+        for (int i = 0; i < 10; i++) {
+            double power = pow(10, floor(log10(a->low)) + i * stride);
+            write_tick(out, a, power);
+            if (decades < 3.5) write_tick(out, a, 3 * power);
+        }
+        return;
+    }
+    double rough = (a->high - a->low) / a->unit / 7, power = pow(10, floor(log10(rough)));
+    double step = a->unit * power * (rough > 5 * power ? 10 : rough > 2 * power ? 5 : 2);
+    for (int i = 0; i < 9; i++)
+        write_tick(out, a, (ceil(a->low / step) + i) * step);
+}
+
+/* Gives false, and a closed chart, if there is nothing to draw. */
+static bool open_chart(FILE *out, const char *title, const axis *x, const char *x_name, const axis *y) {
+    fprintf(out,
+            "<svg class=\"chart\" role=\"img\" aria-label=\"%s\" width=\"%d\" height=\"%d\" viewBox=\"0 0 %d %d\" "
+            "font-size=\"11\" fill=\"currentColor\"><text x=\"8\" y=\"17\" font-size=\"13\" "
+            "font-weight=\"600\">%s%s</text>\n",
+            title, LM_CHART_WIDTH, LM_CHART_HEIGHT, LM_CHART_WIDTH, LM_CHART_HEIGHT, title,
+            y->is_log ? " (log scale)" : "");
+    bool has_points = x->low < x->high && y->low < y->high;
+    fprintf(out, "<text x=\"%d\" y=\"%d\" text-anchor=\"middle\">%s</text>\n", (LEFT + RIGHT) / 2,
+            has_points ? BOTTOM + 34 : LM_CHART_HEIGHT / 2, has_points ? x_name : "nothing recorded");
+    if (!has_points) {
+        fputs("</svg>\n", out);
+        return false;
+    }
+    write_ticks(out, x);
+    write_ticks(out, y);
+    fprintf(out, "<path d=\"M%d %dV%dH%d\" fill=\"none\" stroke=\"#888\"/>\n", LEFT, TOP, BOTTOM, RIGHT);
+    return true;
+}
+
+typedef struct {
+    double x, y;
+} position;
+
+/* A mean would hide a spike of the gradient. */
+static position position_of(const lm_curve_point *point, lm_chart_view view) {
+    double count = (double)point->count;
+    return (position){(view.by_time ? point->seconds : point->tokens) / count,
+                      view.kind == LM_CURVE_GRADNORM ? point->highest : point->value / count};
+}
+
+static const char *choose_unit(axis *x, bool by_time) {
+    static const char *const suffixes[] = {"", "K", "M", "B", "T"};
+    if (by_time) {
+        x->unit = x->high > 7200 ? 3600 : x->high > 180 ? 60 : 1;
+        return x->unit == 3600 ? "hours in updates" : x->unit == 60 ? "minutes in updates" : "seconds in updates";
+    }
+    for (int i = 1; i < LM_COUNT_OF(suffixes) && x->high >= 2000 * x->unit; i++)
+        x->unit *= 1000, x->suffix = suffixes[i];
+    return "tokens";
+}
+
+static void write_curve(FILE *out, const lm_record *run, lm_chart_view view, bool is_crowded, const axis *x,
+                        const axis *y) {
+    const lm_curve *curve = &run->curves[view.kind];
+    if (curve->count == 0) return;
+    open_row(out, run->row, run->name);
+    fputs("<polyline fill=\"none\" stroke-width=\"1.4\" stroke-linejoin=\"round\" points=\"", out);
+    int group = is_crowded && view.kind == LM_CURVE_LOSS ? 1 + curve->count / CROWDED_POINTS : 1;
+    for (int i = 0; i < curve->count; i += group) {
+        lm_curve_point point = curve->points[i];
+        for (int j = i + 1; j < i + group && j < curve->count; j++)
+            point = lm_curve_merged(point, curve->points[j]);
+        position p = position_of(&point, view);
+        fprintf(out, "%.1f,%.1f ", pixel(x, p.x), pixel(y, p.y));
+    }
+    fputs("\"/>", out);
+    for (int i = 0; i < curve->count && curve->count <= (view.kind == LM_CURVE_VALIDATION ? 30 : 1); i++) {
+        position p = position_of(&curve->points[i], view);
+        fprintf(out, "<circle cx=\"%.1f\" cy=\"%.1f\" r=\"2.5\" stroke=\"none\"><title>", pixel(x, p.x), pixel(y, p.y));
+        lm_write_escaped(out, run->name);
+        fprintf(out, ": %.5g</title></circle>", p.y);
+    }
+    fputs("</g>\n", out);
+}
+
+void lm_write_curves(FILE *out, const lm_comparison *c, lm_chart_view view) {
+    static const char *const titles[] = {"Training loss", "Validation perplexity", "Learning rate", "Gradient norm"};
+    axis x = new_axis(LEFT, RIGHT), y = new_axis(BOTTOM, TOP);
+    include(&x, 0);
+    for (const lm_record *run = c->runs; run < c->runs + c->run_count; run++) {
+        const lm_curve *curve = &run->curves[view.kind];
+        for (int i = 0; i < curve->count; i++) {
+            position p = position_of(&curve->points[i], view);
+            include(&x, p.x);
+            if (!view.fits_late_part || view.kind == LM_CURVE_RATE || 5 * (i + 1) >= curve->count) include(&y, p.y);
+        }
+    }
+    add_margins(&x, 0.02);
+    if (view.kind == LM_CURVE_RATE && y.low <= y.high) include(&y, 0);
+    settle_values(&y, 0.04);
+    if (!open_chart(out, titles[view.kind], &x, choose_unit(&x, view.by_time), &y)) return;
+    /* An inner viewport clips the lines. The best row is drawn last, on top. */
+    fprintf(out, "<svg x=\"%d\" y=\"%d\" width=\"%d\" height=\"%d\" viewBox=\"%d %d %d %d\">\n", LEFT, TOP,
+            RIGHT - LEFT, BOTTOM - TOP, LEFT, TOP, RIGHT - LEFT, BOTTOM - TOP);
+    for (int row = c->row_count - 1; row >= 0; row--)
+        for (int i = 0; i < c->run_count; i++)
+            if (c->runs[i].row == row) write_curve(out, &c->runs[i], view, c->run_count > UNCROWDED_RUNS, &x, &y);
+    fputs("</svg></svg>\n", out);
+}
+
+/* A point's number goes to the side where it is furthest from the other points, and from the numbers of later rows. */
+static position label_place(const lm_comparison *c, int row, const position *labels, const axis *x, const axis *y) {
+    static const position sides[] = {{13, 0}, {-13, 0}, {10, -11}, {-10, -11}, {10, 11}, {-10, 11}};
+    position best = {0};
+    double widest = -1;
+    for (int i = 0; i < LM_COUNT_OF(sides); i++) {
+        position p = {pixel(x, c->rows[row].peak_memory) + sides[i].x, pixel(y, c->rows[row].perplexity) + sides[i].y};
+        double room = 24;
+        for (int other = 0; other < c->row_count; other++)
+            if (other != row)
+                room = fmin(
+                    room, hypot(pixel(x, c->rows[other].peak_memory) - p.x, pixel(y, c->rows[other].perplexity) - p.y));
+        for (int later = row + 1; later < c->row_count; later++)
+            room = fmin(room, hypot(labels[later].x - p.x, labels[later].y - p.y));
+        if (room > widest) widest = room, best = p;
+    }
+    return best;
+}
+
+void lm_write_memory_chart(FILE *out, const lm_comparison *c) {
+    axis x = new_axis(LEFT, RIGHT), y = new_axis(BOTTOM, TOP);
+    for (const lm_row *r = c->rows; r < c->rows + c->row_count; r++) {
+        if (isnan(r->perplexity + r->peak_memory)) continue;
+        include(&x, r->peak_memory);
+        include(&y, r->perplexity - fmin(fmax(r->spread, 0), r->perplexity / 2));
+        include(&y, r->perplexity + fmax(r->spread, 0));
+    }
+    if (x.high - x.low < 0.05 * x.high) x.low *= 0.975, x.high *= 1.025; /* or noise would fill the axis */
+    add_margins(&x, 0.1);
+    settle_values(&y, 0.08);
+    x.unit = x.high > 0x1p31 ? 0x1p30 : 0x1p20;
+    const char *x_name = x.unit == 0x1p30 ? "peak memory a rank, GiB" : "peak memory a rank, MiB";
+    if (!open_chart(out, "Perplexity against memory", &x, x_name, &y)) return;
+    position *labels = lm_alloc(c->row_count, sizeof *labels);
+    for (int row = c->row_count - 1; row >= 0; row--) {
+        const lm_row *r = &c->rows[row];
+        if (isnan(r->perplexity + r->peak_memory)) continue;
+        double at = pixel(&x, r->peak_memory);
+        position label = labels[row] = label_place(c, row, labels, &x, &y);
+        open_row(out, row, lm_path_of("%s: %.5g", r->name, r->perplexity).text);
+        if (r->spread > 0)
+            fprintf(out, "<path d=\"M%.1f %.1fV%.1f\" stroke-width=\"1.5\" stroke-dasharray=\"none\"/>", at,
+                    pixel(&y, fmax(y.low, r->perplexity - r->spread)), pixel(&y, r->perplexity + r->spread));
+        fprintf(
+            out,
+            "<circle cx=\"%.1f\" cy=\"%.1f\" r=\"4.5\" stroke=\"none\"/><text x=\"%.1f\" y=\"%.1f\" stroke=\"none\" "
+            "text-anchor=\"middle\" font-weight=\"600\">%d</text></g>\n",
+            at, pixel(&y, r->perplexity), label.x, label.y + 4, row + 1);
+    }
+    free(labels);
+    fputs("</svg>\n", out);
+}

@@ -1,0 +1,17 @@
+/* Charts as SVG elements, for the page and the picture. They take their text's colour and font from what holds them. */
+#pragma once
+
+#include "evaluate/compare/comparison.h"
+
+enum { LM_CHART_WIDTH = 480, LM_CHART_HEIGHT = 320 };
+
+typedef struct {
+    lm_curve_kind kind;
+    bool by_time;
+    bool fits_late_part; /* the value axis leaves out the steep first fifth */
+} lm_chart_view;
+
+void lm_write_curves(FILE *out, const lm_comparison *c, lm_chart_view view);
+void lm_write_memory_chart(FILE *out, const lm_comparison *c);
+/* A short piece of a row's line, from (x, y). */
+void lm_write_swatch(FILE *out, int row, int x, int y);

@@ -1,0 +1,114 @@
+/* lm-eval compare: its command line. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/command.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/output.h"
+#include "common/formats/run_record.h"
+#include "common/runtime/runtime.h"
+#include "evaluate/commands.h"
+#include "evaluate/compare/comparison.h"
+
+enum { MAX_RUNS = 1000 };
+
+typedef struct {
+    lm_table_format format;
+    const char *html, *svg;
+} compare_options;
+
+static const char *const format_names[] = {"text", "markdown", "csv", NULL};
+
+static const lm_option option_table[] = {
+    {LM_OPTION(compare_options, format, LM_OPT_CHOICE), "text", "of the table on stdout", .choices = format_names},
+    {LM_OPTION(compare_options, html, LM_OPT_TEXT), NULL, "write one page with the table, the curves and the samples",
+     "FILE"},
+    {LM_OPTION(compare_options, svg, LM_OPT_TEXT), NULL, "write a picture of perplexity by tokens and by memory",
+     "FILE"},
+    {NULL},
+};
+
+/* A shell's pattern also names logs, pages, and jobs that are only starting. */
+static lm_status add_run(lm_comparison *c, const char *path, lm_error *err) {
+    if (!lm_path_exists(path)) return lm_refuse(err, "%s: no such folder; name a run's --save_dir", path);
+    if (!lm_path_exists(lm_path_join(path, LM_SETTINGS_FILE).text)) {
+        lm_comparison_warn(c, "%s: has no " LM_SETTINGS_FILE ", so it is left out", path);
+        return LM_OK;
+    }
+    for (int i = 0; i < c->run_count; i++)
+        if (lm_same_file(c->runs[i].path, path)) return LM_OK;
+    return lm_record_read(&c->runs[c->run_count++], path, err);
+}
+
+/* A slip such as --html runs/a/metrics.jsonl must not cost a run its record. */
+static lm_status check_output(const char *option, const char *path, const char *ending, lm_error *err) {
+    if (!path || !lm_path_exists(path) || (lm_ends_with(path, ending) && !lm_is_folder(path))) return LM_OK;
+    return lm_refuse(err, "--%s %s: exists and is no %s file, so it is not replaced; give another name", option, path,
+                     ending);
+}
+
+static lm_status save(const char *path, void (*write)(FILE *, const lm_comparison *), const lm_comparison *c,
+                      lm_error *err) {
+    if (!path) return LM_OK;
+    char *text = NULL;
+    size_t bytes = 0;
+    FILE *out = open_memstream(&text, &bytes);
+    if (!out) return lm_write_failure(path, err);
+    write(out, c);
+    lm_status status = fclose(out) == 0 ? lm_make_folders(lm_path_folder(path).text, err) : lm_write_failure(path, err);
+    if (!status) status = lm_write_file(path, text, (int64_t)bytes, err);
+    if (!status) lm_log("wrote %s", path);
+    free(text);
+    return status;
+}
+
+static lm_status compare(lm_comparison *c, const lm_command *command, const compare_options *o, lm_error *err) {
+    if (command->operand_count == 0) return lm_refuse(err, "no run is named; give the --save_dir of each");
+    if (command->operand_count > MAX_RUNS)
+        return lm_refuse(err, "%d runs are over the limit of %d; name fewer", command->operand_count, MAX_RUNS);
+    LM_TRY(check_output("html", o->html, ".html", err));
+    LM_TRY(check_output("svg", o->svg, ".svg", err));
+    c->runs = lm_alloc(command->operand_count, sizeof *c->runs);
+    for (int i = 0; i < command->operand_count; i++)
+        LM_TRY(add_run(c, command->operands[i], err));
+    if (c->run_count == 0)
+        return lm_refuse(err, "%s: has no " LM_SETTINGS_FILE "; name the --save_dir of each run, as in runs/*",
+                         command->operands[0]);
+    lm_comparison_make_rows(c);
+    lm_comparison_find_warnings(c);
+    LM_TRY(save(o->html, lm_write_page, c, err));
+    LM_TRY(save(o->svg, lm_write_picture, c, err));
+    lm_write_table(stdout, c, o->format);
+    LM_TRY(lm_flush_results(err));
+    for (size_t i = 0; i < json_array_size(c->warnings); i++)
+        lm_log("warning: %s", json_string_value(json_array_get(c->warnings, i)));
+    return LM_OK;
+}
+
+lm_status lm_compare(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+    compare_options options = {0};
+    lm_command command = {
+        .program = "lm-eval compare",
+        .summary = "Prints a table of runs, finished or not, and draws their curves. Seeds of one setting share a row.",
+        .usage = "RUN... [options]",
+        .examples = "  lm-eval compare runs/adamw runs/galore\n"
+                    "  lm-eval compare runs/* --format markdown --html comparison.html\n",
+        .groups = {{"Results", option_table, &options}},
+        .takes_operands = true,
+    };
+    lm_comparison c = {.warnings = json_array()};
+    lm_status status = lm_command_parse(&command, argc, argv, err);
+    if (!status && !command.answered && ranks->rank == 0) status = compare(&c, &command, &options, err);
+    for (int i = 0; i < c.row_count; i++) {
+        free(c.rows[i].name);
+        free(c.rows[i].method);
+    }
+    for (int i = 0; i < c.run_count; i++)
+        lm_record_free(&c.runs[i]);
+    free(c.rows);
+    free(c.runs);
+    json_decref(c.warnings);
+    lm_command_free(&command);
+    return lm_agree(ranks, status, err);
+}

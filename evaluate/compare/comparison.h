@@ -1,0 +1,59 @@
+/* Runs side by side: a row for each setting, whose runs differ only in their seeds. */
+#pragma once
+
+#include <stdio.h>
+
+#include "common/base/files.h"
+#include "evaluate/compare/record.h"
+
+/* What is not known is NaN. */
+typedef struct {
+    char *name, *method;
+    const lm_record *first;
+    int runs, scored_runs;
+    double scored_update;                                   /* the last that all of the scored runs have evaluated */
+    double perplexity, spread;                              /* the mean, and the sample standard deviation */
+    double tokens, slots, peak_memory, speed, device_hours; /* the highest memory, and otherwise a run's mean */
+    double progress;                                        /* of the run that is furthest behind, from 0 to 1 */
+} lm_row;
+
+typedef struct {
+    lm_record *runs;
+    lm_row *rows; /* the lowest perplexity first */
+    int run_count, row_count;
+    json_t *warnings; /* strings */
+} lm_comparison;
+
+/* Once the runs are read. */
+void lm_comparison_make_rows(lm_comparison *c);
+void lm_comparison_find_warnings(lm_comparison *c);
+void lm_comparison_warn(lm_comparison *c, const char *format, ...) LM_PRINTF(2);
+
+typedef enum { LM_TABLE_TEXT, LM_TABLE_MARKDOWN, LM_TABLE_CSV, LM_TABLE_HTML } lm_table_format;
+
+typedef enum {
+    LM_COLUMN_RUN,
+    LM_COLUMN_METHOD,
+    LM_COLUMN_RATE,
+    LM_COLUMN_SEEDS,
+    LM_COLUMN_TRAINABLE,
+    LM_COLUMN_TOKENS,
+    LM_COLUMN_PERPLEXITY,
+    LM_COLUMN_MEMORY,
+    LM_COLUMN_SPEED,
+    LM_COLUMN_HOURS,
+    LM_COLUMNS
+} lm_table_column;
+
+/* Row -1 has the headings. */
+lm_path lm_table_cell(const lm_comparison *c, int row, int column);
+void lm_write_table(FILE *out, const lm_comparison *c, lm_table_format format);
+void lm_write_page(FILE *out, const lm_comparison *c);
+void lm_write_picture(FILE *out, const lm_comparison *c);
+
+/* For HTML and SVG, in elements and in attributes. */
+void lm_write_escaped(FILE *out, const char *text);
+/* One line of valid UTF-8, with '?' for what a terminal would obey. The caller frees it. */
+char *lm_printable(const char *text);
+/* In a terminal's cells. */
+int lm_text_width(const char *text);

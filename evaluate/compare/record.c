@@ -1,0 +1,179 @@
+#include "evaluate/compare/record.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/memory.h"
+#include "common/formats/run_record.h"
+#include "common/formats/save_dir.h"
+#include "common/model/parameters.h"
+
+enum { MAX_LINE_BYTES = 16 << 20, SETTINGS_VERSION = 1 };
+
+double lm_number_in(const json_t *object, const char *key) {
+    const json_t *value = json_object_get(object, key);
+    return json_is_number(value) ? json_number_value(value) : NAN;
+}
+
+const char *lm_text_in(const json_t *object, const char *key) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+lm_curve_point lm_curve_merged(lm_curve_point a, lm_curve_point b) {
+    return (lm_curve_point){a.tokens + b.tokens, a.seconds + b.seconds, a.value + b.value, fmax(a.highest, b.highest),
+                            a.count + b.count};
+}
+
+static void add_point(lm_record *r, lm_curve_kind kind, double value) {
+    if (!isfinite(value)) return;
+    lm_curve *curve = &r->curves[kind];
+    lm_curve_point point = {r->tokens, r->seconds, value, value, 1}, *points = curve->points;
+    if (curve->count > 0 && points[curve->count - 1].count >> curve->halvings == 0) {
+        points[curve->count - 1] = lm_curve_merged(points[curve->count - 1], point);
+        return;
+    }
+    if (curve->count == LM_CURVE_POINTS) {
+        curve->count /= 2;
+        curve->halvings++;
+        for (int64_t i = 0; i < curve->count; i++)
+            points[i] = lm_curve_merged(points[2 * i], points[2 * i + 1]);
+    }
+    points[curve->count++] = point;
+}
+
+static double ranks_at(const lm_record *r, int64_t update) {
+    const json_t *history = json_object_get(r->settings, LM_HARDWARE_KEY);
+    for (size_t i = json_array_size(history); i-- > 0;)
+        if (lm_number_in(json_array_get(history, i), "from_update") <= (double)update)
+            return lm_number_in(json_array_get(history, i), "ranks");
+    return lm_number_in(r->settings, "ranks");
+}
+
+/* An update took its tokens over its throughput. A continued run's first line counts the other run's tokens too, so
+ * it is given an average update's. */
+static bool take_update(lm_record *r, json_t *line, int64_t update) {
+    double tokens = lm_number_in(line, "tokens_seen");
+    if (update <= r->update || !(tokens >= 0)) return false;
+    double own = r->update > 0 ? tokens - r->tokens : tokens / (double)update;
+    double seconds = own / lm_number_in(line, "throughput_tokens");
+    if (isfinite(seconds) && seconds > 0) {
+        r->timed_tokens += own;
+        r->seconds += seconds;
+        r->device_seconds += seconds * ranks_at(r, update);
+    }
+    r->update = update;
+    r->tokens = tokens;
+    r->peak_memory = fmax(r->peak_memory, lm_number_in(line, "max_memory"));
+    add_point(r, LM_CURVE_LOSS, lm_number_in(line, "loss"));
+    add_point(r, LM_CURVE_RATE, lm_number_in(line, "lr"));
+    add_point(r, LM_CURVE_GRADNORM, lm_number_in(line, "gradnorm"));
+    return true;
+}
+
+static bool take_metrics(lm_record *r, json_t *line, int64_t update) {
+    if (!json_object_get(line, "eval_perplexity")) return take_update(r, line, update);
+    lm_evaluation found = {.update = update, .perplexity = lm_number_in(line, "eval_perplexity")};
+    if (!(found.perplexity > 0)) return false;
+    lm_json_whole_number(json_object_get(line, "eval_tokens"), &found.targets);
+    r->evaluations = lm_grow(r->evaluations, &r->evaluation_capacity, r->evaluation_count + 1, sizeof found);
+    r->evaluations[r->evaluation_count++] = found;
+    if (r->update > 0 || update == 0) add_point(r, LM_CURVE_VALIDATION, found.perplexity);
+    return true;
+}
+
+static bool take_sample(lm_record *r, json_t *line, int64_t update) {
+    if (lm_number_in(json_array_get(r->samples, 0), "update_step") != (double)update) json_array_clear(r->samples);
+    return json_array_append(r->samples, line) == 0;
+}
+
+typedef bool (*line_taker)(lm_record *, json_t *line, int64_t update);
+
+/* A last line without its newline may be half written, which is no damage. */
+static void take_line(lm_record *r, const char *text, int64_t bytes, int64_t number, line_taker take) {
+    if (number == 1 && strncmp(text, "\xef\xbb\xbf", 3) == 0) text += 3, bytes -= 3;
+    if ((int64_t)strspn(text, " \t\r\n") == bytes) return;
+    json_t *line = json_loadb(text, (size_t)bytes, 0, NULL);
+    int64_t update;
+    bool is_taken = lm_json_whole_number(json_object_get(line, "update_step"), &update) && take(r, line, update);
+    if (!is_taken && text[bytes - 1] == '\n' && r->damaged_lines++ == 0) r->first_damaged_line = number;
+    json_decref(line);
+}
+
+static lm_status read_lines(lm_record *r, const char *name, line_taker take, lm_error *err) {
+    lm_path path = lm_path_join(r->path, name);
+    if (!lm_path_exists(path.text)) return LM_OK;
+    lm_input in;
+    LM_TRY(lm_input_open(&in, path.text, err));
+    FILE *file = fopen(path.text, "rbe"); /* a resume may shorten it meanwhile, so it is read to whatever end it has */
+    lm_input_close(&in);
+    if (!file) return lm_refuse(err, "%s: %s; check the path", path.text, strerror(errno));
+    char *text = lm_alloc(MAX_LINE_BYTES + 1, 1);
+    int64_t bytes = 0, number = 1;
+    for (int c = 0; c != EOF && bytes < MAX_LINE_BYTES;) {
+        if ((c = getc_unlocked(file)) != EOF) text[bytes++] = (char)c;
+        if (c != EOF && c != '\n') continue;
+        text[bytes] = '\0';
+        take_line(r, text, bytes, number++, take);
+        bytes = 0;
+    }
+    lm_status status = LM_OK;
+    if (ferror(file)) status = lm_fail(err, "%s: %s", path.text, strerror(errno));
+    if (bytes > 0)
+        status = lm_refuse(err, "%s: line %lld: longer than 16 MiB; remove it", path.text, (long long)number);
+    free(text);
+    fclose(file);
+    return status;
+}
+
+/* Older settings have no counts, but a checkpoint's config gives them. */
+static void count_parameters(lm_record *r) {
+    int64_t step;
+    lm_error unused;
+    lm_model_config config;
+    if (lm_save_dir_newest_step(&step, r->path, &unused) || step < 0) return;
+    lm_path path = lm_path_join(lm_checkpoint_path(r->path, step).text, "config.json");
+    if (lm_model_config_load(&config, path.text, &unused)) return;
+    config.layers.freeze_a =
+        config.layers.form == LM_LAYERS_SLTRAIN && json_is_true(json_object_get(r->options, "random_subspace"));
+    lm_parameters parameters = {0};
+    lm_parameters_lay_out(&parameters, &config, 1);
+    r->parameters = (double)parameters.values;
+    r->trainable = (double)parameters.trained_values;
+    lm_parameters_free(&parameters);
+}
+
+lm_status lm_record_read(lm_record *r, const char *path, lm_error *err) {
+    *r = (lm_record){.path = path, .samples = json_array(), .peak_memory = NAN};
+    lm_path settings = lm_path_join(path, LM_SETTINGS_FILE);
+    LM_TRY(lm_json_load(&r->settings, settings.text, 0, err));
+    r->options = json_object_get(r->settings, "options");
+    if (!json_is_object(r->options))
+        return lm_refuse(err, "%s: has no \"options\", so lm-train did not write it; name a run's --save_dir",
+                         settings.text);
+    if (lm_number_in(r->settings, "format_version") > SETTINGS_VERSION)
+        return lm_refuse(err, "%s: is in a newer format; use a newer lm-eval", settings.text);
+    r->parameters = lm_number_in(r->settings, LM_PARAMETERS_KEY);
+    r->trainable = lm_number_in(r->settings, LM_TRAINED_KEY);
+    if (isnan(r->trainable)) count_parameters(r);
+    r->last_update =
+        fmin(lm_number_in(r->settings, LM_LAST_UPDATE_KEY), lm_number_in(r->options, "num_training_steps"));
+
+    LM_TRY(read_lines(r, LM_METRICS_FILE, take_metrics, err));
+    if (r->damaged_lines > 0 && r->update == 0 && r->evaluation_count == 0)
+        return lm_refuse(err, "%s: line %lld: not a line of metrics, nor is any other; restore the file, in UTF-8",
+                         lm_path_join(path, LM_METRICS_FILE).text, (long long)r->first_damaged_line);
+    int64_t damaged = r->damaged_lines; /* the warning is about the figures */
+    LM_TRY(read_lines(r, LM_SAMPLES_FILE, take_sample, err));
+    r->damaged_lines = damaged;
+    return LM_OK;
+}
+
+void lm_record_free(lm_record *r) {
+    free(r->name);
+    free(r->evaluations);
+    json_decref(r->settings);
+    json_decref(r->samples);
+}

@@ -1,0 +1,106 @@
+/* What makes a comparison unfair. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/files.h"
+#include "common/base/memory.h"
+#include "common/formats/run_record.h"
+#include "evaluate/compare/comparison.h"
+
+void lm_comparison_warn(lm_comparison *c, const char *format, ...) {
+    char text[2 * sizeof(lm_path)];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    char *line = lm_printable(text);
+    json_array_append_new(c->warnings, json_string(line));
+    free(line);
+}
+
+/* Each gives a text that fair runs share, or an empty one where the run does not say. */
+
+static lm_path training_data(const lm_record *run) {
+    return lm_path_of("%s", lm_text_in(run->settings, "data_hash"));
+}
+
+static lm_path validation_data(const lm_record *run) {
+    return lm_path_of("%s", lm_text_in(run->settings, "val_data_hash"));
+}
+
+static lm_path tokenizer(const lm_record *run) {
+    return lm_path_of("%s", lm_text_in(run->settings, "tokenizer_hash"));
+}
+
+static lm_path row_shape(const lm_record *run) {
+    return lm_path_of("%s rows of %.0f", lm_text_in(run->options, "layout"), lm_number_in(run->options, "max_length"));
+}
+
+static lm_path scored_targets(const lm_record *run) {
+    if (run->evaluation_count == 0) return (lm_path){""};
+    return lm_path_of("%" PRId64, run->evaluations[run->evaluation_count - 1].targets);
+}
+
+static const struct {
+    const char *subject;
+    lm_path (*of)(const lm_record *);
+} SHARED[] = {
+    {"training data", training_data}, {"validation data", validation_data},  {"tokenizer", tokenizer},
+    {"layout or length", row_shape},  {"validation tokens", scored_targets},
+};
+
+static void compare_texts(lm_comparison *c, const char *subject, lm_path (*of)(const lm_record *)) {
+    const lm_record *first = NULL, *odd = NULL;
+    int others = -1;
+    for (const lm_record *run = c->runs; run < c->runs + c->run_count; run++) {
+        if (!of(run).text[0]) continue;
+        if (!first) first = run;
+        if (strcmp(of(run).text, of(first).text) != 0 && ++others == 0) odd = run;
+    }
+    if (odd)
+        lm_comparison_warn(c, "the runs differ in %s: %s has %s, but %s has %s%s", subject, first->name, of(first).text,
+                           odd->name, of(odd).text, others ? lm_path_of(" (and %d more differ)", others).text : "");
+}
+
+static double slots_an_update(const lm_record *run) {
+    return lm_number_in(run->options, "total_batch_size") * lm_number_in(run->options, "max_length");
+}
+
+static double budget(const lm_record *run) {
+    return run->last_update * slots_an_update(run);
+}
+
+/* One budget gives lengths that differ by less than an update, when the batches differ. */
+static void compare_budgets(lm_comparison *c) {
+    const lm_record *least = c->runs, *most = c->runs;
+    for (const lm_record *run = c->runs; run < c->runs + c->run_count; run++) {
+        if (budget(run) < budget(least) || isnan(budget(least))) least = run;
+        if (budget(run) > budget(most) || isnan(budget(most))) most = run;
+    }
+    if (budget(most) - budget(least) >= fmax(slots_an_update(most), slots_an_update(least)))
+        lm_comparison_warn(c, "the runs differ in token budget: %s has %.0f slots, but %s has %.0f, or %.1f%% more",
+                           least->name, budget(least), most->name, budget(most),
+                           100 * (budget(most) / budget(least) - 1));
+}
+
+void lm_comparison_find_warnings(lm_comparison *c) {
+    for (int i = 0; i < LM_COUNT_OF(SHARED); i++)
+        compare_texts(c, SHARED[i].subject, SHARED[i].of);
+    compare_budgets(c);
+    for (const lm_row *row = c->rows; row < c->rows + c->row_count; row++) {
+        if (row->scored_update < row->first->last_update)
+            lm_comparison_warn(c, "%s: its perplexity is that of update %.0f of %.0f", row->name, row->scored_update,
+                               row->first->last_update);
+        if (row->scored_runs > 0 && row->scored_runs < row->runs)
+            lm_comparison_warn(c, "%s: only %d of its %d seeds were evaluated at update %.0f", row->name,
+                               row->scored_runs, row->runs, row->scored_update);
+    }
+    for (const lm_record *run = c->runs; run < c->runs + c->run_count; run++)
+        if (run->damaged_lines > 0)
+            lm_comparison_warn(c, "%s: line %" PRId64 ": damaged or out of order, so left out (%" PRId64 " in all)",
+                               lm_path_join(run->path, LM_METRICS_FILE).text, run->first_damaged_line,
+                               run->damaged_lines);
+}
