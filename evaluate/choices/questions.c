@@ -14,7 +14,7 @@ typedef struct {
     const lm_loading *loading;
     lm_encoder *encoder;
     lm_question_text text;
-    lm_text joined;
+    lm_text record, joined;
     lm_ids context, whole;
     lm_chunk chunk;
 } parser;
@@ -94,11 +94,31 @@ static lm_span without_margin(lm_span text) {
     return text;
 }
 
+/* Python writes NaN and Infinity, which JSON lacks. In `out` they are null. */
+static lm_span with_nulls(lm_text *out, lm_span json) {
+    static const char *const words[] = {"NaN", "Infinity", "-Infinity"};
+    bool in_string = false;
+    out->bytes = 0;
+    for (int64_t at = 0, taken; at < json.bytes; at += taken) {
+        taken = in_string && json.data[at] == '\\' ? lm_min(2, json.bytes - at) : 1;
+        in_string ^= json.data[at] == '"';
+        lm_span part = lm_span_part(json, at, at + taken);
+        for (int i = 0; i < LM_COUNT_OF(words) && !in_string; i++) {
+            if (!lm_span_starts_with(lm_span_part(json, at, json.bytes), lm_span_of(words[i]))) continue;
+            part = lm_span_of("null");
+            taken = lm_span_of(words[i]).bytes;
+        }
+        lm_text_append_span(out, part);
+    }
+    return lm_text_span(out);
+}
+
 static lm_status add_record(parser *p, const lm_frame *frame, lm_error *err) {
     if (frame->bytes > LM_MAX_QUESTION_BYTES)
         return lm_refuse(err, "the record is longer than the limit of 1 MiB; write one question a line");
     lm_span bytes = without_margin((lm_span){p->chunk.bytes.data + frame->start, frame->bytes});
     if (bytes.bytes == 0) return LM_OK;
+    bytes = with_nulls(&p->record, bytes);
     json_error_t fault;
     json_t *record = json_loadb((const char *)bytes.data, (size_t)bytes.bytes,
                                 JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &fault);
@@ -138,6 +158,7 @@ static lm_status read_file(lm_questions *questions, const lm_question_reading *r
     lm_chunk_free(&p->chunk);
     lm_question_text_free(&p->text);
     lm_encoder_free(p->encoder);
+    free(p->record.data);
     free(p->joined.data);
     free(p->context.data);
     free(p->whole.data);

@@ -86,7 +86,7 @@ def test_questions_score_the_same_however_they_are_saved_and_divided(finished, t
     assert [line["label"] for line in lines] == [item.label for item in questions]
     assert [line["tokens"] for line in lines[:1]] == [[1 + len(ending) for ending in questions[0].endings]]
 
-    records = [item.record for item in questions]
+    records = [item.record | {"note": [float("nan"), -float("inf"), "\\"]} for item in questions]
     windows = "\ufeff" + "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in records)
     (tmp_path / "windows.jsonl.gz").write_bytes(gzip.compress(windows.encode()))
     (tmp_path / "array.json").write_text(json.dumps(records, indent=2))

@@ -38,7 +38,9 @@ def hellaswag(activity, first, second, endings, label):
 
 
 HELLASWAG = [
-    hellaswag("Rowing", "A woman sits in a boat.", "the WOMAN", ["rows away.", "is a lake.", "eats it", "sings."], "0"),
+    hellaswag(
+        "Rowing", "A woman sits in a boat.", "the WOMAN", ["rows away.", "is a lake.", 'eats "NaN"', "sings."], "0"
+    ),
     hellaswag(
         "Home",
         "[header] How to boil an egg [title] Fill a pot. [step] Use  cold water.",
