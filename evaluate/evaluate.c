@@ -115,7 +115,7 @@ static lm_status score_passages(json_t **figures, evaluation *e, lm_error *err) 
     lm_tally tally = {&e->cutter};
     for (lm_status status = LM_OK;;) {
         const double *losses;
-        if (!status) status = lm_cutter_next(passages, &e->cutter, e->scorer.round_positions, err);
+        if (!status) status = lm_cutter_next(passages, &e->cutter, e->scorer.round_rows, err);
         LM_TRY(lm_agree(ranks, status, err));
         if (passages->count == 0) break;
         LM_TRY(lm_scorer_run(&losses, &e->scorer, passages->items, passages->count, passages->ids.data, err));

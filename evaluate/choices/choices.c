@@ -65,8 +65,7 @@ static lm_status score_choices(examination *e, lm_error *err) {
     const lm_passages *choices = &e->questions.choices;
     for (int64_t first = 0, end = 0; first < choices->count; first = end) {
         const double *loss;
-        for (int64_t room = e->scorer.round_positions; end < choices->count && room >= choices->items[end].positions;)
-            room -= choices->items[end++].positions;
+        end = lm_min(first + e->scorer.round_rows, choices->count);
         LM_TRY(lm_scorer_run(&loss, &e->scorer, choices->items + first, end - first, choices->ids.data, err));
         for (int64_t i = first; i < end; i++) {
             e->log_likelihoods[i] = 0;

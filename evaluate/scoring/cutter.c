@@ -169,10 +169,10 @@ void lm_cutter_close(lm_cutter *cutter) {
     *cutter = (lm_cutter){0};
 }
 
-lm_status lm_cutter_next(lm_passages *passages, lm_cutter *cutter, int64_t positions, lm_error *err) {
+lm_status lm_cutter_next(lm_passages *passages, lm_cutter *cutter, int64_t rows, lm_error *err) {
+    int64_t end = MAX(cutter->rows, cutter->legacy_end);
     lm_passages_clear(passages);
-    while (cutter->state->at.row < MAX(cutter->rows, cutter->legacy_end) &&
-           (passages->count == 0 || passages->positions + cutter->longest <= positions))
+    for (; cutter->state->at.row < end && (rows > 0 || passages->count == 0); rows--)
         LM_TRY(cut(passages, cutter, err));
     return LM_OK;
 }

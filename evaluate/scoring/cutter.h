@@ -35,5 +35,6 @@ typedef struct {
 LM_CHECKED lm_status lm_cutter_open(lm_cutter *cutter, lm_corpus *corpus, lm_cutting spec, lm_error *err);
 void lm_cutter_close(lm_cutter *cutter);
 
-/* Replaces the passages by the next ones, which have about `positions` positions. There are none after the last. */
-LM_CHECKED lm_status lm_cutter_next(lm_passages *passages, lm_cutter *cutter, int64_t positions, lm_error *err);
+/* Replaces the passages by those of the next `rows` rows, or of more if they have no target.
+ * There are none after the last. */
+LM_CHECKED lm_status lm_cutter_next(lm_passages *passages, lm_cutter *cutter, int64_t rows, lm_error *err);

@@ -15,8 +15,8 @@ typedef struct {
 typedef struct {
     const char *model_name;
     lm_workload work;
-    int64_t capacity;        /* positions in a micro-batch */
-    int64_t round_positions; /* a call with this many keeps all ranks busy */
+    int64_t capacity;   /* positions in a micro-batch */
+    int64_t round_rows; /* a call with this many passages keeps all ranks busy */
     lm_pass pass;
     lm_tensor scored_rows; /* [1, capacity], int32: the positions that have a target */
     lm_batch batch;
