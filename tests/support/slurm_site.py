@@ -18,6 +18,7 @@ from support.tokenizing import json_lines
 AWKWARD = """Ann's "big" $run [é]"""
 DATA, RUNS = f"{AWKWARD} data", f"{AWKWARD} runs"
 EXPORTED_FILES = {
+    "README.md",
     "config.json",
     "generation_config.json",
     "model.safetensors",
