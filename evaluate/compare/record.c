@@ -98,7 +98,8 @@ static void take_line(lm_record *r, const char *text, int64_t bytes, int64_t num
     json_t *line = json_loadb(text, (size_t)bytes, 0, NULL);
     int64_t update;
     bool is_taken = lm_json_whole_number(json_object_get(line, "update_step"), &update) && take(r, line, update);
-    if (!is_taken && text[bytes - 1] == '\n' && r->damaged_lines++ == 0) r->first_damaged_line = number;
+    if (!is_taken && (text[bytes - 1] == '\n' || text[bytes - 1] == '\r') && r->damaged_lines++ == 0)
+        r->first_damaged_line = number;
     json_decref(line);
 }
 
@@ -114,9 +115,10 @@ static lm_status read_lines(lm_record *r, const char *name, line_taker take, lm_
     int64_t bytes = 0, number = 1;
     for (int c = 0; c != EOF && bytes < MAX_LINE_BYTES;) {
         if ((c = getc_unlocked(file)) != EOF) text[bytes++] = (char)c;
-        if (c != EOF && c != '\n') continue;
+        if (c != EOF && c != '\n' && c != '\r') continue;
         text[bytes] = '\0';
-        take_line(r, text, bytes, number++, take);
+        take_line(r, text, bytes, number, take);
+        number += c == '\n';
         bytes = 0;
     }
     lm_status status = LM_OK;

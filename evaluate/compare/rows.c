@@ -14,12 +14,13 @@ enum { MAX_NAMED_DIFFERENCES = 3 };
 static const char INCIDENTAL[] =
     " seed save_dir data_path val_data_path tokenizer_path save_every checkpoint_interval keep_checkpoints"
     " keep_only_last_model claim_timeout wall_time stop_after max_bad_updates eval_every eval_at_begining"
-    " watchdog_timeout watchdog_slow_timeout wandb_project_name model_name name tags ";
+    " watchdog_timeout watchdog_slow_timeout wandb_project_name model_name name tags"
+    " prompt max_new_tokens temperature top_k top_p ";
 
 static bool differs_in(const lm_record *a, const lm_record *b, const char *option) {
     const json_t *ours = json_object_get(a->options, option), *theirs = json_object_get(b->options, option);
     if (!ours || !theirs) return false; /* an older version had no such option */
-    if (strstr(INCIDENTAL, lm_path_of(" %s ", option).text) || strstr(option, "prompt")) return false;
+    if (strstr(INCIDENTAL, lm_path_of(" %s ", option).text)) return false;
     if (json_is_number(ours) && json_is_number(theirs)) return json_number_value(ours) != json_number_value(theirs);
     if (strcmp(option, "model_config") == 0 && a->parameters == b->parameters)
         return strcmp(lm_path_stem(lm_text_in(a->options, option)).text,

@@ -6,12 +6,13 @@ import json
 import os
 import shutil
 import statistics
+import subprocess
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from support.programs import FULL, ROOT, refused, run
+from support.programs import BUILD, ENVIRONMENT, FULL, ROOT, full_only, refused, run
 from support.results import checkpoint_weights, saved_settings, update_metrics
 
 OPTIONS = {"optimizer": "adamw", "peft_model": "full-rank", "lr": 0.01, "seed": 1, "layout": "pad", "max_length": 16}
@@ -69,6 +70,14 @@ def test_seeds_share_a_row_and_other_settings_do_not(tmp_path):
     expected |= {"slots": 1280, "trainable_parameters": 77, "peak_memory_bytes": 10, "tokens_per_second": 50}
     expected |= {"device_hours": 3 * 20 / 3600}
     assert figures(gathered, *expected) == pytest.approx(list(expected.values())) and best["perplexity_std"] == ""
+
+
+def test_labels_samples_and_saving_do_not_part_real_seeds(small, tmp_path):
+    incidental = {"name": "x", "tags": "y", "save_every": 1, "prompt": "a", "max_new_tokens": 2, "top_k": 3}
+    small.train(tmp_path / "s1", seed=1, num_training_steps=3)
+    small.train(tmp_path / "s2", seed=2, num_training_steps=3, **incidental)
+    (row,), _ = compare(tmp_path / "s1", tmp_path / "s2", "--html", tmp_path / "page.html")
+    assert row["seeds"] == "2" and "after update 3" in Page((tmp_path / "page.html").read_text()).texts
 
 
 def test_the_method_names_its_rank_and_what_sets_its_rows_apart(tmp_path):
@@ -135,6 +144,8 @@ def test_records_that_an_editor_saved_or_a_crash_damaged(tmp_path):
     clean, text = compare(path.parent), path.read_text()
     path.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n\r\n").rstrip().encode())
     assert compare(path.parent) == clean
+    path.write_bytes(text.replace("\n", "\r").encode())
+    assert compare(path.parent) == clean
     path.write_text(text.replace("\n", "\n\0\0\0\n", 1))
     rows, (warning,) = compare(path.parent)
     assert rows == clean[0] and f"{path}: line 2" in warning
@@ -186,3 +197,12 @@ def test_refusals(tmp_path):
     refused("lm-eval", "compare", folder, saying=["line 13", "16 MiB"])
     shutil.copy(ROOT / "configs/llama_9m.json", folder / "settings.json")
     refused("lm-eval", "compare", folder, saying=["lm-train did not write it"])
+
+
+@full_only
+def test_the_script_of_the_readme_s_picture(shared, tmp_path):
+    settings = {"LMSUITE_BUILD": str(BUILD), "LMSUITE_COMPARE_UPDATES": "3"}
+    script = [ROOT / "scripts/compare-methods.sh", shared / "data/c4", tmp_path / "it's here"]
+    result = subprocess.run(script, capture_output=True, text=True, env=ENVIRONMENT | settings, timeout=900)
+    assert result.returncode == 0 and result.stdout.count("±") == 6, result.stderr
+    assert "fira_adamw, rank 24" in ElementTree.parse(tmp_path / "it's here/comparison.svg").getroot().itertext()
