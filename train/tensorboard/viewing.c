@@ -22,7 +22,7 @@ void lm_log_how_to_view(const char *save_dir, const char *project, bool has_labe
     lm_path events = lm_path_join(save_dir, LM_EVENTS_FOLDER);
     char *folder = quoted(lm_path_of("%s%s", save_dir[0] == '-' ? "./" : "", events.text).text);
     char *name = quoted(project ? project : "");
-    lm_log("to watch the run: tensorboard --logdir %s", folder);
+    lm_log("to watch the run, give its save_dir to tensorboard --logdir");
     if (has_labels)
         lm_log("nothing is sent to wandb; to upload the run, with wandb 0.29 or older: wandb sync "
                "--sync-tensorboard%s%s %s",
