@@ -129,7 +129,7 @@ static lm_status add_tokenizer(lm_model_source *source, const char *path, lm_err
                            source->folder.text);
     if (!status && source->tokenizer.vocab_size > source->config.vocab_size)
         lm_log("warning: %s has more ids than the model's vocab_size; check that it is the right one", path);
-    if (!status && !source->tokenizer.settings) source->tokenizer.settings = json_incref(own.settings);
+    if (!status) lm_tokenizer_files_add_settings(&source->tokenizer, &own);
     lm_tokenizer_files_free(&own);
     return status;
 }

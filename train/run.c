@@ -27,6 +27,8 @@ static lm_status choose_tokenizer(lm_run *run, lm_error *err) {
     run->tokenizer = own->json && !named->settings ? own : named->json ? named : &run->source.tokenizer;
     /* Of equal tokenizers, one from a folder may have a chat template, which the data's lacks. */
     const lm_tokenizer_files *inherited = &run->source.tokenizer;
+    if (named->settings && !lm_tokenizers_differ(inherited, named))
+        lm_tokenizer_files_add_settings(&run->named_tokenizer, inherited);
     if (inherited->settings && !run->tokenizer->settings && !lm_tokenizers_differ(inherited, run->tokenizer))
         run->tokenizer = inherited;
     return LM_OK;

@@ -60,6 +60,14 @@ static void offer_setting(lm_tokenizer_files *files, const char *key, json_t *va
     json_decref(value);
 }
 
+void lm_tokenizer_files_add_settings(lm_tokenizer_files *files, const lm_tokenizer_files *other) {
+    const char *key;
+    json_t *value;
+    json_object_foreach(other->settings, key, value) {
+        offer_setting(files, key, json_incref(value));
+    }
+}
+
 /* transformers 5 calls the list extra_special_tokens, and reads both names; 4 reads only the older. */
 static void keep_settings(lm_tokenizer_files *files, const json_t *root, const json_t *config) {
     static const char *const as_they_are[] = {"chat_template", "padding_side", "truncation_side"};

@@ -35,6 +35,9 @@ LM_CHECKED lm_status lm_tokenizer_files_load(lm_tokenizer_files *files, const ch
 LM_CHECKED lm_status lm_tokenizer_files_parse(lm_tokenizer_files *files, json_t **root, const char *path,
                                               const char *eos_token, lm_error *err);
 
+/* Takes from an equal tokenizer each setting that `files` lacks. */
+void lm_tokenizer_files_add_settings(lm_tokenizer_files *files, const lm_tokenizer_files *other);
+
 /* Writes tokenizer.json, and a tokenizer_config.json under which transformers runs that file as it is.
  * Loading the folder gives the same hash. */
 LM_CHECKED lm_status lm_tokenizer_files_save(const lm_tokenizer_files *files, const char *folder, lm_error *err);

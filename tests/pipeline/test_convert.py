@@ -192,6 +192,14 @@ def test_end_ids_the_chat_template_and_special_tokens_outlast_training(small, tr
         assert files["tokenizer_config"]["additional_special_tokens"] == ["<|endoftext|>"]
     assert files["generation_config"]["temperature"] == 0.6
 
+    named = shutil.copytree(trained / "model_1", tmp_path / "named")
+    settings = json.loads((named / "tokenizer_config.json").read_text())
+    (named / "tokenizer_config.json").write_text(json.dumps(settings | {"padding_side": "left"}))
+    small.train(tmp_path / "more", model_config=None, init_from=source, tokenizer_path=named, stop_after=1, status=75)
+    for folder in (exported(source, "--tokenizer_path", named), tmp_path / "more" / "model_1"):
+        settings = json.loads((folder / "tokenizer_config.json").read_text())
+        assert (settings["chat_template"], settings["padding_side"]) == (template, "left")
+
 
 def test_rows_longer_than_a_sliding_window_are_refused(small, tmp_path):
     model = save_model(tmp_path / "mistral", TENSORS, model_type="mistral", sliding_window=16)
