@@ -8,10 +8,19 @@
 #include "common/base/memory.h"
 #include "common/model/importing.h"
 
+/* The reference trainers also call their folders model_<step>. */
+static bool is_another_trainers(const char *folder) {
+    return !lm_checkpoint_has(folder, LM_CHECKPOINT_WEIGHTS) &&
+           (lm_weight_files_exist(folder) || lm_path_exists(lm_path_join(folder, "pytorch_model.bin").text));
+}
+
 lm_status lm_model_source_find(lm_path *folder, const char *path, lm_checkpoint_part needs, lm_readers readers,
                                lm_error *err) {
     /* Checkpoints come first, since an export that lies beside them may be older. */
-    LM_TRY(lm_save_dir_find(folder, path, needs, readers, err));
+    lm_status status = lm_save_dir_find(folder, path, needs, readers, err);
+    if (status && folder->text[0] && is_another_trainers(folder->text))
+        lm_error_set(err, "%s: holds another trainer's checkpoints; name one of them, such as %s", path, folder->text);
+    LM_TRY(status);
     if (folder->text[0]) return LM_OK;
     *folder = lm_path_of("%s", path);
     bool is_model = lm_checkpoint_has(path, LM_CHECKPOINT_WEIGHTS) || lm_weight_files_exist(path);

@@ -166,6 +166,7 @@ def test_a_reference_trainer_s_checkpoint(form, prefix, suffix, file, tmp_path):
     source = save_model(tmp_path / "model_1000", saved, pad_token_id=-1, max_sequence_length=1024)
     (source / "training_state.json").write_text('{"global_step": 1000, "update_step": 1000, "tokens_seen": 5}')
     (source / "optimizer.pt").touch()
+    refused("lm-convert", tmp_path, tmp_path / "export", saying=["another trainer's", source])
     if file:
         (source / file).write_text(json.dumps({"r": layers["rank"] + 1, "lora_alpha": 1}))
         refused("lm-convert", source, tmp_path / "export", saying=[source / file, "rank"])
