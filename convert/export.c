@@ -83,10 +83,16 @@ static bool is_read_by_transformers(const char *name) {
     return false;
 }
 
-/* For a file of the output that the draft lacks. An earlier model.safetensors would be loaded in place of new parts. */
-static lm_status clear_leftover(const char *path, const char *name, lm_error *err) {
-    if (lm_is_weights_name(name) && remove(path) != 0) return lm_write_failure(path, err);
-    if (is_read_by_transformers(name)) lm_log("warning: %s is not from this model; remove it unless it fits", path);
+/* For a file that the output had. An earlier model.safetensors would be loaded in place of new parts. */
+static lm_status make_room(const char *output, const char *draft, const char *name, bool is_export, lm_error *err) {
+    lm_path path = lm_path_join(output, name);
+    bool is_drafted = lm_path_exists(lm_path_join(draft, name).text), is_weights = lm_is_weights_name(name);
+    if (strcmp(name, LM_CARD_FILE) == 0) return LM_OK;
+    if (!is_export && (is_drafted || is_weights)) return lm_move_aside(path.text, err);
+    if (is_drafted) return LM_OK;
+    if (is_weights && remove(path.text) != 0) return lm_write_failure(path.text, err);
+    if (is_read_by_transformers(name))
+        lm_log("warning: %s is not from this model; remove it unless it fits", path.text);
     return LM_OK;
 }
 
@@ -105,11 +111,11 @@ static lm_status move_files(const char *output, const char *draft, lm_error *err
     size_t index;
     lm_status status = list_folder(earlier, output, err);
     if (!status) status = list_folder(drafted, draft, err);
-    if (!status) remove(lm_path_join(output, CONFIG_FILE).text);
+    lm_path config = lm_path_join(output, CONFIG_FILE);
+    bool is_export = lm_model_config_is_ours(config.text);
+    if (!status && is_export) remove(config.text);
     json_array_foreach(earlier, index, item) {
-        const char *name = json_string_value(item);
-        if (!status && !lm_path_exists(lm_path_join(draft, name).text))
-            status = clear_leftover(lm_path_join(output, name).text, name, err);
+        if (!status) status = make_room(output, draft, json_string_value(item), is_export, err);
     }
     json_array_foreach(drafted, index, item) {
         const char *name = json_string_value(item);
@@ -141,6 +147,10 @@ static lm_status export_source(const char *output, lm_model_source *source, cons
                          output);
     bool exists = lm_is_folder(output);
     if (!exists && lm_path_exists(output)) return lm_refuse(err, "%s: is a file; name a folder", output);
+    lm_path config = lm_path_join(output, CONFIG_FILE);
+    if (lm_path_exists(config.text) && !lm_model_config_is_ours(config.text))
+        return lm_refuse(err, "%s: is not from an earlier export, and would be overwritten; name another folder",
+                         config.text);
     if (options->tokenizer_path) LM_TRY(add_tokenizer(source, options->tokenizer_path, err));
     if (options->tokenizer_path || source->config.eos_token_id < 0)
         lm_model_config_use_tokenizer(&source->config, &source->tokenizer);

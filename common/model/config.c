@@ -11,6 +11,9 @@
 /* The limits keep every product of sizes far inside 64 bits. */
 enum { MAX_VOCABULARY = 1 << 24, MAX_WIDTH = 1 << 18, MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_HEAD_DIM = 1024 };
 
+/* The first transformers that reads head_dim. With none stated, large tokenizers draw a warning meant for Mistral's. */
+static const char STATED_VERSION[] = "4.43.0";
+
 #define KEY(field, type) LM_OPTION(lm_model_config, field, type)
 
 /* config.json's keys are read like options; shapes_result marks those that define the function. */
@@ -281,13 +284,22 @@ lm_status lm_model_config_save(const lm_model_config *config, const char *path, 
     json_object_set_new(file, "bos_token_id", id_json(config->bos_token_id));
     json_object_set_new(file, "eos_token_id", lm_model_config_eos_json(config));
     json_object_set_new(file, "pad_token_id", id_json(config->pad_token_id));
-    /* The first version that reads head_dim. Without this key, large tokenizers draw a warning meant for Mistral's. */
-    json_object_set_new(file, "transformers_version", json_string("4.43.0"));
+    json_object_set_new(file, "transformers_version", json_string(STATED_VERSION));
     json_object_set_new(file, "dtype", json_string(dtype));
     json_object_set_new(file, "torch_dtype", json_string(dtype));
     lm_status status = lm_json_save(path, file, err);
     json_decref(file);
     return status;
+}
+
+/* transformers states its own version whenever it saves, and that version had no key dtype. */
+bool lm_model_config_is_ours(const char *path) {
+    json_t *file;
+    if (lm_json_load(&file, path, 0, &(lm_error){0})) return false;
+    const char *version = json_string_value(json_object_get(file, "transformers_version"));
+    bool ours = version && strcmp(version, STATED_VERSION) == 0 && json_object_get(file, "dtype");
+    json_decref(file);
+    return ours;
 }
 
 const char *lm_model_config_difference(const lm_model_config *a, const lm_model_config *b) {

@@ -103,6 +103,9 @@ LM_CHECKED lm_status lm_model_config_check_layers(const lm_model_config *config,
 LM_CHECKED lm_status lm_model_config_save(const lm_model_config *config, const char *path, const char *dtype,
                                           lm_error *err);
 
+/* Whether lm_model_config_save wrote the file. */
+bool lm_model_config_is_ours(const char *path);
+
 /* The first key under which two configs give different functions, or NULL. The layers are not compared. */
 const char *lm_model_config_difference(const lm_model_config *a, const lm_model_config *b);
 

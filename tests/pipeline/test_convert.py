@@ -92,6 +92,31 @@ def test_an_export_in_parts_and_over_other_parts(tmp_path):
             assert index["metadata"]["total_size"] == sum(len(t[2]) for t in stored_tensors(source).values())
 
 
+def test_a_model_or_a_config_that_is_no_export_is_not_overwritten(plain, split, tmp_path):
+    saved_again = exported(plain)
+    config = json.loads((saved_again / "config.json").read_text())
+    (saved_again / "config.json").write_text(json.dumps(config | {"transformers_version": "5.0.0"}))
+    same_version = save_model(tmp_path / "old", TENSORS, transformers_version="4.43.0", torch_dtype="float32")
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project" / "config.json").write_text("// my settings")
+    for output in (split, saved_again, same_version, tmp_path / "project"):
+        before = folder_bytes(output)
+        refused("lm-convert", plain, output, saying=[output / "config.json", "another folder"])
+        assert folder_bytes(output) == before
+
+
+def test_loose_files_in_the_way_are_moved_aside(trained, tmp_path):
+    names = ["model.safetensors", "model-00001-of-00002.safetensors", INDEX, "tokenizer.json", "generation_config.json"]
+    for name in names:
+        (tmp_path / name).write_text(name)
+    for _ in range(2):
+        run("lm-convert", trained, tmp_path)
+        assert {path.name: path.read_text() for path in tmp_path.glob("*.replaced*")} == {
+            f"{name}.replaced": name for name in names
+        }
+    assert stored_tensors(tmp_path).keys() == TENSORS.keys()
+
+
 def test_the_card_tells_of_the_run(trained, tmp_path):
     scores = {line["update_step"]: line for line in metrics(trained) if "eval_perplexity" in line}
     settings = saved_settings(trained)
