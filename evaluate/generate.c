@@ -66,6 +66,9 @@ static lm_status read_prompt(generation *g, lm_error *err) {
     const lm_model_config *config = &loading->model.config;
     if (!o->prompt_ids || o->tokenizer_path || loading->source.tokenizer.json)
         LM_TRY(lm_loading_open_tokenizer(loading, o->tokenizer_path, NULL, err));
+    /* A run on bare tokens keeps its config's special ids, which may be those of any other tokenizer. */
+    if (o->tokenizer_path && loading->tokenizer_files.special[LM_TOKEN_EOS].id >= 0)
+        lm_model_config_use_tokenizer(&loading->model.config, &loading->tokenizer_files);
     if (o->prompt_ids) return read_ids(&g->generator.ids, o->prompt_ids, config->vocab_size, err);
     return lm_prompt_encode(&g->generator.ids, o->prompt ? o->prompt : "", loading->tokenizer,
                             loading->tokenizer_files.special[LM_TOKEN_EOS].id, config, err);

@@ -196,7 +196,14 @@ lm_status lm_encode_document(lm_ids *out, lm_encoder *encoder, lm_span text, int
 }
 
 lm_status lm_encode_prompt(lm_ids *out, lm_encoder *encoder, lm_span text, lm_error *err) {
+    int64_t first = out->count, added = encoder->tokenizer->parts.prefix.count;
     LM_TRY(lm_encode(out, encoder, text, err));
     out->count -= encoder->tokenizer->parts.suffix.count;
+    /* Chat templates spell the start token out. */
+    if (added == 0 || out->count - first < 2 * added) return LM_OK;
+    int32_t *ids = out->data + first;
+    if (memcmp(ids, ids + added, (size_t)added * sizeof *ids) != 0) return LM_OK;
+    out->count -= added;
+    memmove(ids, ids + added, (size_t)(out->count - first) * sizeof *ids);
     return LM_OK;
 }

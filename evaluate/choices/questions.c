@@ -19,14 +19,10 @@ typedef struct {
     lm_chunk chunk;
 } parser;
 
-/* A text that spells the start token out gets no second one. */
 static lm_status encode(lm_ids *ids, parser *p, lm_span text, lm_error *err) {
-    int32_t start_id = p->loading->tokenizer_files.special[LM_TOKEN_BOS].id;
     int64_t vocab_size = p->loading->source.config.vocab_size;
     ids->count = 0;
     LM_TRY(lm_encode_prompt(ids, p->encoder, text, err));
-    if (ids->count > 1 && ids->data[0] == start_id && ids->data[1] == start_id)
-        memmove(ids->data, ids->data + 1, (size_t)--ids->count * sizeof *ids->data);
     for (int64_t i = 0; i < ids->count; i++)
         if (ids->data[i] >= vocab_size)
             return lm_refuse(err,

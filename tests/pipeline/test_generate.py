@@ -80,6 +80,33 @@ def test_ids_need_no_tokenizer(finished, tmp_path):
     refused("lm-eval", "generate", "--checkpoint", tmp_path / "bare", "--prompt", "a", saying=["--tokenizer_path"])
 
 
+def test_a_named_tokenizer_gives_the_special_ids(small, finished, tmp_path):
+    """As for a stock config, whose ids are T5's, after a run on another tokenizer's bare tokens."""
+    config = tmp_path / "config.json"
+    own = json.loads((finished / "model_12/config.json").read_text())
+    config.write_text(json.dumps(own | {"bos_token_id": 0, "eos_token_id": 1}))
+    small.train(tmp_path / "run", model_config=config, data_path=shutil.copy(small.tokens, tmp_path / "bare.bin"))
+    options = ["--tokenizer_path", finished / "model_12", "--temperature", 1e6, "--max_new_tokens", 2000]
+    result = generate(tmp_path / "run", *options)
+    assert (result["prompt_ids"], result["ids"][-1], result["stopped_by"]) == ([256], 256, "eos")
+
+
+def test_a_start_token_that_is_spelt_out_is_not_doubled(finished, tmp_path):
+    tokenizer = tokenizer_of(finished)
+    start = tokenizer["added_tokens"][0]["content"]
+    single = [{"SpecialToken": {"id": start, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    tokenizer["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": single,
+        "special_tokens": {start: {"id": start, "ids": [256], "tokens": [start]}},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    for prompt, ids in (("a", [256, 97]), (f"{start}a", [256, 97]), (start, [256]), (f"a{start}", [256, 97, 256])):
+        options = ["--tokenizer_path", tmp_path, "--prompt", prompt, "--max_new_tokens", 1]
+        assert generate(finished, *options)["prompt_ids"] == ids
+
+
 @pytest.mark.parametrize(
     ("options", "saying"),
     [
