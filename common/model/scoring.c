@@ -5,8 +5,6 @@
 
 #include "common/runtime/runtime.h"
 
-enum { MICRO_BATCHES_A_ROUND = 8 };
-
 /* Goes through this rank's share of a round's rows, and scores them unless `pass` is NULL. A rank that fails to read
  * goes on with empty batches, as the others may need its weights. */
 static lm_status read_round(lm_pass *pass, lm_scoring_data *data, int64_t micro_batches, lm_error *err) {
@@ -43,7 +41,8 @@ lm_status lm_scoring_data_open(lm_scoring_data *data, const char *path, lm_loade
     int64_t targets;
     *data = (lm_scoring_data){0};
     spec.shuffle = false;
-    spec.max_rows = lm_min(LM_MAX_BATCH_ROWS, MICRO_BATCHES_A_ROUND * (spec.capacity / spec.max_length) * spec.ranks);
+    spec.max_rows =
+        lm_min(LM_MAX_BATCH_ROWS, LM_MICRO_BATCHES_A_ROUND * (spec.capacity / spec.max_length) * spec.ranks);
     LM_TRY(lm_corpus_open(&data->corpus, path, err));
     LM_TRY(lm_loader_open(&data->loader, &data->corpus, spec, err));
     LM_TRY(lm_loader_rows_for(&data->loader, &data->rows, max_tokens, err));

@@ -3,6 +3,8 @@
 
 #include "common/model/pass.h"
 
+enum { LM_MICRO_BATCHES_A_ROUND = 8 };
+
 typedef struct {
     double loss, perplexity;
     int64_t tokens; /* the targets scored */

@@ -5,10 +5,11 @@
 
 #include "common/base/log.h"
 #include "common/data/division.h"
+#include "common/model/scoring.h"
 
 /* Rounds as in lm-train's evaluation give its micro-batches, and so its rounding. A round's losses are held at once,
  * which is the reason for an upper bound. */
-enum { MICRO_BATCHES_A_ROUND = 8, MAX_ROUND_POSITIONS = 1 << 26 };
+enum { MAX_ROUND_POSITIONS = 1 << 26 };
 
 lm_status lm_scorer_open(lm_scorer *scorer, lm_loading *loading, lm_workload work, int64_t batch_positions,
                          lm_error *err) {
@@ -22,7 +23,7 @@ lm_status lm_scorer_open(lm_scorer *scorer, lm_loading *loading, lm_workload wor
         .model_name = loading->source.folder.text,
         .work = work,
         .capacity = capacity,
-        .round_rows = lm_min(MICRO_BATCHES_A_ROUND * (capacity / work.longest) * device->ranks->count,
+        .round_rows = lm_min(LM_MICRO_BATCHES_A_ROUND * (capacity / work.longest) * device->ranks->count,
                              MAX_ROUND_POSITIONS / work.longest),
         .batch = lm_batch_with_room(capacity),
         .host_rows = lm_alloc(capacity, sizeof(int32_t)),
