@@ -90,6 +90,16 @@ static lm_status open_data(void *context, lm_error *err) {
     return lm_raw_text_read(&e->corpus, o->data_path, &e->reading, &cutting, &e->loading, err);
 }
 
+static void warn_of_misleading_figures(const lm_cutter *cutter, const lm_model_config *config) {
+    if (cutter->longest > config->max_position_embeddings)
+        lm_log("warning: the model is made for %" PRId64 " positions, and rows have up to %" PRId64,
+               config->max_position_embeddings, cutter->longest);
+    if (cutter->legacy_lacks_data)
+        lm_log("warning: %s ends before the papers' loop has its --max_tokens, so legacy_perplexity has fewer batches "
+               "and is lower than theirs would be",
+               cutter->corpus->path);
+}
+
 static void log_work(evaluation *e) {
     const lm_loading *loading = &e->loading;
     const lm_cutting *spec = &e->cutter.spec;
@@ -99,6 +109,7 @@ static void log_work(evaluation *e) {
             lm_log("%s holds tokens, so --tokenizer_path and --eos_token are not used", e->options.data_path);
     }
     if (!e->has_scored) lm_device_log_choice(&loading->device_options);
+    if (!e->has_scored) warn_of_misleading_figures(&e->cutter, &loading->source.config);
     e->has_scored = true;
     lm_path cut = !spec->stride
                       ? lm_path_of("in the %s layout", lm_layout_names[spec->layout])

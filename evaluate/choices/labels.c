@@ -36,6 +36,14 @@ static int64_t index_of(json_t *array, json_t *label) {
     return NONE;
 }
 
+/* The choice whose label is this number in quotes. */
+static int64_t index_of_quoted(json_t *names, json_t *number) {
+    json_t *quoted = json_sprintf("%.17g", json_number_value(number));
+    int64_t index = index_of(names, quoted);
+    json_decref(quoted);
+    return index;
+}
+
 static int64_t number_or_letter(lm_span text) {
     if (text.bytes == 1 && text.data[0] < 0x80 && isalpha(text.data[0])) return toupper(text.data[0]) - 'A';
     char *end;
@@ -58,7 +66,16 @@ lm_status lm_find_label(int *label, json_t *record, json_t *texts, json_t *names
         return lm_refuse(err, "the question has no answer in \"label\", \"gold\", \"answerKey\" or \"answer\", as in a "
                               "test split; use the validation split");
     if (names) index = index_of(names, value);
-    if (index == NONE && json_is_number(value) && !lm_json_whole_number(value, &index)) index = NONE;
+    if (index == NONE && json_is_number(value)) {
+        int64_t named = index_of_quoted(names, value);
+        bool is_place = lm_json_whole_number(value, &index) && index >= 0 && index < count;
+        if (named != NONE && is_place && named != index)
+            return refuse_label(key, value,
+                                "which is the place of one choice and the label of another; give the right choice's "
+                                "label, in quotes",
+                                err);
+        if (!is_place) index = named;
+    }
     if (!names && json_is_string(value)) {
         int64_t quoted = index_of(texts, value);
         index = number_or_letter(stripped(value));

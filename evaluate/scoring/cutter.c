@@ -110,6 +110,8 @@ static lm_status survey(lm_cutter *cutter, lm_passages *row, lm_error *err) {
         cutter->legacy_end += counts_for_legacy;
         if (counts) whole_documents = has_documents_as_rows(cutter) && !at->has_unscored ? at->documents : 0;
     }
+    cutter->legacy_lacks_data =
+        cutter->spec.legacy_rows && has_ended(cutter) && targets + at->row <= cutter->spec.max_tokens;
     if (targets == 0)
         return lm_refuse(err, "%s: every document is empty, so nothing can be scored; use other data",
                          cutter->corpus->path);

@@ -26,6 +26,7 @@ typedef struct {
     lm_corpus *corpus;
     int64_t rows; /* the fewest that hold max_tokens targets, and that end a document if they are windows of one */
     int64_t legacy_end;         /* the rows that the papers' loop takes, which may be more or fewer */
+    bool legacy_lacks_data;     /* that loop would go on past the last document */
     int64_t text_bytes;         /* of the documents in `rows` if every token of their text is a target, else 0 */
     int64_t positions, longest; /* of all passages */
     lm_cutter_state *state;

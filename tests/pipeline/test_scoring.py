@@ -139,3 +139,37 @@ def test_a_file_without_questions(finished, tmp_path, content, saying):
     path = tmp_path / "questions"
     path.write_text(content)
     refused("lm-eval", "choices", "--checkpoint", finished, "--data_path", path, saying=[path, saying])
+
+
+def test_a_number_among_choices_that_are_labelled_from_one(finished, tmp_path):
+    """A table library may drop the quotes around ARC's answers."""
+    path, record = tmp_path / "arc.jsonl", {"question": "a", "choices": {"text": [*"xyz"], "label": [*"123"]}}
+    path.write_text(json.dumps(record | {"answerKey": 3}))
+    assert choose(finished, path)[0][0]["label"] == 2
+    path.write_text(json.dumps(record | {"answerKey": 1}))
+    refused("lm-eval", "choices", "--checkpoint", finished, "--data_path", path, saying=["line 1", "in quotes"])
+
+
+def export_with(finished, folder, **keys):
+    run("lm-convert", finished, folder)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | keys))
+    return folder
+
+
+def test_questions_and_windows_stay_within_a_sliding_window(small, finished, tmp_path):
+    keys = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 16}
+    model = export_with(finished, tmp_path / "mistral", **keys)
+    path = tmp_path / "long.jsonl"
+    path.write_text(json.dumps(GOOD | {"ctx": "a" * 16}))
+    refused("lm-eval", "choices", "--checkpoint", model, "--data_path", path, saying=["17", "sliding_window of 16"])
+    assert choose(model, path, "--max_length", 16) == choose(finished, path, "--max_length", 16)
+    windows = ["--data_path", small.validation, "--max_length", 17, "--stride", 8]
+    refused("lm-eval", "--checkpoint", model, *windows, saying=["17", "sliding_window of 16"])
+
+
+def test_figures_that_would_mislead_get_a_warning(small, finished, tmp_path):
+    model = export_with(finished, tmp_path / "short", max_position_embeddings=16)
+    arguments = ["--checkpoint", model, "--data_path", small.validation, "--legacy_rows", 4]
+    log = run("lm-eval", *arguments, "--max_length", 18).stderr
+    assert "made for 16 positions" in log and "ends before the papers' loop" in log
+    assert "warning" not in run("lm-eval", *arguments, "--max_length", 17, "--max_tokens", 100).stderr
