@@ -3,6 +3,7 @@
 #
 # Scores a run, a checkpoint or an export on the job's ranks, and writes MODEL_FOLDER/evaluation.json. A run is scored
 # on its own validation data, in its layout and length; other models on DATA/validation.h5. The options win over both.
+# With --all_checkpoints it writes evaluations.jsonl instead, a line for each.
 # Without sbatch it submits itself, with the site file's GPU_JOB.
 #SBATCH --job-name=evaluate --output=%x-%j.log --nodes=1 --ntasks-per-node=1 --gres=gpu:1 --cpus-per-task=4
 #SBATCH --time=01:00:00

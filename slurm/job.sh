@@ -59,9 +59,11 @@ evaluate_run() {
     [[ -n $(saved_option "$1" val_data_path) ]] || arguments=(--data_path "$DATA/validation.h5")
     for pair in val_data_path:data_path eval_max_tokens:max_tokens layout max_length device dtype; do
         value=$(saved_option "$1" "${pair%:*}")
+        [[ $pair != layout || " ${*:2}" != *\ --stride* ]] || continue # windows replace the run's rows
         [[ -z $value ]] || arguments+=("--${pair#*:}" "$value")
     done
     run_ranks lm-eval --checkpoint "$1" --json "${arguments[@]}" "${@:2}" || return
+    [[ $printed != *'"update_step": '* ]] || result=$1/evaluations.jsonl # --all_checkpoints
     grep -o '{"loss": .*}' <<<"$printed" >"$result.partial-$$" && mv "$result.partial-$$" "$result" && return
     rm -f "$result.partial-$$"
     return 1

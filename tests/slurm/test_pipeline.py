@@ -107,9 +107,13 @@ def test_a_sweep_and_the_single_steps(site, small):
     steps = [
         site.sbatch("convert.sh", save_dir, "--dtype", "bfloat16"),
         site.sbatch("evaluate.sh", save_dir / "model_6", "--max_length", 8, options=["--nodes=2"]),
+        site.sbatch("evaluate.sh", save_dir, "--all_checkpoints", "--stride", 8, "--max_tokens", 99),
     ]
     for job in steps:
         job.expect_end()
+    check_finished(save_dir, 6)
+    last = json.loads((save_dir / "evaluations.jsonl").read_text().splitlines()[-1])
+    assert last["update_step"] == 6 and "bits_per_byte" in last
     assert "bfloat16" in (save_dir / "export/config.json").read_text()
     expected = evaluate(save_dir, site.data / "validation.h5", "pad", 8, "10M")
     assert json.loads((save_dir / "model_6/evaluation.json").read_text()) == pytest.approx(expected, rel=1e-6)
