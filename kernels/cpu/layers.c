@@ -4,7 +4,7 @@
 
 static void embed(lm_device *device, lm_tensor y, lm_tensor table, lm_tensor tokens) {
     const lm_cpu *cpu = device->state;
-#pragma omp parallel for num_threads(cpu->threads)
+#pragma omp parallel for num_threads(cpu->threads) if (y.rows > 1)
     for (int64_t r = 0; r < y.rows; r++) {
         lm_tensor entry = lm_rows(table, indices(tokens)[r], 1);
         if (y.dtype == table.dtype)
@@ -29,7 +29,7 @@ static void embed_backward(lm_device *device, lm_tensor d_table, lm_tensor d_y, 
 static void dropout(lm_device *device, lm_tensor y, lm_tensor x, const lm_dropout *d, bool add) {
     assert(y.dtype == x.dtype);
     const lm_cpu *cpu = device->state;
-#pragma omp parallel for num_threads(cpu->threads)
+#pragma omp parallel for num_threads(cpu->threads) if (y.rows > 1)
     for (int64_t r = 0; r < y.rows; r++)
         kernels_for(cpu, y)->dropout(row_of(y, r), row_of(x, r), d->rate, dropout_row_key(d, r), 0, add, y.cols);
 }
@@ -42,7 +42,7 @@ static void rmsnorm(lm_device *device, const lm_norm *norm) {
     assert(norm->y.dtype == s.dtype && gain.dtype == s.dtype);
     assert(!norm->branch.data || (norm->x.dtype == s.dtype && norm->branch.dtype == s.dtype));
     const lm_row_kernels *row = kernels_for(cpu, s);
-#pragma omp parallel for num_threads(cpu->threads)
+#pragma omp parallel for num_threads(cpu->threads) if (s.rows > 1)
     for (int64_t r = 0; r < s.rows; r++) {
         if (norm->branch.data) row->add(row_of(s, r), row_of(norm->x, r), row_of(norm->branch, r), s.cols);
         floats(norm->inv_rms, 0)[r] = row->rmsnorm(row_of(norm->y, r), row_of(s, r), gain.data, norm->eps, s.cols);
@@ -71,7 +71,7 @@ static void rmsnorm_backward(lm_device *device, lm_tensor d_s, lm_tensor d_gain,
 
 static void rope(lm_device *device, lm_tensor x, lm_tensor angles, lm_tensor positions, bool inverse) {
     const lm_cpu *cpu = device->state;
-#pragma omp parallel for num_threads(cpu->threads)
+#pragma omp parallel for num_threads(cpu->threads) if (x.rows > 1)
     for (int64_t r = 0; r < x.rows; r++)
         kernels_for(cpu, x)->rope(row_of(x, r), floats(angles, indices(positions)[r]), inverse ? -1 : 1, angles.cols,
                                   x.cols);
@@ -80,7 +80,7 @@ static void rope(lm_device *device, lm_tensor x, lm_tensor angles, lm_tensor pos
 static void swiglu(lm_device *device, lm_tensor y, lm_tensor gate_up) {
     assert(y.dtype == gate_up.dtype);
     const lm_cpu *cpu = device->state;
-#pragma omp parallel for num_threads(cpu->threads)
+#pragma omp parallel for num_threads(cpu->threads) if (y.rows > 1)
     for (int64_t r = 0; r < y.rows; r++)
         kernels_for(cpu, y)->swiglu(row_of(y, r), row_of(gate_up, r), y.cols);
 }
@@ -88,7 +88,7 @@ static void swiglu(lm_device *device, lm_tensor y, lm_tensor gate_up) {
 static void swiglu_backward(lm_device *device, lm_tensor d_gate_up, lm_tensor d_y, lm_tensor gate_up) {
     assert(d_gate_up.dtype == d_y.dtype && gate_up.dtype == d_y.dtype);
     const lm_cpu *cpu = device->state;
-#pragma omp parallel for num_threads(cpu->threads)
+#pragma omp parallel for num_threads(cpu->threads) if (d_y.rows > 1)
     for (int64_t r = 0; r < d_y.rows; r++)
         kernels_for(cpu, d_y)->swiglu_backward(row_of(d_gate_up, r), row_of(d_y, r), row_of(gate_up, r), d_y.cols);
 }
@@ -96,7 +96,7 @@ static void swiglu_backward(lm_device *device, lm_tensor d_gate_up, lm_tensor d_
 static void cross_entropy(lm_device *device, lm_tensor losses, lm_tensor logits, lm_tensor targets, int64_t classes,
                           float gradient_scale) {
     const lm_cpu *cpu = device->state;
-#pragma omp parallel for num_threads(cpu->threads)
+#pragma omp parallel for num_threads(cpu->threads) if (logits.rows > 1)
     for (int64_t r = 0; r < logits.rows; r++) {
         floats(losses, 0)[r] =
             kernels_for(cpu, logits)->cross_entropy(row_of(logits, r), indices(targets)[r], gradient_scale, classes);

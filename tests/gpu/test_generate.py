@@ -10,7 +10,10 @@ from support.programs import run
 @on_targets("shape, dtype", CASES, sample=[("tiled", "float32")], both_orders=False)
 def test_each_token_is_one_that_the_cpu_finds_likeliest(target, shape, dtype, small, tmp_path):
     """Rounding may decide between two close tokens, so the CPU draws from its best two, after the device's text."""
-    small.train(tmp_path / "run", **options_for(shape, "float32", tmp_path) | {"device": "cpu", "lr": 1e-5})
+    options = options_for(shape, "float32", tmp_path) | {"device": "cpu", "lr": 1e-5}
+    config = json.loads(options["model_config"].read_text())
+    options["model_config"].write_text(json.dumps(config | {"tie_word_embeddings": False}))  # or one token repeats
+    small.train(tmp_path / "run", **options)
 
     def generate(ids, *options, **launch):
         words = ["--checkpoint", tmp_path / "run", "--prompt_ids", ids, "--json", "--ignore_eos", *options]
