@@ -11,7 +11,8 @@
 lm_status lm_metrics_replace_by_copy(const lm_claim *claim, lm_error *err) {
     LM_TRY(lm_journal_replace_by_copy(lm_path_join(claim->folder.text, LM_METRICS_FILE).text, err));
     LM_TRY(lm_journal_replace_by_copy(lm_path_join(claim->folder.text, LM_SAMPLES_FILE).text, err));
-    return lm_events_replace_by_copy(claim, err);
+    lm_events_replace_by_copy(claim);
+    return LM_OK;
 }
 
 /* *ends_in_score says whether the last line kept is an evaluation. */
@@ -39,16 +40,16 @@ lm_status lm_metrics_open(lm_metrics *metrics, const lm_claim *claim, int64_t re
     json_t *settings; /* a finished run's is the user's to damage, and then it is left out */
     if (lm_json_load(&settings, lm_path_join(folder, LM_SETTINGS_FILE).text, 0, &(lm_error){0}))
         settings = json_object();
-    lm_status status = lm_events_open(&metrics->events, claim, resumed_step, settings, err);
+    lm_events_open(&metrics->events, claim, resumed_step, settings);
     json_decref(settings);
-    return status;
+    return LM_OK;
 }
 
 /* Takes over `object`. */
 static lm_status add_line(lm_metrics *metrics, json_t *object, lm_error *err) {
     assert(object); /* jansson takes finite numbers only */
     lm_status status = metrics->lines.claim ? lm_journal_append_line(&metrics->lines, object, err) : LM_OK;
-    if (!status && metrics->lines.claim) status = lm_events_add_scalars(&metrics->events, object, err);
+    if (!status) lm_events_add_scalars(&metrics->events, object);
     json_decref(object);
     return status;
 }
@@ -92,7 +93,7 @@ lm_status lm_metrics_add_sample(lm_metrics *metrics, int64_t update_step, const 
     char *whole = lm_format("%s%s", json_string_value(json_object_get(line, "prompt")),
                             json_string_value(json_object_get(line, "text")));
     lm_status status = lm_journal_append_line(&metrics->samples, line, err);
-    if (!status) status = lm_events_add_text(&metrics->events, update_step, "samples", whole, err);
+    if (!status) lm_events_add_text(&metrics->events, update_step, "samples", whole);
     free(whole);
     json_decref(line);
     return status;
@@ -102,7 +103,7 @@ lm_status lm_metrics_sync(lm_metrics *metrics, lm_error *err) {
     if (!metrics->lines.claim) return LM_OK;
     lm_status status = lm_journal_sync(&metrics->lines, err);
     if (!status) status = lm_journal_sync(&metrics->samples, err);
-    if (!status) status = lm_journal_sync(&metrics->events.file, err);
+    if (!status) lm_events_sync(&metrics->events);
     return lm_claim_check(metrics->lines.claim, status, err);
 }
 

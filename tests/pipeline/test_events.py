@@ -1,5 +1,6 @@
 """lm-train's event files, as TensorBoard's own reader sees them."""
 
+import errno
 import json
 import os
 import random
@@ -7,8 +8,10 @@ import shlex
 import shutil
 
 import numpy as np
+from support.file_faults import with_file_fault
 from support.programs import FULL
 from support.results import saved_settings
+from support.small_run import folder_bytes, metrics
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
@@ -94,6 +97,26 @@ def test_a_file_that_a_kill_cut_anywhere_is_mended(small, tmp_path):
         os.truncate(newest, kept + draw.choice([0, 9000]))  # a crashed node can leave zeros
         small.train(save_dir, **evaluated(small))
         check_scalars(reader(save_dir), save_dir)
+
+
+def test_a_failure_to_write_events_costs_one_warning_and_not_the_run(small, tmp_path):
+    options, calm = evaluated(small) | {"num_training_steps": 4, "save_every": 2}, tmp_path / "calm"
+    small.train(calm, **options)
+    faults = [("mkdir", 1), ("create", 2), ("write", 2), ("sync", 1), ("close", 1), ("truncate", 1), ("a file", 0)]
+    for call, occurrence in faults:
+        save_dir = shutil.copytree(calm, tmp_path / call)
+        shutil.rmtree(save_dir / "model_4")
+        if call == "a file":
+            shutil.rmtree(save_dir / "tensorboard")
+            (save_dir / "tensorboard").write_text("notes")
+        fault = {"calls": call, "occurrence": occurrence, "action": "fail", "amount": errno.EDQUOT}
+        log = small.train(save_dir, prefix=with_file_fault(place="/tensorboard", **fault), **options).stderr
+        assert log.count("warning: the run goes on without TensorBoard") == 1 and ".claim" not in log, (call, log)
+        assert folder_bytes(save_dir / "model_4") == folder_bytes(calm / "model_4")
+        assert metrics(save_dir) == metrics(calm)
+    shutil.rmtree(tmp_path / "write/model_4")
+    small.train(tmp_path / "write", **options)
+    check_scalars(reader(tmp_path / "write"), tmp_path / "write")
 
 
 def test_a_run_from_nothing_keeps_the_old_events_apart(small, tmp_path):

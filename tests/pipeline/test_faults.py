@@ -101,9 +101,10 @@ def test_a_kill_at_each_stage_of_a_start_a_save_and_a_deletion(one_save):
 
 
 def test_a_full_disk_at_each_write_sync_close_and_rename(one_save):
-    """The failure lasts, or passes at once, which shows whether that very call is checked."""
+    """The failure lasts, or passes at once, which shows whether that very call is checked. test_events.py has the
+    failures of event files, which end no run."""
     victim, rank = one_save
-    stages = victim.stages(NEEDING_SPACE, rank)
+    stages = [stage for stage in victim.stages(NEEDING_SPACE, rank) if not stage.path.startswith("tensorboard")]
     published = next((stage.occurrence for stage in stages if stage[1:] == ("rename", "model_4.partial")), 10**9)
     firsts = {
         (stage.call, stage.path == "metrics.jsonl"): stage for stage in reversed(stages) if "claim" not in stage.path

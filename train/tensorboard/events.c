@@ -11,6 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/output.h"
 #include "kernels/tensor.h"
@@ -103,24 +104,32 @@ static void put_opening(lm_wire *records, int64_t step, const json_t *settings) 
     put_event(records, step, EVENT_SUMMARY, &summary);
 }
 
-static lm_status add_summary(lm_events *events, int64_t step, lm_wire *summary, lm_error *err) {
+/* No reader gets past a torn record, so nothing more is added. A lost claim is reported by the other records. */
+static void give_up(lm_events *events, const lm_error *cause) {
+    if (!lm_claim_check(events->file.claim, LM_OK, &(lm_error){0}))
+        lm_log("warning: the run goes on without TensorBoard's events: %s", cause->message);
+    lm_events_close(events);
+}
+
+static void add_summary(lm_events *events, int64_t step, lm_wire *summary) {
     lm_wire records = {0};
+    lm_error cause;
     lm_status status = LM_OK;
     if (events->settings) {
         lm_path folder = lm_path_folder(events->file.path.text);
-        if (mkdir(folder.text, 0777) != 0 && errno != EEXIST)
-            status = lm_claim_check(events->file.claim, lm_write_failure(folder.text, err), err);
+        if (mkdir(folder.text, 0777) != 0 && errno != EEXIST) status = lm_write_failure(folder.text, &cause);
         put_opening(&records, events->first_step, events->settings);
         json_decref(events->settings);
         events->settings = NULL;
     }
     put_event(&records, step, EVENT_SUMMARY, summary);
-    if (!status) status = lm_journal_append(&events->file, records.data, records.bytes, err);
+    if (!status) status = lm_journal_append(&events->file, records.data, records.bytes, &cause);
+    if (status) give_up(events, &cause);
     lm_wire_free(&records);
-    return status;
 }
 
-lm_status lm_events_add_scalars(lm_events *events, json_t *line, lm_error *err) {
+void lm_events_add_scalars(lm_events *events, json_t *line) {
+    if (!events->file.claim) return;
     lm_wire summary = {0};
     const char *key;
     json_t *number;
@@ -131,13 +140,19 @@ lm_status lm_events_add_scalars(lm_events *events, json_t *line, lm_error *err) 
         lm_wire_float(&value, VALUE_NUMBER, json_is_number(number) ? (float)json_number_value(number) : NAN);
         lm_wire_nest(&summary, SUMMARY_VALUE, &value);
     }
-    return add_summary(events, json_integer_value(json_object_get(line, "update_step")), &summary, err);
+    add_summary(events, json_integer_value(json_object_get(line, "update_step")), &summary);
 }
 
-lm_status lm_events_add_text(lm_events *events, int64_t step, const char *tag, const char *text, lm_error *err) {
+void lm_events_add_text(lm_events *events, int64_t step, const char *tag, const char *text) {
+    if (!events->file.claim) return;
     lm_wire summary = {0};
     put_text(&summary, tag, text);
-    return add_summary(events, step, &summary, err);
+    add_summary(events, step, &summary);
+}
+
+void lm_events_sync(lm_events *events) {
+    lm_error cause;
+    if (lm_journal_sync(&events->file, &cause)) give_up(events, &cause);
 }
 
 /* Whether the record with this head, at `start`, is whole and not after `step`. If so, *end is its end. */
@@ -205,16 +220,17 @@ static void free_listing(listing *files) {
     free((void *)files->entries);
 }
 
-lm_status lm_events_replace_by_copy(const lm_claim *claim, lm_error *err) {
+void lm_events_replace_by_copy(const lm_claim *claim) {
     listing files = list_files(claim);
-    lm_status status = files.count ? lm_journal_replace_by_copy(path_at(&files, files.count - 1).text, err) : LM_OK;
+    lm_error cause;
+    if (files.count > 0 && lm_journal_replace_by_copy(path_at(&files, files.count - 1).text, &cause))
+        lm_log("warning: the ousted job may still add to TensorBoard's events: %s", cause.message);
     free_listing(&files);
-    return status;
 }
 
 /* A file that loses all its records stays, so that its name is never used again. */
-lm_status lm_events_open(lm_events *events, const lm_claim *claim, int64_t resumed_step, json_t *settings,
-                         lm_error *err) {
+void lm_events_open(lm_events *events, const lm_claim *claim, int64_t resumed_step, json_t *settings) {
+    lm_error cause;
     listing files = list_files(claim);
     int64_t stamp = time(NULL), kept = 0;
     lm_status status = LM_OK;
@@ -222,21 +238,21 @@ lm_status lm_events_open(lm_events *events, const lm_claim *claim, int64_t resum
         int64_t newest = strtoll(files.entries[files.count - 1]->d_name + strlen(NAME_START), NULL, 10);
         stamp = lm_max(stamp - 1, lm_min(newest, INT64_MAX - 1)) + 1;
         lm_remove_temporaries(path_at(&files, files.count - 1).text);
-        if (resumed_step < 0) status = lm_move_aside(files.folder.text, err);
+        if (resumed_step < 0) status = lm_move_aside(files.folder.text, &cause);
     }
     for (int i = files.count - 1; i >= 0 && resumed_step >= 0 && kept == 0 && !status; i--)
-        status = drop_records_after(&kept, path_at(&files, i).text, resumed_step, err);
+        status = drop_records_after(&kept, path_at(&files, i).text, resumed_step, &cause);
     *events = (lm_events){
         .file = {claim, lm_path_of("%s/" NAME_START "%010" PRId64 NAME_END, files.folder.text, stamp)},
         .first_step = resumed_step + 1,
         .settings = json_incref(settings),
     };
+    if (status) give_up(events, &cause);
     free_listing(&files);
-    return status;
 }
 
 void lm_events_close(lm_events *events) {
     lm_journal_close(&events->file);
     json_decref(events->settings);
-    events->settings = NULL;
+    *events = (lm_events){0};
 }
