@@ -43,6 +43,7 @@ static axis new_axis(double from, double to) {
 
 static void include(axis *a, double value) {
     if (!isfinite(value)) return;
+    value = fmin(value, 1e300); /* leaves room for margins */
     a->low = fmin(a->low, value);
     a->high = fmax(a->high, value);
 }
@@ -58,8 +59,10 @@ static void add_margins(axis *a, double share) {
     a->high += margin;
 }
 
-/* A diverged run is orders of magnitude above the others, which a linear axis would flatten. */
+/* A diverged run is orders of magnitude above the others, which a linear axis would flatten. Its perplexity may be as
+ * high as a double goes, which a logarithmic one would too. */
 static void settle_values(axis *a, double share) {
+    if (a->low > 0) a->high = fmin(a->high, 1e4 * a->low);
     a->is_log = a->low > 0 && a->high > 20 * a->low;
     add_margins(a, share);
 }
@@ -190,18 +193,23 @@ void lm_write_curves(FILE *out, const lm_comparison *c, lm_chart_view view) {
     fputs("</svg></svg>\n", out);
 }
 
+/* What is above the axis sits at its end. */
+static position place_of(const lm_row *row, const axis *x, const axis *y) {
+    return (position){pixel(x, row->peak_memory), pixel(y, row->perplexity > y->high ? y->high : row->perplexity)};
+}
+
 /* A point's number goes to the side where it is furthest from the other points, and from the numbers of later rows. */
 static position label_place(const lm_comparison *c, int row, const position *labels, const axis *x, const axis *y) {
     static const position sides[] = {{13, 0}, {-13, 0}, {10, -11}, {-10, -11}, {10, 11}, {-10, 11}};
-    position best = {0};
+    position best = {0}, own = place_of(&c->rows[row], x, y);
     double widest = -1;
     for (int i = 0; i < LM_COUNT_OF(sides); i++) {
-        position p = {pixel(x, c->rows[row].peak_memory) + sides[i].x, pixel(y, c->rows[row].perplexity) + sides[i].y};
+        position p = {own.x + sides[i].x, own.y + sides[i].y};
         double room = 24;
-        for (int other = 0; other < c->row_count; other++)
-            if (other != row)
-                room = fmin(
-                    room, hypot(pixel(x, c->rows[other].peak_memory) - p.x, pixel(y, c->rows[other].perplexity) - p.y));
+        for (int other = 0; other < c->row_count; other++) {
+            position theirs = place_of(&c->rows[other], x, y);
+            if (other != row) room = fmin(room, hypot(theirs.x - p.x, theirs.y - p.y));
+        }
         for (int later = row + 1; later < c->row_count; later++)
             room = fmin(room, hypot(labels[later].x - p.x, labels[later].y - p.y));
         if (room > widest) widest = room, best = p;
@@ -227,17 +235,18 @@ void lm_write_memory_chart(FILE *out, const lm_comparison *c) {
     for (int row = c->row_count - 1; row >= 0; row--) {
         const lm_row *r = &c->rows[row];
         if (isnan(r->perplexity + r->peak_memory)) continue;
-        double at = pixel(&x, r->peak_memory);
+        position at = place_of(r, &x, &y);
         position label = labels[row] = label_place(c, row, labels, &x, &y);
         open_row(out, row, lm_path_of("%s: %.5g", r->name, r->perplexity).text);
-        if (r->spread > 0)
-            fprintf(out, "<path d=\"M%.1f %.1fV%.1f\" stroke-width=\"1.5\" stroke-dasharray=\"none\"/>", at,
-                    pixel(&y, fmax(y.low, r->perplexity - r->spread)), pixel(&y, r->perplexity + r->spread));
+        if (r->spread > 0 && r->perplexity < y.high)
+            fprintf(out, "<path d=\"M%.1f %.1fV%.1f\" stroke-width=\"1.5\" stroke-dasharray=\"none\"/>", at.x,
+                    pixel(&y, fmax(y.low, r->perplexity - r->spread)),
+                    pixel(&y, fmin(y.high, r->perplexity + r->spread)));
         fprintf(
             out,
             "<circle cx=\"%.1f\" cy=\"%.1f\" r=\"4.5\" stroke=\"none\"/><text x=\"%.1f\" y=\"%.1f\" stroke=\"none\" "
             "text-anchor=\"middle\" font-weight=\"600\">%d</text></g>\n",
-            at, pixel(&y, r->perplexity), label.x, label.y + 4, row + 1);
+            at.x, at.y, label.x, label.y + 4, row + 1);
     }
     free(labels);
     fputs("</svg>\n", out);

@@ -64,6 +64,7 @@ static bool take_update(lm_record *r, json_t *line, int64_t update) {
         r->seconds += seconds;
         r->device_seconds += seconds * ranks_at(r, update);
     }
+    if (r->update == 0) r->first_update = update;
     r->update = update;
     r->tokens = tokens;
     r->peak_memory = fmax(r->peak_memory, lm_number_in(line, "max_memory"));

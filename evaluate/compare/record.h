@@ -35,7 +35,7 @@ typedef struct {
     double parameters, trainable;
     double last_update; /* where the run is to end */
 
-    int64_t update;
+    int64_t first_update, update; /* that are recorded here */
     double tokens, peak_memory;
     double timed_tokens, seconds, device_seconds; /* of the updates, without evaluations and saves */
     lm_curve curves[LM_CURVES];

@@ -60,6 +60,30 @@ static size_t shared_length(const char *a, const char *b, size_t limit) {
     return length;
 }
 
+/* Of the ends of two names, leaving their first `start` bytes alone. */
+static size_t shared_ending(const char *a, const char *b, size_t start, size_t limit) {
+    size_t ours = strlen(a), theirs = strlen(b), length = 0;
+    while (length < limit && start + length < ours && start + length < theirs &&
+           a[ours - length - 1] == b[theirs - length - 1])
+        length++;
+    while (length > 0 && (a[ours - length] & 0xc0) == 0x80)
+        length--;
+    return length;
+}
+
+/* A pattern such as "seed*-adamw". */
+static char *name_of_row(const lm_comparison *c, const lm_row *row) {
+    const char *name = row->first->name;
+    if (row->runs == 1) return lm_format("%s", name);
+    size_t start = SIZE_MAX, end = SIZE_MAX;
+    for (const lm_record *run = c->runs; run < c->runs + c->run_count; run++)
+        if (run->row == row->first->row) start = shared_length(name, run->name, start);
+    for (const lm_record *run = c->runs; run < c->runs + c->run_count; run++)
+        if (run->row == row->first->row) end = shared_ending(name, run->name, start, end);
+    if (start + end < 2) return lm_format("%s and %d more", name, row->runs - 1);
+    return lm_format("%.*s*%s", (int)start, name, name + strlen(name) - end);
+}
+
 /* A run's name is its path, less the folders that all paths begin with. */
 static void name_runs(lm_comparison *c) {
     size_t shared = SIZE_MAX;
@@ -115,11 +139,9 @@ static char *method_of(const json_t *options) {
 static lm_row make_row(const lm_comparison *c, int index) {
     lm_row row = {.scored_update = NAN, .peak_memory = NAN, .progress = 1};
     double timed_tokens = 0, seconds = 0;
-    size_t shared = SIZE_MAX;
     for (const lm_record *run = c->runs; run < c->runs + c->run_count; run++) {
         if (run->row != index) continue;
         if (row.runs++ == 0) row.first = run;
-        shared = shared_length(row.first->name, run->name, shared);
         row.tokens += run->tokens;
         row.slots += (double)run->update * lm_number_in(run->options, "total_batch_size") *
                      lm_number_in(run->options, "max_length");
@@ -132,9 +154,7 @@ static lm_row make_row(const lm_comparison *c, int index) {
     assert(row.first);
     row.tokens /= row.runs, row.slots /= row.runs, row.device_hours /= row.runs;
     row.speed = timed_tokens / seconds;
-    row.name = row.runs == 1 ? lm_format("%s", row.first->name)
-               : shared > 1  ? lm_format("%.*s*", (int)shared, row.first->name)
-                             : lm_format("%s and %d more", row.first->name, row.runs - 1);
+    row.name = name_of_row(c, &row);
     row.method = method_of(row.first->options);
     score(&row, c, index);
     return row;

@@ -39,6 +39,12 @@ static lm_path row_shape(const lm_record *run) {
     return lm_path_of("%s rows of %.0f", lm_text_in(run->options, "layout"), lm_number_in(run->options, "max_length"));
 }
 
+/* No column counts what went into --init_from's weights. */
+static lm_path first_weights(const lm_record *run) {
+    if (lm_text_in(run->options, "continue_from")[0]) return (lm_path){""};
+    return lm_path_of(lm_text_in(run->options, "init_from")[0] ? "those of --init_from" : "random ones");
+}
+
 static lm_path scored_targets(const lm_record *run) {
     if (run->evaluation_count == 0) return (lm_path){""};
     return lm_path_of("%" PRId64, run->evaluations[run->evaluation_count - 1].targets);
@@ -49,7 +55,7 @@ static const struct {
     lm_path (*of)(const lm_record *);
 } SHARED[] = {
     {"training data", training_data}, {"validation data", validation_data},  {"tokenizer", tokenizer},
-    {"layout or length", row_shape},  {"validation tokens", scored_targets},
+    {"layout or length", row_shape},  {"validation tokens", scored_targets}, {"first weights", first_weights},
 };
 
 static void compare_texts(lm_comparison *c, const char *subject, lm_path (*of)(const lm_record *)) {
@@ -94,6 +100,9 @@ void lm_comparison_find_warnings(lm_comparison *c) {
         if (row->scored_update < row->first->last_update)
             lm_comparison_warn(c, "%s: its perplexity is that of update %.0f of %.0f", row->name, row->scored_update,
                                row->first->last_update);
+        if (row->first->first_update > 1 && lm_text_in(row->first->options, "continue_from")[0])
+            lm_comparison_warn(c, "%s: continues another run, so its time and memory leave out updates 1 to %" PRId64,
+                               row->name, row->first->first_update - 1);
         if (row->scored_runs > 0 && row->scored_runs < row->runs)
             lm_comparison_warn(c, "%s: only %d of its %d seeds were evaluated at update %.0f", row->name,
                                row->scored_runs, row->runs, row->scored_update);

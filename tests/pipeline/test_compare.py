@@ -7,6 +7,7 @@ import os
 import shutil
 import statistics
 import subprocess
+import sys
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -21,7 +22,7 @@ OPTIONS = {"optimizer": "adamw", "peft_model": "full-rank", "lr": 0.01, "seed": 
 def made_up(folder, perplexities=(30, 20), updates=10, settings=None, **options):
     """An update has 100 tokens and takes 2 s. The evaluations come after updates 5 and 10."""
     folder.mkdir()
-    options = OPTIONS | {"total_batch_size": 8, "num_training_steps": 10} | options
+    options = OPTIONS | {"total_batch_size": 8, "num_training_steps": 10, "init_from": None} | options
     known = {"ranks": 3, "data_hash": "d1", "val_data_hash": "v1", "tokenizer_hash": "t1", "trainable_parameters": 77}
     (folder / "settings.json").write_text(json.dumps(known | {"options": options} | (settings or {})))
     scores = dict(zip((5, 10), perplexities, strict=False))
@@ -70,6 +71,38 @@ def test_seeds_share_a_row_and_other_settings_do_not(tmp_path):
     expected |= {"slots": 1280, "trainable_parameters": 77, "peak_memory_bytes": 10, "tokens_per_second": 50}
     expected |= {"device_hours": 3 * 20 / 3600}
     assert figures(gathered, *expected) == pytest.approx(list(expected.values())) and best["perplexity_std"] == ""
+
+
+@pytest.mark.parametrize(
+    ("names", "shown"),
+    [
+        (["1_sgd", "2_sgd"], "*_sgd"),
+        (["s1", "s11"], "s1*"),
+        (["run-é-x", "run-ĩ-x"], "run-*-x"),
+        ("ab", "a and 1 more"),
+    ],
+)
+def test_a_row_s_name_keeps_what_its_seeds_share(tmp_path, names, shown):
+    (row,), _ = compare(*(made_up(tmp_path / name, seed=seed) for seed, name in enumerate(names)))
+    assert row["run"] == shown
+
+
+def test_a_continued_run_is_said_to_leave_time_out(small, tmp_path):
+    small.train(tmp_path / "warm", num_training_steps=2)
+    small.train(tmp_path / "on", continue_from=tmp_path / "warm", num_training_steps=4)
+    _, (warning,) = compare(tmp_path / "on")
+    assert "on: continues another run" in warning and warning.endswith("updates 1 to 2")
+
+
+def test_a_diverged_run_leaves_the_others_their_axes(tmp_path):
+    ends = (20, 200, sys.float_info.max)
+    runs = [made_up(tmp_path / str(at), (300, end), lr=at + 1) for at, end in enumerate(ends)]
+    compare(*runs, "--svg", tmp_path / "picture.svg")
+    picture = Page((tmp_path / "picture.svg").read_text())
+    diverged, second, best = (line[-1][1] for line in picture.lines())
+    assert diverged < 0 < second < best - 40 and "1000" in picture.texts
+    diverged, second, best = [float(attributes["cy"]) for _, attributes in picture.tags if attributes.get("r") == "4.5"]
+    assert 0 < diverged < second < best - 40
 
 
 def test_labels_samples_and_saving_do_not_part_real_seeds(small, tmp_path):
@@ -129,6 +162,7 @@ def test_live_runs(tmp_path):
         ({"settings": {"data_hash": "d2"}}, "training data: a has d1, but b has d2"),
         ({"settings": {"val_data_hash": "v2"}}, "validation data"),
         ({"settings": {"tokenizer_hash": "t2"}}, "tokenizer"),
+        ({"init_from": "warm"}, "first weights: a has random ones, but b has those of --init_from"),
         ({"layout": "pack"}, "layout or length"),
         ({"total_batch_size": 10}, "token budget: a has 1280 slots, but b has 1600, or 25.0% more"),
     ],
