@@ -101,6 +101,9 @@ typedef struct {
                   * unspecified */
 } lm_transfer;
 
+/* Up to so many positions, reading the weights takes longer than the arithmetic. */
+enum { LM_FEW_ROWS = 24 };
+
 typedef struct lm_device lm_device;
 
 struct lm_device {

@@ -22,10 +22,14 @@ void lm_key_cache_attend(const lm_key_cache *cache, lm_device *device, int64_t l
     lm_tensor all = lm_rows(cache->layers[layer], 0, cache->length + a->qkv.rows);
     lm_tensor kept = lm_rows(all, cache->length, a->qkv.rows), fresh = lm_cols(a->qkv, a->out.cols, 2 * width);
     LM_COMPUTE(device, "kept = fresh", kept, fresh);
-    assert(cache->length == 0 || a->qkv.rows == 1);
-    if (cache->length == 0)
+    if (a->qkv.rows > LM_FEW_ROWS) {
+        assert(cache->length == 0);
         device->attention(device, a);
-    else
-        device->attention_step(device, a->out, lm_cols(a->qkv, 0, a->out.cols), lm_cols(all, 0, width),
-                               lm_cols(all, width, width), a->head_dim);
+        return;
+    }
+    for (int64_t r = 0; r < a->qkv.rows; r++) {
+        lm_tensor seen = lm_rows(all, 0, cache->length + r + 1);
+        device->attention_step(device, lm_rows(a->out, r, 1), lm_cols(lm_rows(a->qkv, r, 1), 0, a->out.cols),
+                               lm_cols(seen, 0, width), lm_cols(seen, width, width), a->head_dim);
+    }
 }

@@ -12,6 +12,6 @@ typedef struct {
 void lm_key_cache_plan(lm_key_cache *cache, lm_plan *plan, const lm_model *model, int64_t capacity);
 void lm_key_cache_free(lm_key_cache *cache);
 
-/* Attention for the rows that follow the cached ones, whose keys it stores: any number at first, then one at a time.
+/* Attention for the rows that follow the cached ones, whose keys it stores: any number at first, then a few at a time.
  * The caller advances `length` after the last layer. */
 void lm_key_cache_attend(const lm_key_cache *cache, lm_device *device, int64_t layer, const lm_attention *attention);

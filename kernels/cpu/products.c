@@ -84,13 +84,15 @@ void lm_cpu_product(const lm_cpu *cpu, lm_tensor c, lm_tensor a, lm_tensor b, lm
         widening_product(cpu, tile_of((operands){c, a, b}, product, index, down, across), product);
 }
 
-/* c = a b^T for a single row, as in generation. The libraries would first copy all of b. */
-static void one_row_product(const lm_cpu *cpu, operands tile) {
-    int64_t most = tile.c.dtype == LM_F32 ? tile.c.cols : LM_PANEL_FLOATS;
-    for (int64_t first = 0; first < tile.c.cols; first += most) {
-        lm_tensor c = lm_cols(tile.c, first, lm_min(most, tile.c.cols - first));
+/* c = a b^T for a few rows, as in generation. The libraries would first copy all of b. Here it is read once, in runs of
+ * rows that stay in the first cache while each row of a meets them. */
+static void thin_product(const lm_cpu *cpu, operands tile) {
+    int64_t run = tile.c.rows == 1 ? LM_PANEL_FLOATS : 8;
+    for (int64_t first = 0; first < tile.c.cols; first += run) {
+        lm_tensor c = lm_cols(tile.c, first, lm_min(run, tile.c.cols - first)), b = lm_rows(tile.b, first, c.cols);
         lm_tensor sums = lm_room_take(&(lm_room){own_scratch(cpu)->sums, LM_SUM_FLOATS}, c);
-        kernels_for(cpu, tile.b)->dots(floats(sums, 0), tile.a, lm_rows(tile.b, first, c.cols));
+        for (int64_t r = 0; r < c.rows; r++)
+            kernels_for(cpu, b)->dots(floats(sums, r), lm_rows(tile.a, r, 1), b);
         store_sums(cpu, c, sums);
     }
 }
@@ -110,16 +112,16 @@ static void matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_
     assert(depth_of(a, product) == (product.transpose_b ? b.cols : b.rows) && depth_of(a, product) > 0);
     assert((a.dtype == b.dtype || a.dtype == LM_F32) && (c.dtype == a.dtype || c.dtype == LM_F32));
     int64_t multiplications = a.rows * a.cols * c.cols;
-    bool one_row =
-        c.rows == 1 && !product.transpose_a && product.transpose_b && product.alpha == 1 && product.beta == 0;
-    int64_t worth_a_thread = one_row ? READS_WORTH_A_THREAD : MULTIPLICATIONS_WORTH_A_THREAD;
+    bool is_thin =
+        c.rows <= LM_FEW_ROWS && !product.transpose_a && product.transpose_b && product.alpha == 1 && product.beta == 0;
+    int64_t worth_a_thread = is_thin ? READS_WORTH_A_THREAD : MULTIPLICATIONS_WORTH_A_THREAD;
     int tiles = multiplications / cpu->threads < worth_a_thread ? 1 : cpu->threads;
     int down = tiles_down(c, tiles), across = tiles / down;
 #pragma omp parallel for num_threads(tiles)
     for (int index = 0; index < tiles; index++) {
         operands tile = tile_of((operands){c, a, b}, product, index, down, across);
-        if (one_row)
-            one_row_product(cpu, tile);
+        if (is_thin)
+            thin_product(cpu, tile);
         else
             lm_cpu_product(cpu, tile.c, tile.a, tile.b, product);
     }

@@ -174,7 +174,7 @@ def parse_options():
     add("--max_length", type=positive, default=256, help="tokens in a row")
     add("--rows", type=positive, default=8, help="scored in a round, as one batch of transformers'")
     add("--new_tokens", type=positive, default=48, help=f"generated in a round, after a prompt of {PROMPT_TOKENS}")
-    add("--rounds", type=positive, default=3, help="runs of each side in each comparison")
+    add("--rounds", type=positive, default=5, help="runs of each side in each comparison")
     options = parser.parse_args()
     options.c4_file = find_c4_file(parser, options)
     return options
