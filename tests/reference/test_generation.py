@@ -26,10 +26,12 @@ def test_stories260k_tells_the_same_story(shared):
     folder = shared / "models/stories260K"
     recorded = json.loads((folder / "greedy_64.json").read_text())["ids"]
     assert generate(folder, "--prompt_ids", 1, "--max_new_tokens", 64)["ids"] == recorded[1:]
-    prompt = recorded[:20] + [300, 301]
-    assert generate(folder, "--prompt_ids", prompt, "--max_new_tokens", 290)["ids"] == greedy(
-        load_llama(folder), prompt, 290
-    )
+    model = load_llama(folder)
+    # A prompt of up to 24 tokens takes other kernels than a longer one.
+    for prompt, count in ((recorded[:22] + [300, 301], 290), (recorded[:23] + [300, 301], 30)):
+        assert generate(folder, "--prompt_ids", prompt, "--max_new_tokens", count)["ids"] == greedy(
+            model, prompt, count
+        )
 
 
 def test_smollm2_gives_the_same_tokens_and_text():
