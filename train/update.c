@@ -5,6 +5,7 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/model/totals.h"
 
 /* What an update did, over all ranks. */
 typedef struct {

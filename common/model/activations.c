@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "common/model/pass.h"
+#include "common/model/totals.h"
 
 enum { LEAST_CHUNK_ROWS = 256 };
 

@@ -6,13 +6,11 @@
  * Each addition to the stream is fused into the norm that follows it. */
 #include "common/model/pass.h"
 
-#include <float.h>
-#include <math.h>
-
 #include <stdio.h>
 
-#include "common/base/memory.h"
-#include "common/runtime/runtime.h"
+#include "common/model/flops.h"
+#include "common/model/head.h"
+#include "common/model/totals.h"
 
 /* The part of an activation, and of a list with one entry a position, that this batch uses. */
 static lm_tensor used(const lm_pass *pass, lm_tensor activation) {
@@ -236,23 +234,8 @@ void lm_pass_predict(lm_pass *pass, float *logits, const lm_batch *batch, lm_key
     lm_widen_in_place(logits, row.dtype, model->config.vocab_size);
 }
 
-/* The head and the loss, in equal chunks of rows. Unless loss_scale is 0, each chunk goes backward at once, and
- * `branch` gets the gradient of `hidden`. */
 static void head_and_loss(const lm_pass *pass, float loss_scale) {
-    lm_tensor hidden = used(pass, pass->final_norm.normed);
-    const lm_model *model = pass->model;
-    lm_device *device = model->device;
-    int64_t chunk_rows = lm_ceil_div(pass->count, lm_ceil_div(pass->count, pass->logits.rows));
-    for (int64_t first = 0; first < pass->count; first += chunk_rows) {
-        int64_t rows = lm_min(chunk_rows, pass->count - first);
-        lm_tensor logits = lm_rows(pass->logits, 0, rows), chunk = lm_rows(hidden, first, rows);
-        lm_linear_forward(model, logits, model->parameters.head, chunk);
-        device->cross_entropy(device, lm_cols(pass->losses, first, rows), logits, lm_cols(pass->targets, first, rows),
-                              model->config.vocab_size, loss_scale);
-        if (loss_scale != 0)
-            lm_linear_backward(model, lm_rows(pass->branch, first, rows), model->parameters.head, logits, chunk);
-    }
-    device->add_sum(device, lm_cols(pass->sums, LM_SUM_OF_LOSSES, 1), used_list(pass, pass->losses));
+    lm_pass_add_losses(pass, lm_head_losses(pass, used(pass, pass->final_norm.normed), loss_scale));
 }
 
 void lm_pass_score(lm_pass *pass, const lm_batch *batch) {
@@ -278,75 +261,13 @@ static void unit_backward(const lm_pass *pass, int unit, float loss_scale) {
     }
 }
 
-/* A multiplication is 2 FLOPs forward and 4 backward. A position meets each weight of the head once; a query and a
- * key that it sees meet in the score and in the output. Padding, masked scores and recomputation do not count. */
-static double training_flops(const lm_model *model, const lm_batch *batch) {
-    const lm_model_config *config = &model->config;
-    int64_t pairs = 0;
-    for (int64_t i = 0; i < batch->sequences; i++) {
-        int64_t length = batch->starts[i + 1] - batch->starts[i];
-        pairs += length * (length + 1) / 2;
-    }
-    double a_pair = (double)(2 * config->num_hidden_layers * config->num_attention_heads * config->head_dim);
-    double head = (double)(config->vocab_size * config->hidden_size);
-    return 6 * (head * (double)batch->count + a_pair * (double)pairs) +
-           lm_projections_training_flops(model, batch->count);
-}
-
 void lm_pass_train(lm_pass *pass, const lm_batch *batch, float loss_scale) {
     assert(loss_scale > 0);
-    pass->flops += training_flops(pass->model, batch);
+    pass->flops += lm_training_flops(pass->model, batch);
     forward(pass, batch, true);
     for (int unit = pass->model->parameters.unit_count - 1; unit >= 0; unit--) {
         tell(pass, pass->listener.before_backward, unit);
         if (batch->count > 0) unit_backward(pass, unit, loss_scale);
         tell(pass, pass->listener.after_backward, unit);
     }
-}
-
-void lm_pass_add_gradient_squares(lm_pass *pass, int unit) {
-    const lm_model *model = pass->model;
-    const lm_parameters *parameters = &model->parameters;
-    int rank = model->device->ranks->rank;
-    if (model->storage.sharding == LM_SHARD_NONE && rank > 0) return;
-    for (const lm_parameter *p = parameters->units[unit].first; p < parameters->units[unit].end; p++)
-        if (lm_model_needs_gradient(model, p) && lm_held_rows(model, p, rank).count > 0)
-            model->device->add_sum_of_squares(model->device,
-                                              lm_cols(pass->sums, LM_FIRST_SUM_OF_SQUARES + (p - parameters->list), 1),
-                                              lm_held_gradient(model, p));
-}
-
-/* Optimizers square gradients in fp32, where these would make the state infinite. */
-static bool overflows(double squares) {
-    return !(squares <= FLT_MAX);
-}
-
-bool lm_pass_totals_are_finite(lm_pass *pass) {
-    lm_device *device = pass->model->device;
-    lm_error later;
-    device->download(device, pass->host_sums, pass->sums);
-    int64_t finite = lm_device_status(device, &later) == LM_OK && isfinite(pass->host_sums[LM_SUM_OF_LOSSES]);
-    for (int64_t i = LM_FIRST_SUM_OF_SQUARES; i < pass->sums.cols; i++)
-        finite = finite && !overflows(pass->host_sums[i]);
-    lm_ranks_reduce(device->ranks, &finite, 1, LM_I64, LM_REDUCE_MIN);
-    return finite;
-}
-
-lm_status lm_pass_take_totals(lm_pass *pass, lm_pass_totals *totals, lm_error *err) {
-    const lm_parameters *parameters = &pass->model->parameters;
-    lm_device *device = pass->model->device;
-    double *sums = pass->host_sums, *flops = sums + pass->sums.cols;
-    device->download(device, sums, pass->sums);
-    LM_TRY(lm_device_status(device, err));
-    device->fill(device, pass->sums, 0);
-    *flops = pass->flops;
-    pass->flops = 0;
-    lm_ranks_reduce(device->ranks, sums, pass->sums.cols + 1, LM_F64, LM_REDUCE_SUM);
-    *totals = (lm_pass_totals){.loss = sums[LM_SUM_OF_LOSSES], .flops = *flops};
-    for (int i = parameters->count - 1; i >= 0; i--) {
-        double squares = sums[LM_FIRST_SUM_OF_SQUARES + i];
-        totals->gradient_squares += squares > FLT_MAX ? INFINITY : squares;
-        if (overflows(squares)) totals->first_bad_gradient = &parameters->list[i];
-    }
-    return LM_OK;
 }

@@ -32,9 +32,6 @@ typedef struct {
     void (*after_backward)(void *context, int unit);
 } lm_pass_listener;
 
-/* The loss, and then for each parameter the squares of its gradient. */
-enum { LM_SUM_OF_LOSSES, LM_FIRST_SUM_OF_SQUARES };
-
 /* Zeroed means empty. Tensors have a row for each of `capacity` positions, of which `count` are in use. */
 typedef struct {
     lm_model *model;
@@ -78,18 +75,3 @@ void lm_pass_score(lm_pass *pass, const lm_batch *batch);
 
 /* The same with dropout, and adds the gradient of loss_scale * that sum to the model's. */
 void lm_pass_train(lm_pass *pass, const lm_batch *batch, float loss_scale);
-
-/* Once the unit's gradients are summed over the ranks. */
-void lm_pass_add_gradient_squares(lm_pass *pass, int unit);
-
-typedef struct {
-    double loss;             /* over all ranks */
-    double flops;            /* that the mathematics of training needs, over all ranks */
-    double gradient_squares; /* each as one rank summed it, so that unlike cards still take the same step */
-    const lm_parameter *first_bad_gradient; /* NULL if all are finite */
-} lm_pass_totals;
-
-/* Collective. Waits for the device. A device that has failed gives false, and lm_pass_take_totals then says why. */
-bool lm_pass_totals_are_finite(lm_pass *pass);
-/* Collective. Waits for the device, and starts the totals anew. */
-LM_CHECKED lm_status lm_pass_take_totals(lm_pass *pass, lm_pass_totals *totals, lm_error *err);

@@ -310,31 +310,3 @@ void lm_projections_backward(lm_tensor d_x, lm_tensor d_y, lm_projection_call ca
     default: factors_backward(d_x, d_y, &call); break;
     }
 }
-
-/* A matrix that meets the rows is in two products, and in a third if it needs a gradient. SLTrain's W is in three;
- * forming it, and each factor's gradient, is one more product a micro-batch. */
-static double multiplications(const lm_model *model, const lm_projection *p, double rows) {
-    if (p->parts[LM_PART_SPARSE_VALUES])
-        return (double)(p->outputs * p->inputs) *
-               (3 * rows + (double)(p->rank * (2 + needs_gradient(model, p, LM_PART_A))));
-    const lm_gradient_bases *bases = model->bases ? lm_model_bases(model, p->parts[LM_PART_WEIGHT]) : NULL;
-    if (bases) {
-        lm_region projected = lm_gradient_place(model, p->parts[LM_PART_WEIGHT]).region;
-        return rows * (double)(2 * p->outputs * p->inputs + bases->left.rows * bases->left.cols +
-                               bases->right.rows * bases->right.cols + projected.rows * projected.cols);
-    }
-    double total = 0;
-    for (lm_part_kind part = LM_PART_WEIGHT; part <= LM_PART_B; part++) {
-        if (!p->parts[part]) continue;
-        lm_region matrix = p->parts[part]->place.region;
-        total += (double)(matrix.rows * matrix.cols * (2 + needs_gradient(model, p, part))) * rows;
-    }
-    return total;
-}
-
-double lm_projections_training_flops(const lm_model *model, int64_t rows) {
-    double total = 0;
-    for (int i = 0; i < model->parameters.projection_count && rows > 0; i++)
-        total += 2 * multiplications(model, &model->parameters.projections[i], (double)rows);
-    return total;
-}

@@ -34,8 +34,5 @@ void lm_projections_forward(lm_tensor y, lm_projection_call call);
 /* Sets d_x, and adds to the gradients that the model needs. */
 void lm_projections_backward(lm_tensor d_x, lm_tensor d_y, lm_projection_call call);
 
-/* Of all projections, forward and backward, over one micro-batch. */
-double lm_projections_training_flops(const lm_model *model, int64_t rows);
-
 /* The dropout at one named site of the model. Its rate is 0 if `places` is absent. */
 lm_dropout lm_site_dropout(const lm_model *model, double rate, const char *name, lm_tensor places);

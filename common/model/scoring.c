@@ -3,6 +3,7 @@
 #include <float.h>
 #include <math.h>
 
+#include "common/model/totals.h"
 #include "common/runtime/runtime.h"
 
 /* Goes through this rank's share of a round's rows, and scores them unless `pass` is NULL. A rank that fails to read

@@ -5,6 +5,7 @@
 
 #include "common/base/log.h"
 #include "common/data/division.h"
+#include "common/model/head.h"
 #include "common/model/scoring.h"
 
 /* Rounds as in lm-train's evaluation give its micro-batches, and so its rounding. A round's losses are held at once,
@@ -72,15 +73,7 @@ static void score_batch(lm_scorer *scorer, int64_t targets) {
         device->embed(device, picked, hidden, rows);
         hidden = picked;
     }
-    int64_t chunk_rows = lm_ceil_div(targets, lm_ceil_div(targets, pass->logits.rows));
-    for (int64_t first = 0; first < targets; first += chunk_rows) {
-        int64_t rows = lm_min(chunk_rows, targets - first);
-        lm_tensor logits = lm_rows(pass->logits, 0, rows);
-        lm_linear_forward(pass->model, logits, pass->model->parameters.head, lm_rows(hidden, first, rows));
-        device->cross_entropy(device, lm_cols(pass->losses, first, rows), logits, lm_cols(pass->targets, first, rows),
-                              pass->model->config.vocab_size, 0);
-    }
-    device->download(device, scorer->host_losses, lm_cols(pass->losses, 0, targets));
+    device->download(device, scorer->host_losses, lm_head_losses(pass, hidden, 0));
 }
 
 static void show_progress(const lm_scorer *scorer, double positions_done) {

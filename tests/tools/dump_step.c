@@ -3,7 +3,7 @@
 
 #include "common/base/command.h"
 #include "common/base/memory.h"
-#include "common/model/pass.h"
+#include "common/model/totals.h"
 #include "common/runtime/runtime.h"
 
 typedef struct {

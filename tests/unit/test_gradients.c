@@ -5,7 +5,7 @@
 #include <math.h>
 
 #include "common/base/memory.h"
-#include "common/model/pass.h"
+#include "common/model/totals.h"
 #include "kernels/cpu/cpu.h"
 
 static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};

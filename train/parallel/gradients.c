@@ -1,5 +1,6 @@
 /* Gradients on their way to their holders. A unit's travels while the next one's is computed. Where the model's whole
  * gradient is kept, the micro-batches add up in place and only the last is sent. */
+#include "common/model/totals.h"
 #include "train/parallel/internal.h"
 
 static void add_to_holdings(const lm_parallel *parallel, int unit) {
