@@ -19,6 +19,55 @@ static json_t *shape_json(lm_safetensor tensor) {
     return json_pack(tensor.rank == 2 ? "[II]" : "[I]", (json_int_t)tensor.dims[0], (json_int_t)tensor.dims[1]);
 }
 
+typedef struct {
+    const char *name;
+    json_int_t first, end;
+} span;
+
+static int compare_spans(const void *left, const void *right) {
+    const span *a = left, *b = right;
+    return a->first != b->first ? (a->first < b->first ? -1 : 1) : (a->end > b->end) - (a->end < b->end);
+}
+
+static lm_status damaged_entry(const lm_safetensors *in, const char *name, lm_error *err) {
+    return lm_refuse(err, "%s: %.200s: its header entry is damaged; copy the file again", in->file.path, name);
+}
+
+static lm_status list_spans(span *spans, const lm_safetensors *in, lm_error *err) {
+    const char *name;
+    json_t *entry;
+    json_object_foreach(in->header, name, entry) {
+        spans->name = name;
+        if (json_unpack(entry, "{s:[II!]}", "data_offsets", &spans->first, &spans->end) || spans->end < spans->first)
+            return damaged_entry(in, name, err);
+        spans++;
+    }
+    return LM_OK;
+}
+
+static lm_status check_spans(span *spans, size_t count, const lm_safetensors *in, lm_error *err) {
+    int64_t covered = 0, bytes = in->file.bytes - in->data_start;
+    qsort(spans, count, sizeof *spans, compare_spans);
+    for (const span *next = spans; next < spans + count; covered = next++->end)
+        if (next->first != covered)
+            return lm_refuse(err, "%s: %.200s: its bytes %s those before; copy the file again", in->file.path,
+                             next->name, next->first < covered ? "overlap" : "do not follow");
+    if (covered == bytes) return LM_OK;
+    return lm_refuse(err, "%s: has %" PRId64 " bytes of tensors where its header gives %" PRId64 "%s; copy it again",
+                     in->file.path, bytes, covered, bytes < covered ? ", so it is cut short" : "");
+}
+
+/* The format has no checksum, but its tensors must fill the rest of the file, each byte once. Without this check, a
+ * header's length that lost some of its padding would shift every value. */
+static lm_status check_layout(const lm_safetensors *in, lm_error *err) {
+    size_t count = json_object_size(in->header);
+    span *spans = lm_alloc((int64_t)count, sizeof *spans);
+    lm_status status = list_spans(spans, in, err);
+    if (!status) status = check_spans(spans, count, in, err);
+    free(spans);
+    return status;
+}
+
 lm_status lm_safetensors_open(lm_safetensors *in, const char *path, lm_error *err) {
     *in = (lm_safetensors){0};
     uint64_t length;
@@ -34,6 +83,8 @@ lm_status lm_safetensors_open(lm_safetensors *in, const char *path, lm_error *er
     if (!status) status = lm_json_parse(&in->header, text, (int64_t)length, JSON_REJECT_DUPLICATES, path, err);
     free(text);
     json_object_del(in->header, "__metadata__");
+    if (!status) status = check_layout(in, err);
+    if (status) lm_safetensors_close(in);
     return status;
 }
 
@@ -67,17 +118,14 @@ static lm_status locate(const lm_safetensors *in, lm_dtype *dtype, int64_t *offs
     json_int_t first, end;
     if (!entry) return lm_refuse(err, "%s: has no tensor %s; use the weights' own config.json", path, tensor.name);
     if (json_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &type_name, "shape", &shape, "data_offsets", &first, &end))
-        return lm_refuse(err, "%s: %s: its header entry is damaged; copy the file again", path, tensor.name);
+        return damaged_entry(in, tensor.name, err);
     LM_TRY(check_shape(shape, tensor, path, err));
     if (*dtype != LM_I64)
         LM_TRY(float_type(dtype, type_name, path, tensor.name, err));
     else if (strcmp(type_name, "I64") != 0)
         return lm_refuse(err, "%s: %s has type %s; save it as I64", path, tensor.name, type_name);
-    if (first < 0 || end < first || end > in->file.bytes - in->data_start ||
-        end - first != elements(tensor) * lm_dtype_bytes(*dtype))
-        return lm_refuse(err,
-                         "%s: %s: its bytes do not fit its shape or the file, which may be cut short; copy it again",
-                         path, tensor.name);
+    if (end - first != elements(tensor) * lm_dtype_bytes(*dtype))
+        return lm_refuse(err, "%s: %s: its bytes do not fit its shape; copy the file again", path, tensor.name);
     *offset = in->data_start + first;
     return LM_OK;
 }

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 from support.layered_models import LAYERS, merged, random_tensors, save_model
 from support.programs import refused, run
@@ -274,6 +275,37 @@ def test_another_function_is_refused_by_name(tensors, config, saying, tmp_path):
     source = save_model(tmp_path / "source", TENSORS | tensors, **config)
     refused("lm-convert", source, tmp_path / "export", saying=[source, *saying])
     assert not (tmp_path / "export").exists()
+
+
+@pytest.mark.parametrize(
+    ("head_at", "lost_padding", "extra_bytes", "saying"),
+    [
+        (lambda first: first, 0, 0, None),
+        (lambda first: first, 4, 0, "where its header gives"),
+        (lambda first: first, 0, 1, "where its header gives"),
+        (lambda first: first, 0, -1, "cut short"),
+        (lambda first: first + 4, 0, 4, "do not follow"),
+        (lambda first: first - 4, 0, -4, "overlap"),
+        (lambda first: 0, 0, 0, "overlap"),
+    ],
+    ids=["sound", "short length", "trailing byte", "cut", "hole", "overlap", "alias"],
+)
+def test_a_file_s_layout_is_judged_as_the_library_judges_it(plain, head_at, lost_padding, extra_bytes, saying):
+    path, tensors = plain / "model.safetensors", stored_tensors(plain)
+    tensors[HEAD] = tensors.pop(HEAD)  # now the last
+    write_tensors(path, tensors | {"rotary_emb.inv_freq": ("F32", [0], b"")} if not saying else tensors)
+    header, start = read_header(path)
+    first, end = header[HEAD]["data_offsets"]
+    header[HEAD]["data_offsets"] = [head_at(first), head_at(first) + end - first]
+    text, data = json.dumps(header).encode() + b" " * 8, path.read_bytes()[start:]
+    data = (data + bytes(8))[: len(data) + extra_bytes]
+    path.write_bytes((len(text) - lost_padding).to_bytes(8, "little") + text + data)
+    if saying:
+        with pytest.raises(SafetensorError):
+            load_file(path)
+        refused("lm-convert", plain, plain.with_name("export"), saying=[path, saying])
+    else:
+        assert np.array_equal(load_file(exported(plain) / path.name)[HEAD], load_file(path)[HEAD])
 
 
 def test_a_damaged_index_or_a_missing_part_is_refused(split, plain):
