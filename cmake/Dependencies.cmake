@@ -4,7 +4,7 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(MPI 3.0 REQUIRED COMPONENTS C)
-find_package(HDF5 1.10.7 REQUIRED COMPONENTS C) # 1.10.7 can turn file locks off
+find_package(HDF5 1.10.7 REQUIRED COMPONENTS C)
 find_package(ZLIB REQUIRED)
 find_package(Iconv REQUIRED) # part of glibc, but a conda environment's header hides that one
 

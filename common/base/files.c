@@ -76,7 +76,13 @@ int64_t lm_file_bytes(const char *path) {
     return stat(path, &info) == 0 ? info.st_size : -1;
 }
 
+lm_status lm_check_file_system(const char *path, int code, lm_error *err) {
+    bool has_failed = code == EIO || code == ESTALE || code == ETIMEDOUT || code == ESHUTDOWN || code == ENOTCONN;
+    return has_failed ? lm_fail(err, "%s: cannot read: %s; try again", path, strerror(code)) : LM_OK;
+}
+
 static lm_status unreadable(const char *path, int code, lm_error *err) {
+    LM_TRY(lm_check_file_system(path, code, err));
     return lm_refuse(err, "%s: %s; check the path%s", path, strerror(code), code == EACCES ? "'s permissions" : "");
 }
 

@@ -35,6 +35,9 @@ typedef struct {
     int64_t bytes;
 } lm_input;
 
+/* Fails if this errno blames the disk or the file server. That is no bad input, so a job tries again. */
+LM_CHECKED lm_status lm_check_file_system(const char *path, int code, lm_error *err);
+
 LM_CHECKED lm_status lm_input_open(lm_input *in, const char *path, lm_error *err);
 /* Exactly `bytes` bytes, or an error. */
 LM_CHECKED lm_status lm_input_read(const lm_input *in, void *out, int64_t offset, int64_t bytes, lm_error *err);

@@ -13,20 +13,32 @@
 #include "kernels/tensor.h"
 
 enum { MAX_TEXT_BYTES = 32 << 10, CHECKED_PIECE_BYTES = 1 << 20 };
-static const char LOCKING_VARIABLE[] = "HDF5_USE_FILE_LOCKING";
 
 /* Any kind of handle, or the negative value of a call that failed. */
 static void release(hid_t handle) {
     if (handle > 0) H5Idec_ref(handle);
 }
 
-static hid_t file_access(void) {
-    /* HDF5's exit handler crashes on a file whose close has failed, as it does on a full disk. */
+/* Before main, since the environment must not change under other threads. */
+__attribute__((constructor)) static void start_library(void) {
+    /* NFS and Lustre may have no locks, and one writer and a rename need none. The variable overrules the property for
+     * this, which 1.12.0 lacks. */
+    setenv("HDF5_USE_FILE_LOCKING", "FALSE", true);
+    /* Others' drivers and connectors need not write one plain file, whose arrays pread can reach. */
+    unsetenv("HDF5_DRIVER");
+    unsetenv("HDF5_VOL_CONNECTOR");
+    /* HDF5's shutdown crashes on a file whose close has failed, as it does on a full disk. It would run at the exit, or
+     * in MPI_Finalize if a parallel HDF5 started after MPI. */
     H5dont_atexit();
-    if (getenv(LOCKING_VARIABLE)) unsetenv(LOCKING_VARIABLE); /* it would overrule the property below */
-    H5Eset_auto2(H5E_DEFAULT, NULL, NULL);
+    H5open();
+    /* After an open that fails, newer versions load every plug-in to offer it the file, which also loses errno. */
+    for (unsigned folders = 0; H5PLsize(&folders) >= 0 && folders > 0 && H5PLremove(0) >= 0;) {
+    }
+}
+
+static hid_t file_access(void) {
+    H5Eset_auto2(H5E_DEFAULT, NULL, NULL); /* a thread-safe HDF5 keeps this for each thread */
     hid_t access = H5Pcreate(H5P_FILE_ACCESS);
-    H5Pset_file_locking(access, false, true); /* NFS and Lustre may have no locks; one writer and a rename need none */
     H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_V18);
     return access;
 }
@@ -36,7 +48,9 @@ static lm_status write_failure(const lm_h5 *file, lm_error *err) {
     return lm_write_failure(file->path, err);
 }
 
+/* HDF5 fails alike when the file system does. Only errno tells, so every reading function clears it first. */
 static lm_status damaged(const lm_h5 *file, const char *name, lm_error *err) {
+    LM_TRY(lm_check_file_system(file->path, errno, err));
     return lm_refuse(err, "%s: '%s' is missing or damaged; copy or make the file again", file->path, name);
 }
 
@@ -76,13 +90,15 @@ static lm_status open_as(lm_h5 *file, const char *path, const char *format_name,
     LM_TRY(lm_input_open(&probe, path, err));
     lm_input_close(&probe);
     hid_t access = file_access();
+    errno = 0;
     file->id = H5Fopen(path, H5F_ACC_RDONLY, access);
     release(access);
+    if (file->id < 0) LM_TRY(lm_check_file_system(file->path, errno, err));
     if (file->id < 0) return lm_refuse(err, "%s: not an HDF5 file, or cut short; copy or make it again", path);
 
     char *found = NULL;
     lm_status status = lm_h5_get_text(file, "/", "format", &found, err);
-    if (status || strcmp(found, format_name) != 0)
+    if (status == LM_BAD_INPUT || (!status && strcmp(found, format_name) != 0))
         status = lm_refuse(err, "%s: its format is '%s', not '%s'; check the path", path, status ? "unknown" : found,
                            format_name);
     free(found);
@@ -110,8 +126,10 @@ bool lm_h5_has_format(const char *path, lm_h5_format format) {
 
 lm_status lm_h5_check_replaceable(const char *path, lm_h5_format format, lm_error *err) {
     lm_h5 file;
-    bool foreign = open_as(&file, path, format.name, err) != LM_OK && file.id > 0;
+    lm_status status = open_as(&file, path, format.name, err);
+    bool foreign = status && file.id > 0;
     lm_h5_close(&file);
+    if (status == LM_FAILED) return status;
     if (!foreign) return LM_OK;
     return lm_refuse(err, "%s: exists and is no %s, so it is not overwritten; choose another --output", path,
                      format.name);
@@ -140,6 +158,7 @@ static lm_status put_attribute(lm_h5 *file, const char *object, const char *name
 /* Reads a single value as `type`. */
 static lm_status get_attribute(lm_h5 *file, const char *object, const char *name, hid_t type, void *value,
                                lm_error *err) {
+    errno = 0;
     hid_t attribute = H5Aopen_by_name(file->id, object, name, H5P_DEFAULT, H5P_DEFAULT);
     hid_t space = H5Aget_space(attribute);
     bool read = H5Sget_simple_extent_npoints(space) == 1 && H5Aread(attribute, type, value) >= 0;
@@ -208,7 +227,7 @@ static hid_t stored_type(lm_dtype dtype) {
 }
 
 bool lm_h5_has_array(lm_h5 *file, const char *name) {
-    return H5Lexists(file->id, name, H5P_DEFAULT) > 0;
+    return H5Lexists(file->id, name, H5P_DEFAULT) != 0;
 }
 
 lm_status lm_h5_add_array(lm_h5 *file, const char *name, lm_h5_shape shape, lm_error *err) {
@@ -228,6 +247,7 @@ lm_status lm_h5_add_array(lm_h5 *file, const char *name, lm_h5_shape shape, lm_e
 
 /* Moves the row-major entries [first, first + count) from `source` to the file, or else from the file to `target`. */
 static bool transfer(lm_h5 *file, const char *name, int64_t first, int64_t count, const char *source, char *target) {
+    errno = 0;
     hid_t array = H5Dopen2(file->id, name, H5P_DEFAULT), type = H5Dget_type(array), stored = H5Dget_space(array);
     int rank = H5Sget_simple_extent_ndims(stored);
     hsize_t dims[2] = {0, 1};
@@ -249,12 +269,12 @@ static bool transfer(lm_h5 *file, const char *name, int64_t first, int64_t count
 }
 
 lm_status lm_h5_write(lm_h5 *file, const char *name, int64_t first, int64_t count, const void *data, lm_error *err) {
-    errno = 0;
     return transfer(file, name, first, count, data, NULL) ? LM_OK : write_failure(file, err);
 }
 
 lm_status lm_h5_get_shape(lm_h5 *file, const char *name, lm_h5_shape *shape, lm_error *err) {
     static const lm_dtype known[] = {LM_F32, LM_F64, LM_I32, LM_I64, LM_U8};
+    errno = 0;
     hid_t array = H5Dopen2(file->id, name, H5P_DEFAULT), type = H5Dget_type(array), space = H5Dget_space(array);
     hsize_t dims[2] = {0, 0};
     *shape = (lm_h5_shape){.rank = H5Sget_simple_extent_ndims(space)};
@@ -274,11 +294,13 @@ lm_status lm_h5_get_shape(lm_h5 *file, const char *name, lm_h5_shape *shape, lm_
 }
 
 lm_status lm_h5_get_position(lm_h5 *file, const char *name, int64_t *offset, lm_error *err) {
+    errno = 0;
     hid_t array = H5Dopen2(file->id, name, H5P_DEFAULT);
     haddr_t address = H5Dget_offset(array);
     release(array);
+    if (array < 0) return damaged(file, name, err);
     if (address == HADDR_UNDEF)
-        return lm_refuse(err, "%s: '%s' is missing, chunked or compressed; make the file again", file->path, name);
+        return lm_refuse(err, "%s: '%s' is chunked or compressed; make the file again", file->path, name);
     *offset = (int64_t)address;
     return LM_OK;
 }
@@ -357,11 +379,13 @@ static lm_status check_array(lm_h5 *file, const char *name, void *piece, lm_erro
 
 lm_status lm_h5_check_arrays(lm_h5 *file, lm_error *err) {
     H5G_info_t root;
+    errno = 0;
     if (H5Gget_info(file->id, &root) < 0) return damaged(file, "/", err);
     void *piece = lm_alloc(CHECKED_PIECE_BYTES, 1);
     lm_status status = LM_OK;
     for (hsize_t i = 0; i < root.nlinks && !status; i++) {
         lm_path name;
+        errno = 0;
         bool named = H5Lget_name_by_idx(file->id, "/", H5_INDEX_NAME, H5_ITER_INC, i, name.text, sizeof name.text,
                                         H5P_DEFAULT) > 0;
         status = named ? check_array(file, name.text, piece, err) : damaged(file, "/", err);

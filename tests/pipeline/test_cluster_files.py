@@ -12,6 +12,7 @@ from support.programs import run
 from support.small_run import folder_bytes
 
 CRAY_NO_LOCKS = 524
+HDF5_SETTINGS = {"HDF5_USE_FILE_LOCKING": "TRUE", "HDF5_DRIVER": "split", "HDF5_VOL_CONNECTOR": "absent"}
 
 
 def run_pipeline(small, folder, **launch):
@@ -24,9 +25,7 @@ def run_pipeline(small, folder, **launch):
     run("lm-convert", save_dir, folder / "export", **launch)
 
 
-@pytest.mark.parametrize(
-    ("code", "env"), [(errno.ENOLCK, {}), (CRAY_NO_LOCKS, {}), (errno.ENOSYS, {"HDF5_USE_FILE_LOCKING": "TRUE"})]
-)
+@pytest.mark.parametrize(("code", "env"), [(errno.ENOLCK, {}), (CRAY_NO_LOCKS, {}), (errno.ENOSYS, HDF5_SETTINGS)])
 def test_no_program_locks_a_file_or_opens_a_connection(small, tmp_path, code, env):
     trace = tmp_path / "trace"
     run_pipeline(
@@ -43,6 +42,18 @@ def test_the_fault_stops_a_reader_that_locks(small):
     script = "import h5py, sys; h5py.File(sys.argv[1], locking=True)"
     result = subprocess.run([*prefix, sys.executable, "-c", script, small.dataset], capture_output=True, text=True)
     assert result.returncode == 1 and "errno = 37" in result.stderr
+
+
+def test_a_file_system_that_stops_answering_is_not_taken_for_a_damaged_index(small, tmp_path):
+    """A job tries again after status 1, and stops for good after 2."""
+    trace, reads = tmp_path / "trace", {"calls": "read", "place": small.dataset}
+    run("lm-shard", "show", small.dataset, prefix=with_file_fault(**reads, trace=trace))
+    count = len(trace.read_text().splitlines())
+    assert count > 10
+    for occurrence in range(1, count + 1):
+        prefix = with_file_fault(**reads, occurrence=occurrence, action="fail_from", amount=errno.ESTALE)
+        (line,) = run("lm-shard", "show", small.dataset, prefix=prefix, status=1).stderr.splitlines()
+        assert f"{small.dataset}: " in line and "Stale file handle" in line
 
 
 def test_many_readers_share_read_only_data_and_a_checkpoint(small, finished, tmp_path):

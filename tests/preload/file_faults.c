@@ -122,6 +122,14 @@ int flock(int descriptor, int operation) {
     return passes_on("lock", descriptor) ? NEXT(flock)(descriptor, operation) : -1;
 }
 
+ssize_t pread(int descriptor, void *data, size_t bytes, off_t offset) {
+    return pread64(descriptor, data, bytes, offset);
+}
+
+ssize_t pread64(int descriptor, void *data, size_t bytes, off64_t offset) {
+    return passes_on("read", descriptor) ? NEXT(pread64)(descriptor, data, bytes, offset) : -1;
+}
+
 ssize_t pwrite(int descriptor, const void *data, size_t bytes, off_t offset) {
     return write_at(descriptor, data, bytes, offset);
 }
