@@ -47,12 +47,29 @@ static void handle_errors(void) {
     MPI_Errhandler_free(&handler);
 }
 
+/* Linux takes only a set with room for every CPU that the machine could have, which may be up to 8,192. */
+typedef struct {
+    cpu_set_t parts[8192 / CPU_SETSIZE];
+} core_set;
+
+static core_set own_cores(void) {
+    core_set own = {0};
+    sched_getaffinity(0, sizeof own, own.parts);
+    return own;
+}
+
+static int count_cores(core_set set) {
+    return (int)lm_max(1, CPU_COUNT_S(sizeof set, set.parts));
+}
+
 static int share_of_cores(MPI_Comm node, int node_count) {
-    cpu_set_t mine, all;
-    CPU_ZERO(&mine);
-    sched_getaffinity(0, sizeof mine, &mine);
-    MPI_Allreduce(&mine, &all, sizeof mine, MPI_BYTE, MPI_BOR, node);
-    return (int)lm_max(1, lm_min(CPU_COUNT(&mine), CPU_COUNT(&all) / node_count));
+    core_set own = own_cores(), all;
+    MPI_Allreduce(&own, &all, sizeof own, MPI_BYTE, MPI_BOR, node);
+    return (int)lm_max(1, lm_min(count_cores(own), count_cores(all) / node_count));
+}
+
+lm_ranks lm_ranks_alone(void) {
+    return (lm_ranks){.count = 1, .node_count = 1, .cores = count_cores(own_cores()), .allows_threads = true};
 }
 
 void lm_ranks_start(lm_ranks *ranks) {
@@ -60,6 +77,7 @@ void lm_ranks_start(lm_ranks *ranks) {
     MPI_Comm node;
     lm_pulse_begin_wait(&pulse, START);
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
+    ranks->allows_threads = provided >= MPI_THREAD_FUNNELED;
     MPI_Comm_rank(MPI_COMM_WORLD, &ranks->rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks->count);
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, ranks->rank, MPI_INFO_NULL, &node);

@@ -2,6 +2,7 @@
  * Calls take host memory, and are collective unless they say otherwise. A failure inside MPI ends the job. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "kernels/dtype.h"
@@ -10,11 +11,14 @@ typedef struct {
     int rank, count;
     int node_rank, node_count; /* among the ranks that share this machine */
     int cores;                 /* this rank's share of the cores that those ranks may use */
+    bool allows_threads;       /* beside the one that calls MPI */
     struct lm_pulse *pulse;    /* NULL on a single rank */
 } lm_ranks;
 
 typedef enum { LM_REDUCE_SUM, LM_REDUCE_MIN, LM_REDUCE_MAX } lm_reduction;
 
+/* The only rank, without MPI. It needs neither a start nor a stop. */
+lm_ranks lm_ranks_alone(void);
 void lm_ranks_start(lm_ranks *ranks);
 void lm_ranks_stop(void);
 /* Not collective. The process's own, also before the start. */

@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/base/help.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/runtime/gpu.h"
 #include "common/runtime/host_memory.h"
+#include "common/runtime/launcher.h"
 #include "common/runtime/watchdog.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/pulse.h"
@@ -36,7 +36,7 @@ static int thread_count(const lm_ranks *ranks, const lm_device_options *options)
     if (options->threads != LM_UNSET) return (int)options->threads;
     const char *variable = getenv("OMP_NUM_THREADS");
     long wanted = variable ? strtol(variable, NULL, 10) : 0;
-    return wanted >= 1 && wanted <= MAX_THREADS ? (int)wanted : ranks->cores;
+    return wanted >= 1 && wanted <= MAX_THREADS ? (int)wanted : lm_launcher_limit_cores(ranks->cores);
 }
 
 /* Collective. Leaves *module NULL for the CPU. */
@@ -155,41 +155,18 @@ lm_status lm_agree(const lm_ranks *ranks, lm_status status, lm_error *err) {
     return status;
 }
 
-/* `srun --pty` gives its first task a shell, and a program that is typed there runs alone. */
-static bool is_in_interactive_step(void) {
-    const char *task = getenv("SLURM_PROCID");
-    return getenv("SLURM_PTY_PORT") && task && strcmp(task, "0") == 0;
-}
-
-/* Under another MPI's launcher, or srun without --mpi, every process is rank 0 of 1, and all would write the same
- * files. The innermost launcher counts: an mpiexec may use srun for one task a node, and a batch script has no step. */
-static lm_status check_launcher(const lm_ranks *ranks, lm_error *err) {
-    static const char *const counts[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"};
-    for (int i = 0; i < LM_COUNT_OF(counts); i++) {
-        const char *count = getenv(counts[i]);
-        if (!count) continue;
-        bool is_step = i == LM_COUNT_OF(counts) - 1;
-        if (strtol(count, NULL, 10) <= ranks->count || (is_step && is_in_interactive_step())) break;
-        return lm_refuse(err,
-                         "%s is %s, but MPI sees %d rank%s; use the mpiexec of the MPI that lmsuite was built with, or "
-                         "srun --mpi=pmi2 (or pmix, as srun --mpi=list offers); to run alone, unset that variable",
-                         counts[i], count, ranks->count, ranks->count == 1 ? "" : "s");
-    }
-    return LM_OK;
-}
-
 int lm_run_on_ranks(const char *program, lm_status (*body)(const lm_ranks *, int, char **, lm_error *), int argc,
                     char **argv) {
-    lm_ranks ranks;
+    lm_ranks ranks = lm_ranks_alone();
     lm_error err = {0};
     lm_log_start(program, false);
-    if (lm_help_is_for_a_tool(argc, argv))
-        return lm_report(body(&(lm_ranks){.count = 1, .node_count = 1, .cores = 1}, argc, argv, &err), &err);
+    if (lm_launcher_needs_no_mpi(argc, argv)) return lm_report(body(&ranks, argc, argv, &err), &err);
     lm_watchdog_start();
     lm_ranks_start(&ranks);
     lm_watchdog_learn_rank(&ranks);
     lm_log_start(program, ranks.rank != 0);
-    lm_status status = lm_agree(&ranks, check_launcher(&ranks, &err), &err);
+    if (!ranks.allows_threads) lm_log("warning: this MPI does not support threads beside its own; build with another");
+    lm_status status = lm_agree(&ranks, lm_launcher_check_count(ranks.count, &err), &err);
     if (!status) status = lm_agree(&ranks, body(&ranks, argc, argv, &err), &err);
     int exit_status = lm_report(status, &err);
     lm_watchdog_enter("the exit", -1);

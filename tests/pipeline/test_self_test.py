@@ -10,6 +10,12 @@ def test_the_cpu_passes_on_two_ranks_with_no_other_option():
     assert "--device auto chose the CPU" in result.stderr
 
 
+def test_exchanges_between_two_nodes_of_unequal_size():
+    """MPICH then has other algorithms, in which a root need not lead its node. Other MPIs ignore the variable."""
+    arguments = ["--self_test", "--self_test_only", "exchange", "--threads", 1]
+    assert run("lm-train", *arguments, ranks=3, env={"MPIR_CVAR_NUM_CLIQUES": "2"}).stdout.startswith("9 of 9 checks")
+
+
 def test_checks_are_chosen_by_name_and_none_is_an_error():
     assert run("lm-train", "--self_test", "--self_test_only", "rope, head of 52").stdout.startswith("3 of 3 checks")
     refused("lm-train", "--self_test", "--device", "cpu", "--self_test_only", "ropes", saying=["'ropes'"])

@@ -128,8 +128,7 @@ void dsytrd_(char *half, int *side, double *a, int *stride, double *diagonal, do
 }
 
 int MPI_Init_thread(int *argc, char ***argv, int required, int *provided) {
-    happens("init");
-    return PMPI_Init_thread(argc, argv, required, provided);
+    return PMPI_Init_thread(argc, argv, happens("init") ? MPI_THREAD_SINGLE : required, provided);
 }
 
 int MPI_Finalize(void) {

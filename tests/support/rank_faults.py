@@ -7,7 +7,7 @@ checkpoint.
 
 Actions: send itself a `signal`; `sleep` some seconds; seem to `last` some seconds, by moving the clock; `halt_clock`
 otherwise; `hang`; make the watchdog `hurry` by a factor; have an `mpi_error`;
-`spoil` a read with EIO, or a gradient or the loss with NaN.
+`spoil` a read with EIO, a gradient or the loss with NaN, or MPI's start with no support for threads.
 """
 
 from typing import NamedTuple
