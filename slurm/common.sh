@@ -74,6 +74,16 @@ require_programs() {
 
 # Submitting
 
+# sbatch passes every variable on, and SLURM replaces only those that the new job sets. srun there would take the rest
+# for options, and fail on this job's CPU binding or memory. What names the cluster or the site's MPI stays.
+forget_this_job() {
+    local name
+    [[ -n ${SLURM_JOB_ID:-} ]] || return 0
+    for name in "${!SLURM_@}" "${!SLURMD_@}" "${!PMI_@}" "${!PMIX_@}"; do
+        [[ $name =~ ^(SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT|MPI_TYPE)|PMIX_MCA_.*)$ ]] || unset "$name"
+    done
+}
+
 # submit SBATCH_ARGUMENT...: prints the job's id. With dry_run set, it shows the command and prints a placeholder.
 submit() {
     local id command=(sbatch --parsable --export=ALL "$@")
@@ -185,14 +195,15 @@ model_named_by() {
 }
 
 # plan_run ARGUMENT...: sets `train`, lm-train's whole command, `options`, what it makes of them, and `save_dir`.
-# The site's recipe and paths only fill gaps, since a --config file may hold them too.
+# The site's recipe and paths only fill gaps, since a --config file may hold them too. Not every SLURM sets SLURM_NTASKS
+# from --ntasks-per-node.
 plan_run() {
-    local name weights
+    local name weights nodes=${SLURM_JOB_NUM_NODES:-$NODES} per_node=${SLURM_NTASKS_PER_NODE:-$RANKS_PER_NODE}
     name=$(model_named_by "$@") train=(lm-train "${TRAIN_OPTIONS[@]}" "$@")
     if [[ -z $name && ! " $* " =~ \ --((init|continue|resume).from|warmed.up.model)[\ =] ]]; then
         name=$RECIPE train=(lm-train --recipe "$RECIPE" "${train[@]:1}")
     fi
-    options=$("${train[@]}" --print_options --plan --ranks "${SLURM_NTASKS:-$((NODES * RANKS_PER_NODE))}") || exit
+    options=$("${train[@]}" --print_options --plan --ranks "${SLURM_NTASKS:-$((nodes * per_node))}") || exit
     if [[ -z $(option data_path) ]]; then
         train+=(--data_path "$DATA/train.h5")
         [[ -n $(option val_data_path) ]] || train+=(--val_data_path "$DATA/validation.h5")

@@ -37,11 +37,13 @@ run_as_task() {
 # run_ranks PROGRAM ARGUMENT...: returns the program's own 0, 2 or 75, as its tasks report them, and else 1.
 # srun's status will not do: it is 2 for a missing file, 137 once it has killed the other tasks, and even 0 on a signal.
 # Sets `printed`, the ranks' stdout. NCCL and UCX write there too, and srun's --label goes in front of each line.
+# Left to itself, srun waits until the time limit for a step that SLURM will not start, or a task that does not exit.
 run_ranks() {
-    local output status statuses
+    local output status statuses bounds=(--immediate=300 --wait=300)
     output=$(mktemp) || return 1
-    supervise srun --export=ALL --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
-        "${SRUN_OPTIONS[@]}" "$BASH" -c "$(declare -f supervise pass_signal_on run_as_task); run_as_task \"\$@\"" \
+    supervise srun --export=ALL --kill-on-bad-exit=1 "${bounds[@]}" \
+        ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} "${SRUN_OPTIONS[@]}" \
+        "$BASH" -c "$(declare -f supervise pass_signal_on run_as_task); run_as_task \"\$@\"" \
         "$1" "$@" >"$output" || true
     printed=$(sed '/task status [0-9]*$/d' "$output")
     statuses=$(sed -n 's/.*task status \([0-9]*\)$/\1/p' "$output" | sort -u)

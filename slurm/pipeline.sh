@@ -69,6 +69,7 @@ for word in "$@"; do
         *) arguments+=("$word") ;;
     esac
 done
+forget_this_job
 require_programs
 plan_run "${arguments[@]}"
 

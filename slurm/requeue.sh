@@ -5,6 +5,9 @@
 this_job=${SLURM_JOB_ID:-}
 [[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || this_job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
 
+# The user's preferences for squeue could hide this job, or change how times look.
+unset "${!SQUEUE_@}" SLURM_TIME_FORMAT
+
 # A job that is being ended may get TERM more than once, in every process.
 shielded() (
     trap '' USR1 TERM
@@ -37,7 +40,7 @@ fate_of_job() {
         [[ -n ${terminated:-} ]] && echo cancelled || echo running
     elif ((restarts > ${SLURM_RESTART_COUNT:-0})); then
         echo requeued
-    elif [[ $state =~ ^(RUNNING|SUSPENDED|SIGNALING)$ ]]; then
+    elif [[ $state =~ ^(RUNNING|SUSPENDED|SIGNALING|STOPPED|RESIZING|CONFIGURING)$ ]]; then
         echo running
     elif [[ $reason =~ ^(TimeLimit|NodeDown)$ || $preempted == [0-9]* ]]; then
         echo evicted
@@ -61,7 +64,7 @@ submit_successor() {
     done
     log=$(readlink "/proc/$$/fd/2")
     [[ ! -f $log ]] || request+=("--output=${log//%/%%}")
-    unset "${!SLURM_ARRAY_@}" "${!SLURM_MEM_@}" SLURM_RESTART_COUNT
+    forget_this_job
     submit "${request[@]}" "--dependency=afterany:$this_job" "${successor[@]:?}" >/dev/null
 }
 

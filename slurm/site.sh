@@ -15,7 +15,7 @@ VALIDATION_FILES=2 # and how many of its 8 validation files
 RECIPE=full_rank_60m                                             # trained unless the arguments name another model
 TRAIN_OPTIONS=(--checkpoint_interval 1800 --keep_checkpoints 2) # for lm-train, in front of the arguments
 STARTS_WITHOUT_PROGRESS=5                                        # then pretrain.sh gives up
-SRUN_OPTIONS=(--mpi=pmi2)                                        # MPICH's plug-in; Open MPI needs --mpi=pmix
+SRUN_OPTIONS=(--mpi=pmi2)                                        # MPICH's; Open MPI needs pmix, a Cray cray_shasta
 
 # For the jobs that the scripts submit. When you call sbatch yourself, give these on its command line.
 NODES=1

@@ -49,6 +49,7 @@ if [[ $0 == */slurm_script && -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
     exec "$LMSUITE_SLURM/pretrain.sh" "${run[@]}"
 fi
 
+forget_this_job
 require_programs
 tasks=''
 declare -A folders

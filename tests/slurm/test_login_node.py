@@ -42,15 +42,58 @@ def test_a_checkout_prefers_its_build_to_an_install_above_it(tmp_path):
     Site(tmp_path / "src").run("pipeline.sh", "--dry_run")
 
 
-def test_a_job_waits_for_a_silent_controller_before_it_requeues(login_node, small):
+@pytest.fixture
+def in_job(login_node, small):
+    """As a batch script of 2 x 4 ranks would be, but SLURM's commands are stand-ins."""
     login_node.use_datasets_of(small)
-    login_node.environment |= {"SLURM_JOB_ID": 1, "SLURM_JOB_NODELIST": "n1"}
+    login_node.environment |= {"SLURM_JOB_ID": 1, "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_JOB_NUM_NODES": 2}
+    login_node.environment |= {"SLURM_NTASKS_PER_NODE": 4}
     login_node.replace_program("srun", "echo task status 75")
-    login_node.replace_program("sleep", "echo >>pauses; (($(wc -l <pauses) < 12)) || touch answering")
-    login_node.replace_program("squeue", "[[ -e answering ]] && echo 'RUNNING|'")
-    login_node.replace_program("scontrol", '[[ -e answering ]] && echo "$*" >requeued')
-    login_node.run("pretrain.sh", status=75)
-    assert (login_node.folder / "requeued").read_text() == "requeue 1\n"
+    login_node.replace_program("squeue", "echo 'RUNNING|'")
+    login_node.replace_program("scontrol", 'echo "$*" >requeued')
+    return login_node
+
+
+def test_a_job_waits_for_a_silent_controller_before_it_requeues(in_job):
+    in_job.replace_program("sleep", "echo >>pauses; (($(wc -l <pauses) < 12)) || touch answering")
+    in_job.replace_program("squeue", "[[ -e answering ]] && echo 'RUNNING|'")
+    in_job.replace_program("scontrol", '[[ -e answering ]] && echo "$*" >requeued')
+    in_job.run("pretrain.sh", status=75)
+    assert (in_job.folder / "requeued").read_text() == "requeue 1\n"
+
+
+def test_a_step_that_slurm_will_not_start_is_tried_twice_and_then_requeued(in_job):
+    in_job.replace_program("srun", 'printf "%s " "${@:1:6}" >>steps; echo >>steps; exit 1')
+    in_job.set(SRUN_OPTIONS=["--immediate=900"])
+    in_job.run("pretrain.sh", status=75)
+    first, second = (in_job.folder / "steps").read_text().splitlines()
+    assert first == second and "--immediate=300 --wait=300 --immediate=900" in first
+    assert (in_job.folder / "requeued").exists()
+
+
+def test_a_job_without_slurm_ntasks_counts_its_ranks(in_job):
+    """These agree only on 8 ranks."""
+    in_job.run("pretrain.sh", "--batch_size=2", "--gradient_accumulation=2", "--total_batch_size=32", status=75)
+
+
+@pytest.mark.parametrize(
+    "state", ["COMPLETING|None|${SLURM_TIME_FORMAT:-2030-01-01T00:00:00}|0|", "RESIZING|None|N/A|0|"]
+)
+def test_a_job_that_was_not_cancelled_goes_on_whatever_the_user_prefers_of_squeue(in_job, state):
+    in_job.environment |= {"SLURM_TIME_FORMAT": "Mon", "SQUEUE_PARTITION": "other"}
+    in_job.replace_program("squeue", f'[[ $SQUEUE_PARTITION ]] && touch filtered; echo "{state}"')
+    in_job.run("pretrain.sh", status=75)
+    assert (in_job.folder / "requeued").exists() and not (in_job.folder / "filtered").exists()
+
+
+@pytest.mark.parametrize(("script", "status"), [("pipeline.sh", 0), ("sweep.sh", 0), ("pretrain.sh", 75)])
+def test_a_job_that_is_submitted_from_another_gets_none_of_its_variables(in_job, script, status):
+    kept = {"SLURM_CONF": "slurm.conf", "SLURM_MPI_TYPE": "pmi2", "PMIX_MCA_psec": "native"}
+    in_job.environment |= kept | {"SLURM_CPU_BIND": "mask_cpu:0x3", "SLURM_MEM_PER_CPU": 100, "SLURMD_NODENAME": "n1"}
+    in_job.replace_program("scontrol", "exit 127")
+    in_job.replace_program("sbatch", "env | grep -E '^(SLURM|PMI)' >inherited; echo 2")
+    in_job.run(script, status=status)
+    assert dict(line.split("=") for line in (in_job.folder / "inherited").read_text().splitlines()) == kept
 
 
 def test_a_site_file_from_windows(login_node, small):
