@@ -1,4 +1,5 @@
-lm_stage(train LINK lm_generation Threads::Threads FOLDERS checkpoint layers optimizers optimizers/parts parallel planning self_test tensorboard)
+lm_stage(train LINK lm_generation Threads::Threads
+         FOLDERS planning run options records checkpoint parallel layers optimizers optimizers/parts step self_test)
 
 # lm-train looks for its recipes in share/ beside its bin/, in the build folder as in an install.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/lmsuite)

@@ -3,9 +3,9 @@
 #include <math.h>
 
 #include "common/base/log.h"
-#include "train/checkpointing.h"
-#include "train/clock.h"
-#include "train/signals.h"
+#include "train/checkpoint/signals.h"
+#include "train/run/checkpointing.h"
+#include "train/run/clock.h"
 #include "train/update.h"
 
 static bool only_keeps_time(void *clock) {

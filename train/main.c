@@ -2,9 +2,9 @@
 
 #include "common/base/log.h"
 #include "common/base/output.h"
+#include "train/checkpoint/signals.h"
 #include "train/planning/forecast.h"
 #include "train/self_test/self_test.h"
-#include "train/signals.h"
 
 /* This runs before the libraries' constructors, some of which start threads. */
 __attribute__((section(".preinit_array"), used)) static void (*const hold_signals)(void) = lm_signals_hold;

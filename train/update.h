@@ -1,7 +1,7 @@
 /* One update: gradients, one wait for the device, and the optimizer's step, which is still running at the return. */
 #pragma once
 
-#include "train/run.h"
+#include "train/run/run.h"
 
 /* Before the first update of this process. */
 void lm_update_prefetch(lm_run *run);

@@ -7,7 +7,7 @@
 #include "common/base/command.h"
 #include "common/base/memory.h"
 #include "kernels/random.h"
-#include "train/schedule.h"
+#include "train/step/schedule.h"
 
 /* N = 100, w = 20 and a floor of 0.1, unless `words` say otherwise. */
 static lm_schedule schedule_of(const char *words) {

@@ -16,7 +16,7 @@
 #include "common/runtime/runtime.h"
 #include "kernels/random.h"
 #include "train/checkpoint/holder.h"
-#include "train/signals.h"
+#include "train/checkpoint/signals.h"
 
 static const char CLAIM[] = ".claim", BID_PREFIX[] = ".claim-", RECORD[] = "holder.json";
 enum { POLL_MICROSECONDS = 20000, MOST_BIDS = 8 };

@@ -1,7 +1,7 @@
 /* Which arrays a checkpoint's file has, which ranks hold their entries, and how those reach the host and come back. */
 #pragma once
 
-#include "train/optimizers/optimizer.h"
+#include "train/step/optimizer.h"
 
 /* The most of a tensor that one host buffer holds on its way to or from a file. */
 enum { LM_STAGED_BYTES = 8 << 20 };

@@ -1,7 +1,7 @@
 /* Reads the optimizer's state back. Each rank reads for itself, so neither call is collective. */
 #pragma once
 
-#include "train/optimizers/optimizer.h"
+#include "train/step/optimizer.h"
 
 /* Whether the checkpoint has every one of the optimizer's states, in its shape. Each rank looks at all shapes, held or
  * not, so that all give one answer. */

@@ -1,7 +1,7 @@
 /* Writes a checkpoint's HDF5 files, on all ranks at once. */
 #pragma once
 
-#include "train/optimizers/optimizer.h"
+#include "train/step/optimizer.h"
 
 /* Collective, with the same status on all ranks. After a success every file is on disk, under its name in `folder`.
  * `checksums` has a zeroed entry for each unit. */

@@ -1,7 +1,7 @@
 /* --peft_model and its flags: what the layers are made of, and how often they are merged or factored anew. */
 #pragma once
 
-#include "train/optimizers/optimizer.h"
+#include "train/step/optimizer.h"
 
 typedef enum { LM_RESET_FACTORS, LM_RESET_ALL } lm_reset_scope;
 

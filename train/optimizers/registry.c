@@ -1,4 +1,4 @@
-#include "train/optimizers/method.h"
+#include "train/step/method.h"
 
 /* ROW(name) stands for the lm_method called lm_method_name. */
 /* clang-format off */

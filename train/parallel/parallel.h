@@ -3,8 +3,8 @@
 #pragma once
 
 #include "common/model/pass.h"
-#include "train/feed.h"
-#include "train/optimizers/optimizer.h"
+#include "train/parallel/feed.h"
+#include "train/step/optimizer.h"
 
 /* Zeroed means closed. */
 typedef struct {

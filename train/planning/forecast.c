@@ -6,7 +6,7 @@
 #include "train/checkpoint/contents.h"
 #include "train/planning/report.h"
 #include "train/planning/sizing.h"
-#include "train/start.h"
+#include "train/run/start.h"
 
 static lm_status count_traffic(lm_forecast *f, lm_run *planned, lm_error *err) {
     int64_t most_a_micro_batch = lm_parallel_bytes_sent(&planned->parallel, 1, true);

@@ -4,7 +4,7 @@
 
 #include "common/base/memory.h"
 #include "kernels/random.h"
-#include "train/memory.h"
+#include "train/run/memory.h"
 
 static lm_status plan_rank(lm_trial *trial, const lm_scenario *s, int rank, lm_error *err) {
     lm_run *run = &trial->run;

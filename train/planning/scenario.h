@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "train/run.h"
+#include "train/run/run.h"
 
 /* A run whose device is open or outlined and whose memory is not yet planned, with settings that replace its own. */
 typedef struct {

@@ -1,7 +1,7 @@
 /* A few directions on one side of a matrix G[m, n], and the ways to choose them. */
 #pragma once
 
-#include "train/optimizers/method.h"
+#include "train/step/method.h"
 
 typedef enum { LM_LEFT, LM_RIGHT } lm_side;
 

@@ -2,7 +2,7 @@
  * small core. The restarts and LORO share this. */
 #pragma once
 
-#include "train/optimizers/method.h"
+#include "train/step/method.h"
 
 /* All scratch. */
 typedef struct {

@@ -1,7 +1,7 @@
 /* Fira's limiter: the norm of a tensor's step grows by at most 1% an update. */
 #pragma once
 
-#include "train/optimizers/method.h"
+#include "train/step/method.h"
 
 typedef struct {
     lm_tensor last_norm; /* 0 means that there is none yet */

@@ -2,7 +2,7 @@
  * b2 = 1 - beta2^t, the weight moves by -h D. */
 #pragma once
 
-#include "train/optimizers/method.h"
+#include "train/step/method.h"
 
 typedef enum {
     LM_ADAM_TORCH,        /* D = M / (sqrt(V / b2) + eps) and h = lr / b1; decay comes first */

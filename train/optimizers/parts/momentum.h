@@ -1,7 +1,7 @@
 /* --beta1, which SGD and Adafactor share. */
 #pragma once
 
-#include "train/optimizers/method.h"
+#include "train/step/method.h"
 
 #define LM_MOMENTUM_NAME "momentum_buffer"
 

@@ -13,9 +13,6 @@ typedef enum {
 
 enum { LM_SVD_EXACT, LM_SVD_RANDOMIZED };
 
-#define LM_LEFT_BASIS_NAME "left_basis"
-#define LM_RIGHT_BASIS_NAME "right_basis"
-
 typedef struct {
     int64_t opt_rank, update_proj_gap;
     int proj_type, svd_method;

@@ -1,7 +1,7 @@
 /* --update_gap, which SPAM and Stable-SPAM share. */
 #pragma once
 
-#include "train/optimizers/method.h"
+#include "train/step/method.h"
 
 extern const lm_option_group lm_reset_gap_option_group;
 

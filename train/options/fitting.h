@@ -1,0 +1,26 @@
+/* The options that fit a run into memory and spread it over the ranks. docs/scaling.md says when to use which. */
+#pragma once
+
+#include "common/model/pass.h"
+#include "train/step/optimizer.h"
+
+typedef struct {
+    lm_sharding sharding;
+    lm_recomputing activation_checkpointing;
+    bool per_layer, project_early, master_weights;
+    int state_dtype; /* LM_F32 or LM_BF16 */
+} lm_fitting;
+
+extern const lm_option lm_fitting_option_table[];
+
+static inline bool lm_updates_per_layer(const lm_fitting *fitting, const lm_method *method) {
+    return fitting->per_layer || method->per_layer;
+}
+
+struct lm_train_options;
+
+/* Refuses what could not be exact, once the compute type is known. An unset batch_size is taken to fit. */
+LM_CHECKED lm_status lm_fitting_check(const struct lm_train_options *options, const lm_optimizer *optimizer, int ranks,
+                                      lm_error *err);
+
+void lm_fitting_log_notices(const lm_fitting *fitting, const lm_model *model);

@@ -1,0 +1,211 @@
+#include "train/options/translation.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "train/options/options.h"
+
+static const lm_option_alias aliases[] = {
+    {"learning_rate", "lr"},
+    {"eval_at_beginning", "eval_at_begining"},
+    {"dtype", "dtype", "bf16", "bfloat16"},
+    {"dtype", "dtype", "fp16", "float16"},
+    {"dtype", "dtype", "fp32", "float32"},
+    {"state_dtype", "state_dtype", "bf16", "bfloat16"},
+    {"state_dtype", "state_dtype", "fp32", "float32"},
+    {"device", "device", "cuda:[0-9]", "cuda"},
+    {"device", "device", "cuda:[0-9][0-9]", "cuda"},
+    /* PEP, and the methods' authors */
+    {"dataset_path", "data_path"},
+    {"resume_from", "continue_from"},
+    {"alpha", "galore_scale"},
+    {"DeltaT", "update_gap"},
+    /* ReLoRA */
+    {"lora_r", "rank"},
+    {"distributed_type", "sharding"},
+    {"distributed_type", "sharding", "[dD][dD][pP]", "none"},
+    {"distributed_type", "sharding", "[fF][sS][dD][pP]", "full"},
+    {"warmed_up_model", "continue_from"},
+    /* Argonne */
+    {"checkpoint_dir", "save_dir"},
+    {"grad_clip", "grad_clipping"},
+    {"gradient_checkpointing", "activation_checkpointing"},
+    {"precision", "dtype"},
+    {"schedule", "scheduler"},
+    {"schedule", "scheduler", "cosine", "cosine_floor"},
+    /* SmolLlama */
+    {"beta_1", "adam_beta1"},
+    {"beta_2", "adam_beta2"},
+    {"clip", "grad_clipping"},
+    {"epochs", "max_epochs"},
+    {"eps", "adam_eps"},
+    {"eval_iters", "eval_every"},
+    {"gradient_accumulation_steps", "gradient_accumulation"},
+    {"max_lr", "lr"},
+    {"save_checkpoint_dir", "save_dir"},
+    {"save_checkpoint_iter", "save_every"},
+    {"total_iters", "num_training_steps"},
+    {"warmup_iters", "warmup_steps"},
+    {"weight_decay_optim", "weight_decay"},
+    {NULL},
+};
+
+#define OPTION(field, type) LM_OPTION(lm_foreign_options, field, type), NULL
+
+static const lm_option translated_options[] = {
+    {OPTION(use_peft, LM_OPT_SWITCH), "ReLoRA's layers, which merge if --relora is given"},
+    {OPTION(force_keep_original, LM_OPT_SWITCH), "with --use_peft from scratch: keep a W of zeros"},
+    {OPTION(block_size, LM_OPT_COUNT), "--max_length, and --total_batch_size then counts tokens", .min = 1,
+     .max = LM_MAX_LENGTH},
+    {OPTION(micro_batch_size, LM_OPT_COUNT), "replaces --batch_size", .min = 1, .max = LM_MAX_BATCH_ROWS},
+    {OPTION(min_lr, LM_OPT_REAL), "--min_lr_ratio times --lr"},
+    {OPTION(eval_check, LM_OPT_COUNT), "--eval_max_tokens, in batches of batch_size x max_length", .min = 1,
+     .max = 1e6},
+    {NULL},
+};
+
+#define IGNORED(name, value, reason) #name, LM_OPT_IGNORED, .help = (reason), .value_name = (value)
+
+static const char NEVER_READ[] = "the trainer that has this flag never uses it";
+
+static const lm_option ignored_options[] = {
+    {IGNORED(workers, "N", "token files need no loader processes")},
+    {IGNORED(single_gpu, NULL, "a run without mpiexec or srun has one rank")},
+    {IGNORED(use_hf_model, NULL, "the model always equals Hugging Face's")},
+    {IGNORED(hf_dataset, NULL, "the data comes from --data_path")},
+    {IGNORED(no_slice, NULL, "no document is ever skipped")},
+    {IGNORED(start_tokenizing_idx, "N", "a continued run seeks to its next row")},
+    {IGNORED(train_ln, NULL, "the norms' gains are always trained")},
+    {IGNORED(flash_attention, NULL, "there is one attention kernel for each device")},
+    {IGNORED(torch_compile, NULL, "the kernels are compiled already")},
+    {IGNORED(torch_compile_mode, "NAME", "the kernels are compiled already")},
+    {IGNORED(grad_accu_steps, "N", NEVER_READ)},
+    {IGNORED(precondition, NULL, NEVER_READ)},
+    {IGNORED(precon_type, "NAME", NEVER_READ)},
+    {IGNORED(f_decay, "X", NEVER_READ)},
+    {IGNORED(n_freq, "N", NEVER_READ)},
+    {IGNORED(fourier_scale, "X", NEVER_READ)},
+    {IGNORED(gradient_control, NULL, NEVER_READ)},
+    {IGNORED(sweep_seed, NULL, NEVER_READ)},
+    {IGNORED(val_epochs, "N", NEVER_READ)},
+    {NULL},
+};
+
+void lm_translation_add_options(lm_foreign_options *options, lm_command *command) {
+    command->aliases = aliases;
+    lm_command_add_group(command, (lm_option_group){"Other trainers' flags", translated_options, options, true});
+    lm_command_add_group(command, (lm_option_group){"Accepted with a notice", ignored_options, NULL, true});
+}
+
+/* Whether their flag is given and beats ours. One source cannot give both. */
+static lm_status decides(bool *theirs_decides, lm_command *command, const char *theirs, const char *ours,
+                         lm_error *err) {
+    lm_option_source source = lm_command_source(command, theirs);
+    if (source != LM_FROM_DEFAULT && source == lm_command_source(command, ours))
+        return lm_refuse(err, "--%s and --%s set the same thing; leave one out", theirs, ours);
+    *theirs_decides = source > lm_command_source(command, ours);
+    return LM_OK;
+}
+
+/* It has the unit of the length that was given with it, or that it was given on top of. */
+static bool total_counts_tokens(const lm_command *command) {
+    for (lm_option_source source = lm_command_source(command, "total_batch_size"); source > LM_FROM_DEFAULT; source--) {
+        if (lm_command_text(command, "block_size", source)) return true;
+        if (lm_command_text(command, "max_length", source)) return false;
+    }
+    return lm_command_given(command, "block_size");
+}
+
+static lm_status translate_batch(lm_train_options *o, lm_command *command, lm_error *err) {
+    bool by_block_size;
+    LM_TRY(decides(&by_block_size, command, "block_size", "max_length", err));
+    if (by_block_size) o->max_length = o->foreign.block_size;
+    lm_command_overrule(command, "batch_size", "micro_batch_size");
+    if (o->foreign.micro_batch_size != LM_UNSET) o->batch_size = o->foreign.micro_batch_size;
+
+    int64_t tokens = o->total_batch_size;
+    if (tokens == LM_UNSET || !total_counts_tokens(command)) return LM_OK;
+    if (tokens < o->max_length)
+        return lm_refuse(err,
+                         "--total_batch_size: with --block_size it counts tokens, and %" PRId64
+                         " are less than a row of %" PRId64 "; raise it, or give --max_length to count rows",
+                         tokens, o->max_length);
+    o->total_batch_size = tokens / o->max_length;
+    if (tokens % o->max_length != 0)
+        lm_log("--total_batch_size is rounded down to %" PRId64 " whole rows", o->total_batch_size);
+    return LM_OK;
+}
+
+static lm_status translate_evaluation(lm_train_options *o, lm_command *command, lm_error *err) {
+    bool by_batches;
+    LM_TRY(decides(&by_batches, command, "eval_check", "eval_max_tokens", err));
+    if (!by_batches) return LM_OK;
+    if (o->batch_size < 1) return lm_refuse(err, "--eval_check: it counts batches; give --batch_size too, as a number");
+    o->eval_max_tokens = o->foreign.eval_check * o->batch_size * o->max_length;
+    return LM_OK;
+}
+
+static lm_status translate_last_rate(lm_train_options *o, lm_command *command, lm_error *err) {
+    bool is_absolute;
+    double last = o->foreign.min_lr, peak = o->schedule.lr;
+    LM_TRY(decides(&is_absolute, command, "min_lr", "min_lr_ratio", err));
+    if (!is_absolute) return LM_OK;
+    if (last > peak) return lm_refuse(err, "--min_lr: %g is above the peak rate of %g; lower it", last, peak);
+    o->schedule.min_lr_ratio = last > 0 ? last / peak : 0;
+    return LM_OK;
+}
+
+/* ReLoRA's recipe has the factors' defaults, which its full-rank runs would report as set in vain. */
+static void drop_recipes_factors(lm_command *command) {
+    static const char *const names[] = {"lora_alpha", "lora_dropout", "relora_reset"};
+    for (int i = 0; i < LM_COUNT_OF(names); i++)
+        if (lm_command_source(command, names[i]) == LM_FROM_RECIPE) lm_command_unset(command, names[i]);
+    if (lm_command_source(command, "rank") == LM_FROM_RECIPE && !lm_command_given(command, "optimizer"))
+        lm_command_unset(command, "rank");
+}
+
+/* From scratch, ReLoRA's trainer draws both factors, and its W is zero or absent. */
+static lm_status translate_peft(lm_train_options *o, lm_command *command, lm_error *err) {
+    bool by_switch;
+    LM_TRY(decides(&by_switch, command, "use_peft", "peft_model", err));
+    bool factored = by_switch && o->foreign.use_peft, from_scratch = !o->init_from && !o->continue_from;
+    if (o->foreign.force_keep_original && !factored) lm_log("--force_keep_original has no effect without --use_peft");
+    if (!by_switch) return LM_OK;
+    const char *form = !factored                                         ? "full-rank"
+                       : lm_command_given(command, "relora")             ? "relora"
+                       : !from_scratch || o->foreign.force_keep_original ? "lora"
+                                                                         : "low-rank";
+    if (!factored) drop_recipes_factors(command);
+    if (factored && from_scratch && o->layers.factor_init < 0) o->layers.factor_init = LM_FACTORS_ALONE;
+    return lm_command_set(command, "peft_model", form, lm_command_source(command, "use_peft"), err);
+}
+
+/* --device cuda:N is the Nth of the visible cards. */
+static lm_status choose_card(const lm_command *command, int ranks, lm_error *err) {
+    static const char variable[] = "CUDA_VISIBLE_DEVICES";
+    const char *device = lm_command_text(command, "device", lm_command_source(command, "device"));
+    const char *colon = device ? strchr(device, ':') : NULL, *visible = getenv(variable);
+    if (!colon) return LM_OK;
+    if (ranks > 1) {
+        lm_log("--device %s names one card, but each rank takes its own", device);
+        return LM_OK;
+    }
+    const char *card = visible ? visible : colon + 1;
+    for (long before = visible ? strtol(colon + 1, NULL, 10) : 0; before > 0; before--) {
+        card = strchr(card, ',');
+        if (!card++) return lm_refuse(err, "--device %s: %s is '%s'; give a lower number", device, variable, visible);
+    }
+    setenv(variable, lm_path_of("%.*s", (int)strcspn(card, ","), card).text, true);
+    return LM_OK;
+}
+
+lm_status lm_translate(lm_train_options *o, lm_command *command, int ranks, lm_error *err) {
+    LM_TRY(translate_batch(o, command, err));
+    LM_TRY(translate_evaluation(o, command, err));
+    LM_TRY(translate_last_rate(o, command, err));
+    LM_TRY(translate_peft(o, command, err));
+    return choose_card(command, ranks, err);
+}

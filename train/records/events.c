@@ -1,0 +1,258 @@
+#include "train/records/events.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/output.h"
+#include "kernels/tensor.h"
+#include "train/records/wire.h"
+
+/* Field numbers and constants of TensorBoard's event.proto, summary.proto, tensor.proto and plugin_data.proto. */
+enum { EVENT_TIME = 1, EVENT_STEP = 2, EVENT_FILE_VERSION = 3, EVENT_SUMMARY = 5, EVENT_SESSION = 7 };
+enum { SESSION_STATUS = 1, STATUS_START = 1 };
+enum { SUMMARY_VALUE = 1, VALUE_TAG = 1, VALUE_NUMBER = 2, VALUE_TENSOR = 8, VALUE_METADATA = 9 };
+enum { METADATA_PLUGIN = 1, PLUGIN_NAME = 1, PLUGIN_CONTENT = 2 };
+enum { TENSOR_TYPE = 1, TENSOR_STRING = 8, TYPE_STRING = 7 };
+enum { HPARAMS_START = 3, START_ENTRY = 1, ENTRY_KEY = 1, ENTRY_VALUE = 2, AS_NUMBER = 2, AS_STRING = 3, AS_BOOL = 4 };
+
+enum { STEP_OFFSET = 10 }; /* in our events: after the time, and the step's own key */
+enum { WINDOW_BYTES = 4096 };
+
+/* Readers take the files in the order of their names, which hold a time. */
+#define NAME_START "events.out.tfevents."
+#define NAME_END ".lmsuite"
+
+static lm_wire start_event(int64_t step) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    lm_wire event = {0};
+    lm_wire_double(&event, EVENT_TIME, (double)now.tv_sec + 1e-9 * (double)now.tv_nsec);
+    lm_wire_integer(&event, EVENT_STEP, (uint64_t)step);
+    return event;
+}
+
+static void put_event(lm_wire *records, int64_t step, int field, lm_wire *content) {
+    lm_wire event = start_event(step);
+    lm_wire_nest(&event, field, content);
+    lm_wire_frame(records, &event);
+}
+
+static lm_wire plugin_value(const char *tag, const char *plugin_name, lm_wire *content) {
+    lm_wire plugin = {0}, metadata = {0}, value = {0};
+    lm_wire_string(&plugin, PLUGIN_NAME, plugin_name);
+    lm_wire_nest(&plugin, PLUGIN_CONTENT, content);
+    lm_wire_nest(&metadata, METADATA_PLUGIN, &plugin);
+    lm_wire_string(&value, VALUE_TAG, tag);
+    lm_wire_nest(&value, VALUE_METADATA, &metadata);
+    return value;
+}
+
+/* TensorBoard renders Markdown, where indented lines are literal. */
+static void put_text(lm_wire *summary, const char *tag, const char *text) {
+    char *block = lm_alloc(5 * (int64_t)strlen(text) + 5, 1), *end = stpcpy(block, "    ");
+    for (const char *c = text; *c; c++) {
+        *end++ = *c;
+        if (*c == '\n' || (*c == '\r' && c[1] != '\n')) end = stpcpy(end, "    ");
+    }
+    lm_wire tensor = {0}, value = plugin_value(tag, "text", &(lm_wire){0});
+    lm_wire_integer(&tensor, TENSOR_TYPE, TYPE_STRING);
+    lm_wire_string(&tensor, TENSOR_STRING, block);
+    lm_wire_nest(&value, VALUE_TENSOR, &tensor);
+    lm_wire_nest(summary, SUMMARY_VALUE, &value);
+    free(block);
+}
+
+static void put_hyperparameters(lm_wire *summary, json_t *options) {
+    lm_wire start = {0}, content = {0};
+    const char *name;
+    json_t *option;
+    json_object_foreach(options, name, option) {
+        lm_wire entry = {0}, typed = {0};
+        if (json_is_number(option)) lm_wire_double(&typed, AS_NUMBER, json_number_value(option));
+        if (json_is_string(option)) lm_wire_string(&typed, AS_STRING, json_string_value(option));
+        if (json_is_boolean(option)) lm_wire_integer(&typed, AS_BOOL, json_is_true(option));
+        if (typed.bytes == 0) continue;
+        lm_wire_string(&entry, ENTRY_KEY, name);
+        lm_wire_nest(&entry, ENTRY_VALUE, &typed);
+        lm_wire_nest(&start, START_ENTRY, &entry);
+    }
+    lm_wire_nest(&content, HPARAMS_START, &start);
+    lm_wire value = plugin_value("_hparams_/session_start_info", "hparams", &content);
+    lm_wire_nest(summary, SUMMARY_VALUE, &value);
+}
+
+static void put_opening(lm_wire *records, int64_t step, const json_t *settings) {
+    lm_wire version = start_event(step), session = {0}, summary = {0};
+    lm_wire_string(&version, EVENT_FILE_VERSION, "brain.Event:2");
+    lm_wire_frame(records, &version);
+    lm_wire_integer(&session, SESSION_STATUS, STATUS_START);
+    put_event(records, step, EVENT_SESSION, &session);
+    char *text = lm_json_text(settings, JSON_INDENT(2));
+    put_text(&summary, "settings", text);
+    free(text);
+    put_hyperparameters(&summary, json_object_get(settings, "options"));
+    put_event(records, step, EVENT_SUMMARY, &summary);
+}
+
+/* No reader gets past a torn record, so nothing more is added. A lost claim is reported by the other records. */
+static void give_up(lm_events *events, const lm_error *cause) {
+    if (!lm_claim_check(events->file.claim, LM_OK, &(lm_error){0}))
+        lm_log("warning: the run goes on without TensorBoard's events: %s", cause->message);
+    lm_events_close(events);
+}
+
+static void add_summary(lm_events *events, int64_t step, lm_wire *summary) {
+    lm_wire records = {0};
+    lm_error cause;
+    lm_status status = LM_OK;
+    if (events->settings) {
+        lm_path folder = lm_path_folder(events->file.path.text);
+        if (mkdir(folder.text, 0777) != 0 && errno != EEXIST) status = lm_write_failure(folder.text, &cause);
+        put_opening(&records, events->first_step, events->settings);
+        json_decref(events->settings);
+        events->settings = NULL;
+    }
+    put_event(&records, step, EVENT_SUMMARY, summary);
+    if (!status) status = lm_journal_append(&events->file, records.data, records.bytes, &cause);
+    if (status) give_up(events, &cause);
+    lm_wire_free(&records);
+}
+
+void lm_events_add_scalars(lm_events *events, json_t *line) {
+    if (!events->file.claim) return;
+    lm_wire summary = {0};
+    const char *key;
+    json_t *number;
+    json_object_foreach(line, key, number) {
+        if (strcmp(key, "update_step") == 0) continue;
+        lm_wire value = {0};
+        lm_wire_string(&value, VALUE_TAG, key);
+        lm_wire_float(&value, VALUE_NUMBER, json_is_number(number) ? (float)json_number_value(number) : NAN);
+        lm_wire_nest(&summary, SUMMARY_VALUE, &value);
+    }
+    add_summary(events, json_integer_value(json_object_get(line, "update_step")), &summary);
+}
+
+void lm_events_add_text(lm_events *events, int64_t step, const char *tag, const char *text) {
+    if (!events->file.claim) return;
+    lm_wire summary = {0};
+    put_text(&summary, tag, text);
+    add_summary(events, step, &summary);
+}
+
+void lm_events_sync(lm_events *events) {
+    lm_error cause;
+    if (lm_journal_sync(&events->file, &cause)) give_up(events, &cause);
+}
+
+/* Whether the record with this head, at `start`, is whole and not after `step`. If so, *end is its end. */
+static lm_status judge_record(int64_t *end, const lm_input *file, int64_t start, const uint8_t *head, int64_t step,
+                              lm_error *err) {
+    uint64_t length;
+    if (!lm_wire_read_head(&length, head) || length <= STEP_OFFSET) return LM_OK;
+    int64_t first = start + LM_RECORD_HEAD_BYTES, bytes = (int64_t)length + LM_RECORD_TAIL_BYTES;
+    if (first + bytes > file->bytes) return LM_OK;
+    uint8_t *event = lm_alloc(bytes, 1);
+    lm_status status = lm_input_read(file, event, first, bytes, err);
+    if (!status && lm_wire_is_sound(event, (int64_t)length) &&
+        lm_wire_read_varint(event + STEP_OFFSET, (int64_t)length - STEP_OFFSET) <= (uint64_t)step)
+        *end = first + bytes;
+    free(event);
+    return status;
+}
+
+/* Searches backwards for records' heads, so it reads little more than what goes. *end is 0 if all of it does. */
+static lm_status find_end(int64_t *end, const lm_input *file, int64_t step, lm_error *err) {
+    uint8_t window[WINDOW_BYTES + LM_RECORD_HEAD_BYTES];
+    *end = 0;
+    for (int64_t beyond = file->bytes - LM_RECORD_HEAD_BYTES; beyond > 0 && *end == 0; beyond -= WINDOW_BYTES) {
+        int64_t first = lm_max(0, beyond - WINDOW_BYTES);
+        LM_TRY(lm_input_read(file, window, first, beyond - first + LM_RECORD_HEAD_BYTES, err));
+        for (int64_t at = beyond - 1; at >= first && *end == 0; at--)
+            LM_TRY(judge_record(end, file, at, window + (at - first), step, err));
+    }
+    return LM_OK;
+}
+
+static lm_status drop_records_after(int64_t *end, const char *path, int64_t step, lm_error *err) {
+    lm_input file;
+    LM_TRY(lm_input_open(&file, path, err));
+    lm_status status = find_end(end, &file, step, err);
+    if (!status && *end < file.bytes && truncate(path, *end) != 0) status = lm_write_failure(path, err);
+    lm_input_close(&file);
+    return status;
+}
+
+/* Our files in the folder, the oldest first. */
+typedef struct {
+    lm_path folder;
+    struct dirent **entries;
+    int count;
+} listing;
+
+static int is_ours(const struct dirent *entry) {
+    return fnmatch(NAME_START "[0-9]*" NAME_END, entry->d_name, 0) == 0;
+}
+
+static listing list_files(const lm_claim *claim) {
+    listing files = {.folder = lm_path_join(claim->folder.text, LM_EVENTS_FOLDER)};
+    files.count = (int)lm_max(0, scandir(files.folder.text, &files.entries, is_ours, alphasort));
+    return files;
+}
+
+static lm_path path_at(const listing *files, int index) {
+    return lm_path_join(files->folder.text, files->entries[index]->d_name);
+}
+
+static void free_listing(listing *files) {
+    for (int i = 0; i < files->count; i++)
+        free(files->entries[i]);
+    free((void *)files->entries);
+}
+
+void lm_events_replace_by_copy(const lm_claim *claim) {
+    listing files = list_files(claim);
+    lm_error cause;
+    if (files.count > 0 && lm_journal_replace_by_copy(path_at(&files, files.count - 1).text, &cause))
+        lm_log("warning: the ousted job may still add to TensorBoard's events: %s", cause.message);
+    free_listing(&files);
+}
+
+/* A file that loses all its records stays, so that its name is never used again. */
+void lm_events_open(lm_events *events, const lm_claim *claim, int64_t resumed_step, json_t *settings) {
+    lm_error cause;
+    listing files = list_files(claim);
+    int64_t stamp = time(NULL), kept = 0;
+    lm_status status = LM_OK;
+    if (files.count > 0) {
+        int64_t newest = strtoll(files.entries[files.count - 1]->d_name + strlen(NAME_START), NULL, 10);
+        stamp = lm_max(stamp - 1, lm_min(newest, INT64_MAX - 1)) + 1;
+        lm_remove_temporaries(path_at(&files, files.count - 1).text);
+        if (resumed_step < 0) status = lm_move_aside(files.folder.text, &cause);
+    }
+    for (int i = files.count - 1; i >= 0 && resumed_step >= 0 && kept == 0 && !status; i--)
+        status = drop_records_after(&kept, path_at(&files, i).text, resumed_step, &cause);
+    *events = (lm_events){
+        .file = {claim, lm_path_of("%s/" NAME_START "%010" PRId64 NAME_END, files.folder.text, stamp)},
+        .first_step = resumed_step + 1,
+        .settings = json_incref(settings),
+    };
+    if (status) give_up(events, &cause);
+    free_listing(&files);
+}
+
+void lm_events_close(lm_events *events) {
+    lm_journal_close(&events->file);
+    json_decref(events->settings);
+    *events = (lm_events){0};
+}

@@ -1,0 +1,115 @@
+#include "train/records/metrics.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/output.h"
+#include "common/formats/run_record.h"
+
+lm_status lm_metrics_replace_by_copy(const lm_claim *claim, lm_error *err) {
+    LM_TRY(lm_journal_replace_by_copy(lm_path_join(claim->folder.text, LM_METRICS_FILE).text, err));
+    LM_TRY(lm_journal_replace_by_copy(lm_path_join(claim->folder.text, LM_SAMPLES_FILE).text, err));
+    lm_events_replace_by_copy(claim);
+    return LM_OK;
+}
+
+/* *ends_in_score says whether the last line kept is an evaluation. */
+static lm_status rewind_lines(bool *ends_in_score, const char *path, int64_t resumed_step, lm_error *err) {
+    lm_remove_temporaries(path);
+    if (resumed_step < 0) return lm_file_bytes(path) > 0 ? lm_move_aside(path, err) : LM_OK;
+    json_t *last;
+    lm_status status = lm_journal_drop_lines_after(&last, path, resumed_step, err);
+    *ends_in_score = json_object_get(last, "eval_loss") != NULL;
+    json_decref(last);
+    return status;
+}
+
+lm_status lm_metrics_open(lm_metrics *metrics, const lm_claim *claim, int64_t resumed_step, lm_error *err) {
+    const char *folder = claim->folder.text;
+    *metrics = (lm_metrics){.lines = {claim, lm_path_join(folder, LM_METRICS_FILE)},
+                            .samples = {claim, lm_path_join(folder, LM_SAMPLES_FILE)}};
+    const char *path = metrics->lines.path.text;
+    if (lm_file_bytes(path) > 0 && resumed_step < 0)
+        lm_log("%s has updates that no checkpoint holds, so the run starts from its beginning", path);
+    LM_TRY(rewind_lines(&metrics->resumes_after_score, path, resumed_step, err));
+    LM_TRY(rewind_lines(&(bool){false}, metrics->samples.path.text, resumed_step, err));
+    LM_TRY(lm_journal_append(&metrics->lines, "", 0, err));
+
+    json_t *settings; /* a finished run's is the user's to damage, and then it is left out */
+    if (lm_json_load(&settings, lm_path_join(folder, LM_SETTINGS_FILE).text, 0, &(lm_error){0}))
+        settings = json_object();
+    lm_events_open(&metrics->events, claim, resumed_step, settings);
+    json_decref(settings);
+    return LM_OK;
+}
+
+/* Takes over `object`. */
+static lm_status add_line(lm_metrics *metrics, json_t *object, lm_error *err) {
+    assert(object); /* jansson takes finite numbers only */
+    lm_status status = metrics->lines.claim ? lm_journal_append_line(&metrics->lines, object, err) : LM_OK;
+    if (!status) lm_events_add_scalars(&metrics->events, object);
+    json_decref(object);
+    return status;
+}
+
+static json_t *real_or_null(double value) {
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
+lm_status lm_metrics_add_update(lm_metrics *metrics, const lm_update_metrics *u, lm_error *err) {
+    json_t *line =
+        json_pack("{s:I, s:o, s:f, s:o, s:I, s:f, s:I}", "update_step", (json_int_t)u->update_step, "loss",
+                  real_or_null(u->loss), "lr", u->lr, u->gradnorm_is_projected ? "projected_gradnorm" : "gradnorm",
+                  real_or_null(u->gradnorm), "tokens_seen", (json_int_t)u->tokens_seen, "throughput_tokens",
+                  u->throughput_tokens, "max_memory", (json_int_t)u->max_memory);
+    if (u->bytes_sent > 0) json_object_set_new(line, "bytes_sent", json_integer(u->bytes_sent));
+    if (!isnan(u->mfu)) json_object_set_new(line, "mfu", json_real(u->mfu));
+    if (u->loss_scale > 0) json_object_set_new(line, "loss_scale", json_real(u->loss_scale));
+    if (u->loss_scale > 0 || u->skipped_updates > 0)
+        json_object_set_new(line, "skipped_updates", json_integer(u->skipped_updates));
+    if (!isnan(u->refresh_seconds)) json_object_set_new(line, "refresh_seconds", json_real(u->refresh_seconds));
+    if (u->cycles.restarts >= 0) {
+        json_object_set_new(line, "n_lora_restarts", json_integer(u->cycles.restarts));
+        json_object_set_new(line, "n_optimizer_resets", json_integer(u->cycles.resets));
+    }
+    return add_line(metrics, line, err);
+}
+
+lm_status lm_metrics_add_score(lm_metrics *metrics, int64_t update_step, const lm_score *score, lm_error *err) {
+    LM_TRY(add_line(metrics,
+                    json_pack("{s:I, s:f, s:f, s:I}", "update_step", (json_int_t)update_step, "eval_loss", score->loss,
+                              "eval_perplexity", score->perplexity, "eval_tokens", (json_int_t)score->tokens),
+                    err));
+    return lm_metrics_sync(metrics, err); /* no checkpoint follows one that was made up */
+}
+
+lm_status lm_metrics_add_sample(lm_metrics *metrics, int64_t update_step, const char *prompt, const char *text,
+                                lm_error *err) {
+    if (!metrics->lines.claim) return LM_OK;
+    json_t *line = json_pack("{s:I, s:o, s:o}", "update_step", (json_int_t)update_step, "prompt",
+                             lm_json_string(prompt), "text", lm_json_string(text));
+    char *whole = lm_format("%s%s", json_string_value(json_object_get(line, "prompt")),
+                            json_string_value(json_object_get(line, "text")));
+    lm_status status = lm_journal_append_line(&metrics->samples, line, err);
+    if (!status) lm_events_add_text(&metrics->events, update_step, "samples", whole);
+    free(whole);
+    json_decref(line);
+    return status;
+}
+
+lm_status lm_metrics_sync(lm_metrics *metrics, lm_error *err) {
+    if (!metrics->lines.claim) return LM_OK;
+    lm_status status = lm_journal_sync(&metrics->lines, err);
+    if (!status) status = lm_journal_sync(&metrics->samples, err);
+    if (!status) lm_events_sync(&metrics->events);
+    return lm_claim_check(metrics->lines.claim, status, err);
+}
+
+void lm_metrics_close(lm_metrics *metrics) {
+    lm_journal_close(&metrics->lines);
+    lm_journal_close(&metrics->samples);
+    lm_events_close(&metrics->events);
+    metrics->lines.claim = NULL;
+}

@@ -1,0 +1,66 @@
+/* Everything that a training run holds. Calls on a run are collective, and give the same status on every rank. */
+#pragma once
+
+#include "common/model/scoring.h"
+#include "train/layers/cycles.h"
+#include "train/options/options.h"
+#include "train/parallel/feed.h"
+#include "train/parallel/parallel.h"
+#include "train/records/metrics.h"
+#include "train/run/samples.h"
+
+typedef enum {
+    LM_START_RANDOM,
+    LM_START_WEIGHTS,   /* --init_from, or --continue_from a folder that has weights only */
+    LM_START_CONTINUED, /* from another run's checkpoint */
+    LM_START_RESUMED,   /* from a checkpoint in save_dir */
+} lm_start;
+
+/* Zeroed, with `ranks` set, means closed. */
+typedef struct lm_run {
+    const lm_ranks *ranks;
+    double launched; /* by lm_now */
+    lm_command command;
+    lm_train_options options;
+    lm_path new_save_dir; /* if the options name none */
+    lm_device device;
+
+    lm_corpus corpus;
+    lm_loader loader;
+    lm_feed feed;
+    lm_scoring_data validation;
+    lm_tokenizer_files named_tokenizer;  /* from --tokenizer_path */
+    const lm_tokenizer_files *tokenizer; /* the one that checkpoints carry; it may be absent */
+
+    lm_start start;
+    bool was_in_save_dir;    /* resumed, or continued there by --reset_schedule */
+    lm_model_source source;  /* unless the start is random */
+    lm_training_state saved; /* the source's, if the run is continued or resumed */
+    lm_need need;            /* of the fullest rank */
+    bool chose_batch_size;   /* it was auto */
+    lm_plan plan;
+    lm_model model;
+    lm_pass pass;
+    lm_optimizer optimizer;
+    lm_cycles cycles;
+    lm_parallel parallel;
+    bool state_is_new; /* the run is continued, but under another method */
+
+    lm_progress_counts counts;
+    lm_loss_scale loss_scale;
+    int64_t last_update;
+    int64_t saved_update; /* the newest that save_dir has, or that the run started from */
+    lm_claim claim;
+    lm_metrics metrics;
+    lm_samples samples;
+} lm_run;
+
+/* Once the start is found, and the data is open if there is any. Not collective. */
+LM_CHECKED lm_status lm_run_choose_model(lm_run *run, lm_model_config *config, lm_error *err);
+
+/* After the options are parsed. Nothing but the claim is written until every input has been checked. */
+LM_CHECKED lm_status lm_run_open(lm_run *run, lm_error *err);
+void lm_run_close(lm_run *run);
+
+/* Trains up to the last update, or gives LM_STOPPED. */
+LM_CHECKED lm_status lm_run_train(lm_run *run, lm_error *err);

@@ -1,0 +1,81 @@
+/* Choosing a method on the command line. */
+#include <math.h>
+
+#include "common/base/log.h"
+#include "train/step/optimizer.h"
+
+static const char *method_names[LM_MAX_METHODS + 1];
+
+#define OPTION(field, type) LM_OPTION(lm_optimizer_options, field, type)
+
+static const lm_option option_table[] = {
+    {OPTION(optimizer, LM_OPT_CHOICE), "adamw", "the method", .choices = method_names, .shapes_result = true},
+    {OPTION(weight_decay, LM_OPT_REAL), "0", "decay of every trained tensor", .shapes_result = true},
+    {OPTION(grad_clipping, LM_OPT_REAL), "0", "the bound on the global gradient norm; 0 is off", .shapes_result = true},
+    {OPTION(adam_beta1, LM_OPT_REAL), "0.9", "decay of the first moment", .shapes_result = true},
+    {OPTION(adam_beta2, LM_OPT_REAL), "0.999", "decay of the second moment", .shapes_result = true},
+    {OPTION(adam_eps, LM_OPT_REAL), NULL, "epsilon; by default the method's own, 1e-8 or 1e-6", .min = 1e-30,
+     .shapes_result = true},
+    {NULL},
+};
+
+static int group_count(const lm_method *method) {
+    int count = 0;
+    while (count < LM_MAX_METHOD_GROUPS && method->option_groups[count])
+        count++;
+    return count;
+}
+
+void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command) {
+    lm_command_add_group(command, (lm_option_group){"Optimizer", option_table, &optimizer->options});
+    for (int row = 0; lm_methods[row]; row++) {
+        assert(row < LM_MAX_METHODS);
+        method_names[row] = lm_methods[row]->name;
+        for (int i = 0; i < group_count(lm_methods[row]); i++)
+            lm_command_add_group(command, *lm_methods[row]->option_groups[i]);
+    }
+}
+
+lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err) {
+    lm_optimizer_options *options = &optimizer->options;
+    const lm_method *method = optimizer->method = lm_methods[options->optimizer];
+    if (isnan(options->adam_eps) && method->default_eps > 0) options->adam_eps = method->default_eps;
+    if (options->adam_beta1 >= 1 || options->adam_beta2 >= 1)
+        return lm_refuse(err, "--adam_beta%d: it is too large; give less than 1", options->adam_beta1 >= 1 ? 1 : 2);
+    return LM_OK;
+}
+
+bool lm_method_has_group(const lm_method *method, const lm_option_group *group) {
+    for (int i = 0; i < group_count(method); i++)
+        if (method->option_groups[i] == group) return true;
+    return false;
+}
+
+bool lm_method_continues(const lm_method *method, const char *name) {
+    for (const lm_method *const *other = lm_methods; *other; other++)
+        if (strcmp((*other)->name, name) == 0)
+            return (*other)->declare == method->declare && (*other)->update == method->update;
+    return false;
+}
+
+static const lm_method *first_user(const lm_option_group *group) {
+    const lm_method *const *method = lm_methods;
+    while (!lm_method_has_group(*method, group))
+        method++;
+    return *method;
+}
+
+void lm_optimizer_log_notices(const lm_optimizer *optimizer) {
+    if (optimizer->method->log_notices) optimizer->method->log_notices(&optimizer->setup);
+    bool adam = optimizer->method->default_eps > 0;
+    const lm_option_use uses[] = {{"adam_beta1", adam}, {"adam_beta2", adam}, {"adam_eps", adam}, {NULL}};
+    lm_options_log_unused(option_table, &optimizer->options, uses, "optimizer", optimizer->method->name);
+    for (const lm_method *const *other = lm_methods; *other; other++)
+        for (int i = 0; i < group_count(*other); i++) {
+            const lm_option_group *group = (*other)->option_groups[i];
+            if (first_user(group) != *other || lm_method_has_group(optimizer->method, group)) continue;
+            for (const lm_option *option = group->options; option->name; option++)
+                if (!lm_option_is_default(option, group->values))
+                    lm_log("--%s has no effect under --optimizer %s", option->name, optimizer->method->name);
+        }
+}

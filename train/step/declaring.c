@@ -1,0 +1,133 @@
+/* Turns what a method declares into planned memory, for the rows that this rank holds. */
+#include <stdlib.h>
+
+#include "common/base/memory.h"
+#include "train/step/optimizer.h"
+
+static bool is_target(const lm_parameter *p, const lm_layers *layers) {
+    bool regular_b = p->part == LM_PART_B && layers->form == LM_LAYERS_SLTRAIN;
+    return p->projection && p->part <= LM_PART_B && !regular_b && !p->frozen;
+}
+
+static void declare_slot(lm_slot *slot, const lm_method *method, const lm_setup *setup, const lm_parameter *p,
+                         int64_t rows) {
+    lm_region region = p->place.region;
+    *slot = (lm_slot){.parameter = p,
+                      .is_target = is_target(p, &setup->model->config.layers),
+                      .weight = {NULL, LM_F32, rows, region.cols, region.stride}};
+    if (p->frozen || rows == 0) return;
+    slot->own = lm_alloc(1, method->own_bytes);
+    lm_workspace_begin_user(setup->workspace);
+    method->declare(slot, setup);
+}
+
+static void declare_outlines(lm_optimizer *optimizer) {
+    const lm_parameters *parameters = &optimizer->model->parameters;
+    lm_plan unused = {0};
+    lm_workspace workspace = {.device = optimizer->model->device, .plan = &unused};
+    lm_setup setup = optimizer->setup;
+    setup.plan = &unused;
+    setup.workspace = &workspace;
+    for (int i = 0; i < parameters->count; i++)
+        declare_slot(&optimizer->outlines[i], optimizer->method, &setup, &parameters->list[i],
+                     parameters->list[i].place.region.rows);
+    lm_plan_free(&unused);
+}
+
+static void hold_module(lm_optimizer *optimizer, const lm_parameter *first) {
+    for (int part = 0; part < (first->projection ? LM_PARTS : 1); part++) {
+        const lm_parameter *p = first->projection ? first->projection->parts[part] : first;
+        if (p) optimizer->held[optimizer->held_count++] = &optimizer->slots[p - optimizer->model->parameters.list];
+    }
+}
+
+static void plan_states(lm_slot *slot, const lm_setup *setup) {
+    for (lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
+        lm_plan_add(setup->plan, &state->stored, LM_MEMORY_OPTIMIZER, lm_stored_dtype(state, setup), state->stored.rows,
+                    state->stored.cols);
+}
+
+/* What is kept in bf16 is worked on in an fp32 copy. Gives the index in `held` of the next module. */
+static int add_copies(const lm_optimizer *optimizer, int first, lm_plan *plan, lm_room *room) {
+    const lm_parameter *module = optimizer->held[first]->parameter;
+    int i = first;
+    for (; i < optimizer->held_count && lm_first_in_module(optimizer->held[i]->parameter) == module; i++) {
+        lm_slot *slot = optimizer->held[i];
+        if (optimizer->model->storage.without_masters)
+            lm_room_add(plan, room, &slot->weight, LM_F32, slot->weight.rows, slot->weight.cols);
+        for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
+            if (state->stored.dtype != state->tensor->dtype)
+                lm_room_add(plan, room, state->tensor, LM_F32, state->stored.rows, state->stored.cols);
+    }
+    return i;
+}
+
+/* The room is as large as the largest module needs. Smaller ones share it, so that their queued work runs together. */
+static void plan_copies(lm_optimizer *optimizer) {
+    lm_plan trial_plan = {0};
+    lm_room largest = {0}, *copies = &optimizer->workspace.copies;
+    for (int i = 0; i < optimizer->held_count; lm_room_begin_user(&largest))
+        i = add_copies(optimizer, i, &trial_plan, &largest);
+    for (int i = 0; i < optimizer->held_count;) {
+        lm_room trial = *copies;
+        add_copies(optimizer, i, &trial_plan, &trial);
+        optimizer->held[i]->takes_over_copies = trial.next > largest.bytes;
+        if (optimizer->held[i]->takes_over_copies) lm_room_begin_user(copies);
+        i = add_copies(optimizer, i, optimizer->setup.plan, copies);
+    }
+    lm_plan_free(&trial_plan);
+}
+
+lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model *model, lm_setup setup, lm_error *err) {
+    const lm_method *method = optimizer->method;
+    const lm_parameter *list = model->parameters.list;
+    int count = model->parameters.count;
+    setup.options = &optimizer->options;
+    setup.model = optimizer->model = model;
+    setup.plan = plan;
+    setup.workspace = &optimizer->workspace;
+    optimizer->setup = setup;
+    optimizer->workspace =
+        (lm_workspace){.device = model->device, .plan = plan, .takes_turns = model->storage.sharding == LM_SHARD_NONE};
+    if (method->check) LM_TRY(method->check(&optimizer->setup, err));
+
+    optimizer->slots = lm_alloc(count, sizeof *optimizer->slots);
+    optimizer->outlines = lm_alloc(count, sizeof *optimizer->outlines);
+    optimizer->held = (lm_slot **)lm_alloc(count, sizeof(lm_slot *));
+    declare_outlines(optimizer);
+    for (int i = 0; i < count; i++)
+        declare_slot(&optimizer->slots[i], method, &optimizer->setup, &list[i],
+                     lm_held_rows(model, &list[i], model->device->ranks->rank).count);
+    for (int i = 0; i < count; i++)
+        if (optimizer->slots[i].weight.rows > 0 && lm_first_in_module(&list[i]) == &list[i])
+            hold_module(optimizer, &list[i]);
+    for (int i = 0; i < optimizer->held_count; i++)
+        plan_states(optimizer->held[i], &optimizer->setup);
+    plan_copies(optimizer);
+    return LM_OK;
+}
+
+void lm_optimizer_free(lm_optimizer *optimizer) {
+    for (int i = 0; optimizer->slots && i < optimizer->model->parameters.count; i++) {
+        free(optimizer->slots[i].own);
+        free(optimizer->outlines[i].own);
+    }
+    free(optimizer->slots);
+    free(optimizer->outlines);
+    free((void *)optimizer->held);
+    lm_workspace_free(&optimizer->workspace);
+    *optimizer = (lm_optimizer){.options = optimizer->options, .method = optimizer->method};
+}
+
+/* Where a parameter is split, a state has an entry for each of its elements, or one for each grain. */
+lm_interval lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank) {
+    const lm_model *model = optimizer->model;
+    const lm_slot *outline = &optimizer->outlines[parameter];
+    lm_tensor weight = outline->weight, whole = outline->states[state].stored;
+    lm_interval rows = lm_held_rows(model, outline->parameter, rank);
+    int64_t entries = whole.rows * whole.cols;
+    if (rows.count == 0 || rows.count == weight.rows) return (lm_interval){0, rows.count > 0 ? entries : 0};
+    int64_t grain = entries == weight.rows * weight.cols ? 1 : model->storage.split_grain;
+    assert(entries == lm_ceil_div(weight.rows * weight.cols, grain));
+    return (lm_interval){rows.first * weight.cols / grain, lm_ceil_div(rows.count * weight.cols, grain)};
+}

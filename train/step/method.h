@@ -1,0 +1,139 @@
+/* A method is one file that fills an lm_method, and one row in the registry, both in train/optimizers/. It declares
+ * its options and its tensors; help, saved settings, allocation and checkpoints follow from that.
+ * docs/add-an-optimizer.md has an example. */
+#pragma once
+
+#include "common/base/command.h"
+#include "common/model/model.h"
+#include "train/step/schedule.h"
+#include "train/step/workspace.h"
+
+/* What most methods share. */
+typedef struct {
+    int optimizer; /* the row of the registry */
+    double weight_decay, grad_clipping, adam_beta1, adam_beta2, adam_eps;
+} lm_optimizer_options;
+
+enum { LM_MAX_STATES = 8, LM_MAX_METHOD_GROUPS = 6, LM_MAX_METHODS = 64 };
+
+typedef struct {
+    const char *name;
+    lm_tensor *tensor; /* the method's view */
+    lm_tensor stored;  /* between updates: the same memory, or bf16 */
+    bool is_moment, keeps_dtype;
+} lm_state;
+
+/* One parameter with its state. It is whole, unless it is the embedding or the head and the method has a split_grain.
+ */
+typedef struct {
+    const lm_parameter *parameter;
+    bool is_target;   /* a matrix that low-rank methods act on: a projection's W or factor, but not SLTrain's B */
+    lm_tensor weight; /* fp32; shaped when `declare` runs, but with no memory yet */
+    int64_t steps;    /* the counter t; the method advances it */
+    void *own;        /* the method's own_bytes, zeroed */
+
+    lm_state states[LM_MAX_STATES];
+    int state_count;
+    lm_tensor raw_gradient; /* times gradient_scale, which unscales and clips; see lm_slot_gradient */
+    double gradient_scale;
+    lm_tensor unrounded;        /* see lm_slot_take_rounded */
+    bool gradient_is_projected; /* by --project_early */
+    bool takes_over_copies;     /* the slots before it must be closed before it is opened */
+    bool is_open;
+} lm_slot;
+
+/* What is fixed for the run. */
+typedef struct {
+    const lm_optimizer_options *options;
+    const lm_schedule *schedule;
+    const lm_model *model;
+    int64_t rank;        /* --rank */
+    bool resets_moments; /* ReLoRA will zero or prune them */
+    bool narrow_state;   /* fp32 state is kept in bf16 */
+    lm_plan *plan;
+    lm_workspace *workspace;
+} lm_setup;
+
+/* One update, as a method sees it. */
+typedef struct {
+    lm_device *device;
+    const lm_optimizer_options *options;
+    const lm_setup *setup;
+    lm_workspace *workspace;
+    lm_slot *slots;         /* in the order of the model's parameters */
+    int64_t update;         /* k, from 1 */
+    double schedule_factor; /* f(k - 1) */
+    double lr;              /* --lr times that */
+    double decay;           /* 1 - lr * weight_decay */
+    bool discard_state;     /* set it to zero every slot's state and counter after this update */
+    bool refreshes;         /* some slot does, on some rank */
+    double refresh_seconds;
+    int rounding; /* counts the times that this update stores a tensor in bf16, which each have their own draws */
+} lm_step;
+
+typedef struct {
+    const char *name, *summary;
+    /* Its own options, parsed into static structs. Methods that have options in common name the same group. */
+    const lm_option_group *option_groups[LM_MAX_METHOD_GROUPS];
+    double default_eps; /* of --adam_eps; 0 means that the method reads no --adam option */
+    bool plain_factors; /* its paper's layers are y = B A x from a Xavier start, so those are the defaults */
+    bool moves_golore_layers, uses_loro_period;
+    bool per_layer;     /* its name asks for --per_layer */
+    bool projects_only; /* between refreshes, a target's gradient is read by lm_projector_down alone */
+    size_t own_bytes;
+
+    /* Optional: says that a regular tensor's step treats each run of this many elements on its own, and keeps state of
+     * the tensor's shape or one entry a run. Then sharding can split the embedding and the head. */
+    int64_t (*split_grain)(void);
+
+    /* Optional: refuses settings, and says which have no effect. */
+    lm_status (*check)(const lm_setup *setup, lm_error *err);
+    void (*log_notices)(const lm_setup *setup);
+    void (*declare)(lm_slot *slot, const lm_setup *setup);
+    /* Optional: rare and costly work, which is timed. A projection's is over before its first `update`. */
+    bool (*refresh_is_due)(const lm_slot *slot, const lm_step *step);
+    void (*refresh)(lm_slot *slot, lm_step *step);
+    void (*update)(lm_slot *slot, lm_step *step);
+} lm_method;
+
+/* The states in which a method that `projects_only` keeps its bases. */
+#define LM_LEFT_BASIS_NAME "left_basis"
+#define LM_RIGHT_BASIS_NAME "right_basis"
+
+/* Ends with NULL. */
+extern const lm_method *const lm_methods[];
+
+/* *tensor, which lies in slot->own, becomes zeros of this shape, saved in checkpoints under `name`. */
+void lm_declare_state(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, lm_dtype dtype,
+                      int64_t rows, int64_t cols);
+/* The same for a running average of the gradient, which ReLoRA's resets clear. */
+void lm_declare_moment(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, lm_dtype dtype,
+                       int64_t rows, int64_t cols);
+/* A moment of one row that stays fp32 under --state_dtype. */
+void lm_declare_scales(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, int64_t count);
+/* fp32 room with any content, which the slots share: it lasts for one call of `refresh` or `update`. */
+void lm_declare_scratch(const lm_setup *setup, lm_tensor *tensor, int64_t rows, int64_t cols);
+
+/* Averaged over the ranks and clipped. The method may overwrite it. */
+lm_tensor lm_slot_gradient(lm_slot *slot, const lm_step *step);
+
+/* The model's 16-bit copy of the weight, absent in fp32. A method that takes it must write the new weight to it, and so
+ * saves a pass over memory. */
+lm_tensor lm_slot_take_rounded(lm_slot *slot);
+
+void lm_slot_zero_moments(const lm_slot *slot, lm_device *device);
+
+/* Of another part of the projection that is being updated, which may be frozen. Its weight may be changed. */
+lm_slot *lm_slot_of(const lm_step *step, const lm_parameter *parameter);
+
+/* A split_grain, for element-wise steps. */
+int64_t lm_any_split(void);
+
+/* For the optimizer. lm_slot_of opens a slot, which gives it fp32 tensors, and closing stores them. */
+lm_dtype lm_stored_dtype(const lm_state *state, const lm_setup *setup);
+void lm_slot_close(lm_slot *slot, const lm_step *step);
+/* Of a closed one. */
+void lm_slot_discard_state(lm_slot *slot, lm_device *device);
+
+/* The stream of draws for one purpose (kernels/random.h), name and update. */
+uint64_t lm_update_key(uint64_t seed, int purpose, const char *name, int64_t update);

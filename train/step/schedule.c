@@ -1,0 +1,188 @@
+#include "train/step/schedule.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "common/base/log.h"
+
+enum { LINEAR, COSINE, RESTARTS, QUICK_RECOVERY, WSD, FLOOR, NANOGPT, LORO, SCHEDULERS };
+
+static const char *const names[SCHEDULERS + 1] = {
+    [LINEAR] = "linear",
+    [COSINE] = "cosine",
+    [RESTARTS] = "cosine_restarts",
+    [QUICK_RECOVERY] = "cosine_quick_recovery",
+    [WSD] = "wsd",
+    [FLOOR] = "cosine_floor",
+    [NANOGPT] = "cosine_nanogpt",
+    [LORO] = "cosine_loro",
+};
+
+#define OPTION(field, type) LM_OPTION(lm_schedule, field, type)
+#define UPDATES .max = 1e12, .shapes_result = true
+
+const lm_option lm_schedule_option_table[] = {
+    {OPTION(num_training_steps, LM_OPT_COUNT), "10000", "updates in the run", .min = 1, UPDATES},
+    {OPTION(lr, LM_OPT_REAL), "1e-4", "the peak learning rate", .shapes_result = true},
+    {OPTION(scheduler, LM_OPT_CHOICE), "cosine", "the rate's schedule", .choices = names, .shapes_result = true},
+    {OPTION(warmup_steps, LM_OPT_COUNT), "1000", "updates of warm-up", UPDATES},
+    {OPTION(min_lr_ratio, LM_OPT_REAL), "0.1", "the last rate over the peak", .max = 1, .shapes_result = true},
+    {OPTION(cycle_length, LM_OPT_COUNT), NULL,
+     "updates in a cycle; the whole run if it is unset or does not divide the run", UPDATES},
+    {OPTION(restart_warmup_steps, LM_OPT_COUNT), "100", "cosine_restarts: updates of ramp in each cycle", UPDATES},
+    {OPTION(adjust_step, LM_OPT_COUNT), "0", "cosine_restarts: updates to skip after warm-up", UPDATES},
+    {OPTION(recovery_steps, LM_OPT_COUNT), "10", "cosine_quick_recovery: updates of ramp in each cycle", UPDATES},
+    {OPTION(cooldown, LM_OPT_COUNT), "0", "wsd: updates of final decay", UPDATES},
+    {OPTION(lr_decay_iters, LM_OPT_COUNT), NULL, "cosine_nanogpt: updates until the decay ends; by default all",
+     .min = 1, UPDATES},
+    {OPTION(loro_period, LM_OPT_COUNT), NULL,
+     "updates between LORO's exact steps, and cosine_loro's ramps; by default --cycle_length", .min = 1, UPDATES},
+    {OPTION(lr_adjust_steps, LM_OPT_COUNT), NULL,
+     "cosine_loro: the shift after warm-up; by default minus --warmup_steps", .min = -1e12, UPDATES},
+    {NULL},
+};
+
+static double ratio(int64_t numerator, int64_t denominator) {
+    return (double)numerator / (double)(denominator > 1 ? denominator : 1);
+}
+
+static int64_t modulo(int64_t a, int64_t b) {
+    return (a % b + b) % b;
+}
+
+/* From 1 at progress 0 to min_lr_ratio at progress 1. */
+static double cosine_at(const lm_schedule *o, double progress) {
+    return o->min_lr_ratio + (1 - o->min_lr_ratio) * (1 + cos(M_PI * progress)) / 2;
+}
+
+static double progress_at(const lm_schedule *o, int64_t s) {
+    return ratio(s - o->warmup_steps, o->num_training_steps - o->warmup_steps);
+}
+
+static double decay_at(const lm_schedule *o, int64_t s) {
+    return cosine_at(o, progress_at(o, s));
+}
+
+static double warmup_or(const lm_schedule *o, int64_t s, double afterwards) {
+    return s < o->warmup_steps ? ratio(s, o->warmup_steps) : afterwards;
+}
+
+/* What a warm start leaves need not be whole cycles, and ReLoRA's resets still need their ramps. */
+static int64_t cycle(const lm_schedule *o) {
+    if (o->cycle_length <= 0) return o->num_training_steps;
+    bool holds = o->num_training_steps % o->cycle_length == 0 || (o->scheduler == RESTARTS && o->origin > 0);
+    return holds ? o->cycle_length : o->num_training_steps;
+}
+
+int64_t lm_schedule_loro_period(const lm_schedule *schedule) {
+    return schedule->loro_period != LM_UNSET ? schedule->loro_period : schedule->cycle_length;
+}
+
+static double linear(const lm_schedule *o, int64_t s) {
+    return warmup_or(o, s, fmax(0, ratio(o->num_training_steps - s, o->num_training_steps - o->warmup_steps)));
+}
+
+static double cosine(const lm_schedule *o, int64_t s) {
+    int64_t j = s % cycle(o), w = o->warmup_steps;
+    if (j >= w) return cosine_at(o, ratio(j - w, cycle(o) - w));
+    return s >= cycle(o) && j < 2 ? 1e-7 : ratio(j, w);
+}
+
+static double restarts(const lm_schedule *o, int64_t s) {
+    int64_t shifted = s + o->adjust_step, j = shifted % cycle(o), ramp = o->restart_warmup_steps;
+    bool in_ramp = j < ramp && s >= cycle(o);
+    return warmup_or(o, s, in_ramp ? ratio(j, ramp) * decay_at(o, shifted - j + ramp) : decay_at(o, shifted));
+}
+
+static double recovering(const lm_schedule *o, int64_t s, int64_t period) {
+    int64_t j = s % period, ramp = o->recovery_steps;
+    if (j >= ramp) return warmup_or(o, s, decay_at(o, s));
+    int64_t end = s - j + ramp;
+    return warmup_or(o, end, decay_at(o, end)) * (ramp == 1 ? 1 : 0.001 + 0.999 * ratio(j, ramp - 1));
+}
+
+static double quick_recovery(const lm_schedule *o, int64_t s) {
+    return o->cycle_length == 0 ? warmup_or(o, s, decay_at(o, s)) : recovering(o, s, cycle(o));
+}
+
+static double warmup_stable_decay(const lm_schedule *o, int64_t s) {
+    int64_t start = o->num_training_steps - o->cooldown;
+    if (start < o->warmup_steps) start = o->warmup_steps;
+    bool stable = o->cooldown == 0 || s < start;
+    return warmup_or(o, s, stable ? 1 : 1 - (1 - o->min_lr_ratio) * fmin(1, ratio(s - start, o->cooldown)));
+}
+
+static double floored(const lm_schedule *o, int64_t s) {
+    return warmup_or(o, s, fmax(o->min_lr_ratio, (1 + cos(M_PI * fmin(1, progress_at(o, s)))) / 2));
+}
+
+static double nanogpt(const lm_schedule *o, int64_t s) {
+    int64_t w = o->warmup_steps, end = o->lr_decay_iters == LM_UNSET ? o->num_training_steps : o->lr_decay_iters;
+    return s < w ? ratio(s + 1, w + 1) : cosine_at(o, s > end ? 1 : ratio(s - w, end - w));
+}
+
+static double loro(const lm_schedule *o, int64_t s) {
+    enum { RAMP = 5 };
+    const double lowest = 1e-6;
+    int64_t w = o->warmup_steps, shift = o->lr_adjust_steps == LM_UNSET ? -w : o->lr_adjust_steps;
+    int64_t x = s < w ? s : s + shift, j = modulo(x, lm_schedule_loro_period(o));
+    bool in_ramp = j < RAMP && x >= lm_schedule_loro_period(o);
+    if (in_ramp) x -= j;
+    double peak = (1 + cos(M_PI * ratio(shift, o->num_training_steps - w))) / 2;
+    double g = s < w ? o->min_lr_ratio + (peak - o->min_lr_ratio) * ratio(x, w) : decay_at(o, x);
+    return in_ramp ? lowest + ratio(j, RAMP) * (g - lowest) : g;
+}
+
+static lm_schedule from_origin(const lm_schedule *schedule) {
+    lm_schedule rest = *schedule;
+    rest.num_training_steps -= schedule->origin;
+    return rest;
+}
+
+double lm_schedule_factor(const lm_schedule *schedule, int64_t s) {
+    static double (*const formulas[SCHEDULERS])(const lm_schedule *, int64_t) = {
+        [LINEAR] = linear,           [COSINE] = cosine, [RESTARTS] = restarts, [QUICK_RECOVERY] = quick_recovery,
+        [WSD] = warmup_stable_decay, [FLOOR] = floored, [NANOGPT] = nanogpt,   [LORO] = loro,
+    };
+    lm_schedule o = from_origin(schedule);
+    s -= o.origin;
+    bool restarted = o.restart_period > 0 && s >= o.restart_period;
+    return restarted ? recovering(&o, s, o.restart_period) : formulas[o.scheduler](&o, s);
+}
+
+void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length, bool uses_loro_period) {
+    lm_schedule o = from_origin(schedule);
+    int is = o.scheduler;
+    bool cycling = is == COSINE || is == RESTARTS || is == QUICK_RECOVERY, restarting = o.restart_period > 0;
+    const lm_option_use uses[] = {
+        {"min_lr_ratio", is != LINEAR || restarting},
+        {"cycle_length", cycling || is == LORO || uses_cycle_length},
+        {"restart_warmup_steps", is == RESTARTS},
+        {"adjust_step", is == RESTARTS},
+        {"recovery_steps", is == QUICK_RECOVERY || restarting},
+        {"cooldown", is == WSD},
+        {"lr_decay_iters", is == NANOGPT},
+        {"loro_period", is == LORO || uses_loro_period},
+        {"lr_adjust_steps", is == LORO},
+        {NULL},
+    };
+    lm_options_log_unused(lm_schedule_option_table, &o, uses, "scheduler", names[is]);
+    if (cycling && !restarting && o.cycle_length > 0 && cycle(&o) != o.cycle_length)
+        lm_log("--cycle_length does not divide the schedule's %" PRId64 " updates, so it has one cycle",
+               o.num_training_steps);
+    if (o.warmup_steps >= o.num_training_steps)
+        lm_log("--warmup_steps is %" PRId64 ", so the run ends before its rate reaches --lr", o.warmup_steps);
+}
+
+lm_status lm_schedule_check(const lm_schedule *schedule, lm_error *err) {
+    const lm_schedule rest = from_origin(schedule), *o = &rest;
+    bool leaves_warmup = o->warmup_steps < o->num_training_steps;
+    if (o->scheduler == RESTARTS && leaves_warmup && o->adjust_step + o->warmup_steps > cycle(o))
+        return lm_refuse(err,
+                         "--scheduler cosine_restarts: --warmup_steps plus --adjust_step is %" PRId64
+                         ", more than the cycle of %" PRId64 "; lower them",
+                         o->adjust_step + o->warmup_steps, cycle(o));
+    if (o->scheduler == LORO && lm_schedule_loro_period(o) <= 0)
+        return lm_refuse(err, "--scheduler cosine_loro: it has no period; give --loro_period");
+    return LM_OK;
+}
