@@ -1,4 +1,6 @@
 /* The training loop. */
+#include "train/loop.h"
+
 #include <inttypes.h>
 #include <math.h>
 

@@ -3,6 +3,8 @@
 #include "common/base/log.h"
 #include "common/base/output.h"
 #include "train/checkpoint/signals.h"
+#include "train/loop.h"
+#include "train/opening.h"
 #include "train/planning/forecast.h"
 #include "train/self_test/self_test.h"
 

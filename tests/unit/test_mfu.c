@@ -5,6 +5,7 @@
 #include "common/base/memory.h"
 #include "kernels/cuda/cards.h"
 #include "tests/support/token_data.h"
+#include "train/opening.h"
 #include "train/update.h"
 
 static void a_peak_is_known_only_for_a_whole_card_of_that_very_name(void **state) {

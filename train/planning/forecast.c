@@ -6,6 +6,7 @@
 #include "train/checkpoint/contents.h"
 #include "train/planning/report.h"
 #include "train/planning/sizing.h"
+#include "train/run/inputs.h"
 #include "train/run/start.h"
 
 static lm_status count_traffic(lm_forecast *f, lm_run *planned, lm_error *err) {

@@ -54,13 +54,3 @@ typedef struct lm_run {
     lm_metrics metrics;
     lm_samples samples;
 } lm_run;
-
-/* Once the start is found, and the data is open if there is any. Not collective. */
-LM_CHECKED lm_status lm_run_choose_model(lm_run *run, lm_model_config *config, lm_error *err);
-
-/* After the options are parsed. Nothing but the claim is written until every input has been checked. */
-LM_CHECKED lm_status lm_run_open(lm_run *run, lm_error *err);
-void lm_run_close(lm_run *run);
-
-/* Trains up to the last update, or gives LM_STOPPED. */
-LM_CHECKED lm_status lm_run_train(lm_run *run, lm_error *err);

@@ -1,0 +1,57 @@
+#include "train/opening.h"
+
+#include "train/planning/sizing.h"
+#include "train/run/announcement.h"
+#include "train/run/checkpointing.h"
+#include "train/run/inputs.h"
+#include "train/run/memory.h"
+#include "train/run/start.h"
+
+/* This and the next hold no collective, so they may fail on one rank alone. */
+static lm_status open_inputs(lm_run *run, lm_model_config *config, lm_error *err) {
+    LM_TRY(lm_corpus_open(&run->corpus, run->options.data_path, err));
+    return lm_run_choose_model(run, config, err);
+}
+
+static lm_status prepare(lm_run *run, lm_model_config *config, lm_error *err) {
+    LM_TRY(lm_run_open_data(run, config->vocab_size, err));
+    lm_model_config_use_tokenizer(config, run->tokenizer);
+    LM_TRY(lm_start_place(run, &config->layers, err));
+    if (run->counts.update_step < run->last_update) LM_TRY(lm_run_try_first_batch(run, err));
+
+    LM_TRY(lm_run_plan_memory(run, config, run->loader.spec.capacity, err));
+    LM_TRY(lm_plan_commit(&run->plan, &run->device, err));
+    LM_TRY(lm_start_fill_tensors(run, err));
+    return lm_device_check(&run->device, err);
+}
+
+lm_status lm_run_open(lm_run *run, lm_error *err) {
+    lm_model_config config = {0};
+    LM_TRY(lm_claim_existing_save_dir(run, err));
+    LM_TRY(lm_start_find(run, err));
+    LM_TRY(lm_device_open(&run->device, run->ranks, &run->options.device, err));
+    LM_TRY(lm_agree(run->ranks, open_inputs(run, &config, err), err));
+    LM_TRY(lm_run_fit(run, &config, err));
+    LM_TRY(lm_agree(run->ranks, prepare(run, &config, err), err));
+    lm_run_prepare_memory(run);
+    LM_TRY(lm_open_save_dir(run, err));
+    lm_run_announce(run);
+    lm_samples_open(run);
+    return LM_OK;
+}
+
+void lm_run_close(lm_run *run) {
+    lm_samples_close(&run->samples);
+    lm_metrics_close(&run->metrics);
+    lm_claim_release(&run->claim);
+    lm_run_free_memory(run);
+    lm_model_source_close(&run->source);
+    json_decref(run->saved.settings);
+    lm_tokenizer_files_free(&run->named_tokenizer);
+    lm_scoring_data_close(&run->validation);
+    lm_loader_close(&run->loader);
+    lm_corpus_close(&run->corpus);
+    lm_device_close(&run->device);
+    lm_recipe_free(&run->options.recipe);
+    lm_command_free(&run->command);
+}
