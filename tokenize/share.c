@@ -7,9 +7,9 @@
 #include <sys/param.h>
 #include <unistd.h>
 
+#include "common/base/buffers.h"
 #include "common/base/log.h"
 #include "common/base/output.h"
-#include "common/text/buffers.h"
 
 #define HOW_TO_DIVIDE "if the others get the same ones, give --divide"
 

@@ -1,7 +1,7 @@
 /* One gzip member at a time, with ISA-L where the build found it, else with zlib. */
 #pragma once
 
-#include "common/text/buffers.h"
+#include "common/base/buffers.h"
 
 typedef struct lm_inflater lm_inflater;
 

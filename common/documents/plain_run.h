@@ -1,7 +1,7 @@
 /* The inner loop of both JSON scanners: sixteen bytes at a time, with SSE2 or NEON, which every build has. */
 #pragma once
 
-#include "common/text/buffers.h"
+#include "common/base/buffers.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>

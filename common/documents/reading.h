@@ -1,8 +1,8 @@
 /* The options that decide which documents an input holds. */
 #pragma once
 
+#include "common/base/buffers.h"
 #include "common/base/option.h"
-#include "common/text/buffers.h"
 
 typedef enum { LM_FORM_AUTO, LM_FORM_JSON_LINES, LM_FORM_JSON_ARRAY, LM_FORM_TEXT } lm_input_form;
 typedef enum { LM_SPLIT_LINE, LM_SPLIT_PARAGRAPH, LM_SPLIT_FILE } lm_text_split;

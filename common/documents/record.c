@@ -3,7 +3,7 @@
 #include <utf8proc.h>
 
 #include "common/documents/plain_run.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 enum { END = -1, REPLACEMENT_CHARACTER = 0xfffd, MAX_SUGGESTED_KEY = 64 };
 

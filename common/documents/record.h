@@ -1,8 +1,8 @@
 /* One record becomes one document. All of a JSON record is checked, one member is decoded, and no tree is built. */
 #pragma once
 
+#include "common/base/buffers.h"
 #include "common/base/error.h"
-#include "common/text/buffers.h"
 
 enum { LM_MAX_RECORD_BYTES = 64 << 20, LM_MAX_RECORD_DEPTH = 1024 };
 

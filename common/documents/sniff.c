@@ -4,7 +4,7 @@
 #include <sys/param.h>
 
 #include "common/documents/file_names.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 enum { END = -1, WIDE_SAMPLE_BYTES = 32, BINARY_SAMPLE_BYTES = 4096 };
 

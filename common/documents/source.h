@@ -1,8 +1,8 @@
 /* A file or a pipe as a stream of bytes, decompressed if its content says that it is gzip or zstd. */
 #pragma once
 
+#include "common/base/buffers.h"
 #include "common/base/error.h"
-#include "common/text/buffers.h"
 
 typedef struct lm_source lm_source;
 

@@ -2,9 +2,9 @@
  * first rank alone has the ids, computes and draws. */
 #pragma once
 
+#include "common/base/buffers.h"
 #include "common/generation/sampler.h"
 #include "common/model/pass.h"
-#include "common/text/buffers.h"
 
 /* The caller sets the first group, and zeroes the rest. */
 typedef struct {

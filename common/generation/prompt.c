@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 static lm_status encode(lm_ids *ids, lm_span prompt, const lm_tokenizer *tokenizer, lm_error *err) {
     for (int64_t at = 0, length; at < prompt.bytes; at += length)

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "common/text/unicode/properties.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 enum { MAX_TOKEN_BYTES = 1024 }; /* bounds the work for each byte of text */
 

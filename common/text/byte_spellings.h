@@ -1,8 +1,8 @@
 /* A ByteLevel vocabulary writes each byte as a visible character. */
 #pragma once
 
+#include "common/base/buffers.h"
 #include "common/formats/byte_tokenizer.h"
-#include "common/text/buffers.h"
 
 /* `room` holds twice as many bytes as `bytes`. */
 static inline lm_span lm_bytes_spelt(uint8_t *room, lm_span bytes) {

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "common/formats/byte_tokenizer.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 enum { REPLACEMENT_CHARACTER = 0xfffd };
 

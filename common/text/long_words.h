@@ -1,7 +1,7 @@
 /* One thread's cache for the words that are too long for word_cache.h, or have too many ids. */
 #pragma once
 
-#include "common/text/buffers.h"
+#include "common/base/buffers.h"
 
 typedef struct lm_long_words lm_long_words;
 

@@ -1,6 +1,6 @@
 #include "common/text/settings.h"
 
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 const char *lm_component_type(const json_t *json) {
     const char *type = json_string_value(json_object_get(json, "type"));

@@ -1,8 +1,8 @@
 /* Runs a tokenizer.json, with the ids of Hugging Face's library. What it cannot run exactly, it refuses by name. */
 #pragma once
 
+#include "common/base/buffers.h"
 #include "common/formats/tokenizer_files.h"
-#include "common/text/buffers.h"
 
 /* Threads share it. */
 typedef struct lm_tokenizer lm_tokenizer;

@@ -1,7 +1,7 @@
 /* A set of byte strings with values, as a double array: a step is one addition and one comparison. */
 #pragma once
 
-#include "common/text/buffers.h"
+#include "common/base/buffers.h"
 
 /* A unit is base << LM_TRIE_BASE_SHIFT | LM_TRIE_KEY_ENDS | label. The child for byte b is node base + b if its label
  * is b, since no two nodes with children share a base. At four bytes a node, a vocabulary stays in the processor's

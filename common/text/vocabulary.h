@@ -1,8 +1,8 @@
 /* The model's tokens, by id and by spelling. Added tokens are not among them, unless the model has them too. */
 #pragma once
 
+#include "common/base/buffers.h"
 #include "common/formats/tokenizer_json.h"
-#include "common/text/buffers.h"
 
 enum { LM_ID_BITS = 21, LM_MAX_TOKENS = (1 << LM_ID_BITS) - 1, LM_BYTE_VALUES = 256 };
 

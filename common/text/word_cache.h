@@ -5,7 +5,7 @@
 
 #include <stdatomic.h>
 
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 #include "common/text/vocabulary.h"
 
 enum { LM_SHORT_WORD_BYTES = 15, LM_SHORT_WORD_IDS = 4, LM_WORD_LINE_BITS = 18 };

@@ -1,7 +1,7 @@
 #include "common/text/word_patterns.h"
 
 #include "common/text/unicode/properties.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 typedef enum { LETTER, NUMBER, SPACE, OTHER, END } kind;
 

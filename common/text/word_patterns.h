@@ -2,7 +2,7 @@
  * Each matches everywhere, so it cuts a text into words. The text has LM_TEXT_SLACK after it. */
 #pragma once
 
-#include "common/text/buffers.h"
+#include "common/base/buffers.h"
 
 #define LM_GPT2_PATTERN "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
 

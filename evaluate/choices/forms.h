@@ -3,8 +3,8 @@
 
 #include <jansson.h>
 
+#include "common/base/buffers.h"
 #include "common/base/error.h"
-#include "common/text/buffers.h"
 
 enum { LM_MAX_CHOICES = 1024 };
 

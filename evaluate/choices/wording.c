@@ -3,7 +3,7 @@
 #include <utf8proc.h>
 
 #include "common/text/unicode/properties.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 /* Python counts the four separator controls too. */
 static bool is_space_at(const uint8_t *at) {

@@ -1,7 +1,7 @@
 /* Edits of valid UTF-8 that agree with Python's, which the harness's prompts are made with. */
 #pragma once
 
-#include "common/text/buffers.h"
+#include "common/base/buffers.h"
 
 /* As str.rstrip and str.strip. */
 lm_span lm_without_end_space(lm_span text);

@@ -1,7 +1,7 @@
 /* Runs of tokens that a model is to score, each on its own. */
 #pragma once
 
-#include "common/text/buffers.h"
+#include "common/base/buffers.h"
 
 /* Its positions + 1 ids start at `first`. The last `scored` are targets, and the others only context. */
 typedef struct {

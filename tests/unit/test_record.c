@@ -3,7 +3,7 @@
 #include <sys/param.h>
 
 #include "common/documents/framer.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 #include "kernels/random.h"
 #include "tests/support/testing.h"
 

@@ -3,7 +3,7 @@
 #include "common/text/components.h"
 #include "common/text/tokenizer.h"
 #include "common/text/trie.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 #include "kernels/random.h"
 #include "tests/support/testing.h"
 

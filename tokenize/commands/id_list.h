@@ -1,7 +1,7 @@
 /* Token ids as people paste them. */
 #pragma once
 
-#include "common/text/buffers.h"
+#include "common/base/buffers.h"
 
 /* Appends the ids of `text`: numbers between spaces, commas, semicolons, quotes or brackets; what NumPy, PyTorch and
  * transformers print; any output of lm-tokenize encode; or a JSON object with "ids" or "input_ids". The message names

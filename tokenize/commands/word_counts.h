@@ -1,7 +1,7 @@
 /* The different words of a corpus, in the order in which they first came, and how often each did. */
 #pragma once
 
-#include "common/text/buffers.h"
+#include "common/base/buffers.h"
 
 typedef struct {
     int64_t count;

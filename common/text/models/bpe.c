@@ -3,7 +3,7 @@
 
 #include "common/text/byte_spellings.h"
 #include "common/text/models/merges.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 enum { SYMBOLS = 0 };
 

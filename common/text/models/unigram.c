@@ -6,7 +6,7 @@
 
 #include "common/text/components.h"
 #include "common/text/trie.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 enum { MAX_PIECE_BYTES = 1024 }; /* bounds the work for each byte of text */
 enum { LONGEST_CHARACTER = 4 };

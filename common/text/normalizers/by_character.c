@@ -1,7 +1,7 @@
 /* The normalizers that take each character by itself: Lowercase, StripAccents and Nmt. */
 #include "common/text/components.h"
 #include "common/text/unicode/properties.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 static inline bool map_characters(lm_text *out, lm_span text, void (*map)(lm_text *out, int32_t point)) {
     int64_t before = out->bytes;

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "common/text/components.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 static lm_status load_prepend(void **state, json_t *json, lm_error *err) {
     *state = lm_alloc(1, sizeof(lm_setting));

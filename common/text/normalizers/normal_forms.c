@@ -5,7 +5,7 @@
 
 #include "common/text/components.h"
 #include "common/text/unicode/properties.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 enum { LONGEST_DECOMPOSITION = 18, POINT_BITS = 21, POINT_MASK = (1 << POINT_BITS) - 1, CLASSES = 256 };
 

@@ -4,7 +4,7 @@
 
 #include "common/text/components.h"
 #include "common/text/unicode/graphemes.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 enum {
     MAX_WHOLE_CLUSTER_BYTES = 5, /* a longer grapheme cluster is mapped a character at a time */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "common/text/unicode/properties.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 enum { FIRST_WIDE = 0x80, LETTERS = FIRST_WIDE + LM_WIDE_LETTERS };
 

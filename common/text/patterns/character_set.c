@@ -5,7 +5,7 @@
 
 #include "common/text/unicode/properties.h"
 #include "common/text/unicode/table.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 void lm_set_add(lm_character_set *set, int32_t first, int32_t last) {
     set->ranges = lm_grow(set->ranges, &set->capacity, set->count + 1, sizeof *set->ranges);

@@ -1,7 +1,7 @@
 /* Sets of code points, as ranges. */
 #pragma once
 
-#include "common/text/buffers.h"
+#include "common/base/buffers.h"
 
 typedef struct {
     int32_t first, end;

@@ -6,7 +6,7 @@
 
 #include "common/text/patterns/alphabet.h"
 #include "common/text/patterns/syntax.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 /* A match may backtrack this much. The stack is address space, apart from the thread's, and is touched only as used. */
 enum { STEPS = 10 * 1000 * 1000, STEPS_PER_CHARACTER = 32, FIRST_STACK_BYTES = 32 << 10, STACK_BYTES = 256 << 20 };

@@ -2,8 +2,8 @@
  * and the version of Unicode that it was built with plays no part. */
 #pragma once
 
+#include "common/base/buffers.h"
 #include "common/base/error.h"
-#include "common/text/buffers.h"
 
 enum { LM_MAX_PATTERN_BYTES = 4096 };
 

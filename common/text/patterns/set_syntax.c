@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "common/text/unicode/properties.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 enum { NO_POINT = -1 };
 

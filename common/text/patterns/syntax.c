@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "common/text/patterns/set_syntax.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 enum { NO_ATOM = -1, MAX_REPEATS = 65535 };
 

@@ -5,7 +5,7 @@
 #include <emmintrin.h>
 #endif
 
-#include "common/text/buffers.h"
+#include "common/base/buffers.h"
 
 enum { LM_BLOCK = 64, LM_LANES = 16 };
 _Static_assert((int)LM_BLOCK <= (int)LM_TEXT_SLACK, "a block may start at the last byte");

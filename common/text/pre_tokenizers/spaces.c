@@ -3,7 +3,7 @@
 
 #include "common/text/components.h"
 #include "common/text/pre_tokenizers/blocks.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 /* The bytes of the block that are whitespace, or past the end. *spill is what a character leaves for the next block. */
 static uint64_t white_bytes(lm_span text, int64_t block, uint64_t *spill) {

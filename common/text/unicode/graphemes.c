@@ -3,7 +3,7 @@
 #include <pthread.h>
 
 #include "common/text/unicode/table.h"
-#include "common/text/utf8.h"
+#include "common/text/unicode/utf8.h"
 
 /* A character's class is a set of these, in the order of grapheme_runs in tests/support/unicode_table.py. */
 enum {

@@ -1,7 +1,7 @@
 /* UTF-8, and tests on eight bytes at once. */
 #pragma once
 
-#include "common/text/buffers.h"
+#include "common/base/buffers.h"
 
 static inline bool lm_utf8_continues(uint8_t byte) {
     return (byte & 0xc0) == 0x80;
