@@ -4,6 +4,7 @@
 #include <assert.h>
 #include <stdbool.h>
 
+#include "kernels/counts.h"
 #include "kernels/dtype.h"
 
 typedef struct {
@@ -12,18 +13,6 @@ typedef struct {
     int64_t rows, cols;
     int64_t stride; /* elements from one row to the next */
 } lm_tensor;
-
-static inline int64_t lm_min(int64_t a, int64_t b) {
-    return a < b ? a : b;
-}
-
-static inline int64_t lm_max(int64_t a, int64_t b) {
-    return a > b ? a : b;
-}
-
-static inline int64_t lm_ceil_div(int64_t a, int64_t b) {
-    return (a + b - 1) / b;
-}
 
 /* Widths and strides are multiples of 16 elements, so rows start on a vector boundary in every type. */
 static inline int64_t lm_aligned(int64_t elements) {

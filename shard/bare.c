@@ -1,7 +1,8 @@
 #include "shard/bare.h"
 
 #include <inttypes.h>
-#include <sys/param.h>
+
+#include "kernels/counts.h"
 
 enum { SAMPLE_TOKENS = 1 << 20 };
 
@@ -56,7 +57,7 @@ static int64_t count_token(const char *tokens, int token_bytes, int64_t count, i
 
 /* llm.c puts Llama 3's start token, or GPT-2's end token, before each document. Others put the end token after it. */
 static lm_status infer_marker(lm_marker *marker, lm_token_stream *stream, int32_t eos, int32_t bos, lm_error *err) {
-    int64_t ends = 0, starts = 0, sample = MIN(stream->listing->table.tokens, SAMPLE_TOKENS);
+    int64_t ends = 0, starts = 0, sample = lm_min(stream->listing->table.tokens, SAMPLE_TOKENS);
     bool end_comes_first = false;
     for (int64_t done = 0, count; done < sample; done += count) {
         const void *tokens;
@@ -101,7 +102,7 @@ static lm_status take_piece(lm_splitter *splitter, lm_error *err) {
     LM_TRY(lm_token_stream_take(&splitter->stream, &tokens, &splitter->left_in_piece, INT64_MAX, err));
     splitter->piece = tokens;
     uint32_t highest = lm_highest_token(tokens, splitter->stream.token_bytes, splitter->left_in_piece);
-    splitter->highest_id = MAX(splitter->highest_id, highest);
+    splitter->highest_id = (uint32_t)lm_max(splitter->highest_id, highest);
     return LM_OK;
 }
 

@@ -2,10 +2,10 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 #include <sys/stat.h>
 
 #include "common/base/memory.h"
+#include "kernels/counts.h"
 #include "shard/operands.h"
 
 struct lm_input_file {
@@ -79,8 +79,8 @@ static lm_status check_part(lm_part *part, const opening *state, lm_error *err) 
     lm_shard_inputs *inputs = state->inputs;
     const lm_listing *listing = &part->listing;
     const lm_document_table *table = &listing->table;
-    inputs->token_bytes = MAX(inputs->token_bytes, lm_listing_token_bytes(listing));
-    inputs->highest_id = MAX(inputs->highest_id, table->highest_id);
+    inputs->token_bytes = (int)lm_max(inputs->token_bytes, lm_listing_token_bytes(listing));
+    inputs->highest_id = lm_max(inputs->highest_id, table->highest_id);
     /* Bare files do not say, nor does a dataset that was made of them. */
     if (table->text_bytes == 0 && table->tokens > table->documents && listing->kind != LM_TOKEN_FILE)
         inputs->knows_text_bytes = false;

@@ -1,6 +1,6 @@
 #include "shard/lengths.h"
 
-#include <sys/param.h>
+#include "kernels/counts.h"
 
 enum { WINDOW_DOCUMENTS = 1 << 13 };
 
@@ -26,7 +26,7 @@ static lm_status find_documents(lm_shard_inputs *inputs, lm_part *part, lm_meter
     lm_status status = write_offsets(table, &splitter, &inputs->found_offsets.out, err);
     lm_splitter_close(&splitter);
     LM_TRY(status);
-    inputs->highest_id = MAX(inputs->highest_id, table->highest_id);
+    inputs->highest_id = lm_max(inputs->highest_id, table->highest_id);
     return lm_check_highest_id(table->highest_id, &inputs->tokenizer, part->listing.files.items->path, err);
 }
 
@@ -57,7 +57,7 @@ static lm_status visit_windows(const lm_listing *listing, const lm_input *index,
     const lm_document_table *table = &listing->table;
     int64_t tokens[WINDOW_DOCUMENTS + 1], text[WINDOW_DOCUMENTS + 1] = {0};
     for (int64_t first = 0, count; first < table->documents; first += count) {
-        count = MIN(table->documents - first, WINDOW_DOCUMENTS);
+        count = lm_min(table->documents - first, WINDOW_DOCUMENTS);
         LM_TRY(lm_document_table_read(tokens, table, index, LM_TOKEN_OFFSETS, first, count + 1, err));
         if (listing->kind != LM_BARE_FILES)
             LM_TRY(lm_document_table_read(text, table, index, LM_TEXT_OFFSETS, first, count + 1, err));

@@ -2,13 +2,13 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/param.h>
 
 #include "common/base/command.h"
 #include "common/base/log.h"
 #include "common/base/results.h"
 #include "common/data/corpus.h"
 #include "common/text/tokenizer.h"
+#include "kernels/counts.h"
 #include "shard/bare.h"
 #include "shard/commands.h"
 
@@ -94,7 +94,7 @@ static void print_json(viewer *view, int64_t number, const int64_t bounds[2]) {
 
 static lm_status show_document(viewer *view, int64_t number, const int64_t bounds[2], lm_error *err) {
     const show_options *options = view->options;
-    int64_t tokens = bounds[1] - bounds[0], count = MIN(tokens, options->max_tokens);
+    int64_t tokens = bounds[1] - bounds[0], count = lm_min(tokens, options->max_tokens);
     view->ids.count = view->text.bytes = 0;
     LM_TRY(lm_corpus_read(&view->corpus, lm_ids_room(&view->ids, count), bounds[0], count, err));
     view->ids.count = count;

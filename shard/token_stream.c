@@ -3,15 +3,15 @@
 #include <assert.h>
 #include <fcntl.h>
 #include <stdlib.h>
-#include <sys/param.h>
 
 #include "common/base/memory.h"
+#include "kernels/counts.h"
 
 enum { PIECE_TOKENS = 1 << 17 };
 
 void lm_token_stream_open(lm_token_stream *stream, const lm_listing *listing, int token_bytes, lm_meter *meter) {
     *stream = (lm_token_stream){listing, token_bytes, meter, .end_file = listing->files.count};
-    int64_t piece = MIN(listing->table.tokens, PIECE_TOKENS);
+    int64_t piece = lm_min(listing->table.tokens, PIECE_TOKENS);
     stream->checksum = lm_checksum_start();
     stream->stored = lm_alloc(piece, (size_t)lm_listing_token_bytes(listing));
     stream->converted = lm_alloc(piece, (size_t)token_bytes);
@@ -47,7 +47,7 @@ static lm_status read_piece(lm_token_stream *stream, lm_error *err) {
     while (stream->offset == stream->in.bytes)
         LM_TRY(open_next_file(stream, err));
     const lm_token_file *file = &stream->listing->files.items[stream->next_file - 1].file;
-    int64_t count = MIN((stream->in.bytes - stream->offset) / file->token_bytes, PIECE_TOKENS);
+    int64_t count = lm_min((stream->in.bytes - stream->offset) / file->token_bytes, PIECE_TOKENS);
     int64_t bytes = count * file->token_bytes;
     LM_TRY(lm_input_read(&stream->in, stream->stored, stream->offset, bytes, err));
     stream->offset += bytes;
@@ -66,7 +66,7 @@ lm_status lm_token_stream_take(lm_token_stream *stream, const void **tokens, int
                                lm_error *err) {
     if (stream->count == 0) LM_TRY(read_piece(stream, err));
     *tokens = stream->tokens;
-    *count = MIN(most, stream->count);
+    *count = lm_min(most, stream->count);
     stream->tokens += *count * stream->token_bytes;
     stream->count -= *count;
     return LM_OK;

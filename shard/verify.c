@@ -1,9 +1,9 @@
 /* lm-shard verify: reads all of a data path, and names every file that is not what its index says. */
 #include <inttypes.h>
-#include <sys/param.h>
 
 #include "common/base/command.h"
 #include "common/base/results.h"
+#include "kernels/counts.h"
 #include "shard/commands.h"
 #include "shard/lengths.h"
 #include "shard/operands.h"
@@ -45,7 +45,7 @@ static lm_status read_file(inspection *data, lm_token_stream *stream, int64_t fi
         const void *tokens;
         LM_TRY(lm_token_stream_take(stream, &tokens, &count, left, &data->error));
         int64_t highest = lm_highest_token(tokens, stream->token_bytes, count);
-        data->highest_id = MAX(data->highest_id, highest);
+        data->highest_id = lm_max(data->highest_id, highest);
     }
     return LM_OK;
 }

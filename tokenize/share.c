@@ -4,12 +4,12 @@
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/param.h>
 #include <unistd.h>
 
 #include "common/base/buffers.h"
 #include "common/base/log.h"
 #include "common/base/output.h"
+#include "kernels/counts.h"
 
 #define HOW_TO_DIVIDE "if the others get the same ones, give --divide"
 
@@ -24,7 +24,7 @@ static const struct {
 
 static int64_t number_in(const char *variable, int64_t fallback) {
     const char *text = getenv(variable);
-    return text && *text >= '0' && *text <= '9' ? MIN(strtoll(text, NULL, 10), INT32_MAX) : fallback;
+    return text && *text >= '0' && *text <= '9' ? lm_min(strtoll(text, NULL, 10), INT32_MAX) : fallback;
 }
 
 /* `srun --pty` gives its first task a shell, and a program that is typed or a job that is submitted there runs alone.
@@ -91,7 +91,7 @@ static lm_status find_rank(lm_share *share, lm_error *err) {
 
 static lm_status find_array_task(lm_share *share, lm_error *err) {
     int64_t id = number_in("SLURM_ARRAY_TASK_ID", -1), count = number_in("SLURM_ARRAY_TASK_COUNT", 0);
-    int64_t first = number_in("SLURM_ARRAY_TASK_MIN", 0), step = MAX(1, number_in("SLURM_ARRAY_TASK_STEP", 1));
+    int64_t first = number_in("SLURM_ARRAY_TASK_MIN", 0), step = lm_max(1, number_in("SLURM_ARRAY_TASK_STEP", 1));
     int64_t last = number_in("SLURM_ARRAY_TASK_MAX", first + (count - 1) * step);
     *share = (lm_share){0, 1};
     if (id < 0 || last < first) return LM_OK;
@@ -121,9 +121,9 @@ lm_status lm_share_find(lm_share *share, bool has_common_inputs, int64_t files, 
 
 int64_t lm_usable_cores(void) {
     int launcher = find_launcher();
-    int64_t neighbours = launcher < 0 ? 1 : MAX(1, number_in(LAUNCHERS[launcher].count_on_node, 1));
+    int64_t neighbours = launcher < 0 ? 1 : lm_max(1, number_in(LAUNCHERS[launcher].count_on_node, 1));
     int64_t cores = sysconf(_SC_NPROCESSORS_ONLN) / neighbours;
     cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = MIN(cores, CPU_COUNT(&allowed));
-    return MAX(1, MIN(cores, number_in("SLURM_CPUS_PER_TASK", cores)));
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = lm_min(cores, CPU_COUNT(&allowed));
+    return lm_max(1, lm_min(cores, number_in("SLURM_CPUS_PER_TASK", cores)));
 }

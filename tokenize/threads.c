@@ -3,10 +3,10 @@
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <sys/param.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "kernels/counts.h"
 
 void lm_run_threads(int threads, void *(*body)(void *), void *argument) {
     pthread_t *others = lm_alloc(threads, sizeof *others);
@@ -55,6 +55,6 @@ static void *run_steps(void *argument) {
 lm_status lm_for_each_file(int threads, int64_t count, lm_file_step *step, void *context, const char *doing,
                            lm_error *err) {
     file_loop loop = {step, context, doing, count, lm_now(), PTHREAD_MUTEX_INITIALIZER, .limit = count, .err = err};
-    lm_run_threads((int)MIN(threads, count), run_steps, &loop);
+    lm_run_threads((int)lm_min(threads, count), run_steps, &loop);
     return loop.status;
 }

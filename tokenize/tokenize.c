@@ -1,10 +1,10 @@
 #include "tokenize/tokenize.h"
 
 #include <inttypes.h>
-#include <sys/param.h>
 
 #include "common/base/log.h"
 #include "common/base/output.h"
+#include "kernels/counts.h"
 #include "tokenize/rerun.h"
 #include "tokenize/summary.h"
 #include "tokenize/workers.h"
@@ -93,7 +93,8 @@ static lm_status carry_out(lm_tokenize_work *work, const lm_tokenize_options *op
 
 static lm_status tokenize_share(const lm_tokenize_options *options, const lm_inputs *inputs, lm_share share,
                                 lm_error *err) {
-    int threads = (int)(options->threads == LM_UNSET ? MIN(lm_usable_cores(), MAX_DEFAULT_THREADS) : options->threads);
+    int threads =
+        (int)(options->threads == LM_UNSET ? lm_min(lm_usable_cores(), MAX_DEFAULT_THREADS) : options->threads);
     lm_tokenize_plan plan;
     lm_tokenizer_files files = {0};
     lm_tokenizer *tokenizer = NULL;

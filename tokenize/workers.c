@@ -7,10 +7,10 @@
 #include <malloc.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <sys/param.h>
 #include <sys/queue.h>
 
 #include "common/base/log.h"
+#include "kernels/counts.h"
 #include "tokenize/conversion.h"
 #include "tokenize/threads.h"
 
@@ -283,7 +283,7 @@ lm_status lm_tokenize_files(const lm_tokenize_work *work, lm_error *err) {
                         .spare = TAILQ_HEAD_INITIALIZER(pool.spare),
                         .to_encode = TAILQ_HEAD_INITIALIZER(pool.to_encode),
                         .file_limit = work->plan->count,
-                        .byte_limit = MAX(LEAST_BYTES, (int64_t)BYTES_PER_WORKER * work->threads),
+                        .byte_limit = lm_max(LEAST_BYTES, (int64_t)BYTES_PER_WORKER * work->threads),
                         .last_job_bytes = LEAST_BYTES};
     /* Else glibc raises this threshold as long records are freed, and each thread's arena keeps their memory. */
     mallopt(M_MMAP_THRESHOLD, BYTES_PER_WORKER);

@@ -4,11 +4,11 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "common/base/memory.h"
 #include "common/data/file_pool.h"
 #include "common/data/search.h"
+#include "kernels/counts.h"
 #include "kernels/random.h"
 
 enum { BARE_HASH_BLOCKS = 256, WINDOW_DOCUMENTS = 512, INTERPOLATION_STEPS = 6 };
@@ -29,7 +29,7 @@ static lm_status add_to_hash(lm_corpus *corpus, const lm_listing *listing, int64
                              lm_error *err) {
     uint64_t hash = listing->files.items[shard].file.checksum;
     bool bare = listing->kind == LM_BARE_FILES;
-    if (bare) LM_TRY(lm_file_sample_hash(&hash, in, (int)MAX(2, BARE_HASH_BLOCKS / listing->files.count), err));
+    if (bare) LM_TRY(lm_file_sample_hash(&hash, in, (int)lm_max(2, BARE_HASH_BLOCKS / listing->files.count), err));
     corpus->hash = bare && shard == 0 ? hash : lm_random_bits(corpus->hash, hash);
     return LM_OK;
 }
@@ -111,7 +111,7 @@ lm_status lm_corpus_read(lm_corpus *corpus, int32_t *ids, int64_t first, int64_t
     int64_t shard = lm_range_holding(files->shard_starts, files->shards.count, first);
     for (int64_t at = first, end = first + count; at < end; at = files->shard_starts[++shard]) {
         const lm_input *in;
-        int64_t length = MIN(end, files->shard_starts[shard + 1]) - at, inside = at - files->shard_starts[shard];
+        int64_t length = lm_min(end, files->shard_starts[shard + 1]) - at, inside = at - files->shard_starts[shard];
         LM_TRY(lm_file_pool_get(&files->shards, &in, shard, err));
         int token_bytes = corpus->listing.files.items[shard].file.token_bytes;
         LM_TRY(lm_token_file_read(ids + (at - first), in, token_bytes, inside, length, err));
@@ -144,10 +144,10 @@ typedef struct {
 static lm_status move_window(lm_corpus *corpus, int64_t position, boundary low, boundary high, bool interpolate,
                              lm_error *err) {
     lm_corpus_files *files = corpus->files;
-    int64_t span = high.document - low.document, documents = MIN(span, WINDOW_DOCUMENTS);
+    int64_t span = high.document - low.document, documents = lm_min(span, WINDOW_DOCUMENTS);
     double share = interpolate ? (double)(position - low.start) / (double)(high.start - low.start) : 0.5;
     int64_t first = low.document + (int64_t)(share * (double)span) - documents / 2;
-    first = MAX(low.document, MIN(first, high.document - documents));
+    first = lm_max(low.document, lm_min(first, high.document - documents));
     files->window.documents = 0;
     LM_TRY(lm_corpus_document_starts(corpus, files->window.starts, first, documents + 1, err));
     if ((first == low.document && files->window.starts[0] != low.start) ||

@@ -4,9 +4,9 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "common/base/memory.h"
+#include "kernels/counts.h"
 
 enum { NO_BIN = -1 };
 
@@ -75,13 +75,13 @@ static void sink_top(lm_division_bin *heap, int64_t count) {
 /* Gives each row in turn to the lightest bin, and returns the heaviest load. */
 static int64_t deal(lm_division *division, const int32_t *rows, int64_t count, int64_t bins) {
     lm_division_bin *heap = division->heap;
-    int64_t used = MIN(bins, count), heaviest = 0;
+    int64_t used = lm_min(bins, count), heaviest = 0;
     for (int32_t bin = 0; bin < used; bin++)
         heap[bin] = (lm_division_bin){0, bin};
     for (int64_t i = 0; i < count; i++) {
         division->bin_of[rows[i]] = heap[0].number;
         heap[0].load += division->sizes[rows[i]];
-        heaviest = MAX(heaviest, heap[0].load);
+        heaviest = lm_max(heaviest, heap[0].load);
         sink_top(heap, used);
     }
     return heaviest;
@@ -101,11 +101,11 @@ static bool all_ranks_fit(lm_division *division, int64_t micro_batches) {
 /* The bound from the heaviest rank's load nearly always fits, or one more; so gallop up from it, then bisect.
  * A micro-batch for each row always fits. */
 static int64_t fewest_micro_batches(lm_division *division, int64_t heaviest_rank, int64_t rows) {
-    int64_t enough = MAX(1, (heaviest_rank + division->spec.capacity - 1) / division->spec.capacity);
+    int64_t enough = lm_max(1, lm_ceil_div(heaviest_rank, division->spec.capacity));
     int64_t too_few = enough - 1;
     for (int64_t step = 1; !all_ranks_fit(division, enough); step *= 2) {
         too_few = enough;
-        enough = MIN(enough + step, rows);
+        enough = lm_min(enough + step, rows);
     }
     while (enough - too_few > 1) {
         int64_t middle = too_few + (enough - too_few) / 2;

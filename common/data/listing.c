@@ -1,11 +1,11 @@
 #include "common/data/listing.h"
 
 #include <stdlib.h>
-#include <sys/param.h>
 
 #include "common/base/memory.h"
 #include "common/formats/dataset_handover.h"
 #include "common/formats/token_index.h"
+#include "kernels/counts.h"
 
 bool lm_match_pattern(glob_t *matches, const char *path) {
     *matches = (glob_t){0};
@@ -125,6 +125,6 @@ lm_status lm_listing_open(lm_input *in, const lm_listing *listing, int64_t file,
 int lm_listing_token_bytes(const lm_listing *listing) {
     int token_bytes = 0;
     for (int64_t i = 0; i < listing->files.count; i++)
-        token_bytes = MAX(token_bytes, listing->files.items[i].file.token_bytes);
+        token_bytes = (int)lm_max(token_bytes, listing->files.items[i].file.token_bytes);
     return token_bytes;
 }

@@ -3,12 +3,12 @@
 #include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/param.h>
 
 #include "common/base/memory.h"
 #include "common/data/division.h"
 #include "common/data/permutation.h"
 #include "common/data/rows.h"
+#include "kernels/counts.h"
 #include "kernels/random.h"
 
 struct lm_loader_state {
@@ -105,7 +105,7 @@ lm_status lm_loader_select(lm_loader *loader, lm_global_batch *global, int64_t f
         LM_TRY(locate(loader, row, first_row + i, err));
         state->division.sizes[i] = (int32_t)lm_row_positions(row);
         sum.targets += lm_row_positions(row);
-        sum.tokens += MIN(row->length, loader->spec.max_length);
+        sum.tokens += lm_min(row->length, loader->spec.max_length);
     }
     lm_divide(&state->division, rows);
     sum.micro_batches = state->division.micro_batches;

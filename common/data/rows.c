@@ -3,9 +3,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "common/base/memory.h"
+#include "kernels/counts.h"
 
 const char *const lm_layout_names[] = {"pad", "pack", "stream", NULL};
 
@@ -63,7 +63,7 @@ lm_status lm_rows_locate(lm_rows *rows, lm_row *row, int64_t number, lm_error *e
     if (rows->layout == LM_LAYOUT_PAD) {
         int64_t bounds[2];
         LM_TRY(lm_corpus_document_starts(rows->corpus, bounds, number, 2, err));
-        *row = (lm_row){bounds[0], MIN(bounds[1] - bounds[0], length), .last = bounds[1] - 1, .document = number};
+        *row = (lm_row){bounds[0], lm_min(bounds[1] - bounds[0], length), .last = bounds[1] - 1, .document = number};
         return LM_OK;
     }
     *row = (lm_row){number * length, length + 1, .last = (number + 1) * length};

@@ -1,10 +1,10 @@
 #include "common/documents/sniff.h"
 
 #include <strings.h>
-#include <sys/param.h>
 
 #include "common/documents/file_names.h"
 #include "common/text/unicode/utf8.h"
+#include "kernels/counts.h"
 
 enum { END = -1, WIDE_SAMPLE_BYTES = 32, BINARY_SAMPLE_BYTES = 4096 };
 
@@ -46,7 +46,7 @@ static const char *const PAGE_STARTS[] = {"<!doctype", "<html", "<head", "<body"
 
 /* Without a byte-order mark, UTF-16 shows by a zero in every other byte of ASCII. */
 static bool has_zeros_in_turn(lm_span head, int zero_place) {
-    for (int64_t i = 0; i < MIN(head.bytes, WIDE_SAMPLE_BYTES); i++)
+    for (int64_t i = 0; i < lm_min(head.bytes, WIDE_SAMPLE_BYTES); i++)
         if ((head.data[i] == 0) != (i % 2 == zero_place)) return false;
     return head.bytes >= 4;
 }
@@ -64,12 +64,12 @@ static const char *verdict_on_bytes(lm_span head) {
 
 /* Text may have a NUL, or broken UTF-8, but hardly both, and hardly many NULs. */
 static bool is_binary(lm_span head) {
-    int64_t bytes = MIN(head.bytes, BINARY_SAMPLE_BYTES), zeros = 0, broken = 0;
+    int64_t bytes = lm_min(head.bytes, BINARY_SAMPLE_BYTES), zeros = 0, broken = 0;
     for (int64_t at = 0; at < bytes;) {
         int length = lm_utf8_check(head.data + at, head.data + head.bytes);
         zeros += head.data[at] == 0;
         broken += length < 0;
-        at += MAX(length, 1);
+        at += lm_max(length, 1);
     }
     return zeros > 8 + bytes / 16 || (zeros > 0 && broken > bytes / 16);
 }
@@ -77,7 +77,7 @@ static bool is_binary(lm_span head) {
 static lm_span after_space(lm_span text, int64_t at) {
     while (at < text.bytes && text.data[at] && strchr(" \t\r\n", text.data[at]))
         at++;
-    return lm_span_part(text, MIN(at, text.bytes), text.bytes);
+    return lm_span_part(text, lm_min(at, text.bytes), text.bytes);
 }
 
 static int first_byte(lm_span text) {

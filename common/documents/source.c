@@ -4,13 +4,13 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/param.h>
 #include <unistd.h>
 #include <zstd.h>
 #include <zstd_errors.h>
 
 #include "common/documents/inflater.h"
 #include "common/formats/file_hash.h"
+#include "kernels/counts.h"
 
 enum {
     WINDOW_BYTES = 1 << 19,
@@ -190,7 +190,7 @@ static lm_status decompress_some(lm_source_state *state, lm_source *source, lm_t
 }
 
 static lm_status read_raw(lm_source_state *state, lm_source *source, lm_text *out, int64_t goal, lm_error *err) {
-    int64_t peeked = MIN(source->unread.bytes, goal - out->bytes);
+    int64_t peeked = lm_min(source->unread.bytes, goal - out->bytes);
     lm_text_append(out, source->unread.data, peeked);
     source->unread = lm_span_part(source->unread, peeked, source->unread.bytes);
     LM_TRY(read_file(source, out->data, &out->bytes, goal, err));

@@ -3,9 +3,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "common/base/memory.h"
+#include "kernels/counts.h"
 
 const lm_h5_format lm_dataset_format = {"lmsuite dataset", 1};
 
@@ -85,7 +85,7 @@ lm_status lm_dataset_index_load(lm_dataset_index *index, lm_tokenizer_files *tok
 static lm_status put_paths(lm_h5 *h5, const lm_shard_list *shards, lm_error *err) {
     int64_t width = 0;
     for (int64_t i = 0; i < shards->count; i++)
-        width = MAX(width, (int64_t)strlen(shards->items[i].path));
+        width = lm_max(width, (int64_t)strlen(shards->items[i].path));
     char *rows = lm_alloc(shards->count * width, 1);
     for (int64_t i = 0; i < shards->count; i++)
         strncpy(rows + i * width, shards->items[i].path, (size_t)width);

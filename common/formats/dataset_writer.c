@@ -2,9 +2,9 @@
 
 #include <assert.h>
 #include <stdlib.h>
-#include <sys/param.h>
 
 #include "common/base/memory.h"
+#include "kernels/counts.h"
 
 struct lm_dataset_writer {
     lm_path path, staging;
@@ -61,12 +61,12 @@ lm_status lm_dataset_writer_add(lm_dataset_writer *writer, const void *tokens, i
             LM_TRY(finish_shard(writer, err));
             LM_TRY(start_shard(writer, err));
         }
-        length = MIN(count - done, writer->shard_tokens - writer->shard.file.tokens);
+        length = lm_min(count - done, writer->shard_tokens - writer->shard.file.tokens);
         const char *piece = (const char *)tokens + done * writer->token_bytes;
         LM_TRY(lm_token_output_add_stored(&writer->shard, piece, length, err));
     }
     uint32_t highest = lm_highest_token(tokens, writer->token_bytes, count);
-    writer->document.highest_id = MAX(writer->document.highest_id, highest);
+    writer->document.highest_id = lm_max(writer->document.highest_id, highest);
     writer->document.tokens += count;
     return LM_OK;
 }

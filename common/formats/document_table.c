@@ -3,11 +3,11 @@
 #include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/param.h>
 
 #include "common/base/memory.h"
 #include "common/formats/file_hash.h"
 #include "common/formats/stored_tokens.h"
+#include "kernels/counts.h"
 
 enum { PENDING_ENTRIES = 1 << 13 };
 static const int64_t MAX_TOKENS = INT64_C(1) << 56; /* byte positions stay far from overflow */
@@ -134,7 +134,7 @@ static lm_status put_array(lm_document_writer *writer, const lm_input *spooled, 
     XXH3_state_t *checksum = lm_checksum_start();
     lm_status status = LM_OK;
     for (int64_t first = 0; first < entries && !status; first += PENDING_ENTRIES) {
-        int64_t count = MIN(entries - first, PENDING_ENTRIES);
+        int64_t count = lm_min(entries - first, PENDING_ENTRIES);
         status = lm_input_read(spooled, writer->pending, first * entry_bytes, count * entry_bytes, err);
         for (int64_t i = 0; i < count; i++)
             column[i] = writer->pending[i][kind];

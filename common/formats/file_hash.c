@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "common/base/memory.h"
+#include "kernels/counts.h"
 
 enum { SAMPLE_BYTES = 4096, PIECE_BYTES = 1 << 20 };
 
@@ -16,10 +16,10 @@ XXH3_state_t *lm_checksum_start(void) {
 
 lm_status lm_file_checksum(uint64_t *checksum, const lm_input *in, int64_t offset, int64_t bytes, lm_error *err) {
     XXH3_state_t *state = lm_checksum_start();
-    char *piece = lm_alloc(MIN(bytes, PIECE_BYTES), 1);
+    char *piece = lm_alloc(lm_min(bytes, PIECE_BYTES), 1);
     lm_status status = LM_OK;
     for (int64_t done = 0; done < bytes && !status; done += PIECE_BYTES) {
-        int64_t count = MIN(bytes - done, PIECE_BYTES);
+        int64_t count = lm_min(bytes - done, PIECE_BYTES);
         status = lm_input_read(in, piece, offset + done, count, err);
         XXH3_64bits_update(state, piece, (size_t)count);
     }
@@ -31,7 +31,7 @@ lm_status lm_file_checksum(uint64_t *checksum, const lm_input *in, int64_t offse
 
 lm_status lm_file_sample_hash(uint64_t *hash, const lm_input *in, int blocks, lm_error *err) {
     char block[SAMPLE_BYTES];
-    int64_t bytes = MIN(in->bytes, SAMPLE_BYTES);
+    int64_t bytes = lm_min(in->bytes, SAMPLE_BYTES);
     *hash = (uint64_t)in->bytes;
     for (int i = 0; i < blocks; i++) {
         LM_TRY(lm_input_read(in, block, (in->bytes - bytes) * i / (blocks - 1), bytes, err));

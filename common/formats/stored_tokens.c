@@ -3,7 +3,6 @@
 #include "common/formats/stored_tokens.h"
 
 #include <string.h>
-#include <sys/param.h>
 
 enum { BLOCK = 32 };
 
@@ -20,7 +19,7 @@ FOR_ONE_WIDTH uint32_t highest_of_block(const void *tokens, int token_bytes, int
     for (int64_t i = 0; i < count; i++) {
         uint32_t id = token_at(tokens, token_bytes, first + i);
         narrow = (uint16_t)id > narrow ? (uint16_t)id : narrow;
-        wide = MAX(wide, id);
+        wide = id > wide ? id : wide;
     }
     return token_bytes == 2 ? narrow : wide;
 }
@@ -30,7 +29,7 @@ FOR_ONE_WIDTH uint32_t highest(const void *tokens, int token_bytes, int64_t coun
     uint32_t found = highest_of_block(tokens, token_bytes, count - BLOCK, BLOCK);
     for (int64_t at = 0; at + BLOCK < count; at += BLOCK) {
         uint32_t here = highest_of_block(tokens, token_bytes, at, BLOCK);
-        found = MAX(found, here);
+        found = here > found ? here : found;
     }
     return found;
 }

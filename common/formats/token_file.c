@@ -6,10 +6,10 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "kernels/counts.h"
 
 enum { MAGIC_16 = 20240520, VERSION_16 = 1, MAGIC_32 = 20240801, VERSION_32 = 7 };
 enum { BUFFER_TOKENS = 1 << 18, PIECE_TOKENS = 1 << 13, WRITEBACK_BYTES = 8 << 20 };
@@ -45,7 +45,7 @@ static lm_status decode_header(lm_token_file *file, const token_header *header, 
 lm_status lm_token_file_open(lm_input *in, lm_token_file *file, const char *path, lm_error *err) {
     token_header header = {0};
     LM_TRY(lm_input_open(in, path, err));
-    LM_TRY(lm_input_read(in, &header, 0, MIN(in->bytes, LM_TOKEN_HEADER_BYTES), err));
+    LM_TRY(lm_input_read(in, &header, 0, lm_min(in->bytes, LM_TOKEN_HEADER_BYTES), err));
     if (in->bytes >= (int64_t)sizeof header.magic && header.magic != MAGIC_16 && header.magic != MAGIC_32)
         return lm_refuse(err, "%s: byte 0: magic %d, but a token file has %d or %d; name a .bin from lm-tokenize", path,
                          header.magic, MAGIC_16, MAGIC_32);
@@ -94,7 +94,7 @@ lm_status lm_token_file_read(int32_t *ids, const lm_input *in, int token_bytes, 
     if (token_bytes == 4) return lm_input_read(in, ids, offset, 4 * count, err);
     uint16_t piece[PIECE_TOKENS];
     for (int64_t done = 0; done < count; done += PIECE_TOKENS) {
-        int64_t length = MIN(count - done, PIECE_TOKENS);
+        int64_t length = lm_min(count - done, PIECE_TOKENS);
         LM_TRY(lm_input_read(in, piece, offset + 2 * done, 2 * length, err));
         lm_convert_tokens(ids + done, sizeof *ids, piece, 2, length);
     }
@@ -127,7 +127,7 @@ static lm_status append(lm_token_output *out, const void *tokens, int token_byte
     if (highest > UINT16_MAX)
         return lm_refuse(err, "%s: id %u does not fit uint16; use --dtype uint32", out->output.path, highest);
     for (int64_t done = 0, length; done < count; done += length) {
-        length = MIN(count - done, BUFFER_TOKENS - out->buffered);
+        length = lm_min(count - done, BUFFER_TOKENS - out->buffered);
         lm_convert_tokens((char *)out->buffer + out->buffered * stored_bytes, stored_bytes,
                           (const char *)tokens + done * token_bytes, token_bytes, length);
         out->buffered += length;
@@ -150,7 +150,7 @@ static lm_status widen(lm_token_output *out, lm_error *err) {
     out->max_counted = max_counted;
     int32_t piece[PIECE_TOKENS];
     for (int64_t done = 0; done < tokens && !status; done += PIECE_TOKENS) {
-        int64_t length = MIN(tokens - done, PIECE_TOKENS);
+        int64_t length = lm_min(tokens - done, PIECE_TOKENS);
         status = lm_token_file_read(piece, &written, 2, done, length, err);
         if (!status) status = append(out, piece, sizeof *piece, length, err);
     }

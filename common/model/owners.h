@@ -4,10 +4,6 @@
 
 #include "common/model/parameters.h"
 
-typedef struct {
-    int64_t first, count;
-} lm_interval;
-
 /* Zeroed means that every rank has everything. */
 typedef struct {
     int ranks;

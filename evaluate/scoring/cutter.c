@@ -1,9 +1,9 @@
 #include "evaluate/scoring/cutter.h"
 
 #include <stdlib.h>
-#include <sys/param.h>
 
 #include "common/data/rows.h"
+#include "kernels/counts.h"
 
 typedef struct {
     int64_t row;
@@ -71,8 +71,8 @@ static lm_status cut_window(lm_passages *passages, lm_cutter *cutter, lm_error *
     lm_cutter_state *state = cutter->state;
     cursor *at = &state->at;
     if (!is_inside_text(at)) LM_TRY(begin_text(cutter, err));
-    int64_t last = MIN(at->last, MAX(at->first + cutter->spec.max_length, at->reached + cutter->spec.stride));
-    int64_t first = MAX(at->first, last - cutter->spec.max_length), given = first == at->first ? at->given : 0;
+    int64_t last = lm_min(at->last, lm_max(at->first + cutter->spec.max_length, at->reached + cutter->spec.stride));
+    int64_t first = lm_max(at->first, last - cutter->spec.max_length), given = first == at->first ? at->given : 0;
     lm_row stored = {first + given, last + 1 - first - given, last};
     LM_TRY(lm_rows_read(&state->rows, &stored, err));
     lm_passage window = {0, (int32_t)(last - first), (int32_t)(last - at->reached), at->row, at->reached + 1};
@@ -105,7 +105,7 @@ static lm_status survey(lm_cutter *cutter, lm_passages *row, lm_error *err) {
         LM_TRY(cut(row, cutter, err));
         targets += row->targets;
         cutter->positions += row->positions;
-        cutter->longest = MAX(cutter->longest, row->longest);
+        cutter->longest = lm_max(cutter->longest, row->longest);
         cutter->rows += counts;
         cutter->legacy_end += counts_for_legacy;
         if (counts) whole_documents = has_documents_as_rows(cutter) && !at->has_unscored ? at->documents : 0;
@@ -144,7 +144,7 @@ static lm_status open_rows(lm_cutter *cutter, lm_error *err) {
     /* Unlike a row, a window may be short. */
     if (spec->stride && has_documents_as_rows(cutter)) rows.max_length++;
     if (spec->stride && !has_documents_as_rows(cutter))
-        rows.max_length = MAX(1, MIN(rows.max_length, corpus->tokens - 1));
+        rows.max_length = lm_max(1, lm_min(rows.max_length, corpus->tokens - 1));
     return lm_rows_open(&cutter->state->rows, corpus, &rows, err);
 }
 
@@ -172,7 +172,7 @@ void lm_cutter_close(lm_cutter *cutter) {
 }
 
 lm_status lm_cutter_next(lm_passages *passages, lm_cutter *cutter, int64_t rows, lm_error *err) {
-    int64_t end = MAX(cutter->rows, cutter->legacy_end);
+    int64_t end = lm_max(cutter->rows, cutter->legacy_end);
     lm_passages_clear(passages);
     for (; cutter->state->at.row < end && (rows > 0 || passages->count == 0); rows--)
         LM_TRY(cut(passages, cutter, err));

@@ -2,7 +2,8 @@
 
 #include <assert.h>
 #include <stdlib.h>
-#include <sys/param.h>
+
+#include "kernels/counts.h"
 
 int32_t *lm_passages_add(lm_passages *passages, lm_passage passage) {
     assert(passage.scored > 0 && passage.scored <= passage.positions);
@@ -13,7 +14,7 @@ int32_t *lm_passages_add(lm_passages *passages, lm_passage passage) {
     passages->items[passages->count++] = passage;
     passages->positions += passage.positions;
     passages->targets += passage.scored;
-    passages->longest = MAX(passages->longest, passage.positions);
+    passages->longest = lm_max(passages->longest, passage.positions);
     return ids;
 }
 

@@ -2,7 +2,8 @@
 
 #include <float.h>
 #include <math.h>
-#include <sys/param.h>
+
+#include "kernels/counts.h"
 
 static void add(lm_loss_sum *sum, const double *losses, int64_t count) {
     for (int64_t i = 0; i < count; i++)
@@ -40,7 +41,7 @@ static lm_status add_to_units(lm_tally *tally, const lm_passage *passage, const 
                 LM_TRY(lm_corpus_document_starts(corpus, &tally->unit_end, document + 1, 1, err));
             }
         }
-        add(&tally->unit, losses + (at - passage->place), MIN(end, tally->unit_end) - at);
+        add(&tally->unit, losses + (at - passage->place), lm_min(end, tally->unit_end) - at);
     }
     return LM_OK;
 }

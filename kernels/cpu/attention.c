@@ -21,7 +21,7 @@ typedef struct {
 } head_parts;
 
 typedef struct {
-    lm_span rows, cols;
+    lm_interval rows, cols;
 } window;
 
 /* The dropout of one query head of one sequence. */
@@ -30,13 +30,13 @@ typedef struct {
     int64_t first_row, head;
 } head_dropout;
 
-static int64_t end_of(lm_span span) {
+static int64_t end_of(lm_interval span) {
     return span.first + span.count;
 }
 
 /* At most `most` from `first`, and none from `end`. */
-static lm_span span_from(int64_t first, int64_t most, int64_t end) {
-    return (lm_span){first, lm_min(most, end - first)};
+static lm_interval span_from(int64_t first, int64_t most, int64_t end) {
+    return (lm_interval){first, lm_min(most, end - first)};
 }
 
 static int64_t window_cols(lm_tensor head) {
@@ -46,10 +46,10 @@ static int64_t window_cols(lm_tensor head) {
 /* Whole tiles of keys, whose dK and dV fit beside one tile's dQ. */
 static int64_t window_rows(lm_tensor head) {
     if (head.dtype == LM_F32) return head.rows;
-    return (LM_SUM_FLOATS / lm_room_stride(window_cols(head)) - TILE_QUERIES) / 2 / TILE_KEYS * TILE_KEYS;
+    return (LM_SUM_FLOATS / lm_scratch_stride(window_cols(head)) - TILE_QUERIES) / 2 / TILE_KEYS * TILE_KEYS;
 }
 
-static lm_tensor columns(lm_tensor x, lm_span cols) {
+static lm_tensor columns(lm_tensor x, lm_interval cols) {
     return lm_cols(x, cols.first, cols.count);
 }
 
@@ -70,14 +70,14 @@ static head_dropout dropout_of(const lm_attention *a, int64_t sequence, int64_t 
 }
 
 /* values: one query's weights for these keys, or their gradients. */
-static void drop(const lm_cpu *cpu, float *values, head_dropout d, int64_t query, lm_span keys) {
+static void drop(const lm_cpu *cpu, float *values, head_dropout d, int64_t query, lm_interval keys) {
     if (d.dropout->rate == 0) return;
     cpu->row[LM_F32]->dropout(values, values, d.dropout->rate, dropout_row_key(d.dropout, d.first_row + query),
                               lm_attention_draw((uint32_t)d.head, (uint32_t)keys.first), false, keys.count);
 }
 
 /* The tile's rows of q, and its rows of k and v. */
-static head_parts tile_of(head_parts head, lm_span queries, int64_t first_key) {
+static head_parts tile_of(head_parts head, lm_interval queries, int64_t first_key) {
     int64_t keys = lm_min(TILE_KEYS, end_of(queries) - first_key);
     return (head_parts){lm_rows(head.q, queries.first, queries.count), lm_rows(head.k, first_key, keys),
                         lm_rows(head.v, first_key, keys)};
@@ -100,9 +100,9 @@ static int64_t mask_row(lm_tensor tile, int64_t row, int64_t query_minus_first_k
 
 /* out: these queries' rows, in these columns. */
 static void forward_queries(const lm_cpu *cpu, lm_tensor out, lm_tensor log_sum_exp, head_parts head,
-                            head_dropout dropout, lm_span queries, lm_span cols) {
+                            head_dropout dropout, lm_interval queries, lm_interval cols) {
     const lm_row_kernels *row = cpu->row[LM_F32];
-    lm_tensor sums = lm_room_take(&(lm_room){own_scratch(cpu)->sums, LM_SUM_FLOATS}, out);
+    lm_tensor sums = lm_scratch_take(&(lm_scratch_left){own_scratch(cpu)->sums, LM_SUM_FLOATS}, out);
     tile_storage storage;
     float highest[TILE_QUERIES], sum[TILE_QUERIES], scale = 1 / sqrtf((float)head.q.cols);
     for (int64_t first_key = 0; first_key < end_of(queries); first_key += TILE_KEYS) {
@@ -119,7 +119,7 @@ static void forward_queries(const lm_cpu *cpu, lm_tensor out, lm_tensor log_sum_
             }
             sum[r] = (float)row->exp_sum(scores, scores, top, visible) + (first ? 0 : kept * sum[r]);
             highest[r] = top;
-            drop(cpu, scores, dropout, queries.first + r, (lm_span){first_key, visible});
+            drop(cpu, scores, dropout, queries.first + r, (lm_interval){first_key, visible});
             if (last) { /* dividing here saves a pass over the output */
                 row->scale(scores, 1 / sum[r], visible);
                 kept /= sum[r];
@@ -141,8 +141,8 @@ static void attention(lm_device *device, const lm_attention *a) {
         lm_tensor log_sum_exp = sequence_head(a->log_sum_exp, a, sequence, head, 1);
         for (int64_t first = 0; first < out.rows; first += TILE_QUERIES)
             for (int64_t col = 0; col < out.cols; col += window_cols(out)) {
-                lm_span queries = span_from(first, TILE_QUERIES, out.rows),
-                        cols = span_from(col, window_cols(out), out.cols);
+                lm_interval queries = span_from(first, TILE_QUERIES, out.rows),
+                            cols = span_from(col, window_cols(out), out.cols);
                 forward_queries(cpu, block_of(out, queries, cols), lm_rows(log_sum_exp, first, queries.count),
                                 parts_of(a->qkv, a, sequence, head), dropout_of(a, sequence, head), queries, cols);
             }
@@ -161,7 +161,7 @@ typedef struct {
  * dQ = scale dS K,  dK += scale dS^T Q,  dV += dropout(P)^T d_out.
  * sums.k and sums.v span the window. sums.q spans the queries, and is absent if they come after the window: then only
  * the window's keys are visited. */
-static void backward_queries(const lm_cpu *cpu, head_parts sums, const head_inputs *in, lm_span queries, window w) {
+static void backward_queries(const lm_cpu *cpu, head_parts sums, const head_inputs *in, lm_interval queries, window w) {
     tile_storage weight_storage, gradient_storage;
     lm_tensor d_out = lm_rows(in->d_out, queries.first, queries.count);
     float mean_gradient[TILE_QUERIES], scale = 1 / sqrtf((float)d_out.cols);
@@ -176,10 +176,10 @@ static void backward_queries(const lm_cpu *cpu, head_parts sums, const head_inpu
         for (int64_t r = 0; r < queries.count; r++) {
             mask_row(weights, r, queries.first + r - first_key);
             int64_t visible = mask_row(d_scores, r, queries.first + r - first_key);
-            drop(cpu, floats(d_scores, r), in->dropout, queries.first + r, (lm_span){first_key, visible});
+            drop(cpu, floats(d_scores, r), in->dropout, queries.first + r, (lm_interval){first_key, visible});
             cpu->row[LM_F32]->softmax_backward(floats(d_scores, r), floats(weights, r),
                                                *floats(in->log_sum_exp, queries.first + r), mean_gradient[r], visible);
-            drop(cpu, floats(weights, r), in->dropout, queries.first + r, (lm_span){first_key, visible});
+            drop(cpu, floats(weights, r), in->dropout, queries.first + r, (lm_interval){first_key, visible});
         }
         if (sums.q.data)
             lm_cpu_product(cpu, sums.q, d_scores, columns(tile.k, w.cols),
@@ -193,25 +193,25 @@ static void backward_queries(const lm_cpu *cpu, head_parts sums, const head_inpu
 }
 
 /* Stores the window of d_q, and adds to the sums of dK and dV. */
-static void backward_head(const lm_cpu *cpu, lm_tensor d_q, head_parts sums, lm_room room, const head_inputs *in,
-                          window w) {
+static void backward_head(const lm_cpu *cpu, lm_tensor d_q, head_parts sums, lm_scratch_left room,
+                          const head_inputs *in, window w) {
     for (int64_t first = w.rows.first; first < d_q.rows; first += TILE_QUERIES) {
-        lm_span queries = span_from(first, TILE_QUERIES, d_q.rows);
+        lm_interval queries = span_from(first, TILE_QUERIES, d_q.rows);
         lm_tensor d_tile = block_of(d_q, queries, w.cols);
-        lm_room tile_room = room;
-        sums.q = first < end_of(w.rows) ? lm_room_take(&tile_room, d_tile) : (lm_tensor){0};
+        lm_scratch_left tile_room = room;
+        sums.q = first < end_of(w.rows) ? lm_scratch_take(&tile_room, d_tile) : (lm_tensor){0};
         backward_queries(cpu, sums, in, queries, w);
         if (sums.q.data) store_sums(cpu, d_tile, sums.q);
     }
 }
 
 static void backward_window(const lm_cpu *cpu, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a,
-                            int64_t sequence, lm_span heads, window w) {
+                            int64_t sequence, lm_interval heads, window w) {
     head_parts shared = parts_of(d_qkv, a, sequence, heads.first), sums = {0};
     lm_tensor d_k = block_of(shared.k, w.rows, w.cols), d_v = block_of(shared.v, w.rows, w.cols);
-    lm_room room = {own_scratch(cpu)->sums, LM_SUM_FLOATS};
-    sums.k = lm_room_take(&room, d_k);
-    sums.v = lm_room_take(&room, d_v);
+    lm_scratch_left room = {own_scratch(cpu)->sums, LM_SUM_FLOATS};
+    sums.k = lm_scratch_take(&room, d_k);
+    sums.v = lm_scratch_take(&room, d_v);
     set_to_zero(sums.k);
     set_to_zero(sums.v);
     for (int64_t head = heads.first; head < end_of(heads); head++) {
@@ -238,7 +238,7 @@ static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_o
         int64_t rows = window_rows(head), cols = window_cols(head);
         for (int64_t row = 0; row < head.rows; row += rows)
             for (int64_t col = 0; col < head.cols; col += cols)
-                backward_window(cpu, d_qkv, d_out, a, sequence, (lm_span){first_head, group},
+                backward_window(cpu, d_qkv, d_out, a, sequence, (lm_interval){first_head, group},
                                 (window){span_from(row, rows, head.rows), span_from(col, cols, head.cols)});
     }
     lm_turn_gradients_back(device, d_qkv, a);
@@ -253,7 +253,7 @@ static void attention_step(lm_device *device, lm_tensor out, lm_tensor queries, 
     assert(length <= LM_SUM_FLOATS);
 #pragma omp parallel for num_threads(cpu->threads)
     for (int64_t head = 0; head < out.cols / head_dim; head++) {
-        lm_span shared = {head / group * head_dim, head_dim};
+        lm_interval shared = {head / group * head_dim, head_dim};
         float *weights = own_scratch(cpu)->sums;
         row->dots(weights, lm_cols(queries, head * head_dim, head_dim), columns(keys, shared));
         wide->scale(weights, 1 / sqrtf((float)head_dim), length);

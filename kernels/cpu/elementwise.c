@@ -5,7 +5,7 @@
 enum { SUM_PARTS = 256, STRIP_COLS = 2048, ELEMENTS_WORTH_THREADS = 1 << 14 };
 
 typedef struct {
-    lm_span rows, cols;
+    lm_interval rows, cols;
 } area;
 
 /* Part `index` of a shape: some rows, or some columns where rows are too few. */

@@ -25,8 +25,8 @@ static inline lm_scratch *own_scratch(const lm_cpu *cpu) {
     return cpu->scratch + omp_get_thread_num();
 }
 
-static inline lm_tensor widened(const lm_cpu *cpu, lm_room room, lm_tensor x) {
-    lm_tensor wide = lm_room_take(&room, x);
+static inline lm_tensor widened(const lm_cpu *cpu, lm_scratch_left room, lm_tensor x) {
+    lm_tensor wide = lm_scratch_take(&room, x);
     if (x.dtype != LM_F32) kernels_for(cpu, x)->widen(wide, x);
     return wide;
 }
@@ -80,12 +80,12 @@ static inline uint64_t dropout_row_key(const lm_dropout *d, int64_t row) {
 }
 
 /* Part `index` of `parts` nearly equal ones, cut at aligned places. It may be empty. */
-static inline lm_span lm_part(int64_t length, int64_t index, int64_t parts) {
+static inline lm_interval lm_part(int64_t length, int64_t index, int64_t parts) {
     int64_t first = lm_min(length, lm_aligned(length * index / parts));
-    return (lm_span){first, lm_min(length, lm_aligned(length * (index + 1) / parts)) - first};
+    return (lm_interval){first, lm_min(length, lm_aligned(length * (index + 1) / parts)) - first};
 }
 
-static inline lm_tensor block_of(lm_tensor t, lm_span rows, lm_span cols) {
+static inline lm_tensor block_of(lm_tensor t, lm_interval rows, lm_interval cols) {
     return lm_cols(lm_rows(t, rows.first, rows.count), cols.first, cols.count);
 }
 

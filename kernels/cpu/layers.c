@@ -18,7 +18,7 @@ static void embed_backward(lm_device *device, lm_tensor d_table, lm_tensor d_y, 
     const lm_cpu *cpu = device->state;
 #pragma omp parallel for num_threads(cpu->threads)
     for (int part = 0; part < cpu->threads; part++) {
-        lm_span cols = lm_part(d_y.cols, part, cpu->threads);
+        lm_interval cols = lm_part(d_y.cols, part, cpu->threads);
         for (int64_t r = 0; r < d_y.rows; r++) {
             float *sum = floats(d_table, indices(tokens)[r]) + cols.first;
             kernels_for(cpu, d_y)->accumulate(sum, lm_element(d_y, r, cols.first), cols.count);
@@ -38,7 +38,7 @@ static void rmsnorm(lm_device *device, const lm_norm *norm) {
     const lm_cpu *cpu = device->state;
     lm_tensor s = norm->branch.data ? norm->sum : norm->x;
     lm_tensor gain =
-        s.dtype == LM_F32 ? widened(cpu, (lm_room){cpu->scratch->sums, LM_SUM_FLOATS}, norm->gain) : norm->gain;
+        s.dtype == LM_F32 ? widened(cpu, (lm_scratch_left){cpu->scratch->sums, LM_SUM_FLOATS}, norm->gain) : norm->gain;
     assert(norm->y.dtype == s.dtype && gain.dtype == s.dtype);
     assert(!norm->branch.data || (norm->x.dtype == s.dtype && norm->branch.dtype == s.dtype));
     const lm_row_kernels *row = kernels_for(cpu, s);
@@ -62,7 +62,7 @@ static void rmsnorm_backward(lm_device *device, lm_tensor d_s, lm_tensor d_gain,
             row->rmsnorm_backward(row_of(d_s, r), row_of(d_y, r), row_of(s, r), row_of(gain, 0), scales[r], s.cols);
 #pragma omp for nowait
         for (int part = 0; part < cpu->threads; part++) {
-            lm_span cols = lm_part(s.cols, part, cpu->threads);
+            lm_interval cols = lm_part(s.cols, part, cpu->threads);
             row->gain_gradient(floats(d_gain, 0) + cols.first, lm_cols(d_y, cols.first, cols.count),
                                lm_cols(s, cols.first, cols.count), scales);
         }

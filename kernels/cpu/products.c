@@ -45,7 +45,8 @@ static void library_product(lm_tensor c, lm_tensor a, lm_tensor b, lm_product pr
 }
 
 /* Some rows and columns of c, and some of the terms of their sums. */
-static operands block_of_product(operands whole, lm_product product, lm_span rows, lm_span cols, lm_span terms) {
+static operands block_of_product(operands whole, lm_product product, lm_interval rows, lm_interval cols,
+                                 lm_interval terms) {
     return (operands){block_of(whole.c, rows, cols),
                       product.transpose_a ? block_of(whole.a, terms, rows) : block_of(whole.a, rows, terms),
                       product.transpose_b ? block_of(whole.b, cols, terms) : block_of(whole.b, terms, cols)};
@@ -54,20 +55,21 @@ static operands block_of_product(operands whole, lm_product product, lm_span row
 /* Tile `index` of a grid over c, with all its terms. */
 static operands tile_of(operands whole, lm_product product, int64_t index, int64_t down, int64_t across) {
     return block_of_product(whole, product, lm_part(whole.c.rows, index / across, down),
-                            lm_part(whole.c.cols, index % across, across), (lm_span){0, depth_of(whole.a, product)});
+                            lm_part(whole.c.cols, index % across, across),
+                            (lm_interval){0, depth_of(whole.a, product)});
 }
 
 /* One block of c, summed in fp32 over panels of a and b, and then rounded. */
 static void widening_product(const lm_cpu *cpu, operands block, lm_product product) {
     lm_scratch *scratch = own_scratch(cpu);
-    lm_room room = {scratch->sums, LM_SUM_FLOATS};
-    lm_tensor sums = product.beta == 0 ? lm_room_take(&room, block.c) : widened(cpu, room, block.c);
+    lm_scratch_left room = {scratch->sums, LM_SUM_FLOATS};
+    lm_tensor sums = product.beta == 0 ? lm_scratch_take(&room, block.c) : widened(cpu, room, block.c);
     int64_t depth = depth_of(block.a, product), panels = lm_ceil_div(depth, LM_PANEL_DEPTH);
     for (int64_t index = 0; index < panels; index++) {
-        operands panel = block_of_product(block, product, (lm_span){0, sums.rows}, (lm_span){0, sums.cols},
+        operands panel = block_of_product(block, product, (lm_interval){0, sums.rows}, (lm_interval){0, sums.cols},
                                           lm_part(depth, index, panels));
-        library_product(sums, widened(cpu, (lm_room){scratch->a, LM_PANEL_FLOATS}, panel.a),
-                        widened(cpu, (lm_room){scratch->b, LM_PANEL_FLOATS}, panel.b), product);
+        library_product(sums, widened(cpu, (lm_scratch_left){scratch->a, LM_PANEL_FLOATS}, panel.a),
+                        widened(cpu, (lm_scratch_left){scratch->b, LM_PANEL_FLOATS}, panel.b), product);
         product.beta = 1;
     }
     store_sums(cpu, block.c, sums);
@@ -90,7 +92,7 @@ static void thin_product(const lm_cpu *cpu, operands tile) {
     int64_t run = tile.c.rows == 1 ? LM_PANEL_FLOATS : 8;
     for (int64_t first = 0; first < tile.c.cols; first += run) {
         lm_tensor c = lm_cols(tile.c, first, lm_min(run, tile.c.cols - first)), b = lm_rows(tile.b, first, c.cols);
-        lm_tensor sums = lm_room_take(&(lm_room){own_scratch(cpu)->sums, LM_SUM_FLOATS}, c);
+        lm_tensor sums = lm_scratch_take(&(lm_scratch_left){own_scratch(cpu)->sums, LM_SUM_FLOATS}, c);
         for (int64_t r = 0; r < c.rows; r++)
             kernels_for(cpu, b)->dots(floats(sums, r), lm_rows(tile.a, r, 1), b);
         store_sums(cpu, c, sums);

@@ -21,16 +21,16 @@ typedef struct {
 typedef struct {
     float *next;
     int64_t floats_left;
-} lm_room;
+} lm_scratch_left;
 
-static inline int64_t lm_room_stride(int64_t cols) {
+static inline int64_t lm_scratch_stride(int64_t cols) {
     return lm_aligned(cols) + LM_ROW_GAP;
 }
 
 /* An fp32 tensor in the shape of x: x itself if it is fp32, or else the next part of the room, with any values. */
-static inline lm_tensor lm_room_take(lm_room *room, lm_tensor x) {
+static inline lm_tensor lm_scratch_take(lm_scratch_left *room, lm_tensor x) {
     if (x.dtype == LM_F32) return x;
-    lm_tensor wide = {room->next, LM_F32, x.rows, x.cols, lm_room_stride(x.cols)};
+    lm_tensor wide = {room->next, LM_F32, x.rows, x.cols, lm_scratch_stride(x.cols)};
     assert(wide.rows * wide.stride <= room->floats_left);
     room->next += wide.rows * wide.stride;
     room->floats_left -= wide.rows * wide.stride;

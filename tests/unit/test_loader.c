@@ -1,10 +1,10 @@
 /* The token at position p has the id p, so a batch shows where each of its tokens came from. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "common/base/memory.h"
 #include "common/data/loader.h"
+#include "kernels/counts.h"
 #include "tests/support/testing.h"
 #include "tests/support/token_data.h"
 
@@ -49,7 +49,8 @@ static bool starts_document(int64_t position) {
 /* The definition of the layouts. Returns the tokens that the row counts as. */
 static int64_t define_row(slot_list *list, lm_layout layout, int32_t length, int32_t row) {
     if (layout == LM_LAYOUT_PAD) {
-        int32_t first = (int32_t)data.starts[row], end = (int32_t)data.starts[row + 1], kept = MIN(end - first, length);
+        int32_t first = (int32_t)data.starts[row], end = (int32_t)data.starts[row + 1],
+                kept = (int32_t)lm_min(end - first, length);
         for (int32_t i = 0; i + 1 < kept; i++)
             list->slots[list->count++] = (slot){first + i, i + 2 == kept ? end - 1 : first + i + 1, i};
         return kept;
@@ -123,7 +124,7 @@ static void every_row_comes_once_an_epoch_in_a_new_order(void **state) {
         int *uses = lm_alloc(data.tokens, sizeof *uses);
         slot_list list, next;
         for (int64_t done = 0, count; done < rows; done += count) {
-            count = draw(1, MIN(rows - done, MAX_ROWS));
+            count = draw(1, lm_min(rows - done, MAX_ROWS));
             read_whole(&list, spec, start + done, count);
             for (int64_t i = 0; i < list.count; i++)
                 uses[list.slots[i].token]++;
@@ -161,8 +162,8 @@ static int64_t collect_rank(slot_list *list, lm_loader_spec spec, int64_t first,
     int64_t least = INT64_MAX, most = 0;
     for (int64_t index = 0; index < global.micro_batches; index++) {
         int64_t count = collect(list, &loader, index);
-        least = MIN(least, count);
-        most = MAX(most, count);
+        least = lm_min(least, count);
+        most = lm_max(most, count);
     }
     assert_in_range(most - least, 0, spec.max_length);
     lm_loader_close(&loader);
@@ -184,8 +185,8 @@ static void ranks_and_capacity_only_divide_the_batch(void **state) {
             int64_t before = parts.count, found = collect_rank(&parts, spec, first, rows, global);
             if (spec.rank == 0) micro_batches = found;
             assert_int_equal(found, micro_batches);
-            least = MIN(least, parts.count - before);
-            most = MAX(most, parts.count - before);
+            least = lm_min(least, parts.count - before);
+            most = lm_max(most, parts.count - before);
         }
         assert_in_range(most - least, 0, length);
         /* With one fewer, some micro-batch overflowed, and the others were within a row of it. */

@@ -1,9 +1,9 @@
 #include <jansson.h>
 #include <stdlib.h>
-#include <sys/param.h>
 
 #include "common/documents/framer.h"
 #include "common/text/unicode/utf8.h"
+#include "kernels/counts.h"
 #include "kernels/random.h"
 #include "tests/support/testing.h"
 
@@ -136,8 +136,8 @@ static lm_status read_array(json_t *documents, lm_span array) {
     lm_status status = LM_OK;
     for (int64_t end = 0; end < array.bytes && !status;) {
         end += 1 + draw(64);
-        end = MIN(end, array.bytes);
-        framer.base = MIN(framer.start, end);
+        end = lm_min(end, array.bytes);
+        framer.base = lm_min(framer.start, end);
         chunk.bytes.bytes = chunk.frame_count = 0;
         lm_text_append(&chunk.bytes, array.data + framer.base, end - framer.base);
         lm_framer_scan(&framer, &chunk);

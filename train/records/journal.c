@@ -7,7 +7,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/output.h"
-#include "kernels/tensor.h"
+#include "kernels/counts.h"
 
 enum { WINDOW_BYTES = 4096, COPIED_BYTES = 1 << 20 };
 

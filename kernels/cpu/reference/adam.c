@@ -23,7 +23,7 @@ static int nearest_code(const float *book, double value) {
     return book[best] == 0 && value < 0 ? best - 1 : best;
 }
 
-static void store_block(lm_tensor codes, lm_tensor scale, const float *book, const float *moments, lm_span span) {
+static void store_block(lm_tensor codes, lm_tensor scale, const float *book, const float *moments, lm_interval span) {
     double largest = 0;
     for (int64_t i = 0; i < span.count; i++)
         largest = fmax(largest, fabsf(moments[i]));
@@ -39,9 +39,9 @@ static void adam_8bit(lm_device *device, const lm_adam_8bit_job *job) {
     lm_codebook(m_book, true);
     lm_codebook(v_book, false);
     for (int64_t block = 0; block * job->block < count; block++) {
-        lm_span span = {block * job->block, lm_min(job->block, count - block * job->block)};
+        lm_interval span = {block * job->block, lm_min(job->block, count - block * job->block)};
         for (int64_t i = 0; i < span.count; i++) {
-            lm_span r = {(span.first + i) / cols, 1}, c = {(span.first + i) % cols, 1};
+            lm_interval r = {(span.first + i) / cols, 1}, c = {(span.first + i) % cols, 1};
             float g = (float)get(whole->gradient, r.first, c.first);
             m[i] = (float)(m_book[(int)get(whole->m, r.first, c.first)] * get(job->m_scales, 0, block));
             v[i] = (float)(v_book[(int)get(whole->v, r.first, c.first)] * get(job->v_scales, 0, block));

@@ -82,7 +82,7 @@ static inline void operate(lm_operation operation, vec *out, const vec *a, const
     }
 }
 
-static void compute(const lm_formula *f, lm_span rows, lm_span cols) {
+static void compute(const lm_formula *f, lm_interval rows, lm_interval cols) {
     vec values[LM_FORMULA_REGISTERS + LM_FORMULA_CONSTANTS][TILE_VECTORS];
     memset(values, 0, f->register_count * sizeof *values);
     for (int i = 0; i < f->constant_count; i++)

@@ -6,10 +6,6 @@
 #include "kernels/device.h"
 
 typedef struct {
-    int64_t first, count;
-} lm_span;
-
-typedef struct {
     bool is_signed;
     float values[LM_CODES];
     lm_code_curve curve;
@@ -62,7 +58,7 @@ typedef struct {
     /* Likewise, for one block. */
     void (*adam_8bit)(const lm_adam_8bit_job *job, int64_t block, const lm_coding *m, const lm_coding *v);
     /* Only in the fp32 table, which takes tensors of every type. */
-    void (*compute)(const lm_formula *formula, lm_span rows, lm_span cols);
+    void (*compute)(const lm_formula *formula, lm_interval rows, lm_interval cols);
 } lm_row_kernels;
 
 extern const lm_row_kernels lm_row_kernels_baseline_f32, lm_row_kernels_baseline_bf16, lm_row_kernels_baseline_f16;
