@@ -5,7 +5,6 @@
 
 #include "common/base/json.h"
 #include "common/base/log.h"
-#include "common/base/output.h"
 #include "common/base/results.h"
 #include "common/generation/continuation.h"
 #include "common/generation/generator.h"

@@ -1,7 +1,7 @@
 #include <signal.h>
 
 #include "common/base/log.h"
-#include "common/base/output.h"
+#include "common/base/results.h"
 #include "common/base/subcommand.h"
 #include "shard/commands.h"
 #include "shard/meter.h"

@@ -8,6 +8,7 @@
 #include "common/base/command.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/base/results.h"
 #include "common/formats/dataset_handover.h"
 #include "kernels/tensor.h"
 #include "shard/commands.h"

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "common/base/log.h"
-#include "common/base/output.h"
+#include "common/base/results.h"
 #include "common/documents/file_names.h"
 
 /* An input that shares its name with a newcomer gets a longer one, and lm-shard would then read its tokens twice. */

@@ -1,7 +1,7 @@
 #include <signal.h>
 
 #include "common/base/log.h"
-#include "common/base/output.h"
+#include "common/base/results.h"
 #include "train/checkpoint/signals.h"
 #include "train/loop.h"
 #include "train/opening.h"

@@ -11,6 +11,7 @@
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/base/spelling.h"
 
 typedef struct {
     char text[LM_MAX_OPTION_NAME];

@@ -42,13 +42,6 @@ char *lm_json_text(const json_t *value, size_t flags) {
     return text ? text : lm_format("null");
 }
 
-void lm_print_json(json_t *value, size_t flags) {
-    char *text = lm_json_text(value, flags);
-    puts(text);
-    free(text);
-    json_decref(value);
-}
-
 lm_status lm_json_save(const char *path, const json_t *value, lm_error *err) {
     char *body = lm_json_text(value, JSON_INDENT(2)), *text = lm_format("%s\n", body);
     lm_status status = lm_write_file(path, text, (int64_t)strlen(text), err);

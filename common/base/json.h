@@ -16,8 +16,6 @@ LM_CHECKED lm_status lm_json_load(json_t **object, const char *path, size_t flag
 
 /* Text whose numbers read back exactly, in 15 digits where that is enough. The caller frees it. */
 char *lm_json_text(const json_t *value, size_t flags);
-/* To stdout. Takes over `value`. */
-void lm_print_json(json_t *value, size_t flags);
 LM_CHECKED lm_status lm_json_save(const char *path, const json_t *value, lm_error *err);
 
 /* A string from a path or an argument, which need not be UTF-8: other bytes become '?'. */

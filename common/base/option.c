@@ -173,23 +173,3 @@ void lm_options_log_unused(const lm_option *table, const void *values, const lm_
             if (strcmp(option->name, use->name) == 0 && !lm_option_is_default(option, values))
                 lm_log("--%s has no effect under --%s %s", option->name, chooser, choice);
 }
-
-int lm_edit_distance(const char *a, const char *b) {
-    int row[LM_MAX_OPTION_NAME + 1], length = (int)strnlen(b, LM_MAX_OPTION_NAME);
-    for (int j = 0; j <= length; j++)
-        row[j] = j;
-    for (int i = 1; a[i - 1]; i++) {
-        int diagonal = row[0];
-        row[0] = i;
-        for (int j = 1; j <= length; j++) {
-            int replaced = diagonal + (a[i - 1] != b[j - 1]), moved = 1 + (row[j] < row[j - 1] ? row[j] : row[j - 1]);
-            diagonal = row[j];
-            row[j] = replaced < moved ? replaced : moved;
-        }
-    }
-    return row[length];
-}
-
-bool lm_is_slip(const char *typed, int distance) {
-    return distance <= 2 || 3 * distance <= (int)strlen(typed);
-}

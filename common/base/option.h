@@ -68,11 +68,3 @@ bool lm_parse_switch(const char *text, bool *out);
 
 /* "a|b|c". The caller frees it. */
 char *lm_option_choices_text(const lm_option *option);
-
-enum { LM_MAX_OPTION_NAME = 64 };
-
-/* Levenshtein's, from what was typed to an option's name. */
-int lm_edit_distance(const char *a, const char *b);
-
-/* A distant name is no slip of the hand, and following a hint to it could change the run. */
-bool lm_is_slip(const char *typed, int distance);

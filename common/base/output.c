@@ -154,7 +154,3 @@ lm_status lm_write_file(const char *path, const void *data, int64_t bytes, lm_er
     lm_output_close(&out);
     return status;
 }
-
-lm_status lm_flush_results(lm_error *err) {
-    return fflush(stdout) == 0 ? LM_OK : lm_write_failure("standard output", err);
-}

@@ -47,6 +47,3 @@ LM_CHECKED lm_status lm_output_publish(lm_output *out, lm_error *err);
 void lm_output_close(lm_output *out);
 
 LM_CHECKED lm_status lm_write_file(const char *path, const void *data, int64_t bytes, lm_error *err);
-
-/* Checks that the results reached stdout, which may be a file on a full disk. */
-LM_CHECKED lm_status lm_flush_results(lm_error *err);

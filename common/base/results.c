@@ -2,10 +2,11 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "common/base/files.h"
+#include "common/base/output.h"
 
 void lm_print_text(const uint8_t *text, int64_t bytes) {
     if (!isatty(STDOUT_FILENO)) {
@@ -28,4 +29,15 @@ void lm_print_line(const char *format, ...) {
     va_end(arguments);
     lm_print_text((const uint8_t *)line, (int64_t)strlen(line));
     putchar('\n');
+}
+
+void lm_print_json(json_t *value, size_t flags) {
+    char *text = lm_json_text(value, flags);
+    puts(text);
+    free(text);
+    json_decref(value);
+}
+
+lm_status lm_flush_results(lm_error *err) {
+    return fflush(stdout) == 0 ? LM_OK : lm_write_failure("standard output", err);
 }

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
+#include "common/base/spelling.h"
 #include "common/model/config_keys.h"
 #include "kernels/tensor.h"
 

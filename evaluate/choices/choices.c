@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/base/log.h"
+#include "common/base/results.h"
 #include "evaluate/choices/questions.h"
 #include "evaluate/commands.h"
 #include "evaluate/scoring/scorer.h"

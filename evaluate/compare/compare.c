@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/output.h"
+#include "common/base/results.h"
 #include "common/formats/run_record.h"
 #include "common/runtime/runtime.h"
 #include "evaluate/commands.h"

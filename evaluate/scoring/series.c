@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "common/base/log.h"
-#include "common/base/output.h"
+#include "common/base/results.h"
 
 const lm_option lm_series_option_table[] = {
     {LM_OPTION(lm_series_options, checkpoint, LM_OPT_TEXT), NULL,

@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 #include "common/base/command.h"
+#include "common/base/files.h"
 #include "common/base/json.h"
 #include "common/base/log.h"
-#include "common/base/output.h"
 #include "common/base/results.h"
 #include "common/documents/record.h"
 #include "common/text/tokenizer.h"

@@ -10,6 +10,7 @@
 #include "common/base/files.h"
 #include "common/base/json.h"
 #include "common/base/log.h"
+#include "common/base/spelling.h"
 
 static const char SUMMARY[] = "summary", SOURCE[] = "source", GUESSED[] = "guessed", SUFFIX[] = ".json";
 

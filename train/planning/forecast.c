@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "common/base/output.h"
+#include "common/base/results.h"
 #include "train/checkpoint/contents.h"
 #include "train/planning/report.h"
 #include "train/planning/sizing.h"

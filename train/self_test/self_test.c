@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "common/base/log.h"
-#include "common/base/output.h"
+#include "common/base/results.h"
 #include "kernels/cpu/cpu.h"
 #include "train/self_test/cases.h"
 #include "train/self_test/movement.h"

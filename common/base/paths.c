@@ -1,0 +1,69 @@
+#include "common/base/paths.h"
+
+#include <libgen.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+lm_path lm_path_of(const char *format, ...) {
+    lm_path path;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(path.text, sizeof path.text, format, arguments);
+    va_end(arguments);
+    return path;
+}
+
+lm_path lm_path_join(const char *folder, const char *name) {
+    return lm_path_of("%s%s%s", folder, lm_ends_with(folder, "/") ? "" : "/", name);
+}
+
+lm_path lm_path_folder(const char *path) {
+    lm_path copy = lm_path_of("%s", path);
+    return lm_path_of("%s", dirname(copy.text));
+}
+
+lm_path lm_path_name(const char *path) {
+    lm_path copy = lm_path_of("%s", path);
+    return lm_path_of("%s", basename(copy.text));
+}
+
+lm_path lm_path_stem(const char *path) {
+    lm_path name = lm_path_name(path);
+    char *dot = strrchr(name.text, '.');
+    if (dot && dot != name.text) *dot = '\0';
+    return name;
+}
+
+lm_path lm_path_in_prefix(const char *relative) {
+    lm_path program = {0};
+    if (readlink("/proc/self/exe", program.text, sizeof program.text - 1) < 0) return lm_path_of("%s", relative);
+    return lm_path_join(lm_path_folder(lm_path_folder(program.text).text).text, relative);
+}
+
+bool lm_ends_with(const char *text, const char *suffix) {
+    size_t text_length = strlen(text), suffix_length = strlen(suffix);
+    return text_length >= suffix_length && strcmp(text + text_length - suffix_length, suffix) == 0;
+}
+
+bool lm_path_exists(const char *path) {
+    return access(path, F_OK) == 0;
+}
+
+bool lm_is_folder(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+bool lm_same_file(const char *a, const char *b) {
+    struct stat first, second;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
+int64_t lm_file_bytes(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 ? info.st_size : -1;
+}

@@ -1,0 +1,28 @@
+/* Paths, and what is there. */
+#pragma once
+
+#include <limits.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "common/base/error.h"
+
+/* A path by value. One that is too long is cut to a length that every system call still refuses. */
+typedef struct {
+    char text[PATH_MAX + 1];
+} lm_path;
+
+lm_path lm_path_of(const char *format, ...) LM_PRINTF(1);
+lm_path lm_path_join(const char *folder, const char *name);
+lm_path lm_path_folder(const char *path); /* "." for a bare name */
+lm_path lm_path_name(const char *path);   /* the last component */
+lm_path lm_path_stem(const char *path);   /* the same without its extension */
+
+/* In the folder above the running program's bin/: the build folder, or an install's prefix. */
+lm_path lm_path_in_prefix(const char *relative);
+
+bool lm_ends_with(const char *text, const char *suffix);
+bool lm_path_exists(const char *path);
+bool lm_is_folder(const char *path);
+bool lm_same_file(const char *a, const char *b);
+int64_t lm_file_bytes(const char *path); /* -1 if there is no such file */
