@@ -1,5 +1,5 @@
 /* One checkpoint's folder: its files' names, training_state.json, and the checks for damage.
- * docs/checkpoints.md describes the format. */
+ * docs/formats.md describes the format. */
 #pragma once
 
 #include "common/base/files.h"

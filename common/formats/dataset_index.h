@@ -1,4 +1,4 @@
-/* A dataset is one run of tokens cut into .bin shards, and this index of them. docs/data.md lists its contents. */
+/* A dataset is one run of tokens cut into .bin shards, and this index of them. docs/formats.md lists its contents. */
 #pragma once
 
 #include "common/formats/document_table.h"

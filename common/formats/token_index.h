@@ -1,4 +1,4 @@
-/* NAME.h5, the index beside a token file NAME.bin. docs/data.md lists its contents. */
+/* NAME.h5, the index beside a token file NAME.bin. docs/formats.md lists its contents. */
 #pragma once
 
 #include "common/formats/document_table.h"

@@ -1,4 +1,4 @@
-"""lm-shard, with its output read back by numpy and h5py as docs/data.md describes it."""
+"""lm-shard, with its output read back by numpy and h5py as docs/formats.md describes it."""
 
 import resource
 import shutil

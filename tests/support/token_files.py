@@ -1,4 +1,4 @@
-"""Token files and datasets, written and read with numpy and h5py as docs/data.md describes them."""
+"""Token files and datasets, written and read with numpy and h5py as docs/formats.md describes them."""
 
 import ctypes
 import json
