@@ -1,8 +1,9 @@
 #include "train/opening.h"
 
+#include "train/checkpoint/contents.h"
 #include "train/planning/sizing.h"
 #include "train/run/announcement.h"
-#include "train/run/checkpointing.h"
+#include "train/run/folder.h"
 #include "train/run/inputs.h"
 #include "train/run/memory.h"
 #include "train/run/start.h"
@@ -17,7 +18,7 @@ static lm_status prepare(lm_run *run, lm_model_config *config, lm_error *err) {
     LM_TRY(lm_run_open_data(run, config->vocab_size, err));
     lm_model_config_use_tokenizer(config, run->tokenizer);
     LM_TRY(lm_start_place(run, &config->layers, err));
-    if (run->counts.update_step < run->last_update) LM_TRY(lm_run_try_first_batch(run, err));
+    if (!lm_run_is_finished(run)) LM_TRY(lm_run_try_first_batch(run, err));
 
     LM_TRY(lm_run_plan_memory(run, config, run->loader.spec.capacity, err));
     LM_TRY(lm_plan_commit(&run->plan, &run->device, err));
@@ -37,6 +38,8 @@ lm_status lm_run_open(lm_run *run, lm_error *err) {
     LM_TRY(lm_open_save_dir(run, err));
     lm_run_announce(run);
     lm_samples_open(run);
+    lm_time_limits limits = {run->launched, run->options.wall_time, run->options.checkpoint_interval};
+    run->clock = lm_clock_start(run->ranks, limits, lm_checkpoint_bytes(&run->optimizer));
     return LM_OK;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/model/scoring.h"
+#include "train/checkpoint/clock.h"
 #include "train/layers/cycles.h"
 #include "train/options/options.h"
 #include "train/parallel/feed.h"
@@ -50,7 +51,12 @@ typedef struct lm_run {
     lm_loss_scale loss_scale;
     int64_t last_update;
     int64_t saved_update; /* the newest that save_dir has, or that the run started from */
+    lm_clock clock;
     lm_claim claim;
     lm_metrics metrics;
     lm_samples samples;
 } lm_run;
+
+static inline bool lm_run_is_finished(const lm_run *run) {
+    return run->counts.update_step >= run->last_update;
+}

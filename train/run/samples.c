@@ -26,11 +26,10 @@ void lm_samples_open(lm_run *run) {
     if (!run->samples.is_on) lm_log("warning: no text is sampled: %s", cause.message);
 }
 
-static lm_status generate(lm_generator *generator, const lm_ranks *ranks, bool (*gives_way)(void *), void *context,
-                          lm_error *err) {
+static lm_status generate(lm_generator *generator, lm_clock *clock, lm_error *err) {
     while (!lm_generator_is_done(generator)) {
-        int64_t stops = gives_way(context);
-        lm_ranks_reduce(ranks, &stops, 1, LM_I64, LM_REDUCE_MAX);
+        int64_t stops = lm_gives_way_to_any_stop(clock);
+        lm_ranks_reduce(clock->ranks, &stops, 1, LM_I64, LM_REDUCE_MAX);
         if (stops) return lm_fail(err, "the run has to stop");
         LM_TRY(lm_generator_step(generator, err));
     }
@@ -60,7 +59,7 @@ static void show(int64_t update, const char *prompt, const char *text) {
     json_decref(whole);
 }
 
-lm_status lm_samples_take(lm_run *run, bool (*gives_way)(void *), void *context, lm_error *err) {
+lm_status lm_samples_take(lm_run *run, lm_error *err) {
     const lm_train_options *o = &run->options;
     const lm_ids *prompt = &run->samples.prompt;
     int64_t update = run->counts.update_step;
@@ -72,7 +71,7 @@ lm_status lm_samples_take(lm_run *run, bool (*gives_way)(void *), void *context,
     lm_watchdog_enter("the sample after update", update);
     lm_error cause;
     lm_status status = LM_OK;
-    if (generate(&generator, run->ranks, gives_way, context, &cause) ||
+    if (generate(&generator, &run->clock, &cause) ||
         (run->ranks->rank == 0 && decode(&continuation, &run->samples, &generator, &cause))) {
         lm_log("warning: update %" PRId64 " has no sample: %s", update, cause.message);
     } else if (run->ranks->rank == 0) {

@@ -15,7 +15,7 @@ struct lm_run;
 
 /* Both are collective. A prompt that cannot be used, or a sample that fails, costs a warning and not the run. */
 void lm_samples_open(struct lm_run *run);
-/* Only where `is_on`. `gives_way` is asked before each token; if it is true on any rank, there is no sample. */
-LM_CHECKED lm_status lm_samples_take(struct lm_run *run, bool (*gives_way)(void *), void *context, lm_error *err);
+/* Only where `is_on`. The clock is read before each token; if the run has to stop, there is no sample. */
+LM_CHECKED lm_status lm_samples_take(struct lm_run *run, lm_error *err);
 
 void lm_samples_close(lm_samples *samples);

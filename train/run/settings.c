@@ -57,7 +57,7 @@ static json_t *derived_defaults(const lm_run *run, const json_t *options) {
 lm_status lm_settings_save(const lm_run *run, lm_error *err) {
     lm_path path = lm_path_join(run->claim.folder.text, LM_SETTINGS_FILE);
     lm_remove_temporaries(path.text);
-    if (run->counts.update_step >= run->last_update && lm_path_exists(path.text)) return LM_OK;
+    if (lm_run_is_finished(run) && lm_path_exists(path.text)) return LM_OK;
     json_t *file =
         json_pack("{s:i, s:s, s:i, s:o, s:o?, s:o?, s:o}", "format_version", FORMAT_VERSION, "version", lm_version(),
                   LM_RANKS_KEY, run->ranks->count, DATA_HASH, lm_json_hash(run->corpus.hash), "val_data_hash",

@@ -114,7 +114,7 @@ lm_status lm_start_place(lm_run *run, const lm_layers *layers, lm_error *err) {
                                        err));
     if (run->start == LM_START_RESUMED) LM_TRY(lm_settings_check_unchanged(run, state->settings, err));
     run->options.schedule.origin = schedule_origin(run, layers);
-    if (run->start == LM_START_RESUMED || run->counts.update_step < run->last_update)
+    if (run->start == LM_START_RESUMED || !lm_run_is_finished(run))
         return lm_schedule_check(&run->options.schedule, err);
     return lm_refuse(err,
                      "%s: is already at update %" PRId64

@@ -1,4 +1,4 @@
-/* A run's save_dir: claiming it, putting it in order, and saving there. */
+/* A run's save_dir: claiming it, and putting it in order. */
 #pragma once
 
 #include "train/run/run.h"
@@ -9,6 +9,3 @@ LM_CHECKED lm_status lm_claim_existing_save_dir(lm_run *run, lm_error *err);
 /* Collective, once every input is checked. Makes and claims a new save_dir, or clears away what killed jobs left in an
  * old one. Then writes the settings and opens the metrics. */
 LM_CHECKED lm_status lm_open_save_dir(lm_run *run, lm_error *err);
-
-/* Collective. The ranks share out the files, and the folder gets its name once all are safe on disk. */
-LM_CHECKED lm_status lm_save_checkpoint(lm_run *run, lm_error *err);
