@@ -51,7 +51,9 @@ typedef struct lm_train_options {
     lm_watchdog_options watchdog;
 } lm_train_options;
 
-/* Parses, and resolves all that does not depend on the data or the device. */
+void lm_train_options_declare(lm_command *command, lm_train_options *options, lm_optimizer *optimizer);
+
+/* Declares, parses, and resolves all that does not depend on the data or the device. */
 LM_CHECKED lm_status lm_train_options_parse(lm_train_options *options, lm_optimizer *optimizer, lm_command *command,
                                             int ranks, int argc, char **argv, lm_error *err);
 
