@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
-# usage: scripts/bench.sh [tokenize|shard|eval|optimizers|projection|methods|profile] [--device cuda] [OPTION...]
+# usage: scripts/bench.sh [all|scaling|tokenize|shard|eval|optimizers|projection|methods|profile] [--device cuda] [OPTION...]
 #
 # Installs what is missing, builds, and compares lm-train's speed and memory with PyTorch's, on the CPU or on one GPU.
+# With `all` it runs every CPU benchmark and lists the missed targets.
+# With `scaling` it times two cores against one, the start-up, and ten times the data, length and updates.
 # With `optimizers` it times each method's step and refresh alone instead, and with `projection` GaLore under
 # --project_early beside AdamW. On a GPU, `methods` times whole updates of each method, and `profile` each kernel.
 # With `tokenize` it compares lm-tokenize with other tokenizers, and with `shard` lm-shard with a plain copy.
@@ -15,7 +17,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 benchmark=train_speed
 [[ " $* " != *" --device"[\ =]* ]] || benchmark=gpu_speed
 case ${1:-} in
-    tokenize | shard | eval) benchmark=$1_speed && shift ;;
+    all) benchmark=everything && shift ;;
+    scaling | tokenize | shard | eval) benchmark=$1_speed && shift ;;
     optimizers) benchmark=optimizer_speed && shift ;;
     projection) benchmark=projection_speed && shift ;;
     methods | profile) benchmark=gpu_$1 && shift ;;

@@ -15,17 +15,17 @@ import time
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 import pytest
-from bench.common import PYTORCH_TRAINER, add_data_arguments, find_c4_file, positive
-from bench.train_speed import figure, measure
+from bench.common import PYTORCH_TRAINER, add_data_arguments, find_c4_file, measure, positive
+from bench.report import Target, report, take_turns
 from support.programs import ROOT, run
 from support.published import SMOLLM2, hub_model
 from support.rows import count_targets, make_rows, sequences_of
 from support.samples import read_tokens, tokenize_leading_documents
 
-SCORING_TARGET, GENERATION_TARGET = 1.5, 2
+SCORING_TARGET, GENERATION_TARGET = Target("at least", 1.5), Target("at least", 2)
 LOSS_TOLERANCE = 1e-4
 SURVEYED_DOCUMENTS, PROMPT_TOKENS = 1000, 16
 RATIO = "speed, lm-eval / transformers"
@@ -92,14 +92,14 @@ class Model:
         result = json.loads(run("lm-eval", *self.common, *arguments).stdout)
         return result | {"seconds": time.perf_counter() - start}
 
-    def compare_scoring(self, layout, peer_first):
+    def compare_scoring(self, layout, round_index):
         rows, length = self.rows(layout), self.options.max_length
         targets = count_targets(rows)
-        ours, theirs = in_turn(
-            partial(self.score, layout, length, targets),
-            partial(self.peer.ask, "score", sequences_of(rows), layout, length),
-            peer_first,
-        )
+        sides = {
+            "ours": partial(self.score, layout, length, targets),
+            "theirs": partial(self.peer.ask, "score", sequences_of(rows), layout, length),
+        }
+        ours, theirs = take_turns(sides, round_index).values()
         difference = abs(ours["loss"] - theirs["loss"])
         if ours["tokens"] != targets or not difference <= LOSS_TOLERANCE:
             sys.exit(f"the work differs. lm-eval: {ours}; transformers, on {targets} targets: {theirs}")
@@ -111,9 +111,10 @@ class Model:
         arguments = ["--prompt_ids", ",".join(map(str, prompt)), "--max_new_tokens", count, "--temperature=0"]
         return json.loads(run("lm-eval", "generate", *self.common, *arguments, "--ignore_eos").stdout)
 
-    def compare_generation(self, peer_first):
+    def compare_generation(self, round_index):
         job = self.documents[0][:PROMPT_TOKENS], self.options.new_tokens
-        ours, theirs = in_turn(partial(self.generate, *job), partial(self.peer.ask, "generate", *job), peer_first)
+        sides = {"ours": partial(self.generate, *job), "theirs": partial(self.peer.ask, "generate", *job)}
+        ours, theirs = take_turns(sides, round_index).values()
         if ours["ids"] != theirs["ids"]:
             sys.exit(f"the work differs. lm-eval's tokens: {ours['ids']}; transformers': {theirs['ids']}")
         return speeds(len(ours["ids"]), ours["seconds"], theirs["seconds"])
@@ -129,24 +130,12 @@ class Model:
             yield f"generation, {options.new_tokens} tokens", GENERATION_TARGET, self.compare_generation
 
 
-def in_turn(ours, theirs, peer_first):
-    return (theirs(), ours())[::-1] if peer_first else (ours(), theirs())
-
-
 def speeds(tokens, our_seconds, their_seconds):
     return {
         "lm-eval, tokens/s": tokens / our_seconds,
         "transformers, tokens/s": tokens / their_seconds,
         RATIO: their_seconds / our_seconds,
     }
-
-
-def report(title, target, rounds):
-    print(f"\n{title:<34}{'median':>9}{'lowest':>10}{'highest':>10}")
-    for name in rounds[0]:
-        middle, lowest, highest = (pick(figures[name] for figures in rounds) for pick in (median, min, max))
-        verdict = f"   target at least {target}: {'met' if middle >= target else 'MISSED'}" if name == RATIO else ""
-        print(f"  {name:<32}{figure(middle):>9}{figure(lowest):>10}{figure(highest):>10}{verdict}", flush=True)
 
 
 def find_model(name, options, scratch):
@@ -190,7 +179,7 @@ def main():
                 print(f"\n{Path(name).name}, fp32, {options.threads} threads; {peer.versions}")
                 print(f"{options.rounds} rounds; {options.rows} rows of {options.max_length}")
                 for title, target, compare in Model(options, folder, tokens, peer).comparisons():
-                    report(title, target, [compare(index % 2 == 1) for index in range(options.rounds)])
+                    report(title, [compare(index) for index in range(options.rounds)], {RATIO: target})
 
 
 if __name__ == "__main__":

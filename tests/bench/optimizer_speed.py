@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import median
 
 from bench.common import CONSTANT_RATE, install_peers, positive
+from bench.report import take_turns
 from support.programs import ROOT, run
 
 GAP = 6  # updates 2 to 5 are plain steps, and the second refresh is at update 6 or 7
@@ -63,12 +64,10 @@ def time_peer(flags):
     return {"peer step": step, "peer refresh": seconds[GAP] - step}
 
 
-def one_round(title, flags, peer_first):
-    sides = [lambda: time_ours(flags), lambda: time_peer(flags) if title in WITH_PEER else {}]
-    figures = {}
-    for side in reversed(sides) if peer_first else sides:
-        figures |= side()
-    return figures
+def one_round(title, flags, index):
+    sides = {"ours": lambda: time_ours(flags), "theirs": lambda: time_peer(flags) if title in WITH_PEER else {}}
+    ours, theirs = take_turns(sides, index).values()
+    return ours | theirs
 
 
 def add_floors(cases, gflops):
@@ -130,7 +129,7 @@ def main():
         gflops = options.gflops or json.loads(run("product_rate", "--threads", options.threads).stdout)["gflops"]
 
         for title, measured in rounds.items():
-            measured.append(one_round(title, shared | cases[title], peer_first=index % 2 == 1))
+            measured.append(one_round(title, shared | cases[title], index))
         bandwidth = add_floors([measured[-1] for measured in rounds.values()], gflops)
         print(f"round {index + 1}: products at {gflops:.0f} GFLOP/s, memory at {bandwidth:.0f} GB/s", flush=True)
     report_peers(rounds)

@@ -9,10 +9,12 @@ import json
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
-from bench.common import CONSTANT_RATE, add_data_arguments, find_c4_file, positive
+from bench.common import CONSTANT_RATE, add_data_arguments, block_parameters, find_c4_file, positive
+from bench.report import Target, report, take_turns
 from support.programs import ROOT, run
 from support.results import update_metrics
 from support.samples import c4_sample
@@ -40,9 +42,7 @@ def seconds_a_token(lines):
 
 def share_of_target_bytes(options, folder):
     """On two ranks, each sends a gradient's bytes once. The other tensors' gradients are the same in both runs."""
-    config = json.loads(options.model_config.read_text())
-    hidden, keys = config["hidden_size"], config["num_key_value_heads"] / config["num_attention_heads"]
-    targets = 4 * config["num_hidden_layers"] * hidden * (hidden * (2 + 2 * keys) + 3 * config["intermediate_size"])
+    targets = 4 * block_parameters(json.loads(options.model_config.read_text()))
     short = {"threads": 1, "total_batch_size": 2, "num_training_steps": 2}
     whole, early = (train(options, folder, side, ranks=2, **short)[1]["bytes_sent"] for side in (ADAMW, EARLY))
     return 1 - (whole - early) / targets
@@ -72,18 +72,14 @@ def main():
         folder = Path(name)
         options.data_path = c4_sample(options.c4_file, 200, options.tokenizer, folder).path
         for index in range(options.rounds):
-            order = sides[index % 3 :] + sides[: index % 3]
-            rounds.append({side: seconds_a_token(train(options, folder, side)) for side in order})
+            runs = take_turns({side: partial(train, options, folder, side) for side in sides}, index)
+            seconds = {side: seconds_a_token(lines) for side, lines in runs.items()}
+            rounds.append({side: seconds[side] / seconds[ADAMW] for side in (GALORE, EARLY)})
         share = share_of_target_bytes(options, folder)
 
     print(f"{options.model_config.stem}, fp32, rank {options.rank}, {options.threads} threads")
-    print(f"{'time a token, over that of AdamW':<40}{'median':>9}{'lowest':>9}{'highest':>9}")
-    for side in (GALORE, EARLY):
-        ratios = [seconds[side] / seconds[ADAMW] for seconds in rounds]
-        verdict = f"   target below 1: {'met' if median(ratios) < 1 else 'MISSED'}" if side == EARLY else ""
-        print(f"  {side:<38}{median(ratios):>9.3f}{min(ratios):>9.3f}{max(ratios):>9.3f}{verdict}")
-    verdict = "met" if share < 1 / 3 else "MISSED"
-    print(f"share of the target matrices' bytes sent: {share:.3f}   target below 1/3: {verdict}")
+    report("time a token, over that of AdamW", rounds, {EARLY: Target("below", 1)})
+    print(f"share of the target matrices' bytes sent: {share:.3f}   {Target('below', 1 / 3).verdict(share)}")
 
 
 if __name__ == "__main__":

@@ -18,13 +18,9 @@ def initialise(arguments):
     with torch.device(arguments.device):
         model = LlamaForCausalLM(LlamaConfig.from_json_file(arguments.config))
     model.to(getattr(torch, arguments.dtype)).save_pretrained(arguments.folder)
-    config = model.config
-    matrices = [module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)]
     return {
         "versions": f"PyTorch {torch.__version__}, transformers {transformers.__version__}",
-        "attention": config._attn_implementation,
-        "matrix_parameters": sum(matrix.numel() for matrix in matrices),
-        "attention_width": config.num_hidden_layers * config.num_attention_heads * config.head_dim,
+        "attention": model.config._attn_implementation,
     }
 
 
@@ -58,13 +54,14 @@ def compiled_loss(model):
         module.compile(fullgraph=True, dynamic=False)
 
     @torch.compile(fullgraph=True, dynamic=False)
-    def summed_loss(hidden, labels):
-        targets = pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
-        return cross_entropy(model.lm_head(hidden).flatten(0, 1).float(), targets, reduction="sum")
+    def summed_loss(hidden, next_ids):
+        return cross_entropy(model.lm_head(hidden).flatten(0, 1).float(), next_ids.flatten(), reduction="sum")
 
     def loss(batch, targets):
         hidden = model.model(batch["input_ids"], use_cache=False).last_hidden_state
-        return summed_loss(hidden, batch["labels"]) / targets
+        shifted = batch.get("shift_labels")
+        next_ids = pad(batch["labels"][:, 1:], (0, 1), value=IGNORED) if shifted is None else shifted
+        return summed_loss(hidden, next_ids) / targets
 
     return loss
 
@@ -72,7 +69,6 @@ def compiled_loss(model):
 def train(arguments):
     job = json.loads(arguments.job.read_text())
     device, compiled, size = job["device"], job["compiled"], job["batch_size"]
-    assert job["layout"] == "pad" or not compiled
     torch.set_num_threads(job["threads"])
     model = LlamaForCausalLM.from_pretrained(job["model"], dtype=getattr(torch, job["dtype"])).to(device).train()
     loss_of = (compiled_loss if compiled else eager_loss)(model)

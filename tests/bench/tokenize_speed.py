@@ -33,7 +33,7 @@ PEERS = {  # the packages to install, and the tokenizers to run: all for None
     "gigatoken": (["gigatoken"], None),
 }
 TARGETS = {("t5", "SentencePiece"): 10, ("t5", REFERENCE): 25, ("gpt2", "tiktoken"): 4}
-THREADS_TARGET, MEMORY_TARGET_MB = 1.8, 300
+INFLATION_TARGET, THREADS_TARGET, MEMORY_TARGET_MB = 0.25, 1.8, 300
 ALLOWED_DIFFERENT = 0.01  # the share of documents, for the peers that are not the reference
 COPIES = 10
 WORD_BYTES = [100_000, 1_000_000, 10_000_000]
@@ -164,12 +164,13 @@ class Benchmark:
     def speed(self):
         def rows():
             passes = self.repeat(lambda: json.loads(measure(command("inflation_speed", self.text)).output))
-            rate = self.text_mb / median(one["seconds"] for one in passes)
-            yield ["none", f"inflation alone, {passes[0]['library']}", "", f"{rate:.0f}", "", "", ""]
+            inflation = self.text_mb / median(one["seconds"] for one in passes)
+            yield ["none", f"inflation alone, {passes[0]['library']}", "", f"{inflation:.0f}", "", "", ""]
             for tokenizer in self.tokenizers:
                 (runs,) = self.take_turns(tokenizer, [(self.text, 1)])
                 load, rate = median(run.seconds - self.text_mb / run.rate() for run in runs), median_rate(runs)
-                yield [tokenizer.name, "**lm-tokenize**", f"{load:.2f}", f"**{rate:.0f}**", "", "", ""]
+                share = f"{judged(rate / inflation, INFLATION_TARGET)} of inflation"
+                yield [tokenizer.name, "**lm-tokenize**", f"{load:.2f}", f"**{rate:.0f}**", "", share, ""]
                 yield from self.peer_rows(tokenizer, self.text_mb / rate, folders)
 
         folders = installed_peers()

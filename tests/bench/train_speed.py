@@ -1,7 +1,8 @@
-"""Compares lm-train with PyTorch eager and transformers: fp32 AdamW on the same C4 rows, from the same weights.
+"""Compares lm-train with transformers, eager and under torch.compile with fused AdamW: fp32 AdamW on the same C4 rows,
+from the same weights.
 
-Each run is a process of its own, and its first update is not timed. The two sides take turns to go first, and each
-ratio is taken within a round, so that a machine whose speed drifts favours neither.
+Each run is a process of its own, and its first update is not timed. The sides take turns to go first, and each ratio is
+taken within a round.
 """
 
 # PyTorch must stay out of this process: Linux starts a child's peak resident size at its parent's.
@@ -10,17 +11,26 @@ import argparse
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
-from bench.common import CONSTANT_RATE, PYTORCH_TRAINER, add_data_arguments, find_c4_file, positive
+from bench.common import (
+    CONSTANT_RATE,
+    PYTORCH_TRAINER,
+    add_data_arguments,
+    find_c4_file,
+    measure,
+    model_flops,
+    positive,
+)
+from bench.report import Target, report, take_turns
 from support.programs import ROOT, command, run
 from support.results import update_metrics
-from support.rows import count_targets, count_tokens, make_rows, sequences_of
+from support.rows import count_tokens, make_rows, sequences_of
 from support.samples import c4_sample
 
 LAYOUTS = ["pad", "stream"]
@@ -28,15 +38,17 @@ LR, WEIGHT_DECAY = 1e-3, 0.1
 LOSS_TOLERANCE = 1e-3
 SURVEYED_DOCUMENTS = 2000
 
-SPEED = "speed, lm-train / PyTorch"
-MEMORY = "memory, lm-train / PyTorch"
+OURS, EAGER, COMPILED = "lm-train", "eager", "compiled"
 EFFICIENCY = "model rate / product rate"
 TARGETS = {
-    ("pad", SPEED): ("at least", 1.5),
-    ("pad", MEMORY): ("at most", 0.6),
-    ("pad", EFFICIENCY): ("at least", 0.75),
-    ("stream", SPEED): ("at least", 1.15),
+    "pad": {
+        f"speed, {OURS} / {EAGER}": Target("at least", 2),
+        f"speed, {OURS} / {COMPILED}": Target("at least", 1.4),
+        f"memory, {OURS} / {EAGER}": Target("at most", 0.6),
+    },
+    "stream": {f"speed, {OURS} / {EAGER}": Target("at least", 1.15), f"speed, {OURS} / {COMPILED}": Target("above", 1)},
 }
+LEAST_WIDTH_FOR_EFFICIENCY = 512  # llama_60m's
 
 
 @dataclass
@@ -46,22 +58,8 @@ class Run:
     peak_bytes: int
 
 
-def measure(arguments, threads):
-    """Runs a process to its end. Returns its output and its peak resident bytes."""
-    environment = {**os.environ, "OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
-    with tempfile.TemporaryFile("w+") as log:
-        with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=log, text=True, env=environment) as process:
-            output = process.stdout.read()
-            _, status, usage = os.wait4(process.pid, 0)
-            process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode != 0:
-            log.seek(0)
-            sys.exit(f"{' '.join(map(str, arguments))} gave {process.returncode}:\n{log.read()}")
-    return output, usage.ru_maxrss * 1024
-
-
 class Workload:
-    """The updates of one layout, and the two ways to run them."""
+    """The updates of one layout, and the ways to run them."""
 
     def __init__(self, options, layout, sample, model_folder):
         self.options, self.layout, self.sample, self.model_folder = options, layout, sample, model_folder
@@ -72,13 +70,6 @@ class Workload:
         self.updates = [rows[first : first + size] for first in range(0, size * count, size)]
         self.tokens = [count_tokens(update, layout, options.max_length) for update in self.updates]
         self.timed_rows, self.timed_tokens = rows[size : size * count], sum(self.tokens[1:])
-
-    def model_flops(self, model):
-        """Of the timed updates, forward and backward: the products with weights, and the causal half of attention."""
-        positions = [len(sequence) - 1 for sequence in sequences_of(self.timed_rows)]
-        attended_pairs = sum(n * (n + 1) // 2 for n in positions)
-        products = 6 * model["matrix_parameters"] * count_targets(self.timed_rows)
-        return products + 12 * model["attention_width"] * attended_pairs
 
     def common_settings(self):
         chosen = {name: getattr(self.options, name) for name in ("threads", "batch_size", "max_length")}
@@ -106,10 +97,10 @@ class Workload:
         seconds = [tokens / line["throughput_tokens"] for tokens, line in zip(self.tokens, lines, strict=True)]
         return Run([line["loss"] for line in lines], sum(seconds[1:]), peak_bytes)
 
-    def run_pytorch(self):
+    def run_pytorch(self, compiled):
         job = self.model_folder.with_name("job.json")
         updates = [sequences_of(update) for update in self.updates]
-        settings = {**self.common_settings(), "compiled": False, "model": str(self.model_folder), "updates": updates}
+        settings = {**self.common_settings(), "compiled": compiled, "model": str(self.model_folder), "updates": updates}
         job.write_text(json.dumps(settings))
         output, peak_bytes = measure([*PYTORCH_TRAINER, "train", job], self.options.threads)
         result = json.loads(output)
@@ -131,49 +122,29 @@ def typical_sample(options, folder):
     return c4_sample(options.c4_file, count, options.tokenizer, folder, skip=start - warm_up)
 
 
-def compare(workload, model, pytorch_first):
+def compare(workload, config, round_index):
     """One round's figures for one layout, by the name that the report gives them."""
-    product_rate = json.loads(run("product_rate", "--threads", workload.options.threads).stdout)["gflops"]
-    if pytorch_first:
-        theirs, ours = workload.run_pytorch(), workload.run_lmsuite()
-    else:
-        ours, theirs = workload.run_lmsuite(), workload.run_pytorch()
+    options = workload.options
+    product_rate = json.loads(run("product_rate", "--threads", options.threads).stdout)["gflops"]
+    peers = {peer: partial(workload.run_pytorch, peer == COMPILED) for peer in options.peers}
+    runs = take_turns({OURS: workload.run_lmsuite, **peers}, round_index)
+    ours = runs[OURS]
 
-    differences = [abs(a - b) for a, b in zip(ours.losses, theirs.losses, strict=True)]
+    differences = [abs(a - b) for peer in peers for a, b in zip(ours.losses, runs[peer].losses, strict=True)]
     if not all(difference <= LOSS_TOLERANCE for difference in differences):
-        sys.exit(f"{workload.layout}: the work differs. lm-train's losses: {ours.losses}; PyTorch's: {theirs.losses}")
-    model_rate = workload.model_flops(model) / ours.seconds / 1e9
+        sys.exit(f"{workload.layout}: the work differs. Losses: { {side: runs[side].losses for side in runs} }")
+    lengths = [len(sequence) - 1 for sequence in sequences_of(workload.timed_rows)]
+    model_rate = model_flops(config, lengths) / ours.seconds / 1e9
     return {
-        "lm-train, real tokens/s": workload.timed_tokens / ours.seconds,
-        "PyTorch, real tokens/s": workload.timed_tokens / theirs.seconds,
-        SPEED: theirs.seconds / ours.seconds,
-        "lm-train, peak resident MiB": ours.peak_bytes / 2**20,
-        "PyTorch, peak resident MiB": theirs.peak_bytes / 2**20,
-        MEMORY: ours.peak_bytes / theirs.peak_bytes,
-        "lm-train's model rate, GFLOP/s": model_rate,
-        "matrix-product rate, GFLOP/s": product_rate,
+        **{f"{side}, real tokens/s": workload.timed_tokens / runs[side].seconds for side in runs},
+        **{f"speed, {OURS} / {peer}": runs[peer].seconds / ours.seconds for peer in peers},
+        **{f"{side}, peak resident MiB": runs[side].peak_bytes / 2**20 for side in runs},
+        **{f"memory, {OURS} / {peer}": ours.peak_bytes / runs[peer].peak_bytes for peer in peers},
+        "model rate, GFLOP/s": model_rate,
+        "product rate, GFLOP/s": product_rate,
         EFFICIENCY: model_rate / product_rate,
         "largest loss difference": max(differences),
     }
-
-
-def figure(value):
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
-
-
-def report(workload, rounds):
-    padding = 1 - workload.timed_tokens / (len(workload.timed_rows) * workload.options.max_length)
-    title = f"{workload.layout} layout, {padding:.0%} padding"
-    print(f"\n{title:<34}{'median':>9}{'lowest':>10}{'highest':>10}")
-    for name in rounds[0]:
-        values = [figures[name] for figures in rounds]
-        middle = median(values)
-        line = f"  {name:<32}{figure(middle):>9}{figure(min(values)):>10}{figure(max(values)):>10}"
-        if (workload.layout, name) in TARGETS:
-            relation, bound = TARGETS[workload.layout, name]
-            met = middle >= bound if relation == "at least" else middle <= bound
-            line += f"   target {relation} {bound}: {'met' if met else 'MISSED'}"
-        print(line)
 
 
 def parse_options():
@@ -190,6 +161,7 @@ def parse_options():
     add("--updates", type=positive, default=3, help="timed updates in a run, after one to warm up")
     add("--rounds", type=positive, default=3, help="runs of each side in each layout")
     add("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="those to measure")
+    add("--peers", nargs="+", choices=[EAGER, COMPILED], default=[EAGER, COMPILED], help="PyTorch's forms to run")
     options = parser.parse_args()
     options.c4_file = find_c4_file(parser, options)
     return options
@@ -197,6 +169,7 @@ def parse_options():
 
 def main():
     options = parse_options()
+    config = json.loads(options.model_config.read_text())
     with tempfile.TemporaryDirectory(prefix="lmsuite-bench-") as name:
         folder = Path(name)
         sample = typical_sample(options, folder)
@@ -210,10 +183,12 @@ def main():
         rounds = {Workload(options, layout, sample, folder / "model"): [] for layout in options.layouts}
         for index in range(options.rounds):
             for workload, figures in rounds.items():
-                figures.append(compare(workload, model, pytorch_first=index % 2 == 1))
-                print(f"round {index + 1}, {workload.layout}: {figures[-1][SPEED]:.2f} times as fast", file=sys.stderr)
+                print(f"round {index + 1}, {workload.layout}", file=sys.stderr)
+                figures.append(compare(workload, config, index))
+    efficiency = {EFFICIENCY: Target("at least", 0.9)} if config["hidden_size"] >= LEAST_WIDTH_FOR_EFFICIENCY else {}
     for workload, figures in rounds.items():
-        report(workload, figures)
+        padding = 1 - workload.timed_tokens / (len(workload.timed_rows) * options.max_length)
+        report(f"{workload.layout} layout, {padding:.0%} padding", figures, TARGETS[workload.layout] | efficiency)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 from bench import gpu_methods, gpu_profile, gpu_speed, optimizer_speed
+from bench.common import model_flops
 from bench.gpu_speed import COMPILED, EAGER, OURS, Run, RunFailed
+from bench.report import RELATIONS, Target, report, take_turns
 from support.programs import BUILD, ROOT, full_only
 
 TINY = {
@@ -29,7 +31,8 @@ def bench(c4, shared, folder, *options, kind=()):
     config = folder / "tiny model.json"
     config.write_text(json.dumps(json.loads((ROOT / "configs/llama_60m.json").read_text()) | TINY))
     data = [c4, shared / "tokenizers/t5"]
-    sizes = ["--max_length=32", "--total_batch_size=4", "--threads=1", *([] if kind else ["--batch_size=2"])]
+    sizes = ["--max_length=32", "--total_batch_size=4", *([] if kind else ["--batch_size=2"])]
+    sizes += [] if "scaling" in kind else ["--threads=1"]
     environment = {**os.environ, "LMSUITE_BUILD": str(BUILD), "LMSUITE_PYTHON": sys.executable}
     arguments = [ROOT / "scripts/bench.sh", *kind, *data, "--model_config", config, *sizes, *options]
     result = subprocess.run(arguments, capture_output=True, text=True, env=environment, timeout=1200)
@@ -38,8 +41,41 @@ def bench(c4, shared, folder, *options, kind=()):
 
 
 def test_the_cpu_benchmark(shared, tmp_path):
-    output = bench(shared / "data/c4", shared, tmp_path, "--rounds=1", "--updates=1", "--layouts=pad")
-    assert "speed, lm-train / PyTorch" in output
+    output = bench(shared / "data/c4", shared, tmp_path, "--rounds=1", "--updates=1", "--layouts=pad", "--peers=eager")
+    assert "speed, lm-train / eager" in output
+
+
+@full_only
+def test_the_cpu_benchmark_with_the_compiled_peer(shared, tmp_path):
+    output = bench(shared / "data/c4", shared, tmp_path, "--rounds=1", "--updates=1", "--peers=compiled")
+    assert output.count("speed, lm-train / compiled") == 2
+
+
+@full_only
+def test_the_scaling_benchmark(shared, tmp_path):
+    with gzip.open(next(shared.glob("data/c4/*train*.json.gz"))) as file:
+        (tmp_path / "c4-train.json.gz").write_bytes(gzip.compress(b"".join(file.readlines(100_000))))
+    small = ["--small_config", tmp_path / "tiny model.json", "--short_run=1"]
+    output = bench(tmp_path, shared, tmp_path, "--rounds=1", "--updates=1", *small, kind=["scaling"])
+    assert len(re.findall(r"target .*: (met|MISSED)$", output, re.MULTILINE)) == 9, output
+
+
+def test_a_target_is_judged_by_the_median_and_nan_misses(capsys):
+    report("title", [{"a": a, "b": math.nan} for a in (1, 1.9, 9)], dict.fromkeys("ab", Target("at least", 2)))
+    assert capsys.readouterr().out.count("MISSED") == 2
+    assert [Target(relation, 1).verdict(1).endswith("met") for relation in RELATIONS] == [True, True, False, False]
+
+
+def test_each_side_goes_first_in_turn():
+    order = []
+    sides = {name: lambda name=name: order.append(name) or name.upper() for name in "abc"}
+    assert all(list(take_turns(sides, index).values()) == list("ABC") for index in range(4))
+    assert "".join(order) == "abcbcacababc"
+
+
+def test_the_flops_of_llama_60m():
+    config = json.loads((ROOT / "configs/llama_60m.json").read_text())
+    assert model_flops(config, [1, 2]) == 3 * 6 * 41_732_096 + (1 + 3) * 12 * 8 * 512
 
 
 @full_only
@@ -69,7 +105,7 @@ def test_the_projection_benchmark(shared, tmp_path):
     output = bench(shared / "data/c4", shared, tmp_path, "--rounds=1", "--rank=16", kind=["projection"])
     # Four squares of 32 and three matrices of 45 by 32, which is padded to 48 by 32, become halves.
     saved = (4 * 32 * 16 + 3 * 48 * 32 - 2 * 45 * 16 - 16 * 48) / (4 * 32 * 32 + 3 * 45 * 32)
-    assert f"bytes sent: {1 - saved:.3f}   target below 1/3: MISSED" in output
+    assert f"bytes sent: {1 - saved:.3f}   target below 0.333: MISSED" in output
 
 
 @full_only
