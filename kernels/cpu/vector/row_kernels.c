@@ -44,7 +44,10 @@ static float dot(const void *a, const void *b, int64_t n) {
 
 static float max(const void *x, int64_t n) {
     vec highest = splat(-INFINITY);
-    for (int64_t i = 0; i < n; i += LANES)
+    int64_t i = 0;
+    for (; i + 2 * (int64_t)LANES <= n; i += 2 * (int64_t)LANES)
+        highest = vec_max(vec_max(get(x, i, LANES), get(x, i + LANES, LANES)), highest);
+    for (; i < n; i += LANES)
         highest = vec_max(get_or(x, i, n - i, -INFINITY), highest);
     return max_of_lanes(highest);
 }
@@ -120,6 +123,7 @@ static double exp_sum(float *out, const void *x, float shift, int64_t n) {
         for (int64_t i = first; i < lm_min(n, first + RUN); i += LANES) {
             vec term = vec_exp(get_or(x, i, n - i, -INFINITY) - shift);
             if (out) store(out + i, term, n - i);
+            __builtin_prefetch((const char *)x + (n + i) * (ELEMENT == LM_F32 ? 4 : 2), 0, 2); /* the next row */
             sum += term;
         }
         total += sum_of_lanes(sum);
