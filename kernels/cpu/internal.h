@@ -14,6 +14,7 @@ typedef struct {
     int threads;
     const lm_row_kernels *const *row; /* by element type */
     lm_scratch *scratch;              /* by thread */
+    bool openblas_has_avx2;           /* and the processor has nothing wider */
 } lm_cpu;
 
 static inline const lm_row_kernels *kernels_for(const lm_cpu *cpu, lm_tensor t) {

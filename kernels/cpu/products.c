@@ -4,6 +4,7 @@
 
 #include <cblas.h>
 #include <limits.h>
+#include <strings.h>
 
 #ifdef LM_HAVE_ONEDNN
 #include <oneapi/dnnl/dnnl.h>
@@ -12,7 +13,11 @@ const char lm_cpu_product_library[] = "oneDNN";
 const char lm_cpu_product_library[] = "OpenBLAS";
 #endif
 
-enum { MULTIPLICATIONS_WORTH_A_THREAD = 1 << 17, READS_WORTH_A_THREAD = 1 << 12 };
+enum {
+    MULTIPLICATIONS_WORTH_A_THREAD = 1 << 17,
+    READS_WORTH_A_THREAD = 1 << 12,
+    MOST_ROWS_TO_PACK = 2048, /* OpenBLAS keeps over 1 KB for each row of a */
+};
 
 typedef struct {
     lm_tensor c, a, b;
@@ -27,21 +32,6 @@ static int leading_dimension(lm_tensor t) {
     int64_t stride = t.rows == 1 ? t.cols : t.stride;
     assert(t.rows <= INT_MAX && stride <= INT_MAX);
     return (int)stride;
-}
-
-static void library_product(lm_tensor c, lm_tensor a, lm_tensor b, lm_product product) {
-    int64_t depth = depth_of(a, product);
-    if (c.rows == 0 || c.cols == 0) return;
-    int lda = leading_dimension(a), ldb = leading_dimension(b), ldc = leading_dimension(c);
-#ifdef LM_HAVE_ONEDNN
-    if (dnnl_sgemm(product.transpose_a ? 'T' : 'N', product.transpose_b ? 'T' : 'N', c.rows, c.cols, depth,
-                   product.alpha, floats(a, 0), lda, floats(b, 0), ldb, product.beta, floats(c, 0),
-                   ldc) == dnnl_success)
-        return;
-#endif
-    cblas_sgemm(CblasRowMajor, product.transpose_a ? CblasTrans : CblasNoTrans,
-                product.transpose_b ? CblasTrans : CblasNoTrans, (int)c.rows, (int)c.cols, (int)depth, product.alpha,
-                floats(a, 0), lda, floats(b, 0), ldb, product.beta, floats(c, 0), ldc);
 }
 
 /* Some rows and columns of c, and some of the terms of their sums. */
@@ -59,6 +49,35 @@ static operands tile_of(operands whole, lm_product product, int64_t index, int64
                             (lm_interval){0, depth_of(whole.a, product)});
 }
 
+static void openblas_product(operands whole, lm_product product) {
+    int64_t blocks = lm_ceil_div(whole.c.rows, MOST_ROWS_TO_PACK);
+    for (int64_t index = 0; index < blocks; index++) {
+        operands x = tile_of(whole, product, index, blocks, 1);
+        cblas_sgemm(CblasRowMajor, product.transpose_a ? CblasTrans : CblasNoTrans,
+                    product.transpose_b ? CblasTrans : CblasNoTrans, (int)x.c.rows, (int)x.c.cols,
+                    (int)depth_of(x.a, product), product.alpha, floats(x.a, 0), leading_dimension(x.a), floats(x.b, 0),
+                    leading_dimension(x.b), product.beta, floats(x.c, 0), leading_dimension(x.c));
+    }
+}
+
+/* oneDNN does not pack the operands of a narrow result. With AVX2 that costs a third of the speed where a deep b has
+ * rows a power of two apart, as in the head's backward pass. OpenBLAS always packs, but is the slower with b^T. */
+static void library_product(const lm_cpu *cpu, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product) {
+    if (c.rows == 0 || c.cols == 0) return;
+#ifdef LM_HAVE_ONEDNN
+    int64_t depth = depth_of(a, product);
+    bool suits_openblas = cpu->openblas_has_avx2 && !product.transpose_b && depth > LM_PANEL_DEPTH;
+    if (!suits_openblas &&
+        dnnl_sgemm(product.transpose_a ? 'T' : 'N', product.transpose_b ? 'T' : 'N', c.rows, c.cols, depth,
+                   product.alpha, floats(a, 0), leading_dimension(a), floats(b, 0), leading_dimension(b), product.beta,
+                   floats(c, 0), leading_dimension(c)) == dnnl_success)
+        return;
+#else
+    (void)cpu;
+#endif
+    openblas_product((operands){c, a, b}, product);
+}
+
 /* One block of c, summed in fp32 over panels of a and b, and then rounded. */
 static void widening_product(const lm_cpu *cpu, operands block, lm_product product) {
     lm_scratch *scratch = own_scratch(cpu);
@@ -68,7 +87,7 @@ static void widening_product(const lm_cpu *cpu, operands block, lm_product produ
     for (int64_t index = 0; index < panels; index++) {
         operands panel = block_of_product(block, product, (lm_interval){0, sums.rows}, (lm_interval){0, sums.cols},
                                           lm_part(depth, index, panels));
-        library_product(sums, widened(cpu, (lm_scratch_left){scratch->a, LM_PANEL_FLOATS}, panel.a),
+        library_product(cpu, sums, widened(cpu, (lm_scratch_left){scratch->a, LM_PANEL_FLOATS}, panel.a),
                         widened(cpu, (lm_scratch_left){scratch->b, LM_PANEL_FLOATS}, panel.b), product);
         product.beta = 1;
     }
@@ -78,7 +97,7 @@ static void widening_product(const lm_cpu *cpu, operands block, lm_product produ
 /* The one place that chooses a method by type: a processor's own 16-bit products belong here, before widening. */
 void lm_cpu_product(const lm_cpu *cpu, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product) {
     if (c.dtype == LM_F32 && a.dtype == LM_F32 && b.dtype == LM_F32) {
-        library_product(c, a, b, product);
+        library_product(cpu, c, a, b, product);
         return;
     }
     int64_t down = lm_ceil_div(c.rows, LM_PANEL_SIDE), across = lm_ceil_div(c.cols, LM_PANEL_SIDE);
@@ -131,6 +150,11 @@ static void matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_
 }
 
 void lm_cpu_install_products(lm_device *device) {
+    /* On a processor that it does not know, OpenBLAS falls back to its oldest kernels. */
+    lm_cpu *cpu = device->state;
+    const char *core = openblas_get_corename();
+    cpu->openblas_has_avx2 =
+        lm_cpu_vector_level() == LM_VECTORS_AVX2 && (strcasecmp(core, "Zen") == 0 || strcasecmp(core, "Haswell") == 0);
     /* These keep the libraries on one thread; our own parallel regions name their thread count. */
     openblas_set_num_threads(1);
     omp_set_num_threads(1);

@@ -363,6 +363,7 @@ const lm_case lm_algebra_cases[] = {
     /* Tensor cores truncate their fp32 sum after every 16 terms, so up to 171 times 2^-23 is lost here. */
     {"matmul, deep, with truncated sums", matmul, {17, 19, 2731}, 2.5e-5},
     {"matmul, aligned widths and ragged rows", matmul, {131, 128, 96}, 2e-6},
+    {"matmul, tall and deep", matmul, {4200, 3, 257}, 5e-6, .fp32_only = true},
     {"matmul, many tiles", matmul, {389, 256, 128}, 2e-6},
     {"matmul, unaligned", unaligned_matmul, {19, 24, 35, 3}, 2e-6},
     {"matmul, rank of 3 in the depth", unaligned_matmul, {32, 48, 3}, 2e-6},
