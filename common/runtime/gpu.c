@@ -5,6 +5,7 @@
 
 #include "common/base/memory.h"
 #include "common/runtime/runtime.h"
+#include "common/runtime/watchdog.h"
 #include "kernels/cuda/outline.h"
 
 /* Guesses, not measured on a GPU. The context includes the libraries' handles. */
@@ -26,6 +27,12 @@ bool lm_gpu_may_be_present(void) {
     return named_module() || !why_no_gpu();
 }
 
+/* Before the module loads: CUDA's threads may read the environment, and so does NCCL's first call. The user's win. */
+static void set_nccl_defaults(void) {
+    setenv("NCCL_NVLS_ENABLE", "0", false);     /* sums inside an NVSwitch need not repeat their bits */
+    setenv("NCCL_RUNTIME_CONNECT", "0", false); /* or it takes buffers at an algorithm's first use, after the plan */
+}
+
 lm_status lm_gpu_find(const lm_cuda_module **module, bool *absent, lm_error *err) {
     const char *named = named_module(), *why_none = named ? NULL : why_no_gpu();
     lm_path path =
@@ -37,6 +44,7 @@ lm_status lm_gpu_find(const lm_cuda_module **module, bool *absent, lm_error *err
         return lm_refuse(err, "%s is missing; build lmsuite where nvcc and NCCL are found", path.text);
     *absent = false;
     if (!lm_path_exists(path.text)) return lm_refuse(err, "%s is missing; correct LMSUITE_CUDA_MODULE", path.text);
+    set_nccl_defaults();
     void *library = dlopen(path.text, RTLD_NOW);
     if (!library)
         return lm_refuse(err, "cannot load the CUDA back end: %s; put cuBLAS, cuSOLVER and NCCL on LD_LIBRARY_PATH",
@@ -70,7 +78,10 @@ static lm_status connect_ranks(lm_device *device, const lm_cuda_module *module, 
     const char *problem = device->ranks->rank == 0 ? module->make_group(device, &id) : NULL;
     LM_TRY(lm_agree(device->ranks, problem ? lm_fail(err, "%s", problem) : LM_OK, err));
     lm_ranks_broadcast(device->ranks, &id, sizeof id, 0);
+    /* All ranks are here, so only a network that drops packets takes long, and that is not worth the slow time-out. */
+    lm_watchdog_enter("the start", -1);
     module->join_group(device, &id);
+    lm_watchdog_allow_slow_work();
     return lm_device_status(device, err);
 }
 

@@ -83,7 +83,8 @@ lm_status lm_device_open(lm_device *device, const lm_ranks *ranks, lm_device_opt
     LM_TRY(lm_agree(ranks, choose_device(&module, ranks, options, err), err));
     LM_TRY(resolve_dtype(options, module != NULL, err));
     if (module)
-        LM_TRY(lm_gpu_open(device, module, ranks, (lm_cuda_options){(lm_dtype)options->dtype, options->tf32},
+        LM_TRY(lm_gpu_open(device, module, ranks,
+                           (lm_cuda_options){(lm_dtype)options->dtype, options->tf32, options->card},
                            options->connect_alone, err));
     else
         LM_TRY(lm_agree(ranks, open_cpu(device, ranks, options, err), err));

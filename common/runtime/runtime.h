@@ -12,6 +12,7 @@ typedef struct {
     int64_t threads, device_memory;
 
     /* Not options. */
+    int card;           /* which of the visible GPUs a single rank takes */
     bool connect_alone; /* a single rank starts the collectives' library too */
     lm_error why_cpu;   /* set where `auto` finds no GPU */
 } lm_device_options;

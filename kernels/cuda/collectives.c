@@ -30,18 +30,33 @@ static const char *const kind_names[] = {NULL,
                                          "NCCL's all-reduce, reduce or broadcast"};
 
 /* Where SLURM confines each task to its own GPU, NCCL tries to reach the others directly, and cannot. */
-static const char *remedy(const lm_device *device) {
+static const char *remedy(const lm_device *device, ncclResult_t result) {
     int visible = 0;
     if (device->ranks->node_count > 1 && cudaGetDeviceCount(&visible) == cudaSuccess && visible == 1)
         return "let each rank see all of its node's GPUs (--gres=gpu:N in place of --gpus-per-task), or run with "
                "NCCL_DEBUG=INFO for the cause";
+    if (result == ncclSystemError)
+        return "check NCCL_SOCKET_IFNAME, ulimit -l and the room in /dev/shm, or run with NCCL_DEBUG=INFO for the "
+               "cause";
     return "run with NCCL_DEBUG=INFO for the cause";
+}
+
+typedef struct {
+    char text[256];
+} cause;
+
+/* NCCL's last warning may have several lines. */
+static cause cause_of(ncclResult_t result) {
+    cause found;
+    snprintf(found.text, sizeof found.text, "%.90s (%.160s)", ncclGetErrorString(result), ncclGetLastError(NULL));
+    for (char *at = found.text; (at = strchr(at, '\n'));)
+        *at = ' ';
+    return found;
 }
 
 static bool check(lm_device *device, ncclResult_t result, const char *what) {
     if (result != ncclSuccess)
-        lm_cuda_fail(device, "%s: NCCL: %s (%.160s); %s", what, ncclGetErrorString(result), ncclGetLastError(NULL),
-                     remedy(device));
+        lm_cuda_fail(device, "%s: NCCL: %s; %s", what, cause_of(result).text, remedy(device, result));
     return !device->failure;
 }
 
@@ -128,12 +143,12 @@ void lm_cuda_end_wait(lm_device *device) {
 
 /* This and the next run in the watchdog's threads. */
 static const char *late_failure(void *communicator) {
-    static char text[320];
+    static cause found;
     ncclResult_t state = ncclSuccess, result = ncclCommGetAsyncError(communicator, &state);
     if (result == ncclSuccess) result = state;
     if (result == ncclSuccess || result == ncclInProgress) return NULL;
-    snprintf(text, sizeof text, "%s (%.160s)", ncclGetErrorString(result), ncclGetLastError(NULL));
-    return text;
+    found = cause_of(result);
+    return found.text;
 }
 
 static void abort_communicator(void *communicator) {
@@ -149,8 +164,8 @@ static void show_to_watchdog(lm_pulse *pulse, ncclComm_t communicator) {
     pthread_mutex_unlock(&pulse->lock);
 }
 
-/* NCCL connects ranks, and takes buffers, when an algorithm is first used, and it chooses one by a transfer's kind and
- * size. The memory plan must see those buffers gone. */
+/* The driver takes memory for a kernel at its first launch, and NCCL chooses one by a transfer's kind and size. The
+ * memory plan must see that memory gone. */
 static void warm_up(lm_device *device) {
     for (int64_t count = LM_CUDA_SCRATCH_BYTES / sizeof(float); count > 0; count /= 64)
         for (lm_transfer_kind kind = LM_SUM_FOR_ALL; kind <= LM_COPY_FROM_ROOT; kind++) {

@@ -56,11 +56,13 @@ static const char *probe(bool *absent) {
     if (result == cudaSuccess || result == cudaErrorNoDevice) return LM_CUDA_NONE_VISIBLE;
     if (result == cudaErrorStubLibrary)
         return "libcuda is the toolkit's stub, not a driver; take the stubs folder off LD_LIBRARY_PATH";
+    if (result == cudaErrorSystemNotReady)
+        return "the GPUs are not ready, although nvidia-smi may list them; have nvidia-fabricmanager started";
     if (result == cudaErrorInsufficientDriver && driver == 0) return LM_CUDA_NO_DRIVER;
     if (result == cudaErrorInsufficientDriver)
         snprintf(text, sizeof text,
                  "the driver is too old: it runs CUDA %d.%d, and lmsuite was built with %d.%d; update it, build with "
-                 "the older toolkit",
+                 "an older toolkit",
                  driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
     else
         snprintf(text, sizeof text, "CUDA cannot start: %s; check this machine with nvidia-smi",
@@ -81,10 +83,13 @@ static void close_device(lm_device *device) {
 }
 
 /* A rank sees all of its node's GPUs, or just its own. */
-static bool choose_card(lm_device *device, struct cudaDeviceProp *card) {
+static bool choose_card(lm_device *device, struct cudaDeviceProp *card, int wanted) {
     int count = 0;
     if (!lm_cuda_check(device, cudaGetDeviceCount(&count), "counting GPUs")) return false;
-    int index = device->ranks->node_rank % count;
+    int index = device->ranks->count == 1 ? wanted : device->ranks->node_rank % count;
+    if (index >= count)
+        lm_cuda_fail(device, "--device cuda:%d: the last visible GPU is %d; check that and CUDA_VISIBLE_DEVICES", index,
+                     count - 1);
     if (!lm_cuda_check(device, cudaGetDeviceProperties(card, index), "reading the GPU's properties")) return false;
     if (card->major < OLDEST_MAJOR)
         lm_cuda_fail(device, "%.100s has compute capability %d.%d, and %d.0 is the least; use an A100 or newer",
@@ -98,7 +103,7 @@ static const char *open_device(lm_device *device, lm_cuda_card_id *id, const lm_
     if (!cuda) return "out of memory while opening the GPU; free some";
     *device = (lm_device){.ranks = ranks, .state = cuda, .close = close_device};
     lm_cuda_set_sizes(device);
-    if (!choose_card(device, &card)) return device->failure;
+    if (!choose_card(device, &card, options.card)) return device->failure;
     memcpy(id, &card.uuid, sizeof *id);
     snprintf(device->description, sizeof device->description, "cuda (%.100s, %.0f GiB)", card.name,
              (double)card.totalGlobalMem / (1 << 30));

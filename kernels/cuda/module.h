@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     lm_dtype dtype;
     bool tf32;
+    int card; /* among the visible ones, for a rank that runs alone */
 } lm_cuda_options;
 
 /* Each call gives NULL, or one line with the cause and the remedy. */

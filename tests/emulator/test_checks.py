@@ -122,6 +122,7 @@ FAULTS = {
         ("any_reduction", WRONG),
         ("leak", "leaked: 4 cuBLASLt descriptors"),
     ],
+    "sum_order": [("", WRONG, {"sums": "varied"})],
     "solver": [
         ("short_work", "a workspace of 65547 values, but it needs 65548\ncuSOLVER's status 3"),
         ("indices", "the indices are not 1 <= il <= iu <= n"),
@@ -143,7 +144,7 @@ FAULTS = {
         ("in_place", "C overlaps A"),
     ],
     "all_reduce": [
-        *[(fault, "mismatched collectives") for fault in ("count", "type", "order")],
+        *[(fault, "mismatched collectives") for fault in ("count", "type", "order", "grouping")],
         ("one_device", "Duplicate GPU detected"),
         ("never_starts", "waits for rank 1, which never comes", {"patience": 0}),
         ("leaves", "would never return"),
@@ -152,6 +153,7 @@ FAULTS = {
         ("open_group", WRONG),
         ("unordered", RACE),
     ],
+    "spoilt_group": [("no_such_root", "invalid argument")],
     "rooted": [
         *[(fault, "mismatched collectives") for fault in ("kind", "root")],
         ("no_such_root", "root 2 of 2 ranks"),

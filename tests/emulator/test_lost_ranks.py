@@ -37,3 +37,11 @@ def test_the_second_deadline_ends_a_process_whose_abort_hangs(small, tmp_path):
     """The launcher chooses the status of a job whose rank has left without MPI_Abort."""
     status, error = fail_in_update_3(small, tmp_path, SIGSTOP, haste=50, abort="hangs")
     assert status not in (0, 2, 75, emulated.FAULT) and "in update 3: waited for 1m40s in NCCL's all-reduce" in error
+
+
+def test_a_network_that_drops_nccl_s_packets_gets_the_ordinary_time_out(small, tmp_path):
+    prefix = with_faults(Fault(0, "all_reduce", 1, "hurry", 50), before=emulated.prefix(outage="packets"))
+    words = command("lm-train", *small.arguments(tmp_path, {"watchdog_timeout": 100}), ranks=2, prefix=prefix)
+    result = subprocess.run(words, capture_output=True, text=True, env=ENVIRONMENT, timeout=200)
+    (error,) = errors(result.stderr)
+    assert result.returncode not in (0, 2, 75) and "waited for 1m40s in NCCL's start-up" in error

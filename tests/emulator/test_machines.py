@@ -20,6 +20,7 @@ def on_each_rank(setting):
         ({"driver": 0}, ["no NVIDIA driver", "--device cpu"]),
         ({"driver": 11040}, ["too old", "CUDA 11.4", "update it"]),
         ({"visible": ""}, ["no GPU is visible", "CUDA_VISIBLE_DEVICES"]),
+        ({"outage": "fabric"}, ["not ready", "nvidia-fabricmanager"]),
         ({"capability": "7.5"}, ["compute capability 7.5", "A100"]),
         ({"memory": 16 << 20}, ["out of memory", "stop other programs"]),
         ({"memory": (288 << 20) + 4096}, ["a rank needs", "activations", "use more memory"]),
@@ -50,11 +51,28 @@ def test_ranks_see_all_cards_or_one_each(setting):
     assert "passed on 2 x cuda" in run("lm-train", *arguments, ranks=2, prefix=on_each_rank(setting)).stdout
 
 
-@pytest.mark.parametrize(("visible", "card", "status"), [(None, 1, 0), (None, 2, 2), ("7,1", 1, 0), ("1,7", 1, 2)])
-def test_a_numbered_card_is_one_of_the_visible_ones(visible, card, status):
-    """The machine has cards 0 and 1."""
-    arguments = ["--self_test", "--self_test_only", "sums for all", "--device", f"cuda:{card}"]
-    run("lm-train", *arguments, prefix=emulated.prefix(visible=visible, devices=2), status=status)
+@pytest.mark.parametrize(("visible", "number", "card"), [(None, 2, 2), ("2,1", 1, 1), (None, 3, None), ("1", 1, None)])
+def test_a_numbered_card_is_one_of_the_visible_ones(visible, number, card, tmp_path):
+    arguments = ["--self_test", "--self_test_only", "allocate", "--device", f"cuda:{number}"]
+    prefix = emulated.prefix(visible=visible, devices=3, trace=tmp_path / "trace")
+    if card is None:
+        refused("lm-train", *arguments, saying=[f"--device cuda:{number}", "CUDA_VISIBLE_DEVICES"], prefix=prefix)
+    else:
+        run("lm-train", *arguments, prefix=prefix)
+        assert [e["card"] for e in emulated.read_trace(tmp_path / "trace") if e["event"] == "nccl"] == [card]
+
+
+@pytest.mark.parametrize(("setting", "switch_sums"), [("", False), ("NCCL_NVLS_ENABLE=1", True)])
+def test_nccl_repeats_its_bits_and_takes_its_buffers_early_unless_told_otherwise(setting, switch_sums, tmp_path):
+    prefix = [*emulated.prefix(trace=tmp_path / "trace"), "env", "-u", "NCCL_NVLS_ENABLE", *setting.split()]
+    run("lm-train", "--self_test", "--self_test_only", "allocate", "--device", "cuda", prefix=prefix)
+    (start,) = [e for e in emulated.read_trace(tmp_path / "trace") if e["event"] == "nccl"]
+    assert (start["switch_sums"], start["late_buffers"]) == (switch_sums, False)
+
+
+def test_nccl_s_failure_to_connect_is_one_line_with_the_usual_causes():
+    result = run("lm-train", "--self_test", "--device", "cuda", prefix=emulated.prefix(outage="route"), status=1)
+    assert re.search(r"error: .*cannot connect: no route to host.*NCCL_SOCKET_IFNAME", result.stderr)
 
 
 @pytest.mark.parametrize(

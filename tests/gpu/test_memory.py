@@ -18,14 +18,20 @@ def tiny(name):
 
 @on_targets("name, dtype", list(zip(LAYER_FORMS, cycle(DTYPES))), [("lora", "bfloat16")], both_orders=False)
 def test_activation_checkpointing_changes_no_bit(target, name, dtype, runs):
-    options = tiny(name) | target.launch() | {"dtype": dtype, "loss_scale": 1024 if dtype == "float16" else None}
+    options = (
+        tiny(name) | target.launch(sums="varied") | {"dtype": dtype, "loss_scale": 1024 if dtype == "float16" else None}
+    )
     for level in ("cheap", "block"):
         check_same_bits(runs.train(name, **options, activation_checkpointing=level), runs.train(name, **options))
 
 
 @on_targets("name", ["galore_adamw", "adam8bit", "loro_optimizer"], ["galore_adamw"], both_orders=False)
 def test_per_layer_updates_change_no_bit(target, name, runs):
-    options = tiny(name) | target.launch() | {"dtype": "float32", "proj_type": "std" if "galore" in name else None}
+    options = (
+        tiny(name)
+        | target.launch(sums="varied")
+        | {"dtype": "float32", "proj_type": "std" if "galore" in name else None}
+    )
     check_same_bits(runs.train(name, **options, per_layer="true"), runs.reference(name, **options))
 
 

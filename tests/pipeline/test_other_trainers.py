@@ -151,7 +151,6 @@ def test_further_spellings():
         ({"precision": "int8"}, ["--precision", "bfloat16"]),
         ({"no_of_heads": 3}, ["--no_of_heads", "does not divide"]),
         ({"total_iter": 3}, ["did you mean --total_iters"]),
-        ({"device": "cuda:2"}, ["--device cuda:2", "CUDA_VISIBLE_DEVICES"]),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(small, tmp_path, changes, saying):

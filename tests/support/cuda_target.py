@@ -35,19 +35,19 @@ def visible_gpus():
 class Target:
     order: str | None = None  # of the emulator's threads, which also picks its streams'; None on a GPU
 
-    def prefix(self, ranks=1):
-        """What goes before a program. Where there are too few GPUs, ranks share them."""
+    def prefix(self, ranks=1, **knobs):
+        """What goes before a program. Where there are too few GPUs, ranks share them. Knobs are the emulator's."""
         if self.order:
-            return emulated.prefix(order=self.order, streams=STREAM_ORDERS[self.order], devices=ranks)
+            return emulated.prefix(order=self.order, streams=STREAM_ORDERS[self.order], devices=ranks, **knobs)
         words = ["env", f"CUDA_VISIBLE_DEVICES={','.join(visible_gpus())}"]
         if ranks > len(visible_gpus()):
             real = os.environ.get("LMSUITE_CUDA_MODULE", BUILD / "lib/lmsuite-cuda.so")
             words += [f"LMSUITE_REAL_CUDA_MODULE={real}", f"LMSUITE_CUDA_MODULE={BUILD}/tests/gpu/shared-card.so"]
         return words
 
-    def launch(self, ranks=1):
+    def launch(self, ranks=1, **knobs):
         """For SmallRun.train."""
-        return {"device": "cuda", "ranks": ranks, "prefix": self.prefix(ranks)}
+        return {"device": "cuda", "ranks": ranks, "prefix": self.prefix(ranks, **knobs)}
 
 
 def on_targets(names, cases, sample, both_orders=True):

@@ -12,7 +12,7 @@ MODULE = FOLDER / "emulated-cuda.so"
 FAULT = 70  # the exit status when the emulator or a sanitizer finds one
 
 KNOBS = {"order", "streams", "races", "trace", "patience", "failing_launch", "failing_rank", "abort"}
-KNOBS |= {"devices", "multiprocessors", "capability", "memory", "driver"}
+KNOBS |= {"devices", "multiprocessors", "capability", "memory", "driver", "outage", "sums"}
 
 
 def prefix(module=MODULE, visible=None, **knobs):

@@ -183,23 +183,14 @@ static lm_status translate_peft(lm_train_options *o, lm_command *command, lm_err
     return lm_command_set(command, "peft_model", form, lm_command_source(command, "use_peft"), err);
 }
 
-/* --device cuda:N is the Nth of the visible cards. */
-static lm_status choose_card(const lm_command *command, int ranks, lm_error *err) {
-    static const char variable[] = "CUDA_VISIBLE_DEVICES";
+/* --device cuda:N is the Nth of the visible cards. It is too late to narrow CUDA_VISIBLE_DEVICES: an MPI that knows
+ * CUDA has started the driver, which reads that once. */
+static void choose_card(lm_device_options *options, const lm_command *command, int ranks) {
     const char *device = lm_command_text(command, "device", lm_command_source(command, "device"));
-    const char *colon = device ? strchr(device, ':') : NULL, *visible = getenv(variable);
-    if (!colon) return LM_OK;
-    if (ranks > 1) {
-        lm_log("--device %s names one card, but each rank takes its own", device);
-        return LM_OK;
-    }
-    const char *card = visible ? visible : colon + 1;
-    for (long before = visible ? strtol(colon + 1, NULL, 10) : 0; before > 0; before--) {
-        card = strchr(card, ',');
-        if (!card++) return lm_refuse(err, "--device %s: %s is '%s'; give a lower number", device, variable, visible);
-    }
-    setenv(variable, lm_path_of("%.*s", (int)strcspn(card, ","), card).text, true);
-    return LM_OK;
+    const char *colon = device ? strchr(device, ':') : NULL;
+    if (!colon) return;
+    options->card = (int)strtol(colon + 1, NULL, 10);
+    if (ranks > 1) lm_log("--device %s names one card, but each rank takes its own", device);
 }
 
 lm_status lm_translate(lm_train_options *o, lm_command *command, int ranks, lm_error *err) {
@@ -207,5 +198,6 @@ lm_status lm_translate(lm_train_options *o, lm_command *command, int ranks, lm_e
     LM_TRY(translate_evaluation(o, command, err));
     LM_TRY(translate_last_rate(o, command, err));
     LM_TRY(translate_peft(o, command, err));
-    return choose_card(command, ranks, err);
+    choose_card(&o->device, command, ranks);
+    return LM_OK;
 }

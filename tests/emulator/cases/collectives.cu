@@ -40,6 +40,7 @@ static void sum_two_parts(ncclComm_t comm, int rank) {
     succeed(ncclGroupStart());
     if (swapped) sum(x.data + COUNT, 5);
     sum(has_fault("host_pointer") ? own.data() : x.data, COUNT - (rank == 1 && has_fault("count")));
+    if (rank == 1 && has_fault("grouping")) succeed(ncclGroupEnd()), succeed(ncclGroupStart());
     if (!swapped) sum(x.data + COUNT, has_fault("overrun") ? 6 : 5);
     if (!has_fault("open_group")) succeed(ncclGroupEnd());
     succeed(cudaStreamSynchronize(other.handle));
@@ -72,6 +73,19 @@ static void reduce_and_broadcast(ncclComm_t comm, int rank) {
 }
 
 static test_case rooted("rooted", [] { on_two_ranks(reduce_and_broadcast); });
+
+/* One bad call, and nothing of its group runs. */
+static test_case spoilt_group("spoilt_group", [] {
+    on_two_ranks([](ncclComm_t comm, int rank) {
+        stream s;
+        device_array<int> x(s, {rank + 1});
+        succeed(ncclGroupStart());
+        succeed(ncclAllReduce(x.data, x.data, 1, ncclInt32, ncclSum, comm, s.handle));
+        if (has_fault("no_such_root")) ncclBroadcast(x.data, x.data, 1, ncclInt32, 2, comm, s.handle);
+        ncclResult_t result = ncclGroupEnd();
+        expect(x.read(s)[0] == 3, ncclGetErrorString(result));
+    });
+});
 
 /* Rank 1 makes no further call until rank 0 has its result. */
 static test_case busy_host("busy_host", [] {

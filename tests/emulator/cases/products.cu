@@ -114,3 +114,12 @@ static test_case tf32("tf32", [] {
     expect(multiply({false, false, 0}, a, b, c)[0] == 2 * a[0]);
     expect(multiply({false, false, 0, CUBLAS_COMPUTE_32F_FAST_TF32}, a, b, c)[0] == 2 * (1 + 0x1p-9f));
 });
+
+/* From the first term on, each 1 is lost beside 2^24. */
+static test_case sum_order("sum_order", [] {
+    std::vector<float> a(STORED, 1), b(STORED, 1), c(STORED);
+    a[0] = 0x1p24f;
+    for (bool transpose_a : {false, true})
+        for (bool transpose_b : {false, true})
+            expect(multiply({transpose_a, transpose_b, 0}, a, b, c)[0] == 2 * a[0]);
+});

@@ -76,11 +76,12 @@ static test_case rectangles("rectangles", [] {
 /* A failed allocation stays the last error until it is fetched. */
 static test_case full_memory("full_memory", [] {
     stream s;
-    device_array<int> x(1000);
+    device_array<int> x(1000), over_half_a_page((1 << 18) + 1);
     size_t free_bytes, total_bytes;
     void *rest;
     succeed(cudaMemGetInfo(&free_bytes, &total_bytes));
-    expect(total_bytes - free_bytes == 4000 && cudaMalloc(&rest, free_bytes + 1) == cudaErrorMemoryAllocation);
+    expect(total_bytes - free_bytes == 4000 + (2 << 20) &&
+           cudaMalloc(&rest, free_bytes + 1) == cudaErrorMemoryAllocation);
     if (!has_fault("error_left")) expect(cudaGetLastError() == cudaErrorMemoryAllocation);
     if (has_fault("other_device")) succeed(cudaSetDevice(1));
     s.launch(double_kernel, 1, 1, 0, x.data);

@@ -107,8 +107,8 @@ bool clique::is_awaited() const {
 }
 
 static std::string described(const transfer &what) {
-    return format("%s with count %zu, type %d, operation %d and root %d", name_of(what.kind), what.count, what.type,
-                  what.operation, what.root);
+    return format("%s with count %zu, type %d, operation %d and root %d, in a group of %zu", name_of(what.kind),
+                  what.count, what.type, what.operation, what.root, what.group_size);
 }
 
 void clique::check_agreement() const {

@@ -19,6 +19,7 @@ struct transfer {
     ncclDataType_t type;
     ncclRedOp_t operation;
     int root;
+    size_t group_size = 1;
 };
 
 const char *name_of(pattern kind);

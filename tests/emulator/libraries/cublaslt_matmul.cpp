@@ -19,19 +19,20 @@ constexpr uint32_t WIDEST_ACCESS = 16;
 
 namespace {
 
+uint64_t mixed(uint64_t hash, std::initializer_list<int64_t> values) {
+    for (int64_t value : values)
+        hash = ((hash << 27 | hash >> 37) ^ value) * 0x9e3779b97f4a7c15;
+    return hash;
+}
+
 struct problem {
     operation_settings operation;
     matrix_layout layouts[4]; /* a, b, c and d */
 
     uint64_t fingerprint() const {
-        uint64_t hash = 0;
-        auto mix = [&](std::initializer_list<int64_t> values) {
-            for (int64_t value : values)
-                hash = ((hash << 27 | hash >> 37) ^ value) * 0x9e3779b97f4a7c15;
-        };
-        mix({operation.compute_type, operation.transpose_a, operation.transpose_b});
+        uint64_t hash = mixed(0, {operation.compute_type, operation.transpose_a, operation.transpose_b});
         for (const matrix_layout &m : layouts)
-            mix({m.type, m.rows, m.cols, m.ld});
+            hash = mixed(hash, {m.type, m.rows, m.cols, m.ld});
         return hash;
     }
 };
@@ -39,6 +40,12 @@ struct problem {
 struct algorithm {
     uint64_t fingerprint;
     preference_settings needs;
+
+    /* All that the heuristic was told may change the order of the sums. */
+    uint64_t identity() const {
+        auto [a, b, c, d] = needs.alignments;
+        return mixed(fingerprint, {a, b, c, d, (int64_t)needs.workspace_bytes}) >> 32;
+    }
 };
 
 } // namespace
@@ -207,6 +214,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     p.alpha = *static_cast<const float *>(alpha);
     p.beta = *static_cast<const float *>(beta);
     p.tf32 = asked.operation.compute_type == CUBLAS_COMPUTE_32F_FAST_TF32;
+    p.algorithm = chosen().varied_sums ? found->identity() : 0;
     p.rounds_partial_sums = found->needs.reduction_schemes & IN_OUTPUT_TYPE;
     if (cublasStatus_t status = memory_status(p, found->needs, workspace, workspaceSizeInBytes)) return status;
 

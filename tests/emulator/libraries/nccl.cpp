@@ -40,6 +40,7 @@ struct library {
     std::deque<ncclComm> communicators;
     int group_depth = 0;
     std::vector<collective> grouped;
+    ncclResult_t group_result = ncclSuccess;
     std::string last_problem;
 };
 
@@ -53,6 +54,7 @@ static library &the() {
 
 static ncclResult_t problem(ncclResult_t result, const std::string &reason) {
     the().last_problem = reason;
+    if (the().group_depth) the().group_result = result;
     return refuse(result, "NCCL: " + reason);
 }
 
@@ -91,7 +93,20 @@ ncclResult_t ncclGetVersion(int *version) {
     return ncclSuccess;
 }
 
+/* NCCL reads its configuration file at the first call, so a program's own settings must be there by then. */
+static void trace_settings() {
+    static bool done;
+    auto is_on = [](const char *name) {
+        const char *value = getenv(name);
+        return value && strcmp(value, "0") == 0 ? "false" : "true";
+    };
+    if (!std::exchange(done, true))
+        trace("nccl", R"("card": %d, "switch_sums": %s, "late_buffers": %s)", visible_devices().at(current_device()),
+              is_on("NCCL_NVLS_ENABLE"), is_on("NCCL_RUNTIME_CONNECT"));
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
+    trace_settings();
     *uniqueId = {};
     snprintf(uniqueId->internal, sizeof uniqueId->internal, "%s%d-%ld", ID_PREFIX, getpid(),
              (long)std::chrono::steady_clock::now().time_since_epoch().count());
@@ -101,6 +116,10 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank) {
     auto held = enter();
     *comm = nullptr;
+    trace_settings();
+    while (chosen().missing == outage::packets)
+        pause();
+    if (chosen().missing == outage::route) return problem(ncclSystemError, "cannot connect:\nno route to host");
     if (context_status(__func__)) return ncclUnhandledCudaError;
     if (rank < 0 || rank >= nranks) return problem(ncclInvalidArgument, format("rank %d of %d", rank, nranks));
     if (nranks > clique::MAX_RANKS) fail("NCCL: %d ranks are more than are emulated", nranks);
@@ -222,9 +241,13 @@ ncclResult_t ncclGroupEnd() {
     auto held = enter();
     if (!the().group_depth) return problem(ncclInvalidUsage, "ncclGroupEnd: not in a group");
     if (--the().group_depth) return ncclSuccess;
-    check_independence(the().grouped);
-    for (const collective &asked : std::exchange(the().grouped, {}))
+    std::vector<collective> group = std::exchange(the().grouped, {});
+    if (the().group_result) return std::exchange(the().group_result, ncclSuccess);
+    check_independence(group);
+    for (collective &asked : group) {
+        asked.what.group_size = group.size(); /* the division among channels depends on the whole group */
         issue(asked);
+    }
     return ncclSuccess;
 }
 
@@ -284,6 +307,7 @@ const char *ncclGetErrorString(ncclResult_t result) {
     switch (result) {
     case ncclSuccess: return "no error";
     case ncclUnhandledCudaError: return "unhandled cuda error";
+    case ncclSystemError: return "unhandled system error";
     case ncclInvalidArgument: return "invalid argument";
     case ncclInvalidUsage: return "invalid usage";
     case ncclRemoteError: return "remote process exited or there was a network error";

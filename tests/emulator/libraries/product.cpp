@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "tests/emulator/machine/numbers.h"
 
@@ -62,7 +63,8 @@ void compute(const product &p) {
     std::vector<float> a = pack(p.a, p.transpose_a, p.tf32), b = pack(p.b, !p.transpose_b, p.tf32);
     const matrix_layout &d = p.d.layout;
     void *out = const_cast<void *>(p.d.data);
-    int64_t k = p.transpose_a ? p.a.layout.rows : p.a.layout.cols, split = p.rounds_partial_sums ? k / 2 : 0;
+    int64_t k = p.transpose_a ? p.a.layout.rows : p.a.layout.cols,
+            split = p.rounds_partial_sums ? k / 2 : (int64_t)(p.algorithm % k);
     for (int64_t left = 0; left < d.cols; left += TILE)
         for (int64_t top = 0; top < d.rows; top += TILE) {
             float first[TILE][TILE], rest[TILE][TILE];
@@ -71,11 +73,12 @@ void compute(const product &p) {
             for (int64_t col = left; col < std::min(left + TILE, d.cols); col++)
                 for (int64_t row = top; row < std::min(top + TILE, d.rows); row++) {
                     float sum = p.beta == 0 ? 0 : p.beta * widen(d.type, p.c.data, col * p.c.layout.ld + row);
-                    if (split) {
-                        narrow(d.type, out, col * d.ld + row, sum + p.alpha * first[col - left][row - top]);
+                    float part = first[col - left][row - top];
+                    if (p.rounds_partial_sums) {
+                        narrow(d.type, out, col * d.ld + row, sum + p.alpha * std::exchange(part, 0));
                         sum = widen(d.type, out, col * d.ld + row);
                     }
-                    narrow(d.type, out, col * d.ld + row, sum + p.alpha * rest[col - left][row - top]);
+                    narrow(d.type, out, col * d.ld + row, sum + p.alpha * (part + rest[col - left][row - top]));
                 }
         }
 }

@@ -42,7 +42,8 @@ struct product {
     bool transpose_a, transpose_b;
     float alpha, beta;
     bool tf32;
-    bool rounds_partial_sums; /* k is split, and the first part passes through d's type */
+    uint64_t algorithm;       /* decides where k is split */
+    bool rounds_partial_sums; /* the first part passes through d's type */
 };
 
 void compute(const product &p);

@@ -1,4 +1,5 @@
 /* The CUDA runtime: allocations, copies and fills. */
+#include <algorithm>
 #include <climits>
 #include <cstring>
 
@@ -26,7 +27,8 @@ static size_t free_bytes() {
 
 static cudaError_t allocate_call(const char *call, space kind, void **pointer, size_t bytes) {
     return runtime_call(call, [&] {
-        if (kind == space::device && bytes > free_bytes()) return cudaErrorMemoryAllocation;
+        if (kind == space::device && std::max(bytes, device_bytes_for(bytes)) > free_bytes())
+            return cudaErrorMemoryAllocation;
         *pointer = bytes ? allocate(kind, bytes) : nullptr;
         count_held(plural_of(kind), bytes ? 1 : 0);
         trace("allocate", R"("memory": "%s", "bytes": %zu)", name_of(kind), bytes);

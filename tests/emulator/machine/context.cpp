@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
+#include <optional>
 
 #include "tests/emulator/machine/report.h"
 #include "tests/emulator/machine/settings.h"
@@ -23,10 +25,20 @@ void if_host_is_idle(int64_t &calls_seen, const std::function<void()> &body) {
     if (held && std::exchange(calls_seen, calls) == calls) body();
 }
 
+/* The driver reads the variable once, and an MPI may start it before the program's first call. */
+static std::optional<std::string> first_visible_devices() {
+    const std::string start = "CUDA_VISIBLE_DEVICES=";
+    std::ifstream environment("/proc/self/environ");
+    for (std::string entry; std::getline(environment, entry, '\0');)
+        if (entry.compare(0, start.size(), start) == 0) return entry.substr(start.size());
+    return {};
+}
+
 /* The list ends before its first entry that is not a device. */
 static std::vector<int> *list_visible_devices() {
     auto *devices = new std::vector<int>();
-    const char *list = getenv("CUDA_VISIBLE_DEVICES");
+    std::optional<std::string> variable = first_visible_devices();
+    const char *list = variable ? variable->c_str() : nullptr;
     for (int device = 0; !list && device < chosen().devices; device++)
         devices->push_back(device);
     for (char *end; list; list = *end == ',' ? end + 1 : nullptr) {
@@ -45,6 +57,7 @@ const std::vector<int> &visible_devices() {
 /* A runtime works with any driver of its own major version, or a later one. */
 cudaError_t driver_status() {
     if (chosen().driver / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
+    if (chosen().missing == outage::fabric) return cudaErrorSystemNotReady;
     return visible_devices().empty() ? cudaErrorNoDevice : cudaSuccess;
 }
 

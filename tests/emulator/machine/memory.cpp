@@ -99,7 +99,7 @@ void *allocate(space kind, size_t bytes) {
     __asan_poison_memory_region(pages, ALIGNMENT);
     __asan_poison_memory_region(a.begin + bytes, mapped_bytes(a) - ALIGNMENT - bytes);
     protect(a);
-    if (kind == space::device) device_bytes += (int64_t)bytes;
+    if (kind == space::device) device_bytes += (int64_t)device_bytes_for(bytes);
     lasting<allocation_table>()[a.begin] = a;
     return a.begin;
 }
@@ -107,8 +107,13 @@ void *allocate(space kind, size_t bytes) {
 void release(const allocation &which) {
     const char *begin = which.begin;
     map(page_down(which.begin), mapped_bytes(which), PROT_NONE, ZEROS);
-    if (which.kind == space::device) device_bytes -= (int64_t)which.bytes;
+    if (which.kind == space::device) device_bytes -= (int64_t)device_bytes_for(which.bytes);
     lasting<allocation_table>().erase(begin);
+}
+
+size_t device_bytes_for(size_t bytes) {
+    constexpr size_t CARD_PAGE = 2 << 20;
+    return bytes > CARD_PAGE / 2 ? (bytes + CARD_PAGE - 1) / CARD_PAGE * CARD_PAGE : bytes;
 }
 
 int64_t device_bytes_held() {

@@ -18,6 +18,8 @@ struct allocation {
 /* Full of 0xff bytes, which are NaN in every type, and aligned to 256 bytes but not to 512. */
 void *allocate(space kind, size_t bytes);
 void release(const allocation &which);
+/* An allocation of over half a page takes whole ones. */
+size_t device_bytes_for(size_t bytes);
 int64_t device_bytes_held();
 
 /* The live allocation that holds this byte, or null. */

@@ -29,6 +29,14 @@ static bool is_second(const char *name, const char *first, const char *second) {
     return value == second;
 }
 
+static outage chosen_outage() {
+    std::string value = text("OUTAGE", "none");
+    const char *const names[] = {"none", "fabric", "route", "packets"};
+    for (const char *const &name : names)
+        if (value == name) return (outage)(&name - names);
+    fail("LMSUITE_EMULATE_OUTAGE is '%s', which is not known", value.c_str());
+}
+
 static int64_t launcher_rank() {
     for (const char *name : {"PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"})
         if (const char *value = getenv(name)) return strtoll(value, nullptr, 10);
@@ -57,6 +65,8 @@ static settings *read_settings() {
     s->early = is_second("STREAMS", "late", "early");
     s->races = !is_second("RACES", "find", "ignore");
     s->abort_hangs = is_second("ABORT", "returns", "hangs");
+    s->varied_sums = is_second("SUMS", "plain", "varied");
+    s->missing = chosen_outage();
     s->devices = (int)number("DEVICES", 8);
     s->multiprocessors = (int)number("MULTIPROCESSORS", 2);
     s->driver = (int)number("DRIVER", CUDART_VERSION);

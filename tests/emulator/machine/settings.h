@@ -6,8 +6,11 @@
 
 namespace emulator {
 
+enum class outage { none, fabric, route, packets };
+
 struct settings {
-    bool reverse, early, races, abort_hangs;
+    bool reverse, early, races, abort_hangs, varied_sums;
+    outage missing;
     int devices, multiprocessors, major, minor, driver;
     int shared_bytes_limit; /* for a block that opts in */
     int64_t memory_bytes;
