@@ -216,8 +216,10 @@ lm_status lm_command_read(lm_command *command, int argc, char **argv, lm_error *
     if (command->answered) return LM_OK;
 
     for (option_cursor at = {0}; next_option(&at, command);) {
-        /* A name that is declared twice would reach only its first owner. */
-        assert(declared(command, at.option->name).option == at.option);
+        option_cursor first = declared(command, at.option->name);
+        if (first.option != at.option)
+            return lm_fail(err, "--%s is declared for both \"%s\" and \"%s\"; rename one, or let them share a group",
+                           at.option->name, first.group->title, at.group->title);
         lm_option_reset(at.option, at.group->values);
     }
     const char *config = NULL;

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/base/command.h"
 #include "common/base/json.h"
@@ -123,10 +124,20 @@ static void saved_values_read_back_exactly(void **state) {
     }
 }
 
+static void a_name_that_two_groups_declare_is_named(void **state) {
+    (void)state;
+    static const lm_option again[] = {{LM_OPTION(sample, rate, LM_OPT_REAL), NULL, "another"}, {NULL}};
+    lm_command_free(&command);
+    command = (lm_command){.groups = {{"Sample", table, &values}, {"Other", again, &values}}};
+    assert_int_equal(lm_command_parse(&command, 1, (char *[]){"program"}, &test_error), LM_FAILED);
+    assert_non_null(strstr(test_error.message, "--rate is declared for both \"Sample\" and \"Other\""));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_spelling_is_read),
         cmocka_unit_test(mistakes_are_named),
+        cmocka_unit_test(a_name_that_two_groups_declare_is_named),
         cmocka_unit_test(the_command_line_beats_the_config),
         cmocka_unit_test(saved_values_read_back_exactly),
     };

@@ -1,8 +1,8 @@
 /* Adafactor (Shazeer and Stern, 2018), as the GaLore trainers call it. */
 #include "train/optimizers/parts/factored.h"
 
-static void declare(lm_slot *slot, const lm_setup *setup) {
-    lm_factored_declare(slot->own, slot, setup, slot->weight);
+static void declare(lm_slot *slot) {
+    lm_factored_declare(slot->own, slot, slot->weight);
 }
 
 static void update(lm_slot *slot, lm_step *step) {

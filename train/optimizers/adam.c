@@ -1,8 +1,8 @@
 /* Adam as PyTorch defines it: weight decay is a term of the gradient. */
 #include "train/optimizers/parts/moments.h"
 
-static void declare(lm_slot *slot, const lm_setup *setup) {
-    lm_moments_declare(slot->own, slot, setup, LM_ADAM_TORCH, slot->weight);
+static void declare(lm_slot *slot) {
+    lm_moments_declare(slot->own, slot, LM_ADAM_TORCH, slot->weight);
 }
 
 static void update(lm_slot *slot, lm_step *step) {

@@ -1,8 +1,8 @@
 /* 8-bit Adam (Dettmers et al., 2022) as bitsandbytes has it. Despite the name, decay is decoupled. */
 #include "train/optimizers/parts/moments.h"
 
-static void declare(lm_slot *slot, const lm_setup *setup) {
-    lm_moments_declare(slot->own, slot, setup, LM_ADAM_8BIT, slot->weight);
+static void declare(lm_slot *slot) {
+    lm_moments_declare(slot->own, slot, LM_ADAM_8BIT, slot->weight);
 }
 
 static void update(lm_slot *slot, lm_step *step) {

@@ -1,8 +1,8 @@
 /* AdamW as PyTorch defines it: W = (1 - lr * weight_decay) W, then Adam's step. Every tensor decays. */
 #include "train/optimizers/parts/moments.h"
 
-static void declare(lm_slot *slot, const lm_setup *setup) {
-    lm_moments_declare(slot->own, slot, setup, LM_ADAM_TORCH, slot->weight);
+static void declare(lm_slot *slot) {
+    lm_moments_declare(slot->own, slot, LM_ADAM_TORCH, slot->weight);
 }
 
 static void update(lm_slot *slot, lm_step *step) {

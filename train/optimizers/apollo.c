@@ -56,20 +56,20 @@ static lm_status check(const lm_setup *setup, lm_error *err) {
     return lm_refuse(err, "--scale_type channel: only --proj_type std keeps the channels; use that, or tensor");
 }
 
-static void declare(lm_slot *slot, const lm_setup *setup) {
+static void declare(lm_slot *slot) {
     state *s = slot->own;
     lm_projector *p = &s->projector;
     lm_tensor w = slot->weight;
     if (slot->is_target) {
         if (projects())
-            lm_projector_declare(p, slot, setup);
+            lm_projector_declare(p, slot);
         else
-            lm_declare_scratch(setup, &p->direction, w.rows, w.cols);
-        if (options.proj == SVD) lm_projector_declare_svd(p, setup, w.rows, w.cols);
+            lm_declare_scratch(slot->setup, &p->direction, w.rows, w.cols);
+        if (options.proj == SVD) lm_projector_declare_svd(p, slot->setup, w.rows, w.cols);
         lm_channel_kind channel = w.rows < w.cols ? LM_EACH_COLUMN : LM_EACH_ROW;
-        lm_channels_declare(&s->channels, slot, setup, options.scale_type == BY_CHANNEL ? channel : LM_WHOLE_MATRIX);
+        lm_channels_declare(&s->channels, slot, options.scale_type == BY_CHANNEL ? channel : LM_WHOLE_MATRIX);
     }
-    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_HUGGING_FACE, slot->is_target ? p->direction : w);
+    lm_moments_declare(&s->moments, slot, LM_ADAM_HUGGING_FACE, slot->is_target ? p->direction : w);
 }
 
 /* As in the authors' program, the draws do not depend on --seed. */

@@ -15,15 +15,15 @@ static lm_status check(const lm_setup *setup, lm_error *err) {
     return lm_refuse(err, "--proj_type full: Fira scales rows or columns, and it keeps neither; use std");
 }
 
-static void declare(lm_slot *slot, const lm_setup *setup) {
+static void declare(lm_slot *slot) {
     state *s = slot->own;
     lm_projector *p = &s->projector;
     if (slot->is_target) {
-        lm_projector_declare(p, slot, setup);
-        lm_projector_declare_svd(p, setup, slot->weight.rows, slot->weight.cols);
-        lm_channels_declare(&s->channels, slot, setup, p->bases[0].side == LM_LEFT ? LM_EACH_COLUMN : LM_EACH_ROW);
+        lm_projector_declare(p, slot);
+        lm_projector_declare_svd(p, slot->setup, slot->weight.rows, slot->weight.cols);
+        lm_channels_declare(&s->channels, slot, p->bases[0].side == LM_LEFT ? LM_EACH_COLUMN : LM_EACH_ROW);
     }
-    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_HUGGING_FACE, slot->is_target ? p->reduced : slot->weight);
+    lm_moments_declare(&s->moments, slot, LM_ADAM_HUGGING_FACE, slot->is_target ? p->reduced : slot->weight);
 }
 
 static void refresh(lm_slot *slot, lm_step *step) {

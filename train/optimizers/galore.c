@@ -22,28 +22,28 @@ typedef struct {
 } state;
 
 /* Gives the shape that the inner optimizer sees. */
-static lm_tensor declare_projector(lm_slot *slot, const lm_setup *setup) {
+static lm_tensor declare_projector(lm_slot *slot) {
     state *s = slot->own;
     if (!slot->is_target) return slot->weight;
-    lm_projector_declare(&s->projector, slot, setup);
-    lm_projector_declare_svd(&s->projector, setup, slot->weight.rows, slot->weight.cols);
+    lm_projector_declare(&s->projector, slot);
+    lm_projector_declare_svd(&s->projector, slot->setup, slot->weight.rows, slot->weight.cols);
     return s->projector.reduced;
 }
 
-static void declare_adamw(lm_slot *slot, const lm_setup *setup) {
+static void declare_adamw(lm_slot *slot) {
     state *s = slot->own;
-    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_HUGGING_FACE, declare_projector(slot, setup));
-    if (slot->is_target && options.galore_use_nl) lm_limiter_declare(&s->limiter, slot, setup);
+    lm_moments_declare(&s->moments, slot, LM_ADAM_HUGGING_FACE, declare_projector(slot));
+    if (slot->is_target && options.galore_use_nl) lm_limiter_declare(&s->limiter, slot);
 }
 
-static void declare_8bit(lm_slot *slot, const lm_setup *setup) {
+static void declare_8bit(lm_slot *slot) {
     state *s = slot->own;
-    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_8BIT, declare_projector(slot, setup));
+    lm_moments_declare(&s->moments, slot, LM_ADAM_8BIT, declare_projector(slot));
 }
 
-static void declare_adafactor(lm_slot *slot, const lm_setup *setup) {
+static void declare_adafactor(lm_slot *slot) {
     state *s = slot->own;
-    lm_factored_declare(&s->factored, slot, setup, declare_projector(slot, setup));
+    lm_factored_declare(&s->factored, slot, declare_projector(slot));
 }
 
 static void refresh(lm_slot *slot, lm_step *step) {

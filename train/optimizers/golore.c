@@ -40,40 +40,40 @@ static void log_sgd_notices(const lm_setup *setup) {
 }
 
 /* Gives the shape that the inner optimizer sees. */
-static lm_tensor declare_projector(lm_slot *slot, const lm_setup *setup) {
+static lm_tensor declare_projector(lm_slot *slot) {
     state *s = slot->own;
     lm_projector *p = &s->projector;
     lm_tensor matrix = slot->weight;
     if (!slot->is_target) return matrix;
-    if (in_layers(setup)) {
+    if (in_layers(slot->setup)) {
         const lm_projection *layer = slot->parameter->projection;
         matrix = (lm_tensor){.rows = layer->outputs, .cols = layer->inputs};
         p->bases[p->count++] = lm_basis_shape(slot->parameter->part == LM_PART_B ? LM_RIGHT : LM_LEFT, matrix.rows,
                                               matrix.cols, layer->rank);
-        lm_declare_scratch(setup, &p->reduced, slot->weight.rows, slot->weight.cols);
+        lm_declare_scratch(slot->setup, &p->reduced, slot->weight.rows, slot->weight.cols);
     } else {
-        lm_projector_declare(p, slot, setup);
+        lm_projector_declare(p, slot);
     }
-    lm_projector_declare_svd(p, setup, matrix.rows, matrix.cols);
+    lm_projector_declare_svd(p, slot->setup, matrix.rows, matrix.cols);
     for (int i = 0; i < p->count; i++)
-        lm_basis_room_declare(&s->rooms[i], setup, p->bases[i]);
+        lm_basis_room_declare(&s->rooms[i], slot->setup, p->bases[i]);
     return p->reduced;
 }
 
-static void declare_adamw(lm_slot *slot, const lm_setup *setup) {
+static void declare_adamw(lm_slot *slot) {
     state *s = slot->own;
-    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_HUGGING_FACE, declare_projector(slot, setup));
+    lm_moments_declare(&s->moments, slot, LM_ADAM_HUGGING_FACE, declare_projector(slot));
 }
 
-static void declare_8bit(lm_slot *slot, const lm_setup *setup) {
+static void declare_8bit(lm_slot *slot) {
     state *s = slot->own;
-    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_8BIT, declare_projector(slot, setup));
+    lm_moments_declare(&s->moments, slot, LM_ADAM_8BIT, declare_projector(slot));
 }
 
-static void declare_sgd(lm_slot *slot, const lm_setup *setup) {
+static void declare_sgd(lm_slot *slot) {
     state *s = slot->own;
-    lm_tensor like = declare_projector(slot, setup);
-    if (!in_layers(setup)) lm_declare_moment(slot, setup, &s->momentum, LM_MOMENTUM_NAME, LM_F32, like.rows, like.cols);
+    lm_tensor like = declare_projector(slot);
+    if (!in_layers(slot->setup)) lm_declare_moment(slot, &s->momentum, LM_MOMENTUM_NAME, LM_F32, like.rows, like.cols);
 }
 
 static const lm_parameter *basis_factor(const lm_slot *slot) {

@@ -21,17 +21,17 @@ static void log_notices(const lm_setup *setup) {
     if (lm_schedule_loro_period(setup->schedule) <= 0) lm_log("there is no --loro_period, so LORO takes no exact step");
 }
 
-static void declare(lm_slot *slot, const lm_setup *setup) {
+static void declare(lm_slot *slot) {
     state *s = slot->own;
     const lm_projection *p = slot->parameter->projection;
-    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_HUGGING_FACE, slot->weight);
+    lm_moments_declare(&s->moments, slot, LM_ADAM_HUGGING_FACE, slot->weight);
     if (slot->parameter->part != LM_PART_B) return;
-    lm_frames_declare(&s->frames, setup, p, 2 * p->rank);
-    lm_declare_scratch(setup, &s->z_b, p->outputs, p->rank);
-    lm_declare_scratch(setup, &s->z_a, p->rank, p->inputs);
-    lm_declare_scratch(setup, &s->b_inverse, p->rank, p->rank);
-    lm_declare_scratch(setup, &s->a_inverse, p->rank, p->rank);
-    lm_declare_scratch(setup, &s->overlap, p->rank, p->rank);
+    lm_frames_declare(&s->frames, slot->setup, p, 2 * p->rank);
+    lm_declare_scratch(slot->setup, &s->z_b, p->outputs, p->rank);
+    lm_declare_scratch(slot->setup, &s->z_a, p->rank, p->inputs);
+    lm_declare_scratch(slot->setup, &s->b_inverse, p->rank, p->rank);
+    lm_declare_scratch(slot->setup, &s->a_inverse, p->rank, p->rank);
+    lm_declare_scratch(slot->setup, &s->overlap, p->rank, p->rank);
 }
 
 static bool is_exact(const lm_step *step) {

@@ -34,20 +34,20 @@ typedef struct {
     lm_tensor x, next, gram, polynomial, norm; /* scratch */
 } state;
 
-static void declare(lm_slot *slot, const lm_setup *setup) {
+static void declare(lm_slot *slot) {
     state *s = slot->own;
     if (!slot->is_target) {
-        lm_moments_declare(&s->moments, slot, setup, LM_ADAM_TORCH, slot->weight);
+        lm_moments_declare(&s->moments, slot, LM_ADAM_TORCH, slot->weight);
         return;
     }
     int64_t rows = slot->weight.rows, cols = slot->weight.cols, smaller = lm_min(rows, cols);
-    lm_dtype dtype = setup->model->dtype;
-    lm_declare_moment(slot, setup, &s->momentum, LM_MOMENTUM_NAME, LM_F32, rows, cols);
-    lm_workspace_add(setup->workspace, &s->x, dtype, rows, cols);
-    lm_workspace_add(setup->workspace, &s->next, dtype, rows, cols);
-    lm_workspace_add(setup->workspace, &s->gram, dtype, smaller, smaller);
-    lm_workspace_add(setup->workspace, &s->polynomial, dtype, smaller, smaller);
-    lm_declare_scratch(setup, &s->norm, 1, 1);
+    lm_dtype dtype = slot->setup->model->dtype;
+    lm_declare_moment(slot, &s->momentum, LM_MOMENTUM_NAME, LM_F32, rows, cols);
+    lm_workspace_add(slot->setup->workspace, &s->x, dtype, rows, cols);
+    lm_workspace_add(slot->setup->workspace, &s->next, dtype, rows, cols);
+    lm_workspace_add(slot->setup->workspace, &s->gram, dtype, smaller, smaller);
+    lm_workspace_add(slot->setup->workspace, &s->polynomial, dtype, smaller, smaller);
+    lm_declare_scratch(slot->setup, &s->norm, 1, 1);
 }
 
 /* Five times X = 3.4445 X + (-4.7750 A + 2.0315 A^2) X with A = X X^T, or the mirror image of that if X is tall. */

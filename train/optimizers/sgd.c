@@ -1,9 +1,9 @@
 /* SGD as PyTorch defines it: weight decay is a term of the gradient, and the momentum is not damped. */
 #include "train/optimizers/parts/momentum.h"
 
-static void declare(lm_slot *slot, const lm_setup *setup) {
+static void declare(lm_slot *slot) {
     if (lm_momentum() != 0)
-        lm_declare_moment(slot, setup, slot->own, LM_MOMENTUM_NAME, LM_F32, slot->weight.rows, slot->weight.cols);
+        lm_declare_moment(slot, slot->own, LM_MOMENTUM_NAME, LM_F32, slot->weight.rows, slot->weight.cols);
 }
 
 static void update(lm_slot *slot, lm_step *step) {

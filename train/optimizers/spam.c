@@ -48,17 +48,17 @@ static lm_status check(const lm_setup *setup, lm_error *err) {
     return LM_OK;
 }
 
-static void declare(lm_slot *slot, const lm_setup *setup) {
+static void declare(lm_slot *slot) {
     state *s = slot->own;
     bool masked = slot->is_target && options.density < 1;
     if (masked) {
         /* A mask that is drawn entry by entry outgrows eight standard deviations once in 10^15. */
         double size = (double)(slot->weight.rows * slot->weight.cols), density = options.density;
         int64_t capacity = (int64_t)fmin(size, ceil(density * size + 8 * sqrt(density * (1 - density) * size)));
-        lm_declare_state(slot, setup, &s->mask, "mask_index", LM_I32, 1, capacity);
-        lm_declare_scratch(setup, &s->values, 1, capacity);
+        lm_declare_state(slot, &s->mask, "mask_index", LM_I32, 1, capacity);
+        lm_declare_scratch(slot->setup, &s->values, 1, capacity);
     }
-    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_HUGGING_FACE, masked ? s->values : slot->weight);
+    lm_moments_declare(&s->moments, slot, LM_ADAM_HUGGING_FACE, masked ? s->values : slot->weight);
 }
 
 static bool refresh_is_due(const lm_slot *slot, const lm_step *step) {

@@ -40,14 +40,14 @@ static lm_status check(const lm_setup *setup, lm_error *err) {
     return LM_OK;
 }
 
-static void declare(lm_slot *slot, const lm_setup *setup) {
+static void declare(lm_slot *slot) {
     state *s = slot->own;
-    lm_moments_declare(&s->moments, slot, setup, LM_ADAM_TORCH, slot->weight);
-    lm_declare_state(slot, setup, &s->mean_largest, "mean_largest", LM_F32, 1, 1);
-    lm_declare_state(slot, setup, &s->mean_norm, "mean_norm", LM_F32, 1, 1);
-    lm_declare_state(slot, setup, &s->mean_square_norm, "mean_square_norm", LM_F32, 1, 1);
-    lm_declare_scratch(setup, &s->summary, 1, 1);
-    lm_declare_scratch(setup, &s->bound, 1, 1);
+    lm_moments_declare(&s->moments, slot, LM_ADAM_TORCH, slot->weight);
+    lm_declare_state(slot, &s->mean_largest, "mean_largest", LM_F32, 1, 1);
+    lm_declare_state(slot, &s->mean_norm, "mean_norm", LM_F32, 1, 1);
+    lm_declare_state(slot, &s->mean_square_norm, "mean_square_norm", LM_F32, 1, 1);
+    lm_declare_scratch(slot->setup, &s->summary, 1, 1);
+    lm_declare_scratch(slot->setup, &s->bound, 1, 1);
 }
 
 static void clip(const state *s, lm_device *device, lm_tensor g, double t) {

@@ -30,6 +30,8 @@ void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command) {
     lm_command_add_group(command, (lm_option_group){"Optimizer", option_table, &optimizer->options});
     for (int row = 0; lm_methods[row]; row++) {
         assert(row < LM_MAX_METHODS);
+        assert(lm_methods[row]->declare && lm_methods[row]->update && "a method needs both");
+        assert(!lm_methods[row]->refresh == !lm_methods[row]->refresh_is_due && "a method has both or neither");
         method_names[row] = lm_methods[row]->name;
         for (int i = 0; i < group_count(lm_methods[row]); i++)
             lm_command_add_group(command, *lm_methods[row]->option_groups[i]);

@@ -4,6 +4,27 @@
 #include "common/base/memory.h"
 #include "train/step/optimizer.h"
 
+void lm_declare_state(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dtype dtype, int64_t rows, int64_t cols) {
+    assert(slot->state_count < LM_MAX_STATES);
+    *tensor = (lm_tensor){NULL, dtype, rows, cols, lm_aligned(cols)};
+    slot->states[slot->state_count++] = (lm_state){
+        .name = name, .tensor = tensor, .stored = *tensor, .keeps_dtype = dtype != LM_F32 || rows * cols == 1};
+}
+
+void lm_declare_moment(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dtype dtype, int64_t rows, int64_t cols) {
+    lm_declare_state(slot, tensor, name, dtype, rows, cols);
+    slot->states[slot->state_count - 1].is_moment = true;
+}
+
+void lm_declare_scales(lm_slot *slot, lm_tensor *tensor, const char *name, int64_t count) {
+    lm_declare_moment(slot, tensor, name, LM_F32, 1, count);
+    slot->states[slot->state_count - 1].keeps_dtype = true;
+}
+
+void lm_declare_scratch(const lm_setup *setup, lm_tensor *tensor, int64_t rows, int64_t cols) {
+    lm_workspace_add(setup->workspace, tensor, LM_F32, rows, cols);
+}
+
 static bool is_target(const lm_parameter *p, const lm_layers *layers) {
     bool regular_b = p->part == LM_PART_B && layers->form == LM_LAYERS_SLTRAIN;
     return p->projection && p->part <= LM_PART_B && !regular_b && !p->frozen;
@@ -12,13 +33,18 @@ static bool is_target(const lm_parameter *p, const lm_layers *layers) {
 static void declare_slot(lm_slot *slot, const lm_method *method, const lm_setup *setup, const lm_parameter *p,
                          int64_t rows) {
     lm_region region = p->place.region;
-    *slot = (lm_slot){.parameter = p,
+    *slot = (lm_slot){.setup = setup,
+                      .parameter = p,
                       .is_target = is_target(p, &setup->model->config.layers),
                       .weight = {NULL, LM_F32, rows, region.cols, region.stride}};
     if (p->frozen || rows == 0) return;
     slot->own = lm_alloc(1, method->own_bytes);
     lm_workspace_begin_user(setup->workspace);
-    method->declare(slot, setup);
+    method->declare(slot);
+    for (int i = 0; i < slot->state_count; i++) {
+        uintptr_t offset = (uintptr_t)slot->states[i].tensor - (uintptr_t)slot->own;
+        assert(offset < method->own_bytes && "a state's tensor lies in slot->own, whose size is own_bytes");
+    }
 }
 
 static void declare_outlines(lm_optimizer *optimizer) {
@@ -28,9 +54,11 @@ static void declare_outlines(lm_optimizer *optimizer) {
     lm_setup setup = optimizer->setup;
     setup.plan = &unused;
     setup.workspace = &workspace;
-    for (int i = 0; i < parameters->count; i++)
+    for (int i = 0; i < parameters->count; i++) {
         declare_slot(&optimizer->outlines[i], optimizer->method, &setup, &parameters->list[i],
                      parameters->list[i].place.region.rows);
+        optimizer->outlines[i].setup = &optimizer->setup;
+    }
     lm_plan_free(&unused);
 }
 

@@ -16,6 +16,18 @@ typedef struct {
 
 enum { LM_MAX_STATES = 8, LM_MAX_METHOD_GROUPS = 6, LM_MAX_METHODS = 64 };
 
+/* What is fixed for the run. */
+typedef struct {
+    const lm_optimizer_options *options;
+    const lm_schedule *schedule;
+    const lm_model *model;
+    int64_t rank;        /* --rank */
+    bool resets_moments; /* ReLoRA will zero or prune them */
+    bool narrow_state;   /* fp32 state is kept in bf16 */
+    lm_plan *plan;
+    lm_workspace *workspace;
+} lm_setup;
+
 typedef struct {
     const char *name;
     lm_tensor *tensor; /* the method's view */
@@ -23,9 +35,9 @@ typedef struct {
     bool is_moment, keeps_dtype;
 } lm_state;
 
-/* One parameter with its state. It is whole, unless it is the embedding or the head and the method has a split_grain.
- */
+/* One parameter with its state. It is whole, but for the embedding and the head under a split_grain. */
 typedef struct {
+    const lm_setup *setup;
     const lm_parameter *parameter;
     bool is_target;   /* a matrix that low-rank methods act on: a projection's W or factor, but not SLTrain's B */
     lm_tensor weight; /* fp32; shaped when `declare` runs, but with no memory yet */
@@ -41,18 +53,6 @@ typedef struct {
     bool takes_over_copies;     /* the slots before it must be closed before it is opened */
     bool is_open;
 } lm_slot;
-
-/* What is fixed for the run. */
-typedef struct {
-    const lm_optimizer_options *options;
-    const lm_schedule *schedule;
-    const lm_model *model;
-    int64_t rank;        /* --rank */
-    bool resets_moments; /* ReLoRA will zero or prune them */
-    bool narrow_state;   /* fp32 state is kept in bf16 */
-    lm_plan *plan;
-    lm_workspace *workspace;
-} lm_setup;
 
 /* One update, as a method sees it. */
 typedef struct {
@@ -89,7 +89,7 @@ typedef struct {
     /* Optional: refuses settings, and says which have no effect. */
     lm_status (*check)(const lm_setup *setup, lm_error *err);
     void (*log_notices)(const lm_setup *setup);
-    void (*declare)(lm_slot *slot, const lm_setup *setup);
+    void (*declare)(lm_slot *slot);
     /* Optional: rare and costly work, which is timed. A projection's is over before its first `update`. */
     bool (*refresh_is_due)(const lm_slot *slot, const lm_step *step);
     void (*refresh)(lm_slot *slot, lm_step *step);
@@ -104,13 +104,11 @@ typedef struct {
 extern const lm_method *const lm_methods[];
 
 /* *tensor, which lies in slot->own, becomes zeros of this shape, saved in checkpoints under `name`. */
-void lm_declare_state(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, lm_dtype dtype,
-                      int64_t rows, int64_t cols);
+void lm_declare_state(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dtype dtype, int64_t rows, int64_t cols);
 /* The same for a running average of the gradient, which ReLoRA's resets clear. */
-void lm_declare_moment(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, lm_dtype dtype,
-                       int64_t rows, int64_t cols);
+void lm_declare_moment(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dtype dtype, int64_t rows, int64_t cols);
 /* A moment of one row that stays fp32 under --state_dtype. */
-void lm_declare_scales(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, int64_t count);
+void lm_declare_scales(lm_slot *slot, lm_tensor *tensor, const char *name, int64_t count);
 /* fp32 room with any content, which the slots share: it lasts for one call of `refresh` or `update`. */
 void lm_declare_scratch(const lm_setup *setup, lm_tensor *tensor, int64_t rows, int64_t cols);
 
@@ -128,12 +126,6 @@ lm_slot *lm_slot_of(const lm_step *step, const lm_parameter *parameter);
 
 /* A split_grain, for element-wise steps. */
 int64_t lm_any_split(void);
-
-/* For the optimizer. lm_slot_of opens a slot, which gives it fp32 tensors, and closing stores them. */
-lm_dtype lm_stored_dtype(const lm_state *state, const lm_setup *setup);
-void lm_slot_close(lm_slot *slot, const lm_step *step);
-/* Of a closed one. */
-void lm_slot_discard_state(lm_slot *slot, lm_device *device);
 
 /* The stream of draws for one purpose (kernels/random.h), name and update. */
 uint64_t lm_update_key(uint64_t seed, int purpose, const char *name, int64_t update);

@@ -47,6 +47,12 @@ void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step);
 /* What unscales and clips gradients that are loss_scale times too large, and whose true norm is given. */
 double lm_optimizer_gradient_scale(const lm_optimizer *optimizer, double gradient_norm, double loss_scale);
 
+/* lm_slot_of opens a slot, which gives it fp32 tensors, and closing stores them. */
+lm_dtype lm_stored_dtype(const lm_state *state, const lm_setup *setup);
+void lm_slot_close(lm_slot *slot, const lm_step *step);
+/* Of a closed one. */
+void lm_slot_discard_state(lm_slot *slot, lm_device *device);
+
 /* Slots that are open together: all that are asked for, or as many modules as have room for their fp32 copies. */
 typedef struct {
     lm_slot **first, **end;

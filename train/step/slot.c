@@ -1,29 +1,6 @@
+/* A slot during an update: its fp32 tensors, and how they are stored again. */
 #include "kernels/random.h"
-#include "train/step/method.h"
-
-void lm_declare_state(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, lm_dtype dtype,
-                      int64_t rows, int64_t cols) {
-    (void)setup;
-    assert(slot->state_count < LM_MAX_STATES);
-    *tensor = (lm_tensor){NULL, dtype, rows, cols, lm_aligned(cols)};
-    slot->states[slot->state_count++] = (lm_state){
-        .name = name, .tensor = tensor, .stored = *tensor, .keeps_dtype = dtype != LM_F32 || rows * cols == 1};
-}
-
-void lm_declare_moment(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, lm_dtype dtype,
-                       int64_t rows, int64_t cols) {
-    lm_declare_state(slot, setup, tensor, name, dtype, rows, cols);
-    slot->states[slot->state_count - 1].is_moment = true;
-}
-
-void lm_declare_scales(lm_slot *slot, const lm_setup *setup, lm_tensor *tensor, const char *name, int64_t count) {
-    lm_declare_moment(slot, setup, tensor, name, LM_F32, 1, count);
-    slot->states[slot->state_count - 1].keeps_dtype = true;
-}
-
-void lm_declare_scratch(const lm_setup *setup, lm_tensor *tensor, int64_t rows, int64_t cols) {
-    lm_workspace_add(setup->workspace, tensor, LM_F32, rows, cols);
-}
+#include "train/step/optimizer.h"
 
 int64_t lm_any_split(void) {
     return 1;

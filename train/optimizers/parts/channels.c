@@ -10,12 +10,12 @@ static const lm_option option_table[] = {
 
 const lm_option_group lm_channels_option_group = {"Fira and APOLLO", option_table, &options};
 
-void lm_channels_declare(lm_channels *c, lm_slot *slot, const lm_setup *setup, lm_channel_kind kind) {
+void lm_channels_declare(lm_channels *c, lm_slot *slot, lm_channel_kind kind) {
     int64_t count = kind == LM_EACH_ROW ? slot->weight.rows : kind == LM_EACH_COLUMN ? slot->weight.cols : 1;
     c->kind = kind;
-    lm_declare_scratch(setup, &c->factors, 1, count);
-    lm_declare_scratch(setup, &c->norms, 1, count);
-    if (!options.disable_nl) lm_limiter_declare(&c->limiter, slot, setup);
+    lm_declare_scratch(slot->setup, &c->factors, 1, count);
+    lm_declare_scratch(slot->setup, &c->norms, 1, count);
+    if (!options.disable_nl) lm_limiter_declare(&c->limiter, slot);
 }
 
 static lm_tensor along(const lm_channels *c, lm_tensor values) {

@@ -13,7 +13,7 @@ typedef struct {
 
 extern const lm_option_group lm_channels_option_group;
 
-void lm_channels_declare(lm_channels *channels, lm_slot *slot, const lm_setup *setup, lm_channel_kind kind);
+void lm_channels_declare(lm_channels *channels, lm_slot *slot, lm_channel_kind kind);
 
 /* The factors scale * |direction| / (|reduced| + 1e-8), shrunk so that their product with `full` passes the limiter.
  * They are shaped to multiply it in a formula. */

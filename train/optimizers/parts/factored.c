@@ -4,18 +4,17 @@
 
 #include "train/optimizers/parts/moments.h"
 
-void lm_factored_declare(lm_factored *f, lm_slot *slot, const lm_setup *setup, lm_tensor like) {
+void lm_factored_declare(lm_factored *f, lm_slot *slot, lm_tensor like) {
     if (lm_parameter_shape(slot->parameter).rank == 1) {
-        lm_declare_moment(slot, setup, &f->squares, LM_SECOND_MOMENT_NAME, LM_F32, 1, like.cols);
+        lm_declare_moment(slot, &f->squares, LM_SECOND_MOMENT_NAME, LM_F32, 1, like.cols);
     } else {
-        lm_declare_moment(slot, setup, &f->row_squares, LM_SECOND_MOMENT_NAME "_row", LM_F32, 1, like.rows);
-        lm_declare_moment(slot, setup, &f->column_squares, LM_SECOND_MOMENT_NAME "_col", LM_F32, 1, like.cols);
-        lm_declare_scratch(setup, &f->row_factors, 1, like.rows);
-        lm_declare_scratch(setup, &f->column_factors, 1, like.cols);
+        lm_declare_moment(slot, &f->row_squares, LM_SECOND_MOMENT_NAME "_row", LM_F32, 1, like.rows);
+        lm_declare_moment(slot, &f->column_squares, LM_SECOND_MOMENT_NAME "_col", LM_F32, 1, like.cols);
+        lm_declare_scratch(slot->setup, &f->row_factors, 1, like.rows);
+        lm_declare_scratch(slot->setup, &f->column_factors, 1, like.cols);
     }
-    if (lm_momentum() != 0)
-        lm_declare_moment(slot, setup, &f->momentum, LM_FIRST_MOMENT_NAME, LM_F32, like.rows, like.cols);
-    lm_declare_scratch(setup, &f->total, 1, 1);
+    if (lm_momentum() != 0) lm_declare_moment(slot, &f->momentum, LM_FIRST_MOMENT_NAME, LM_F32, like.rows, like.cols);
+    lm_declare_scratch(slot->setup, &f->total, 1, 1);
 }
 
 static void average(lm_device *device, lm_tensor squares, lm_tensor norms, int64_t length, double rho) {

@@ -11,7 +11,7 @@ typedef struct {
     lm_tensor row_factors, column_factors, total; /* scratch */
 } lm_factored;
 
-void lm_factored_declare(lm_factored *factored, lm_slot *slot, const lm_setup *setup, lm_tensor like);
+void lm_factored_declare(lm_factored *factored, lm_slot *slot, lm_tensor like);
 
 /* Advances the slot's counter t, takes in the gradient g, and leaves there what to subtract, the rate included. */
 void lm_factored_direction(const lm_factored *factored, lm_slot *slot, const lm_step *step, lm_tensor g);

@@ -1,8 +1,8 @@
 #include "train/optimizers/parts/limiter.h"
 
-void lm_limiter_declare(lm_limiter *limiter, lm_slot *slot, const lm_setup *setup) {
-    lm_declare_state(slot, setup, &limiter->last_norm, "limiter_norm", LM_F32, 1, 1);
-    lm_declare_scratch(setup, &limiter->norm, 1, 1);
+void lm_limiter_declare(lm_limiter *limiter, lm_slot *slot) {
+    lm_declare_state(slot, &limiter->last_norm, "limiter_norm", LM_F32, 1, 1);
+    lm_declare_scratch(slot->setup, &limiter->norm, 1, 1);
 }
 
 void lm_limit(const lm_limiter *limiter, lm_device *device, lm_tensor x, lm_tensor measured, double scale) {

@@ -8,7 +8,7 @@ typedef struct {
     lm_tensor norm;      /* scratch */
 } lm_limiter;
 
-void lm_limiter_declare(lm_limiter *limiter, lm_slot *slot, const lm_setup *setup);
+void lm_limiter_declare(lm_limiter *limiter, lm_slot *slot);
 
 /* Shrinks `x` as the limit demands, for a step whose norm is `scale` times that of `measured`. */
 void lm_limit(const lm_limiter *limiter, lm_device *device, lm_tensor x, lm_tensor measured, double scale);

@@ -25,18 +25,18 @@ int64_t lm_8bit_split_grain(void) {
     return eight_bit.adam8bit_block_size;
 }
 
-void lm_moments_declare(lm_moments *moments, lm_slot *slot, const lm_setup *setup, lm_adam_form form, lm_tensor like) {
+void lm_moments_declare(lm_moments *moments, lm_slot *slot, lm_adam_form form, lm_tensor like) {
     int64_t elements = like.rows * like.cols;
     lm_region whole = slot->parameter->place.region;
     int64_t unsplit = slot->is_target ? elements : whole.rows * whole.cols;
     lm_dtype dtype = form == LM_ADAM_8BIT && unsplit >= FEWEST_8BIT_ELEMENTS ? LM_U8 : LM_F32;
     moments->form = form;
-    lm_declare_moment(slot, setup, &moments->m, LM_FIRST_MOMENT_NAME, dtype, like.rows, like.cols);
-    lm_declare_moment(slot, setup, &moments->v, LM_SECOND_MOMENT_NAME, dtype, like.rows, like.cols);
+    lm_declare_moment(slot, &moments->m, LM_FIRST_MOMENT_NAME, dtype, like.rows, like.cols);
+    lm_declare_moment(slot, &moments->v, LM_SECOND_MOMENT_NAME, dtype, like.rows, like.cols);
     if (dtype == LM_F32) return;
     int64_t blocks = lm_ceil_div(elements, eight_bit.adam8bit_block_size);
-    lm_declare_scales(slot, setup, &moments->m_scales, LM_FIRST_MOMENT_NAME "_scales", blocks);
-    lm_declare_scales(slot, setup, &moments->v_scales, LM_SECOND_MOMENT_NAME "_scales", blocks);
+    lm_declare_scales(slot, &moments->m_scales, LM_FIRST_MOMENT_NAME "_scales", blocks);
+    lm_declare_scales(slot, &moments->v_scales, LM_SECOND_MOMENT_NAME "_scales", blocks);
 }
 
 static double root_of_b2(const lm_slot *slot, const lm_step *step) {

@@ -27,7 +27,7 @@ LM_CHECKED lm_status lm_8bit_check(const lm_setup *setup, lm_error *err);
 int64_t lm_8bit_split_grain(void);
 
 /* The moments take the shape of `like`. */
-void lm_moments_declare(lm_moments *moments, lm_slot *slot, const lm_setup *setup, lm_adam_form form, lm_tensor like);
+void lm_moments_declare(lm_moments *moments, lm_slot *slot, lm_adam_form form, lm_tensor like);
 
 /* Advances the slot's counter t, and gives h. */
 double lm_moments_advance(const lm_moments *moments, lm_slot *slot, const lm_step *step);

@@ -40,21 +40,21 @@ static bool uses_side(lm_side side, int64_t rows, int64_t cols) {
     }
 }
 
-void lm_projector_declare(lm_projector *p, lm_slot *slot, const lm_setup *setup) {
+void lm_projector_declare(lm_projector *p, lm_slot *slot) {
     int64_t rows = slot->weight.rows, cols = slot->weight.cols, wanted = lm_projector_settings.opt_rank;
-    int64_t rank = lm_min(wanted > 0 ? wanted : setup->rank, lm_min(rows, cols));
+    int64_t rank = lm_min(wanted > 0 ? wanted : slot->setup->rank, lm_min(rows, cols));
     for (lm_side side = LM_LEFT; side <= LM_RIGHT; side++) {
         if (!uses_side(side, rows, cols)) continue;
         lm_basis *basis = &p->bases[p->count++];
         *basis = lm_basis_shape(side, rows, cols, rank);
-        lm_declare_state(slot, setup, &basis->vectors, side == LM_LEFT ? LM_LEFT_BASIS_NAME : LM_RIGHT_BASIS_NAME,
-                         LM_F32, basis->vectors.rows, basis->vectors.cols);
+        lm_declare_state(slot, &basis->vectors, side == LM_LEFT ? LM_LEFT_BASIS_NAME : LM_RIGHT_BASIS_NAME, LM_F32,
+                         basis->vectors.rows, basis->vectors.cols);
     }
     int64_t reduced_rows = uses_side(LM_LEFT, rows, cols) ? rank : rows;
     int64_t reduced_cols = uses_side(LM_RIGHT, rows, cols) ? rank : cols;
-    lm_declare_scratch(setup, &p->reduced, reduced_rows, reduced_cols);
-    lm_declare_scratch(setup, &p->direction, reduced_rows, reduced_cols);
-    if (p->count == 2) lm_declare_scratch(setup, &p->halfway, rank, cols);
+    lm_declare_scratch(slot->setup, &p->reduced, reduced_rows, reduced_cols);
+    lm_declare_scratch(slot->setup, &p->direction, reduced_rows, reduced_cols);
+    if (p->count == 2) lm_declare_scratch(slot->setup, &p->halfway, rank, cols);
 }
 
 /* Per-layer updates are chosen for their memory, which should not grow with the threads. */

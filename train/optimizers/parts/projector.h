@@ -31,7 +31,7 @@ typedef struct {
 } lm_projector;
 
 /* Chooses the sides and the rank, and declares the bases and the scratch. */
-void lm_projector_declare(lm_projector *projector, lm_slot *slot, const lm_setup *setup);
+void lm_projector_declare(lm_projector *projector, lm_slot *slot);
 /* Room for lm_projector_find, in a matrix of this shape. */
 void lm_projector_declare_svd(lm_projector *projector, const lm_setup *setup, int64_t rows, int64_t cols);
 
