@@ -83,6 +83,20 @@ static const char *meaning_of(const lm_command *command, const lm_option *option
     return text;
 }
 
+/* Another trainer's flag has values of its own, which its user knows, so they come first. */
+static void list_own_values(const lm_command *command, const lm_option *option, const char *spelling, const char *text,
+                            lm_error *err) {
+    enum { MOST = 64 };
+    const char *choices[MOST + 1] = {NULL};
+    int count = 0;
+    for (const lm_option_alias *alias = command->aliases; alias && alias->spelling && count < MOST; alias++)
+        if (alias->value && strcmp(alias->spelling, spelling) == 0) choices[count++] = alias->value;
+    if (count == 0) return;
+    for (const char *const *choice = option->choices; *choice && count < MOST; choice++)
+        if (meaning_of(command, option, spelling, *choice) == *choice) choices[count++] = *choice;
+    lm_describe_bad_choice(text, choices, err);
+}
+
 static lm_status set_option(lm_command *command, option_cursor at, const char *spelt, const char *text,
                             lm_option_source source, lm_error *err) {
     const char *name = at.option->name;
@@ -92,6 +106,8 @@ static lm_status set_option(lm_command *command, option_cursor at, const char *s
     option_name spelling = normal_name(spelt);
     const char *value = meaning_of(command, at.option, spelling.text, lm_command_text(command, name, source));
     if (lm_option_set(at.option, at.group->values, value, err) == LM_OK) return LM_OK;
+    if (at.option->type == LM_OPT_CHOICE && strcmp(spelling.text, name) != 0)
+        list_own_values(command, at.option, spelling.text, value, err);
     return lm_refuse(err, "--%s: %s", spelling.text, err->message);
 }
 

@@ -91,6 +91,12 @@ char *lm_option_choices_text(const lm_option *option) {
     return text;
 }
 
+void lm_describe_bad_choice(const char *text, const char *const *choices, lm_error *err) {
+    char *list = lm_option_choices_text(&(lm_option){.choices = choices});
+    lm_error_set(err, "'%s' is not available; choose from %s", text, list);
+    free(list);
+}
+
 static lm_status set_choice(const lm_option *option, int *field, const char *text, lm_error *err) {
     bool on, is_switch = lm_parse_switch(text, &on) && option->acts_as_switch;
     for (int i = 0; option->choices[i]; i++)
@@ -98,9 +104,7 @@ static lm_status set_choice(const lm_option *option, int *field, const char *tex
             *field = i;
             return LM_OK;
         }
-    char *choices = lm_option_choices_text(option);
-    lm_error_set(err, "'%s' is not available; choose from %s", text, choices);
-    free(choices);
+    lm_describe_bad_choice(text, option->choices, err);
     return LM_BAD_INPUT;
 }
 

@@ -68,3 +68,4 @@ bool lm_parse_switch(const char *text, bool *out);
 
 /* "a|b|c". The caller frees it. */
 char *lm_option_choices_text(const lm_option *option);
+void lm_describe_bad_choice(const char *text, const char *const *choices, lm_error *err);

@@ -59,3 +59,10 @@ def test_a_gradient_that_is_not_finite_is_named_by_its_owner(name, sharding, sma
 @pytest.mark.parametrize(("word", "sharding"), [("ddp", "none"), ("fsdp", "full"), ("FSDP", "full")])
 def test_distributed_type_names_a_mode(word, sharding, small):
     assert resolved_options(*small.arguments("run", {}), "--distributed_type", word)["sharding"] == sharding
+
+
+@pytest.mark.parametrize(
+    ("flag", "choices"), [("distributed_type", "ddp|fsdp|none|"), ("schedule", "cosine|linear|cosine_restarts|")]
+)
+def test_another_trainers_flag_is_refused_with_its_own_values_first(flag, choices, small, tmp_path):
+    small.refuse(tmp_path, [f"--{flag}: 'zero' is not available; choose from {choices}"], **{flag: "zero"})

@@ -26,8 +26,8 @@ static const lm_option_alias aliases[] = {
     /* ReLoRA */
     {"lora_r", "rank"},
     {"distributed_type", "sharding"},
-    {"distributed_type", "sharding", "[dD][dD][pP]", "none"},
-    {"distributed_type", "sharding", "[fF][sS][dD][pP]", "full"},
+    {"distributed_type", "sharding", "ddp", "none"},
+    {"distributed_type", "sharding", "fsdp", "full"},
     {"warmed_up_model", "continue_from"},
     /* Argonne */
     {"checkpoint_dir", "save_dir"},
