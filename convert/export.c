@@ -1,6 +1,5 @@
 #include "convert/export.h"
 
-#include <dirent.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -65,16 +64,6 @@ static lm_status write_folder(const char *folder, lm_model_source *source, const
     return lm_model_config_save(&config, lm_path_join(folder, CONFIG_FILE).text, lm_float_dtype_names[dtype], err);
 }
 
-/* The names in a folder, as a JSON array, so that the folder may change while they are gone through. */
-static lm_status list_folder(json_t *names, const char *path, lm_error *err) {
-    DIR *folder = opendir(path);
-    if (!folder) return lm_write_failure(path, err);
-    for (const struct dirent *entry; (entry = readdir(folder));)
-        if (entry->d_name[0] != '.') json_array_append_new(names, json_string_nocheck(entry->d_name));
-    closedir(folder);
-    return LM_OK;
-}
-
 static bool is_read_by_transformers(const char *name) {
     static const char *const names[] = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
                                         "added_tokens.json", "chat_template.jinja"};
@@ -107,22 +96,18 @@ static lm_status move_file(const char *output, const char *draft, const char *na
 /* config.json is what makes a folder a model. The old one goes first and the new one comes last, so that a kill
  * half-way leaves no mixture of two models that would load. */
 static lm_status move_files(const char *output, const char *draft, lm_error *err) {
-    json_t *earlier = json_array(), *drafted = json_array(), *item;
-    size_t index;
-    lm_status status = list_folder(earlier, output, err);
-    if (!status) status = list_folder(drafted, draft, err);
+    lm_path_list earlier, drafted;
+    if (!lm_list_folder(&earlier, output, "*")) return lm_write_failure(output, err);
+    lm_status status = lm_list_folder(&drafted, draft, "*") ? LM_OK : lm_write_failure(draft, err);
     lm_path config = lm_path_join(output, CONFIG_FILE);
     bool is_export = lm_model_config_is_ours(config.text);
     if (!status && is_export) remove(config.text);
-    json_array_foreach(earlier, index, item) {
-        if (!status) status = make_room(output, draft, json_string_value(item), is_export, err);
-    }
-    json_array_foreach(drafted, index, item) {
-        const char *name = json_string_value(item);
-        if (!status && strcmp(name, CONFIG_FILE) != 0) status = move_file(output, draft, name, err);
-    }
-    json_decref(earlier);
-    json_decref(drafted);
+    for (int64_t i = 0; i < earlier.count && !status; i++)
+        status = make_room(output, draft, earlier.items[i], is_export, err);
+    for (int64_t i = 0; i < drafted.count && !status; i++)
+        if (strcmp(drafted.items[i], CONFIG_FILE) != 0) status = move_file(output, draft, drafted.items[i], err);
+    lm_path_list_free(&earlier);
+    lm_path_list_free(&drafted);
     return status ? status : move_file(output, draft, CONFIG_FILE, err);
 }
 

@@ -1,6 +1,5 @@
 #include "shard/operands.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,18 +7,6 @@
 #include "common/base/memory.h"
 #include "common/formats/dataset_handover.h"
 #include "common/formats/token_index.h"
-
-static void append(lm_path_list *paths, const char *path) {
-    paths->items = lm_grow(paths->items, &paths->capacity, paths->count + 1, sizeof *paths->items);
-    paths->items[paths->count++] = lm_format("%s", path);
-}
-
-void lm_path_list_free(lm_path_list *paths) {
-    for (int64_t i = 0; i < paths->count; i++)
-        free(paths->items[i]);
-    free(paths->items);
-    *paths = (lm_path_list){0};
-}
 
 /* One that cannot be opened is known by its first shard, so that the damage is reported. */
 static bool is_dataset(const char *index_path) {
@@ -40,32 +27,25 @@ bool lm_find_dataset_of_shard(lm_path *index_path, const char *path) {
 static void classify(lm_path_list *files, lm_path_list *datasets, const char *path) {
     lm_path index;
     if (lm_ends_with(path, ".bin")) {
-        if (!lm_find_dataset_of_shard(&index, path)) append(files, path);
+        if (!lm_find_dataset_of_shard(&index, path)) lm_path_list_add(files, path);
     } else if (is_dataset(path)) {
-        append(datasets, path);
+        lm_path_list_add(datasets, path);
     } else if (!lm_path_exists(lm_token_paths_of(path).bin.text) && lm_h5_has_format(path, lm_token_index_format)) {
-        append(files, path);
+        lm_path_list_add(files, path);
     }
-}
-
-static int may_be_data(const struct dirent *entry) {
-    return entry->d_name[0] != '.' && (lm_ends_with(entry->d_name, ".bin") || lm_ends_with(entry->d_name, ".h5"));
 }
 
 static lm_status expand_folder(lm_path_list *paths, const char *folder, lm_folder_use use, lm_error *err) {
-    struct dirent **entries;
-    int count = scandir(folder, &entries, may_be_data, alphasort);
-    if (count < 0) return lm_refuse(err, "%s: %s; check the path", folder, strerror(errno));
+    lm_path_list names, datasets = {0};
+    if (!lm_list_folder(&names, folder, "*")) return lm_read_failure(folder, errno, err);
     int64_t before = paths->count;
-    lm_path_list datasets = {0};
-    for (int i = 0; i < count; i++) {
-        classify(paths, use == LM_ALL_DATA ? paths : &datasets, lm_path_join(folder, entries[i]->d_name).text);
-        free(entries[i]);
-    }
-    free(entries);
+    for (int64_t i = 0; i < names.count; i++)
+        if (lm_ends_with(names.items[i], ".bin") || lm_ends_with(names.items[i], ".h5"))
+            classify(paths, use == LM_ALL_DATA ? paths : &datasets, lm_path_join(folder, names.items[i]).text);
+    lm_path_list_free(&names);
 
     lm_status status = LM_OK;
-    if (paths->count == before && datasets.count == 1) append(paths, datasets.items[0]);
+    if (paths->count == before && datasets.count == 1) lm_path_list_add(paths, datasets.items[0]);
     if (paths->count == before)
         status = datasets.count ? lm_refuse(err, "%s: holds several datasets; name each that you want, as in %s",
                                             folder, datasets.items[0])
@@ -76,7 +56,7 @@ static lm_status expand_folder(lm_path_list *paths, const char *folder, lm_folde
 
 static lm_status expand_name(lm_path_list *paths, const char *name, lm_folder_use use, lm_error *err) {
     if (lm_is_folder(name)) return expand_folder(paths, name, use, err);
-    append(paths, name);
+    lm_path_list_add(paths, name);
     return LM_OK;
 }
 

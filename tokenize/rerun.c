@@ -1,6 +1,5 @@
 #include "tokenize/rerun.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -89,22 +88,22 @@ static int compare_paths(const void *a, const void *b) {
 
 /* One pass over the folder, since one for each of C4's files would list a million names. */
 void lm_remove_leftovers(const lm_tokenize_plan *plan) {
-    DIR *folder = opendir(plan->folder);
-    if (!folder) return;
+    lm_path_list names;
+    if (!lm_list_folder(&names, plan->folder, NULL)) return;
     const char **outputs = lm_alloc(plan->count, sizeof *outputs);
     for (int64_t i = 0; i < plan->count; i++)
         outputs[i] = plan->files[i].bin;
     qsort(outputs, (size_t)plan->count, sizeof *outputs, compare_paths);
-    for (struct dirent *entry; (entry = readdir(folder));) {
+    for (int64_t i = 0; i < names.count; i++) {
         lm_path name;
         int process;
-        if (!lm_is_token_temporary(&name, &process, entry->d_name)) continue;
+        if (!lm_is_token_temporary(&name, &process, names.items[i])) continue;
         lm_path bin = lm_path_join(plan->folder, name.text);
         bool is_planned =
             bsearch(&(const char *){bin.text}, outputs, (size_t)plan->count, sizeof *outputs, compare_paths);
         bool is_alive = process > 0 && process != getpid() && kill(process, 0) == 0;
-        if (is_planned && !is_alive) unlinkat(dirfd(folder), entry->d_name, 0);
+        if (is_planned && !is_alive) unlink(lm_path_join(plan->folder, names.items[i]).text);
     }
     free(outputs);
-    closedir(folder);
+    lm_path_list_free(&names);
 }

@@ -18,7 +18,7 @@ lm_status lm_check_file_system(const char *path, int code, lm_error *err) {
     return has_failed ? lm_fail(err, "%s: cannot read: %s; try again", path, strerror(code)) : LM_OK;
 }
 
-static lm_status unreadable(const char *path, int code, lm_error *err) {
+lm_status lm_read_failure(const char *path, int code, lm_error *err) {
     LM_TRY(lm_check_file_system(path, code, err));
     return lm_refuse(err, "%s: %s; check the path%s", path, strerror(code), code == EACCES ? "'s permissions" : "");
 }
@@ -26,7 +26,7 @@ static lm_status unreadable(const char *path, int code, lm_error *err) {
 lm_status lm_input_open(lm_input *in, const char *path, lm_error *err) {
     *in = (lm_input){0};
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a named pipe must not hang the open */
-    if (descriptor < 0) return unreadable(path, errno, err);
+    if (descriptor < 0) return lm_read_failure(path, errno, err);
     struct stat info = {0};
     if (fstat(descriptor, &info) != 0 || !S_ISREG(info.st_mode)) {
         close(descriptor);
@@ -64,7 +64,7 @@ static lm_status read_to_end(char **text, int64_t *bytes, FILE *file, const char
         *text = lm_grow(*text, &capacity, *bytes + PIECE + 1, 1);
         *bytes += (int64_t)fread(*text + *bytes, 1, PIECE, file);
         (*text)[*bytes] = '\0';
-        if (ferror(file)) return unreadable(path, errno, err);
+        if (ferror(file)) return lm_read_failure(path, errno, err);
         too_large = *bytes > max_bytes;
         if (!too_large && feof(file)) return LM_OK;
     }
@@ -99,7 +99,7 @@ lm_status lm_read_text(char **text, int64_t *bytes, const char *path, int64_t ma
     *text = NULL;
     *bytes = 0;
     FILE *file = path ? fopen(path, "rbe") : stdin;
-    if (!file) return unreadable(path, errno, err);
+    if (!file) return lm_read_failure(path, errno, err);
     if (!path) path = "standard input";
     lm_status status = read_to_end(text, bytes, file, path, max_bytes, err);
     if (file != stdin) fclose(file);

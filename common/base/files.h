@@ -15,6 +15,8 @@ typedef struct {
 
 /* Fails if this errno blames the disk or the file server. That is no bad input, so a job tries again. */
 LM_CHECKED lm_status lm_check_file_system(const char *path, int code, lm_error *err);
+/* The same, and any other errno is refused. */
+LM_CHECKED lm_status lm_read_failure(const char *path, int code, lm_error *err);
 
 LM_CHECKED lm_status lm_input_open(lm_input *in, const char *path, lm_error *err);
 /* Exactly `bytes` bytes, or an error. */

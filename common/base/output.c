@@ -1,6 +1,5 @@
 #include "common/base/output.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -51,14 +50,14 @@ void lm_remove_tree(const char *path) {
 void lm_remove_numbered(const char *prefix) {
     lm_path place = lm_path_folder(prefix), stem = lm_path_name(prefix);
     size_t length = strlen(stem.text);
-    DIR *folder = opendir(place.text);
-    if (!folder) return;
-    for (struct dirent *entry; (entry = readdir(folder));) {
-        const char *number = strncmp(entry->d_name, stem.text, length) == 0 ? entry->d_name + length : "";
+    lm_path_list names;
+    lm_list_folder(&names, place.text, NULL);
+    for (int64_t i = 0; i < names.count; i++) {
+        const char *number = strncmp(names.items[i], stem.text, length) == 0 ? names.items[i] + length : "";
         if (*number && number[strspn(number, "0123456789")] == '\0')
-            lm_remove_tree(lm_path_join(place.text, entry->d_name).text);
+            lm_remove_tree(lm_path_join(place.text, names.items[i]).text);
     }
-    closedir(folder);
+    lm_path_list_free(&names);
 }
 
 void lm_remove_temporaries(const char *path) {

@@ -1,11 +1,16 @@
 #include "common/base/paths.h"
 
+#include <dirent.h>
+#include <fnmatch.h>
 #include <libgen.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "common/base/memory.h"
 
 lm_path lm_path_of(const char *format, ...) {
     lm_path path;
@@ -66,4 +71,33 @@ bool lm_same_file(const char *a, const char *b) {
 int64_t lm_file_bytes(const char *path) {
     struct stat info;
     return stat(path, &info) == 0 ? info.st_size : -1;
+}
+
+void lm_path_list_add(lm_path_list *paths, const char *path) {
+    paths->items = lm_grow(paths->items, &paths->capacity, paths->count + 1, sizeof *paths->items);
+    paths->items[paths->count++] = lm_format("%s", path);
+}
+
+void lm_path_list_free(lm_path_list *paths) {
+    for (int64_t i = 0; i < paths->count; i++)
+        free(paths->items[i]);
+    free(paths->items);
+    *paths = (lm_path_list){0};
+}
+
+static bool matches(const char *name, const char *pattern) {
+    return pattern ? fnmatch(pattern, name, FNM_PERIOD) == 0 : strcmp(name, ".") != 0 && strcmp(name, "..") != 0;
+}
+
+bool lm_list_folder(lm_path_list *names, const char *folder, const char *pattern) {
+    struct dirent **entries;
+    *names = (lm_path_list){0};
+    int count = scandir(folder, &entries, NULL, alphasort);
+    if (count < 0) return false;
+    for (int i = 0; i < count; i++) {
+        if (matches(entries[i]->d_name, pattern)) lm_path_list_add(names, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free((void *)entries);
+    return true;
 }

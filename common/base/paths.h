@@ -26,3 +26,16 @@ bool lm_path_exists(const char *path);
 bool lm_is_folder(const char *path);
 bool lm_same_file(const char *a, const char *b);
 int64_t lm_file_bytes(const char *path); /* -1 if there is no such file */
+
+/* Zeroed means empty. */
+typedef struct {
+    char **items;
+    int64_t count, capacity;
+} lm_path_list;
+
+void lm_path_list_add(lm_path_list *paths, const char *path);
+void lm_path_list_free(lm_path_list *paths);
+
+/* The names in a folder that match a shell's pattern, or with NULL all but "." and "..", in the order of their bytes.
+ * The folder may change while they are gone through. After a failure the list is empty, and errno has the cause. */
+bool lm_list_folder(lm_path_list *names, const char *folder, const char *pattern);

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/files.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/documents/file_names.h"
@@ -28,10 +29,6 @@ static void add_stray(lm_inputs *inputs, const char *name) {
     free(before);
 }
 
-static lm_status unreadable(const char *path, int code, lm_error *err) {
-    return lm_refuse(err, "%s: %s; check the path%s", path, strerror(code), code == EACCES ? "'s permissions" : "");
-}
-
 static int compare_names(const FTSENT **a, const FTSENT **b) {
     return strcmp((*a)->fts_name, (*b)->fts_name);
 }
@@ -48,7 +45,7 @@ static lm_status add_entry(lm_inputs *inputs, FTS *walk, FTSENT *entry, lm_error
     } else if (kind == FTS_F) {
         add_input(inputs, entry->fts_path, entry->fts_statp, entry->fts_level - 1);
     } else {
-        return unreadable(entry->fts_path, kind == FTS_SLNONE ? ENOENT : entry->fts_errno, err);
+        return lm_read_failure(entry->fts_path, kind == FTS_SLNONE ? ENOENT : entry->fts_errno, err);
     }
     return LM_OK;
 }
@@ -57,11 +54,11 @@ static lm_status add_entry(lm_inputs *inputs, FTS *walk, FTSENT *entry, lm_error
 static lm_status add_folder(lm_inputs *inputs, const char *folder, lm_error *err) {
     int64_t had = inputs->count;
     FTS *walk = fts_open((char *[]){(char *)folder, NULL}, FTS_LOGICAL | FTS_NOCHDIR, compare_names);
-    if (!walk) return unreadable(folder, errno, err);
+    if (!walk) return lm_read_failure(folder, errno, err);
     lm_status status = LM_OK;
     for (FTSENT *entry; !status && (entry = fts_read(walk));)
         status = add_entry(inputs, walk, entry, err);
-    if (!status && errno != 0) status = unreadable(folder, errno, err);
+    if (!status && errno != 0) status = lm_read_failure(folder, errno, err);
     fts_close(walk);
     if (status || inputs->count > had) return status;
     return lm_refuse(err, "%s: the folder holds no data files; check the path, or name the files", folder);
@@ -69,7 +66,7 @@ static lm_status add_folder(lm_inputs *inputs, const char *folder, lm_error *err
 
 static lm_status add_operand(lm_inputs *inputs, const char *path, lm_error *err) {
     struct stat info = {0};
-    if (strcmp(path, "-") != 0 && stat(path, &info) != 0) return unreadable(path, errno, err);
+    if (strcmp(path, "-") != 0 && stat(path, &info) != 0) return lm_read_failure(path, errno, err);
     if (S_ISDIR(info.st_mode)) return add_folder(inputs, path, err);
     add_input(inputs, path, &info, 0);
     return LM_OK;

@@ -8,6 +8,7 @@
 #include <zstd.h>
 #include <zstd_errors.h>
 
+#include "common/base/files.h"
 #include "common/documents/inflater.h"
 #include "common/formats/file_hash.h"
 #include "kernels/counts.h"
@@ -133,8 +134,7 @@ const char *lm_source_name(const char *path) {
 lm_status lm_source_open(lm_source **source, const char *path, lm_error *err) {
     int descriptor = strcmp(path, "-") == 0 ? dup(STDIN_FILENO) : open(path, O_RDONLY | O_CLOEXEC);
     *source = NULL;
-    if (descriptor < 0)
-        return lm_refuse(err, "%s: %s; check the path and its permissions", lm_source_name(path), strerror(errno));
+    if (descriptor < 0) return lm_read_failure(lm_source_name(path), errno, err);
     lm_source *made = *source = lm_alloc(1, sizeof *made);
     made->name = lm_source_name(path);
     made->descriptor = descriptor;

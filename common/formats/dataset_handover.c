@@ -1,6 +1,5 @@
 #include "common/formats/dataset_handover.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -53,21 +52,14 @@ static lm_status move_out(const char *incoming, const char *name, const char *fo
     return moved ? LM_OK : lm_write_failure(to.text, err);
 }
 
-static int is_shard(const struct dirent *entry) {
-    return lm_ends_with(entry->d_name, ".bin");
-}
-
 static lm_status empty_incoming(const char *incoming, lm_error *err) {
     lm_path folder = lm_path_folder(incoming);
-    struct dirent **entries;
-    int count = scandir(incoming, &entries, is_shard, alphasort);
-    if (count < 0) return errno == ENOENT ? LM_OK : lm_write_failure(incoming, err);
+    lm_path_list names;
+    if (!lm_list_folder(&names, incoming, NULL)) return errno == ENOENT ? LM_OK : lm_write_failure(incoming, err);
     lm_status status = LM_OK;
-    for (int i = 0; i < count; i++) {
-        if (!status) status = move_out(incoming, entries[i]->d_name, folder.text, err);
-        free(entries[i]);
-    }
-    free(entries);
+    for (int64_t i = 0; i < names.count && !status; i++)
+        if (lm_ends_with(names.items[i], ".bin")) status = move_out(incoming, names.items[i], folder.text, err);
+    lm_path_list_free(&names);
     if (!status) status = lm_sync_path(folder.text, err);
     if (!status) rmdir(incoming);
     return status;

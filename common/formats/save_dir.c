@@ -1,6 +1,5 @@
 #include "common/formats/save_dir.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -34,17 +33,17 @@ lm_path lm_checkpoint_draft_path(const char *save_dir, int64_t step) {
 static lm_status newest_step_below(int64_t *newest, const char *save_dir, const char *suffix, int64_t bound,
                                    lm_error *err) {
     *newest = -1;
-    DIR *folder = opendir(save_dir);
-    if (!folder && (errno == ENOENT || errno == ENOTDIR)) return LM_OK;
-    if (!folder) return lm_refuse(err, "%s: %s; check the folder", save_dir, strerror(errno));
-    for (struct dirent *entry; (errno = 0, entry = readdir(folder));) {
-        if (strncmp(entry->d_name, PREFIX, strlen(PREFIX)) != 0) continue;
-        int64_t step = strtoll(entry->d_name + strlen(PREFIX), NULL, 10);
-        if (step < bound && step > *newest && strcmp(name_of(step, suffix).text, entry->d_name) == 0) *newest = step;
+    lm_path_list names;
+    if (!lm_list_folder(&names, save_dir, NULL))
+        return errno == ENOENT || errno == ENOTDIR ? LM_OK : lm_read_failure(save_dir, errno, err);
+    for (int64_t i = 0; i < names.count; i++) {
+        const char *name = names.items[i];
+        if (strncmp(name, PREFIX, strlen(PREFIX)) != 0) continue;
+        int64_t step = strtoll(name + strlen(PREFIX), NULL, 10);
+        if (step < bound && step > *newest && strcmp(name_of(step, suffix).text, name) == 0) *newest = step;
     }
-    lm_status status = errno ? lm_fail(err, "%s: cannot be listed: %s", save_dir, strerror(errno)) : LM_OK;
-    closedir(folder);
-    return status;
+    lm_path_list_free(&names);
+    return LM_OK;
 }
 
 lm_status lm_save_dir_newest_step(int64_t *step, const char *save_dir, lm_error *err) {

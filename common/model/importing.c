@@ -1,6 +1,5 @@
 #include "common/model/importing.h"
 
-#include <dirent.h>
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <math.h>
@@ -39,11 +38,11 @@ static const struct {
 /* The path of a file that matches: `path` itself, or one inside it. Empty if there is none. */
 static lm_path find_file(const char *path, const char *pattern) {
     lm_path found = {0};
-    DIR *folder = opendir(path);
-    if (!folder) return fnmatch(pattern, lm_path_name(path).text, 0) == 0 ? lm_path_of("%s", path) : found;
-    for (const struct dirent *entry; !found.text[0] && (entry = readdir(folder));)
-        if (fnmatch(pattern, entry->d_name, FNM_PERIOD) == 0) found = lm_path_join(path, entry->d_name);
-    closedir(folder);
+    lm_path_list names;
+    if (!lm_list_folder(&names, path, pattern))
+        return fnmatch(pattern, lm_path_name(path).text, 0) == 0 ? lm_path_of("%s", path) : found;
+    if (names.count > 0) found = lm_path_join(path, names.items[0]);
+    lm_path_list_free(&names);
     return found;
 }
 

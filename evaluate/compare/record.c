@@ -111,7 +111,7 @@ static lm_status read_lines(lm_record *r, const char *name, line_taker take, lm_
     LM_TRY(lm_input_open(&in, path.text, err));
     FILE *file = fopen(path.text, "rbe"); /* a resume may shorten it meanwhile, so it is read to whatever end it has */
     lm_input_close(&in);
-    if (!file) return lm_refuse(err, "%s: %s; check the path", path.text, strerror(errno));
+    if (!file) return lm_read_failure(path.text, errno, err);
     char *text = lm_alloc(MAX_LINE_BYTES + 1, 1);
     int64_t bytes = 0, number = 1;
     for (int c = 0; c != EOF && bytes < MAX_LINE_BYTES;) {

@@ -1,6 +1,5 @@
 #include "train/checkpoint/claim.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -29,11 +28,10 @@ static const double LEAST_WATCH = 5;
 /* The token's folder; empty if there is none. */
 static lm_path find_held(const char *save_dir) {
     lm_path found = {0}, place = lm_path_join(save_dir, CLAIM);
-    DIR *folder = opendir(place.text);
-    for (struct dirent *entry; folder && (entry = readdir(folder));)
-        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
-            found = lm_path_join(place.text, entry->d_name);
-    if (folder) closedir(folder);
+    lm_path_list names;
+    lm_list_folder(&names, place.text, NULL);
+    if (names.count > 0) found = lm_path_join(place.text, names.items[0]);
+    lm_path_list_free(&names);
     return found;
 }
 

@@ -1,7 +1,6 @@
 #include "train/options/recipe.h"
 
 #include <ctype.h>
-#include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,23 +23,21 @@ static lm_path stock_folder(void) {
     return lm_path_in_prefix("share/lmsuite/configs/recipes");
 }
 
-static int is_recipe(const struct dirent *entry) {
-    return entry->d_name[0] != '.' && lm_ends_with(entry->d_name, SUFFIX);
+static int by_version(const void *a, const void *b) {
+    return strverscmp(*(char *const *)a, *(char *const *)b);
 }
 
 /* A JSON list, with galore_60m before galore_130m. */
 static lm_status stock_names(json_t **names, lm_error *err) {
-    struct dirent **entries;
-    int count = scandir(stock_folder().text, &entries, is_recipe, versionsort);
-    if (count < 0)
+    lm_path_list files;
+    if (!lm_list_folder(&files, stock_folder().text, lm_path_of("*%s", SUFFIX).text))
         return lm_refuse(err, "%s: %s; copy lmsuite's configs folder there, or give --recipe a file's path",
                          stock_folder().text, strerror(errno));
+    if (files.count > 0) qsort((void *)files.items, (size_t)files.count, sizeof *files.items, by_version);
     *names = json_array();
-    for (int i = 0; i < count; i++) {
-        json_array_append_new(*names, lm_json_string(lm_path_stem(entries[i]->d_name).text));
-        free(entries[i]);
-    }
-    free((void *)entries);
+    for (int64_t i = 0; i < files.count; i++)
+        json_array_append_new(*names, lm_json_string(lm_path_stem(files.items[i]).text));
+    lm_path_list_free(&files);
     return LM_OK;
 }
 

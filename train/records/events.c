@@ -1,8 +1,6 @@
 #include "train/records/events.h"
 
-#include <dirent.h>
 #include <errno.h>
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -196,36 +194,25 @@ static lm_status drop_records_after(int64_t *end, const char *path, int64_t step
 /* Our files in the folder, the oldest first. */
 typedef struct {
     lm_path folder;
-    struct dirent **entries;
-    int count;
+    lm_path_list names;
 } listing;
-
-static int is_ours(const struct dirent *entry) {
-    return fnmatch(NAME_START "[0-9]*" NAME_END, entry->d_name, 0) == 0;
-}
 
 static listing list_files(const lm_claim *claim) {
     listing files = {.folder = lm_path_join(claim->folder.text, LM_EVENTS_FOLDER)};
-    files.count = (int)lm_max(0, scandir(files.folder.text, &files.entries, is_ours, alphasort));
+    lm_list_folder(&files.names, files.folder.text, NAME_START "[0-9]*" NAME_END);
     return files;
 }
 
-static lm_path path_at(const listing *files, int index) {
-    return lm_path_join(files->folder.text, files->entries[index]->d_name);
-}
-
-static void free_listing(listing *files) {
-    for (int i = 0; i < files->count; i++)
-        free(files->entries[i]);
-    free((void *)files->entries);
+static lm_path path_at(const listing *files, int64_t index) {
+    return lm_path_join(files->folder.text, files->names.items[index]);
 }
 
 void lm_events_replace_by_copy(const lm_claim *claim) {
     listing files = list_files(claim);
     lm_error cause;
-    if (files.count > 0 && lm_journal_replace_by_copy(path_at(&files, files.count - 1).text, &cause))
+    if (files.names.count > 0 && lm_journal_replace_by_copy(path_at(&files, files.names.count - 1).text, &cause))
         lm_log("warning: the ousted job may still add to TensorBoard's events: %s", cause.message);
-    free_listing(&files);
+    lm_path_list_free(&files.names);
 }
 
 /* A file that loses all its records stays, so that its name is never used again. */
@@ -234,13 +221,13 @@ void lm_events_open(lm_events *events, const lm_claim *claim, int64_t resumed_st
     listing files = list_files(claim);
     int64_t stamp = time(NULL), kept = 0;
     lm_status status = LM_OK;
-    if (files.count > 0) {
-        int64_t newest = strtoll(files.entries[files.count - 1]->d_name + strlen(NAME_START), NULL, 10);
+    if (files.names.count > 0) {
+        int64_t newest = strtoll(files.names.items[files.names.count - 1] + strlen(NAME_START), NULL, 10);
         stamp = lm_max(stamp - 1, lm_min(newest, INT64_MAX - 1)) + 1;
-        lm_remove_temporaries(path_at(&files, files.count - 1).text);
+        lm_remove_temporaries(path_at(&files, files.names.count - 1).text);
         if (resumed_step < 0) status = lm_move_aside(files.folder.text, &cause);
     }
-    for (int i = files.count - 1; i >= 0 && resumed_step >= 0 && kept == 0 && !status; i--)
+    for (int64_t i = files.names.count - 1; i >= 0 && resumed_step >= 0 && kept == 0 && !status; i--)
         status = drop_records_after(&kept, path_at(&files, i).text, resumed_step, &cause);
     *events = (lm_events){
         .file = {claim, lm_path_of("%s/" NAME_START "%010" PRId64 NAME_END, files.folder.text, stamp)},
@@ -248,7 +235,7 @@ void lm_events_open(lm_events *events, const lm_claim *claim, int64_t resumed_st
         .settings = json_incref(settings),
     };
     if (status) give_up(events, &cause);
-    free_listing(&files);
+    lm_path_list_free(&files.names);
 }
 
 void lm_events_close(lm_events *events) {
