@@ -7,6 +7,7 @@
 #include <xxhash.h>
 
 #include "common/base/memory.h"
+#include "common/formats/run_record.h"
 #include "convert/provenance.h"
 
 enum { MAX_CARD_BYTES = 4 << 20 };
@@ -91,8 +92,8 @@ static void print_training(FILE *card, const lm_provenance *run) {
     fprintf(card, "\n## Training\n\nlm-train made %" PRId64 " updates on %" PRId64 " tokens.\n\n| | |\n|---|---|\n",
             run->state.counts.update_step, run->state.counts.tokens_seen);
     print_row(card, "Recipe", json_object_get(json_object_get(run->settings, "recipe"), "name"));
-    print_row(card, "Data hash", json_object_get(settings, "data_hash"));
-    print_row(card, "Validation data hash", json_object_get(run->settings, "val_data_hash"));
+    print_row(card, "Data hash", json_object_get(settings, LM_DATA_HASH_KEY));
+    print_row(card, "Validation data hash", json_object_get(run->settings, LM_VAL_DATA_HASH_KEY));
     for (int i = 0; i < LM_COUNT_OF(main_settings); i++)
         print_row(card, lm_path_of("`--%s`", main_settings[i]).text, json_object_get(settings, main_settings[i]));
     /* No line of indented JSON can close the fence. */

@@ -8,7 +8,7 @@
 #include "convert/card.h"
 #include "convert/weights.h"
 
-static const char CONFIG_FILE[] = "config.json", GENERATION_FILE[] = "generation_config.json";
+static const char GENERATION_FILE[] = "generation_config.json";
 
 /* Dense, and with none of our own keys. */
 static lm_model_config stock_config(const lm_model_source *source) {
@@ -61,7 +61,7 @@ static lm_status write_folder(const char *folder, lm_model_source *source, const
     LM_TRY(status);
     LM_TRY(lm_tokenizer_files_save(&source->tokenizer, folder, err));
     LM_TRY(write_generation_config(folder, source, err));
-    return lm_model_config_save(&config, lm_path_join(folder, CONFIG_FILE).text, lm_float_dtype_names[dtype], err);
+    return lm_model_config_save(&config, lm_path_join(folder, LM_CONFIG_FILE).text, lm_float_dtype_names[dtype], err);
 }
 
 static bool is_read_by_transformers(const char *name) {
@@ -99,16 +99,16 @@ static lm_status move_files(const char *output, const char *draft, lm_error *err
     lm_path_list earlier, drafted;
     if (!lm_list_folder(&earlier, output, "*")) return lm_write_failure(output, err);
     lm_status status = lm_list_folder(&drafted, draft, "*") ? LM_OK : lm_write_failure(draft, err);
-    lm_path config = lm_path_join(output, CONFIG_FILE);
+    lm_path config = lm_path_join(output, LM_CONFIG_FILE);
     bool is_export = lm_model_config_is_ours(config.text);
     if (!status && is_export) remove(config.text);
     for (int64_t i = 0; i < earlier.count && !status; i++)
         status = make_room(output, draft, earlier.items[i], is_export, err);
     for (int64_t i = 0; i < drafted.count && !status; i++)
-        if (strcmp(drafted.items[i], CONFIG_FILE) != 0) status = move_file(output, draft, drafted.items[i], err);
+        if (strcmp(drafted.items[i], LM_CONFIG_FILE) != 0) status = move_file(output, draft, drafted.items[i], err);
     lm_path_list_free(&earlier);
     lm_path_list_free(&drafted);
-    return status ? status : move_file(output, draft, CONFIG_FILE, err);
+    return status ? status : move_file(output, draft, LM_CONFIG_FILE, err);
 }
 
 static lm_status add_tokenizer(lm_model_source *source, const char *path, lm_error *err) {
@@ -132,7 +132,7 @@ static lm_status export_source(const char *output, lm_model_source *source, cons
                          output);
     bool exists = lm_is_folder(output);
     if (!exists && lm_path_exists(output)) return lm_refuse(err, "%s: is a file; name a folder", output);
-    lm_path config = lm_path_join(output, CONFIG_FILE);
+    lm_path config = lm_path_join(output, LM_CONFIG_FILE);
     if (lm_path_exists(config.text) && !lm_model_config_is_ours(config.text))
         return lm_refuse(err, "%s: is not from an earlier export, and would be overwritten; name another folder",
                          config.text);

@@ -4,13 +4,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/formats/run_record.h"
+
 /* A checkpoint that was copied into another run's folder must not get that run's perplexity. */
 static bool is_same_run(const json_t *file, json_t *shaping) {
     const json_t *options = json_object_get(file, "options");
     const char *name;
     json_t *value;
     json_object_foreach(shaping, name, value) {
-        const json_t *saved = json_object_get(strcmp(name, "data_hash") == 0 ? file : options, name);
+        const json_t *saved = json_object_get(strcmp(name, LM_DATA_HASH_KEY) == 0 ? file : options, name);
         if (saved && !json_equal(saved, value)) return false;
     }
     return options != NULL;
@@ -41,10 +43,10 @@ lm_status lm_provenance_read(lm_provenance *run, const char *checkpoint, lm_erro
     LM_TRY(lm_checkpoint_read_state(&run->state, checkpoint, err));
     json_t *file;
     lm_error unused;
-    if (lm_json_load(&file, lm_path_join(checkpoint, "../settings.json").text, 0, &unused)) return LM_OK;
+    if (lm_json_load(&file, lm_path_join(checkpoint, "../" LM_SETTINGS_FILE).text, 0, &unused)) return LM_OK;
     if (is_same_run(file, run->state.settings)) {
         run->settings = json_incref(file);
-        run->score = last_score(lm_path_join(checkpoint, "../metrics.jsonl").text, run->state.counts.update_step);
+        run->score = last_score(lm_path_join(checkpoint, "../" LM_METRICS_FILE).text, run->state.counts.update_step);
     }
     json_decref(file);
     return LM_OK;

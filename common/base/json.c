@@ -75,3 +75,8 @@ bool lm_json_whole_number(const json_t *value, int64_t *out) {
         return false;
     return true;
 }
+
+bool lm_json_same_value(const json_t *a, const json_t *b) {
+    bool mixed = json_is_number(a) && json_is_number(b) && json_typeof(a) != json_typeof(b);
+    return mixed ? json_number_value(a) == json_number_value(b) : json_equal(a, b);
+}

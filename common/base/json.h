@@ -26,3 +26,6 @@ json_t *lm_json_hash(uint64_t hash);
 
 /* True for 512 and for 512.0. */
 bool lm_json_whole_number(const json_t *value, int64_t *out);
+
+/* As json_equal, but 0.0 equals 0, as which an editor may have saved it. */
+bool lm_json_same_value(const json_t *a, const json_t *b);

@@ -94,7 +94,7 @@ lm_status lm_checkpoint_fail_unshared(const char *path, lm_error *err) {
 
 static lm_status list_files(json_t *file, const char *folder, const lm_unit_checksums *checksums, int units,
                             lm_error *err) {
-    static const char *const beside[] = {"config.json", "tokenizer.json", "tokenizer_config.json"};
+    static const char *const beside[] = {LM_CONFIG_FILE, "tokenizer.json", "tokenizer_config.json"};
     for (int i = 0; i < LM_COUNT_OF(beside); i++) {
         lm_path path = lm_path_join(folder, beside[i]);
         uint64_t checksum;

@@ -6,6 +6,8 @@
 #include "common/base/json.h"
 #include "common/formats/hdf5_file.h"
 
+#define LM_CONFIG_FILE "config.json"
+
 typedef enum { LM_CHECKPOINT_WEIGHTS, LM_CHECKPOINT_OPTIMIZER, LM_CHECKPOINT_PARTS } lm_checkpoint_part;
 
 typedef struct {

@@ -62,10 +62,6 @@ static const struct {
     {"interleaved_local_attention", "false"},
 };
 
-static bool same_value(const json_t *a, const json_t *b) {
-    return json_is_number(a) && json_is_number(b) ? json_number_value(a) == json_number_value(b) : json_equal(a, b);
-}
-
 /* Brings RoPE's nested spellings, and the reference trainers' name for the length, to the top level. */
 static lm_status flatten(json_t *file, lm_error *err) {
     static const char *const nests[] = {"rope_parameters", "rope_scaling"};
@@ -76,7 +72,7 @@ static lm_status flatten(json_t *file, lm_error *err) {
         json_object_foreach(nest, key, value) {
             const char *name = strcmp(key, "type") == 0 ? "rope_type" : key;
             if (strcmp(name, nests[i]) == 0 || json_is_null(value)) continue;
-            if (lm_config_member(file, name) && !same_value(lm_config_member(file, name), value))
+            if (lm_config_member(file, name) && !lm_json_same_value(lm_config_member(file, name), value))
                 return lm_refuse(err, "%s and %s.%s disagree; keep one of them", name, nests[i], key);
             json_object_set(file, name, value);
         }
@@ -91,7 +87,7 @@ static lm_status check_fixed_keys(const json_t *file, lm_error *err) {
     for (int i = 0; i < LM_COUNT_OF(fixed) && !status; i++) {
         json_t *found = lm_config_member(file, fixed[i].key),
                *wanted = json_loads(fixed[i].value, JSON_DECODE_ANY, NULL);
-        if (found && !same_value(found, wanted)) {
+        if (found && !lm_json_same_value(found, wanted)) {
             char *text = lm_json_text(found, 0);
             status = lm_refuse(err, "%s: %.60s is not supported; it must be %s", fixed[i].key, text, fixed[i].value);
             free(text);

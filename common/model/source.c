@@ -37,7 +37,7 @@ lm_status lm_model_source_find(lm_path *folder, const char *path, lm_checkpoint_
 lm_status lm_model_source_open(lm_model_source *source, const char *folder, lm_error *err) {
     *source = (lm_model_source){.folder = lm_path_of("%s", folder)};
     source->is_checkpoint = lm_checkpoint_has(folder, LM_CHECKPOINT_WEIGHTS);
-    LM_TRY(lm_model_config_load(&source->config, lm_path_join(folder, "config.json").text, err));
+    LM_TRY(lm_model_config_load(&source->config, lm_path_join(folder, LM_CONFIG_FILE).text, err));
     lm_path generation = lm_path_join(folder, "generation_config.json");
     if (lm_path_exists(generation.text)) LM_TRY(lm_model_config_add_generation(&source->config, generation.text, err));
     if (lm_path_exists(lm_path_join(folder, "tokenizer.json").text))

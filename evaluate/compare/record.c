@@ -10,7 +10,7 @@
 #include "common/formats/save_dir.h"
 #include "common/model/parameters.h"
 
-enum { MAX_LINE_BYTES = 16 << 20, SETTINGS_VERSION = 1 };
+enum { MAX_LINE_BYTES = 16 << 20 };
 
 double lm_number_in(const json_t *object, const char *key) {
     const json_t *value = json_object_get(object, key);
@@ -137,7 +137,7 @@ static void count_parameters(lm_record *r) {
     lm_error unused;
     lm_model_config config;
     if (lm_save_dir_newest_step(&step, r->path, &unused) || step < 0) return;
-    lm_path path = lm_path_join(lm_checkpoint_path(r->path, step).text, "config.json");
+    lm_path path = lm_path_join(lm_checkpoint_path(r->path, step).text, LM_CONFIG_FILE);
     if (lm_model_config_load(&config, path.text, &unused)) return;
     config.layers.freeze_a =
         config.layers.form == LM_LAYERS_SLTRAIN && json_is_true(json_object_get(r->options, "random_subspace"));
@@ -156,7 +156,7 @@ lm_status lm_record_read(lm_record *r, const char *path, lm_error *err) {
     if (!json_is_object(r->options))
         return lm_refuse(err, "%s: has no \"options\", so lm-train did not write it; name a run's --save_dir",
                          settings.text);
-    if (lm_number_in(r->settings, "format_version") > SETTINGS_VERSION)
+    if (lm_number_in(r->settings, "format_version") > LM_SETTINGS_VERSION)
         return lm_refuse(err, "%s: is in a newer format; use a newer lm-eval", settings.text);
     r->parameters = lm_number_in(r->settings, LM_PARAMETERS_KEY);
     r->trainable = lm_number_in(r->settings, LM_TRAINED_KEY);

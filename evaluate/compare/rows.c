@@ -6,6 +6,7 @@
 
 #include "common/base/files.h"
 #include "common/base/memory.h"
+#include "common/formats/run_record.h"
 #include "evaluate/compare/comparison.h"
 
 enum { MAX_NAMED_DIFFERENCES = 3 };
@@ -29,7 +30,7 @@ static bool differs_in(const lm_record *a, const lm_record *b, const char *optio
 }
 
 static bool is_same_setting(const lm_record *a, const lm_record *b) {
-    static const char *const hashes[] = {"data_hash", "val_data_hash", "tokenizer_hash"};
+    static const char *const hashes[] = {LM_DATA_HASH_KEY, LM_VAL_DATA_HASH_KEY, LM_TOKENIZER_HASH_KEY};
     for (int i = 0; i < LM_COUNT_OF(hashes); i++)
         if (strcmp(lm_text_in(a->settings, hashes[i]), lm_text_in(b->settings, hashes[i])) != 0) return false;
     if (fabs(a->parameters - b->parameters) > 0) return false;

@@ -24,15 +24,15 @@ void lm_comparison_warn(lm_comparison *c, const char *format, ...) {
 /* Each gives a text that fair runs share, or an empty one where the run does not say. */
 
 static lm_path training_data(const lm_record *run) {
-    return lm_path_of("%s", lm_text_in(run->settings, "data_hash"));
+    return lm_path_of("%s", lm_text_in(run->settings, LM_DATA_HASH_KEY));
 }
 
 static lm_path validation_data(const lm_record *run) {
-    return lm_path_of("%s", lm_text_in(run->settings, "val_data_hash"));
+    return lm_path_of("%s", lm_text_in(run->settings, LM_VAL_DATA_HASH_KEY));
 }
 
 static lm_path tokenizer(const lm_record *run) {
-    return lm_path_of("%s", lm_text_in(run->settings, "tokenizer_hash"));
+    return lm_path_of("%s", lm_text_in(run->settings, LM_TOKENIZER_HASH_KEY));
 }
 
 static lm_path row_shape(const lm_record *run) {

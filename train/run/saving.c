@@ -29,7 +29,7 @@ static lm_status make_draft(const char *draft, lm_error *err) {
 }
 
 static lm_status complete(lm_run *run, const char *draft, const lm_unit_checksums *checksums, lm_error *err) {
-    LM_TRY(lm_model_config_save(&run->model.config, lm_path_join(draft, "config.json").text,
+    LM_TRY(lm_model_config_save(&run->model.config, lm_path_join(draft, LM_CONFIG_FILE).text,
                                 lm_float_dtype_names[LM_F32], err));
     if (run->tokenizer->json) LM_TRY(lm_tokenizer_files_save(run->tokenizer, draft, err));
     LM_TRY(lm_metrics_sync(&run->metrics, err));

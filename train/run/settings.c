@@ -6,8 +6,7 @@
 #include "common/base/output.h"
 #include "common/formats/run_record.h"
 
-enum { FORMAT_VERSION = 1 };
-static const char DATA_HASH[] = "data_hash", RECIPE[] = "recipe";
+static const char RECIPE[] = "recipe";
 static const char REMEDY[] = "or go on with --continue_from in a new --save_dir";
 
 /* A resumed run never read these options, so the first stretch's values are the true ones. */
@@ -59,10 +58,10 @@ lm_status lm_settings_save(const lm_run *run, lm_error *err) {
     lm_remove_temporaries(path.text);
     if (lm_run_is_finished(run) && lm_path_exists(path.text)) return LM_OK;
     json_t *file =
-        json_pack("{s:i, s:s, s:i, s:o, s:o?, s:o?, s:o}", "format_version", FORMAT_VERSION, "version", lm_version(),
-                  LM_RANKS_KEY, run->ranks->count, DATA_HASH, lm_json_hash(run->corpus.hash), "val_data_hash",
-                  run->options.val_data_path ? lm_json_hash(run->validation.corpus.hash) : NULL, "tokenizer_hash",
-                  run->tokenizer->json ? lm_json_hash(run->tokenizer->hash) : NULL, "options",
+        json_pack("{s:i, s:s, s:i, s:o, s:o?, s:o?, s:o}", "format_version", LM_SETTINGS_VERSION, "version",
+                  lm_version(), LM_RANKS_KEY, run->ranks->count, LM_DATA_HASH_KEY, lm_json_hash(run->corpus.hash),
+                  LM_VAL_DATA_HASH_KEY, run->options.val_data_path ? lm_json_hash(run->validation.corpus.hash) : NULL,
+                  LM_TOKENIZER_HASH_KEY, run->tokenizer->json ? lm_json_hash(run->tokenizer->hash) : NULL, "options",
                   lm_command_json(&run->command, false));
     json_object_set_new(file, LM_DERIVED_KEY, derived_defaults(run, json_object_get(file, "options")));
     if (run->options.recipe.name)
@@ -84,14 +83,8 @@ lm_status lm_settings_save(const lm_run *run, lm_error *err) {
 
 json_t *lm_settings_shaping_result(const lm_run *run) {
     json_t *settings = lm_command_json(&run->command, true);
-    json_object_set_new(settings, DATA_HASH, lm_json_hash(run->corpus.hash));
+    json_object_set_new(settings, LM_DATA_HASH_KEY, lm_json_hash(run->corpus.hash));
     return settings;
-}
-
-/* An editor may have saved 0.0 as 0. */
-static bool same_value(const json_t *a, const json_t *b) {
-    bool mixed = json_is_number(a) && json_is_number(b) && json_typeof(a) != json_typeof(b);
-    return mixed ? json_number_value(a) == json_number_value(b) : json_equal(a, b);
 }
 
 /* For a setting that the user may have given under another name. */
@@ -127,7 +120,7 @@ lm_status lm_settings_check_unchanged(const lm_run *run, json_t *saved, lm_error
     lm_status status = LM_OK;
     json_object_foreach(saved, name, was) {
         json_t *is = json_object_get(present, name);
-        if (!status && is && !same_value(was, is)) status = refuse_change(run, name, was, is, err);
+        if (!status && is && !lm_json_same_value(was, is)) status = refuse_change(run, name, was, is, err);
     }
     json_decref(present);
     return status;
@@ -135,13 +128,13 @@ lm_status lm_settings_check_unchanged(const lm_run *run, json_t *saved, lm_error
 
 bool lm_settings_same_data(const lm_run *run, const json_t *saved) {
     json_t *hash = lm_json_hash(run->corpus.hash);
-    bool same = json_equal(json_object_get(saved, DATA_HASH), hash);
+    bool same = json_equal(json_object_get(saved, LM_DATA_HASH_KEY), hash);
     json_decref(hash);
     return same;
 }
 
 bool lm_settings_same_rows(const lm_run *run, const json_t *saved) {
-    static const char *const names[] = {DATA_HASH, "layout", "max_length", "shuffle", "seed"};
+    static const char *const names[] = {LM_DATA_HASH_KEY, "layout", "max_length", "shuffle", "seed"};
     json_t *present = lm_settings_shaping_result(run);
     bool same = true;
     for (int i = 0; i < LM_COUNT_OF(names); i++)
