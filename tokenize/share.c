@@ -1,45 +1,17 @@
 #include "tokenize/share.h"
 
 #include <inttypes.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "common/base/buffers.h"
+#include "common/base/launcher.h"
 #include "common/base/log.h"
 #include "common/base/output.h"
 #include "kernels/counts.h"
 
 #define HOW_TO_DIVIDE "if the others get the same ones, give --divide"
-
-/* The innermost first: an mpiexec may use srun for one task a node. A batch script has no step. */
-static const struct {
-    const char *rank, *count, *count_on_node;
-} LAUNCHERS[] = {
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
-    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"},
-    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"},
-};
-
-static int64_t number_in(const char *variable, int64_t fallback) {
-    const char *text = getenv(variable);
-    return text && *text >= '0' && *text <= '9' ? lm_min(strtoll(text, NULL, 10), INT32_MAX) : fallback;
-}
-
-/* `srun --pty` gives its first task a shell, and a program that is typed or a job that is submitted there runs alone.
- * srun may have set PMI_RANK too, but only an mpiexec sets MPI_LOCALNRANKS. */
-static bool is_in_interactive_step(void) {
-    return getenv("SLURM_PTY_PORT") && number_in("SLURM_PROCID", -1) == 0 && !getenv("MPI_LOCALNRANKS") &&
-           !getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
-}
-
-/* -1 if there is none. */
-static int find_launcher(void) {
-    for (int i = 0; i < LM_COUNT_OF(LAUNCHERS) && !is_in_interactive_step(); i++)
-        if (getenv(LAUNCHERS[i].rank) && getenv(LAUNCHERS[i].count)) return i;
-    return -1;
-}
 
 /* A file of /proc whose items each end in NUL, with one more NUL in front. It has no items if it cannot be read. */
 static lm_text read_items(pid_t process, const char *name) {
@@ -74,25 +46,26 @@ static bool parent_passed_arguments_on(void) {
 }
 
 /* Then the launcher's rank is a script or a shell, which may run this alone, or with inputs of its own. */
-static bool is_rank_inherited(int launcher) {
-    return parent_has_same(LAUNCHERS[launcher].rank) && parent_has_same(LAUNCHERS[launcher].count) &&
-           !parent_passed_arguments_on();
+static bool is_rank_inherited(const lm_launcher *launcher) {
+    return parent_has_same(launcher->rank) && parent_has_same(launcher->count) && !parent_passed_arguments_on();
 }
 
 static lm_status find_rank(lm_share *share, lm_error *err) {
-    int launcher = find_launcher();
+    const lm_launcher *launcher = lm_launcher_find();
     *share = (lm_share){0, 1};
-    if (launcher < 0) return LM_OK;
-    *share = (lm_share){number_in(LAUNCHERS[launcher].rank, -1), number_in(LAUNCHERS[launcher].count, 0)};
+    if (!launcher) return LM_OK;
+    *share = (lm_share){lm_number_in_environment(launcher->rank, -1), lm_number_in_environment(launcher->count, 0)};
     if (share->index >= 0 && share->index < share->count) return LM_OK;
-    return lm_refuse(err, "%s is not a number below %s; unset them, or give --task and --tasks",
-                     LAUNCHERS[launcher].rank, LAUNCHERS[launcher].count);
+    return lm_refuse(err, "%s is not a number below %s; unset them, or give --task and --tasks", launcher->rank,
+                     launcher->count);
 }
 
 static lm_status find_array_task(lm_share *share, lm_error *err) {
-    int64_t id = number_in("SLURM_ARRAY_TASK_ID", -1), count = number_in("SLURM_ARRAY_TASK_COUNT", 0);
-    int64_t first = number_in("SLURM_ARRAY_TASK_MIN", 0), step = lm_max(1, number_in("SLURM_ARRAY_TASK_STEP", 1));
-    int64_t last = number_in("SLURM_ARRAY_TASK_MAX", first + (count - 1) * step);
+    int64_t id = lm_number_in_environment("SLURM_ARRAY_TASK_ID", -1),
+            count = lm_number_in_environment("SLURM_ARRAY_TASK_COUNT", 0);
+    int64_t first = lm_number_in_environment("SLURM_ARRAY_TASK_MIN", 0),
+            step = lm_max(1, lm_number_in_environment("SLURM_ARRAY_TASK_STEP", 1));
+    int64_t last = lm_number_in_environment("SLURM_ARRAY_TASK_MAX", first + (count - 1) * step);
     *share = (lm_share){0, 1};
     if (id < 0 || last < first) return LM_OK;
     *share = (lm_share){(id - first) / step, (last - first) / step + 1};
@@ -106,7 +79,7 @@ lm_status lm_share_find(lm_share *share, bool has_common_inputs, int64_t files, 
     LM_TRY(find_rank(&rank, err));
     if (has_common_inputs) {
         LM_TRY(find_array_task(&task, err));
-    } else if (rank.count > 1 && is_rank_inherited(find_launcher())) {
+    } else if (rank.count > 1 && is_rank_inherited(lm_launcher_find())) {
         if (files > 1) lm_log("a script started this rank, so it takes all of its inputs; " HOW_TO_DIVIDE);
         rank = (lm_share){0, 1};
     } else if (rank.count > 1) {
@@ -117,13 +90,4 @@ lm_status lm_share_find(lm_share *share, bool has_common_inputs, int64_t files, 
     }
     *share = (lm_share){rank.index * task.count + task.index, rank.count * task.count, rank.index == 0};
     return LM_OK;
-}
-
-int64_t lm_usable_cores(void) {
-    int launcher = find_launcher();
-    int64_t neighbours = launcher < 0 ? 1 : lm_max(1, number_in(LAUNCHERS[launcher].count_on_node, 1));
-    int64_t cores = sysconf(_SC_NPROCESSORS_ONLN) / neighbours;
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = lm_min(cores, CPU_COUNT(&allowed));
-    return lm_max(1, lm_min(cores, number_in("SLURM_CPUS_PER_TASK", cores)));
 }

@@ -16,6 +16,3 @@ typedef struct {
 /* From the environment. A share of inputs that no other process has would lose the rest, so without the user's word
  * that they are common, only ranks that have their command line from the launcher divide them. */
 LM_CHECKED lm_status lm_share_find(lm_share *share, bool has_common_inputs, int64_t files, lm_error *err);
-
-/* The cores that the job gives this process, or its part of those that ranks have in common. */
-int64_t lm_usable_cores(void);

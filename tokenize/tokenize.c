@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "common/base/launcher.h"
 #include "common/base/log.h"
 #include "common/base/output.h"
 #include "kernels/counts.h"

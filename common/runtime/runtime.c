@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/base/launcher.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/runtime/gpu.h"
 #include "common/runtime/host_memory.h"
-#include "common/runtime/launcher.h"
 #include "common/runtime/watchdog.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/pulse.h"

@@ -2,8 +2,20 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 
 #include "common/base/error.h"
+
+/* The names of a launcher's variables. */
+typedef struct {
+    const char *rank, *count, *count_on_node;
+} lm_launcher;
+
+/* The innermost one that has started this process as a rank, or NULL. */
+const lm_launcher *lm_launcher_find(void);
+
+/* The count that the variable starts with, up to INT32_MAX. */
+int64_t lm_number_in_environment(const char *variable, int64_t fallback);
 
 /* Whether the command only asks a question, and no launcher has started it. Many an MPI cannot start on a login node,
  * or without its launcher. */
@@ -14,3 +26,6 @@ LM_CHECKED lm_status lm_launcher_check_count(int ranks, lm_error *err);
 
 /* Lowers `cores` to what SLURM has given each task, to which not every site confines it. */
 int lm_launcher_limit_cores(int cores);
+
+/* Without MPI: the cores that the job gives this process, or its part of those that ranks have in common. */
+int64_t lm_usable_cores(void);
