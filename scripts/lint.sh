@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # usage: scripts/lint.sh [--full] [BUILD_FOLDER]
 #
-# Runs clang-format, shellcheck, ruff and clang-tidy on every file that git does not ignore, and changes none.
+# Runs clang-format, shellcheck, ruff and clang-tidy on every file that git does not ignore, checks the direction
+# of the includes, and changes no file.
 # clang-tidy takes the compiler's flags from BUILD_FOLDER (default: build), and sees the kernels as the emulator does.
 #   --full   its analyzer follows about twenty times as many steps through each function, and the vector kernels are
 #            checked for every pair of instruction set and type, in place of each of them once
@@ -37,6 +38,10 @@ files() {
 
 check_clang_format() {
     files '*.c' '*.h' '*.cu' '*.cuh' '*.cpp' '*.hpp' | xargs -0 clang-format --dry-run --Werror
+}
+
+check_includes() {
+    scripts/check-includes.sh
 }
 
 check_shellcheck() {
@@ -79,7 +84,7 @@ check_clang_tidy() {
 }
 
 failed=()
-for tool in clang-format shellcheck ruff clang-tidy; do
+for tool in clang-format includes shellcheck ruff clang-tidy; do
     say "$tool"
     "check_${tool//-/_}" || failed+=("$tool")
 done
