@@ -26,6 +26,13 @@ typedef struct {
     float eps;
 } lm_norm;
 
+typedef struct {
+    lm_tensor d_s;    /* out [rows, width] */
+    lm_tensor d_gain; /* out [1, width], fp32 */
+    lm_tensor d_y, s, inv_rms, gain;
+    bool adds_to_d_s, adds_to_d_gain; /* an output that is not added to is not read */
+} lm_norm_backward;
+
 /* Inverted dropout: what lm_dropout_keeps keeps is multiplied by 1 / (1 - rate), and the rest becomes 0. Row r has the
  * row key lm_random_bits(key, places[r]). */
 typedef struct {
@@ -71,6 +78,12 @@ typedef struct {
 
 typedef enum { LM_SUM, LM_NORM, LM_LARGEST_MAGNITUDE } lm_summary;
 
+/* total[1, 1], fp64, += the sum of x, fp32, or of its squares */
+typedef struct {
+    lm_tensor total, x;
+    bool squares;
+} lm_sum_job;
+
 /* The leading singular vectors of x[m, n], all fp32, as accurate as those of a direct fp32 SVD at any scale. They are
  * orthonormal whatever x's rank, and for zeros they are the first unit vectors. Each on its own has the sign that
  * makes its entry of largest magnitude positive. An x that is not finite counts as zeros. */
@@ -104,20 +117,24 @@ typedef struct {
 /* Up to so many positions, reading the weights takes longer than the arithmetic. */
 enum { LM_FEW_ROWS = 24 };
 
+enum { LM_NO_TARGET = -1 };
+
 typedef struct lm_device lm_device;
 
 struct lm_device {
     char description[160];
-    int64_t memory_bytes;       /* the most that this rank can have */
-    int64_t peak_bytes;         /* the most that it has held; 0 where the memory is the host's */
-    int64_t micro_batch_tokens; /* enough to keep it busy */
-    int64_t chunk_elements;     /* logits at a time: likewise */
-    int64_t width_multiple;     /* products are fastest on widths that are multiples of this; one of lm_aligned(1) */
-    int64_t page_bytes;         /* an allocation above half of this takes whole pages; 0 where that costs nothing */
-    int threads;                /* of the host, that compute */
-    bool widens_weights;        /* in fp32, `embed`, `rmsnorm` and the b of `matmul` also take 16-bit weights */
-    double peak_flops;          /* a second, in products of the compute type; 0 if unknown */
-    const char *failure;        /* NULL, or the first that has shown; all have after `download` or `wait` */
+    int64_t memory_bytes;         /* the most that this rank can have */
+    int64_t peak_bytes;           /* the most that it has held; 0 where the memory is the host's */
+    int64_t micro_batch_tokens;   /* enough to keep it busy */
+    int64_t micro_batch_elements; /* a small model needs more: positions x width x layers; 0 where it does not */
+    int64_t chunk_elements;       /* logits at a time that keep it busy */
+    int64_t width_multiple;       /* products are fastest on widths that are multiples of this; one of lm_aligned(1) */
+    int64_t row_multiple; /* a power of two: rows up to the next multiple cost a product nothing; 0 where they do */
+    int64_t page_bytes;   /* an allocation above half of this takes whole pages; 0 where that costs nothing */
+    int threads;          /* of the host, that compute */
+    bool widens_weights;  /* in fp32, `embed`, `rmsnorm` and the b of `matmul` also take 16-bit weights */
+    double peak_flops;    /* a second, in products of the compute type; 0 if unknown */
+    const char *failure;  /* NULL, or the first that has shown; all have after `download` or `wait` */
     const lm_ranks *ranks;
     void *state; /* the back end's own */
     void (*close)(lm_device *device);
@@ -139,9 +156,8 @@ struct lm_device {
      * (r, c) takes draw first + r * cols + c of the stream `key`. A value that bf16 holds stays as it is; NaN and
      * infinities stay; a finite value never becomes infinite. */
     void (*round_at_random)(lm_device *device, lm_tensor y, lm_tensor x, uint64_t key, int64_t first);
-    /* total[1, 1], fp64, += the sum of x, fp32, or of its squares */
-    void (*add_sum)(lm_device *device, lm_tensor total, lm_tensor x);
-    void (*add_sum_of_squares)(lm_device *device, lm_tensor total, lm_tensor x);
+    /* The jobs have distinct totals, and none's bits depend on the others. */
+    void (*add_sums)(lm_device *device, const lm_sum_job *jobs, int64_t count);
 
     /* See kernels/formula.h. */
     void (*compute)(lm_device *device, const lm_formula *formula);
@@ -175,9 +191,7 @@ struct lm_device {
     void (*embed_backward)(lm_device *device, lm_tensor d_table, lm_tensor d_y, lm_tensor tokens);
 
     void (*rmsnorm)(lm_device *device, const lm_norm *norm);
-    /* Adds to d_s and d_gain. */
-    void (*rmsnorm_backward)(lm_device *device, lm_tensor d_s, lm_tensor d_gain, lm_tensor d_y, lm_tensor s,
-                             lm_tensor inv_rms, lm_tensor gain);
+    void (*rmsnorm_backward)(lm_device *device, const lm_norm_backward *norm);
 
     /* In each head of x[rows, heads * head_dim], turns the pair (i, i + head_dim / 2) in place. Row positions[r] of
      * angles[., head_dim], fp32, has the cosines and then the sines. The inverse turn is the backward pass. */
@@ -195,7 +209,8 @@ struct lm_device {
     void (*swiglu_backward)(lm_device *device, lm_tensor d_gate_up, lm_tensor d_y, lm_tensor gate_up);
 
     /* losses[1, rows], fp32, = -log softmax(logits[i, :classes])[targets[i]]. Unless gradient_scale is 0, the logits
-     * become gradient_scale * (softmax - one-hot), with zeros in the padding past `classes`. */
+     * become gradient_scale * (softmax - one-hot), with zeros in the padding past `classes`. Finite logits whose target
+     * is LM_NO_TARGET have a loss and a gradient of 0. */
     void (*cross_entropy)(lm_device *device, lm_tensor losses, lm_tensor logits, lm_tensor targets, int64_t classes,
                           float gradient_scale);
 

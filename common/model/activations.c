@@ -59,8 +59,6 @@ static void add_backward(planner kept, lm_pass *pass) {
     const lm_model_config *config = &pass->model->config;
     const lm_block_activations *block = pass->blocks;
     planner transient = transient_if(kept, true);
-    if (config->dropout > 0 || config->attention_dropout > 0 || config->layers.dropout > 0)
-        add_list(kept, &pass->places, LM_I64);
     add_rows(kept, &pass->d_stream, config->hidden_size);
     add_rows(transient, &pass->d_qkv, block->qkv.cols);
     add_rows(transient, &pass->d_attended, block->attended.cols);
@@ -78,12 +76,11 @@ void lm_pass_plan(lm_pass *pass, lm_plan *plan, lm_model *model, int64_t capacit
     *pass = (lm_pass){.model = model,
                       .recomputing = recomputing,
                       .blocks = lm_alloc(kept_blocks, sizeof *pass->blocks),
-                      .host_sums = lm_alloc(sums + 1, sizeof *pass->host_sums)};
+                      .host_sums = lm_alloc(sums + 1, sizeof *pass->host_sums),
+                      .sum_jobs = lm_alloc(model->parameters.count, sizeof *pass->sum_jobs)};
 
-    add_list(kept, &pass->tokens, LM_I32);
-    add_list(kept, &pass->targets, LM_I32);
-    add_list(kept, &pass->positions, LM_I32);
-    add(kept, &pass->starts, LM_I32, 1, capacity + 1);
+    bool drops = config->dropout > 0 || config->attention_dropout > 0 || config->layers.dropout > 0;
+    lm_device_batch_plan(&pass->batch, plan, capacity, drops && model->gradients);
     add(kept, &pass->angles, LM_F32, max_length, config->head_dim);
     for (lm_block_activations *block = pass->blocks; block < pass->blocks + kept_blocks; block++)
         add_block(kept, pass, block);
@@ -105,10 +102,13 @@ void lm_pass_prepare(lm_pass *pass) {
     lm_rope_fill_angles(table, pass->angles.rows, config->head_dim, config->rope_theta, &config->rope_scaling);
     pass->model->device->upload(pass->model->device, pass->angles, table);
     free(table);
+    lm_device_batch_prepare(&pass->batch);
 }
 
 void lm_pass_free(lm_pass *pass) {
     free(pass->blocks);
     free(pass->host_sums);
+    free(pass->sum_jobs);
+    lm_device_batch_free(&pass->batch);
     *pass = (lm_pass){0};
 }

@@ -153,9 +153,9 @@ void lm_linear_forward(const lm_model *model, lm_tensor y, lm_place matrix, lm_t
     model->device->matmul(model->device, y, x, lm_weight(model, matrix), (lm_product){.transpose_b = true, .alpha = 1});
 }
 
-void lm_linear_backward(const lm_model *model, lm_tensor d_x, lm_place matrix, lm_tensor d_y, lm_tensor x) {
+void lm_linear_backward(const lm_model *model, lm_tensor d_x, lm_place matrix, lm_tensor d_y, lm_tensor x, bool adds) {
     lm_device *device = model->device;
     device->matmul(device, d_x, d_y, lm_weight(model, matrix), (lm_product){.alpha = 1});
     device->matmul(device, lm_gradient(model, matrix), d_y, x,
-                   (lm_product){.transpose_a = true, .alpha = 1, .beta = 1});
+                   (lm_product){.transpose_a = true, .alpha = 1, .beta = adds});
 }

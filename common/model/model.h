@@ -117,5 +117,5 @@ lm_tensor lm_stored(const lm_model *model, const lm_parameter *parameter);
 
 /* y = x W^T, for a dense matrix. */
 void lm_linear_forward(const lm_model *model, lm_tensor y, lm_place matrix, lm_tensor x);
-/* Sets d_x, and adds to the matrix's gradient. */
-void lm_linear_backward(const lm_model *model, lm_tensor d_x, lm_place matrix, lm_tensor d_y, lm_tensor x);
+/* Sets d_x, and sets the matrix's gradient or adds to it. */
+void lm_linear_backward(const lm_model *model, lm_tensor d_x, lm_place matrix, lm_tensor d_y, lm_tensor x, bool adds);

@@ -14,30 +14,25 @@
 
 /* The part of an activation, and of a list with one entry a position, that this batch uses. */
 static lm_tensor used(const lm_pass *pass, lm_tensor activation) {
-    return lm_rows(activation, 0, pass->count);
+    return lm_rows(activation, 0, pass->batch.count);
 }
 
 static lm_tensor used_list(const lm_pass *pass, lm_tensor list) {
-    return lm_cols(list, 0, pass->count);
+    return lm_cols(list, 0, pass->batch.count);
 }
 
 static lm_block_activations *block_activations(const lm_pass *pass, int64_t layer) {
     return &pass->blocks[pass->model->gradients ? layer : 0];
 }
 
-/* Absent where nothing is dropped. */
-static lm_tensor dropout_places(const lm_pass *pass) {
-    return pass->drops ? used_list(pass, pass->places) : (lm_tensor){0};
-}
-
 static lm_dropout block_dropout(const lm_pass *pass, double rate, int64_t layer, const char *site) {
     char name[64];
     snprintf(name, sizeof name, "model.layers.%d.%s", (int)layer, site);
-    return lm_site_dropout(pass->model, rate, name, dropout_places(pass));
+    return lm_site_dropout(pass->model, rate, name, pass->batch.places);
 }
 
 static lm_dropout embedding_dropout(const lm_pass *pass) {
-    return lm_site_dropout(pass->model, pass->model->config.dropout, "model.embed_tokens", dropout_places(pass));
+    return lm_site_dropout(pass->model, pass->model->config.dropout, "model.embed_tokens", pass->batch.places);
 }
 
 static lm_dropout branch_dropout(const lm_pass *pass, int64_t layer, const char *site) {
@@ -58,7 +53,8 @@ static lm_projection_call projections_of(const lm_pass *pass, int64_t layer, lm_
                                 .scratch = &pass->projection_scratch,
                                 .x = x,
                                 .inner = inner.data ? used(pass, inner) : inner,
-                                .places = dropout_places(pass)};
+                                .places = pass->batch.places,
+                                .adds = !pass->starts_gradients};
 }
 
 static lm_attention attention_of(const lm_pass *pass, int64_t layer) {
@@ -67,15 +63,15 @@ static lm_attention attention_of(const lm_pass *pass, int64_t layer) {
     return (lm_attention){.out = used(pass, block->attended),
                           .log_sum_exp = used(pass, block->log_sum_exp),
                           .qkv = used(pass, block->qkv),
-                          .starts = lm_cols(pass->starts, 0, pass->sequences + 1),
+                          .starts = pass->batch.starts,
                           .scratch = pass->d_qkv.data ? used(pass, pass->attention_scratch) : (lm_tensor){0},
-                          .longest = pass->longest,
+                          .longest = pass->batch.longest,
                           .heads = config->num_attention_heads,
                           .kv_heads = config->num_key_value_heads,
                           .head_dim = config->head_dim,
                           .dropout = block_dropout(pass, config->attention_dropout, layer, "self_attn.softmax"),
                           .angles = pass->angles,
-                          .positions = used_list(pass, pass->positions)};
+                          .positions = pass->batch.positions};
 }
 
 /* norm->stream = previous->stream + branch, unless there is no previous norm and the stream is already there. */
@@ -94,12 +90,18 @@ static lm_tensor norm_forward(const lm_pass *pass, const lm_norm_activations *no
     return call.y;
 }
 
-/* Takes the gradient of norm->normed from `branch`, and adds to d_stream. */
+/* Takes the gradient of norm->normed from `branch`. The final norm starts d_stream, and the others add to it. */
 static void norm_backward(const lm_pass *pass, const lm_norm_activations *norm, lm_place gain) {
     const lm_model *model = pass->model;
-    model->device->rmsnorm_backward(model->device, used(pass, pass->d_stream), lm_gradient(model, gain),
-                                    used(pass, pass->branch), used(pass, norm->stream), used_list(pass, norm->inv_rms),
-                                    lm_weight(model, gain));
+    lm_norm_backward call = {.d_s = used(pass, pass->d_stream),
+                             .d_gain = lm_gradient(model, gain),
+                             .d_y = used(pass, pass->branch),
+                             .s = used(pass, norm->stream),
+                             .inv_rms = used_list(pass, norm->inv_rms),
+                             .gain = lm_weight(model, gain),
+                             .adds_to_d_s = norm != &pass->final_norm,
+                             .adds_to_d_gain = !pass->starts_gradients};
+    model->device->rmsnorm_backward(model->device, &call);
 }
 
 /* Up to the input of the last projection. */
@@ -171,22 +173,6 @@ static void block_backward(const lm_pass *pass, int64_t layer) {
     norm_backward(pass, &block->attention_norm, places->attention_norm);
 }
 
-static void take_batch(lm_pass *pass, const lm_batch *batch, bool trains) {
-    lm_device *device = pass->model->device;
-    pass->count = batch->count;
-    pass->sequences = batch->sequences;
-    pass->drops = trains && pass->places.data;
-    pass->longest = 0;
-    if (batch->count == 0) return;
-    for (int64_t i = 0; i < batch->sequences; i++)
-        pass->longest = lm_max(pass->longest, batch->starts[i + 1] - batch->starts[i]);
-    device->upload(device, used_list(pass, pass->tokens), batch->tokens);
-    device->upload(device, used_list(pass, pass->targets), batch->targets);
-    device->upload(device, used_list(pass, pass->positions), batch->positions);
-    device->upload(device, lm_cols(pass->starts, 0, batch->sequences + 1), batch->starts);
-    if (pass->drops) device->upload(device, dropout_places(pass), batch->places);
-}
-
 /* Units are the embedding, then the blocks, then the final norm with the head. */
 static void unit_forward(const lm_pass *pass, int unit) {
     const lm_model *model = pass->model;
@@ -194,7 +180,7 @@ static void unit_forward(const lm_pass *pass, int unit) {
     if (unit == model->parameters.embedding.unit) {
         lm_tensor embedded = used(pass, pass->blocks[0].attention_norm.stream);
         model->device->embed(model->device, embedded, lm_weight(model, model->parameters.embedding),
-                             used_list(pass, pass->tokens));
+                             pass->batch.tokens);
         drop(pass, embedded, embedded, embedding_dropout(pass));
     } else if (unit == model->parameters.final_norm.unit) {
         norm_forward(pass, &pass->final_norm, model->parameters.final_norm, previous);
@@ -209,10 +195,10 @@ static void tell(const lm_pass *pass, void (*event)(void *, int), int unit) {
 }
 
 static void forward(lm_pass *pass, const lm_batch *batch, bool trains) {
-    take_batch(pass, batch, trains);
+    lm_device_batch_take(&pass->batch, pass->model->device, batch, trains);
     for (int unit = 0; unit < pass->model->parameters.unit_count; unit++) {
         tell(pass, pass->listener.before_forward, unit);
-        if (pass->count > 0) unit_forward(pass, unit);
+        if (pass->batch.count > 0) unit_forward(pass, unit);
     }
 }
 
@@ -248,13 +234,11 @@ static void unit_backward(const lm_pass *pass, int unit, float loss_scale) {
     lm_device *device = model->device;
     if (unit == model->parameters.final_norm.unit) {
         head_and_loss(pass, loss_scale);
-        device->fill(device, used(pass, pass->d_stream), 0);
         norm_backward(pass, &pass->final_norm, model->parameters.final_norm);
     } else if (unit == model->parameters.embedding.unit) {
         lm_tensor d_stream = used(pass, pass->d_stream);
         drop(pass, d_stream, d_stream, embedding_dropout(pass));
-        device->embed_backward(device, lm_gradient(model, model->parameters.embedding), d_stream,
-                               used_list(pass, pass->tokens));
+        device->embed_backward(device, lm_gradient(model, model->parameters.embedding), d_stream, pass->batch.tokens);
     } else {
         recompute(pass, unit - 1);
         block_backward(pass, unit - 1);
@@ -270,4 +254,10 @@ void lm_pass_train(lm_pass *pass, const lm_batch *batch, float loss_scale) {
         if (batch->count > 0) unit_backward(pass, unit, loss_scale);
         tell(pass, pass->listener.after_backward, unit);
     }
+}
+
+/* The embedding's backward pass adds to the rows of its tokens alone, but a tied head has written all rows before. */
+bool lm_pass_needs_zeros(const lm_pass *pass, int unit) {
+    const lm_parameters *parameters = &pass->model->parameters;
+    return pass->batch.count == 0 || (unit == parameters->embedding.unit && unit != parameters->head.unit);
 }

@@ -1,7 +1,7 @@
 /* The forward and backward pass over a ragged micro-batch, and the activations between them. */
 #pragma once
 
-#include "common/data/loader.h"
+#include "common/model/device_batch.h"
 #include "common/model/key_cache.h"
 #include "common/model/projections.h"
 
@@ -32,15 +32,13 @@ typedef struct {
     void (*after_backward)(void *context, int unit);
 } lm_pass_listener;
 
-/* Zeroed means empty. Tensors have a row for each of `capacity` positions, of which `count` are in use. */
+/* Zeroed means empty. Tensors have a row for each of `capacity` positions, of which batch.count are in use. */
 typedef struct {
     lm_model *model;
     lm_recomputing recomputing;
     lm_pass_listener listener;
-    int64_t count, sequences, longest;
-    lm_tensor tokens, targets, positions, starts;
-    lm_tensor places; /* absent if the model has no dropout */
-    bool drops;       /* in this batch */
+    bool starts_gradients; /* training writes them, in place of adding to them; see lm_pass_needs_zeros */
+    lm_device_batch batch;
     lm_tensor angles;
     const lm_key_cache *cache; /* NULL, unless this batch continues one */
 
@@ -49,8 +47,9 @@ typedef struct {
     lm_tensor branch; /* a sub-layer's output, on its way into the stream; in backward, the gradient of a `normed` */
     lm_tensor logits; /* one chunk of rows */
     lm_tensor losses;
-    lm_tensor sums;    /* fp64: in one tensor, so that one wait brings them all */
-    double *host_sums; /* and one more, for the FLOPs */
+    lm_tensor sums;       /* fp64: in one tensor, so that one wait brings them all */
+    double *host_sums;    /* and one more, for the FLOPs */
+    lm_sum_job *sum_jobs; /* room for one a parameter */
     double flops;
     lm_projection_scratch projection_scratch;
 
@@ -75,3 +74,6 @@ void lm_pass_score(lm_pass *pass, const lm_batch *batch);
 
 /* The same with dropout, and adds the gradient of loss_scale * that sum to the model's. */
 void lm_pass_train(lm_pass *pass, const lm_batch *batch, float loss_scale);
+
+/* While the listener is told of a pass that starts the gradients: whether it must zero the unit's. */
+bool lm_pass_needs_zeros(const lm_pass *pass, int unit);

@@ -76,7 +76,7 @@ static scaled_b scale_b(const lm_projection_call *call, const lm_projection *p) 
     return (scaled_b){scaled, 1};
 }
 
-/* Adds to the gradients of B and of a trained scale, where that of scale * B is the product of `left` and `right`. */
+/* The gradients of B and of a trained scale, where that of scale * B is the product of `left` and `right`. */
 static void scaled_b_backward(const lm_projection_call *call, const lm_projection *p, lm_tensor left, lm_tensor right,
                               lm_product product) {
     const lm_model *model = call->model;
@@ -84,13 +84,17 @@ static void scaled_b_backward(const lm_projection_call *call, const lm_projectio
     if (!needs_gradient(model, p, LM_PART_B)) return;
     lm_tensor d_b = lm_gradient(model, p->b);
     product.alpha = scaling ? 1 : (float)model->config.layers.scale;
-    product.beta = scaling ? 0 : 1;
+    product.beta = call->adds && !scaling ? 1 : 0;
     lm_tensor g = scaling ? matrix_in(call->scratch->d_scaled_b, d_b.rows, d_b.cols) : d_b;
     multiply(call, g, left, right, product);
     if (!scaling) return;
 
     lm_tensor b = lm_weight(model, p->b), z = lm_weight(model, scaling->place);
     lm_tensor d_z = lm_gradient(model, scaling->place), d_scale = call->scratch->d_scale;
+    if (!call->adds) {
+        model->device->fill(model->device, d_b, 0);
+        model->device->fill(model->device, d_z, 0);
+    }
     LM_COMPUTE(model->device, "terms = g * b;  d_b = d_b + tanh(z) * g;  g = terms", g, b, d_b, z);
     model->device->summarize(model->device, d_scale, g, LM_SUM);
     LM_COMPUTE(model->device, "scale = tanh(z);  d_z = d_z + (1 - scale * scale) * d_scale", z, d_z, d_scale);
@@ -151,18 +155,18 @@ static void factors_forward(lm_tensor y, const lm_projection_call *call) {
     }
 }
 
-static void a_backward(lm_tensor d_x, bool adds, lm_tensor d_inner, const lm_projection_call *call,
+static void a_backward(lm_tensor d_x, bool adds_to_d_x, lm_tensor d_inner, const lm_projection_call *call,
                        const lm_projection *p, const a_span *span) {
     const lm_model *model = call->model;
     lm_tensor a = lm_weight(model, span->a);
     if (needs_gradient(model, p, LM_PART_A))
         multiply(call, lm_gradient(model, span->a), d_inner, dropped_x(call, &span->dropout),
-                 (lm_product){.transpose_a = true, .alpha = 1, .beta = 1});
+                 (lm_product){.transpose_a = true, .alpha = 1, .beta = call->adds});
     if (span->dropout.rate == 0) {
-        multiply(call, d_x, d_inner, a, (lm_product){.alpha = 1, .beta = adds});
+        multiply(call, d_x, d_inner, a, (lm_product){.alpha = 1, .beta = adds_to_d_x});
     } else {
         multiply(call, room_like_x(call), d_inner, a, (lm_product){.alpha = 1});
-        model->device->dropout(model->device, d_x, room_like_x(call), &span->dropout, adds);
+        model->device->dropout(model->device, d_x, room_like_x(call), &span->dropout, adds_to_d_x);
     }
 }
 
@@ -172,7 +176,7 @@ static void factors_backward(lm_tensor d_x, lm_tensor d_y, const lm_projection_c
     lm_tensor d_inner = lm_rows(call->scratch->d_inner, 0, d_y.rows);
     bool has_weight = lm_layers_have_weight(&model->config.layers);
     if (has_weight && needs_gradient(model, group->first, LM_PART_WEIGHT))
-        lm_linear_backward(model, d_x, group->weight, d_y, call->x);
+        lm_linear_backward(model, d_x, group->weight, d_y, call->x, call->adds);
     else if (has_weight)
         multiply(call, d_x, d_y, lm_weight(model, group->weight), (lm_product){.alpha = 1});
     for (const lm_projection *p = group->first; p < group->end; p++) {
@@ -237,12 +241,12 @@ static void formed_backward(lm_tensor d_x, lm_tensor d_y, const lm_projection_ca
     lm_tensor g = formed_in_compute_type(call);
     for (const lm_projection *p = call->group->first; p < call->group->end; p++) {
         model->device->gather(model->device, lm_gradient(model, p->parts[LM_PART_SPARSE_VALUES]->place),
-                              unpadded_of(formed_of(call), p), model->supports[p->index], 1);
+                              unpadded_of(formed_of(call), p), model->supports[p->index], call->adds);
         scaled_b_backward(call, p, rows_of(g, p), lm_weight(model, p->a), (lm_product){.transpose_b = true});
         if (!needs_gradient(model, p, LM_PART_A)) continue;
         scaled_b b = scale_b(call, p);
         multiply(call, lm_gradient(model, p->a), b.matrix, rows_of(g, p),
-                 (lm_product){.transpose_a = true, .alpha = b.factor, .beta = 1});
+                 (lm_product){.transpose_a = true, .alpha = b.factor, .beta = call->adds});
     }
 }
 
@@ -262,13 +266,13 @@ static void add_projected_gradient(const lm_projection_call *call, const lm_proj
         right = projected;
     }
     multiply(call, lm_gradient(model, lm_gradient_place(model, p->parts[LM_PART_WEIGHT])), left, right,
-             (lm_product){.transpose_a = true, .alpha = 1, .beta = 1});
+             (lm_product){.transpose_a = true, .alpha = 1, .beta = call->adds});
 }
 
 static void dense_backward(lm_tensor d_x, lm_tensor d_y, const lm_projection_call *call) {
     const lm_projection_group *group = call->group;
     if (!lm_model_bases(call->model, group->first->parts[LM_PART_WEIGHT])) {
-        lm_linear_backward(call->model, d_x, group->weight, d_y, call->x);
+        lm_linear_backward(call->model, d_x, group->weight, d_y, call->x, call->adds);
         return;
     }
     multiply(call, d_x, d_y, lm_weight(call->model, group->weight), (lm_product){.alpha = 1});
@@ -285,8 +289,8 @@ static void bias_backward(lm_tensor d_y, const lm_projection_call *call, const l
     lm_device *device = call->model->device;
     lm_tensor sums = lm_cols(call->scratch->column_sums, 0, p->outputs),
               d_bias = lm_gradient(call->model, p->bias->place);
-    device->summarize(device, sums, lm_cols(d_y, p->first_output, p->outputs), LM_SUM);
-    LM_COMPUTE(device, "d_bias = d_bias + sums", d_bias, sums);
+    device->summarize(device, call->adds ? sums : d_bias, lm_cols(d_y, p->first_output, p->outputs), LM_SUM);
+    if (call->adds) LM_COMPUTE(device, "d_bias = d_bias + sums", d_bias, sums);
 }
 
 void lm_projections_forward(lm_tensor y, lm_projection_call call) {

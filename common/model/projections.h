@@ -21,6 +21,7 @@ typedef struct {
     lm_tensor x;      /* [rows, inputs] */
     lm_tensor inner;  /* [rows, inner], if lm_factors_meet_rows: forward writes it for backward */
     lm_tensor places; /* as in lm_dropout; absent where nothing is dropped */
+    bool adds;        /* backward adds to the parameters' gradients; else it does not read them */
 } lm_projection_call;
 
 /* SLTrain's factors do not: they are multiplied into a dense matrix first. */
@@ -31,7 +32,7 @@ static inline bool lm_factors_meet_rows(const lm_layers *layers) {
 void lm_projection_scratch_plan(lm_projection_scratch *scratch, lm_plan *plan, const lm_model *model, int64_t capacity);
 
 void lm_projections_forward(lm_tensor y, lm_projection_call call);
-/* Sets d_x, and adds to the gradients that the model needs. */
+/* Sets d_x, and gives the gradients that the model needs. */
 void lm_projections_backward(lm_tensor d_x, lm_tensor d_y, lm_projection_call call);
 
 /* The dropout at one named site of the model. Its rate is 0 if `places` is absent. */

@@ -6,19 +6,23 @@
 #include "common/runtime/runtime.h"
 
 void lm_pass_add_losses(const lm_pass *pass, lm_tensor losses) {
-    pass->model->device->add_sum(pass->model->device, lm_cols(pass->sums, LM_SUM_OF_LOSSES, 1), losses);
+    lm_device *device = pass->model->device;
+    device->add_sums(device, &(lm_sum_job){.total = lm_cols(pass->sums, LM_SUM_OF_LOSSES, 1), .x = losses}, 1);
 }
 
-void lm_pass_add_gradient_squares(lm_pass *pass, int unit) {
+void lm_pass_add_gradient_squares(lm_pass *pass, lm_interval units) {
     const lm_model *model = pass->model;
     const lm_parameters *parameters = &model->parameters;
+    const lm_parameter *end = parameters->units[units.first + units.count - 1].end;
     int rank = model->device->ranks->rank;
+    int64_t count = 0;
     if (model->storage.sharding == LM_SHARD_NONE && rank > 0) return;
-    for (const lm_parameter *p = parameters->units[unit].first; p < parameters->units[unit].end; p++)
-        if (lm_model_needs_gradient(model, p) && lm_held_rows(model, p, rank).count > 0)
-            model->device->add_sum_of_squares(model->device,
-                                              lm_cols(pass->sums, LM_FIRST_SUM_OF_SQUARES + (p - parameters->list), 1),
-                                              lm_held_gradient(model, p));
+    for (const lm_parameter *p = parameters->units[units.first].first; p < end; p++) {
+        if (!lm_model_needs_gradient(model, p) || lm_held_rows(model, p, rank).count == 0) continue;
+        lm_tensor total = lm_cols(pass->sums, LM_FIRST_SUM_OF_SQUARES + (p - parameters->list), 1);
+        pass->sum_jobs[count++] = (lm_sum_job){total, lm_held_gradient(model, p), .squares = true};
+    }
+    model->device->add_sums(model->device, pass->sum_jobs, count);
 }
 
 /* Optimizers square gradients in fp32, where these would make the state infinite. */

@@ -7,8 +7,8 @@
 enum { LM_SUM_OF_LOSSES, LM_FIRST_SUM_OF_SQUARES };
 
 void lm_pass_add_losses(const lm_pass *pass, lm_tensor losses);
-/* Once the unit's gradients are summed over the ranks. */
-void lm_pass_add_gradient_squares(lm_pass *pass, int unit);
+/* Once the units' gradients are summed over the ranks. */
+void lm_pass_add_gradient_squares(lm_pass *pass, lm_interval units);
 
 typedef struct {
     double loss;             /* over all ranks */

@@ -133,14 +133,11 @@ static double total_of(const lm_cpu *cpu, lm_tensor x, lm_summary summary) {
     return total;
 }
 
-static void add_sum(lm_device *device, lm_tensor total, lm_tensor x) {
-    assert(total.dtype == LM_F64);
-    *(double *)total.data += total_of(device->state, x, LM_SUM);
-}
-
-static void add_sum_of_squares(lm_device *device, lm_tensor total, lm_tensor x) {
-    assert(total.dtype == LM_F64);
-    *(double *)total.data += total_of(device->state, x, LM_NORM);
+static void add_sums(lm_device *device, const lm_sum_job *jobs, int64_t count) {
+    for (const lm_sum_job *job = jobs; job < jobs + count; job++) {
+        assert(job->total.dtype == LM_F64);
+        *(double *)job->total.data += total_of(device->state, job->x, job->squares ? LM_NORM : LM_SUM);
+    }
 }
 
 static float finished(lm_summary summary, double total) {
@@ -242,8 +239,7 @@ void lm_cpu_install_elementwise(lm_device *device) {
     device->fill_normal = fill_normal;
     device->fill_uniform = fill_uniform;
     device->round_at_random = round_at_random;
-    device->add_sum = add_sum;
-    device->add_sum_of_squares = add_sum_of_squares;
+    device->add_sums = add_sums;
     device->compute = compute;
     device->summarize = summarize;
     device->gather = gather;

@@ -49,17 +49,19 @@ static void rmsnorm(lm_device *device, const lm_norm *norm) {
     }
 }
 
-static void rmsnorm_backward(lm_device *device, lm_tensor d_s, lm_tensor d_gain, lm_tensor d_y, lm_tensor s,
-                             lm_tensor inv_rms, lm_tensor gain) {
+static void rmsnorm_backward(lm_device *device, const lm_norm_backward *norm) {
     const lm_cpu *cpu = device->state;
+    lm_tensor d_s = norm->d_s, d_gain = norm->d_gain, d_y = norm->d_y, s = norm->s, gain = norm->gain;
     assert(d_s.dtype == s.dtype && d_y.dtype == s.dtype && gain.dtype == s.dtype);
     const lm_row_kernels *row = kernels_for(cpu, s);
-    const float *scales = floats(inv_rms, 0);
+    const float *scales = floats(norm->inv_rms, 0);
+    if (!norm->adds_to_d_gain) set_to_zero(d_gain);
 #pragma omp parallel num_threads(cpu->threads)
     {
 #pragma omp for nowait
         for (int64_t r = 0; r < s.rows; r++)
-            row->rmsnorm_backward(row_of(d_s, r), row_of(d_y, r), row_of(s, r), row_of(gain, 0), scales[r], s.cols);
+            row->rmsnorm_backward(row_of(d_s, r), row_of(d_y, r), row_of(s, r), row_of(gain, 0), scales[r],
+                                  norm->adds_to_d_s, s.cols);
 #pragma omp for nowait
         for (int part = 0; part < cpu->threads; part++) {
             lm_interval cols = lm_part(s.cols, part, cpu->threads);
@@ -98,9 +100,11 @@ static void cross_entropy(lm_device *device, lm_tensor losses, lm_tensor logits,
     const lm_cpu *cpu = device->state;
 #pragma omp parallel for num_threads(cpu->threads) if (logits.rows > 1)
     for (int64_t r = 0; r < logits.rows; r++) {
+        int32_t target = indices(targets)[r];
+        int64_t scored = target == LM_NO_TARGET ? 0 : classes;
         floats(losses, 0)[r] =
-            kernels_for(cpu, logits)->cross_entropy(row_of(logits, r), indices(targets)[r], gradient_scale, classes);
-        if (gradient_scale != 0) set_to_zero(lm_cols(lm_rows(logits, r, 1), classes, logits.cols - classes));
+            scored > 0 ? kernels_for(cpu, logits)->cross_entropy(row_of(logits, r), target, gradient_scale, scored) : 0;
+        if (gradient_scale != 0) set_to_zero(lm_cols(lm_rows(logits, r, 1), scored, logits.cols - scored));
     }
 }
 

@@ -1,9 +1,8 @@
-/* Operations over whole tensors of any shape, one long row included: filling, sums, and listed places. */
+/* Operations over whole tensors of any shape, one long row included: filling, rounding, and listed places. */
 #include "kernels/cuda/packs.cuh"
 #include "kernels/random.h"
 
-constexpr int THREADS = 256, RESIDENT_BLOCKS = 6; /* every card from sm_80 on holds 1,536 threads a multiprocessor */
-constexpr int FLOATS = 4;                         /* in 16 bytes */
+constexpr int THREADS = 256;
 
 template <class T>
 static __global__ void __launch_bounds__(THREADS) fill_kernel(matrix<T> x, pack_grid shape, float value) {
@@ -99,58 +98,6 @@ static void round_at_random(lm_device *device, lm_tensor y, lm_tensor x, uint64_
            matrix_of<float>(x), shape, key, first);
 }
 
-/* In thread 0. */
-static __device__ __forceinline__ double block_sum(double value) {
-    __shared__ double warps[THREADS / WARP];
-    value = warp_sum(value);
-    if (threadIdx.x % WARP == 0) warps[threadIdx.x / WARP] = value;
-    __syncthreads();
-    for (int warp = 1; threadIdx.x == 0 && warp < THREADS / WARP; warp++)
-        value += warps[warp];
-    return value;
-}
-
-static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    partial_sums_kernel(double *partials, matrix<float> x, pack_grid shape, bool squares) {
-    double sum = 0;
-    for (int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x; index < shape.count();
-         index += (int64_t)gridDim.x * THREADS) {
-        pack_place at = shape.place(index);
-        pack<float, FLOATS> values = load<FLOATS>(x[at.row] + at.col, at.left);
-#pragma unroll
-        for (int k = 0; k < FLOATS; k++)
-            sum += (double)values[k] * (squares ? values[k] : 1.0f);
-    }
-    sum = block_sum(sum);
-    if (threadIdx.x == 0) partials[blockIdx.x] = sum;
-}
-
-static __global__ void __launch_bounds__(THREADS) total_kernel(double *total, const double *partials, int count) {
-    double sum = 0;
-    for (int i = (int)threadIdx.x; i < count; i += THREADS)
-        sum += partials[i];
-    sum = block_sum(sum);
-    if (threadIdx.x == 0) *total += sum;
-}
-
-static void add_up(lm_device *device, lm_tensor total, lm_tensor x, bool squares) {
-    const lm_cuda *cuda = lm_cuda_of(device);
-    double *partials = static_cast<double *>(cuda->scratch);
-    pack_grid shape(x, FLOATS);
-    int blocks = (int)lm_min(lm_ceil_div(shape.count(), THREADS), (int64_t)cuda->multiprocessors * RESIDENT_BLOCKS);
-    launch(device, "add_sum", partial_sums_kernel, {grid_size(blocks), THREADS}, partials, matrix_of<float>(x), shape,
-           squares);
-    launch(device, "add_sum", total_kernel, {1, THREADS}, vector_of<double>(total), partials, blocks);
-}
-
-static void add_sum(lm_device *device, lm_tensor total, lm_tensor x) {
-    add_up(device, total, x, false);
-}
-
-static void add_sum_of_squares(lm_device *device, lm_tensor total, lm_tensor x) {
-    add_up(device, total, x, true);
-}
-
 struct listed_places {
     matrix<float> dense;
     pack_grid shape;
@@ -199,6 +146,4 @@ void lm_cuda_install_elementwise(lm_device *device) {
     device->round_at_random = round_at_random;
     device->gather = gather;
     device->scatter_add = scatter_add;
-    device->add_sum = add_sum;
-    device->add_sum_of_squares = add_sum_of_squares;
 }

@@ -105,7 +105,8 @@ static __global__ void __launch_bounds__(THREADS)
 static lm_tensor add_up_squares(lm_device *device, const lm_cuda_qr_room &room, lm_tensor x) {
     lm_tensor total = {room.squares, LM_F64, 1, 1, 1};
     device->fill(device, total, 0);
-    device->add_sum_of_squares(device, total, x);
+    lm_sum_job job = {total, x, true};
+    device->add_sums(device, &job, 1);
     return total;
 }
 

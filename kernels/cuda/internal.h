@@ -47,6 +47,7 @@ void lm_cuda_measure_memory(lm_device *device);
 /* Each sets its own slots of the table. */
 void lm_cuda_install_elementwise(lm_device *device);
 void lm_cuda_install_formula(lm_device *device);
+void lm_cuda_install_sums(lm_device *device);
 void lm_cuda_install_summaries(lm_device *device);
 void lm_cuda_install_factoring(lm_device *device);
 void lm_cuda_install_embedding(lm_device *device);

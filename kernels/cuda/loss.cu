@@ -52,7 +52,8 @@ static __global__ void __launch_bounds__(MOST_THREADS, 2)
                          float gradient_scale) {
     T *row = logits[blockIdx.x];
     int target = targets[blockIdx.x], step = (int)blockDim.x * PACK, col = (int)threadIdx.x * PACK;
-    float at_target = (float)row[target];
+    bool counts = target != LM_NO_TARGET;
+    float at_target = counts ? (float)row[target] : 0;
     softmax_sum s = {-FLT_MAX, 0};
     pack<T> group[IN_FLIGHT<T>];
     for (; col < cols; col += IN_FLIGHT<T> * step) {
@@ -62,10 +63,10 @@ static __global__ void __launch_bounds__(MOST_THREADS, 2)
             add_pack(s, group[i]);
     }
     s = over_block<T>(s);
-    if (threadIdx.x == 0) losses[blockIdx.x] = logf(s.sum) + (s.highest - at_target);
+    if (threadIdx.x == 0) losses[blockIdx.x] = counts ? logf(s.sum) + (s.highest - at_target) : 0;
     if (gradient_scale == 0) return;
 
-    float factor = gradient_scale / s.sum;
+    float factor = counts ? gradient_scale / s.sum : 0;
     while ((col -= IN_FLIGHT<T> * step) >= 0) {
         load_group(group, row, col, step, classes);
 #pragma unroll
@@ -77,7 +78,7 @@ static __global__ void __launch_bounds__(MOST_THREADS, 2)
         }
     }
     /* By the thread that has just written it. */
-    if (target / PACK % blockDim.x == threadIdx.x)
+    if (counts && target / PACK % blockDim.x == threadIdx.x)
         row[target] = (T)(gradient_scale * (exp_for<T>(at_target - s.highest) / s.sum - 1));
 }
 

@@ -119,6 +119,7 @@ static const char *open_device(lm_device *device, lm_cuda_card_id *id, const lm_
     lm_cuda_open_solver(device);
     lm_cuda_install_elementwise(device);
     lm_cuda_install_formula(device);
+    lm_cuda_install_sums(device);
     lm_cuda_install_summaries(device);
     lm_cuda_install_factoring(device);
     lm_cuda_install_embedding(device);

@@ -74,13 +74,13 @@ template <class T> static __device__ __forceinline__ float dot(const pack<T> &a,
     return sum;
 }
 
-/* With n = s * inv_rms and d_n = d_y * gain:  d_s += inv_rms (d_n - n mean(d_n n)).
+/* With n = s * inv_rms and d_n = d_y * gain:  d_s = inv_rms (d_n - n mean(d_n n)).
  * A thread keeps its columns through many rows, and leaves their share of d_gain in its row of `partials`.
  * Where a row is wider than a block, blockIdx.y picks the columns, and the others are read for the mean alone. */
 template <class T>
 static __global__ void __launch_bounds__(MOST_THREADS)
     rmsnorm_backward_kernel(matrix<T> d_s, matrix<float> partials, matrix<T> d_y, matrix<T> s, const float *inv_rms,
-                            const T *gain, int64_t rows, int cols) {
+                            const T *gain, int64_t rows, int cols, bool adds) {
     int step = (int)blockDim.x * PACK, first = (int)threadIdx.x * PACK, own = (int)blockIdx.y * step + first, turn = 0;
     int own_left = cols - own, col = own_left > 0 ? own : 0;
     pack<T> gains = load(gain + col, own_left);
@@ -95,7 +95,8 @@ static __global__ void __launch_bounds__(MOST_THREADS)
             if (other != own)
                 product += dot(load(d_y[row] + other, cols - other), load(s[row] + other, cols - other),
                                load(gain + other, cols - other));
-        pack<T> d = load(d_y[row] + col, left), x = load(s[row] + col, left), sum = load(d_s[row] + col, left);
+        pack<T> d = load(d_y[row] + col, left), x = load(s[row] + col, left),
+                sum = load(d_s[row] + col, adds ? left : 0);
         float mean = row_sum(product + dot(d, x, gains), turn) * scale / (float)cols;
         if (left <= 0) continue;
 #pragma unroll
@@ -110,7 +111,7 @@ static __global__ void __launch_bounds__(MOST_THREADS)
 }
 
 static __global__ void __launch_bounds__(GAIN_COLUMNS *GAIN_LANES)
-    gain_gradient_kernel(float *d_gain, matrix<float> partials, int count, int cols) {
+    gain_gradient_kernel(float *d_gain, matrix<float> partials, int count, int cols, bool adds) {
     __shared__ float lanes[GAIN_LANES][GAIN_COLUMNS];
     int col = (int)(blockIdx.x * GAIN_COLUMNS + threadIdx.x);
     float sum = 0;
@@ -122,12 +123,12 @@ static __global__ void __launch_bounds__(GAIN_COLUMNS *GAIN_LANES)
     if (threadIdx.y != 0 || col >= cols) return;
     for (int lane = 1; lane < GAIN_LANES; lane++)
         sum += lanes[lane][threadIdx.x];
-    d_gain[col] += sum;
+    d_gain[col] = adds ? d_gain[col] + sum : sum;
 }
 
-static void rmsnorm_backward(lm_device *device, lm_tensor d_s, lm_tensor d_gain, lm_tensor d_y, lm_tensor s,
-                             lm_tensor inv_rms, lm_tensor gain) {
+static void rmsnorm_backward(lm_device *device, const lm_norm_backward *norm) {
     const lm_cuda *cuda = lm_cuda_of(device);
+    lm_tensor s = norm->s;
     dim3 block = block_for(s.cols);
     matrix<float> partials = {static_cast<float *>(cuda->scratch), lm_aligned(s.cols)};
     int64_t tiles = lm_ceil_div(s.cols, (int64_t)block.x * PACK);
@@ -139,12 +140,13 @@ static void rmsnorm_backward(lm_device *device, lm_tensor d_s, lm_tensor d_gain,
     with_compute_type(s.dtype, [&](auto zero) {
         using T = decltype(zero);
         launch(device, "rmsnorm_backward", rmsnorm_backward_kernel<T>,
-               {dim3(grid_size(blocks), (unsigned)tiles), block}, matrix_of<T>(d_s), partials, matrix_of<T>(d_y),
-               matrix_of<T>(s), vector_of<float>(inv_rms), vector_of<T>(gain), s.rows, (int)s.cols);
+               {dim3(grid_size(blocks), (unsigned)tiles), block}, matrix_of<T>(norm->d_s), partials,
+               matrix_of<T>(norm->d_y), matrix_of<T>(s), vector_of<float>(norm->inv_rms), vector_of<T>(norm->gain),
+               s.rows, (int)s.cols, norm->adds_to_d_s);
     });
     launch(device, "rmsnorm_backward", gain_gradient_kernel,
-           {grid_size(lm_ceil_div(s.cols, GAIN_COLUMNS)), dim3(GAIN_COLUMNS, GAIN_LANES)}, vector_of<float>(d_gain),
-           partials, (int)(blocks * block.y), (int)s.cols);
+           {grid_size(lm_ceil_div(s.cols, GAIN_COLUMNS)), dim3(GAIN_COLUMNS, GAIN_LANES)},
+           vector_of<float>(norm->d_gain), partials, (int)(blocks * block.y), (int)s.cols, norm->adds_to_d_gain);
 }
 
 void lm_cuda_install_norm(lm_device *device) {

@@ -14,8 +14,10 @@ enum {
 
 static inline void lm_cuda_set_sizes(lm_device *device) {
     device->micro_batch_tokens = 1 << 14;
+    device->micro_batch_elements = 1 << 28; /* about 8 GiB of activations in 16 bits */
     device->chunk_elements = 1 << 28;
     device->width_multiple = 64; /* 128 bytes, a cache line */
+    device->row_multiple = 128;  /* a tile of a product */
     device->page_bytes = 2 << 20;
 }
 

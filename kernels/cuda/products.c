@@ -11,7 +11,7 @@
 
 #include "kernels/random.h"
 
-enum { REMEMBERED_PROBLEMS = 4096, USEFUL_ALIGNMENT = 256, WIDEST_ACCESS = 16 };
+enum { REMEMBERED_PROBLEMS = 4096, PLACES_TRIED = 16, USEFUL_ALIGNMENT = 256, WIDEST_ACCESS = 16 };
 enum { FIRST, SECOND, RESULT, OPERANDS };
 
 /* All that the choice of algorithm depends on. It has no padding, so it compares as bytes. */
@@ -111,11 +111,16 @@ static bool ask_heuristic(lm_device *device, cublasLtMatmulAlgo_t *algorithm, de
     return check(device, status, p);
 }
 
+/* Its own place if it is remembered, else a free one, else another problem's. */
 static choice *place_for(struct lm_cuda_products *products, const problem *p) {
     uint64_t words[sizeof *p / sizeof(uint64_t)], hash = 0;
     memcpy(words, p, sizeof words);
     for (size_t i = 0; i < sizeof words / sizeof *words; i++)
         hash = lm_random_mix(hash + words[i]);
+    for (uint64_t tried = 0; tried < PLACES_TRIED; tried++) {
+        choice *place = &products->choices[(hash + tried) % REMEMBERED_PROBLEMS];
+        if (place->key.operands[RESULT].rows == 0 || memcmp(&place->key, p, sizeof *p) == 0) return place;
+    }
     return &products->choices[hash % REMEMBERED_PROBLEMS];
 }
 

@@ -146,9 +146,9 @@ MORE = {
         DIFFERS,
     ),
     "an overrun of the workspace": Fault(
-        "elementwise.cu",
-        "static_cast<double *>(cuda->scratch)",
-        "static_cast<double *>(cuda->scratch) + LM_CUDA_SCRATCH_BYTES / 8 - 1",
+        "sums.cu",
+        "static_cast<double *>(lm_cuda_of(device)->scratch)",
+        "static_cast<double *>(lm_cuda_of(device)->scratch) + LM_CUDA_SCRATCH_BYTES / 8 - 1",
         self_test("sums, tall"),
         "outside every live allocation",
     ),

@@ -112,8 +112,8 @@ static void a_flat_tensor_is_filled_and_summed(void **state) {
     double sum = 0, squares = 0;
     device.fill(&device, x, 2);
     device.fill(&device, tail_of(x), -3);
-    device.add_sum(&device, (lm_tensor){&sum, LM_F64, 1, 1, 1}, x);
-    device.add_sum_of_squares(&device, (lm_tensor){&squares, LM_F64, 1, 1, 1}, x);
+    const lm_sum_job jobs[] = {{{&sum, LM_F64, 1, 1, 1}, x, false}, {{&squares, LM_F64, 1, 1, 1}, x, true}};
+    device.add_sums(&device, jobs, 2);
     device.summarize(&device, out, x, LM_LARGEST_MAGNITUDE);
     expect_near(sum, 2.0 * (double)(FLAT - TAIL) - 3.0 * TAIL, 0);
     expect_near(squares, 4.0 * (double)(FLAT - TAIL) + 9.0 * TAIL, 0);

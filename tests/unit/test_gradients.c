@@ -19,6 +19,7 @@ typedef struct {
     bool reference, tied, scores_only, dense_gradients, biases;
     lm_layers layers;
     double dropout, attention_dropout;
+    int64_t more_capacity;
 } variant;
 
 typedef struct {
@@ -58,7 +59,7 @@ static void open_fixture(fixture *f, variant v) {
         assert_true(lm_cpu_open(&f->device, &ALONE, 1, lm_cpu_vector_level()));
     lm_model_plan(&f->model, &f->plan, &f->device, &config, LM_F32, (lm_storage){.trains = !v.scores_only});
     f->model.dense_gradients = v.dense_gradients;
-    lm_pass_plan(&f->pass, &f->plan, &f->model, 13, 5, LM_RECOMPUTE_NOTHING);
+    lm_pass_plan(&f->pass, &f->plan, &f->model, 13 + v.more_capacity, 5, LM_RECOMPUTE_NOTHING);
     expect_ok(lm_plan_commit(&f->plan, &f->device, &test_error));
     f->pass.logits.rows = 4; /* three chunks */
     lm_pass_prepare(&f->pass);
@@ -97,7 +98,7 @@ static double mean_loss(fixture *f) {
 
 /* Only training drops. */
 static double training_loss(fixture *f) {
-    if (!f->pass.places.data) return mean_loss(f);
+    if (!f->pass.batch.drops) return mean_loss(f);
     lm_pass_train(&f->pass, &BATCH, 1);
     return take_totals(f).loss / (double)BATCH.count;
 }
@@ -115,12 +116,29 @@ static double slope(fixture *f, float *value) {
     return sum / (12 * step);
 }
 
+static void spoil_or_zero(void *context, int unit) {
+    fixture *f = context;
+    const lm_unit *parameters = &f->model.parameters.units[unit];
+    for (const lm_parameter *p = parameters->first; p < parameters->end; p++)
+        if (lm_model_needs_gradient(&f->model, p))
+            f->device.fill(&f->device, lm_gradient(&f->model, p->place), lm_pass_needs_zeros(&f->pass, unit) ? 0 : NAN);
+}
+
+/* What the pass claims not to read holds NaN. */
+static void start_gradients(fixture *f, const lm_batch *batch, float loss_scale) {
+    f->pass.listener = (lm_pass_listener){f, .before_forward = spoil_or_zero};
+    f->pass.starts_gradients = true;
+    lm_pass_train(&f->pass, batch, loss_scale);
+    f->pass.starts_gradients = false;
+    f->pass.listener = (lm_pass_listener){0};
+}
+
 static void check_gradients(variant v, int64_t every) {
     fixture f, probe;
     open_fixture(&f, v);
     open_fixture(&probe, v);
     /* Two halves, since gradients must add up over micro-batches. */
-    lm_pass_train(&f.pass, &BATCH, 0.5f / (float)BATCH.count);
+    start_gradients(&f, &BATCH, 0.5f / (float)BATCH.count);
     lm_pass_train(&f.pass, &BATCH, 0.5f / (float)BATCH.count);
     take_totals(&f);
     int64_t nonzero = 0;
@@ -136,7 +154,7 @@ static void check_gradients(variant v, int64_t every) {
         /* Or the tolerance would prove nothing. A scale is one value, which may happen to be small. */
         assert_true(largest > (p->part == LM_PART_SCALING ? 0 : v.layers.form ? 1e-3 : 1e-2));
     }
-    /* The norm is taken over whole units, so all else there must be exactly zero. */
+    /* Nothing else is written, but for zeros. */
     for (int unit = 0; unit < f.model.parameters.unit_count; unit++)
         for (int64_t i = 0; i < f.model.gradients[unit].cols; i++)
             nonzero -= *value_of(f.model.gradients[unit], i) != 0;
@@ -213,12 +231,8 @@ static void each_dropout_acts_in_training_alone(void **state) {
 
 static double gradient_squares(fixture *f, bool dense_gradients) {
     f->model.dense_gradients = dense_gradients;
-    for (int i = 0; i < f->model.parameters.count; i++)
-        if (lm_model_needs_gradient(&f->model, &f->model.parameters.list[i]))
-            f->device.fill(&f->device, lm_gradient(&f->model, f->model.parameters.list[i].place), 0);
-    lm_pass_train(&f->pass, &BATCH, 1);
-    for (int unit = 0; unit < f->model.parameters.unit_count; unit++)
-        lm_pass_add_gradient_squares(&f->pass, unit);
+    start_gradients(f, &BATCH, 1);
+    lm_pass_add_gradient_squares(&f->pass, (lm_interval){0, f->model.parameters.unit_count});
     return take_totals(f).gradient_squares;
 }
 
@@ -233,6 +247,54 @@ static void golore_leaves_the_dense_gradient_alone_between_refreshes(void **stat
     expect_near(*dense, left, 0);
     expect_near(gradient_squares(&f, true), refreshing, 0);
     close_fixture(&f);
+}
+
+static void rows_are_padded_to_few_counts(void **state) {
+    (void)state;
+    const lm_device tiled = {.row_multiple = 128}, plain = {0};
+    const int64_t padded[][2] = {{1, 1},       {31, 31},       {33, 34},      {2047, 2048},
+                                 {2049, 2176}, {50001, 50048}, {65536, 65536}};
+    for (int i = 0; i < LM_COUNT_OF(padded); i++) {
+        assert_int_equal(lm_padded_rows(&tiled, padded[i][0]), padded[i][1]);
+        assert_int_equal(lm_padded_rows(&plain, padded[i][0]), padded[i][0]);
+    }
+}
+
+/* The reference loops sum in order, so zeros at the end change no bit. The padding has one sequence and a part. */
+static void padding_changes_no_loss_and_no_gradient(void **state) {
+    (void)state;
+    enum { COUNT = 130, SEQUENCES = 33, PADDED = 136 };
+    lm_batch batch = lm_batch_with_room(COUNT);
+    for (int32_t i = 0; i < COUNT; i++) {
+        batch.tokens[i] = i * 7 % 11;
+        batch.targets[i] = i * 5 % 11;
+        batch.positions[i] = i % 4;
+        batch.places[i] = i;
+        batch.starts[i / 4 + 1] = i + 1;
+    }
+    batch.count = COUNT;
+    batch.sequences = SEQUENCES;
+    for (int64_t capacity = PADDED - 1; capacity <= PADDED + 1; capacity += 2) {
+        variant v = {.reference = true, .dropout = 0.1, .attention_dropout = 0.1, .more_capacity = capacity - 13};
+        fixture padded, plain;
+        open_fixture(&padded, v);
+        open_fixture(&plain, v);
+        padded.device.row_multiple = 128;
+        padded.pass.logits.rows = plain.pass.logits.rows = capacity;
+        start_gradients(&padded, &batch, 1);
+        start_gradients(&plain, &batch, 1);
+        assert_int_equal(padded.pass.batch.count, lm_min(PADDED, capacity));
+        assert_int_equal(padded.pass.batch.starts.cols, plain.pass.batch.starts.cols + 2);
+        lm_pass_totals got = take_totals(&padded), wanted = take_totals(&plain);
+        expect_near(got.loss, wanted.loss, 0);
+        expect_near(got.flops, wanted.flops, 0);
+        for (int unit = 0; unit < plain.model.parameters.unit_count; unit++)
+            for (int64_t i = 0; i < plain.model.gradients[unit].cols; i++)
+                expect_near(*value_of(padded.model.gradients[unit], i), *value_of(plain.model.gradients[unit], i), 0);
+        close_fixture(&padded);
+        close_fixture(&plain);
+    }
+    lm_batch_free_arrays(&batch);
 }
 
 static double flops_of(variant v) {
@@ -306,6 +368,8 @@ int main(void) {
         cmocka_unit_test(gradients_under_dropout_equal_finite_differences),
         cmocka_unit_test(each_dropout_acts_in_training_alone),
         cmocka_unit_test(golore_leaves_the_dense_gradient_alone_between_refreshes),
+        cmocka_unit_test(rows_are_padded_to_few_counts),
+        cmocka_unit_test(padding_changes_no_loss_and_no_gradient),
         cmocka_unit_test(flops_count_each_form_s_products),
         cmocka_unit_test(one_shared_set_of_activations_scores_the_same),
         cmocka_unit_test(uniform_logits_score_the_log_of_the_true_vocabulary),

@@ -26,13 +26,22 @@ static void step_if_finite(lm_parallel *parallel, int unit) {
     parallel->stepped_units++;
 }
 
+/* The blocks and the head are taken together, while the embedding's gradient travels. */
+static void add_squares(const lm_parallel *parallel, int unit) {
+    const lm_model *model = parallel->model;
+    if (model->storage.per_layer || unit == 0)
+        lm_pass_add_gradient_squares(parallel->pass, (lm_interval){unit, 1});
+    else if (unit == 1)
+        lm_pass_add_gradient_squares(parallel->pass, (lm_interval){unit, model->parameters.unit_count - unit});
+}
+
 static void receive_down_to(lm_parallel *parallel, int lowest) {
     const lm_model *model = parallel->model;
     while (parallel->unreceived > lowest) {
         int unit = --parallel->unreceived;
         model->device->await_exchange(model->device, parallel->gradient_tickets[unit]);
         add_to_holdings(parallel, unit);
-        if (parallel->is_last_batch) lm_pass_add_gradient_squares(parallel->pass, unit);
+        if (parallel->is_last_batch) add_squares(parallel, unit);
         if (model->storage.per_layer) step_if_finite(parallel, unit);
     }
 }
@@ -46,9 +55,8 @@ void lm_open_gradients(lm_parallel *parallel, int unit) {
     if (lm_gradients_take_turns(model)) {
         for (int sent = parallel->unsent; sent < parallel->unreceived; sent++)
             if (lm_unit_buffer(model, sent) == lm_unit_buffer(model, unit)) receive_down_to(parallel, sent);
-    } else if (!parallel->is_first_batch) {
-        return;
     }
+    if (!parallel->pass->starts_gradients || !lm_pass_needs_zeros(parallel->pass, unit)) return;
     lm_transfer_list list = lm_list_transfers(parallel, unit, LM_GRADIENTS);
     for (const lm_transfer *transfer = list.first; transfer < list.first + list.count; transfer++)
         model->device->fill(model->device, transfer->x, 0);

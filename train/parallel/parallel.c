@@ -9,7 +9,7 @@ static void before_forward(void *context, int unit) {
     lm_need_weights(parallel, unit, unit + 1 < parallel->model->parameters.unit_count ? unit + 1 : -1);
 }
 
-/* The embedding's backward pass reads no weight, and a tied head adds to its gradient from the start. */
+/* The embedding's backward pass reads no weight, and a tied head uses its gradient from the start. */
 static void before_backward(void *context, int unit) {
     lm_parallel *parallel = context;
     const lm_parameters *parameters = &parallel->model->parameters;
@@ -59,6 +59,7 @@ lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_
         if (!status) status = lm_feed_read(feed, &batch, index, err);
         parallel->is_first_batch = index == 0;
         parallel->is_last_batch = index + 1 == global->micro_batches;
+        parallel->pass->starts_gradients = parallel->is_first_batch || lm_gradients_take_turns(parallel->model);
         parallel->unsent = parallel->unreceived = parallel->model->parameters.unit_count;
         lm_pass_train(parallel->pass, &batch, weight);
         lm_receive_gradients(parallel);

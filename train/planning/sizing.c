@@ -2,8 +2,12 @@
 
 #include "train/planning/advice.h"
 
-int64_t lm_default_batch_size(const lm_run *run) {
-    return lm_max(1, run->device.micro_batch_tokens / run->options.max_length);
+/* A small model's kernels are short, so its micro-batch is doubled, at most twice, to launch fewer of them. */
+int64_t lm_default_batch_size(const lm_run *run, const lm_model_config *config) {
+    int64_t tokens = run->device.micro_batch_tokens, a_token = config->hidden_size * config->num_hidden_layers;
+    for (int doublings = 0; doublings < 2 && 2 * tokens * a_token <= run->device.micro_batch_elements; doublings++)
+        tokens *= 2;
+    return lm_max(1, tokens / run->options.max_length);
 }
 
 lm_scenario lm_scenario_of(const lm_run *run, const lm_model_config *config, int ranks, int64_t memory_bytes) {
@@ -17,7 +21,7 @@ lm_scenario lm_scenario_of(const lm_run *run, const lm_model_config *config, int
     else if (o->batch_size == LM_AUTO)
         s.batch_size = lm_max(1, lm_largest_batch(&s, 1, rows));
     else
-        s.batch_size = lm_min(lm_default_batch_size(run), rows);
+        s.batch_size = lm_min(lm_default_batch_size(run, config), rows);
     return s;
 }
 
@@ -37,7 +41,8 @@ lm_status lm_run_fit(lm_run *run, const lm_model_config *config, lm_error *err) 
     lm_ranks_reduce(run->ranks, &scenario.batch_size, 1, LM_I64, LM_REDUCE_MIN);
     LM_TRY(lm_agree(run->ranks, check_fit(&run->need, &scenario, err), err));
     run->chose_batch_size = o->batch_size == LM_AUTO;
-    if (o->batch_size == LM_UNSET && !lm_scenario_is_per_layer(&scenario)) o->batch_size = lm_default_batch_size(run);
+    if (o->batch_size == LM_UNSET && !lm_scenario_is_per_layer(&scenario))
+        o->batch_size = lm_default_batch_size(run, config);
     if (o->batch_size < 1) o->batch_size = scenario.batch_size;
     return LM_OK;
 }

@@ -53,9 +53,20 @@ static void round_extremes(lm_bench *b, const int64_t *n) {
 /* rows, cols */
 static void sums(lm_bench *b, const int64_t *n) {
     lm_tensor x = input(b, n[0], n[1], 3), huge = input(b, n[0], n[1], 1e30);
-    b->device->add_sum(b->device, lm_bench_total(b, 1000), x);
-    b->device->add_sum_of_squares(b->device, lm_bench_total(b, 2), x);
-    b->device->add_sum_of_squares(b->device, lm_bench_total(b, 0), huge); /* squares beyond fp32 */
+    const lm_sum_job jobs[] = {{lm_bench_total(b, 1000), x, false},
+                               {lm_bench_total(b, 2), x, true},
+                               {lm_bench_total(b, 0), huge, true}}; /* squares beyond fp32 */
+    b->device->add_sums(b->device, jobs, LM_COUNT_OF(jobs));
+}
+
+/* jobs, cols; job i takes i rows, so the first is empty */
+static void many_sums(lm_bench *b, const int64_t *n) {
+    lm_tensor x = input(b, n[0], n[1], 3), totals = lm_bench_input(b, LM_F64, 1, n[0], 5);
+    lm_sum_job *jobs = lm_alloc(n[0], sizeof *jobs);
+    for (int64_t i = 0; i < n[0]; i++)
+        jobs[i] = (lm_sum_job){lm_cols(totals, i, 1), lm_rows(x, 0, i), .squares = i % 2};
+    b->device->add_sums(b->device, jobs, n[0]);
+    free(jobs);
 }
 
 /* rows, cols, offset; an optimizer's step in mixed types, in place */
@@ -333,6 +344,7 @@ const lm_case lm_algebra_cases[] = {
     {"sums, small", sums, {3, 7}, 1e-12, .fp32_only = true},
     {"sums, tall", sums, {4099, 5}, 1e-12, .fp32_only = true},
     {"sums, one long row", sums, {1, 100003}, 1e-12, .fp32_only = true},
+    {"sums, more jobs than a launch takes", many_sums, {61, 149}, 1e-12, .fp32_only = true},
     {"sums, more than a wave of blocks", sums, {1, 1000003}, 1e-12, .fp32_only = true},
     {"compute, one value", formula_step, {1, 1}, EXACT},
     {"compute, odd", formula_step, {19, 173}, EXACT},

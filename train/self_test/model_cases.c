@@ -29,7 +29,7 @@ static void dropout(lm_bench *b, const int64_t *n) {
     }
 }
 
-/* rows, width, whether a branch is added */
+/* rows, width, whether a branch is added, whether backward writes d_s (1) or d_gain (2) in place of adding */
 static void rmsnorm(lm_bench *b, const int64_t *n) {
     lm_norm norm = {.eps = 0.01f};
     norm.y = output(b, n[0], n[1]);
@@ -41,9 +41,15 @@ static void rmsnorm(lm_bench *b, const int64_t *n) {
         norm.sum = output(b, n[0], n[1]);
     }
     b->device->rmsnorm(b->device, &norm);
-    lm_tensor d_s = input(b, n[0], n[1], 1), d_gain = lm_bench_input(b, LM_F32, 1, n[1], 1);
-    lm_tensor d_y = input(b, n[0], n[1], 1);
-    b->device->rmsnorm_backward(b->device, d_s, d_gain, d_y, n[2] ? norm.sum : norm.x, norm.inv_rms, norm.gain);
+    lm_norm_backward back = {.s = n[2] ? norm.sum : norm.x,
+                             .inv_rms = norm.inv_rms,
+                             .gain = norm.gain,
+                             .adds_to_d_s = n[3] != 1,
+                             .adds_to_d_gain = n[3] != 2};
+    back.d_s = back.adds_to_d_s ? input(b, n[0], n[1], 1) : output(b, n[0], n[1]);
+    back.d_gain = back.adds_to_d_gain ? lm_bench_input(b, LM_F32, 1, n[1], 1) : lm_bench_output(b, LM_F32, 1, n[1]);
+    back.d_y = input(b, n[0], n[1], 1);
+    b->device->rmsnorm_backward(b->device, &back);
 }
 
 /* rows, heads, head_dim */
@@ -123,9 +129,10 @@ static void swiglu(lm_bench *b, const int64_t *n) {
 }
 
 /* rows, classes, spread; without and with the gradient. Targets and losses start off any vector boundary, as a later
- * chunk's do. */
+ * chunk's do. The second row has no target. */
 static void cross_entropy(lm_bench *b, const int64_t *n) {
     lm_tensor targets = lm_cols(lm_bench_indices(b, NULL, n[0] + 1, n[1]), 1, n[0]);
+    b->device->upload(b->device, lm_cols(targets, 1, 1), &(int32_t){LM_NO_TARGET});
     for (int i = 0; i < 2; i++) {
         lm_tensor logits = input(b, n[0], lm_aligned(n[1]), (double)n[2]);
         lm_tensor losses = lm_cols(lm_bench_input(b, LM_F32, 1, n[0] + 1, 0), 1, n[0]);
@@ -143,6 +150,8 @@ const lm_case lm_model_cases[] = {
     {"dropout, of nothing", dropout, {3, 21, 0}, 1e-6},
     {"rmsnorm, one value", rmsnorm, {1, 1, 0}, 1e-5},
     {"rmsnorm, odd", rmsnorm, {37, 53, 0}, 2e-6},
+    {"rmsnorm, writing d_s", rmsnorm, {13, 53, 0, 1}, 2e-6},
+    {"rmsnorm, writing d_gain", rmsnorm, {13, 53, 0, 2}, 2e-6},
     {"rmsnorm, with a branch", rmsnorm, {301, 417, 1}, 2e-6},
     {"rmsnorm, more than a wave of blocks", rmsnorm, {9001, 9, 1}, 5e-6},
     {"rmsnorm, width of 2048", rmsnorm, {19, 2048, 1}, 2e-6},

@@ -31,16 +31,12 @@ static void round_at_random(lm_device *device, lm_tensor y, lm_tensor x, uint64_
     }
 }
 
-static void add_sum(lm_device *device, lm_tensor total, lm_tensor x) {
+static void add_sums(lm_device *device, const lm_sum_job *jobs, int64_t count) {
     (void)device;
-    FOR_EACH(r, c, x)
-        add(total, 0, 0, get(x, r, c));
-}
-
-static void add_sum_of_squares(lm_device *device, lm_tensor total, lm_tensor x) {
-    (void)device;
-    FOR_EACH(r, c, x)
-        add(total, 0, 0, get(x, r, c) * get(x, r, c));
+    for (const lm_sum_job *job = jobs; job < jobs + count; job++) {
+        FOR_EACH(r, c, job->x)
+            add(job->total, 0, 0, get(job->x, r, c) * (job->squares ? get(job->x, r, c) : 1));
+    }
 }
 
 static void matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product) {
@@ -107,8 +103,7 @@ void lm_reference_install_algebra(lm_device *device) {
     device->fill_normal = fill_normal;
     device->fill_uniform = fill_uniform;
     device->round_at_random = round_at_random;
-    device->add_sum = add_sum;
-    device->add_sum_of_squares = add_sum_of_squares;
+    device->add_sums = add_sums;
     device->matmul = matmul;
     device->compute = compute;
     device->summarize = summarize;

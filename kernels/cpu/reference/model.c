@@ -44,17 +44,18 @@ static void rmsnorm(lm_device *device, const lm_norm *norm) {
         set(norm->y, r, c, get(norm->gain, 0, c) * get(s, r, c) * get(norm->inv_rms, 0, r));
 }
 
-/* With n = s * inv_rms and d_n = d_y * gain:  d_s += inv_rms (d_n - n mean(d_n n)). */
-static void rmsnorm_backward(lm_device *device, lm_tensor d_s, lm_tensor d_gain, lm_tensor d_y, lm_tensor s,
-                             lm_tensor inv_rms, lm_tensor gain) {
-    (void)device;
+/* With n = s * inv_rms and d_n = d_y * gain:  d_s = inv_rms (d_n - n mean(d_n n)). */
+static void rmsnorm_backward(lm_device *device, const lm_norm_backward *norm) {
+    lm_tensor s = norm->s, d_y = norm->d_y, gain = norm->gain;
+    if (!norm->adds_to_d_s) device->fill(device, norm->d_s, 0);
+    if (!norm->adds_to_d_gain) device->fill(device, norm->d_gain, 0);
     for (int64_t r = 0; r < s.rows; r++) {
-        double scale = get(inv_rms, 0, r), mean = 0;
+        double scale = get(norm->inv_rms, 0, r), mean = 0;
         for (int64_t c = 0; c < s.cols; c++)
             mean += get(d_y, r, c) * get(gain, 0, c) * get(s, r, c) * scale / (double)s.cols;
         for (int64_t c = 0; c < s.cols; c++) {
-            add(d_s, r, c, scale * (get(d_y, r, c) * get(gain, 0, c) - get(s, r, c) * scale * mean));
-            add(d_gain, 0, c, get(d_y, r, c) * get(s, r, c) * scale);
+            add(norm->d_s, r, c, scale * (get(d_y, r, c) * get(gain, 0, c) - get(s, r, c) * scale * mean));
+            add(norm->d_gain, 0, c, get(d_y, r, c) * get(s, r, c) * scale);
         }
     }
 }
@@ -206,9 +207,11 @@ static void cross_entropy(lm_device *device, lm_tensor losses, lm_tensor logits,
         double total = -INFINITY;
         for (int64_t c = 0; c < classes; c++)
             total = log_add_exp(total, get(logits, r, c));
-        set(losses, 0, r, total - get(logits, r, target));
+        bool counts = target != LM_NO_TARGET;
+        set(losses, 0, r, counts ? total - get(logits, r, target) : 0);
         for (int64_t c = 0; gradient_scale != 0 && c < logits.cols; c++)
-            set(logits, r, c, c < classes ? gradient_scale * (exp(get(logits, r, c) - total) - (c == target)) : 0);
+            set(logits, r, c,
+                counts && c < classes ? gradient_scale * (exp(get(logits, r, c) - total) - (c == target)) : 0);
     }
 }
 

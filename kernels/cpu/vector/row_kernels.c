@@ -163,14 +163,15 @@ static float rmsnorm(void *y, const void *s, const void *gain, float eps, int64_
     return inv_rms;
 }
 
-static void rmsnorm_backward(void *d_s, const void *d_y, const void *s, const void *gain, float inv_rms, int64_t n) {
+static void rmsnorm_backward(void *d_s, const void *d_y, const void *s, const void *gain, float inv_rms, bool adds,
+                             int64_t n) {
     vec sum = {0};
     for (int64_t i = 0; i < n; i += LANES)
         sum += get(d_y, i, n - i) * get(gain, i, n - i) * get(s, i, n - i);
     float along_s = sum_of_lanes(sum) * inv_rms * inv_rms / (float)n;
     for (int64_t i = 0; i < n; i += LANES) {
         vec across = get(d_y, i, n - i) * get(gain, i, n - i) - get(s, i, n - i) * along_s;
-        put(d_s, i, get(d_s, i, n - i) + across * inv_rms, n - i);
+        put(d_s, i, (adds ? get(d_s, i, n - i) : splat(0)) + across * inv_rms, n - i);
     }
 }
 

@@ -45,7 +45,8 @@ typedef struct {
     void (*dropout)(void *y, const void *x, float rate, uint64_t row_key, uint32_t first_index, bool adds, int64_t n);
     /* Returns inv_rms. */
     float (*rmsnorm)(void *y, const void *s, const void *gain, float eps, int64_t n);
-    void (*rmsnorm_backward)(void *d_s, const void *d_y, const void *s, const void *gain, float inv_rms, int64_t n);
+    void (*rmsnorm_backward)(void *d_s, const void *d_y, const void *s, const void *gain, float inv_rms, bool adds,
+                             int64_t n);
     /* d_gain[c] += the sum over r of d_y[r, c] * s[r, c] * inv_rms[r] */
     void (*gain_gradient)(float *d_gain, lm_tensor d_y, lm_tensor s, const float *inv_rms);
     /* direction is 1, or -1 for the inverse turn. */

@@ -16,6 +16,13 @@ void byte_ranges::add(const void *begin, size_t bytes, size_t rows, size_t pitch
     }
 }
 
+size_t byte_ranges::total() const {
+    size_t bytes = 0;
+    for (const auto &range : ranges)
+        bytes += (size_t)(range.second - range.first);
+    return bytes;
+}
+
 void byte_ranges::sort() {
     if (!sorted) std::sort(ranges.begin(), ranges.end());
     sorted = true;

@@ -11,6 +11,8 @@ class byte_ranges {
   public:
     /* `rows` runs of `bytes`, `pitch` apart. */
     void add(const void *begin, size_t bytes, size_t rows = 1, size_t pitch = 0);
+    /* Bytes that were added twice count twice. */
+    size_t total() const;
     /* A byte that both hold, or null. */
     const char *common_byte(byte_ranges &other);
 

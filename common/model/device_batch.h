@@ -1,0 +1,32 @@
+/* A micro-batch on the device, where it goes in one copy.
+ *
+ * A ragged batch may have any number of positions, and each number gives every product another shape. Where the device
+ * has a `row_multiple`, a training batch is therefore padded with a copy of its own first positions, which have no
+ * targets there. They add exact zeros to the loss and the gradients, and overflow only where their originals do. */
+#pragma once
+
+#include "common/data/loader.h"
+#include "common/runtime/plan.h"
+
+/* Zeroed means empty. */
+typedef struct {
+    int64_t capacity;
+    bool drops;     /* the model has dropout in training */
+    lm_tensor room; /* int32 */
+    int32_t *host;  /* its twin */
+
+    /* The batch, as in lm_batch but with its padding. The tensors are absent if it is empty. */
+    int64_t count, longest;
+    lm_tensor tokens, targets, positions, starts;
+    lm_tensor places; /* absent where nothing is dropped */
+} lm_device_batch;
+
+void lm_device_batch_plan(lm_device_batch *copy, lm_plan *plan, int64_t capacity, bool drops);
+/* Once, after the plan is committed. */
+void lm_device_batch_prepare(lm_device_batch *copy);
+void lm_device_batch_free(lm_device_batch *copy);
+
+void lm_device_batch_take(lm_device_batch *copy, lm_device *device, const lm_batch *batch, bool trains);
+
+/* Rounds up to the device's row_multiple, or to a smaller power of two where that could add over a sixteenth. */
+int64_t lm_padded_rows(const lm_device *device, int64_t rows);
