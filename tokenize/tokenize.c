@@ -5,6 +5,7 @@
 #include "common/base/launcher.h"
 #include "common/base/log.h"
 #include "common/base/output.h"
+#include "common/formats/tokenizer_in_index.h"
 #include "kernels/counts.h"
 #include "tokenize/rerun.h"
 #include "tokenize/summary.h"

@@ -5,6 +5,7 @@
 #include "common/base/memory.h"
 #include "common/formats/dataset_handover.h"
 #include "common/formats/token_index.h"
+#include "common/formats/tokenizer_in_index.h"
 #include "kernels/counts.h"
 
 bool lm_match_pattern(glob_t *matches, const char *path) {

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/formats/tokenizer_in_index.h"
 #include "kernels/counts.h"
 
 const lm_h5_format lm_dataset_format = {"lmsuite dataset", 1};

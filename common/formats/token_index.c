@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/formats/tokenizer_in_index.h"
 
 const lm_h5_format lm_token_index_format = {"lmsuite token index", 1};
 

@@ -10,6 +10,17 @@
 
 typedef enum { LM_TOKEN_EOS, LM_TOKEN_BOS, LM_TOKEN_PAD, LM_TOKEN_UNK, LM_SPECIAL_TOKENS } lm_special_token;
 
+typedef struct {
+    const char *text, *id; /* as in eos_token and eos_token_id */
+} lm_special_keys;
+
+extern const lm_special_keys lm_special_token_keys[LM_SPECIAL_TOKENS];
+
+typedef struct {
+    uint8_t *data;
+    int64_t bytes; /* 0 until it is first needed */
+} lm_packed_tokenizer;
+
 /* Zeroed (json == NULL) means that there is no tokenizer. */
 typedef struct {
     char *json; /* tokenizer.json, with a final NUL */
@@ -23,7 +34,7 @@ typedef struct {
     /* NULL, or what else transformers takes from the files beside it: the chat template and further special tokens.
      * They change no id, and an index does not hold them. */
     json_t *settings;
-    struct lm_packed_tokenizer *packed; /* `json` as an index holds it */
+    lm_packed_tokenizer *packed; /* `json` as an index holds it */
 } lm_tokenizer_files;
 
 /* `path` is a tokenizer.json, a folder that holds one, or "bytes" for the built-in byte tokenizer. Special tokens come
@@ -41,16 +52,6 @@ void lm_tokenizer_files_add_settings(lm_tokenizer_files *files, const lm_tokeniz
 /* Writes tokenizer.json, and a tokenizer_config.json under which transformers runs that file as it is.
  * Loading the folder gives the same hash. */
 LM_CHECKED lm_status lm_tokenizer_files_save(const lm_tokenizer_files *files, const char *folder, lm_error *err);
-
-/* Compresses the tokenizer, once for all the indexes that it is put in. The first put does it otherwise. */
-LM_CHECKED lm_status lm_tokenizer_files_pack(const lm_tokenizer_files *files, lm_error *err);
-
-/* Inside an index. Both accept the absence of a tokenizer. One thread at a time may put it. */
-LM_CHECKED lm_status lm_tokenizer_files_put(const lm_tokenizer_files *files, lm_h5 *index, lm_error *err);
-LM_CHECKED lm_status lm_tokenizer_files_get(lm_tokenizer_files *files, lm_h5 *index, lm_error *err);
-
-/* All but `json`, which takes time to inflate. Without a tokenizer, vocab_size is 0. */
-LM_CHECKED lm_status lm_tokenizer_files_get_description(lm_tokenizer_files *files, lm_h5 *index, lm_error *err);
 
 /* An absent tokenizer differs from none. */
 static inline bool lm_tokenizers_differ(const lm_tokenizer_files *a, const lm_tokenizer_files *b) {

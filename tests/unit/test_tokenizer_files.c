@@ -4,6 +4,7 @@
 #include "common/base/memory.h"
 #include "common/base/output.h"
 #include "common/formats/tokenizer_files.h"
+#include "common/formats/tokenizer_in_index.h"
 #include "tests/support/testing.h"
 
 static const lm_h5_format FORMAT = {"test", 1};
