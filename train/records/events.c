@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -12,95 +11,14 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/output.h"
-#include "kernels/tensor.h"
-#include "train/records/wire.h"
+#include "kernels/counts.h"
+#include "train/records/event_messages.h"
 
-/* Field numbers and constants of TensorBoard's event.proto, summary.proto, tensor.proto and plugin_data.proto. */
-enum { EVENT_TIME = 1, EVENT_STEP = 2, EVENT_FILE_VERSION = 3, EVENT_SUMMARY = 5, EVENT_SESSION = 7 };
-enum { SESSION_STATUS = 1, STATUS_START = 1 };
-enum { SUMMARY_VALUE = 1, VALUE_TAG = 1, VALUE_NUMBER = 2, VALUE_TENSOR = 8, VALUE_METADATA = 9 };
-enum { METADATA_PLUGIN = 1, PLUGIN_NAME = 1, PLUGIN_CONTENT = 2 };
-enum { TENSOR_TYPE = 1, TENSOR_STRING = 8, TYPE_STRING = 7 };
-enum { HPARAMS_START = 3, START_ENTRY = 1, ENTRY_KEY = 1, ENTRY_VALUE = 2, AS_NUMBER = 2, AS_STRING = 3, AS_BOOL = 4 };
-
-enum { STEP_OFFSET = 10 }; /* in our events: after the time, and the step's own key */
 enum { WINDOW_BYTES = 4096 };
 
 /* Readers take the files in the order of their names, which hold a time. */
 #define NAME_START "events.out.tfevents."
 #define NAME_END ".lmsuite"
-
-static lm_wire start_event(int64_t step) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    lm_wire event = {0};
-    lm_wire_double(&event, EVENT_TIME, (double)now.tv_sec + 1e-9 * (double)now.tv_nsec);
-    lm_wire_integer(&event, EVENT_STEP, (uint64_t)step);
-    return event;
-}
-
-static void put_event(lm_wire *records, int64_t step, int field, lm_wire *content) {
-    lm_wire event = start_event(step);
-    lm_wire_nest(&event, field, content);
-    lm_wire_frame(records, &event);
-}
-
-static lm_wire plugin_value(const char *tag, const char *plugin_name, lm_wire *content) {
-    lm_wire plugin = {0}, metadata = {0}, value = {0};
-    lm_wire_string(&plugin, PLUGIN_NAME, plugin_name);
-    lm_wire_nest(&plugin, PLUGIN_CONTENT, content);
-    lm_wire_nest(&metadata, METADATA_PLUGIN, &plugin);
-    lm_wire_string(&value, VALUE_TAG, tag);
-    lm_wire_nest(&value, VALUE_METADATA, &metadata);
-    return value;
-}
-
-/* TensorBoard renders Markdown, where indented lines are literal. */
-static void put_text(lm_wire *summary, const char *tag, const char *text) {
-    char *block = lm_alloc(5 * (int64_t)strlen(text) + 5, 1), *end = stpcpy(block, "    ");
-    for (const char *c = text; *c; c++) {
-        *end++ = *c;
-        if (*c == '\n' || (*c == '\r' && c[1] != '\n')) end = stpcpy(end, "    ");
-    }
-    lm_wire tensor = {0}, value = plugin_value(tag, "text", &(lm_wire){0});
-    lm_wire_integer(&tensor, TENSOR_TYPE, TYPE_STRING);
-    lm_wire_string(&tensor, TENSOR_STRING, block);
-    lm_wire_nest(&value, VALUE_TENSOR, &tensor);
-    lm_wire_nest(summary, SUMMARY_VALUE, &value);
-    free(block);
-}
-
-static void put_hyperparameters(lm_wire *summary, json_t *options) {
-    lm_wire start = {0}, content = {0};
-    const char *name;
-    json_t *option;
-    json_object_foreach(options, name, option) {
-        lm_wire entry = {0}, typed = {0};
-        if (json_is_number(option)) lm_wire_double(&typed, AS_NUMBER, json_number_value(option));
-        if (json_is_string(option)) lm_wire_string(&typed, AS_STRING, json_string_value(option));
-        if (json_is_boolean(option)) lm_wire_integer(&typed, AS_BOOL, json_is_true(option));
-        if (typed.bytes == 0) continue;
-        lm_wire_string(&entry, ENTRY_KEY, name);
-        lm_wire_nest(&entry, ENTRY_VALUE, &typed);
-        lm_wire_nest(&start, START_ENTRY, &entry);
-    }
-    lm_wire_nest(&content, HPARAMS_START, &start);
-    lm_wire value = plugin_value("_hparams_/session_start_info", "hparams", &content);
-    lm_wire_nest(summary, SUMMARY_VALUE, &value);
-}
-
-static void put_opening(lm_wire *records, int64_t step, const json_t *settings) {
-    lm_wire version = start_event(step), session = {0}, summary = {0};
-    lm_wire_string(&version, EVENT_FILE_VERSION, "brain.Event:2");
-    lm_wire_frame(records, &version);
-    lm_wire_integer(&session, SESSION_STATUS, STATUS_START);
-    put_event(records, step, EVENT_SESSION, &session);
-    char *text = lm_json_text(settings, JSON_INDENT(2));
-    put_text(&summary, "settings", text);
-    free(text);
-    put_hyperparameters(&summary, json_object_get(settings, "options"));
-    put_event(records, step, EVENT_SUMMARY, &summary);
-}
 
 /* No reader gets past a torn record, so nothing more is added. A lost claim is reported by the other records. */
 static void give_up(lm_events *events, const lm_error *cause) {
@@ -116,11 +34,11 @@ static void add_summary(lm_events *events, int64_t step, lm_wire *summary) {
     if (events->settings) {
         lm_path folder = lm_path_folder(events->file.path.text);
         if (mkdir(folder.text, 0777) != 0 && errno != EEXIST) status = lm_write_failure(folder.text, &cause);
-        put_opening(&records, events->first_step, events->settings);
+        lm_put_opening(&records, events->first_step, events->settings);
         json_decref(events->settings);
         events->settings = NULL;
     }
-    put_event(&records, step, EVENT_SUMMARY, summary);
+    lm_put_summary(&records, step, summary);
     if (!status) status = lm_journal_append(&events->file, records.data, records.bytes, &cause);
     if (status) give_up(events, &cause);
     lm_wire_free(&records);
@@ -129,22 +47,14 @@ static void add_summary(lm_events *events, int64_t step, lm_wire *summary) {
 void lm_events_add_scalars(lm_events *events, json_t *line) {
     if (!events->file.claim) return;
     lm_wire summary = {0};
-    const char *key;
-    json_t *number;
-    json_object_foreach(line, key, number) {
-        if (strcmp(key, "update_step") == 0) continue;
-        lm_wire value = {0};
-        lm_wire_string(&value, VALUE_TAG, key);
-        lm_wire_float(&value, VALUE_NUMBER, json_is_number(number) ? (float)json_number_value(number) : NAN);
-        lm_wire_nest(&summary, SUMMARY_VALUE, &value);
-    }
+    lm_put_scalars(&summary, line);
     add_summary(events, json_integer_value(json_object_get(line, "update_step")), &summary);
 }
 
 void lm_events_add_text(lm_events *events, int64_t step, const char *tag, const char *text) {
     if (!events->file.claim) return;
     lm_wire summary = {0};
-    put_text(&summary, tag, text);
+    lm_put_text(&summary, tag, text);
     add_summary(events, step, &summary);
 }
 
@@ -157,13 +67,13 @@ void lm_events_sync(lm_events *events) {
 static lm_status judge_record(int64_t *end, const lm_input *file, int64_t start, const uint8_t *head, int64_t step,
                               lm_error *err) {
     uint64_t length;
-    if (!lm_wire_read_head(&length, head) || length <= STEP_OFFSET) return LM_OK;
+    if (!lm_wire_read_head(&length, head) || length <= LM_EVENT_STEP_OFFSET) return LM_OK;
     int64_t first = start + LM_RECORD_HEAD_BYTES, bytes = (int64_t)length + LM_RECORD_TAIL_BYTES;
     if (first + bytes > file->bytes) return LM_OK;
     uint8_t *event = lm_alloc(bytes, 1);
     lm_status status = lm_input_read(file, event, first, bytes, err);
     if (!status && lm_wire_is_sound(event, (int64_t)length) &&
-        lm_wire_read_varint(event + STEP_OFFSET, (int64_t)length - STEP_OFFSET) <= (uint64_t)step)
+        lm_wire_read_varint(event + LM_EVENT_STEP_OFFSET, (int64_t)length - LM_EVENT_STEP_OFFSET) <= (uint64_t)step)
         *end = first + bytes;
     free(event);
     return status;
