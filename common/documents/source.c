@@ -224,7 +224,8 @@ lm_status lm_source_verify(const char *path, lm_error *err) {
     lm_text discarded = {0};
     lm_source_state state = LM_SOURCE_GOES_ON;
     lm_status status = lm_source_open(&source, path, err);
-    for (int64_t done = 0; !status && source->compression && state == LM_SOURCE_GOES_ON && done < VERIFIED_BYTES;
+    bool is_compressed = source && source->compression;
+    for (int64_t done = 0; !status && is_compressed && state == LM_SOURCE_GOES_ON && done < VERIFIED_BYTES;
          done += WINDOW_BYTES) {
         discarded.bytes = 0;
         status = lm_source_read(&state, source, &discarded, WINDOW_BYTES, err);

@@ -65,6 +65,7 @@ lm_status lm_samples_take(lm_run *run, lm_error *err) {
     int64_t update = run->counts.update_step;
     lm_generator generator = {.pass = &run->pass, .sampling = o->sampling, .seed = (uint64_t)o->seed};
     lm_continuation continuation = {0};
+    lm_ids_room(&generator.ids, prompt->count);
     for (int64_t i = 0; i < prompt->count; i++)
         lm_ids_push(&generator.ids, prompt->data[i]);
 
