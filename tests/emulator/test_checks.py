@@ -228,8 +228,9 @@ def test_the_trace_follows_the_calls(tmp_path):
     events = emulated.read_trace(tmp_path / "trace")
     assert " ".join(f"{e['event']}{e.get('stream', '')}" for e in events) == (
         "stream1 stream2 allocate copy1 launch1 record1 order2 launch2 launch1 record2 order1 copy1 wait1 "
-        "launch2 wait2 wait0 free"
+        "ran ran ran launch2 wait2 ran wait0 free"
     )
     assert events[3] == {"event": "copy", "stream": 1, "from": "pageable", "to": "device", "bytes": 256}
     assert events[4]["name"] == "double_kernel"
+    assert [e["bytes"] for e in events if e["event"] == "ran"] == [128, 128, 128, 256]
     assert [e["blocked"] for e in events if e["event"] == "wait"] == [True, True, False]

@@ -59,7 +59,7 @@ def bytes_in(events):
     touched = Counter()
     for event in events:
         if event["event"] == "ran":
-            touched[kernel_of(event)] += event["read"] + event["written"]
+            touched[kernel_of(event)] += event["bytes"]
     return touched
 
 

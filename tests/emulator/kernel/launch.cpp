@@ -94,8 +94,8 @@ void launch_kernel(const void *kernel, dim3 grid, dim3 block, size_t shared_byte
             begin_accesses(*facts, shared_bytes, owned.get(), call_bytes);
             run_grid(*facts, grid, block, *owned);
             end_accesses(has_several_streams() || !chosen().trace_path.empty() ? &touched : nullptr);
-            trace("ran", R"("name": "%s", "read": %zu, "written": %zu)", facts->name.c_str(), touched.read.total(),
-                  touched.written.total());
+            trace("ran", R"("name": "%s", "bytes": %zu)", facts->name.c_str(),
+                  touched.read.total() + touched.written.total());
             return true;
         });
         return cudaSuccess;
