@@ -3,9 +3,10 @@
 import json
 from collections import Counter
 
+import pytest
 from support import emulated
 from support.programs import ROOT, run
-from support.results import update_metrics
+from support.results import saved_settings, update_metrics
 from support.small_run import CONFIG
 
 LAYERS, HIDDEN, HEADS, INNER, VOCABULARY = 2, 64, 2, 128, 320
@@ -102,8 +103,37 @@ def test_ragged_batches_give_few_shapes_and_each_is_asked_for_once(small, tmp_pa
     assert sum(event["event"] == "heuristic" for event in events) == 15 * len(set(rows))
 
 
+def plan(*arguments):
+    return json.loads(run("lm-train", "--plan", "--json", "--device=cuda", *arguments).stdout)
+
+
+def llama(size):
+    return f"--model_config={ROOT}/configs/llama_{size}.json", "--max_length=256"
+
+
 def test_a_small_model_s_default_micro_batch_is_larger():
     for size, tokens in {"9m": 65536, "60m": 65536, "130m": 16384, "1b": 16384}.items():
-        config = ROOT / f"configs/llama_{size}.json"
-        plan = run("lm-train", "--plan", "--json", "--device=cuda", "--model_config", config, "--max_length=256")
-        assert json.loads(plan.stdout)["batch_size"] * 256 == tokens, size
+        assert plan(*llama(size))["batch_size"] * 256 == tokens, size
+
+
+@pytest.mark.parametrize("update", [(), ("--total_batch_size=512",)])
+def test_the_default_micro_batch_grows_only_as_far_as_it_fits(update):
+    for memory, tokens, fits in (("24G", 65536, True), ("8G", 32768, True), ("6G", 16384, True), ("2G", 16384, False)):
+        found = plan(*llama("60m"), *update, f"--device_memory={memory}")
+        assert (found["batch_size"] * 256, found["fits"]) == (tokens, fits), memory
+
+
+def test_a_resumed_run_keeps_its_default_micro_batch_while_that_fits(small, tmp_path):
+    """The rows are short, so only the memory is that of long ones."""
+    options = {"max_length": 16384, "total_batch_size": 3, "batch_size": None, "num_training_steps": 4}
+
+    def just_enough(rows):
+        found = plan(*small.arguments(None, options | {"batch_size": rows, "device_memory": 1 << 32}))
+        return (1 << 32) - found["available_memory"] + found["memory"]["total"]
+
+    for update, (memory, rows) in enumerate([(just_enough(2), 2), (just_enough(3), 2), (just_enough(1), 1)], 1):
+        stretch = options | {"device_memory": memory, "stop_after": update}
+        planned = plan(*small.arguments(tmp_path / "run", stretch))
+        small.train(tmp_path / "run", status=75, prefix=emulated.prefix(races="ignore"), **stretch)
+        assert saved_settings(tmp_path / "run")["options"]["batch_size"] == planned["batch_size"] == rows
+    assert plan(*small.arguments(None, options | {"device_memory": just_enough(3)}))["batch_size"] == 3

@@ -27,8 +27,8 @@ static const lm_option data_options[] = {
     {OPTION(total_batch_size, LM_OPT_COUNT), NULL,
      "rows in an update; by default batch_size x gradient_accumulation x ranks", .min = 1, .shapes_result = true},
     {OPTION(batch_size, LM_OPT_COUNT), NULL,
-     "a micro-batch holds at most batch_size x max_length tokens; by default about 4,096, or 16,384 on a GPU. auto "
-     "takes the most that fit",
+     "a micro-batch holds at most batch_size x max_length tokens; by default about 4,096, or on a GPU 16,384 to "
+     "65,536. auto takes the most that fit",
      "N|auto", ROWS, .takes_auto = true},
     {OPTION(gradient_accumulation, LM_OPT_COUNT), NULL, "another way to give total_batch_size", ROWS},
     {NULL},

@@ -1,18 +1,53 @@
 #include "train/planning/sizing.h"
 
+#include "common/formats/run_record.h"
 #include "train/planning/advice.h"
 
-/* A small model's kernels are short, so its micro-batch is doubled, at most twice, to launch fewer of them. */
-int64_t lm_default_batch_size(const lm_run *run, const lm_model_config *config) {
-    int64_t tokens = run->device.micro_batch_tokens, a_token = config->hidden_size * config->num_hidden_layers;
-    for (int doublings = 0; doublings < 2 && 2 * tokens * a_token <= run->device.micro_batch_elements; doublings++)
-        tokens *= 2;
-    return lm_max(1, tokens / run->options.max_length);
+enum { MOST_DOUBLINGS = 2 };
+
+static lm_scenario as_given(const lm_run *run, const lm_model_config *config, int ranks, int64_t memory_bytes) {
+    const lm_train_options *o = &run->options;
+    return (lm_scenario){run,           config,          memory_bytes, ranks, o->total_batch_size,
+                         o->batch_size, o->device.dtype, o->fitting};
+}
+
+static int64_t doubled_batch_size(const lm_run *run, int doublings) {
+    return lm_max(1, (run->device.micro_batch_tokens << doublings) / run->options.max_length);
+}
+
+/* 0 unless the run is resumed and its settings can be read. */
+static int64_t earlier_batch_size(const lm_run *run) {
+    json_t *settings = NULL;
+    if (run->start != LM_START_RESUMED ||
+        lm_json_load(&settings, lm_path_join(run->options.save_dir, LM_SETTINGS_FILE).text, 0, &(lm_error){0}))
+        return 0;
+    int64_t rows = json_integer_value(json_object_get(json_object_get(settings, "options"), "batch_size"));
+    json_decref(settings);
+    return rows;
+}
+
+static bool fits_with(lm_scenario s, int64_t batch_size) {
+    if (s.total_batch_size == LM_UNSET) s.total_batch_size = batch_size * s.ranks;
+    int64_t rows = lm_min(batch_size, lm_rows_a_rank(&s));
+    return lm_largest_batch(&s, rows, rows) > 0;
+}
+
+/* A small model's kernels are short, so its micro-batch is doubled, to launch fewer of them. A resumed run that finds
+ * more memory stops at the size that it had, which keeps its bits. */
+int64_t lm_default_batch_size(const lm_run *run, const lm_model_config *config, int ranks, int64_t memory_bytes) {
+    int64_t elements = run->device.micro_batch_tokens * config->hidden_size * config->num_hidden_layers;
+    int64_t earlier = earlier_batch_size(run);
+    int doublings = 0;
+    while (doublings < MOST_DOUBLINGS && elements <= run->device.micro_batch_elements >> (doublings + 1) &&
+           doubled_batch_size(run, doublings) != earlier &&
+           fits_with(as_given(run, config, ranks, memory_bytes), doubled_batch_size(run, doublings + 1)))
+        doublings++;
+    return doubled_batch_size(run, doublings);
 }
 
 lm_scenario lm_scenario_of(const lm_run *run, const lm_model_config *config, int ranks, int64_t memory_bytes) {
     const lm_train_options *o = &run->options;
-    lm_scenario s = {run, config, memory_bytes, ranks, o->total_batch_size, o->batch_size, o->device.dtype, o->fitting};
+    lm_scenario s = as_given(run, config, ranks, memory_bytes);
     int64_t rows = lm_rows_a_rank(&s);
     if (o->batch_size > 0)
         s.batch_size = lm_min(o->batch_size, rows);
@@ -21,7 +56,7 @@ lm_scenario lm_scenario_of(const lm_run *run, const lm_model_config *config, int
     else if (o->batch_size == LM_AUTO)
         s.batch_size = lm_max(1, lm_largest_batch(&s, 1, rows));
     else
-        s.batch_size = lm_min(lm_default_batch_size(run, config), rows);
+        s.batch_size = lm_min(lm_default_batch_size(run, config, ranks, memory_bytes), rows);
     return s;
 }
 
@@ -37,12 +72,14 @@ lm_status lm_run_fit(lm_run *run, const lm_model_config *config, lm_error *err) 
     lm_train_options *o = &run->options;
     int64_t memory_bytes = run->device.memory_bytes;
     lm_ranks_reduce(run->ranks, &memory_bytes, 1, LM_I64, LM_REDUCE_MIN);
+    if (o->batch_size == LM_UNSET && !lm_updates_per_layer(&o->fitting, run->optimizer.method)) {
+        o->batch_size = lm_default_batch_size(run, config, run->ranks->count, memory_bytes);
+        lm_ranks_reduce(run->ranks, &o->batch_size, 1, LM_I64, LM_REDUCE_MIN);
+    }
     lm_scenario scenario = lm_scenario_of(run, config, run->ranks->count, memory_bytes);
     lm_ranks_reduce(run->ranks, &scenario.batch_size, 1, LM_I64, LM_REDUCE_MIN);
     LM_TRY(lm_agree(run->ranks, check_fit(&run->need, &scenario, err), err));
     run->chose_batch_size = o->batch_size == LM_AUTO;
-    if (o->batch_size == LM_UNSET && !lm_scenario_is_per_layer(&scenario))
-        o->batch_size = lm_default_batch_size(run, config);
     if (o->batch_size < 1) o->batch_size = scenario.batch_size;
     return LM_OK;
 }

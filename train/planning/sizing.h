@@ -3,8 +3,8 @@
 
 #include "train/planning/scenario.h"
 
-/* Enough to keep the device busy. */
-int64_t lm_default_batch_size(const lm_run *run, const lm_model_config *config);
+/* Enough to keep the device busy. It passes the device's micro_batch_tokens only where that fits. */
+int64_t lm_default_batch_size(const lm_run *run, const lm_model_config *config, int ranks, int64_t memory_bytes);
 
 /* The run as its options have it. A batch_size that is unset or auto is chosen, and is 1 where none fits. */
 lm_scenario lm_scenario_of(const lm_run *run, const lm_model_config *config, int ranks, int64_t memory_bytes);
