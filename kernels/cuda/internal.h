@@ -17,9 +17,8 @@ extern "C" {
 typedef struct {
     lm_cuda_options options;
     int multiprocessors;
-    int shared_bytes_limit; /* for a block that opts in */
-    cudaStream_t stream;    /* everything but collectives */
-    void *scratch;          /* any one operation's, until the next begins */
+    cudaStream_t stream; /* everything but collectives */
+    void *scratch;       /* any one operation's, until the next begins */
 
     struct lm_cuda_staging *staging;
     struct lm_cuda_products *products;

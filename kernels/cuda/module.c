@@ -110,7 +110,6 @@ static const char *open_device(lm_device *device, lm_cuda_card_id *id, const lm_
     device->peak_flops = lm_cuda_peak_flops(card.name, card.multiProcessorCount, options);
     cuda->options = options;
     cuda->multiprocessors = card.multiProcessorCount;
-    cuda->shared_bytes_limit = (int)card.sharedMemPerBlockOptin;
 
     lm_cuda_check(device, cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking), "making a stream");
     lm_cuda_open_collectives(device);
