@@ -1,5 +1,5 @@
 #include "common/base/command.h"
-#include "common/base/log.h"
+#include "common/base/program.h"
 #include "convert/export.h"
 #include "kernels/dtype.h"
 
@@ -25,7 +25,7 @@ int main(int argc, char **argv) {
         .groups = {{"Export", option_table, &options}},
         .takes_operands = true,
     };
-    lm_log_start(command.program, false);
+    lm_program_start(command.program);
     lm_status status = lm_command_parse(&command, argc, argv, &err);
     if (!status && !command.answered)
         status = command.operand_count == 2 ? lm_export(command.operands[1], command.operands[0], &options, &err)

@@ -1,5 +1,5 @@
 #include "common/base/subcommand.h"
-#include "common/runtime/runtime.h"
+#include "common/runtime/ranks_main.h"
 #include "evaluate/commands.h"
 
 static const lm_subcommand COMMANDS[] = {
@@ -14,5 +14,5 @@ static lm_status run(const lm_ranks *ranks, int argc, char **argv, lm_error *err
 }
 
 int main(int argc, char **argv) {
-    return lm_run_on_ranks("lm-eval", run, argc, argv);
+    return lm_run_on_ranks("lm-eval", NULL, run, argc, argv);
 }

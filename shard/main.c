@@ -1,6 +1,4 @@
-#include <signal.h>
-
-#include "common/base/log.h"
+#include "common/base/program.h"
 #include "common/base/results.h"
 #include "common/base/subcommand.h"
 #include "shard/commands.h"
@@ -15,8 +13,7 @@ static const lm_subcommand COMMANDS[] = {
 
 int main(int argc, char **argv) {
     lm_error err;
-    lm_log_start("lm-shard", false);
-    signal(SIGXFSZ, SIG_IGN); /* a file size limit is then a write error, which is cleaned up after */
+    lm_program_start("lm-shard");
     lm_status status = lm_subcommand_run(COMMANDS, NULL, argc, argv, &err);
     if (!status) status = lm_flush_results(&err);
     int exit_status = lm_report(status, &err);

@@ -1,6 +1,4 @@
-#include <signal.h>
-
-#include "common/base/log.h"
+#include "common/base/program.h"
 #include "common/base/subcommand.h"
 #include "tokenize/commands/commands.h"
 #include "tokenize/tokenize.h"
@@ -23,7 +21,6 @@ static const lm_subcommand COMMANDS[] = {
 
 int main(int argc, char **argv) {
     lm_error err;
-    lm_log_start("lm-tokenize", false);
-    signal(SIGXFSZ, SIG_IGN); /* a file size limit is then a write error, which is cleaned up after */
+    lm_program_start("lm-tokenize");
     return lm_report(lm_subcommand_run(COMMANDS, NULL, argc, argv, &err), &err);
 }

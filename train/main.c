@@ -2,6 +2,7 @@
 
 #include "common/base/log.h"
 #include "common/base/results.h"
+#include "common/runtime/ranks_main.h"
 #include "train/checkpoint/signals.h"
 #include "train/loop.h"
 #include "train/opening.h"
@@ -55,5 +56,6 @@ static lm_status train(const lm_ranks *ranks, int argc, char **argv, lm_error *e
 }
 
 int main(int argc, char **argv) {
-    return lm_run_on_ranks("lm-train", train, argc, argv);
+    static const char *const questions[] = {"plan", "print_options", "list_methods", "list_recipes", NULL};
+    return lm_run_on_ranks("lm-train", questions, train, argc, argv);
 }

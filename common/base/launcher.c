@@ -2,10 +2,8 @@
 
 #include <sched.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
-#include "common/base/help.h"
 #include "common/base/memory.h"
 #include "kernels/counts.h"
 
@@ -39,34 +37,11 @@ const lm_launcher *lm_launcher_find(void) {
 }
 
 /* PMI serves MPICH, Intel MPI, MVAPICH and Cray's; PMIx serves Open MPI. A batch script has no step. */
-static bool has_launcher(void) {
+bool lm_launcher_is_present(void) {
     static const char *const marks[] = {
         "PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"};
     for (int i = 0; i < LM_COUNT_OF(marks); i++)
         if (getenv(marks[i])) return true;
-    return false;
-}
-
-static bool is_question(const char *word) {
-    static const char *const questions[] = {"-h",
-                                            "--help",
-                                            "--version",
-                                            "--plan",
-                                            "--print_options",
-                                            "--print-options",
-                                            "--list_methods",
-                                            "--list-methods",
-                                            "--list_recipes",
-                                            "--list-recipes"};
-    for (int i = 0; i < LM_COUNT_OF(questions); i++)
-        if (strcmp(word, questions[i]) == 0) return true;
-    return false;
-}
-
-bool lm_launcher_needs_no_mpi(int argc, char **argv) {
-    if (lm_help_is_for_a_tool(argc, argv)) return true;
-    for (int i = 1; i < argc; i++)
-        if (is_question(argv[i])) return !has_launcher();
     return false;
 }
 

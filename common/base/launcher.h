@@ -17,9 +17,8 @@ const lm_launcher *lm_launcher_find(void);
 /* The count that the variable starts with, up to INT32_MAX. */
 int64_t lm_number_in_environment(const char *variable, int64_t fallback);
 
-/* Whether the command only asks a question, and no launcher has started it. Many an MPI cannot start on a login node,
- * or without its launcher. */
-bool lm_launcher_needs_no_mpi(int argc, char **argv);
+/* Whether any has started this process, even one that does not give the count of ranks. */
+bool lm_launcher_is_present(void);
 
 /* Refuses a world of `ranks` if the launcher has started more processes. */
 LM_CHECKED lm_status lm_launcher_check_count(int ranks, lm_error *err);

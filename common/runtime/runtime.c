@@ -1,14 +1,12 @@
 #include "common/runtime/runtime.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "common/base/launcher.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/runtime/gpu.h"
 #include "common/runtime/host_memory.h"
-#include "common/runtime/watchdog.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/pulse.h"
 
@@ -137,41 +135,4 @@ lm_status lm_device_check(lm_device *device, lm_error *err) {
 
 void lm_device_close(lm_device *device) {
     if (device->close) device->close(device);
-}
-
-lm_path lm_rank_text(int rank) {
-    char host[256] = "";
-    gethostname(host, sizeof host - 1);
-    return rank < 0 ? lm_path_of("a rank on %s", host) : lm_path_of("rank %d on %s", rank, host);
-}
-
-lm_status lm_agree(const lm_ranks *ranks, lm_status status, lm_error *err) {
-    int64_t first_failed = status ? ranks->rank : ranks->count;
-    lm_ranks_reduce(ranks, &first_failed, 1, LM_I64, LM_REDUCE_MIN);
-    if (first_failed == ranks->count) return status;
-    if (first_failed == ranks->rank && first_failed > 0 && status != LM_STOPPED)
-        lm_error_set(err, "%s: %s", lm_rank_text(ranks->rank).text, err->message);
-    lm_ranks_broadcast(ranks, &status, sizeof status, (int)first_failed);
-    lm_ranks_broadcast(ranks, err, sizeof *err, (int)first_failed);
-    return status;
-}
-
-int lm_run_on_ranks(const char *program, lm_status (*body)(const lm_ranks *, int, char **, lm_error *), int argc,
-                    char **argv) {
-    lm_ranks ranks = lm_ranks_alone();
-    lm_error err = {0};
-    lm_log_start(program, false);
-    if (lm_launcher_needs_no_mpi(argc, argv)) return lm_report(body(&ranks, argc, argv, &err), &err);
-    lm_watchdog_start();
-    lm_ranks_start(&ranks);
-    lm_watchdog_learn_rank(&ranks);
-    lm_log_start(program, ranks.rank != 0);
-    if (!ranks.allows_threads) lm_log("warning: this MPI does not support threads beside its own; build with another");
-    lm_status status = lm_agree(&ranks, lm_launcher_check_count(ranks.count, &err), &err);
-    if (!status) status = lm_agree(&ranks, body(&ranks, argc, argv, &err), &err);
-    int exit_status = lm_report(status, &err);
-    lm_watchdog_enter("the exit", -1);
-    lm_ranks_stop();
-    lm_watchdog_stop();
-    return exit_status;
 }

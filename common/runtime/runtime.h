@@ -1,8 +1,9 @@
-/* What lm-train and lm-eval run on: the ranks and a device. */
+/* The device that lm-train and lm-eval run on: its choice, its opening and its failure. */
 #pragma once
 
 #include "common/base/files.h"
 #include "common/base/option.h"
+#include "common/runtime/agreement.h"
 #include "kernels/device.h"
 
 typedef struct {
@@ -46,15 +47,3 @@ LM_CHECKED lm_status lm_device_status(const lm_device *device, lm_error *err);
 /* The same after waiting for the device. */
 LM_CHECKED lm_status lm_device_check(lm_device *device, lm_error *err);
 void lm_device_close(lm_device *device);
-
-/* "rank 3 on node07", or for a negative one "a rank on node07". */
-lm_path lm_rank_text(int rank);
-
-/* Collective: every rank gets the status and message of the lowest rank that failed. Anything that can fail on one
- * rank alone passes through here before the next collective, so all ranks stop together with one message.
- * It names the rank, unless that is the first. */
-LM_CHECKED lm_status lm_agree(const lm_ranks *ranks, lm_status status, lm_error *err);
-
-/* The whole main function of a program that runs on ranks. */
-int lm_run_on_ranks(const char *program, lm_status (*body)(const lm_ranks *, int, char **, lm_error *), int argc,
-                    char **argv);

@@ -11,7 +11,8 @@
 
 #include "common/base/files.h"
 #include "common/base/log.h"
-#include "common/runtime/runtime.h"
+#include "common/runtime/agreement.h"
+#include "kernels/counts.h"
 #include "kernels/pulse.h"
 
 #define TIMEOUT 600

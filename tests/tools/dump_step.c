@@ -4,6 +4,7 @@
 #include "common/base/command.h"
 #include "common/base/memory.h"
 #include "common/model/totals.h"
+#include "common/runtime/ranks_main.h"
 #include "common/runtime/runtime.h"
 
 typedef struct {
@@ -135,5 +136,5 @@ static lm_status dump_step(const lm_ranks *ranks, int argc, char **argv, lm_erro
 }
 
 int main(int argc, char **argv) {
-    return lm_run_on_ranks("dump_step", dump_step, argc, argv);
+    return lm_run_on_ranks("dump_step", NULL, dump_step, argc, argv);
 }

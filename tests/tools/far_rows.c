@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "common/base/command.h"
+#include "common/runtime/ranks_main.h"
 #include "common/runtime/runtime.h"
 #include "kernels/cpu/cpu.h"
 #include "train/self_test/cases.h"
@@ -42,5 +43,5 @@ static lm_status far_rows(const lm_ranks *ranks, int argc, char **argv, lm_error
 }
 
 int main(int argc, char **argv) {
-    return lm_run_on_ranks("far_rows", far_rows, argc, argv);
+    return lm_run_on_ranks("far_rows", NULL, far_rows, argc, argv);
 }

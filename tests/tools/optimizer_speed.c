@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "common/base/log.h"
+#include "common/runtime/ranks_main.h"
 #include "common/runtime/runtime.h"
 #include "train/layers/layers.h"
 
@@ -114,5 +115,5 @@ static lm_status optimizer_speed(const lm_ranks *ranks, int argc, char **argv, l
 }
 
 int main(int argc, char **argv) {
-    return lm_run_on_ranks("optimizer_speed", optimizer_speed, argc, argv);
+    return lm_run_on_ranks("optimizer_speed", NULL, optimizer_speed, argc, argv);
 }

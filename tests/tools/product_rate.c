@@ -12,6 +12,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/runtime/plan.h"
+#include "common/runtime/ranks_main.h"
 #include "common/runtime/runtime.h"
 
 enum { SIDE = 3072, RUNS = 4 };
@@ -101,5 +102,5 @@ static lm_status product_rate(const lm_ranks *ranks, int argc, char **argv, lm_e
 }
 
 int main(int argc, char **argv) {
-    return lm_run_on_ranks("product_rate", product_rate, argc, argv);
+    return lm_run_on_ranks("product_rate", NULL, product_rate, argc, argv);
 }

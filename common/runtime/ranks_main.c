@@ -1,0 +1,50 @@
+#include "common/runtime/ranks_main.h"
+
+#include <string.h>
+
+#include "common/base/help.h"
+#include "common/base/launcher.h"
+#include "common/base/log.h"
+#include "common/base/program.h"
+#include "common/runtime/agreement.h"
+#include "common/runtime/watchdog.h"
+
+/* As the parser spells it: with - for _, and perhaps with =value. */
+static bool is_switch(const char *word, const char *name) {
+    if (strncmp(word, "--", 2) != 0) return false;
+    for (word += 2; *name; word++, name++)
+        if (*word != *name && (*word != '-' || *name != '_')) return false;
+    return *word == '\0' || *word == '=';
+}
+
+static bool is_question(const char *word, const char *const *questions) {
+    for (; questions && *questions; questions++)
+        if (is_switch(word, *questions)) return true;
+    return strcmp(word, "-h") == 0 || is_switch(word, "help") || is_switch(word, "version");
+}
+
+static bool needs_no_mpi(const char *const *questions, int argc, char **argv) {
+    if (lm_help_is_for_a_tool(argc, argv)) return true;
+    for (int i = 1; i < argc; i++)
+        if (is_question(argv[i], questions)) return !lm_launcher_is_present();
+    return false;
+}
+
+int lm_run_on_ranks(const char *program, const char *const *questions, lm_rank_body *body, int argc, char **argv) {
+    lm_ranks ranks = lm_ranks_alone();
+    lm_error err = {0};
+    lm_program_start(program);
+    if (needs_no_mpi(questions, argc, argv)) return lm_report(body(&ranks, argc, argv, &err), &err);
+    lm_watchdog_start();
+    lm_ranks_start(&ranks);
+    lm_watchdog_learn_rank(&ranks);
+    lm_log_start(program, ranks.rank != 0);
+    if (!ranks.allows_threads) lm_log("warning: this MPI does not support threads beside its own; build with another");
+    lm_status status = lm_agree(&ranks, lm_launcher_check_count(ranks.count, &err), &err);
+    if (!status) status = lm_agree(&ranks, body(&ranks, argc, argv, &err), &err);
+    int exit_status = lm_report(status, &err);
+    lm_watchdog_enter("the exit", -1);
+    lm_ranks_stop();
+    lm_watchdog_stop();
+    return exit_status;
+}
