@@ -72,15 +72,14 @@ static void print_model(FILE *card, const lm_model_source *source, int64_t value
 
 static void print_evaluation(FILE *card, const lm_provenance *run) {
     fputs("\n## Perplexity\n\n", card);
-    if (!run->score) {
+    if (run->score.perplexity == 0) {
         fputs("None was recorded for this checkpoint. `lm-eval --checkpoint FOLDER --data_path DATA` measures it.\n",
               card);
         return;
     }
-    int64_t update = json_integer_value(json_object_get(run->score, "update_step"));
-    fprintf(card, "**%.6g** on %" PRId64 " validation tokens, at update %" PRId64 "%s.\n",
-            json_number_value(json_object_get(run->score, "eval_perplexity")),
-            (int64_t)json_integer_value(json_object_get(run->score, "eval_tokens")), update,
+    int64_t update = run->score.update;
+    fprintf(card, "**%.6g** on %" PRId64 " validation tokens, at update %" PRId64 "%s.\n", run->score.perplexity,
+            run->score.targets, update,
             update == run->state.counts.update_step ? "" : ", the last that was scored before this checkpoint");
 }
 

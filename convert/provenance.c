@@ -1,7 +1,5 @@
 #include "convert/provenance.h"
 
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/formats/run_record.h"
@@ -18,43 +16,35 @@ static bool is_same_run(const json_t *file, json_t *shaping) {
     return options != NULL;
 }
 
-/* A live run's last line may be half written. */
-static json_t *last_score(const char *path, int64_t update) {
-    FILE *file = fopen(path, "r");
-    if (!file) return NULL;
-    json_t *score = NULL;
-    char *line = NULL;
-    for (size_t capacity = 0; getline(&line, &capacity, file) > 0;) {
-        json_t *record = strstr(line, "\"eval_perplexity\"") ? json_loads(line, 0, NULL) : NULL;
-        if (json_is_number(json_object_get(record, "eval_perplexity")) &&
-            json_integer_value(json_object_get(record, "update_step")) <= update) {
-            json_decref(score);
-            score = json_incref(record);
-        }
-        json_decref(record);
-    }
-    free(line);
-    fclose(file);
-    return score;
+static bool take_score(void *provenance, json_t *line, int64_t update) {
+    lm_provenance *run = provenance;
+    lm_evaluation found;
+    if (!lm_evaluation_in_line(&found, line, update)) return false;
+    if (update <= run->state.counts.update_step) run->score = found;
+    return true;
 }
 
+static lm_status read_record(lm_provenance *run, const char *checkpoint, lm_error *err) {
+    json_t *file;
+    LM_TRY(lm_json_load(&file, lm_path_join(checkpoint, "../" LM_SETTINGS_FILE).text, 0, err));
+    if (is_same_run(file, run->state.settings)) run->settings = json_incref(file);
+    json_decref(file);
+    if (!run->settings) return LM_OK;
+    lm_line_reader reader = {.take = take_score, .context = run, .only_with = LM_PERPLEXITY_KEY};
+    return lm_record_lines_read(&reader, lm_path_join(checkpoint, "../" LM_METRICS_FILE).text, err);
+}
+
+/* A record that is missing or unfit costs the card some lines, and does not stop the export. */
 lm_status lm_provenance_read(lm_provenance *run, const char *checkpoint, lm_error *err) {
     *run = (lm_provenance){0};
     LM_TRY(lm_checkpoint_read_state(&run->state, checkpoint, err));
-    json_t *file;
-    lm_error unused;
-    if (lm_json_load(&file, lm_path_join(checkpoint, "../" LM_SETTINGS_FILE).text, 0, &unused)) return LM_OK;
-    if (is_same_run(file, run->state.settings)) {
-        run->settings = json_incref(file);
-        run->score = last_score(lm_path_join(checkpoint, "../" LM_METRICS_FILE).text, run->state.counts.update_step);
-    }
-    json_decref(file);
-    return LM_OK;
+    lm_status status = read_record(run, checkpoint, err);
+    if (status) run->score = (lm_evaluation){0};
+    return status == LM_BAD_INPUT ? LM_OK : status;
 }
 
 void lm_provenance_free(lm_provenance *run) {
     json_decref(run->state.settings);
     json_decref(run->settings);
-    json_decref(run->score);
     *run = (lm_provenance){0};
 }

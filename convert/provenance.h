@@ -2,12 +2,13 @@
 #pragma once
 
 #include "common/formats/checkpoint.h"
+#include "common/formats/record_lines.h"
 
-/* The last two are NULL unless the checkpoint still lies in its own run's save_dir. */
+/* The last two are zero unless the checkpoint still lies in its own run's save_dir. */
 typedef struct {
     lm_training_state state;
-    json_t *settings; /* settings.json */
-    json_t *score;    /* the last line of metrics.jsonl with a perplexity, up to the checkpoint's update */
+    json_t *settings;    /* settings.json */
+    lm_evaluation score; /* the last in metrics.jsonl, up to the checkpoint's update */
 } lm_provenance;
 
 /* Free it after a failure too. */

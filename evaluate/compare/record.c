@@ -1,16 +1,12 @@
 #include "evaluate/compare/record.h"
 
-#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "common/base/memory.h"
 #include "common/formats/run_record.h"
 #include "common/formats/save_dir.h"
 #include "common/model/parameters.h"
-
-enum { MAX_LINE_BYTES = 16 << 20 };
 
 double lm_number_in(const json_t *object, const char *key) {
     const json_t *value = json_object_get(object, key);
@@ -74,61 +70,21 @@ static bool take_update(lm_record *r, json_t *line, int64_t update) {
     return true;
 }
 
-static bool take_metrics(lm_record *r, json_t *line, int64_t update) {
-    if (!json_object_get(line, "eval_perplexity")) return take_update(r, line, update);
-    lm_evaluation found = {.update = update, .perplexity = lm_number_in(line, "eval_perplexity")};
-    if (!(found.perplexity > 0)) return false;
-    lm_json_whole_number(json_object_get(line, "eval_tokens"), &found.targets);
+static bool take_metrics(void *record, json_t *line, int64_t update) {
+    lm_record *r = record;
+    if (!json_object_get(line, LM_PERPLEXITY_KEY)) return take_update(r, line, update);
+    lm_evaluation found;
+    if (!lm_evaluation_in_line(&found, line, update)) return false;
     r->evaluations = lm_grow(r->evaluations, &r->evaluation_capacity, r->evaluation_count + 1, sizeof found);
     r->evaluations[r->evaluation_count++] = found;
     if (r->update > 0 || update == 0) add_point(r, LM_CURVE_VALIDATION, found.perplexity);
     return true;
 }
 
-static bool take_sample(lm_record *r, json_t *line, int64_t update) {
+static bool take_sample(void *record, json_t *line, int64_t update) {
+    lm_record *r = record;
     if (lm_number_in(json_array_get(r->samples, 0), "update_step") != (double)update) json_array_clear(r->samples);
     return json_array_append(r->samples, line) == 0;
-}
-
-typedef bool (*line_taker)(lm_record *, json_t *line, int64_t update);
-
-/* A last line without its newline may be half written, which is no damage. */
-static void take_line(lm_record *r, const char *text, int64_t bytes, int64_t number, line_taker take) {
-    if (number == 1 && strncmp(text, "\xef\xbb\xbf", 3) == 0) text += 3, bytes -= 3;
-    if ((int64_t)strspn(text, " \t\r\n") == bytes) return;
-    json_t *line = json_loadb(text, (size_t)bytes, 0, NULL);
-    int64_t update;
-    bool is_taken = lm_json_whole_number(json_object_get(line, "update_step"), &update) && take(r, line, update);
-    if (!is_taken && (text[bytes - 1] == '\n' || text[bytes - 1] == '\r') && r->damaged_lines++ == 0)
-        r->first_damaged_line = number;
-    json_decref(line);
-}
-
-static lm_status read_lines(lm_record *r, const char *name, line_taker take, lm_error *err) {
-    lm_path path = lm_path_join(r->path, name);
-    if (!lm_path_exists(path.text)) return LM_OK;
-    lm_input in;
-    LM_TRY(lm_input_open(&in, path.text, err));
-    FILE *file = fopen(path.text, "rbe"); /* a resume may shorten it meanwhile, so it is read to whatever end it has */
-    lm_input_close(&in);
-    if (!file) return lm_read_failure(path.text, errno, err);
-    char *text = lm_alloc(MAX_LINE_BYTES + 1, 1);
-    int64_t bytes = 0, number = 1;
-    for (int c = 0; c != EOF && bytes < MAX_LINE_BYTES;) {
-        if ((c = getc_unlocked(file)) != EOF) text[bytes++] = (char)c;
-        if (c != EOF && c != '\n' && c != '\r') continue;
-        text[bytes] = '\0';
-        take_line(r, text, bytes, number, take);
-        number += c == '\n';
-        bytes = 0;
-    }
-    lm_status status = LM_OK;
-    if (ferror(file)) status = lm_fail(err, "%s: %s", path.text, strerror(errno));
-    if (bytes > 0)
-        status = lm_refuse(err, "%s: line %lld: longer than 16 MiB; remove it", path.text, (long long)number);
-    free(text);
-    fclose(file);
-    return status;
 }
 
 /* Older settings have no counts, but a checkpoint's config gives them. */
@@ -164,14 +120,16 @@ lm_status lm_record_read(lm_record *r, const char *path, lm_error *err) {
     r->last_update =
         fmin(lm_number_in(r->settings, LM_LAST_UPDATE_KEY), lm_number_in(r->options, "num_training_steps"));
 
-    LM_TRY(read_lines(r, LM_METRICS_FILE, take_metrics, err));
+    lm_path metrics = lm_path_join(path, LM_METRICS_FILE);
+    lm_line_reader reader = {.take = take_metrics, .context = r};
+    LM_TRY(lm_record_lines_read(&reader, metrics.text, err));
+    r->damaged_lines = reader.damaged_lines;
+    r->first_damaged_line = reader.first_damaged_line;
     if (r->damaged_lines > 0 && r->update == 0 && r->evaluation_count == 0)
         return lm_refuse(err, "%s: line %lld: not a line of metrics, nor is any other; restore the file, in UTF-8",
-                         lm_path_join(path, LM_METRICS_FILE).text, (long long)r->first_damaged_line);
-    int64_t damaged = r->damaged_lines; /* the warning is about the figures */
-    LM_TRY(read_lines(r, LM_SAMPLES_FILE, take_sample, err));
-    r->damaged_lines = damaged;
-    return LM_OK;
+                         metrics.text, (long long)r->first_damaged_line);
+    reader = (lm_line_reader){.take = take_sample, .context = r};
+    return lm_record_lines_read(&reader, lm_path_join(path, LM_SAMPLES_FILE).text, err);
 }
 
 void lm_record_free(lm_record *r) {

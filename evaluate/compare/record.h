@@ -1,7 +1,7 @@
 /* One run, as its save_dir records it. The run may be going on. Memory does not grow with its length. */
 #pragma once
 
-#include "common/base/json.h"
+#include "common/formats/record_lines.h"
 
 typedef enum { LM_CURVE_LOSS, LM_CURVE_VALIDATION, LM_CURVE_RATE, LM_CURVE_GRADNORM, LM_CURVES } lm_curve_kind;
 
@@ -20,11 +20,6 @@ typedef struct {
     lm_curve_point points[LM_CURVE_POINTS];
     int count, halvings;
 } lm_curve;
-
-typedef struct {
-    int64_t update, targets;
-    double perplexity;
-} lm_evaluation;
 
 /* Zeroed means empty. What is not known is NaN. */
 typedef struct {
