@@ -117,7 +117,7 @@ static lm_status print_own_card(FILE *card, const char *path, lm_error *err) {
 static lm_status print_body(FILE *card, const lm_model_source *source, int64_t values, lm_error *err) {
     const char *folder = source->folder.text;
     lm_path own = lm_path_join(folder, LM_CARD_FILE);
-    if (!source->is_checkpoint && lm_path_exists(own.text)) return print_own_card(card, own.text, err);
+    if (!source->is_checkpoint && lm_input_may_exist(own.text)) return print_own_card(card, own.text, err);
     print_model(card, source, values);
     if (!source->is_checkpoint || !lm_checkpoint_has_state(folder)) return LM_OK;
     lm_provenance run;

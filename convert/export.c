@@ -1,5 +1,6 @@
 #include "convert/export.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -23,7 +24,7 @@ static lm_model_config stock_config(const lm_model_source *source) {
 static lm_status keep_generation_settings(json_t *file, const char *path, lm_error *err) {
     static const char *const always[] = {"max_length", "max_new_tokens", "repetition_penalty", "no_repeat_ngram_size"};
     static const char *const sampling[] = {"do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"};
-    if (!lm_path_exists(path)) return LM_OK;
+    if (!lm_input_may_exist(path)) return LM_OK;
     json_t *own;
     LM_TRY(lm_json_load(&own, path, 0, err));
     for (int i = 0; i < LM_COUNT_OF(always); i++)
@@ -127,6 +128,7 @@ static lm_status add_tokenizer(lm_model_source *source, const char *path, lm_err
 
 static lm_status export_source(const char *output, lm_model_source *source, const lm_export_options *options,
                                lm_error *err) {
+    if (!lm_path_exists(output)) LM_TRY(lm_check_file_system(output, errno, err));
     if (lm_same_file(output, source->folder.text) || lm_checkpoint_has(output, LM_CHECKPOINT_WEIGHTS))
         return lm_refuse(err, "%s: is the input or a checkpoint, which the export would overwrite; name another folder",
                          output);

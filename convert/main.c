@@ -31,5 +31,5 @@ int main(int argc, char **argv) {
         status = command.operand_count == 2 ? lm_export(command.operands[1], command.operands[0], &options, &err)
                                             : lm_refuse(&err, "give two folders, INPUT_DIR and OUTPUT_DIR; see --help");
     lm_command_free(&command);
-    return lm_report(status, &err);
+    return lm_program_end(status, &err);
 }

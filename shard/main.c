@@ -1,5 +1,4 @@
 #include "common/base/program.h"
-#include "common/base/results.h"
 #include "common/base/subcommand.h"
 #include "shard/commands.h"
 #include "shard/meter.h"
@@ -15,8 +14,7 @@ int main(int argc, char **argv) {
     lm_error err;
     lm_program_start("lm-shard");
     lm_status status = lm_subcommand_run(COMMANDS, NULL, argc, argv, &err);
-    if (!status) status = lm_flush_results(&err);
-    int exit_status = lm_report(status, &err);
-    if (status) lm_obey_stop_signal();
+    int exit_status = lm_program_end(status, &err);
+    if (exit_status) lm_obey_stop_signal();
     return exit_status;
 }

@@ -22,5 +22,5 @@ static const lm_subcommand COMMANDS[] = {
 int main(int argc, char **argv) {
     lm_error err;
     lm_program_start("lm-tokenize");
-    return lm_report(lm_subcommand_run(COMMANDS, NULL, argc, argv, &err), &err);
+    return lm_program_end(lm_subcommand_run(COMMANDS, NULL, argc, argv, &err), &err);
 }

@@ -13,9 +13,16 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 
+static bool blames_file_system(int code) {
+    return code == EIO || code == ESTALE || code == ETIMEDOUT || code == ESHUTDOWN || code == ENOTCONN;
+}
+
+bool lm_input_may_exist(const char *path) {
+    return lm_path_exists(path) || blames_file_system(errno);
+}
+
 lm_status lm_check_file_system(const char *path, int code, lm_error *err) {
-    bool has_failed = code == EIO || code == ESTALE || code == ETIMEDOUT || code == ESHUTDOWN || code == ENOTCONN;
-    return has_failed ? lm_fail(err, "%s: cannot read: %s; try again", path, strerror(code)) : LM_OK;
+    return blames_file_system(code) ? lm_fail(err, "%s: cannot read: %s; try again", path, strerror(code)) : LM_OK;
 }
 
 lm_status lm_read_failure(const char *path, int code, lm_error *err) {
@@ -28,8 +35,10 @@ lm_status lm_input_open(lm_input *in, const char *path, lm_error *err) {
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a named pipe must not hang the open */
     if (descriptor < 0) return lm_read_failure(path, errno, err);
     struct stat info = {0};
-    if (fstat(descriptor, &info) != 0 || !S_ISREG(info.st_mode)) {
+    int code = fstat(descriptor, &info) == 0 ? 0 : errno;
+    if (code || !S_ISREG(info.st_mode)) {
         close(descriptor);
+        if (code) return lm_read_failure(path, code, err);
         return lm_refuse(err, "%s: is %s; name a file", path, S_ISDIR(info.st_mode) ? "a folder" : "a pipe or device");
     }
     *in = (lm_input){.path = lm_format("%s", path), .descriptor = descriptor, .bytes = info.st_size};

@@ -17,6 +17,8 @@ typedef struct {
 LM_CHECKED lm_status lm_check_file_system(const char *path, int code, lm_error *err);
 /* The same, and any other errno is refused. */
 LM_CHECKED lm_status lm_read_failure(const char *path, int code, lm_error *err);
+/* Also true if the file system fails to tell, so that opening it says why, and it is not taken for absent. */
+bool lm_input_may_exist(const char *path);
 
 LM_CHECKED lm_status lm_input_open(lm_input *in, const char *path, lm_error *err);
 /* Exactly `bytes` bytes, or an error. */

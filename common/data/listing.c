@@ -10,7 +10,7 @@
 
 bool lm_match_pattern(glob_t *matches, const char *path) {
     *matches = (glob_t){0};
-    return !lm_path_exists(path) && glob(path, 0, NULL, matches) == 0;
+    return !lm_input_may_exist(path) && glob(path, 0, NULL, matches) == 0;
 }
 
 static void list_one(lm_listing *listing, const char *path, lm_token_file file) {
@@ -58,8 +58,8 @@ lm_data_kind lm_data_kind_of(const char *path) {
     if (lm_ends_with(path, ".h5")) return lm_h5_has_format(path, lm_token_index_format) ? LM_TOKEN_FILE : LM_DATASET;
     /* A dataset train.h5 may share its folder with an unrelated train.bin. */
     lm_path index = lm_token_paths_of(path).index;
-    return !lm_path_exists(index.text) || lm_h5_has_format(index.text, lm_dataset_format) ? LM_BARE_FILES
-                                                                                          : LM_TOKEN_FILE;
+    return !lm_input_may_exist(index.text) || lm_h5_has_format(index.text, lm_dataset_format) ? LM_BARE_FILES
+                                                                                              : LM_TOKEN_FILE;
 }
 
 static lm_status load_one(lm_listing *listing, lm_tokenizer_files *tokenizer, const char *path,

@@ -27,11 +27,11 @@ static lm_path file_path(const char *folder, lm_checkpoint_part part, int unit) 
 }
 
 bool lm_checkpoint_has(const char *folder, lm_checkpoint_part part) {
-    return lm_path_exists(file_path(folder, part, 0).text);
+    return lm_input_may_exist(file_path(folder, part, 0).text);
 }
 
 bool lm_checkpoint_has_state(const char *folder) {
-    return lm_path_exists(lm_path_join(folder, STATE_FILE).text);
+    return lm_input_may_exist(lm_path_join(folder, STATE_FILE).text);
 }
 
 bool lm_checkpoint_is_recognised(const char *folder) {
@@ -98,7 +98,7 @@ static lm_status list_files(json_t *file, const char *folder, const lm_unit_chec
     for (int i = 0; i < LM_COUNT_OF(beside); i++) {
         lm_path path = lm_path_join(folder, beside[i]);
         uint64_t checksum;
-        if (!lm_path_exists(path.text)) continue;
+        if (!lm_input_may_exist(path.text)) continue;
         LM_TRY(checksum_of(&checksum, path.text, err));
         LM_TRY(list_file(file, path.text, checksum, err));
     }
@@ -224,6 +224,7 @@ static lm_status check_sizes(json_t *file, const char *folder, lm_checkpoint_par
         if (part_of(name) > needs) continue;
         lm_path path = lm_path_join(folder, name);
         int64_t found = lm_file_bytes(path.text);
+        if (found < 0) LM_TRY(lm_check_file_system(path.text, errno, err));
         if (is_json(name) ? found <= 0 : found != json_integer_value(bytes))
             return lm_refuse(err, "%s: missing, or not the %" PRId64 " bytes that were written", path.text,
                              (int64_t)json_integer_value(bytes));
@@ -249,7 +250,7 @@ lm_status lm_checkpoint_check_sizes(lm_damage *damage, const char *folder, int64
     if (!status) status = check_sizes(file, folder, needs, &damage->cause);
     bool newer = is_newer(file);
     json_decref(file);
-    damage->found = status && !newer;
+    damage->found = newer ? LM_OK : status;
     return newer ? lm_refuse(err, "%s", damage->cause.message) : LM_OK;
 }
 
@@ -279,7 +280,7 @@ static lm_status check_share(lm_damage *damage, json_t *file, const char *folder
         LM_TRY(lm_input_open(&probe, path.text, err));
         lm_input_close(&probe);
         damage->found =
-            check_contents(path.text, json_object_get(json_object_get(file, CHECKSUMS), name), &damage->cause) != LM_OK;
+            check_contents(path.text, json_object_get(json_object_get(file, CHECKSUMS), name), &damage->cause);
     }
     return LM_OK;
 }
@@ -288,7 +289,7 @@ lm_status lm_checkpoint_check_contents(lm_damage *damage, const char *folder, lm
                                        int shares, lm_error *err) {
     json_t *file;
     lm_training_state state;
-    damage->found = false;
+    damage->found = LM_OK;
     lm_status status = load_state(&file, &state, folder, err);
     if (!status) status = check_share(damage, file, folder, needs, share, shares, err);
     json_decref(file);

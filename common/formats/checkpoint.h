@@ -61,7 +61,7 @@ LM_CHECKED lm_status lm_checkpoint_read_state(lm_training_state *state, const ch
 void lm_checkpoint_remove_files(const char *folder);
 
 typedef struct {
-    bool found;
+    lm_status found; /* LM_BAD_INPUT for damage, LM_FAILED if a read failed */
     lm_error cause;
 } lm_damage;
 

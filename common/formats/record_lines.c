@@ -25,7 +25,7 @@ static void take_line(lm_line_reader *reader, const char *text, int64_t bytes, i
 }
 
 lm_status lm_record_lines_read(lm_line_reader *reader, const char *path, lm_error *err) {
-    if (!lm_path_exists(path)) return lm_check_file_system(path, errno, err);
+    if (!lm_input_may_exist(path)) return LM_OK;
     lm_input in;
     LM_TRY(lm_input_open(&in, path, err));
     lm_input_close(&in);

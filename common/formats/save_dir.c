@@ -69,14 +69,14 @@ const lm_readers lm_lone_reader = {&(const lm_ranks){.count = 1}, agree_alone, b
 
 static lm_status share_finding(lm_damage *damage, lm_status status, lm_readers readers, lm_error *err) {
     LM_TRY(readers.agree(readers.ranks, status, err));
-    damage->found = readers.agree(readers.ranks, damage->found ? LM_BAD_INPUT : LM_OK, &damage->cause) != LM_OK;
+    damage->found = readers.agree(readers.ranks, damage->found, &damage->cause);
     return LM_OK;
 }
 
 static lm_status inspect(lm_damage *damage, const char *folder, int64_t step, lm_checkpoint_part needs,
                          lm_readers readers, lm_error *err) {
     const lm_ranks *ranks = readers.ranks;
-    damage->found = false;
+    damage->found = LM_OK;
     lm_status status = ranks->rank == 0 ? lm_checkpoint_check_sizes(damage, folder, step, needs, err) : LM_OK;
     LM_TRY(share_finding(damage, status, readers, err));
     if (damage->found || readers.checks_sizes_only) return LM_OK;
@@ -88,6 +88,7 @@ lm_status lm_checkpoint_verify(const char *folder, lm_checkpoint_part needs, lm_
     lm_damage damage;
     LM_TRY(inspect(&damage, folder, -1, needs, readers, err));
     if (!damage.found) return LM_OK;
+    if (damage.found == LM_FAILED) return lm_fail(err, "%s", damage.cause.message);
     return lm_refuse(err, "%s; restore the checkpoint, or name its save_dir for the newest whole one",
                      damage.cause.message);
 }
@@ -102,6 +103,7 @@ lm_status lm_save_dir_step_below(int64_t *step, const char *save_dir, lm_readers
 lm_status lm_save_dir_find(lm_path *found, const char *save_dir, lm_checkpoint_part needs, lm_readers readers,
                            lm_error *err) {
     int64_t step = INT64_MAX;
+    lm_damage unread = {0}; /* the newest checkpoint that may yet be whole */
     *found = (lm_path){0};
     LM_TRY(lm_save_dir_step_below(&step, save_dir, readers, err));
     while (step >= 0) {
@@ -110,6 +112,8 @@ lm_status lm_save_dir_find(lm_path *found, const char *save_dir, lm_checkpoint_p
         LM_TRY(inspect(&damage, found->text, step, needs, readers, err));
         if (!damage.found) break;
         LM_TRY(lm_save_dir_step_below(&step, save_dir, readers, err));
+        if (damage.found == LM_FAILED && !unread.found) unread = damage;
+        if (step < 0 && unread.found) return lm_fail(err, "%s", unread.cause.message);
         if (step < 0)
             return lm_refuse(err, "%s; no checkpoint in %s is whole: restore one, or use another folder",
                              damage.cause.message, save_dir);

@@ -83,7 +83,7 @@ static void keep_settings(lm_tokenizer_files *files, const json_t *root, const j
 
 /* This file goes before a template in tokenizer_config.json. */
 static lm_status read_chat_template(lm_tokenizer_files *files, const char *path, lm_error *err) {
-    if (!lm_path_exists(path)) return LM_OK;
+    if (!lm_input_may_exist(path)) return LM_OK;
     char *text;
     int64_t bytes;
     LM_TRY(lm_read_text(&text, &bytes, path, LM_SMALL_JSON_BYTES / 8, err));
@@ -94,7 +94,7 @@ static lm_status read_chat_template(lm_tokenizer_files *files, const char *path,
 
 /* Only the end token enters the data, so a pad token, say, that the vocabulary lacks is simply left out. */
 static lm_status read_special_tokens(lm_tokenizer_files *files, const json_t *root, const char *path, lm_error *err) {
-    if (!lm_path_exists(path)) return LM_OK;
+    if (!lm_input_may_exist(path)) return LM_OK;
     json_t *config;
     LM_TRY(lm_json_load(&config, path, JSON_DECODE_INT_AS_REAL, err)); /* model_max_length may be 10^30 */
     lm_status status = LM_OK;

@@ -39,7 +39,7 @@ static lm_status open_part(lm_weight_files *files, const char *part, lm_error *e
     lm_path path = lm_path_join(lm_path_folder(files->path.text).text, part);
     if (files->part.header && strcmp(files->part.file.path, path.text) == 0) return LM_OK;
     lm_safetensors_close(&files->part);
-    if (!lm_path_exists(path.text))
+    if (!lm_input_may_exist(path.text))
         return lm_refuse(err, "%s: this part of the weights is missing; copy or download it", path.text);
     return lm_safetensors_open(&files->part, path.text, err);
 }
@@ -104,7 +104,7 @@ bool lm_weight_files_exist(const char *folder) {
 /* Where both are there, transformers also takes the one file. */
 lm_status lm_weight_files_open(lm_weight_files *files, const char *folder, lm_error *err) {
     *files = (lm_weight_files){.path = lm_path_join(folder, LM_WEIGHTS_FILE), .tensors = json_object()};
-    if (lm_path_exists(files->path.text)) return add_part(files, LM_WEIGHTS_FILE, err);
+    if (lm_input_may_exist(files->path.text)) return add_part(files, LM_WEIGHTS_FILE, err);
     files->path = lm_path_join(folder, LM_WEIGHTS_INDEX);
     return add_indexed_parts(files, err);
 }

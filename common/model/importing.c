@@ -136,7 +136,7 @@ static lm_status infer_sp_ratio(lm_model_source *source, lm_error *err) {
 static lm_status read_trainer_scale(lm_layers *layers, const char *folder, lm_error *err) {
     lm_path path =
         lm_path_join(folder, layers->form == LM_LAYERS_SLTRAIN ? "splora_config.json" : "relora_config.json");
-    if (layers->train_scaling || !lm_path_exists(path.text)) return LM_OK;
+    if (layers->train_scaling || !lm_input_may_exist(path.text)) return LM_OK;
     json_t *file;
     LM_TRY(lm_json_load(&file, path.text, JSON_REJECT_DUPLICATES, err));
     const json_t *alpha = json_object_get(file, "lora_alpha");

@@ -39,8 +39,9 @@ lm_status lm_model_source_open(lm_model_source *source, const char *folder, lm_e
     source->is_checkpoint = lm_checkpoint_has(folder, LM_CHECKPOINT_WEIGHTS);
     LM_TRY(lm_model_config_load(&source->config, lm_path_join(folder, LM_CONFIG_FILE).text, err));
     lm_path generation = lm_path_join(folder, "generation_config.json");
-    if (lm_path_exists(generation.text)) LM_TRY(lm_model_config_add_generation(&source->config, generation.text, err));
-    if (lm_path_exists(lm_path_join(folder, "tokenizer.json").text))
+    if (lm_input_may_exist(generation.text))
+        LM_TRY(lm_model_config_add_generation(&source->config, generation.text, err));
+    if (lm_input_may_exist(lm_path_join(folder, "tokenizer.json").text))
         LM_TRY(lm_tokenizer_files_load(&source->tokenizer, folder, NULL, err));
     lm_parameters_lay_out(&source->parameters, &source->config, 1);
     return source->is_checkpoint ? LM_OK : lm_import_weights(source, err);

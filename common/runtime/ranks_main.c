@@ -34,7 +34,7 @@ int lm_run_on_ranks(const char *program, const char *const *questions, lm_rank_b
     lm_ranks ranks = lm_ranks_alone();
     lm_error err = {0};
     lm_program_start(program);
-    if (needs_no_mpi(questions, argc, argv)) return lm_report(body(&ranks, argc, argv, &err), &err);
+    if (needs_no_mpi(questions, argc, argv)) return lm_program_end(body(&ranks, argc, argv, &err), &err);
     lm_watchdog_start();
     lm_ranks_start(&ranks);
     lm_watchdog_learn_rank(&ranks);
@@ -42,7 +42,7 @@ int lm_run_on_ranks(const char *program, const char *const *questions, lm_rank_b
     if (!ranks.allows_threads) lm_log("warning: this MPI does not support threads beside its own; build with another");
     lm_status status = lm_agree(&ranks, lm_launcher_check_count(ranks.count, &err), &err);
     if (!status) status = lm_agree(&ranks, body(&ranks, argc, argv, &err), &err);
-    int exit_status = lm_report(status, &err);
+    int exit_status = lm_program_end(status, &err);
     lm_watchdog_enter("the exit", -1);
     lm_ranks_stop();
     lm_watchdog_stop();

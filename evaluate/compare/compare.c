@@ -32,8 +32,8 @@ static const lm_option option_table[] = {
 
 /* A shell's pattern also names logs, pages, and jobs that are only starting. */
 static lm_status add_run(lm_comparison *c, const char *path, lm_error *err) {
-    if (!lm_path_exists(path)) return lm_refuse(err, "%s: no such folder; name a run's --save_dir", path);
-    if (!lm_path_exists(lm_path_join(path, LM_SETTINGS_FILE).text)) {
+    if (!lm_input_may_exist(path)) return lm_refuse(err, "%s: no such folder; name a run's --save_dir", path);
+    if (!lm_input_may_exist(lm_path_join(path, LM_SETTINGS_FILE).text)) {
         lm_comparison_warn(c, "%s: has no " LM_SETTINGS_FILE ", so it is left out", path);
         return LM_OK;
     }

@@ -1,14 +1,15 @@
 """The programs need neither file locks nor a network, and miss a shard before they train."""
 
 import errno
+import os
 import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
 
 import pytest
-from support.file_faults import outcome, running, with_file_fault
-from support.programs import run
+from support.file_faults import outcome, running, stages_in, with_file_fault
+from support.programs import FULL, run
 from support.small_run import folder_bytes
 
 CRAY_NO_LOCKS = 524
@@ -54,6 +55,60 @@ def test_a_file_system_that_stops_answering_is_not_taken_for_a_damaged_index(sma
         prefix = with_file_fault(**reads, occurrence=occurrence, action="fail_from", amount=errno.ESTALE)
         (line,) = run("lm-shard", "show", small.dataset, prefix=prefix, status=1).stderr.splitlines()
         assert f"{small.dataset}: " in line and "Stale file handle" in line
+
+
+def readers_of_inputs(small, finished, folder):
+    """Commands whose inputs all lie in folder/inputs, and which write to folder/out, unless they resume."""
+    inputs, out = folder / "inputs", folder / "out"
+    save_dir, data = shutil.copytree(finished, inputs / "run"), inputs / "data"
+    shutil.rmtree(save_dir / "model_6")
+    data.mkdir()
+    for suffix in (".jsonl", ".bin", ".h5"):
+        shutil.copy(small.tokens.with_suffix(suffix), data)
+    return {
+        "tokenize": ["lm-tokenize", "--tokenizer", save_dir / "model_12", "--output", out, data / "train.jsonl"],
+        "shard": ["lm-shard", "--output", out / "train.h5", data],
+        "resume": ["lm-train", *small.arguments(save_dir, {"plan": "true"})],
+        "score": ["lm-eval", "--checkpoint", finished, "--data_path", data / "train.bin", "--max_tokens", 50],
+        "compare": ["lm-eval", "compare", save_dir],
+        "convert": ["lm-convert", save_dir, out],
+    }
+
+
+@pytest.mark.parametrize("reader", ["tokenize", "shard", "resume", "score", "compare", "convert"])
+def test_a_failing_file_system_is_not_taken_for_bad_or_missing_input(small, finished, tmp_path, reader):
+    words, trace = readers_of_inputs(small, finished, tmp_path)[reader], tmp_path / "trace"
+    calls = {"calls": "stat list open", "place": tmp_path / "inputs"}
+    run(*words, prefix=with_file_fault(**calls, trace=trace))
+    stages = stages_in(trace, tmp_path)
+    while stages[-1].call == "stat" and stages[-1].path == stages[-2].path:  # the size of an open file is only a hint
+        stages.pop()
+    assert {stage.call for stage in stages} >= {"stat", "open"}
+    firsts = {stage.call: stage for stage in reversed(stages)}
+    for stage in stages if FULL else [*firsts.values(), stages[-1]]:
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        code = (errno.EIO, errno.ESTALE)[stage.occurrence % 2]
+        prefix = with_file_fault(**calls, occurrence=stage.occurrence, action="fail_from", amount=code)
+        line = run(*words, prefix=prefix, status=1).stderr.splitlines()[-1]
+        assert str(tmp_path / "inputs") in line and os.strerror(code) in line, stage
+
+
+@pytest.mark.parametrize("call", ["stat", "read"])
+def test_a_checkpoint_that_cannot_be_read_is_not_called_damaged(small, finished, tmp_path, call):
+    save_dir = shutil.copytree(finished, tmp_path / "run")
+    prefix = with_file_fault(calls=call, place="/weights-0", action="fail_from", amount=errno.ESTALE)
+    line = small.train(save_dir, prefix=prefix, status=1).stderr.splitlines()[-1]
+    assert "model_12/weights-0" in line and "Stale file handle" in line
+    assert folder_bytes(save_dir) == folder_bytes(finished)
+    run("lm-convert", save_dir / "model_6", tmp_path / "export", prefix=prefix, status=1)
+
+
+def test_a_file_size_limit_gives_one_line(finished, tmp_path):
+    """MPI's shared memory needs larger files than lm-eval writes, so its case is one that starts no MPI."""
+    limited = ["sh", "-c", 'ulimit -f 1; exec "$@" >"$0"', tmp_path / "stdout"]
+    for words in (["lm-convert", finished, tmp_path / "export"], ["lm-eval", "--help"]):
+        (line,) = run(*words, prefix=limited, status=1).stderr.splitlines()
+        assert "File too large" in line
 
 
 def test_many_readers_share_read_only_data_and_a_checkpoint(small, finished, tmp_path):

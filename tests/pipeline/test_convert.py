@@ -132,6 +132,13 @@ def test_the_card_tells_of_the_run(trained, tmp_path):
         assert json.loads(re.search(r"```json\n(.*?)```", card, re.DOTALL)[1]) == state["settings"]
 
 
+def test_the_card_reads_metrics_that_an_editor_saved_or_a_live_run_is_writing(trained, tmp_path):
+    edited = shutil.copytree(trained, tmp_path / "edited")
+    line = '{"update_step": 2.0, "eval_perplexity": 12.5, "eval_tokens": 7}'
+    (edited / "metrics.jsonl").write_bytes(f"\ufeff{line}\r{line.replace('12', '13')[:-3]}".encode())
+    assert "**12.5** on 7 validation tokens, at update 2," in (exported(edited) / "README.md").read_text()
+
+
 def test_a_checkpoint_in_another_run_s_folder_gets_none_of_its_scores(trained, tmp_path):
     other = shutil.copytree(trained, tmp_path / "other")
     settings = saved_settings(other)

@@ -18,7 +18,7 @@ ONE_CHECK = ["--self_test", "--self_test_only", "allocate"]
         ["lm-train", *PLAN],
         ["lm-train", "--recipe", "galore_60m", "--print-options"],
         ["lm-train", "--list_methods"],
-        ["lm-train", "--list_recipes"],
+        ["lm-train", "--list-recipes=true"],
         ["lm-train", "--version"],
         ["lm-eval", "generate", "--help"],
     ],

@@ -204,6 +204,6 @@ def test_files_of_many_rounds_and_a_full_disk_on_the_second_rank(small, tmp_path
     small.train(tmp_path / "run", ranks=3, sharding="full", stop_after=STOP, status=75, **options)
     check_idle_copy(small, tmp_path / "alone", tmp_path / "run", options)
 
-    limit = 'if [ "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}" = 1 ]; then trap "" XFSZ; ulimit -f 16384; fi; exec "$@"'
+    limit = 'if [ "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}" = 1 ]; then ulimit -f 16384; fi; exec "$@"'
     launch = {"ranks": 3, "sharding": "optimizer", "prefix": ["bash", "-c", limit, "limited"]}
     check_failed_save(small, tmp_path / "run", ".h5: cannot write: File too large", **options, **launch)

@@ -3,7 +3,6 @@
 import json
 import resource
 import shutil
-import signal
 import subprocess
 
 import h5py
@@ -69,7 +68,6 @@ def test_damage_never_leads_to_a_silent_restart(small, finished, tmp_path):
 
 def test_a_failed_save_keeps_the_last_checkpoint(small, tmp_path):
     def limit_file_size():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (16 << 20, 16 << 20))  # above what MPI's shared memory needs
 
     config = tmp_path / "large.json"

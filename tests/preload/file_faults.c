@@ -2,6 +2,7 @@
  * tests/support/file_faults.py describes the variables that steer it. */
 #undef _FILE_OFFSET_BITS /* HDF5 calls open and pwrite, and lmsuite their 64-bit names */
 #undef _FORTIFY_SOURCE
+#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -88,7 +89,7 @@ static size_t torn(size_t bytes) {
 static int open_file(const char *path, int flags, va_list arguments) {
     bool has_mode = (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE;
     mode_t mode = has_mode ? va_arg(arguments, mode_t) : 0;
-    return !(flags & O_CREAT) || passes("create", path) ? NEXT(open64)(path, flags, mode) : -1;
+    return passes(flags & O_CREAT ? "create" : "open", path) ? NEXT(open64)(path, flags, mode) : -1;
 }
 
 static ssize_t write_at(int descriptor, const void *data, size_t bytes, off64_t offset) {
@@ -117,6 +118,23 @@ VARIADIC(open, const char *, open_file)
 VARIADIC(open64, const char *, open_file)
 VARIADIC(fcntl, int, control)
 VARIADIC(fcntl64, int, control)
+
+FILE *fopen64(const char *path, const char *mode) {
+    return *mode != 'r' || passes("open", path) ? NEXT(fopen64)(path, mode) : NULL;
+}
+
+int scandir64(const char *path, struct dirent64 ***entries, int (*filter)(const struct dirent64 *),
+              int (*order)(const struct dirent64 **, const struct dirent64 **)) {
+    return passes("list", path) ? NEXT(scandir64)(path, entries, filter, order) : -1;
+}
+
+int access(const char *path, int mode) {
+    return passes("stat", path) ? NEXT(access)(path, mode) : -1;
+}
+
+int stat64(const char *path, struct stat64 *info) {
+    return passes("stat", path) ? NEXT(stat64)(path, info) : -1;
+}
 
 int flock(int descriptor, int operation) {
     return passes_on("lock", descriptor) ? NEXT(flock)(descriptor, operation) : -1;

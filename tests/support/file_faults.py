@@ -1,8 +1,8 @@
 """Traces a program's calls on files, and makes chosen ones go wrong, through tests/preload/file_faults.c.
 
-Calls: `create`, `read` (by pread), `write`, `sync`, `close` (of a file open for writing), `truncate`, `mkdir`,
-`rename`, `remove`, `lock`, and a network's `connect`. Only those on a path that holds `place` count. Occurrence 0 is
-the program's loading.
+Calls: `create`, any other `open`, `stat` (or access), a folder's `list`, `read` (by pread), `write`, `sync`, `close`
+(of a file open for writing), `truncate`, `mkdir`, `rename`, `remove`, `lock`, and a network's `connect`. Only those on
+a path that holds `place` count. Occurrence 0 is the program's loading.
 
 Actions: `kill` or `stop` itself before the call; `kill_later`, after `amount` microseconds; `fail` with the errno
 `amount`, or `fail_from` that call on. Under `kill` and `fail`, half of a write gets out.

@@ -24,7 +24,7 @@ static lm_status copy(lm_output *out, const lm_input *in, lm_error *err) {
 }
 
 lm_status lm_journal_replace_by_copy(const char *path, lm_error *err) {
-    if (!lm_path_exists(path)) return LM_OK;
+    if (!lm_input_may_exist(path)) return LM_OK;
     lm_input in;
     lm_output out = {0};
     LM_TRY(lm_input_open(&in, path, err));
