@@ -15,7 +15,8 @@ static bool has_f16c(void) {
 
 lm_vector_level lm_cpu_vector_level(void) {
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) return LM_VECTORS_AVX512;
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
+        return lm_library_has_bf16() ? LM_VECTORS_AVX512_BF16 : LM_VECTORS_AVX512;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) return LM_VECTORS_AVX2;
 #endif
     return LM_VECTORS_BASELINE;
@@ -31,7 +32,7 @@ static const lm_row_kernels *const row_kernels[][LM_F16 + 1] = {
 
 const lm_row_kernels *const *lm_cpu_row_kernels(lm_vector_level level) {
     assert(level <= lm_cpu_vector_level());
-    return row_kernels[level];
+    return row_kernels[lm_min(level, LM_VECTORS_AVX512)];
 }
 
 static void close_device(lm_device *device) {
@@ -49,14 +50,14 @@ bool lm_cpu_open(lm_device *device, const lm_ranks *ranks, int threads, lm_vecto
     *device = (lm_device){.threads = threads, .widens_weights = true, .ranks = ranks, .state = cpu};
     lm_cpu_install_memory(device);
     device->close = close_device;
-    *cpu = (lm_cpu){.threads = threads, .row = lm_cpu_row_kernels(level)};
+    *cpu = (lm_cpu){.threads = threads, .row = lm_cpu_row_kernels(level), .library = lm_product_library_open(level)};
     cpu->scratch = device->allocate(device, threads * (int64_t)sizeof *cpu->scratch);
     if (!cpu->scratch) {
         close_device(device);
         return false;
     }
     snprintf(device->description, sizeof device->description, "cpu (%d thread%s, %s, %s)", threads,
-             threads == 1 ? "" : "s", cpu->row[LM_F32]->name, lm_cpu_product_library);
+             threads == 1 ? "" : "s", cpu->row[LM_F32]->name, cpu->library.name);
     lm_cpu_install_products(device);
     lm_cpu_install_factoring(device);
     lm_cpu_install_layers(device);

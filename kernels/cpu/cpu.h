@@ -1,11 +1,17 @@
-/* The CPU back end. Its arithmetic is in fp32: 16-bit values are widened as they are read. */
+/* The CPU back end. Its arithmetic is in fp32: 16-bit values are widened as they are read, except by products that
+ * the processor takes in bf16. */
 #pragma once
 
 #include "kernels/device.h"
 
-typedef enum { LM_VECTORS_BASELINE, LM_VECTORS_AVX2, LM_VECTORS_AVX512 } lm_vector_level;
+typedef enum {
+    LM_VECTORS_BASELINE,
+    LM_VECTORS_AVX2,
+    LM_VECTORS_AVX512,
+    LM_VECTORS_AVX512_BF16, /* adds the library's bf16 products, which are on AMX where there is that */
+} lm_vector_level;
 
-/* The widest that this processor runs. */
+/* The widest that this build runs on this processor. */
 lm_vector_level lm_cpu_vector_level(void);
 
 /* The tuned device; false if out of memory. */

@@ -5,6 +5,7 @@
 #include <omp.h>
 
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/product_library.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/vector/row_kernels.h"
 #include "kernels/host_exchange.h"
@@ -14,7 +15,7 @@ typedef struct {
     int threads;
     const lm_row_kernels *const *row; /* by element type */
     lm_scratch *scratch;              /* by thread */
-    bool openblas_has_avx2;           /* and the processor has nothing wider */
+    lm_product_library library;
 } lm_cpu;
 
 static inline const lm_row_kernels *kernels_for(const lm_cpu *cpu, lm_tensor t) {
@@ -47,8 +48,6 @@ void lm_cpu_install_factoring(lm_device *device);
 void lm_cpu_install_layers(lm_device *device);
 void lm_cpu_install_attention(lm_device *device);
 void lm_cpu_install_elementwise(lm_device *device);
-
-extern const char lm_cpu_product_library[];
 
 /* c = alpha * a b + beta * c, on the calling thread of a parallel region. Each of the three may have any float type.
  * It overwrites the thread's panels, and its sums unless c is fp32. */

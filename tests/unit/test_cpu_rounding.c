@@ -8,6 +8,7 @@
 #include "common/base/memory.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/scratch.h"
+#include "kernels/random.h"
 #include "train/self_test/cases.h"
 
 static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
@@ -117,6 +118,19 @@ static void products_cross_their_panels(void **state) {
     check((lm_case){"deep", matmul, {19, 21, 40 * DEPTH + 3}, 1e-5}, 1);
 }
 
+/* The libraries have special cases for single rows and columns, and for every remainder of their tiles. */
+static void products_of_random_shapes_agree(void **state) {
+    (void)state;
+    for (uint64_t draw = 0; draw < 600;) {
+        lm_case c = {"random shape", matmul, {0}, 2e-6};
+        for (int side = 0; side < 3; side++) {
+            uint64_t bits = lm_random_bits(9, draw++);
+            c.sizes[side] = 1 + (int64_t)((bits >> 8) % (2u << bits % 7));
+        }
+        check(c, 1);
+    }
+}
+
 /* heads that share one key head, head_dim, and the length of a sequence that follows a short one */
 static void attention(lm_bench *b, const int64_t *n) {
     int64_t rows = 3 + n[2], width = n[0] * n[1], qkv_width = width + 2 * n[1];
@@ -168,12 +182,43 @@ static void only_the_stored_product_overflows(void **state) {
     assert_true(lm_f16_to_f32(c[1]) == 0);
 }
 
+/* Each element of a product of subnormal numbers with large ones, for a result of this type. */
+static void check_subnormal_product(lm_device *device, lm_dtype result, float expected) {
+    enum { SIDE = 64, COUNT = SIDE * SIDE };
+    _Alignas(64) static uint16_t a[COUNT], b[COUNT];
+    _Alignas(64) static float c[COUNT];
+    for (int i = 0; i < COUNT; i++) {
+        a[i] = lm_f32_to_bf16(0x1p-130f);
+        b[i] = lm_f32_to_bf16(0x1p120f);
+        c[i] = NAN;
+    }
+    device->matmul(device, (lm_tensor){c, result, SIDE, SIDE, SIDE}, (lm_tensor){a, LM_BF16, SIDE, SIDE, SIDE},
+                   (lm_tensor){b, LM_BF16, SIDE, SIDE, SIDE}, (lm_product){.alpha = 1});
+    for (int i = 0; i < COUNT; i++)
+        assert_true(lm_host_get(c, result, i) == expected);
+}
+
+/* They give themselves away by taking subnormal numbers for 0. */
+static void bf16_products_use_the_processors_instructions(void **state) {
+    (void)state;
+    if (lm_cpu_vector_level() < LM_VECTORS_AVX512_BF16) skip();
+    lm_device widening;
+    assert_true(lm_cpu_open(&widening, &ALONE, 1, LM_VECTORS_AVX512));
+    for (lm_dtype result = LM_F32; result <= LM_BF16; result++) {
+        check_subnormal_product(&cpu, result, 0);
+        check_subnormal_product(&widening, result, 0x1p-4f);
+    }
+    widening.close(&widening);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(products_cross_their_panels),
+        cmocka_unit_test(products_of_random_shapes_agree),
         cmocka_unit_test(attention_crosses_its_windows),
         cmocka_unit_test(the_gradient_of_the_loss_is_rounded_once),
         cmocka_unit_test(only_the_stored_product_overflows),
+        cmocka_unit_test(bf16_products_use_the_processors_instructions),
     };
     return cmocka_run_group_tests(tests, open_devices, close_devices);
 }

@@ -64,6 +64,11 @@ static void avx512_agrees_with_the_reference(void **state) {
     check_level(LM_VECTORS_AVX512, 2);
 }
 
+static void bf16_instructions_agree_with_the_reference(void **state) {
+    (void)state;
+    check_level(LM_VECTORS_AVX512_BF16, 2);
+}
+
 static void a_grid_of_threads_agrees_and_repeats_its_bits(void **state) {
     (void)state;
     check_level(lm_cpu_vector_level(), 6);
@@ -228,6 +233,7 @@ int main(void) {
         cmocka_unit_test(baseline_agrees_with_the_reference),
         cmocka_unit_test(avx2_agrees_with_the_reference),
         cmocka_unit_test(avx512_agrees_with_the_reference),
+        cmocka_unit_test(bf16_instructions_agree_with_the_reference),
         cmocka_unit_test(a_grid_of_threads_agrees_and_repeats_its_bits),
         cmocka_unit_test(planted_faults_are_caught),
         cmocka_unit_test(truncating_in_place_of_rounding_is_caught),
