@@ -3,7 +3,7 @@
 #
 # Installs what is missing, builds, and compares lm-train's speed and memory with PyTorch's, on the CPU or on one GPU.
 # With `all` it runs every CPU benchmark and lists the missed targets.
-# With `scaling` it times two cores against one, the start-up, and ten times the data, length and updates.
+# With `scaling` it times two cores against one, bf16 against fp32, the start-up, and ten times the data, length and updates.
 # With `optimizers` it times each method's step and refresh alone instead, and with `projection` GaLore under
 # --project_early beside AdamW. On a GPU, `methods` times whole updates of each method, and `profile` each kernel.
 # With `tokenize` it compares lm-tokenize with other tokenizers, and with `shard` lm-shard with a plain copy.

@@ -6,6 +6,7 @@ The exit status is 1 if a benchmark failed. A missed target is a result, and no 
 import argparse
 import subprocess
 import sys
+from pathlib import Path
 
 from support.programs import ROOT
 
@@ -26,6 +27,8 @@ BENCHMARKS = {
     **{name: [f"{name}_speed"] for name in ("scaling", "projection", "eval", "tokenize", "shard")},
     "optimizers": ["optimizer_speed"],
 }
+if "avx512_bf16" in Path("/proc/cpuinfo").read_text():  # elsewhere neither side has a use for bf16
+    BENCHMARKS["bf16"] = training("llama_60m", "--dtype=bfloat16")
 
 
 def misses_of(name, module, *options):

@@ -1,4 +1,4 @@
-"""Times lm-train beside itself on C4: on two cores and on one, at its start, and at ten times the usual sizes.
+"""Times lm-train beside itself on C4: on two cores and one, in bf16 and fp32, at its start, and at ten times the sizes.
 
 Each run is a process of its own. The order changes from round to round, and each ratio is taken within a round.
 """
@@ -19,7 +19,7 @@ from bench.report import Target, report, take_turns
 from support.programs import ROOT, command
 from support.results import update_metrics
 
-PARTS = ["cores", "start", "growth"]
+PARTS = ["cores", "types", "start", "growth"]
 GROWTH = 10
 
 
@@ -55,6 +55,11 @@ class Benchmark:
         turns = [take_turns(sides, index) for index in range(self.options.rounds)]
         rounds = [{gain: runs["one thread"][0] / runs[name][0] for gain, name in gains.items()} for runs in turns]
         report("two cores", rounds, dict.fromkeys(gains, Target("at least", 1.85)))
+
+    def types(self):
+        sides = {dtype: partial(self.steady_run, dtype=dtype) for dtype in ("float32", "bfloat16")}
+        turns = [take_turns(sides, index) for index in range(self.options.rounds)]
+        report("types", [{"speed, bf16 / fp32": runs["float32"][0] / runs["bfloat16"][0]} for runs in turns], {})
 
     def seconds_before_the_first_update(self):
         arguments, metrics = self.training(num_training_steps=1), self.save_dir / "metrics.jsonl"
@@ -116,7 +121,7 @@ def parse_options():
     add_data_arguments(parser)
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=PARTS, help="those to measure")
-    add("--model_config", type=Path, default=ROOT / "configs/llama_60m.json", help="for cores and start")
+    add("--model_config", type=Path, default=ROOT / "configs/llama_60m.json", help="for cores, types and start")
     add("--small_config", type=Path, default=ROOT / "configs/llama_9m.json", help="for growth")
     add("--max_length", type=positive, default=256, help="tokens in a row")
     add("--total_batch_size", type=positive, default=16, help="rows in an update")

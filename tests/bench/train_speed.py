@@ -1,5 +1,6 @@
-"""Compares lm-train with transformers, eager and under torch.compile with fused AdamW: fp32 AdamW on the same C4 rows,
-from the same weights.
+"""Compares lm-train with transformers, eager and under torch.compile with fused AdamW: AdamW on the same C4 rows, from
+the same weights. The targets are for fp32. In bf16 PyTorch's weights and state are bf16 too, as in the papers'
+trainers, while lm-train keeps fp32 masters.
 
 Each run is a process of its own, and its first update is not timed. The sides take turns to go first, and each ratio is
 taken within a round.
@@ -35,7 +36,7 @@ from support.samples import c4_sample
 
 LAYOUTS = ["pad", "stream"]
 LR, WEIGHT_DECAY = 1e-3, 0.1
-LOSS_TOLERANCE = 1e-3
+LOSS_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.02}
 SURVEYED_DOCUMENTS = 2000
 
 OURS, EAGER, COMPILED = "lm-train", "eager", "compiled"
@@ -73,7 +74,7 @@ class Workload:
 
     def common_settings(self):
         chosen = {name: getattr(self.options, name) for name in ("threads", "batch_size", "max_length")}
-        chosen |= {"layout": self.layout, "device": "cpu", "dtype": "float32"}
+        chosen |= {"layout": self.layout, "device": "cpu", "dtype": self.options.dtype}
         return {**chosen, "lr": LR, "weight_decay": WEIGHT_DECAY}
 
     def run_lmsuite(self):
@@ -131,7 +132,7 @@ def compare(workload, config, round_index):
     ours = runs[OURS]
 
     differences = [abs(a - b) for peer in peers for a, b in zip(ours.losses, runs[peer].losses, strict=True)]
-    if not all(difference <= LOSS_TOLERANCE for difference in differences):
+    if not all(difference <= LOSS_TOLERANCE[options.dtype] for difference in differences):
         sys.exit(f"{workload.layout}: the work differs. Losses: { {side: runs[side].losses for side in runs} }")
     lengths = [len(sequence) - 1 for sequence in sequences_of(workload.timed_rows)]
     model_rate = model_flops(config, lengths) / ours.seconds / 1e9
@@ -141,7 +142,7 @@ def compare(workload, config, round_index):
         **{f"{side}, peak resident MiB": runs[side].peak_bytes / 2**20 for side in runs},
         **{f"memory, {OURS} / {peer}": ours.peak_bytes / runs[peer].peak_bytes for peer in peers},
         "model rate, GFLOP/s": model_rate,
-        "product rate, GFLOP/s": product_rate,
+        "product rate in fp32, GFLOP/s": product_rate,
         EFFICIENCY: model_rate / product_rate,
         "largest loss difference": max(differences),
     }
@@ -154,6 +155,7 @@ def parse_options():
     add_data_arguments(parser)
     add = parser.add_argument
     add("--model_config", type=Path, default=ROOT / "configs/llama_60m.json", help="the model")
+    add("--dtype", choices=LOSS_TOLERANCE, default="float32", help="the compute type")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="for each side")
     add("--max_length", type=positive, default=256, help="tokens in a row")
     add("--batch_size", type=positive, default=16, help="rows in a micro-batch")
@@ -175,8 +177,10 @@ def main():
         sample = typical_sample(options, folder)
         initialise = [*PYTORCH_TRAINER, "initialise", options.model_config, folder / "model"]
         model = json.loads(measure(initialise, options.threads)[0])
-        print(f"{options.model_config.stem}, fp32, AdamW, {options.threads} threads, length {options.max_length}")
-        print(f"{options.total_batch_size} rows an update, in micro-batches of {options.batch_size}")
+        print(f"{options.model_config.stem}, {options.dtype}, AdamW, {options.threads} threads")
+        print(
+            f"{options.total_batch_size} rows of {options.max_length} an update, in micro-batches of {options.batch_size}"
+        )
         print(f"{options.rounds} rounds of {options.updates} timed updates")
         print(f"{model['versions']}, {model['attention']} attention", flush=True)
 
@@ -188,7 +192,8 @@ def main():
     efficiency = {EFFICIENCY: Target("at least", 0.9)} if config["hidden_size"] >= LEAST_WIDTH_FOR_EFFICIENCY else {}
     for workload, figures in rounds.items():
         padding = 1 - workload.timed_tokens / (len(workload.timed_rows) * options.max_length)
-        report(f"{workload.layout} layout, {padding:.0%} padding", figures, TARGETS[workload.layout] | efficiency)
+        targets = TARGETS[workload.layout] | efficiency if options.dtype == "float32" else {}
+        report(f"{workload.layout} layout, {padding:.0%} padding", figures, targets)
 
 
 if __name__ == "__main__":
