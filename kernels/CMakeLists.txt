@@ -1,16 +1,20 @@
 lm_library(lm_kernels LINK MPI::MPI_C OpenMP::OpenMP_C lm_openblas m FOLDERS cpu cpu/reference)
 
-# cpu/vector/ is compiled once for each instruction set and element type. The program chooses the instruction set when
-# it starts.
+# cpu/vector/ is compiled once for each instruction set, and its row kernels for each element type. The program chooses
+# the instruction set when it starts.
+function(lm_vector_table kind name dtype)
+  string(TOUPPER LM_${kind}_KERNELS table)
+  add_library(lm_vector_${name} OBJECT cpu/vector/${kind}_kernels.c)
+  target_compile_definitions(lm_vector_${name} PRIVATE ${table}=lm_${kind}_kernels_${name} LM_ELEMENT=${dtype})
+  target_compile_options(lm_vector_${name} PRIVATE -O3 -fno-math-errno -ffp-contract=fast ${ARGN})
+  target_sources(lm_kernels PRIVATE $<TARGET_OBJECTS:lm_vector_${name}>)
+endfunction()
+
 function(lm_vector_level level)
-  foreach(type f32 bf16 f16)
-    set(name ${level}_${type})
-    string(TOUPPER LM_${type} dtype)
-    add_library(lm_vector_${name} OBJECT cpu/vector/row_kernels.c)
-    target_compile_definitions(lm_vector_${name} PRIVATE LM_ROW_KERNELS=lm_row_kernels_${name} LM_ELEMENT=${dtype})
-    target_compile_options(lm_vector_${name} PRIVATE -O3 -fno-math-errno -ffp-contract=fast ${ARGN})
-    target_sources(lm_kernels PRIVATE $<TARGET_OBJECTS:lm_vector_${name}>)
-  endforeach()
+  lm_vector_table(row ${level}_f32 LM_F32 ${ARGN})
+  lm_vector_table(row ${level}_bf16 LM_BF16 ${ARGN})
+  lm_vector_table(row ${level}_f16 LM_F16 ${ARGN})
+  lm_vector_table(tile ${level} LM_F32 ${ARGN})
 endfunction()
 
 lm_vector_level(baseline)

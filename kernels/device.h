@@ -41,8 +41,10 @@ typedef struct {
     lm_tensor places; /* [1, rows], int64: where each row lies in the run's data */
 } lm_dropout;
 
+enum { LM_WIDEST_HEAD = 1024 };
+
 /* Causal attention within each sequence of a ragged batch, with scores scaled by 1 / sqrt(head_dim).
- * Query head h uses key and value head h / (heads / kv_heads). head_dim is even.
+ * Query head h uses key and value head h / (heads / kv_heads). head_dim is even, up to LM_WIDEST_HEAD.
  * The softmax weights and their gradients may be rounded to the compute type on their way into a product. */
 typedef struct {
     lm_tensor out;         /* [rows, heads * head_dim] */

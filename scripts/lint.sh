@@ -14,7 +14,7 @@ if [[ ${1:-} == --full ]]; then
     depth=("--config={InheritParentConfig: true, ExtraArgs: [-Xclang, -analyzer-config, -Xclang, max-nodes=225000]}")
     shift
 else
-    left_out+='|lm_vector_(baseline_b?f16|avx2_(f32|bf16)|avx512_f(32|16))[.]dir'
+    left_out+='|lm_vector_(baseline_b?f16|avx2_(f32|bf16)|avx512_f(32|16)|avx2|baseline)[.]dir'
 fi
 case ${1:-} in
     -h | --help) print_help && exit ;;

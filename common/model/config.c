@@ -7,10 +7,10 @@
 #include "common/base/memory.h"
 #include "common/base/spelling.h"
 #include "common/model/config_keys.h"
-#include "kernels/tensor.h"
+#include "kernels/device.h"
 
 /* The limits keep every product of sizes far inside 64 bits. */
-enum { MAX_VOCABULARY = 1 << 24, MAX_WIDTH = 1 << 18, MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_HEAD_DIM = 1024 };
+enum { MAX_VOCABULARY = 1 << 24, MAX_WIDTH = 1 << 18, MAX_LAYERS = 1024, MAX_HEADS = 1024 };
 
 /* The first transformers that reads head_dim. With none stated, large tokenizers draw a warning meant for Mistral's. */
 static const char STATED_VERSION[] = "4.43.0";
@@ -25,7 +25,7 @@ static const lm_option keys[] = {
     {KEY(num_hidden_layers, LM_OPT_COUNT), .min = 1, .max = MAX_LAYERS, .required = true, .shapes_result = true},
     {KEY(num_attention_heads, LM_OPT_COUNT), .min = 1, .max = MAX_HEADS, .required = true, .shapes_result = true},
     {KEY(num_key_value_heads, LM_OPT_COUNT), .min = 1, .max = MAX_HEADS, .shapes_result = true},
-    {KEY(head_dim, LM_OPT_COUNT), .min = 2, .max = MAX_HEAD_DIM, .shapes_result = true},
+    {KEY(head_dim, LM_OPT_COUNT), .min = 2, .max = LM_WIDEST_HEAD, .shapes_result = true},
     {KEY(rms_norm_eps, LM_OPT_REAL), "1e-6", .min = 1e-30, .max = 1, .shapes_result = true},
     {KEY(rope_theta, LM_OPT_REAL), "10000", .min = 1, .max = 1e30, .shapes_result = true},
     {KEY(max_position_embeddings, LM_OPT_COUNT), "2048", .min = 1},
@@ -171,9 +171,9 @@ lm_status lm_model_config_derive(lm_model_config *c, lm_error *err) {
         return lm_refuse(err, "num_attention_heads: %" PRId64 " does not divide hidden_size, %" PRId64 "; change one",
                          c->num_attention_heads, c->hidden_size);
     if (c->head_dim == LM_UNSET) c->head_dim = c->hidden_size / c->num_attention_heads;
-    if (c->head_dim % 2 != 0 || c->head_dim > MAX_HEAD_DIM)
+    if (c->head_dim % 2 != 0 || c->head_dim > LM_WIDEST_HEAD)
         return lm_refuse(err, "head_dim: is %" PRId64 "; RoPE needs it even, and the limit is %d", c->head_dim,
-                         MAX_HEAD_DIM);
+                         LM_WIDEST_HEAD);
     return LM_OK;
 }
 

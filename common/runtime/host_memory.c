@@ -11,6 +11,7 @@ enum {
     PROGRAM_BYTES = 44 << 20, /* with a checkpoint's buffer */
     MESSAGE_BYTES = 10 << 20, /* MPI's buffers, and the checkpoint's second */
     PACKING_BYTES = 3 << 20,  /* a thread's, in the product library */
+    TILE_BYTES = 2 << 20,     /* in fp32, the huge page of a thread's scratch that attention uses */
     /* In 16 bits the library gets many small products, and each further thread's heap keeps some of their buffers. */
     KEPT_BYTES = 8 << 20,
     MOST_PACKERS = 4, /* more threads have smaller tiles, and pack no more together */
@@ -57,6 +58,7 @@ int64_t lm_cgroup_memory_limit(const char *root) {
 
 int64_t lm_process_bytes(int threads, lm_dtype dtype, int ranks) {
     int64_t packers = lm_min(threads, MOST_PACKERS);
-    int64_t widening = dtype == LM_F32 ? 0 : threads * (int64_t)sizeof(lm_scratch) + (packers - 1) * KEPT_BYTES;
-    return PROGRAM_BYTES + (ranks > 1 ? MESSAGE_BYTES : 0) + packers * PACKING_BYTES + widening;
+    int64_t scratch = dtype == LM_F32 ? threads * (int64_t)TILE_BYTES
+                                      : threads * (int64_t)sizeof(lm_scratch) + (packers - 1) * KEPT_BYTES;
+    return PROGRAM_BYTES + (ranks > 1 ? MESSAGE_BYTES : 0) + packers * PACKING_BYTES + scratch;
 }

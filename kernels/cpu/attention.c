@@ -1,34 +1,34 @@
-/* Blocked causal attention. Scores exist one tile at a time, on the thread's stack, with a running maximum and sum for
- * each query; tiles above the diagonal are never formed. One thread owns every output of a task, so any schedule
- * gives the same bits.
+/* Blocked causal attention. Scores exist one tile of [keys, queries] at a time, with a running maximum and sum for each
+ * query; tiles above the diagonal are never formed. A tile's queries are transposed once, and keys and values are read
+ * where they lie. One thread owns every output of a task, so any schedule gives the same bits.
  *
- * Sums are formed in fp32: in the output itself if that is fp32, or else in the thread's scratch, one window of the
- * output at a time. Only very long sequences and very wide heads need more than one. */
+ * Sums are formed in fp32. Those of dK and dV are in the output itself if that is fp32, or else in the thread's
+ * scratch, one window of keys at a time. Only very long sequences and very wide heads need more than one. */
 #include "kernels/cpu/internal.h"
 
-enum { TILE_QUERIES = 64, TILE_KEYS = 256 };
+enum { TILE_QUERIES = 64, TILE_KEYS = 96, DIAGONAL_KEYS = 16 };
 
-_Static_assert((TILE_QUERIES + 2 * TILE_KEYS) * (LM_WINDOW_COLS + LM_ROW_GAP) <= LM_SUM_FLOATS,
-               "a window holds a tile");
-
-typedef struct {
-    _Alignas(64) float values[TILE_QUERIES * TILE_KEYS];
-} tile_storage;
+_Static_assert((5 * TILE_QUERIES + 2 * TILE_KEYS) * (LM_WIDEST_HEAD + LM_ROW_GAP) + 3 * TILE_KEYS * TILE_QUERIES <=
+                   2 * LM_PANEL_FLOATS,
+               "the panels hold all of backward's tiles");
 
 /* One head of one sequence: [length, head_dim] each. */
 typedef struct {
     lm_tensor q, k, v;
 } head_parts;
 
-typedef struct {
-    lm_interval rows, cols;
-} window;
-
 /* The dropout of one query head of one sequence. */
 typedef struct {
     const lm_dropout *dropout;
     int64_t first_row, head;
 } head_dropout;
+
+/* Some keys, and those of a tile's queries that see any of them. */
+typedef struct {
+    lm_interval keys, queries;
+    lm_interval lanes; /* those queries, counted from the tile's first, and filled up to whole vectors */
+    int64_t lead;
+} tile;
 
 static int64_t end_of(lm_interval span) {
     return span.first + span.count;
@@ -39,14 +39,8 @@ static lm_interval span_from(int64_t first, int64_t most, int64_t end) {
     return (lm_interval){first, lm_min(most, end - first)};
 }
 
-static int64_t window_cols(lm_tensor head) {
-    return head.dtype == LM_F32 ? head.cols : lm_min(head.cols, LM_WINDOW_COLS);
-}
-
-/* Whole tiles of keys, whose dK and dV fit beside one tile's dQ. */
-static int64_t window_rows(lm_tensor head) {
-    if (head.dtype == LM_F32) return head.rows;
-    return (LM_SUM_FLOATS / lm_scratch_stride(window_cols(head)) - TILE_QUERIES) / 2 / TILE_KEYS * TILE_KEYS;
+static lm_tensor rows(lm_tensor x, lm_interval span) {
+    return lm_rows(x, span.first, span.count);
 }
 
 static lm_tensor columns(lm_tensor x, lm_interval cols) {
@@ -69,67 +63,80 @@ static head_dropout dropout_of(const lm_attention *a, int64_t sequence, int64_t 
     return (head_dropout){&a->dropout, indices(a->starts)[sequence], head};
 }
 
-/* values: one query's weights for these keys, or their gradients. */
-static void drop(const lm_cpu *cpu, float *values, head_dropout d, int64_t query, lm_interval keys) {
-    if (d.dropout->rate == 0) return;
-    cpu->row[LM_F32]->dropout(values, values, d.dropout->rate, dropout_row_key(d.dropout, d.first_row + query),
-                              lm_attention_draw((uint32_t)d.head, (uint32_t)keys.first), false, keys.count);
+/* Tiles are short along the diagonal, where each leaves out the queries before it. */
+static tile tile_from(int64_t first_key, int64_t key_end, lm_interval queries) {
+    lm_interval keys = first_key < queries.first ? span_from(first_key, TILE_KEYS, lm_min(key_end, queries.first))
+                                                 : span_from(first_key, DIAGONAL_KEYS, key_end);
+    lm_interval seeing = span_from(lm_max(first_key, queries.first), TILE_QUERIES, end_of(queries));
+    lm_interval lanes = {seeing.first - queries.first, lm_ceil_div(seeing.count, DIAGONAL_KEYS) * DIAGONAL_KEYS};
+    return (tile){keys, seeing, lanes, seeing.first - first_key};
 }
 
-/* The tile's rows of q, and its rows of k and v. */
-static head_parts tile_of(head_parts head, lm_interval queries, int64_t first_key) {
-    int64_t keys = lm_min(TILE_KEYS, end_of(queries) - first_key);
-    return (head_parts){lm_rows(head.q, queries.first, queries.count), lm_rows(head.k, first_key, keys),
-                        lm_rows(head.v, first_key, keys)};
+/* [count, TILE_QUERIES] */
+static lm_tensor query_lanes(lm_scratch_left *room, int64_t count) {
+    return lm_scratch_matrix(room, count, TILE_QUERIES, TILE_QUERIES);
 }
 
-/* scale * a b^T */
-static lm_tensor tile_product(const lm_cpu *cpu, tile_storage *storage, lm_tensor a, lm_tensor b, float scale) {
-    lm_tensor tile = {storage->values, LM_F32, a.rows, b.rows, lm_aligned(b.rows)};
-    lm_cpu_product(cpu, tile, a, b, (lm_product){.transpose_b = true, .alpha = scale});
-    return tile;
+static lm_tensor transposed(const lm_cpu *cpu, lm_scratch_left *room, lm_tensor x) {
+    lm_tensor turned = query_lanes(room, x.cols);
+    cpu->tiles->transpose(turned, x);
+    return turned;
 }
 
-/* Zeroes the keys that come after the query, and gives the count of the others. TILE_KEYS is a multiple of
- * TILE_QUERIES, so there is at least one. */
-static int64_t mask_row(lm_tensor tile, int64_t row, int64_t query_minus_first_key) {
-    int64_t visible = lm_min(tile.cols, query_minus_first_key + 1);
-    memset(floats(tile, row) + visible, 0, (size_t)(tile.cols - visible) * sizeof(float));
-    return visible;
+/* scale * (the tile's rows of x) (its lanes of `turned`) */
+static lm_tensor scores_of(const lm_cpu *cpu, lm_scratch_left *room, tile t, lm_tensor x, lm_tensor turned,
+                           float scale) {
+    lm_tensor scores = columns(query_lanes(room, t.keys.count), t.lanes);
+    cpu->tiles->product(scores, x, columns(turned, t.lanes), (lm_product){.alpha = scale});
+    return scores;
 }
 
-/* out: these queries' rows, in these columns. */
-static void forward_queries(const lm_cpu *cpu, lm_tensor out, lm_tensor log_sum_exp, head_parts head,
-                            head_dropout dropout, lm_interval queries, lm_interval cols) {
-    const lm_row_kernels *row = cpu->row[LM_F32];
-    lm_tensor sums = lm_scratch_take(&(lm_scratch_left){own_scratch(cpu)->sums, LM_SUM_FLOATS}, out);
-    tile_storage storage;
-    float highest[TILE_QUERIES], sum[TILE_QUERIES], scale = 1 / sqrtf((float)head.q.cols);
-    for (int64_t first_key = 0; first_key < end_of(queries); first_key += TILE_KEYS) {
-        head_parts tile = tile_of(head, queries, first_key);
-        lm_tensor weights = tile_product(cpu, &storage, tile.q, tile.k, scale);
-        bool first = first_key == 0, last = first_key + TILE_KEYS >= end_of(queries);
-        for (int64_t r = 0; r < queries.count; r++) {
-            float *scores = floats(weights, r);
-            int64_t visible = mask_row(weights, r, queries.first + r - first_key);
-            float top = row->max(scores, visible), kept = 0; /* kept: the weight of the earlier tiles' terms */
-            if (!first) {
-                top = fmaxf(top, highest[r]);
-                kept = expf(highest[r] - top);
-            }
-            sum[r] = (float)row->exp_sum(scores, scores, top, visible) + (first ? 0 : kept * sum[r]);
-            highest[r] = top;
-            drop(cpu, scores, dropout, queries.first + r, (lm_interval){first_key, visible});
-            if (last) { /* dividing here saves a pass over the output */
-                row->scale(scores, 1 / sum[r], visible);
-                kept /= sum[r];
-                *floats(log_sum_exp, r) = top + logf(sum[r]);
-            }
-            if (!first) row->scale(floats(sums, r), kept, sums.cols);
-        }
-        lm_cpu_product(cpu, sums, weights, columns(tile.v, cols), (lm_product){.alpha = 1, .beta = first ? 0 : 1});
+/* What dropout multiplies the tile's weights by; absent at a rate of 0. */
+static lm_tensor dropout_factors(const lm_cpu *cpu, lm_scratch_left *room, head_dropout d, tile t) {
+    if (d.dropout->rate == 0) return (lm_tensor){0};
+    float by_query[TILE_QUERIES][TILE_KEYS];
+    for (int64_t query = 0; query < t.queries.count; query++) {
+        for (int64_t key = 0; key < t.keys.count; key++)
+            by_query[query][key] = 1;
+        cpu->row[LM_F32]->dropout(by_query[query], by_query[query], d.dropout->rate,
+                                  dropout_row_key(d.dropout, d.first_row + t.queries.first + query),
+                                  lm_attention_draw((uint32_t)d.head, (uint32_t)t.keys.first), false, t.keys.count);
     }
-    store_sums(cpu, out, sums);
+    return transposed(cpu, room, (lm_tensor){by_query, LM_F32, t.queries.count, t.keys.count, TILE_KEYS});
+}
+
+static void drop(const lm_cpu *cpu, lm_tensor x, lm_tensor factors) {
+    if (factors.data) cpu->tiles->scale(x, factors);
+}
+
+/* out and log_sum_exp: these queries' rows. */
+static void forward_queries(const lm_cpu *cpu, lm_tensor out, lm_tensor log_sum_exp, head_parts head,
+                            head_dropout dropout, lm_interval queries) {
+    lm_scratch_left room = panel_room(cpu);
+    lm_tensor q_turned = transposed(cpu, &room, rows(head.q, queries)), out_turned = query_lanes(&room, out.cols);
+    float highest[TILE_QUERIES], sums[TILE_QUERIES] = {0}, kept[TILE_QUERIES] = {0}, scale = 1 / sqrtf((float)out.cols);
+    lm_tensor kept_row = {kept, LM_F32, 1, TILE_QUERIES, TILE_QUERIES};
+    for (int query = 0; query < TILE_QUERIES; query++)
+        highest[query] = -INFINITY;
+    for (int64_t first_key = 0; first_key < end_of(queries);) {
+        tile t = tile_from(first_key, end_of(queries), queries);
+        lm_scratch_left tile_room = room;
+        lm_tensor k = widened(cpu, &tile_room, rows(head.k, t.keys)),
+                  v = widened(cpu, &tile_room, rows(head.v, t.keys));
+        lm_tensor weights = scores_of(cpu, &tile_room, t, k, q_turned, scale), seeing = columns(out_turned, t.lanes);
+        cpu->tiles->softmax(weights, t.lead, highest + t.lanes.first, sums + t.lanes.first, kept + t.lanes.first);
+        drop(cpu, weights, dropout_factors(cpu, &tile_room, dropout, t));
+        if (first_key > 0) cpu->tiles->scale(seeing, columns(kept_row, t.lanes));
+        cpu->tiles->product(seeing, v, weights, (lm_product){.transpose_a = true, .alpha = 1, .beta = first_key > 0});
+        first_key = end_of(t.keys);
+    }
+    for (int64_t query = 0; query < queries.count; query++) {
+        *floats(log_sum_exp, query) = highest[query] + logf(sums[query]);
+        kept[query] = 1 / sums[query];
+    }
+    out_turned.cols = queries.count;
+    cpu->tiles->scale(out_turned, kept_row);
+    cpu->tiles->transpose(out, out_turned);
 }
 
 static void attention(lm_device *device, const lm_attention *a) {
@@ -139,13 +146,11 @@ static void attention(lm_device *device, const lm_attention *a) {
         int64_t sequence = task / a->heads, head = task % a->heads;
         lm_tensor out = sequence_head(a->out, a, sequence, head, a->head_dim);
         lm_tensor log_sum_exp = sequence_head(a->log_sum_exp, a, sequence, head, 1);
-        for (int64_t first = 0; first < out.rows; first += TILE_QUERIES)
-            for (int64_t col = 0; col < out.cols; col += window_cols(out)) {
-                lm_interval queries = span_from(first, TILE_QUERIES, out.rows),
-                            cols = span_from(col, window_cols(out), out.cols);
-                forward_queries(cpu, block_of(out, queries, cols), lm_rows(log_sum_exp, first, queries.count),
-                                parts_of(a->qkv, a, sequence, head), dropout_of(a, sequence, head), queries, cols);
-            }
+        for (int64_t first = 0; first < out.rows; first += TILE_QUERIES) {
+            lm_interval queries = span_from(first, TILE_QUERIES, out.rows);
+            forward_queries(cpu, rows(out, queries), rows(log_sum_exp, queries), parts_of(a->qkv, a, sequence, head),
+                            dropout_of(a, sequence, head), queries);
+        }
     }
     lm_host_exchange_advance();
 }
@@ -157,73 +162,85 @@ typedef struct {
     head_dropout dropout;
 } head_inputs;
 
-/* With P = exp(S - log_sum_exp) and dP = dropout(d_out V^T):  dS = P (dP - d_out . out),
- * dQ = scale dS K,  dK += scale dS^T Q,  dV += dropout(P)^T d_out.
- * sums.k and sums.v span the window. sums.q spans the queries, and is absent if they come after the window: then only
- * the window's keys are visited. */
-static void backward_queries(const lm_cpu *cpu, head_parts sums, const head_inputs *in, lm_interval queries, window w) {
-    tile_storage weight_storage, gradient_storage;
-    lm_tensor d_out = lm_rows(in->d_out, queries.first, queries.count);
-    float mean_gradient[TILE_QUERIES], scale = 1 / sqrtf((float)d_out.cols);
-    for (int64_t r = 0; r < queries.count; r++)
-        mean_gradient[r] =
-            kernels_for(cpu, d_out)->dot(row_of(d_out, r), row_of(in->out, queries.first + r), d_out.cols);
-    int64_t key_end = lm_min(end_of(queries), end_of(w.rows));
-    for (int64_t first_key = sums.q.data ? 0 : w.rows.first; first_key < key_end; first_key += TILE_KEYS) {
-        head_parts tile = tile_of(in->qkv, queries, first_key);
-        lm_tensor weights = tile_product(cpu, &weight_storage, tile.q, tile.k, scale);
-        lm_tensor d_scores = tile_product(cpu, &gradient_storage, d_out, tile.v, 1);
-        for (int64_t r = 0; r < queries.count; r++) {
-            mask_row(weights, r, queries.first + r - first_key);
-            int64_t visible = mask_row(d_scores, r, queries.first + r - first_key);
-            drop(cpu, floats(d_scores, r), in->dropout, queries.first + r, (lm_interval){first_key, visible});
-            cpu->row[LM_F32]->softmax_backward(floats(d_scores, r), floats(weights, r),
-                                               *floats(in->log_sum_exp, queries.first + r), mean_gradient[r], visible);
-            drop(cpu, floats(weights, r), in->dropout, queries.first + r, (lm_interval){first_key, visible});
-        }
-        if (sums.q.data)
-            lm_cpu_product(cpu, sums.q, d_scores, columns(tile.k, w.cols),
-                           (lm_product){.alpha = scale, .beta = first_key == 0 ? 0 : 1});
-        if (first_key < w.rows.first) continue;
-        lm_cpu_product(cpu, lm_rows(sums.k, first_key - w.rows.first, tile.k.rows), d_scores, columns(tile.q, w.cols),
-                       (lm_product){.transpose_a = true, .alpha = scale, .beta = 1});
-        lm_cpu_product(cpu, lm_rows(sums.v, first_key - w.rows.first, tile.v.rows), weights, columns(d_out, w.cols),
-                       (lm_product){.transpose_a = true, .alpha = 1, .beta = 1});
-    }
+/* Rows far apart compete for a few cache sets, so these are copied even from fp32. */
+static lm_tensor close_copy(const lm_cpu *cpu, lm_scratch_left *room, lm_tensor x) {
+    lm_tensor copy = lm_scratch_matrix(room, x.rows, x.cols, lm_scratch_stride(x.cols));
+    kernels_for(cpu, x)->widen(copy, x);
+    return copy;
 }
 
-/* Stores the window of d_q, and adds to the sums of dK and dV. */
-static void backward_head(const lm_cpu *cpu, lm_tensor d_q, head_parts sums, lm_scratch_left room,
-                          const head_inputs *in, window w) {
-    for (int64_t first = w.rows.first; first < d_q.rows; first += TILE_QUERIES) {
-        lm_interval queries = span_from(first, TILE_QUERIES, d_q.rows);
-        lm_tensor d_tile = block_of(d_q, queries, w.cols);
-        lm_scratch_left tile_room = room;
-        sums.q = first < end_of(w.rows) ? lm_scratch_take(&tile_room, d_tile) : (lm_tensor){0};
-        backward_queries(cpu, sums, in, queries, w);
-        if (sums.q.data) store_sums(cpu, d_tile, sums.q);
+/* With P = exp(S - log_sum_exp) and dP = dropout(d_out V^T):  dS = P (dP - d_out . out),
+ * dQ = scale dS K,  dK += scale dS^T Q,  dV += dropout(P)^T d_out.
+ * d.k and d.v are the window's sums. d.q has these queries' rows, and is absent if they come after the window: then
+ * only the window's keys are visited. */
+static void backward_queries(const lm_cpu *cpu, head_parts d, const head_inputs *in, lm_interval queries,
+                             lm_interval window) {
+    lm_scratch_left room = panel_room(cpu);
+    lm_tensor q = close_copy(cpu, &room, rows(in->qkv.q, queries)), q_turned = transposed(cpu, &room, q);
+    lm_tensor d_out = close_copy(cpu, &room, rows(in->d_out, queries)), d_out_turned = transposed(cpu, &room, d_out);
+    lm_tensor d_q_turned = query_lanes(&room, q.cols);
+    float log_sum_exp[TILE_QUERIES] = {0}, mean_gradient[TILE_QUERIES] = {0}, scale = 1 / sqrtf((float)q.cols);
+    for (int64_t i = 0, r = queries.first; i < queries.count; i++, r++) {
+        log_sum_exp[i] = *floats(in->log_sum_exp, r);
+        mean_gradient[i] = kernels_for(cpu, in->out)->dot(row_of(in->d_out, r), row_of(in->out, r), q.cols);
     }
+    int64_t key_end = lm_min(end_of(queries), end_of(window));
+    for (int64_t first_key = d.q.data ? 0 : window.first; first_key < key_end;) {
+        bool is_in_window = first_key >= window.first;
+        tile t = tile_from(first_key, is_in_window ? key_end : window.first, queries);
+        lm_scratch_left tile_room = room;
+        lm_tensor k = widened(cpu, &tile_room, rows(in->qkv.k, t.keys));
+        lm_tensor v = widened(cpu, &tile_room, rows(in->qkv.v, t.keys));
+        lm_tensor weights = scores_of(cpu, &tile_room, t, k, q_turned, scale);
+        lm_tensor d_scores = scores_of(cpu, &tile_room, t, v, d_out_turned, 1);
+        lm_tensor factors = dropout_factors(cpu, &tile_room, in->dropout, t);
+        drop(cpu, d_scores, factors);
+        cpu->tiles->softmax_backward(d_scores, weights, t.lead, log_sum_exp + t.lanes.first,
+                                     mean_gradient + t.lanes.first);
+        drop(cpu, weights, factors);
+        if (d.q.data)
+            cpu->tiles->product(columns(d_q_turned, t.lanes), k, d_scores,
+                                (lm_product){.transpose_a = true, .alpha = scale, .beta = first_key > 0});
+        if (is_in_window) {
+            lm_interval summed = {first_key - window.first, t.keys.count}, seeing = {t.lanes.first, t.queries.count};
+            cpu->tiles->product(rows(d.k, summed), d_scores, rows(q, seeing), (lm_product){.alpha = scale, .beta = 1});
+            cpu->tiles->product(rows(d.v, summed), weights, rows(d_out, seeing), (lm_product){.alpha = 1, .beta = 1});
+        }
+        first_key = end_of(t.keys);
+    }
+    if (d.q.data) cpu->tiles->transpose(d.q, lm_cols(d_q_turned, 0, queries.count));
 }
 
 static void backward_window(const lm_cpu *cpu, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a,
-                            int64_t sequence, lm_interval heads, window w) {
+                            int64_t sequence, lm_interval heads, lm_interval window) {
     head_parts shared = parts_of(d_qkv, a, sequence, heads.first), sums = {0};
-    lm_tensor d_k = block_of(shared.k, w.rows, w.cols), d_v = block_of(shared.v, w.rows, w.cols);
+    lm_tensor d_k = rows(shared.k, window), d_v = rows(shared.v, window);
     lm_scratch_left room = {own_scratch(cpu)->sums, LM_SUM_FLOATS};
     sums.k = lm_scratch_take(&room, d_k);
     sums.v = lm_scratch_take(&room, d_v);
     set_to_zero(sums.k);
     set_to_zero(sums.v);
     for (int64_t head = heads.first; head < end_of(heads); head++) {
+        lm_tensor d_q = parts_of(d_qkv, a, sequence, head).q;
         head_inputs in = {.qkv = parts_of(a->qkv, a, sequence, head),
                           .out = sequence_head(a->out, a, sequence, head, a->head_dim),
                           .d_out = sequence_head(d_out, a, sequence, head, a->head_dim),
                           .log_sum_exp = sequence_head(a->log_sum_exp, a, sequence, head, 1),
                           .dropout = dropout_of(a, sequence, head)};
-        backward_head(cpu, parts_of(d_qkv, a, sequence, head).q, sums, room, &in, w);
+        for (int64_t first = window.first; first < d_q.rows; first += TILE_QUERIES) {
+            lm_interval queries = span_from(first, TILE_QUERIES, d_q.rows);
+            sums.q = first < end_of(window) ? rows(d_q, queries) : (lm_tensor){0};
+            backward_queries(cpu, sums, &in, queries, window);
+        }
     }
     store_sums(cpu, d_k, sums.k);
     store_sums(cpu, d_v, sums.v);
+}
+
+/* As many whole tiles of queries as the scratch holds sums of dK and dV for. */
+static int64_t window_rows(lm_tensor head) {
+    if (head.dtype == LM_F32) return head.rows;
+    return LM_SUM_FLOATS / lm_scratch_stride(head.cols) / 2 / TILE_QUERIES * TILE_QUERIES;
 }
 
 /* A task is a key and value head with all the query heads that share it. */
@@ -235,11 +252,9 @@ static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_o
     for (int64_t task = 0; task < (a->starts.cols - 1) * a->kv_heads; task++) {
         int64_t sequence = task / a->kv_heads, first_head = task % a->kv_heads * group;
         lm_tensor head = parts_of(d_qkv, a, sequence, first_head).k;
-        int64_t rows = window_rows(head), cols = window_cols(head);
-        for (int64_t row = 0; row < head.rows; row += rows)
-            for (int64_t col = 0; col < head.cols; col += cols)
-                backward_window(cpu, d_qkv, d_out, a, sequence, (lm_interval){first_head, group},
-                                (window){span_from(row, rows, head.rows), span_from(col, cols, head.cols)});
+        for (int64_t first = 0; first < head.rows; first += window_rows(head))
+            backward_window(cpu, d_qkv, d_out, a, sequence, (lm_interval){first_head, group},
+                            span_from(first, window_rows(head), head.rows));
     }
     lm_turn_gradients_back(device, d_qkv, a);
     lm_host_exchange_advance();

@@ -30,6 +30,14 @@ static const lm_row_kernels *const row_kernels[][LM_F16 + 1] = {
 #endif
 };
 
+static const lm_tile_kernels *const tile_kernels[] = {
+    [LM_VECTORS_BASELINE] = &lm_tile_kernels_baseline,
+#ifdef __x86_64__
+    [LM_VECTORS_AVX2] = &lm_tile_kernels_avx2,
+    [LM_VECTORS_AVX512] = &lm_tile_kernels_avx512,
+#endif
+};
+
 const lm_row_kernels *const *lm_cpu_row_kernels(lm_vector_level level) {
     assert(level <= lm_cpu_vector_level());
     return row_kernels[lm_min(level, LM_VECTORS_AVX512)];
@@ -50,7 +58,10 @@ bool lm_cpu_open(lm_device *device, const lm_ranks *ranks, int threads, lm_vecto
     *device = (lm_device){.threads = threads, .widens_weights = true, .ranks = ranks, .state = cpu};
     lm_cpu_install_memory(device);
     device->close = close_device;
-    *cpu = (lm_cpu){.threads = threads, .row = lm_cpu_row_kernels(level), .library = lm_product_library_open(level)};
+    *cpu = (lm_cpu){.threads = threads,
+                    .row = lm_cpu_row_kernels(level),
+                    .tiles = tile_kernels[lm_min(level, LM_VECTORS_AVX512)],
+                    .library = lm_product_library_open(level)};
     cpu->scratch = device->allocate(device, threads * (int64_t)sizeof *cpu->scratch);
     if (!cpu->scratch) {
         close_device(device);

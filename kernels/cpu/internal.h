@@ -8,13 +8,15 @@
 #include "kernels/cpu/product_library.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/vector/row_kernels.h"
+#include "kernels/cpu/vector/tile_kernels.h"
 #include "kernels/host_exchange.h"
 #include "kernels/random.h"
 
 typedef struct {
     int threads;
     const lm_row_kernels *const *row; /* by element type */
-    lm_scratch *scratch;              /* by thread */
+    const lm_tile_kernels *tiles;
+    lm_scratch *scratch; /* by thread */
     lm_product_library library;
 } lm_cpu;
 
@@ -27,8 +29,12 @@ static inline lm_scratch *own_scratch(const lm_cpu *cpu) {
     return cpu->scratch + omp_get_thread_num();
 }
 
-static inline lm_tensor widened(const lm_cpu *cpu, lm_scratch_left room, lm_tensor x) {
-    lm_tensor wide = lm_scratch_take(&room, x);
+static inline lm_scratch_left panel_room(const lm_cpu *cpu) {
+    return (lm_scratch_left){own_scratch(cpu)->panels, 2 * (int64_t)LM_PANEL_FLOATS};
+}
+
+static inline lm_tensor widened(const lm_cpu *cpu, lm_scratch_left *room, lm_tensor x) {
+    lm_tensor wide = lm_scratch_take(room, x);
     if (x.dtype != LM_F32) kernels_for(cpu, x)->widen(wide, x);
     return wide;
 }
@@ -48,10 +54,6 @@ void lm_cpu_install_factoring(lm_device *device);
 void lm_cpu_install_layers(lm_device *device);
 void lm_cpu_install_attention(lm_device *device);
 void lm_cpu_install_elementwise(lm_device *device);
-
-/* c = alpha * a b + beta * c, on the calling thread of a parallel region. Each of the three may have any float type.
- * It overwrites the thread's panels, and its sums unless c is fp32. */
-void lm_cpu_product(const lm_cpu *cpu, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product);
 
 static inline float *floats(lm_tensor t, int64_t row) {
     assert(t.dtype == LM_F32);

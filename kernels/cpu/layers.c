@@ -37,8 +37,8 @@ static void dropout(lm_device *device, lm_tensor y, lm_tensor x, const lm_dropou
 static void rmsnorm(lm_device *device, const lm_norm *norm) {
     const lm_cpu *cpu = device->state;
     lm_tensor s = norm->branch.data ? norm->sum : norm->x;
-    lm_tensor gain =
-        s.dtype == LM_F32 ? widened(cpu, (lm_scratch_left){cpu->scratch->sums, LM_SUM_FLOATS}, norm->gain) : norm->gain;
+    lm_tensor gain = s.dtype == LM_F32 ? widened(cpu, &(lm_scratch_left){cpu->scratch->sums, LM_SUM_FLOATS}, norm->gain)
+                                       : norm->gain;
     assert(norm->y.dtype == s.dtype && gain.dtype == s.dtype);
     assert(!norm->branch.data || (norm->x.dtype == s.dtype && norm->branch.dtype == s.dtype));
     const lm_row_kernels *row = kernels_for(cpu, s);

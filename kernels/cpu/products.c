@@ -24,16 +24,15 @@ static lm_operands tile_of(lm_operands whole, lm_product product, int64_t index,
 
 /* One block of c, summed in fp32 and then rounded. Operands that the library cannot take are widened, in panels. */
 static void block_product(const lm_cpu *cpu, lm_operands block, lm_product product) {
-    lm_scratch *scratch = own_scratch(cpu);
-    lm_scratch_left room = {scratch->sums, LM_SUM_FLOATS};
-    lm_tensor sums = product.beta == 0 ? lm_scratch_take(&room, block.c) : widened(cpu, room, block.c);
+    lm_scratch_left room = {own_scratch(cpu)->sums, LM_SUM_FLOATS};
+    lm_tensor sums = product.beta == 0 ? lm_scratch_take(&room, block.c) : widened(cpu, &room, block.c);
     if (!lm_library_bf16_product(&cpu->library, (lm_operands){sums, block.a, block.b}, product)) {
         int64_t depth = lm_product_depth(block.a, product), panels = lm_ceil_div(depth, LM_PANEL_DEPTH);
         for (int64_t index = 0; index < panels; index++) {
             lm_operands panel = block_of_product(block, product, (lm_interval){0, sums.rows},
                                                  (lm_interval){0, sums.cols}, lm_part(depth, index, panels));
-            lm_tensor a = widened(cpu, (lm_scratch_left){scratch->a, LM_PANEL_FLOATS}, panel.a);
-            lm_tensor b = widened(cpu, (lm_scratch_left){scratch->b, LM_PANEL_FLOATS}, panel.b);
+            room = panel_room(cpu);
+            lm_tensor a = widened(cpu, &room, panel.a), b = widened(cpu, &room, panel.b);
             lm_library_product(&cpu->library, (lm_operands){sums, a, b}, product);
             product.beta = 1;
         }
@@ -41,7 +40,7 @@ static void block_product(const lm_cpu *cpu, lm_operands block, lm_product produ
     store_sums(cpu, block.c, sums);
 }
 
-void lm_cpu_product(const lm_cpu *cpu, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product) {
+static void tile_product(const lm_cpu *cpu, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product) {
     lm_operands whole = {c, a, b};
     if (c.dtype == LM_F32 && a.dtype == LM_F32 && b.dtype == LM_F32) {
         lm_library_product(&cpu->library, whole, product);
@@ -92,7 +91,7 @@ static void matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_
         if (is_thin)
             thin_product(cpu, tile);
         else
-            lm_cpu_product(cpu, tile.c, tile.a, tile.b, product);
+            tile_product(cpu, tile.c, tile.a, tile.b, product);
     }
     lm_host_exchange_advance();
 }

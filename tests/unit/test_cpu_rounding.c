@@ -149,10 +149,10 @@ static void attention(lm_bench *b, const int64_t *n) {
 
 static void attention_crosses_its_windows(void **state) {
     (void)state;
-    enum { WIDE_HEAD = LM_WINDOW_COLS + 6, BEYOND_A_WINDOW = LM_SUM_FLOATS / (2 * LM_WINDOW_COLS) + 1 };
+    enum { WIDE_HEAD = LM_WIDEST_HEAD - 2, BEYOND_A_WINDOW = LM_SUM_FLOATS / (2 * LM_WIDEST_HEAD) + 1 };
     check((lm_case){"one window of several tiles", attention, {3, 52, 600}, 5e-6}, 1);
-    check((lm_case){"three windows across", attention, {2, 2 * LM_WINDOW_COLS + 2, 70}, 1e-5}, 1);
-    check((lm_case){"two windows each way", attention, {2, WIDE_HEAD, BEYOND_A_WINDOW}, 1e-5}, 1);
+    check((lm_case){"two windows", attention, {2, WIDE_HEAD, BEYOND_A_WINDOW}, 1e-5}, 1);
+    check((lm_case){"three windows of the widest head", attention, {1, LM_WIDEST_HEAD, 2L * BEYOND_A_WINDOW}, 1e-5}, 1);
 }
 
 /* rows, classes, spread. The loss scale lifts terms into fp16's range that are below it on their own. */

@@ -131,14 +131,6 @@ static double exp_sum(float *out, const void *x, float shift, int64_t n) {
     return total;
 }
 
-static void softmax_backward(float *d, float *scores, float log_sum_exp, float mean_gradient, int64_t n) {
-    for (int64_t i = 0; i < n; i += LANES) {
-        vec weight = vec_exp(load(scores + i, n - i) - log_sum_exp);
-        store(scores + i, weight, n - i);
-        store(d + i, weight * (load(d + i, n - i) - mean_gradient), n - i);
-    }
-}
-
 static float cross_entropy(void *logits, int64_t target, float gradient_scale, int64_t n) {
     /* An fp32 row holds the terms between the two passes. A 16-bit one would round them, so they are formed again. */
     bool holds_terms = ELEMENT == LM_F32 && gradient_scale != 0;
@@ -229,7 +221,6 @@ const lm_row_kernels LM_ROW_KERNELS = {
     .fill_uniform = fill_uniform,
     .round_at_random = LM_ELEMENT == LM_BF16 ? round_at_random : NULL, /* NOLINT(misc-redundant-expression) */
     .exp_sum = exp_sum,
-    .softmax_backward = softmax_backward,
     .cross_entropy = cross_entropy,
     .dropout = dropout,
     .rmsnorm = rmsnorm,

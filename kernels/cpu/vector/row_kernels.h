@@ -36,8 +36,6 @@ typedef struct {
     void (*round_at_random)(uint16_t *y, const float *x, uint64_t key, int64_t first_draw, int64_t n);
     /* The sum of exp(x - shift); the terms go to `out` unless it is NULL. */
     double (*exp_sum)(float *out, const void *x, float shift, int64_t n);
-    /* scores = exp(scores - log_sum_exp), then d = scores * (d - mean_gradient) */
-    void (*softmax_backward)(float *d, float *scores, float log_sum_exp, float mean_gradient, int64_t n);
     /* Returns the loss. Unless gradient_scale is 0, the logits become gradient_scale * (softmax - one-hot). */
     float (*cross_entropy)(void *logits, int64_t target, float gradient_scale, int64_t n);
 
