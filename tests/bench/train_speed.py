@@ -178,9 +178,7 @@ def main():
         initialise = [*PYTORCH_TRAINER, "initialise", options.model_config, folder / "model"]
         model = json.loads(measure(initialise, options.threads)[0])
         print(f"{options.model_config.stem}, {options.dtype}, AdamW, {options.threads} threads")
-        print(
-            f"{options.total_batch_size} rows of {options.max_length} an update, in micro-batches of {options.batch_size}"
-        )
+        print(f"{options.total_batch_size} rows of {options.max_length} an update, {options.batch_size} at a time")
         print(f"{options.rounds} rounds of {options.updates} timed updates")
         print(f"{model['versions']}, {model['attention']} attention", flush=True)
 
