@@ -127,7 +127,8 @@ static void forward_queries(const lm_cpu *cpu, lm_tensor out, lm_tensor log_sum_
         cpu->tiles->softmax(weights, t.lead, highest + t.lanes.first, sums + t.lanes.first, kept + t.lanes.first);
         drop(cpu, weights, dropout_factors(cpu, &tile_room, dropout, t));
         if (first_key > 0) cpu->tiles->scale(seeing, columns(kept_row, t.lanes));
-        cpu->tiles->product(seeing, v, weights, (lm_product){.transpose_a = true, .alpha = 1, .beta = first_key > 0});
+        cpu->tiles->product(seeing, v, weights,
+                            (lm_product){.transpose_a = true, .alpha = 1, .beta = first_key > 0 ? 1 : 0});
         first_key = end_of(t.keys);
     }
     for (int64_t query = 0; query < queries.count; query++) {
@@ -200,7 +201,7 @@ static void backward_queries(const lm_cpu *cpu, head_parts d, const head_inputs 
         drop(cpu, weights, factors);
         if (d.q.data)
             cpu->tiles->product(columns(d_q_turned, t.lanes), k, d_scores,
-                                (lm_product){.transpose_a = true, .alpha = scale, .beta = first_key > 0});
+                                (lm_product){.transpose_a = true, .alpha = scale, .beta = first_key > 0 ? 1 : 0});
         if (is_in_window) {
             lm_interval summed = {first_key - window.first, t.keys.count}, seeing = {t.lanes.first, t.queries.count};
             cpu->tiles->product(rows(d.k, summed), d_scores, rows(q, seeing), (lm_product){.alpha = scale, .beta = 1});
