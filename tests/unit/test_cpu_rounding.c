@@ -131,7 +131,7 @@ static void products_of_random_shapes_agree(void **state) {
     }
 }
 
-/* heads that share one key head, head_dim, and the length of a sequence that follows a short one */
+/* heads that share one key head, head_dim, the length of a sequence that follows a short one, dropout in percent */
 static void attention(lm_bench *b, const int64_t *n) {
     int64_t rows = 3 + n[2], width = n[0] * n[1], qkv_width = width + 2 * n[1];
     lm_attention a = {.longest = n[2], .heads = n[0], .kv_heads = 1, .head_dim = n[1]};
@@ -139,6 +139,7 @@ static void attention(lm_bench *b, const int64_t *n) {
     a.qkv = lm_bench_input(b, b->dtype, rows, qkv_width, 2);
     a.out = lm_bench_output(b, b->dtype, rows, width);
     a.log_sum_exp = lm_bench_output(b, LM_F32, rows, n[0]);
+    a.dropout = (lm_dropout){(float)n[3] / 100, 5, lm_bench_input(b, LM_I64, 1, rows, 0x1p50)};
     b->device->attention(b->device, &a);
     /* Both devices go backward from the same values, since theirs may differ in the last place. */
     a.out = lm_bench_input(b, b->dtype, rows, width, 1);
@@ -152,6 +153,7 @@ static void attention_crosses_its_windows(void **state) {
     enum { WIDE_HEAD = LM_WIDEST_HEAD - 2, BEYOND_A_WINDOW = LM_SUM_FLOATS / (2 * LM_WIDEST_HEAD) + 1 };
     check((lm_case){"one window of several tiles", attention, {3, 52, 600}, 5e-6}, 1);
     check((lm_case){"two windows", attention, {2, WIDE_HEAD, BEYOND_A_WINDOW}, 1e-5}, 1);
+    check((lm_case){"two windows with dropout", attention, {1, WIDE_HEAD, BEYOND_A_WINDOW, 30}, 1e-5}, 1);
     check((lm_case){"three windows of the widest head", attention, {1, LM_WIDEST_HEAD, 2L * BEYOND_A_WINDOW}, 1e-5}, 1);
 }
 
