@@ -35,10 +35,11 @@ DIVIDED = list(product([("galore_adamw", "std"), ("golore_adamw", "full")], ["fl
 
 @pytest.mark.parametrize(("method", "dtype", "way", "sharding"), sample(DIVIDED, 7, first=2), ids=str)
 def test_it_follows_on_several_ranks_and_sends_less(method, dtype, way, sharding, runs):
-    """bf16 has one refresh: its noise can turn a later basis's vectors, or flip their signs, under the old moments."""
+    """bf16 has one refresh: its noise can turn a later basis's vectors, or flip their signs, under the old moments.
+    Its epsilon is above that noise, or Adam would turn the sign of a gradient near 0 into a whole step."""
     name, proj_type = method
     options = setting(name, proj_type=proj_type, dtype=dtype) | (
-        {"update_proj_gap": 100} if dtype == "bfloat16" else {}
+        {"update_proj_gap": 100, "adam_eps": 1e-2} if dtype == "bfloat16" else {}
     )
     found = runs.train(name, **options | WAYS[way], **EARLY, sharding=sharding, ranks=2)
     check_follows_with_state(found, runs.reference(name, **options), dtype)
