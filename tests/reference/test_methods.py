@@ -122,7 +122,8 @@ OTHER_CASES = {
     "sltrain_frozen_a": case("adamw", "sltrain", rank=5, sp_ratio=0.07, random_subspace=True),
     "sltrain_galore": case("galore_adamw", "sltrain", rank=7, sp_ratio=0.1, **PROJECTED_FACTORS),
     "restart_sltrain_apollo": restarting("apollo_adamw", "restart_sltrain", cycle_length=4, update_proj_gap=3),
-    "loro_scaled": case("loro_optimizer", "low-rank", model="tied", rank=3, lora_alpha=6, cycle_length=4),
+    # At a scale of 2, rounding these weights to fp32 would alone move the gradient's norm by its whole tolerance.
+    "loro_scaled": case("loro_optimizer", "low-rank", model="tied", rank=3, lora_alpha=2, cycle_length=4),
     "loro_above_half_the_smaller_side": case("loro_optimizer", "low-rank", rank=7, loro_period=3),
 }
 CASES = SAMPLED_CASES | OTHER_CASES
