@@ -60,9 +60,9 @@ static void print_model(FILE *card, const lm_model_source *source, const char *c
             " key/value heads, a vocabulary of %" PRId64 ", and %s head.\n",
             class_name, values, c->num_hidden_layers, c->hidden_size, c->num_attention_heads, c->num_key_value_heads,
             c->vocab_size, c->tie_word_embeddings ? "a tied" : "an untied");
-    if (c->layers.form != LM_LAYERS_DENSE)
+    if (c->linear.form != LM_LAYERS_DENSE)
         fprintf(card, "It was trained with `%s` layers of rank %" PRId64 ", which are merged into dense matrices.\n",
-                lm_layer_form_names[c->layers.form], c->layers.rank);
+                lm_layer_form_names[c->linear.form], c->linear.rank);
     fprintf(card,
             "\n```python\nfrom transformers import AutoModelForCausalLM%s\n\n"
             "model = AutoModelForCausalLM.from_pretrained(FOLDER)\n%s```\n",

@@ -13,7 +13,7 @@
 /* Dense, and with none of our own keys. */
 static lm_model_config stock_config(const lm_model_source *source) {
     lm_model_config config = source->config;
-    config.layers = (lm_layers){0};
+    config.linear = (lm_linear_config){0};
     config.dropout = 0;
     config.residual_initializer_range = config.initializer_range;
     return config;

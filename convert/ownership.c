@@ -5,7 +5,7 @@
 #include "common/base/output.h"
 #include "common/base/ownership.h"
 #include "common/formats/file_hash.h"
-#include "common/model/config.h"
+#include "common/model/config/config.h"
 #include "convert/card.h"
 #include "convert/weights.h"
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/base/error.h"
-#include "kernels/ranks.h"
+#include "kernels/comm.h"
 
-LM_CHECKED lm_status lm_evaluate(const lm_ranks *ranks, int argc, char **argv, lm_error *err);
-LM_CHECKED lm_status lm_generate(const lm_ranks *ranks, int argc, char **argv, lm_error *err);
-LM_CHECKED lm_status lm_choices(const lm_ranks *ranks, int argc, char **argv, lm_error *err);
-LM_CHECKED lm_status lm_compare(const lm_ranks *ranks, int argc, char **argv, lm_error *err);
+LM_CHECKED lm_status lm_evaluate(const lm_comm *comm, int argc, char **argv, lm_error *err);
+LM_CHECKED lm_status lm_generate(const lm_comm *comm, int argc, char **argv, lm_error *err);
+LM_CHECKED lm_status lm_choices(const lm_comm *comm, int argc, char **argv, lm_error *err);
+LM_CHECKED lm_status lm_compare(const lm_comm *comm, int argc, char **argv, lm_error *err);

@@ -37,7 +37,7 @@ typedef struct {
     generate_options options;
     lm_loading loading;
     lm_pass pass;
-    lm_key_cache cache;
+    lm_kv_cache cache;
     lm_generator generator;
     lm_continuation continuation;
     int64_t prompt_tokens;
@@ -94,7 +94,7 @@ static lm_status plan(generation *g, lm_error *err) {
         lm_log("warning: the model is made for %" PRId64 " positions, and this text may reach %" PRId64,
                config->max_position_embeddings, positions);
     lm_pass_plan(&g->pass, &loading->plan, &loading->model, g->prompt_tokens, positions, LM_RECOMPUTE_NOTHING);
-    lm_key_cache_plan(&g->cache, &loading->plan, &loading->model, positions);
+    lm_kv_cache_plan(&g->cache, &loading->plan, &loading->model, positions);
     return LM_OK;
 }
 
@@ -155,18 +155,18 @@ static void print_json(generation *g) {
     json_decref(object);
 }
 
-static lm_status generate(generation *g, const lm_ranks *ranks, lm_error *err) {
+static lm_status generate(generation *g, const lm_comm *comm, lm_error *err) {
     lm_generator *generator = &g->generator;
-    bool prints = ranks->rank == 0;
+    bool prints = comm->rank == 0;
     if (g->loading.tokenizer) lm_continuation_start(&g->continuation, g->loading.tokenizer, &generator->ids);
-    LM_TRY(lm_agree(ranks, prints && !g->options.json ? show_prompt(g, err) : LM_OK, err));
+    LM_TRY(lm_agree(comm, prints && !g->options.json ? show_prompt(g, err) : LM_OK, err));
     lm_watchdog_enter("the generation", -1);
     double began = lm_now();
     lm_status status = LM_OK;
     while (!status && !lm_generator_is_done(generator)) {
         status = lm_generator_step(generator, err);
         if (generator->new_count == 1) g->prompt_seconds = lm_now() - began;
-        if (!status) status = lm_agree(ranks, prints ? take_new_id(g, err) : LM_OK, err);
+        if (!status) status = lm_agree(comm, prints ? take_new_id(g, err) : LM_OK, err);
     }
     g->seconds = lm_now() - began;
     if (!prints || (status && g->options.json)) return status;
@@ -182,28 +182,28 @@ static void log_penalties(const lm_penalties *p) {
         lm_log("--no_repeat_ngram_size is %" PRId64 "; 0 turns it off", p->no_repeat_ngram_size);
 }
 
-static lm_status run(generation *g, const lm_ranks *ranks, lm_error *err) {
+static lm_status run(generation *g, const lm_comm *comm, lm_error *err) {
     const generate_options *o = &g->options;
     lm_loading *loading = &g->loading;
     if (o->prompt && o->prompt_ids)
         return lm_refuse(err, "--prompt and --prompt_ids set the same thing; leave one out");
-    LM_TRY(lm_loading_plan(loading, o->checkpoint, ranks, err));
-    LM_TRY(lm_agree(ranks, plan(g, err), err));
+    LM_TRY(lm_loading_plan(loading, o->checkpoint, comm, err));
+    LM_TRY(lm_agree(comm, plan(g, err), err));
     LM_TRY(lm_loading_commit(loading, most_positions(g), err));
     lm_pass_prepare(&g->pass);
     lm_device_log_choice(&loading->device_options);
     lm_log("%s: in %s, on %s%s", loading->source.folder.text, lm_float_dtype_names[loading->model.dtype],
-           loading->device.description, ranks->count > 1 ? "; only the first rank works" : "");
+           loading->device.description, comm->world_size > 1 ? "; only the first rank works" : "");
     log_penalties(&g->generator.penalties);
     g->generator.seed = (uint64_t)o->seed;
     g->generator.ignores_eos = o->ignore_eos;
-    LM_TRY(generate(g, ranks, err));
+    LM_TRY(generate(g, comm, err));
     lm_log("%" PRId64 " tokens after a prompt of %" PRId64 ", at %.1f a second", g->generator.new_count,
            g->prompt_tokens, (double)g->generator.new_count / g->seconds);
     return LM_OK;
 }
 
-lm_status lm_generate(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+lm_status lm_generate(const lm_comm *comm, int argc, char **argv, lm_error *err) {
     generation g = {.loading = {.generates = true}, .generator = {.pass = &g.pass, .cache = &g.cache}};
     lm_command command = {
         .program = "lm-eval generate",
@@ -217,12 +217,12 @@ lm_status lm_generate(const lm_ranks *ranks, int argc, char **argv, lm_error *er
                    {"Penalties", lm_penalty_option_table, &g.generator.penalties}},
     };
     lm_loading_add_options(&command, &g.loading);
-    lm_status status = lm_agree(ranks, lm_command_parse(&command, argc, argv, err), err);
-    if (!status && !command.answered) status = run(&g, ranks, err);
+    lm_status status = lm_agree(comm, lm_command_parse(&command, argc, argv, err), err);
+    if (!status && !command.answered) status = run(&g, comm, err);
     lm_continuation_free(&g.continuation);
     lm_generator_free(&g.generator);
     lm_loading_close(&g.loading);
-    lm_key_cache_free(&g.cache);
+    lm_kv_cache_free(&g.cache);
     lm_pass_free(&g.pass);
     if (!status) lm_command_log_ignored(&command);
     lm_command_free(&command);

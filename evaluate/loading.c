@@ -9,10 +9,10 @@ void lm_loading_add_options(lm_command *command, lm_loading *loading) {
                          (lm_option_group){"Dead or frozen ranks", lm_watchdog_option_table, &loading->watchdog});
 }
 
-lm_status lm_loading_open_device(lm_loading *loading, const lm_ranks *ranks, lm_error *err) {
+lm_status lm_loading_open_device(lm_loading *loading, const lm_comm *comm, lm_error *err) {
     if (loading->has_device) return LM_OK;
     lm_watchdog_set_timeouts(loading->watchdog);
-    LM_TRY(lm_device_open(&loading->device, ranks, &loading->device_options, err));
+    LM_TRY(lm_device_open(&loading->device, comm, &loading->device_options, err));
     loading->has_device = true;
     return LM_OK;
 }
@@ -21,19 +21,19 @@ lm_status lm_loading_open_device(lm_loading *loading, const lm_ranks *ranks, lm_
 static lm_storage storage_of(const lm_loading *loading) {
     bool stays_narrow = loading->generates && loading->device.widens_weights &&
                         loading->device_options.dtype == LM_F32 &&
-                        loading->source.config.layers.form == LM_LAYERS_DENSE;
+                        loading->source.config.linear.form == LM_LAYERS_DENSE;
     return (lm_storage){.narrow_type = stays_narrow ? loading->source.weights.narrow_type : LM_F32};
 }
 
-lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_ranks *ranks, lm_error *err) {
+lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_comm *comm, lm_error *err) {
     lm_path folder;
     lm_watchdog_set_timeouts(loading->watchdog);
-    LM_TRY(lm_model_source_find(&folder, checkpoint, LM_CHECKPOINT_WEIGHTS, lm_readers_of(ranks), err));
-    LM_TRY(lm_loading_open_device(loading, ranks, err));
-    LM_TRY(lm_agree(ranks, lm_model_source_open(&loading->source, folder.text, err), err));
+    LM_TRY(lm_model_source_find(&folder, checkpoint, LM_CHECKPOINT_WEIGHTS, lm_readers_of(comm), err));
+    LM_TRY(lm_loading_open_device(loading, comm, err));
+    LM_TRY(lm_agree(comm, lm_model_source_open(&loading->source, folder.text, err), err));
 
     lm_model_config merged = loading->source.config;
-    merged.layers = (lm_layers){0};
+    merged.linear = (lm_linear_config){0};
     lm_model_plan(&loading->model, &loading->plan, &loading->device, &merged, (lm_dtype)loading->device_options.dtype,
                   storage_of(loading));
     return LM_OK;
@@ -54,7 +54,7 @@ lm_status lm_loading_open_tokenizer(lm_loading *loading, const char *path, const
 
 /* Formulas add biases and fill the KV cache. */
 static lm_status check_kernels(lm_loading *loading, int64_t max_seqlen, lm_error *err) {
-    bool has_factors = loading->source.config.layers.form != LM_LAYERS_DENSE;
+    bool has_factors = loading->source.config.linear.form != LM_LAYERS_DENSE;
     lm_kernel_usage usage = {.config = &loading->model.config,
                              .dtype = loading->model.dtype,
                              .weight_dtype = loading->model.storage.narrow_type,
@@ -73,7 +73,7 @@ lm_status lm_loading_commit(lm_loading *loading, int64_t max_seqlen, lm_error *e
     LM_TRY(check_kernels(loading, max_seqlen, err));
     lm_status status = lm_plan_commit(&loading->plan, &loading->device, err);
     if (!status) status = lm_model_load(&loading->model, &loading->source, err);
-    return lm_agree(loading->device.ranks, status, err);
+    return lm_agree(loading->device.comm, status, err);
 }
 
 void lm_loading_unload(lm_loading *loading) {

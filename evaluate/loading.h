@@ -34,10 +34,10 @@ typedef struct {
 void lm_loading_add_options(lm_command *command, lm_loading *loading);
 
 /* Collective, with the same status on all ranks. Does nothing the second time. */
-LM_CHECKED lm_status lm_loading_open_device(lm_loading *loading, const lm_ranks *ranks, lm_error *err);
+LM_CHECKED lm_status lm_loading_open_device(lm_loading *loading, const lm_comm *comm, lm_error *err);
 
 /* Collective likewise. Finds and opens the model that `checkpoint` names, opens the device, and plans the weights. */
-LM_CHECKED lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_ranks *ranks, lm_error *err);
+LM_CHECKED lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_comm *comm, lm_error *err);
 
 /* The tokenizer at `path`, or if that is NULL, the planned model's own. It outlasts lm_loading_unload. */
 LM_CHECKED lm_status lm_loading_open_tokenizer(lm_loading *loading, const char *path, const char *eos_token,

@@ -9,8 +9,8 @@ static const lm_subcommand COMMANDS[] = {
     {.run_on_ranks = lm_evaluate},
 };
 
-static lm_status run(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
-    return lm_subcommand_run(COMMANDS, ranks, argc, argv, err);
+static lm_status run(const lm_comm *comm, int argc, char **argv, lm_error *err) {
+    return lm_subcommand_run(COMMANDS, comm, argc, argv, err);
 }
 
 int main(int argc, char **argv) {

@@ -11,8 +11,8 @@
  * weights are fp32. Arithmetic is in fp32 or wider, and a result is rounded to its tensor's type when it is stored. */
 #pragma once
 
+#include "kernels/comm.h"
 #include "kernels/formula.h"
-#include "kernels/ranks.h"
 #include "kernels/tensor.h"
 
 typedef struct {
@@ -46,27 +46,27 @@ typedef struct {
 } lm_sparse_job;
 
 typedef struct {
-    lm_tensor y;       /* out [rows, width]: gain * s / sqrt(mean(s^2) + eps) */
+    lm_tensor y;       /* out [rows, width]: weight * s / sqrt(mean(s^2) + eps) */
     lm_tensor inv_rms; /* out [1, rows], fp32 */
     lm_tensor sum;     /* out [rows, width]: s = x + branch, as stored; absent with `branch`, and then s = x */
     lm_tensor x, branch;
-    lm_tensor gain; /* [1, width] */
+    lm_tensor weight; /* [1, width] */
     float eps;
-} lm_norm;
+} lm_rmsnorm_args;
 
 typedef struct {
-    lm_tensor d_s;    /* out [rows, width] */
-    lm_tensor d_gain; /* out [1, width], fp32 */
-    lm_tensor d_y, s, inv_rms, gain;
-    bool adds_to_d_s, adds_to_d_gain; /* an output that is not added to is not read */
-} lm_norm_backward;
+    lm_tensor d_s;      /* out [rows, width] */
+    lm_tensor d_weight; /* out [1, width], fp32 */
+    lm_tensor d_y, s, inv_rms, weight;
+    bool adds_to_d_s, adds_to_d_weight; /* an output that is not added to is not read */
+} lm_rmsnorm_backward_args;
 
 /* Inverted dropout: what lm_dropout_keeps keeps is multiplied by 1 / (1 - rate), and the rest becomes 0. Row r has the
- * row key lm_random_bits(key, places[r]). */
+ * row key lm_random_bits(key, token_index[r]). */
 typedef struct {
-    float rate; /* below 1; at 0 nothing is dropped, and `places` is not read */
+    float rate; /* below 1; at 0 nothing is dropped, and `token_index` is not read */
     uint64_t key;
-    lm_tensor places; /* [1, rows], int64: where each row lies in the run's data */
+    lm_tensor token_index; /* [1, rows], int64: where each row lies in the run's data */
 } lm_dropout;
 
 typedef struct {
@@ -86,15 +86,15 @@ typedef struct {
     lm_tensor out;         /* [rows, heads * head_dim] */
     lm_tensor log_sum_exp; /* [rows, heads], fp32: of each query's scores, from which backward rebuilds the weights */
     lm_tensor qkv;         /* [rows, (heads + 2 * kv_heads) * head_dim]: queries, then keys, then values */
-    lm_tensor starts;      /* [1, sequences + 1], int32 */
+    lm_tensor cu_seqlens;  /* [1, sequences + 1], int32 */
     lm_tensor scratch;     /* [rows, heads], fp32: backward may overwrite it */
-    int64_t longest;       /* no sequence has more rows, and none is empty */
+    int64_t max_seqlen;    /* no sequence has more rows, and none is empty */
     int64_t heads, kv_heads, head_dim;
     lm_dropout dropout; /* of the softmax weights, by the query's row and lm_attention_draw */
     /* Optional: what `rope` turned the queries and keys by, each row by its place in its sequence. Backward then turns
      * their gradients back, before or after it rounds them. */
-    lm_tensor angles, positions;
-} lm_attention;
+    lm_tensor cos_sin, positions;
+} lm_attention_args;
 
 /* g = gradient_scale * gradient;  m += (1 - beta1)(g - m);  v = beta2 v + (1 - beta2) g^2;
  * weight = decay * weight - step_size * m / (root_scale * sqrt(v) + eps).  The tensors have one shape.
@@ -166,14 +166,14 @@ typedef struct {
     lm_tensor x;
 } lm_eigh_job;
 
-typedef enum { LM_SUM_FOR_ALL, LM_SUM_FOR_ROOT, LM_COPY_FROM_ROOT } lm_transfer_kind;
+typedef enum { LM_ALL_REDUCE, LM_REDUCE, LM_BROADCAST } lm_collective_kind;
 
 typedef struct {
-    lm_transfer_kind kind;
+    lm_collective_kind kind;
     int root;
-    lm_tensor x; /* [1, n], in place; fp32 for sums, any type for a copy. After LM_SUM_FOR_ROOT the other ranks' x is
+    lm_tensor x; /* [1, n], in place; fp32 for sums, any type for a copy. After LM_REDUCE the other ranks' x is
                   * unspecified */
-} lm_transfer;
+} lm_collective;
 
 /* Up to so many positions, reading the weights takes longer than the arithmetic. */
 enum { LM_FEW_ROWS = 24 };
@@ -197,7 +197,7 @@ struct lm_device {
     bool widens_weights;  /* in fp32, `embed`, `rmsnorm` and the b of `matmul` also take 16-bit weights */
     double peak_flops;    /* a second, in products of the compute type; 0 if unknown */
     const char *failure;  /* NULL, or the first that has shown; all have after `download` or `wait` */
-    const lm_ranks *ranks;
+    const lm_comm *comm;
     void *state; /* the back end's own */
     void (*close)(lm_device *device);
 
@@ -253,19 +253,19 @@ struct lm_device {
     void (*embed)(lm_device *device, lm_tensor y, lm_tensor table, lm_tensor tokens);
     void (*embed_backward)(lm_device *device, lm_tensor d_table, lm_tensor d_y, lm_tensor tokens);
 
-    void (*rmsnorm)(lm_device *device, const lm_norm *norm);
-    void (*rmsnorm_backward)(lm_device *device, const lm_norm_backward *norm);
+    void (*rmsnorm)(lm_device *device, const lm_rmsnorm_args *norm);
+    void (*rmsnorm_backward)(lm_device *device, const lm_rmsnorm_backward_args *norm);
 
     /* In each head of x[rows, heads * head_dim], turns the pair (i, i + head_dim / 2) in place. Row positions[r] of
-     * angles[., head_dim], fp32, has the cosines and then the sines. The inverse turn is the backward pass. */
-    void (*rope)(lm_device *device, lm_tensor x, lm_tensor angles, lm_tensor positions, bool inverse);
+     * cos_sin[., head_dim], fp32, has the cosines and then the sines. The inverse turn is the backward pass. */
+    void (*rope)(lm_device *device, lm_tensor x, lm_tensor cos_sin, lm_tensor positions, bool inverse);
 
-    void (*attention)(lm_device *device, const lm_attention *attention);
-    void (*attention_backward)(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *attention);
+    void (*attention)(lm_device *device, const lm_attention_args *attention);
+    void (*attention_backward)(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention_args *attention);
     /* The same for one position that sees all of keys and values[length, kv_heads * head_dim], with a length of 1 to
      * 2^20. `out` and `queries` are [1, heads * head_dim]. */
-    void (*attention_step)(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
-                           int64_t head_dim);
+    void (*attention_decode)(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
+                             int64_t head_dim);
 
     /* y[rows, width] = silu(gate) * up, where gate_up[rows, 2 * width] has the gate first */
     void (*swiglu)(lm_device *device, lm_tensor y, lm_tensor gate_up);
@@ -283,10 +283,10 @@ struct lm_device {
     /* Starts the transfers after the calls made so far, perhaps beside later ones; gives a rising ticket above 0. The
      * array may be reused at once. count may be 0. The tensors of one call may not overlap; those of two may. Until the
      * ticket is awaited, the only other use of them is that the root of a copy may read its own. */
-    int64_t (*exchange)(lm_device *device, const lm_transfer *transfers, int64_t count);
+    int64_t (*start_collectives)(lm_device *device, const lm_collective *transfers, int64_t count);
     /* Calls made from now on see the results of this ticket and of all earlier ones, and may overwrite their tensors;
      * later tickets stay in flight. Ticket 0 is nothing. */
-    void (*await_exchange)(lm_device *device, int64_t ticket);
+    void (*wait_collectives)(lm_device *device, int64_t ticket);
 
     /* These bracket a named range of calls for a profiler's timeline, and are NULL where there is no profiler. */
     void (*push_range)(const char *name);
@@ -297,11 +297,11 @@ struct lm_device {
 void lm_range_push(const lm_device *device, const char *name, int64_t index);
 void lm_range_pop(const lm_device *device);
 
-static inline lm_tensor lm_queries_and_keys(lm_tensor qkv, const lm_attention *a) {
+static inline lm_tensor lm_queries_and_keys(lm_tensor qkv, const lm_attention_args *a) {
     return lm_cols(qkv, 0, (a->heads + a->kv_heads) * a->head_dim);
 }
 
 /* The end of attention's backward pass, for a back end that has not turned the gradients on its way. */
-static inline void lm_turn_gradients_back(lm_device *device, lm_tensor d_qkv, const lm_attention *a) {
-    if (a->angles.data) device->rope(device, lm_queries_and_keys(d_qkv, a), a->angles, a->positions, true);
+static inline void lm_rope_backward(lm_device *device, lm_tensor d_qkv, const lm_attention_args *a) {
+    if (a->cos_sin.data) device->rope(device, lm_queries_and_keys(d_qkv, a), a->cos_sin, a->positions, true);
 }

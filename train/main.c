@@ -43,20 +43,20 @@ static lm_status answer(const lm_run *run, lm_error *err) {
 
 static lm_status start(lm_run *run, int argc, char **argv, lm_error *err) {
     lm_train_options *o = &run->options;
-    LM_TRY(lm_train_options_parse(o, &run->optimizer, &run->command, run->ranks, argc, argv, err));
+    LM_TRY(lm_train_options_parse(o, &run->optimizer, &run->command, run->comm, argc, argv, err));
     if (run->command.answered) return LM_OK;
-    if (o->list_methods || o->list_recipes || o->print_options) return run->ranks->rank == 0 ? answer(run, err) : LM_OK;
+    if (o->list_methods || o->list_recipes || o->print_options) return run->comm->rank == 0 ? answer(run, err) : LM_OK;
     lm_watchdog_set_timeouts(o->watchdog);
     if (o->self_test || o->plan) lm_signals_release();
-    if (o->self_test) return lm_self_test(run->ranks, &o->device, o->self_test_only, err);
+    if (o->self_test) return lm_self_test(run->comm, &o->device, o->self_test_only, err);
     if (o->plan) return lm_run_forecast(run, err);
     signal(SIGPIPE, SIG_IGN); /* Ctrl-C also ends a reader of the log, and the run has yet to save */
     LM_TRY(lm_run_open(run, err));
     return lm_run_train(run, err);
 }
 
-static lm_status train(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
-    lm_run run = {.ranks = ranks, .launched = lm_now()};
+static lm_status train(const lm_comm *comm, int argc, char **argv, lm_error *err) {
+    lm_run run = {.comm = comm, .launched = lm_now()};
     lm_status status = start(&run, argc, argv, err);
     lm_run_close(&run);
     return status;

@@ -24,7 +24,7 @@ static lm_status open_inputs(lm_run *run, lm_model_config *config, lm_error *err
 static lm_status plan_run(lm_run *run, lm_model_config *config, lm_error *err) {
     LM_TRY(lm_run_open_data(run, config->vocab_size, err));
     lm_model_config_use_tokenizer(config, run->tokenizer);
-    LM_TRY(lm_start_place(run, &config->layers, err));
+    LM_TRY(lm_start_place(run, &config->linear, err));
     LM_TRY(lm_check_records_replaceable(run, err));
     if (!lm_run_is_finished(run)) {
         LM_TRY(lm_settings_check_device(run, err));
@@ -35,8 +35,8 @@ static lm_status plan_run(lm_run *run, lm_model_config *config, lm_error *err) {
 }
 
 static lm_status check_data(lm_run *run, lm_error *err) {
-    if (!lm_run_is_finished(run)) LM_TRY(lm_check_data_once(&run->corpus, run->ranks, lm_signal_received, err));
-    return lm_check_data_once(&run->validation.corpus, run->ranks, lm_signal_received, err);
+    if (!lm_run_is_finished(run)) LM_TRY(lm_check_data_once(&run->corpus, run->comm, lm_signal_received, err));
+    return lm_check_data_once(&run->validation.corpus, run->comm, lm_signal_received, err);
 }
 
 static lm_status allocate_run(lm_run *run, lm_error *err) {
@@ -49,19 +49,19 @@ lm_status lm_run_open(lm_run *run, lm_error *err) {
     lm_model_config config = {0};
     LM_TRY(lm_claim_existing_save_dir(run, err));
     LM_TRY(lm_start_find(run, err));
-    LM_TRY(lm_device_open(&run->device, run->ranks, &run->options.device, err));
-    LM_TRY(lm_agree(run->ranks, open_inputs(run, &config, err), err));
+    LM_TRY(lm_device_open(&run->device, run->comm, &run->options.device, err));
+    LM_TRY(lm_agree(run->comm, open_inputs(run, &config, err), err));
     LM_TRY(lm_run_fit(run, &config, err));
-    LM_TRY(lm_agree(run->ranks, plan_run(run, &config, err), err));
+    LM_TRY(lm_agree(run->comm, plan_run(run, &config, err), err));
     LM_TRY(check_data(run, err));
     LM_TRY(lm_run_check_kernels(run, err));
-    LM_TRY(lm_agree(run->ranks, allocate_run(run, err), err));
+    LM_TRY(lm_agree(run->comm, allocate_run(run, err), err));
     lm_run_prepare_memory(run);
     LM_TRY(lm_open_save_dir(run, err));
     lm_run_announce(run);
     lm_samples_open(run);
     lm_time_limits limits = {run->launched, run->options.wall_time, run->options.checkpoint_interval};
-    run->clock = lm_clock_start(run->ranks, limits, lm_checkpoint_bytes(&run->optimizer));
+    run->clock = lm_clock_start(run->comm, limits, lm_checkpoint_bytes(&run->optimizer));
     return LM_OK;
 }
 

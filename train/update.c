@@ -23,7 +23,7 @@ static lm_status run_passes(lm_run *run, lm_step *step, lm_update_metrics *updat
     int64_t rows = run->options.total_batch_size;
     double scale = lm_loss_scale_factor(&run->loss_scale);
     lm_global_batch global = run->feed.global;
-    LM_TRY(lm_agree(run->ranks, lm_feed_status(&run->feed, err), err));
+    LM_TRY(lm_agree(run->comm, lm_feed_status(&run->feed, err), err));
     if (step->refreshes && run->model.storage.per_layer) lm_watchdog_allow_slow_work();
     lm_status status = lm_parallel_run_passes(&run->parallel, &run->feed, step, scale, err);
     if (update->update_step < run->last_update)
@@ -34,7 +34,7 @@ static lm_status run_passes(lm_run *run, lm_step *step, lm_update_metrics *updat
     update->loss = totals.loss / (double)lm_max(1, global.targets);
     update->gradnorm = sqrt(totals.gradient_squares) / scale;
     *done = (work){global.tokens, totals.flops, totals.first_bad_gradient};
-    return lm_agree(run->ranks, status, err);
+    return lm_agree(run->comm, status, err);
 }
 
 static void take_step(lm_run *run, lm_step *step, lm_update_metrics *update) {
@@ -53,11 +53,11 @@ static void take_step(lm_run *run, lm_step *step, lm_update_metrics *update) {
 static void measure(const lm_run *run, lm_update_metrics *update, work done, double seconds) {
     const lm_device *device = &run->device;
     double peak = device->peak_flops;
-    lm_ranks_reduce(run->ranks, &peak, 1, LM_F64, LM_REDUCE_MIN); /* the slowest card sets the pace */
+    lm_comm_all_reduce(run->comm, &peak, 1, LM_F64, LM_REDUCE_MIN); /* the slowest card sets the pace */
     update->throughput_tokens = (double)done.tokens / seconds;
-    update->mfu = peak > 0 ? done.flops / seconds / (peak * run->ranks->count) : NAN;
+    update->mfu = peak > 0 ? done.flops / seconds / (peak * run->comm->world_size) : NAN;
     update->max_memory = device->peak_bytes > 0 ? device->peak_bytes : lm_peak_resident_bytes();
-    lm_ranks_reduce(run->ranks, &update->max_memory, 1, LM_I64, LM_REDUCE_MAX);
+    lm_comm_all_reduce(run->comm, &update->max_memory, 1, LM_I64, LM_REDUCE_MAX);
 }
 
 lm_status lm_update(lm_run *run, lm_update_metrics *update, lm_error *err) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/base/error.h"
-#include "kernels/ranks.h"
+#include "kernels/comm.h"
 
 /* A table ends with the program's own command, whose word is NULL. A row has one of the two functions. It gets the
  * row's word as argv[0], and reads the rest with lm_command_parse. */
@@ -10,11 +10,11 @@ typedef struct {
     const char *word;
     const char *summary; /* for the program's --help: one short line, in lower case */
     lm_status (*run)(int argc, char **argv, lm_error *err);
-    lm_status (*run_on_ranks)(const lm_ranks *ranks, int argc, char **argv, lm_error *err);
+    lm_status (*run_on_ranks)(const lm_comm *comm, int argc, char **argv, lm_error *err);
 } lm_subcommand;
 
 /* Runs the row that argv[1] names, or else the last. `ranks` is NULL in a program that has none. */
-LM_CHECKED lm_status lm_subcommand_run(const lm_subcommand *table, const lm_ranks *ranks, int argc, char **argv,
+LM_CHECKED lm_status lm_subcommand_run(const lm_subcommand *table, const lm_comm *comm, int argc, char **argv,
                                        lm_error *err);
 
 /* What the running command could have been followed by: the table in the program's own command, and a table with no

@@ -19,20 +19,20 @@ struct lm_loader_state {
     lm_batch buffers; /* always empty */
 };
 
-lm_batch lm_batch_with_room(int64_t capacity) {
+lm_batch lm_batch_alloc(int64_t capacity) {
     return (lm_batch){.tokens = lm_alloc(capacity, sizeof(int32_t)),
                       .targets = lm_alloc(capacity, sizeof(int32_t)),
                       .positions = lm_alloc(capacity, sizeof(int32_t)),
-                      .starts = lm_alloc(capacity + 1, sizeof(int32_t)),
-                      .places = lm_alloc(capacity, sizeof(int64_t))};
+                      .cu_seqlens = lm_alloc(capacity + 1, sizeof(int32_t)),
+                      .token_index = lm_alloc(capacity, sizeof(int64_t))};
 }
 
 void lm_batch_free_arrays(lm_batch *batch) {
     free(batch->tokens);
     free(batch->targets);
     free(batch->positions);
-    free(batch->starts);
-    free(batch->places);
+    free(batch->cu_seqlens);
+    free(batch->token_index);
 }
 
 lm_status lm_loader_check_capacity(int64_t capacity, int64_t max_length, lm_error *err) {
@@ -66,7 +66,7 @@ lm_status lm_loader_open(lm_loader *loader, lm_corpus *corpus, lm_loader_spec sp
     state->selected = lm_alloc(spec.max_rows, sizeof *state->selected);
     lm_division_open(&state->division,
                      (lm_division_spec){spec.max_rows, spec.max_length, spec.capacity, spec.rank, spec.ranks});
-    state->buffers = lm_batch_with_room(spec.capacity);
+    state->buffers = lm_batch_alloc(spec.capacity);
     *loader = (lm_loader){spec, rows.count, state};
     return LM_OK;
 }

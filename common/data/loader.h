@@ -36,15 +36,15 @@ enum { LM_MAX_LENGTH = 1 << 20, LM_MAX_BATCH_ROWS = 1 << 22, LM_MAX_CAPACITY = 1
 typedef struct {
     int64_t count; /* of positions; 0 for an empty micro-batch */
     int64_t sequences;
-    int32_t *tokens;    /* [count] */
-    int32_t *targets;   /* [count] */
-    int32_t *positions; /* [count], from 0 in each sequence */
-    int32_t *starts;    /* [sequences + 1], from 0 to count */
-    int64_t *places;    /* [count]: the row's number in the endless sequence times T, plus the offset, mod 2^64 */
+    int32_t *tokens;      /* [count] */
+    int32_t *targets;     /* [count] */
+    int32_t *positions;   /* [count], from 0 in each sequence */
+    int32_t *cu_seqlens;  /* [sequences + 1], from 0 to count */
+    int64_t *token_index; /* [count]: the row's number in the endless sequence times T, plus the offset, mod 2^64 */
 } lm_batch;
 
 /* An empty one, with room for `capacity` positions. */
-lm_batch lm_batch_with_room(int64_t capacity);
+lm_batch lm_batch_alloc(int64_t capacity);
 void lm_batch_free_arrays(lm_batch *batch);
 
 /* The same on every rank. */

@@ -111,10 +111,10 @@ static void append_sequence(lm_batch *batch, const int32_t *ids, int64_t tokens,
     memcpy(batch->targets + batch->count, ids + 1, (size_t)positions * sizeof *ids);
     for (int32_t i = 0; i < positions; i++) {
         batch->positions[batch->count + i] = i;
-        batch->places[batch->count + i] = (int64_t)(first_place + (uint64_t)i);
+        batch->token_index[batch->count + i] = (int64_t)(first_place + (uint64_t)i);
     }
     batch->count += positions;
-    batch->starts[++batch->sequences] = (int32_t)batch->count;
+    batch->cu_seqlens[++batch->sequences] = (int32_t)batch->count;
 }
 
 lm_status lm_rows_append(lm_rows *rows, lm_batch *batch, const lm_row *row, int64_t index, lm_error *err) {

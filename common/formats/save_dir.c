@@ -79,31 +79,31 @@ lm_status lm_save_dir_newest_step(int64_t *step, const char *save_dir, lm_error 
     return newest_step_below(step, save_dir, INT64_MAX, err);
 }
 
-static lm_status agree_alone(const lm_ranks *ranks, lm_status status, lm_error *err) {
-    (void)ranks, (void)err;
+static lm_status agree_alone(const lm_comm *comm, lm_status status, lm_error *err) {
+    (void)comm, (void)err;
     return status;
 }
 
-static void broadcast_alone(const lm_ranks *ranks, void *data, int bytes, int root) {
-    (void)ranks, (void)data, (void)bytes, (void)root;
+static void broadcast_alone(const lm_comm *comm, void *data, int bytes, int root) {
+    (void)comm, (void)data, (void)bytes, (void)root;
 }
 
-const lm_readers lm_lone_reader = {&(const lm_ranks){.count = 1}, agree_alone, broadcast_alone};
+const lm_readers lm_lone_reader = {&(const lm_comm){.world_size = 1}, agree_alone, broadcast_alone};
 
 static lm_status share_finding(lm_damage *damage, lm_status status, lm_readers readers, lm_error *err) {
-    LM_TRY(readers.agree(readers.ranks, status, err));
-    damage->found = readers.agree(readers.ranks, damage->found, &damage->cause);
+    LM_TRY(readers.agree(readers.comm, status, err));
+    damage->found = readers.agree(readers.comm, damage->found, &damage->cause);
     return LM_OK;
 }
 
 static lm_status inspect(lm_damage *damage, const char *folder, int64_t step, lm_checkpoint_part needs,
                          lm_readers readers, lm_error *err) {
-    const lm_ranks *ranks = readers.ranks;
+    const lm_comm *comm = readers.comm;
     damage->found = LM_OK;
-    lm_status status = ranks->rank == 0 ? lm_checkpoint_check_sizes(damage, folder, step, needs, err) : LM_OK;
+    lm_status status = comm->rank == 0 ? lm_checkpoint_check_sizes(damage, folder, step, needs, err) : LM_OK;
     LM_TRY(share_finding(damage, status, readers, err));
     if (damage->found || readers.checks_sizes_only) return LM_OK;
-    status = lm_checkpoint_check_contents(damage, folder, needs, ranks->rank, ranks->count, err);
+    status = lm_checkpoint_check_contents(damage, folder, needs, comm->rank, comm->world_size, err);
     return share_finding(damage, status, readers, err);
 }
 
@@ -117,9 +117,9 @@ lm_status lm_checkpoint_verify(const char *folder, lm_checkpoint_part needs, lm_
 }
 
 lm_status lm_save_dir_step_below(int64_t *step, const char *save_dir, lm_readers readers, lm_error *err) {
-    lm_status status = readers.ranks->rank == 0 ? newest_step_below(step, save_dir, *step, err) : LM_OK;
-    LM_TRY(readers.agree(readers.ranks, status, err));
-    readers.broadcast(readers.ranks, step, sizeof *step, 0);
+    lm_status status = readers.comm->rank == 0 ? newest_step_below(step, save_dir, *step, err) : LM_OK;
+    LM_TRY(readers.agree(readers.comm, status, err));
+    readers.broadcast(readers.comm, step, sizeof *step, 0);
     return LM_OK;
 }
 

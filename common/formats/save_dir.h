@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/formats/checkpoint.h"
-#include "kernels/ranks.h"
+#include "kernels/comm.h"
 
 lm_path lm_checkpoint_path(const char *save_dir, int64_t step);
 /* A checkpoint is written in this folder. */
@@ -15,9 +15,9 @@ LM_CHECKED lm_status lm_save_dir_newest_step(int64_t *step, const char *save_dir
 /* The processes that look for a checkpoint together, and share the reading of it. The collectives are given by the
  * caller, so that a program with one process needs no MPI. */
 typedef struct {
-    const lm_ranks *ranks;
-    lm_status (*agree)(const lm_ranks *ranks, lm_status status, lm_error *err);
-    void (*broadcast)(const lm_ranks *ranks, void *data, int bytes, int root);
+    const lm_comm *comm;
+    lm_status (*agree)(const lm_comm *comm, lm_status status, lm_error *err);
+    void (*broadcast)(const lm_comm *comm, void *data, int bytes, int root);
     bool checks_sizes_only; /* for a caller that will read no tensor */
 } lm_readers;
 

@@ -6,7 +6,7 @@
 #include "kernels/random.h"
 
 static void run_pass(lm_generator *g) {
-    int64_t count = g->cache ? g->ids.count - g->cache->length : lm_min(g->ids.count, g->pass->angles.rows);
+    int64_t count = g->cache ? g->ids.count - g->cache->length : lm_min(g->ids.count, g->pass->cos_sin.rows);
     int32_t *tokens = g->ids.data + g->ids.count - count, *positions = lm_ids_room(&g->positions, count);
     for (int64_t i = 0; i < count; i++)
         positions[i] = (int32_t)(i + (g->cache ? g->cache->length : 0));
@@ -15,7 +15,7 @@ static void run_pass(lm_generator *g) {
                       .tokens = tokens,
                       .targets = tokens,
                       .positions = positions,
-                      .starts = (int32_t[]){0, (int32_t)count}};
+                      .cu_seqlens = (int32_t[]){0, (int32_t)count}};
     lm_pass_predict(g->pass, g->logits, &batch, g->cache);
 }
 
@@ -38,11 +38,11 @@ static lm_status choose(int32_t *id, lm_generator *g, lm_error *err) {
 
 lm_status lm_generator_step(lm_generator *g, lm_error *err) {
     const lm_model *model = g->pass->model;
-    const lm_ranks *ranks = model->device->ranks;
+    const lm_comm *comm = model->device->comm;
     int32_t id = -1;
-    if (ranks->rank > 0) lm_pass_predict(g->pass, NULL, &(lm_batch){0}, NULL);
-    LM_TRY(lm_agree(ranks, ranks->rank == 0 ? choose(&id, g, err) : LM_OK, err));
-    lm_ranks_broadcast(ranks, &id, sizeof id, 0);
+    if (comm->rank > 0) lm_pass_predict(g->pass, NULL, &(lm_batch){0}, NULL);
+    LM_TRY(lm_agree(comm, comm->rank == 0 ? choose(&id, g, err) : LM_OK, err));
+    lm_comm_broadcast(comm, &id, sizeof id, 0);
     lm_ids_push(&g->ids, id);
     g->new_count++;
     g->met_eos = !g->ignores_eos && lm_model_config_is_eos(&model->config, id);

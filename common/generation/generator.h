@@ -12,7 +12,7 @@ typedef struct {
     lm_pass *pass;
     /* Empty, with room for the whole sequence. Without one, each token takes a pass over as many of the last ids as a
      * row of the pass holds. */
-    lm_key_cache *cache;
+    lm_kv_cache *cache;
     lm_sampling sampling;
     lm_penalties penalties;
     uint64_t seed;

@@ -7,7 +7,7 @@
 #include "common/base/files.h"
 #include "common/base/memory.h"
 #include "common/base/paths.h"
-#include "common/model/config_keys.h"
+#include "common/model/config/config_keys.h"
 #include "common/model/source.h"
 
 #define OPTION(field, type) LM_OPTION(lm_penalties, field, type), NULL

@@ -1,7 +1,7 @@
 /* A prompt's ids. */
 #pragma once
 
-#include "common/model/config.h"
+#include "common/model/config/config.h"
 #include "common/text/tokenizer.h"
 
 /* As the tokenizer encodes a document, but without the end token that some add after it. Special tokens may be spelt

@@ -42,7 +42,7 @@ static void add_block(planner kept, const lm_pass *pass, lm_block_activations *b
     const lm_projection_group *groups = pass->model->parameters.blocks[0].groups;
     planner cheap = transient_if(kept, pass->recomputing != LM_RECOMPUTE_NOTHING);
     planner costly = transient_if(kept, pass->recomputing == LM_RECOMPUTE_BLOCKS);
-    lm_room_begin_user(&kept.plan->transient);
+    lm_arena_rewind(&kept.plan->transient);
     add_norm(kept, cheap, &block->attention_norm, config->hidden_size);
     add_rows(costly, &block->qkv, groups[LM_GROUP_QKV].outputs);
     add_rows(costly, &block->attended, groups[LM_GROUP_OUTPUT].inputs);
@@ -50,7 +50,7 @@ static void add_block(planner kept, const lm_pass *pass, lm_block_activations *b
     add_norm(costly, cheap, &block->mlp_norm, config->hidden_size);
     add_rows(costly, &block->gate_up, groups[LM_GROUP_GATE_UP].outputs);
     add_rows(cheap, &block->gated, groups[LM_GROUP_DOWN].inputs);
-    for (int group = 0; group < LM_GROUPS && lm_factors_meet_rows(&config->layers); group++)
+    for (int group = 0; group < LM_GROUPS && lm_factors_meet_rows(&config->linear); group++)
         add_rows(costly, &block->inner[group], groups[group].inner);
 }
 
@@ -79,9 +79,9 @@ void lm_pass_plan(lm_pass *pass, lm_plan *plan, lm_model *model, int64_t capacit
                       .host_sums = lm_alloc(sums + 1, sizeof *pass->host_sums),
                       .sum_jobs = lm_alloc(model->parameters.count, sizeof *pass->sum_jobs)};
 
-    bool drops = config->dropout > 0 || config->attention_dropout > 0 || config->layers.dropout > 0;
+    bool drops = config->dropout > 0 || config->attention_dropout > 0 || config->linear.dropout > 0;
     lm_device_batch_plan(&pass->batch, plan, capacity, drops && model->gradients);
-    add(kept, &pass->angles, LM_F32, max_length, config->head_dim);
+    add(kept, &pass->cos_sin, LM_F32, max_length, config->head_dim);
     for (lm_block_activations *block = pass->blocks; block < pass->blocks + kept_blocks; block++)
         add_block(kept, pass, block);
     if (model->gradients) add_backward(kept, pass);
@@ -92,15 +92,15 @@ void lm_pass_plan(lm_pass *pass, lm_plan *plan, lm_model *model, int64_t capacit
     add(kept, &pass->sums, LM_F64, 1, sums);
 
     int64_t chunk_rows = lm_min(capacity, lm_max(LEAST_CHUNK_ROWS, model->device->chunk_elements / classes));
-    lm_room_begin_user(&plan->transient);
+    lm_arena_rewind(&plan->transient);
     add(transient_if(kept, true), &pass->logits, model->dtype, chunk_rows, classes);
 }
 
 void lm_pass_prepare(lm_pass *pass) {
     const lm_model_config *config = &pass->model->config;
-    float *table = lm_alloc(pass->angles.rows * config->head_dim, sizeof *table);
-    lm_rope_fill_angles(table, pass->angles.rows, config->head_dim, config->rope_theta, &config->rope_scaling);
-    pass->model->device->upload(pass->model->device, pass->angles, table);
+    float *table = lm_alloc(pass->cos_sin.rows * config->head_dim, sizeof *table);
+    lm_rope_fill_cos_sin(table, pass->cos_sin.rows, config->head_dim, config->rope_theta, &config->rope_scaling);
+    pass->model->device->upload(pass->model->device, pass->cos_sin, table);
     free(table);
     lm_device_batch_prepare(&pass->batch);
 }

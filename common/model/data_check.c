@@ -14,17 +14,17 @@ typedef struct {
 } division;
 
 /* Where each node has its own copy of the data, the ranks of each node check all of it. */
-static division divide(const lm_listing *listing, const lm_ranks *ranks) {
+static division divide(const lm_listing *listing, const lm_comm *comm) {
     int64_t identity = (int64_t)(lm_stored_files_identity(listing) >> 1);
-    int64_t highest[] = {lm_whole_checksum_count(listing), identity, -identity, -ranks->node_count};
-    lm_ranks_reduce(ranks, highest, 4, LM_I64, LM_REDUCE_MAX);
+    int64_t highest[] = {lm_whole_checksum_count(listing), identity, -identity, -comm->local_world_size};
+    lm_comm_all_reduce(comm, highest, 4, LM_I64, LM_REDUCE_MAX);
     bool is_shared = highest[1] == -highest[2];
-    return is_shared ? (division){highest[0], ranks->count, ranks->rank}
-                     : (division){highest[0], -highest[3], ranks->node_rank};
+    return is_shared ? (division){highest[0], comm->world_size, comm->rank}
+                     : (division){highest[0], -highest[3], comm->local_rank};
 }
 
-lm_status lm_check_data_once(const lm_corpus *corpus, const lm_ranks *ranks, int (*stop_signal)(void), lm_error *err) {
-    division work = divide(&corpus->listing, ranks);
+lm_status lm_check_data_once(const lm_corpus *corpus, const lm_comm *comm, int (*stop_signal)(void), lm_error *err) {
+    division work = divide(&corpus->listing, comm);
     if (work.files == 0) return LM_OK;
     lm_watchdog_allow_slow_work();
     int64_t own_files = lm_whole_checksum_count(&corpus->listing);
@@ -36,7 +36,7 @@ lm_status lm_check_data_once(const lm_corpus *corpus, const lm_ranks *ranks, int
             status = LM_STOPPED;
         else if (work.reader < work.readers && first + work.reader < own_files)
             status = lm_check_whole_checksum(&is_unrecorded, &corpus->listing, first + work.reader, err);
-        status = lm_agree(ranks, status, err);
+        status = lm_agree(comm, status, err);
         if (status == LM_STOPPED) lm_log("stopped during the check of %s, which the next job takes up", corpus->path);
         LM_TRY(status);
         if (lm_now() - start > QUIET_SECONDS)

@@ -50,9 +50,9 @@ static lm_tensor append_targets(const lm_device_batch *copy, int64_t *words, con
 static lm_tensor append_starts(const lm_device_batch *copy, int64_t *words, const lm_batch *batch) {
     int64_t first = *words;
     for (int64_t i = 0; i < batch->sequences; i++)
-        copy->host[(*words)++] = batch->starts[i];
-    for (int64_t i = 0; batch->count + batch->starts[i] < copy->count; i++)
-        copy->host[(*words)++] = (int32_t)(batch->count + batch->starts[i]);
+        copy->host[(*words)++] = batch->cu_seqlens[i];
+    for (int64_t i = 0; batch->count + batch->cu_seqlens[i] < copy->count; i++)
+        copy->host[(*words)++] = (int32_t)(batch->count + batch->cu_seqlens[i]);
     copy->host[(*words)++] = (int32_t)copy->count;
     return lm_cols(copy->room, first, *words - first);
 }
@@ -63,13 +63,13 @@ void lm_device_batch_take(lm_device_batch *copy, lm_device *device, const lm_bat
     if (batch->count == 0) return;
     copy->count = trains ? lm_min(lm_padded_rows(device, batch->count), copy->capacity) : batch->count;
     for (int64_t i = 0; i < batch->sequences; i++)
-        copy->longest = lm_max(copy->longest, batch->starts[i + 1] - batch->starts[i]);
+        copy->max_seqlen = lm_max(copy->max_seqlen, batch->cu_seqlens[i + 1] - batch->cu_seqlens[i]);
 
     int64_t words = 0; /* the places come first, for their alignment */
-    if (trains && copy->drops) copy->places = append_list(copy, &words, batch->places, LM_I64, batch->count);
+    if (trains && copy->drops) copy->token_index = append_list(copy, &words, batch->token_index, LM_I64, batch->count);
     copy->tokens = append_list(copy, &words, batch->tokens, LM_I32, batch->count);
     copy->positions = append_list(copy, &words, batch->positions, LM_I32, batch->count);
     copy->targets = append_targets(copy, &words, batch);
-    copy->starts = append_starts(copy, &words, batch);
+    copy->cu_seqlens = append_starts(copy, &words, batch);
     device->upload(device, lm_cols(copy->room, 0, words), copy->host);
 }

@@ -16,9 +16,9 @@ typedef struct {
     int32_t *host;  /* its twin */
 
     /* The batch, as in lm_batch but with its padding. The tensors are absent if it is empty. */
-    int64_t count, longest;
-    lm_tensor tokens, targets, positions, starts;
-    lm_tensor places; /* absent where nothing is dropped */
+    int64_t count, max_seqlen;
+    lm_tensor tokens, targets, positions, cu_seqlens;
+    lm_tensor token_index; /* absent where nothing is dropped */
 } lm_device_batch;
 
 void lm_device_batch_plan(lm_device_batch *copy, lm_plan *plan, int64_t capacity, bool drops);

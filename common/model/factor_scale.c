@@ -1,11 +1,11 @@
 /* The scale of a layer's B A, and the gradients of B and of a trained scale. */
 #include "common/model/projection_forms.h"
 
-static const lm_projection *first_of(const lm_block_places *block) {
+static const lm_linear *first_of(const lm_block_places *block) {
     return block->groups[0].first;
 }
 
-static const lm_projection *end_of(const lm_block_places *block) {
+static const lm_linear *end_of(const lm_block_places *block) {
     return block->groups[LM_GROUPS - 1].end;
 }
 
@@ -16,7 +16,7 @@ static bool is_trained(const lm_block_places *block) {
 void lm_factor_scale_plan(lm_projection_scratch *scratch, lm_plan *plan, const lm_model *model) {
     const lm_block_places *block = model->parameters.blocks;
     if (!is_trained(block)) return;
-    for (const lm_projection *p = first_of(block); p < end_of(block); p++) {
+    for (const lm_linear *p = first_of(block); p < end_of(block); p++) {
         int64_t i = lm_index_in_block(block, p), rows = p->b.region.rows, cols = p->b.region.cols;
         lm_plan_add(plan, &scratch->scaled_b[i], LM_MEMORY_ACTIVATIONS, model->dtype, rows, cols);
         if (model->gradients) lm_plan_add(plan, &scratch->d_scaled_b[i], LM_MEMORY_ACTIVATIONS, LM_F32, rows, cols);
@@ -26,19 +26,19 @@ void lm_factor_scale_plan(lm_projection_scratch *scratch, lm_plan *plan, const l
 
 void lm_factor_scale_prepare(lm_formula_list *formulas, const lm_projection_call *call) {
     if (!is_trained(call->block)) return;
-    for (const lm_projection *p = first_of(call->block); p < end_of(call->block); p++) {
-        lm_tensor b = lm_weight(call->model, p->b), z = lm_weight(call->model, p->parts[LM_PART_SCALING]->place);
+    for (const lm_linear *p = first_of(call->block); p < end_of(call->block); p++) {
+        lm_tensor b = lm_weight(call->model, p->b), z = lm_weight(call->model, p->parts[LM_PART_SCALING]->slice);
         lm_tensor scaled = lm_scaled_b_of(call, p).matrix;
         LM_LIST_FORMULA(formulas, "scaled = tanh(z) * b", scaled, z, b);
     }
 }
 
-lm_scaled_b lm_scaled_b_of(const lm_projection_call *call, const lm_projection *p) {
+lm_scaled_b lm_scaled_b_of(const lm_projection_call *call, const lm_linear *p) {
     if (is_trained(call->block)) return (lm_scaled_b){call->scratch->scaled_b[lm_index_in_block(call->block, p)], 1};
-    return (lm_scaled_b){lm_weight(call->model, p->b), (float)call->model->config.layers.scale};
+    return (lm_scaled_b){lm_weight(call->model, p->b), (float)call->model->config.linear.scale};
 }
 
-void lm_scaled_b_backward(lm_matmul_list *list, const lm_projection_call *call, const lm_projection *p, lm_tensor left,
+void lm_scaled_b_backward(lm_matmul_list *list, const lm_projection_call *call, const lm_linear *p, lm_tensor left,
                           lm_tensor right, lm_product product) {
     if (!lm_part_needs_gradient(call->model, p, LM_PART_B)) return;
     bool trained = is_trained(call->block);
@@ -57,9 +57,9 @@ void lm_factor_scale_backward(const lm_projection_call *call) {
     lm_summary_job sums[LM_BLOCK_PROJECTIONS];
     int count = 0;
     double adds = call->adds;
-    for (const lm_projection *p = first_of(call->block); p < end_of(call->block); p++) {
+    for (const lm_linear *p = first_of(call->block); p < end_of(call->block); p++) {
         if (!lm_part_needs_gradient(model, p, LM_PART_B)) continue;
-        lm_place scaling = p->parts[LM_PART_SCALING]->place;
+        lm_param_slice scaling = p->parts[LM_PART_SCALING]->slice;
         lm_tensor b = lm_weight(model, p->b), d_b = lm_gradient(model, p->b);
         lm_tensor z = lm_weight(model, scaling), d_z = lm_gradient(model, scaling);
         lm_tensor g = call->scratch->d_scaled_b[lm_index_in_block(call->block, p)];

@@ -95,7 +95,7 @@ static lm_status refuse_other_tensors(const lm_model_source *source, lm_error *e
     for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++) {
         json_object_del(others, p->name);
         if (p->part == LM_PART_SPARSE_VALUES)
-            json_object_del(others, lm_projection_tensor_name(p->projection, LM_SUPPORT_NAME).text);
+            json_object_del(others, lm_linear_tensor_name(p->linear, LM_SUPPORT_NAME).text);
     }
     json_object_del(others, HEAD_NAME);
     lm_status status = LM_OK;
@@ -110,15 +110,15 @@ static lm_status refuse_other_tensors(const lm_model_source *source, lm_error *e
     return status;
 }
 
-static int64_t stored_length(const lm_model_source *source, const lm_projection *projection, lm_part_kind part) {
-    return lm_weight_files_first_dim(&source->weights, lm_projection_tensor_name(projection, lm_part_names[part]).text);
+static int64_t stored_length(const lm_model_source *source, const lm_linear *projection, lm_part_kind part) {
+    return lm_weight_files_first_dim(&source->weights, lm_linear_tensor_name(projection, lm_part_names[part]).text);
 }
 
 /* The middle of the ratios that give every projection its count of sparse values. */
 static lm_status infer_sp_ratio(lm_model_source *source, lm_error *err) {
     const lm_parameters *dense = &source->parameters;
     double low = 0, high = 1;
-    for (const lm_projection *p = dense->projections; p < dense->projections + dense->projection_count; p++) {
+    for (const lm_linear *p = dense->linears; p < dense->linears + dense->linear_count; p++) {
         double count = (double)stored_length(source, p, LM_PART_SPARSE_VALUES), size = (double)(p->outputs * p->inputs);
         low = fmax(low, count / size);
         high = fmin(high, (count + 1) / size);
@@ -128,12 +128,12 @@ static lm_status infer_sp_ratio(lm_model_source *source, lm_error *err) {
                              "with one ratio below 1",
                              source->weights.path.text, p->name, count, size);
     }
-    source->config.layers.sp_ratio = (low + high) / 2;
+    source->config.linear.sp_ratio = (low + high) / 2;
     return LM_OK;
 }
 
 /* ReLoRA's and SLTrain's trainers save their layers' settings beside the model. */
-static lm_status read_trainer_scale(lm_layers *layers, const char *folder, lm_error *err) {
+static lm_status read_trainer_scale(lm_linear_config *layers, const char *folder, lm_error *err) {
     lm_path path =
         lm_path_join(folder, layers->form == LM_LAYERS_SLTRAIN ? "splora_config.json" : "relora_config.json");
     if (layers->train_scaling || !lm_input_may_exist(path.text)) return LM_OK;
@@ -150,16 +150,16 @@ static lm_status read_trainer_scale(lm_layers *layers, const char *folder, lm_er
 
 /* The first projection tells the form and the rank. Reading holds the others to it. */
 static lm_status infer_layers(lm_model_source *source, lm_error *err) {
-    const lm_projection *first = source->parameters.projections;
-    lm_layers layers = {.form = stored_length(source, first, LM_PART_WEIGHT)          ? LM_LAYERS_LORA
-                                : stored_length(source, first, LM_PART_SPARSE_VALUES) ? LM_LAYERS_SLTRAIN
-                                                                                      : LM_LAYERS_LOW_RANK,
-                        .rank = stored_length(source, first, LM_PART_A),
-                        .scale = NAN,
-                        .train_scaling = stored_length(source, first, LM_PART_SCALING) != 0};
+    const lm_linear *first = source->parameters.linears;
+    lm_linear_config layers = {.form = stored_length(source, first, LM_PART_WEIGHT)          ? LM_LAYERS_LORA
+                                       : stored_length(source, first, LM_PART_SPARSE_VALUES) ? LM_LAYERS_SLTRAIN
+                                                                                             : LM_LAYERS_LOW_RANK,
+                               .rank = stored_length(source, first, LM_PART_A),
+                               .scale = NAN,
+                               .train_scaling = stored_length(source, first, LM_PART_SCALING) != 0};
     if (layers.rank == 0) return LM_OK;
     LM_TRY(read_trainer_scale(&layers, source->folder.text, err));
-    source->config.layers = layers;
+    source->config.linear = layers;
     if (layers.form == LM_LAYERS_SLTRAIN) LM_TRY(infer_sp_ratio(source, err));
     if (lm_model_config_check_layers(&source->config, err))
         return lm_refuse(err, "%s: %s", source->weights.path.text, err->message);
@@ -171,7 +171,7 @@ static lm_status infer_layers(lm_model_source *source, lm_error *err) {
 lm_status lm_import_weights(lm_model_source *source, lm_error *err) {
     const lm_parameters *parameters = &source->parameters;
     LM_TRY(lm_weight_files_open(&source->weights, source->folder.text, err));
-    if (source->config.layers.form == LM_LAYERS_DENSE) LM_TRY(infer_layers(source, err));
+    if (source->config.linear.form == LM_LAYERS_DENSE) LM_TRY(infer_layers(source, err));
     LM_TRY(settle_tied_head(source, err));
     LM_TRY(refuse_other_tensors(source, err));
     /* Before any memory is sized by the config. */

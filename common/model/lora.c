@@ -11,22 +11,22 @@ void lm_lora_plan(lm_projection_scratch *scratch, lm_plan *plan, const lm_model 
         inputs = lm_max(inputs, (group->end - group->first) * lm_aligned(group->inputs));
     }
     lm_plan_add(plan, &scratch->d_inner, LM_MEMORY_ACTIVATIONS, model->dtype, capacity, inner);
-    if (model->config.layers.dropout > 0)
+    if (model->config.linear.dropout > 0)
         lm_plan_add(plan, &scratch->dropped, LM_MEMORY_ACTIVATIONS, model->dtype, capacity, inputs);
 }
 
-static lm_tensor outputs_of(lm_tensor y, const lm_projection *p) {
+static lm_tensor outputs_of(lm_tensor y, const lm_linear *p) {
     return lm_cols(y, p->first_output, p->b.region.rows);
 }
 
-static lm_tensor inner_of(lm_tensor inner, const lm_projection *p) {
+static lm_tensor inner_of(lm_tensor inner, const lm_linear *p) {
     return lm_cols(inner, p->first_inner, p->a.region.rows);
 }
 
 /* The A factors that one matmul serves: the whole group's, unless each has a mask of its own or they lie apart. */
 typedef struct {
-    const lm_projection *first;
-    lm_place a;
+    const lm_linear *first;
+    lm_param_slice a;
     lm_dropout dropout;
     lm_tensor x; /* the group's input, or this span's own scratch for dropout(x) */
 } a_span;
@@ -40,14 +40,14 @@ typedef struct {
 static a_spans spans_of(const lm_projection_call *call) {
     const lm_projection_group *group = lm_group_of(call);
     lm_tensor x = call->x, dropped = call->scratch->dropped;
-    a_spans spans = {.drops = call->model->config.layers.dropout > 0 && call->places.data};
+    a_spans spans = {.drops = call->model->config.linear.dropout > 0 && call->places.data};
     if (group->joined_a && !spans.drops) {
         spans.list[spans.count++] = (a_span){group->first, group->first->a, .x = x};
         spans.list[0].a.region.rows = group->inner;
         return spans;
     }
-    for (const lm_projection *p = group->first; p < group->end; p++) {
-        lm_dropout dropout = lm_site_dropout(call->model, call->model->config.layers.dropout, p->name, call->places);
+    for (const lm_linear *p = group->first; p < group->end; p++) {
+        lm_dropout dropout = lm_site_dropout(call->model, call->model->config.linear.dropout, p->name, call->places);
         lm_tensor own =
             spans.drops ? lm_cols(lm_rows(dropped, 0, x.rows), spans.count * lm_aligned(x.cols), x.cols) : x;
         assert(spans.count < LM_MOST_DROPOUT_JOBS);
@@ -77,7 +77,7 @@ static void scale_block(const lm_projection_call *call) {
 void lm_lora_forward(lm_tensor y, const lm_projection_call *call) {
     const lm_model *model = call->model;
     const lm_projection_group *group = lm_group_of(call);
-    bool has_weight = lm_layers_have_weight(&model->config.layers);
+    bool has_weight = lm_layers_have_weight(&model->config.linear);
     a_spans spans = spans_of(call);
     lm_matmul_list matmuls = {.count = 0};
     if (call->group == 0) scale_block(call);
@@ -87,7 +87,7 @@ void lm_lora_forward(lm_tensor y, const lm_projection_call *call) {
         lm_list_matmul(&matmuls, inner_of_span(call->inner, span), span->x, lm_weight(model, span->a),
                        (lm_product){.transpose_b = true, .alpha = 1});
     lm_run_matmuls(&matmuls, model);
-    for (const lm_projection *p = group->first; p < group->end; p++) {
+    for (const lm_linear *p = group->first; p < group->end; p++) {
         lm_scaled_b b = lm_scaled_b_of(call, p);
         lm_list_matmul(&matmuls, outputs_of(y, p), inner_of(call->inner, p), b.matrix,
                        (lm_product){.transpose_b = true, .alpha = b.factor, .beta = has_weight});
@@ -117,7 +117,7 @@ void lm_lora_backward(lm_tensor d_x, lm_tensor d_y, const lm_projection_call *ca
     const lm_model *model = call->model;
     const lm_projection_group *group = lm_group_of(call);
     lm_tensor d_inner = lm_rows(call->scratch->d_inner, 0, d_y.rows);
-    bool has_weight = lm_layers_have_weight(&model->config.layers);
+    bool has_weight = lm_layers_have_weight(&model->config.linear);
     a_spans spans = spans_of(call);
     lm_matmul_list matmuls = {.count = 0};
     if (call->group == LM_GROUPS - 1) scale_block(call);
@@ -125,7 +125,7 @@ void lm_lora_backward(lm_tensor d_x, lm_tensor d_y, const lm_projection_call *ca
         lm_linear_backward(model, d_x, group->weight, d_y, call->x, call->adds);
     else if (has_weight)
         model->device->matmul(model->device, d_x, d_y, lm_weight(model, group->weight), (lm_product){.alpha = 1});
-    for (const lm_projection *p = group->first; p < group->end; p++) {
+    for (const lm_linear *p = group->first; p < group->end; p++) {
         lm_scaled_b b = lm_scaled_b_of(call, p);
         lm_list_matmul(&matmuls, inner_of(d_inner, p), outputs_of(d_y, p), b.matrix, (lm_product){.alpha = b.factor});
         lm_scaled_b_backward(&matmuls, call, p, outputs_of(d_y, p), inner_of(call->inner, p),

@@ -7,8 +7,8 @@
 #include "common/base/memory.h"
 #include "common/model/source.h"
 
-static lm_status read_scale(lm_model_source *source, float *scale, const lm_projection *stored, lm_error *err) {
-    const lm_layers *layers = &source->config.layers;
+static lm_status read_scale(lm_model_source *source, float *scale, const lm_linear *stored, lm_error *err) {
+    const lm_linear_config *layers = &source->config.linear;
     if (stored->parts[LM_PART_SCALING]) {
         LM_TRY(lm_model_source_read(source, scale, stored->parts[LM_PART_SCALING], err));
         *scale = tanhf(*scale);
@@ -26,7 +26,7 @@ static lm_status read_scale(lm_model_source *source, float *scale, const lm_proj
                      lm_layer_form_names[layers->form], layers->rank, ratio.text);
 }
 
-static lm_status add_factors(lm_model_source *source, float *dense, const lm_projection *stored, lm_error *err) {
+static lm_status add_factors(lm_model_source *source, float *dense, const lm_linear *stored, lm_error *err) {
     int outputs = (int)stored->outputs, inputs = (int)stored->inputs, rank = (int)stored->rank;
     float scale;
     LM_TRY(read_scale(source, &scale, stored, err));
@@ -42,7 +42,7 @@ static lm_status add_factors(lm_model_source *source, float *dense, const lm_pro
 }
 
 static lm_status add_sparse(lm_model_source *source, float *dense, const lm_parameter *stored, lm_error *err) {
-    int64_t count = stored->place.region.cols;
+    int64_t count = stored->slice.region.cols;
     float *values = lm_alloc(count, sizeof *values);
     int32_t *places = lm_alloc(count, sizeof *places);
     lm_status status = lm_model_source_read(source, values, stored, err);
@@ -57,8 +57,8 @@ static lm_status add_sparse(lm_model_source *source, float *dense, const lm_para
 lm_status lm_model_source_read_merged(lm_model_source *source, float *values, const lm_parameter *parameter,
                                       lm_error *err) {
     assert(parameter->part == LM_PART_WEIGHT);
-    if (!parameter->projection) return lm_model_source_read(source, values, parameter, err);
-    const lm_projection *stored = &source->parameters.projections[parameter->projection->index];
+    if (!parameter->linear) return lm_model_source_read(source, values, parameter, err);
+    const lm_linear *stored = &source->parameters.linears[parameter->linear->index];
     if (stored->parts[LM_PART_WEIGHT])
         LM_TRY(lm_model_source_read(source, values, parameter, err));
     else

@@ -46,10 +46,10 @@ typedef struct {
     lm_owners owners;
     lm_tensor *weights;   /* [unit_count], flat, in the compute type */
     lm_tensor *gradients; /* likewise in fp32, up to gradient_elements; NULL unless it trains */
-    lm_room weight_buffers[LM_UNIT_BUFFERS], gradient_buffers[LM_UNIT_BUFFERS];
-    lm_holding *holdings; /* for each parameter */
-    lm_tensor *supports;  /* [projection_count], int32: the places of the sparse values; NULL unless it is SLTrain's */
-    lm_gradient_bases *bases; /* [projection_count]; NULL unless gradients may be projected early */
+    lm_arena weight_buffers[LM_UNIT_BUFFERS], gradient_buffers[LM_UNIT_BUFFERS];
+    lm_holding *holdings;     /* for each parameter */
+    lm_tensor *supports;      /* [linear_count], int32: the places of the sparse values; NULL unless it is SLTrain's */
+    lm_gradient_bases *bases; /* [linear_count]; NULL unless gradients may be projected early */
     uint64_t seed;            /* of dropout, and of the parts that a source lacks */
     /* In this update GoLore's layers need W's gradient in place of the trained factor's, and `bases` are not applied.
      */
@@ -86,13 +86,13 @@ bool lm_model_needs_gradient(const lm_model *model, const lm_parameter *paramete
 /* The bases that backward projects it by in this update, or NULL. */
 const lm_gradient_bases *lm_model_bases(const lm_model *model, const lm_parameter *parameter);
 /* Where it lies: at the parameter's place, or if it is projected, at the start of that. */
-lm_place lm_gradient_place(const lm_model *model, const lm_parameter *parameter);
+lm_param_slice lm_gradient_place(const lm_model *model, const lm_parameter *parameter);
 
-static inline lm_tensor lm_weight(const lm_model *model, lm_place place) {
+static inline lm_tensor lm_weight(const lm_model *model, lm_param_slice place) {
     return lm_view(model->weights[place.unit], place.region);
 }
 
-static inline lm_tensor lm_gradient(const lm_model *model, lm_place place) {
+static inline lm_tensor lm_gradient(const lm_model *model, lm_param_slice place) {
     return lm_view(model->gradients[place.unit], place.region);
 }
 
@@ -116,6 +116,7 @@ lm_tensor lm_held_gradient(const lm_model *model, const lm_parameter *parameter)
 lm_tensor lm_stored(const lm_model *model, const lm_parameter *parameter);
 
 /* y = x W^T, for a dense matrix. */
-void lm_linear_forward(const lm_model *model, lm_tensor y, lm_place matrix, lm_tensor x);
+void lm_linear_forward(const lm_model *model, lm_tensor y, lm_param_slice matrix, lm_tensor x);
 /* Sets d_x, and sets the matrix's gradient or adds to it. */
-void lm_linear_backward(const lm_model *model, lm_tensor d_x, lm_place matrix, lm_tensor d_y, lm_tensor x, bool adds);
+void lm_linear_backward(const lm_model *model, lm_tensor d_x, lm_param_slice matrix, lm_tensor d_y, lm_tensor x,
+                        bool adds);

@@ -19,9 +19,9 @@ static int64_t cost_of(const lm_parameter *p) {
 }
 
 static module module_of(const lm_parameter *p) {
-    module m = {p, p->projection ? 0 : cost_of(p)};
-    for (int part = 0; p->projection && part < LM_PARTS; part++)
-        m.cost += cost_of(p->projection->parts[part]);
+    module m = {p, p->linear ? 0 : cost_of(p)};
+    for (int part = 0; p->linear && part < LM_PARTS; part++)
+        m.cost += cost_of(p->linear->parts[part]);
     return m;
 }
 
@@ -77,7 +77,7 @@ static int64_t common_divisor(int64_t a, int64_t b) {
 }
 
 lm_interval lm_owned_rows(const lm_owners *owners, const lm_parameters *parameters, const lm_parameter *p, int rank) {
-    lm_region whole = p->place.region;
+    lm_region whole = p->slice.region;
     int owner = owners->of_parameter ? owners->of_parameter[p - parameters->list] : rank;
     if (owner != SPLIT) return (lm_interval){0, owner == rank ? whole.rows : 0};
     int64_t bundle = owners->split_grain / common_divisor(owners->split_grain, whole.cols);

@@ -61,7 +61,7 @@ static void end_unit(builder *b) {
     unit->gradient_elements = lm_max(unit->trained_elements, b->next[FROZEN_WITH_GRADIENT]);
     unit->elements = lm_max(unit->gradient_elements, b->next[FROZEN]);
     for (const lm_parameter *p = unit->first; p < unit->end; p++) {
-        int64_t values = p->place.region.rows * p->place.region.cols;
+        int64_t values = p->slice.region.rows * p->slice.region.cols;
         b->out->count++;
         b->out->values += values;
         b->out->trained_values += p->frozen ? 0 : values;
@@ -70,11 +70,12 @@ static void end_unit(builder *b) {
 }
 
 /* Takes the next rows of a section for `parameter`, and gives their place with its padding. */
-static lm_place declare(builder *b, lm_parameter parameter, const char *module, section in, width rows, width cols) {
-    lm_place place = {b->out->unit_count - 1, {b->next[in], rows.room, cols.room, lm_aligned(cols.room)}};
+static lm_param_slice declare(builder *b, lm_parameter parameter, const char *module, section in, width rows,
+                              width cols) {
+    lm_param_slice place = {b->out->unit_count - 1, {b->next[in], rows.room, cols.room, lm_aligned(cols.room)}};
     parameter.extent = rows.room * place.region.stride;
     b->next[in] += parameter.extent;
-    parameter.place = (lm_place){place.unit, {place.region.offset, rows.size, cols.size, place.region.stride}};
+    parameter.slice = (lm_param_slice){place.unit, {place.region.offset, rows.size, cols.size, place.region.stride}};
     parameter.frozen = in != TRAINED;
     snprintf(parameter.name, sizeof parameter.name, "%s%s.%s", b->prefix, module,
              parameter.role == LM_ROLE_BIAS ? "bias" : lm_part_names[parameter.part]);
@@ -82,23 +83,23 @@ static lm_place declare(builder *b, lm_parameter parameter, const char *module, 
     return place;
 }
 
-static lm_place add_norm(builder *b, const char *name) {
+static lm_param_slice add_norm(builder *b, const char *name) {
     return declare(b, (lm_parameter){.role = LM_ROLE_NORM}, name, TRAINED, exact(1), exact(b->config->hidden_size));
 }
 
-static lm_place add_vocabulary_matrix(builder *b, const char *name, lm_role role) {
+static lm_param_slice add_vocabulary_matrix(builder *b, const char *name, lm_role role) {
     const lm_model_config *c = b->config;
     return declare(b, (lm_parameter){.role = role, .init_std = c->initializer_range}, name, TRAINED,
                    padded(b, c->vocab_size), exact(c->hidden_size));
 }
 
-static bool has_part(const lm_layers *layers, lm_part_kind part) {
+static bool has_part(const lm_linear_config *layers, lm_part_kind part) {
     if (part == LM_PART_WEIGHT) return lm_layers_have_weight(layers);
     if (part == LM_PART_SPARSE_VALUES) return layers->form == LM_LAYERS_SLTRAIN;
     return layers->form != LM_LAYERS_DENSE && (part != LM_PART_SCALING || layers->train_scaling);
 }
 
-static section section_of(const lm_layers *layers, const lm_projection *p, lm_part_kind part) {
+static section section_of(const lm_linear_config *layers, const lm_linear *p, lm_part_kind part) {
     if (layers->form == LM_LAYERS_GOLORE) {
         lm_part_kind basis = p->outputs >= p->inputs ? LM_PART_A : LM_PART_B;
         return part == LM_PART_WEIGHT ? FROZEN_WITH_GRADIENT : part == basis ? FROZEN : TRAINED;
@@ -107,9 +108,8 @@ static section section_of(const lm_layers *layers, const lm_projection *p, lm_pa
     return part == LM_PART_A && layers->freeze_a ? FROZEN : TRAINED;
 }
 
-static void add_part(builder *b, lm_projection_group *group, const group_spec *spec, lm_projection *p,
-                     lm_part_kind part) {
-    const lm_layers *layers = &b->config->layers;
+static void add_part(builder *b, lm_projection_group *group, const group_spec *spec, lm_linear *p, lm_part_kind part) {
+    const lm_linear_config *layers = &b->config->linear;
     int64_t member = p - group->first;
     width outputs = spec->members[member].outputs, rank = {p->rank, lm_aligned(p->rank)};
     const width shapes[LM_PARTS][2] = {
@@ -121,10 +121,10 @@ static void add_part(builder *b, lm_projection_group *group, const group_spec *s
                                                        : 0)},
         [LM_PART_SCALING] = {exact(1), exact(1)},
     };
-    lm_parameter parameter = {.role = spec->role, .init_std = spec->init_std, .part = part, .projection = p};
+    lm_parameter parameter = {.role = spec->role, .init_std = spec->init_std, .part = part, .linear = p};
     p->parts[part] = current_unit(b)->end;
-    lm_place place = declare(b, parameter, spec->members[member].name, section_of(layers, p, part), shapes[part][0],
-                             shapes[part][1]);
+    lm_param_slice place = declare(b, parameter, spec->members[member].name, section_of(layers, p, part),
+                                   shapes[part][0], shapes[part][1]);
     if (part == LM_PART_WEIGHT && member == 0) {
         group->weight = place;
         group->weight.region.rows = group->outputs;
@@ -137,18 +137,18 @@ static void add_part(builder *b, lm_projection_group *group, const group_spec *s
 }
 
 static lm_projection_group add_group(builder *b, group_spec spec) {
-    const lm_layers *layers = &b->config->layers;
-    lm_projection *first = b->out->projections + b->out->projection_count, *end = first;
+    const lm_linear_config *layers = &b->config->linear;
+    lm_linear *first = b->out->linears + b->out->linear_count, *end = first;
     lm_projection_group group = {.first = first, .inputs = spec.inputs.room, .joined_a = true};
     for (int member = 0; member < LARGEST_GROUP && spec.members[member].name; member++, end++) {
         int64_t outputs = spec.members[member].outputs.size, inputs = spec.inputs.size;
         int64_t rank = layers->form == LM_LAYERS_DENSE ? 0 : layers->rank;
-        *end = (lm_projection){.index = b->out->projection_count++,
-                               .outputs = outputs,
-                               .inputs = inputs,
-                               .rank = layers->form == LM_LAYERS_GOLORE ? lm_min(rank, lm_min(outputs, inputs)) : rank,
-                               .first_output = group.outputs,
-                               .first_inner = group.inner};
+        *end = (lm_linear){.index = b->out->linear_count++,
+                           .outputs = outputs,
+                           .inputs = inputs,
+                           .rank = layers->form == LM_LAYERS_GOLORE ? lm_min(rank, lm_min(outputs, inputs)) : rank,
+                           .first_output = group.outputs,
+                           .first_inner = group.inner};
         snprintf(end->name, sizeof end->name, "%s%s", b->prefix, spec.members[member].name);
         group.outputs += spec.members[member].outputs.room;
         group.inner += lm_aligned(end->rank);
@@ -157,9 +157,9 @@ static lm_projection_group add_group(builder *b, group_spec spec) {
     group.end = end;
     /* Part by part, so that the members' W lie together, and so do their A. */
     for (lm_part_kind part = 0; part < LM_PARTS; part++)
-        for (lm_projection *p = first; p < end && has_part(layers, part); p++)
+        for (lm_linear *p = first; p < end && has_part(layers, part); p++)
             add_part(b, &group, &spec, p, part);
-    for (lm_projection *p = first; p < end && spec.has_bias; p++) {
+    for (lm_linear *p = first; p < end && spec.has_bias; p++) {
         p->bias = current_unit(b)->end;
         declare(b, (lm_parameter){.role = LM_ROLE_BIAS}, spec.members[p - first].name, TRAINED, exact(1),
                 exact(p->outputs));
@@ -197,7 +197,7 @@ static void add_block(builder *b, int layer) {
     snprintf(b->prefix, sizeof b->prefix, "model.layers.%d.", layer);
     fill_block(b);
     current_unit(b)->end = current_unit(b)->first;
-    b->out->projection_count -= PROJECTIONS_IN_BLOCK;
+    b->out->linear_count -= PROJECTIONS_IN_BLOCK;
     b->next[FROZEN] = b->next[TRAINED] + b->next[FROZEN_WITH_GRADIENT];
     b->next[FROZEN_WITH_GRADIENT] = b->next[TRAINED];
     b->next[TRAINED] = 0;
@@ -211,7 +211,7 @@ void lm_parameters_lay_out(lm_parameters *parameters, const lm_model_config *con
     *parameters = (lm_parameters){
         .list = lm_alloc(layers * most_in_block + PARAMETERS_OUTSIDE_BLOCKS, sizeof(lm_parameter)),
         .units = lm_alloc(layers + 2, sizeof(lm_unit)),
-        .projections = lm_alloc(layers * PROJECTIONS_IN_BLOCK, sizeof(lm_projection)),
+        .linears = lm_alloc(layers * PROJECTIONS_IN_BLOCK, sizeof(lm_linear)),
         .blocks = lm_alloc(layers, sizeof(lm_block_places)),
     };
     builder b = {.out = parameters, .config = config, .width_multiple = width_multiple};
@@ -230,7 +230,7 @@ void lm_parameters_lay_out(lm_parameters *parameters, const lm_model_config *con
 void lm_parameters_free(lm_parameters *parameters) {
     free(parameters->list);
     free(parameters->units);
-    free(parameters->projections);
+    free(parameters->linears);
     free(parameters->blocks);
     *parameters = (lm_parameters){0};
 }
@@ -240,19 +240,19 @@ uint64_t lm_named_key(uint64_t seed, int purpose, const char *name) {
 }
 
 const lm_parameter *lm_first_in_module(const lm_parameter *parameter) {
-    const lm_projection *p = parameter->projection;
+    const lm_linear *p = parameter->linear;
     return !p ? parameter : p->parts[LM_PART_WEIGHT] ? p->parts[LM_PART_WEIGHT] : p->parts[LM_PART_A];
 }
 
 lm_h5_shape lm_parameter_shape(const lm_parameter *parameter) {
-    lm_region region = parameter->place.region;
+    lm_region region = parameter->slice.region;
     if (parameter->role == LM_ROLE_NORM || parameter->role == LM_ROLE_BIAS ||
         parameter->part == LM_PART_SPARSE_VALUES || parameter->part == LM_PART_SCALING)
         return (lm_h5_shape){LM_F32, 1, {region.cols}};
     return (lm_h5_shape){LM_F32, 2, {region.rows, region.cols}};
 }
 
-lm_tensor_name lm_projection_tensor_name(const lm_projection *projection, const char *last_word) {
+lm_tensor_name lm_linear_tensor_name(const lm_linear *projection, const char *last_word) {
     lm_tensor_name name;
     snprintf(name.text, sizeof name.text, "%s.%s", projection->name, last_word);
     return name;

@@ -9,7 +9,7 @@
  * have the weights' offsets in a shorter buffer. */
 #pragma once
 
-#include "common/model/config.h"
+#include "common/model/config/config.h"
 #include "kernels/tensor.h"
 
 typedef enum { LM_ROLE_EMBEDDING, LM_ROLE_HEAD, LM_ROLE_NORM, LM_ROLE_ATTENTION, LM_ROLE_MLP, LM_ROLE_BIAS } lm_role;
@@ -17,25 +17,25 @@ typedef enum { LM_ROLE_EMBEDDING, LM_ROLE_HEAD, LM_ROLE_NORM, LM_ROLE_ATTENTION,
 /* Which tensor of its module a parameter is. */
 typedef enum { LM_PART_WEIGHT, LM_PART_A, LM_PART_B, LM_PART_SPARSE_VALUES, LM_PART_SCALING, LM_PARTS } lm_part_kind;
 
-typedef struct lm_projection lm_projection;
+typedef struct lm_linear lm_linear;
 
 typedef struct {
     int unit;
     lm_region region;
-} lm_place;
+} lm_param_slice;
 
 typedef struct {
     char name[80]; /* Hugging Face's */
     lm_role role;  /* a norm's gain or a bias is one row here, and a vector in files */
-    lm_place place;
+    lm_param_slice slice;
     int64_t extent;  /* the elements that it takes there, with its padding */
     double init_std; /* of a matrix; gains start at 1, and biases at 0 */
     lm_part_kind part;
-    bool frozen;                     /* it has no optimizer state, and no gradient unless it is W in GoLore's layers */
-    const lm_projection *projection; /* NULL outside the seven projections of a block, and in a bias */
+    bool frozen;             /* it has no optimizer state, and no gradient unless it is W in GoLore's layers */
+    const lm_linear *linear; /* NULL outside the seven projections of a block, and in a bias */
 } lm_parameter;
 
-struct lm_projection {
+struct lm_linear {
     char name[64]; /* of the module */
     int index;     /* in lm_parameters.projections */
     int64_t outputs, inputs, rank;
@@ -43,18 +43,18 @@ struct lm_projection {
     const lm_parameter *bias; /* or NULL. Like a gain, it is a module of its own, and trained in every form */
 
     /* What the products use, padding included. */
-    lm_place a, b;
+    lm_param_slice a, b;
     int64_t first_output, first_inner; /* its columns in the group's y, and in x A^T */
 };
 
 /* Projections of one input, with their outputs side by side: q, k and v; o; gate and up; or down. Padding is included.
  */
 typedef struct {
-    const lm_projection *first, *end;
+    const lm_linear *first, *end;
     int64_t outputs, inputs;
-    int64_t inner;   /* the ranks together */
-    lm_place weight; /* if the form has W */
-    bool joined_a;   /* the A factors form one matrix */
+    int64_t inner;         /* the ranks together */
+    lm_param_slice weight; /* if the form has W */
+    bool joined_a;         /* the A factors form one matrix */
 } lm_projection_group;
 
 typedef enum { LM_GROUP_QKV, LM_GROUP_OUTPUT, LM_GROUP_GATE_UP, LM_GROUP_DOWN, LM_GROUPS } lm_group_kind;
@@ -65,7 +65,7 @@ typedef struct {
 } lm_unit;
 
 typedef struct {
-    lm_place attention_norm, mlp_norm;
+    lm_param_slice attention_norm, mlp_norm;
     lm_projection_group groups[LM_GROUPS];
 } lm_block_places;
 
@@ -75,14 +75,14 @@ typedef struct {
     int count;
     lm_unit *units;
     int unit_count;
-    lm_projection *projections;
-    int projection_count;
+    lm_linear *linears;
+    int linear_count;
     int64_t values; /* over all parameters */
     int64_t trained_values;
     int64_t largest; /* values in the largest one, or in a projection's dense matrix */
 
     /* What the products use, padding included. */
-    lm_place embedding, final_norm, head;
+    lm_param_slice embedding, final_norm, head;
     lm_block_places *blocks;
 } lm_parameters;
 
@@ -107,4 +107,4 @@ typedef struct {
     char text[80];
 } lm_tensor_name;
 
-lm_tensor_name lm_projection_tensor_name(const lm_projection *projection, const char *last_word);
+lm_tensor_name lm_linear_tensor_name(const lm_linear *projection, const char *last_word);

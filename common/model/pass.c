@@ -28,11 +28,11 @@ static lm_block_activations *block_activations(const lm_pass *pass, int64_t laye
 static lm_dropout block_dropout(const lm_pass *pass, double rate, int64_t layer, const char *site) {
     char name[64];
     snprintf(name, sizeof name, "model.layers.%d.%s", (int)layer, site);
-    return lm_site_dropout(pass->model, rate, name, pass->batch.places);
+    return lm_site_dropout(pass->model, rate, name, pass->batch.token_index);
 }
 
 static lm_dropout embedding_dropout(const lm_pass *pass) {
-    return lm_site_dropout(pass->model, pass->model->config.dropout, "model.embed_tokens", pass->batch.places);
+    return lm_site_dropout(pass->model, pass->model->config.dropout, "model.embed_tokens", pass->batch.token_index);
 }
 
 static lm_dropout branch_dropout(const lm_pass *pass, int64_t layer, const char *site) {
@@ -54,35 +54,35 @@ static lm_projection_call projections_of(const lm_pass *pass, int64_t layer, lm_
                                 .scratch = &pass->projection_scratch,
                                 .x = x,
                                 .inner = inner.data ? used(pass, inner) : inner,
-                                .places = pass->batch.places,
+                                .places = pass->batch.token_index,
                                 .adds = !pass->starts_gradients};
 }
 
-static lm_attention attention_of(const lm_pass *pass, int64_t layer) {
+static lm_attention_args attention_of(const lm_pass *pass, int64_t layer) {
     const lm_block_activations *block = block_activations(pass, layer);
     const lm_model_config *config = &pass->model->config;
-    return (lm_attention){.out = used(pass, block->attended),
-                          .log_sum_exp = used(pass, block->log_sum_exp),
-                          .qkv = used(pass, block->qkv),
-                          .starts = pass->batch.starts,
-                          .scratch = pass->d_qkv.data ? used(pass, pass->attention_scratch) : (lm_tensor){0},
-                          .longest = pass->batch.longest,
-                          .heads = config->num_attention_heads,
-                          .kv_heads = config->num_key_value_heads,
-                          .head_dim = config->head_dim,
-                          .dropout = block_dropout(pass, config->attention_dropout, layer, "self_attn.softmax"),
-                          .angles = pass->angles,
-                          .positions = pass->batch.positions};
+    return (lm_attention_args){.out = used(pass, block->attended),
+                               .log_sum_exp = used(pass, block->log_sum_exp),
+                               .qkv = used(pass, block->qkv),
+                               .cu_seqlens = pass->batch.cu_seqlens,
+                               .scratch = pass->d_qkv.data ? used(pass, pass->attention_scratch) : (lm_tensor){0},
+                               .max_seqlen = pass->batch.max_seqlen,
+                               .heads = config->num_attention_heads,
+                               .kv_heads = config->num_key_value_heads,
+                               .head_dim = config->head_dim,
+                               .dropout = block_dropout(pass, config->attention_dropout, layer, "self_attn.softmax"),
+                               .cos_sin = pass->cos_sin,
+                               .positions = pass->batch.positions};
 }
 
 /* norm->stream = previous->stream + branch, unless there is no previous norm and the stream is already there. */
-static lm_tensor norm_forward(const lm_pass *pass, const lm_norm_activations *norm, lm_place gain,
+static lm_tensor norm_forward(const lm_pass *pass, const lm_norm_activations *norm, lm_param_slice gain,
                               const lm_norm_activations *previous) {
-    lm_norm call = {.y = used(pass, norm->normed),
-                    .inv_rms = used_list(pass, norm->inv_rms),
-                    .x = used(pass, previous ? previous->stream : norm->stream),
-                    .gain = lm_weight(pass->model, gain),
-                    .eps = (float)pass->model->config.rms_norm_eps};
+    lm_rmsnorm_args call = {.y = used(pass, norm->normed),
+                            .inv_rms = used_list(pass, norm->inv_rms),
+                            .x = used(pass, previous ? previous->stream : norm->stream),
+                            .weight = lm_weight(pass->model, gain),
+                            .eps = (float)pass->model->config.rms_norm_eps};
     if (previous) {
         call.sum = used(pass, norm->stream);
         call.branch = used(pass, pass->branch);
@@ -92,16 +92,16 @@ static lm_tensor norm_forward(const lm_pass *pass, const lm_norm_activations *no
 }
 
 /* Takes the gradient of norm->normed from `branch`. The final norm starts d_stream, and the others add to it. */
-static void norm_backward(const lm_pass *pass, const lm_norm_activations *norm, lm_place gain) {
+static void norm_backward(const lm_pass *pass, const lm_norm_activations *norm, lm_param_slice gain) {
     const lm_model *model = pass->model;
-    lm_norm_backward call = {.d_s = used(pass, pass->d_stream),
-                             .d_gain = lm_gradient(model, gain),
-                             .d_y = used(pass, pass->branch),
-                             .s = used(pass, norm->stream),
-                             .inv_rms = used_list(pass, norm->inv_rms),
-                             .gain = lm_weight(model, gain),
-                             .adds_to_d_s = norm != &pass->final_norm,
-                             .adds_to_d_gain = !pass->starts_gradients};
+    lm_rmsnorm_backward_args call = {.d_s = used(pass, pass->d_stream),
+                                     .d_weight = lm_gradient(model, gain),
+                                     .d_y = used(pass, pass->branch),
+                                     .s = used(pass, norm->stream),
+                                     .inv_rms = used_list(pass, norm->inv_rms),
+                                     .weight = lm_weight(model, gain),
+                                     .adds_to_d_s = norm != &pass->final_norm,
+                                     .adds_to_d_weight = !pass->starts_gradients};
     model->device->rmsnorm_backward(model->device, &call);
 }
 
@@ -111,14 +111,14 @@ static void block_activations_forward(const lm_pass *pass, int64_t layer, const 
     const lm_block_places *places = &model->parameters.blocks[layer];
     const lm_block_activations *block = block_activations(pass, layer);
     lm_device *device = model->device;
-    lm_attention attention = attention_of(pass, layer);
+    lm_attention_args attention = attention_of(pass, layer);
     lm_tensor branch = used(pass, pass->branch), gate_up = used(pass, block->gate_up), gated = used(pass, block->gated);
 
     lm_tensor normed = norm_forward(pass, &block->attention_norm, places->attention_norm, previous);
     lm_projections_forward(attention.qkv, projections_of(pass, layer, LM_GROUP_QKV, normed));
-    device->rope(device, lm_queries_and_keys(attention.qkv, &attention), attention.angles, attention.positions, false);
+    device->rope(device, lm_queries_and_keys(attention.qkv, &attention), attention.cos_sin, attention.positions, false);
     if (pass->cache)
-        lm_key_cache_attend(pass->cache, device, layer, &attention);
+        lm_kv_cache_attend(pass->cache, device, layer, &attention);
     else
         device->attention(device, &attention);
     lm_projections_forward(branch, projections_of(pass, layer, LM_GROUP_OUTPUT, attention.out));
@@ -145,7 +145,7 @@ static void recompute(const lm_pass *pass, int64_t layer) {
         model->device->swiglu(model->device, used(pass, block->gated), used(pass, block->gate_up));
     } else if (pass->recomputing == LM_RECOMPUTE_BLOCKS) {
         block_activations_forward(pass, layer, NULL);
-        if (lm_factors_meet_rows(&model->config.layers)) block_output_forward(pass, layer); /* for its `inner` */
+        if (lm_factors_meet_rows(&model->config.linear)) block_output_forward(pass, layer); /* for its `inner` */
     }
 }
 
@@ -154,7 +154,7 @@ static void block_backward(const lm_pass *pass, int64_t layer) {
     const lm_block_places *places = &model->parameters.blocks[layer];
     const lm_block_activations *block = block_activations(pass, layer);
     lm_device *device = model->device;
-    lm_attention attention = attention_of(pass, layer);
+    lm_attention_args attention = attention_of(pass, layer);
     lm_tensor d_stream = used(pass, pass->d_stream), d_normed = used(pass, pass->branch);
     lm_tensor d_gated = used(pass, pass->d_gated), d_gate_up = used(pass, pass->d_gate_up);
     lm_tensor d_attended = used(pass, pass->d_attended), d_qkv = used(pass, pass->d_qkv);
@@ -222,7 +222,7 @@ lm_tensor lm_pass_forward(lm_pass *pass, const lm_batch *batch) {
     return used(pass, pass->final_norm.normed);
 }
 
-void lm_pass_predict(lm_pass *pass, float *logits, const lm_batch *batch, lm_key_cache *cache) {
+void lm_pass_predict(lm_pass *pass, float *logits, const lm_batch *batch, lm_kv_cache *cache) {
     const lm_model *model = pass->model;
     pass->cache = cache;
     forward(pass, batch, false);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/model/device_batch.h"
-#include "common/model/key_cache.h"
+#include "common/model/kv_cache.h"
 #include "common/model/projections.h"
 
 /* A norm's input (the residual stream at that point) and its results. */
@@ -39,8 +39,8 @@ typedef struct {
     lm_pass_listener listener;
     bool starts_gradients; /* training writes them, in place of adding to them; see lm_pass_needs_zeros */
     lm_device_batch batch;
-    lm_tensor angles;
-    const lm_key_cache *cache; /* NULL, unless this batch continues one */
+    lm_tensor cos_sin;
+    const lm_kv_cache *cache; /* NULL, unless this batch continues one */
 
     lm_block_activations *blocks; /* one for each layer if the model trains, else one for all */
     lm_norm_activations final_norm;
@@ -67,7 +67,7 @@ lm_tensor lm_pass_forward(lm_pass *pass, const lm_batch *batch);
 
 /* Gives logits[vocab_size], on the host, for what follows a batch of one sequence, without dropout. With a cache, the
  * batch continues its sequence and joins it. An empty batch gives nothing. */
-void lm_pass_predict(lm_pass *pass, float *logits, const lm_batch *batch, lm_key_cache *cache);
+void lm_pass_predict(lm_pass *pass, float *logits, const lm_batch *batch, lm_kv_cache *cache);
 
 /* Adds the batch's summed loss to the totals. */
 void lm_pass_score(lm_pass *pass, const lm_batch *batch);

@@ -23,11 +23,11 @@ static inline const lm_projection_group *lm_group_of(const lm_projection_call *c
     return &call->block->groups[call->group];
 }
 
-static inline int64_t lm_index_in_block(const lm_block_places *block, const lm_projection *p) {
+static inline int64_t lm_index_in_block(const lm_block_places *block, const lm_linear *p) {
     return p - block->groups[0].first;
 }
 
-static inline bool lm_part_needs_gradient(const lm_model *model, const lm_projection *p, lm_part_kind part) {
+static inline bool lm_part_needs_gradient(const lm_model *model, const lm_linear *p, lm_part_kind part) {
     return lm_model_needs_gradient(model, p->parts[part]);
 }
 
@@ -43,9 +43,9 @@ void lm_factor_scale_plan(lm_projection_scratch *scratch, lm_plan *plan, const l
 /* This comes before a block's first use of lm_scaled_b_of, in each pass. */
 void lm_factor_scale_prepare(lm_formula_list *formulas, const lm_projection_call *call);
 /* The layer's scale times B is `factor` times `matrix`. */
-lm_scaled_b lm_scaled_b_of(const lm_projection_call *call, const lm_projection *p);
+lm_scaled_b lm_scaled_b_of(const lm_projection_call *call, const lm_linear *p);
 /* Lists the matmul of `left` and `right`, which is the gradient of scale * B, if B needs a gradient. */
-void lm_scaled_b_backward(lm_matmul_list *list, const lm_projection_call *call, const lm_projection *p, lm_tensor left,
+void lm_scaled_b_backward(lm_matmul_list *list, const lm_projection_call *call, const lm_linear *p, lm_tensor left,
                           lm_tensor right, lm_product product);
 /* After all those of a block have run, this gives B and z their gradients. */
 void lm_factor_scale_backward(const lm_projection_call *call);

@@ -14,7 +14,7 @@ void lm_projection_scratch_plan(lm_projection_scratch *scratch, lm_plan *plan, c
     const lm_memory_category category = LM_MEMORY_ACTIVATIONS;
     int64_t basis_rank = 0, biases = 0;
     for (const lm_projection_group *group = groups; group < groups + LM_GROUPS; group++)
-        for (const lm_projection *p = group->first; p < group->end; p++) {
+        for (const lm_linear *p = group->first; p < group->end; p++) {
             const lm_gradient_bases *bases = model->bases ? &model->bases[p->index] : NULL;
             if (p->bias) biases = lm_max(biases, group->outputs);
             if (bases) basis_rank = lm_max(basis_rank, lm_max(bases->left.cols, bases->right.rows));
@@ -25,12 +25,12 @@ void lm_projection_scratch_plan(lm_projection_scratch *scratch, lm_plan *plan, c
         lm_plan_add(plan, &scratch->projected_x, category, model->dtype, capacity, basis_rank);
     }
     lm_factor_scale_plan(scratch, plan, model);
-    if (lm_factors_meet_rows(&model->config.layers)) lm_lora_plan(scratch, plan, model, capacity);
-    if (model->config.layers.form == LM_LAYERS_SLTRAIN) lm_sltrain_plan(scratch, plan, model);
+    if (lm_factors_meet_rows(&model->config.linear)) lm_lora_plan(scratch, plan, model, capacity);
+    if (model->config.linear.form == LM_LAYERS_SLTRAIN) lm_sltrain_plan(scratch, plan, model);
 }
 
 /* Early projection: with G = d_y^T x, P^T G Q^T is (d_y P)^T (x Q^T). */
-static void add_projected_gradient(const lm_projection_call *call, const lm_projection *p, lm_tensor d_y) {
+static void add_projected_gradient(const lm_projection_call *call, const lm_linear *p, lm_tensor d_y) {
     const lm_model *model = call->model;
     const lm_gradient_bases *bases = &model->bases[p->index];
     lm_device *device = model->device;
@@ -57,14 +57,14 @@ static void dense_backward(lm_tensor d_x, lm_tensor d_y, const lm_projection_cal
         return;
     }
     model->device->matmul(model->device, d_x, d_y, lm_weight(model, group->weight), (lm_product){.alpha = 1});
-    for (const lm_projection *p = group->first; p < group->end; p++)
+    for (const lm_linear *p = group->first; p < group->end; p++)
         add_projected_gradient(call, p, d_y);
 }
 
 static void add_biases(lm_tensor group_y, const lm_projection_call *call) {
     lm_formula_list formulas = {.device = call->model->device};
-    for (const lm_projection *p = lm_group_of(call)->first; p < lm_group_of(call)->end; p++) {
-        lm_tensor y = lm_cols(group_y, p->first_output, p->outputs), bias = lm_weight(call->model, p->bias->place);
+    for (const lm_linear *p = lm_group_of(call)->first; p < lm_group_of(call)->end; p++) {
+        lm_tensor y = lm_cols(group_y, p->first_output, p->outputs), bias = lm_weight(call->model, p->bias->slice);
         LM_LIST_FORMULA(&formulas, "y = y + bias", y, bias);
     }
     lm_formula_list_run(&formulas);
@@ -75,9 +75,9 @@ static void biases_backward(lm_tensor d_y, const lm_projection_call *call) {
     lm_formula_list formulas = {.device = device};
     lm_summary_job jobs[LM_BLOCK_PROJECTIONS];
     int count = 0;
-    for (const lm_projection *p = lm_group_of(call)->first; p < lm_group_of(call)->end; p++) {
+    for (const lm_linear *p = lm_group_of(call)->first; p < lm_group_of(call)->end; p++) {
         lm_tensor sums = lm_cols(call->scratch->column_sums, p->first_output, p->outputs);
-        lm_tensor d_bias = lm_gradient(call->model, p->bias->place);
+        lm_tensor d_bias = lm_gradient(call->model, p->bias->slice);
         jobs[count++] = (lm_summary_job){call->adds ? sums : d_bias, lm_cols(d_y, p->first_output, p->outputs), LM_SUM};
         if (call->adds) LM_LIST_FORMULA(&formulas, "d_bias = d_bias + sums", d_bias, sums);
     }
@@ -86,7 +86,7 @@ static void biases_backward(lm_tensor d_y, const lm_projection_call *call) {
 }
 
 void lm_projections_forward(lm_tensor y, lm_projection_call call) {
-    switch (call.model->config.layers.form) {
+    switch (call.model->config.linear.form) {
     case LM_LAYERS_DENSE: lm_linear_forward(call.model, y, lm_group_of(&call)->weight, call.x); break;
     case LM_LAYERS_SLTRAIN: lm_sltrain_forward(y, &call); break;
     default: lm_lora_forward(y, &call); break;
@@ -96,7 +96,7 @@ void lm_projections_forward(lm_tensor y, lm_projection_call call) {
 
 void lm_projections_backward(lm_tensor d_x, lm_tensor d_y, lm_projection_call call) {
     if (lm_group_of(&call)->first->bias) biases_backward(d_y, &call);
-    switch (call.model->config.layers.form) {
+    switch (call.model->config.linear.form) {
     case LM_LAYERS_DENSE: dense_backward(d_x, d_y, &call); break;
     case LM_LAYERS_SLTRAIN: lm_sltrain_backward(d_x, d_y, &call); break;
     default: lm_lora_backward(d_x, d_y, &call); break;

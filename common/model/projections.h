@@ -1,4 +1,4 @@
-/* Forward and backward through a group of projections, in each form of layer (common/model/config.h). */
+/* Forward and backward through a group of projections, in each form of layer (common/model/config/config.h). */
 #pragma once
 
 #include "common/model/model.h"
@@ -16,7 +16,7 @@ typedef struct {
 
     /* These hold SLTrain's W or its gradient, in fp32 and in a 16-bit compute type, and its sparse values in fp32. */
     lm_tensor formed[LM_GROUPS], formed_16_bit[LM_GROUPS], sparse_values[LM_BLOCK_PROJECTIONS];
-    lm_room formed_memory;
+    lm_arena formed_memory;
     bool forms_whole_blocks;
 } lm_projection_scratch;
 
@@ -32,7 +32,7 @@ typedef struct {
 } lm_projection_call;
 
 /* SLTrain's factors do not: they are multiplied into a dense matrix first. */
-static inline bool lm_factors_meet_rows(const lm_layers *layers) {
+static inline bool lm_factors_meet_rows(const lm_linear_config *layers) {
     return layers->form != LM_LAYERS_DENSE && layers->form != LM_LAYERS_SLTRAIN;
 }
 

@@ -19,7 +19,7 @@ static lm_status read_round(lm_pass *pass, lm_scoring_data *data, int64_t micro_
 }
 
 static lm_status agree_if_scoring(const lm_pass *pass, lm_status status, lm_error *err) {
-    return pass ? lm_agree(pass->model->device->ranks, status, err) : status;
+    return pass ? lm_agree(pass->model->device->comm, status, err) : status;
 }
 
 static lm_status read_rows(int64_t *targets, lm_pass *pass, lm_scoring_data *data, lm_error *err) {
@@ -61,7 +61,7 @@ lm_status lm_score_model(lm_score *score, lm_pass *pass, lm_scoring_data *data, 
     lm_status status = read_rows(&score->tokens, pass, data, err);
     lm_pass_totals totals;
     LM_TRY(lm_pass_take_totals(pass, &totals, err));
-    LM_TRY(lm_agree(device->ranks, status, err));
+    LM_TRY(lm_agree(device->comm, status, err));
     score->loss = totals.loss / (double)score->tokens;
     score->perplexity = fmin(exp(score->loss), DBL_MAX); /* JSON has no infinity */
     if (isfinite(score->loss)) return LM_OK;

@@ -17,19 +17,19 @@ static bool forms_whole_blocks(const lm_model *model) {
 
 void lm_sltrain_plan(lm_projection_scratch *scratch, lm_plan *plan, const lm_model *model) {
     const lm_block_places *block = model->parameters.blocks;
-    lm_room *room = &scratch->formed_memory;
+    lm_arena *room = &scratch->formed_memory;
     scratch->forms_whole_blocks = forms_whole_blocks(model);
     for (int i = 0; i < LM_GROUPS; i++) {
         const lm_projection_group *group = &block->groups[i];
-        if (!scratch->forms_whole_blocks) lm_room_begin_user(room);
-        lm_room_add(plan, room, &scratch->formed[i], LM_F32, group->outputs, group->inputs);
+        if (!scratch->forms_whole_blocks) lm_arena_rewind(room);
+        lm_arena_add(plan, room, &scratch->formed[i], LM_F32, group->outputs, group->inputs);
         if (model->dtype == LM_F32) continue;
-        lm_room_add(plan, room, &scratch->formed_16_bit[i], model->dtype, group->outputs, group->inputs);
-        for (const lm_projection *p = group->first; p < group->end; p++)
-            lm_room_add(plan, room, &scratch->sparse_values[lm_index_in_block(block, p)], LM_F32, 1,
-                        p->parts[LM_PART_SPARSE_VALUES]->place.region.cols);
+        lm_arena_add(plan, room, &scratch->formed_16_bit[i], model->dtype, group->outputs, group->inputs);
+        for (const lm_linear *p = group->first; p < group->end; p++)
+            lm_arena_add(plan, room, &scratch->sparse_values[lm_index_in_block(block, p)], LM_F32, 1,
+                         p->parts[LM_PART_SPARSE_VALUES]->slice.region.cols);
     }
-    lm_plan_add_room(plan, room, LM_MEMORY_ACTIVATIONS);
+    lm_plan_add_arena(plan, room, LM_MEMORY_ACTIVATIONS);
 }
 
 /* These are the groups that are formed together with the call's. */
@@ -42,12 +42,12 @@ static group_range range_of(const lm_projection_call *call) {
     return (group_range){(int)call->group, (int)call->group};
 }
 
-static lm_tensor rows_of(lm_tensor formed, const lm_projection *p) {
+static lm_tensor rows_of(lm_tensor formed, const lm_linear *p) {
     return lm_rows(formed, p->first_output, p->b.region.rows);
 }
 
 /* The support counts entries of the matrix without its padding. */
-static lm_sparse_job sparse_job(const lm_projection_call *call, int group, const lm_projection *p, lm_tensor values,
+static lm_sparse_job sparse_job(const lm_projection_call *call, int group, const lm_linear *p, lm_tensor values,
                                 float factor) {
     lm_tensor unpadded = lm_cols(lm_rows(call->scratch->formed[group], p->first_output, p->outputs), 0, p->inputs);
     return (lm_sparse_job){values, unpadded, call->model->supports[p->index], factor};
@@ -66,9 +66,8 @@ static void round_to_compute_type(const lm_projection_call *call, group_range ra
     lm_formula_list_run(&formulas);
 }
 
-static lm_tensor sparse_values_in_fp32(lm_formula_list *formulas, const lm_projection_call *call,
-                                       const lm_projection *p) {
-    lm_tensor values = lm_weight(call->model, p->parts[LM_PART_SPARSE_VALUES]->place);
+static lm_tensor sparse_values_in_fp32(lm_formula_list *formulas, const lm_projection_call *call, const lm_linear *p) {
+    lm_tensor values = lm_weight(call->model, p->parts[LM_PART_SPARSE_VALUES]->slice);
     if (values.dtype == LM_F32) return values;
     lm_tensor widened = call->scratch->sparse_values[lm_index_in_block(call->block, p)];
     LM_LIST_FORMULA(formulas, "widened = values", widened, values);
@@ -83,7 +82,7 @@ static void form_weights(const lm_projection_call *call, group_range range, bool
     int count = 0;
     if (starts_block) lm_factor_scale_prepare(&formulas, call);
     for (int i = range.first; i <= range.last; i++)
-        for (const lm_projection *p = call->block->groups[i].first; p < call->block->groups[i].end; p++) {
+        for (const lm_linear *p = call->block->groups[i].first; p < call->block->groups[i].end; p++) {
             lm_scaled_b b = lm_scaled_b_of(call, p);
             lm_list_matmul(&matmuls, rows_of(call->scratch->formed[i], p), b.matrix, lm_weight(model, p->a),
                            (lm_product){.alpha = b.factor});
@@ -103,11 +102,11 @@ static void parts_backward(const lm_projection_call *call, group_range range) {
     int count = 0;
     round_to_compute_type(call, range);
     for (int i = range.first; i <= range.last; i++)
-        for (const lm_projection *p = call->block->groups[i].first; p < call->block->groups[i].end; p++) {
+        for (const lm_linear *p = call->block->groups[i].first; p < call->block->groups[i].end; p++) {
             lm_tensor g = rows_of(in_compute_type(call, i), p);
             lm_scaled_b b = lm_scaled_b_of(call, p);
             sparse[count++] =
-                sparse_job(call, i, p, lm_gradient(model, p->parts[LM_PART_SPARSE_VALUES]->place), call->adds);
+                sparse_job(call, i, p, lm_gradient(model, p->parts[LM_PART_SPARSE_VALUES]->slice), call->adds);
             lm_scaled_b_backward(&matmuls, call, p, g, lm_weight(model, p->a), (lm_product){.transpose_b = true});
             if (lm_part_needs_gradient(model, p, LM_PART_A))
                 lm_list_matmul(&matmuls, lm_gradient(model, p->a), b.matrix, g,

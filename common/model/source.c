@@ -24,13 +24,13 @@ lm_status lm_model_source_find(lm_path *folder, const char *path, lm_checkpoint_
     if (folder->text[0]) return LM_OK;
     *folder = lm_path_of("%s", path);
     bool is_model = lm_checkpoint_has(path, LM_CHECKPOINT_WEIGHTS) || lm_weight_files_exist(path);
-    LM_TRY(readers.agree(readers.ranks, is_model ? LM_OK : lm_import_refuse(path, err), err));
+    LM_TRY(readers.agree(readers.comm, is_model ? LM_OK : lm_import_refuse(path, err), err));
     struct {
         bool is_checkpoint;
         lm_checkpoint_part needs;
     } seen = {lm_checkpoint_has_state(path) && lm_checkpoint_has(path, LM_CHECKPOINT_WEIGHTS),
               lm_checkpoint_has(path, needs) ? needs : LM_CHECKPOINT_WEIGHTS};
-    readers.broadcast(readers.ranks, &seen, sizeof seen, 0);
+    readers.broadcast(readers.comm, &seen, sizeof seen, 0);
     return seen.is_checkpoint ? lm_checkpoint_verify(path, seen.needs, readers, err) : LM_OK;
 }
 
@@ -52,8 +52,8 @@ lm_status lm_model_source_hash(uint64_t *hash, lm_model_source *source, lm_error
     return lm_checkpoint_weights_hash(hash, source->folder.text, source->parameters.unit_count, err);
 }
 
-bool lm_model_source_has_layers(const lm_model_source *source, const lm_layers *layers) {
-    const lm_layers *own = &source->config.layers;
+bool lm_model_source_has_layers(const lm_model_source *source, const lm_linear_config *layers) {
+    const lm_linear_config *own = &source->config.linear;
     if (own->form != layers->form) return false;
     if (own->form == LM_LAYERS_DENSE) return true;
     if (own->train_scaling != layers->train_scaling) return false;
@@ -62,10 +62,10 @@ bool lm_model_source_has_layers(const lm_model_source *source, const lm_layers *
     lm_model_config config = source->config;
     lm_parameters wanted;
     bool same = true;
-    config.layers = *layers;
+    config.linear = *layers;
     lm_parameters_lay_out(&wanted, &config, 1);
     for (int i = 0; i < wanted.count; i++) {
-        lm_region a = wanted.list[i].place.region, b = source->parameters.list[i].place.region;
+        lm_region a = wanted.list[i].slice.region, b = source->parameters.list[i].slice.region;
         same &= a.rows == b.rows && a.cols == b.cols;
     }
     lm_parameters_free(&wanted);
@@ -81,9 +81,9 @@ lm_safetensor lm_parameter_safetensor(const lm_parameter *parameter) {
 static lm_status refuse_other_parts(lm_model_source *source, lm_error *err) {
     const lm_unit *unit = &source->parameters.units[source->unit];
     for (const lm_parameter *p = unit->first; p < unit->end; p++)
-        for (lm_part_kind part = 0; p->projection && part < LM_PARTS; part++) {
-            lm_tensor_name name = lm_projection_tensor_name(p->projection, lm_part_names[part]);
-            if (!p->projection->parts[part] && lm_h5_has_array(&source->unit_file, name.text))
+        for (lm_part_kind part = 0; p->linear && part < LM_PARTS; part++) {
+            lm_tensor_name name = lm_linear_tensor_name(p->linear, lm_part_names[part]);
+            if (!p->linear->parts[part] && lm_h5_has_array(&source->unit_file, name.text))
                 return lm_refuse(err,
                                  "%s: %s is no part of the layers that config.json describes; restore the checkpoint's "
                                  "own config.json",
@@ -103,7 +103,7 @@ static lm_status open_unit(lm_model_source *source, int unit, lm_error *err) {
 lm_status lm_model_source_read(lm_model_source *source, float *values, const lm_parameter *parameter, lm_error *err) {
     if (!source->is_checkpoint)
         return lm_weight_files_read(&source->weights, values, lm_parameter_safetensor(parameter), err);
-    LM_TRY(open_unit(source, parameter->place.unit, err));
+    LM_TRY(open_unit(source, parameter->slice.unit, err));
     return lm_h5_get_checked(&source->unit_file, parameter->name, lm_parameter_shape(parameter), values, err);
 }
 
@@ -117,10 +117,10 @@ static lm_status read_integers(lm_model_source *source, int64_t *values, const c
 
 lm_status lm_model_source_read_support(lm_model_source *source, int32_t *places, const lm_parameter *values,
                                        lm_error *err) {
-    lm_tensor_name name = lm_projection_tensor_name(values->projection, LM_SUPPORT_NAME);
-    int64_t count = values->place.region.cols, size = values->projection->outputs * values->projection->inputs;
+    lm_tensor_name name = lm_linear_tensor_name(values->linear, LM_SUPPORT_NAME);
+    int64_t count = values->slice.region.cols, size = values->linear->outputs * values->linear->inputs;
     int64_t *stored = lm_alloc(count, sizeof *stored);
-    lm_status status = read_integers(source, stored, name.text, count, values->place.unit, err);
+    lm_status status = read_integers(source, stored, name.text, count, values->slice.unit, err);
     for (int64_t i = 0; i < count && !status; i++) {
         if (stored[i] <= (i > 0 ? stored[i - 1] : -1) || stored[i] >= size)
             status = lm_refuse(err,

@@ -21,8 +21,8 @@ typedef struct {
     int unit;
 } lm_model_source;
 
-static inline lm_readers lm_readers_of(const lm_ranks *ranks) {
-    return (lm_readers){ranks, lm_agree, lm_ranks_broadcast};
+static inline lm_readers lm_readers_of(const lm_comm *comm) {
+    return (lm_readers){comm, lm_agree, lm_comm_broadcast};
 }
 
 /* Collective. The folder that holds the model, verified if it is a checkpoint. `needs` is as for lm_save_dir_find, but
@@ -38,7 +38,7 @@ void lm_model_source_close(lm_model_source *source);
 LM_CHECKED lm_status lm_model_source_hash(uint64_t *hash, lm_model_source *source, lm_error *err);
 
 /* Whether its tensors are those of these layers, in form, shapes and (where it states one) fp32 scale. */
-bool lm_model_source_has_layers(const lm_model_source *source, const lm_layers *layers);
+bool lm_model_source_has_layers(const lm_model_source *source, const lm_linear_config *layers);
 
 /* The tensor of the parameter's name and shape, without gaps between rows. */
 LM_CHECKED lm_status lm_model_source_read(lm_model_source *source, float *values, const lm_parameter *parameter,

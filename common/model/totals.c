@@ -14,7 +14,7 @@ void lm_pass_add_gradient_squares(lm_pass *pass, lm_interval units) {
     const lm_model *model = pass->model;
     const lm_parameters *parameters = &model->parameters;
     const lm_parameter *end = parameters->units[units.first + units.count - 1].end;
-    int rank = model->device->ranks->rank;
+    int rank = model->device->comm->rank;
     int64_t count = 0;
     if (model->storage.sharding == LM_SHARD_NONE && rank > 0) return;
     for (const lm_parameter *p = parameters->units[units.first].first; p < end; p++) {
@@ -37,7 +37,7 @@ bool lm_pass_totals_are_finite(lm_pass *pass) {
     int64_t finite = lm_device_status(device, &later) == LM_OK && isfinite(pass->host_sums[LM_SUM_OF_LOSSES]);
     for (int64_t i = LM_FIRST_SUM_OF_SQUARES; i < pass->sums.cols; i++)
         finite = finite && !overflows(pass->host_sums[i]);
-    lm_ranks_reduce(device->ranks, &finite, 1, LM_I64, LM_REDUCE_MIN);
+    lm_comm_all_reduce(device->comm, &finite, 1, LM_I64, LM_REDUCE_MIN);
     return finite;
 }
 
@@ -50,7 +50,7 @@ lm_status lm_pass_take_totals(lm_pass *pass, lm_pass_totals *totals, lm_error *e
     device->fill(device, pass->sums, 0);
     *flops = pass->flops;
     pass->flops = 0;
-    lm_ranks_reduce(device->ranks, sums, pass->sums.cols + 1, LM_F64, LM_REDUCE_SUM);
+    lm_comm_all_reduce(device->comm, sums, pass->sums.cols + 1, LM_F64, LM_REDUCE_SUM);
     *totals = (lm_pass_totals){.loss = sums[LM_SUM_OF_LOSSES], .flops = *flops};
     for (int i = parameters->count - 1; i >= 0; i--) {
         double squares = sums[LM_FIRST_SUM_OF_SQUARES + i];

@@ -59,25 +59,25 @@ lm_status lm_gpu_find(const lm_cuda_module **module, bool *absent, lm_error *err
 }
 
 /* NCCL would refuse a shared card too, but only as "invalid usage". */
-static lm_status check_cards_differ(const lm_ranks *ranks, lm_cuda_card_id own, lm_error *err) {
-    lm_cuda_card_id *cards = lm_alloc(ranks->count, sizeof *cards);
-    cards[ranks->rank] = own;
-    lm_ranks_reduce(ranks, cards, (int64_t)ranks->count * LM_COUNT_OF(own.words), LM_I64, LM_REDUCE_SUM);
+static lm_status check_cards_differ(const lm_comm *comm, lm_cuda_card_id own, lm_error *err) {
+    lm_cuda_card_id *cards = lm_alloc(comm->world_size, sizeof *cards);
+    cards[comm->rank] = own;
+    lm_comm_all_reduce(comm, cards, (int64_t)comm->world_size * LM_COUNT_OF(own.words), LM_I64, LM_REDUCE_SUM);
     int first = 0;
     while (memcmp(&cards[first], &own, sizeof own) != 0)
         first++;
     free(cards);
-    if (first == ranks->rank) return LM_OK;
+    if (first == comm->rank) return LM_OK;
     return lm_refuse(err,
                      "ranks %d and %d would share a GPU; start one rank for each GPU of a node, or use --device cpu",
-                     first, ranks->rank);
+                     first, comm->rank);
 }
 
 static lm_status connect_ranks(lm_device *device, const lm_cuda_module *module, lm_error *err) {
     lm_cuda_group_id id = {0};
-    const char *problem = device->ranks->rank == 0 ? module->make_group(device, &id) : NULL;
-    LM_TRY(lm_agree(device->ranks, problem ? lm_fail(err, "%s", problem) : LM_OK, err));
-    lm_ranks_broadcast(device->ranks, &id, sizeof id, 0);
+    const char *problem = device->comm->rank == 0 ? module->make_group(device, &id) : NULL;
+    LM_TRY(lm_agree(device->comm, problem ? lm_fail(err, "%s", problem) : LM_OK, err));
+    lm_comm_broadcast(device->comm, &id, sizeof id, 0);
     /* All ranks are here, so only a network that drops packets takes long, and that is not worth the slow time-out. */
     lm_watchdog_enter("the start", -1);
     module->join_group(device, &id);
@@ -85,13 +85,13 @@ static lm_status connect_ranks(lm_device *device, const lm_cuda_module *module, 
     return lm_device_status(device, err);
 }
 
-lm_status lm_gpu_open(lm_device *device, const lm_cuda_module *module, const lm_ranks *ranks, lm_cuda_options options,
+lm_status lm_gpu_open(lm_device *device, const lm_cuda_module *module, const lm_comm *comm, lm_cuda_options options,
                       bool connect_alone, lm_error *err) {
     lm_cuda_card_id card = {0};
-    const char *problem = module->open(device, &card, ranks, options);
-    LM_TRY(lm_agree(ranks, problem ? lm_refuse(err, "cannot use the GPU: %s", problem) : LM_OK, err));
-    LM_TRY(lm_agree(ranks, check_cards_differ(ranks, card, err), err));
-    return ranks->count > 1 || connect_alone ? connect_ranks(device, module, err) : LM_OK;
+    const char *problem = module->open(device, &card, comm, options);
+    LM_TRY(lm_agree(comm, problem ? lm_refuse(err, "cannot use the GPU: %s", problem) : LM_OK, err));
+    LM_TRY(lm_agree(comm, check_cards_differ(comm, card, err), err));
+    return comm->world_size > 1 || connect_alone ? connect_ranks(device, module, err) : LM_OK;
 }
 
 /* cuSOLVER states no formula for its work. Users report that the eigensolver's 32-bit length overflows at sides from

@@ -9,7 +9,7 @@
 LM_CHECKED lm_status lm_gpu_find(const lm_cuda_module **module, bool *absent, lm_error *err);
 
 /* Collective. A single rank starts NCCL only if `connect_alone`. */
-LM_CHECKED lm_status lm_gpu_open(lm_device *device, const lm_cuda_module *module, const lm_ranks *ranks,
+LM_CHECKED lm_status lm_gpu_open(lm_device *device, const lm_cuda_module *module, const lm_comm *comm,
                                  lm_cuda_options options, bool connect_alone, lm_error *err);
 
 /* Whether lm_gpu_find would get as far as loading the module. */

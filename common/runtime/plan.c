@@ -15,7 +15,7 @@ struct lm_plan_entry {
     lm_tensor *tensor;
     int64_t bytes; /* of its own */
     void *memory;
-    const lm_room *room; /* or where it lies instead */
+    const lm_arena *room; /* or where it lies instead */
     int64_t offset;
 };
 
@@ -38,24 +38,24 @@ void lm_plan_add(lm_plan *plan, lm_tensor *tensor, lm_memory_category category, 
     plan->bytes[category] += bytes;
 }
 
-void lm_room_begin_user(lm_room *room) {
+void lm_arena_rewind(lm_arena *room) {
     room->next = 0;
 }
 
-void lm_room_add(lm_plan *plan, lm_room *room, lm_tensor *tensor, lm_dtype dtype, int64_t rows, int64_t cols) {
+void lm_arena_add(lm_plan *plan, lm_arena *room, lm_tensor *tensor, lm_dtype dtype, int64_t rows, int64_t cols) {
     add_entry(plan, (lm_plan_entry){.tensor = tensor, .room = room, .offset = room->next});
     room->next += lm_ceil_div(give_shape(tensor, dtype, rows, cols), ROOM_ALIGNMENT) * ROOM_ALIGNMENT;
     room->bytes = lm_max(room->bytes, room->next);
 }
 
-void lm_plan_add_room(lm_plan *plan, lm_room *room, lm_memory_category category) {
+void lm_plan_add_arena(lm_plan *plan, lm_arena *room, lm_memory_category category) {
     if (room->bytes > 0) lm_plan_add(plan, &room->memory, category, LM_U8, 1, room->bytes);
 }
 
 void lm_plan_add_transient(lm_plan *plan, lm_tensor *tensor, lm_memory_category category, lm_dtype dtype, int64_t rows,
                            int64_t cols) {
     int64_t before = plan->transient.bytes;
-    lm_room_add(plan, &plan->transient, tensor, dtype, rows, cols);
+    lm_arena_add(plan, &plan->transient, tensor, dtype, rows, cols);
     plan->bytes[category] += plan->transient.bytes - before;
 }
 
@@ -94,7 +94,7 @@ lm_status lm_plan_commit(lm_plan *plan, lm_device *device, lm_error *err) {
     static const char remedy[] = "use smaller batches, shorter sequences or a smaller model";
     lm_need need = lm_plan_need(plan, device);
     if (need.total > need.available) return lm_refuse_need(&need, device, remedy, err);
-    lm_room *transient = &plan->transient;
+    lm_arena *transient = &plan->transient;
     if (transient->bytes > 0)
         add_entry(plan, (lm_plan_entry){.tensor = &transient->memory,
                                         .bytes = give_shape(&transient->memory, LM_U8, 1, transient->bytes)});

@@ -23,7 +23,7 @@ typedef struct lm_plan_entry lm_plan_entry;
 typedef struct {
     lm_tensor memory;
     int64_t bytes, next;
-} lm_room;
+} lm_arena;
 
 /* Zeroed means empty. */
 typedef struct {
@@ -32,7 +32,7 @@ typedef struct {
     int64_t count, capacity;
     lm_device *device;
     lm_dtype compute_dtype; /* 16 bits take scratch of the device's own */
-    lm_room transient;      /* for the head, for one block's backward pass, and for the optimizer */
+    lm_arena transient;     /* for the head, for one block's backward pass, and for the optimizer */
 } lm_plan;
 
 /* Gives *tensor its shape now, with an aligned stride, and its memory at lm_plan_commit; it must not move between. */
@@ -40,10 +40,10 @@ void lm_plan_add(lm_plan *plan, lm_tensor *tensor, lm_memory_category category, 
                  int64_t cols);
 
 /* Tensors added from here on lie beside each other, and over the earlier ones. */
-void lm_room_begin_user(lm_room *room);
+void lm_arena_rewind(lm_arena *room);
 /* As lm_plan_add, but the content is undefined. After its last tensor, the room needs a place of its own. */
-void lm_room_add(lm_plan *plan, lm_room *room, lm_tensor *tensor, lm_dtype dtype, int64_t rows, int64_t cols);
-void lm_plan_add_room(lm_plan *plan, lm_room *room, lm_memory_category category);
+void lm_arena_add(lm_plan *plan, lm_arena *room, lm_tensor *tensor, lm_dtype dtype, int64_t rows, int64_t cols);
+void lm_plan_add_arena(lm_plan *plan, lm_arena *room, lm_memory_category category);
 /* The same in plan->transient, which has its place. The category counts what the room grows by. */
 void lm_plan_add_transient(lm_plan *plan, lm_tensor *tensor, lm_memory_category category, lm_dtype dtype, int64_t rows,
                            int64_t cols);

@@ -38,21 +38,21 @@ static void buffer_results(void) {
 }
 
 int lm_run_on_ranks(const char *program, const char *const *questions, lm_rank_body *body, int argc, char **argv) {
-    lm_ranks ranks = lm_ranks_alone();
+    lm_comm comm = lm_comm_alone();
     lm_error err = {0};
     lm_program_start(program);
-    if (needs_no_mpi(questions, argc, argv)) return lm_program_end(body(&ranks, argc, argv, &err), &err);
+    if (needs_no_mpi(questions, argc, argv)) return lm_program_end(body(&comm, argc, argv, &err), &err);
     lm_watchdog_start();
-    lm_ranks_start(&ranks);
+    lm_comm_start(&comm);
     buffer_results();
-    lm_watchdog_learn_rank(&ranks);
-    lm_log_start(program, ranks.rank != 0);
-    if (!ranks.allows_threads) lm_log("warning: this MPI does not support threads beside its own; build with another");
-    lm_status status = lm_agree(&ranks, lm_launcher_check_count(ranks.count, &err), &err);
-    if (!status) status = lm_agree(&ranks, body(&ranks, argc, argv, &err), &err);
+    lm_watchdog_learn_rank(&comm);
+    lm_log_start(program, comm.rank != 0);
+    if (!comm.allows_threads) lm_log("warning: this MPI does not support threads beside its own; build with another");
+    lm_status status = lm_agree(&comm, lm_launcher_check_count(comm.world_size, &err), &err);
+    if (!status) status = lm_agree(&comm, body(&comm, argc, argv, &err), &err);
     int exit_status = lm_program_end(status, &err);
     lm_watchdog_enter("the exit", -1);
-    lm_ranks_stop();
+    lm_comm_stop();
     lm_watchdog_stop();
     return exit_status;
 }

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/base/error.h"
-#include "kernels/ranks.h"
+#include "kernels/comm.h"
 
-typedef lm_status lm_rank_body(const lm_ranks *ranks, int argc, char **argv, lm_error *err);
+typedef lm_status lm_rank_body(const lm_comm *comm, int argc, char **argv, lm_error *err);
 
 /* `questions` names the program's switches that, like --help, only ask something. It ends with NULL, or is NULL.
  * Without a launcher they start no MPI, since many an MPI cannot start on a login node. */

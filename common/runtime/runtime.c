@@ -8,7 +8,7 @@
 #include "common/runtime/gpu.h"
 #include "common/runtime/host_memory.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/pulse.h"
+#include "kernels/heartbeat.h"
 
 enum { MAX_THREADS = 1024 };
 
@@ -30,24 +30,24 @@ const lm_option lm_device_option_table[] = {
     {NULL},
 };
 
-static int thread_count(const lm_ranks *ranks, const lm_device_options *options) {
+static int thread_count(const lm_comm *comm, const lm_device_options *options) {
     if (options->threads != LM_UNSET) return (int)options->threads;
     const char *variable = getenv("OMP_NUM_THREADS");
     long wanted = variable ? strtol(variable, NULL, 10) : 0;
-    return wanted >= 1 && wanted <= MAX_THREADS ? (int)wanted : lm_launcher_limit_cores(ranks->cores);
+    return wanted >= 1 && wanted <= MAX_THREADS ? (int)wanted : lm_launcher_limit_cores(comm->cores);
 }
 
 /* Collective. Leaves *module NULL for the CPU. */
-static lm_status choose_device(const lm_cuda_module **module, const lm_ranks *ranks, lm_device_options *options,
+static lm_status choose_device(const lm_cuda_module **module, const lm_comm *comm, lm_device_options *options,
                                lm_error *err) {
     lm_error why = {"it was given --device cpu; give all ranks the same options"};
     bool absent = true;
     *module = NULL;
     int64_t found = options->device != LM_DEVICE_CPU && lm_gpu_find(module, &absent, &why) == LM_OK, with_gpu = found;
-    lm_ranks_reduce(ranks, &with_gpu, 1, LM_I64, LM_REDUCE_SUM);
+    lm_comm_all_reduce(comm, &with_gpu, 1, LM_I64, LM_REDUCE_SUM);
     if (found) return LM_OK;
     if (with_gpu > 0)
-        return lm_refuse(err, "rank %d, unlike others, has no GPU: %s, or use --device cpu", ranks->rank, why.message);
+        return lm_refuse(err, "rank %d, unlike others, has no GPU: %s, or use --device cpu", comm->rank, why.message);
     if (options->device == LM_DEVICE_CUDA || !absent)
         return lm_refuse(err, "--device %s: %s, or use --device cpu", device_names[options->device], why.message);
     if (options->device == LM_DEVICE_AUTO) options->why_cpu = why;
@@ -62,10 +62,10 @@ static lm_status resolve_dtype(lm_device_options *options, bool on_gpu, lm_error
 }
 
 /* A twentieth is left to the system and the launcher. */
-static lm_status open_cpu(lm_device *device, const lm_ranks *ranks, const lm_device_options *options, lm_error *err) {
-    if (!lm_cpu_open(device, ranks, thread_count(ranks, options), lm_cpu_vector_level()))
+static lm_status open_cpu(lm_device *device, const lm_comm *comm, const lm_device_options *options, lm_error *err) {
+    if (!lm_cpu_open(device, comm, thread_count(comm, options), lm_cpu_vector_level()))
         return lm_fail(err, "out of memory while opening the device");
-    device->memory_bytes = lm_min(device->memory_bytes, lm_cgroup_memory_limit("") / ranks->node_count) / 20 * 19;
+    device->memory_bytes = lm_min(device->memory_bytes, lm_cgroup_memory_limit("") / comm->local_world_size) / 20 * 19;
     return LM_OK;
 }
 
@@ -75,22 +75,22 @@ static int64_t given_memory(const lm_device *device, const lm_device_options *op
     return options->device_memory - (lm_device_is_gpu(device) ? lm_gpu_allowance(ranks) + device->peak_bytes : 0);
 }
 
-lm_status lm_device_open(lm_device *device, const lm_ranks *ranks, lm_device_options *options, lm_error *err) {
+lm_status lm_device_open(lm_device *device, const lm_comm *comm, lm_device_options *options, lm_error *err) {
     const lm_cuda_module *module;
     *device = (lm_device){0};
-    LM_TRY(lm_agree(ranks, choose_device(&module, ranks, options, err), err));
+    LM_TRY(lm_agree(comm, choose_device(&module, comm, options, err), err));
     LM_TRY(resolve_dtype(options, module != NULL, err));
     if (module)
-        LM_TRY(lm_gpu_open(device, module, ranks,
+        LM_TRY(lm_gpu_open(device, module, comm,
                            (lm_cuda_options){(lm_dtype)options->dtype, options->tf32, options->card},
                            options->connect_alone, err));
     else
-        LM_TRY(lm_agree(ranks, open_cpu(device, ranks, options, err), err));
-    device->memory_bytes = lm_min(device->memory_bytes, given_memory(device, options, ranks->count));
+        LM_TRY(lm_agree(comm, open_cpu(device, comm, options, err), err));
+    device->memory_bytes = lm_min(device->memory_bytes, given_memory(device, options, comm->world_size));
     return LM_OK;
 }
 
-lm_status lm_device_outline(lm_device *device, const lm_ranks *ranks, int planned_ranks, lm_device_options *options,
+lm_status lm_device_outline(lm_device *device, const lm_comm *comm, int planned_ranks, lm_device_options *options,
                             lm_error *err) {
     bool is_sized = options->device_memory != LM_UNSET;
     bool on_gpu =
@@ -99,18 +99,18 @@ lm_status lm_device_outline(lm_device *device, const lm_ranks *ranks, int planne
     if (on_gpu) {
         lm_gpu_outline(device);
     } else {
-        lm_ranks sharing = {.count = 1, .node_count = planned_ranks};
-        sharing.cores = (int)lm_max(1, ranks->cores * ranks->node_count / planned_ranks);
+        lm_comm sharing = {.world_size = 1, .local_world_size = planned_ranks};
+        sharing.cores = (int)lm_max(1, comm->cores * comm->local_world_size / planned_ranks);
         LM_TRY(open_cpu(device, &sharing, options, err));
     }
-    device->ranks = ranks;
+    device->comm = comm;
     if (on_gpu || is_sized) device->memory_bytes = given_memory(device, options, planned_ranks);
     return LM_OK;
 }
 
 int64_t lm_device_process_bytes(const lm_device *device, lm_dtype dtype) {
     return lm_device_is_gpu(device) ? device->peak_bytes
-                                    : lm_process_bytes(device->threads, dtype, device->ranks->count);
+                                    : lm_process_bytes(device->threads, dtype, device->comm->world_size);
 }
 
 void lm_device_log_choice(const lm_device_options *options) {
@@ -119,12 +119,12 @@ void lm_device_log_choice(const lm_device_options *options) {
 
 lm_status lm_device_status(const lm_device *device, lm_error *err) {
     if (!device->failure) return LM_OK;
-    if (device->ranks->count == 1) return lm_fail(err, "%s: %s", device->description, device->failure);
-    if (!lm_ranks_pulse()->given_up) { /* or the watchdog has said why */
+    if (device->comm->world_size == 1) return lm_fail(err, "%s: %s", device->description, device->failure);
+    if (!lm_comm_heartbeat()->given_up) { /* or the watchdog has said why */
         lm_log_speak_up();
-        lm_log("error: %s: %s: %s", lm_rank_text(device->ranks->rank).text, device->description, device->failure);
+        lm_log("error: %s: %s: %s", lm_rank_text(device->comm->rank).text, device->description, device->failure);
     }
-    lm_ranks_abort(LM_FAILED);
+    lm_comm_abort(LM_FAILED);
     return LM_FAILED;
 }
 

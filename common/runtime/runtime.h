@@ -21,15 +21,14 @@ typedef struct {
 extern const lm_option lm_device_option_table[];
 
 /* Collective, with the same status and the same kind of device on all ranks. Also resolves options->dtype. */
-LM_CHECKED lm_status lm_device_open(lm_device *device, const lm_ranks *ranks, lm_device_options *options,
-                                    lm_error *err);
+LM_CHECKED lm_status lm_device_open(lm_device *device, const lm_comm *comm, lm_device_options *options, lm_error *err);
 
 #define LM_UNKNOWN_MEMORY ((int64_t)1 << 62)
 
 /* A device to plan for, as each of `planned_ranks` would have it. It has only its sizes. `auto` means a GPU if the
  * options give the device's memory or this machine has NVIDIA's driver. CPU ranks share this machine, unless the
  * options say what they have. */
-LM_CHECKED lm_status lm_device_outline(lm_device *device, const lm_ranks *ranks, int planned_ranks,
+LM_CHECKED lm_status lm_device_outline(lm_device *device, const lm_comm *comm, int planned_ranks,
                                        lm_device_options *options, lm_error *err);
 
 static inline bool lm_device_is_gpu(const lm_device *device) {

@@ -13,7 +13,7 @@
 #include "common/base/log.h"
 #include "common/runtime/agreement.h"
 #include "kernels/counts.h"
-#include "kernels/pulse.h"
+#include "kernels/heartbeat.h"
 
 #define TIMEOUT 600
 #define SLOW_TIMEOUT 3600
@@ -48,11 +48,11 @@ static void tick(void) {
     nanosleep(&(struct timespec){.tv_nsec = 1000000000 / TICKS_A_SECOND}, NULL);
 }
 
-static bool library_has_failed(lm_pulse *pulse, const char *collective) {
-    const char *failure = pulse->mpi_failure;
-    if (!failure && pthread_mutex_trylock(&pulse->lock) == 0) {
-        if (pulse->library) failure = pulse->failure(pulse->library);
-        pthread_mutex_unlock(&pulse->lock);
+static bool library_has_failed(lm_heartbeat *heartbeat, const char *collective) {
+    const char *failure = heartbeat->mpi_failure;
+    if (!failure && pthread_mutex_trylock(&heartbeat->lock) == 0) {
+        if (heartbeat->library) failure = heartbeat->failure(heartbeat->library);
+        pthread_mutex_unlock(&heartbeat->lock);
     }
     if (failure)
         lm_error_set(&the.fault, "%s failed: %s; check the other ranks' nodes and the network", collective, failure);
@@ -87,27 +87,27 @@ static bool may_be_killed_soon(double seconds, bool is_waiting) {
 
 /* Past the log, where the rank stays silent. */
 static void *report_wait(void *context) {
-    const lm_pulse *pulse = context;
+    const lm_heartbeat *heartbeat = context;
     fprintf(stderr, "%s: %s: has SIGTERM, but still waits for other ranks in %s\n", program_invocation_short_name,
-            place().text, pulse->collective);
+            place().text, heartbeat->collective);
     return NULL;
 }
 
 /* In a thread of its own, since both the log and the abort may hang. */
 static void *report_and_abort(void *context) {
-    lm_pulse *pulse = context;
+    lm_heartbeat *heartbeat = context;
     lm_log_speak_up();
     lm_log("error: %s: %s", place().text, the.fault.message);
-    pthread_mutex_lock(&pulse->lock);
-    if (pulse->library) pulse->abort(pulse->library);
-    pulse->library = NULL;
-    pthread_mutex_unlock(&pulse->lock);
+    pthread_mutex_lock(&heartbeat->lock);
+    if (heartbeat->library) heartbeat->abort(heartbeat->library);
+    heartbeat->library = NULL;
+    pthread_mutex_unlock(&heartbeat->lock);
     return NULL;
 }
 
 static void start_thread(void *(*body)(void *)) {
     pthread_t thread;
-    int code = pthread_create(&thread, NULL, body, lm_ranks_pulse());
+    int code = pthread_create(&thread, NULL, body, lm_comm_heartbeat());
     if (code)
         lm_log("warning: the watchdog cannot start a thread: %s; raise ulimit -u", strerror(code));
     else
@@ -115,14 +115,14 @@ static void start_thread(void *(*body)(void *)) {
 }
 
 static void *watch(void *context) {
-    lm_pulse *pulse = context;
+    lm_heartbeat *heartbeat = context;
     long beats = -1, still_ticks = 0;
     for (bool is_ending = false, has_reported_wait = false; !is_ending;) {
         tick();
         if (!the.is_watching) return NULL;
-        is_ending = pulse->given_up;
-        bool is_slow = the.is_slow, is_waiting = pulse->is_waiting; /* first, as a beat comes before they change */
-        long now = pulse->beats;
+        is_ending = heartbeat->given_up;
+        bool is_slow = the.is_slow, is_waiting = heartbeat->is_waiting; /* first, as a beat comes before they change */
+        long now = heartbeat->beats;
         still_ticks = now == beats ? still_ticks + 1 : 0;
         beats = now;
         double seconds = (double)still_ticks / TICKS_A_SECOND;
@@ -130,9 +130,9 @@ static void *watch(void *context) {
             has_reported_wait = true;
             start_thread(report_wait);
         }
-        const char *collective = pulse->collective;
-        if (library_has_failed(pulse, collective) || has_timed_out(collective, seconds, is_slow, is_waiting)) {
-            pulse->given_up = true;
+        const char *collective = heartbeat->collective;
+        if (library_has_failed(heartbeat, collective) || has_timed_out(collective, seconds, is_slow, is_waiting)) {
+            heartbeat->given_up = true;
             is_ending = true;
             start_thread(report_and_abort);
         }
@@ -147,9 +147,9 @@ void lm_watchdog_start(void) {
     start_thread(watch);
 }
 
-void lm_watchdog_learn_rank(const lm_ranks *ranks) {
-    the.rank = ranks->rank;
-    the.is_watching = ranks->count > 1;
+void lm_watchdog_learn_rank(const lm_comm *comm) {
+    the.rank = comm->rank;
+    the.is_watching = comm->world_size > 1;
     the.is_slow = true;
 }
 
@@ -163,7 +163,7 @@ void lm_watchdog_set_timeouts(lm_watchdog_options options) {
 }
 
 void lm_watchdog_enter(const char *what, int64_t update) {
-    lm_pulse_beat(lm_ranks_pulse());
+    lm_heartbeat_beat(lm_comm_heartbeat());
     the.what = what;
     the.update = update;
     the.is_slow = false;

@@ -1,9 +1,9 @@
 /* Ends a job in which a rank is dead or frozen. Each of several ranks has a thread that watches the main thread's
- * pulse, so it does not matter where that is held up: in MPI, in a wait for the GPU, or in a launch. */
+ * heartbeat, so it does not matter where that is held up: in MPI, in a wait for the GPU, or in a launch. */
 #pragma once
 
 #include "common/base/option.h"
-#include "kernels/ranks.h"
+#include "kernels/comm.h"
 
 typedef struct {
     double watchdog_timeout, watchdog_slow_timeout;
@@ -11,9 +11,9 @@ typedef struct {
 
 extern const lm_option lm_watchdog_option_table[];
 
-/* Around lm_ranks_start, which may hang too. On a single rank the second call ends the watch. */
+/* Around lm_comm_start, which may hang too. On a single rank the second call ends the watch. */
 void lm_watchdog_start(void);
-void lm_watchdog_learn_rank(const lm_ranks *ranks);
+void lm_watchdog_learn_rank(const lm_comm *comm);
 void lm_watchdog_stop(void);
 
 /* Until this call, the defaults hold. */

@@ -32,7 +32,7 @@ static void embed(lm_bench *b, const int64_t *n) {
 /* The key and the places use more than 32 bits. A rate of 0 has no places. */
 static lm_dropout dropout_of(lm_bench *b, int64_t rows, int64_t percent) {
     lm_dropout d = {.rate = (float)percent / 100, .key = 0xfedcba9876543210u};
-    if (percent > 0) d.places = lm_bench_input(b, LM_I64, 1, rows, 0x1p50);
+    if (percent > 0) d.token_index = lm_bench_input(b, LM_I64, 1, rows, 0x1p50);
     return d;
 }
 
@@ -48,43 +48,43 @@ static void dropout(lm_bench *b, const int64_t *n) {
 
 /* rows, width, whether a branch is added, whether backward writes d_s (1) or d_gain (2) in place of adding */
 static void rmsnorm(lm_bench *b, const int64_t *n) {
-    lm_norm norm = {.eps = 0.01f};
+    lm_rmsnorm_args norm = {.eps = 0.01f};
     norm.y = output(b, n[0], n[1]);
     norm.inv_rms = lm_bench_output(b, LM_F32, 1, n[0]);
     norm.x = input(b, n[0], n[1], 2);
-    norm.gain = weights(b, 1, n[1], 2);
+    norm.weight = weights(b, 1, n[1], 2);
     if (n[2]) {
         norm.branch = input(b, n[0], n[1], 1);
         norm.sum = output(b, n[0], n[1]);
     }
     b->device->rmsnorm(b->device, &norm);
     if (b->variant.forward_only) return;
-    lm_norm_backward back = {.s = n[2] ? norm.sum : norm.x,
-                             .inv_rms = norm.inv_rms,
-                             .gain = norm.gain,
-                             .adds_to_d_s = n[3] != 1,
-                             .adds_to_d_gain = n[3] != 2};
+    lm_rmsnorm_backward_args back = {.s = n[2] ? norm.sum : norm.x,
+                                     .inv_rms = norm.inv_rms,
+                                     .weight = norm.weight,
+                                     .adds_to_d_s = n[3] != 1,
+                                     .adds_to_d_weight = n[3] != 2};
     back.d_s = back.adds_to_d_s ? input(b, n[0], n[1], 1) : output(b, n[0], n[1]);
-    back.d_gain = back.adds_to_d_gain ? lm_bench_input(b, LM_F32, 1, n[1], 1) : lm_bench_output(b, LM_F32, 1, n[1]);
+    back.d_weight = back.adds_to_d_weight ? lm_bench_input(b, LM_F32, 1, n[1], 1) : lm_bench_output(b, LM_F32, 1, n[1]);
     back.d_y = input(b, n[0], n[1], 1);
     b->device->rmsnorm_backward(b->device, &back);
 }
 
 /* rows, heads, head_dim */
 static void rope(lm_bench *b, const int64_t *n) {
-    lm_tensor angles = lm_bench_input(b, LM_F32, 11, n[2], 1), positions = lm_bench_indices(b, NULL, n[0], 11);
-    b->device->rope(b->device, input(b, n[0], n[1] * n[2], 1), angles, positions, false);
-    if (!b->variant.forward_only) b->device->rope(b->device, input(b, n[0], n[1] * n[2], 1), angles, positions, true);
+    lm_tensor cos_sin = lm_bench_input(b, LM_F32, 11, n[2], 1), positions = lm_bench_indices(b, NULL, n[0], 11);
+    b->device->rope(b->device, input(b, n[0], n[1] * n[2], 1), cos_sin, positions, false);
+    if (!b->variant.forward_only) b->device->rope(b->device, input(b, n[0], n[1] * n[2], 1), cos_sin, positions, true);
 }
 
 /* n: heads, kv_heads, head_dim, spread of the inputs */
 static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int sequences, int dropout_percent,
                    bool turned) {
     int64_t rows = starts[sequences], width = n[0] * n[2], qkv_width = (n[0] + 2 * n[1]) * n[2];
-    lm_attention a = {.heads = n[0], .kv_heads = n[1], .head_dim = n[2]};
+    lm_attention_args a = {.heads = n[0], .kv_heads = n[1], .head_dim = n[2]};
     for (int i = 0; i < sequences; i++)
-        a.longest = lm_max(a.longest, starts[i + 1] - starts[i]);
-    a.starts = lm_bench_indices(b, starts, sequences + 1, 0);
+        a.max_seqlen = lm_max(a.max_seqlen, starts[i + 1] - starts[i]);
+    a.cu_seqlens = lm_bench_indices(b, starts, sequences + 1, 0);
     a.qkv = input(b, rows, qkv_width, (double)n[3]);
     a.out = output(b, rows, width);
     a.log_sum_exp = lm_bench_output(b, LM_F32, rows, n[0]);
@@ -99,7 +99,7 @@ static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int seq
             for (int32_t row = starts[i]; row < starts[i + 1]; row++)
                 positions[row] = row - starts[i];
         a.positions = lm_bench_indices(b, positions, rows, 0);
-        a.angles = lm_bench_input(b, LM_F32, a.longest, n[2], 1);
+        a.cos_sin = lm_bench_input(b, LM_F32, a.max_seqlen, n[2], 1);
         free(positions);
     }
     b->device->attention_backward(b->device, output(b, rows, qkv_width), d_out, &a);
@@ -133,11 +133,11 @@ static void attention_batch(lm_bench *b, const int64_t *n) {
 }
 
 /* heads, kv_heads, head_dim, spread, length */
-static void attention_step(lm_bench *b, const int64_t *n) {
+static void attention_decode(lm_bench *b, const int64_t *n) {
     int64_t width = n[0] * n[2], kv_width = n[1] * n[2];
     lm_tensor queries = input(b, 1, width, (double)n[3]), cache = input(b, n[4], 2 * kv_width, (double)n[3]);
-    b->device->attention_step(b->device, output(b, 1, width), queries, lm_cols(cache, 0, kv_width),
-                              lm_cols(cache, kv_width, kv_width), n[2]);
+    b->device->attention_decode(b->device, output(b, 1, width), queries, lm_cols(cache, 0, kv_width),
+                                lm_cols(cache, kv_width, kv_width), n[2]);
 }
 
 /* rows, width, spread */
@@ -206,11 +206,11 @@ const lm_case lm_model_cases[] = {
     {"attention with dropout, head of 64", attention_with_dropout, {1, 1, 64, 2, 165, 9}, 5e-6, 2},
     {"attention with dropout, head of 128", attention_with_dropout, {1, 1, 128, 1, 5, 101}, 5e-6, 2},
     {"attention with dropout, head of 262", attention_with_dropout, {1, 1, 262, 1, 4, 33}, 5e-6, 2},
-    {"attention_step, one key", attention_step, {2, 2, 2, 1, 1}, 5e-6},
-    {"attention_step, head of 52", attention_step, {6, 2, 52, 1, 37}, 5e-6},
-    {"attention_step, head of 64, many keys", attention_step, {3, 1, 64, 2, 531}, 5e-6},
-    {"attention_step, head of 262", attention_step, {2, 1, 262, 1, 33}, 5e-6},
-    {"attention_step, scores beyond exp's range", attention_step, {2, 2, 10, 12, 300}, 1e-4},
+    {"attention_decode, one key", attention_decode, {2, 2, 2, 1, 1}, 5e-6},
+    {"attention_decode, head of 52", attention_decode, {6, 2, 52, 1, 37}, 5e-6},
+    {"attention_decode, head of 64, many keys", attention_decode, {3, 1, 64, 2, 531}, 5e-6},
+    {"attention_decode, head of 262", attention_decode, {2, 1, 262, 1, 33}, 5e-6},
+    {"attention_decode, scores beyond exp's range", attention_decode, {2, 2, 10, 12, 300}, 1e-4},
     {"swiglu, odd", swiglu, {9, 1365, 4}, 1e-6},
     {"swiglu, aligned", swiglu, {11, 1376, 4}, 1e-6},
     {"swiglu, saturated", swiglu, {5, 7, 200}, 1e-6},

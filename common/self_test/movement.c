@@ -57,21 +57,21 @@ static const char *transfers(lm_device *device) {
 }
 
 static float sum_of_ranks(const lm_device *device) {
-    return (float)device->ranks->count * (float)(device->ranks->count - 1) / 2;
+    return (float)device->comm->world_size * (float)(device->comm->world_size - 1) / 2;
 }
 
 /* As in backward: each sum follows the work that made its input, and the last ticket covers them all. */
 static const char *sums_for_all(lm_device *device) {
     static const int64_t lengths[] = {1, 1003, 1 << 16, (1 << 21) + 5};
     mirrored parts[LM_COUNT_OF(lengths)];
-    float ranks = (float)device->ranks->count;
+    float ranks = (float)device->comm->world_size;
     bool right = true;
     for (int i = 0; i < LM_COUNT_OF(lengths); i++) {
         parts[i] = make(device, 1, lengths[i]);
-        upload_pattern(device, parts[i], (float)(device->ranks->rank + i));
-        device->exchange(device, &(lm_transfer){LM_SUM_FOR_ALL, 0, parts[i].tensor}, 1);
+        upload_pattern(device, parts[i], (float)(device->comm->rank + i));
+        device->start_collectives(device, &(lm_collective){LM_ALL_REDUCE, 0, parts[i].tensor}, 1);
     }
-    device->await_exchange(device, device->exchange(device, NULL, 0));
+    device->wait_collectives(device, device->start_collectives(device, NULL, 0));
     for (int i = LM_COUNT_OF(lengths) - 1; i >= 0; i--)
         right &= holds(device, parts[i], ranks, sum_of_ranks(device) + ranks * (float)i);
     return right ? NULL : "the sum over the ranks is wrong";
@@ -80,33 +80,34 @@ static const char *sums_for_all(lm_device *device) {
 /* The tensor is small enough for every start, and large enough that a ring gives each rank a part of it. */
 bool lm_all_reduce_is_exact(lm_device *device) {
     mirrored x = make(device, 1, 16411);
-    upload_pattern(device, x, (float)device->ranks->rank);
-    device->await_exchange(device, device->exchange(device, &(lm_transfer){LM_SUM_FOR_ALL, 0, x.tensor}, 1));
-    return holds(device, x, (float)device->ranks->count, sum_of_ranks(device));
+    upload_pattern(device, x, (float)device->comm->rank);
+    device->wait_collectives(device,
+                             device->start_collectives(device, &(lm_collective){LM_ALL_REDUCE, 0, x.tensor}, 1));
+    return holds(device, x, (float)device->comm->world_size, sum_of_ranks(device));
 }
 
 /* As under sharding: each rank gets the sum of its own part, and then gives it out, with no wait between. The copies
  * are cut elsewhere, within a float. Rank 0 is in a host collective while the others wait for its transfers. */
 static const char *sums_and_copies_by_owner(lm_device *device) {
     enum { PART = 600011 };
-    const lm_ranks *ranks = device->ranks;
-    mirrored x = make(device, 1, (int64_t)PART * ranks->count);
-    lm_transfer *list = lm_alloc(2 * (int64_t)ranks->count, sizeof *list);
-    upload_pattern(device, x, (float)ranks->rank);
-    for (int root = 0; root < ranks->count; root++)
-        list[root] = (lm_transfer){LM_SUM_FOR_ROOT, root, lm_cols(x.tensor, (int64_t)root * PART, PART)};
-    device->exchange(device, list, ranks->count);
-    for (int64_t root = 0, last = ranks->count - 1; root <= last; root++) {
+    const lm_comm *comm = device->comm;
+    mirrored x = make(device, 1, (int64_t)PART * comm->world_size);
+    lm_collective *list = lm_alloc(2 * (int64_t)comm->world_size, sizeof *list);
+    upload_pattern(device, x, (float)comm->rank);
+    for (int root = 0; root < comm->world_size; root++)
+        list[root] = (lm_collective){LM_REDUCE, root, lm_cols(x.tensor, (int64_t)root * PART, PART)};
+    device->start_collectives(device, list, comm->world_size);
+    for (int64_t root = 0, last = comm->world_size - 1; root <= last; root++) {
         lm_tensor bytes = {lm_element(x.tensor, 0, root * PART), LM_U8, 1, PART * sizeof(float), PART * sizeof(float)};
-        list[2 * (last - root)] = (lm_transfer){LM_COPY_FROM_ROOT, (int)root, lm_cols(bytes, 7, bytes.cols - 7)};
-        list[2 * (last - root) + 1] = (lm_transfer){LM_COPY_FROM_ROOT, (int)root, lm_cols(bytes, 0, 7)};
+        list[2 * (last - root)] = (lm_collective){LM_BROADCAST, (int)root, lm_cols(bytes, 7, bytes.cols - 7)};
+        list[2 * (last - root) + 1] = (lm_collective){LM_BROADCAST, (int)root, lm_cols(bytes, 0, 7)};
     }
-    int64_t ticket = device->exchange(device, list, 2 * (int64_t)ranks->count), nothing = 0;
+    int64_t ticket = device->start_collectives(device, list, 2 * (int64_t)comm->world_size), nothing = 0;
     free(list);
-    if (ranks->rank != 0) device->wait(device);
-    lm_ranks_reduce(ranks, &nothing, 1, LM_I64, LM_REDUCE_SUM);
-    if (ranks->rank == 0) device->await_exchange(device, ticket);
-    return holds(device, x, (float)ranks->count, sum_of_ranks(device)) ? NULL : "a part's sum or copy is wrong";
+    if (comm->rank != 0) device->wait(device);
+    lm_comm_all_reduce(comm, &nothing, 1, LM_I64, LM_REDUCE_SUM);
+    if (comm->rank == 0) device->wait_collectives(device, ticket);
+    return holds(device, x, (float)comm->world_size, sum_of_ranks(device)) ? NULL : "a part's sum or copy is wrong";
 }
 
 /* More tickets than a back end has events for. Each part is changed as soon as its own ticket is awaited. */
@@ -115,20 +116,20 @@ static const char *many_tickets(lm_device *device) {
     mirrored x = make(device, 1, (int64_t)TICKETS * PART);
     int64_t tickets[TICKETS + 1] = {0};
     bool rising = true;
-    upload_pattern(device, x, (float)device->ranks->rank);
+    upload_pattern(device, x, (float)device->comm->rank);
     for (int64_t i = 0; i < TICKETS; i++) {
-        lm_transfer sum = {LM_SUM_FOR_ALL, 0, lm_cols(x.tensor, i * PART, PART)};
-        lm_transfer empty = {LM_COPY_FROM_ROOT, 0, lm_cols(x.tensor, 0, 0)};
-        tickets[i + 1] = device->exchange(device, (lm_transfer[]){empty, sum}, 2);
+        lm_collective sum = {LM_ALL_REDUCE, 0, lm_cols(x.tensor, i * PART, PART)};
+        lm_collective empty = {LM_BROADCAST, 0, lm_cols(x.tensor, 0, 0)};
+        tickets[i + 1] = device->start_collectives(device, (lm_collective[]){empty, sum}, 2);
         rising &= tickets[i + 1] > tickets[i];
     }
     for (int64_t i = 0; i < TICKETS; i++) {
         lm_tensor part = lm_cols(x.tensor, i * PART, PART);
-        device->await_exchange(device, tickets[i + 1]);
-        device->await_exchange(device, tickets[i / 2]);
+        device->wait_collectives(device, tickets[i + 1]);
+        device->wait_collectives(device, tickets[i / 2]);
         LM_COMPUTE(device, "part = part + 1", part);
     }
-    bool right = holds(device, x, (float)device->ranks->count, sum_of_ranks(device) + 1);
+    bool right = holds(device, x, (float)device->comm->world_size, sum_of_ranks(device) + 1);
     return !rising ? "the tickets do not rise" : right ? NULL : "a sum was not there when its ticket was awaited";
 }
 

@@ -24,7 +24,7 @@ static lm_status record(tester *t, const char *name, const char *fault, lm_error
     if (t->device.failure) fault = "the device failed";
     if (!fault) return LM_OK;
     t->failures++;
-    printf("FAILED on rank %d: %s: %s\n", t->device.ranks->rank, name, fault);
+    printf("FAILED on rank %d: %s: %s\n", t->device.comm->rank, name, fault);
     fflush(stdout);
     return lm_device_status(&t->device, err);
 }
@@ -62,31 +62,31 @@ static lm_status check_all(tester *t, int only_dtype, lm_error *err) {
     return LM_OK;
 }
 
-static lm_status run(tester *t, const lm_ranks *ranks, lm_device_options *options, lm_error *err) {
+static lm_status run(tester *t, const lm_comm *comm, lm_device_options *options, lm_error *err) {
     int only_dtype = options->dtype;
     double started = lm_now();
     if (options->tf32)
         return lm_refuse(err, "--tf32 is meant to differ from the CPU, so --self_test cannot take it; leave it out");
     options->connect_alone = true;
-    LM_TRY(lm_device_open(&t->device, ranks, options, err));
+    LM_TRY(lm_device_open(&t->device, comm, options, err));
     lm_device_log_choice(options);
-    lm_reference_open(&t->reference, ranks);
+    lm_reference_open(&t->reference, comm);
     LM_TRY(check_all(t, only_dtype, err));
     if (t->checks == 0) return lm_refuse(err, "--self_test_only: no check has '%s' in its name; leave it out", t->only);
 
-    int64_t checks = t->checks * ranks->count;
-    lm_ranks_reduce(ranks, &t->failures, 1, LM_I64, LM_REDUCE_SUM);
-    if (ranks->rank == 0)
+    int64_t checks = t->checks * comm->world_size;
+    lm_comm_all_reduce(comm, &t->failures, 1, LM_I64, LM_REDUCE_SUM);
+    if (comm->rank == 0)
         printf("%lld of %lld checks passed on %d x %s, in %s\n", (long long)(checks - t->failures), (long long)checks,
-               ranks->count, t->device.description, lm_duration_text(lm_now() - started).text);
+               comm->world_size, t->device.description, lm_duration_text(lm_now() - started).text);
     LM_TRY(lm_flush_results(err));
     return t->failures ? lm_fail(err, "the self-test failed; do not train on this device, and report the lines above")
                        : LM_OK;
 }
 
-lm_status lm_self_test(const lm_ranks *ranks, lm_device_options *options, const char *only, lm_error *err) {
+lm_status lm_self_test(const lm_comm *comm, lm_device_options *options, const char *only, lm_error *err) {
     tester t = {.only = only};
-    lm_status status = run(&t, ranks, options, err);
+    lm_status status = run(&t, comm, options, err);
     lm_device_close(&t.reference);
     lm_device_close(&t.device);
     return status;

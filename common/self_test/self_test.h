@@ -4,4 +4,4 @@
 #include "common/runtime/runtime.h"
 
 /* Collective. Takes the checks whose names hold `only`, or all if it is NULL. Fails if any differs. */
-LM_CHECKED lm_status lm_self_test(const lm_ranks *ranks, lm_device_options *options, const char *only, lm_error *err);
+LM_CHECKED lm_status lm_self_test(const lm_comm *comm, lm_device_options *options, const char *only, lm_error *err);

@@ -151,7 +151,7 @@ static lm_status check_attention(checker *k, lm_error *err) {
         {drops, "attention with dropout, head of 52", {heads, kv_heads, size, 1, length, 3}},
         {drops && is_wide, "attention with dropout, head of 52", {1, 1, size, 1, tiled, 3}},
         {is_long, "attention, one long sequence", {1, 1, size, 1, 1, LONG_SEQLEN + 3}, .forward_only = true},
-        {u->groups.generation, "attention_step, head of 52", {heads, kv_heads, size, 1, tiled}},
+        {u->groups.generation, "attention_decode, head of 52", {heads, kv_heads, size, 1, tiled}},
     };
     return check_selections(k, list, LM_COUNT_OF(list), err);
 }
@@ -190,7 +190,7 @@ static lm_status check_algebra(checker *k, lm_error *err) {
 
 static lm_status check_kernels(lm_device *device, const lm_kernel_usage *usage, lm_error *err) {
     checker k = {.device = device, .usage = usage};
-    lm_reference_open(&k.reference, device->ranks);
+    lm_reference_open(&k.reference, device->comm);
     lm_status status = check_layers(&k, err);
     if (!status) status = check_attention(&k, err);
     if (!status) status = check_algebra(&k, err);
@@ -206,16 +206,16 @@ static lm_status check_all_reduce(lm_device *device, lm_error *err) {
 }
 
 /* lm_agree names the rank and the host of every rank but the first. */
-static lm_status agree_naming_rank(const lm_ranks *ranks, lm_status status, lm_error *err) {
-    if (status && ranks->rank == 0) lm_error_set(err, "%s: %s", lm_rank_text(0).text, err->message);
-    return lm_agree(ranks, status, err);
+static lm_status agree_naming_rank(const lm_comm *comm, lm_status status, lm_error *err) {
+    if (status && comm->rank == 0) lm_error_set(err, "%s: %s", lm_rank_text(0).text, err->message);
+    return lm_agree(comm, status, err);
 }
 
 lm_status lm_startup_check(lm_device *device, const lm_kernel_usage *usage, lm_error *err) {
-    const lm_ranks *ranks = device->ranks;
+    const lm_comm *comm = device->comm;
     int64_t peak_bytes = device->peak_bytes;
-    lm_status status = agree_naming_rank(ranks, check_kernels(device, usage, err), err);
-    if (!status && ranks->count > 1) status = agree_naming_rank(ranks, check_all_reduce(device, err), err);
+    lm_status status = agree_naming_rank(comm, check_kernels(device, usage, err), err);
+    if (!status && comm->world_size > 1) status = agree_naming_rank(comm, check_all_reduce(device, err), err);
     device->peak_bytes = peak_bytes;
     return status;
 }

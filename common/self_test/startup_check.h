@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/base/error.h"
-#include "common/model/config.h"
+#include "common/model/config/config.h"
 #include "kernels/device.h"
 
 /* The kernels that a run may use beside those of the model's forward pass, which is always checked. */

@@ -56,7 +56,7 @@ static lm_status read_questions(void *context, lm_error *err) {
     lm_question_reading reading = {o->data_path, o->max_questions,
                                    o->max_length == LM_UNSET ? model_length : o->max_length, o->verbatim};
     lm_status status = lm_loading_open_tokenizer(&e->loading, e->series.tokenizer_path, NULL, err);
-    LM_TRY(lm_agree(e->loading.device.ranks, status, err));
+    LM_TRY(lm_agree(e->loading.device.comm, status, err));
     LM_TRY(lm_questions_read(&e->questions, &reading, &e->loading, err));
     e->log_likelihoods = lm_alloc(e->questions.choices.count, sizeof *e->log_likelihoods);
     return LM_OK;
@@ -136,14 +136,14 @@ static json_t *accuracies(const examination *e) {
 
 static void log_work(examination *e) {
     const lm_loading *loading = &e->loading;
-    if (loading->device.ranks->rank != 0) return;
+    if (loading->device.comm->rank != 0) return;
     if (!e->has_scored) lm_device_log_choice(&loading->device_options);
     if (!e->has_scored && e->questions.shortened > 0)
         lm_log("warning: %" PRId64 " choices lose the start of their context to --max_length", e->questions.shortened);
     e->has_scored = true;
     lm_log("%s: %" PRId64 " questions, prompted by %s, in %s, on %d x %s", loading->source.folder.text,
            e->questions.count, e->questions.form, lm_float_dtype_names[loading->model.dtype],
-           loading->device.ranks->count, loading->device.description);
+           loading->device.comm->world_size, loading->device.description);
 }
 
 static lm_status score_model(json_t **figures, void *context, lm_error *err) {
@@ -158,13 +158,13 @@ static lm_status score_model(json_t **figures, void *context, lm_error *err) {
     LM_TRY(score_choices(e, err));
     for (int64_t i = 0; i < e->questions.count; i++) {
         equalize_repeats(e, &e->questions.items[i]);
-        if (e->options.per_question && e->loading.device.ranks->rank == 0) print_question(e, &e->questions.items[i]);
+        if (e->options.per_question && e->loading.device.comm->rank == 0) print_question(e, &e->questions.items[i]);
     }
     *figures = accuracies(e);
     return LM_OK;
 }
 
-lm_status lm_choices(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+lm_status lm_choices(const lm_comm *comm, int argc, char **argv, lm_error *err) {
     examination e = {0};
     lm_command command = {
         .program = "lm-eval choices",
@@ -178,9 +178,9 @@ lm_status lm_choices(const lm_ranks *ranks, int argc, char **argv, lm_error *err
         .groups = {{"Model and result", lm_series_option_table, &e.series}, {"Questions", option_table, &e.options}},
     };
     lm_loading_add_options(&command, &e.loading);
-    lm_status status = lm_agree(ranks, lm_command_parse(&command, argc, argv, err), err);
+    lm_status status = lm_agree(comm, lm_command_parse(&command, argc, argv, err), err);
     if (!status && !command.answered)
-        status = lm_series_run(&e.series, (lm_series_task){&e, read_questions, score_model}, &e.loading, ranks, err);
+        status = lm_series_run(&e.series, (lm_series_task){&e, read_questions, score_model}, &e.loading, comm, err);
     lm_loading_close(&e.loading);
     lm_scorer_close(&e.scorer);
     lm_questions_free(&e.questions);

@@ -187,19 +187,19 @@ static lm_status read_file(lm_questions *questions, const lm_question_reading *r
 
 lm_status lm_questions_read(lm_questions *questions, const lm_question_reading *reading, const lm_loading *loading,
                             lm_error *err) {
-    const lm_ranks *ranks = loading->device.ranks;
+    const lm_comm *comm = loading->device.comm;
     lm_passages *choices = &questions->choices;
     lm_watchdog_enter("the reading of questions", -1);
     lm_watchdog_allow_slow_work();
-    LM_TRY(lm_agree(ranks, ranks->rank == 0 ? read_file(questions, reading, loading, err) : LM_OK, err));
+    LM_TRY(lm_agree(comm, comm->rank == 0 ? read_file(questions, reading, loading, err) : LM_OK, err));
     int64_t *counts[] = {&questions->count,   &choices->count,   &choices->ids.count,
                          &choices->positions, &choices->targets, &choices->longest};
     for (int i = 0; i < LM_COUNT_OF(counts); i++)
-        lm_ranks_broadcast(ranks, counts[i], sizeof(int64_t), 0);
-    questions->items = lm_share_array(ranks, questions->items, questions->count, sizeof *questions->items);
-    questions->sizes = lm_share_array(ranks, questions->sizes, choices->count, sizeof *questions->sizes);
-    choices->items = lm_share_array(ranks, choices->items, choices->count, sizeof *choices->items);
-    choices->ids.data = lm_share_array(ranks, choices->ids.data, choices->ids.count, sizeof *choices->ids.data);
+        lm_comm_broadcast(comm, counts[i], sizeof(int64_t), 0);
+    questions->items = lm_share_array(comm, questions->items, questions->count, sizeof *questions->items);
+    questions->sizes = lm_share_array(comm, questions->sizes, choices->count, sizeof *questions->sizes);
+    choices->items = lm_share_array(comm, choices->items, choices->count, sizeof *choices->items);
+    choices->ids.data = lm_share_array(comm, choices->ids.data, choices->ids.count, sizeof *choices->ids.data);
     return LM_OK;
 }
 

@@ -102,7 +102,7 @@ static lm_status compare(lm_comparison *c, const lm_command *command, const comp
     return LM_OK;
 }
 
-lm_status lm_compare(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+lm_status lm_compare(const lm_comm *comm, int argc, char **argv, lm_error *err) {
     compare_options options = {0};
     lm_command command = {
         .program = "lm-eval compare",
@@ -115,7 +115,7 @@ lm_status lm_compare(const lm_ranks *ranks, int argc, char **argv, lm_error *err
     };
     lm_comparison c = {.warnings = json_array()};
     lm_status status = lm_command_parse(&command, argc, argv, err);
-    if (!status && !command.answered && ranks->rank == 0) status = compare(&c, &command, &options, err);
+    if (!status && !command.answered && comm->rank == 0) status = compare(&c, &command, &options, err);
     for (int i = 0; i < c.row_count; i++) {
         free(c.rows[i].name);
         free(c.rows[i].method);
@@ -126,5 +126,5 @@ lm_status lm_compare(const lm_ranks *ranks, int argc, char **argv, lm_error *err
     free(c.runs);
     json_decref(c.warnings);
     lm_command_free(&command);
-    return lm_agree(ranks, status, err);
+    return lm_agree(comm, status, err);
 }

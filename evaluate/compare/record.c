@@ -130,8 +130,8 @@ static void read_checkpoint_config(lm_record *r) {
     if (lm_model_config_load(&config, path.text, &unused)) return;
     r->model = lm_model_config_identity(&config);
     if (!isnan(r->trainable)) return;
-    config.layers.freeze_a =
-        config.layers.form == LM_LAYERS_SLTRAIN && json_is_true(json_object_get(r->options, "random_subspace"));
+    config.linear.freeze_a =
+        config.linear.form == LM_LAYERS_SLTRAIN && json_is_true(json_object_get(r->options, "random_subspace"));
     lm_parameters parameters = {0};
     lm_parameters_lay_out(&parameters, &config, 1);
     r->parameters = (double)parameters.values;

@@ -43,9 +43,9 @@ static lm_status cut_row(lm_passages *passages, lm_cutter_state *state, lm_error
     LM_TRY(lm_rows_append(&state->rows, batch, &row, 0, err));
     state->at.documents++;
     state->at.has_unscored |= row.last != row.first + row.length - 1 || state->rows.ids[0] != state->start_id;
-    for (const int32_t *start = batch->starts; start < batch->starts + batch->sequences; start++) {
+    for (const int32_t *start = batch->cu_seqlens; start < batch->cu_seqlens + batch->sequences; start++) {
         int32_t positions = start[1] - start[0];
-        int64_t offset = batch->places[*start];
+        int64_t offset = batch->token_index[*start];
         lm_passage passage = {0, positions, positions, state->at.row, row.first + offset + 1};
         memcpy(lm_passages_add(passages, passage), state->rows.ids + offset, (size_t)(positions + 1) * sizeof(int32_t));
     }
@@ -152,7 +152,7 @@ static lm_status open_rows(lm_cutter *cutter, lm_error *err) {
 lm_status lm_cutter_open(lm_cutter *cutter, lm_corpus *corpus, lm_cutting spec, lm_error *err) {
     lm_cutter_state *state = lm_alloc(1, sizeof *state);
     *cutter = (lm_cutter){.spec = spec, .corpus = corpus, .state = state};
-    state->row = lm_batch_with_room(spec.max_length);
+    state->row = lm_batch_alloc(spec.max_length);
     LM_TRY(open_rows(cutter, err));
     LM_TRY(find_special_ids(cutter, err));
     lm_passages row = {0};

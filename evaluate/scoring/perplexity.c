@@ -84,14 +84,14 @@ static lm_cutting cutting_of(const eval_options *o) {
 
 static lm_status open_corpus(evaluation *e, lm_error *err) {
     const eval_options *o = &e->options;
-    const lm_ranks *ranks = e->loading.device.ranks;
-    bool is_text = ranks->rank == 0 && lm_is_raw_text(o->data_path);
-    lm_ranks_broadcast(ranks, &is_text, sizeof is_text, 0);
+    const lm_comm *comm = e->loading.device.comm;
+    bool is_text = comm->rank == 0 && lm_is_raw_text(o->data_path);
+    lm_comm_broadcast(comm, &is_text, sizeof is_text, 0);
     if (!is_text) {
-        LM_TRY(lm_agree(ranks, lm_corpus_open(&e->corpus, o->data_path, err), err));
-        return lm_check_data_once(&e->corpus, ranks, NULL, err);
+        LM_TRY(lm_agree(comm, lm_corpus_open(&e->corpus, o->data_path, err), err));
+        return lm_check_data_once(&e->corpus, comm, NULL, err);
     }
-    LM_TRY(lm_agree(ranks, lm_loading_open_tokenizer(&e->loading, e->series.tokenizer_path, o->eos_token, err), err));
+    LM_TRY(lm_agree(comm, lm_loading_open_tokenizer(&e->loading, e->series.tokenizer_path, o->eos_token, err), err));
     return lm_raw_text_read(&e->corpus, o->data_path, &e->reading, &e->cutting, &e->loading, err);
 }
 
@@ -100,7 +100,7 @@ static lm_status open_data(void *context, lm_error *err) {
     e->cutting = cutting_of(&e->options);
     LM_TRY(open_corpus(e, err));
     lm_status status = lm_choose_layout(&e->cutting, &e->coverage, &e->corpus, &e->loading.source, err);
-    return lm_agree(e->loading.device.ranks, status, err);
+    return lm_agree(e->loading.device.comm, status, err);
 }
 
 static void log_coverage(const evaluation *e) {
@@ -141,17 +141,17 @@ static void log_work(evaluation *e) {
                                    spec->layout == LM_LAYOUT_PAD ? "whole documents" : "one text", spec->stride);
     lm_log("%s: %" PRId64 " %s of %" PRId64 " %s, in %s, on %d x %s", loading->source.folder.text, e->cutter.rows,
            spec->stride ? "windows" : "rows", spec->max_length, cut.text, lm_float_dtype_names[loading->model.dtype],
-           loading->device.ranks->count, loading->device.description);
+           loading->device.comm->world_size, loading->device.description);
 }
 
 static lm_status score_passages(json_t **figures, evaluation *e, lm_error *err) {
-    const lm_ranks *ranks = e->loading.device.ranks;
+    const lm_comm *comm = e->loading.device.comm;
     lm_passages *passages = &e->passages;
     lm_tally tally = {&e->cutter};
     for (lm_status status = LM_OK;;) {
         const double *losses;
         if (!status) status = lm_cutter_next(passages, &e->cutter, e->scorer.round_rows, err);
-        LM_TRY(lm_agree(ranks, status, err));
+        LM_TRY(lm_agree(comm, status, err));
         if (passages->count == 0) break;
         LM_TRY(lm_scorer_run(&losses, &e->scorer, passages->items, passages->count, passages->ids.data, err));
         status = lm_tally_add(&tally, passages, losses, err);
@@ -167,14 +167,14 @@ static lm_status score_model(json_t **figures, void *context, lm_error *err) {
     lm_scorer_close(&e->scorer);
     e->cutting.vocab_size = e->loading.source.config.vocab_size;
     lm_watchdog_enter("the evaluation", -1);
-    LM_TRY(lm_agree(e->loading.device.ranks, lm_cutter_open(&e->cutter, &e->corpus, e->cutting, err), err));
+    LM_TRY(lm_agree(e->loading.device.comm, lm_cutter_open(&e->cutter, &e->corpus, e->cutting, err), err));
     LM_TRY(lm_scorer_open(&e->scorer, &e->loading, (lm_workload){e->cutter.positions, e->cutter.longest},
                           o->batch_size == LM_UNSET ? LM_UNSET : o->batch_size * o->max_length, err));
     log_work(e);
     return score_passages(figures, e, err);
 }
 
-lm_status lm_evaluate(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+lm_status lm_evaluate(const lm_comm *comm, int argc, char **argv, lm_error *err) {
     evaluation e = {0};
     lm_command command = {
         .program = "lm-eval",
@@ -189,10 +189,10 @@ lm_status lm_evaluate(const lm_ranks *ranks, int argc, char **argv, lm_error *er
                    {"Reading text", lm_reading_options, &e.reading}},
     };
     lm_loading_add_options(&command, &e.loading);
-    lm_status status = lm_agree(ranks, lm_command_parse(&command, argc, argv, err), err);
+    lm_status status = lm_agree(comm, lm_command_parse(&command, argc, argv, err), err);
     if (!status && !command.answered) status = check_options(&e.options, err);
     if (!status && !command.answered)
-        status = lm_series_run(&e.series, (lm_series_task){&e, open_data, score_model}, &e.loading, ranks, err);
+        status = lm_series_run(&e.series, (lm_series_task){&e, open_data, score_model}, &e.loading, comm, err);
     if (!status) lm_command_log_ignored(&command);
     if (!status && !command.answered && !e.loading.tokenizer)
         lm_command_log_idle(&command, lm_reading_options, "--data_path holds tokens");

@@ -79,24 +79,24 @@ static lm_status collect(collection *c, const char *path, const lm_reading *read
 
 lm_status lm_raw_text_read(lm_corpus *corpus, const char *path, const lm_reading *reading, const lm_cutting *cutting,
                            const lm_loading *loading, lm_error *err) {
-    const lm_ranks *ranks = loading->device.ranks;
+    const lm_comm *comm = loading->device.comm;
     collection c = {cutting, .end_id = loading->tokenizer_files.special[LM_TOKEN_EOS].id};
     if (c.end_id < 0)
         return lm_refuse(err, "%s: the tokenizer names no token to end a document with; name one with --eos_token",
                          lm_source_name(path));
     lm_watchdog_enter("the reading of text", -1);
     lm_watchdog_allow_slow_work();
-    lm_status status = lm_agree(ranks, ranks->rank == 0 ? collect(&c, path, reading, loading, err) : LM_OK, err);
+    lm_status status = lm_agree(comm, comm->rank == 0 ? collect(&c, path, reading, loading, err) : LM_OK, err);
     if (status) {
         free(c.ids.data);
         for (int kind = 0; kind < LM_OFFSET_KINDS; kind++)
             free(c.held.offsets[kind]);
         return status;
     }
-    lm_ranks_broadcast(ranks, &c.held.documents, sizeof c.held.documents, 0);
+    lm_comm_broadcast(comm, &c.held.documents, sizeof c.held.documents, 0);
     for (int kind = 0; kind < LM_OFFSET_KINDS; kind++)
-        c.held.offsets[kind] = lm_share_array(ranks, c.held.offsets[kind], c.held.documents + 1, sizeof(int64_t));
-    c.held.ids = lm_share_array(ranks, c.ids.data, c.held.offsets[LM_TOKEN_OFFSETS][c.held.documents], sizeof(int32_t));
+        c.held.offsets[kind] = lm_share_array(comm, c.held.offsets[kind], c.held.documents + 1, sizeof(int64_t));
+    c.held.ids = lm_share_array(comm, c.ids.data, c.held.offsets[LM_TOKEN_OFFSETS][c.held.documents], sizeof(int32_t));
     bool has_stopped = c.spare_documents > cutting->legacy_rows;
     lm_path name = lm_path_of("%s%s", has_stopped ? "the start of " : "", lm_source_name(path));
     lm_corpus_of_memory(corpus, name.text, c.held, &loading->tokenizer_files);

@@ -24,9 +24,9 @@ lm_status lm_scorer_open(lm_scorer *scorer, lm_loading *loading, lm_workload wor
         .model_name = loading->source.folder.text,
         .work = work,
         .capacity = capacity,
-        .round_rows = lm_min(LM_MICRO_BATCHES_A_ROUND * (capacity / work.longest) * device->ranks->count,
+        .round_rows = lm_min(LM_MICRO_BATCHES_A_ROUND * (capacity / work.longest) * device->comm->world_size,
                              MAX_ROUND_POSITIONS / work.longest),
-        .batch = lm_batch_with_room(capacity),
+        .batch = lm_batch_alloc(capacity),
         .host_rows = lm_alloc(capacity, sizeof(int32_t)),
         .host_losses = lm_alloc(capacity, sizeof(float)),
     };
@@ -58,7 +58,7 @@ static int64_t append(lm_scorer *scorer, const lm_passage *passage, const int32_
         scorer->host_rows[targets] = (int32_t)batch->count;
         batch->targets[targets++] = ids[i + 1];
     }
-    batch->starts[++batch->sequences] = (int32_t)batch->count;
+    batch->cu_seqlens[++batch->sequences] = (int32_t)batch->count;
     return targets;
 }
 
@@ -85,10 +85,10 @@ static void show_progress(const lm_scorer *scorer, double positions_done) {
 /* Passage i has losses[offsets[i]] and on. */
 static void score_share(lm_scorer *scorer, const lm_passage *passages, int64_t count, const int32_t *ids,
                         const int64_t *offsets) {
-    const lm_ranks *ranks = scorer->pass.model->device->ranks;
+    const lm_comm *comm = scorer->pass.model->device->comm;
     lm_division division;
     lm_division_open(&division,
-                     (lm_division_spec){count, scorer->work.longest, scorer->capacity, ranks->rank, ranks->count});
+                     (lm_division_spec){count, scorer->work.longest, scorer->capacity, comm->rank, comm->world_size});
     int64_t positions = 0;
     for (int64_t i = 0; i < count; i++)
         positions += division.sizes[i] = passages[i].positions;
@@ -126,7 +126,7 @@ lm_status lm_scorer_run(const double **losses, lm_scorer *scorer, const lm_passa
     LM_TRY(lm_device_status(device, err));
 
     /* All ranks but one add a zero, so the sum is exact. */
-    lm_ranks_reduce(device->ranks, scorer->losses, targets, LM_F64, LM_REDUCE_SUM);
+    lm_comm_all_reduce(device->comm, scorer->losses, targets, LM_F64, LM_REDUCE_SUM);
     for (int64_t i = 0; i < targets; i++)
         if (!isfinite(scorer->losses[i]))
             return lm_fail(err,

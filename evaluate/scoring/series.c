@@ -31,20 +31,20 @@ static void print_numbers(json_t *figures) {
 }
 
 /* Takes over the figures. */
-static lm_status print(json_t *figures, bool as_json, const lm_ranks *ranks, lm_error *err) {
-    if (ranks->rank == 0 && as_json) lm_print_json(json_incref(figures), 0);
-    if (ranks->rank == 0 && !as_json) print_numbers(figures);
+static lm_status print(json_t *figures, bool as_json, const lm_comm *comm, lm_error *err) {
+    if (comm->rank == 0 && as_json) lm_print_json(json_incref(figures), 0);
+    if (comm->rank == 0 && !as_json) print_numbers(figures);
     json_decref(figures);
-    return lm_agree(ranks, lm_flush_results(err), err);
+    return lm_agree(comm, lm_flush_results(err), err);
 }
 
 static lm_status run_one(const lm_series_options *options, lm_series_task task, lm_loading *loading,
-                         const lm_ranks *ranks, lm_error *err) {
+                         const lm_comm *comm, lm_error *err) {
     json_t *figures = NULL;
-    LM_TRY(lm_loading_plan(loading, options->checkpoint, ranks, err));
+    LM_TRY(lm_loading_plan(loading, options->checkpoint, comm, err));
     LM_TRY(task.prepare(task.context, err));
     LM_TRY(task.score(&figures, task.context, err));
-    return print(figures, options->json, ranks, err);
+    return print(figures, options->json, comm, err);
 }
 
 /* Newest first. */
@@ -53,9 +53,9 @@ typedef struct {
     int64_t count, capacity;
 } step_list;
 
-static lm_status list_steps(step_list *steps, const char *save_dir, const lm_ranks *ranks, lm_error *err) {
+static lm_status list_steps(step_list *steps, const char *save_dir, const lm_comm *comm, lm_error *err) {
     for (int64_t step = INT64_MAX;;) {
-        LM_TRY(lm_save_dir_step_below(&step, save_dir, lm_readers_of(ranks), err));
+        LM_TRY(lm_save_dir_step_below(&step, save_dir, lm_readers_of(comm), err));
         if (step < 0) break;
         steps->items = lm_grow(steps->items, &steps->capacity, steps->count + 1, sizeof *steps->items);
         steps->items[steps->count++] = step;
@@ -76,15 +76,15 @@ static void add_progress(json_t *figures, const char *folder, int64_t step) {
 }
 
 static lm_status run_steps(const step_list *steps, const lm_series_options *options, lm_series_task task,
-                           lm_loading *loading, const lm_ranks *ranks, lm_error *err) {
+                           lm_loading *loading, const lm_comm *comm, lm_error *err) {
     int64_t skipped = 0;
     bool is_prepared = false;
-    LM_TRY(lm_loading_open_device(loading, ranks, err));
+    LM_TRY(lm_loading_open_device(loading, comm, err));
     for (int64_t i = steps->count - 1; i >= 0; i--) {
         lm_path folder = lm_checkpoint_path(options->checkpoint, steps->items[i]);
         json_t *figures = NULL;
         lm_loading_unload(loading);
-        lm_status status = lm_loading_plan(loading, folder.text, ranks, err);
+        lm_status status = lm_loading_plan(loading, folder.text, comm, err);
         if (!status) {
             if (!is_prepared) LM_TRY(task.prepare(task.context, err));
             status = task.score(&figures, task.context, err);
@@ -99,19 +99,19 @@ static lm_status run_steps(const step_list *steps, const lm_series_options *opti
             continue;
         }
         add_progress(figures, folder.text, steps->items[i]);
-        LM_TRY(print(figures, options->json, ranks, err));
+        LM_TRY(print(figures, options->json, comm, err));
     }
     if (skipped == 0) return LM_OK;
     return lm_fail(err, "%s: %" PRId64 " of %" PRId64 " checkpoints could not be scored; see the lines above",
                    options->checkpoint, skipped, steps->count);
 }
 
-lm_status lm_series_run(const lm_series_options *options, lm_series_task task, lm_loading *loading,
-                        const lm_ranks *ranks, lm_error *err) {
-    if (!options->all_checkpoints) return run_one(options, task, loading, ranks, err);
+lm_status lm_series_run(const lm_series_options *options, lm_series_task task, lm_loading *loading, const lm_comm *comm,
+                        lm_error *err) {
+    if (!options->all_checkpoints) return run_one(options, task, loading, comm, err);
     step_list steps = {0};
-    lm_status status = list_steps(&steps, options->checkpoint, ranks, err);
-    if (!status) status = run_steps(&steps, options, task, loading, ranks, err);
+    lm_status status = list_steps(&steps, options->checkpoint, comm, err);
+    if (!status) status = run_steps(&steps, options, task, loading, comm, err);
     free(steps.items);
     return status;
 }

@@ -22,4 +22,4 @@ typedef struct {
 /* Collective. In a run, a checkpoint that cannot be read or has diverged is logged and the others are scored; the
  * result is then a failure. */
 LM_CHECKED lm_status lm_series_run(const lm_series_options *options, lm_series_task task, lm_loading *loading,
-                                   const lm_ranks *ranks, lm_error *err);
+                                   const lm_comm *comm, lm_error *err);

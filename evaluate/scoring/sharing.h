@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#include "kernels/ranks.h"
+#include "kernels/comm.h"
 
 /* Collective. Gives the first rank its own `items`, and every other a new copy of them. All give the same count. */
-void *lm_share_array(const lm_ranks *ranks, void *items, int64_t count, size_t item_bytes);
+void *lm_share_array(const lm_comm *comm, void *items, int64_t count, size_t item_bytes);

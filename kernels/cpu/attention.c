@@ -47,20 +47,20 @@ static lm_tensor columns(lm_tensor x, lm_interval cols) {
     return lm_cols(x, cols.first, cols.count);
 }
 
-static lm_tensor sequence_head(lm_tensor x, const lm_attention *a, int64_t sequence, int64_t head, int64_t width) {
-    const int32_t *start = indices(a->starts) + sequence;
+static lm_tensor sequence_head(lm_tensor x, const lm_attention_args *a, int64_t sequence, int64_t head, int64_t width) {
+    const int32_t *start = indices(a->cu_seqlens) + sequence;
     return lm_cols(lm_rows(x, start[0], start[1] - start[0]), head * width, width);
 }
 
-static head_parts parts_of(lm_tensor qkv, const lm_attention *a, int64_t sequence, int64_t head) {
+static head_parts parts_of(lm_tensor qkv, const lm_attention_args *a, int64_t sequence, int64_t head) {
     int64_t key_head = a->heads + head / (a->heads / a->kv_heads);
     return (head_parts){sequence_head(qkv, a, sequence, head, a->head_dim),
                         sequence_head(qkv, a, sequence, key_head, a->head_dim),
                         sequence_head(qkv, a, sequence, key_head + a->kv_heads, a->head_dim)};
 }
 
-static head_dropout dropout_of(const lm_attention *a, int64_t sequence, int64_t head) {
-    return (head_dropout){&a->dropout, indices(a->starts)[sequence], head};
+static head_dropout dropout_of(const lm_attention_args *a, int64_t sequence, int64_t head) {
+    return (head_dropout){&a->dropout, indices(a->cu_seqlens)[sequence], head};
 }
 
 /* Tiles are short along the diagonal, where each leaves out the queries before it. */
@@ -140,10 +140,10 @@ static void forward_queries(const lm_cpu *cpu, lm_tensor out, lm_tensor log_sum_
     cpu->tiles->transpose(out, out_turned);
 }
 
-static void attention(lm_device *device, const lm_attention *a) {
+static void attention(lm_device *device, const lm_attention_args *a) {
     const lm_cpu *cpu = device->state;
 #pragma omp parallel for num_threads(cpu->threads) schedule(dynamic)
-    for (int64_t task = 0; task < (a->starts.cols - 1) * a->heads; task++) {
+    for (int64_t task = 0; task < (a->cu_seqlens.cols - 1) * a->heads; task++) {
         int64_t sequence = task / a->heads, head = task % a->heads;
         lm_tensor out = sequence_head(a->out, a, sequence, head, a->head_dim);
         lm_tensor log_sum_exp = sequence_head(a->log_sum_exp, a, sequence, head, 1);
@@ -153,7 +153,7 @@ static void attention(lm_device *device, const lm_attention *a) {
                             dropout_of(a, sequence, head), queries);
         }
     }
-    lm_host_exchange_advance();
+    lm_mpi_collectives_advance();
 }
 
 /* What backward reads of one query head of one sequence. */
@@ -212,7 +212,7 @@ static void backward_queries(const lm_cpu *cpu, head_parts d, const head_inputs 
     if (d.q.data) cpu->tiles->transpose(d.q, lm_cols(d_q_turned, 0, queries.count));
 }
 
-static void backward_window(const lm_cpu *cpu, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a,
+static void backward_window(const lm_cpu *cpu, lm_tensor d_qkv, lm_tensor d_out, const lm_attention_args *a,
                             int64_t sequence, lm_interval heads, lm_interval window) {
     head_parts shared = parts_of(d_qkv, a, sequence, heads.first), sums = {0};
     lm_tensor d_k = rows(shared.k, window), d_v = rows(shared.v, window);
@@ -245,24 +245,24 @@ static int64_t window_rows(lm_tensor head) {
 }
 
 /* A task is a key and value head with all the query heads that share it. */
-static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a) {
+static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention_args *a) {
     const lm_cpu *cpu = device->state;
     assert(d_out.dtype == a->out.dtype);
     int64_t group = a->heads / a->kv_heads;
 #pragma omp parallel for num_threads(cpu->threads) schedule(dynamic)
-    for (int64_t task = 0; task < (a->starts.cols - 1) * a->kv_heads; task++) {
+    for (int64_t task = 0; task < (a->cu_seqlens.cols - 1) * a->kv_heads; task++) {
         int64_t sequence = task / a->kv_heads, first_head = task % a->kv_heads * group;
         lm_tensor head = parts_of(d_qkv, a, sequence, first_head).k;
         for (int64_t first = 0; first < head.rows; first += window_rows(head))
             backward_window(cpu, d_qkv, d_out, a, sequence, (lm_interval){first_head, group},
                             span_from(first, window_rows(head), head.rows));
     }
-    lm_turn_gradients_back(device, d_qkv, a);
-    lm_host_exchange_advance();
+    lm_rope_backward(device, d_qkv, a);
+    lm_mpi_collectives_advance();
 }
 
-static void attention_step(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
-                           int64_t head_dim) {
+static void attention_decode(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
+                             int64_t head_dim) {
     const lm_cpu *cpu = device->state;
     const lm_row_kernels *row = kernels_for(cpu, out), *wide = cpu->row[LM_F32];
     int64_t length = keys.rows, group = out.cols / keys.cols;
@@ -281,5 +281,5 @@ static void attention_step(lm_device *device, lm_tensor out, lm_tensor queries, 
 void lm_cpu_install_attention(lm_device *device) {
     device->attention = attention;
     device->attention_backward = attention_backward;
-    device->attention_step = attention_step;
+    device->attention_decode = attention_decode;
 }

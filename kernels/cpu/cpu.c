@@ -45,17 +45,17 @@ const lm_row_kernels *const *lm_cpu_row_kernels(lm_vector_level level) {
 
 static void close_device(lm_device *device) {
     lm_cpu *cpu = device->state;
-    lm_host_exchange_drain();
+    lm_mpi_collectives_drain();
     if (cpu->scratch) device->release(device, cpu->scratch, cpu->threads * (int64_t)sizeof *cpu->scratch);
     free(cpu);
     *device = (lm_device){0};
 }
 
-bool lm_cpu_open(lm_device *device, const lm_ranks *ranks, int threads, lm_vector_level level) {
+bool lm_cpu_open(lm_device *device, const lm_comm *comm, int threads, lm_vector_level level) {
     assert(threads > 0);
     lm_cpu *cpu = malloc(sizeof *cpu);
     if (!cpu) return false;
-    *device = (lm_device){.threads = threads, .widens_weights = true, .ranks = ranks, .state = cpu};
+    *device = (lm_device){.threads = threads, .widens_weights = true, .comm = comm, .state = cpu};
     lm_cpu_install_memory(device);
     device->close = close_device;
     *cpu = (lm_cpu){.threads = threads,

@@ -15,7 +15,7 @@ typedef enum {
 lm_vector_level lm_cpu_vector_level(void);
 
 /* The tuned device; false if out of memory. */
-bool lm_cpu_open(lm_device *device, const lm_ranks *ranks, int threads, lm_vector_level level);
+bool lm_cpu_open(lm_device *device, const lm_comm *comm, int threads, lm_vector_level level);
 
 /* Plain loops on one thread, summing in fp64: what the tests compare every other device with. */
-void lm_reference_open(lm_device *device, const lm_ranks *ranks);
+void lm_reference_open(lm_device *device, const lm_comm *comm);

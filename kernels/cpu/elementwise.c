@@ -106,7 +106,7 @@ static void run_formula(const lm_cpu *cpu, const lm_formula *f) {
         else
             cpu->row[LM_F32]->compute(f, part.rows, part.cols);
     }
-    lm_host_exchange_advance();
+    lm_mpi_collectives_advance();
 }
 
 static void compute(lm_device *device, const lm_formula *formulas, int64_t count) {
@@ -225,7 +225,7 @@ static void adam(lm_device *device, const lm_adam_job *jobs, int64_t count) {
             adam_kernels(cpu, job)->adam(job, part.rows, part.cols);
         }
     }
-    lm_host_exchange_advance();
+    lm_mpi_collectives_advance();
 }
 
 static lm_coding coding_of(bool is_signed) {

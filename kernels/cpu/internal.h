@@ -9,7 +9,7 @@
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/vector/row_kernels.h"
 #include "kernels/cpu/vector/tile_kernels.h"
-#include "kernels/host_exchange.h"
+#include "kernels/mpi_collectives.h"
 #include "kernels/random.h"
 
 typedef struct {
@@ -77,8 +77,8 @@ static inline const int32_t *indices(lm_tensor t) {
 /* At a rate of 0 any key keeps everything. */
 static inline uint64_t dropout_row_key(const lm_dropout *d, int64_t row) {
     if (d->rate == 0) return 0;
-    assert(d->places.dtype == LM_I64 && row < d->places.cols);
-    return lm_random_bits(d->key, ((const uint64_t *)d->places.data)[row]);
+    assert(d->token_index.dtype == LM_I64 && row < d->token_index.cols);
+    return lm_random_bits(d->key, ((const uint64_t *)d->token_index.data)[row]);
 }
 
 /* Part `index` of `parts` nearly equal ones, cut at aligned places. It may be empty. */

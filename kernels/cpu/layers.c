@@ -36,11 +36,12 @@ static void dropout(lm_device *device, lm_tensor y, lm_tensor x, const lm_dropou
         kernels_for(cpu, y)->dropout(row_of(y, r), row_of(x, r), d->rate, dropout_row_key(d, r), 0, add, y.cols);
 }
 
-static void rmsnorm(lm_device *device, const lm_norm *norm) {
+static void rmsnorm(lm_device *device, const lm_rmsnorm_args *norm) {
     const lm_cpu *cpu = device->state;
     lm_tensor s = norm->branch.data ? norm->sum : norm->x;
-    lm_tensor gain = s.dtype == LM_F32 ? widened(cpu, &(lm_scratch_left){cpu->scratch->sums, LM_SUM_FLOATS}, norm->gain)
-                                       : norm->gain;
+    lm_tensor gain = s.dtype == LM_F32
+                         ? widened(cpu, &(lm_scratch_left){cpu->scratch->sums, LM_SUM_FLOATS}, norm->weight)
+                         : norm->weight;
     assert(norm->y.dtype == s.dtype && gain.dtype == s.dtype);
     assert(!norm->branch.data || (norm->x.dtype == s.dtype && norm->branch.dtype == s.dtype));
     const lm_row_kernels *row = kernels_for(cpu, s);
@@ -51,13 +52,13 @@ static void rmsnorm(lm_device *device, const lm_norm *norm) {
     }
 }
 
-static void rmsnorm_backward(lm_device *device, const lm_norm_backward *norm) {
+static void rmsnorm_backward(lm_device *device, const lm_rmsnorm_backward_args *norm) {
     const lm_cpu *cpu = device->state;
-    lm_tensor d_s = norm->d_s, d_gain = norm->d_gain, d_y = norm->d_y, s = norm->s, gain = norm->gain;
+    lm_tensor d_s = norm->d_s, d_gain = norm->d_weight, d_y = norm->d_y, s = norm->s, gain = norm->weight;
     assert(d_s.dtype == s.dtype && d_y.dtype == s.dtype && gain.dtype == s.dtype);
     const lm_row_kernels *row = kernels_for(cpu, s);
     const float *scales = floats(norm->inv_rms, 0);
-    if (!norm->adds_to_d_gain) set_to_zero(d_gain);
+    if (!norm->adds_to_d_weight) set_to_zero(d_gain);
 #pragma omp parallel num_threads(cpu->threads)
     {
 #pragma omp for nowait
@@ -73,11 +74,11 @@ static void rmsnorm_backward(lm_device *device, const lm_norm_backward *norm) {
     }
 }
 
-static void rope(lm_device *device, lm_tensor x, lm_tensor angles, lm_tensor positions, bool inverse) {
+static void rope(lm_device *device, lm_tensor x, lm_tensor cos_sin, lm_tensor positions, bool inverse) {
     const lm_cpu *cpu = device->state;
 #pragma omp parallel for num_threads(cpu->threads) if (x.rows > 1)
     for (int64_t r = 0; r < x.rows; r++)
-        kernels_for(cpu, x)->rope(row_of(x, r), floats(angles, indices(positions)[r]), inverse ? -1 : 1, angles.cols,
+        kernels_for(cpu, x)->rope(row_of(x, r), floats(cos_sin, indices(positions)[r]), inverse ? -1 : 1, cos_sin.cols,
                                   x.cols);
 }
 

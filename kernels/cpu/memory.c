@@ -22,7 +22,7 @@ static void *allocate(lm_device *device, int64_t bytes) {
 
 static void release(lm_device *device, void *memory, int64_t bytes) {
     (void)device;
-    lm_host_exchange_drain();
+    lm_mpi_collectives_drain();
     if (bytes < HUGE_PAGE)
         free(memory);
     else
@@ -45,26 +45,26 @@ static void download(lm_device *device, void *host, lm_tensor from) {
 
 static void wait_for_transfers(lm_device *device) {
     (void)device;
-    lm_host_exchange_drain();
+    lm_mpi_collectives_drain();
 }
 
-static int64_t exchange(lm_device *device, const lm_transfer *transfers, int64_t count) {
+static int64_t exchange(lm_device *device, const lm_collective *transfers, int64_t count) {
     (void)device;
-    return lm_host_exchange(transfers, count);
+    return lm_mpi_collectives(transfers, count);
 }
 
-static void await_exchange(lm_device *device, int64_t ticket) {
+static void wait_collectives(lm_device *device, int64_t ticket) {
     (void)device;
-    lm_host_exchange_await(ticket);
+    lm_mpi_collectives_await(ticket);
 }
 
 static void close_device(lm_device *device) {
-    lm_host_exchange_drain();
+    lm_mpi_collectives_drain();
     *device = (lm_device){0};
 }
 
 void lm_cpu_install_memory(lm_device *device) {
-    device->memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / device->ranks->node_count;
+    device->memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / device->comm->local_world_size;
     device->width_multiple = lm_aligned(1);
     device->micro_batch_tokens = 4096;
     device->chunk_elements = 1 << 25; /* each chunk reads the head twice and updates its gradient */
@@ -74,6 +74,6 @@ void lm_cpu_install_memory(lm_device *device) {
     device->upload = upload;
     device->download = download;
     device->wait = wait_for_transfers;
-    device->exchange = exchange;
-    device->await_exchange = await_exchange;
+    device->start_collectives = exchange;
+    device->wait_collectives = wait_collectives;
 }

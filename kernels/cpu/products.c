@@ -95,7 +95,7 @@ static void matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_
         else
             tile_product(cpu, tile.c, tile.a, tile.b, product);
     }
-    lm_host_exchange_advance();
+    lm_mpi_collectives_advance();
 }
 
 void lm_cpu_install_products(lm_device *device) {

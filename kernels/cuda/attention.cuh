@@ -16,18 +16,19 @@
 
 /* On tensor cores: 16-bit types, and heads of up to WIDEST_FLASH_HEAD that are aligned to 8 bytes. */
 constexpr int WIDEST_FLASH_HEAD = 128;
-void lm_cuda_flash_attention(lm_device *device, const lm_attention *a);
-void lm_cuda_flash_attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a);
+void lm_cuda_flash_attention(lm_device *device, const lm_attention_args *a);
+void lm_cuda_flash_attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention_args *a);
 
 /* In fp32 arithmetic: any type, head size and alignment. */
-void lm_cuda_simple_attention(lm_device *device, const lm_attention *a);
-void lm_cuda_simple_attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a);
+void lm_cuda_simple_attention(lm_device *device, const lm_attention_args *a);
+void lm_cuda_simple_attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention_args *a);
 
-void lm_cuda_attention_step(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
-                            int64_t head_dim);
+void lm_cuda_attention_decode(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
+                              int64_t head_dim);
 
 /* Whether every head starts and ends on a multiple of `bytes`, in rows under 4 GiB apart. Forward has no gradients. */
-static inline bool heads_are_aligned(int bytes, const lm_attention *a, lm_tensor d_qkv = {}, lm_tensor d_out = {}) {
+static inline bool heads_are_aligned(int bytes, const lm_attention_args *a, lm_tensor d_qkv = {},
+                                     lm_tensor d_out = {}) {
     int64_t element = lm_dtype_bytes(a->qkv.dtype);
     auto aligned = [&](lm_tensor t) {
         int64_t pitch = t.stride * element;
@@ -39,12 +40,12 @@ static inline bool heads_are_aligned(int bytes, const lm_attention *a, lm_tensor
 template <class T> struct attention_job {
     matrix<T> qkv, out, d_qkv, d_out;
     matrix<float> log_sum_exp, row_dots; /* the kernel for dQ leaves the row dots to the one for dK and dV */
-    matrix<float> angles = {};           /* set where the kernels turn dQ and dK back */
+    matrix<float> cos_sin = {};          /* set where the kernels turn dQ and dK back */
     int heads, group, head_dim;          /* group: query heads for each key head */
     int keys_col, values_col;            /* where they begin in qkv */
     float scale;
 
-    explicit attention_job(const lm_attention *a, lm_tensor d_qkv_tensor = {}, lm_tensor d_out_tensor = {})
+    explicit attention_job(const lm_attention_args *a, lm_tensor d_qkv_tensor = {}, lm_tensor d_out_tensor = {})
         : qkv(matrix_of<T>(a->qkv)), out(matrix_of<T>(a->out)), d_qkv(matrix_of<T>(d_qkv_tensor)),
           d_out(matrix_of<T>(d_out_tensor)), log_sum_exp(matrix_of<float>(a->log_sum_exp)),
           row_dots(matrix_of<float>(a->scratch)), heads((int)a->heads), group((int)(a->heads / a->kv_heads)),
@@ -101,13 +102,13 @@ template <int ROWS, owning OWNED> struct attention_grid {
     bool banded;
     dim3 blocks;
 
-    explicit attention_grid(const lm_attention *a)
-        : starts(vector_of<int32_t>(a->starts)), sequences((unsigned)(a->starts.cols - 1)),
+    explicit attention_grid(const lm_attention_args *a)
+        : starts(vector_of<int32_t>(a->cu_seqlens)), sequences((unsigned)(a->cu_seqlens.cols - 1)),
           heads((unsigned)(OWNED == owning::keys ? a->kv_heads : a->heads)) {
         constexpr int64_t BAND_ROWS = 32768; /* 8 MiB of keys and values in heads of 64, and about one wave */
         constexpr int64_t MOST_Y_OR_Z = 65535;
         int64_t pairs = (int64_t)sequences * heads, slots = a->qkv.rows / ROWS + sequences;
-        int64_t tiles = lm_ceil_div(lm_max(a->longest, 1), ROWS);
+        int64_t tiles = lm_ceil_div(lm_max(a->max_seqlen, 1), ROWS);
         int64_t bands = lm_ceil_div(pairs, lm_ceil_div(BAND_ROWS, tiles * ROWS));
         banded = pairs > 0 && sequences * tiles <= 2 * slots && lm_max(tiles, bands) <= MOST_Y_OR_Z;
         blocks = banded ? dim3(grid_size(lm_ceil_div(pairs, bands)), (unsigned)tiles, (unsigned)bands)

@@ -24,12 +24,12 @@ template <int STRIPS> static __device__ __forceinline__ float diagonal(sums<STRI
 /* RoPE's inverse turn of a head that fills its width, since a lane then holds both elements of each pair. Row 0 is at
  * position `own`. */
 template <int STRIPS, int WIDTH>
-static __device__ __forceinline__ void turn_back(sums<STRIPS, WIDTH> &d, matrix<float> angles, int own, int end) {
+static __device__ __forceinline__ void turn_back(sums<STRIPS, WIDTH> &d, matrix<float> cos_sin, int own, int end) {
     constexpr int HALF = sums<STRIPS, WIDTH>::HELD_COLS / 2;
-    if (!angles.data) return;
+    if (!cos_sin.data) return;
 #pragma unroll
     for (int r = 0; r < d.HELD_ROWS; r++) {
-        auto *pairs = reinterpret_cast<const float2 *>(angles[min(own + held_row(r), end - 1)] + held_col(0));
+        auto *pairs = reinterpret_cast<const float2 *>(cos_sin[min(own + held_row(r), end - 1)] + held_col(0));
 #pragma unroll
         for (int c = 0; c < HALF; c += 2) {
             int pair = c / 2 * QUAD;
@@ -105,7 +105,7 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
         add_weighted(d_q, d_scores, keys);
     });
     if (own >= end) return;
-    turn_back(d_q, job.angles, own, end);
+    turn_back(d_q, job.cos_sin, own, end);
     store_sums(work.rows(job.d_qkv, own, query_col, size), d_q, q.shared);
 }
 
@@ -197,11 +197,11 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
     if (own >= end) return;
     if constexpr (Head::DROPS) d_v.multiply(mask.gain);
     store_sums(work.rows(job.d_qkv, own, value_col, size), d_v, values.from_variable(warp_row));
-    turn_back(d_k, job.angles, own, end);
+    turn_back(d_k, job.cos_sin, own, end);
     store_sums(work.rows(job.d_qkv, own, key_col, size), d_k, keys.from_variable(warp_row));
 }
 
-void lm_cuda_flash_attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a) {
+void lm_cuda_flash_attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention_args *a) {
     with_head_format(a, heads_are_aligned(16, a, d_qkv, d_out), [&](auto format) {
         using Head = decltype(format);
         using Queries = d_query_plan<Head::WIDTH>;
@@ -212,9 +212,9 @@ void lm_cuda_flash_attention_backward(lm_device *device, lm_tensor d_qkv, lm_ten
         static_assert(QUERY_BYTES <= MOST_SHARED_BYTES && KEY_BYTES <= MOST_SHARED_BYTES);
 
         attention_job<typename Head::T> job(a, d_qkv, d_out);
-        bool turns = a->head_dim == Head::WIDTH && a->angles.stride % 2 == 0 &&
-                     reinterpret_cast<uintptr_t>(a->angles.data) % sizeof(float2) == 0;
-        if (turns) job.angles = matrix_of<float>(a->angles);
+        bool turns = a->head_dim == Head::WIDTH && a->cos_sin.stride % 2 == 0 &&
+                     reinterpret_cast<uintptr_t>(a->cos_sin.data) % sizeof(float2) == 0;
+        if (turns) job.cos_sin = matrix_of<float>(a->cos_sin);
         dropout_mask mask(a->dropout);
         attention_grid<Queries::ROWS, owning::queries> by_query(a);
         attention_grid<Keys::ROWS, owning::keys> by_key(a);
@@ -222,6 +222,6 @@ void lm_cuda_flash_attention_backward(lm_device *device, lm_tensor d_qkv, lm_ten
                {by_query.blocks, FLASH_THREADS, QUERY_BYTES}, job, by_query, mask);
         launch(device, "attention_backward (keys)", flash_d_key_kernel<Head, Keys>,
                {by_key.blocks, FLASH_THREADS, KEY_BYTES}, job, by_key, mask);
-        if (!turns) lm_turn_gradients_back(device, d_qkv, a);
+        if (!turns) lm_rope_backward(device, d_qkv, a);
     });
 }

@@ -108,7 +108,7 @@ static __global__ void __launch_bounds__(FLASH_THREADS, Plan::BLOCKS)
     store_sums(work.rows(job.out, own, query_col, size), out, q.shared);
 }
 
-template <class Head, class Plan> static void launch_forward(lm_device *device, const lm_attention *a) {
+template <class Head, class Plan> static void launch_forward(lm_device *device, const lm_attention_args *a) {
     constexpr int SHARED_BYTES = (Plan::ROWS + Plan::STAGES * 2 * Plan::STEP) * tile<Head>::ROW_BYTES;
     static_assert(SHARED_BYTES <= MOST_SHARED_BYTES);
     attention_grid<Plan::ROWS, owning::queries> grid(a);
@@ -116,8 +116,8 @@ template <class Head, class Plan> static void launch_forward(lm_device *device, 
            attention_job<typename Head::T>(a), grid, dropout_mask(a->dropout));
 }
 
-void lm_cuda_flash_attention(lm_device *device, const lm_attention *a) {
-    bool is_long = a->qkv.rows >= LONG_MEAN_LENGTH * (a->starts.cols - 1);
+void lm_cuda_flash_attention(lm_device *device, const lm_attention_args *a) {
+    bool is_long = a->qkv.rows >= LONG_MEAN_LENGTH * (a->cu_seqlens.cols - 1);
     with_head_format(a, heads_are_aligned(16, a), [&](auto format) {
         using Head = decltype(format);
         if constexpr (Head::WIDTH == 64 && Head::ACCESS == 16)

@@ -231,7 +231,7 @@ static __global__ void __launch_bounds__(THREADS, 2)
     }
 }
 
-void lm_cuda_simple_attention(lm_device *device, const lm_attention *a) {
+void lm_cuda_simple_attention(lm_device *device, const lm_attention_args *a) {
     with_compute_type(a->qkv.dtype, [&](auto zero) {
         using T = decltype(zero);
         attention_grid<ROWS, owning::queries> grid(a);
@@ -240,7 +240,8 @@ void lm_cuda_simple_attention(lm_device *device, const lm_attention *a) {
     });
 }
 
-void lm_cuda_simple_attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a) {
+void lm_cuda_simple_attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out,
+                                       const lm_attention_args *a) {
     with_compute_type(a->qkv.dtype, [&](auto zero) {
         using T = decltype(zero);
         attention_job<T> job(a, d_qkv, d_out);

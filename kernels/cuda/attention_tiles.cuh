@@ -27,7 +27,7 @@ template <int strips, int kept, int step, int stages, int blocks> struct flash_p
 
 /* Calls body(format) with the narrowest format that holds a head. Dropout has only the two formats that between them
  * hold every head, as each one is slow to compile. */
-template <class Body> static void with_head_format(const lm_attention *a, bool aligned_to_16, Body body) {
+template <class Body> static void with_head_format(const lm_attention_args *a, bool aligned_to_16, Body body) {
     auto with_type = [&](auto zero) {
         using T = decltype(zero);
         if (a->dropout.rate > 0)

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "kernels/pulse.h"
+#include "kernels/heartbeat.h"
 
 static_assert(sizeof(ncclUniqueId) == sizeof(lm_cuda_group_id), "the loader carries NCCL's id");
 
@@ -17,7 +17,7 @@ struct lm_cuda_group {
     cudaEvent_t computed;
     cudaEvent_t exchanged[TICKET_EVENTS]; /* the ends of the last tickets, by ticket % TICKET_EVENTS */
     int64_t awaited_ticket;
-    unsigned unfinished_kinds; /* a bit for each lm_transfer_kind that the host has not seen the end of */
+    unsigned unfinished_kinds; /* a bit for each lm_collective_kind that the host has not seen the end of */
 };
 
 static const char *const kind_names[] = {NULL,
@@ -32,7 +32,7 @@ static const char *const kind_names[] = {NULL,
 /* Where SLURM confines each task to its own GPU, NCCL tries to reach the others directly, and cannot. */
 static const char *remedy(const lm_device *device, ncclResult_t result) {
     int visible = 0;
-    if (device->ranks->node_count > 1 && cudaGetDeviceCount(&visible) == cudaSuccess && visible == 1)
+    if (device->comm->local_world_size > 1 && cudaGetDeviceCount(&visible) == cudaSuccess && visible == 1)
         return "let each rank see all of its node's GPUs (--gres=gpu:N in place of --gpus-per-task), or run with "
                "NCCL_DEBUG=INFO for the cause";
     if (result == ncclSystemError)
@@ -66,14 +66,14 @@ static bool order(lm_device *device, cudaStream_t earlier, cudaEvent_t event, cu
            lm_cuda_check(device, cudaStreamWaitEvent(later, event, 0), "ordering streams");
 }
 
-static ncclResult_t start_transfer(const struct lm_cuda_group *group, const lm_transfer *transfer) {
+static ncclResult_t start_transfer(const struct lm_cuda_group *group, const lm_collective *transfer) {
     lm_tensor x = transfer->x;
-    assert(x.rows == 1 && (x.dtype == LM_F32 || transfer->kind == LM_COPY_FROM_ROOT));
+    assert(x.rows == 1 && (x.dtype == LM_F32 || transfer->kind == LM_BROADCAST));
     if (x.cols == 0) return ncclSuccess;
     switch (transfer->kind) {
-    case LM_SUM_FOR_ALL:
+    case LM_ALL_REDUCE:
         return ncclAllReduce(x.data, x.data, x.cols, ncclFloat32, ncclSum, group->communicator, group->stream);
-    case LM_SUM_FOR_ROOT:
+    case LM_REDUCE:
         return ncclReduce(x.data, x.data, x.cols, ncclFloat32, ncclSum, transfer->root, group->communicator,
                           group->stream);
     default:
@@ -83,29 +83,29 @@ static ncclResult_t start_transfer(const struct lm_cuda_group *group, const lm_t
 }
 
 static bool is_given_up(lm_device *device) {
-    const lm_pulse *pulse = device->ranks->pulse;
-    if (pulse && pulse->given_up) lm_cuda_fail(device, "the collectives were aborted");
+    const lm_heartbeat *heartbeat = device->comm->heartbeat;
+    if (heartbeat && heartbeat->given_up) lm_cuda_fail(device, "the collectives were aborted");
     return device->failure;
 }
 
-static void start_group(lm_device *device, const lm_transfer *transfers, int64_t count, const char *what) {
+static void start_group(lm_device *device, const lm_collective *transfers, int64_t count, const char *what) {
     struct lm_cuda_group *group = lm_cuda_of(device)->group;
-    lm_pulse *pulse = device->ranks->pulse;
+    lm_heartbeat *heartbeat = device->comm->heartbeat;
     for (int64_t i = 0; i < count; i++)
         group->unfinished_kinds |= 1u << transfers[i].kind;
-    lm_pulse_begin_wait(pulse, kind_names[group->unfinished_kinds]);
-    if (pulse) pthread_mutex_lock(&pulse->lock);
+    lm_heartbeat_begin_wait(heartbeat, kind_names[group->unfinished_kinds]);
+    if (heartbeat) pthread_mutex_lock(&heartbeat->lock);
     if (!is_given_up(device) && check(device, ncclGroupStart(), what)) {
         for (int64_t i = 0; i < count && !device->failure; i++)
             check(device, start_transfer(group, &transfers[i]), what);
         check(device, ncclGroupEnd(), what);
     }
-    if (pulse) pthread_mutex_unlock(&pulse->lock);
-    lm_pulse_end_wait(pulse);
+    if (heartbeat) pthread_mutex_unlock(&heartbeat->lock);
+    lm_heartbeat_end_wait(heartbeat);
 }
 
 /* A group's work reaches the stream only at ncclGroupEnd, so the event is recorded after that. */
-static int64_t exchange(lm_device *device, const lm_transfer *transfers, int64_t count) {
+static int64_t exchange(lm_device *device, const lm_collective *transfers, int64_t count) {
     static const char what[] = "exchanging with the other ranks";
     lm_cuda *cuda = lm_cuda_of(device);
     struct lm_cuda_group *group = cuda->group;
@@ -113,7 +113,7 @@ static int64_t exchange(lm_device *device, const lm_transfer *transfers, int64_t
     if (!group || device->failure) return ticket;
     if (count > 0 && order(device, cuda->stream, group->computed, group->stream)) {
         static const char *const names[] = {
-            [LM_SUM_FOR_ALL] = "all-reduce", [LM_SUM_FOR_ROOT] = "reduce", [LM_COPY_FROM_ROOT] = "broadcast"};
+            [LM_ALL_REDUCE] = "all-reduce", [LM_REDUCE] = "reduce", [LM_BROADCAST] = "broadcast"};
         device->push_range(names[transfers->kind]);
         start_group(device, transfers, count, what);
         device->pop_range();
@@ -124,7 +124,7 @@ static int64_t exchange(lm_device *device, const lm_transfer *transfers, int64_t
 }
 
 /* A ticket whose event has been used again is covered by the oldest that still has one. */
-static void await_exchange(lm_device *device, int64_t ticket) {
+static void wait_collectives(lm_device *device, int64_t ticket) {
     lm_cuda *cuda = lm_cuda_of(device);
     struct lm_cuda_group *group = cuda->group;
     assert(ticket >= 0 && ticket <= cuda->last_ticket);
@@ -136,12 +136,12 @@ static void await_exchange(lm_device *device, int64_t ticket) {
 
 void lm_cuda_begin_wait(lm_device *device) {
     const struct lm_cuda_group *group = lm_cuda_of(device)->group;
-    if (group) lm_pulse_begin_wait(device->ranks->pulse, kind_names[group->unfinished_kinds]);
+    if (group) lm_heartbeat_begin_wait(device->comm->heartbeat, kind_names[group->unfinished_kinds]);
 }
 
 void lm_cuda_end_wait(lm_device *device) {
     lm_cuda *cuda = lm_cuda_of(device);
-    lm_pulse_end_wait(device->ranks->pulse);
+    lm_heartbeat_end_wait(device->comm->heartbeat);
     if (!is_given_up(device) && cuda->group && cuda->group->awaited_ticket == cuda->last_ticket)
         cuda->group->unfinished_kinds = 0;
 }
@@ -160,21 +160,21 @@ static void abort_communicator(void *communicator) {
     ncclCommAbort(communicator);
 }
 
-static void show_to_watchdog(lm_pulse *pulse, ncclComm_t communicator) {
-    if (!pulse) return;
-    pthread_mutex_lock(&pulse->lock);
-    pulse->library = communicator;
-    pulse->failure = late_failure;
-    pulse->abort = abort_communicator;
-    pthread_mutex_unlock(&pulse->lock);
+static void show_to_watchdog(lm_heartbeat *heartbeat, ncclComm_t communicator) {
+    if (!heartbeat) return;
+    pthread_mutex_lock(&heartbeat->lock);
+    heartbeat->library = communicator;
+    heartbeat->failure = late_failure;
+    heartbeat->abort = abort_communicator;
+    pthread_mutex_unlock(&heartbeat->lock);
 }
 
 /* The driver takes memory for a kernel at its first launch, and NCCL chooses one by a transfer's kind and size. The
  * memory plan must see that memory gone. */
 static void warm_up(lm_device *device) {
     for (int64_t count = LM_CUDA_SCRATCH_BYTES / sizeof(float); count > 0; count /= 64)
-        for (lm_transfer_kind kind = LM_SUM_FOR_ALL; kind <= LM_COPY_FROM_ROOT; kind++) {
-            lm_transfer transfer = {kind, 0, {lm_cuda_of(device)->scratch, LM_F32, 1, count, count}};
+        for (lm_collective_kind kind = LM_ALL_REDUCE; kind <= LM_BROADCAST; kind++) {
+            lm_collective transfer = {kind, 0, {lm_cuda_of(device)->scratch, LM_F32, 1, count, count}};
             exchange(device, &transfer, 1);
         }
     device->wait(device);
@@ -193,11 +193,11 @@ const char *lm_cuda_join_group(lm_device *device, const lm_cuda_group_id *id) {
     ncclUniqueId own;
     int lowest = 0, highest = 0;
     memcpy(&own, id, sizeof own);
-    lm_pulse_begin_wait(device->ranks->pulse, "NCCL's start-up");
-    check(device, ncclCommInitRank(&group->communicator, device->ranks->count, own, device->ranks->rank),
+    lm_heartbeat_begin_wait(device->comm->heartbeat, "NCCL's start-up");
+    check(device, ncclCommInitRank(&group->communicator, device->comm->world_size, own, device->comm->rank),
           "connecting the ranks");
-    lm_pulse_end_wait(device->ranks->pulse);
-    if (!device->failure) show_to_watchdog(device->ranks->pulse, group->communicator);
+    lm_heartbeat_end_wait(device->comm->heartbeat);
+    if (!device->failure) show_to_watchdog(device->comm->heartbeat, group->communicator);
     /* At the highest priority, NCCL's few blocks do not queue behind a product's thousands. */
     lm_cuda_check(device, cudaDeviceGetStreamPriorityRange(&lowest, &highest), "making a stream");
     lm_cuda_check(device, cudaStreamCreateWithPriority(&group->stream, cudaStreamNonBlocking, highest),
@@ -212,19 +212,19 @@ const char *lm_cuda_join_group(lm_device *device, const lm_cuda_group_id *id) {
 }
 
 void lm_cuda_open_collectives(lm_device *device) {
-    device->exchange = exchange;
-    device->await_exchange = await_exchange;
+    device->start_collectives = exchange;
+    device->wait_collectives = wait_collectives;
 }
 
 void lm_cuda_close_collectives(lm_device *device) {
     struct lm_cuda_group *group = lm_cuda_of(device)->group;
     if (!group) return;
-    lm_pulse *pulse = device->ranks->pulse;
-    lm_pulse_begin_wait(pulse, "NCCL's shutdown");
-    show_to_watchdog(pulse, NULL);
-    if (group->communicator && !(pulse && pulse->given_up))
+    lm_heartbeat *heartbeat = device->comm->heartbeat;
+    lm_heartbeat_begin_wait(heartbeat, "NCCL's shutdown");
+    show_to_watchdog(heartbeat, NULL);
+    if (group->communicator && !(heartbeat && heartbeat->given_up))
         (device->failure ? ncclCommAbort : ncclCommDestroy)(group->communicator);
-    lm_pulse_end_wait(pulse);
+    lm_heartbeat_end_wait(heartbeat);
     if (group->stream) cudaStreamDestroy(group->stream);
     if (group->computed) cudaEventDestroy(group->computed);
     for (int i = 0; i < TICKET_EVENTS; i++)

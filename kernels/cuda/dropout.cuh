@@ -12,7 +12,7 @@ struct dropout_mask {
 
     dropout_mask() = default;
     explicit dropout_mask(const lm_dropout &d)
-        : places(d.rate > 0 ? vector_of<int64_t>(d.places) : nullptr), key(d.key),
+        : places(d.rate > 0 ? vector_of<int64_t>(d.token_index) : nullptr), key(d.key),
           threshold(lm_dropout_threshold(d.rate)), gain(lm_dropout_gain(d.rate)) {}
 
     __device__ __forceinline__ uint64_t key_at(int64_t place) const {

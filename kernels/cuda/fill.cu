@@ -9,7 +9,7 @@ struct fill_job {
     pack_grid shape;
 };
 
-/* sincospif needs no reduction of large angles, which would put an array on the stack. It takes the angle as it was
+/* sincospif needs no reduction of large cos_sin, which would put an array on the stack. It takes the angle as it was
  * rounded in radians, so that the draw is the CPU's. */
 static __device__ __forceinline__ float filling(const lm_fill_job &job, int64_t draw) {
     if (job.kind == LM_FILL_CONSTANT) return (float)job.offset;

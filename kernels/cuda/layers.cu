@@ -53,14 +53,14 @@ static void dropout(lm_device *device, lm_tensor y, lm_tensor x, const lm_dropou
 /* N pairs a thread, where N divides half a head. */
 template <class T, int N>
 static __global__ void __launch_bounds__(THREADS)
-    rope_kernel(matrix<T> x, matrix<float> angles, const int32_t *positions, int64_t rows, int heads, int half,
+    rope_kernel(matrix<T> x, matrix<float> cos_sin, const int32_t *positions, int64_t rows, int heads, int half,
                 float direction) {
     int in_head = half / N, in_row = heads * in_head;
     int64_t item = (int64_t)blockIdx.x * THREADS + threadIdx.x, row = item / in_row;
     if (row >= rows) return;
     int place = (int)(item - row * in_row), i = place % in_head * N;
     T *first = x[row] + (int64_t)(place / in_head) * 2 * half + i, *second = first + half;
-    const float *turn = angles[positions[row]] + i;
+    const float *turn = cos_sin[positions[row]] + i;
     pack<T, N> a = load<N>(first, N), b = load<N>(second, N), turned_a, turned_b;
     pack<float, N> cosine = load<N>(turn, N), sine = load<N>(turn + half, N);
 #pragma unroll
@@ -72,14 +72,14 @@ static __global__ void __launch_bounds__(THREADS)
     store(second, turned_b, N);
 }
 
-static void rope(lm_device *device, lm_tensor x, lm_tensor angles, lm_tensor positions, bool inverse) {
-    int half = (int)angles.cols / 2, width = half % PACK == 0 ? PACK : half % 2 == 0 ? 2 : 1;
+static void rope(lm_device *device, lm_tensor x, lm_tensor cos_sin, lm_tensor positions, bool inverse) {
+    int half = (int)cos_sin.cols / 2, width = half % PACK == 0 ? PACK : half % 2 == 0 ? 2 : 1;
     with_compute_type(x.dtype, [&](auto zero) {
         using T = decltype(zero);
         auto kernel = width == PACK ? rope_kernel<T, PACK> : width == 2 ? rope_kernel<T, 2> : rope_kernel<T, 1>;
         launch(device, "rope", kernel, {grid_size(lm_ceil_div(x.rows * (x.cols / 2 / width), THREADS)), THREADS},
-               matrix_of<T>(x), matrix_of<float>(angles), vector_of<int32_t>(positions), x.rows,
-               (int)(x.cols / angles.cols), half, inverse ? -1.0f : 1.0f);
+               matrix_of<T>(x), matrix_of<float>(cos_sin), vector_of<int32_t>(positions), x.rows,
+               (int)(x.cols / cos_sin.cols), half, inverse ? -1.0f : 1.0f);
     });
 }
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "kernels/cuda/solver.h"
-#include "kernels/pulse.h"
+#include "kernels/heartbeat.h"
 
 enum { HALF_BYTES = 16 << 20, COPY_ALIGNMENT = 256 };
 
@@ -31,7 +31,7 @@ static void wait_for_device(lm_device *device) {
 }
 
 static void wait_for_everything(lm_device *device) {
-    device->await_exchange(device, lm_cuda_of(device)->last_ticket);
+    device->wait_collectives(device, lm_cuda_of(device)->last_ticket);
     wait_for_device(device);
 }
 
@@ -39,7 +39,7 @@ static void wait_for_everything(lm_device *device) {
 static char *stage(lm_device *device, int64_t bytes) {
     lm_cuda *cuda = lm_cuda_of(device);
     struct lm_cuda_staging *staging = cuda->staging;
-    lm_pulse_beat(device->ranks->pulse);
+    lm_heartbeat_beat(device->comm->heartbeat);
     if (staging->used + bytes > HALF_BYTES) {
         lm_cuda_check(device, cudaEventRecord(staging->drained[staging->half], cuda->stream), "marking copies");
         staging->draining[staging->half] = true;

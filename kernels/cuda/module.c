@@ -97,7 +97,7 @@ static void close_device(lm_device *device) {
 static bool choose_card(lm_device *device, struct cudaDeviceProp *card, int wanted) {
     int count = 0;
     if (!lm_cuda_check(device, cudaGetDeviceCount(&count), "counting GPUs")) return false;
-    int index = device->ranks->count == 1 ? wanted : device->ranks->node_rank % count;
+    int index = device->comm->world_size == 1 ? wanted : device->comm->local_rank % count;
     if (index >= count)
         lm_cuda_fail(device, "--device cuda:%d: the last visible GPU is %d; check that and CUDA_VISIBLE_DEVICES", index,
                      count - 1);
@@ -117,12 +117,12 @@ static void pop_range(void) {
     nvtxRangePop();
 }
 
-static const char *open_device(lm_device *device, lm_cuda_card_id *id, const lm_ranks *ranks, lm_cuda_options options) {
+static const char *open_device(lm_device *device, lm_cuda_card_id *id, const lm_comm *comm, lm_cuda_options options) {
     struct cudaDeviceProp card;
     lm_cuda *cuda = calloc(1, sizeof *cuda);
     if (!cuda) return "out of memory while opening the GPU; free some";
     *device = (lm_device){
-        .ranks = ranks, .state = cuda, .close = close_device, .push_range = push_range, .pop_range = pop_range};
+        .comm = comm, .state = cuda, .close = close_device, .push_range = push_range, .pop_range = pop_range};
     lm_cuda_set_sizes(device);
     if (!choose_card(device, &card, options.card)) return device->failure;
     memcpy(id, &card.uuid, sizeof *id);

@@ -27,7 +27,7 @@ typedef struct {
     const char *(*probe)(bool *absent);
     /* Takes this rank's GPU; `card` is equal for two ranks only if they took the same. Call device->close either way.
      */
-    const char *(*open)(lm_device *device, lm_cuda_card_id *card, const lm_ranks *ranks, lm_cuda_options options);
+    const char *(*open)(lm_device *device, lm_cuda_card_id *card, const lm_comm *comm, lm_cuda_options options);
 
     /* One rank makes the id, and then all join with it. Until then, collectives do nothing. */
     const char *(*make_group)(lm_device *device, lm_cuda_group_id *id);

@@ -55,14 +55,14 @@ static __global__ void __launch_bounds__(MOST_THREADS)
     }
 }
 
-static void rmsnorm(lm_device *device, const lm_norm *norm) {
+static void rmsnorm(lm_device *device, const lm_rmsnorm_args *norm) {
     with_compute_type(norm->x.dtype, [&](auto zero) {
         using T = decltype(zero);
         dim3 block = block_for(norm->x.cols);
         launch(device, "rmsnorm", rmsnorm_kernel<T>, {grid_size(lm_ceil_div(norm->x.rows, block.y)), block},
                matrix_of<T>(norm->y), vector_of<float>(norm->inv_rms),
                matrix_of<T>(norm->branch.data ? norm->sum : norm->x), matrix_of<T>(norm->x), matrix_of<T>(norm->branch),
-               vector_of<T>(norm->gain), norm->x.rows, (int)norm->x.cols, norm->eps);
+               vector_of<T>(norm->weight), norm->x.rows, (int)norm->x.cols, norm->eps);
     });
 }
 
@@ -126,7 +126,7 @@ static __global__ void __launch_bounds__(GAIN_COLUMNS *GAIN_LANES)
     d_gain[col] = adds ? d_gain[col] + sum : sum;
 }
 
-static void rmsnorm_backward(lm_device *device, const lm_norm_backward *norm) {
+static void rmsnorm_backward(lm_device *device, const lm_rmsnorm_backward_args *norm) {
     const lm_cuda *cuda = lm_cuda_of(device);
     lm_tensor s = norm->s;
     dim3 block = block_for(s.cols);
@@ -141,12 +141,12 @@ static void rmsnorm_backward(lm_device *device, const lm_norm_backward *norm) {
         using T = decltype(zero);
         launch(device, "rmsnorm_backward", rmsnorm_backward_kernel<T>,
                {dim3(grid_size(blocks), (unsigned)tiles), block}, matrix_of<T>(norm->d_s), partials,
-               matrix_of<T>(norm->d_y), matrix_of<T>(s), vector_of<float>(norm->inv_rms), vector_of<T>(norm->gain),
+               matrix_of<T>(norm->d_y), matrix_of<T>(s), vector_of<float>(norm->inv_rms), vector_of<T>(norm->weight),
                s.rows, (int)s.cols, norm->adds_to_d_s);
     });
     launch(device, "rmsnorm_backward", gain_gradient_kernel,
            {grid_size(lm_ceil_div(s.cols, GAIN_COLUMNS)), dim3(GAIN_COLUMNS, GAIN_LANES)},
-           vector_of<float>(norm->d_gain), partials, (int)(blocks * block.y), (int)s.cols, norm->adds_to_d_gain);
+           vector_of<float>(norm->d_weight), partials, (int)(blocks * block.y), (int)s.cols, norm->adds_to_d_weight);
 }
 
 void lm_cuda_install_norm(lm_device *device) {

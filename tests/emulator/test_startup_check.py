@@ -219,8 +219,8 @@ def test_lm_eval_choices_checks_its_kernels(two_checkpoints, tmp_path):
 
 def test_lm_eval_generate_checks_the_decoding_kernel(two_checkpoints):
     arguments = ["generate", "--checkpoint", two_checkpoints, "--prompt", "a", "--max_new_tokens", 2]
-    result = run("lm-eval", *arguments, status=1, prefix=planted("no_attention_step"))
-    assert_names(result, "attention_step in bfloat16, at head size 10")
+    result = run("lm-eval", *arguments, status=1, prefix=planted("no_attention_decode"))
+    assert_names(result, "attention_decode in bfloat16, at head size 10")
 
 
 def memory_held(events):

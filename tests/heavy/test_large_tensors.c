@@ -15,7 +15,7 @@ enum { FOLD_BYTES = 8 << 20, TAIL = 100003, MOST_MAPPINGS = 16, SKIPPED_STATUS =
 
 static const int64_t FLAT = ((int64_t)1 << 31) + TAIL / 2;
 
-static lm_ranks ranks;
+static lm_comm comm;
 static lm_device device;
 static struct {
     void *start;
@@ -92,8 +92,8 @@ static void expect_close(lm_tensor got, lm_tensor wanted, double tolerance) {
 static void every_case_passes_with_rows_far_apart(void **state) {
     (void)state;
     lm_device sparse, reference;
-    assert_true(lm_cpu_open(&sparse, &ranks, 2, lm_cpu_vector_level()));
-    lm_reference_open(&reference, &ranks);
+    assert_true(lm_cpu_open(&sparse, &comm, 2, lm_cpu_vector_level()));
+    lm_reference_open(&reference, &comm);
     sparse.allocate = reserve;
     sparse.release = unreserve;
     for (int i = 0; lm_case_at(i); i++)
@@ -187,7 +187,7 @@ static void products_reach_the_last_rows(void **state) {
     (void)state;
     enum { ROWS = (1 << 16) + 2, WIDE = 1 << 15, THIN = 2 };
     lm_device one;
-    assert_true(lm_cpu_open(&one, &ranks, 1, lm_cpu_vector_level()));
+    assert_true(lm_cpu_open(&one, &comm, 1, lm_cpu_vector_level()));
     lm_tensor large = folded(LM_F32, ROWS, WIDE), tall = folded(LM_F32, ROWS, THIN), flat = folded(LM_F32, THIN, WIDE);
     lm_tensor few_large = seeded_tail(large, 1), few_tall = seeded_tail(tall, 2), few_flat = folded(LM_F32, THIN, WIDE);
     lm_product plain = {.alpha = 1}, first = {.transpose_a = true, .alpha = 1};
@@ -216,13 +216,13 @@ static void flat_tensors_are_exchanged(void **state) {
     (void)state;
     lm_tensor x = folded(LM_F32, 1, FLAT), y = folded(LM_BF16, 1, FLAT);
     lm_tensor sum = seeded_tail(x, 1), copy = folded(LM_BF16, 1, TAIL);
-    int last = ranks.count - 1;
-    if (ranks.rank == last) seeded_tail(y, 2);
+    int last = comm.world_size - 1;
+    if (comm.rank == last) seeded_tail(y, 2);
     device.fill_uniform(&device, copy, 2, 0.5f, 4);
-    lm_ranks_reduce(&ranks, sum.data, TAIL, LM_F32, LM_REDUCE_SUM);
-    lm_transfer transfers[] = {{LM_SUM_FOR_ROOT, last, x}, {LM_COPY_FROM_ROOT, last, y}};
-    device.await_exchange(&device, device.exchange(&device, transfers, 2));
-    if (ranks.rank == last) expect_close(tail_of(x), sum, 0);
+    lm_comm_all_reduce(&comm, sum.data, TAIL, LM_F32, LM_REDUCE_SUM);
+    lm_collective transfers[] = {{LM_REDUCE, last, x}, {LM_BROADCAST, last, y}};
+    device.wait_collectives(&device, device.start_collectives(&device, transfers, 2));
+    if (comm.rank == last) expect_close(tail_of(x), sum, 0);
     expect_equal(tail_of(y), copy);
 }
 
@@ -238,11 +238,11 @@ int main(void) {
         cmocka_unit_test_teardown(a_product_takes_a_row_that_was_cut_from_a_flat_tensor, unmap_all),
     };
     const struct CMUnitTest together[] = {cmocka_unit_test_teardown(flat_tensors_are_exchanged, unmap_all)};
-    lm_ranks_start(&ranks);
-    if (!lm_cpu_open(&device, &ranks, ranks.cores, lm_cpu_vector_level())) return 1;
+    lm_comm_start(&comm);
+    if (!lm_cpu_open(&device, &comm, comm.cores, lm_cpu_vector_level())) return 1;
     int failures =
-        ranks.count == 1 ? cmocka_run_group_tests(alone, NULL, NULL) : cmocka_run_group_tests(together, NULL, NULL);
+        comm.world_size == 1 ? cmocka_run_group_tests(alone, NULL, NULL) : cmocka_run_group_tests(together, NULL, NULL);
     device.close(&device);
-    lm_ranks_stop();
+    lm_comm_stop();
     return failures ? 1 : skipped ? SKIPPED_STATUS : 0;
 }

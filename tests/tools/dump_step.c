@@ -56,7 +56,7 @@ static lm_status write_step(dump *d, int64_t count, float loss, lm_error *err) {
     for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++) {
         if (!lm_model_needs_gradient(&d->model, p)) continue;
         entries[written] = lm_parameter_safetensor(p);
-        tensors[written++] = lm_gradient(&d->model, p->place);
+        tensors[written++] = lm_gradient(&d->model, p->slice);
     }
 
     lm_output out;
@@ -75,11 +75,11 @@ static lm_status write_step(dump *d, int64_t count, float loss, lm_error *err) {
     return status;
 }
 
-static lm_status take_step(dump *d, const lm_ranks *ranks, lm_error *err) {
+static lm_status take_step(dump *d, const lm_comm *comm, lm_error *err) {
     const dump_options *o = &d->options;
-    LM_TRY(lm_device_open(&d->device, ranks, &d->device_options, err));
+    LM_TRY(lm_device_open(&d->device, comm, &d->device_options, err));
     lm_path folder;
-    LM_TRY(lm_model_source_find(&folder, o->checkpoint, LM_CHECKPOINT_WEIGHTS, lm_readers_of(ranks), err));
+    LM_TRY(lm_model_source_find(&folder, o->checkpoint, LM_CHECKPOINT_WEIGHTS, lm_readers_of(comm), err));
     LM_TRY(lm_model_source_open(&d->source, folder.text, err));
     lm_loader_spec spec = {.layout = o->layout,
                            .max_length = o->max_length,
@@ -95,8 +95,8 @@ static lm_status take_step(dump *d, const lm_ranks *ranks, lm_error *err) {
     LM_TRY(lm_loader_read(&d->loader, &batch, 0, err));
 
     lm_model_config config = d->source.config;
-    config.layers.dropout = o->lora_dropout;
-    config.layers.freeze_a = o->freeze_a;
+    config.linear.dropout = o->lora_dropout;
+    config.linear.freeze_a = o->freeze_a;
     lm_model_plan(&d->model, &d->plan, &d->device, &config, (lm_dtype)d->device_options.dtype,
                   (lm_storage){.trains = true});
     d->model.seed = (uint64_t)o->seed;
@@ -114,7 +114,7 @@ static lm_status take_step(dump *d, const lm_ranks *ranks, lm_error *err) {
     return write_step(d, batch.count, (float)(totals.loss / (double)batch.count), err);
 }
 
-static lm_status dump_step(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+static lm_status dump_step(const lm_comm *comm, int argc, char **argv, lm_error *err) {
     dump d = {0};
     lm_command command = {
         .program = "dump_step",
@@ -123,7 +123,7 @@ static lm_status dump_step(const lm_ranks *ranks, int argc, char **argv, lm_erro
         .examples = "",
         .groups = {{"Step", option_table, &d.options}, {"Device", lm_device_option_table, &d.device_options}}};
     lm_status status = lm_command_parse(&command, argc, argv, err);
-    if (!status && !command.answered) status = take_step(&d, ranks, err);
+    if (!status && !command.answered) status = take_step(&d, comm, err);
     lm_plan_free(&d.plan);
     lm_pass_free(&d.pass);
     lm_model_free(&d.model);

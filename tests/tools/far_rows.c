@@ -10,7 +10,7 @@
 
 static lm_status run_cases(lm_device *device, lm_dtype dtype, const lm_command *command, lm_error *err) {
     lm_device reference;
-    lm_reference_open(&reference, device->ranks);
+    lm_reference_open(&reference, device->comm);
     for (int i = 0; i < command->operand_count; i++) {
         const lm_case *c = lm_case_at(0);
         for (int next = 1; c && strcmp(c->name, command->operands[i]) != 0; next++)
@@ -26,7 +26,7 @@ static lm_status run_cases(lm_device *device, lm_dtype dtype, const lm_command *
     return LM_OK;
 }
 
-static lm_status far_rows(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+static lm_status far_rows(const lm_comm *comm, int argc, char **argv, lm_error *err) {
     lm_device_options options = {0};
     lm_device device = {0};
     lm_command command = {.program = "far_rows",
@@ -35,7 +35,7 @@ static lm_status far_rows(const lm_ranks *ranks, int argc, char **argv, lm_error
                           .groups = {{"Device", lm_device_option_table, &options}},
                           .takes_operands = true};
     lm_status status = lm_command_parse(&command, argc, argv, err);
-    if (!status && !command.answered) status = lm_device_open(&device, ranks, &options, err);
+    if (!status && !command.answered) status = lm_device_open(&device, comm, &options, err);
     if (!status && !command.answered) status = run_cases(&device, (lm_dtype)options.dtype, &command, err);
     lm_device_close(&device);
     lm_command_free(&command);

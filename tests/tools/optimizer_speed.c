@@ -53,7 +53,7 @@ static void time_update(bench *b, int64_t update) {
     for (int i = 0; i < b->model.parameters.count; i++) {
         const lm_parameter *p = &b->model.parameters.list[i];
         if (lm_model_needs_gradient(&b->model, p))
-            device->fill_normal(device, lm_gradient(&b->model, p->place), lm_update_key(0, 0, p->name, update), 1e-3f);
+            device->fill_normal(device, lm_gradient(&b->model, p->slice), lm_update_key(0, 0, p->name, update), 1e-3f);
     }
     device->wait(device);
     flops = 0;
@@ -65,13 +65,13 @@ static void time_update(bench *b, int64_t update) {
            step.refresh_seconds, flops);
 }
 
-static lm_status prepare(bench *b, const lm_ranks *ranks, lm_error *err) {
+static lm_status prepare(bench *b, const lm_comm *comm, lm_error *err) {
     lm_model_config config;
     LM_TRY(lm_optimizer_resolve(&b->optimizer, err));
     LM_TRY(lm_layers_resolve(&b->layers, b->optimizer.method, &b->schedule, err));
     LM_TRY(lm_model_config_load(&config, b->model_config, err));
     LM_TRY(lm_layers_configure(&config, &b->layers, err));
-    LM_TRY(lm_device_open(&b->device, ranks, &b->device_options, err));
+    LM_TRY(lm_device_open(&b->device, comm, &b->device_options, err));
     lm_model_plan(&b->model, &b->plan, &b->device, &config, (lm_dtype)b->device_options.dtype,
                   (lm_storage){.trains = true});
     lm_setup setup = {.schedule = &b->schedule, .rank = b->layers.rank};
@@ -84,8 +84,8 @@ static lm_status prepare(bench *b, const lm_ranks *ranks, lm_error *err) {
     return LM_OK;
 }
 
-static lm_status measure(bench *b, const lm_ranks *ranks, lm_error *err) {
-    LM_TRY(prepare(b, ranks, err));
+static lm_status measure(bench *b, const lm_comm *comm, lm_error *err) {
+    LM_TRY(prepare(b, comm, err));
     printf("{\"updates\": [");
     for (int64_t update = 1; update <= b->schedule.num_training_steps; update++)
         time_update(b, update);
@@ -93,7 +93,7 @@ static lm_status measure(bench *b, const lm_ranks *ranks, lm_error *err) {
     return lm_device_check(&b->device, err);
 }
 
-static lm_status optimizer_speed(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+static lm_status optimizer_speed(const lm_comm *comm, int argc, char **argv, lm_error *err) {
     bench b = {0};
     lm_command command = {.program = "optimizer_speed",
                           .summary = "Prints the seconds of each of an optimizer's steps, as JSON.",
@@ -105,7 +105,7 @@ static lm_status optimizer_speed(const lm_ranks *ranks, int argc, char **argv, l
     lm_layers_add_options(&b.layers, &command);
     lm_optimizer_add_options(&b.optimizer, &command);
     lm_status status = lm_command_parse(&command, argc, argv, err);
-    if (!status && !command.answered) status = measure(&b, ranks, err);
+    if (!status && !command.answered) status = measure(&b, comm, err);
     lm_plan_free(&b.plan);
     lm_optimizer_free(&b.optimizer);
     lm_model_free(&b.model);

@@ -69,11 +69,11 @@ static void print_rates(problem *p) {
     printf("}, \"gflops\": %.1f}\n", best);
 }
 
-static lm_status measure(const lm_ranks *ranks, lm_device_options *options, lm_error *err) {
-    problem p = {.threads = options->threads == LM_UNSET ? ranks->cores : (int)options->threads};
+static lm_status measure(const lm_comm *comm, lm_device_options *options, lm_error *err) {
+    problem p = {.threads = options->threads == LM_UNSET ? comm->cores : (int)options->threads};
     lm_plan plan = {0};
     options->threads = p.threads;
-    LM_TRY(lm_device_open(&p.device, ranks, options, err));
+    LM_TRY(lm_device_open(&p.device, comm, options, err));
     lm_plan_add(&plan, &p.a, LM_MEMORY_WEIGHTS, LM_F32, SIDE, SIDE);
     lm_plan_add(&plan, &p.b, LM_MEMORY_WEIGHTS, LM_F32, SIDE, SIDE);
     lm_plan_add(&plan, &p.c, LM_MEMORY_WEIGHTS, LM_F32, SIDE, SIDE);
@@ -88,7 +88,7 @@ static lm_status measure(const lm_ranks *ranks, lm_device_options *options, lm_e
     return status;
 }
 
-static lm_status product_rate(const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+static lm_status product_rate(const lm_comm *comm, int argc, char **argv, lm_error *err) {
     lm_device_options options;
     lm_command command = {.program = "product_rate",
                           .summary = "Prints the matrix-product rate in GFLOP/s, as JSON.",
@@ -96,7 +96,7 @@ static lm_status product_rate(const lm_ranks *ranks, int argc, char **argv, lm_e
                           .examples = "",
                           .groups = {{"Device", lm_device_option_table, &options}}};
     lm_status status = lm_command_parse(&command, argc, argv, err);
-    if (!status && !command.answered) status = measure(ranks, &options, err);
+    if (!status && !command.answered) status = measure(comm, &options, err);
     lm_command_free(&command);
     return status;
 }

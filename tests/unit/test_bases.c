@@ -6,7 +6,7 @@
 #include "kernels/cpu/cpu.h"
 #include "train/optimizers/parts/basis.h"
 
-static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
+static const lm_comm ALONE = {.world_size = 1, .local_world_size = 1, .cores = 1};
 
 enum { ROWS = 150, COLS = 90, RANK = 21 };
 

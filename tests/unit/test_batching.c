@@ -8,7 +8,7 @@
 #include "kernels/random.h"
 #include "train/step/recorder.h"
 
-static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
+static const lm_comm ALONE = {.world_size = 1, .local_world_size = 1, .cores = 1};
 
 /* A module has a bf16 tensor of each rounding, an fp32 one, and scratch. */
 enum { STOCHASTIC, NEAREST, WIDE, STORED_TENSORS, SCRATCH = STORED_TENSORS, TENSORS };

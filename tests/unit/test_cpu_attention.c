@@ -5,7 +5,7 @@
 #include "common/self_test/cases.h"
 #include "kernels/cpu/internal.h"
 
-static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
+static const lm_comm ALONE = {.world_size = 1, .local_world_size = 1, .cores = 1};
 
 static lm_device reference, cpus[LM_VECTORS_AVX512 + 1];
 static int cpu_count;
@@ -82,8 +82,8 @@ typedef struct {
 /* Whether d_qkv[row, part] has a value that is not finite, after one value of the inputs is replaced. */
 static void find_overflows(bool found[LENGTH][3], lm_device *device, plant p) {
     lm_bench b = {.device = device, .dtype = LM_F16};
-    lm_attention a = {.longest = LENGTH, .heads = 1, .kv_heads = 1, .head_dim = HEAD};
-    a.starts = lm_bench_indices(&b, (const int32_t[]){0, LENGTH}, 2, 0);
+    lm_attention_args a = {.max_seqlen = LENGTH, .heads = 1, .kv_heads = 1, .head_dim = HEAD};
+    a.cu_seqlens = lm_bench_indices(&b, (const int32_t[]){0, LENGTH}, 2, 0);
     a.qkv = input(&b, LENGTH, 3L * HEAD, 1);
     a.out = output(&b, LENGTH, HEAD);
     a.log_sum_exp = lm_bench_output(&b, LM_F32, LENGTH, 1);

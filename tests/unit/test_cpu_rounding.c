@@ -11,7 +11,7 @@
 #include "kernels/cpu/scratch.h"
 #include "kernels/random.h"
 
-static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
+static const lm_comm ALONE = {.world_size = 1, .local_world_size = 1, .cores = 1};
 
 static lm_device cpu, through_fp32;
 
@@ -40,21 +40,22 @@ static void matmul_in_fp32(lm_device *device, lm_tensor c, lm_tensor a, lm_tenso
     free(wide_b.data);
 }
 
-static lm_attention wide_attention(lm_attention a) {
+static lm_attention_args wide_attention(lm_attention_args a) {
     a.qkv = wide_copy(a.qkv);
     a.out = wide_copy(a.out);
     return a;
 }
 
-static void attention_in_fp32(lm_device *device, const lm_attention *a) {
-    lm_attention wide = wide_attention(*a);
+static void attention_in_fp32(lm_device *device, const lm_attention_args *a) {
+    lm_attention_args wide = wide_attention(*a);
     cpu.attention(device, &wide);
     copy_back(a->out, wide.out);
     free(wide.qkv.data);
 }
 
-static void attention_backward_in_fp32(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a) {
-    lm_attention wide = wide_attention(*a);
+static void attention_backward_in_fp32(lm_device *device, lm_tensor d_qkv, lm_tensor d_out,
+                                       const lm_attention_args *a) {
+    lm_attention_args wide = wide_attention(*a);
     lm_tensor wide_d_qkv = wide_copy(d_qkv), wide_d_out = wide_copy(d_out);
     cpu.attention_backward(device, wide_d_qkv, wide_d_out, &wide);
     copy_back(d_qkv, wide_d_qkv);
@@ -134,8 +135,8 @@ static void products_of_random_shapes_agree(void **state) {
 /* heads that share one key head, head_dim, the length of a sequence that follows a short one, dropout in percent */
 static void attention(lm_bench *b, const int64_t *n) {
     int64_t rows = 3 + n[2], width = n[0] * n[1], qkv_width = width + 2 * n[1];
-    lm_attention a = {.longest = n[2], .heads = n[0], .kv_heads = 1, .head_dim = n[1]};
-    a.starts = lm_bench_indices(b, (const int32_t[]){0, 3, (int32_t)rows}, 3, 0);
+    lm_attention_args a = {.max_seqlen = n[2], .heads = n[0], .kv_heads = 1, .head_dim = n[1]};
+    a.cu_seqlens = lm_bench_indices(b, (const int32_t[]){0, 3, (int32_t)rows}, 3, 0);
     a.qkv = lm_bench_input(b, b->dtype, rows, qkv_width, 2);
     a.out = lm_bench_output(b, b->dtype, rows, width);
     a.log_sum_exp = lm_bench_output(b, LM_F32, rows, n[0]);

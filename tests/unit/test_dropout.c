@@ -6,7 +6,7 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/random.h"
 
-static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
+static const lm_comm ALONE = {.world_size = 1, .local_world_size = 1, .cores = 1};
 static lm_device device;
 
 enum { SIDE = 384, DRAWS = SIDE * SIDE };
@@ -105,7 +105,7 @@ enum { ROWS = 9, HEADS = 4, KV_HEADS = 2, HEAD_DIM = 4 };
 enum { WIDTH = HEADS * HEAD_DIM, QKV_WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM };
 
 /* sum(d_out * out) */
-static double attention_loss(const lm_attention *a, const double *d_out) {
+static double attention_loss(const lm_attention_args *a, const double *d_out) {
     device.attention(&device, a);
     double loss = 0;
     for (int i = 0; i < ROWS * WIDTH; i++)
@@ -123,14 +123,14 @@ static void attention_backward_matches_finite_differences(void **state) {
         qkv[i] = 4 * lm_uniform(1, i) - 2;
     for (int i = 0; i < ROWS * WIDTH; i++)
         d_out[i] = 2 * lm_uniform(2, i) - 1;
-    lm_attention a = {.out = dense(out, LM_F64, ROWS, WIDTH),
-                      .log_sum_exp = dense(totals, LM_F64, ROWS, HEADS),
-                      .qkv = dense(qkv, LM_F64, ROWS, QKV_WIDTH),
-                      .starts = dense(starts, LM_I32, 1, 3),
-                      .longest = ROWS - 3,
-                      .heads = HEADS,
-                      .kv_heads = KV_HEADS,
-                      .head_dim = HEAD_DIM};
+    lm_attention_args a = {.out = dense(out, LM_F64, ROWS, WIDTH),
+                           .log_sum_exp = dense(totals, LM_F64, ROWS, HEADS),
+                           .qkv = dense(qkv, LM_F64, ROWS, QKV_WIDTH),
+                           .cu_seqlens = dense(starts, LM_I32, 1, 3),
+                           .max_seqlen = ROWS - 3,
+                           .heads = HEADS,
+                           .kv_heads = KV_HEADS,
+                           .head_dim = HEAD_DIM};
     double undropped = attention_loss(&a, d_out);
     a.dropout = (lm_dropout){0.4f, 3, dense(places, LM_I64, 1, ROWS)};
     assert_true(fabs(attention_loss(&a, d_out) - undropped) > 0.1);

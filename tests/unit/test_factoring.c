@@ -11,7 +11,7 @@
 
 enum { PADDING = 3, MOST_HELD = 256 };
 
-static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
+static const lm_comm ALONE = {.world_size = 1, .local_world_size = 1, .cores = 1};
 static const double ROUNDED = 2 * FLT_EPSILON; /* in a product of two unit vectors that were rounded to fp32 */
 static const int64_t SHAPES[][2] = {{1, 1}, {1, 9}, {9, 1}, {24, 24}, {17, 140}, {140, 17}};
 static const int64_t SIDES[] = {1, 2, 9, 53}; /* LAPACK divides and conquers above 25. */

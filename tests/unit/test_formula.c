@@ -7,7 +7,7 @@
 #include "common/base/memory.h"
 #include "kernels/cpu/cpu.h"
 
-static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
+static const lm_comm ALONE = {.world_size = 1, .local_world_size = 1, .cores = 1};
 
 static lm_device device;
 

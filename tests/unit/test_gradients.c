@@ -8,7 +8,7 @@
 #include "common/model/totals.h"
 #include "kernels/cpu/cpu.h"
 
-static const lm_ranks ALONE = {.count = 1, .node_count = 1, .cores = 1};
+static const lm_comm ALONE = {.world_size = 1, .local_world_size = 1, .cores = 1};
 
 static int32_t tokens[] = {3, 1, 4, 1, 5, 9, 2, 6, 5, 10}, targets[] = {1, 4, 1, 5, 0, 7, 6, 5, 10, 8};
 static int32_t positions[] = {0, 1, 2, 3, 4, 0, 0, 1, 2, 3}, starts[] = {0, 5, 6, 10};
@@ -17,7 +17,7 @@ static const lm_batch BATCH = {10, 3, tokens, targets, positions, starts, places
 
 typedef struct {
     bool reference, tied, scores_only, dense_gradients, biases;
-    lm_layers layers;
+    lm_linear_config layers;
     double dropout, attention_dropout;
     int64_t more_capacity;
 } variant;
@@ -47,7 +47,7 @@ static void open_fixture(fixture *f, variant v) {
                               .tie_word_embeddings = v.tied,
                               .attention_bias = v.biases,
                               .mlp_bias = v.biases,
-                              .layers = v.layers,
+                              .linear = v.layers,
                               .dropout = v.dropout,
                               .attention_dropout = v.attention_dropout,
                               .initializer_range = 0.3,
@@ -67,13 +67,12 @@ static void open_fixture(fixture *f, variant v) {
     for (int i = 0; i < f->model.parameters.count; i++) {
         const lm_parameter *p = &f->model.parameters.list[i];
         if (p->part == LM_PART_A || p->part == LM_PART_B) /* and so would a factor of 0 */
-            f->device.fill_normal(
-                &f->device, lm_weight(&f->model, p->place), (uint64_t)i,
-                (float)(p->part == LM_PART_A ? sqrt(0.3 / (double)p->projection->rank) : p->init_std));
+            f->device.fill_normal(&f->device, lm_weight(&f->model, p->slice), (uint64_t)i,
+                                  (float)(p->part == LM_PART_A ? sqrt(0.3 / (double)p->linear->rank) : p->init_std));
         for (int c = 0; (p->role == LM_ROLE_NORM || p->role == LM_ROLE_BIAS || p->part == LM_PART_SCALING) &&
-                        c < p->place.region.cols;
+                        c < p->slice.region.cols;
              c++)
-            *value_of(lm_weight(&f->model, p->place), c) +=
+            *value_of(lm_weight(&f->model, p->slice), c) +=
                 0.4f * sinf((float)(i + c)); /* gains of 1 would hide a slip */
     }
 }
@@ -121,7 +120,7 @@ static void spoil_or_zero(void *context, int unit) {
     const lm_unit *parameters = &f->model.parameters.units[unit];
     for (const lm_parameter *p = parameters->first; p < parameters->end; p++)
         if (lm_model_needs_gradient(&f->model, p))
-            f->device.fill(&f->device, lm_gradient(&f->model, p->place), lm_pass_needs_zeros(&f->pass, unit) ? 0 : NAN);
+            f->device.fill(&f->device, lm_gradient(&f->model, p->slice), lm_pass_needs_zeros(&f->pass, unit) ? 0 : NAN);
 }
 
 /* What the pass claims not to read holds NaN. */
@@ -144,7 +143,7 @@ static void check_gradients(variant v, int64_t every) {
     int64_t nonzero = 0;
     for (const lm_parameter *p = f.model.parameters.list; p < f.model.parameters.list + f.model.parameters.count; p++) {
         if (v.dense_gradients ? p->part != LM_PART_WEIGHT : p->frozen) continue;
-        lm_tensor weight = lm_weight(&probe.model, p->place), gradient = lm_gradient(&f.model, p->place);
+        lm_tensor weight = lm_weight(&probe.model, p->slice), gradient = lm_gradient(&f.model, p->slice);
         double largest = 0;
         for (int64_t i = 0; i < weight.rows * weight.cols; i++) {
             if (i % every == 0) expect_near(*value_of(gradient, i), slope(&probe, value_of(weight, i)), 1e-4);
@@ -240,7 +239,7 @@ static void golore_leaves_the_dense_gradient_alone_between_refreshes(void **stat
     (void)state;
     fixture f;
     open_fixture(&f, (variant){.layers = {LM_LAYERS_GOLORE, 3, -1}});
-    float *dense = value_of(lm_gradient(&f.model, f.model.parameters.projections->parts[LM_PART_WEIGHT]->place), 0);
+    float *dense = value_of(lm_gradient(&f.model, f.model.parameters.linears->parts[LM_PART_WEIGHT]->slice), 0);
     double between = gradient_squares(&f, false), refreshing = gradient_squares(&f, true), left = *dense;
     assert_true(left != 0 && fabs(refreshing - between) > 1);
     expect_near(gradient_squares(&f, false), between, 0);
@@ -264,13 +263,13 @@ static void rows_are_padded_to_few_counts(void **state) {
 static void padding_changes_no_loss_and_no_gradient(void **state) {
     (void)state;
     enum { COUNT = 130, SEQUENCES = 33, PADDED = 136 };
-    lm_batch batch = lm_batch_with_room(COUNT);
+    lm_batch batch = lm_batch_alloc(COUNT);
     for (int32_t i = 0; i < COUNT; i++) {
         batch.tokens[i] = i * 7 % 11;
         batch.targets[i] = i * 5 % 11;
         batch.positions[i] = i % 4;
-        batch.places[i] = i;
-        batch.starts[i / 4 + 1] = i + 1;
+        batch.token_index[i] = i;
+        batch.cu_seqlens[i / 4 + 1] = i + 1;
     }
     batch.count = COUNT;
     batch.sequences = SEQUENCES;
@@ -284,7 +283,7 @@ static void padding_changes_no_loss_and_no_gradient(void **state) {
         start_gradients(&padded, &batch, 1);
         start_gradients(&plain, &batch, 1);
         assert_int_equal(padded.pass.batch.count, lm_min(PADDED, capacity));
-        assert_int_equal(padded.pass.batch.starts.cols, plain.pass.batch.starts.cols + 2);
+        assert_int_equal(padded.pass.batch.cu_seqlens.cols, plain.pass.batch.cu_seqlens.cols + 2);
         lm_pass_totals got = take_totals(&padded), wanted = take_totals(&plain);
         expect_near(got.loss, wanted.loss, 0);
         expect_near(got.flops, wanted.flops, 0);
@@ -312,7 +311,7 @@ static void flops_count_each_form_s_products(void **state) {
     double w = 2 * 13 * (16 + 8 + 8 + 16 + 3 * 9), a = 2 * 3 * (5 * 13 + 16 + 9),
            b = 2 * 3 * (16 + 8 + 8 + 13 + 9 + 9 + 13);
     double bases = 2 * 3 * (13 + 8 + 8 + 13 + 9 + 9 + 9), rest = flops_of((variant){0}) - 60 * w;
-    lm_layers golore = {LM_LAYERS_GOLORE, 3, -1};
+    lm_linear_config golore = {LM_LAYERS_GOLORE, 3, -1};
     expect_near(flops_of((variant){.layers = {LM_LAYERS_LOW_RANK, 3, 1}}), rest + 60 * (a + b), 0);
     expect_near(flops_of((variant){.layers = {LM_LAYERS_LORA, 3, 1, .freeze_a = true}}), rest + 40 * (w + a) + 60 * b,
                 0);

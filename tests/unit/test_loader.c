@@ -69,11 +69,11 @@ static int64_t collect(slot_list *list, lm_loader *loader, int64_t index) {
     lm_batch batch;
     expect_ok(lm_loader_read(loader, &batch, index, &test_error));
     assert_in_range(batch.count, 0, loader->spec.capacity);
-    assert_true(batch.starts[0] == 0 && batch.starts[batch.sequences] == batch.count);
+    assert_true(batch.cu_seqlens[0] == 0 && batch.cu_seqlens[batch.sequences] == batch.count);
     for (int64_t s = 0; s < batch.sequences; s++) {
-        assert_true(batch.starts[s] < batch.starts[s + 1]);
-        for (int32_t i = batch.starts[s]; i < batch.starts[s + 1]; i++) {
-            assert_int_equal(batch.positions[i], i - batch.starts[s]);
+        assert_true(batch.cu_seqlens[s] < batch.cu_seqlens[s + 1]);
+        for (int32_t i = batch.cu_seqlens[s]; i < batch.cu_seqlens[s + 1]; i++) {
+            assert_int_equal(batch.positions[i], i - batch.cu_seqlens[s]);
             list->slots[list->count++] = (slot){batch.tokens[i], batch.targets[i], batch.positions[i]};
         }
     }

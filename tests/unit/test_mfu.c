@@ -25,7 +25,7 @@ static void a_peak_is_known_only_for_a_whole_card_of_that_very_name(void **state
 
 /* MFU x peak / (tokens a second) is the FLOPs of a token, whatever the clock says. */
 static double flops_of_a_token(char *peft_model) {
-    static const lm_ranks alone = {.count = 1, .node_count = 1, .cores = 1};
+    static const lm_comm alone = {.world_size = 1, .local_world_size = 1, .cores = 1};
     token_data data = token_data_make(40, 9, 0);
     lm_path tokens = token_data_write_file(&data, "tokens", 2), save_dir = scratch_path(peft_model);
     lm_path config = scratch_text("config.json", "{\"vocab_size\": 500, \"hidden_size\": 24, \"intermediate_size\": 50,"
@@ -46,7 +46,7 @@ static double flops_of_a_token(char *peft_model) {
                      "--rank=4",
                      "--peft_model",
                      peft_model};
-    lm_run run = {.ranks = &alone};
+    lm_run run = {.comm = &alone};
     lm_update_metrics update;
     expect_ok(lm_train_options_parse(&run.options, &run.optimizer, &run.command, &alone, LM_COUNT_OF(words), words,
                                      &test_error));

@@ -95,8 +95,8 @@ static void sizes_past_32_bits_are_exact(void **state) {
     lm_plan plan = {0};
     lm_model model;
     expect_ok(lm_model_config_load(&config, LM_SOURCE_DIR "/configs/llama_13b.json", &test_error));
-    lm_model_plan(&model, &plan, &(lm_device){.width_multiple = 16, .ranks = &(lm_ranks){.count = 1}}, &config, LM_F32,
-                  (lm_storage){.trains = true});
+    lm_model_plan(&model, &plan, &(lm_device){.width_multiple = 16, .comm = &(lm_comm){.world_size = 1}}, &config,
+                  LM_F32, (lm_storage){.trains = true});
     assert_int_equal(model.parameters.values, 13015864320 + 2L * 100 * 5120);
     assert_int_equal(plan.bytes[LM_MEMORY_GRADIENTS], 4 * (13015864320 + 2L * 112 * 5120));
     lm_plan_free(&plan);
@@ -104,7 +104,7 @@ static void sizes_past_32_bits_are_exact(void **state) {
 }
 
 /* Tensor cores need every operand to start, and to have its rows and its transpose's, on 16 bytes of a 16-bit type. */
-static void expect_aligned(lm_place place) {
+static void expect_aligned(lm_param_slice place) {
     lm_region r = place.region;
     assert_int_equal((r.offset | r.rows | r.cols | r.stride) % 8, 0);
 }
@@ -116,14 +116,14 @@ static void every_config_s_products_are_aligned(void **state) {
     for (size_t i = 0; i < paths.gl_pathc; i++) {
         lm_parameters parameters;
         expect_ok(lm_model_config_load(&config, paths.gl_pathv[i], &test_error));
-        config.layers = (lm_layers){LM_LAYERS_LORA, .rank = 5};
+        config.linear = (lm_linear_config){LM_LAYERS_LORA, .rank = 5};
         lm_parameters_lay_out(&parameters, &config, 16);
         expect_aligned(parameters.head);
         for (int group = 0; group < LM_GROUPS; group++)
             expect_aligned(parameters.blocks->groups[group].weight);
-        for (int p = 0; p < parameters.projection_count; p++) {
-            expect_aligned(parameters.projections[p].a);
-            expect_aligned(parameters.projections[p].b);
+        for (int p = 0; p < parameters.linear_count; p++) {
+            expect_aligned(parameters.linears[p].a);
+            expect_aligned(parameters.linears[p].b);
         }
         lm_parameters_free(&parameters);
     }

@@ -172,14 +172,14 @@ static lm_status win(lm_claim *claim, const char *save_dir, const char *token, d
     return start_beating(claim, timeout, err);
 }
 
-lm_status lm_claim_take(lm_claim *claim, const char *save_dir, double timeout, const lm_ranks *ranks, lm_error *err) {
+lm_status lm_claim_take(lm_claim *claim, const char *save_dir, double timeout, const lm_comm *comm, lm_error *err) {
     struct timespec now;
     lm_short_text token;
     clock_gettime(CLOCK_REALTIME, &now);
     snprintf(token.text, sizeof token.text, "%" PRIu64,
              lm_random_bits(lm_random_bits((uint64_t)getpid(), (uint64_t)now.tv_sec), (uint64_t)now.tv_nsec));
-    lm_ranks_broadcast(ranks, &token, sizeof token, 0);
-    LM_TRY(lm_agree(ranks, ranks->rank == 0 ? win(claim, save_dir, token.text, timeout, err) : LM_OK, err));
+    lm_comm_broadcast(comm, &token, sizeof token, 0);
+    LM_TRY(lm_agree(comm, comm->rank == 0 ? win(claim, save_dir, token.text, timeout, err) : LM_OK, err));
     lm_path detour = lm_path_of("/%s/%s/../..", CLAIM, token.text);
     claim->folder = lm_path_join(save_dir, detour.text + 1);
     lm_log_hide(detour.text);

@@ -5,7 +5,7 @@
 #include <pthread.h>
 
 #include "common/base/files.h"
-#include "kernels/ranks.h"
+#include "kernels/comm.h"
 
 /* Zeroed means not held. */
 typedef struct {
@@ -30,7 +30,7 @@ static inline bool lm_claim_is_held(const lm_claim *claim) {
 /* Collective; save_dir must exist. Refuses a live holder by name. One that cannot be seen from here loses its claim
  * when it has been silent for its `timeout`, in seconds, so this call may wait that long. A signal at the first
  * rank ends the wait with LM_STOPPED. */
-LM_CHECKED lm_status lm_claim_take(lm_claim *claim, const char *save_dir, double timeout, const lm_ranks *ranks,
+LM_CHECKED lm_status lm_claim_take(lm_claim *claim, const char *save_dir, double timeout, const lm_comm *comm,
                                    lm_error *err);
 
 /* `status`, unless the claim is lost: that is then the failure, and the cause of any other. */

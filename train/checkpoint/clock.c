@@ -10,10 +10,10 @@ static const double ASSUMED_BYTES_A_SECOND = 200e6;
 static const double SAFETY_FACTOR = 2;
 static const double LAUNCH_AND_EXIT_SECONDS = 60;
 
-lm_clock lm_clock_start(const lm_ranks *ranks, lm_time_limits limits, int64_t checkpoint_bytes) {
+lm_clock lm_clock_start(const lm_comm *comm, lm_time_limits limits, int64_t checkpoint_bytes) {
     double now = lm_now(), save = (double)checkpoint_bytes / ASSUMED_BYTES_A_SECOND;
     /* A guess must not use up a short job. */
-    return (lm_clock){ranks, limits, .read_at = now, .saved_at = now, .longest_save = fmin(save, limits.wall_time / 4)};
+    return (lm_clock){comm, limits, .read_at = now, .saved_at = now, .longest_save = fmin(save, limits.wall_time / 4)};
 }
 
 static lm_verdict read_alone(lm_clock *clock) {
@@ -29,7 +29,7 @@ static lm_verdict read_alone(lm_clock *clock) {
 lm_verdict lm_clock_agree(lm_clock *clock) {
     lm_verdict own = read_alone(clock);
     int64_t any[] = {own.save, own.time_is_up, own.signal};
-    lm_ranks_reduce(clock->ranks, any, LM_COUNT_OF(any), LM_I64, LM_REDUCE_MAX);
+    lm_comm_all_reduce(clock->comm, any, LM_COUNT_OF(any), LM_I64, LM_REDUCE_MAX);
     clock->agreed = (lm_verdict){any[0], any[1], (int)any[2]};
     return clock->agreed;
 }

@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "kernels/ranks.h"
+#include "kernels/comm.h"
 
 typedef struct {
     bool save, time_is_up;
@@ -22,7 +22,7 @@ typedef struct {
 
 /* Times are lm_now's, and each rank has its own. */
 typedef struct {
-    const lm_ranks *ranks;
+    const lm_comm *comm;
     lm_time_limits limits;
     double read_at, saved_at;
     double longest_stretch; /* between two readings: an update, or a round of an evaluation */
@@ -32,7 +32,7 @@ typedef struct {
     lm_verdict agreed; /* the last of lm_clock_agree */
 } lm_clock;
 
-lm_clock lm_clock_start(const lm_ranks *ranks, lm_time_limits limits, int64_t checkpoint_bytes);
+lm_clock lm_clock_start(const lm_comm *comm, lm_time_limits limits, int64_t checkpoint_bytes);
 
 /* Collective: what any rank reads, so that all act at the same update. It does not wait for the device.
  * The time is up once the next reading and a save after it might not be over before --wall_time. */

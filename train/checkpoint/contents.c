@@ -17,10 +17,10 @@ static void add_weights(lm_file_contents *contents, const lm_parameters *paramet
     }
     for (int i = first; i < end; i++) {
         const lm_parameter *p = &parameters->list[i];
-        lm_h5_shape shape = {LM_I64, 1, {p->place.region.cols}};
+        lm_h5_shape shape = {LM_I64, 1, {p->slice.region.cols}};
         if (p->part == LM_PART_SPARSE_VALUES)
             add(contents, (lm_saved_array){.shape = shape, .kind = LM_SAVED_SUPPORT, .parameter = i},
-                lm_projection_tensor_name(p->projection, LM_SUPPORT_NAME).text);
+                lm_linear_tensor_name(p->linear, LM_SUPPORT_NAME).text);
     }
 }
 
@@ -80,7 +80,7 @@ lm_interval lm_held_entries(const lm_optimizer *optimizer, const lm_saved_array 
     const lm_parameter *p = &optimizer->model->parameters.list[array->parameter];
     lm_interval rows = lm_held_rows(optimizer->model, p, rank);
     switch (array->kind) {
-    case LM_SAVED_WEIGHT: return (lm_interval){rows.first * p->place.region.cols, rows.count * p->place.region.cols};
+    case LM_SAVED_WEIGHT: return (lm_interval){rows.first * p->slice.region.cols, rows.count * p->slice.region.cols};
     case LM_SAVED_STATE: return lm_state_span(optimizer, array->parameter, array->state, rank);
     case LM_SAVED_COUNTER: return (lm_interval){0, rows.count > 0};
     default: return (lm_interval){0, lm_h5_entries(array->shape)};
@@ -92,7 +92,7 @@ static lm_tensor held_tensor(const lm_optimizer *optimizer, const lm_saved_array
     const lm_parameter *p = &model->parameters.list[array->parameter];
     switch (array->kind) {
     case LM_SAVED_WEIGHT: return lm_stored(model, p);
-    case LM_SAVED_SUPPORT: return model->supports[p->projection->index];
+    case LM_SAVED_SUPPORT: return model->supports[p->linear->index];
     default: return optimizer->slots[array->parameter].states[array->state].stored;
     }
 }
@@ -101,7 +101,7 @@ static lm_tensor held_tensor(const lm_optimizer *optimizer, const lm_saved_array
 static void copy(const lm_optimizer *optimizer, const lm_saved_array *array, lm_interval entries, char *host, bool up) {
     lm_device *device = optimizer->model->device;
     lm_tensor held = held_tensor(optimizer, array);
-    int64_t first = entries.first - lm_held_entries(optimizer, array, device->ranks->rank).first;
+    int64_t first = entries.first - lm_held_entries(optimizer, array, device->comm->rank).first;
     for (int64_t done = 0; done < entries.count;) {
         lm_rectangle at = lm_rectangle_at(held.cols, first + done, entries.count - done);
         lm_tensor part = lm_cols(lm_rows(held, at.row, at.rows), at.col, at.cols);

@@ -49,7 +49,7 @@ static lm_status restore_unit(lm_optimizer *optimizer, const char *folder, int u
     lm_h5 file = {0};
     lm_status status = LM_OK;
     for (const lm_saved_array *array = contents.arrays; array < contents.arrays + contents.count && !status; array++) {
-        lm_interval held = lm_held_entries(optimizer, array, optimizer->model->device->ranks->rank);
+        lm_interval held = lm_held_entries(optimizer, array, optimizer->model->device->comm->rank);
         if (held.count == 0) continue;
         if (!file.path) status = lm_checkpoint_open_file(&file, folder, LM_CHECKPOINT_OPTIMIZER, unit, err);
         if (!status) status = restore_array(optimizer, &file, array, held, staged, err);

@@ -49,10 +49,10 @@ static void choose_holder(lm_piece *piece, const lm_optimizer *optimizer, int ra
 
 /* *position counts the bytes of the writer's rounds so far. */
 static void cut_array(lm_rounds *rounds, lm_piece piece, int64_t *position, const lm_optimizer *optimizer,
-                      const lm_ranks *ranks) {
+                      const lm_comm *comm) {
     int64_t entry_bytes = lm_dtype_bytes(piece.array->shape.dtype), first = 0;
     do {
-        choose_holder(&piece, optimizer, ranks->count, first);
+        choose_holder(&piece, optimizer, comm->world_size, first);
         piece.round = *position / LM_STAGED_BYTES;
         piece.offset = (int)(*position % LM_STAGED_BYTES);
         piece.entries.count = lm_min(piece.entries.count, (LM_STAGED_BYTES - piece.offset) / entry_bytes);
@@ -60,7 +60,7 @@ static void cut_array(lm_rounds *rounds, lm_piece piece, int64_t *position, cons
         *position += lm_ceil_div(piece.bytes, PIECE_ALIGNMENT) * PIECE_ALIGNMENT;
         first += piece.entries.count;
         rounds->count = lm_max(rounds->count, piece.round + 1);
-        if (piece.holder != ranks->rank && piece.writer != ranks->rank) continue;
+        if (piece.holder != comm->rank && piece.writer != comm->rank) continue;
         rounds->pieces = lm_grow(rounds->pieces, &rounds->piece_capacity, rounds->piece_count + 1, sizeof piece);
         rounds->pieces[rounds->piece_count++] = piece;
     } while (first < lm_h5_entries(piece.array->shape));
@@ -74,22 +74,22 @@ static int by_round(const void *left, const void *right) {
     return a->offset - b->offset;
 }
 
-void lm_rounds_plan(lm_rounds *rounds, const lm_optimizer *optimizer, const lm_ranks *ranks) {
+void lm_rounds_plan(lm_rounds *rounds, const lm_optimizer *optimizer, const lm_comm *comm) {
     int count = 2 * optimizer->model->parameters.unit_count;
     *rounds = (lm_rounds){.files = lm_alloc(count, sizeof *rounds->files),
                           .writers = lm_alloc(count, sizeof *rounds->writers),
                           .file_count = count};
     for (int f = 0; f < count; f++)
         rounds->files[f] = lm_contents_of(optimizer, f % 2 ? LM_CHECKPOINT_OPTIMIZER : LM_CHECKPOINT_WEIGHTS, f / 2);
-    choose_writers(rounds, ranks->count);
+    choose_writers(rounds, comm->world_size);
 
-    int64_t *positions = lm_alloc(ranks->count, sizeof *positions);
+    int64_t *positions = lm_alloc(comm->world_size, sizeof *positions);
     for (int f = 0; f < count; f++) {
         const lm_file_contents *file = &rounds->files[f];
         int writer = rounds->writers[f];
         for (const lm_saved_array *array = file->arrays; array < file->arrays + file->count; array++)
             cut_array(rounds, (lm_piece){.file = file, .array = array, .writer = writer}, &positions[writer], optimizer,
-                      ranks);
+                      comm);
     }
     free(positions);
     if (rounds->pieces) qsort(rounds->pieces, (size_t)rounds->piece_count, sizeof *rounds->pieces, by_round);

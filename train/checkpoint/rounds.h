@@ -23,5 +23,5 @@ typedef struct {
     int64_t count; /* of rounds, the same on all ranks */
 } lm_rounds;
 
-void lm_rounds_plan(lm_rounds *rounds, const lm_optimizer *optimizer, const lm_ranks *ranks);
+void lm_rounds_plan(lm_rounds *rounds, const lm_optimizer *optimizer, const lm_comm *comm);
 void lm_rounds_free(lm_rounds *rounds);

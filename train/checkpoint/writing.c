@@ -9,12 +9,12 @@
 
 typedef struct {
     const lm_optimizer *optimizer;
-    const lm_ranks *ranks;
+    const lm_comm *comm;
     const char *folder;
     lm_unit_checksums *checksums;
     lm_rounds rounds;
     lm_h5 *outputs;       /* one for each of rounds.files; those of other writers stay closed */
-    lm_receipt *receipts; /* one for each of rounds.pieces */
+    lm_request *receipts; /* one for each of rounds.pieces */
     char *incoming, *outgoing;
 } writing;
 
@@ -26,17 +26,17 @@ static lm_status fetch(const writing *w, void *host, const lm_piece *piece, lm_e
 /* Every writer expects all of its pieces before any rank sends, so no two ranks wait for each other. Only a device can
  * fail here, and with other ranks about that ends the job. */
 static lm_status exchange(writing *w, const lm_piece *first, const lm_piece *end, lm_error *err) {
-    int me = w->ranks->rank, expected = 0;
+    int me = w->comm->rank, expected = 0;
     for (const lm_piece *piece = first; piece < end; piece++)
         if (piece->holder != me)
-            w->receipts[expected++] = lm_ranks_expect(w->incoming + piece->offset, piece->bytes, piece->holder);
+            w->receipts[expected++] = lm_comm_irecv(w->incoming + piece->offset, piece->bytes, piece->holder);
     for (const lm_piece *piece = first; piece < end; piece++) {
         if (piece->holder != me) continue;
         LM_TRY(fetch(w, piece->writer == me ? w->incoming + piece->offset : w->outgoing, piece, err));
-        if (piece->writer != me) lm_ranks_send(w->outgoing, piece->bytes, piece->writer);
+        if (piece->writer != me) lm_comm_send(w->outgoing, piece->bytes, piece->writer);
     }
     for (int i = 0; i < expected; i++)
-        lm_ranks_await(w->receipts[i]);
+        lm_comm_wait(w->receipts[i]);
     return LM_OK;
 }
 
@@ -70,7 +70,7 @@ static lm_status write_piece(writing *w, const lm_piece *piece, lm_error *err) {
 static lm_status write_round(writing *w, const lm_piece *first, const lm_piece *end, lm_error *err) {
     LM_TRY(exchange(w, first, end, err));
     for (const lm_piece *piece = first; piece < end; piece++)
-        if (piece->writer == w->ranks->rank) LM_TRY(write_piece(w, piece, err));
+        if (piece->writer == w->comm->rank) LM_TRY(write_piece(w, piece, err));
     return LM_OK;
 }
 
@@ -78,7 +78,7 @@ static lm_status write_round(writing *w, const lm_piece *first, const lm_piece *
 static lm_status publish(writing *w, lm_error *err) {
     for (int f = 0; f < w->rounds.file_count; f++) {
         const lm_file_contents *file = &w->rounds.files[f];
-        if (w->rounds.writers[f] != w->ranks->rank) continue;
+        if (w->rounds.writers[f] != w->comm->rank) continue;
         if (file->count == 0) LM_TRY(create(w, file, err));
         LM_TRY(lm_checkpoint_publish_file(&w->outputs[f], &w->checksums[file->unit].of[file->part], err));
     }
@@ -90,18 +90,18 @@ static lm_status write_all(writing *w, lm_error *err) {
     for (int64_t round = 0, first = 0, end = 0; round < w->rounds.count; round++, first = end) {
         while (end < w->rounds.piece_count && pieces[end].round == round)
             end++;
-        LM_TRY(lm_agree(w->ranks, first < end ? write_round(w, pieces + first, pieces + end, err) : LM_OK, err));
+        LM_TRY(lm_agree(w->comm, first < end ? write_round(w, pieces + first, pieces + end, err) : LM_OK, err));
     }
-    LM_TRY(lm_agree(w->ranks, publish(w, err), err));
-    lm_ranks_reduce(w->ranks, w->checksums, w->rounds.file_count, LM_I64, LM_REDUCE_SUM); /* all but a writer add 0 */
+    LM_TRY(lm_agree(w->comm, publish(w, err), err));
+    lm_comm_all_reduce(w->comm, w->checksums, w->rounds.file_count, LM_I64, LM_REDUCE_SUM); /* all but a writer add 0 */
     return LM_OK;
 }
 
 lm_status lm_write_tensor_files(lm_unit_checksums *checksums, const lm_optimizer *optimizer, const char *folder,
                                 lm_error *err) {
     writing w = {
-        .optimizer = optimizer, .ranks = optimizer->model->device->ranks, .folder = folder, .checksums = checksums};
-    lm_rounds_plan(&w.rounds, optimizer, w.ranks);
+        .optimizer = optimizer, .comm = optimizer->model->device->comm, .folder = folder, .checksums = checksums};
+    lm_rounds_plan(&w.rounds, optimizer, w.comm);
     w.outputs = lm_alloc(w.rounds.file_count, sizeof *w.outputs);
     w.receipts = lm_alloc(w.rounds.piece_count, sizeof *w.receipts);
     w.incoming = lm_alloc(LM_STAGED_BYTES, 1);

@@ -48,10 +48,10 @@ static lm_status declare_projections(lm_cycles *cycles, const lm_optimizer *opti
     const lm_parameters *parameters = &optimizer->model->parameters;
     if (cycles->periods.restart > 0) {
         LM_TRY(lm_frames_check(optimizer->model, "a restart", err));
-        cycles->frames = lm_alloc(parameters->projection_count, sizeof *cycles->frames);
+        cycles->frames = lm_alloc(parameters->linear_count, sizeof *cycles->frames);
     }
-    for (int i = 0; i < parameters->projection_count; i++) {
-        const lm_projection *p = &parameters->projections[i];
+    for (int i = 0; i < parameters->linear_count; i++) {
+        const lm_linear *p = &parameters->linears[i];
         if (cycles->frames) lm_frames_declare(&cycles->frames[i], &optimizer->setup, p, p->rank);
         lm_optimizer_expect_rare_work(optimizer, &optimizer->slots[p->parts[LM_PART_B] - parameters->list]);
     }
@@ -72,16 +72,16 @@ void lm_cycles_free(lm_cycles *cycles) {
     *cycles = (lm_cycles){0};
 }
 
-static lm_tensor weight_of(const lm_step *step, const lm_projection *p, lm_part_kind part) {
+static lm_tensor weight_of(const lm_step *step, const lm_linear *p, lm_part_kind part) {
     return lm_slot_of(step, p->parts[part])->weight;
 }
 
 /* W += scale B A; then A is drawn anew, B = 0, and a trained scale starts again. */
-static void merge(const lm_projection *p, const lm_step *step) {
+static void merge(const lm_linear *p, const lm_step *step) {
     const lm_model *model = step->setup->model;
     lm_device *device = step->device;
     lm_tensor a = weight_of(step, p, LM_PART_A), b = weight_of(step, p, LM_PART_B);
-    float scale = (float)model->config.layers.scale, bound = (float)(1 / sqrt((double)a.cols));
+    float scale = (float)model->config.linear.scale, bound = (float)(1 / sqrt((double)a.cols));
     if (p->parts[LM_PART_SCALING]) {
         lm_tensor z = weight_of(step, p, LM_PART_SCALING);
         LM_COMPUTE(device, "b = tanh(z) * b", b, z);
@@ -119,7 +119,7 @@ static void reset(const lm_cycles *cycles, const lm_slot *slot, const lm_step *s
 }
 
 /* With B A = U S V^T: B = U sqrt(S) and A = sqrt(S) V^T. */
-static void restart(const lm_frames *frames, const lm_projection *p, const lm_step *step) {
+static void restart(const lm_frames *frames, const lm_linear *p, const lm_step *step) {
     lm_tensor a = weight_of(step, p, LM_PART_A), b = weight_of(step, p, LM_PART_B);
     if (lm_take_turn(step->workspace)) {
         lm_frames_enter(frames, step->workspace, b, a, (lm_tensor){0}, (lm_tensor){0});
@@ -136,7 +136,7 @@ typedef struct {
 
 static void carry_out_for_slot(lm_slot *slot, lm_step *step, const void *context) {
     const events *due = context;
-    const lm_projection *p = slot->parameter->part == LM_PART_B ? slot->parameter->projection : NULL;
+    const lm_linear *p = slot->parameter->part == LM_PART_B ? slot->parameter->linear : NULL;
     if (due->merge && p) merge(p, step);
     if (due->reset && is_reset(due->cycles, slot)) reset(due->cycles, slot, step);
     if (due->restart && p) restart(&due->cycles->frames[p->index], p, step);

@@ -121,8 +121,8 @@ lm_status lm_layers_check_name(const lm_layer_options *o, const lm_method *metho
 
 lm_status lm_layers_configure(lm_model_config *config, lm_layer_options *o, lm_error *err) {
     lm_layer_form form = lm_peft_models[o->peft_model].form;
-    lm_layers *layers = &config->layers;
-    *layers = (lm_layers){.form = form};
+    lm_linear_config *layers = &config->linear;
+    *layers = (lm_linear_config){.form = form};
     if (form != LM_LAYERS_DENSE) {
         layers->rank = o->rank;
         layers->scale = !has_scale(form) ? -1 : o->train_scaling ? 1 : o->lora_alpha / (double)o->rank;

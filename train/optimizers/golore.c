@@ -25,7 +25,7 @@ typedef struct {
 } state;
 
 static bool in_layers(const lm_setup *setup) {
-    return setup->model->config.layers.form == LM_LAYERS_GOLORE;
+    return setup->model->config.linear.form == LM_LAYERS_GOLORE;
 }
 
 static void log_notices(const lm_setup *setup) {
@@ -47,7 +47,7 @@ static lm_tensor declare_projector(lm_slot *slot) {
     lm_tensor matrix = slot->weight;
     if (!slot->is_target) return matrix;
     if (in_layers(slot->setup)) {
-        const lm_projection *layer = slot->parameter->projection;
+        const lm_linear *layer = slot->parameter->linear;
         matrix = (lm_tensor){.rows = layer->outputs, .cols = layer->inputs};
         p->bases[p->count++] = lm_basis_shape(slot->parameter->part == LM_PART_B ? LM_RIGHT : LM_LEFT, matrix.rows,
                                               matrix.cols, layer->rank);
@@ -79,11 +79,11 @@ static void declare_sgd(lm_slot *slot) {
 }
 
 static const lm_parameter *basis_factor(const lm_slot *slot) {
-    return slot->parameter->projection->parts[slot->parameter->part == LM_PART_B ? LM_PART_A : LM_PART_B];
+    return slot->parameter->linear->parts[slot->parameter->part == LM_PART_B ? LM_PART_A : LM_PART_B];
 }
 
 static lm_slot *dense_slot(const lm_slot *slot, const lm_step *step) {
-    return lm_slot_of(step, slot->parameter->projection->parts[LM_PART_WEIGHT]);
+    return lm_slot_of(step, slot->parameter->linear->parts[LM_PART_WEIGHT]);
 }
 
 /* W = W - B A on the rank whose turn it is, and the trained factor starts again. Gives W. */

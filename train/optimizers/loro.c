@@ -11,7 +11,7 @@ typedef struct {
 } state;
 
 static lm_status check(const lm_setup *setup, lm_error *err) {
-    if (setup->model->config.layers.form != LM_LAYERS_LOW_RANK)
+    if (setup->model->config.linear.form != LM_LAYERS_LOW_RANK)
         return lm_refuse(err, "--optimizer loro_optimizer: it trains layers that are a product of two factors; give "
                               "--peft_model low-rank");
     return lm_frames_check(setup->model, "LORO", err);
@@ -23,7 +23,7 @@ static void log_notices(const lm_setup *setup) {
 
 static void declare(lm_slot *slot) {
     state *s = slot->own;
-    const lm_projection *p = slot->parameter->projection;
+    const lm_linear *p = slot->parameter->linear;
     lm_moments_declare(&s->moments, slot, LM_ADAM_HUGGING_FACE, slot->weight);
     if (slot->parameter->part != LM_PART_B) return;
     lm_frames_declare(&s->frames, slot->setup, p, 2 * p->rank);
@@ -85,7 +85,7 @@ static void exact_step(lm_slot *b, lm_slot *a, const lm_step *step) {
 }
 
 static void refresh(lm_slot *b, lm_step *step) {
-    lm_slot *a = lm_slot_of(step, b->parameter->projection->parts[LM_PART_A]);
+    lm_slot *a = lm_slot_of(step, b->parameter->linear->parts[LM_PART_A]);
     if (lm_take_turn(step->workspace)) exact_step(b, a, step);
     lm_share(step->workspace, b->weight);
     lm_share(step->workspace, a->weight);
@@ -100,7 +100,7 @@ static void update(lm_slot *slot, lm_step *step) {
         const lm_model_config *config = &step->setup->model->config;
         double h = lm_moments_advance(moments, slot, step), decay = 1 - h * step->options->weight_decay;
         lm_moments_move(moments, slot, step, decay,
-                        decay * h * (double)config->layers.rank / (double)config->hidden_size);
+                        decay * h * (double)config->linear.rank / (double)config->hidden_size);
     }
 }
 

@@ -41,10 +41,10 @@ static lm_status check(const lm_setup *setup, lm_error *err) {
         return lm_refuse(err, "--optimizer spam_adamw: it would clip to 0 whatever ReLoRA's reset has cleared; give "
                               "--reset_optimizer_on_relora false with no pruning, or --threshold 0");
     const lm_parameters *parameters = &setup->model->parameters;
-    for (int i = 0; i < parameters->projection_count && options.density < 1; i++)
-        if (parameters->projections[i].outputs * parameters->projections[i].inputs > INT32_MAX)
+    for (int i = 0; i < parameters->linear_count && options.density < 1; i++)
+        if (parameters->linears[i].outputs * parameters->linears[i].inputs > INT32_MAX)
             return lm_refuse(err, "--density: a mask has at most %d places, and %s has more; give 1", INT32_MAX,
-                             parameters->projections[i].name);
+                             parameters->linears[i].name);
     return LM_OK;
 }
 

@@ -330,10 +330,10 @@ static bool holds_no_model(const char *folder) {
            !lm_path_exists(lm_path_join(folder, LM_CONFIG_FILE).text);
 }
 
-void lm_authors_begin_in_place(const lm_train_options *o, lm_command *command, const lm_ranks *ranks) {
+void lm_authors_begin_in_place(const lm_train_options *o, lm_command *command, const lm_comm *comm) {
     if (!o->continue_from || !o->save_dir || !o->model_config || o->authors.resume_step != LM_UNSET) return;
-    bool begins = ranks->rank == 0 && names_same_folder(o->continue_from, o->save_dir) && holds_no_model(o->save_dir);
-    lm_ranks_broadcast(ranks, &begins, sizeof begins, 0);
+    bool begins = comm->rank == 0 && names_same_folder(o->continue_from, o->save_dir) && holds_no_model(o->save_dir);
+    lm_comm_broadcast(comm, &begins, sizeof begins, 0);
     if (!begins) return;
     lm_log("--continue_from is this run's --save_dir, which has no checkpoint yet, so the run begins");
     lm_command_unset(command, "continue_from");

@@ -29,6 +29,6 @@ LM_CHECKED lm_status lm_authors_translate(const struct lm_train_options *options
 /* Collective. APOLLO's scripts give one folder as both --continue_from and --save_dir, in their first job too. Drops
  * the
  * --continue_from while that folder holds no model. */
-void lm_authors_begin_in_place(const struct lm_train_options *options, lm_command *command, const lm_ranks *ranks);
+void lm_authors_begin_in_place(const struct lm_train_options *options, lm_command *command, const lm_comm *comm);
 
 void lm_authors_log_notices(const struct lm_train_options *options, const lm_command *command);

@@ -52,9 +52,9 @@ static int read_stored_version(const char *save_dir) {
     return LM_DEFAULTS_VERSION;
 }
 
-int lm_stored_defaults_version(const char *save_dir, const lm_ranks *ranks) {
-    int version = save_dir && ranks->rank == 0 ? read_stored_version(save_dir) : LM_DEFAULTS_VERSION;
-    lm_ranks_broadcast(ranks, &version, sizeof version, 0);
+int lm_stored_defaults_version(const char *save_dir, const lm_comm *comm) {
+    int version = save_dir && comm->rank == 0 ? read_stored_version(save_dir) : LM_DEFAULTS_VERSION;
+    lm_comm_broadcast(comm, &version, sizeof version, 0);
     return version;
 }
 

@@ -6,13 +6,13 @@
 #pragma once
 
 #include "common/formats/run_record.h"
-#include "kernels/ranks.h"
+#include "kernels/comm.h"
 #include "train/options/recipe.h"
 
 enum { LM_DEFAULTS_VERSION = 2 };
 
 /* Collective. Gives the version of the run in save_dir, or LM_DEFAULTS_VERSION if save_dir is NULL or holds no run. */
-int lm_stored_defaults_version(const char *save_dir, const lm_ranks *ranks);
+int lm_stored_defaults_version(const char *save_dir, const lm_comm *comm);
 
 /* Puts back the defaults and the stock recipe's values of `version`. What the user stated stays as it is. */
 LM_CHECKED lm_status lm_restore_former_defaults(lm_command *command, const lm_recipe *recipe, int version,

@@ -127,14 +127,14 @@ static lm_status resolve(lm_train_options *o, lm_optimizer *optimizer, lm_comman
     return lm_layers_check_name(&o->layers, optimizer->method, &o->schedule, err);
 }
 
-lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, lm_command *command,
-                                 const lm_ranks *ranks, int argc, char **argv, lm_error *err) {
+lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, lm_command *command, const lm_comm *comm,
+                                 int argc, char **argv, lm_error *err) {
     lm_train_options_declare(command, o, optimizer);
-    LM_TRY(lm_agree(ranks, read_sources(o, command, argc, argv, err), err));
+    LM_TRY(lm_agree(comm, read_sources(o, command, argc, argv, err), err));
     if (only_answers(o, command)) return LM_OK;
-    o->defaults_version = lm_stored_defaults_version(o->save_dir, ranks);
+    o->defaults_version = lm_stored_defaults_version(o->save_dir, comm);
     if (began_with_last_config_only(o, command))
-        LM_TRY(lm_agree(ranks, read_again_with_last_config(o, optimizer, command, argc, argv, err), err));
-    lm_authors_begin_in_place(o, command, ranks);
-    return lm_agree(ranks, resolve(o, optimizer, command, ranks->count, err), err);
+        LM_TRY(lm_agree(comm, read_again_with_last_config(o, optimizer, command, argc, argv, err), err));
+    lm_authors_begin_in_place(o, command, comm);
+    return lm_agree(comm, resolve(o, optimizer, command, comm->world_size, err), err);
 }

@@ -60,4 +60,4 @@ void lm_train_options_declare(lm_command *command, lm_train_options *options, lm
 
 /* Collective. Declares, parses, and resolves all that does not depend on the data or the device. */
 LM_CHECKED lm_status lm_train_options_parse(lm_train_options *options, lm_optimizer *optimizer, lm_command *command,
-                                            const lm_ranks *ranks, int argc, char **argv, lm_error *err);
+                                            const lm_comm *comm, int argc, char **argv, lm_error *err);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/base/option.h"
-#include "common/model/config.h"
+#include "common/model/config/config.h"
 
 typedef struct {
     int64_t embeddings_dims, no_of_heads, no_kv_heads, no_of_decoder_layers, vocab_size;

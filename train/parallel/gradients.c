@@ -8,7 +8,7 @@ static void add_to_holdings(const lm_parallel *parallel, int unit) {
     const lm_unit *parameters = &model->parameters.units[unit];
     lm_formula_list formulas = {.device = model->device};
     for (const lm_parameter *p = parameters->first; p < parameters->end; p++) {
-        lm_interval span = lm_held_gradient_elements(model, p, model->device->ranks->rank);
+        lm_interval span = lm_held_gradient_elements(model, p, model->device->comm->rank);
         lm_tensor held = lm_holding_of(model, p)->gradient;
         if (!held.data || !lm_model_needs_gradient(model, p)) continue;
         lm_tensor summed = lm_cols(model->gradients[unit], span.first, span.count);
@@ -41,7 +41,7 @@ static void receive_down_to(lm_parallel *parallel, int lowest) {
     const lm_model *model = parallel->model;
     while (parallel->unreceived > lowest) {
         int unit = --parallel->unreceived;
-        model->device->await_exchange(model->device, parallel->gradient_tickets[unit]);
+        model->device->wait_collectives(model->device, parallel->gradient_tickets[unit]);
         add_to_holdings(parallel, unit);
         if (parallel->is_last_batch) add_squares(parallel, unit);
         if (model->storage.per_layer) step_if_finite(parallel, unit);
@@ -60,7 +60,7 @@ void lm_open_gradients(lm_parallel *parallel, int unit) {
     }
     if (!parallel->pass->starts_gradients || !lm_pass_needs_zeros(parallel->pass, unit)) return;
     lm_transfer_list list = lm_list_transfers(parallel, unit, LM_GRADIENTS);
-    for (const lm_transfer *transfer = list.first; transfer < list.first + list.count; transfer++)
+    for (const lm_collective *transfer = list.first; transfer < list.first + list.count; transfer++)
         model->device->fill(model->device, transfer->x, 0);
 }
 

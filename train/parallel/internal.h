@@ -6,7 +6,7 @@
 typedef enum { LM_GRADIENTS, LM_TRAINED_WEIGHTS, LM_ALL_WEIGHTS } lm_cargo;
 
 typedef struct {
-    const lm_transfer *first;
+    const lm_collective *first;
     int64_t count, payload;
 } lm_transfer_list;
 

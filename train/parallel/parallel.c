@@ -26,11 +26,11 @@ static void after_backward(void *context, int unit) {
 void lm_parallel_open(lm_parallel *parallel, lm_pass *pass, lm_optimizer *optimizer) {
     lm_model *model = pass->model;
     int units = model->parameters.unit_count;
-    int64_t most_transfers = (int64_t)model->parameters.count + model->device->ranks->count;
+    int64_t most_transfers = (int64_t)model->parameters.count + model->device->comm->world_size;
     *parallel = (lm_parallel){.pass = pass,
                               .model = model,
                               .optimizer = optimizer,
-                              .transfers = lm_alloc(most_transfers, sizeof(lm_transfer)),
+                              .transfers = lm_alloc(most_transfers, sizeof(lm_collective)),
                               .weight_tickets = lm_alloc(units, sizeof(int64_t)),
                               .gradient_tickets = lm_alloc(units, sizeof(int64_t))};
     pass->listener = (lm_pass_listener){parallel, before_forward, before_backward, after_backward};

@@ -11,8 +11,8 @@ typedef struct {
     lm_pass *pass;
     lm_model *model;
     lm_optimizer *optimizer;
-    lm_transfer *transfers; /* room for a unit's */
-    int64_t payload;        /* bytes that have had to cross the ring once, in this update */
+    lm_collective *transfers; /* room for a unit's */
+    int64_t payload;          /* bytes that have had to cross the ring once, in this update */
 
     int64_t *weight_tickets;       /* for each unit */
     int gathered[LM_UNIT_BUFFERS]; /* the unit in each buffer of weights, or -1 */

@@ -6,17 +6,17 @@ static bool travels(const lm_model *model, const lm_parameter *p, lm_cargo cargo
     return cargo == LM_GRADIENTS ? lm_model_needs_gradient(model, p) : cargo == LM_ALL_WEIGHTS || !p->frozen;
 }
 
-static lm_transfer_kind kind_of(const lm_model *model, lm_cargo cargo) {
-    if (cargo != LM_GRADIENTS) return LM_COPY_FROM_ROOT;
-    return model->storage.sharding == LM_SHARD_NONE ? LM_SUM_FOR_ALL : LM_SUM_FOR_ROOT;
+static lm_collective_kind kind_of(const lm_model *model, lm_cargo cargo) {
+    if (cargo != LM_GRADIENTS) return LM_BROADCAST;
+    return model->storage.sharding == LM_SHARD_NONE ? LM_ALL_REDUCE : LM_REDUCE;
 }
 
 lm_transfer_list lm_list_transfers(lm_parallel *parallel, int unit, lm_cargo cargo) {
     const lm_model *model = parallel->model;
     const lm_unit *parameters = &model->parameters.units[unit];
     lm_tensor buffer = (cargo == LM_GRADIENTS ? model->gradients : model->weights)[unit];
-    lm_transfer_kind kind = kind_of(model, cargo);
-    lm_transfer *list = parallel->transfers;
+    lm_collective_kind kind = kind_of(model, cargo);
+    lm_collective *list = parallel->transfers;
     int64_t count = 0, end = -1, elements = 0;
     for (const lm_parameter *p = parameters->first; p < parameters->end; p++) {
         if (!travels(model, p, cargo)) continue;
@@ -31,22 +31,22 @@ lm_transfer_list lm_list_transfers(lm_parallel *parallel, int unit, lm_cargo car
             }
             /* While a run is only planned, the buffer has no memory to point into. */
             lm_tensor x = buffer.data ? lm_cols(buffer, span.first, span.count) : (lm_tensor){.cols = span.count};
-            list[count++] = (lm_transfer){kind, root, x};
+            list[count++] = (lm_collective){kind, root, x};
             end = span.first + span.count;
         }
     }
-    return (lm_transfer_list){list, count, elements * lm_dtype_bytes(buffer.dtype) * (kind == LM_SUM_FOR_ALL ? 2 : 1)};
+    return (lm_transfer_list){list, count, elements * lm_dtype_bytes(buffer.dtype) * (kind == LM_ALL_REDUCE ? 2 : 1)};
 }
 
 int64_t lm_start_transfers(lm_parallel *parallel, int unit, lm_cargo cargo) {
     lm_device *device = parallel->model->device;
     lm_transfer_list list = lm_list_transfers(parallel, unit, cargo);
     parallel->payload += list.payload;
-    return device->exchange(device, list.first, list.count);
+    return device->start_collectives(device, list.first, list.count);
 }
 
 static int64_t sent_by_a_rank(const lm_parallel *parallel, int64_t payload) {
-    int ranks = parallel->model->device->ranks->count;
+    int ranks = parallel->model->device->comm->world_size;
     return payload - payload / ranks;
 }
 

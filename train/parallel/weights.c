@@ -9,7 +9,7 @@ static void gather(lm_parallel *parallel, int unit) {
     *gathered = unit;
     lm_formula_list copies = {.device = model->device};
     for (const lm_parameter *p = parameters->first; p < parameters->end; p++) {
-        lm_interval span = lm_held_elements(model, p, model->device->ranks->rank);
+        lm_interval span = lm_held_elements(model, p, model->device->comm->rank);
         if (span.count == 0) continue;
         lm_tensor in_unit = lm_cols(model->weights[unit], span.first, span.count),
                   held = lm_holding_of(model, p)->weight;
@@ -25,7 +25,7 @@ void lm_need_weights(lm_parallel *parallel, int unit, int next) {
         gather(parallel, unit);
         if (next >= 0 && lm_unit_buffer(model, next) != lm_unit_buffer(model, unit)) gather(parallel, next);
     }
-    model->device->await_exchange(model->device, parallel->weight_tickets[unit]);
+    model->device->wait_collectives(model->device, parallel->weight_tickets[unit]);
     parallel->weight_tickets[unit] = 0;
 }
 
@@ -45,5 +45,5 @@ void lm_parallel_publish_weights(lm_parallel *parallel, bool frozen_too) {
 void lm_parallel_settle(lm_parallel *parallel) {
     lm_device *device = parallel->model->device;
     int64_t last = parallel->weight_tickets[parallel->model->parameters.unit_count - 1];
-    if (last > 0) device->await_exchange(device, last);
+    if (last > 0) device->wait_collectives(device, last);
 }

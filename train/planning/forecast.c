@@ -54,7 +54,7 @@ static lm_status print_forecast(lm_run *run, lm_error *err) {
     int ranks = (int)o->ranks;
     lm_model_config config = {0};
     lm_forecast forecast;
-    LM_TRY(lm_device_outline(&run->device, run->ranks, ranks, &o->device, err));
+    LM_TRY(lm_device_outline(&run->device, run->comm, ranks, &o->device, err));
     /* Only this vocabulary is not known without the data. */
     if (o->shape.vocab_size == 0 && o->data_path) LM_TRY(lm_corpus_open(&run->corpus, o->data_path, err));
     LM_TRY(lm_run_choose_model(run, &config, err));
@@ -72,5 +72,5 @@ static lm_status print_forecast(lm_run *run, lm_error *err) {
 
 lm_status lm_run_forecast(lm_run *run, lm_error *err) {
     LM_TRY(lm_start_find(run, err));
-    return run->ranks->rank == 0 ? print_forecast(run, err) : LM_OK;
+    return run->comm->rank == 0 ? print_forecast(run, err) : LM_OK;
 }

@@ -9,8 +9,8 @@
 static lm_status plan_rank(lm_trial *trial, const lm_scenario *s, int rank, lm_error *err) {
     lm_run *run = &trial->run;
     lm_train_options *o = &run->options;
-    *trial = (lm_trial){.ranks = {.rank = rank, .count = s->ranks}, .run = *s->run};
-    run->ranks = run->device.ranks = &trial->ranks;
+    *trial = (lm_trial){.comm = {.rank = rank, .world_size = s->ranks}, .run = *s->run};
+    run->comm = run->device.comm = &trial->comm;
     run->device.memory_bytes = s->memory_bytes;
     o->total_batch_size = s->total_batch_size;
     o->batch_size = s->batch_size;

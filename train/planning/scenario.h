@@ -26,7 +26,7 @@ static inline bool lm_scenario_is_per_layer(const lm_scenario *scenario) {
 
 /* One rank of a scenario, planned. It must not move. */
 typedef struct {
-    lm_ranks ranks;
+    lm_comm comm;
     lm_run run;
 } lm_trial;
 

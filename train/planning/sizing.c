@@ -91,16 +91,16 @@ static lm_status check_fit(lm_need *need, const lm_scenario *scenario, lm_error 
 lm_status lm_run_fit(lm_run *run, const lm_model_config *config, lm_error *err) {
     lm_train_options *o = &run->options;
     int64_t memory_bytes = run->device.memory_bytes;
-    LM_TRY(lm_agree(run->ranks, lm_run_read_earlier_sizes(run, err), err));
-    lm_ranks_reduce(run->ranks, &memory_bytes, 1, LM_I64, LM_REDUCE_MIN);
+    LM_TRY(lm_agree(run->comm, lm_run_read_earlier_sizes(run, err), err));
+    lm_comm_all_reduce(run->comm, &memory_bytes, 1, LM_I64, LM_REDUCE_MIN);
     if (o->batch_size == LM_UNSET && !lm_updates_per_layer(&o->fitting, run->optimizer.method)) {
-        o->batch_size = lm_default_batch_size(run, config, run->ranks->count, memory_bytes);
-        lm_ranks_reduce(run->ranks, &o->batch_size, 1, LM_I64, LM_REDUCE_MIN);
+        o->batch_size = lm_default_batch_size(run, config, run->comm->world_size, memory_bytes);
+        lm_comm_all_reduce(run->comm, &o->batch_size, 1, LM_I64, LM_REDUCE_MIN);
     }
-    lm_scenario scenario = lm_scenario_of(run, config, run->ranks->count, memory_bytes);
-    lm_ranks_reduce(run->ranks, &scenario.batch_size, 1, LM_I64, LM_REDUCE_MIN);
-    lm_ranks_reduce(run->ranks, &scenario.fitting.optimizer_batch_memory, 1, LM_I64, LM_REDUCE_MIN);
-    LM_TRY(lm_agree(run->ranks, check_fit(&run->need, &scenario, err), err));
+    lm_scenario scenario = lm_scenario_of(run, config, run->comm->world_size, memory_bytes);
+    lm_comm_all_reduce(run->comm, &scenario.batch_size, 1, LM_I64, LM_REDUCE_MIN);
+    lm_comm_all_reduce(run->comm, &scenario.fitting.optimizer_batch_memory, 1, LM_I64, LM_REDUCE_MIN);
+    LM_TRY(lm_agree(run->comm, check_fit(&run->need, &scenario, err), err));
     run->chose_batch_size = o->batch_size == LM_AUTO;
     if (o->batch_size < 1) o->batch_size = scenario.batch_size;
     o->fitting.optimizer_batch_memory = scenario.fitting.optimizer_batch_memory;

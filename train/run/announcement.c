@@ -11,7 +11,7 @@
 /* The layers' factors and the optimizer's projection each have a rank, and a run may have both, one or neither. */
 static lm_path rank_text(const lm_run *run) {
     int64_t rank = run->options.layers.rank, own = lm_projector_settings.opt_rank;
-    lm_layer_form form = run->model.config.layers.form;
+    lm_layer_form form = run->model.config.linear.form;
     bool projects = lm_method_has_group(run->optimizer.method, &lm_projector_option_group) && form != LM_LAYERS_GOLORE;
     int64_t projected = own > 0 ? own : rank;
     if (form == LM_LAYERS_DENSE) return projects ? lm_path_of(", rank %" PRId64, projected) : (lm_path){0};
@@ -52,7 +52,7 @@ static void announce_start(const lm_run *run) {
                run->start == LM_START_RESUMED ? "the run in save_dir is on this data" : "no run is continued");
     if (lm_model_merges_source(&run->model, &run->source))
         lm_log("its %s layers are not this run's, so their factors are merged into W",
-               lm_layer_form_names[run->source.config.layers.form]);
+               lm_layer_form_names[run->source.config.linear.form]);
     if (run->state_is_new)
         lm_log("this is a warm start: that run's optimizer state is another method's, so it is left behind%s",
                o->schedule.origin == run->counts.update_step ? ", and the schedule starts here" : "");
@@ -70,7 +70,7 @@ void lm_run_announce(const lm_run *run) {
     if (run->new_save_dir.text[0]) lm_log("there is no --save_dir, so the run is saved in %s", o->save_dir);
     lm_device_log_choice(&o->device);
     lm_log("model: %s parameters in %s, on %d x %s", lm_count_text((double)run->model.parameters.values).text,
-           lm_float_dtype_names[o->device.dtype], run->ranks->count, run->device.description);
+           lm_float_dtype_names[o->device.dtype], run->comm->world_size, run->device.description);
     if (run->device.peak_bytes > 0 && run->device.peak_flops == 0)
         lm_log("MFU is not available, as this card's peak is not known");
     lm_log("memory a rank: %s", lm_need_text(&run->need).text);

@@ -27,7 +27,7 @@ lm_status lm_run_evaluate(lm_run *run, lm_gives_way *gives_way, lm_error *err) {
     lm_log("update %" PRId64 ": validation loss %.4f, perplexity %.2f, over %" PRId64 " tokens",
            run->counts.update_step, score.loss, score.perplexity, score.tokens);
     lm_validation validation = validation_of(run);
-    return lm_agree(run->ranks, lm_metrics_add_score(&run->metrics, run->counts.update_step, &score, &validation, err),
+    return lm_agree(run->comm, lm_metrics_add_score(&run->metrics, run->counts.update_step, &score, &validation, err),
                     err);
 }
 

@@ -5,13 +5,13 @@
 #include "train/run/settings.h"
 
 static lm_status take_claim(lm_run *run, lm_error *err) {
-    LM_TRY(lm_claim_take(&run->claim, run->options.save_dir, run->options.claim_timeout, run->ranks, err));
-    return lm_agree(run->ranks, run->claim.ousted_live_job ? lm_metrics_replace_by_copy(&run->claim, err) : LM_OK, err);
+    LM_TRY(lm_claim_take(&run->claim, run->options.save_dir, run->options.claim_timeout, run->comm, err));
+    return lm_agree(run->comm, run->claim.ousted_live_job ? lm_metrics_replace_by_copy(&run->claim, err) : LM_OK, err);
 }
 
 lm_status lm_claim_existing_save_dir(lm_run *run, lm_error *err) {
     bool exists = run->options.save_dir && lm_is_folder(run->options.save_dir);
-    lm_ranks_broadcast(run->ranks, &exists, sizeof exists, 0);
+    lm_comm_broadcast(run->comm, &exists, sizeof exists, 0);
     return exists ? take_claim(run, err) : LM_OK;
 }
 
@@ -24,10 +24,10 @@ static lm_status check_still_new(const char *save_dir, lm_error *err) {
 
 static lm_status claim_new_save_dir(lm_run *run, lm_error *err) {
     const char *save_dir = run->options.save_dir;
-    bool first = run->ranks->rank == 0;
-    LM_TRY(lm_agree(run->ranks, first ? lm_make_folders(save_dir, err) : LM_OK, err));
+    bool first = run->comm->rank == 0;
+    LM_TRY(lm_agree(run->comm, first ? lm_make_folders(save_dir, err) : LM_OK, err));
     LM_TRY(take_claim(run, err));
-    return lm_agree(run->ranks, first ? check_still_new(save_dir, err) : LM_OK, err);
+    return lm_agree(run->comm, first ? check_still_new(save_dir, err) : LM_OK, err);
 }
 
 /* Skipped checkpoints leave before their lines in the metrics do, so no later start can resume beyond those. */
@@ -44,8 +44,8 @@ static lm_status put_in_order(lm_run *run, lm_error *err) {
 
 lm_status lm_open_save_dir(lm_run *run, lm_error *err) {
     if (!lm_claim_is_held(&run->claim)) LM_TRY(claim_new_save_dir(run, err));
-    lm_status status = run->ranks->rank == 0 ? lm_claim_check(&run->claim, put_in_order(run, err), err) : LM_OK;
-    LM_TRY(lm_agree(run->ranks, status, err));
-    lm_ranks_broadcast(run->ranks, &run->metrics.resumed_score, sizeof run->metrics.resumed_score, 0);
+    lm_status status = run->comm->rank == 0 ? lm_claim_check(&run->claim, put_in_order(run, err), err) : LM_OK;
+    LM_TRY(lm_agree(run->comm, status, err));
+    lm_comm_broadcast(run->comm, &run->metrics.resumed_score, sizeof run->metrics.resumed_score, 0);
     return LM_OK;
 }

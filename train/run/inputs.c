@@ -18,11 +18,11 @@ lm_status lm_run_open_data(lm_run *run, int64_t vocab_size, lm_error *err) {
                            .shuffle = o->shuffle,
                            .seed = (uint64_t)o->seed,
                            .vocab_size = vocab_size,
-                           .capacity = lm_min(o->batch_size, lm_ceil_div(o->total_batch_size, run->ranks->count)) *
+                           .capacity = lm_min(o->batch_size, lm_ceil_div(o->total_batch_size, run->comm->world_size)) *
                                        o->max_length,
                            .max_rows = o->total_batch_size,
-                           .rank = run->ranks->rank,
-                           .ranks = run->ranks->count};
+                           .rank = run->comm->rank,
+                           .ranks = run->comm->world_size};
     LM_TRY(lm_loader_open(&run->loader, &run->corpus, spec, err));
     if (o->val_data_path) LM_TRY(lm_run_open_validation_data(run, spec, err));
     return lm_run_measure_coverage(run, err);

@@ -15,7 +15,7 @@ static lm_kernel_groups kernels_used_by(const lm_run *run) {
     const lm_model_config *config = &run->model.config;
     bool uses_linalg = run->optimizer.workspace.linalg_bytes > 0;
     return (lm_kernel_groups){.training = true,
-                              .dropout = config->dropout > 0 || config->layers.dropout > 0,
+                              .dropout = config->dropout > 0 || config->linear.dropout > 0,
                               .attention_dropout = config->attention_dropout > 0,
                               .formulas = true,
                               .batched_matmul = true,

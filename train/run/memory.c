@@ -7,7 +7,7 @@ static lm_storage storage_of(const lm_run *run) {
     const lm_method *method = run->optimizer.method;
     bool splits = method->split_grain && !lm_cycles_need_whole_tensors(&run->options.layers);
     return (lm_storage){.trains = true,
-                        .sharding = run->ranks->count > 1 ? fitting->sharding : LM_SHARD_NONE,
+                        .sharding = run->comm->world_size > 1 ? fitting->sharding : LM_SHARD_NONE,
                         .split_grain = splits ? method->split_grain() : 0,
                         .per_layer = lm_updates_per_layer(fitting, method),
                         .without_masters = !fitting->master_weights};
@@ -24,7 +24,7 @@ lm_status lm_run_plan_memory(lm_run *run, const lm_model_config *config, int64_t
     LM_TRY(lm_optimizer_declare(&run->optimizer, &run->plan, &run->model, setup, err));
     LM_TRY(lm_cycles_declare(&run->cycles, &o->layers, &run->optimizer, err));
     LM_TRY(lm_optimizer_plan_batches(&run->optimizer, o->fitting.optimizer_batch_memory, err));
-    if (o->fitting.project_early && config->layers.form == LM_LAYERS_DENSE) lm_early_projection_plan(&run->optimizer);
+    if (o->fitting.project_early && config->linear.form == LM_LAYERS_DENSE) lm_early_projection_plan(&run->optimizer);
     lm_pass_plan(&run->pass, &run->plan, &run->model, capacity, o->max_length, o->fitting.activation_checkpointing);
     lm_parallel_open(&run->parallel, &run->pass, &run->optimizer);
     return LM_OK;

@@ -48,7 +48,7 @@ static lm_status check(const lm_run *run, const char *name, lm_status (*prove)(c
 }
 
 lm_status lm_check_records_replaceable(const lm_run *run, lm_error *err) {
-    if (run->ranks->rank != 0 || !lm_is_folder(run->options.save_dir)) return LM_OK;
+    if (run->comm->rank != 0 || !lm_is_folder(run->options.save_dir)) return LM_OK;
     if (!lm_run_is_finished(run)) LM_TRY(check(run, LM_SETTINGS_FILE, prove_settings, err));
     LM_TRY(check(run, LM_METRICS_FILE, prove_lines, err));
     return check(run, LM_SAMPLES_FILE, prove_lines, err);

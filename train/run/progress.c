@@ -24,7 +24,7 @@ static void show_progress(const lm_run *run, const lm_update_metrics *update, do
 }
 
 lm_status lm_report_update(lm_run *run, const lm_update_metrics *update, lm_pace pace, lm_error *err) {
-    LM_TRY(lm_agree(run->ranks, lm_metrics_add_update(&run->metrics, update, err), err));
+    LM_TRY(lm_agree(run->comm, lm_metrics_add_update(&run->metrics, update, err), err));
     show_progress(run, update, (lm_now() - pace.started) / (double)(update->update_step - pace.updates_before));
     return LM_OK;
 }

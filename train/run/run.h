@@ -37,7 +37,7 @@ typedef struct {
 
 /* Zeroed, with `ranks` set, means closed. */
 typedef struct lm_run {
-    const lm_ranks *ranks;
+    const lm_comm *comm;
     double launched; /* by lm_now */
     lm_command command;
     lm_train_options options;

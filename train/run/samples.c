@@ -21,15 +21,14 @@ static lm_status read_prompt(lm_run *run, lm_error *err) {
 void lm_samples_open(lm_run *run) {
     if (!run->options.prompt) return;
     lm_error cause;
-    run->samples.is_on =
-        lm_agree(run->ranks, run->ranks->rank == 0 ? read_prompt(run, &cause) : LM_OK, &cause) == LM_OK;
+    run->samples.is_on = lm_agree(run->comm, run->comm->rank == 0 ? read_prompt(run, &cause) : LM_OK, &cause) == LM_OK;
     if (!run->samples.is_on) lm_log("warning: no text is sampled: %s", cause.message);
 }
 
 static lm_status generate(lm_generator *generator, lm_clock *clock, lm_error *err) {
     while (!lm_generator_is_done(generator)) {
         int64_t stops = lm_gives_way_to_any_stop(clock);
-        lm_ranks_reduce(clock->ranks, &stops, 1, LM_I64, LM_REDUCE_MAX);
+        lm_comm_all_reduce(clock->comm, &stops, 1, LM_I64, LM_REDUCE_MAX);
         if (stops) return lm_fail(err, "the run has to stop");
         LM_TRY(lm_generator_step(generator, err));
     }
@@ -73,15 +72,15 @@ lm_status lm_samples_take(lm_run *run, lm_error *err) {
     lm_error cause;
     lm_status status = LM_OK;
     if (generate(&generator, &run->clock, &cause) ||
-        (run->ranks->rank == 0 && decode(&continuation, &run->samples, &generator, &cause))) {
+        (run->comm->rank == 0 && decode(&continuation, &run->samples, &generator, &cause))) {
         lm_log("warning: update %" PRId64 " has no sample: %s", update, cause.message);
-    } else if (run->ranks->rank == 0) {
+    } else if (run->comm->rank == 0) {
         show(update, o->prompt, (const char *)continuation.text.data);
         status = lm_metrics_add_sample(&run->metrics, update, o->prompt, (const char *)continuation.text.data, err);
     }
     lm_continuation_free(&continuation);
     lm_generator_free(&generator);
-    return lm_agree(run->ranks, status, err);
+    return lm_agree(run->comm, status, err);
 }
 
 void lm_samples_close(lm_samples *samples) {

@@ -45,13 +45,13 @@ static lm_status complete(lm_run *run, const char *draft, const lm_unit_checksum
 }
 
 static lm_status write_checkpoint(lm_run *run, const char *draft, lm_error *err) {
-    const lm_ranks *ranks = run->ranks;
+    const lm_comm *comm = run->comm;
     lm_unit_checksums *checksums = lm_alloc(run->model.parameters.unit_count, sizeof *checksums);
-    lm_status status = lm_agree(ranks, ranks->rank == 0 ? make_draft(draft, err) : LM_OK, err);
+    lm_status status = lm_agree(comm, comm->rank == 0 ? make_draft(draft, err) : LM_OK, err);
     if (!status) status = lm_write_tensor_files(checksums, &run->optimizer, draft, err);
-    if (!status && ranks->rank == 0) status = complete(run, draft, checksums, err);
+    if (!status && comm->rank == 0) status = complete(run, draft, checksums, err);
     free(checksums);
-    return lm_agree(ranks, lm_claim_check(&run->claim, status, err), err);
+    return lm_agree(comm, lm_claim_check(&run->claim, status, err), err);
 }
 
 /* The first rank goes on to delete old checkpoints, so the time-out stays slow until the next collective is over. */
@@ -59,7 +59,7 @@ lm_status lm_save_checkpoint(lm_run *run, lm_error *err) {
     lm_watchdog_enter("the save of update", run->counts.update_step);
     lm_watchdog_allow_slow_work();
     lm_path draft = lm_checkpoint_draft_path(run->claim.folder.text, run->counts.update_step);
-    bool first = run->ranks->rank == 0;
+    bool first = run->comm->rank == 0;
     double started = lm_now();
     lm_parallel_settle(&run->parallel);
 

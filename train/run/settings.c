@@ -30,7 +30,7 @@ static json_t *hardware_history(const lm_run *run, const json_t *earlier) {
     if (!json_object_get(earlier, LM_HARDWARE_KEY) && json_object_get(earlier, LM_RANKS_KEY))
         json_array_append_new(
             history, json_pack("{s:i, s:O}", "from_update", 1, "ranks", json_object_get(earlier, LM_RANKS_KEY)));
-    entry = json_pack("{s:I, s:i, s:o}", "from_update", next, "ranks", run->ranks->count, "device",
+    entry = json_pack("{s:I, s:i, s:o}", "from_update", next, "ranks", run->comm->world_size, "device",
                       lm_json_string(run->device.description));
     if (!json_equal(json_object_get(last, "ranks"), json_object_get(entry, "ranks")) ||
         !json_equal(json_object_get(last, "device"), json_object_get(entry, "device")))
@@ -62,7 +62,7 @@ lm_status lm_settings_save(const lm_run *run, lm_error *err) {
     if (run->was_in_save_dir && !earlier && lm_file_bytes(path.text) > 0) LM_TRY(lm_move_aside(path.text, err));
     json_t *file =
         json_pack("{s:i, s:s, s:i, s:o, s:o?, s:o?, s:o}", "format_version", LM_SETTINGS_VERSION, "version",
-                  lm_version(), LM_RANKS_KEY, run->ranks->count, LM_DATA_HASH_KEY, lm_json_hash(run->corpus.hash),
+                  lm_version(), LM_RANKS_KEY, run->comm->world_size, LM_DATA_HASH_KEY, lm_json_hash(run->corpus.hash),
                   LM_VAL_DATA_HASH_KEY, run->options.val_data_path ? lm_json_hash(run->validation.corpus.hash) : NULL,
                   LM_TOKENIZER_HASH_KEY, run->tokenizer->json ? lm_json_hash(run->tokenizer->hash) : NULL, "options",
                   lm_command_json(&run->command, false));
@@ -138,7 +138,7 @@ lm_status lm_settings_check_unchanged(const lm_run *run, json_t *saved, lm_error
 
 /* A job that has lost its GPUs would otherwise spend its whole time limit on a few steps. */
 lm_status lm_settings_check_device(const lm_run *run, lm_error *err) {
-    if (run->ranks->rank != 0 || !run->options.device.why_cpu.message[0]) return LM_OK;
+    if (run->comm->rank != 0 || !run->options.device.why_cpu.message[0]) return LM_OK;
     json_t *earlier;
     LM_TRY(lm_settings_load_earlier(&earlier, run, err));
     const json_t *history = json_object_get(earlier, LM_HARDWARE_KEY);

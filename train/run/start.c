@@ -18,13 +18,13 @@ static void name_save_dir(lm_run *run) {
     strftime(date, sizeof date, "%Y-%m-%d-%H-%M-%S", localtime_r(&now, &local));
     run->new_save_dir = lm_path_of("checkpoints/%s-%s-%d",
                                    lm_path_stem(o->model_config ? o->model_config : "model").text, date, (int)getpid());
-    lm_ranks_broadcast(run->ranks, &run->new_save_dir, sizeof run->new_save_dir, 0);
+    lm_comm_broadcast(run->comm, &run->new_save_dir, sizeof run->new_save_dir, 0);
     o->save_dir = run->new_save_dir.text;
 }
 
 static lm_status find_folder(lm_path *folder, lm_run *run, lm_error *err) {
     const lm_train_options *o = &run->options;
-    lm_readers readers = lm_readers_of(run->ranks);
+    lm_readers readers = lm_readers_of(run->comm);
     readers.checks_sizes_only = o->plan;
     LM_TRY(lm_save_dir_find(folder, o->save_dir, LM_CHECKPOINT_OPTIMIZER, readers, err));
     run->start = folder->text[0]                    ? LM_START_RESUMED
@@ -34,7 +34,7 @@ static lm_status find_folder(lm_path *folder, lm_run *run, lm_error *err) {
     if (o->init_from) return lm_model_source_find(folder, o->init_from, LM_CHECKPOINT_WEIGHTS, readers, err);
     LM_TRY(lm_model_source_find(folder, o->continue_from, LM_CHECKPOINT_OPTIMIZER, readers, err));
     if (lm_checkpoint_has(folder->text, LM_CHECKPOINT_OPTIMIZER)) run->start = LM_START_CONTINUED;
-    lm_ranks_broadcast(run->ranks, &run->start, sizeof run->start, 0);
+    lm_comm_broadcast(run->comm, &run->start, sizeof run->start, 0);
     return LM_OK;
 }
 
@@ -64,8 +64,8 @@ lm_status lm_start_find(lm_run *run, lm_error *err) {
     LM_TRY(find_folder(&folder, run, err));
     run->was_in_save_dir = run->start == LM_START_RESUMED;
     if (run->start == LM_START_RANDOM) return LM_OK;
-    LM_TRY(lm_agree(run->ranks, open_source(run, folder.text, err), err));
-    return lm_agree(run->ranks, run->ranks->rank == 0 ? lm_origin_check(run, err) : LM_OK, err);
+    LM_TRY(lm_agree(run->comm, open_source(run, folder.text, err), err));
+    return lm_agree(run->comm, run->comm->rank == 0 ? lm_origin_check(run, err) : LM_OK, err);
 }
 
 lm_status lm_start_choose_config(lm_model_config *config, lm_run *run, lm_error *err) {
@@ -92,7 +92,7 @@ lm_status lm_start_choose_config(lm_model_config *config, lm_run *run, lm_error 
 }
 
 /* As in ReLoRA's own trainer, LoRA layers that are put on a trained model start a schedule of their own. */
-static int64_t schedule_origin(const lm_run *run, const lm_layers *layers) {
+static int64_t schedule_origin(const lm_run *run, const lm_linear_config *layers) {
     if (run->start != LM_START_CONTINUED) return run->saved.schedule_origin;
     bool same_layers = lm_model_source_has_layers(&run->source, layers);
     if (run->options.reset_schedule || (!same_layers && layers->form == LM_LAYERS_LORA))
@@ -109,7 +109,7 @@ static void continue_in_place_on_new_data(lm_run *run) {
     o->continue_from = run->source.folder.text;
 }
 
-lm_status lm_start_place(lm_run *run, const lm_layers *layers, lm_error *err) {
+lm_status lm_start_place(lm_run *run, const lm_linear_config *layers, lm_error *err) {
     const lm_training_state *state = &run->saved;
     continue_in_place_on_new_data(run);
     run->counts = state->counts;
@@ -121,7 +121,7 @@ lm_status lm_start_place(lm_run *run, const lm_layers *layers, lm_error *err) {
     if (run->start == LM_START_CONTINUED && !keeps_rows) run->counts.rows_seen = 0;
     LM_TRY(lm_length_resolve(&run->options, &run->last_update, &run->command, run->loader.rows, run->counts, err));
     if (run->start == LM_START_RESUMED) LM_TRY(lm_settings_check_unchanged(run, state->settings, err));
-    if (run->start == LM_START_RESUMED && run->ranks->rank == 0) LM_TRY(lm_origin_check_reset(run, err));
+    if (run->start == LM_START_RESUMED && run->comm->rank == 0) LM_TRY(lm_origin_check_reset(run, err));
     run->options.schedule.origin = schedule_origin(run, layers);
     if (run->start == LM_START_RESUMED || !lm_run_is_finished(run))
         return lm_schedule_check(&run->options.schedule, err);
@@ -136,7 +136,7 @@ static lm_status restore_state(lm_run *run, lm_error *err) {
     if (run->start == LM_START_CONTINUED) {
         const char *name = json_string_value(json_object_get(run->saved.settings, "optimizer"));
         bool fits = name && lm_method_continues(run->optimizer.method, name) &&
-                    lm_model_source_has_layers(&run->source, &run->model.config.layers);
+                    lm_model_source_has_layers(&run->source, &run->model.config.linear);
         if (fits) LM_TRY(lm_optimizer_state_fits(&fits, &run->optimizer, folder, err));
         run->state_is_new = !fits;
     }

@@ -11,7 +11,7 @@ LM_CHECKED lm_status lm_start_find(lm_run *run, lm_error *err);
 LM_CHECKED lm_status lm_start_choose_config(lm_model_config *config, lm_run *run, lm_error *err);
 
 /* Once the data is open: sets run->counts and run->last_update, and checks a resumed run's settings. */
-LM_CHECKED lm_status lm_start_place(lm_run *run, const lm_layers *layers, lm_error *err);
+LM_CHECKED lm_status lm_start_place(lm_run *run, const lm_linear_config *layers, lm_error *err);
 
 /* Once the memory is there: the weights and the optimizer's state. */
 LM_CHECKED lm_status lm_start_fill_tensors(lm_run *run, lm_error *err);

@@ -45,5 +45,5 @@ lm_status lm_run_open_validation_data(lm_run *run, lm_loader_spec spec, lm_error
         run->corpus.tokenizer.json ? &run->corpus.tokenizer : &run->named_tokenizer;
     LM_TRY(lm_check_same_tokenizer(&run->validation.corpus.tokenizer, o->val_data_path, data_tokenizer, o->data_path,
                                    err));
-    return run->ranks->rank == 0 && !o->allow_val_overlap ? check_held_out(run, err) : LM_OK;
+    return run->comm->rank == 0 && !o->allow_val_overlap ? check_held_out(run, err) : LM_OK;
 }

@@ -25,17 +25,17 @@ void lm_declare_scratch(const lm_setup *setup, lm_tensor *tensor, int64_t rows, 
     lm_workspace_add(setup->workspace, tensor, LM_F32, rows, cols);
 }
 
-static bool is_target(const lm_parameter *p, const lm_layers *layers) {
+static bool is_target(const lm_parameter *p, const lm_linear_config *layers) {
     bool regular_b = p->part == LM_PART_B && layers->form == LM_LAYERS_SLTRAIN;
-    return p->projection && p->part <= LM_PART_B && !regular_b && !p->frozen;
+    return p->linear && p->part <= LM_PART_B && !regular_b && !p->frozen;
 }
 
 static void declare_slot(lm_slot *slot, const lm_method *method, const lm_setup *setup, const lm_parameter *p,
                          int64_t rows) {
-    lm_region region = p->place.region;
+    lm_region region = p->slice.region;
     *slot = (lm_slot){.setup = setup,
                       .parameter = p,
-                      .is_target = is_target(p, &setup->model->config.layers),
+                      .is_target = is_target(p, &setup->model->config.linear),
                       .weight = {NULL, LM_F32, rows, region.cols, region.stride}};
     if (p->frozen || rows == 0) return;
     slot->own = lm_alloc(1, method->own_bytes);
@@ -57,7 +57,7 @@ static void declare_outlines(lm_optimizer *optimizer) {
     setup.workspace = &workspace;
     for (int i = 0; i < parameters->count; i++) {
         declare_slot(&optimizer->outlines[i], optimizer->method, &setup, &parameters->list[i],
-                     parameters->list[i].place.region.rows);
+                     parameters->list[i].slice.region.rows);
         optimizer->outlines[i].setup = &optimizer->setup;
     }
     lm_workspace_close(&workspace);
@@ -65,8 +65,8 @@ static void declare_outlines(lm_optimizer *optimizer) {
 }
 
 static void hold_module(lm_optimizer *optimizer, const lm_parameter *first) {
-    for (int part = 0; part < (first->projection ? LM_PARTS : 1); part++) {
-        const lm_parameter *p = first->projection ? first->projection->parts[part] : first;
+    for (int part = 0; part < (first->linear ? LM_PARTS : 1); part++) {
+        const lm_parameter *p = first->linear ? first->linear->parts[part] : first;
         if (p) optimizer->held[optimizer->held_count++] = &optimizer->slots[p - optimizer->model->parameters.list];
     }
 }
@@ -89,7 +89,7 @@ lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model 
     setup.workspace = &optimizer->workspace;
     optimizer->setup = setup;
     lm_workspace_open(&optimizer->workspace, model->device,
-                      model->storage.sharding == LM_SHARD_NONE && model->device->ranks->count > 1);
+                      model->storage.sharding == LM_SHARD_NONE && model->device->comm->world_size > 1);
     if (method->check) LM_TRY(method->check(&optimizer->setup, err));
 
     optimizer->slots = lm_alloc(count, sizeof *optimizer->slots);
@@ -98,7 +98,7 @@ lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model 
     declare_outlines(optimizer);
     for (int i = 0; i < count; i++)
         declare_slot(&optimizer->slots[i], method, &optimizer->setup, &list[i],
-                     lm_held_rows(model, &list[i], model->device->ranks->rank).count);
+                     lm_held_rows(model, &list[i], model->device->comm->rank).count);
     for (int i = 0; i < count; i++)
         if (optimizer->slots[i].weight.rows > 0 && lm_first_in_module(&list[i]) == &list[i])
             hold_module(optimizer, &list[i]);

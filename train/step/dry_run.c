@@ -14,7 +14,7 @@ typedef struct {
 } module_kind;
 
 static int64_t index_in_unit(const lm_slot *slot) {
-    return slot->parameter - slot->setup->model->parameters.units[slot->parameter->place.unit].first;
+    return slot->parameter - slot->setup->model->parameters.units[slot->parameter->slice.unit].first;
 }
 
 static bool are_alike(const lm_slot *a, const lm_slot *b) {
@@ -72,7 +72,7 @@ static int64_t bytes_of_all_copies(const lm_slot *slot) {
 
 /* A dry run does not show the rare work of a refresh or a cycle, so a module that has some may copy all its tensors. */
 static int64_t module_bytes(const lm_optimizer *optimizer, lm_slot_range module, const module_kind *kind) {
-    bool has_rare_work = optimizer->method->refresh && (*module.first)->parameter->projection;
+    bool has_rare_work = optimizer->method->refresh && (*module.first)->parameter->linear;
     int64_t scratch = 0, all_copies = 0;
     for (lm_slot **slot = module.first; slot < module.end; slot++) {
         scratch += (*slot)->scratch_bytes;
@@ -87,7 +87,7 @@ static int64_t module_bytes(const lm_optimizer *optimizer, lm_slot_range module,
 static int64_t refreshes_at_once(const lm_optimizer *optimizer) {
     const lm_device *device = optimizer->model->device;
     if (!optimizer->method->refresh || optimizer->model->storage.per_layer) return 1;
-    return (int64_t)(optimizer->workspace.takes_turns ? device->ranks->count : 1) *
+    return (int64_t)(optimizer->workspace.takes_turns ? device->comm->world_size : 1) *
            (device->batch_bytes > 0 ? 1 : device->threads);
 }
 
@@ -103,7 +103,7 @@ static int64_t measure_arena(lm_optimizer *optimizer, int64_t batch_bytes) {
         while (kind < kinds_end && !are_alike(kind->first, *module.first))
             kind++;
         if (kind == kinds_end) *kinds_end++ = try_module(optimizer, module);
-        int unit = (*module.first)->parameter->place.unit;
+        int unit = (*module.first)->parameter->slice.unit;
         if (optimizer->model->storage.per_layer && unit != last_unit) together = 0;
         last_unit = unit;
         int64_t bytes = (*module.first)->module_bytes = module_bytes(optimizer, module, kind);

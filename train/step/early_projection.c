@@ -5,8 +5,8 @@
 #include "common/base/memory.h"
 
 static lm_tensor *basis_of(const lm_model *model, const lm_parameter *p, const lm_state *state) {
-    if (!p->projection) return NULL;
-    lm_gradient_bases *bases = &model->bases[p->projection->index];
+    if (!p->linear) return NULL;
+    lm_gradient_bases *bases = &model->bases[p->linear->index];
     if (strcmp(state->name, LM_LEFT_BASIS_NAME) == 0) return &bases->left;
     return strcmp(state->name, LM_RIGHT_BASIS_NAME) == 0 ? &bases->right : NULL;
 }
@@ -19,7 +19,7 @@ static bool needs_copy(const lm_optimizer *optimizer, const lm_state *outline) {
 
 void lm_early_projection_plan(const lm_optimizer *optimizer) {
     lm_model *model = optimizer->model;
-    model->bases = lm_alloc(model->parameters.projection_count, sizeof *model->bases);
+    model->bases = lm_alloc(model->parameters.linear_count, sizeof *model->bases);
     for (const lm_slot *slot = optimizer->outlines; slot < optimizer->outlines + model->parameters.count; slot++)
         for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++) {
             lm_tensor *basis = basis_of(model, slot->parameter, state), shape = state->stored;
@@ -32,7 +32,7 @@ void lm_early_projection_plan(const lm_optimizer *optimizer) {
 /* All bases are converted in one launch, and broadcast in one collective. */
 typedef struct {
     lm_formula *copies;
-    lm_transfer *broadcasts;
+    lm_collective *broadcasts;
     int64_t copy_count, broadcast_count;
 } publication;
 
@@ -49,22 +49,22 @@ static void add_basis(publication *list, const lm_optimizer *optimizer, int para
     if (stored.data) list->copies[list->copy_count++] = lm_copy_formula(*basis, stored, (lm_rounding){0});
     if (model->storage.sharding == LM_SHARD_NONE) return;
     int owner = (int)lm_owning_ranks(&model->owners, &model->parameters, p).first;
-    list->broadcasts[list->broadcast_count++] = (lm_transfer){LM_COPY_FROM_ROOT, owner, lm_flattened(*basis)};
+    list->broadcasts[list->broadcast_count++] = (lm_collective){LM_BROADCAST, owner, lm_flattened(*basis)};
 }
 
 void lm_early_projection_publish(const lm_optimizer *optimizer) {
     const lm_model *model = optimizer->model;
     lm_device *device = model->device;
     if (!model->bases) return;
-    int64_t most = 2 * (int64_t)model->parameters.projection_count;
+    int64_t most = 2 * (int64_t)model->parameters.linear_count;
     publication list = {.copies = lm_alloc(most, sizeof(lm_formula)),
-                        .broadcasts = lm_alloc(most, sizeof(lm_transfer))};
+                        .broadcasts = lm_alloc(most, sizeof(lm_collective))};
     for (int i = 0; i < model->parameters.count; i++)
         for (int state = 0; state < optimizer->outlines[i].state_count; state++)
             add_basis(&list, optimizer, i, state);
     device->compute(device, list.copies, list.copy_count);
     if (list.broadcast_count > 0)
-        device->await_exchange(device, device->exchange(device, list.broadcasts, list.broadcast_count));
+        device->wait_collectives(device, device->start_collectives(device, list.broadcasts, list.broadcast_count));
     free(list.copies);
     free(list.broadcasts);
 }

@@ -7,9 +7,9 @@
 
 lm_slot_range lm_optimizer_slots(const lm_optimizer *optimizer, lm_interval units) {
     lm_slot_range range = {optimizer->held, optimizer->held + optimizer->held_count};
-    while (range.first < range.end && (*range.first)->parameter->place.unit < units.first)
+    while (range.first < range.end && (*range.first)->parameter->slice.unit < units.first)
         range.first++;
-    while (range.first < range.end && range.end[-1]->parameter->place.unit >= units.first + units.count)
+    while (range.first < range.end && range.end[-1]->parameter->slice.unit >= units.first + units.count)
         range.end--;
     return range;
 }
@@ -98,7 +98,7 @@ void lm_optimizer_discard_state(const lm_optimizer *optimizer, lm_step *step) {
 /* Under sharding, only the owners know. */
 static double largest_of_all(const lm_model *model, double value) {
     if (model->storage.sharding != LM_SHARD_NONE)
-        lm_ranks_reduce(model->device->ranks, &value, 1, LM_F64, LM_REDUCE_MAX);
+        lm_comm_all_reduce(model->device->comm, &value, 1, LM_F64, LM_REDUCE_MAX);
     return value;
 }
 

@@ -198,7 +198,7 @@ static void wait_for_target(lm_device *device) {
 
 void lm_recorder_open(lm_recorder *r, lm_device *target) {
     *r = (lm_recorder){.target = target};
-    r->device = (lm_device){.ranks = target->ranks,
+    r->device = (lm_device){.comm = target->comm,
                             .state = r,
                             .upload = upload,
                             .download = download,

@@ -16,7 +16,7 @@ static lm_rounding stochastic_rounding(const lm_slot *slot, const lm_step *step,
     const lm_model *model = step->setup->model;
     if (stored.dtype != LM_BF16 && stored.dtype != LM_U8) return (lm_rounding){0};
     uint64_t key = lm_update_key(model->seed, LM_RANDOM_ROUNDING, slot->parameter->name, step->update);
-    int64_t first_row = lm_held_rows(model, slot->parameter, step->device->ranks->rank).first;
+    int64_t first_row = lm_held_rows(model, slot->parameter, step->device->comm->rank).first;
     return (lm_rounding){true, lm_random_bits(lm_random_bits(key, step->phase), (uint64_t)stream),
                          first_row * stored.cols};
 }

@@ -46,7 +46,7 @@ static void add_bytes(lm_plan *plan, lm_tensor *tensor, int64_t bytes) {
 }
 
 void lm_workspace_plan(lm_workspace *w, lm_plan *plan, int64_t arena_bytes) {
-    lm_room_begin_user(&plan->transient);
+    lm_arena_rewind(&plan->transient);
     add_bytes(plan, &w->recorder.arena, arena_bytes);
     add_bytes(plan, &w->recorder.linalg_workspace, w->linalg_bytes);
 }
@@ -64,10 +64,10 @@ void lm_qr(const lm_workspace *w, lm_qr_job job) {
 }
 
 bool lm_take_turn(lm_workspace *w) {
-    const lm_ranks *ranks = w->device->ranks;
+    const lm_comm *comm = w->device->comm;
     if (!w->takes_turns) return true;
     w->recorder.ranks_differ = true;
-    w->recorder.is_own_turn = w->turns++ % ranks->count == ranks->rank;
+    w->recorder.is_own_turn = w->turns++ % comm->world_size == comm->rank;
     return w->recorder.is_own_turn || w->recorder.is_dry_run;
 }
 
@@ -76,7 +76,7 @@ void lm_share(lm_workspace *w, lm_tensor result) {
     w->recorder.is_own_turn = false;
     w->shares = lm_grow(w->shares, &w->share_capacity, w->share_count + 1, sizeof *w->shares);
     w->shares[w->share_count++] =
-        (lm_transfer){LM_COPY_FROM_ROOT, (int)((w->turns - 1) % w->device->ranks->count), result};
+        (lm_collective){LM_BROADCAST, (int)((w->turns - 1) % w->device->comm->world_size), result};
 }
 
 int64_t lm_workspace_finish(lm_workspace *w) {
@@ -86,12 +86,12 @@ int64_t lm_workspace_finish(lm_workspace *w) {
         lm_recorder_run(&w->recorder);
     else
         lm_recorder_flush(&w->recorder);
-    for (lm_transfer *share = w->shares; share < w->shares + w->share_count; share++) {
+    for (lm_collective *share = w->shares; share < w->shares + w->share_count; share++) {
         share->x = lm_flattened(lm_recorder_expose(&w->recorder, share->x));
         bytes += share->x.cols * lm_dtype_bytes(share->x.dtype);
     }
     if (w->share_count > 0 && !w->recorder.is_dry_run)
-        device->await_exchange(device, device->exchange(device, w->shares, w->share_count));
+        device->wait_collectives(device, device->start_collectives(device, w->shares, w->share_count));
     w->turns = w->share_count = 0;
     w->recorder.ranks_differ = false;
     return bytes;

@@ -13,7 +13,7 @@ typedef struct {
 
     bool takes_turns; /* there are several ranks, and each has every slot */
     int64_t turns;
-    lm_transfer *shares;
+    lm_collective *shares;
     int64_t share_count, share_capacity;
 } lm_workspace;
 

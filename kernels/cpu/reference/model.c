@@ -19,7 +19,7 @@ static void embed_backward(lm_device *device, lm_tensor d_table, lm_tensor d_y, 
 
 static double dropout_factor(const lm_dropout *d, int64_t row, uint32_t index) {
     if (d->rate == 0) return 1;
-    uint64_t row_key = lm_random_bits(d->key, ((const uint64_t *)d->places.data)[row]);
+    uint64_t row_key = lm_random_bits(d->key, ((const uint64_t *)d->token_index.data)[row]);
     return lm_dropout_keeps(row_key, index, lm_dropout_threshold(d->rate)) ? 1 / (1 - (double)d->rate) : 0;
 }
 
@@ -29,7 +29,7 @@ static void dropout(lm_device *device, lm_tensor y, lm_tensor x, const lm_dropou
         set(y, r, c, (adds ? get(y, r, c) : 0) + dropout_factor(d, r, (uint32_t)c) * get(x, r, c));
 }
 
-static void rmsnorm(lm_device *device, const lm_norm *norm) {
+static void rmsnorm(lm_device *device, const lm_rmsnorm_args *norm) {
     (void)device;
     lm_tensor s = norm->branch.data ? norm->sum : norm->x;
     if (norm->branch.data) {
@@ -43,32 +43,32 @@ static void rmsnorm(lm_device *device, const lm_norm *norm) {
         set(norm->inv_rms, 0, r, 1 / sqrt(squares / (double)s.cols + norm->eps));
     }
     FOR_EACH(r, c, s)
-        set(norm->y, r, c, get(norm->gain, 0, c) * get(s, r, c) * get(norm->inv_rms, 0, r));
+        set(norm->y, r, c, get(norm->weight, 0, c) * get(s, r, c) * get(norm->inv_rms, 0, r));
 }
 
 /* With n = s * inv_rms and d_n = d_y * gain:  d_s = inv_rms (d_n - n mean(d_n n)). */
-static void rmsnorm_backward(lm_device *device, const lm_norm_backward *norm) {
-    lm_tensor s = norm->s, d_y = norm->d_y, gain = norm->gain;
+static void rmsnorm_backward(lm_device *device, const lm_rmsnorm_backward_args *norm) {
+    lm_tensor s = norm->s, d_y = norm->d_y, gain = norm->weight;
     if (!norm->adds_to_d_s) device->fill(device, norm->d_s, 0);
-    if (!norm->adds_to_d_gain) device->fill(device, norm->d_gain, 0);
+    if (!norm->adds_to_d_weight) device->fill(device, norm->d_weight, 0);
     for (int64_t r = 0; r < s.rows; r++) {
         double scale = get(norm->inv_rms, 0, r), mean = 0;
         for (int64_t c = 0; c < s.cols; c++)
             mean += get(d_y, r, c) * get(gain, 0, c) * get(s, r, c) * scale / (double)s.cols;
         for (int64_t c = 0; c < s.cols; c++) {
             add(norm->d_s, r, c, scale * (get(d_y, r, c) * get(gain, 0, c) - get(s, r, c) * scale * mean));
-            add(norm->d_gain, 0, c, get(d_y, r, c) * get(s, r, c) * scale);
+            add(norm->d_weight, 0, c, get(d_y, r, c) * get(s, r, c) * scale);
         }
     }
 }
 
-static void rope(lm_device *device, lm_tensor x, lm_tensor angles, lm_tensor positions, bool inverse) {
+static void rope(lm_device *device, lm_tensor x, lm_tensor cos_sin, lm_tensor positions, bool inverse) {
     (void)device;
-    int64_t half = angles.cols / 2;
+    int64_t half = cos_sin.cols / 2;
     FOR_EACH(r, c, x) {
-        int64_t i = c % angles.cols, position = indices(positions)[r];
+        int64_t i = c % cos_sin.cols, position = indices(positions)[r];
         if (i >= half) continue;
-        double cosine = get(angles, position, i), sine = (inverse ? -1 : 1) * get(angles, position, half + i);
+        double cosine = get(cos_sin, position, i), sine = (inverse ? -1 : 1) * get(cos_sin, position, half + i);
         double a = get(x, r, c), b = get(x, r, c + half);
         set(x, r, c, a * cosine - b * sine);
         set(x, r, c + half, b * cosine + a * sine);
@@ -80,22 +80,22 @@ typedef struct {
     int64_t row, first, q, k, v;
 } query;
 
-static query query_at(const lm_attention *a, int64_t row, int64_t head) {
+static query query_at(const lm_attention_args *a, int64_t row, int64_t head) {
     int64_t sequence = 0, key_head = a->heads + head / (a->heads / a->kv_heads);
-    while (indices(a->starts)[sequence + 1] <= row)
+    while (indices(a->cu_seqlens)[sequence + 1] <= row)
         sequence++;
-    return (query){row, indices(a->starts)[sequence], head * a->head_dim, key_head * a->head_dim,
+    return (query){row, indices(a->cu_seqlens)[sequence], head * a->head_dim, key_head * a->head_dim,
                    (key_head + a->kv_heads) * a->head_dim};
 }
 
-static double score(const lm_attention *a, query at, int64_t key_row) {
+static double score(const lm_attention_args *a, query at, int64_t key_row) {
     double sum = 0;
     for (int64_t i = 0; i < a->head_dim; i++)
         sum += get(a->qkv, at.row, at.q + i) * get(a->qkv, key_row, at.k + i);
     return sum / sqrt((double)a->head_dim);
 }
 
-static double kept_share(const lm_attention *a, query at, int64_t head, int64_t key_row) {
+static double kept_share(const lm_attention_args *a, query at, int64_t head, int64_t key_row) {
     return dropout_factor(&a->dropout, at.row, lm_attention_draw((uint32_t)head, (uint32_t)(key_row - at.first)));
 }
 
@@ -103,7 +103,7 @@ static double log_add_exp(double a, double b) {
     return (a > b ? a : b) + log1p(exp(-fabs(a - b)));
 }
 
-static double log_sum_exp_of_scores(const lm_attention *a, query at) {
+static double log_sum_exp_of_scores(const lm_attention_args *a, query at) {
     double total = -INFINITY;
     for (int64_t key = at.first; key <= at.row; key++)
         total = log_add_exp(total, score(a, at, key));
@@ -123,7 +123,7 @@ static void end_sums(lm_tensor result, lm_tensor sums) {
     free(sums.data);
 }
 
-static void attention(lm_device *device, const lm_attention *a) {
+static void attention(lm_device *device, const lm_attention_args *a) {
     (void)device;
     lm_tensor sums = begin_sums(a->out);
     FOR_EACH(row, head, a->log_sum_exp) {
@@ -139,7 +139,7 @@ static void attention(lm_device *device, const lm_attention *a) {
     end_sums(a->out, sums);
 }
 
-static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a) {
+static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention_args *a) {
     lm_tensor sums = begin_sums(d_qkv);
     FOR_EACH(row, head, a->log_sum_exp) {
         query at = query_at(a, row, head);
@@ -157,7 +157,7 @@ static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_o
         }
     }
     end_sums(d_qkv, sums);
-    lm_turn_gradients_back(device, d_qkv, a);
+    lm_rope_backward(device, d_qkv, a);
 }
 
 static double step_score(lm_tensor query_head, lm_tensor key_head, int64_t key) {
@@ -167,8 +167,8 @@ static double step_score(lm_tensor query_head, lm_tensor key_head, int64_t key) 
     return sum / sqrt((double)query_head.cols);
 }
 
-static void attention_step(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
-                           int64_t head_dim) {
+static void attention_decode(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
+                             int64_t head_dim) {
     (void)device;
     lm_tensor sums = begin_sums(out);
     for (int64_t head = 0; head < out.cols / head_dim; head++) {
@@ -227,7 +227,7 @@ void lm_reference_install_model(lm_device *device) {
     device->rope = rope;
     device->attention = attention;
     device->attention_backward = attention_backward;
-    device->attention_step = attention_step;
+    device->attention_decode = attention_decode;
     device->swiglu = swiglu;
     device->swiglu_backward = swiglu_backward;
     device->cross_entropy = cross_entropy;

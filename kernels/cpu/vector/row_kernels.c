@@ -167,11 +167,11 @@ static void gain_gradient(float *d_gain, lm_tensor d_y, lm_tensor s, const float
         }
 }
 
-static void rope(void *x, const float *angles, float direction, int64_t head_dim, int64_t n) {
+static void rope(void *x, const float *cos_sin, float direction, int64_t head_dim, int64_t n) {
     int64_t half = head_dim / 2;
     for (int64_t head = 0; head < n; head += head_dim)
         for (int64_t i = 0, left = half; left > 0; i += LANES, left -= LANES) {
-            vec cosine = load(angles + i, left), sine = load(angles + half + i, left) * direction;
+            vec cosine = load(cos_sin + i, left), sine = load(cos_sin + half + i, left) * direction;
             vec a = get(x, head + i, left), b = get(x, head + half + i, left);
             put(x, head + i, a * cosine - b * sine, left);
             put(x, head + half + i, b * cosine + a * sine, left);

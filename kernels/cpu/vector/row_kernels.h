@@ -46,7 +46,7 @@ typedef struct {
     /* d_gain[c] += the sum over r of d_y[r, c] * s[r, c] * inv_rms[r] */
     void (*gain_gradient)(float *d_gain, lm_tensor d_y, lm_tensor s, const float *inv_rms);
     /* direction is 1, or -1 for the inverse turn. */
-    void (*rope)(void *x, const float *angles, float direction, int64_t head_dim, int64_t n);
+    void (*rope)(void *x, const float *cos_sin, float direction, int64_t head_dim, int64_t n);
     void (*swiglu)(void *y, const void *gate_up, int64_t n);
     void (*swiglu_backward)(void *d_gate_up, const void *d_y, const void *gate_up, int64_t n);
 

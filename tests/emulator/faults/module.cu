@@ -20,14 +20,14 @@ fault::fault(const char *name, void (*plant)(lm_device *)) {
     faults()[name] = plant;
 }
 
-static const char *open_with_fault(lm_device *device, lm_cuda_card_id *card, const lm_ranks *ranks,
+static const char *open_with_fault(lm_device *device, lm_cuda_card_id *card, const lm_comm *comm,
                                    lm_cuda_options options) {
     const char *name = getenv("LMSUITE_FAULT"), *rank = getenv("LMSUITE_FAULT_RANK");
-    if (const char *problem = lm_real_cuda_exports.open(device, card, ranks, options)) return problem;
+    if (const char *problem = lm_real_cuda_exports.open(device, card, comm, options)) return problem;
     if (!name) return nullptr;
     if (!faults().count(name)) return "LMSUITE_FAULT names no fault";
     real = *device;
-    if (!rank || strtol(rank, nullptr, 10) == ranks->rank) faults()[name](device);
+    if (!rank || strtol(rank, nullptr, 10) == comm->rank) faults()[name](device);
     return nullptr;
 }
 

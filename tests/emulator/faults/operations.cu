@@ -21,37 +21,37 @@ static void spoil_row(lm_device *device, lm_tensor x, int64_t row) {
 }
 
 static fault attention_at_one_head_size("attention_at_head_size_12", [](lm_device *table) {
-    table->attention = [](lm_device *device, const lm_attention *a) {
+    table->attention = [](lm_device *device, const lm_attention_args *a) {
         real.attention(device, a);
         if (a->head_dim == FAULTY_HEAD_DIM) spoil_row(device, a->out, 0);
     };
 });
 
 static fault one_nan("rope_gives_one_nan", [](lm_device *table) {
-    table->rope = [](lm_device *device, lm_tensor x, lm_tensor angles, lm_tensor positions, bool inverse) {
-        real.rope(device, x, angles, positions, inverse);
+    table->rope = [](lm_device *device, lm_tensor x, lm_tensor cos_sin, lm_tensor positions, bool inverse) {
+        real.rope(device, x, cos_sin, positions, inverse);
         real.fill(device, lm_cols(lm_rows(x, 0, 1), 0, 1), NAN);
     };
 });
 
 static fault attention_at_one_grouping("attention_backward_in_groups_of_3", [](lm_device *table) {
-    table->attention_backward = [](lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention *a) {
+    table->attention_backward = [](lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention_args *a) {
         real.attention_backward(device, d_qkv, d_out, a);
         if (a->heads == 3 * a->kv_heads) spoil_row(device, d_qkv, 0);
     };
 });
 
-template <int LENGTH> static void attention_from_length(lm_device *device, const lm_attention *a) {
+template <int LENGTH> static void attention_from_length(lm_device *device, const lm_attention_args *a) {
     real.attention(device, a);
-    if (a->longest >= LENGTH) spoil_row(device, a->out, 0);
+    if (a->max_seqlen >= LENGTH) spoil_row(device, a->out, 0);
 }
 
 static fault second_tile("attention_from_length_129", [](lm_device *t) { t->attention = attention_from_length<129>; });
 static fault long_kernel("attention_from_length_512", [](lm_device *t) { t->attention = attention_from_length<512>; });
 
 static fault attention_without_dropout("attention_ignores_dropout", [](lm_device *table) {
-    table->attention = [](lm_device *device, const lm_attention *a) {
-        lm_attention changed = *a;
+    table->attention = [](lm_device *device, const lm_attention_args *a) {
+        lm_attention_args changed = *a;
         changed.dropout.rate = 0;
         real.attention(device, &changed);
     };
@@ -206,7 +206,7 @@ static fault missing_operations[] = {
     NO(rope),
     NO(attention),
     NO(attention_backward),
-    NO(attention_step),
+    NO(attention_decode),
     NO(swiglu),
     NO(swiglu_backward),
     NO(cross_entropy),

@@ -50,29 +50,29 @@ static fault early_download("downloads_do_not_wait", [](lm_device *table) {
 });
 
 static fault early_ticket("tickets_end_before_their_transfers", [](lm_device *table) {
-    table->exchange = [](lm_device *device, const lm_transfer *transfers, int64_t count) {
-        int64_t ticket = real.exchange(device, nullptr, 0);
-        real.exchange(device, transfers, count);
+    table->start_collectives = [](lm_device *device, const lm_collective *transfers, int64_t count) {
+        int64_t ticket = real.start_collectives(device, nullptr, 0);
+        real.start_collectives(device, transfers, count);
         return ticket;
     };
 });
 
 static fault own_root("ranks_name_different_roots", [](lm_device *table) {
-    table->exchange = [](lm_device *device, const lm_transfer *transfers, int64_t count) {
-        std::vector<lm_transfer> changed(transfers, transfers + count);
-        for (lm_transfer &transfer : changed)
-            transfer.root = device->ranks->rank;
-        return real.exchange(device, changed.data(), count);
+    table->start_collectives = [](lm_device *device, const lm_collective *transfers, int64_t count) {
+        std::vector<lm_collective> changed(transfers, transfers + count);
+        for (lm_collective &transfer : changed)
+            transfer.root = device->comm->rank;
+        return real.start_collectives(device, changed.data(), count);
     };
 });
 
 /* The rank takes part as the others do, so only its own result is wrong. */
 static fault wrong_sum("all_reduce_loses_its_last_element", [](lm_device *table) {
-    table->exchange = [](lm_device *device, const lm_transfer *transfers, int64_t count) {
-        int64_t ticket = real.exchange(device, transfers, count);
-        real.await_exchange(device, ticket);
-        for (const lm_transfer *t = transfers; t < transfers + count; t++)
-            if (t->kind == LM_SUM_FOR_ALL && t->x.cols > 0) real.fill(device, lm_cols(t->x, t->x.cols - 1, 1), 0);
+    table->start_collectives = [](lm_device *device, const lm_collective *transfers, int64_t count) {
+        int64_t ticket = real.start_collectives(device, transfers, count);
+        real.wait_collectives(device, ticket);
+        for (const lm_collective *t = transfers; t < transfers + count; t++)
+            if (t->kind == LM_ALL_REDUCE && t->x.cols > 0) real.fill(device, lm_cols(t->x, t->x.cols - 1, 1), 0);
         return ticket;
     };
 });

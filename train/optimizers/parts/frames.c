@@ -4,16 +4,16 @@
 
 lm_status lm_frames_check(const lm_model *model, const char *needs, lm_error *err) {
     int64_t narrowest = INT64_MAX;
-    for (int i = 0; i < model->parameters.projection_count; i++) {
-        const lm_projection *p = &model->parameters.projections[i];
+    for (int i = 0; i < model->parameters.linear_count; i++) {
+        const lm_linear *p = &model->parameters.linears[i];
         narrowest = lm_min(narrowest, lm_min(p->outputs, p->inputs));
     }
-    if (model->config.layers.rank <= narrowest) return LM_OK;
+    if (model->config.linear.rank <= narrowest) return LM_OK;
     return lm_refuse(err, "--rank: %s needs factors no wider than their matrix; give at most %" PRId64, needs,
                      narrowest);
 }
 
-void lm_frames_declare(lm_frames *f, const lm_setup *setup, const lm_projection *p, int64_t width) {
+void lm_frames_declare(lm_frames *f, const lm_setup *setup, const lm_linear *p, int64_t width) {
     lm_declare_scratch(setup, &f->left, p->outputs, width);
     lm_declare_scratch(setup, &f->core, width, width);
     lm_declare_scratch(setup, &f->right, width, p->inputs);

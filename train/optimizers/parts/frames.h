@@ -14,7 +14,7 @@ typedef struct {
 /* Refuses a rank above a projection's smaller side, naming what `needs` that. */
 LM_CHECKED lm_status lm_frames_check(const lm_model *model, const char *needs, lm_error *err);
 
-void lm_frames_declare(lm_frames *frames, const lm_setup *setup, const lm_projection *projection, int64_t width);
+void lm_frames_declare(lm_frames *frames, const lm_setup *setup, const lm_linear *projection, int64_t width);
 
 /* Puts B A into the first r columns and rows, by B = Q_B R_B and A^T = Q_A R_A. The inverses of R are optional. */
 void lm_frames_enter(const lm_frames *frames, const lm_workspace *workspace, lm_tensor b, lm_tensor a,

@@ -59,7 +59,7 @@ void lm_projector_declare(lm_projector *p, lm_slot *slot) {
 
 /* Per-layer updates are chosen for their memory, which should not grow with the threads. */
 static int64_t matrices_at_once(const lm_model *model) {
-    return model->storage.per_layer ? 1 : lm_ceil_div(model->parameters.projection_count, model->device->ranks->count);
+    return model->storage.per_layer ? 1 : lm_ceil_div(model->parameters.linear_count, model->device->comm->world_size);
 }
 
 void lm_projector_declare_svd(lm_projector *p, const lm_setup *setup, int64_t rows, int64_t cols) {

@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-typedef struct lm_pulse {
+typedef struct lm_heartbeat {
     atomic_long beats;
     _Atomic(const char *) collective; /* that it waits in, or began last */
     atomic_bool is_waiting;
@@ -18,22 +18,22 @@ typedef struct lm_pulse {
     void *library;                         /* NULL if there is none */
     const char *(*failure)(void *library); /* NULL while all is well */
     void (*abort)(void *library);          /* ends the waits for it; it may never return */
-} lm_pulse;
+} lm_heartbeat;
 
 /* What happens inside a wait is no progress. */
-static inline void lm_pulse_beat(lm_pulse *pulse) {
-    if (pulse && !pulse->is_waiting) pulse->beats++;
+static inline void lm_heartbeat_beat(lm_heartbeat *heartbeat) {
+    if (heartbeat && !heartbeat->is_waiting) heartbeat->beats++;
 }
 
-static inline void lm_pulse_begin_wait(lm_pulse *pulse, const char *collective) {
-    if (!pulse) return;
-    lm_pulse_beat(pulse);
-    if (collective) pulse->collective = collective;
-    pulse->is_waiting = collective != NULL;
+static inline void lm_heartbeat_begin_wait(lm_heartbeat *heartbeat, const char *collective) {
+    if (!heartbeat) return;
+    lm_heartbeat_beat(heartbeat);
+    if (collective) heartbeat->collective = collective;
+    heartbeat->is_waiting = collective != NULL;
 }
 
-static inline void lm_pulse_end_wait(lm_pulse *pulse) {
-    if (!pulse) return;
-    pulse->beats++;
-    pulse->is_waiting = false;
+static inline void lm_heartbeat_end_wait(lm_heartbeat *heartbeat) {
+    if (!heartbeat) return;
+    heartbeat->beats++;
+    heartbeat->is_waiting = false;
 }

@@ -1,4 +1,4 @@
-#include "common/model/config.h"
+#include "common/model/config/config.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -8,7 +8,7 @@
 #include "common/base/memory.h"
 #include "common/base/spelling.h"
 #include "common/formats/file_hash.h"
-#include "common/model/config_keys.h"
+#include "common/model/config/config_keys.h"
 #include "kernels/device.h"
 
 /* The limits keep every product of sizes far inside 64 bits. */
@@ -36,7 +36,7 @@ static const lm_option keys[] = {
 
 const char *const lm_layer_form_names[] = {"dense", "low-rank", "lora", "sltrain", "golore", NULL};
 
-#define LAYERS_KEY(field, type) LM_OPTION(lm_layers, field, type)
+#define LAYERS_KEY(field, type) LM_OPTION(lm_linear_config, field, type)
 
 /* Inside LM_LAYERS_KEY. */
 static const lm_option layer_keys[] = {
@@ -198,7 +198,7 @@ static lm_status check_spelling(json_t *file, const char *absent, lm_error *err)
 }
 
 lm_status lm_model_config_check_layers(const lm_model_config *c, lm_error *err) {
-    const lm_layers *layers = &c->layers;
+    const lm_linear_config *layers = &c->linear;
     if (layers->form != LM_LAYERS_DENSE && (layers->rank < 1 || layers->rank > MAX_WIDTH))
         return lm_refuse(err, "rank: is %" PRId64 "; keep it from 1 to %d", layers->rank, MAX_WIDTH);
     if (layers->form != LM_LAYERS_SLTRAIN) return LM_OK;
@@ -218,7 +218,7 @@ lm_status lm_model_config_check_layers(const lm_model_config *c, lm_error *err) 
 
 /* Every key here changes the function, so an unknown one is refused. */
 static lm_status read_layers(lm_model_config *config, json_t *object, lm_error *err) {
-    lm_layers *layers = &config->layers;
+    lm_linear_config *layers = &config->linear;
     for (const lm_option *key = layer_keys; key < layer_keys + LM_COUNT_OF(layer_keys); key++) {
         LM_TRY(lm_config_read_key(layers, key, object, err));
         json_object_del(object, key->name);
@@ -226,7 +226,7 @@ static lm_status read_layers(lm_model_config *config, json_t *object, lm_error *
     if (json_object_size(object) > 0)
         return lm_refuse(err, "%.60s: unknown key; mend its spelling, or use a newer version",
                          json_object_iter_key(json_object_iter(object)));
-    if (layers->form == LM_LAYERS_DENSE) *layers = (lm_layers){0};
+    if (layers->form == LM_LAYERS_DENSE) *layers = (lm_linear_config){0};
     if (isnan(layers->scale) && !layers->train_scaling) return lm_refuse(err, "scale: missing; add it");
     return lm_model_config_check_layers(config, err);
 }
@@ -294,7 +294,7 @@ json_t *lm_model_config_eos_json(const lm_model_config *config) {
     return list;
 }
 
-static json_t *layers_json(const lm_layers *layers) {
+static json_t *layers_json(const lm_linear_config *layers) {
     json_t *object = json_object();
     for (const lm_option *key = layer_keys; key < layer_keys + LM_COUNT_OF(layer_keys); key++)
         json_object_set_new(object, key->name, lm_option_json(key, layers));
@@ -310,7 +310,7 @@ static json_t *config_json(const lm_model_config *config, const char *dtype, con
     if (config->residual_initializer_range == config->initializer_range)
         json_object_del(file, "residual_initializer_range");
     if (config->dropout == 0) json_object_del(file, "dropout");
-    if (config->layers.form != LM_LAYERS_DENSE) json_object_set_new(file, LM_LAYERS_KEY, layers_json(&config->layers));
+    if (config->linear.form != LM_LAYERS_DENSE) json_object_set_new(file, LM_LAYERS_KEY, layers_json(&config->linear));
     json_object_set_new(file, "bos_token_id", id_json(config->bos_token_id));
     json_object_set_new(file, "eos_token_id", lm_model_config_eos_json(config));
     json_object_set_new(file, "pad_token_id", id_json(config->pad_token_id));

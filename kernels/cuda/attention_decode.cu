@@ -24,8 +24,8 @@ template <class T> static __device__ __forceinline__ float dot(const T *query, c
  * is enough, the ptxas of CUDA 12.0 and 12.2 spills in order to use fewer registers. */
 template <class T>
 static __global__ void __launch_bounds__(THREADS, 1)
-    attention_step_kernel(T *out, const T *queries, matrix<T> keys, matrix<T> values, int length, int group, int size,
-                          float scale) {
+    attention_decode_kernel(T *out, const T *queries, matrix<T> keys, matrix<T> values, int length, int group, int size,
+                            float scale) {
     warp_results &shared = *static_cast<warp_results *>(dynamic_shared());
     int head = (int)blockIdx.x, slice = (int)blockIdx.y * SLICE, warp = (int)(threadIdx.x / WARP), lane = lane_index();
     int query_col = head * size, key_col = head / group * size;
@@ -68,12 +68,12 @@ static __global__ void __launch_bounds__(THREADS, 1)
     out[query_col + slice + col] = (T)(sum / total);
 }
 
-void lm_cuda_attention_step(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
-                            int64_t head_dim) {
+void lm_cuda_attention_decode(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
+                              int64_t head_dim) {
     with_compute_type(out.dtype, [&](auto zero) {
         using T = decltype(zero);
         dim3 grid(grid_size(out.cols / head_dim), (unsigned)lm_ceil_div(head_dim, SLICE));
-        launch(device, "attention_step", attention_step_kernel<T>, {grid, THREADS, sizeof(warp_results)},
+        launch(device, "attention_decode", attention_decode_kernel<T>, {grid, THREADS, sizeof(warp_results)},
                vector_of<T>(out), vector_of<T>(queries), matrix_of<T>(keys), matrix_of<T>(values), (int)keys.rows,
                (int)(out.cols / keys.cols), (int)head_dim, (float)(1 / sqrt((double)head_dim)));
     });

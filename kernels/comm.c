@@ -1,11 +1,11 @@
-#include "kernels/ranks.h"
+#include "kernels/comm.h"
 
 #include <mpi.h>
 #include <sched.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "kernels/host_exchange.h"
+#include "kernels/mpi_collectives.h"
 #include "kernels/polling.h"
 
 enum {
@@ -14,16 +14,16 @@ enum {
 };
 
 static const char START[] = "MPI's start-up";
-static lm_pulse pulse = {.collective = START, .lock = PTHREAD_MUTEX_INITIALIZER};
+static lm_heartbeat heartbeat = {.collective = START, .lock = PTHREAD_MUTEX_INITIALIZER};
 
-lm_pulse *lm_ranks_pulse(void) {
-    return &pulse;
+lm_heartbeat *lm_comm_heartbeat(void) {
+    return &heartbeat;
 }
 
 static bool has_finished(void *request) {
     int done = 0;
     MPI_Test(request, &done, MPI_STATUS_IGNORE);
-    if (!done) lm_host_exchange_advance();
+    if (!done) lm_mpi_collectives_advance();
     return done;
 }
 
@@ -36,8 +36,8 @@ static void end_on_error(MPI_Comm *communicator, int *code, ...) {
     MPI_Error_string(*code, text, &length);
     for (char *newline = text; (newline = strchr(newline, '\n'));)
         *newline = ' ';
-    pulse.mpi_failure = text;
-    lm_ranks_abort(EXIT_FAILURE);
+    heartbeat.mpi_failure = text;
+    lm_comm_abort(EXIT_FAILURE);
 }
 
 static void handle_errors(void) {
@@ -68,47 +68,47 @@ static int share_of_cores(MPI_Comm node, int node_count) {
     return (int)lm_max(1, lm_min(count_cores(own), count_cores(all) / node_count));
 }
 
-lm_ranks lm_ranks_alone(void) {
-    return (lm_ranks){.count = 1, .node_count = 1, .cores = count_cores(own_cores()), .allows_threads = true};
+lm_comm lm_comm_alone(void) {
+    return (lm_comm){.world_size = 1, .local_world_size = 1, .cores = count_cores(own_cores()), .allows_threads = true};
 }
 
-void lm_ranks_start(lm_ranks *ranks) {
+void lm_comm_start(lm_comm *comm) {
     int provided;
     MPI_Comm node;
-    lm_pulse_begin_wait(&pulse, START);
+    lm_heartbeat_begin_wait(&heartbeat, START);
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
-    ranks->allows_threads = provided >= MPI_THREAD_FUNNELED;
-    MPI_Comm_rank(MPI_COMM_WORLD, &ranks->rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &ranks->count);
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, ranks->rank, MPI_INFO_NULL, &node);
-    MPI_Comm_rank(node, &ranks->node_rank);
-    MPI_Comm_size(node, &ranks->node_count);
-    ranks->cores = share_of_cores(node, ranks->node_count);
+    comm->allows_threads = provided >= MPI_THREAD_FUNNELED;
+    MPI_Comm_rank(MPI_COMM_WORLD, &comm->rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &comm->world_size);
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, comm->rank, MPI_INFO_NULL, &node);
+    MPI_Comm_rank(node, &comm->local_rank);
+    MPI_Comm_size(node, &comm->local_world_size);
+    comm->cores = share_of_cores(node, comm->local_world_size);
     MPI_Comm_free(&node);
-    ranks->pulse = ranks->count > 1 ? &pulse : NULL;
-    if (ranks->count > 1) handle_errors();
-    lm_host_exchange_start(ranks);
-    lm_pulse_end_wait(&pulse);
+    comm->heartbeat = comm->world_size > 1 ? &heartbeat : NULL;
+    if (comm->world_size > 1) handle_errors();
+    lm_mpi_collectives_start(comm);
+    lm_heartbeat_end_wait(&heartbeat);
 }
 
-void lm_ranks_stop(void) {
-    lm_host_exchange_stop();
-    lm_pulse_begin_wait(&pulse, "MPI's shutdown");
+void lm_comm_stop(void) {
+    lm_mpi_collectives_stop();
+    lm_heartbeat_begin_wait(&heartbeat, "MPI's shutdown");
     MPI_Finalize();
 }
 
 /* A launcher that ends the job drops what it has not yet read from this rank, which is the line that says why. */
-void lm_ranks_abort(int status) {
-    pulse.given_up = true;
+void lm_comm_abort(int status) {
+    heartbeat.given_up = true;
     sleep(1);
     MPI_Abort(MPI_COMM_WORLD, status);
 }
 
-void lm_ranks_reduce(const lm_ranks *ranks, void *values, int64_t count, lm_dtype dtype, lm_reduction reduction) {
+void lm_comm_all_reduce(const lm_comm *comm, void *values, int64_t count, lm_dtype dtype, lm_reduction reduction) {
     assert(dtype == LM_F32 || dtype == LM_F64 || dtype == LM_I64);
     MPI_Datatype type = dtype == LM_F32 ? MPI_FLOAT : dtype == LM_F64 ? MPI_DOUBLE : MPI_INT64_T;
     MPI_Op operation = reduction == LM_REDUCE_SUM ? MPI_SUM : reduction == LM_REDUCE_MIN ? MPI_MIN : MPI_MAX;
-    for (int64_t done = 0; ranks->count > 1 && done < count; done += MESSAGE_ELEMENTS) {
+    for (int64_t done = 0; comm->world_size > 1 && done < count; done += MESSAGE_ELEMENTS) {
         MPI_Request request;
         // NOLINTNEXTLINE(performance-no-int-to-ptr): MPI_IN_PLACE
         MPI_Iallreduce(MPI_IN_PLACE, (char *)values + done * lm_dtype_bytes(dtype),
@@ -117,26 +117,26 @@ void lm_ranks_reduce(const lm_ranks *ranks, void *values, int64_t count, lm_dtyp
     }
 }
 
-void lm_ranks_broadcast(const lm_ranks *ranks, void *data, int bytes, int root) {
-    if (ranks->count == 1) return;
+void lm_comm_broadcast(const lm_comm *comm, void *data, int bytes, int root) {
+    if (comm->world_size == 1) return;
     MPI_Request request;
     MPI_Ibcast(data, bytes, MPI_BYTE, root, MPI_COMM_WORLD, &request);
     lm_poll_until(has_finished, &request, "MPI's broadcast of a decision");
 }
 
-void lm_ranks_send(const void *data, int bytes, int to) {
+void lm_comm_send(const void *data, int bytes, int to) {
     MPI_Request request;
     MPI_Isend(data, bytes, MPI_BYTE, to, MESSAGE_TAG, MPI_COMM_WORLD, &request);
     lm_poll_until(has_finished, &request, "MPI's send");
 }
 
-lm_receipt lm_ranks_expect(void *data, int bytes, int from) {
+lm_request lm_comm_irecv(void *data, int bytes, int from) {
     MPI_Request request;
     MPI_Irecv(data, bytes, MPI_BYTE, from, MESSAGE_TAG, MPI_COMM_WORLD, &request);
-    return (lm_receipt){MPI_Request_c2f(request)};
+    return (lm_request){MPI_Request_c2f(request)};
 }
 
-void lm_ranks_await(lm_receipt receipt) {
+void lm_comm_wait(lm_request receipt) {
     MPI_Request request = MPI_Request_f2c(receipt.handle);
     lm_poll_until(has_finished, &request, "MPI's receive");
 }

@@ -5,7 +5,7 @@
 #include "common/base/memory.h"
 #include "common/base/paths.h"
 #include "common/base/spelling.h"
-#include "common/model/config_keys.h"
+#include "common/model/config/config_keys.h"
 
 /* transformers reads these keys in each of our families, and computes another function unless they have this value. */
 static const lm_fixed_key read_by_transformers[] = {

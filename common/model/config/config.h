@@ -3,7 +3,7 @@
 
 #include "common/base/json.h"
 #include "common/formats/tokenizer_files.h"
-#include "common/model/rope.h"
+#include "common/model/config/rope.h"
 
 /* What each of a block's seven projections is made of, with A [rank, inputs] and B [outputs, rank]. */
 typedef enum {
@@ -35,7 +35,7 @@ typedef struct {
     bool freeze_a;
     lm_factor_start start;
     double dropout; /* drop(), in training */
-} lm_layers;
+} lm_linear_config;
 
 /* Where a checkpoint's config.json has the layers, unless they are dense. */
 #define LM_LAYERS_KEY "lmsuite_layers"
@@ -44,11 +44,11 @@ typedef struct {
 /* An export has the checksums of its other files here. */
 #define LM_EXPORT_FILES_KEY "lmsuite_files"
 
-static inline bool lm_layers_have_weight(const lm_layers *layers) {
+static inline bool lm_layers_have_weight(const lm_linear_config *layers) {
     return layers->form != LM_LAYERS_LOW_RANK && layers->form != LM_LAYERS_SLTRAIN;
 }
 
-static inline int64_t lm_layers_sparse_count(const lm_layers *layers, int64_t outputs, int64_t inputs) {
+static inline int64_t lm_layers_sparse_count(const lm_linear_config *layers, int64_t outputs, int64_t inputs) {
     return (int64_t)((double)(outputs * inputs) * layers->sp_ratio);
 }
 
@@ -67,7 +67,7 @@ typedef struct {
     bool attention_bias, mlp_bias; /* a LLaMA's: in q, k, v and o; in gate, up and down */
     int64_t sliding_window;    /* 0: none. Only rows that fit in it are computed: see lm_model_config_check_length */
     int64_t max_window_layers; /* Qwen2's: the leading layers, which have no window */
-    lm_layers layers;
+    lm_linear_config linear;
 
     /* These leave the model's function alone. */
     int64_t max_position_embeddings;
@@ -109,7 +109,7 @@ LM_CHECKED lm_status lm_model_config_add_generation(lm_model_config *config, con
 /* Fills in the sizes that are LM_UNSET, and refuses those that do not fit together. */
 LM_CHECKED lm_status lm_model_config_derive(lm_model_config *config, lm_error *err);
 
-/* Refuses layers that cannot be laid out in this model. The message starts with a field of lm_layers. */
+/* Refuses layers that cannot be laid out in this model. The message starts with a field of lm_linear_config. */
 LM_CHECKED lm_status lm_model_config_check_layers(const lm_model_config *config, lm_error *err);
 
 /* In the spellings of both transformers 4 and 5. `dtype` names the type of the weights beside it. */

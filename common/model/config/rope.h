@@ -20,5 +20,5 @@ typedef struct {
 } lm_rope_scaling;
 
 /* table[positions, head_dim]: each position's cosines and then its sines, as a device's `rope` takes them. */
-void lm_rope_fill_angles(float *table, int64_t positions, int64_t head_dim, double theta,
-                         const lm_rope_scaling *scaling);
+void lm_rope_fill_cos_sin(float *table, int64_t positions, int64_t head_dim, double theta,
+                          const lm_rope_scaling *scaling);

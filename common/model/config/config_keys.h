@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/base/option.h"
-#include "common/model/config.h"
+#include "common/model/config/config.h"
 
 /* A checkpoint records has_unchecked_keys under this key. */
 #define LM_UNCHECKED_KEY "lmsuite_unchecked_keys"

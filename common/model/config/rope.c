@@ -1,6 +1,6 @@
 /* Every step is rounded to fp32, as in transformers: at long positions that rounding is larger than all of the model's
  * other rounding. */
-#include "common/model/rope.h"
+#include "common/model/config/rope.h"
 
 #include <math.h>
 
@@ -18,8 +18,8 @@ static float scale_frequency(float frequency, const lm_rope_scaling *s) {
 }
 
 /* angle = position * theta^(-2i / head_dim) */
-void lm_rope_fill_angles(float *table, int64_t positions, int64_t head_dim, double theta,
-                         const lm_rope_scaling *scaling) {
+void lm_rope_fill_cos_sin(float *table, int64_t positions, int64_t head_dim, double theta,
+                          const lm_rope_scaling *scaling) {
     int64_t half = head_dim / 2;
     for (int64_t i = 0; i < half; i++) {
         float frequency = scale_frequency(1 / powf((float)theta, (float)(2 * i) / (float)head_dim), scaling);

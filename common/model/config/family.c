@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "common/model/config_keys.h"
+#include "common/model/config/config_keys.h"
 #include "kernels/tensor.h"
 
 enum { ARGONNE = LM_FAMILY_QWEN2 + 1 }; /* a LLaMA under other names */

@@ -1,6 +1,6 @@
 /* Transfers are cut into messages, of which a few at a time are non-blocking collectives. The cuts depend on a
  * transfer's length alone, so the sums' bits do not depend on timing. */
-#include "kernels/host_exchange.h"
+#include "kernels/mpi_collectives.h"
 
 #include <mpi.h>
 
@@ -14,7 +14,7 @@ enum {
 
 /* Of a transfer that is queued, what is left; or a message. */
 typedef struct {
-    lm_transfer_kind kind;
+    lm_collective_kind kind;
     int root;
     char *data;
     int64_t bytes, ticket;
@@ -36,9 +36,9 @@ static void post(piece message) {
     MPI_Request *request = &the.requests[the.posted % WINDOW];
     int floats = (int)(message.bytes / (int64_t)sizeof(float));
     the.messages[the.posted++ % WINDOW] = message;
-    if (message.kind == LM_COPY_FROM_ROOT)
+    if (message.kind == LM_BROADCAST)
         MPI_Ibcast(message.data, (int)message.bytes, MPI_BYTE, message.root, the.communicator, request);
-    else if (message.kind == LM_SUM_FOR_ALL)
+    else if (message.kind == LM_ALL_REDUCE)
         MPI_Iallreduce(MPI_IN_PLACE, message.data, floats, MPI_FLOAT, MPI_SUM, the.communicator, request);
     else if (message.root == the.rank)
         MPI_Ireduce(MPI_IN_PLACE, message.data, floats, MPI_FLOAT, MPI_SUM, message.root, the.communicator, request);
@@ -80,23 +80,23 @@ static bool finish_oldest(void *unused) {
 }
 
 static void wait_for_oldest(void) {
-    static const char *const names[] = {[LM_SUM_FOR_ALL] = "MPI's all-reduce of tensors",
-                                        [LM_SUM_FOR_ROOT] = "MPI's reduce of tensors",
-                                        [LM_COPY_FROM_ROOT] = "MPI's broadcast of tensors"};
+    static const char *const names[] = {[LM_ALL_REDUCE] = "MPI's all-reduce of tensors",
+                                        [LM_REDUCE] = "MPI's reduce of tensors",
+                                        [LM_BROADCAST] = "MPI's broadcast of tensors"};
     lm_poll_until(finish_oldest, NULL, names[the.messages[the.finished % WINDOW].kind]);
 }
 
-void lm_host_exchange_advance(void) {
-    if (the.started) lm_pulse_beat(lm_ranks_pulse());
+void lm_mpi_collectives_advance(void) {
+    if (the.started) lm_heartbeat_beat(lm_comm_heartbeat());
     while (finish_oldest(NULL)) {
     }
 }
 
-int64_t lm_host_exchange(const lm_transfer *transfers, int64_t count) {
+int64_t lm_mpi_collectives(const lm_collective *transfers, int64_t count) {
     int64_t ticket = ++the.last_ticket;
     for (int64_t i = 0; i < count; i++) {
-        lm_transfer t = transfers[i];
-        assert(t.x.rows == 1 && (t.x.dtype == LM_F32 || t.kind == LM_COPY_FROM_ROOT));
+        lm_collective t = transfers[i];
+        assert(t.x.rows == 1 && (t.x.dtype == LM_F32 || t.kind == LM_BROADCAST));
         if (!the.started || t.x.cols == 0) continue;
         while (the.queued - the.dequeued == QUEUE)
             wait_for_oldest();
@@ -104,28 +104,28 @@ int64_t lm_host_exchange(const lm_transfer *transfers, int64_t count) {
             (piece){t.kind, t.root, t.x.data, t.x.cols * lm_dtype_bytes(t.x.dtype), ticket};
         fill_window();
     }
-    lm_host_exchange_advance();
+    lm_mpi_collectives_advance();
     return ticket;
 }
 
-void lm_host_exchange_await(int64_t ticket) {
+void lm_mpi_collectives_await(int64_t ticket) {
     assert(ticket >= 0 && ticket <= the.last_ticket);
     while (the.finished < the.posted && the.messages[the.finished % WINDOW].ticket <= ticket)
         wait_for_oldest();
 }
 
-void lm_host_exchange_drain(void) {
-    lm_host_exchange_await(the.last_ticket);
+void lm_mpi_collectives_drain(void) {
+    lm_mpi_collectives_await(the.last_ticket);
 }
 
-void lm_host_exchange_start(const lm_ranks *ranks) {
-    the.rank = ranks->rank;
-    the.started = ranks->count > 1;
+void lm_mpi_collectives_start(const lm_comm *comm) {
+    the.rank = comm->rank;
+    the.started = comm->world_size > 1;
     if (the.started) MPI_Comm_dup(MPI_COMM_WORLD, &the.communicator);
 }
 
-void lm_host_exchange_stop(void) {
-    lm_host_exchange_drain();
+void lm_mpi_collectives_stop(void) {
+    lm_mpi_collectives_drain();
     if (the.started) MPI_Comm_free(&the.communicator);
     the.started = false;
 }
