@@ -61,6 +61,21 @@ typedef struct {
     bool adds_to_d_s, adds_to_d_weight; /* an output that is not added to is not read */
 } lm_rmsnorm_backward_args;
 
+/* QK-norm is an RMSNorm of each head of the queries and keys (`per_head`, as in Qwen3), or one of all the queries and
+ * one of all the keys (as in OLMo 2). RoPE follows if `cos_sin` is present, and the result is rounded once, after it.
+ * head_dim is even, up to LM_WIDEST_HEAD. The backward pass needs `input` and `inv_rms`, and does not read `qk`. */
+typedef struct {
+    lm_tensor qk;      /* in and out [rows, (heads + kv_heads) * head_dim]: queries, then keys */
+    lm_tensor input;   /* out, optional, in the shape of qk: a copy of qk as it came */
+    lm_tensor inv_rms; /* out, optional, [rows, per_head ? heads + kv_heads : 2], fp32 */
+    /* Each is [1, head_dim] if `per_head`. Otherwise they are [1, heads * head_dim] and [1, kv_heads * head_dim]. */
+    lm_tensor q_weight, k_weight;
+    int64_t heads, kv_heads, head_dim;
+    bool per_head;
+    float eps;
+    lm_tensor cos_sin, positions; /* optional, as for `rope`; the table may be scaled, as YaRN's is */
+} lm_qk_norm_args;
+
 /* Inverted dropout: what lm_dropout_keeps keeps is multiplied by 1 / (1 - rate), and the rest becomes 0. Row r has the
  * row key lm_random_bits(key, token_index[r]). */
 typedef struct {
@@ -194,7 +209,7 @@ struct lm_device {
     int64_t page_bytes;   /* an allocation above half of this takes whole pages; 0 where that costs nothing */
     int64_t batch_bytes;  /* scratch that is worth spending to run many tensors' steps in one launch; 0 on a CPU */
     int threads;          /* of the host, that compute */
-    bool widens_weights;  /* in fp32, `embed`, `rmsnorm` and the b of `matmul` also take 16-bit weights */
+    bool widens_weights;  /* in fp32, `embed`, both norms and the b of `matmul` also take 16-bit weights */
     double peak_flops;    /* a second, in products of the compute type; 0 if unknown */
     const char *failure;  /* NULL, or the first that has shown; all have after `download` or `wait` */
     const lm_comm *comm;
@@ -255,6 +270,12 @@ struct lm_device {
 
     void (*rmsnorm)(lm_device *device, const lm_rmsnorm_args *norm);
     void (*rmsnorm_backward)(lm_device *device, const lm_rmsnorm_backward_args *norm);
+
+    void (*qk_norm)(lm_device *device, const lm_qk_norm_args *norm);
+    /* d_qk comes as the gradient of the normed values before RoPE, since `attention_backward` has rotated it back, and
+     * leaves as that of `input`. The weights' gradients are fp32, and are not read unless the call `accumulates`. */
+    void (*qk_norm_backward)(lm_device *device, lm_tensor d_qk, lm_tensor d_q_weight, lm_tensor d_k_weight,
+                             bool accumulates, const lm_qk_norm_args *norm);
 
     /* In each head of x[rows, heads * head_dim], turns the pair (i, i + head_dim / 2) in place. Row positions[r] of
      * cos_sin[., head_dim], fp32, has the cosines and then the sines. The inverse turn is the backward pass. */

@@ -75,6 +75,76 @@ static void rope(lm_device *device, lm_tensor x, lm_tensor cos_sin, lm_tensor po
     }
 }
 
+/* fp64 zeros in the shape of `result`, so that a sum is rounded once. */
+static lm_tensor begin_sums(lm_tensor result) {
+    double *zeros = calloc((size_t)(result.rows * result.cols), sizeof *zeros);
+    if (!zeros) abort();
+    return (lm_tensor){zeros, LM_F64, result.rows, result.cols, result.cols};
+}
+
+static void end_sums(lm_tensor result, lm_tensor sums) {
+    FOR_EACH(r, c, result)
+        set(result, r, c, get(sums, r, c));
+    free(sums.data);
+}
+
+/* Span i of a row is the columns that share inv_rms[., i]: a head, or all the queries, or all the keys. */
+typedef struct {
+    int64_t first, width;
+    bool is_key;
+} norm_span;
+
+static norm_span span_at(const lm_qk_norm_args *norm, int64_t i) {
+    if (norm->per_head) return (norm_span){i * norm->head_dim, norm->head_dim, i >= norm->heads};
+    return (norm_span){i * norm->heads * norm->head_dim, (i ? norm->kv_heads : norm->heads) * norm->head_dim, i == 1};
+}
+
+static void qk_norm(lm_device *device, const lm_qk_norm_args *norm) {
+    lm_tensor qk = norm->qk, result = begin_sums(qk);
+    if (norm->input.data) {
+        FOR_EACH(r, c, qk)
+            set(norm->input, r, c, get(qk, r, c));
+    }
+    for (int64_t r = 0; r < qk.rows; r++)
+        for (int64_t i = 0; i < (norm->per_head ? norm->heads + norm->kv_heads : 2); i++) {
+            norm_span span = span_at(norm, i);
+            lm_tensor x = lm_cols(qk, span.first, span.width), weight = span.is_key ? norm->k_weight : norm->q_weight;
+            double squares = 0;
+            for (int64_t c = 0; c < x.cols; c++)
+                squares += get(x, r, c) * get(x, r, c);
+            double inv_rms = 1 / sqrt(squares / (double)x.cols + norm->eps);
+            if (norm->inv_rms.data) set(norm->inv_rms, r, i, inv_rms);
+            for (int64_t c = 0; c < x.cols; c++)
+                set(result, r, span.first + c, get(weight, 0, c) * get(x, r, c) * inv_rms);
+        }
+    if (norm->cos_sin.data) rope(device, result, norm->cos_sin, norm->positions, false);
+    end_sums(qk, result);
+}
+
+/* Each span follows the formula of rmsnorm_backward. */
+static void qk_norm_backward(lm_device *device, lm_tensor d_qk, lm_tensor d_q_weight, lm_tensor d_k_weight,
+                             bool accumulates, const lm_qk_norm_args *norm) {
+    (void)device;
+    lm_tensor d_weights[] = {d_q_weight, d_k_weight}, sums[] = {begin_sums(d_q_weight), begin_sums(d_k_weight)};
+    FOR_EACH(r, i, norm->inv_rms) {
+        norm_span span = span_at(norm, i);
+        lm_tensor x = lm_cols(norm->input, span.first, span.width), d = lm_cols(d_qk, span.first, span.width);
+        lm_tensor weight = span.is_key ? norm->k_weight : norm->q_weight;
+        double inv_rms = get(norm->inv_rms, r, i), mean = 0;
+        for (int64_t c = 0; c < x.cols; c++)
+            mean += get(d, r, c) * get(weight, 0, c) * get(x, r, c) * inv_rms / (double)x.cols;
+        for (int64_t c = 0; c < x.cols; c++) {
+            add(sums[span.is_key], 0, c, get(d, r, c) * get(x, r, c) * inv_rms);
+            set(d, r, c, inv_rms * (get(d, r, c) * get(weight, 0, c) - get(x, r, c) * inv_rms * mean));
+        }
+    }
+    for (int i = 0; i < 2; i++) {
+        for (int64_t c = 0; accumulates && c < sums[i].cols; c++)
+            add(sums[i], 0, c, get(d_weights[i], 0, c));
+        end_sums(d_weights[i], sums[i]);
+    }
+}
+
 /* One query: its row, its sequence's first row, and the columns of its head's query, key and value. */
 typedef struct {
     int64_t row, first, q, k, v;
@@ -108,19 +178,6 @@ static double log_sum_exp_of_scores(const lm_attention_args *a, query at) {
     for (int64_t key = at.first; key <= at.row; key++)
         total = log_add_exp(total, score(a, at, key));
     return total;
-}
-
-/* fp64 zeros in the shape of `result`, so that a sum is rounded once. */
-static lm_tensor begin_sums(lm_tensor result) {
-    double *zeros = calloc((size_t)(result.rows * result.cols), sizeof *zeros);
-    if (!zeros) abort();
-    return (lm_tensor){zeros, LM_F64, result.rows, result.cols, result.cols};
-}
-
-static void end_sums(lm_tensor result, lm_tensor sums) {
-    FOR_EACH(r, c, result)
-        set(result, r, c, get(sums, r, c));
-    free(sums.data);
 }
 
 static void attention(lm_device *device, const lm_attention_args *a) {
@@ -224,6 +281,8 @@ void lm_reference_install_model(lm_device *device) {
     device->multi_dropout = lm_dropout_one_by_one;
     device->rmsnorm = rmsnorm;
     device->rmsnorm_backward = rmsnorm_backward;
+    device->qk_norm = qk_norm;
+    device->qk_norm_backward = qk_norm_backward;
     device->rope = rope;
     device->attention = attention;
     device->attention_backward = attention_backward;
