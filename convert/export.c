@@ -28,7 +28,7 @@ static void become_llama(lm_model_config *config) {
         config->max_position_embeddings = lm_min(config->max_position_embeddings, config->sliding_window);
     config->sliding_window = config->max_window_layers = 0;
     config->family = LM_FAMILY_LLAMA;
-    config->attention_bias = true;
+    config->output_bias = true;
 }
 
 /* Without do_sample, transformers warns of the settings that only sampling uses. */

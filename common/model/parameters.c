@@ -178,11 +178,11 @@ static lm_block_places fill_block(builder *b) {
     block.groups[LM_GROUP_QKV] = add_group(
         b, (group_spec){LM_ROLE_ATTENTION,
                         std,
-                        c->attention_bias || c->family == LM_FAMILY_QWEN2,
+                        c->qkv_bias,
                         hidden,
                         {{"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}}});
     block.groups[LM_GROUP_OUTPUT] = add_group(
-        b, (group_spec){LM_ROLE_ATTENTION, residual_std, c->attention_bias, queries, {{"self_attn.o_proj", hidden}}});
+        b, (group_spec){LM_ROLE_ATTENTION, residual_std, c->output_bias, queries, {{"self_attn.o_proj", hidden}}});
     block.mlp_norm = add_norm(b, "post_attention_layernorm");
     block.groups[LM_GROUP_GATE_UP] = add_group(
         b, (group_spec){LM_ROLE_MLP, std, c->mlp_bias, hidden, {{"mlp.gate_proj", inner}, {"mlp.up_proj", inner}}});

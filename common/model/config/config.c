@@ -1,7 +1,6 @@
 #include "common/model/config/config.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 
 #include "common/base/log.h"
@@ -11,19 +10,16 @@
 #include "common/model/config/config_keys.h"
 #include "kernels/device.h"
 
-/* The limits keep every product of sizes far inside 64 bits. */
-enum { MAX_VOCABULARY = 1 << 24, MAX_WIDTH = 1 << 18, MAX_LAYERS = 1024, MAX_HEADS = 1024 };
-
 #define KEY(field, type) LM_OPTION(lm_model_config, field, type)
 
 /* config.json's keys are read like options; shapes_result marks those that define the function. */
 static const lm_option keys[] = {
-    {KEY(vocab_size, LM_OPT_COUNT), .min = 2, .max = MAX_VOCABULARY, .required = true, .shapes_result = true},
-    {KEY(hidden_size, LM_OPT_COUNT), .min = 1, .max = MAX_WIDTH, .required = true, .shapes_result = true},
-    {KEY(intermediate_size, LM_OPT_COUNT), .min = 1, .max = MAX_WIDTH, .required = true, .shapes_result = true},
-    {KEY(num_hidden_layers, LM_OPT_COUNT), .min = 1, .max = MAX_LAYERS, .required = true, .shapes_result = true},
-    {KEY(num_attention_heads, LM_OPT_COUNT), .min = 1, .max = MAX_HEADS, .required = true, .shapes_result = true},
-    {KEY(num_key_value_heads, LM_OPT_COUNT), .min = 1, .max = MAX_HEADS, .shapes_result = true},
+    {KEY(vocab_size, LM_OPT_COUNT), .min = 2, .max = LM_MAX_VOCABULARY, .required = true, .shapes_result = true},
+    {KEY(hidden_size, LM_OPT_COUNT), .min = 1, .max = LM_MAX_WIDTH, .required = true, .shapes_result = true},
+    {KEY(intermediate_size, LM_OPT_COUNT), .min = 1, .max = LM_MAX_WIDTH, .required = true, .shapes_result = true},
+    {KEY(num_hidden_layers, LM_OPT_COUNT), .min = 1, .max = LM_MAX_LAYERS, .required = true, .shapes_result = true},
+    {KEY(num_attention_heads, LM_OPT_COUNT), .min = 1, .max = LM_MAX_HEADS, .required = true, .shapes_result = true},
+    {KEY(num_key_value_heads, LM_OPT_COUNT), .min = 1, .max = LM_MAX_HEADS, .shapes_result = true},
     {KEY(head_dim, LM_OPT_COUNT), .min = 2, .max = LM_WIDEST_HEAD, .shapes_result = true},
     {KEY(rms_norm_eps, LM_OPT_REAL), "1e-6", .min = 1e-30, .max = 1, .shapes_result = true},
     {KEY(rope_theta, LM_OPT_REAL), "10000", .min = 1, .max = 1e30, .shapes_result = true},
@@ -32,19 +28,6 @@ static const lm_option keys[] = {
     {KEY(residual_initializer_range, LM_OPT_REAL), .max = 100},
     {KEY(attention_dropout, LM_OPT_REAL), "0", .max = 0.999},
     {KEY(dropout, LM_OPT_REAL), "0", .max = 0.999},
-};
-
-const char *const lm_layer_form_names[] = {"dense", "low-rank", "lora", "sltrain", "golore", NULL};
-
-#define LAYERS_KEY(field, type) LM_OPTION(lm_linear_config, field, type)
-
-/* Inside LM_LAYERS_KEY. */
-static const lm_option layer_keys[] = {
-    {LAYERS_KEY(form, LM_OPT_CHOICE), .choices = lm_layer_form_names, .required = true},
-    {LAYERS_KEY(rank, LM_OPT_COUNT), .min = 1, .max = MAX_WIDTH, .required = true},
-    {LAYERS_KEY(train_scaling, LM_OPT_SWITCH), "false"},
-    {LAYERS_KEY(scale, LM_OPT_REAL), .min = -1e30, .max = 1e30},
-    {LAYERS_KEY(sp_ratio, LM_OPT_REAL), "0", .max = 1},
 };
 
 /* From qk_norm on, these are keys of later Argonne models. */
@@ -79,42 +62,10 @@ static lm_status flatten(json_t *file, lm_error *err) {
     return LM_OK;
 }
 
-bool lm_config_is_fixed(const char *key, const lm_fixed_key *fixed, int count) {
-    for (int i = 0; i < count; i++)
-        if (strcmp(key, fixed[i].key) == 0) return true;
-    return false;
-}
-
 bool lm_config_has_key(const char *key) {
     for (int i = 0; i < LM_COUNT_OF(keys); i++)
         if (strcmp(key, keys[i].name) == 0) return true;
     return lm_config_is_fixed(key, fixed_keys, LM_COUNT_OF(fixed_keys));
-}
-
-lm_status lm_config_check_fixed(const json_t *file, const lm_fixed_key *fixed, int count, lm_error *err) {
-    lm_status status = LM_OK;
-    for (int i = 0; i < count && !status; i++) {
-        json_t *found = lm_config_member(file, fixed[i].key),
-               *wanted = json_loads(fixed[i].value, JSON_DECODE_ANY, NULL);
-        if (found && !lm_json_same_value(found, wanted)) {
-            char *text = lm_json_text(found, 0);
-            status = lm_refuse(err, "%s: %.60s is not supported; it must be %s", fixed[i].key, text, fixed[i].value);
-            free(text);
-        }
-        json_decref(wanted);
-    }
-    return status;
-}
-
-lm_status lm_config_read_key(void *values, const lm_option *key, const json_t *object, lm_error *err) {
-    const json_t *value = lm_config_member(object, key->name);
-    lm_option_clear(key, values);
-    if (!value && key->required) return lm_refuse(err, "%s: missing; add it", key->name);
-    if (!value) return key->fallback ? lm_option_set(key, values, key->fallback, err) : LM_OK;
-    char *text = json_is_string(value) ? lm_format("%s", json_string_value(value)) : lm_json_text(value, 0);
-    lm_status status = lm_option_set(key, values, text, err);
-    free(text);
-    return status ? lm_refuse(err, "%s: %s", key->name, err->message) : LM_OK;
 }
 
 /* An id outside the vocabulary, such as the reference trainers' pad id of -1, names no token. */
@@ -197,40 +148,6 @@ static lm_status check_spelling(json_t *file, const char *absent, lm_error *err)
     return LM_OK;
 }
 
-lm_status lm_model_config_check_layers(const lm_model_config *c, lm_error *err) {
-    const lm_linear_config *layers = &c->linear;
-    if (layers->form != LM_LAYERS_DENSE && (layers->rank < 1 || layers->rank > MAX_WIDTH))
-        return lm_refuse(err, "rank: is %" PRId64 "; keep it from 1 to %d", layers->rank, MAX_WIDTH);
-    if (layers->form != LM_LAYERS_SLTRAIN) return LM_OK;
-    int64_t narrowest = lm_min(c->intermediate_size, c->num_key_value_heads * c->head_dim);
-    int64_t widest = lm_max(c->intermediate_size, c->num_attention_heads * c->head_dim);
-    if (widest * c->hidden_size > INT32_MAX)
-        return lm_refuse(err,
-                         "sp_ratio: a sparse matrix has at most %d places, and a projection of this model has %" PRId64
-                         "; use other layers",
-                         INT32_MAX, widest * c->hidden_size);
-    if (lm_layers_sparse_count(layers, narrowest, c->hidden_size) < 1)
-        return lm_refuse(err,
-                         "sp_ratio: %g leaves a projection of %" PRId64 " x %" PRId64 " with no sparse entry; raise it",
-                         layers->sp_ratio, narrowest, c->hidden_size);
-    return LM_OK;
-}
-
-/* Every key here changes the function, so an unknown one is refused. */
-static lm_status read_layers(lm_model_config *config, json_t *object, lm_error *err) {
-    lm_linear_config *layers = &config->linear;
-    for (const lm_option *key = layer_keys; key < layer_keys + LM_COUNT_OF(layer_keys); key++) {
-        LM_TRY(lm_config_read_key(layers, key, object, err));
-        json_object_del(object, key->name);
-    }
-    if (json_object_size(object) > 0)
-        return lm_refuse(err, "%.60s: unknown key; mend its spelling, or use a newer version",
-                         json_object_iter_key(json_object_iter(object)));
-    if (layers->form == LM_LAYERS_DENSE) *layers = (lm_linear_config){0};
-    if (isnan(layers->scale) && !layers->train_scaling) return lm_refuse(err, "scale: missing; add it");
-    return lm_model_config_check_layers(config, err);
-}
-
 static lm_status read_config(lm_model_config *config, json_t *file, lm_error *err) {
     LM_TRY(lm_config_read_model_type(config, file, err));
     if (!json_object_get(file, "tie_word_embeddings")) LM_TRY(check_spelling(file, "tie_word_embeddings", err));
@@ -246,7 +163,8 @@ static lm_status read_config(lm_model_config *config, json_t *file, lm_error *er
     LM_TRY(lm_model_config_derive(config, err));
     json_t *layers = lm_config_member(file, LM_LAYERS_KEY);
     if (layers && !json_is_object(layers)) return lm_refuse(err, LM_LAYERS_KEY ": must be an object or null");
-    return layers && read_layers(config, layers, err) ? lm_refuse(err, LM_LAYERS_KEY ".%s", err->message) : LM_OK;
+    return layers && lm_layers_key_read(config, layers, err) ? lm_refuse(err, LM_LAYERS_KEY ".%s", err->message)
+                                                             : LM_OK;
 }
 
 typedef enum { CHECK_NOTHING, CHECK_AS_PUBLISHED, CHECK_EVERY_KEY } key_checks;
@@ -294,15 +212,6 @@ json_t *lm_model_config_eos_json(const lm_model_config *config) {
     return list;
 }
 
-static json_t *layers_json(const lm_linear_config *layers) {
-    json_t *object = json_object();
-    for (const lm_option *key = layer_keys; key < layer_keys + LM_COUNT_OF(layer_keys); key++)
-        json_object_set_new(object, key->name, lm_option_json(key, layers));
-    json_object_del(object, layers->train_scaling ? "scale" : "train_scaling");
-    if (layers->form != LM_LAYERS_SLTRAIN) json_object_del(object, "sp_ratio");
-    return object;
-}
-
 static json_t *config_json(const lm_model_config *config, const char *dtype, const char *transformers_version) {
     json_t *file = lm_config_family_json(config);
     for (const lm_option *key = keys; key < keys + LM_COUNT_OF(keys); key++)
@@ -310,7 +219,8 @@ static json_t *config_json(const lm_model_config *config, const char *dtype, con
     if (config->residual_initializer_range == config->initializer_range)
         json_object_del(file, "residual_initializer_range");
     if (config->dropout == 0) json_object_del(file, "dropout");
-    if (config->linear.form != LM_LAYERS_DENSE) json_object_set_new(file, LM_LAYERS_KEY, layers_json(&config->linear));
+    if (config->linear.form != LM_LAYERS_DENSE)
+        json_object_set_new(file, LM_LAYERS_KEY, lm_layers_key_json(&config->linear));
     json_object_set_new(file, "bos_token_id", id_json(config->bos_token_id));
     json_object_set_new(file, "eos_token_id", lm_model_config_eos_json(config));
     json_object_set_new(file, "pad_token_id", id_json(config->pad_token_id));

@@ -3,68 +3,41 @@
 
 #include "common/base/json.h"
 #include "common/formats/tokenizer_files.h"
+#include "common/model/config/layers_key.h"
 #include "common/model/config/rope.h"
 
-/* What each of a block's seven projections is made of, with A [rank, inputs] and B [outputs, rank]. */
-typedef enum {
-    LM_LAYERS_DENSE,    /* y = W x */
-    LM_LAYERS_LOW_RANK, /* y = scale B A drop(x) */
-    LM_LAYERS_LORA,     /* y = W x + scale B A drop(x), with W frozen */
-    LM_LAYERS_SLTRAIN,  /* y = (scale B A + S) x, with S sparse on a fixed support */
-    LM_LAYERS_GOLORE,   /* y = W x - B A drop(x), with W frozen; the factor on the smaller side is a frozen basis */
-} lm_layer_form;
-
-extern const char *const lm_layer_form_names[]; /* ends with NULL */
-
-/* How a new model's factors start. Kaiming(c) is uniform within 1 / sqrt(c); A takes c = inputs, and B c = rank. */
-typedef enum {
-    LM_FACTORS_USUAL,  /* A and sparse values Kaiming; B Kaiming in low-rank layers, else 0; both 0 in GoLore's */
-    LM_FACTORS_XAVIER, /* normal, with variance 2 / (rows + cols) */
-    LM_FACTORS_ALONE,  /* both Kaiming, and a W that is not loaded is 0 */
-} lm_factor_start;
-
-/* Zeroed means dense. */
-typedef struct {
-    lm_layer_form form;
-    int64_t rank;       /* GoLore's is cut to a projection's smaller side */
-    double scale;       /* -1 in GoLore's */
-    bool train_scaling; /* the scale is tanh(z) instead, with one trained z a projection, at first 1 */
-    double sp_ratio;    /* S has floor(sp_ratio * outputs * inputs) entries */
-
-    /* These leave the model's function alone. */
-    bool freeze_a;
-    lm_factor_start start;
-    double dropout; /* drop(), in training */
-} lm_linear_config;
-
-/* Where a checkpoint's config.json has the layers, unless they are dense. */
-#define LM_LAYERS_KEY "lmsuite_layers"
 /* Every config.json that we write has the checksum of its other keys under this one. */
 #define LM_CHECKSUM_KEY "lmsuite_checksum"
 /* An export has the checksums of its other files here. */
 #define LM_EXPORT_FILES_KEY "lmsuite_files"
 
-static inline bool lm_layers_have_weight(const lm_linear_config *layers) {
-    return layers->form != LM_LAYERS_LOW_RANK && layers->form != LM_LAYERS_SLTRAIN;
-}
-
-static inline int64_t lm_layers_sparse_count(const lm_linear_config *layers, int64_t outputs, int64_t inputs) {
-    return (int64_t)((double)(outputs * inputs) * layers->sp_ratio);
-}
-
 /* The class of transformers that runs the model. Qwen2 has biases in q, k and v. */
 typedef enum { LM_FAMILY_LLAMA, LM_FAMILY_MISTRAL, LM_FAMILY_QWEN2 } lm_family;
 
+/* QK-norm is an RMSNorm of the queries and of the keys, applied before RoPE. */
+typedef enum {
+    LM_QK_NORM_NONE,
+    LM_QK_NORM_PER_HEAD,   /* Each head is normalised alone, and all heads share one weight of [head_dim]. */
+    LM_QK_NORM_FULL_WIDTH, /* All heads are normalised together, with a weight of [heads * head_dim]. */
+} lm_qk_norm_kind;
+
+/* The limits keep every product of sizes far inside 64 bits. */
+enum { LM_MAX_VOCABULARY = 1 << 24, LM_MAX_WIDTH = 1 << 18, LM_MAX_LAYERS = 1024, LM_MAX_HEADS = 1024 };
 enum { LM_MAX_EOS_IDS = 32 };
 
-typedef struct {
+struct lm_model_config {
     lm_family family;
     int64_t vocab_size, hidden_size, intermediate_size, num_hidden_layers;
     int64_t num_attention_heads, num_key_value_heads, head_dim;
     double rms_norm_eps, rope_theta;
     lm_rope_scaling rope_scaling;
     bool tie_word_embeddings;
-    bool attention_bias, mlp_bias; /* a LLaMA's: in q, k, v and o; in gate, up and down */
+    bool qkv_bias, output_bias, mlp_bias; /* These add biases to q, k and v; to o; and to gate, up and down. */
+    lm_qk_norm_kind qk_norm;
+    /* A post-norm block has no norm before a branch. Its post_attention_layernorm and post_feedforward_layernorm act on
+     * the branches' outputs, before these join the residual stream. */
+    bool post_norm;
+    bool skips_rope[LM_MAX_LAYERS];
     int64_t sliding_window;    /* 0: none. Only rows that fit in it are computed: see lm_model_config_check_length */
     int64_t max_window_layers; /* Qwen2's: the leading layers, which have no window */
     lm_linear_config linear;
@@ -82,7 +55,11 @@ typedef struct {
     /* A run that began before --model_config's keys were checked resumes with them, and its checkpoints say so. */
     bool has_unchecked_keys;      /* this file was let through */
     bool may_have_unchecked_keys; /* this file is the checkpoint of such a run */
-} lm_model_config;
+};
+
+static inline bool lm_layer_has_rope(const lm_model_config *config, int64_t layer) {
+    return !config->skips_rope[layer];
+}
 
 const char *lm_model_class_name(const lm_model_config *config);
 
@@ -108,9 +85,6 @@ LM_CHECKED lm_status lm_model_config_add_generation(lm_model_config *config, con
 
 /* Fills in the sizes that are LM_UNSET, and refuses those that do not fit together. */
 LM_CHECKED lm_status lm_model_config_derive(lm_model_config *config, lm_error *err);
-
-/* Refuses layers that cannot be laid out in this model. The message starts with a field of lm_linear_config. */
-LM_CHECKED lm_status lm_model_config_check_layers(const lm_model_config *config, lm_error *err);
 
 /* In the spellings of both transformers 4 and 5. `dtype` names the type of the weights beside it. */
 LM_CHECKED lm_status lm_model_config_save(const lm_model_config *config, const char *path, const char *dtype,

@@ -98,9 +98,10 @@ lm_status lm_config_read_model_type(lm_model_config *c, const json_t *file, lm_e
 
 lm_status lm_config_read_family(lm_model_config *c, const json_t *file, lm_error *err) {
     if (c->family == LM_FAMILY_LLAMA) {
-        LM_TRY(read_switch(&c->attention_bias, file, "attention_bias", "false", err));
+        LM_TRY(read_switch(&c->output_bias, file, "attention_bias", "false", err));
         LM_TRY(read_switch(&c->mlp_bias, file, "mlp_bias", "false", err));
     }
+    c->qkv_bias = c->output_bias || c->family == LM_FAMILY_QWEN2;
     LM_TRY(read_window(c, file, err));
     LM_TRY(check_layer_types(c, file, err));
     return read_scaling(&c->rope_scaling, file, err);
@@ -125,7 +126,7 @@ json_t *lm_config_family_json(const lm_model_config *c) {
     json_t *file = json_pack("{s:[s], s:s, s:s}", "architectures", lm_model_class_name(c), "model_type",
                              model_types[c->family], "hidden_act", "silu");
     if (c->family == LM_FAMILY_LLAMA) {
-        json_object_set_new(file, "attention_bias", json_boolean(c->attention_bias));
+        json_object_set_new(file, "attention_bias", json_boolean(c->output_bias));
         json_object_set_new(file, "mlp_bias", json_boolean(c->mlp_bias));
     } else {
         json_object_set_new(file, "sliding_window", c->sliding_window ? json_integer(c->sliding_window) : json_null());
