@@ -9,7 +9,7 @@ static bool take_score(void *provenance, json_t *line, int64_t update) {
     lm_provenance *run = provenance;
     lm_evaluation found;
     if (!lm_evaluation_in_line(&found, line, update, run->settings)) return false;
-    if (update <= run->state.counts.update_step)
+    if (update <= run->state.counts.step)
         run->score = found;
     else if (!run->score.is_labelled && !found.is_labelled && found.validation.targets != run->score.validation.targets)
         run->score.validation.data_hash[0] = '\0';

@@ -96,7 +96,7 @@ static lm_status show_document(viewer *view, int64_t number, const int64_t bound
     const show_options *options = view->options;
     int64_t tokens = bounds[1] - bounds[0], count = lm_min(tokens, options->max_tokens);
     view->ids.count = view->text.bytes = 0;
-    LM_TRY(lm_corpus_read(&view->corpus, lm_ids_room(&view->ids, count), bounds[0], count, err));
+    LM_TRY(lm_corpus_read(&view->corpus, lm_ids_reserve(&view->ids, count), bounds[0], count, err));
     view->ids.count = count;
     if (view->decoder &&
         lm_decode(&view->text, view->decoder, view->ids.data, count, options->skip_special_tokens, err))

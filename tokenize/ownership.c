@@ -80,7 +80,7 @@ static lm_status compare_with_input(const lm_input *in, const lm_token_file *sto
         int64_t count = batch.ids.count;
         if (status || count == 0) continue;
         status = lm_proved_if(compared + count <= stored->tokens);
-        if (!status) status = lm_token_file_read(lm_ids_room(&ids, count), in, stored, NULL, compared, count, err);
+        if (!status) status = lm_token_file_read(lm_ids_reserve(&ids, count), in, stored, NULL, compared, count, err);
         if (!status) status = lm_proved_if(memcmp(ids.data, batch.ids.data, (size_t)count * sizeof *ids.data) == 0);
         compared += count;
     }

@@ -19,7 +19,7 @@ static lm_text read_items(pid_t process, const char *name) {
     lm_text_append(&items, "", 1);
     FILE *file = fopen(lm_path_of("/proc/%d/%s", (int)process, name).text, "re");
     while (file && !feof(file) && !ferror(file))
-        items.bytes += (int64_t)fread(lm_text_room(&items, BUFSIZ), 1, BUFSIZ, file);
+        items.bytes += (int64_t)fread(lm_text_reserve(&items, BUFSIZ), 1, BUFSIZ, file);
     if (file) fclose(file);
     return items;
 }
@@ -47,17 +47,18 @@ static bool parent_passed_arguments_on(void) {
 
 /* Then the launcher's rank is a script or a shell, which may run this alone, or with inputs of its own. */
 static bool is_rank_inherited(const lm_launcher *launcher) {
-    return parent_has_same(launcher->rank) && parent_has_same(launcher->count) && !parent_passed_arguments_on();
+    return parent_has_same(launcher->rank) && parent_has_same(launcher->world_size) && !parent_passed_arguments_on();
 }
 
 static lm_status find_rank(lm_share *share, lm_error *err) {
     const lm_launcher *launcher = lm_launcher_find();
     *share = (lm_share){0, 1};
     if (!launcher) return LM_OK;
-    *share = (lm_share){lm_number_in_environment(launcher->rank, -1), lm_number_in_environment(launcher->count, 0)};
+    *share =
+        (lm_share){lm_number_in_environment(launcher->rank, -1), lm_number_in_environment(launcher->world_size, 0)};
     if (share->index >= 0 && share->index < share->count) return LM_OK;
     return lm_refuse(err, "%s is not a number below %s; unset them, or give --task and --tasks", launcher->rank,
-                     launcher->count);
+                     launcher->world_size);
 }
 
 static lm_status find_array_task(lm_share *share, lm_error *err) {

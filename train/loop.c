@@ -8,7 +8,7 @@
 #include "train/update.h"
 
 static bool must_stop(const lm_run *run) {
-    bool is_asked = lm_verdict_stops(run->clock.agreed) || run->counts.update_step == run->options.stop_after;
+    bool is_asked = lm_verdict_stops(run->clock.agreed) || run->counts.step == run->options.stop_after;
     return is_asked && !lm_run_is_finished(run);
 }
 
@@ -29,7 +29,7 @@ static lm_status train(lm_run *run, lm_error *err) {
     lm_update_prefetch(run);
     for (lm_pace pace = lm_pace_start(run); !lm_run_is_finished(run);) {
         lm_update_metrics update;
-        lm_range_push(&run->device, "step", run->counts.update_step + 1);
+        lm_range_push(&run->device, "step", run->counts.step + 1);
         lm_status updating = lm_update(run, &update, err);
         lm_range_pop(&run->device);
         LM_TRY(updating);
@@ -49,7 +49,7 @@ lm_status lm_run_train(lm_run *run, lm_error *err) {
     bool was_finished = lm_run_is_finished(run);
     lm_status status = train(run, err);
     lm_error unsaved; /* bad data met on the way does not cost the updates before it */
-    if (status == LM_BAD_INPUT && run->counts.update_step > run->saved_update && lm_save_checkpoint(run, &unsaved))
+    if (status == LM_BAD_INPUT && run->counts.step > run->saved_update && lm_save_checkpoint(run, &unsaved))
         lm_log("cannot save the updates so far: %s", unsaved.message);
     if (status == LM_STOPPED) lm_report_stop(run);
     if (status == LM_OK) lm_report_finish(run, was_finished);

@@ -15,7 +15,7 @@ typedef struct {
 } work;
 
 void lm_update_prefetch(lm_run *run) {
-    lm_feed_prefetch(&run->feed, &run->loader, run->counts.rows_seen, run->options.total_batch_size);
+    lm_feed_prefetch(&run->feed, &run->loader, run->counts.sequences_seen, run->options.total_batch_size);
 }
 
 /* Fills in the update's loss and gradient norm. Per-layer steps are taken on the way. */
@@ -27,7 +27,7 @@ static lm_status run_passes(lm_run *run, lm_step *step, lm_update_metrics *updat
     if (step->refreshes && run->model.storage.per_layer) lm_watchdog_allow_slow_work();
     lm_status status = lm_parallel_run_passes(&run->parallel, &run->feed, step, scale, err);
     if (update->update_step < run->last_update)
-        lm_feed_prefetch(&run->feed, &run->loader, run->counts.rows_seen + rows, rows);
+        lm_feed_prefetch(&run->feed, &run->loader, run->counts.sequences_seen + rows, rows);
 
     lm_pass_totals totals;
     LM_TRY(lm_pass_take_totals(&run->pass, &totals, err));
@@ -47,7 +47,7 @@ static void take_step(lm_run *run, lm_step *step, lm_update_metrics *update) {
     lm_optimizer_end(optimizer, step);
     if (step->refreshes) update->refresh_seconds = step->refresh_seconds;
     lm_loss_scale_advance(&run->loss_scale, &run->options.loss_scale);
-    run->counts.bad_updates_in_a_row = 0;
+    run->counts.consecutive_bad_steps = 0;
 }
 
 static void measure(const lm_run *run, lm_update_metrics *update, work done, double seconds) {
@@ -65,8 +65,8 @@ lm_status lm_update(lm_run *run, lm_update_metrics *update, lm_error *err) {
 
     double started = lm_now();
     work done;
-    lm_watchdog_enter("update", counts->update_step + 1);
-    lm_step step = lm_optimizer_begin(&run->optimizer, counts->update_step + 1);
+    lm_watchdog_enter("update", counts->step + 1);
+    lm_step step = lm_optimizer_begin(&run->optimizer, counts->step + 1);
     *update = (lm_update_metrics){
         .update_step = step.update, .lr = step.lr, .loss_scale = run->loss_scale.scale, .refresh_seconds = NAN};
     update->gradnorm_is_projected = run->model.bases && !step.refreshes;
@@ -80,11 +80,11 @@ lm_status lm_update(lm_run *run, lm_update_metrics *update, lm_error *err) {
     lm_parallel_publish_weights(&run->parallel, update->cycles.merged || run->model.dense_gradients);
     update->bytes_sent = lm_parallel_bytes_just_sent(&run->parallel, &step);
 
-    counts->update_step++;
-    counts->rows_seen += run->options.total_batch_size;
+    counts->step++;
+    counts->sequences_seen += run->options.total_batch_size;
     counts->tokens_seen += done.tokens;
     update->tokens_seen = counts->tokens_seen;
-    update->skipped_updates = counts->skipped_updates;
+    update->skipped_updates = counts->skipped_steps;
     measure(run, update, done, fmax(lm_now() - started, 1e-9));
     return LM_OK;
 }

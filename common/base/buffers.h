@@ -27,14 +27,14 @@ typedef struct {
 } lm_ids;
 
 /* Where the next `bytes` bytes can be written. */
-static inline uint8_t *lm_text_room(lm_text *text, int64_t bytes) {
+static inline uint8_t *lm_text_reserve(lm_text *text, int64_t bytes) {
     int64_t needed = text->bytes + bytes + LM_TEXT_SLACK;
     if (!text->data || needed > text->capacity) text->data = lm_grow(text->data, &text->capacity, needed, 1);
     return text->data + text->bytes;
 }
 
 static inline void lm_text_append(lm_text *text, const void *data, int64_t bytes) {
-    memcpy(lm_text_room(text, bytes), data, (size_t)bytes);
+    memcpy(lm_text_reserve(text, bytes), data, (size_t)bytes);
     text->bytes += bytes;
 }
 
@@ -43,7 +43,7 @@ static inline void lm_text_append_span(lm_text *text, lm_span span) {
 }
 
 static inline lm_span lm_text_span(lm_text *text) {
-    lm_text_room(text, 0);
+    lm_text_reserve(text, 0);
     return (lm_span){text->data, text->bytes};
 }
 
@@ -63,13 +63,13 @@ static inline bool lm_spans_equal(lm_span a, lm_span b) {
     return a.bytes == b.bytes && lm_span_starts_with(a, b);
 }
 
-static inline int32_t *lm_ids_room(lm_ids *ids, int64_t count) {
+static inline int32_t *lm_ids_reserve(lm_ids *ids, int64_t count) {
     int64_t needed = ids->count + count;
     if (!ids->data || needed > ids->capacity) ids->data = lm_grow(ids->data, &ids->capacity, needed, sizeof(int32_t));
     return ids->data + ids->count;
 }
 
 static inline void lm_ids_push(lm_ids *ids, int32_t id) {
-    *lm_ids_room(ids, 1) = id;
+    *lm_ids_reserve(ids, 1) = id;
     ids->count++;
 }

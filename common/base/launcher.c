@@ -29,10 +29,10 @@ static bool is_in_interactive_step(void) {
 
 /* srun may have set PMI's rank too, but only an mpiexec sets its count on the node. */
 const lm_launcher *lm_launcher_find(void) {
-    bool has_mpiexec = getenv(LAUNCHERS[PMI].count_on_node) || getenv(LAUNCHERS[OPEN_MPI].count_on_node);
+    bool has_mpiexec = getenv(LAUNCHERS[PMI].local_world_size) || getenv(LAUNCHERS[OPEN_MPI].local_world_size);
     if (is_in_interactive_step() && !has_mpiexec) return NULL;
     for (int i = 0; i < LM_COUNT_OF(LAUNCHERS); i++)
-        if (getenv(LAUNCHERS[i].rank) && getenv(LAUNCHERS[i].count)) return &LAUNCHERS[i];
+        if (getenv(LAUNCHERS[i].rank) && getenv(LAUNCHERS[i].world_size)) return &LAUNCHERS[i];
     return NULL;
 }
 
@@ -49,7 +49,7 @@ bool lm_launcher_is_present(void) {
  * files. */
 lm_status lm_launcher_check_count(int ranks, lm_error *err) {
     for (int i = 0; i < LM_COUNT_OF(LAUNCHERS); i++) {
-        const char *variable = LAUNCHERS[i].count;
+        const char *variable = LAUNCHERS[i].world_size;
         if (!getenv(variable)) continue;
         if (lm_number_in_environment(variable, 0) <= ranks || (i == SRUN && is_in_interactive_step())) break;
         return lm_refuse(err,
@@ -67,7 +67,7 @@ int lm_launcher_limit_cores(int cores) {
 
 int64_t lm_usable_cores(void) {
     const lm_launcher *launcher = lm_launcher_find();
-    int64_t neighbours = launcher ? lm_max(1, lm_number_in_environment(launcher->count_on_node, 1)) : 1;
+    int64_t neighbours = launcher ? lm_max(1, lm_number_in_environment(launcher->local_world_size, 1)) : 1;
     int64_t cores = sysconf(_SC_NPROCESSORS_ONLN) / neighbours;
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = lm_min(cores, CPU_COUNT(&allowed));

@@ -8,7 +8,7 @@
 
 /* The names of a launcher's variables. */
 typedef struct {
-    const char *rank, *count, *count_on_node;
+    const char *rank, *world_size, *local_world_size;
 } lm_launcher;
 
 /* The innermost one that has started this process as a rank, or NULL. */

@@ -116,7 +116,7 @@ lm_status lm_corpus_read(lm_corpus *corpus, int32_t *ids, int64_t first, int64_t
         memcpy(ids, files->held.ids + first, (size_t)count * sizeof *ids);
         return LM_OK;
     }
-    int64_t shard = lm_range_holding(files->shard_starts, files->shards.count, first);
+    int64_t shard = lm_range_containing(files->shard_starts, files->shards.count, first);
     for (int64_t at = first, end = first + count; at < end; at = files->shard_starts[++shard]) {
         const lm_input *in;
         int64_t length = lm_min(end, files->shard_starts[shard + 1]) - at, inside = at - files->shard_starts[shard];
@@ -181,7 +181,7 @@ lm_status lm_corpus_find_document(lm_corpus *corpus, int64_t *document, int64_t 
         } else if (documents > 0 && position >= starts[documents]) {
             low = (boundary){first + documents, starts[documents]};
         } else if (documents > 0) {
-            *document = first + lm_range_holding(starts, documents, position);
+            *document = first + lm_range_containing(starts, documents, position);
             return LM_OK;
         }
         LM_TRY(move_window(corpus, position, low, high, step < INTERPOLATION_STEPS, err));

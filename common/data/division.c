@@ -18,14 +18,14 @@ struct lm_division_bin {
 void lm_division_open(lm_division *division, lm_division_spec spec) {
     *division = (lm_division){
         .spec = spec,
-        .sizes = lm_alloc(spec.max_rows, sizeof(int32_t)),
-        .rows = lm_alloc(spec.max_rows, sizeof(int32_t)),
-        .starts = lm_alloc(spec.max_rows + 2, sizeof(int32_t)),
-        .order = lm_alloc(spec.max_rows, sizeof(int32_t)),
-        .bin_of = lm_alloc(spec.max_rows, sizeof(int32_t)),
-        .rank_starts = lm_alloc((int64_t)spec.ranks + 1, sizeof(int32_t)),
+        .sizes = lm_alloc(spec.max_sequences, sizeof(int32_t)),
+        .rows = lm_alloc(spec.max_sequences, sizeof(int32_t)),
+        .starts = lm_alloc(spec.max_sequences + 2, sizeof(int32_t)),
+        .order = lm_alloc(spec.max_sequences, sizeof(int32_t)),
+        .bin_of = lm_alloc(spec.max_sequences, sizeof(int32_t)),
+        .rank_starts = lm_alloc((int64_t)spec.world_size + 1, sizeof(int32_t)),
         .size_starts = lm_alloc(spec.max_size + 1, sizeof(int32_t)),
-        .heap = lm_alloc(spec.max_rows, sizeof(lm_division_bin)),
+        .heap = lm_alloc(spec.max_sequences, sizeof(lm_division_bin)),
     };
 }
 
@@ -93,7 +93,7 @@ static int64_t deal_rank(lm_division *division, int rank, int64_t micro_batches)
 }
 
 static bool all_ranks_fit(lm_division *division, int64_t micro_batches) {
-    for (int rank = 0; rank < division->spec.ranks; rank++)
+    for (int rank = 0; rank < division->spec.world_size; rank++)
         if (deal_rank(division, rank, micro_batches) > division->spec.capacity) return false;
     return true;
 }
@@ -120,15 +120,15 @@ static int64_t fewest_micro_batches(lm_division *division, int64_t heaviest_rank
 void lm_divide(lm_division *division, int64_t count) {
     const lm_division_spec *spec = &division->spec;
     int32_t *bin_of = division->bin_of, *largest_first = division->rows;
-    assert(count >= 0 && count <= spec->max_rows && spec->capacity >= spec->max_size);
+    assert(count >= 0 && count <= spec->max_sequences && spec->capacity >= spec->max_size);
 
     for (int64_t row = 0; row < count; row++)
         bin_of[row] = division->sizes[row] > 0 ? (int32_t)spec->max_size - division->sizes[row] : NO_BIN;
     sort_by_bin(largest_first, division->size_starts, bin_of, NULL, count, spec->max_size);
     int64_t filled = division->size_starts[spec->max_size];
 
-    int64_t heaviest_rank = deal(division, largest_first, filled, spec->ranks);
-    sort_by_bin(division->order, division->rank_starts, bin_of, largest_first, filled, spec->ranks);
+    int64_t heaviest_rank = deal(division, largest_first, filled, spec->world_size);
+    sort_by_bin(division->order, division->rank_starts, bin_of, largest_first, filled, spec->world_size);
     division->micro_batches = fewest_micro_batches(division, heaviest_rank, filled);
 
     for (int64_t row = 0; row < count; row++)

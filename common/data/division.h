@@ -5,9 +5,9 @@
 #include <stdint.h>
 
 typedef struct {
-    int64_t max_rows, max_size;
+    int64_t max_sequences, max_size;
     int64_t capacity; /* of a micro-batch, at least max_size */
-    int rank, ranks;
+    int rank, world_size;
 } lm_division_spec;
 
 typedef struct lm_division_bin lm_division_bin;
@@ -15,7 +15,7 @@ typedef struct lm_division_bin lm_division_bin;
 /* Zeroed means closed. */
 typedef struct {
     lm_division_spec spec;
-    int32_t *sizes; /* [max_rows], for the caller to fill */
+    int32_t *sizes; /* [max_sequences], for the caller to fill */
 
     /* This rank's micro-batch m is rows[starts[m] .. starts[m + 1]), in rising order. Rows of size 0 are in none. */
     int64_t micro_batches;

@@ -13,7 +13,7 @@
 
 struct lm_loader_state {
     lm_rows rows;
-    lm_row *selected;  /* [max_rows] */
+    lm_row *selected;  /* [max_sequences] */
     int64_t first_row; /* of the selection */
     lm_division division;
     lm_batch buffers; /* always empty */
@@ -43,14 +43,14 @@ lm_status lm_loader_check_capacity(int64_t capacity, int64_t max_length, lm_erro
 }
 
 static lm_status check_spec(const lm_loader_spec *spec, lm_error *err) {
-    assert(spec->rank >= 0 && spec->rank < spec->ranks);
+    assert(spec->rank >= 0 && spec->rank < spec->world_size);
     if (spec->max_length < 1 || spec->max_length > LM_MAX_LENGTH)
         return lm_refuse(err, "rows of %" PRId64 " tokens; set --max_length from 1 to %d", spec->max_length,
                          LM_MAX_LENGTH);
     LM_TRY(lm_loader_check_capacity(spec->capacity, spec->max_length, err));
-    if (spec->max_rows < 1 || spec->max_rows > LM_MAX_BATCH_ROWS)
-        return lm_refuse(err, "a batch of %" PRId64 " rows; set --total_batch_size from 1 to %d", spec->max_rows,
-                         LM_MAX_BATCH_ROWS);
+    if (spec->max_sequences < 1 || spec->max_sequences > LM_MAX_BATCH_SEQUENCES)
+        return lm_refuse(err, "a batch of %" PRId64 " rows; set --total_batch_size from 1 to %d", spec->max_sequences,
+                         LM_MAX_BATCH_SEQUENCES);
     return LM_OK;
 }
 
@@ -63,9 +63,9 @@ lm_status lm_loader_open(lm_loader *loader, lm_corpus *corpus, lm_loader_spec sp
 
     lm_loader_state *state = lm_alloc(1, sizeof *state);
     state->rows = rows;
-    state->selected = lm_alloc(spec.max_rows, sizeof *state->selected);
-    lm_division_open(&state->division,
-                     (lm_division_spec){spec.max_rows, spec.max_length, spec.capacity, spec.rank, spec.ranks});
+    state->selected = lm_alloc(spec.max_sequences, sizeof *state->selected);
+    lm_division_open(&state->division, (lm_division_spec){spec.max_sequences, spec.max_length, spec.capacity, spec.rank,
+                                                          spec.world_size});
     state->buffers = lm_batch_alloc(spec.capacity);
     *loader = (lm_loader){spec, rows.count, state};
     return LM_OK;
@@ -85,16 +85,16 @@ void lm_loader_close(lm_loader *loader) {
 
 /* Row `index` of the endless sequence. */
 static lm_status locate(const lm_loader *loader, lm_row *row, int64_t index, lm_error *err) {
-    int64_t epoch = index / loader->rows, number = index % loader->rows;
+    int64_t epoch = index / loader->sequences, number = index % loader->sequences;
     if (loader->spec.shuffle) {
         uint64_t key = lm_random_bits(lm_random_bits(loader->spec.seed, LM_RANDOM_ROW_ORDER), (uint64_t)epoch);
-        number = lm_permute(number, loader->rows, key);
+        number = lm_permute(number, loader->sequences, key);
     }
     return lm_rows_locate(&loader->state->rows, row, number, err);
 }
 
 lm_status lm_loader_select(lm_loader *loader, lm_global_batch *global, int64_t first_row, int64_t rows, lm_error *err) {
-    assert(first_row >= 0 && rows >= 0 && rows <= loader->spec.max_rows);
+    assert(first_row >= 0 && rows >= 0 && rows <= loader->spec.max_sequences);
     lm_loader_state *state = loader->state;
     lm_global_batch sum = {0};
     *global = (lm_global_batch){.micro_batches = 1};
@@ -126,14 +126,14 @@ lm_status lm_loader_read(lm_loader *loader, lm_batch *batch, int64_t index, lm_e
     return LM_OK;
 }
 
-lm_status lm_loader_rows_for(lm_loader *loader, int64_t *rows, int64_t targets, lm_error *err) {
+lm_status lm_loader_sequences_for(lm_loader *loader, int64_t *rows, int64_t targets, lm_error *err) {
     int64_t length = loader->spec.max_length;
-    if (targets > (loader->rows - 1) * length) { /* no row has more than `length` targets */
-        *rows = loader->rows;
+    if (targets > (loader->sequences - 1) * length) { /* no row has more than `length` targets */
+        *rows = loader->sequences;
         return LM_OK;
     }
     *rows = 0;
-    for (int64_t found = 0; found < targets && *rows < loader->rows; ++*rows) {
+    for (int64_t found = 0; found < targets && *rows < loader->sequences; ++*rows) {
         lm_row row;
         LM_TRY(locate(loader, &row, *rows, err));
         found += lm_row_positions(&row);

@@ -23,13 +23,13 @@ typedef struct {
     int64_t max_length; /* T, at most LM_MAX_LENGTH */
     bool shuffle;       /* a new permutation of the rows for each epoch */
     uint64_t seed;
-    int64_t vocab_size; /* the model's; a higher id is refused, with its document and the remedy */
-    int64_t capacity;   /* positions in a micro-batch, at least max_length */
-    int64_t max_rows;   /* in a global batch */
-    int rank, ranks;
+    int64_t vocab_size;    /* the model's; a higher id is refused, with its document and the remedy */
+    int64_t capacity;      /* positions in a micro-batch, at least max_length */
+    int64_t max_sequences; /* in a global batch */
+    int rank, world_size;
 } lm_loader_spec;
 
-enum { LM_MAX_LENGTH = 1 << 20, LM_MAX_BATCH_ROWS = 1 << 22, LM_MAX_CAPACITY = 1 << 26 };
+enum { LM_MAX_LENGTH = 1 << 20, LM_MAX_BATCH_SEQUENCES = 1 << 22, LM_MAX_CAPACITY = 1 << 26 };
 
 /* A ragged micro-batch. A run of n tokens gives n - 1 positions: its last token is a target only, and nothing would
  * attend to it. So every position has a target, and no sequence is empty. */
@@ -59,7 +59,7 @@ typedef struct lm_loader_state lm_loader_state;
 /* Zeroed means closed. */
 typedef struct {
     lm_loader_spec spec; /* with the layout resolved */
-    int64_t rows;        /* in an epoch; at least 1 */
+    int64_t sequences;   /* in an epoch; at least 1 */
     lm_loader_state *state;
 } lm_loader;
 
@@ -69,9 +69,9 @@ LM_CHECKED lm_status lm_loader_check_capacity(int64_t capacity, int64_t max_leng
 LM_CHECKED lm_status lm_loader_open(lm_loader *loader, lm_corpus *corpus, lm_loader_spec spec, lm_error *err);
 void lm_loader_close(lm_loader *loader);
 
-/* Chooses rows [first_row, first_row + rows) of the endless sequence, in which row i belongs to epoch i / loader->rows,
- * and divides them evenly by positions: among the ranks, and then into as few micro-batches as the capacity allows.
- * Needs no communication, and takes the same time for any first_row. */
+/* Chooses rows [first_row, first_row + rows) of the endless sequence, in which row i belongs to epoch i /
+ * loader->sequences, and divides them evenly by positions: among the ranks, and then into as few micro-batches as the
+ * capacity allows. Needs no communication, and takes the same time for any first_row. */
 LM_CHECKED lm_status lm_loader_select(lm_loader *loader, lm_global_batch *global, int64_t first_row, int64_t rows,
                                       lm_error *err);
 
@@ -79,4 +79,4 @@ LM_CHECKED lm_status lm_loader_select(lm_loader *loader, lm_global_batch *global
 LM_CHECKED lm_status lm_loader_read(lm_loader *loader, lm_batch *batch, int64_t index, lm_error *err);
 
 /* The fewest leading rows that hold at least `targets` targets, or a whole epoch if it has fewer. */
-LM_CHECKED lm_status lm_loader_rows_for(lm_loader *loader, int64_t *rows, int64_t targets, lm_error *err);
+LM_CHECKED lm_status lm_loader_sequences_for(lm_loader *loader, int64_t *rows, int64_t targets, lm_error *err);

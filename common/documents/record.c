@@ -108,7 +108,7 @@ static int32_t take_escape(scanner *s) {
 }
 
 static void put_character(lm_text *out, int32_t point) {
-    uint8_t *room = lm_text_room(out, 4);
+    uint8_t *room = lm_text_reserve(out, 4);
     *room = (uint8_t)point;
     out->bytes += point < 0x80 ? 1 : utf8proc_encode_char(point, room);
 }
@@ -272,7 +272,7 @@ static lm_status count_repairs(const scanner *s) {
 
 static scanner start_scanning(lm_record *record, lm_span bytes, lm_error *err) {
     record->text.bytes = record->replaced = record->foreign = record->fault = 0;
-    lm_text_room(&record->text, 0);
+    lm_text_reserve(&record->text, 0);
     return (scanner){bytes.data, bytes.data, bytes.data + bytes.bytes, record, .err = err};
 }
 

@@ -85,7 +85,7 @@ static lm_status start_zstd(lm_source *source, lm_error *err) {
 
 static lm_status decompress_zstd(lm_source *source, lm_text *out, int64_t room, lm_error *err) {
     ZSTD_inBuffer from = {source->unread.data, (size_t)source->unread.bytes};
-    ZSTD_outBuffer to = {lm_text_room(out, room), (size_t)room};
+    ZSTD_outBuffer to = {lm_text_reserve(out, room), (size_t)room};
     size_t result = ZSTD_decompressStream(source->zstd, &to, &from);
     source->unread = lm_span_part(source->unread, (int64_t)from.pos, source->unread.bytes);
     out->bytes += (int64_t)to.pos;
@@ -205,7 +205,7 @@ static lm_status read_raw(lm_source_state *state, lm_source *source, lm_text *ou
 lm_status lm_source_read(lm_source_state *state, lm_source *source, lm_text *out, int64_t bytes, lm_error *err) {
     int64_t goal = out->bytes + bytes;
     *state = LM_SOURCE_GOES_ON;
-    lm_text_room(out, bytes);
+    lm_text_reserve(out, bytes);
     if (!source->compression) return read_raw(state, source, out, goal, err);
     while (out->bytes < goal && *state == LM_SOURCE_GOES_ON) {
         LM_TRY(refill(source, err));

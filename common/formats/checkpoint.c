@@ -111,22 +111,22 @@ static lm_status list_files(json_t *file, const char *folder, const lm_unit_chec
 
 lm_status lm_checkpoint_write_state(const char *folder, const lm_training_state *state,
                                     const lm_unit_checksums *checksums, int units, lm_error *err) {
-    json_t *file = json_pack("{s:s, s:i, s:I, s:I, s:I, s:O, s:{}, s:{}}", "format", FORMAT, "format_version", VERSION,
-                             "update_step", (json_int_t)state->counts.update_step, "rows_seen",
-                             (json_int_t)state->counts.rows_seen, "tokens_seen", (json_int_t)state->counts.tokens_seen,
-                             "settings", state->settings, SIZES, CHECKSUMS);
+    json_t *file =
+        json_pack("{s:s, s:i, s:I, s:I, s:I, s:O, s:{}, s:{}}", "format", FORMAT, "format_version", VERSION,
+                  "update_step", (json_int_t)state->counts.step, "rows_seen", (json_int_t)state->counts.sequences_seen,
+                  "tokens_seen", (json_int_t)state->counts.tokens_seen, "settings", state->settings, SIZES, CHECKSUMS);
     if (state->schedule_origin > 0) json_object_set_new(file, "schedule_origin", json_integer(state->schedule_origin));
     if (state->source) json_object_set(file, LM_SOURCE_KEY, state->source);
     const lm_loss_scale *scaling = &state->loss_scale;
     if (scaling->scale > 0)
         json_object_set_new(file, "loss_scale",
                             json_pack("{s:f, s:I, s:I}", "scale", scaling->scale, "clean_updates",
-                                      (json_int_t)scaling->clean_updates, "skipped_updates",
-                                      (json_int_t)state->counts.skipped_updates));
-    if (state->counts.skipped_updates > 0)
+                                      (json_int_t)scaling->clean_steps, "skipped_updates",
+                                      (json_int_t)state->counts.skipped_steps));
+    if (state->counts.skipped_steps > 0)
         json_object_set_new(file, "skipped",
-                            json_pack("{s:I, s:I}", "updates", (json_int_t)state->counts.skipped_updates, "in_a_row",
-                                      (json_int_t)state->counts.bad_updates_in_a_row));
+                            json_pack("{s:I, s:I}", "updates", (json_int_t)state->counts.skipped_steps, "in_a_row",
+                                      (json_int_t)state->counts.consecutive_bad_steps));
     lm_status status = list_files(file, folder, checksums, units, err);
     json_object_set_new(file, OWN_CHECKSUM, lm_json_hash(lm_json_checksum(file)));
     if (!status) status = lm_json_save(lm_path_join(folder, STATE_FILE).text, file, err);
@@ -164,8 +164,8 @@ static bool unpack_skips(lm_training_state *state, const json_t *file) {
                               scale >= 1);
     if (sound && skips) sound = json_unpack(skips, "{s:I, s:I}", "updates", &skipped, "in_a_row", &in_a_row) == 0;
     state->loss_scale = (lm_loss_scale){scale, clean};
-    state->counts.skipped_updates = skipped;
-    state->counts.bad_updates_in_a_row = in_a_row;
+    state->counts.skipped_steps = skipped;
+    state->counts.consecutive_bad_steps = in_a_row;
     return sound && clean >= 0 && in_a_row >= 0 && skipped >= in_a_row;
 }
 
@@ -183,8 +183,8 @@ static lm_status load_state(json_t **file, lm_training_state *state, const char 
         !matches_own_checksum(*file) || strcmp(format, FORMAT) != 0 || !json_is_object(state->settings) || step < 0 ||
         rows < 0 || tokens < 0 || origin < 0 || origin > step || !unpack_skips(state, *file))
         return lm_refuse(err, "%s: not an lmsuite training state, or damaged; use another checkpoint", path.text);
-    state->counts.update_step = step;
-    state->counts.rows_seen = rows;
+    state->counts.step = step;
+    state->counts.sequences_seen = rows;
     state->counts.tokens_seen = tokens;
     state->schedule_origin = origin;
     return LM_OK;
@@ -271,9 +271,9 @@ lm_status lm_checkpoint_check_sizes(lm_damage *damage, const char *folder, int64
     lm_training_state state;
     LM_TRY(check_permitted(lm_path_join(folder, STATE_FILE).text, err));
     lm_status status = load_state(&file, &state, folder, &damage->cause);
-    if (!status && step >= 0 && state.counts.update_step != step)
+    if (!status && step >= 0 && state.counts.step != step)
         status = lm_refuse(&damage->cause, "%s: is of update %" PRId64 ", not of the one in its folder's name",
-                           lm_path_join(folder, STATE_FILE).text, state.counts.update_step);
+                           lm_path_join(folder, STATE_FILE).text, state.counts.step);
     if (!status) status = check_sizes(file, folder, needs, &damage->cause);
     bool newer = is_newer(file);
     json_decref(file);

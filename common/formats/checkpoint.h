@@ -11,17 +11,17 @@
 typedef enum { LM_CHECKPOINT_WEIGHTS, LM_CHECKPOINT_OPTIMIZER, LM_CHECKPOINT_PARTS } lm_checkpoint_part;
 
 typedef struct {
-    int64_t update_step; /* updates done */
-    int64_t rows_seen;   /* the position in the endless row sequence */
+    int64_t step;           /* updates done */
+    int64_t sequences_seen; /* the position in the endless row sequence */
     int64_t tokens_seen;
-    int64_t skipped_updates;
-    int64_t bad_updates_in_a_row; /* skipped since the last step, other than to lower the loss scale */
+    int64_t skipped_steps;
+    int64_t consecutive_bad_steps; /* skipped since the last step, other than to lower the loss scale */
 } lm_progress_counts;
 
 /* Of a run in fp16; otherwise zeros. */
 typedef struct {
-    double scale;          /* for the next update */
-    int64_t clean_updates; /* since the scale last changed */
+    double scale;        /* for the next update */
+    int64_t clean_steps; /* since the scale last changed */
 } lm_loss_scale;
 
 typedef struct {

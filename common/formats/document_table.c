@@ -40,7 +40,7 @@ static lm_status locate_array(lm_document_table *table, lm_h5 *index, int kind, 
     const char *name = array_names[kind];
     lm_h5_shape shape;
     LM_TRY(lm_h5_get_shape(index, name, &shape, err));
-    if (shape.dtype != LM_I64 || shape.rank != 1 || shape.dims[0] != table->documents + 1)
+    if (shape.dtype != LM_I64 || shape.ndim != 1 || shape.dims[0] != table->documents + 1)
         return lm_refuse(err, "%s: '%s' is not %" PRId64 " values of int64; copy or make the file again", index->path,
                          name, table->documents + 1);
     LM_TRY(lm_h5_get_position(index, name, &table->offsets[kind].position, err));

@@ -240,7 +240,7 @@ bool lm_h5_has_array(lm_h5 *file, const char *name) {
 
 lm_status lm_h5_add_array(lm_h5 *file, const char *name, lm_h5_shape shape, lm_error *err) {
     hsize_t dims[2] = {(hsize_t)shape.dims[0], (hsize_t)shape.dims[1]};
-    hid_t space = H5Screate_simple(shape.rank, dims, NULL), creation = H5Pcreate(H5P_DATASET_CREATE);
+    hid_t space = H5Screate_simple(shape.ndim, dims, NULL), creation = H5Pcreate(H5P_DATASET_CREATE);
     H5Pset_obj_track_times(creation, false);
     H5Pset_alloc_time(creation, H5D_ALLOC_TIME_EARLY);
     H5Pset_fill_time(creation, H5D_FILL_TIME_NEVER);
@@ -285,13 +285,13 @@ lm_status lm_h5_get_shape(lm_h5 *file, const char *name, lm_h5_shape *shape, lm_
     errno = 0;
     hid_t array = H5Dopen2(file->id, name, H5P_DEFAULT), type = H5Dget_type(array), space = H5Dget_space(array);
     hsize_t dims[2] = {0, 0};
-    *shape = (lm_h5_shape){.rank = H5Sget_simple_extent_ndims(space)};
+    *shape = (lm_h5_shape){.ndim = H5Sget_simple_extent_ndims(space)};
     bool typed = false;
     for (int i = 0; i < LM_COUNT_OF(known) && !typed; i++) {
         shape->dtype = known[i];
         typed = H5Tequal(type, stored_type(known[i])) > 0;
     }
-    bool shaped = (shape->rank == 1 || shape->rank == 2) && H5Sget_simple_extent_dims(space, dims, NULL) >= 0 &&
+    bool shaped = (shape->ndim == 1 || shape->ndim == 2) && H5Sget_simple_extent_dims(space, dims, NULL) >= 0 &&
                   dims[0] <= INT64_MAX && dims[1] <= INT64_MAX;
     shape->dims[0] = (int64_t)dims[0];
     shape->dims[1] = (int64_t)dims[1];
@@ -314,7 +314,7 @@ lm_status lm_h5_get_position(lm_h5 *file, const char *name, int64_t *offset, lm_
 }
 
 static int64_t columns(lm_h5_shape shape) {
-    return shape.rank == 2 ? shape.dims[1] : 1;
+    return shape.ndim == 2 ? shape.dims[1] : 1;
 }
 
 int64_t lm_h5_entries(lm_h5_shape shape) {
@@ -322,7 +322,7 @@ int64_t lm_h5_entries(lm_h5_shape shape) {
 }
 
 bool lm_h5_same_shape(lm_h5_shape a, lm_h5_shape b) {
-    return a.dtype == b.dtype && a.rank == b.rank && a.dims[0] == b.dims[0] && columns(a) == columns(b);
+    return a.dtype == b.dtype && a.ndim == b.ndim && a.dims[0] == b.dims[0] && columns(a) == columns(b);
 }
 
 /* Whether that was the array's last piece. */

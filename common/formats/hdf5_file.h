@@ -25,7 +25,7 @@ typedef struct {
 
 typedef struct {
     lm_dtype dtype; /* any but the 16-bit floats */
-    int rank;       /* 1 or 2 */
+    int ndim;       /* 1 or 2 */
     int64_t dims[2];
 } lm_h5_shape;
 

@@ -12,11 +12,11 @@ enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000, PIECE_ELEMENTS = 1 << 15 
 static const char *const dtype_names[] = {[LM_F32] = "F32", [LM_BF16] = "BF16", [LM_F16] = "F16"};
 
 static int64_t elements(lm_safetensor tensor) {
-    return tensor.dims[0] * (tensor.rank == 2 ? tensor.dims[1] : 1);
+    return tensor.dims[0] * (tensor.ndim == 2 ? tensor.dims[1] : 1);
 }
 
 static json_t *shape_json(lm_safetensor tensor) {
-    return json_pack(tensor.rank == 2 ? "[II]" : "[I]", (json_int_t)tensor.dims[0], (json_int_t)tensor.dims[1]);
+    return json_pack(tensor.ndim == 2 ? "[II]" : "[I]", (json_int_t)tensor.dims[0], (json_int_t)tensor.dims[1]);
 }
 
 typedef struct {

@@ -7,7 +7,7 @@
 
 typedef struct {
     const char *name;
-    int rank; /* 1 or 2 */
+    int ndim; /* 1 or 2 */
     int64_t dims[2];
 } lm_safetensor;
 

@@ -7,7 +7,7 @@
 
 static void run_pass(lm_generator *g) {
     int64_t count = g->cache ? g->ids.count - g->cache->length : lm_min(g->ids.count, g->pass->cos_sin.rows);
-    int32_t *tokens = g->ids.data + g->ids.count - count, *positions = lm_ids_room(&g->positions, count);
+    int32_t *tokens = g->ids.data + g->ids.count - count, *positions = lm_ids_reserve(&g->positions, count);
     for (int64_t i = 0; i < count; i++)
         positions[i] = (int32_t)(i + (g->cache ? g->cache->length : 0));
     lm_batch batch = {.count = count,

@@ -27,7 +27,7 @@ static lm_status read_rows(int64_t *targets, lm_pass *pass, lm_scoring_data *dat
     *targets = 0;
     for (lm_interval rows = {0}; rows.first < data->rows; rows.first += rows.count) {
         lm_global_batch global = {0};
-        rows.count = lm_min(data->loader.spec.max_rows, data->rows - rows.first);
+        rows.count = lm_min(data->loader.spec.max_sequences, data->rows - rows.first);
         if (!status) status = lm_loader_select(&data->loader, &global, rows.first, rows.count, err);
         if (!status && data->gives_way && data->gives_way(data->context)) status = LM_STOPPED;
         LM_TRY(agree_if_scoring(pass, status, err));
@@ -41,11 +41,11 @@ lm_status lm_scoring_data_open(lm_scoring_data *data, const char *path, lm_loade
                                lm_error *err) {
     *data = (lm_scoring_data){0};
     spec.shuffle = false;
-    spec.max_rows =
-        lm_min(LM_MAX_BATCH_ROWS, LM_MICRO_BATCHES_A_ROUND * (spec.capacity / spec.max_length) * spec.ranks);
+    spec.max_sequences =
+        lm_min(LM_MAX_BATCH_SEQUENCES, LM_MICRO_BATCHES_A_ROUND * (spec.capacity / spec.max_length) * spec.world_size);
     LM_TRY(lm_corpus_open(&data->corpus, path, err));
     LM_TRY(lm_loader_open(&data->loader, &data->corpus, spec, err));
-    LM_TRY(lm_loader_rows_for(&data->loader, &data->rows, max_tokens, err));
+    LM_TRY(lm_loader_sequences_for(&data->loader, &data->rows, max_tokens, err));
     LM_TRY(read_rows(&data->targets, NULL, data, err));
     if (data->targets > 0) return LM_OK;
     return lm_refuse(err, "%s: every document is empty, so nothing can be scored; use other data", path);

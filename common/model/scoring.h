@@ -22,7 +22,7 @@ typedef struct {
     void *context;
 } lm_scoring_data;
 
-/* Sets spec's shuffle and max_rows itself. Reads the rows once, so that bad data is named before any work. */
+/* Sets spec's shuffle and max_sequences itself. Reads the rows once, so that bad data is named before any work. */
 LM_CHECKED lm_status lm_scoring_data_open(lm_scoring_data *data, const char *path, lm_loader_spec spec,
                                           int64_t max_tokens, lm_error *err);
 void lm_scoring_data_close(lm_scoring_data *data);

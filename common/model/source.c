@@ -74,7 +74,7 @@ bool lm_model_source_has_layers(const lm_model_source *source, const lm_linear_c
 
 lm_safetensor lm_parameter_safetensor(const lm_parameter *parameter) {
     lm_h5_shape shape = lm_parameter_shape(parameter);
-    return (lm_safetensor){parameter->name, shape.rank, {shape.dims[0], shape.dims[1]}};
+    return (lm_safetensor){parameter->name, shape.ndim, {shape.dims[0], shape.dims[1]}};
 }
 
 /* A checkpoint whose config.json has lost its layers would otherwise load as another function. */

@@ -61,7 +61,7 @@ static void join_with_spaces(lm_text_list *out, lm_search *search, const step *s
 
 /* A text with a character that stands for no byte, such as an added token's, stays as it is. */
 static void append_bytes_of(lm_text *bytes, lm_span text) {
-    uint8_t *room = lm_text_room(bytes, text.bytes);
+    uint8_t *room = lm_text_reserve(bytes, text.bytes);
     for (int64_t at = 0; at < text.bytes; at += lm_utf8_length(text.data[at])) {
         int byte = lm_byte_level_byte(lm_utf8_decode(text.data + at));
         if (byte < 0) {

@@ -60,7 +60,7 @@ static void take_rare_word(lm_encoder *encoder, int next_step, lm_span word) {
     run_from(encoder, next_step, word, false);
     if (has_failed(encoder)) return;
     int64_t count = out->count - before;
-    const int32_t *ids = lm_ids_room(out, LM_SHORT_WORD_IDS) - count;
+    const int32_t *ids = lm_ids_reserve(out, LM_SHORT_WORD_IDS) - count;
     if (!lm_word_cache_put(encoder->tokenizer->cache, word, ids, count))
         lm_long_words_put(encoder->long_words, word, ids, count);
 }
@@ -80,7 +80,7 @@ static void take_words(lm_piece_sink *sink) {
     }
     if (first > 0) run_from(self->encoder, self->next_step, sink->pieces[0], true);
     for (int i = first; i < count; i++) {
-        int32_t *ids = lm_ids_room(out, (int64_t)LM_PIECES_AT_ONCE * LM_SHORT_WORD_IDS);
+        int32_t *ids = lm_ids_reserve(out, (int64_t)LM_PIECES_AT_ONCE * LM_SHORT_WORD_IDS);
         for (int found; i < count && (found = lm_word_cache_get(ids, lines[i], keys[i])) >= 0; i++)
             ids += found;
         out->count = ids - out->data;

@@ -24,7 +24,7 @@ bool lm_long_words_get(lm_ids *out, const lm_long_words *cache, lm_span word) {
     const long_word *slot = &cache->words[hash % SLOTS];
     if (cache->tags[hash % SLOTS] != hash >> 56 || !lm_spans_equal((lm_span){slot->text, slot->bytes}, word))
         return false;
-    memcpy(lm_ids_room(out, MOST_IDS), slot->ids, sizeof slot->ids);
+    memcpy(lm_ids_reserve(out, MOST_IDS), slot->ids, sizeof slot->ids);
     out->count += slot->count;
     return true;
 }

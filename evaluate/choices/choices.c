@@ -30,7 +30,7 @@ static const lm_option option_table[] = {
      "before the result, print a JSON line for each question, with the log-likelihood of each choice"},
     {LM_OPTION(choices_options, batch_size, LM_OPT_COUNT), NULL,
      "longest rows in a micro-batch, by default about 4,096 tokens, or 16,384 on a GPU; it does not change the result",
-     .min = 1, .max = LM_MAX_BATCH_ROWS},
+     .min = 1, .max = LM_MAX_BATCH_SEQUENCES},
     {NULL},
 };
 

@@ -21,7 +21,7 @@ static bool is_checkpoint_of_step(const char *folder, int64_t step) {
     lm_training_state state;
     if (!lm_checkpoint_has_state(folder) || lm_checkpoint_read_state(&state, folder, &(lm_error){0})) return false;
     json_decref(state.settings);
-    return state.counts.update_step == step;
+    return state.counts.step == step;
 }
 
 /* The branch's first line of metrics tells the step at which it left its trunk. */

@@ -7,7 +7,7 @@
 
 int32_t *lm_passages_add(lm_passages *passages, lm_passage passage) {
     assert(passage.scored > 0 && passage.scored <= passage.positions);
-    int32_t *ids = lm_ids_room(&passages->ids, passage.positions + 1);
+    int32_t *ids = lm_ids_reserve(&passages->ids, passage.positions + 1);
     passage.first = passages->ids.count;
     passages->ids.count += passage.positions + 1;
     passages->items = lm_grow(passages->items, &passages->capacity, passages->count + 1, sizeof *passages->items);

@@ -85,8 +85,8 @@ static lm_status take_step(dump *d, const lm_comm *comm, lm_error *err) {
                            .max_length = o->max_length,
                            .vocab_size = d->source.config.vocab_size,
                            .capacity = o->rows * o->max_length,
-                           .max_rows = o->rows,
-                           .ranks = 1};
+                           .max_sequences = o->rows,
+                           .world_size = 1};
     lm_global_batch global;
     lm_batch batch;
     LM_TRY(lm_corpus_open(&d->corpus, o->data_path, err));

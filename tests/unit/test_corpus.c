@@ -179,13 +179,14 @@ static void the_hash_follows_content_and_not_place(void **state) {
 static void expect_marks(const char *path, lm_layout layout, const int64_t *marks, int count) {
     lm_corpus corpus;
     lm_loader loader;
-    lm_loader_spec spec = {layout, .max_length = 4, .vocab_size = 14, .capacity = 8, .max_rows = 2, .ranks = 1};
+    lm_loader_spec spec = {layout,        .max_length = 4,    .vocab_size = 14,
+                           .capacity = 8, .max_sequences = 2, .world_size = 1};
     expect_ok(lm_corpus_open(&corpus, path, &test_error));
     expect_ok(lm_loader_open(&loader, &corpus, spec, &test_error));
     for (int i = 0; i < count; i++) {
         lm_global_batch global;
         lm_batch batch;
-        expect_ok(lm_loader_select(&loader, &global, 1000 * loader.rows + marks[i] / 4 - 1, 2, &test_error));
+        expect_ok(lm_loader_select(&loader, &global, 1000 * loader.sequences + marks[i] / 4 - 1, 2, &test_error));
         expect_ok(lm_loader_read(&loader, &batch, 0, &test_error));
         assert_int_equal(batch.count, 8);
         assert_memory_equal(batch.tokens, ((int32_t[]){0, 0, 0, 11, 12, 13, 0, 0}), 8 * sizeof(int32_t));

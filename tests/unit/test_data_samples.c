@@ -57,7 +57,8 @@ static void a_seed_keeps_its_order_of_rows(void **state) {
     lm_loader loader;
     lm_global_batch global;
     lm_batch batch;
-    lm_loader_spec spec = {LM_LAYOUT_PAD, 4, true, 42, .vocab_size = 257, .capacity = 32, .max_rows = 8, .ranks = 1};
+    lm_loader_spec spec = {LM_LAYOUT_PAD,  4, true, 42, .vocab_size = 257, .capacity = 32, .max_sequences = 8,
+                           .world_size = 1};
     expect_ok(lm_corpus_open(&corpus, TOKEN_SAMPLE, &test_error));
     expect_ok(lm_loader_open(&loader, &corpus, spec, &test_error));
     expect_ok(lm_loader_select(&loader, &global, 0, 8, &test_error));

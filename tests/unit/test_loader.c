@@ -178,10 +178,10 @@ static void ranks_and_capacity_only_divide_the_batch(void **state) {
         slot_list whole, parts = {0};
         lm_global_batch global = read_whole(&whole, spec, first, rows);
 
-        spec.ranks = (int)draw(1, 9);
+        spec.world_size = (int)draw(1, 9);
         spec.capacity = draw(length, 5 * length);
         int64_t least = INT64_MAX, most = 0, micro_batches = 0;
-        for (spec.rank = 0; spec.rank < spec.ranks; spec.rank++) {
+        for (spec.rank = 0; spec.rank < spec.world_size; spec.rank++) {
             int64_t before = parts.count, found = collect_rank(&parts, spec, first, rows, global);
             if (spec.rank == 0) micro_batches = found;
             assert_int_equal(found, micro_batches);
@@ -191,7 +191,7 @@ static void ranks_and_capacity_only_divide_the_batch(void **state) {
         assert_in_range(most - least, 0, length);
         /* With one fewer, some micro-batch overflowed, and the others were within a row of it. */
         assert_true(micro_batches == 1 || most > (micro_batches - 1) * (spec.capacity - length));
-        int64_t full_rows = spec.ranks * (spec.capacity / length);
+        int64_t full_rows = spec.world_size * (spec.capacity / length);
         if (spec.layout == LM_LAYOUT_STREAM) assert_int_equal(micro_batches, (rows + full_rows - 1) / full_rows);
 
         qsort(whole.slots, (size_t)whole.count, sizeof(slot), by_token);
@@ -208,11 +208,11 @@ static void rows_for_gives_the_fewest_rows(void **state) {
         int64_t targets = draw(0, draw(0, 2 * data.tokens)), rows;
         int32_t wanted = 0;
         slot_list row;
-        for (int64_t found = 0; found < targets && wanted < loader.rows; found += row.count) {
+        for (int64_t found = 0; found < targets && wanted < loader.sequences; found += row.count) {
             row.count = 0;
             define_row(&row, loader.spec.layout, (int32_t)loader.spec.max_length, wanted++);
         }
-        expect_ok(lm_loader_rows_for(&loader, &rows, targets, &test_error));
+        expect_ok(lm_loader_sequences_for(&loader, &rows, targets, &test_error));
         assert_int_equal(rows, wanted);
         lm_loader_close(&loader);
     }
@@ -221,8 +221,8 @@ static void rows_for_gives_the_fewest_rows(void **state) {
 static void an_index_refuses_what_it_cannot_give(void **state) {
     (void)state;
     lm_loader loader;
-    lm_loader_spec spec = {LM_LAYOUT_DEFAULT, 1,         .vocab_size = data.tokens, .capacity = 9999,
-                           .max_rows = 1,     .ranks = 1};
+    lm_loader_spec spec = {LM_LAYOUT_DEFAULT, 1, .vocab_size = data.tokens, .capacity = 9999, .max_sequences = 1,
+                           .world_size = 1};
     expect_refusal(lm_loader_open(&loader, &corpus, spec, &test_error), "--max_length to at least 2");
     spec.layout = LM_LAYOUT_PACK;
     spec.max_length = data.tokens;
@@ -239,14 +239,14 @@ static void a_bare_file_streams_and_has_its_ids_checked_as_read(void **state) {
     overwrite_bytes(path.text, 1024 + 4 * 7, (uint32_t[]){100, 0, 0, 0, 0, UINT32_MAX}, 24);
     lm_corpus bare;
     lm_loader loader;
-    lm_loader_spec spec = {LM_LAYOUT_PAD, 4, .vocab_size = 100, .capacity = 8, .max_rows = 2, .ranks = 1};
+    lm_loader_spec spec = {LM_LAYOUT_PAD, 4, .vocab_size = 100, .capacity = 8, .max_sequences = 2, .world_size = 1};
     expect_ok(lm_corpus_open(&bare, path.text, &test_error));
     expect_refusal(lm_loader_open(&loader, &bare, spec, &test_error), "use --layout stream");
     spec.layout = LM_LAYOUT_PACK;
     expect_refusal(lm_loader_open(&loader, &bare, spec, &test_error), "use --layout stream");
     spec.layout = LM_LAYOUT_DEFAULT;
     expect_ok(lm_loader_open(&loader, &bare, spec, &test_error));
-    assert_true(loader.spec.layout == LM_LAYOUT_STREAM && loader.rows == 3);
+    assert_true(loader.spec.layout == LM_LAYOUT_STREAM && loader.sequences == 3);
 
     lm_global_batch global;
     lm_batch batch;

@@ -26,7 +26,7 @@ static void add_weights(lm_file_contents *contents, const lm_parameters *paramet
 
 /* What belongs to a vector, such as a norm's gain, is a vector in the file too. */
 static lm_h5_shape state_shape(lm_tensor whole, const lm_parameter *owner) {
-    if (lm_parameter_shape(owner).rank == 1 && whole.rows == 1) return (lm_h5_shape){whole.dtype, 1, {whole.cols}};
+    if (lm_parameter_shape(owner).ndim == 1 && whole.rows == 1) return (lm_h5_shape){whole.dtype, 1, {whole.cols}};
     return (lm_h5_shape){whole.dtype, 2, {whole.rows, whole.cols}};
 }
 

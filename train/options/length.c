@@ -38,7 +38,7 @@ static lm_status last_update_within_epochs(int64_t *last, const lm_train_options
                          "--max_epochs: %g epochs of %" PRId64
                          " rows are less than one update; raise it, or lower --total_batch_size",
                          o->max_epochs, rows_in_epoch);
-    *last = start.update_step + lm_max(0, (int64_t)fmin(rows, 1e18) - start.rows_seen) / o->total_batch_size;
+    *last = start.step + lm_max(0, (int64_t)fmin(rows, 1e18) - start.sequences_seen) / o->total_batch_size;
     return LM_OK;
 }
 

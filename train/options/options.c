@@ -46,9 +46,9 @@ static void settle_rivals(lm_command *command) {
 
 /* Afterwards total_batch_size alone fixes the update, so saved settings mean the same on any number of ranks. */
 static lm_status resolve_batch(lm_train_options *o, int ranks, lm_error *err) {
-    if (o->total_batch_size > LM_MAX_BATCH_ROWS)
+    if (o->total_batch_size > LM_MAX_BATCH_SEQUENCES)
         return lm_refuse(err, "--total_batch_size: %" PRId64 " rows are too many; give at most %d", o->total_batch_size,
-                         LM_MAX_BATCH_ROWS);
+                         LM_MAX_BATCH_SEQUENCES);
     bool accumulation_given = o->gradient_accumulation != LM_UNSET;
     if (o->batch_size == LM_AUTO && (o->total_batch_size == LM_UNSET || accumulation_given))
         return lm_refuse(
@@ -58,9 +58,9 @@ static lm_status resolve_batch(lm_train_options *o, int ranks, lm_error *err) {
         return lm_refuse(err, "--batch_size is missing; give it, or --total_batch_size alone");
     if (o->batch_size < 1) return LM_OK;
     double product = (double)o->batch_size * (double)(accumulation_given ? o->gradient_accumulation : 1) * ranks;
-    if (o->total_batch_size == LM_UNSET && product > LM_MAX_BATCH_ROWS)
+    if (o->total_batch_size == LM_UNSET && product > LM_MAX_BATCH_SEQUENCES)
         return lm_refuse(err, "--batch_size: an update of %.0f rows is over the limit of %d; lower it", product,
-                         LM_MAX_BATCH_ROWS);
+                         LM_MAX_BATCH_SEQUENCES);
     if (o->total_batch_size == LM_UNSET) o->total_batch_size = (int64_t)product;
     if (accumulation_given && product != (double)o->total_batch_size)
         return lm_refuse(err,

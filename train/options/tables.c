@@ -2,7 +2,7 @@
 #include "train/options/options.h"
 
 #define OPTION(field, type) LM_OPTION(lm_train_options, field, type)
-#define ROWS .min = 1, .max = LM_MAX_BATCH_ROWS
+#define ROWS .min = 1, .max = LM_MAX_BATCH_SEQUENCES
 
 static const lm_option model_options[] = {
     {OPTION(model_config, LM_OPT_TEXT), NULL,

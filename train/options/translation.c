@@ -77,7 +77,7 @@ static const lm_option translated_options[] = {
     {OPTION(force_keep_original, LM_OPT_SWITCH), "with --use_peft from scratch: keep a W of zeros"},
     {OPTION(block_size, LM_OPT_COUNT), "--max_length, and --total_batch_size then counts tokens", .min = 1,
      .max = LM_MAX_LENGTH},
-    {OPTION(micro_batch_size, LM_OPT_COUNT), "replaces --batch_size", .min = 1, .max = LM_MAX_BATCH_ROWS},
+    {OPTION(micro_batch_size, LM_OPT_COUNT), "replaces --batch_size", .min = 1, .max = LM_MAX_BATCH_SEQUENCES},
     {OPTION(min_lr, LM_OPT_REAL), "--min_lr_ratio times --lr"},
     {OPTION(eval_check, LM_OPT_COUNT), "--eval_max_tokens, in batches of batch_size x max_length", .min = 1,
      .max = 1e6},

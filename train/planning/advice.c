@@ -147,7 +147,7 @@ lm_advice lm_advise(const lm_scenario *scenario) {
         if (wider.ranks <= scenario->ranks) continue;
         if (accumulation_counts(&scenario->run->command))
             wider.total_batch_size = lm_rows_a_rank(scenario) * wider.ranks;
-        if (wider.total_batch_size > LM_MAX_BATCH_ROWS) break;
+        if (wider.total_batch_size > LM_MAX_BATCH_SEQUENCES) break;
         if (lm_device_is_gpu(&scenario->run->device))
             wider.memory_bytes =
                 scenario->memory_bytes + lm_gpu_allowance(scenario->ranks) - lm_gpu_allowance(wider.ranks);

@@ -23,7 +23,7 @@ static lm_status count_traffic(lm_forecast *f, lm_run *planned, lm_error *err) {
 static lm_status make_forecast(lm_forecast *f, lm_scenario scenario, lm_error *err) {
     *f = (lm_forecast){scenario, .micro_batches = lm_ceil_div(lm_rows_a_rank(&scenario), scenario.batch_size)};
     LM_TRY(lm_scenario_need(&f->need, &scenario, err));
-    if (lm_forecast_has_limit(f)) f->largest_batch_size = lm_largest_batch(&scenario, 1, LM_MAX_BATCH_ROWS);
+    if (lm_forecast_has_limit(f)) f->largest_batch_size = lm_largest_batch(&scenario, 1, LM_MAX_BATCH_SEQUENCES);
     if (f->need.total > f->need.available) f->advice = lm_advise(&scenario);
 
     lm_trial trial;

@@ -43,10 +43,10 @@ static void announce_start(const lm_run *run) {
         lm_log("starting from the weights in %s%s", from,
                o->continue_from ? ": a warm start, as it has no optimizer state" : "");
     if (run->start == LM_START_CONTINUED)
-        lm_log("continuing %s after update %" PRId64 "%s", from, run->counts.update_step,
-               o->reset_schedule       ? ", from the first row, with a new schedule"
-               : run->counts.rows_seen ? ""
-                                       : ", from the first row, as the rows are not that run's");
+        lm_log("continuing %s after update %" PRId64 "%s", from, run->counts.step,
+               o->reset_schedule            ? ", from the first row, with a new schedule"
+               : run->counts.sequences_seen ? ""
+                                            : ", from the first row, as the rows are not that run's");
     else if (o->reset_schedule)
         lm_log("--reset_schedule has no effect, as %s",
                run->start == LM_START_RESUMED ? "the run in save_dir is on this data" : "no run is continued");
@@ -55,7 +55,7 @@ static void announce_start(const lm_run *run) {
                lm_layer_form_names[run->source.config.linear.form]);
     if (run->state_is_new)
         lm_log("this is a warm start: that run's optimizer state is another method's, so it is left behind%s",
-               o->schedule.origin == run->counts.update_step ? ", and the schedule starts here" : "");
+               o->schedule.origin == run->counts.step ? ", and the schedule starts here" : "");
     if (run->start == LM_START_RESUMED)
         lm_log("resuming from %s%s", from,
                lm_command_given(&run->command, "dtype") ? "" : ", in the --dtype that the run began with");
@@ -82,8 +82,8 @@ void lm_run_announce(const lm_run *run) {
         lm_log("--optimizer_batch_memory is lowered to %s, to fit the memory of this job or of the one before",
                lm_bytes_text((double)o->fitting.optimizer_batch_memory).text);
     lm_log("data: %s rows of %" PRId64 " in the %s layout; %" PRId64 " updates of %" PRId64 " rows",
-           lm_count_text((double)run->loader.rows).text, o->max_length, lm_layout_names[o->layout], run->last_update,
-           o->total_batch_size);
+           lm_count_text((double)run->loader.sequences).text, o->max_length, lm_layout_names[o->layout],
+           run->last_update, o->total_batch_size);
     lm_run_log_coverage(run);
     announce_start(run);
     lm_model_source_compare_tokenizer(&run->source, &run->corpus.tokenizer, o->data_path);

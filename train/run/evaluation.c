@@ -6,7 +6,7 @@
 #include "common/base/log.h"
 
 bool lm_evaluation_is_due(const lm_run *run) {
-    int64_t update = run->counts.update_step, every = run->options.eval_every;
+    int64_t update = run->counts.step, every = run->options.eval_every;
     return run->options.val_data_path && (update == run->last_update || (every > 0 && update % every == 0));
 }
 
@@ -20,15 +20,14 @@ static lm_validation validation_of(const lm_run *run) {
 
 lm_status lm_run_evaluate(lm_run *run, lm_gives_way *gives_way, lm_error *err) {
     lm_score score;
-    lm_watchdog_enter("the evaluation after update", run->counts.update_step);
+    lm_watchdog_enter("the evaluation after update", run->counts.step);
     run->validation.gives_way = gives_way;
     run->validation.context = &run->clock;
     LM_TRY(lm_score_model(&score, &run->pass, &run->validation, err));
-    lm_log("update %" PRId64 ": validation loss %.4f, perplexity %.2f, over %" PRId64 " tokens",
-           run->counts.update_step, score.loss, score.perplexity, score.tokens);
+    lm_log("update %" PRId64 ": validation loss %.4f, perplexity %.2f, over %" PRId64 " tokens", run->counts.step,
+           score.loss, score.perplexity, score.tokens);
     lm_validation validation = validation_of(run);
-    return lm_agree(run->comm, lm_metrics_add_score(&run->metrics, run->counts.update_step, &score, &validation, err),
-                    err);
+    return lm_agree(run->comm, lm_metrics_add_score(&run->metrics, run->counts.step, &score, &validation, err), err);
 }
 
 /* A score of other data does not stand in for the one that this command asks for, even in a finished run. */

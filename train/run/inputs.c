@@ -20,9 +20,9 @@ lm_status lm_run_open_data(lm_run *run, int64_t vocab_size, lm_error *err) {
                            .vocab_size = vocab_size,
                            .capacity = lm_min(o->batch_size, lm_ceil_div(o->total_batch_size, run->comm->world_size)) *
                                        o->max_length,
-                           .max_rows = o->total_batch_size,
+                           .max_sequences = o->total_batch_size,
                            .rank = run->comm->rank,
-                           .ranks = run->comm->world_size};
+                           .world_size = run->comm->world_size};
     LM_TRY(lm_loader_open(&run->loader, &run->corpus, spec, err));
     if (o->val_data_path) LM_TRY(lm_run_open_validation_data(run, spec, err));
     return lm_run_measure_coverage(run, err);
@@ -31,7 +31,7 @@ lm_status lm_run_open_data(lm_run *run, int64_t vocab_size, lm_error *err) {
 lm_status lm_run_try_first_batch(lm_run *run, lm_error *err) {
     lm_global_batch global;
     lm_batch batch;
-    LM_TRY(lm_loader_select(&run->loader, &global, run->counts.rows_seen, run->options.total_batch_size, err));
+    LM_TRY(lm_loader_select(&run->loader, &global, run->counts.sequences_seen, run->options.total_batch_size, err));
     for (int64_t index = 0; index < global.micro_batches; index++)
         LM_TRY(lm_loader_read(&run->loader, &batch, index, err));
     return LM_OK;

@@ -37,7 +37,7 @@ void lm_run_log_coverage(const lm_run *run) {
     lm_path cutting = lm_path_of("the %s layout", lm_layout_names[run->options.layout]);
     lm_coverage_log(&run->corpus, run->coverage, cutting.text, (lm_token_limit){0});
     if (!validation->corpus.path) return;
-    lm_token_limit limit = {validation->rows < validation->loader.rows ? "--eval_max_tokens" : NULL,
+    lm_token_limit limit = {validation->rows < validation->loader.sequences ? "--eval_max_tokens" : NULL,
                             validation->targets};
     lm_coverage_log(&validation->corpus, run->validation_coverage, cutting.text, limit);
 }

@@ -39,8 +39,8 @@ static lm_status identify(json_t **identity, lm_model_source *source, lm_error *
     if (source->is_checkpoint && lm_checkpoint_has_state(source->folder.text))
         LM_TRY(lm_checkpoint_read_state(&state, source->folder.text, err));
     json_decref(state.settings);
-    *identity = json_pack("{s:o, s:I}", LM_WEIGHTS_HASH_KEY, lm_json_hash(hash), "update_step",
-                          (json_int_t)state.counts.update_step);
+    *identity =
+        json_pack("{s:o, s:I}", LM_WEIGHTS_HASH_KEY, lm_json_hash(hash), "update_step", (json_int_t)state.counts.step);
     return LM_OK;
 }
 

@@ -7,12 +7,12 @@
 #include "train/checkpoint/signals.h"
 
 lm_pace lm_pace_start(const lm_run *run) {
-    return (lm_pace){lm_now(), run->counts.update_step};
+    return (lm_pace){lm_now(), run->counts.step};
 }
 
 static void show_progress(const lm_run *run, const lm_update_metrics *update, double seconds_an_update) {
-    int64_t rows = run->counts.rows_seen, rows_before = rows - run->options.total_batch_size;
-    if (rows_before <= run->loader.rows && rows > run->loader.rows)
+    int64_t rows = run->counts.sequences_seen, rows_before = rows - run->options.total_batch_size;
+    if (rows_before <= run->loader.sequences && rows > run->loader.sequences)
         lm_log("update %" PRId64 ": every row has been used, and the data wraps round; --max_epochs bounds that",
                update->update_step);
     char mfu[32] = "";
@@ -34,24 +34,24 @@ void lm_report_stop(lm_run *run) {
     const char *cause = verdict.signal       ? lm_signal_name(verdict.signal)
                         : verdict.time_is_up ? "--wall_time"
                                              : "--stop_after";
-    lm_log("stopped after update %" PRId64 " by %s; the same command resumes%s%s", run->counts.update_step, cause,
+    lm_log("stopped after update %" PRId64 " by %s; the same command resumes%s%s", run->counts.step, cause,
            run->new_save_dir.text[0] ? ", with --save_dir " : "", run->new_save_dir.text);
 }
 
 /* Papers count either. The slots of a run that began on other rows are not known. */
 static void log_exact_tokens(const lm_run *run) {
     const lm_progress_counts *counts = &run->counts;
-    if (counts->rows_seen == counts->update_step * run->options.total_batch_size)
+    if (counts->sequences_seen == counts->step * run->options.total_batch_size)
         lm_log("exactly %" PRId64 " real tokens in %" PRId64 " slots", counts->tokens_seen,
-               counts->rows_seen * run->options.max_length);
+               counts->sequences_seen * run->options.max_length);
 }
 
 void lm_report_finish(const lm_run *run, bool was_finished) {
-    if (run->counts.bad_updates_in_a_row > 0)
+    if (run->counts.consecutive_bad_steps > 0)
         lm_log("warning: the last %" PRId64
                " updates were not finite, so the model may have diverged; check it with lm-eval",
-               run->counts.bad_updates_in_a_row);
-    lm_log("%sfinished %" PRId64 " updates and %s tokens", was_finished ? "the run had already " : "",
-           run->counts.update_step, lm_count_text((double)run->counts.tokens_seen).text);
+               run->counts.consecutive_bad_steps);
+    lm_log("%sfinished %" PRId64 " updates and %s tokens", was_finished ? "the run had already " : "", run->counts.step,
+           lm_count_text((double)run->counts.tokens_seen).text);
     log_exact_tokens(run);
 }

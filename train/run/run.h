@@ -82,5 +82,5 @@ typedef struct lm_run {
 } lm_run;
 
 static inline bool lm_run_is_finished(const lm_run *run) {
-    return run->counts.update_step >= run->last_update;
+    return run->counts.step >= run->last_update;
 }

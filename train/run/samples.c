@@ -61,10 +61,10 @@ static void show(int64_t update, const char *prompt, const char *text) {
 lm_status lm_samples_take(lm_run *run, lm_error *err) {
     const lm_train_options *o = &run->options;
     const lm_ids *prompt = &run->samples.prompt;
-    int64_t update = run->counts.update_step;
+    int64_t update = run->counts.step;
     lm_generator generator = {.pass = &run->pass, .sampling = o->sampling, .seed = (uint64_t)o->seed};
     lm_continuation continuation = {0};
-    lm_ids_room(&generator.ids, prompt->count);
+    lm_ids_reserve(&generator.ids, prompt->count);
     for (int64_t i = 0; i < prompt->count; i++)
         lm_ids_push(&generator.ids, prompt->data[i]);
 

@@ -12,15 +12,15 @@
 
 /* Weights that give nothing finite may have diverged, and must not push the sound checkpoints out. */
 bool lm_save_is_due(const lm_run *run) {
-    int64_t update = run->counts.update_step, every = run->options.save_every;
+    int64_t update = run->counts.step, every = run->options.save_every;
     bool is_time = run->clock.agreed.save || (every > 0 && update / every > run->saved_update / every);
-    return lm_run_is_finished(run) || (is_time && run->counts.bad_updates_in_a_row == 0);
+    return lm_run_is_finished(run) || (is_time && run->counts.consecutive_bad_steps == 0);
 }
 
 /* A checkpoint from among bad updates may hold diverged weights, and so replaces none. */
 void lm_delete_surplus_checkpoints(lm_run *run) {
     int64_t count = run->options.keep_only_last_model ? 1 : run->options.keep_checkpoints;
-    if (count > 0 && run->counts.bad_updates_in_a_row == 0)
+    if (count > 0 && run->counts.consecutive_bad_steps == 0)
         lm_save_dir_keep_newest(&run->kept_checkpoints, run->claim.folder.text, run->saved_update, count);
 }
 
@@ -41,7 +41,7 @@ static lm_status complete(lm_run *run, const char *draft, const lm_unit_checksum
     lm_status status = lm_checkpoint_write_state(draft, &state, checksums, run->model.parameters.unit_count, err);
     json_decref(state.settings);
     json_decref(state.source);
-    return status ? status : lm_save_dir_publish(run->claim.folder.text, run->counts.update_step, err);
+    return status ? status : lm_save_dir_publish(run->claim.folder.text, run->counts.step, err);
 }
 
 static lm_status write_checkpoint(lm_run *run, const char *draft, lm_error *err) {
@@ -56,9 +56,9 @@ static lm_status write_checkpoint(lm_run *run, const char *draft, lm_error *err)
 
 /* The first rank goes on to delete old checkpoints, so the time-out stays slow until the next collective is over. */
 lm_status lm_save_checkpoint(lm_run *run, lm_error *err) {
-    lm_watchdog_enter("the save of update", run->counts.update_step);
+    lm_watchdog_enter("the save of update", run->counts.step);
     lm_watchdog_allow_slow_work();
-    lm_path draft = lm_checkpoint_draft_path(run->claim.folder.text, run->counts.update_step);
+    lm_path draft = lm_checkpoint_draft_path(run->claim.folder.text, run->counts.step);
     bool first = run->comm->rank == 0;
     double started = lm_now();
     lm_parallel_settle(&run->parallel);
@@ -68,7 +68,7 @@ lm_status lm_save_checkpoint(lm_run *run, lm_error *err) {
         if (first) lm_remove_tree(draft.text);
         return status;
     }
-    run->saved_update = run->counts.update_step;
+    run->saved_update = run->counts.step;
     lm_log("saved %s in %s", lm_checkpoint_path(run->options.save_dir, run->saved_update).text,
            lm_duration_text(lm_now() - started).text);
     if (first) lm_delete_surplus_checkpoints(run);

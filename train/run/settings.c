@@ -21,7 +21,7 @@ lm_status lm_settings_load_earlier(json_t **settings, const lm_run *run, lm_erro
 
 /* The ranks and the device may change at a resume, and device-hours need each update's. */
 static json_t *hardware_history(const lm_run *run, const json_t *earlier) {
-    json_int_t next = run->counts.update_step + 1;
+    json_int_t next = run->counts.step + 1;
     json_t *history = json_array(), *entry, *last = NULL;
     size_t index;
     json_array_foreach(json_object_get(earlier, LM_HARDWARE_KEY), index, entry) {

@@ -95,8 +95,7 @@ lm_status lm_start_choose_config(lm_model_config *config, lm_run *run, lm_error 
 static int64_t schedule_origin(const lm_run *run, const lm_linear_config *layers) {
     if (run->start != LM_START_CONTINUED) return run->saved.schedule_origin;
     bool same_layers = lm_model_source_has_layers(&run->source, layers);
-    if (run->options.reset_schedule || (!same_layers && layers->form == LM_LAYERS_LORA))
-        return run->saved.counts.update_step;
+    if (run->options.reset_schedule || (!same_layers && layers->form == LM_LAYERS_LORA)) return run->saved.counts.step;
     return same_layers ? run->saved.schedule_origin : 0;
 }
 
@@ -116,10 +115,10 @@ lm_status lm_start_place(lm_run *run, const lm_linear_config *layers, lm_error *
     run->loss_scale = state->loss_scale;
     lm_loss_scale_start(&run->loss_scale, &run->options.loss_scale, (lm_dtype)run->options.device.dtype,
                         run->start == LM_START_CONTINUED && lm_command_typed(&run->command, "loss_scale"));
-    run->saved_update = state->counts.update_step;
+    run->saved_update = state->counts.step;
     bool keeps_rows = !run->options.reset_schedule && lm_settings_same_rows(run, state->settings);
-    if (run->start == LM_START_CONTINUED && !keeps_rows) run->counts.rows_seen = 0;
-    LM_TRY(lm_length_resolve(&run->options, &run->last_update, &run->command, run->loader.rows, run->counts, err));
+    if (run->start == LM_START_CONTINUED && !keeps_rows) run->counts.sequences_seen = 0;
+    LM_TRY(lm_length_resolve(&run->options, &run->last_update, &run->command, run->loader.sequences, run->counts, err));
     if (run->start == LM_START_RESUMED) LM_TRY(lm_settings_check_unchanged(run, state->settings, err));
     if (run->start == LM_START_RESUMED && run->comm->rank == 0) LM_TRY(lm_origin_check_reset(run, err));
     run->options.schedule.origin = schedule_origin(run, layers);
@@ -128,7 +127,7 @@ lm_status lm_start_place(lm_run *run, const lm_linear_config *layers, lm_error *
     return lm_refuse(err,
                      "%s: is already at update %" PRId64
                      ", where this run would end; make the run longer, or use --init_from to count from 0",
-                     run->source.folder.text, run->counts.update_step);
+                     run->source.folder.text, run->counts.step);
 }
 
 static lm_status restore_state(lm_run *run, lm_error *err) {

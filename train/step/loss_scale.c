@@ -20,7 +20,7 @@ void lm_loss_scale_start(lm_loss_scale *state, lm_loss_scale_options *options, l
         *options = (lm_loss_scale_options){NAN, LM_UNSET};
     } else if (afresh || state->scale == 0) {
         state->scale = options->loss_scale;
-        state->clean_updates = 0;
+        state->clean_steps = 0;
     }
 }
 
@@ -33,12 +33,12 @@ void lm_loss_scale_log_notices(const lm_loss_scale *state, const lm_command *com
 bool lm_loss_scale_back_off(lm_loss_scale *state) {
     if (state->scale <= 1) return false;
     state->scale = fmax(1, state->scale / 2);
-    state->clean_updates = 0;
+    state->clean_steps = 0;
     return true;
 }
 
 void lm_loss_scale_advance(lm_loss_scale *state, const lm_loss_scale_options *options) {
-    if (state->scale == 0 || ++state->clean_updates < options->loss_scale_window) return;
+    if (state->scale == 0 || ++state->clean_steps < options->loss_scale_window) return;
     state->scale = fmin(HIGHEST_SCALE, 2 * state->scale);
-    state->clean_updates = 0;
+    state->clean_steps = 0;
 }

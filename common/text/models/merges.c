@@ -106,7 +106,7 @@ static const token *merge_window(lm_model_scratch *scratch, const lm_merges *mer
  * window starts a few tokens back, and fits if it finds the first of those tokens again. */
 static void merge_long_word(lm_ids *out, lm_model_scratch *scratch, const lm_merges *merges, const int32_t *symbols,
                             int32_t count) {
-    int32_t *ids = lm_ids_room(out, count), *starts = lm_scratch_array(scratch, STARTS, count + 1, sizeof *starts);
+    int32_t *ids = lm_ids_reserve(out, count), *starts = lm_scratch_array(scratch, STARTS, count + 1, sizeof *starts);
     int32_t made = starts[0] = 0;
     for (int32_t end = 0; end < count; starts[made] = end) {
         end = count - end > WINDOW ? end + WINDOW : count;
@@ -128,7 +128,7 @@ static void merge_long_word(lm_ids *out, lm_model_scratch *scratch, const lm_mer
 
 void lm_merge(lm_ids *out, lm_model_scratch *scratch, const lm_merges *merges, const int32_t *symbols, int32_t count) {
     if (merges->count == 0 || count < 2) {
-        memcpy(lm_ids_room(out, count), symbols, (size_t)count * sizeof *symbols);
+        memcpy(lm_ids_reserve(out, count), symbols, (size_t)count * sizeof *symbols);
         out->count += count;
     } else if (count > WINDOW) {
         merge_long_word(out, scratch, merges, symbols, count);

@@ -100,7 +100,7 @@ static void encode(lm_ids *out, lm_model_scratch *scratch, const void *state, lm
     path_end *best = lm_scratch_array(scratch, 0, word.bytes + 1, sizeof *best);
     find_best_paths(best, scratch, model, word);
 
-    int32_t *room = lm_ids_room(out, word.bytes);
+    int32_t *room = lm_ids_reserve(out, word.bytes);
     int32_t *first = room + word.bytes; /* the path is read from its end, into the end of the room */
     for (int64_t end = word.bytes, start; end > 0; end = start) {
         const piece *last = &model->pieces[best[end].node];

@@ -21,7 +21,7 @@ static void decompose(decomposed *out, const uint16_t *properties, int32_t point
         lm_ids_push(out, point);
         return;
     }
-    int32_t *parts = lm_ids_room(out, LONGEST_DECOMPOSITION);
+    int32_t *parts = lm_ids_reserve(out, LONGEST_DECOMPOSITION);
     utf8proc_option_t options = UTF8PROC_DECOMPOSE | (compatible ? UTF8PROC_COMPAT : 0);
     int64_t count = utf8proc_decompose_char(point, parts, LONGEST_DECOMPOSITION, options, NULL);
     for (int64_t i = 0; i < count; i++)

@@ -96,7 +96,7 @@ static bool decode_base64(lm_text *out, lm_span text) {
     static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
     while (text.bytes > 0 && text.data[text.bytes - 1] == '=')
         text.bytes--;
-    uint8_t *bytes = lm_text_room(out, text.bytes);
+    uint8_t *bytes = lm_text_reserve(out, text.bytes);
     uint32_t bits = 0;
     for (int64_t i = 0, held = 0; i < text.bytes; i++) {
         const char *digit = memchr(digits, text.data[i], sizeof digits - 1);

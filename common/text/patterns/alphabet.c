@@ -80,7 +80,7 @@ void lm_alphabet_spell(lm_text *out, const lm_alphabet *alphabet, lm_span text) 
     for (int64_t at = 0; at < text.bytes;) {
         int64_t end = lm_ascii_end(text, at);
         lm_text_append(out, text.data + at, end - at);
-        uint8_t *letters = lm_text_room(out, text.bytes - end);
+        uint8_t *letters = lm_text_reserve(out, text.bytes - end);
         for (at = end; at < text.bytes && text.data[at] >= FIRST_WIDE; at += lm_utf8_length(text.data[at]))
             *letters++ = alphabet->of_point[lm_utf8_decode(text.data + at)];
         out->bytes = letters - out->data;

@@ -173,7 +173,7 @@ void lm_pattern_replace(lm_text *out, lm_search *search, const lm_pattern *patte
 void lm_replace_byte(lm_text *out, uint8_t byte, lm_span text, lm_span content) {
     uint32_t replacement = 0;
     memcpy(&replacement, content.data, (size_t)content.bytes);
-    uint8_t *at = lm_text_room(out, text.bytes * (int64_t)sizeof replacement);
+    uint8_t *at = lm_text_reserve(out, text.bytes * (int64_t)sizeof replacement);
     for (int64_t i = 0; i < text.bytes; i++) {
         int64_t hit = -(int64_t)(text.data[i] == byte);
         uint32_t bytes = text.data[i] ^ ((replacement ^ byte) & (uint32_t)hit);

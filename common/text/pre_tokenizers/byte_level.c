@@ -36,7 +36,7 @@ const lm_pre_tokenizer_kind lm_byte_level = {{"ByteLevel", load, free}, split};
 static void spell(lm_piece_sink *sink, const void *state, lm_span text, bool opens_document) {
     (void)state, (void)opens_document;
     sink->altered.bytes = 0;
-    lm_span spelt = lm_bytes_spelt(lm_text_room(&sink->altered, 2 * text.bytes), text);
+    lm_span spelt = lm_bytes_spelt(lm_text_reserve(&sink->altered, 2 * text.bytes), text);
     lm_put_piece(sink, spelt, 0, spelt.bytes);
 }
 

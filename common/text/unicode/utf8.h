@@ -30,7 +30,7 @@ static inline int64_t lm_utf8_previous(lm_span text, int64_t end) {
 
 static inline void lm_text_append_point(lm_text *text, int32_t point) {
     int length = 1 + (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
-    uint8_t *at = lm_text_room(text, length);
+    uint8_t *at = lm_text_reserve(text, length);
     for (int i = length - 1; i > 0; i--, point >>= 6)
         at[i] = (uint8_t)(0x80 | (point & 0x3f));
     at[0] = (uint8_t)(length == 1 ? point : 0xff00 >> length | point);

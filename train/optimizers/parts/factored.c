@@ -5,7 +5,7 @@
 #include "train/optimizers/parts/moments.h"
 
 void lm_factored_declare(lm_factored *f, lm_slot *slot, lm_tensor like) {
-    if (lm_parameter_shape(slot->parameter).rank == 1) {
+    if (lm_parameter_shape(slot->parameter).ndim == 1) {
         lm_declare_moment(slot, &f->squares, LM_SECOND_MOMENT_NAME, LM_F32, 1, like.cols);
     } else {
         lm_declare_moment(slot, &f->row_squares, LM_SECOND_MOMENT_NAME "_row", LM_F32, 1, like.rows);
