@@ -92,29 +92,27 @@ if(NVTX_INCLUDE_DIR)
   target_include_directories(nvtx_ranges SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
 endif()
 
-# lm_trainer_with(NAME SOURCE...): lm-train with one more row in the registry for each source, named as the file is.
-function(lm_trainer_with name)
-  set(registry ${PROJECT_SOURCE_DIR}/train/optimizers/registry.c)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${registry})
-  file(READ ${registry} registry_text)
+# lm_program_with(NAME STAGE REGISTRY SOURCE...): the program of STAGE, with one more row at the end of REGISTRY for each
+# source. A row is named as its file is. All paths start at the top of the checkout.
+function(lm_program_with name stage registry)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${registry})
+  file(READ ${PROJECT_SOURCE_DIR}/${registry} text)
+  set(rows "BUILT_IN(ROW)")
+  set(sources ${PROJECT_SOURCE_DIR}/${stage}/main.c ${CMAKE_CURRENT_BINARY_DIR}/registries/${name}.c)
   foreach(source ${ARGN})
-    get_filename_component(method ${source} NAME_WE)
-    string(REPLACE "ROW(adamw)" "ROW(adamw) ROW(${method})" registry_text "${registry_text}")
+    get_filename_component(row ${source} NAME_WE)
+    string(APPEND rows " ROW(${row})")
+    list(APPEND sources ${PROJECT_SOURCE_DIR}/${source})
   endforeach()
-  file(GENERATE OUTPUT example/${name}_registry.c CONTENT "${registry_text}")
-  add_executable(${name} ${PROJECT_SOURCE_DIR}/train/main.c ${CMAKE_CURRENT_BINARY_DIR}/example/${name}_registry.c
-                 ${ARGN})
-  target_link_libraries(${name} PRIVATE lm_train)
+  string(REPLACE "#define REGISTRY(ROW)" "#define REGISTRY(ROW) ${rows}\n#define BUILT_IN(ROW)" text "${text}")
+  file(GENERATE OUTPUT registries/${name}.c CONTENT "${text}")
+  add_executable(${name} ${sources})
+  target_link_libraries(${name} PRIVATE lm_${stage})
 endfunction()
 
-# The example is the very C text of docs/add-an-optimizer.md.
-set(example_page ${PROJECT_SOURCE_DIR}/docs/add-an-optimizer.md)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${example_page})
-file(READ ${example_page} example_text)
-string(REGEX REPLACE ".*```c\n(.*)\n```\n.*" "\\1\n" example_text "${example_text}")
-file(GENERATE OUTPUT example/lion.c CONTENT "${example_text}")
-lm_trainer_with(train_with_example ${CMAKE_CURRENT_BINARY_DIR}/example/lion.c methods/shampoo.c methods/wrong_shape.c)
-lm_trainer_with(train_with_wrong_text methods/wrong_text.c)
+lm_program_with(train_with_example train train/optimizers/registry.c examples/optimizers/rmsprop.c
+                tests/methods/released_lion.c tests/methods/shampoo.c tests/methods/wrong_shape.c)
+lm_program_with(train_with_wrong_text train train/optimizers/registry.c tests/methods/wrong_text.c)
 
 lm_python_tests(pipeline pipeline)
 lm_python_tests(reference reference)

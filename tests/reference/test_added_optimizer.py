@@ -1,5 +1,5 @@
-"""The example of docs/add-an-optimizer.md, which the build compiles from that page, and the methods of tests/methods
-get what the page promises."""
+"""The optimizer in examples/, the first release's Lion and the other methods of tests/methods get what
+docs/add-an-optimizer.md promises."""
 
 import json
 
@@ -13,7 +13,9 @@ from support.torch_llama import logits_and_loss, random_llama
 
 PROGRAM = "train_with_example"
 LENGTH, ROWS, UPDATES, LR, DECAY, CLIP, BETA1 = 24, 4, 6, 1e-3, 0.5, 0.5, 0.8
-SHAMPOO = {"optimizer": "shampoo", "lr": 0.05, "lion_beta1": None}
+RMSPROP = {"optimizer": "rmsprop", "rmsprop_alpha": 0.95, "rmsprop_momentum": 0.8, "rmsprop_eps": 1e-4, "lr": 1e-4}
+LION = {"optimizer": "released_lion", "released_lion_beta1": BETA1}
+SHAMPOO = {"optimizer": "shampoo", "lr": 0.05}
 UNSTALLED = SHAMPOO | {"shampoo_download": "false", "num_training_steps": 4}
 
 
@@ -22,7 +24,7 @@ def train(tmp_path_factory):
     folder = tmp_path_factory.mktemp("example")
     small = SmallRun(folder)
     random_llama(**CONFIG).save_pretrained(folder / "model")
-    settings = {"optimizer": "lion", "lion_beta1": BETA1, "model_config": None, "init_from": folder / "model"}
+    settings = {"model_config": None, "init_from": folder / "model"}
     settings |= {"data_path": small.tokens, "layout": "stream", "shuffle": "false", "max_length": LENGTH}
     settings |= {"total_batch_size": ROWS, "num_training_steps": UPDATES, "scheduler": "wsd", "warmup_steps": 0}
     settings |= {"lr": LR, "weight_decay": DECAY, "grad_clipping": CLIP}
@@ -38,6 +40,13 @@ def lion_step(name, w, state):
     m = state.setdefault(name, torch.zeros_like(w))
     w.data.mul_(1 - LR * DECAY).sub_(LR * w.grad.lerp(m, BETA1).sign())
     m.lerp_(w.grad, 0.01)
+
+
+def rmsprop_step(name, w, state):
+    if name not in state:
+        own = {key.removeprefix("rmsprop_"): value for key, value in RMSPROP.items() if key != "optimizer"}
+        state[name] = torch.optim.RMSprop([w], weight_decay=DECAY, **own)
+    state[name].step()
 
 
 def shampoo_step(name, w, state):
@@ -61,11 +70,12 @@ def reference_losses(tokens, step):
         yield loss.item()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_it_takes_lions_steps(train, tmp_path, ranks):
-    train(tmp_path, ranks=ranks)
+@pytest.mark.parametrize(("ranks", "sharding"), [(1, "none"), (2, "full")])
+@pytest.mark.parametrize(("options", "step"), [(RMSPROP, rmsprop_step), (LION, lion_step)], ids=["rmsprop", "lion"])
+def test_it_takes_pytorch_s_steps(train, tmp_path, options, step, ranks, sharding):
+    train(tmp_path, ranks=ranks, sharding=sharding, **options)
     losses = [line["loss"] for line in update_metrics(tmp_path)]
-    assert losses == pytest.approx(list(reference_losses(train.tokens, lion_step)), abs=2e-5)
+    assert losses == pytest.approx(list(reference_losses(train.tokens, step)), abs=2e-5)
 
 
 @pytest.mark.parametrize(("ranks", "device"), [(1, "cpu"), (3, "cpu"), (1, "emulator")])
@@ -95,7 +105,7 @@ def test_its_launches_are_batched_and_it_needs_no_fp32_copies(train, tmp_path):
         (step,) = traces.steps(emulated.read_trace(tmp_path / optimizer))
         return traces.launches(step)
 
-    assert launches("lion") <= launches("adamw") + 2
+    assert max(launches("rmsprop"), launches("released_lion")) <= launches("adamw") + 2
 
 
 @pytest.mark.parametrize("plan", [None, "true"])
@@ -112,14 +122,14 @@ def test_a_wrong_formula_is_refused_before_the_run_starts(small, tmp_path, progr
 
 
 def test_it_resumes_bit_for_bit_in_16_bits(train, tmp_path):
-    train(tmp_path / "whole", dtype="bfloat16")
-    train(tmp_path / "parts", dtype="bfloat16", stop_after=3, status=75)
-    train(tmp_path / "parts", dtype="bfloat16")
+    train(tmp_path / "whole", dtype="bfloat16", **RMSPROP)
+    train(tmp_path / "parts", dtype="bfloat16", stop_after=3, status=75, **RMSPROP)
+    train(tmp_path / "parts", dtype="bfloat16", **RMSPROP)
     assert folder_bytes(tmp_path / "parts" / f"model_{UPDATES}") == folder_bytes(
         tmp_path / "whole" / f"model_{UPDATES}"
     )
-    assert json.loads((tmp_path / "parts/settings.json").read_text())["options"]["lion_beta1"] == BETA1
+    assert json.loads((tmp_path / "parts/settings.json").read_text())["options"]["rmsprop_alpha"] == 0.95
 
 
 def test_it_is_in_the_help():
-    assert "--lion_beta2" in run(PROGRAM, "--help").stdout
+    assert "--rmsprop_momentum" in run(PROGRAM, "--help").stdout

@@ -5,7 +5,6 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "train/optimizers/parts/projector.h"
 
 const lm_peft_model lm_peft_models[] = {
     {"full-rank", "y = W x", LM_LAYERS_DENSE, LM_STAYS},
@@ -146,7 +145,7 @@ void lm_layers_log_notices(const lm_layer_options *o, const lm_method *method, c
     bool dense = model->form == LM_LAYERS_DENSE, sparse = model->form == LM_LAYERS_SLTRAIN;
     bool scaled = has_scale(model->form), merges = model->cycle == LM_MERGES;
     const lm_option_use uses[] = {
-        {"rank", !dense || lm_method_has_group(method, &lm_projector_option_group)},
+        {"rank", !dense || method->projection_rank},
         {"lora_alpha", scaled},
         {"train_scaling", scaled},
         {"factor_init", scaled},

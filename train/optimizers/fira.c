@@ -57,6 +57,7 @@ const lm_method lm_method_fira_adamw = {
     .option_groups = {&lm_projector_option_group, &lm_galore_scale_option_group, &lm_channels_option_group},
     .default_eps = 1e-6,
     .own_bytes = sizeof(state),
+    .projection_rank = lm_projector_rank,
     .check = check,
     .split_grain = lm_any_split,
     .declare = declare,

@@ -28,6 +28,10 @@ static bool in_layers(const lm_setup *setup) {
     return setup->model->config.linear.form == LM_LAYERS_GOLORE;
 }
 
+static int64_t projection_rank(const lm_setup *setup) {
+    return in_layers(setup) ? 0 : lm_projector_rank(setup);
+}
+
 static void log_notices(const lm_setup *setup) {
     const lm_projector_options *p = &lm_projector_settings;
     if (in_layers(setup) && (p->opt_rank > 0 || p->proj_type != LM_PROJECT_STD || p->galore_scale != 1))
@@ -167,7 +171,7 @@ static void update_sgd(lm_slot *slot, lm_step *step) {
 #define GOLORE(own_group)                                                                                              \
     .option_groups = {&lm_projector_option_group, &lm_galore_scale_option_group, &option_group, own_group},            \
     .moves_golore_layers = true, .projects_only = true, .own_bytes = sizeof(state),                                    \
-    .refresh_is_due = lm_projector_is_due, .refresh = refresh
+    .projection_rank = projection_rank, .refresh_is_due = lm_projector_is_due, .refresh = refresh
 
 const lm_method lm_method_golore_adamw = {.name = "golore_adamw",
                                           .summary = "GaLore with random bases late in the run",

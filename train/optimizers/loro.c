@@ -17,6 +17,10 @@ static lm_status check(const lm_setup *setup, lm_error *err) {
     return lm_frames_check(setup->model, "LORO", err);
 }
 
+static const char *schedule_option(const lm_schedule *schedule) {
+    return schedule->loro_period != LM_UNSET ? "loro_period" : "cycle_length";
+}
+
 static void log_notices(const lm_setup *setup) {
     if (lm_schedule_loro_period(setup->schedule) <= 0) lm_log("there is no --loro_period, so LORO takes no exact step");
 }
@@ -108,8 +112,8 @@ const lm_method lm_method_loro_optimizer = {.name = "loro_optimizer",
                                             .summary = "Riemannian steps for --peft_model low-rank",
                                             .default_eps = 1e-6,
                                             .plain_factors = true,
-                                            .uses_loro_period = true,
                                             .own_bytes = sizeof(state),
+                                            .schedule_option = schedule_option,
                                             .check = check,
                                             .log_notices = log_notices,
                                             .split_grain = lm_any_split,

@@ -295,8 +295,7 @@ static lm_status translate_relora(const lm_train_options *o, bool is_its_trainer
 /* A trainer's recipe has defaults for all of its methods, which a run of another would report as set in vain. */
 static void drop_idle_defaults(const lm_train_options *o, const lm_method *method, lm_command *command) {
     bool has_factors = o->foreign.use_peft || lm_command_given(command, "peft_model");
-    if (lm_command_source(command, "rank") == LM_FROM_RECIPE && !has_factors &&
-        !lm_method_has_group(method, &lm_projector_option_group))
+    if (lm_command_source(command, "rank") == LM_FROM_RECIPE && !has_factors && !method->projection_rank)
         lm_command_unset(command, "rank");
     if (lm_command_source(command, "factor_init") == LM_FROM_RECIPE && !has_factors)
         lm_command_unset(command, "factor_init");

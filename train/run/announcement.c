@@ -3,19 +3,18 @@
 #include <inttypes.h>
 
 #include "common/base/log.h"
-#include "train/optimizers/parts/projector.h"
 #include "train/options/length.h"
 #include "train/records/viewing.h"
 #include "train/run/layout.h"
 
 /* The layers' factors and the optimizer's projection each have a rank, and a run may have both, one or neither. */
 static lm_path rank_text(const lm_run *run) {
-    int64_t rank = run->options.layers.rank, own = lm_projector_settings.opt_rank;
-    lm_layer_form form = run->model.config.linear.form;
-    bool projects = lm_method_has_group(run->optimizer.method, &lm_projector_option_group) && form != LM_LAYERS_GOLORE;
-    int64_t projected = own > 0 ? own : rank;
-    if (form == LM_LAYERS_DENSE) return projects ? lm_path_of(", rank %" PRId64, projected) : (lm_path){0};
-    if (!projects) return lm_path_of(", rank %" PRId64, rank);
+    const lm_method *method = run->optimizer.method;
+    int64_t rank = run->options.layers.rank;
+    int64_t projected = method->projection_rank ? method->projection_rank(&run->optimizer.setup) : 0;
+    if (run->model.config.linear.form == LM_LAYERS_DENSE)
+        return projected > 0 ? lm_path_of(", rank %" PRId64, projected) : (lm_path){0};
+    if (projected == 0) return lm_path_of(", rank %" PRId64, rank);
     return lm_path_of(", rank %" PRId64 ", projected to rank %" PRId64, rank, projected);
 }
 
@@ -30,10 +29,8 @@ static void announce_method(const lm_run *run) {
     lm_layers_log_notices(&o->layers, method, &o->schedule);
     lm_optimizer_log_notices(&run->optimizer);
     lm_authors_log_notices(o, &run->command);
-    lm_schedule_log_notices(&o->schedule,
-                            cycle > 0 && (periods.reset == cycle || periods.restart == cycle ||
-                                          (method->uses_loro_period && lm_schedule_loro_period(&o->schedule) == cycle)),
-                            method->uses_loro_period);
+    lm_schedule_log_notices(&o->schedule, cycle > 0 && (periods.reset == cycle || periods.restart == cycle),
+                            method->schedule_option ? method->schedule_option(&o->schedule) : NULL);
 }
 
 static void announce_start(const lm_run *run) {

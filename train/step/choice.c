@@ -50,7 +50,7 @@ lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err) {
     return LM_OK;
 }
 
-bool lm_method_has_group(const lm_method *method, const lm_option_group *group) {
+static bool has_group(const lm_method *method, const lm_option_group *group) {
     for (int i = 0; i < group_count(method); i++)
         if (method->option_groups[i] == group) return true;
     return false;
@@ -65,7 +65,7 @@ bool lm_method_continues(const lm_method *method, const char *name) {
 
 static const lm_method *first_user(const lm_option_group *group) {
     const lm_method *const *method = lm_methods;
-    while (!lm_method_has_group(*method, group))
+    while (!has_group(*method, group))
         method++;
     return *method;
 }
@@ -78,7 +78,7 @@ void lm_optimizer_log_notices(const lm_optimizer *optimizer) {
     for (const lm_method *const *other = lm_methods; *other; other++)
         for (int i = 0; i < group_count(*other); i++) {
             const lm_option_group *group = (*other)->option_groups[i];
-            if (first_user(group) != *other || lm_method_has_group(optimizer->method, group)) continue;
+            if (first_user(group) != *other || has_group(optimizer->method, group)) continue;
             for (const lm_option *option = group->options; option->name; option++)
                 if (!lm_option_is_default(option, group->values))
                     lm_log("--%s has no effect under --optimizer %s", option->name, optimizer->method->name);

@@ -4,11 +4,11 @@
 
 #include "common/base/memory.h"
 
-static lm_tensor *basis_of(const lm_model *model, const lm_parameter *p, const lm_state *state) {
-    if (!p->linear) return NULL;
-    lm_gradient_bases *bases = &model->bases[p->linear->index];
-    if (strcmp(state->name, LM_LEFT_BASIS_NAME) == 0) return &bases->left;
-    return strcmp(state->name, LM_RIGHT_BASIS_NAME) == 0 ? &bases->right : NULL;
+static lm_tensor *basis_of(const lm_model *model, const lm_slot *slot, const lm_state *state) {
+    if (!slot->parameter->linear) return NULL;
+    lm_gradient_bases *bases = &model->bases[slot->parameter->linear->index];
+    if (state->tensor == slot->left_basis) return &bases->left;
+    return state->tensor == slot->right_basis ? &bases->right : NULL;
 }
 
 /* Otherwise the passes read the optimizer's own tensor. */
@@ -22,7 +22,7 @@ void lm_early_projection_plan(const lm_optimizer *optimizer) {
     model->bases = lm_alloc(model->parameters.linear_count, sizeof *model->bases);
     for (const lm_slot *slot = optimizer->outlines; slot < optimizer->outlines + model->parameters.count; slot++)
         for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++) {
-            lm_tensor *basis = basis_of(model, slot->parameter, state), shape = state->stored;
+            lm_tensor *basis = basis_of(model, slot, state), shape = state->stored;
             if (basis) *basis = shape;
             if (basis && needs_copy(optimizer, state))
                 lm_plan_add(optimizer->setup.plan, basis, LM_MEMORY_BUFFERS, model->dtype, shape.rows, shape.cols);
@@ -40,7 +40,8 @@ static void add_basis(publication *list, const lm_optimizer *optimizer, int para
     const lm_model *model = optimizer->model;
     const lm_parameter *p = &model->parameters.list[parameter];
     const lm_state *outline = &optimizer->outlines[parameter].states[state];
-    lm_tensor *basis = basis_of(model, p, outline), stored = optimizer->slots[parameter].states[state].stored;
+    lm_tensor *basis = basis_of(model, &optimizer->outlines[parameter], outline),
+              stored = optimizer->slots[parameter].states[state].stored;
     if (!basis) return;
     if (!needs_copy(optimizer, outline)) {
         *basis = stored;

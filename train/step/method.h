@@ -44,6 +44,9 @@ typedef struct {
     int64_t steps;    /* the counter t; the method advances it */
     void *own;        /* the method's own_bytes, zeroed */
 
+    /* A method that `projects_only` points these at the states that hold P[m, r] and Q[r, n], if it has them. */
+    const lm_tensor *left_basis, *right_basis;
+
     lm_state states[LM_MAX_STATES];
     int state_count;
     lm_tensor raw_gradient; /* times gradient_scale, which unscales and clips; see lm_slot_gradient */
@@ -86,7 +89,7 @@ typedef struct {
     double default_eps;                 /* of --adam_eps; 0 means that the method reads no --adam option */
     double (*choose_default_eps)(void); /* optional: replaces default_eps, once the options are parsed */
     bool plain_factors; /* its paper's layers are y = B A x from a Xavier start, so those are the defaults */
-    bool moves_golore_layers, uses_loro_period;
+    bool moves_golore_layers;
     bool per_layer;     /* its name asks for --per_layer */
     bool projects_only; /* between refreshes, a target's gradient is read by lm_projector_down alone */
     size_t own_bytes;
@@ -94,6 +97,11 @@ typedef struct {
     /* Optional: says that a regular tensor's step treats each run of this many elements on its own, and keeps state of
      * the tensor's shape or one entry a run. Then sharding can split the embedding and the head. */
     int64_t (*split_grain)(void);
+
+    /* A method that projects gradients returns the rank of its projection, or 0 if this run has none. */
+    int64_t (*projection_rank)(const lm_setup *setup);
+    /* A method that reads one of the schedule's options returns its name, so that it is not reported as unused. */
+    const char *(*schedule_option)(const lm_schedule *schedule);
 
     /* Optional: refuses settings, and says which have no effect. */
     lm_status (*check)(const lm_setup *setup, lm_error *err);
@@ -107,10 +115,6 @@ typedef struct {
     void (*precondition)(lm_slot *slot, lm_step *step);
     void (*update)(lm_slot *slot, lm_step *step);
 } lm_method;
-
-/* The states in which a method that `projects_only` keeps its bases. */
-#define LM_LEFT_BASIS_NAME "left_basis"
-#define LM_RIGHT_BASIS_NAME "right_basis"
 
 /* Ends with NULL. */
 extern const lm_method *const lm_methods[];

@@ -22,7 +22,6 @@ typedef struct {
 void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command);
 /* After parsing: chooses the method, and fills in its defaults. */
 LM_CHECKED lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err);
-bool lm_method_has_group(const lm_method *method, const lm_option_group *group);
 /* Whether the method of this name is the same but for its name. */
 bool lm_method_continues(const lm_method *method, const char *name);
 /* Names the flags that were set for other methods. */

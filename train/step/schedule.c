@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 #include "common/base/log.h"
 
@@ -153,11 +154,11 @@ double lm_schedule_factor(const lm_schedule *schedule, int64_t s) {
     return restarted ? recovering(&o, s, o.restart_period) : formulas[o.scheduler](&o, s);
 }
 
-void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length, bool uses_loro_period) {
+void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length, const char *method_option) {
     lm_schedule o = from_origin(schedule);
     int is = o.scheduler;
     bool cycling = is == COSINE || is == RESTARTS || is == QUICK_RECOVERY, restarting = o.restart_period > 0;
-    const lm_option_use uses[] = {
+    lm_option_use uses[] = {
         {"min_lr_ratio", is != LINEAR || restarting},
         {"cycle_length", cycling || is == LORO || uses_cycle_length},
         {"restart_warmup_steps", is == RESTARTS},
@@ -165,10 +166,12 @@ void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length
         {"recovery_steps", is == QUICK_RECOVERY || restarting},
         {"cooldown", is == WSD},
         {"lr_decay_iters", is == NANOGPT},
-        {"loro_period", is == LORO || uses_loro_period},
+        {"loro_period", is == LORO},
         {"lr_adjust_steps", is == LORO},
         {NULL},
     };
+    for (lm_option_use *use = uses; method_option && use->name; use++)
+        if (strcmp(use->name, method_option) == 0) use->is_used = true;
     lm_options_log_unused(lm_schedule_option_table, &o, uses, "scheduler", names[is]);
     if (cycling && !restarting && o.cycle_length > 0 && cycle(&o) != o.cycle_length)
         lm_log("--cycle_length does not divide the schedule's %" PRId64 " updates, so it has one cycle",

@@ -18,8 +18,9 @@ extern const lm_option lm_schedule_option_table[];
 /* Once num_training_steps is final: refuses settings that the schedule's formula cannot take. */
 LM_CHECKED lm_status lm_schedule_check(const lm_schedule *schedule, lm_error *err);
 
-/* Says which settings will not do what they seem to. The method may have its own use for two of them. */
-void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length, bool uses_loro_period);
+/* Logs the settings that will not do what they seem to. `uses_cycle_length` says that the layers' merges or restarts
+ * read --cycle_length, and `method_option` names an option that the optimizer reads, or is NULL. */
+void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length, const char *method_option);
 
 /* Not positive if there is none. */
 int64_t lm_schedule_loro_period(const lm_schedule *schedule);

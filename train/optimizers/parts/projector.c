@@ -40,15 +40,20 @@ static bool uses_side(lm_side side, int64_t rows, int64_t cols) {
     }
 }
 
+int64_t lm_projector_rank(const lm_setup *setup) {
+    return lm_projector_settings.opt_rank > 0 ? lm_projector_settings.opt_rank : setup->rank;
+}
+
 void lm_projector_declare(lm_projector *p, lm_slot *slot) {
-    int64_t rows = slot->weight.rows, cols = slot->weight.cols, wanted = lm_projector_settings.opt_rank;
-    int64_t rank = lm_min(wanted > 0 ? wanted : slot->setup->rank, lm_min(rows, cols));
+    int64_t rows = slot->weight.rows, cols = slot->weight.cols;
+    int64_t rank = lm_min(lm_projector_rank(slot->setup), lm_min(rows, cols));
     for (lm_side side = LM_LEFT; side <= LM_RIGHT; side++) {
         if (!uses_side(side, rows, cols)) continue;
         lm_basis *basis = &p->bases[p->count++];
         *basis = lm_basis_shape(side, rows, cols, rank);
-        lm_declare_state(slot, &basis->vectors, side == LM_LEFT ? LM_LEFT_BASIS_NAME : LM_RIGHT_BASIS_NAME, LM_F32,
+        lm_declare_state(slot, &basis->vectors, side == LM_LEFT ? "left_basis" : "right_basis", LM_F32,
                          basis->vectors.rows, basis->vectors.cols);
+        *(side == LM_LEFT ? &slot->left_basis : &slot->right_basis) = &basis->vectors;
     }
     int64_t reduced_rows = uses_side(LM_LEFT, rows, cols) ? rank : rows;
     int64_t reduced_cols = uses_side(LM_RIGHT, rows, cols) ? rank : cols;

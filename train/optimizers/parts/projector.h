@@ -30,6 +30,9 @@ typedef struct {
     lm_tensor halfway;            /* scratch, between two bases */
 } lm_projector;
 
+/* Returns --opt_rank, or --rank if that is not set. */
+int64_t lm_projector_rank(const lm_setup *setup);
+
 /* Chooses the sides and the rank, and declares the bases and the scratch. */
 void lm_projector_declare(lm_projector *projector, lm_slot *slot);
 /* Room for lm_projector_find, in a matrix of this shape. */
