@@ -31,7 +31,7 @@ static lm_status declare_pruning(lm_cycles *cycles, const lm_optimizer *optimize
     for (int i = 0; i < count; i++) {
         if (!is_reset(cycles, &optimizer->outlines[i])) continue;
         const lm_tensor *moment = lm_prunable_moment(&optimizer->outlines[i]);
-        if (!moment)
+        if (!moment || optimizer->method->quantizes_moments)
             return lm_refuse(err,
                              "--optimizer_%s_pruning: it needs Adam's two moments in fp32, which %s does not keep; "
                              "leave it out, and the reset zeroes the state",

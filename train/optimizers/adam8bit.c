@@ -11,7 +11,8 @@ static void update(lm_slot *slot, lm_step *step) {
 
 #define SHARED                                                                                                         \
     .option_groups = {&lm_8bit_option_group}, .default_eps = 1e-8, .own_bytes = sizeof(lm_moments),                    \
-    .split_grain = lm_8bit_split_grain, .check = lm_8bit_check, .declare = declare, .update = update
+    .split_grain = lm_8bit_split_grain, .quantizes_moments = true, .check = lm_8bit_check, .declare = declare,         \
+    .update = update
 
 const lm_method lm_method_adam8bit = {.name = "adam8bit", .summary = "AdamW with a byte for each moment", SHARED};
 

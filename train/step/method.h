@@ -90,8 +90,9 @@ typedef struct {
     double (*choose_default_eps)(void); /* optional: replaces default_eps, once the options are parsed */
     bool plain_factors; /* its paper's layers are y = B A x from a Xavier start, so those are the defaults */
     bool moves_golore_layers;
-    bool per_layer;     /* its name asks for --per_layer */
-    bool projects_only; /* between refreshes, a target's gradient is read by lm_projector_down alone */
+    bool per_layer;         /* its name asks for --per_layer */
+    bool projects_only;     /* between refreshes, a target's gradient is read by lm_projector_down alone */
+    bool quantizes_moments; /* its large tensors keep their moments as 8-bit codes */
     size_t own_bytes;
 
     /* Optional: says that a regular tensor's step treats each run of this many elements on its own, and keeps state of
