@@ -25,8 +25,6 @@ static const char *const STRAY_STEMS[] = {
 static const char *const STRAY_PATTERNS[] = {
     "state.json",
     "_success",
-    "thumbs.db",
-    "desktop.ini",
     "index.html",
     "slurm-*.out",
     "*~",
@@ -37,6 +35,7 @@ static const char *const STRAY_PATTERNS[] = {
     "*.yaml",
     "*.yml",
     "*.toml",
+    "*.ini",
     "*.lock",
     "*.log",
     "*.md5",

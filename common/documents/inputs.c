@@ -36,7 +36,7 @@ static int compare_names(const FTSENT **a, const FTSENT **b) {
 static lm_status add_entry(lm_inputs *inputs, FTS *walk, FTSENT *entry, lm_error *err) {
     const char *name = entry->fts_name;
     int kind = entry->fts_info;
-    if (entry->fts_level > 0 && (name[0] == '.' || strcmp(name, "__MACOSX") == 0)) {
+    if (entry->fts_level > 0 && name[0] == '.') {
         fts_set(walk, entry, FTS_SKIP);
     } else if (kind == FTS_D || kind == FTS_DP || kind == FTS_DC) {
         return LM_OK;

@@ -59,7 +59,7 @@ static bool is_json(const char *name) {
     return lm_ends_with(name, ".json");
 }
 
-/* A JSON file's is that of its values, since an editor may have saved it again. */
+/* A JSON file's checksum is that of its values, since an editor may have saved it again. */
 static lm_status checksum_of(uint64_t *checksum, const char *path, lm_error *err) {
     if (!is_json(path)) return checksum_of_bytes(checksum, path, err);
     char *text;
@@ -141,11 +141,10 @@ static bool is_hash(const json_t *text, uint64_t hash) {
     return same;
 }
 
-/* The first checkpoints of this version have neither key. No damage to one place can take both away. */
 static bool matches_own_checksum(json_t *file) {
     json_t *promised = json_object_get(file, OWN_CHECKSUM), *rest = json_copy(file);
     json_object_del(rest, OWN_CHECKSUM);
-    bool matches = (!promised && !json_object_get(file, CHECKSUMS)) || is_hash(promised, lm_json_checksum(rest));
+    bool matches = is_hash(promised, lm_json_checksum(rest));
     json_decref(rest);
     return matches;
 }
@@ -154,19 +153,18 @@ static bool is_newer(json_t *file) {
     return json_integer_value(json_object_get(file, "format_version")) > VERSION && matches_own_checksum(file);
 }
 
-/* Older files count skipped updates beside the loss scale only. */
+/* Both members are optional: a run in fp16 has "loss_scale", and a run that has skipped a step has "skipped". */
 static bool unpack_skips(lm_training_state *state, const json_t *file) {
     json_t *scaling = json_object_get(file, "loss_scale"), *skips = json_object_get(file, "skipped");
-    json_int_t clean = 0, skipped = 0, in_a_row = 0;
+    json_int_t clean = 0, skipped = 0, consecutive = 0;
     double scale = 0;
-    bool sound = !scaling || (json_unpack(scaling, "{s:F, s:I, s:I}", "scale", &scale, "clean_updates", &clean,
-                                          "skipped_updates", &skipped) == 0 &&
-                              scale >= 1);
-    if (sound && skips) sound = json_unpack(skips, "{s:I, s:I}", "updates", &skipped, "in_a_row", &in_a_row) == 0;
+    if (scaling && (json_unpack(scaling, "{s:F, s:I}", "scale", &scale, "clean_updates", &clean) || scale < 1))
+        return false;
+    if (skips && json_unpack(skips, "{s:I, s:I}", "updates", &skipped, "in_a_row", &consecutive)) return false;
     state->loss_scale = (lm_loss_scale){scale, clean};
     state->counts.skipped_steps = skipped;
-    state->counts.consecutive_bad_steps = in_a_row;
-    return sound && clean >= 0 && in_a_row >= 0 && skipped >= in_a_row;
+    state->counts.consecutive_bad_steps = consecutive;
+    return clean >= 0 && consecutive >= 0 && skipped >= consecutive;
 }
 
 /* The caller releases *file, after a failure too. */
@@ -177,14 +175,15 @@ static lm_status load_state(json_t **file, lm_training_state *state, const char 
         return lm_refuse(err, "%s: its format is newer than version %d, which this program reads; update lmsuite",
                          path.text, VERSION);
     const char *format;
-    json_int_t step, rows, tokens, origin = 0;
+    json_int_t step, sequences, tokens, origin = 0;
     if (json_unpack(*file, "{s:s, s:I, s:I, s:I, s:o, s:{}, s?I}", "format", &format, "update_step", &step, "rows_seen",
-                    &rows, "tokens_seen", &tokens, "settings", &state->settings, SIZES, "schedule_origin", &origin) ||
+                    &sequences, "tokens_seen", &tokens, "settings", &state->settings, SIZES, "schedule_origin",
+                    &origin) ||
         !matches_own_checksum(*file) || strcmp(format, FORMAT) != 0 || !json_is_object(state->settings) || step < 0 ||
-        rows < 0 || tokens < 0 || origin < 0 || origin > step || !unpack_skips(state, *file))
+        sequences < 0 || tokens < 0 || origin < 0 || origin > step || !unpack_skips(state, *file))
         return lm_refuse(err, "%s: not an lmsuite training state, or damaged; use another checkpoint", path.text);
     state->counts.step = step;
-    state->counts.sequences_seen = rows;
+    state->counts.sequences_seen = sequences;
     state->counts.tokens_seen = tokens;
     state->schedule_origin = origin;
     return LM_OK;
@@ -272,7 +271,7 @@ lm_status lm_checkpoint_check_sizes(lm_damage *damage, const char *folder, int64
     LM_TRY(check_permitted(lm_path_join(folder, STATE_FILE).text, err));
     lm_status status = load_state(&file, &state, folder, &damage->cause);
     if (!status && step >= 0 && state.counts.step != step)
-        status = lm_refuse(&damage->cause, "%s: is of update %" PRId64 ", not of the one in its folder's name",
+        status = lm_refuse(&damage->cause, "%s: is of step %" PRId64 ", not of the one in its folder's name",
                            lm_path_join(folder, STATE_FILE).text, state.counts.step);
     if (!status) status = check_sizes(file, folder, needs, &damage->cause);
     bool newer = is_newer(file);
@@ -281,27 +280,19 @@ lm_status lm_checkpoint_check_sizes(lm_damage *damage, const char *folder, int64
     return newer ? lm_refuse(err, "%s", damage->cause.message) : LM_OK;
 }
 
-/* Without a checksum of the whole file, there are those of its arrays and of HDF5's own records. */
 static lm_status check_contents(const char *path, const json_t *promised, lm_error *err) {
-    if (!promised && !is_json(path)) {
-        lm_h5 file;
-        lm_status status = lm_h5_open(&file, path, parts[part_of(lm_path_name(path).text)].format, err);
-        if (!status) status = lm_h5_check_arrays(&file, err);
-        lm_h5_close(&file);
-        return status;
-    }
     uint64_t checksum;
     LM_TRY(checksum_of(&checksum, path, err));
-    return !promised || is_hash(promised, checksum) ? LM_OK : lm_refuse(err, "%s: does not match its checksum", path);
+    return is_hash(promised, checksum) ? LM_OK : lm_refuse(err, "%s: does not match its checksum", path);
 }
 
-static lm_status check_share(lm_damage *damage, json_t *file, const char *folder, lm_checkpoint_part needs, int share,
-                             int shares, lm_error *err) {
+static lm_status check_own_files(lm_damage *damage, json_t *file, const char *folder, lm_checkpoint_part needs,
+                                 int rank, int world_size, lm_error *err) {
     const char *name;
     json_t *bytes;
-    int turn = 0;
+    int number = 0;
     json_object_foreach(json_object_get(file, SIZES), name, bytes) {
-        if (damage->found || part_of(name) > needs || turn++ % shares != share) continue;
+        if (damage->found || part_of(name) > needs || number++ % world_size != rank) continue;
         lm_path path = lm_path_join(folder, name);
         lm_input probe;
         LM_TRY(lm_input_open(&probe, path.text, err));
@@ -312,13 +303,13 @@ static lm_status check_share(lm_damage *damage, json_t *file, const char *folder
     return LM_OK;
 }
 
-lm_status lm_checkpoint_check_contents(lm_damage *damage, const char *folder, lm_checkpoint_part needs, int share,
-                                       int shares, lm_error *err) {
+lm_status lm_checkpoint_check_contents(lm_damage *damage, const char *folder, lm_checkpoint_part needs, int rank,
+                                       int world_size, lm_error *err) {
     json_t *file;
     lm_training_state state;
     damage->found = LM_OK;
     lm_status status = load_state(&file, &state, folder, err);
-    if (!status) status = check_share(damage, file, folder, needs, share, shares, err);
+    if (!status) status = check_own_files(damage, file, folder, needs, rank, world_size, err);
     json_decref(file);
     return status;
 }

@@ -10,18 +10,18 @@
 
 enum { LM_SETTINGS_VERSION = 1 };
 
-/* Members of the settings. The first is also among a checkpoint's. */
+/* Every settings.json has these members. A checkpoint's settings have the first one too. */
 #define LM_DATA_HASH_KEY "data_hash"
 #define LM_VAL_DATA_HASH_KEY "val_data_hash"
 #define LM_TOKENIZER_HASH_KEY "tokenizer_hash"
-
-/* Members which older runs lack. */
 #define LM_PARAMETERS_KEY "parameters"
 #define LM_TRAINED_KEY "trainable_parameters"
 #define LM_LAST_UPDATE_KEY "last_update"
 #define LM_HARDWARE_KEY "hardware" /* [{"from_update", "ranks", "device"}], with an entry for each change */
-#define LM_MODEL_KEY "model"       /* This is lm_model_config_identity. */
-#define LM_SOURCE_KEY "source"     /* This object identifies the first weights, unless they were random. */
+
+/* The first release did not write these members. */
+#define LM_MODEL_KEY "model"   /* This is lm_model_config_identity. */
+#define LM_SOURCE_KEY "source" /* This object identifies the first weights, unless they were random. */
 /* This lists the options whose values are not those that a run had before the option existed. */
 #define LM_CHANGED_OPTIONS_KEY "changed_options"
 /* This member of settings.json and of a checkpoint's settings is absent in the first release, whose version is 1. */

@@ -9,7 +9,7 @@
 #include "common/formats/record_lines.h"
 #include "common/formats/run_record.h"
 #include "common/formats/save_dir.h"
-#include "common/model/parameters.h"
+#include "common/model/config/config.h"
 
 double lm_number_in(const json_t *object, const char *key) {
     const json_t *value = json_object_get(object, key);
@@ -51,7 +51,7 @@ static double ranks_at(const lm_record *r, int64_t update) {
     for (size_t i = json_array_size(history); i-- > 0;)
         if (lm_number_in(json_array_get(history, i), "from_update") <= (double)update)
             return lm_number_in(json_array_get(history, i), "ranks");
-    return lm_number_in(r->settings, "ranks");
+    return NAN;
 }
 
 /* An update took its tokens over its throughput. A continued run's first line counts the other run's tokens too, so
@@ -120,23 +120,14 @@ static bool take_sample(void *record, json_t *line, int64_t update) {
     return json_array_append(r->samples, line) == 0;
 }
 
-/* Older settings lack the model and the counts of its parameters, but a checkpoint's config gives both. */
+/* The first release's settings.json does not describe the model, but a checkpoint's config does. */
 static void read_checkpoint_config(lm_record *r) {
     int64_t step;
     lm_error unused;
     lm_model_config config;
     if (lm_save_dir_newest_step(&step, r->path, &unused) || step < 0) return;
     lm_path path = lm_path_join(lm_checkpoint_path(r->path, step).text, LM_CONFIG_FILE);
-    if (lm_model_config_load(&config, path.text, &unused)) return;
-    r->model = lm_model_config_identity(&config);
-    if (!isnan(r->trainable)) return;
-    config.linear.freeze_a =
-        config.linear.form == LM_LAYERS_SLTRAIN && json_is_true(json_object_get(r->options, "random_subspace"));
-    lm_parameters parameters = {0};
-    lm_parameters_lay_out(&parameters, &config, 1);
-    r->parameters = (double)parameters.values;
-    r->trainable = (double)parameters.trained_values;
-    lm_parameters_free(&parameters);
+    if (lm_model_config_load(&config, path.text, &unused) == LM_OK) r->model = lm_model_config_identity(&config);
 }
 
 lm_status lm_record_read(lm_record *r, const char *path, lm_error *err) {
@@ -152,12 +143,11 @@ lm_status lm_record_read(lm_record *r, const char *path, lm_error *err) {
     r->parameters = lm_number_in(r->settings, LM_PARAMETERS_KEY);
     r->trainable = lm_number_in(r->settings, LM_TRAINED_KEY);
     json_t *model = json_object_get(r->settings, LM_MODEL_KEY);
-    if (json_is_object(model) && !isnan(r->trainable))
+    if (json_is_object(model))
         r->model = json_incref(model);
     else
         read_checkpoint_config(r);
     r->last_update = lm_number_in(r->settings, LM_LAST_UPDATE_KEY);
-    if (isnan(r->last_update)) r->last_update = lm_number_in(r->options, "num_training_steps");
 
     lm_path metrics = lm_path_join(path, LM_METRICS_FILE);
     lm_line_reader reader = {.take = take_metrics, .context = r};

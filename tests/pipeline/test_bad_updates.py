@@ -10,7 +10,7 @@ from support.method_checks import check_finite
 from support.methods import LAST_EVENT, METHODS, ONE_PASS, UPDATES, options_of
 from support.programs import run
 from support.rank_faults import Fault, in_update, with_faults
-from support.results import checkpoint_arrays, unseal
+from support.results import checkpoint_arrays
 from support.sampling import in_turn, sample
 from support.small_run import metrics
 
@@ -75,18 +75,6 @@ def test_a_stop_among_bad_updates_does_not_delete_the_sound_checkpoint(small, tm
 def test_a_run_that_ends_on_a_bad_update_says_so(small, tmp_path):
     log = small.train(tmp_path, ranks=2, num_training_steps=3, prefix=with_faults(*bad_losses(2, 3))).stderr
     assert "warning: the last 2 updates were not finite" in log and saved(tmp_path) == [3]
-
-
-def test_an_older_checkpoint_s_count_is_taken_over(small, tmp_path):
-    options = {"dtype": "float16", "loss_scale": 2**30}
-    small.train(tmp_path / "old", **options, stop_after=2, status=75)
-    path = tmp_path / "old" / "model_2" / "training_state.json"
-    state = json.loads(path.read_text())
-    assert state.pop("skipped") == {"updates": 2, "in_a_row": 0}
-    path.write_text(json.dumps(state))
-    unseal(path.parent)
-    small.train(tmp_path / "old", **options, stop_after=3, status=75)
-    assert column(tmp_path / "old", "skipped_updates") == [1, 2, 3]
 
 
 @pytest.mark.parametrize("early", [False, True])

@@ -12,7 +12,7 @@ import pytest
 from markdown_it import MarkdownIt
 from support.comparing import Page, compare
 from support.programs import BUILD, ENVIRONMENT, FULL, ROOT, full_only, refused, run
-from support.results import checkpoint_weights, saved_settings, update_metrics
+from support.results import checkpoint_weights, update_metrics
 
 OPTIONS = {"optimizer": "adamw", "peft_model": "full-rank", "lr": 0.01, "seed": 1, "layout": "pad", "max_length": 16}
 
@@ -22,6 +22,7 @@ def made_up(folder, perplexities=(30, 20), updates=10, settings=None, **options)
     folder.mkdir()
     options = OPTIONS | {"total_batch_size": 8, "num_training_steps": 10, "init_from": None} | options
     known = {"ranks": 3, "data_hash": "d1", "val_data_hash": "v1", "tokenizer_hash": "t1", "trainable_parameters": 77}
+    known |= {"last_update": options["num_training_steps"], "hardware": [{"from_update": 1, "ranks": 3}]}
     (folder / "settings.json").write_text(json.dumps(known | {"options": options} | (settings or {})))
     scores = dict(zip((5, 10), perplexities, strict=False))
     with open(folder / "metrics.jsonl", "w") as file:
@@ -104,7 +105,7 @@ def test_rows_that_differ_in_many_options_still_get_labels_of_their_own(tmp_path
     ]
 
 
-def test_a_real_run_that_was_resumed_on_more_ranks_and_the_same_with_older_settings(small, tmp_path):
+def test_a_real_run_that_was_resumed_on_more_ranks(small, tmp_path):
     options = {"peft_model": "lora", "rank": 4, "val_data_path": small.validation, "eval_max_tokens": 60}
     small.train(tmp_path, stop_after=5, status=75, **options)
     small.train(tmp_path, ranks=2, **options)
@@ -118,9 +119,6 @@ def test_a_real_run_that_was_resumed_on_more_ranks_and_the_same_with_older_setti
     assert figures(row, "trainable_parameters", "perplexity", "tokens_per_second", "device_hours") == pytest.approx(
         [trained, score, seen[-1] / sum(seconds), (sum(seconds[:5]) + 2 * sum(seconds[5:])) / 3600]
     )
-    older = {key: value for key, value in saved_settings(tmp_path).items() if "parameters" not in key}
-    (tmp_path / "settings.json").write_text(json.dumps(older))
-    assert compare(tmp_path)[0] == [row]
 
 
 def test_a_run_of_the_first_format():

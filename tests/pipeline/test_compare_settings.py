@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support.comparing import Page, compare
 from support.programs import ROOT, run
-from support.results import saved_settings, unseal
+from support.results import reseal, saved_settings
 from support.small_run import CONFIG, made_up_texts, metrics
 from support.tokenizing import json_lines
 
@@ -51,10 +51,10 @@ def as_first_release(save_dir):
     lines = [{key: line[key] for key in line if key not in LABEL} for line in lines]
     (save_dir / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     for path in save_dir.glob("model_*/training_state.json"):
-        unseal(path.parent)
         state = json.loads(path.read_text())
         del state["source"], state["settings"]["defaults_version"]
         path.write_text(json.dumps(state))
+        reseal(path.parent)
     return save_dir
 
 

@@ -11,7 +11,7 @@ import pytest
 from support.file_faults import CHANGES, NEEDING_SPACE
 from support.methods import DROPOUT, options_of
 from support.programs import FULL, refused, run
-from support.results import checkpoint_weights, unseal
+from support.results import checkpoint_weights
 from support.sampling import sample
 from support.small_run import folder_bytes
 from support.survival import Survivor, entries
@@ -179,16 +179,14 @@ def test_a_damaged_file_costs_one_checkpoint_which_is_named_and_kept(three_check
     assert folder_bytes(victim.save_dir / "model_6.replaced") == damaged
 
 
-def test_a_checkpoint_without_the_files_checksums_is_verified_by_its_arrays(three_checkpoints):
-    victim = three_checkpoints[2]
+def test_a_state_that_has_lost_its_checksums_is_damaged(three_checkpoints):
+    victim = three_checkpoints[1]
     victim.rewind()
-    for step, name in [(6, "weights-00000.h5"), (4, "optimizer-00000.h5")]:
-        unseal(victim.save_dir / f"model_{step}")
-        with open(victim.save_dir / f"model_{step}" / name, "r+b") as file:
-            file.seek(20_000)
-            file.write(b"damage")
-    log = victim.finish(beside=["model_4.replaced", "model_6.replaced"])
-    assert log.count("skipping") == 2 and log.count("'model.embed_tokens.weight") == 2
+    path = victim.save_dir / "model_6" / "training_state.json"
+    path.write_text(
+        json.dumps({key: value for key, value in json.loads(path.read_text()).items() if "checksum" not in key})
+    )
+    assert f"{path}: not an lmsuite training state, or damaged" in victim.finish(beside=["model_6.replaced"])
 
 
 def test_a_run_with_only_damaged_checkpoints_starts_from_nothing_else(small, three_checkpoints):

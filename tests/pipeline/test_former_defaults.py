@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from support.programs import ROOT, refused, run
-from support.results import resolved_options, saved_settings
+from support.results import reseal, resolved_options, saved_settings
 
 SAMPLES = ROOT / "tests" / "samples"
 # What the first release's --print_options gave: all options of a plain command, and how other commands differed.
@@ -72,7 +72,7 @@ def test_a_new_run_takes_the_new_value_and_notices_a_dropped_flag(released_run, 
 
 def test_an_option_that_is_newer_than_the_checkpoint_cannot_be_changed(tmp_path):
     save_dir = shutil.copytree(SAMPLES / "run-v1", tmp_path / "run")
-    assert "density" not in settings_of(save_dir, 2)
+    reseal(save_dir / "model_2", settings={k: v for k, v in settings_of(save_dir, 2).items() if k != "density"})
     words = ["--config", save_dir / "settings.json", *DATA, *TINY, "--save_dir", save_dir]
     refused("lm-train", *words, "--density", 0.5, saying=["--density 1.0, not 0.5"])
     run("lm-train", *words, "--density", 1)

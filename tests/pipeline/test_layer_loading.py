@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from support import draws
 from support.layered_models import LAYERS, PROJECTIONS, layer_options, merged, random_tensors, save_model
 from support.programs import FULL, refused, run
-from support.results import checkpoint_weights, unseal
+from support.results import checkpoint_weights, reseal
 
 SEED = 3
 
@@ -183,5 +183,5 @@ def test_a_checkpoint_with_a_dense_config_does_not_lose_its_factors(small, tmp_p
     first_weights(small, tmp_path / "run", LAYERS["lora"])
     checkpoint = tmp_path / "run" / "model_1"
     shutil.copy(small.config, checkpoint / "config.json")
-    unseal(checkpoint)
+    reseal(checkpoint)
     refused("lm-convert", checkpoint, tmp_path / "export", saying=["lora_A", "config.json"])

@@ -12,7 +12,7 @@ from support.draws import XXHASH
 from support.file_faults import outcome, running
 from support.methods import METHODS, options_of
 from support.programs import run
-from support.results import unseal, update_metrics
+from support.results import reseal, update_metrics
 from support.sampling import sample
 from support.tokenizing import json_lines
 
@@ -54,7 +54,7 @@ def move_on(early, save_dir, update):
                 counter[0] += update - EARLY
                 counter.attrs.modify("checksum", f"{XXHASH.XXH3_64bits(counter[()].tobytes(), 8):016x}")
     rows = json.loads((checkpoint / "training_state.json").read_text())["rows_seen"]
-    unseal(checkpoint, update_step=update, rows_seen=rows // EARLY * update)
+    reseal(checkpoint, update_step=update, rows_seen=rows // EARLY * update)
     shutil.copy(early / "settings.json", save_dir)
 
 

@@ -82,7 +82,6 @@ def test_a_key_that_would_be_ignored_is_refused(keys, saying, small, tmp_path):
 def test_only_a_run_of_the_first_release_resumes_with_an_unknown_key(small, tmp_path):
     samples = ROOT / "tests/samples"
     old = shutil.copytree(samples / "run-v1", tmp_path / "old")
-    shutil.copytree(samples / "run-v1-checksums", old, dirs_exist_ok=True)
     path = tmp_path / "old.json"
     path.write_text(json.dumps(json.loads((old / "model_2/config.json").read_text()) | {"use_qk_norm": True}))
     command = ["--config", old / "settings.json", "--save_dir", old, "--data_path", samples / "dataset-v1/train.h5"]

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from support.programs import run
-from support.results import checkpoint_weights, unseal
+from support.results import checkpoint_weights, reseal
 from support.small_run import folder_bytes, metrics
 
 HALVES = ["bfloat16", "float16"]
@@ -117,5 +117,5 @@ def test_a_damaged_loss_scale_is_not_taken(small, tmp_path):
     damaged = shutil.copytree(tmp_path / "run" / "model_2", tmp_path / "damaged")
     state = json.loads((damaged / "training_state.json").read_text())
     assert state["loss_scale"] == {"scale": 65536, "clean_updates": 2, "skipped_updates": 0}
-    unseal(damaged, loss_scale=state["loss_scale"] | {"scale": -1})
+    reseal(damaged, loss_scale=state["loss_scale"] | {"scale": -1})
     small.refuse(tmp_path / "next", saying=["training_state.json", "damaged"], continue_from=damaged, dtype="float16")

@@ -15,7 +15,7 @@ from support.device_runs import check_resume
 from support.draws import XXHASH
 from support.methods import LAST_EVENT, UPDATES, options_of
 from support.programs import FULL
-from support.results import checkpoint_state, unseal, update_metrics
+from support.results import checkpoint_state, reseal, update_metrics
 from support.small_run import CONFIG, folder_bytes, metrics
 
 STOP = 2  # every refresh, merge and reset is still to come
@@ -160,7 +160,7 @@ def test_all_ranks_take_a_warm_start_when_one_rank_s_state_has_another_shape(sto
     source = run.copy(tmp_path / "source")
     with h5py.File(source / f"model_{STOP}" / "optimizer-00001.h5", "r+") as file:
         file.move("model.layers.0.mlp.up_proj.weight.exp_avg", "model.layers.0.mlp.up_proj.weight.exp_avG")
-    unseal(source / f"model_{STOP}")
+    reseal(source / f"model_{STOP}")
     options = run.options | {"continue_from": source / f"model_{STOP}", "stop_after": STOP + 1, "status": 75}
     assert "warm start" in small.train(tmp_path / "warm", ranks=3, sharding="full", **options).stderr
     state = checkpoint_state(tmp_path / "warm", STOP + 1)
@@ -192,7 +192,7 @@ def test_a_weight_that_is_not_finite_on_the_last_rank_stops_the_save(stopped, sm
         file[name][-1, -1] = np.inf
         data = file[name][()].tobytes()
         file[name].attrs.modify("checksum", f"{XXHASH.XXH3_64bits(data, len(data)):016x}")
-    unseal(tmp_path / "run" / f"model_{STOP}")
+    reseal(tmp_path / "run" / f"model_{STOP}")
     check_failed_save(small, tmp_path / "run", f"{name}: not finite", ranks=3, sharding="full", **run.options)
 
 

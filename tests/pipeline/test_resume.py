@@ -238,10 +238,8 @@ def test_continue_from_restores_all_and_init_from_only_the_weights(small, finish
     assert all(np.array_equal(started[name], source[name]) for name in source)
 
 
-@pytest.mark.parametrize("sample", ["run-v1", "run-v1-checksums"])
-def test_a_version_1_checkpoint_resumes_to_the_recorded_loss(sample, tmp_path):
+def test_a_version_1_checkpoint_resumes_to_the_recorded_loss(tmp_path):
     save_dir = shutil.copytree(SAMPLES / "run-v1", tmp_path / "run")
-    shutil.copytree(SAMPLES / sample, save_dir, dirs_exist_ok=True)
     data = next((SAMPLES / "dataset-v1").glob("*.h5"))
     places = ["--save_dir", save_dir, "--data_path", data, "--model_config", save_dir / "model_2" / "config.json"]
     log = run("lm-train", "--config", save_dir / "settings.json", *places).stderr

@@ -99,7 +99,8 @@ def test_a_downloaded_folder(tmp_path):
         "wiki_00": b"bare",
     }
     strays = ["README.md", "LICENSE", "dataset_infos.json", "en/state.json", "load.py", "en/_SUCCESS", "x.gz.part"]
-    hidden = [".gitattributes", ".git/HEAD", "en/._part.json.gz", "__MACOSX/top.jsonl"]
+    strays += ["desktop.ini"]
+    hidden = [".gitattributes", ".git/HEAD", "en/._part.json.gz", "__MACOSX/._top.jsonl", ".DS_Store"]
     write_files(tmp_path / "set", data | dict.fromkeys(strays + hidden, b"{stray"))
     write_files(tmp_path, {"blobs/5f3a": json_lines(["linked"])})
     (tmp_path / "set/en/link.json").symlink_to("../../blobs/5f3a")

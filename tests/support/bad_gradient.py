@@ -4,7 +4,7 @@ import h5py
 
 from support.draws import XXHASH
 from support.methods import LAST_EVENT
-from support.results import unseal
+from support.results import reseal
 from support.small_run import folder_bytes
 
 
@@ -18,7 +18,7 @@ def spoil_the_gradient_of_up_proj(checkpoint):
                 array[...] = 0
             data = array[()].tobytes()
             array.attrs.modify("checksum", f"{XXHASH.XXH3_64bits(data, len(data)):016x}")
-    unseal(checkpoint)
+    reseal(checkpoint)
 
 
 def check_bad_gradient(small, folder, options):

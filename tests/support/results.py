@@ -1,10 +1,12 @@
 """Reads what lm-train and lm-eval produce."""
 
 import json
+import struct
 
 import h5py
 import numpy as np
 
+from support.draws import XXHASH
 from support.programs import run
 
 
@@ -61,9 +63,32 @@ def resolved_options(*arguments, **launch):
     return json.loads(run("lm-train", *arguments, "--print_options", **launch).stdout)
 
 
-def unseal(checkpoint, **changes):
-    """Takes the files' checksums out of a checkpoint that a test edits. `changes` go into its training state."""
+def json_checksum(value, seed=0):
+    """This is lm_json_checksum. The numbers added to the seed are jansson's types."""
+
+    def xxh3(data, seed):
+        return XXHASH.XXH3_64bits_withSeed(data, len(data), seed % 2**64)
+
+    if isinstance(value, str):
+        return xxh3(value.encode(), seed + 2)
+    if value is None or isinstance(value, bool):
+        return xxh3(bytes(8), seed + {True: 5, False: 6, None: 7}[value])
+    if isinstance(value, (int, float)):
+        return xxh3(struct.pack("d", value + 0.0), seed + 4)
+    if isinstance(value, dict):
+        kind, children = 0, [(key.encode(), child) for key, child in value.items()]
+    else:
+        kind, children = 1, [(struct.pack("Q", index), child) for index, child in enumerate(value)]
+    return (xxh3(bytes(8), seed + kind) + sum(json_checksum(child, xxh3(key, seed)) for key, child in children)) % 2**64
+
+
+def reseal(checkpoint, **changes):
+    """Computes the checksums of a checkpoint again after a test has edited it. `changes` go into its training state."""
     path = checkpoint / "training_state.json"
-    state = {key: value for key, value in json.loads(path.read_text()).items() if key not in ("checksum", "checksums")}
-    state["files"] = {name: (checkpoint / name).stat().st_size for name in state["files"]}
-    path.write_text(json.dumps(state | changes))
+    state = json.loads(path.read_text()) | changes
+    for name in state["files"]:
+        data = (checkpoint / name).read_bytes()
+        checksum = json_checksum(json.loads(data)) if name.endswith(".json") else XXHASH.XXH3_64bits(data, len(data))
+        state["files"][name], state["checksums"][name] = len(data), f"{checksum:016x}"
+    del state["checksum"]
+    path.write_text(json.dumps(state | {"checksum": f"{json_checksum(state):016x}"}))

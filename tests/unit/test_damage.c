@@ -56,7 +56,7 @@ static void harm_file(const char *folder, const char *path, int stride) {
 
 static void every_change_is_found_or_harmless(void **state) {
     (void)state;
-    const char *sample = LM_SOURCE_DIR "/tests/samples/run-v1-checksums/model_2", *full = getenv("LMSUITE_FULL");
+    const char *sample = LM_SOURCE_DIR "/tests/samples/run-v1/model_2", *full = getenv("LMSUITE_FULL");
     lm_path folder = scratch_path("model_2"), copies[SAMPLE_FILES];
     int count = 0;
     expect_ok(lm_make_folders(folder.text, &test_error));
