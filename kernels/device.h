@@ -76,6 +76,19 @@ typedef struct {
     lm_tensor cos_sin, positions; /* optional, as for `rope`; the table may be scaled, as YaRN's is */
 } lm_qk_norm_args;
 
+/* The queries of a row, or its keys, are `spans` runs of weight.cols columns, each with its own inv_rms. */
+typedef struct {
+    lm_tensor weight;
+    int64_t spans, first_col, first_span;
+} lm_qk_side;
+
+static inline lm_qk_side lm_qk_norm_side(const lm_qk_norm_args *norm, bool is_key) {
+    int64_t q_spans = norm->per_head ? norm->heads : 1, k_spans = norm->per_head ? norm->kv_heads : 1;
+    lm_qk_side q = {norm->q_weight, q_spans, 0, 0},
+               k = {norm->k_weight, k_spans, norm->heads * norm->head_dim, q_spans};
+    return is_key ? k : q;
+}
+
 /* Inverted dropout: what lm_dropout_keeps keeps is multiplied by 1 / (1 - rate), and the rest becomes 0. Row r has the
  * row key lm_random_bits(key, token_index[r]). */
 typedef struct {

@@ -77,9 +77,45 @@ static void rope(lm_bench *b, const int64_t *n) {
     if (!b->variant.forward_only) b->device->rope(b->device, input(b, n[0], n[1] * n[2], 1), cos_sin, positions, true);
 }
 
-/* n: heads, kv_heads, head_dim, spread of the inputs */
+enum { QK_WITHOUT_ROPE = 1, QK_ACCUMULATES = 2, QK_UNALIGNED = 4 };
+
+static const double YARN_SCALE = 1.14; /* YaRN multiplies the cosines and sines by about this much. */
+
+/* The result is the queries and keys of a tensor that also has values, which must stay as they are. */
+static lm_tensor queries_and_keys(lm_bench *b, const int64_t *n, double spread) {
+    int64_t offset = n[5] & QK_UNALIGNED ? 1 : 0;
+    return lm_cols(input(b, n[0], offset + (n[1] + 2 * n[2]) * n[3], spread), offset, (n[1] + n[2]) * n[3]);
+}
+
+/* The sizes are rows, heads, kv_heads, head_dim, per_head and the QK_ flags. Forward runs without its optional outputs,
+ * and then with them. */
+static void qk_norm(lm_bench *b, const int64_t *n) {
+    lm_qk_norm_args norm = {.heads = n[1], .kv_heads = n[2], .head_dim = n[3], .per_head = n[4], .eps = 0.01f};
+    norm.q_weight = weights(b, 1, (norm.per_head ? 1 : norm.heads) * norm.head_dim, 2);
+    norm.k_weight = weights(b, 1, (norm.per_head ? 1 : norm.kv_heads) * norm.head_dim, 2);
+    if (!(n[5] & QK_WITHOUT_ROPE)) {
+        norm.cos_sin = lm_bench_input(b, LM_F32, 11, norm.head_dim, YARN_SCALE);
+        norm.positions = lm_bench_indices(b, NULL, n[0], 11);
+    }
+    norm.qk = queries_and_keys(b, n, 2);
+    b->device->qk_norm(b->device, &norm);
+    norm.qk = queries_and_keys(b, n, 2);
+    norm.input = output(b, n[0], norm.qk.cols);
+    norm.inv_rms = lm_bench_output(b, LM_F32, n[0], norm.per_head ? norm.heads + norm.kv_heads : 2);
+    b->device->qk_norm(b->device, &norm);
+    if (b->variant.forward_only) return;
+    bool accumulates = n[5] & QK_ACCUMULATES;
+    lm_tensor d_weights[2];
+    for (int i = 0; i < 2; i++) {
+        int64_t cols = (i == 0 ? norm.q_weight : norm.k_weight).cols;
+        d_weights[i] = accumulates ? lm_bench_input(b, LM_F32, 1, cols, 1) : lm_bench_output(b, LM_F32, 1, cols);
+    }
+    b->device->qk_norm_backward(b->device, queries_and_keys(b, n, 1), d_weights[0], d_weights[1], accumulates, &norm);
+}
+
+/* n: heads, kv_heads, head_dim, spread of the inputs. A rope_scale of 0 leaves RoPE out. */
 static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int sequences, int dropout_percent,
-                   bool turned) {
+                   double rope_scale) {
     int64_t rows = starts[sequences], width = n[0] * n[2], qkv_width = (n[0] + 2 * n[1]) * n[2];
     lm_attention_args a = {.heads = n[0], .kv_heads = n[1], .head_dim = n[2]};
     for (int i = 0; i < sequences; i++)
@@ -93,34 +129,38 @@ static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int seq
     b->device->attention(b->device, &a);
     if (b->variant.forward_only) return;
     a.scratch = lm_bench_scratch(b, rows, n[0]);
-    if (turned) {
+    if (rope_scale != 0) {
         int32_t *positions = lm_alloc(rows, sizeof *positions);
         for (int i = 0; i < sequences; i++)
             for (int32_t row = starts[i]; row < starts[i + 1]; row++)
                 positions[row] = row - starts[i];
         a.positions = lm_bench_indices(b, positions, rows, 0);
-        a.cos_sin = lm_bench_input(b, LM_F32, a.max_seqlen, n[2], 1);
+        a.cos_sin = lm_bench_input(b, LM_F32, a.max_seqlen, n[2], rope_scale);
         free(positions);
     }
     b->device->attention_backward(b->device, output(b, rows, qkv_width), d_out, &a);
 }
 
 /* heads, kv_heads, head_dim, spread of the inputs, and the lengths of two sequences, with one of length 1 between */
-static void attend_to_three(lm_bench *b, const int64_t *n, int dropout_percent, bool turned) {
+static void attend_to_three(lm_bench *b, const int64_t *n, int dropout_percent, double rope_scale) {
     const int32_t starts[] = {0, (int32_t)n[4], (int32_t)n[4] + 1, (int32_t)(n[4] + 1 + n[5])};
-    attend(b, n, starts, 3, dropout_percent, turned);
+    attend(b, n, starts, 3, dropout_percent, rope_scale);
 }
 
 static void attention(lm_bench *b, const int64_t *n) {
-    attend_to_three(b, n, 0, false);
+    attend_to_three(b, n, 0, 0);
 }
 
 static void attention_after_rope(lm_bench *b, const int64_t *n) {
-    attend_to_three(b, n, 0, true);
+    attend_to_three(b, n, 0, YARN_SCALE);
 }
 
 static void attention_with_dropout(lm_bench *b, const int64_t *n) {
-    attend_to_three(b, n, 30, true);
+    attend_to_three(b, n, 30, 1);
+}
+
+static void attention_with_dropout_without_rope(lm_bench *b, const int64_t *n) {
+    attend_to_three(b, n, 30, 0);
 }
 
 /* heads, kv_heads, head_dim, spread, sequences, and the length of the middle one; the others have 1 to 3 rows */
@@ -129,7 +169,7 @@ static void attention_batch(lm_bench *b, const int64_t *n) {
     assert(n[4] < 256);
     for (int i = 0; i < n[4]; i++)
         starts[i + 1] = starts[i] + (i == n[4] / 2 ? (int32_t)n[5] : 1 + i % 3);
-    attend(b, n, starts, (int)n[4], 0, true);
+    attend(b, n, starts, (int)n[4], 0, 1);
 }
 
 /* heads, kv_heads, head_dim, spread, length */
@@ -179,6 +219,22 @@ const lm_case lm_model_cases[] = {
     {"rope, head of 2", rope, {5, 3, 2}, 1e-6},
     {"rope, head of 52", rope, {33, 5, 52}, 1e-6},
     {"rope, head of 128", rope, {7, 2, 128}, 1e-6},
+    {"qk_norm, per head, one row", qk_norm, {1, 3, 1, 64, true}, 2e-6},
+    {"qk_norm, per head, head of 2", qk_norm, {37, 5, 5, 2, true, QK_ACCUMULATES}, 2e-6},
+    {"qk_norm, per head, head of 10, many heads", qk_norm, {3, 1024, 32, 10, true}, 5e-6},
+    {"qk_norm, per head, head of 52", qk_norm, {33, 6, 2, 52, true, QK_ACCUMULATES}, 2e-6},
+    {"qk_norm, per head, head of 80, without rope", qk_norm, {9, 3, 3, 80, true, QK_WITHOUT_ROPE}, 2e-6},
+    {"qk_norm, per head, head of 128", qk_norm, {41, 4, 2, 128, true}, 2e-6},
+    {"qk_norm, per head, head of 128, unaligned", qk_norm, {5, 2, 1, 128, true, QK_UNALIGNED}, 2e-6},
+    {"qk_norm, per head, head of 262", qk_norm, {7, 2, 1, 262, true}, 2e-6},
+    {"qk_norm, per head, head of 1024", qk_norm, {5, 2, 1, 1024, true}, 2e-6},
+    {"qk_norm, per head, more than a wave of blocks", qk_norm, {2101, 2, 1, 4, true}, 5e-6},
+    {"qk_norm, full width, one row", qk_norm, {1, 4, 4, 16, false, QK_WITHOUT_ROPE}, 2e-6},
+    {"qk_norm, full width, head of 6", qk_norm, {67, 3, 1, 6, false, QK_ACCUMULATES | QK_UNALIGNED}, 2e-6},
+    {"qk_norm, full width, head of 52", qk_norm, {33, 6, 2, 52, false}, 2e-6},
+    {"qk_norm, full width, head of 128", qk_norm, {19, 20, 4, 128, false, QK_ACCUMULATES}, 2e-6},
+    {"qk_norm, full width, wider than a block", qk_norm, {3, 17, 1, 1024, false}, 2e-6},
+    {"qk_norm, full width, head of 262, wider than a block", qk_norm, {5, 17, 17, 262, false, QK_ACCUMULATES}, 2e-6},
     {"attention, single tokens", attention, {1, 1, 2, 1, 1, 1}, 5e-6, 2},
     {"attention, tile edges", attention, {1, 1, 16, 2, 64, 257}, 5e-6, 2},
     {"attention, many key tiles", attention, {2, 1, 6, 2, 3, 531}, 5e-6, 2},
@@ -206,6 +262,7 @@ const lm_case lm_model_cases[] = {
     {"attention with dropout, head of 64", attention_with_dropout, {1, 1, 64, 2, 165, 9}, 5e-6, 2},
     {"attention with dropout, head of 128", attention_with_dropout, {1, 1, 128, 1, 5, 101}, 5e-6, 2},
     {"attention with dropout, head of 262", attention_with_dropout, {1, 1, 262, 1, 4, 33}, 5e-6, 2},
+    {"attention with dropout, without rope", attention_with_dropout_without_rope, {2, 1, 64, 2, 21, 9}, 5e-6, 2},
     {"attention_decode, one key", attention_decode, {2, 2, 2, 1, 1}, 5e-6},
     {"attention_decode, head of 52", attention_decode, {6, 2, 52, 1, 37}, 5e-6},
     {"attention_decode, head of 64, many keys", attention_decode, {3, 1, 64, 2, 531}, 5e-6},

@@ -117,13 +117,18 @@ static lm_status check_layers(checker *k, lm_error *err) {
     const lm_model_config *config = u->config;
     int64_t hidden = clamp(config->hidden_size, 32, 8203), inner = lm_aligned(lm_min(config->intermediate_size, 1376));
     int64_t outputs = lm_aligned(lm_min(hidden, 144)), inputs = lm_aligned(lm_min(hidden, 64));
+    int64_t head_dim = config->head_dim, heads = lm_min(config->num_attention_heads, lm_ceil_div(8203, head_dim));
+    int64_t kv_heads = lm_min(config->num_key_value_heads, heads);
     const selection list[] = {
         {true, "fill, odd", {3, 173}, .in_fp32_too = true},
         {true, "embed, repeated tokens", {11, hidden, 5}},
         {true, "rmsnorm, with a branch", {9, hidden, true}},
         {true, "matmul, linear layer", {67, outputs, inputs}},
         {true, "matmul, linear layer", {1, outputs, inputs}, .forward_only = true},
-        {true, "rope, head of 52", {5, 3, config->head_dim}},
+        {true, "rope, head of 52", {5, 3, head_dim}},
+        {config->qk_norm != LM_QK_NORM_NONE,
+         "qk_norm, per head, head of 52",
+         {9, heads, kv_heads, head_dim, config->qk_norm == LM_QK_NORM_PER_HEAD}},
         {true, "swiglu, aligned", {5, inner, 4}},
         {true, "cross_entropy, T5's vocabulary", {3, clamp(config->vocab_size, 259, 32100), 8}},
         {u->groups.dropout, "dropout, odd", {5, hidden, 30}},
@@ -144,10 +149,14 @@ static lm_status check_attention(checker *k, lm_error *err) {
     bool is_wide = heads * size * tiled * tiled / 2 > ATTENTION_BUDGET, drops = u->groups.attention_dropout;
     bool is_long = u->max_seqlen >= LONG_SEQLEN && size <= 128 && lm_device_is_gpu(k->device);
     int64_t length = is_wide ? SHORT_SEQLEN : tiled;
+    bool skips_rope = false;
+    for (int64_t layer = 0; layer < config->num_hidden_layers; layer++)
+        skips_rope |= !lm_layer_has_rope(config, layer);
     /* A run with dropout evaluates without it, and so needs both forward kernels but only one backward kernel. */
     const selection list[] = {
         {true, "attention after rope, head of 64", {heads, kv_heads, size, 1, length, 3}, .forward_only = drops},
         {is_wide, "attention after rope, head of 64", {1, 1, size, 1, tiled, 3}, .forward_only = drops},
+        {skips_rope, "attention, head of 64", {heads, kv_heads, size, 1, SHORT_SEQLEN, 3}, .forward_only = drops},
         {drops, "attention with dropout, head of 52", {heads, kv_heads, size, 1, length, 3}},
         {drops && is_wide, "attention with dropout, head of 52", {1, 1, size, 1, tiled, 3}},
         {is_long, "attention, one long sequence", {1, 1, size, 1, 1, LONG_SEQLEN + 3}, .forward_only = true},

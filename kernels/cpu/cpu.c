@@ -73,6 +73,7 @@ bool lm_cpu_open(lm_device *device, const lm_comm *comm, int threads, lm_vector_
     lm_cpu_install_factoring(device);
     lm_cpu_install_layers(device);
     lm_cpu_install_attention(device);
+    lm_cpu_install_qk_norm(device);
     lm_cpu_install_elementwise(device);
     return true;
 }

@@ -53,6 +53,7 @@ void lm_cpu_install_products(lm_device *device);
 void lm_cpu_install_factoring(lm_device *device);
 void lm_cpu_install_layers(lm_device *device);
 void lm_cpu_install_attention(lm_device *device);
+void lm_cpu_install_qk_norm(lm_device *device);
 void lm_cpu_install_elementwise(lm_device *device);
 
 static inline float *floats(lm_tensor t, int64_t row) {

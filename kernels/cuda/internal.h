@@ -65,6 +65,7 @@ void lm_cuda_install_layers(lm_device *device);
 void lm_cuda_install_loss(lm_device *device);
 void lm_cuda_install_adam(lm_device *device);
 void lm_cuda_install_attention(lm_device *device);
+void lm_cuda_install_qk_norm(lm_device *device);
 
 /* These also hold resources. */
 void lm_cuda_open_memory(lm_device *device);

@@ -152,6 +152,7 @@ static const char *open_device(lm_device *device, lm_cuda_card_id *id, const lm_
     lm_cuda_install_loss(device);
     lm_cuda_install_adam(device);
     lm_cuda_install_attention(device);
+    lm_cuda_install_qk_norm(device);
     lm_cuda_measure_memory(device);
     return device->failure;
 }

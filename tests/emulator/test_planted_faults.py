@@ -39,6 +39,7 @@ FAULTS = [
     ("fill_writes_a_row_too_many", self_test("fill, odd"), "memory around a tensor was changed"),
     ("matmul_takes_the_width_for_the_stride", self_test("matmul, odd"), DIFFERS),
     ("no_compute", self_test("compute, repeated operands, narrow"), DIFFERS),
+    ("qk_norm_gives_keys_the_query_weight", self_test("qk_norm, per head, one row"), DIFFERS),
     ("summarize_loses_a_row", self_test("summarize, odd"), DIFFERS),
     ("adam_8bit_loses_a_sign", self_test("adam_8bit, odd"), DIFFERS),
     ("adam_8bit_codes_take_other_draws", self_test("adam_8bit, odd"), DIFFERS),

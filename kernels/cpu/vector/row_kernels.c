@@ -5,6 +5,7 @@
 #include "kernels/cpu/vector/elements.h"
 #include "kernels/cpu/vector/formula.h"
 #include "kernels/cpu/vector/one_row.h"
+#include "kernels/cpu/vector/qk_norm.h"
 
 static void widen(lm_tensor wide, lm_tensor x) {
     assert(wide.dtype == LM_F32 && x.dtype == ELEMENT);
@@ -215,6 +216,8 @@ const lm_row_kernels LM_ROW_KERNELS = {
     .rmsnorm_backward = rmsnorm_backward,
     .gain_gradient = gain_gradient,
     .rope = rope,
+    .qk_norm = qk_norm,
+    .qk_norm_backward = qk_norm_backward,
     .swiglu = swiglu,
     .swiglu_backward = swiglu_backward,
     .adam = adam,

@@ -47,6 +47,11 @@ typedef struct {
     void (*gain_gradient)(float *d_gain, lm_tensor d_y, lm_tensor s, const float *inv_rms);
     /* direction is 1, or -1 for the inverse turn. */
     void (*rope)(void *x, const float *cos_sin, float direction, int64_t head_dim, int64_t n);
+    /* These two take one lm_qk_side of a row. Forward, `copy`, inv_rms and cos_sin may each be NULL. */
+    void (*qk_norm)(void *x, void *copy, float *inv_rms, lm_tensor weight, int64_t spans, float eps,
+                    const float *cos_sin, int64_t head_dim);
+    void (*qk_norm_backward)(void *d, float *d_weight, const void *x, const float *inv_rms, lm_tensor weight,
+                             int64_t spans);
     void (*swiglu)(void *y, const void *gate_up, int64_t n);
     void (*swiglu_backward)(void *d_gate_up, const void *d_y, const void *gate_up, int64_t n);
 

@@ -34,6 +34,21 @@ static fault one_nan("rope_gives_one_nan", [](lm_device *table) {
     };
 });
 
+static fault one_qk_weight("qk_norm_gives_keys_the_query_weight", [](lm_device *table) {
+    table->qk_norm = [](lm_device *device, const lm_qk_norm_args *norm) {
+        lm_qk_norm_args changed = *norm;
+        changed.k_weight = lm_cols(norm->q_weight, 0, norm->k_weight.cols);
+        real.qk_norm(device, &changed);
+    };
+});
+
+static fault attention_without_rope("attention_backward_without_rope", [](lm_device *table) {
+    table->attention_backward = [](lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention_args *a) {
+        real.attention_backward(device, d_qkv, d_out, a);
+        if (!a->cos_sin.data) spoil_row(device, d_qkv, 0);
+    };
+});
+
 static fault attention_at_one_grouping("attention_backward_in_groups_of_3", [](lm_device *table) {
     table->attention_backward = [](lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention_args *a) {
         real.attention_backward(device, d_qkv, d_out, a);
@@ -203,6 +218,8 @@ static fault missing_operations[] = {
     NO(embed_backward),
     NO(rmsnorm),
     NO(rmsnorm_backward),
+    NO(qk_norm),
+    NO(qk_norm_backward),
     NO(rope),
     NO(attention),
     NO(attention_backward),
