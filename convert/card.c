@@ -55,11 +55,12 @@ static void print_model(FILE *card, const lm_model_source *source, const char *c
     const lm_model_config *c = &source->config;
     fprintf(card,
             "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- lmsuite\n---\n\n"
-            "# A %s of %" PRId64 " parameters\n\n"
+            "# %s %s of %" PRId64 " parameters\n\n"
             "It has a depth of %" PRId64 ", a width of %" PRId64 ", %" PRId64 " query and %" PRId64
             " key/value heads, a vocabulary of %" PRId64 ", and %s head.\n",
-            class_name, values, c->num_hidden_layers, c->hidden_size, c->num_attention_heads, c->num_key_value_heads,
-            c->vocab_size, c->tie_word_embeddings ? "a tied" : "an untied");
+            strchr("AEIOU", class_name[0]) ? "An" : "A", class_name, values, c->num_hidden_layers, c->hidden_size,
+            c->num_attention_heads, c->num_key_value_heads, c->vocab_size,
+            c->tie_word_embeddings ? "a tied" : "an untied");
     if (c->linear.form != LM_LAYERS_DENSE)
         fprintf(card, "It was trained with `%s` layers of rank %" PRId64 ", which are merged into dense matrices.\n",
                 lm_layer_form_names[c->linear.form], c->linear.rank);

@@ -6,6 +6,7 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/model/config/families.h"
 #include "convert/card.h"
 #include "convert/ownership.h"
 #include "convert/weights.h"
@@ -19,11 +20,11 @@ static lm_model_config stock_config(const lm_model_source *source) {
     return config;
 }
 
-/* transformers 5 reads any qwen2 folder with Qwen's tokenizer. A LLaMA with attention_bias, whose o_proj has a bias of
- * 0, is the same function up to the length of any sliding window. */
+/* This avoids a family on which transformers 5 forces Qwen's tokenizer. A LLaMA with attention_bias, whose o_proj has a
+ * bias of 0, is the same function up to the length of any sliding window. */
 static void become_llama(lm_model_config *config) {
-    lm_log("the tokenizer is not Qwen's, so this qwen2 model is exported as an equal LLaMA%s",
-           config->sliding_window > 0 ? ", for texts up to its sliding_window" : "");
+    lm_log("the tokenizer is not Qwen's, so this %s model is exported as an equal LLaMA%s",
+           lm_family_of(config)->model_type, config->sliding_window > 0 ? ", for texts up to its sliding_window" : "");
     if (config->sliding_window > 0)
         config->max_position_embeddings = lm_min(config->max_position_embeddings, config->sliding_window);
     config->sliding_window = config->max_window_layers = 0;
@@ -68,7 +69,7 @@ static lm_status write_folder(const char *folder, lm_model_source *source, const
     LM_TRY(lm_make_folders(folder, err));
     bool fits_qwen2;
     LM_TRY(lm_tokenizer_files_export(&source->tokenizer, folder, &fits_qwen2, err));
-    if (config.family == LM_FAMILY_QWEN2 && !fits_qwen2) become_llama(&config);
+    if (lm_family_of(&config)->forces_qwen_tokenizer && !fits_qwen2) become_llama(&config);
     lm_parameters_lay_out(&dense, &config, 1);
     lm_status status = lm_card_write(folder, source, lm_model_class_name(&config), dense.values, dtype, err);
     if (!status) status = lm_export_weights(folder, source, &dense, dtype, options->max_shard_size, err);

@@ -33,9 +33,9 @@ static int end_of_part(const writer *w, int first) {
     return end;
 }
 
-/* A qwen2 model that is exported as a LLaMA gains a bias in o_proj, which is 0. */
+/* A model with biases only in q, k and v that is exported as a LLaMA gains a bias in o_proj, which is 0. */
 static lm_status read_values(const writer *w, const lm_parameter *parameter, lm_error *err) {
-    if (w->source->config.family != LM_FAMILY_QWEN2 || !lm_ends_with(parameter->name, "o_proj.bias"))
+    if (w->source->config.output_bias || !lm_ends_with(parameter->name, "o_proj.bias"))
         return lm_model_source_read_merged(w->source, w->values, parameter, err);
     memset(w->values, 0, (size_t)parameter->slice.region.cols * sizeof *w->values);
     return LM_OK;

@@ -296,7 +296,7 @@ def test_other_formats_are_refused_by_name(file, saying, tmp_path):
         ({}, {"vocab_size": 1 << 24, "hidden_size": 1 << 16, "head_dim": 8}, [EMBEDDING, "shape"]),
         ({}, {"model_type": "argonne2", "qk_norm": True}, ["qk_norm"]),
         ({"two\nlines\x1b[2J": TENSORS[HEAD]}, {}, ["two", "lines"]),
-        ({}, {"model_type": "qwen3"}, ["model_type", "qwen3"]),
+        ({}, {"model_type": "gemma3_text"}, ["model_type", "gemma3_text"]),
     ],
 )
 def test_another_function_is_refused_by_name(tensors, config, saying, tmp_path):

@@ -66,7 +66,7 @@ static void another_function_is_refused_by_name(void **state) {
     (void)state;
     static const char *const cases[][2] = {
         {"\"rope_theta\": 1e4, \"rope_parameters\": {\"rope_theta\": 5e5}", "disagree"},
-        {"\"rope_scaling\": {\"type\": \"yarn\", \"factor\": 2}", "rope_type: \"yarn\""},
+        {"\"rope_scaling\": {\"type\": \"dynamic\", \"factor\": 2}", "rope_type: \"dynamic\""},
         {"\"rope_scaling\": {\"type\": \"llama3\", \"factor\": 2}", "low_freq_factor: missing"},
         {"\"rope_scaling\": {\"type\": \"linear\"}, \"rope_parameters\": {\"rope_type\": \"default\"}", "disagree"},
         {"\"rope_scaling\": {\"factor\": 2}", "factor: 2"},

@@ -5,67 +5,13 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/base/spelling.h"
 #include "common/formats/file_hash.h"
-#include "common/model/config/config_keys.h"
+#include "common/model/config/config_checks.h"
+#include "common/model/config/families.h"
 #include "kernels/device.h"
 
-#define KEY(field, type) LM_OPTION(lm_model_config, field, type)
-
-/* config.json's keys are read like options; shapes_result marks those that define the function. */
-static const lm_option keys[] = {
-    {KEY(vocab_size, LM_OPT_COUNT), .min = 2, .max = LM_MAX_VOCABULARY, .required = true, .shapes_result = true},
-    {KEY(hidden_size, LM_OPT_COUNT), .min = 1, .max = LM_MAX_WIDTH, .required = true, .shapes_result = true},
-    {KEY(intermediate_size, LM_OPT_COUNT), .min = 1, .max = LM_MAX_WIDTH, .required = true, .shapes_result = true},
-    {KEY(num_hidden_layers, LM_OPT_COUNT), .min = 1, .max = LM_MAX_LAYERS, .required = true, .shapes_result = true},
-    {KEY(num_attention_heads, LM_OPT_COUNT), .min = 1, .max = LM_MAX_HEADS, .required = true, .shapes_result = true},
-    {KEY(num_key_value_heads, LM_OPT_COUNT), .min = 1, .max = LM_MAX_HEADS, .shapes_result = true},
-    {KEY(head_dim, LM_OPT_COUNT), .min = 2, .max = LM_WIDEST_HEAD, .shapes_result = true},
-    {KEY(rms_norm_eps, LM_OPT_REAL), "1e-6", .min = 1e-30, .max = 1, .shapes_result = true},
-    {KEY(rope_theta, LM_OPT_REAL), "10000", .min = 1, .max = 1e30, .shapes_result = true},
-    {KEY(max_position_embeddings, LM_OPT_COUNT), "2048", .min = 1},
-    {KEY(initializer_range, LM_OPT_REAL), "0.02", .max = 100},
-    {KEY(residual_initializer_range, LM_OPT_REAL), .max = 100},
-    {KEY(attention_dropout, LM_OPT_REAL), "0", .max = 0.999},
-    {KEY(dropout, LM_OPT_REAL), "0", .max = 0.999},
-};
-
-/* From qk_norm on, these are keys of later Argonne models. */
-static const lm_fixed_key fixed_keys[] = {
-    {"hidden_act", "\"silu\""},
-    {"partial_rotary_factor", "1.0"},
-    {"quantization_config", "null"},
-    {"qk_norm", "false"},
-    {"v_norm", "false"},
-    {"sandwich_norm", "false"},
-    {"logit_softcap", "0"},
-    {"interleaved_local_attention", "false"},
-};
-
-/* Brings RoPE's nested spellings, and the reference trainers' name for the length, to the top level. */
-static lm_status flatten(json_t *file, lm_error *err) {
-    static const char *const nests[] = {"rope_parameters", "rope_scaling"};
-    for (int i = 0; i < LM_COUNT_OF(nests); i++) {
-        json_t *nest = lm_config_member(file, nests[i]), *value;
-        const char *key;
-        if (nest && !json_is_object(nest)) return lm_refuse(err, "%s: must be an object or null", nests[i]);
-        json_object_foreach(nest, key, value) {
-            const char *name = strcmp(key, "type") == 0 ? "rope_type" : key;
-            if (strcmp(name, nests[i]) == 0 || json_is_null(value)) continue;
-            if (lm_config_member(file, name) && !lm_json_same_value(lm_config_member(file, name), value))
-                return lm_refuse(err, "%s and %s.%s disagree; keep one of them", name, nests[i], key);
-            json_object_set(file, name, value);
-        }
-    }
-    if (!lm_config_member(file, "max_position_embeddings") && lm_config_member(file, "max_sequence_length"))
-        json_object_set(file, "max_position_embeddings", lm_config_member(file, "max_sequence_length"));
-    return LM_OK;
-}
-
-bool lm_config_has_key(const char *key) {
-    for (int i = 0; i < LM_COUNT_OF(keys); i++)
-        if (strcmp(key, keys[i].name) == 0) return true;
-    return lm_config_is_fixed(key, fixed_keys, LM_COUNT_OF(fixed_keys));
+const char *lm_model_class_name(const lm_model_config *config) {
+    return lm_family_of(config)->class_name;
 }
 
 /* An id outside the vocabulary, such as the reference trainers' pad id of -1, names no token. */
@@ -120,44 +66,45 @@ lm_status lm_model_config_check_length(const lm_model_config *config, int64_t le
 }
 
 lm_status lm_model_config_derive(lm_model_config *c, lm_error *err) {
+    lm_family_drop_unused_window(c);
     if (c->num_key_value_heads == LM_UNSET) c->num_key_value_heads = c->num_attention_heads;
     if (!(c->residual_initializer_range >= 0)) c->residual_initializer_range = c->initializer_range;
     if (c->num_attention_heads % c->num_key_value_heads != 0)
         return lm_refuse(
             err, "num_key_value_heads: %" PRId64 " does not divide num_attention_heads, %" PRId64 "; change one",
             c->num_key_value_heads, c->num_attention_heads);
-    /* Also where head_dim is given, since transformers would refuse the export. */
-    if (c->hidden_size % c->num_attention_heads != 0)
+    if (lm_family_of(c)->heads_divide_hidden_size && c->hidden_size % c->num_attention_heads != 0)
         return lm_refuse(err, "num_attention_heads: %" PRId64 " does not divide hidden_size, %" PRId64 "; change one",
                          c->num_attention_heads, c->hidden_size);
     if (c->head_dim == LM_UNSET) c->head_dim = c->hidden_size / c->num_attention_heads;
-    if (c->head_dim % 2 != 0 || c->head_dim > LM_WIDEST_HEAD)
-        return lm_refuse(err, "head_dim: is %" PRId64 "; RoPE needs it even, and the limit is %d", c->head_dim,
+    if (c->head_dim == 0 || c->head_dim % 2 != 0 || c->head_dim > LM_WIDEST_HEAD)
+        return lm_refuse(err, "head_dim: is %" PRId64 "; RoPE needs an even number from 2 to %d", c->head_dim,
                          LM_WIDEST_HEAD);
     return LM_OK;
 }
 
-/* A folder's unknown keys are ignored, so a slip in a known one would silently give its default. */
-static lm_status check_spelling(json_t *file, const char *absent, lm_error *err) {
-    const char *name;
-    json_t *value;
-    json_object_foreach(file, name, value) {
-        if (lm_edit_distance(name, absent) <= 2)
-            return lm_refuse(err, "%s: unknown key, and %s is absent; mend its spelling, or remove it", name, absent);
-    }
-    return LM_OK;
+/* The result is max_position_embeddings as transformers reads it, or LM_UNSET if the family's default is not known. The
+ * reference trainers' name for that key is read afterwards, because transformers ignores it. */
+static lm_status read_max_positions(int64_t *result, lm_model_config *config, const json_t *file, lm_error *err) {
+    static const lm_option alias = {"max_sequence_length", LM_OPT_COUNT, .min = 1};
+    bool is_stated = lm_config_member(file, "max_position_embeddings") != NULL;
+    bool has_default = lm_family_lists_key(lm_family_of(config), "max_position_embeddings");
+    *result = is_stated || has_default ? config->max_position_embeddings : LM_UNSET;
+    if (is_stated || !lm_config_member(file, alias.name)) return LM_OK;
+    return lm_config_read_key(&config->max_position_embeddings, &alias, file, err);
 }
 
 static lm_status read_config(lm_model_config *config, json_t *file, lm_error *err) {
-    LM_TRY(lm_config_read_model_type(config, file, err));
-    if (!json_object_get(file, "tie_word_embeddings")) LM_TRY(check_spelling(file, "tie_word_embeddings", err));
-    LM_TRY(flatten(file, err));
-    LM_TRY(lm_config_check_fixed(file, fixed_keys, LM_COUNT_OF(fixed_keys), err));
-    for (const lm_option *key = keys; key < keys + LM_COUNT_OF(keys); key++) {
-        if (!json_object_get(file, key->name)) LM_TRY(check_spelling(file, key->name, err));
-        LM_TRY(lm_config_read_key(config, key, file, err));
-    }
-    LM_TRY(lm_config_read_family(config, file, err));
+    int64_t max_positions;
+    LM_TRY(lm_family_read_model_type(config, file, err));
+    LM_TRY(lm_rope_flatten_keys(file, err));
+    LM_TRY(lm_config_check_spelling(file, err));
+    LM_TRY(lm_family_read_keys(config, file, err));
+    LM_TRY(lm_config_check_supported(config, file, err));
+    LM_TRY(read_max_positions(&max_positions, config, file, err));
+    LM_TRY(lm_rope_read_scaling(&config->rope_scaling, file, max_positions, err));
+    if (config->rope_scaling.rope_type == LM_ROPE_YARN && config->rope_theta == 1)
+        return lm_refuse(err, "rope_theta: is 1, and YaRN divides by its logarithm; raise it");
     config->bos_token_id = config->pad_token_id = -1;
     LM_TRY(add_special_ids(config, file, err));
     LM_TRY(lm_model_config_derive(config, err));
@@ -213,8 +160,9 @@ json_t *lm_model_config_eos_json(const lm_model_config *config) {
 }
 
 static json_t *config_json(const lm_model_config *config, const char *dtype, const char *transformers_version) {
-    json_t *file = lm_config_family_json(config);
-    for (const lm_option *key = keys; key < keys + LM_COUNT_OF(keys); key++)
+    json_t *file = lm_family_json(config);
+    lm_rope_write_keys(file, config->rope_theta, &config->rope_scaling);
+    for (const lm_option *key = lm_config_common_keys; key->name; key++)
         json_object_set_new(file, key->name, lm_option_json(key, config));
     if (config->residual_initializer_range == config->initializer_range)
         json_object_del(file, "residual_initializer_range");
@@ -231,9 +179,7 @@ static json_t *config_json(const lm_model_config *config, const char *dtype, con
 }
 
 lm_status lm_model_config_save(const lm_model_config *config, const char *path, const char *dtype, lm_error *err) {
-    /* 4.43 was the first to read head_dim. transformers warns of a faulty pattern in any large tokenizer if no version
-     * is stated, or if a Mistral states one below 5. */
-    json_t *file = config_json(config, dtype, config->family == LM_FAMILY_MISTRAL ? "5.0.0" : "4.43.0");
+    json_t *file = config_json(config, dtype, lm_family_of(config)->transformers_version);
     if (config->has_unchecked_keys) json_object_set_new(file, LM_UNCHECKED_KEY, json_true());
     json_object_set_new(file, LM_CHECKSUM_KEY, lm_json_hash(lm_json_checksum(file)));
     lm_status status = lm_json_save(path, file, err);
@@ -242,8 +188,9 @@ lm_status lm_model_config_save(const lm_model_config *config, const char *path, 
 }
 
 json_t *lm_model_config_identity(const lm_model_config *config) {
-    json_t *identity = json_object(), *family = lm_config_family_json(config);
-    for (const lm_option *key = keys; key < keys + LM_COUNT_OF(keys); key++)
+    json_t *identity = json_object(), *family = lm_family_json(config);
+    lm_rope_write_keys(family, config->rope_theta, &config->rope_scaling);
+    for (const lm_option *key = lm_config_common_keys; key->name; key++)
         if (key->shapes_result) json_object_set_new(identity, key->name, lm_option_json(key, config));
     json_object_set_new(identity, "initializer_range", json_real(config->initializer_range));
     if (config->residual_initializer_range != config->initializer_range)
@@ -279,15 +226,26 @@ bool lm_model_config_is_ours(const char *path) {
     return ours;
 }
 
+/* With the common keys, these decide the function. model_type implies the QK-norm and the position of the norms. */
+static const char *const other_function_keys[] = {"model_type",          "attention_bias", "mlp_bias",
+                                                  "no_rope_layers",      "sliding_window", "max_window_layers",
+                                                  "tie_word_embeddings", "rope_scaling"};
+
+static bool differ(const json_t *a, const json_t *b, const char *key) {
+    const json_t *first = json_object_get(a, key), *second = json_object_get(b, key);
+    return (first || second) && !json_equal(first, second);
+}
+
 const char *lm_model_config_difference(const lm_model_config *a, const lm_model_config *b) {
-    for (const lm_option *key = keys; key < keys + LM_COUNT_OF(keys); key++) {
-        json_t *first = lm_option_json(key, a), *second = lm_option_json(key, b);
-        bool differs = key->shapes_result && !json_equal(first, second);
-        json_decref(first);
-        json_decref(second);
-        if (differs) return key->name;
-    }
-    return lm_config_family_difference(a, b);
+    json_t *first = lm_model_config_identity(a), *second = lm_model_config_identity(b);
+    const char *found = NULL;
+    for (const lm_option *key = lm_config_common_keys; key->name && !found; key++)
+        if (key->shapes_result && differ(first, second, key->name)) found = key->name;
+    for (int i = 0; i < LM_COUNT_OF(other_function_keys) && !found; i++)
+        if (differ(first, second, other_function_keys[i])) found = other_function_keys[i];
+    json_decref(first);
+    json_decref(second);
+    return found;
 }
 
 static void add_end_id(lm_model_config *config, int64_t id) {

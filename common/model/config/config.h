@@ -1,4 +1,4 @@
-/* A LLaMA's shape, as a Hugging Face config.json gives it. */
+/* A model's shape and architecture are those that a Hugging Face config.json gives. */
 #pragma once
 
 #include "common/base/json.h"
@@ -11,9 +11,6 @@
 /* An export has the checksums of its other files here. */
 #define LM_EXPORT_FILES_KEY "lmsuite_files"
 
-/* The class of transformers that runs the model. Qwen2 has biases in q, k and v. */
-typedef enum { LM_FAMILY_LLAMA, LM_FAMILY_MISTRAL, LM_FAMILY_QWEN2 } lm_family;
-
 /* QK-norm is an RMSNorm of the queries and of the keys, applied before RoPE. */
 typedef enum {
     LM_QK_NORM_NONE,
@@ -24,9 +21,10 @@ typedef enum {
 /* The limits keep every product of sizes far inside 64 bits. */
 enum { LM_MAX_VOCABULARY = 1 << 24, LM_MAX_WIDTH = 1 << 18, LM_MAX_LAYERS = 1024, LM_MAX_HEADS = 1024 };
 enum { LM_MAX_EOS_IDS = 32 };
+enum { LM_FAMILY_LLAMA = 0 };
 
 struct lm_model_config {
-    lm_family family;
+    int family; /* This is a row of the table in families.c. The model's code reads only the members below. */
     int64_t vocab_size, hidden_size, intermediate_size, num_hidden_layers;
     int64_t num_attention_heads, num_key_value_heads, head_dim;
     double rms_norm_eps, rope_theta;
@@ -38,23 +36,24 @@ struct lm_model_config {
      * the branches' outputs, before these join the residual stream. */
     bool post_norm;
     bool skips_rope[LM_MAX_LAYERS];
-    int64_t sliding_window;    /* 0: none. Only rows that fit in it are computed: see lm_model_config_check_length */
-    int64_t max_window_layers; /* Qwen2's: the leading layers, which have no window */
+    /* Attention never slides here, so lm_model_config_check_length refuses a sequence that is longer than the window.
+     * A window of 0 means none, and the first max_window_layers layers have none. */
+    int64_t sliding_window, max_window_layers;
     lm_linear_config linear;
 
-    /* These leave the model's function alone. */
+    /* The members below do not change the model's function. */
     int64_t max_position_embeddings;
     double initializer_range;
-    double residual_initializer_range; /* our own key: the o and down projections' standard deviation */
-    double attention_dropout;          /* of the softmax weights, in training */
-    double dropout;                    /* of the embedding and of both branches of a block, in training */
-    int64_t bos_token_id, eos_token_id, pad_token_id; /* -1: none */
-    int64_t eos_token_ids[LM_MAX_EOS_IDS];            /* all that end a generation: eos_token_id, then any others */
+    double residual_initializer_range; /* This key is ours, and gives o_proj's and down_proj's standard deviation. */
+    double attention_dropout;          /* This drops softmax weights in training. */
+    double dropout;                    /* This drops from the embedding and from both branches of a block. */
+    int64_t bos_token_id, eos_token_id, pad_token_id; /* An id of -1 means none. */
+    int64_t eos_token_ids[LM_MAX_EOS_IDS];            /* Each ends a generation, and eos_token_id is the first. */
     int eos_token_count;
 
     /* A run that began before --model_config's keys were checked resumes with them, and its checkpoints say so. */
-    bool has_unchecked_keys;      /* this file was let through */
-    bool may_have_unchecked_keys; /* this file is the checkpoint of such a run */
+    bool has_unchecked_keys;      /* This file was accepted without the checks. */
+    bool may_have_unchecked_keys; /* This file belongs to a checkpoint of such a run. */
 };
 
 static inline bool lm_layer_has_rope(const lm_model_config *config, int64_t layer) {
@@ -64,41 +63,43 @@ static inline bool lm_layer_has_rope(const lm_model_config *config, int64_t laye
 const char *lm_model_class_name(const lm_model_config *config);
 
 bool lm_model_config_is_eos(const lm_model_config *config, int64_t id);
-/* eos_token_id as files have it: null, a number or a list. */
+/* The result is eos_token_id as files have it: null, a number or a list. */
 json_t *lm_model_config_eos_json(const lm_model_config *config);
 
-/* Refuses rows of more positions than a sliding window, within which attention is the full one that we compute.
+/* This refuses a sequence that is longer than a sliding window, within which attention is the full one that we compute.
  * `flag` names what set the length. */
 LM_CHECKED lm_status lm_model_config_check_length(const lm_model_config *config, int64_t length, const char *flag,
                                                   lm_error *err);
 
-/* Reads a model folder's file, and refuses by name whatever would make transformers compute another function. */
+/* This reads a model folder's file, and refuses by name whatever would make transformers compute another function. */
 LM_CHECKED lm_status lm_model_config_load(lm_model_config *config, const char *path, lm_error *err);
 
-/* Reads a --model_config, and also refuses every key that is not known to be harmless. `resumed` is the config of the
- * checkpoint that the run resumes from, or NULL. */
+/* This reads a --model_config, and also refuses every key that is not known to be harmless. `resumed` is the config of
+ * the checkpoint that the run resumes from, or NULL. */
 LM_CHECKED lm_status lm_model_config_load_strictly(lm_model_config *config, const char *path,
                                                    const lm_model_config *resumed, lm_error *err);
 
-/* Adds the end ids of a generation_config.json, and the special ids that the config lacks. */
+/* This adds the end ids of a generation_config.json, and the special ids that the config lacks. */
 LM_CHECKED lm_status lm_model_config_add_generation(lm_model_config *config, const char *path, lm_error *err);
 
-/* Fills in the sizes that are LM_UNSET, and refuses those that do not fit together. */
+/* This fills in the sizes that are LM_UNSET, and refuses those that do not fit together. */
 LM_CHECKED lm_status lm_model_config_derive(lm_model_config *config, lm_error *err);
 
-/* In the spellings of both transformers 4 and 5. `dtype` names the type of the weights beside it. */
+/* The file has the spellings of both transformers 4 and 5. `dtype` names the type of the weights beside it. */
 LM_CHECKED lm_status lm_model_config_save(const lm_model_config *config, const char *path, const char *dtype,
                                           lm_error *err);
 
-/* The keys that decide the model's function and its random weights, without the layers and the dropout, which are
- * lm-train's options. Run records store this, so a new key must be absent from it for the models that load today. */
+/* The result has the keys that decide the model's function and its random weights, without the linear layers' form and
+ * the dropout, which are lm-train's options. Run records store this, so a new key must be absent from it for the models
+ * that load today. */
 json_t *lm_model_config_identity(const lm_model_config *config);
 
-/* Whether lm_model_config_save wrote the file, and no value has been changed since. */
+/* This is true if lm_model_config_save wrote the file, and no value has been changed since. */
 bool lm_model_config_is_ours(const char *path);
 
-/* The first key under which two configs give different functions, or NULL. The layers are not compared. */
+/* The result is the first key under which two configs give different functions, or NULL. The linear layers' form is not
+ * compared. */
 const char *lm_model_config_difference(const lm_model_config *a, const lm_model_config *b);
 
-/* Takes the special ids from the tokenizer, if there is one, and drops those outside the vocabulary. */
+/* This takes the special ids from the tokenizer, if there is one, and drops those outside the vocabulary. */
 void lm_model_config_use_tokenizer(lm_model_config *config, const lm_tokenizer_files *tokenizer);
