@@ -155,11 +155,12 @@ bool lm_tokenizer_is_qwens(const json_t *root) {
 /* The name has no suffix Fast. It is empty where transformers runs the file as it is. */
 static lm_path class_name(const lm_tokenizer_folder *folder, const json_t *root) {
     const char *type = text_at(folder->model, "model_type"), *stated = text_at(folder->config, "tokenizer_class");
-    if (strcmp(type, "qwen2") == 0 && has_qwens_steps(root)) return lm_path_of("%s", classes[QWEN].name);
     if (!*stated) stated = text_at(folder->model, "tokenizer_class");
+    bool asks_for_qwens = strcmp(type, "qwen2") == 0 || (strcmp(type, "qwen3") == 0 && !*stated);
+    if (asks_for_qwens && has_qwens_steps(root)) return lm_path_of("%s", classes[QWEN].name);
     int length = (int)(strlen(stated) - (lm_ends_with(stated, "Fast") ? strlen("Fast") : 0));
     lm_path name = lm_path_of("%.*s", length, stated);
-    if (lm_is_listed("mistral mixtral ministral phi3 deepseek_v2 deepseek_v3", type) ||
+    if (lm_is_listed("mistral mixtral ministral olmo2 phi3 deepseek_v2 deepseek_v3", type) ||
         lm_is_listed("PreTrainedTokenizer TokenizersBackend PythonBackend", name.text))
         name.text[0] = '\0';
     return name;

@@ -64,6 +64,13 @@ CASES = {
     "llama's legacy": ("llama2", named("LlamaTokenizerFast", legacy=True), {}),
     "llama without a prefix": ("llama2", named("LlamaTokenizer", add_prefix_space=False), {}),
     "a mistral model's class": ("llama2", named("LlamaTokenizer"), {"config": {"model_type": "mistral"}}),
+    "an olmo2 model's class": (
+        "gpt2",
+        named("GPT2Tokenizer", add_prefix_space=True),
+        {"config": {"model_type": "olmo2"}},
+    ),
+    "a qwen3 model without a class": ("qwen2", named(None, add_prefix_space=True), {"config": {"model_type": "qwen3"}}),
+    "a qwen3 model's own class": ("qwen2", {"add_prefix_space": True}, {"config": {"model_type": "qwen3"}}),
     "switches that 5 ignores": ("llama2", named("LlamaTokenizer", add_bos_token=False, add_eos_token=True), {}),
     "code llama": ("llama2", named("CodeLlamaTokenizer", legacy=True, pad_token="[PAD]"), {}),
     "code llama without a prefix": ("llama2", named("CodeLlamaTokenizerFast", add_prefix_space=False), {}),
