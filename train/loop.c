@@ -1,57 +1,70 @@
-/* The training loop: update, report, evaluate if it is due, save if it is due, and stop if asked. */
-#include "train/loop.h"
+/* The training loop takes a step, reports it, evaluates and saves when those are due, and stops when it is asked to. */
+#include "train/run.h"
 
 #include "common/base/log.h"
-#include "train/run/evaluation.h"
-#include "train/run/progress.h"
-#include "train/run/saving.h"
-#include "train/update.h"
+#include "train/report.h"
+#include "train/train_step.h"
 
 static bool must_stop(const lm_run *run) {
-    bool is_asked = lm_verdict_stops(run->clock.agreed) || run->counts.step == run->options.stop_after;
-    return is_asked && !lm_run_is_finished(run);
+    bool is_asked = lm_clock_says_stop(run->clock.agreed) || run->trainer.counts.step == run->options.stop_after;
+    return is_asked && !lm_trainer_is_finished(&run->trainer);
 }
 
-/* Both take time, so the clock is read again after each. */
+static lm_status save(lm_run *run, lm_error *err) {
+    lm_trainer *trainer = &run->trainer;
+    lm_watchdog_enter("the save of update", trainer->counts.step);
+    lm_watchdog_allow_slow_work();
+    lm_parallel_settle(&trainer->parallel);
+    LM_TRY(lm_agree(run->comm, lm_metrics_sync(&run->metrics, err), err));
+    LM_TRY(lm_checkpointer_save(&run->checkpointer, &trainer->optimizer, trainer->counts, trainer->loss_scale, err));
+    lm_clock_note_save(&run->clock);
+    return LM_OK;
+}
+
+/* Saving and sampling both take time, so the clock is read again after each. */
 static lm_status save_and_sample(lm_run *run, lm_error *err) {
-    LM_TRY(lm_save_checkpoint(run, err));
-    if (lm_verdict_stops(lm_clock_agree(&run->clock)) || !run->samples.is_on) return LM_OK;
-    LM_TRY(lm_samples_take(run, err));
+    LM_TRY(save(run, err));
+    if (lm_clock_says_stop(lm_clock_agree(&run->clock)) || !run->evaluator.has_prompt) return LM_OK;
+    LM_TRY(lm_evaluator_sample(&run->evaluator, err));
     lm_clock_agree(&run->clock);
     return LM_OK;
 }
 
 static lm_status train(lm_run *run, lm_error *err) {
-    LM_TRY(lm_run_evaluate_at_start(run, err));
-    bool has_checkpoint = run->start == LM_START_RESUMED;
-    if (has_checkpoint && lm_clock_agree(&run->clock).signal && !lm_run_is_finished(run)) return LM_STOPPED;
+    lm_trainer *trainer = &run->trainer;
+    lm_evaluator *evaluator = &run->evaluator;
+    bool is_resumed = run->start.kind == LM_START_RESUMED;
+    LM_TRY(lm_evaluator_score_at_start(evaluator, is_resumed, err));
+    if (is_resumed && lm_clock_agree(&run->clock).signal && !lm_trainer_is_finished(trainer)) return LM_STOPPED;
 
-    lm_update_prefetch(run);
-    for (lm_pace pace = lm_pace_start(run); !lm_run_is_finished(run);) {
-        lm_update_metrics update;
-        lm_range_push(&run->device, "step", run->counts.step + 1);
-        lm_status updating = lm_update(run, &update, err);
+    lm_train_step_prefetch(trainer, &run->data);
+    for (lm_pace pace = {lm_now(), trainer->counts.step}; !lm_trainer_is_finished(trainer);) {
+        lm_step_metrics metrics;
+        lm_range_push(&run->device, "step", trainer->counts.step + 1);
+        lm_status stepping = lm_train_step(trainer, &run->data, &metrics, err);
         lm_range_pop(&run->device);
-        LM_TRY(updating);
-        LM_TRY(lm_report_update(run, &update, pace, err));
+        LM_TRY(stepping);
+        LM_TRY(lm_agree(run->comm, lm_metrics_add_step(&run->metrics, &metrics, err), err));
+        lm_report_step(run, &metrics, pace);
 
-        lm_status scoring = lm_evaluation_is_due(run) ? lm_run_evaluate(run, lm_gives_way_to_any_stop, err) : LM_OK;
+        lm_status scoring =
+            lm_evaluator_is_due(evaluator) ? lm_evaluator_score(evaluator, lm_clock_poll_any_stop, err) : LM_OK;
         if (scoring != LM_STOPPED) LM_TRY(scoring);
 
-        lm_clock_agree(&run->clock);
-        if (must_stop(run) || lm_save_is_due(run)) LM_TRY(save_and_sample(run, err));
+        bool is_due = lm_checkpointer_is_due(&run->checkpointer, trainer->counts, lm_clock_agree(&run->clock).save);
+        if (is_due || must_stop(run) || lm_trainer_is_finished(trainer)) LM_TRY(save_and_sample(run, err));
         if (must_stop(run) || scoring == LM_STOPPED) return LM_STOPPED;
     }
     return LM_OK;
 }
 
-lm_status lm_run_train(lm_run *run, lm_error *err) {
-    bool was_finished = lm_run_is_finished(run);
+lm_status lm_run_loop(lm_run *run, lm_error *err) {
+    bool was_finished = lm_trainer_is_finished(&run->trainer);
     lm_status status = train(run, err);
-    lm_error unsaved; /* bad data met on the way does not cost the updates before it */
-    if (status == LM_BAD_INPUT && run->counts.step > run->saved_update && lm_save_checkpoint(run, &unsaved))
+    lm_error unsaved; /* Bad data that is met on the way does not cost the steps before it. */
+    if (status == LM_BAD_INPUT && run->trainer.counts.step > run->checkpointer.saved_step && save(run, &unsaved))
         lm_log("cannot save the updates so far: %s", unsaved.message);
-    if (status == LM_STOPPED) lm_report_stop(run);
+    if (status == LM_STOPPED) lm_report_stop(run, lm_clock_agree(&run->clock));
     if (status == LM_OK) lm_report_finish(run, was_finished);
     return status;
 }

@@ -20,12 +20,12 @@ def test_the_tree_passes():
     ("file", "include", "saying"),
     [
         ("kernels/cuda/new.cu", '"common/base/log.h"', "kernels/ may not use common/"),
-        ("common/model/new.c", '"train/loop.h"', "common/ may not use train/"),
-        ("convert/new.h", "<train/loop.h>", "convert/ may not use train/"),
-        ("convert/new.c", '"../train/loop.h"', "is no path from the top"),
+        ("common/model/new.c", '"train/run.h"', "common/ may not use train/"),
+        ("convert/new.h", "<train/run.h>", "convert/ may not use train/"),
+        ("convert/new.c", '"../train/run.h"', "is no path from the top"),
         ("common/data/new.c", '"common/text/tokenizer.h"', "common/text is not below common/data"),
         ("train/optimizers/new.c", '"kernels/cpu/cpu.h"', "belongs to one back end"),
-        ("train/step/new.c", '"train/run/run.h"', "is in a cycle of folders"),
+        ("train/step/new.c", '"train/run/trainer.h"', "is in a cycle of folders"),
     ],
 )
 def test_a_wrong_include_is_named(file, include, saying, tmp_path):

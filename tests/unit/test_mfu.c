@@ -5,8 +5,8 @@
 #include "common/base/memory.h"
 #include "kernels/cuda/cards.h"
 #include "tests/support/token_data.h"
-#include "train/opening.h"
-#include "train/update.h"
+#include "train/run.h"
+#include "train/train_step.h"
 
 static void a_peak_is_known_only_for_a_whole_card_of_that_very_name(void **state) {
     (void)state;
@@ -47,19 +47,18 @@ static double flops_of_a_token(char *peft_model) {
                      "--peft_model",
                      peft_model};
     lm_run run = {.comm = &alone};
-    lm_update_metrics update;
-    expect_ok(lm_train_options_parse(&run.options, &run.optimizer, &run.command, &alone, LM_COUNT_OF(words), words,
-                                     &test_error));
-    expect_ok(lm_run_open(&run, &test_error));
-    lm_update_prefetch(&run);
-    expect_ok(lm_update(&run, &update, &test_error));
-    assert_true(isnan(update.mfu));
+    lm_step_metrics metrics;
+    expect_ok(lm_options_parse(&run.options, &alone, LM_COUNT_OF(words), words, &test_error));
+    expect_ok(lm_run_setup(&run, 0, &test_error));
+    lm_train_step_prefetch(&run.trainer, &run.data);
+    expect_ok(lm_train_step(&run.trainer, &run.data, &metrics, &test_error));
+    assert_true(isnan(metrics.mfu));
 
     run.device.peak_flops = 1e12;
-    expect_ok(lm_update(&run, &update, &test_error));
-    lm_run_close(&run);
+    expect_ok(lm_train_step(&run.trainer, &run.data, &metrics, &test_error));
+    lm_run_teardown(&run);
     token_data_free(&data);
-    return update.mfu * 1e12 / update.throughput_tokens;
+    return metrics.mfu * 1e12 / metrics.throughput_tokens;
 }
 
 /* LoRA's W is frozen, and so is in two of the three products. */

@@ -1,4 +1,7 @@
-/* When signals, --wall_time and --checkpoint_interval want a run saved or stopped. */
+/* The clock tells when a signal, --wall_time or --checkpoint_interval wants the run saved or stopped.
+ *
+ * USR1, TERM and INT ask a run to save and stop. They are blocked in every thread and polled between steps, so they
+ * interrupt no system call, not even those that SA_RESTART leaves out. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,41 +9,49 @@
 
 #include "kernels/comm.h"
 
+/* This must be called while the process has one thread, since later threads inherit the block. */
+void lm_clock_block_signals(void);
+/* Work that has nothing to save calls this. The signals then act as before, also one that is already pending. */
+void lm_clock_unblock_signals(void);
+/* Returns the number of a signal that this process has received since they were blocked, or 0. */
+int lm_clock_signal(void);
+const char *lm_clock_signal_name(int number);
+
 typedef struct {
     bool save, time_is_up;
-    int signal; /* its number, or 0 */
-} lm_verdict;
+    int signal; /* This is the signal's number, or 0. */
+} lm_clock_verdict;
 
-static inline bool lm_verdict_stops(lm_verdict verdict) {
+static inline bool lm_clock_says_stop(lm_clock_verdict verdict) {
     return verdict.time_is_up || verdict.signal;
 }
 
 typedef struct {
     double launched;
-    double wall_time, checkpoint_interval; /* 0 is off */
+    double wall_time, checkpoint_interval; /* A value of 0 turns the limit off. */
 } lm_time_limits;
 
-/* Times are lm_now's, and each rank has its own. */
+/* Each rank has its own clock, whose times come from lm_now. */
 typedef struct {
     const lm_comm *comm;
     lm_time_limits limits;
     double read_at, saved_at;
-    double longest_stretch; /* between two readings: an update, or a round of an evaluation */
-    double longest_save;    /* an estimate until `has_timed_a_save` */
+    double longest_interval; /* Between two readings lies a step, or a round of an evaluation. */
+    double longest_save;     /* This is an estimate until `has_timed_a_save`. */
     bool has_timed_a_save;
-    bool time_was_up;  /* once it is, it stays so, as a signal does */
-    lm_verdict agreed; /* the last of lm_clock_agree */
+    bool time_was_up;        /* Once the time is up it stays so, as a signal does. */
+    lm_clock_verdict agreed; /* lm_clock_agree keeps its last result here. */
 } lm_clock;
 
 lm_clock lm_clock_start(const lm_comm *comm, lm_time_limits limits, int64_t checkpoint_bytes);
 
-/* Collective: what any rank reads, so that all act at the same update. It does not wait for the device.
- * The time is up once the next reading and a save after it might not be over before --wall_time. */
-lm_verdict lm_clock_agree(lm_clock *clock);
+/* All-reduces the ranks' readings, so that all act at the same step. It does not wait for the device. The time is up
+ * once the next reading and a save after it might not be over before --wall_time. */
+lm_clock_verdict lm_clock_agree(lm_clock *clock);
 
-/* After a save that began at the last reading. */
+/* Notes the end of a save that began at the last reading. */
 void lm_clock_note_save(lm_clock *clock);
 
-/* Long work asks one of these between its parts. Each reads the lm_clock on this rank alone. */
-typedef bool lm_gives_way(void *clock);
-lm_gives_way lm_gives_way_never, lm_gives_way_to_signal, lm_gives_way_to_any_stop;
+/* Long work asks one of these between its parts whether it must stop. Each reads the lm_clock on this rank alone. */
+typedef bool lm_clock_poll(void *clock);
+lm_clock_poll lm_clock_poll_never_stop, lm_clock_poll_signal, lm_clock_poll_any_stop;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
+#include "common/runtime/runtime.h"
 
 static void add(lm_file_contents *contents, lm_saved_array array, const char *name) {
     array.name = lm_format("%s", name);
@@ -24,7 +25,7 @@ static void add_weights(lm_file_contents *contents, const lm_parameters *paramet
     }
 }
 
-/* What belongs to a vector, such as a norm's gain, is a vector in the file too. */
+/* What belongs to a vector, such as a norm weight, is a vector in the file too. */
 static lm_h5_shape state_shape(lm_tensor whole, const lm_parameter *owner) {
     if (lm_parameter_shape(owner).ndim == 1 && whole.rows == 1) return (lm_h5_shape){whole.dtype, 1, {whole.cols}};
     return (lm_h5_shape){whole.dtype, 2, {whole.rows, whole.cols}};
@@ -64,19 +65,25 @@ void lm_contents_free(lm_file_contents *contents) {
     *contents = (lm_file_contents){0};
 }
 
-int64_t lm_checkpoint_bytes(const lm_optimizer *optimizer) {
+int64_t lm_contents_bytes(const lm_file_contents *file) {
+    int64_t bytes = 0;
+    for (const lm_saved_array *array = file->arrays; array < file->arrays + file->count; array++)
+        bytes += lm_h5_entries(array->shape) * lm_dtype_bytes(array->shape.dtype);
+    return bytes;
+}
+
+int64_t lm_contents_total_bytes(const lm_optimizer *optimizer) {
     int64_t bytes = 0;
     for (int unit = 0; unit < optimizer->model->parameters.unit_count; unit++)
         for (lm_checkpoint_part part = LM_CHECKPOINT_WEIGHTS; part <= LM_CHECKPOINT_OPTIMIZER; part++) {
             lm_file_contents file = lm_contents_of(optimizer, part, unit);
-            for (const lm_saved_array *array = file.arrays; array < file.arrays + file.count; array++)
-                bytes += lm_h5_entries(array->shape) * lm_dtype_bytes(array->shape.dtype);
+            bytes += lm_contents_bytes(&file);
             lm_contents_free(&file);
         }
     return bytes;
 }
 
-lm_interval lm_held_entries(const lm_optimizer *optimizer, const lm_saved_array *array, int rank) {
+lm_interval lm_contents_local_entries(const lm_optimizer *optimizer, const lm_saved_array *array, int rank) {
     const lm_parameter *p = &optimizer->model->parameters.list[array->parameter];
     lm_interval rows = lm_held_rows(optimizer->model, p, rank);
     switch (array->kind) {
@@ -87,7 +94,7 @@ lm_interval lm_held_entries(const lm_optimizer *optimizer, const lm_saved_array 
     }
 }
 
-static lm_tensor held_tensor(const lm_optimizer *optimizer, const lm_saved_array *array) {
+static lm_tensor local_tensor(const lm_optimizer *optimizer, const lm_saved_array *array) {
     const lm_model *model = optimizer->model;
     const lm_parameter *p = &model->parameters.list[array->parameter];
     switch (array->kind) {
@@ -97,23 +104,23 @@ static lm_tensor held_tensor(const lm_optimizer *optimizer, const lm_saved_array
     }
 }
 
-/* `host` has the held tensor's type. */
+/* `host` has the type of the local tensor. */
 static void copy(const lm_optimizer *optimizer, const lm_saved_array *array, lm_interval entries, char *host, bool up) {
     lm_device *device = optimizer->model->device;
-    lm_tensor held = held_tensor(optimizer, array);
-    int64_t first = entries.first - lm_held_entries(optimizer, array, device->comm->rank).first;
+    lm_tensor local = local_tensor(optimizer, array);
+    int64_t first = entries.first - lm_contents_local_entries(optimizer, array, device->comm->rank).first;
     for (int64_t done = 0; done < entries.count;) {
-        lm_rectangle at = lm_rectangle_at(held.cols, first + done, entries.count - done);
-        lm_tensor part = lm_cols(lm_rows(held, at.row, at.rows), at.col, at.cols);
+        lm_rectangle at = lm_rectangle_at(local.cols, first + done, entries.count - done);
+        lm_tensor part = lm_cols(lm_rows(local, at.row, at.rows), at.col, at.cols);
         if (up)
-            device->upload(device, part, host + done * lm_dtype_bytes(held.dtype));
+            device->upload(device, part, host + done * lm_dtype_bytes(local.dtype));
         else
-            device->download(device, host + done * lm_dtype_bytes(held.dtype), part);
+            device->download(device, host + done * lm_dtype_bytes(local.dtype), part);
         done += at.rows * at.cols;
     }
 }
 
-/* From bf16 to fp32, or from int32 to int64. It goes backwards, so that no entry is overwritten before it is read. */
+/* Widens bf16 to fp32, or int32 to int64. It goes backwards, so that no entry is overwritten before it is read. */
 static void widen_in_place(char *values, lm_dtype from, int64_t count) {
     assert(from == LM_BF16 || from == LM_I32);
     for (int64_t i = count - 1; i >= 0; i--) {
@@ -129,21 +136,84 @@ static void widen_in_place(char *values, lm_dtype from, int64_t count) {
     }
 }
 
-void lm_fetch_entries(const lm_optimizer *optimizer, void *host, const lm_saved_array *array, lm_interval entries) {
+void lm_contents_fetch(const lm_optimizer *optimizer, void *host, const lm_saved_array *array, lm_interval entries) {
     if (array->kind == LM_SAVED_COUNTER) {
         memcpy(host, &optimizer->slots[array->parameter].steps, sizeof(int64_t));
         return;
     }
-    lm_dtype held = held_tensor(optimizer, array).dtype;
+    lm_dtype local = local_tensor(optimizer, array).dtype;
     copy(optimizer, array, entries, host, false);
-    if (held != array->shape.dtype) widen_in_place(host, held, entries.count);
+    if (local != array->shape.dtype) widen_in_place(host, local, entries.count);
 }
 
-void lm_store_entries(lm_optimizer *optimizer, const lm_saved_array *array, lm_interval entries, void *host) {
+/* `host` has the file's type, and is overwritten. */
+static void store_entries(lm_optimizer *optimizer, const lm_saved_array *array, lm_interval entries, void *host) {
     if (array->kind == LM_SAVED_COUNTER) {
         memcpy(&optimizer->slots[array->parameter].steps, host, sizeof(int64_t));
         return;
     }
-    if (array->shape.dtype == LM_F32) lm_round_in_place(host, held_tensor(optimizer, array).dtype, entries.count);
+    if (array->shape.dtype == LM_F32) lm_round_in_place(host, local_tensor(optimizer, array).dtype, entries.count);
     copy(optimizer, array, entries, host, true);
+}
+
+static lm_status array_matches(bool *matches, lm_h5 *file, const lm_saved_array *array, lm_error *err) {
+    lm_h5_shape found;
+    *matches = lm_h5_has_array(file, array->name);
+    if (!*matches) return LM_OK;
+    LM_TRY(lm_h5_get_shape(file, array->name, &found, err));
+    *matches = lm_h5_same_shape(found, array->shape);
+    return LM_OK;
+}
+
+lm_status lm_contents_match_optimizer(bool *matches, const lm_optimizer *optimizer, const char *folder, lm_error *err) {
+    lm_status status = LM_OK;
+    *matches = true;
+    for (int unit = 0; unit < optimizer->model->parameters.unit_count && *matches && !status; unit++) {
+        lm_file_contents contents = lm_contents_of(optimizer, LM_CHECKPOINT_OPTIMIZER, unit);
+        lm_h5 file = {0};
+        status = lm_checkpoint_open_file(&file, folder, LM_CHECKPOINT_OPTIMIZER, unit, err);
+        for (int i = 0; i < contents.count && *matches && !status; i++)
+            status = array_matches(matches, &file, &contents.arrays[i], err);
+        lm_h5_close(&file);
+        lm_contents_free(&contents);
+    }
+    return status;
+}
+
+/* The checksum is of the whole array, so a rank that keeps a part still reads all of it. */
+static lm_status load_array(lm_optimizer *optimizer, lm_h5 *file, const lm_saved_array *array, lm_interval local,
+                            char *staged, lm_error *err) {
+    int64_t entries = lm_h5_entries(array->shape), entry_bytes = lm_dtype_bytes(array->shape.dtype);
+    for (int64_t first = 0, count; first < entries; first += count) {
+        count = lm_min(LM_STAGED_BYTES / entry_bytes, entries - first);
+        LM_TRY(lm_h5_get_piece(file, array->name, array->shape, first, count, staged, err));
+        int64_t from = lm_max(first, local.first), to = lm_min(first + count, local.first + local.count);
+        if (from < to)
+            store_entries(optimizer, array, (lm_interval){from, to - from}, staged + (from - first) * entry_bytes);
+    }
+    return lm_device_status(optimizer->model->device, err);
+}
+
+static lm_status load_unit(lm_optimizer *optimizer, const char *folder, int unit, char *staged, lm_error *err) {
+    lm_file_contents contents = lm_contents_of(optimizer, LM_CHECKPOINT_OPTIMIZER, unit);
+    lm_h5 file = {0};
+    lm_status status = LM_OK;
+    for (const lm_saved_array *array = contents.arrays; array < contents.arrays + contents.count && !status; array++) {
+        lm_interval local = lm_contents_local_entries(optimizer, array, optimizer->model->device->comm->rank);
+        if (local.count == 0) continue;
+        if (!file.path) status = lm_checkpoint_open_file(&file, folder, LM_CHECKPOINT_OPTIMIZER, unit, err);
+        if (!status) status = load_array(optimizer, &file, array, local, staged, err);
+    }
+    lm_h5_close(&file);
+    lm_contents_free(&contents);
+    return status;
+}
+
+lm_status lm_contents_load_optimizer(lm_optimizer *optimizer, const char *folder, lm_error *err) {
+    char *staged = lm_alloc(LM_STAGED_BYTES, 1);
+    lm_status status = LM_OK;
+    for (int unit = 0; unit < optimizer->model->parameters.unit_count && !status; unit++)
+        status = load_unit(optimizer, folder, unit, staged, err);
+    free(staged);
+    return status;
 }

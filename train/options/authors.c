@@ -8,7 +8,6 @@
 #include "common/base/memory.h"
 #include "common/formats/save_dir.h"
 #include "train/optimizers/parts/projector.h"
-#include "train/options/options.h"
 #include "train/options/yaml_config.h"
 
 /* These stock recipes hold a trainer's defaults, and also say what its names of optimizers mean. */
@@ -251,7 +250,7 @@ static lm_status translate_golore_layers(const lm_method *method, lm_command *co
     return strcmp(method->name, "adam8bit") == 0 ? rewrite(command, "optimizer", "golore_adamw8bit", err) : LM_OK;
 }
 
-/* Its ReLoRA baseline multiplies B A by --scale, and never resets the optimizer. */
+/* The ReLoRA baseline of GoLore's trainer multiplies B A by --scale, and never resets the optimizer. */
 static lm_status translate_golores_relora(const lm_train_options *o, lm_command *command, lm_error *err) {
     LM_TRY(set_for(command, "Relora", "peft_model", "relora", err));
     LM_TRY(pass_on(command, "update_proj_gap", "relora", err));
@@ -283,7 +282,7 @@ static lm_status translate_golore(const lm_train_options *o, const lm_method *me
 
 /* In ReLoRA's trainer, adam and adam_zero are AdamW, and the schedule's cycle is that of the merges. */
 static lm_status translate_relora(const lm_train_options *o, bool is_its_trainer, lm_command *command, lm_error *err) {
-    if (is_written_as(command, "optimizer", "adam_zero") && o->fitting.sharding == LM_SHARD_NONE &&
+    if (is_written_as(command, "optimizer", "adam_zero") && o->memory.sharding == LM_SHARD_NONE &&
         lm_command_source(command, "sharding") <= lm_command_source(command, "optimizer"))
         LM_TRY(lm_command_set(command, "sharding", "optimizer", lm_command_source(command, "optimizer"), err));
     if (!is_its_trainer) return LM_OK;
@@ -303,11 +302,11 @@ static void drop_idle_defaults(const lm_train_options *o, const lm_method *metho
         lm_command_unset(command, "rand_ratio");
 }
 
-lm_status lm_authors_translate(const lm_train_options *o, const lm_optimizer *optimizer, lm_command *command,
-                               lm_error *err) {
+lm_status lm_authors_translate(lm_train_options *o, lm_error *err) {
+    lm_command *command = &o->command;
     lm_path recipe = lm_recipe_stock_name(&o->recipe);
     bool is_relora_trainer = strcmp(recipe.text, RELORA_TRAINER) == 0;
-    const int *row = &optimizer->options.optimizer; /* Some steps below change it. */
+    const int *row = &o->optimizer.options.optimizer; /* Some calls below change it. */
     LM_TRY(translate_inputs(o, command, err));
     LM_TRY(translate_betas(lm_methods[*row], command, err));
     LM_TRY(translate_spam(o, command, err));
@@ -329,16 +328,17 @@ static bool holds_no_model(const char *folder) {
            !lm_path_exists(lm_path_join(folder, LM_CONFIG_FILE).text);
 }
 
-void lm_authors_begin_in_place(const lm_train_options *o, lm_command *command, const lm_comm *comm) {
+void lm_authors_begin_in_place(lm_train_options *o, const lm_comm *comm) {
     if (!o->continue_from || !o->save_dir || !o->model_config || o->authors.resume_step != LM_UNSET) return;
     bool begins = comm->rank == 0 && names_same_folder(o->continue_from, o->save_dir) && holds_no_model(o->save_dir);
     lm_comm_broadcast(comm, &begins, sizeof begins, 0);
     if (!begins) return;
     lm_log("--continue_from is this run's --save_dir, which has no checkpoint yet, so the run begins");
-    lm_command_unset(command, "continue_from");
+    lm_command_unset(&o->command, "continue_from");
 }
 
-void lm_authors_log_notices(const lm_train_options *o, const lm_command *command) {
+void lm_authors_log_notices(const lm_train_options *o) {
+    const lm_command *command = &o->command;
     if (!is_authors_spam(command)) return;
     const char *ramp = lm_command_written(command, "warmup_epoch");
     if (lm_command_source(command, "warmup_epoch") == LM_FROM_RECIPE)

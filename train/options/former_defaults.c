@@ -6,11 +6,11 @@
 #include "common/formats/save_dir.h"
 
 typedef struct {
-    int last_version;    /* the last version that had this value */
-    const char *recipes; /* a pattern for the names of stock recipes, or NULL for the option's own default */
+    int last_version;    /* This is the last version that had the value. */
+    const char *recipes; /* This pattern names stock recipes. NULL means the option's own default. */
     const char *option;
-    const char *value;      /* as it would be typed, or NULL if there was none */
-    const char *optimizers; /* a pattern for the optimizers whose default this was, or NULL for all */
+    const char *value;      /* The value is as it would be typed, or NULL if there was none. */
+    const char *optimizers; /* This pattern names the optimizers that had the default. NULL means all. */
 } former_value;
 
 /* The newest version's rows come first, so that an older one's replace them. */
@@ -52,7 +52,7 @@ static int read_stored_version(const char *save_dir) {
     return LM_DEFAULTS_VERSION;
 }
 
-int lm_stored_defaults_version(const char *save_dir, const lm_comm *comm) {
+int lm_former_defaults_version(const char *save_dir, const lm_comm *comm) {
     int version = save_dir && comm->rank == 0 ? read_stored_version(save_dir) : LM_DEFAULTS_VERSION;
     lm_comm_broadcast(comm, &version, sizeof version, 0);
     return version;
@@ -64,7 +64,7 @@ static lm_status restore_in_recipe(lm_command *command, const former_value *form
     return LM_OK;
 }
 
-lm_status lm_restore_former_defaults(lm_command *command, const lm_recipe *recipe, int version, lm_error *err) {
+lm_status lm_former_defaults_restore(lm_command *command, const lm_recipe *recipe, int version, lm_error *err) {
     lm_path stock_name = lm_recipe_stock_name(recipe);
     for (const former_value *former = former_values; former->option && former->last_version >= version; former++) {
         if (was_default(former, command))
@@ -75,7 +75,7 @@ lm_status lm_restore_former_defaults(lm_command *command, const lm_recipe *recip
     return LM_OK;
 }
 
-lm_status lm_complete_stored_settings(json_t *settings, const lm_command *command, int version, const char *folder,
+lm_status lm_former_defaults_complete(json_t *settings, const lm_command *command, int version, const char *folder,
                                       lm_error *err) {
     if (version_of(settings) != version)
         return lm_fail(err, "%s: appeared or became readable while this job was starting; run it again", folder);
@@ -85,7 +85,7 @@ lm_status lm_complete_stored_settings(json_t *settings, const lm_command *comman
     json_object_foreach(defaults, name, value) {
         /* A default that is derived from other options has been filled in by now, so only a stated value counts. */
         bool is_comparable = !json_is_null(value) || lm_command_given(command, name);
-        bool is_idle = json_is_null(json_object_get(present, name)); /* such as --loss_scale outside float16 */
+        bool is_idle = json_is_null(json_object_get(present, name)); /* --loss_scale is so outside float16. */
         if (is_comparable && !is_idle && !json_object_get(settings, name)) json_object_set(settings, name, value);
     }
     json_decref(present);
@@ -101,7 +101,7 @@ static bool has_first_default(const lm_command *command, const lm_option *option
     return is_derived || lm_option_is_default(&first, values);
 }
 
-json_t *lm_options_changed_from_first_defaults(const lm_command *command) {
+json_t *lm_former_defaults_changed_options(const lm_command *command) {
     json_t *names = json_array();
     for (const lm_option_group *group = command->groups; group < command->groups + LM_MAX_OPTION_GROUPS; group++)
         for (const lm_option *option = group->options; option && option->name && !group->is_unsaved; option++)

@@ -11,18 +11,19 @@
 
 enum { LM_DEFAULTS_VERSION = 2 };
 
-/* Collective. Gives the version of the run in save_dir, or LM_DEFAULTS_VERSION if save_dir is NULL or holds no run. */
-int lm_stored_defaults_version(const char *save_dir, const lm_comm *comm);
+/* This collective call gives the version of the run in save_dir, or LM_DEFAULTS_VERSION if save_dir is NULL or holds no
+ * run. */
+int lm_former_defaults_version(const char *save_dir, const lm_comm *comm);
 
 /* Puts back the defaults and the stock recipe's values of `version`. What the user stated stays as it is. */
-LM_CHECKED lm_status lm_restore_former_defaults(lm_command *command, const lm_recipe *recipe, int version,
+LM_CHECKED lm_status lm_former_defaults_restore(lm_command *command, const lm_recipe *recipe, int version,
                                                 lm_error *err);
 
 /* Adds the options that are newer than a checkpoint to its settings, each with the default of the run's version. Fails
  * if the checkpoint is not of the version that the command was read with. */
-LM_CHECKED lm_status lm_complete_stored_settings(json_t *settings, const lm_command *command, int version,
+LM_CHECKED lm_status lm_former_defaults_complete(json_t *settings, const lm_command *command, int version,
                                                  const char *folder, lm_error *err);
 
 /* Returns the names of the saved options whose values are not version 1's defaults. A run that is older than an option
  * had that default, so lm-eval compare learns from this which newer runs are like it. */
-json_t *lm_options_changed_from_first_defaults(const lm_command *command);
+json_t *lm_former_defaults_changed_options(const lm_command *command);

@@ -29,16 +29,16 @@ bool lm_length_is_in_epochs(const lm_command *command) {
     return lm_command_given(command, EPOCHS) && !lm_command_given(command, STEPS) && !lm_command_given(command, TOKENS);
 }
 
-/* Epochs count from the first row of this data, which a continued run reaches at a later update than 0. */
-static lm_status last_update_within_epochs(int64_t *last, const lm_train_options *o, int64_t rows_in_epoch,
-                                           lm_progress_counts start, lm_error *err) {
-    double rows = floor(o->max_epochs * (double)rows_in_epoch + 1e-6); /* 0.29 x 100 falls just short of 29 */
-    if (rows < (double)o->total_batch_size)
+/* Epochs count from the first sequence of this data, which a continued run reaches at a later step than 0. */
+static lm_status last_step_within_epochs(int64_t *last, const lm_train_options *o, int64_t epoch_sequences,
+                                         lm_progress_counts start, lm_error *err) {
+    double sequences = floor(o->max_epochs * (double)epoch_sequences + 1e-6); /* 0.29 x 100 is just below 29. */
+    if (sequences < (double)o->total_batch_size)
         return lm_refuse(err,
                          "--max_epochs: %g epochs of %" PRId64
                          " rows are less than one update; raise it, or lower --total_batch_size",
-                         o->max_epochs, rows_in_epoch);
-    *last = start.step + lm_max(0, (int64_t)fmin(rows, 1e18) - start.sequences_seen) / o->total_batch_size;
+                         o->max_epochs, epoch_sequences);
+    *last = start.step + lm_max(0, (int64_t)fmin(sequences, 1e18) - start.sequences_seen) / o->total_batch_size;
     return LM_OK;
 }
 
@@ -68,10 +68,11 @@ static lm_status check_epochs_beside_replay(const lm_train_options *o, const lm_
                      replayed.path, scheduled_steps(&o->schedule), o->max_epochs, within_epochs, within_epochs);
 }
 
-lm_status lm_length_resolve(lm_train_options *o, int64_t *last_update, const lm_command *command, int64_t rows_in_epoch,
-                            lm_progress_counts start, lm_error *err) {
+lm_status lm_length_resolve(lm_train_options *o, int64_t *last_step, int64_t epoch_sequences, lm_progress_counts start,
+                            lm_error *err) {
+    const lm_command *command = &o->command;
     int64_t *steps = &o->schedule.num_training_steps, within_epochs = INT64_MAX;
-    if (!isnan(o->max_epochs)) LM_TRY(last_update_within_epochs(&within_epochs, o, rows_in_epoch, start, err));
+    if (!isnan(o->max_epochs)) LM_TRY(last_step_within_epochs(&within_epochs, o, epoch_sequences, start, err));
     if (o->max_train_tokens != LM_UNSET) {
         *steps = o->max_train_tokens / (o->total_batch_size * o->max_length);
         if (*steps < 1)
@@ -84,21 +85,22 @@ lm_status lm_length_resolve(lm_train_options *o, int64_t *last_update, const lm_
         o->length_from = EPOCHS;
         o->max_epochs = NAN;
     }
-    *last_update = lm_min(scheduled_steps(&o->schedule), within_epochs);
+    *last_step = lm_min(scheduled_steps(&o->schedule), within_epochs);
     return check_epochs_beside_replay(o, command, within_epochs, err);
 }
 
-void lm_length_record(json_t *settings, const lm_train_options *o, const lm_command *command) {
+void lm_length_record(json_t *settings, const lm_train_options *o) {
     if (!o->length_from) return;
-    const char *value = lm_command_written(command, o->length_from);
+    const char *value = lm_command_written(&o->command, o->length_from);
     json_object_set_new(settings, LENGTH_FROM,
                         json_pack("{s:s, s:s, s:I}", "option", o->length_from, "value", value, STEPS,
                                   (json_int_t)o->schedule.num_training_steps));
 }
 
-void lm_length_log_notices(const lm_train_options *o, int64_t last_update, const lm_command *command) {
+void lm_length_log_notices(const lm_train_options *o, int64_t last_step) {
+    const lm_command *command = &o->command;
     int64_t steps = scheduled_steps(&o->schedule);
-    if (last_update < steps)
+    if (last_step < steps)
         lm_log("--max_epochs ends the run before the schedule's %" PRId64 " updates", steps);
     else if (!isnan(o->max_epochs))
         lm_log("--max_epochs is only a bound here: the run ends with the schedule's %" PRId64 " updates", steps);

@@ -1,4 +1,3 @@
-/* Resolves what the options say together. */
 #include "train/options/options.h"
 
 #include <inttypes.h>
@@ -6,7 +5,145 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/runtime/agreement.h"
+#include "train/options/authors.h"
+#include "train/options/former_defaults.h"
 #include "train/options/length.h"
+#include "train/options/memory_options.h"
+#include "train/options/translation.h"
+
+#define OPTION(field, type) LM_OPTION(lm_train_options, field, type)
+#define SEQUENCES .min = 1, .max = LM_MAX_BATCH_SEQUENCES
+
+static const lm_option model_options[] = {
+    {OPTION(model_config, LM_OPT_TEXT), NULL,
+     "a stock model such as llama_60m, or a Hugging Face config.json, to start from random weights", "NAME|FILE"},
+    {OPTION(init_from, LM_OPT_TEXT), NULL, "start from the weights of a checkpoint or a Hugging Face folder", "DIR"},
+    {OPTION(continue_from, LM_OPT_TEXT), NULL,
+     "go on from another run's weights, optimizer state, update and data position", "DIR"},
+    {OPTION(reset_schedule, LM_OPT_SWITCH), NULL,
+     "start the schedule and the rows again: after --continue_from, or where save_dir's run had other data"},
+    {OPTION(seed, LM_OPT_COUNT), "42", "for the initial weights, the order of rows and other draws",
+     .shapes_result = true},
+    {NULL},
+};
+
+#define SIZE(field) LM_OPTION(lm_size_options, field, LM_OPT_COUNT), NULL
+
+static const lm_option size_options[] = {
+    {SIZE(embeddings_dims), "hidden_size; another one makes intermediate_size 8/3 of it", .min = 2, .max = 1 << 16},
+    {SIZE(no_of_heads), "num_attention_heads", .min = 1, .max = 1024},
+    {SIZE(no_kv_heads), "num_key_value_heads", .min = 1, .max = 1024},
+    {SIZE(no_of_decoder_layers), "num_hidden_layers", .min = 1, .max = 1024},
+    {SIZE(vocab_size), "0 takes the tokenizer's length, where there is a tokenizer", .max = 1 << 24},
+    {NULL},
+};
+
+static const lm_option data_options[] = {
+    {OPTION(data_path, LM_OPT_TEXT), NULL, "a dataset .h5 or a token .bin", "PATH", .required = true},
+    {OPTION(tokenizer_path, LM_OPT_TEXT), NULL, "the tokenizer of a bare .bin, for the export", "FILE|DIR"},
+    {OPTION(layout, LM_OPT_CHOICE), NULL,
+     "how rows are cut; by default pad, which must be named if it uses under a tenth of the tokens, or stream for a "
+     "bare .bin",
+     .choices = lm_layout_names, .shapes_result = true},
+    {OPTION(max_length, LM_OPT_COUNT), "256", "tokens in a row", .min = 1, .max = LM_MAX_LENGTH, .shapes_result = true},
+    {OPTION(shuffle, LM_OPT_SWITCH), "true", "false takes the rows in file order", .shapes_result = true},
+    {OPTION(total_batch_size, LM_OPT_COUNT), NULL,
+     "rows in an update; by default batch_size x gradient_accumulation x ranks", .min = 1, .shapes_result = true},
+    {OPTION(batch_size, LM_OPT_COUNT), NULL,
+     "a micro-batch holds at most batch_size x max_length tokens; by default about 4,096, or on a GPU 16,384 to "
+     "65,536. auto takes the most that fit",
+     "N|auto", SEQUENCES, .takes_auto = true},
+    {OPTION(gradient_accumulation, LM_OPT_COUNT), NULL, "another way to give total_batch_size", SEQUENCES},
+    {NULL},
+};
+
+static const lm_option run_options[] = {
+    {OPTION(save_dir, LM_OPT_TEXT), NULL,
+     "for checkpoints and metrics; a run there is resumed. By default a new folder in checkpoints/", "DIR"},
+    {OPTION(save_every, LM_OPT_COUNT), "10000", "updates between checkpoints; 0 saves only at the end"},
+    {OPTION(checkpoint_interval, LM_OPT_REAL), "0", "also save after this long without a checkpoint; 0 is off",
+     "SECONDS"},
+    {OPTION(keep_checkpoints, LM_OPT_COUNT), "0",
+     "once a checkpoint is safe, delete all but the newest N; 0 keeps all"},
+    {OPTION(keep_only_last_model, LM_OPT_SWITCH), NULL, "keep one checkpoint, whatever --keep_checkpoints says"},
+    {OPTION(claim_timeout, LM_OPT_REAL), "60", "another job may take save_dir over when this one is silent for so long",
+     "SECONDS", .min = 0.1, .max = 86400},
+    {OPTION(wall_time, LM_OPT_REAL), "0", "save and exit 75 before this time limit; 0 is off", "SECONDS"},
+    {OPTION(stop_after, LM_OPT_COUNT), NULL, "save after this update and exit 75", .min = 1},
+    {OPTION(max_bad_updates, LM_OPT_COUNT), "5",
+     "an update whose loss or gradient is not finite is skipped; this many in a row end the run", .min = 1},
+    {OPTION(max_train_tokens, LM_OPT_COUNT), NULL, "sets num_training_steps to this over total_batch_size x max_length",
+     .min = 1},
+    {OPTION(max_epochs, LM_OPT_REAL), NULL, "bounds the run, and sets its length when nothing else does", .max = 1e6},
+    {OPTION(val_data_path, LM_OPT_TEXT), NULL, "data to evaluate on, periodically and at the end", "PATH"},
+    {OPTION(allow_val_overlap, LM_OPT_SWITCH), NULL,
+     "accept a --val_data_path that is the training data, or shares a source file with it"},
+    {OPTION(eval_every, LM_OPT_COUNT), "5000", "updates between evaluations; 0 evaluates only at the end"},
+    {OPTION(eval_max_tokens, LM_OPT_COUNT), "10M", "evaluate on whole rows, in file order, until this many targets",
+     .min = 1},
+    {OPTION(eval_at_begining, LM_OPT_SWITCH), NULL, "evaluate before the first update too"},
+    {OPTION(prompt, LM_OPT_TEXT), NULL, "log how the model continues this text at each checkpoint",
+     .may_be_empty = true},
+    {NULL},
+};
+
+static const lm_option question_options[] = {
+    {OPTION(plan, LM_OPT_SWITCH), NULL,
+     "print the memory, traffic and checkpoint size that the run would have; needs no GPU and no data",
+     .stands_alone = true},
+    {OPTION(ranks, LM_OPT_COUNT), NULL, "the number of ranks that --plan plans for", .min = 1, .max = 8192},
+    {OPTION(json, LM_OPT_SWITCH), NULL, "print the plan as one JSON object, with exact counts of bytes"},
+    {OPTION(self_test, LM_OPT_SWITCH), NULL,
+     "compare the device's operations with the CPU's, in every type or in --dtype", .stands_alone = true},
+    {OPTION(self_test_only, LM_OPT_TEXT), NULL, "only the checks with this in their names, such as attention"},
+    {OPTION(list_methods, LM_OPT_SWITCH), NULL, "print each optimizer and form of layer as JSON", .stands_alone = true},
+    {OPTION(list_recipes, LM_OPT_SWITCH), NULL, "print each recipe's name and summary", .stands_alone = true},
+    {OPTION(print_options, LM_OPT_SWITCH), NULL, "print what the options come to, as JSON for --config",
+     .stands_alone = true},
+    {NULL},
+};
+
+static const lm_option label_options[] = {
+    {OPTION(wandb_project_name, LM_OPT_TEXT), NULL,
+     "the project in the wandb sync command that the log gives; nothing is sent"},
+    {OPTION(model_name, LM_OPT_TEXT), NULL, "recorded in settings.json and in TensorBoard's events"},
+    {OPTION(name, LM_OPT_TEXT), NULL, "recorded in settings.json and in TensorBoard's events"},
+    {OPTION(tags, LM_OPT_TEXT), NULL, "recorded in settings.json and in TensorBoard's events"},
+    {NULL},
+};
+
+static void declare(lm_train_options *o) {
+    lm_command *command = &o->command;
+    *command = (lm_command){
+        .program = "lm-train",
+        .summary = "Trains a LLaMA-style model. Runs alone, or under mpiexec or srun. The same command resumes a run.",
+        .usage = "--recipe NAME | --model_config FILE | --init_from DIR  --data_path PATH --save_dir DIR [options]",
+        .examples = "  lm-train --recipe galore_60m --data_path data/train.h5 --save_dir runs/galore\n"
+                    "  mpiexec -n 4 lm-train --model_config llama_60m --data_path data/train.h5 \\\n"
+                    "      --val_data_path data/validation.h5 --total_batch_size 512 --lr 1e-3 --save_dir runs/60m\n"
+                    "  lm-train --config runs/60m/settings.json --seed 1 --save_dir runs/60m-seed1\n"
+                    "  lm-train --recipe galore_7b --plan --ranks 8 --device_memory 80G --sharding full\n",
+        .groups = {{"Recipe", lm_recipe_option_table, &o->recipe, .is_unsaved = true},
+                   {"Model", model_options, o},
+                   {"Sizes that replace the config's", size_options, &o->sizes},
+                   {"Data and batches", data_options, o},
+                   {"Saving, stopping and evaluating", run_options, o},
+                   {"Length and rate", lm_schedule_option_table, &o->schedule}},
+        .takes_config = true,
+    };
+    lm_command_add_group(command, (lm_option_group){"Memory and ranks", lm_memory_option_table, &o->memory});
+    lm_layers_add_options(&o->layers, command);
+    lm_optimizer_add_options(&o->optimizer, command);
+    lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &o->device});
+    lm_command_add_group(command, (lm_option_group){"Dead or frozen ranks", lm_watchdog_option_table, &o->watchdog});
+    lm_command_add_group(command,
+                         (lm_option_group){"Loss scaling, in float16", lm_loss_scale_option_table, &o->loss_scale});
+    lm_command_add_group(command, (lm_option_group){"Samples, with --prompt", lm_sampling_option_table, &o->sampling});
+    lm_command_add_group(command, (lm_option_group){"Labels", label_options, o});
+    lm_command_add_group(command, (lm_option_group){"Instead of training", question_options, o, .is_unsaved = true});
+    lm_authors_add_options(&o->authors, command);
+    lm_translation_add_options(&o->foreign, command);
+}
 
 /* A recipe's period that equals another of its periods, or stands in for it, follows the user's value of that one. */
 static lm_status follow_periods(lm_command *command, lm_error *err) {
@@ -20,7 +157,8 @@ static lm_status follow_periods(lm_command *command, lm_error *err) {
     return lm_command_set(command, "cycle_length", lm_command_text(command, "relora", source), source, err);
 }
 
-/* The command line beats --config, and that beats --recipe, also where they say one thing with different options. */
+/* Precedence is the command line, then --config, then --recipe, also where they say one thing with different options.
+ */
 static void settle_rivals(lm_command *command) {
     static const char *const rivals[][2] = {
         {"init_from", "continue_from"},
@@ -35,17 +173,17 @@ static void settle_rivals(lm_command *command) {
     }
     for (int i = 0; i < LM_COUNT_OF(models); i++) {
         lm_command_overrule(command, models[i], "model_config");
-        for (const lm_option *size = lm_shape_option_table; size->name; size++)
+        for (const lm_option *size = size_options; size->name; size++)
             lm_command_overrule(command, models[i], size->name);
     }
     lm_command_overrule(command, "num_training_steps", "max_train_tokens");
-    if (lm_command_source(command, "max_epochs") != LM_FROM_RECIPE) return; /* a user's own bound holds */
+    if (lm_command_source(command, "max_epochs") != LM_FROM_RECIPE) return; /* A user's own bound holds. */
     lm_command_overrule(command, "num_training_steps", "max_epochs");
     lm_command_overrule(command, "max_train_tokens", "max_epochs");
 }
 
-/* Afterwards total_batch_size alone fixes the update, so saved settings mean the same on any number of ranks. */
-static lm_status resolve_batch(lm_train_options *o, int ranks, lm_error *err) {
+/* Afterwards total_batch_size alone fixes the global batch, so saved settings mean the same on any number of ranks. */
+static lm_status resolve_batch(lm_train_options *o, int world_size, lm_error *err) {
     if (o->total_batch_size > LM_MAX_BATCH_SEQUENCES)
         return lm_refuse(err, "--total_batch_size: %" PRId64 " rows are too many; give at most %d", o->total_batch_size,
                          LM_MAX_BATCH_SEQUENCES);
@@ -57,7 +195,7 @@ static lm_status resolve_batch(lm_train_options *o, int ranks, lm_error *err) {
     if (o->batch_size == LM_UNSET && ((o->total_batch_size == LM_UNSET && !o->plan) || accumulation_given))
         return lm_refuse(err, "--batch_size is missing; give it, or --total_batch_size alone");
     if (o->batch_size < 1) return LM_OK;
-    double product = (double)o->batch_size * (double)(accumulation_given ? o->gradient_accumulation : 1) * ranks;
+    double product = (double)o->batch_size * (double)(accumulation_given ? o->gradient_accumulation : 1) * world_size;
     if (o->total_batch_size == LM_UNSET && product > LM_MAX_BATCH_SEQUENCES)
         return lm_refuse(err, "--batch_size: an update of %.0f rows is over the limit of %d; lower it", product,
                          LM_MAX_BATCH_SEQUENCES);
@@ -66,51 +204,52 @@ static lm_status resolve_batch(lm_train_options *o, int ranks, lm_error *err) {
         return lm_refuse(err,
                          "--gradient_accumulation: with --batch_size and %d ranks it gives %.0f rows, but "
                          "--total_batch_size is %" PRId64 "; leave one out",
-                         ranks, product, o->total_batch_size);
+                         world_size, product, o->total_batch_size);
     o->gradient_accumulation = LM_UNSET;
     return LM_OK;
 }
 
-static bool only_answers(const lm_train_options *o, const lm_command *command) {
-    return command->answered || o->list_methods || o->list_recipes;
+static bool only_answers(const lm_train_options *o) {
+    return o->command.answered || o->list_methods || o->list_recipes;
 }
 
-static lm_status read_sources(lm_train_options *o, lm_command *command, int argc, char **argv, lm_error *err) {
+static lm_status read_sources(lm_train_options *o, int argc, char **argv, lm_error *err) {
+    lm_command *command = &o->command;
     LM_TRY(lm_command_read(command, argc, argv, err));
-    if (only_answers(o, command)) return LM_OK;
+    if (only_answers(o)) return LM_OK;
     LM_TRY(lm_authors_add_sources(&o->authors, command, err));
     return lm_recipe_apply(&o->recipe, command, err);
 }
 
 /* Of several --config files, version 1 read only the last, which therefore describes such a run by itself. */
-static bool began_with_last_config_only(const lm_train_options *o, const lm_command *command) {
-    return o->defaults_version < 2 && command->config_count > 1 && !o->authors.training_config &&
-           !lm_config_is_replay(command->configs[0]);
+static bool began_with_last_config_only(const lm_train_options *o) {
+    return o->defaults_version < 2 && o->command.config_count > 1 && !o->authors.training_config &&
+           !lm_config_is_replay(o->command.configs[0]);
 }
 
-static lm_status read_again_with_last_config(lm_train_options *o, lm_optimizer *optimizer, lm_command *command,
-                                             int argc, char **argv, lm_error *err) {
+static lm_status read_again_with_last_config(lm_train_options *o, int argc, char **argv, lm_error *err) {
     lm_log("only the last --config counts, as in the release that began this run");
-    lm_recipe_free(&o->recipe);
-    lm_command_free(command);
-    lm_train_options_declare(command, o, optimizer);
-    command->reads_last_config_only = true;
-    return read_sources(o, command, argc, argv, err);
+    lm_options_free(o);
+    declare(o);
+    o->command.reads_last_config_only = true;
+    return read_sources(o, argc, argv, err);
 }
 
-static lm_status resolve(lm_train_options *o, lm_optimizer *optimizer, lm_command *command, int ranks, lm_error *err) {
+static lm_status resolve(lm_train_options *o, int world_size, lm_error *err) {
+    lm_command *command = &o->command;
+    lm_optimizer *optimizer = &o->optimizer;
     if (o->defaults_version < LM_DEFAULTS_VERSION)
-        LM_TRY(lm_restore_former_defaults(command, &o->recipe, o->defaults_version, err));
+        LM_TRY(lm_former_defaults_restore(command, &o->recipe, o->defaults_version, err));
     if (!o->plan && o->ranks != LM_UNSET)
         return lm_refuse(err, "--ranks is for --plan; a run has the ranks that mpiexec -n or srun starts");
     if (!o->plan && o->json) return lm_refuse(err, "--json is for --plan; give that too");
-    if (o->ranks == LM_UNSET) o->ranks = ranks;
-    LM_TRY(lm_authors_translate(o, optimizer, command, err));
+    if (o->ranks == LM_UNSET) o->ranks = world_size;
+    LM_TRY(lm_authors_translate(o, err));
     LM_TRY(lm_command_check_required(command, err));
     LM_TRY(lm_length_restate(command, err));
     settle_rivals(command);
     LM_TRY(follow_periods(command, err));
-    LM_TRY(lm_translate(o, command, ranks, err));
+    LM_TRY(lm_translation_apply(o, world_size, err));
     if (o->self_test) return LM_OK;
     if (o->self_test_only) return lm_refuse(err, "--self_test_only narrows --self_test; give that too");
 
@@ -127,14 +266,55 @@ static lm_status resolve(lm_train_options *o, lm_optimizer *optimizer, lm_comman
     return lm_layers_check_name(&o->layers, optimizer->method, &o->schedule, err);
 }
 
-lm_status lm_train_options_parse(lm_train_options *o, lm_optimizer *optimizer, lm_command *command, const lm_comm *comm,
-                                 int argc, char **argv, lm_error *err) {
-    lm_train_options_declare(command, o, optimizer);
-    LM_TRY(lm_agree(comm, read_sources(o, command, argc, argv, err), err));
-    if (only_answers(o, command)) return LM_OK;
-    o->defaults_version = lm_stored_defaults_version(o->save_dir, comm);
-    if (began_with_last_config_only(o, command))
-        LM_TRY(lm_agree(comm, read_again_with_last_config(o, optimizer, command, argc, argv, err), err));
-    lm_authors_begin_in_place(o, command, comm);
-    return lm_agree(comm, resolve(o, optimizer, command, comm->world_size, err), err);
+lm_status lm_options_parse(lm_train_options *o, const lm_comm *comm, int argc, char **argv, lm_error *err) {
+    declare(o);
+    LM_TRY(lm_agree(comm, read_sources(o, argc, argv, err), err));
+    if (only_answers(o)) return LM_OK;
+    o->defaults_version = lm_former_defaults_version(o->save_dir, comm);
+    if (began_with_last_config_only(o)) LM_TRY(lm_agree(comm, read_again_with_last_config(o, argc, argv, err), err));
+    lm_authors_begin_in_place(o, comm);
+    return lm_agree(comm, resolve(o, comm->world_size, err), err);
+}
+
+void lm_options_free(lm_train_options *o) {
+    lm_recipe_free(&o->recipe);
+    lm_command_free(&o->command);
+}
+
+json_t *lm_options_shaping_result(const lm_train_options *o, uint64_t data_hash) {
+    json_t *settings = lm_command_json(&o->command, true);
+    json_object_set_new(settings, LM_DATA_HASH_KEY, lm_json_hash(data_hash));
+    return settings;
+}
+
+/* The queries keep their share of the width, which is twice it in SmolLlama, and their number to a key/value head. */
+static void resize_attention(lm_model_config *c, const lm_model_config *old, const lm_size_options *o) {
+    if (o->no_of_heads != LM_UNSET) c->num_attention_heads = o->no_of_heads;
+    int64_t heads = c->num_attention_heads, group = old->num_attention_heads / old->num_key_value_heads;
+    c->num_key_value_heads = o->no_kv_heads != LM_UNSET ? o->no_kv_heads : heads % group == 0 ? heads / group : heads;
+    c->head_dim = old->head_dim * old->num_attention_heads * c->hidden_size / (old->hidden_size * heads);
+    if (c->head_dim == 0) c->head_dim = LM_UNSET;
+}
+
+void lm_options_log_size_notices(const lm_model_config *c, const lm_size_options *o) {
+    int64_t theirs = c->num_attention_heads / c->num_key_value_heads;
+    if (o->no_kv_heads != LM_UNSET && theirs != o->no_kv_heads)
+        lm_log("--no_kv_heads counts key/value heads; SmolLlama's own code would build %" PRId64 " of them from it",
+               theirs);
+}
+
+lm_status lm_options_apply_sizes(lm_model_config *c, const lm_size_options *o, const lm_tokenizer_files *tokenizer,
+                                 lm_error *err) {
+    const lm_model_config old = *c;
+    if (o->vocab_size == 1) return lm_refuse(err, "--vocab_size: 1 is too small; give at least 2");
+    if (o->vocab_size > 0) c->vocab_size = o->vocab_size;
+    if (o->vocab_size == 0 && tokenizer->json) c->vocab_size = tokenizer->vocab_size;
+    if (o->no_of_decoder_layers != LM_UNSET) c->num_hidden_layers = o->no_of_decoder_layers;
+    if (o->embeddings_dims != LM_UNSET && o->embeddings_dims != old.hidden_size) {
+        c->hidden_size = o->embeddings_dims;
+        c->intermediate_size = 8 * c->hidden_size / 3;
+    }
+    resize_attention(c, &old, o);
+    if (lm_model_config_derive(c, err) == LM_OK) return LM_OK;
+    return lm_refuse(err, "--embeddings_dims, --no_of_heads and --no_kv_heads: %s", err->message);
 }

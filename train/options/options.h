@@ -1,22 +1,54 @@
-/* lm-train's command line. The layers, the schedule, the optimizer and the device declare their own options. */
+/* These are lm-train's options. The layers, the schedule, the optimizer and the device declare their own options. */
 #pragma once
 
 #include "common/data/loader.h"
 #include "common/generation/sampler.h"
+#include "common/model/pass.h"
 #include "common/runtime/runtime.h"
 #include "common/runtime/watchdog.h"
 #include "train/layers/layers.h"
-#include "train/options/authors.h"
-#include "train/options/fitting.h"
-#include "train/options/former_defaults.h"
 #include "train/options/recipe.h"
-#include "train/options/shape.h"
-#include "train/options/translation.h"
 #include "train/step/loss_scale.h"
 #include "train/step/optimizer.h"
 #include "train/step/schedule.h"
 
-typedef struct lm_train_options {
+/* These sizes, under SmolLlama's names, replace those of the model's config. */
+typedef struct {
+    int64_t embeddings_dims, no_of_heads, no_kv_heads, no_of_decoder_layers, vocab_size;
+} lm_size_options;
+
+/* These options fit a run into memory and shard it. docs/scaling.md says when to use which. */
+typedef struct {
+    lm_sharding sharding;
+    lm_recomputing activation_checkpointing;
+    bool per_layer, project_early, master_weights;
+    int state_dtype; /* This is LM_F32 or LM_BF16. */
+    int64_t optimizer_batch_memory;
+} lm_memory_options;
+
+/* translation.c folds these flags of other trainers into our own options. */
+typedef struct {
+    bool use_peft, force_keep_original;
+    int64_t block_size, micro_batch_size, eval_check;
+    double min_lr;
+} lm_foreign_options;
+
+/* authors.c folds these flags of the methods' own trainers into our own options. */
+typedef struct {
+    const char *training_config, *model_name_or_path, *model_revision, *megatron_dataset_config, *entity;
+    int64_t resume_step;
+    double beta2, momentum, dampening;
+    int model_type;
+    bool Golore, Relora;
+
+    int64_t loro_freq, loro_refresh_freq, cosine_restart_freq, loro_attn_rank, loro_mlp_rank;
+    int loro_scope, loro_type, loro_refresh, loro_init, loro_lr_scaler, cosine_restart_warmup;
+} lm_authors_options;
+
+/* The command points into this struct, so a copy serves only for reading values. */
+typedef struct {
+    lm_command command; /* The command knows how each option was written, and in which source. */
+
     const char *model_config, *init_from, *continue_from;
     bool reset_schedule;
 
@@ -24,10 +56,11 @@ typedef struct lm_train_options {
     lm_layout layout;
     int64_t max_length, batch_size, total_batch_size, gradient_accumulation, seed;
     bool shuffle;
+    bool batch_size_was_auto; /* This is set once batch_size has the value that auto chose. */
 
     int64_t max_train_tokens, stop_after, max_bad_updates;
     double max_epochs;
-    const char *length_from; /* the name of the one of these two that set num_training_steps, or NULL */
+    const char *length_from; /* This names the one of these two that set num_training_steps, or is NULL. */
 
     const char *save_dir;
     int64_t save_every, keep_checkpoints, eval_every, eval_max_tokens;
@@ -40,24 +73,31 @@ typedef struct lm_train_options {
     const char *wandb_project_name, *model_name, *name, *tags;
 
     bool self_test, list_methods, list_recipes, print_options, plan, json;
-    int64_t ranks; /* that the run has, or is planned for */
+    int64_t ranks; /* The run has this world size, or --plan plans for it. */
     const char *self_test_only;
 
-    int defaults_version; /* of the run that save_dir holds, or else the newest */
+    int defaults_version; /* This is the version of the run in save_dir, or else the newest. */
     lm_recipe recipe;
     lm_foreign_options foreign;
     lm_authors_options authors;
-    lm_shape_options shape;
-    lm_fitting fitting;
+    lm_size_options sizes;
+    lm_memory_options memory;
     lm_layer_options layers;
     lm_schedule schedule;
+    lm_optimizer optimizer; /* This has only the method and its options. A trainer declares the state in a copy. */
     lm_loss_scale_options loss_scale;
     lm_device_options device;
     lm_watchdog_options watchdog;
 } lm_train_options;
 
-void lm_train_options_declare(lm_command *command, lm_train_options *options, lm_optimizer *optimizer);
+/* The call is collective. It declares and parses the options, and resolves all that needs neither data nor device. */
+LM_CHECKED lm_status lm_options_parse(lm_train_options *options, const lm_comm *comm, int argc, char **argv,
+                                      lm_error *err);
+void lm_options_free(lm_train_options *options);
 
-/* Collective. Declares, parses, and resolves all that does not depend on the data or the device. */
-LM_CHECKED lm_status lm_train_options_parse(lm_train_options *options, lm_optimizer *optimizer, lm_command *command,
-                                            const lm_comm *comm, int argc, char **argv, lm_error *err);
+/* Returns the settings that shape the result, which a checkpoint records. The caller releases them. */
+json_t *lm_options_shaping_result(const lm_train_options *options, uint64_t data_hash);
+
+LM_CHECKED lm_status lm_options_apply_sizes(lm_model_config *config, const lm_size_options *options,
+                                            const lm_tokenizer_files *tokenizer, lm_error *err);
+void lm_options_log_size_notices(const lm_model_config *config, const lm_size_options *options);

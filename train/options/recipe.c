@@ -27,7 +27,7 @@ static int by_version(const void *a, const void *b) {
     return strverscmp(*(char *const *)a, *(char *const *)b);
 }
 
-/* A JSON list, with galore_60m before galore_130m. */
+/* The names come as a JSON list, with galore_60m before galore_130m. */
 static lm_status stock_names(json_t **names, lm_error *err) {
     lm_path_list files;
     if (!lm_list_folder(&files, stock_folder().text, lm_path_of("*%s", SUFFIX).text))
@@ -74,7 +74,7 @@ static lm_status find(lm_path *path, const char *name, lm_error *err) {
     return lm_path_exists(path->text) ? LM_OK : refuse_name(plain.text, err);
 }
 
-/* --model_config llama_60m, unless there is a file at `own_path`, where the name would otherwise lead. */
+/* A name such as llama_60m means a stock model, unless there is a file at `own_path`, where it would otherwise lead. */
 static bool is_stock_model(lm_path *path, const char *name, const char *own_path) {
     struct stat own;
     if (strchr(name, '/') || (stat(own_path, &own) == 0 && !S_ISDIR(own.st_mode))) return false;
@@ -90,7 +90,7 @@ static lm_status find_stock_model(lm_command *command, lm_error *err) {
     return lm_command_set(command, "model_config", path.text, source, err);
 }
 
-/* As an absolute path, so that the saved settings replay from any folder. */
+/* The model's path is made absolute, so that the saved settings replay from any folder. */
 static lm_status find_model_beside(const char *recipe_path, lm_command *command, lm_error *err) {
     if (lm_command_source(command, "model_config") != LM_FROM_RECIPE) return LM_OK;
     const char *written = lm_command_text(command, "model_config", LM_FROM_RECIPE);
@@ -196,7 +196,7 @@ static lm_status print_recipe(const char *name, lm_error *err) {
     return LM_OK;
 }
 
-lm_status lm_recipes_print(lm_error *err) {
+lm_status lm_recipe_print_list(lm_error *err) {
     json_t *names;
     LM_TRY(stock_names(&names, err));
     lm_status status = LM_OK;

@@ -1,11 +1,12 @@
-/* --recipe: a file of options that says where they were published, and which are guesses. See docs/recipes.md. */
+/* A recipe is a file of options that says where they were published, and which are guesses. docs/recipes.md lists the
+ * stock recipes. */
 #pragma once
 
 #include "common/base/command.h"
 #include "common/base/paths.h"
 
 typedef struct {
-    const char *name; /* NULL without a recipe */
+    const char *name; /* The name is NULL if the run has no recipe. */
     json_t *file;
 } lm_recipe;
 
@@ -14,16 +15,17 @@ extern const lm_option lm_recipe_option_table[];
 /* Fills in what the command line and --config left unset, and turns a stock model's name into its path. */
 LM_CHECKED lm_status lm_recipe_apply(lm_recipe *recipe, lm_command *command, lm_error *err);
 
-/* The name of the stock recipe that this is, also if it was given by its path or as an unchanged copy; else empty. */
+/* Returns the name of the stock recipe that this is, also if it was given by its path or as an unchanged copy. The name
+ * is empty for any other recipe. */
 lm_path lm_recipe_stock_name(const lm_recipe *recipe);
 
 /* Refuses a recipe that the command names, but that the run would not follow. */
 LM_CHECKED lm_status lm_recipe_check_use(const lm_recipe *recipe, const lm_command *command, lm_error *err);
 
-/* Its name, its source, and the guesses that the run uses. */
+/* Returns the recipe's name, its source, and the guesses that the run uses. */
 json_t *lm_recipe_json(const lm_recipe *recipe, const lm_command *command);
 void lm_recipe_log(const lm_recipe *recipe, const lm_command *command);
 
 void lm_recipe_free(lm_recipe *recipe);
 
-LM_CHECKED lm_status lm_recipes_print(lm_error *err);
+LM_CHECKED lm_status lm_recipe_print_list(lm_error *err);

@@ -6,7 +6,6 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "train/options/options.h"
 
 static const lm_option_alias aliases[] = {
     {"learning_rate", "lr"},
@@ -146,7 +145,7 @@ void lm_translation_add_options(lm_foreign_options *options, lm_command *command
     lm_command_add_group(command, (lm_option_group){"Accepted with a notice", ignored_options, NULL, true});
 }
 
-/* Whether their flag is given and beats ours. One source cannot give both. */
+/* Finds whether their flag is given and beats ours. One source cannot give both. */
 static lm_status decides(bool *theirs_decides, lm_command *command, const char *theirs, const char *ours,
                          lm_error *err) {
     lm_option_source source = lm_command_source(command, theirs);
@@ -156,7 +155,7 @@ static lm_status decides(bool *theirs_decides, lm_command *command, const char *
     return LM_OK;
 }
 
-/* It has the unit of the length that was given with it, or that it was given on top of. */
+/* --total_batch_size has the unit of the length that was given with it, or that it was given on top of. */
 static bool total_counts_tokens(const lm_command *command) {
     for (lm_option_source source = lm_command_source(command, "total_batch_size"); source > LM_FROM_DEFAULT; source--) {
         if (lm_command_text(command, "block_size", source)) return true;
@@ -194,7 +193,7 @@ static lm_status translate_evaluation(lm_train_options *o, lm_command *command, 
     return LM_OK;
 }
 
-static lm_status translate_last_rate(lm_train_options *o, lm_command *command, lm_error *err) {
+static lm_status translate_min_lr(lm_train_options *o, lm_command *command, lm_error *err) {
     bool is_absolute;
     double last = o->foreign.min_lr, peak = o->schedule.lr;
     LM_TRY(decides(&is_absolute, command, "min_lr", "min_lr_ratio", err));
@@ -231,19 +230,20 @@ static lm_status translate_peft(lm_train_options *o, lm_command *command, lm_err
 
 /* --device cuda:N is the Nth of the visible cards. It is too late to narrow CUDA_VISIBLE_DEVICES: an MPI that knows
  * CUDA has started the driver, which reads that once. */
-static void choose_card(lm_device_options *options, const lm_command *command, int ranks) {
+static void choose_card(lm_device_options *options, const lm_command *command, int world_size) {
     const char *device = lm_command_written(command, "device");
     const char *colon = device ? strchr(device, ':') : NULL;
     if (!colon) return;
     options->card = (int)strtol(colon + 1, NULL, 10);
-    if (ranks > 1) lm_log("--device %s names one card, but each rank takes its own", device);
+    if (world_size > 1) lm_log("--device %s names one card, but each rank takes its own", device);
 }
 
-lm_status lm_translate(lm_train_options *o, lm_command *command, int ranks, lm_error *err) {
+lm_status lm_translation_apply(lm_train_options *o, int world_size, lm_error *err) {
+    lm_command *command = &o->command;
     LM_TRY(translate_batch(o, command, err));
     LM_TRY(translate_evaluation(o, command, err));
-    LM_TRY(translate_last_rate(o, command, err));
+    LM_TRY(translate_min_lr(o, command, err));
     LM_TRY(translate_peft(o, command, err));
-    choose_card(&o->device, command, ranks);
+    choose_card(&o->device, command, world_size);
     return LM_OK;
 }

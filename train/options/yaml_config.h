@@ -1,4 +1,4 @@
-/* Options in a YAML file, as ReLoRA's --training_config takes them, over libyaml. */
+/* ReLoRA's --training_config takes options in a YAML file, which this reads with libyaml. */
 #pragma once
 
 #include "common/base/json.h"

@@ -1,76 +1,185 @@
 #include "train/planning/forecast.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
+#include "common/base/log.h"
 #include "common/base/results.h"
+#include "common/runtime/gpu.h"
 #include "train/checkpoint/contents.h"
-#include "train/planning/report.h"
 #include "train/planning/sizing.h"
-#include "train/run/inputs.h"
-#include "train/run/layout.h"
-#include "train/run/start.h"
+#include "train/run/data.h"
+#include "train/run/provenance.h"
 
-static lm_status count_traffic(lm_forecast *f, lm_run *planned, lm_error *err) {
-    int64_t most_a_micro_batch = lm_parallel_bytes_sent(&planned->parallel, 1, true);
+typedef struct {
+    lm_scenario scenario;
+    int64_t parameters, trained_parameters;
+    lm_need need;
+    int64_t micro_batches;      /* A step has this many if every sequence has its full length. */
+    int64_t largest_batch_size; /* This is 0 if no batch size fits. */
+    lm_advice advice;           /* There is advice only if the scenario does not fit. */
+    int64_t bytes_sent, bytes_sent_at_refresh;
+    int64_t checkpoint_bytes;
+} forecast;
+
+static bool has_limit(const forecast *f) {
+    return f->scenario.memory_bytes < LM_UNKNOWN_MEMORY;
+}
+
+static lm_status count_traffic(forecast *f, lm_trainer *trainer, lm_error *err) {
+    int64_t most_a_micro_batch = lm_parallel_bytes_sent(&trainer->parallel, 1, true);
     if (most_a_micro_batch > INT64_MAX / 4 / f->micro_batches)
         return lm_refuse(err, "an update of %" PRId64 " micro-batches would send exabytes; lower --total_batch_size",
                          f->micro_batches);
-    f->bytes_sent = lm_parallel_bytes_sent(&planned->parallel, f->micro_batches, false);
-    f->bytes_sent_at_refresh = lm_parallel_bytes_sent(&planned->parallel, f->micro_batches, true);
+    f->bytes_sent = lm_parallel_bytes_sent(&trainer->parallel, f->micro_batches, false);
+    f->bytes_sent_at_refresh = lm_parallel_bytes_sent(&trainer->parallel, f->micro_batches, true);
     return LM_OK;
 }
 
-static lm_status make_forecast(lm_forecast *f, lm_scenario scenario, lm_error *err) {
-    *f = (lm_forecast){scenario, .micro_batches = lm_ceil_div(lm_rows_a_rank(&scenario), scenario.batch_size)};
+static lm_status make_forecast(forecast *f, lm_scenario scenario, lm_error *err) {
+    *f = (forecast){scenario, .micro_batches = lm_ceil_div(lm_scenario_local_batch(&scenario), scenario.batch_size)};
     LM_TRY(lm_scenario_need(&f->need, &scenario, err));
-    if (lm_forecast_has_limit(f)) f->largest_batch_size = lm_largest_batch(&scenario, 1, LM_MAX_BATCH_SEQUENCES);
-    if (f->need.total > f->need.available) f->advice = lm_advise(&scenario);
+    if (has_limit(f)) f->largest_batch_size = lm_scenario_largest_batch(&scenario, 1, LM_MAX_BATCH_SEQUENCES);
+    if (f->need.total > f->need.available) f->advice = lm_scenario_advise(&scenario);
 
-    lm_trial trial;
-    LM_TRY(lm_trial_open(&trial, &scenario, 0, err));
-    f->parameters = trial.run.model.parameters.values;
-    f->trained_parameters = trial.run.model.parameters.trained_values;
-    f->checkpoint_bytes = lm_checkpoint_bytes(&trial.run.optimizer);
-    lm_status status = count_traffic(f, &trial.run, err);
-    lm_trial_close(&trial);
+    lm_planned_rank planned;
+    LM_TRY(lm_scenario_plan_rank(&planned, &scenario, 0, err));
+    f->parameters = planned.trainer.model.parameters.values;
+    f->trained_parameters = planned.trainer.model.parameters.trained_values;
+    f->checkpoint_bytes = lm_contents_total_bytes(&planned.trainer.optimizer);
+    lm_status status = count_traffic(f, &planned.trainer, err);
+    lm_trainer_free(&planned.trainer);
     return status;
 }
 
-/* A plan needs no data, so data that cannot be opened is passed over. */
-static lm_status check_coverage(lm_run *run, lm_error *err) {
-    const lm_train_options *o = &run->options;
-    lm_error unused;
-    if (!o->data_path || (!run->corpus.path && lm_corpus_open(&run->corpus, o->data_path, &unused))) return LM_OK;
-    if (o->val_data_path && lm_corpus_open(&run->validation.corpus, o->val_data_path, &unused))
-        lm_corpus_close(&run->validation.corpus);
-    lm_run_choose_layout(run);
-    LM_TRY(lm_run_measure_coverage(run, err));
-    lm_run_log_coverage(run);
-    return LM_OK;
+static bool fits(const forecast *f) {
+    return f->need.total <= f->need.available;
 }
 
-static lm_status print_forecast(lm_run *run, lm_error *err) {
-    lm_train_options *o = &run->options;
-    int ranks = (int)o->ranks;
+static void set_count(json_t *object, const char *key, int64_t count) {
+    json_object_set_new(object, key, json_integer(count));
+}
+
+static json_t *forecast_json(const forecast *f) {
+    const lm_scenario *s = &f->scenario;
+    bool limited = has_limit(f);
+    json_t *memory = json_object();
+    for (int category = 0; category < LM_MEMORY_CATEGORIES; category++)
+        set_count(memory, lm_memory_category_names[category], f->need.bytes[category]);
+    set_count(memory, "process", f->need.process);
+    set_count(memory, "total", f->need.total);
+
+    json_t *object = json_pack("{s:s, s:s}", "device", lm_device_is_gpu(s->device) ? "cuda" : "cpu", "dtype",
+                               lm_float_dtype_names[s->dtype]);
+    set_count(object, "ranks", s->world_size);
+    set_count(object, "parameters", f->parameters);
+    set_count(object, "trainable_parameters", f->trained_parameters);
+    set_count(object, "total_batch_size", s->total_batch_size);
+    set_count(object, "batch_size", s->batch_size);
+    set_count(object, "micro_batches", f->micro_batches);
+    json_object_set_new(object, "memory", memory);
+    json_object_set_new(object, "available_memory", limited ? json_integer(f->need.available) : json_null());
+    json_object_set_new(object, "fits", limited ? json_boolean(fits(f)) : json_null());
+    json_object_set_new(object, "largest_batch_size", limited ? json_integer(f->largest_batch_size) : json_null());
+    json_object_set_new(object, "advice",
+                        f->advice.world_size == 0
+                            ? json_null()
+                            : json_pack("{s:i, s:s, s:b}", "ranks", f->advice.world_size, "flags", f->advice.flags,
+                                        "changes_result", f->advice.changes_result));
+    set_count(object, "bytes_sent", f->bytes_sent);
+    set_count(object, "bytes_sent_at_refresh", f->bytes_sent_at_refresh);
+    set_count(object, "checkpoint_bytes", f->checkpoint_bytes);
+    return object;
+}
+
+static void print_row(const char *label, const char *value, const char *note) {
+    printf("%-22s%12s%s%s\n", label, value, note[0] ? "  " : "", note);
+}
+
+static void print_bytes(const char *label, int64_t bytes, const char *note) {
+    print_row(label, lm_bytes_text((double)bytes).text, note);
+}
+
+static void print_count(const char *label, int64_t count) {
+    print_row(label, lm_count_text((double)count).text, "");
+}
+
+static lm_path origin_of_limit(const lm_scenario *s) {
+    if (lm_device_is_gpu(s->device))
+        return lm_path_of("--device_memory, less %s for CUDA%s (not measured on a GPU) and part-used pages",
+                          lm_bytes_text((double)lm_gpu_allowance(s->world_size)).text,
+                          s->world_size > 1 ? " and NCCL" : "");
+    if (s->options->device.device_memory != LM_UNSET) return lm_path_of("--device_memory");
+    return lm_path_of("a rank's share of this machine; --device_memory plans for another");
+}
+
+static void print_memory(const forecast *f) {
+    static const char *const notes[LM_MEMORY_CATEGORIES] = {
+        [LM_MEMORY_WORKSPACE] = "the optimizer's scratch, with that of SVDs",
+        [LM_MEMORY_BUFFERS] = "what travels between ranks, and the passes' copies of projectors"};
+    puts(f->scenario.world_size > 1 ? "peak memory of the fullest rank" : "peak memory");
+    for (int category = 0; category < LM_MEMORY_CATEGORIES; category++)
+        if (f->need.bytes[category] > 0)
+            print_bytes(lm_path_of("  %s", lm_memory_category_names[category]).text, f->need.bytes[category],
+                        notes[category] ? notes[category] : "");
+    print_bytes("  process", f->need.process, "libraries and their scratch");
+    print_bytes("  total", f->need.total, lm_path_of("%" PRId64 " bytes", f->need.total).text);
+    if (!has_limit(f)) {
+        print_row("  available", "unknown", "give --device_memory to see what fits");
+        return;
+    }
+    print_bytes("  available", f->need.available, origin_of_limit(&f->scenario).text);
+    print_row("largest --batch_size",
+              f->largest_batch_size ? lm_path_of("%" PRId64, f->largest_batch_size).text : "none", "");
+}
+
+static void print_table(const forecast *f) {
+    const lm_scenario *s = &f->scenario;
+    printf("plan for %d x %s in %s, with --optimizer %s\n", s->world_size, s->device->description,
+           lm_float_dtype_names[s->dtype], s->options->optimizer.method->name);
+    printf("an update has %" PRId64 " rows of %" PRId64 "; a rank takes them in %" PRId64 " micro-batch%s of %" PRId64
+           "\n\n",
+           s->total_batch_size, s->options->max_length, f->micro_batches, f->micro_batches == 1 ? "" : "es",
+           s->batch_size);
+    print_count("parameters", f->parameters);
+    print_count("trainable parameters", f->trained_parameters);
+    print_memory(f);
+    print_bytes("sent an update", f->bytes_sent, s->world_size > 1 ? "by each rank" : "");
+    if (f->bytes_sent_at_refresh != f->bytes_sent) print_bytes("sent at a refresh", f->bytes_sent_at_refresh, "");
+    print_bytes("checkpoint", f->checkpoint_bytes, "");
+    if (!fits(f))
+        printf("\nThe run does not fit; %s.\n", lm_scenario_advice_text(s, &f->advice).text);
+    else if (has_limit(f))
+        puts("\nThe run fits.");
+}
+
+static lm_status print_forecast(lm_train_options *o, const lm_start *start, lm_train_data *data, lm_device *device,
+                                const lm_comm *comm, lm_error *err) {
     lm_model_config config = {0};
-    lm_forecast forecast;
-    LM_TRY(lm_device_outline(&run->device, run->comm, ranks, &o->device, err));
-    /* Only this vocabulary is not known without the data. */
-    if (o->shape.vocab_size == 0 && o->data_path) LM_TRY(lm_corpus_open(&run->corpus, o->data_path, err));
-    LM_TRY(lm_run_choose_model(run, &config, err));
-    LM_TRY(lm_run_read_earlier_sizes(run, err));
-    if (o->total_batch_size == LM_UNSET)
-        o->total_batch_size = lm_default_batch_size(run, &config, ranks, run->device.memory_bytes) * ranks;
-    LM_TRY(make_forecast(&forecast, lm_scenario_of(run, &config, ranks, run->device.memory_bytes), err));
-    LM_TRY(check_coverage(run, err));
+    forecast f;
+    LM_TRY(lm_device_outline(device, comm, (int)o->ranks, &o->device, err));
+    /* --vocab_size 0 takes the tokenizer's length, which is the one size that needs the data. */
+    if (o->sizes.vocab_size == 0 && o->data_path) LM_TRY(lm_corpus_open(&data->corpus, o->data_path, err));
+    LM_TRY(lm_data_choose_tokenizer(data, o, start, err));
+    LM_TRY(lm_start_choose_config(&config, start, o, data->tokenizer, err));
+    LM_TRY(make_forecast(&f, lm_sizing_choose(o, device, &config, start, (int)o->ranks), err));
+    LM_TRY(lm_data_preview(data, o, start, err));
     if (o->json)
-        lm_print_json(lm_forecast_json(&forecast), JSON_INDENT(2));
+        lm_print_json(forecast_json(&f), JSON_INDENT(2));
     else
-        lm_forecast_print_table(&forecast);
+        print_table(&f);
     return lm_flush_results(err);
 }
 
-lm_status lm_run_forecast(lm_run *run, lm_error *err) {
-    LM_TRY(lm_start_find(run, err));
-    return run->comm->rank == 0 ? print_forecast(run, err) : LM_OK;
+lm_status lm_forecast_print(lm_train_options *o, const lm_comm *comm, lm_error *err) {
+    lm_start start = {0};
+    lm_train_data data = {0};
+    lm_device device = {0};
+    lm_status status = lm_start_find(&start, o, comm, err);
+    if (!status) status = lm_provenance_check(&start, o, comm, err);
+    if (!status && comm->rank == 0) status = print_forecast(o, &start, &data, &device, comm, err);
+    lm_device_close(&device);
+    lm_data_close(&data);
+    lm_start_close(&start);
+    return status;
 }

@@ -1,46 +1,44 @@
 #include "train/planning/scenario.h"
 
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "common/base/memory.h"
+#include "common/runtime/gpu.h"
 #include "kernels/random.h"
-#include "train/run/memory.h"
 
-static lm_status plan_rank(lm_trial *trial, const lm_scenario *s, int rank, lm_error *err) {
-    lm_run *run = &trial->run;
-    lm_train_options *o = &run->options;
-    *trial = (lm_trial){.comm = {.rank = rank, .world_size = s->ranks}, .run = *s->run};
-    run->comm = run->device.comm = &trial->comm;
-    run->device.memory_bytes = s->memory_bytes;
-    o->total_batch_size = s->total_batch_size;
-    o->batch_size = s->batch_size;
-    o->device.dtype = (int)s->dtype;
-    o->fitting = s->fitting;
-    LM_TRY(lm_fitting_check(o, &run->optimizer, s->ranks, err));
-    LM_TRY(lm_loader_check_capacity(s->batch_size * o->max_length, o->max_length, err));
-    return lm_run_plan_memory(run, s->config, s->batch_size * o->max_length, err);
+static lm_status plan_trainer(lm_planned_rank *planned, const lm_model_config *config, lm_error *err) {
+    const lm_train_options *o = &planned->options;
+    LM_TRY(lm_memory_options_check(o, planned->comm.world_size, err));
+    LM_TRY(lm_loader_check_capacity(o->batch_size * o->max_length, o->max_length, err));
+    return lm_trainer_plan(&planned->trainer, o, &planned->device, config, o->batch_size * o->max_length, err);
 }
 
-lm_status lm_trial_open(lm_trial *trial, const lm_scenario *scenario, int rank, lm_error *err) {
-    lm_status status = plan_rank(trial, scenario, rank, err);
-    if (status) lm_trial_close(trial);
+lm_status lm_scenario_plan_rank(lm_planned_rank *planned, const lm_scenario *s, int rank, lm_error *err) {
+    *planned = (lm_planned_rank){{.rank = rank, .world_size = s->world_size}, *s->device, .options = *s->options};
+    planned->device.comm = &planned->comm;
+    planned->device.memory_bytes = s->memory_bytes;
+    planned->options.total_batch_size = s->total_batch_size;
+    planned->options.batch_size = s->batch_size;
+    planned->options.device.dtype = (int)s->dtype;
+    planned->options.memory = s->memory;
+    lm_status status = plan_trainer(planned, s->config, err);
+    if (status) lm_trainer_free(&planned->trainer);
     return status;
 }
 
-void lm_trial_close(lm_trial *trial) {
-    lm_run_free_memory(&trial->run);
-}
-
 static lm_status need_of_rank(lm_need *need, const lm_scenario *scenario, int rank, lm_error *err) {
-    lm_trial trial;
-    LM_TRY(lm_trial_open(&trial, scenario, rank, err));
-    *need = lm_plan_need(&trial.run.plan, &trial.run.device);
-    lm_trial_close(&trial);
+    lm_planned_rank planned;
+    LM_TRY(lm_scenario_plan_rank(&planned, scenario, rank, err));
+    *need = lm_plan_need(&planned.trainer.plan, &planned.device);
+    lm_trainer_free(&planned.trainer);
     return LM_OK;
 }
 
-/* Equal for ranks that hold the same shapes, whichever blocks they come from. */
-static uint64_t holdings_hash(const lm_model *model, int rank) {
+/* The hash is equal for ranks whose local shards have the same shapes, whichever blocks they come from. */
+static uint64_t local_shards_hash(const lm_model *model, int rank) {
     const lm_parameters *parameters = &model->parameters;
     uint64_t hash = 0;
     for (const lm_unit *unit = parameters->units; unit < parameters->units + parameters->unit_count; unit++)
@@ -58,22 +56,22 @@ typedef struct {
     int *ranks, count;
 } rank_list;
 
-/* One rank of each kind: a thousand ranks come in a few kinds, and planning each would take seconds. */
+/* Lists one rank of each kind. A thousand ranks come in a few kinds, and planning each would take seconds. */
 static lm_status list_unlike_ranks(rank_list *list, const lm_scenario *scenario, lm_error *err) {
-    lm_trial trial;
-    LM_TRY(lm_trial_open(&trial, scenario, 0, err));
-    int ranks = scenario->fitting.sharding == LM_SHARD_NONE ? 1 : scenario->ranks;
+    lm_planned_rank planned;
+    LM_TRY(lm_scenario_plan_rank(&planned, scenario, 0, err));
+    int ranks = scenario->memory.sharding == LM_SHARD_NONE ? 1 : scenario->world_size;
     uint64_t *hashes = lm_alloc(ranks, sizeof *hashes);
     *list = (rank_list){lm_alloc(ranks, sizeof *list->ranks), 0};
     for (int rank = 0; rank < ranks; rank++) {
         int like = 0;
-        hashes[list->count] = holdings_hash(&trial.run.model, rank);
+        hashes[list->count] = local_shards_hash(&planned.trainer.model, rank);
         while (hashes[like] != hashes[list->count])
             like++;
         if (like == list->count) list->ranks[list->count++] = rank;
     }
     free(hashes);
-    lm_trial_close(&trial);
+    lm_trainer_free(&planned.trainer);
     return LM_OK;
 }
 
@@ -95,8 +93,8 @@ static bool fits(lm_scenario scenario, int rank, int64_t batch_size) {
     lm_need need;
     lm_error refusal;
     scenario.batch_size = batch_size;
-    scenario.fitting.optimizer_batch_memory = 0; /* it takes only what the micro-batch leaves */
-    if (lm_scenario_is_per_layer(&scenario)) scenario.total_batch_size = batch_size * scenario.ranks;
+    scenario.memory.optimizer_batch_memory = 0; /* The optimizer takes only what the micro-batch leaves. */
+    if (lm_scenario_is_per_layer(&scenario)) scenario.total_batch_size = batch_size * scenario.world_size;
     return need_of_rank(&need, &scenario, rank, &refusal) == LM_OK && need.total <= need.available;
 }
 
@@ -110,7 +108,7 @@ static int64_t largest_on_rank(const lm_scenario *scenario, int rank, int64_t le
     return least;
 }
 
-int64_t lm_largest_batch(const lm_scenario *scenario, int64_t least, int64_t most) {
+int64_t lm_scenario_largest_batch(const lm_scenario *scenario, int64_t least, int64_t most) {
     lm_scenario smallest = *scenario;
     smallest.total_batch_size = smallest.batch_size = 1;
     rank_list unlike;
@@ -121,4 +119,168 @@ int64_t lm_largest_batch(const lm_scenario *scenario, int64_t least, int64_t mos
         most = largest_on_rank(scenario, unlike.ranks[i], least, most);
     free(unlike.ranks);
     return most;
+}
+
+enum { MOST_RANKS = 1024 };
+
+/* These are the remedies for a run that does not fit, in order of preference. A set of them is a mask. */
+enum {
+    OTHER_BATCH_SIZE = 1 << 0,
+    RECOMPUTE_CHEAP = 1 << 1,
+    RECOMPUTE_BLOCKS = 1 << 2,
+    SHARD_OPTIMIZER = 1 << 3,
+    SHARD_FULL = 1 << 4,
+    PER_LAYER = 1 << 5,
+    NARROW_STATE = 1 << 6,
+    NO_MASTERS = 1 << 7,
+    FEWER_SEQUENCES = 1 << 8, /* This shrinks the global batch, where that is one micro-batch. */
+    ALL_REMEDIES = (1 << 9) - 1,
+    CHANGE_RESULT = NARROW_STATE | NO_MASTERS | FEWER_SEQUENCES,
+};
+
+/* Sequences of the global batch are given up last, and then as few as can be. */
+static int64_t cost_of(unsigned remedies, int64_t sequences_lost) {
+    return 256 * sequences_lost + 16L * __builtin_popcount(remedies & CHANGE_RESULT) + __builtin_popcount(remedies);
+}
+
+/* Returns the remedies that the scenario does not have already. A run that is resumed keeps what shapes its result. */
+static unsigned open_remedies(const lm_scenario *s) {
+    const lm_memory_options *f = &s->memory;
+    unsigned closed = s->start->kind == LM_START_RESUMED ? CHANGE_RESULT : 0;
+    if (f->activation_checkpointing >= LM_RECOMPUTE_CHEAP) closed |= RECOMPUTE_CHEAP;
+    if (f->activation_checkpointing == LM_RECOMPUTE_BLOCKS) closed |= RECOMPUTE_BLOCKS;
+    if (s->world_size == 1 || f->sharding >= LM_SHARD_OPTIMIZER) closed |= SHARD_OPTIMIZER;
+    if (s->world_size == 1 || f->sharding == LM_SHARD_FULL) closed |= SHARD_FULL;
+    if (lm_scenario_is_per_layer(s)) closed |= PER_LAYER;
+    if (f->state_dtype == LM_BF16) closed |= NARROW_STATE;
+    if (!f->master_weights || s->options->device.tf32) closed |= NO_MASTERS;
+    return ALL_REMEDIES & ~closed;
+}
+
+/* Returns whether the global batch is a multiple of batch_size, so that another batch_size must divide it. */
+static bool accumulation_counts(const lm_command *command) {
+    return lm_command_given(command, "gradient_accumulation") || !lm_command_given(command, "total_batch_size");
+}
+
+/* Applies the remedies, and returns whether the scenario then fits. */
+static bool apply(lm_scenario *s, unsigned remedies) {
+    lm_memory_options *f = &s->memory;
+    if (remedies & RECOMPUTE_CHEAP) f->activation_checkpointing = LM_RECOMPUTE_CHEAP;
+    if (remedies & RECOMPUTE_BLOCKS) f->activation_checkpointing = LM_RECOMPUTE_BLOCKS;
+    if (remedies & SHARD_OPTIMIZER) f->sharding = LM_SHARD_OPTIMIZER;
+    if (remedies & SHARD_FULL) f->sharding = LM_SHARD_FULL;
+    if (remedies & PER_LAYER) f->per_layer = true;
+    if (remedies & NARROW_STATE) f->state_dtype = LM_BF16;
+    if (remedies & NO_MASTERS) f->master_weights = false, s->dtype = LM_BF16;
+
+    int64_t sequences = lm_scenario_local_batch(s), most = lm_min(s->batch_size, sequences), least = most;
+    bool is_free = (remedies & OTHER_BATCH_SIZE) || s->options->batch_size == LM_AUTO;
+    if (!lm_scenario_is_per_layer(s)) {
+        if (remedies & FEWER_SEQUENCES) return false;
+        if (is_free) least = 1;
+    } else if (remedies & FEWER_SEQUENCES) {
+        least = 1, most = sequences;
+    } else {
+        if (most < sequences && !is_free) return false;
+        least = most = sequences;
+    }
+    s->batch_size = lm_scenario_largest_batch(s, least, most);
+    if (s->batch_size == 0) return false;
+    if (remedies & FEWER_SEQUENCES) s->total_batch_size = s->batch_size * s->world_size;
+    while (accumulation_counts(&s->options->command) && lm_scenario_local_batch(s) % s->batch_size != 0)
+        s->batch_size--;
+    return true;
+}
+
+static bool both(unsigned remedies, unsigned pair) {
+    return (remedies & pair) == pair;
+}
+
+static bool find_cheapest(lm_scenario *found, unsigned *chosen, const lm_scenario *scenario, unsigned open) {
+    int64_t least_cost = INT64_MAX;
+    for (unsigned remedies = 0; remedies <= open; remedies++) {
+        if ((remedies & ~open) || cost_of(remedies, (remedies & FEWER_SEQUENCES) != 0) >= least_cost) continue;
+        if (both(remedies, RECOMPUTE_CHEAP | RECOMPUTE_BLOCKS) || both(remedies, SHARD_OPTIMIZER | SHARD_FULL) ||
+            both(remedies, OTHER_BATCH_SIZE | FEWER_SEQUENCES))
+            continue;
+        lm_scenario changed = *scenario;
+        if (!apply(&changed, remedies)) continue;
+        int64_t cost = cost_of(remedies, scenario->total_batch_size - changed.total_batch_size);
+        if (cost >= least_cost) continue;
+        *found = changed;
+        *chosen = remedies;
+        least_cost = cost;
+    }
+    return least_cost < INT64_MAX;
+}
+
+LM_PRINTF(2) static void add_flag(lm_advice *advice, const char *format, ...) {
+    size_t used = strlen(advice->flags);
+    if (used > 0) advice->flags[used++] = ' ';
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(advice->flags + used, sizeof advice->flags - used, format, arguments);
+    va_end(arguments);
+}
+
+/* The flags are in the terms of the command, so that the global batch stays what the scenario says. */
+static void add_batch_flags(lm_advice *advice, const lm_scenario *s, unsigned remedies) {
+    const lm_command *command = &s->options->command;
+    const lm_train_options *o = s->options;
+    bool counts_tokens = lm_command_source(command, "block_size") > lm_command_source(command, "max_length");
+    const char *flag = lm_command_typed(command, "micro_batch_size") ? "micro_batch_size" : "batch_size";
+    if ((remedies & (OTHER_BATCH_SIZE | FEWER_SEQUENCES)) && o->batch_size != LM_AUTO) {
+        int64_t accumulation = lm_scenario_local_batch(s) / s->batch_size;
+        add_flag(advice, "--%s %" PRId64, flag, s->batch_size);
+        if (accumulation_counts(command) && (accumulation > 1 || lm_command_given(command, "gradient_accumulation")))
+            add_flag(advice, "--gradient_accumulation %" PRId64, accumulation);
+    }
+    if (lm_command_given(command, "total_batch_size") && s->total_batch_size != o->total_batch_size)
+        add_flag(advice, "--total_batch_size %" PRId64, s->total_batch_size * (counts_tokens ? o->max_length : 1));
+}
+
+static lm_advice advice_for(const lm_scenario *s, unsigned remedies) {
+    lm_advice advice = {.world_size = s->world_size,
+                        .changes_result = s->total_batch_size != s->options->total_batch_size};
+    advice.changes_result |= (remedies & CHANGE_RESULT) != 0;
+    add_batch_flags(&advice, s, remedies);
+    if (remedies & RECOMPUTE_CHEAP) add_flag(&advice, "--activation_checkpointing cheap");
+    if (remedies & RECOMPUTE_BLOCKS) add_flag(&advice, "--activation_checkpointing block");
+    if (remedies & SHARD_OPTIMIZER) add_flag(&advice, "--sharding optimizer");
+    if (remedies & SHARD_FULL) add_flag(&advice, "--sharding full");
+    if (remedies & PER_LAYER) add_flag(&advice, "--per_layer");
+    if (remedies & NARROW_STATE) add_flag(&advice, "--state_dtype bfloat16");
+    if ((int)s->dtype != s->options->device.dtype) add_flag(&advice, "--dtype bfloat16");
+    if (remedies & NO_MASTERS) add_flag(&advice, "--master_weights false");
+    return advice;
+}
+
+lm_advice lm_scenario_advise(const lm_scenario *scenario) {
+    lm_scenario found, wider = *scenario;
+    unsigned remedies;
+    if (find_cheapest(&found, &remedies, scenario, open_remedies(scenario))) return advice_for(&found, remedies);
+    for (wider.world_size = 2; wider.world_size <= MOST_RANKS; wider.world_size *= 2) {
+        if (wider.world_size <= scenario->world_size) continue;
+        if (accumulation_counts(&scenario->options->command))
+            wider.total_batch_size = lm_scenario_local_batch(scenario) * wider.world_size;
+        if (wider.total_batch_size > LM_MAX_BATCH_SEQUENCES) break;
+        if (lm_device_is_gpu(scenario->device))
+            wider.memory_bytes =
+                scenario->memory_bytes + lm_gpu_allowance(scenario->world_size) - lm_gpu_allowance(wider.world_size);
+        if (find_cheapest(&found, &remedies, &wider, open_remedies(&wider) & ~CHANGE_RESULT))
+            return advice_for(&found, remedies);
+    }
+    return (lm_advice){0};
+}
+
+lm_path lm_scenario_advice_text(const lm_scenario *scenario, const lm_advice *advice) {
+    if (advice->world_size == 0)
+        return lm_path_of(
+            "neither flags nor up to %d ranks would make it fit, so use more memory, a smaller model or a "
+            "lower --max_length",
+            MOST_RANKS);
+    lm_path where =
+        advice->world_size > scenario->world_size ? lm_path_of(" on %d such ranks", advice->world_size) : (lm_path){0};
+    return lm_path_of("it would fit%s%s%s%s", where.text, advice->flags[0] ? " with " : "", advice->flags,
+                      advice->changes_result ? ", which changes the result" : "");
 }

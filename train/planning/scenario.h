@@ -1,42 +1,62 @@
-/* The memory that a run would need, as it is or with other settings. Nothing here is collective or allocates a tensor.
- */
+/* A scenario is a run, as it is given or with other settings, whose memory can be worked out without a device or data.
+ * No call here is collective or allocates a tensor. */
 #pragma once
 
-#include "train/run/run.h"
+#include "train/options/memory_options.h"
+#include "train/run/start.h"
 
-/* A run whose device is open or outlined and whose memory is not yet planned, with settings that replace its own. */
 typedef struct {
-    const lm_run *run;
+    const lm_train_options *options;
+    const lm_device *device; /* The device is open or outlined. */
     const lm_model_config *config;
-    int64_t memory_bytes; /* as the device's, on every rank */
-    int ranks;
+    const lm_start *start;
+
+    /* These replace the values of the options and of the device. */
+    int64_t memory_bytes;
+    int world_size;
     int64_t total_batch_size;
-    int64_t batch_size; /* at most lm_rows_a_rank */
+    int64_t batch_size; /* This is at most lm_scenario_local_batch. */
     lm_dtype dtype;
-    lm_fitting fitting;
+    lm_memory_options memory;
 } lm_scenario;
 
-static inline int64_t lm_rows_a_rank(const lm_scenario *scenario) {
-    return lm_ceil_div(scenario->total_batch_size, scenario->ranks);
+/* Returns the number of sequences that a rank takes in a step. */
+static inline int64_t lm_scenario_local_batch(const lm_scenario *scenario) {
+    return lm_ceil_div(scenario->total_batch_size, scenario->world_size);
 }
 
 static inline bool lm_scenario_is_per_layer(const lm_scenario *scenario) {
-    return lm_updates_per_layer(&scenario->fitting, scenario->run->optimizer.method);
+    return lm_memory_options_per_layer(&scenario->memory, scenario->options->optimizer.method);
 }
 
-/* One rank of a scenario, planned. It must not move. */
+/* This is the planned trainer of one rank of a scenario, with what it points to. It must not move. */
 typedef struct {
     lm_comm comm;
-    lm_run run;
-} lm_trial;
+    lm_device device;
+    lm_train_options options;
+    lm_trainer trainer;
+} lm_planned_rank;
 
-/* Refuses what the run would. After success, call lm_trial_close. */
-LM_CHECKED lm_status lm_trial_open(lm_trial *trial, const lm_scenario *scenario, int rank, lm_error *err);
-void lm_trial_close(lm_trial *trial);
+/* Refuses what the run would refuse. After a success, the caller frees planned->trainer. */
+LM_CHECKED lm_status lm_scenario_plan_rank(lm_planned_rank *planned, const lm_scenario *scenario, int rank,
+                                           lm_error *err);
 
-/* Of the fullest rank. */
+/* Gives the memory that the fullest rank needs. */
 LM_CHECKED lm_status lm_scenario_need(lm_need *need, const lm_scenario *scenario, lm_error *err);
 
-/* The largest batch_size from `least` to `most` that fits on every rank; 0 if there is none, or if the run would be
- * refused. Under per-layer updates, total_batch_size follows it. */
-int64_t lm_largest_batch(const lm_scenario *scenario, int64_t least, int64_t most);
+/* Returns the largest batch_size from `least` to `most` that fits on every rank. It returns 0 if there is none, or if
+ * the run would be refused. Under per-layer updates, total_batch_size follows batch_size. */
+int64_t lm_scenario_largest_batch(const lm_scenario *scenario, int64_t least, int64_t most);
+
+typedef struct {
+    int world_size;  /* This is the scenario's or more, or 0 if nothing helps. */
+    char flags[256]; /* The user adds these to the command line. */
+    bool changes_result;
+} lm_advice;
+
+/* Finds what would make the scenario fit: the fewest flags that change the result, and among those the fewest flags.
+ * More ranks are the last resort. */
+lm_advice lm_scenario_advise(const lm_scenario *scenario);
+
+/* Returns a clause such as "it would fit with --batch_size 4". */
+lm_path lm_scenario_advice_text(const lm_scenario *scenario, const lm_advice *advice);

@@ -36,7 +36,7 @@ lm_status lm_journal_replace_by_copy(const char *path, lm_error *err) {
     return status;
 }
 
-/* Of the line whose last byte is before `end`. */
+/* Finds the start of the line whose last byte is before `end`. */
 static lm_status find_line_start(int64_t *start, const lm_input *file, int64_t end, lm_error *err) {
     char window[WINDOW_BYTES];
     for (*start = end - 1; *start > 0;) {
@@ -96,9 +96,9 @@ static lm_status append(lm_journal *journal, const char *data, int64_t bytes, lm
 }
 
 lm_status lm_journal_append(lm_journal *journal, const void *data, int64_t bytes, lm_error *err) {
-    LM_TRY(lm_claim_check(journal->claim, LM_OK, err));
+    LM_TRY(lm_lease_check(journal->lease, LM_OK, err));
     lm_status status = append(journal, data, bytes, err);
-    return status ? lm_claim_check(journal->claim, status, err) : LM_OK;
+    return status ? lm_lease_check(journal->lease, status, err) : LM_OK;
 }
 
 lm_status lm_journal_append_line(lm_journal *journal, const json_t *object, lm_error *err) {

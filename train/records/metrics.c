@@ -6,12 +6,39 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/output.h"
+#include "common/base/ownership.h"
+#include "common/formats/record_lines.h"
 #include "common/formats/run_record.h"
+#include "kernels/counts.h"
 
-lm_status lm_metrics_replace_by_copy(const lm_claim *claim, lm_error *err) {
-    LM_TRY(lm_journal_replace_by_copy(lm_path_join(claim->folder.text, LM_METRICS_FILE).text, err));
-    LM_TRY(lm_journal_replace_by_copy(lm_path_join(claim->folder.text, LM_SAMPLES_FILE).text, err));
-    lm_events_replace_by_copy(claim);
+static bool note_line(void *found, json_t *line, int64_t step) {
+    (void)line, (void)step;
+    return *(bool *)found = true;
+}
+
+/* A kill may have cut the first line short, and a power cut may have zeroed it, which reads as empty text. */
+static lm_status prove_lines(const char *path, const void *context, lm_error *err) {
+    (void)context;
+    static const char opening[] = "{\"update_step\"";
+    lm_path pattern = lm_path_of("%.*s*", (int)lm_min(lm_file_bytes(path), (int64_t)sizeof opening - 1), opening);
+    lm_status status = lm_prove_by_opening(path, pattern.text, err);
+    if (status == LM_BAD_INPUT) status = lm_prove_by_opening(path, "", err);
+    if (status != LM_BAD_INPUT) return status;
+    bool found = false;
+    LM_TRY(lm_record_lines_read(&(lm_line_reader){note_line, &found}, path, err));
+    return lm_proved_if(found);
+}
+
+lm_status lm_metrics_check_replaceable(const char *save_dir, lm_error *err) {
+    lm_proof proof = {"the record of a run in this folder", "choose another --save_dir", prove_lines, NULL};
+    LM_TRY(lm_check_replaceable(lm_path_join(save_dir, LM_METRICS_FILE).text, proof, err));
+    return lm_check_replaceable(lm_path_join(save_dir, LM_SAMPLES_FILE).text, proof, err);
+}
+
+lm_status lm_metrics_replace_by_copy(const lm_lease *lease, lm_error *err) {
+    LM_TRY(lm_journal_replace_by_copy(lm_path_join(lease->folder.text, LM_METRICS_FILE).text, err));
+    LM_TRY(lm_journal_replace_by_copy(lm_path_join(lease->folder.text, LM_SAMPLES_FILE).text, err));
+    lm_tensorboard_replace_by_copy(lease);
     return LM_OK;
 }
 
@@ -34,19 +61,19 @@ static lm_status rewind_files(lm_metrics *metrics, int64_t resumed_step, const j
     return lm_journal_append(&metrics->lines, "", 0, err);
 }
 
-lm_status lm_metrics_open(lm_metrics *metrics, const lm_claim *claim, int64_t resumed_step, lm_error *err) {
-    const char *folder = claim->folder.text;
-    *metrics = (lm_metrics){.lines = {claim, lm_path_join(folder, LM_METRICS_FILE)},
-                            .samples = {claim, lm_path_join(folder, LM_SAMPLES_FILE)}};
+lm_status lm_metrics_open(lm_metrics *metrics, const lm_lease *lease, int64_t resumed_step, lm_error *err) {
+    const char *folder = lease->folder.text;
+    *metrics = (lm_metrics){.lines = {lease, lm_path_join(folder, LM_METRICS_FILE)},
+                            .samples = {lease, lm_path_join(folder, LM_SAMPLES_FILE)}};
     const char *path = metrics->lines.path.text;
     if (lm_file_bytes(path) > 0 && resumed_step < 0)
         lm_log("%s has updates that no checkpoint holds, so the run starts from its beginning", path);
 
-    json_t *settings; /* a finished run's is the user's to damage, and then it is left out */
+    json_t *settings; /* A finished run's settings are not rewritten, so they may be damaged. */
     if (lm_json_load(&settings, lm_path_join(folder, LM_SETTINGS_FILE).text, 0, &(lm_error){0}))
         settings = json_object();
     lm_status status = rewind_files(metrics, resumed_step, settings, err);
-    if (!status) lm_events_open(&metrics->events, claim, resumed_step, settings);
+    if (!status) lm_tensorboard_open(&metrics->events, lease, resumed_step, settings);
     json_decref(settings);
     return status;
 }
@@ -56,12 +83,12 @@ static lm_status add_line(lm_metrics *metrics, json_t *scalars, json_t *label, l
     assert(scalars); /* jansson takes finite numbers only */
     json_t *line = json_copy(scalars);
     if (label) json_object_update(line, label);
-    lm_status status = metrics->lines.claim ? lm_journal_append_line(&metrics->lines, line, err) : LM_OK;
-    if (!status) lm_events_add_scalars(&metrics->events, scalars);
+    lm_status status = metrics->lines.lease ? lm_journal_append_line(&metrics->lines, line, err) : LM_OK;
+    if (!status) lm_tensorboard_add_scalars(&metrics->events, scalars);
     if (!status && label) {
         char *text = lm_json_text(label, 0);
-        lm_events_add_text(&metrics->events, json_integer_value(json_object_get(line, "update_step")), "eval_data",
-                           text);
+        lm_tensorboard_add_text(&metrics->events, json_integer_value(json_object_get(line, "update_step")), "eval_data",
+                                text);
         free(text);
     }
     json_decref(line);
@@ -74,59 +101,58 @@ static json_t *real_or_null(double value) {
     return isfinite(value) ? json_real(value) : json_null();
 }
 
-lm_status lm_metrics_add_update(lm_metrics *metrics, const lm_update_metrics *u, lm_error *err) {
-    json_t *line =
-        json_pack("{s:I, s:o, s:f, s:o, s:I, s:f, s:I}", "update_step", (json_int_t)u->update_step, "loss",
-                  real_or_null(u->loss), "lr", u->lr, u->gradnorm_is_projected ? "projected_gradnorm" : "gradnorm",
-                  real_or_null(u->gradnorm), "tokens_seen", (json_int_t)u->tokens_seen, "throughput_tokens",
-                  u->throughput_tokens, "max_memory", (json_int_t)u->max_memory);
-    if (u->bytes_sent > 0) json_object_set_new(line, "bytes_sent", json_integer(u->bytes_sent));
-    if (!isnan(u->mfu)) json_object_set_new(line, "mfu", json_real(u->mfu));
-    if (u->loss_scale > 0) json_object_set_new(line, "loss_scale", json_real(u->loss_scale));
-    if (u->loss_scale > 0 || u->skipped_updates > 0)
-        json_object_set_new(line, "skipped_updates", json_integer(u->skipped_updates));
-    if (!isnan(u->refresh_seconds)) json_object_set_new(line, "refresh_seconds", json_real(u->refresh_seconds));
-    if (u->cycles.restarts >= 0) {
-        json_object_set_new(line, "n_lora_restarts", json_integer(u->cycles.restarts));
-        json_object_set_new(line, "n_optimizer_resets", json_integer(u->cycles.resets));
+lm_status lm_metrics_add_step(lm_metrics *metrics, const lm_step_metrics *m, lm_error *err) {
+    json_t *line = json_pack(
+        "{s:I, s:o, s:f, s:o, s:I, s:f, s:I}", "update_step", (json_int_t)m->step, "loss", real_or_null(m->loss), "lr",
+        m->lr, m->gradnorm_is_projected ? "projected_gradnorm" : "gradnorm", real_or_null(m->gradnorm), "tokens_seen",
+        (json_int_t)m->tokens_seen, "throughput_tokens", m->throughput_tokens, "max_memory", (json_int_t)m->max_memory);
+    if (m->bytes_sent > 0) json_object_set_new(line, "bytes_sent", json_integer(m->bytes_sent));
+    if (!isnan(m->mfu)) json_object_set_new(line, "mfu", json_real(m->mfu));
+    if (m->loss_scale > 0) json_object_set_new(line, "loss_scale", json_real(m->loss_scale));
+    if (m->loss_scale > 0 || m->skipped_steps > 0)
+        json_object_set_new(line, "skipped_updates", json_integer(m->skipped_steps));
+    if (!isnan(m->refresh_seconds)) json_object_set_new(line, "refresh_seconds", json_real(m->refresh_seconds));
+    if (m->cycles.restarts >= 0) {
+        json_object_set_new(line, "n_lora_restarts", json_integer(m->cycles.restarts));
+        json_object_set_new(line, "n_optimizer_resets", json_integer(m->cycles.resets));
     }
     return add_line(metrics, line, NULL, err);
 }
 
-lm_status lm_metrics_add_score(lm_metrics *metrics, int64_t update_step, const lm_score *score,
+lm_status lm_metrics_add_score(lm_metrics *metrics, int64_t step, const lm_score *score,
                                const lm_validation *validation, lm_error *err) {
     LM_TRY(add_line(metrics,
-                    json_pack("{s:I, s:f, s:f, s:I}", "update_step", (json_int_t)update_step, "eval_loss", score->loss,
+                    json_pack("{s:I, s:f, s:f, s:I}", "update_step", (json_int_t)step, "eval_loss", score->loss,
                               LM_PERPLEXITY_KEY, score->perplexity, "eval_tokens", (json_int_t)score->tokens),
                     lm_validation_label(validation), err));
-    return lm_metrics_sync(metrics, err); /* no checkpoint follows one that was made up */
+    return lm_metrics_sync(metrics, err); /* No checkpoint follows an evaluation that a resumed job makes up. */
 }
 
-lm_status lm_metrics_add_sample(lm_metrics *metrics, int64_t update_step, const char *prompt, const char *text,
+lm_status lm_metrics_add_sample(lm_metrics *metrics, int64_t step, const char *prompt, const char *text,
                                 lm_error *err) {
-    if (!metrics->lines.claim) return LM_OK;
-    json_t *line = json_pack("{s:I, s:o, s:o}", "update_step", (json_int_t)update_step, "prompt",
-                             lm_json_string(prompt), "text", lm_json_string(text));
+    if (!metrics->lines.lease) return LM_OK;
+    json_t *line = json_pack("{s:I, s:o, s:o}", "update_step", (json_int_t)step, "prompt", lm_json_string(prompt),
+                             "text", lm_json_string(text));
     char *whole = lm_format("%s%s", json_string_value(json_object_get(line, "prompt")),
                             json_string_value(json_object_get(line, "text")));
     lm_status status = lm_journal_append_line(&metrics->samples, line, err);
-    if (!status) lm_events_add_text(&metrics->events, update_step, "samples", whole);
+    if (!status) lm_tensorboard_add_text(&metrics->events, step, "samples", whole);
     free(whole);
     json_decref(line);
     return status;
 }
 
 lm_status lm_metrics_sync(lm_metrics *metrics, lm_error *err) {
-    if (!metrics->lines.claim) return LM_OK;
+    if (!metrics->lines.lease) return LM_OK;
     lm_status status = lm_journal_sync(&metrics->lines, err);
     if (!status) status = lm_journal_sync(&metrics->samples, err);
-    if (!status) lm_events_sync(&metrics->events);
-    return lm_claim_check(metrics->lines.claim, status, err);
+    if (!status) lm_tensorboard_sync(&metrics->events);
+    return lm_lease_check(metrics->lines.lease, status, err);
 }
 
 void lm_metrics_close(lm_metrics *metrics) {
     lm_journal_close(&metrics->lines);
     lm_journal_close(&metrics->samples);
-    lm_events_close(&metrics->events);
-    metrics->lines.claim = NULL;
+    lm_tensorboard_close(&metrics->events);
+    metrics->lines.lease = NULL;
 }

@@ -1,0 +1,87 @@
+#include "train/options/memory_options.h"
+
+#include <inttypes.h>
+
+#include "common/base/log.h"
+
+static const char *const shardings[] = {"none", "optimizer", "full", NULL};
+static const char *const recomputings[] = {"none", "cheap", "block", NULL};
+static const char *const state_dtypes[] = {[LM_F32] = "float32", [LM_BF16] = "bfloat16", NULL};
+
+#define OPTION(field, type) LM_OPTION(lm_memory_options, field, type)
+
+const lm_option lm_memory_option_table[] = {
+    {OPTION(sharding, LM_OPT_CHOICE), "none",
+     "what the ranks divide beside the rows: the optimizer's state (ZeRO-1), or weights and gradients too (FSDP)",
+     .choices = shardings},
+    {OPTION(activation_checkpointing, LM_OPT_CHOICE), "none",
+     "what backward computes again: norms and SwiGLU, or, also without a value, each whole block",
+     .choices = recomputings, .acts_as_switch = true},
+    {OPTION(per_layer, LM_OPT_SWITCH), NULL, "update each layer as soon as its gradient exists, and keep none"},
+    {OPTION(project_early, LM_OPT_SWITCH), NULL,
+     "GaLore and GoLore: between refreshes, compute and send only the projected gradient"},
+    {OPTION(master_weights, LM_OPT_SWITCH), "true", "false keeps bfloat16 weights alone, and rounds them at random",
+     .shapes_result = true},
+    {OPTION(state_dtype, LM_OPT_CHOICE), "float32", "of the optimizer's moments and projectors",
+     .choices = state_dtypes, .shapes_result = true},
+    {OPTION(optimizer_batch_memory, LM_OPT_BYTES), NULL,
+     "scratch for stepping many tensors in one launch, which is halved until the run fits; by default 512M on a GPU, "
+     "64M there with --per_layer, and 0 on a CPU",
+     .may_be_zero = true},
+    {NULL},
+};
+
+static lm_status check_per_layer(const lm_train_options *o, int world_size, lm_error *err) {
+    const lm_method *method = o->optimizer.method;
+    lm_path flag = method->per_layer ? lm_path_of("--optimizer %s", method->name) : lm_path_of("--per_layer");
+    int64_t sequences = lm_ceil_div(o->total_batch_size, world_size);
+    if (o->optimizer.options.grad_clipping > 0)
+        return lm_refuse(err,
+                         "%s: a layer is updated before the global norm is known, so clipping cannot be exact; give "
+                         "--grad_clipping 0, or to clip, leave per_layer out",
+                         flag.text);
+    if (o->device.dtype == LM_F16)
+        return lm_refuse(err,
+                         "%s: a layer is updated before an overflow in float16 could skip the update; give --dtype "
+                         "bfloat16",
+                         flag.text);
+    if (o->batch_size == LM_UNSET || o->batch_size >= sequences) return LM_OK;
+    return lm_refuse(err,
+                     "%s: no gradient is kept, so there is no accumulation over micro-batches; give --%s %" PRId64
+                     " and no --gradient_accumulation, or a lower --total_batch_size, or spread that over more ranks",
+                     flag.text, o->foreign.micro_batch_size != LM_UNSET ? "micro_batch_size" : "batch_size", sequences);
+}
+
+static lm_status check_early_projection(const lm_train_options *o, lm_error *err) {
+    const lm_peft_model *layers = &lm_peft_models[o->layers.peft_model];
+    if (!o->optimizer.method->projects_only)
+        return lm_refuse(err,
+                         "--project_early: --optimizer %s needs the whole gradient; leave it out, or use a galore or "
+                         "golore optimizer",
+                         o->optimizer.method->name);
+    if (layers->form == LM_LAYERS_GOLORE) return LM_OK;
+    if (layers->form != LM_LAYERS_DENSE)
+        return lm_refuse(err, "--project_early: --peft_model %s trains factors, not dense matrices; leave one out",
+                         layers->name);
+    if (o->optimizer.options.grad_clipping == 0) return LM_OK;
+    return lm_refuse(err, "--project_early: the whole gradient's norm is never computed, so clipping cannot be exact; "
+                          "give --grad_clipping 0");
+}
+
+lm_status lm_memory_options_check(const lm_train_options *o, int world_size, lm_error *err) {
+    const lm_memory_options *memory = &o->memory;
+    if (!memory->master_weights && o->device.dtype != LM_BF16)
+        return lm_refuse(err,
+                         "--master_weights false: it keeps the weights in bfloat16, but the type is %s; give "
+                         "--dtype bfloat16",
+                         lm_float_dtype_names[o->device.dtype]);
+    if (lm_memory_options_per_layer(memory, o->optimizer.method)) LM_TRY(check_per_layer(o, world_size, err));
+    return memory->project_early ? check_early_projection(o, err) : LM_OK;
+}
+
+void lm_memory_options_log_notices(const lm_memory_options *memory, const lm_model *model) {
+    if (memory->sharding != model->storage.sharding)
+        lm_log("there is one rank, so --sharding %s has nothing to divide", shardings[memory->sharding]);
+    if (memory->project_early && !model->bases)
+        lm_log("--project_early has no effect under --peft_model golore, whose gradients are projected already");
+}

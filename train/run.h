@@ -1,0 +1,34 @@
+/* A run is the sum of the parts below. Only the files of this folder see the whole: setup.c opens the parts in order,
+ * loop.c drives them, and report.c describes them in the log. */
+#pragma once
+
+#include "train/checkpoint/checkpointer.h"
+#include "train/run/data.h"
+#include "train/run/evaluator.h"
+
+/* A zeroed run is closed. The parts point to each other, so a run must not move. */
+typedef struct {
+    const lm_comm *comm;
+    lm_train_options options;
+    lm_device device;
+    lm_start start;
+    lm_train_data data;
+    lm_trainer trainer;
+    lm_evaluator evaluator;
+    lm_lease lease;
+    lm_checkpointer checkpointer;
+    lm_metrics metrics;
+    lm_clock clock;
+} lm_run;
+
+/* These three calls are collective, and give the same status on every rank. */
+
+/* The options must have been parsed. Nothing but the lease is written until every input has been checked. `launched` is
+ * the time, by lm_now, from which --wall_time counts. */
+LM_CHECKED lm_status lm_run_setup(lm_run *run, double launched, lm_error *err);
+
+/* Trains up to the last step, or returns LM_STOPPED. */
+LM_CHECKED lm_status lm_run_loop(lm_run *run, lm_error *err);
+
+/* This undoes the setup, however far it came, and frees the options. */
+void lm_run_teardown(lm_run *run);

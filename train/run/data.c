@@ -1,0 +1,151 @@
+#include "train/run/data.h"
+
+#include "common/base/log.h"
+#include "common/data/overlap.h"
+#include "common/formats/run_record.h"
+
+static lm_status refuse_other_tokenizer(const char *path, const char *other_path, lm_error *err) {
+    return lm_refuse(err, "%s: its tokenizer is not that of %s; use one tokenizer for both", path, other_path);
+}
+
+/* The ids and the end of documents are the data's. The chat template and other settings are those of --tokenizer_path,
+ * then of the first weights, then of the data. */
+static lm_status combine_tokenizers(lm_train_data *data, const lm_train_options *o, const lm_start *start,
+                                    const lm_tokenizer_files *named, lm_error *err) {
+    const lm_tokenizer_files *own = &data->corpus.tokenizer, *inherited = &start->source.tokenizer;
+    bool resumes = start->kind == LM_START_RESUMED && inherited->json;
+    if (!lm_tokenizer_describes(named, own)) return refuse_other_tokenizer(o->tokenizer_path, o->data_path, err);
+    if (resumes && !lm_tokenizer_describes(named, inherited))
+        return refuse_other_tokenizer(o->tokenizer_path, start->source.folder.text, err);
+    data->tokenizer = inherited;
+    if (!own->json && !named->json) return LM_OK;
+
+    lm_tokenizer_files *combined = &data->combined_tokenizer;
+    lm_tokenizer_files_copy(combined, own->json ? own : resumes ? inherited : named);
+    if (lm_tokenizer_describes(inherited, combined)) lm_tokenizer_files_overlay(combined, inherited);
+    lm_tokenizer_files_overlay(combined, named);
+    data->tokenizer = combined;
+    return LM_OK;
+}
+
+lm_status lm_data_choose_tokenizer(lm_train_data *data, const lm_train_options *o, const lm_start *start,
+                                   lm_error *err) {
+    lm_tokenizer_files named = {0};
+    if (o->tokenizer_path) LM_TRY(lm_tokenizer_files_load(&named, o->tokenizer_path, NULL, err));
+    lm_status status = combine_tokenizers(data, o, start, &named, err);
+    lm_tokenizer_files_free(&named);
+    return status;
+}
+
+/* Resolves o->layout, and returns whether an option or the resumed run named it. */
+static bool choose_layout(const lm_corpus *corpus, lm_train_options *o, const lm_start *start) {
+    /* The stock recipes pad as their papers did, but a bare .bin has no documents to pad. */
+    if (o->layout == LM_LAYOUT_PAD && corpus->documents == 0 &&
+        lm_command_source(&o->command, "layout") == LM_FROM_RECIPE && lm_recipe_stock_name(&o->recipe).text[0])
+        o->layout = LM_LAYOUT_STREAM;
+    if (o->layout == LM_LAYOUT_DEFAULT && start->kind == LM_START_RESUMED && lm_start_has_same_data(start, corpus))
+        o->layout = lm_layout_named(json_string_value(json_object_get(start->saved.settings, "layout")));
+    bool is_named = o->layout != LM_LAYOUT_DEFAULT;
+    o->layout = lm_layout_resolve(o->layout, corpus);
+    return is_named;
+}
+
+/* Padding that loses most of a corpus is refused, unless that layout was named. */
+static lm_status measure_coverage(lm_coverage *coverage, lm_corpus *corpus, const lm_train_options *o,
+                                  bool layout_is_named, lm_error *err) {
+    if (!corpus->path) return LM_OK;
+    LM_TRY(lm_coverage_measure(coverage, corpus, o->layout, o->max_length, err));
+    if (layout_is_named || corpus->documents == 0 || !lm_loses_most_tokens(o->layout, *coverage)) return LM_OK;
+    return lm_refuse_padding(corpus, *coverage, o->max_length, "", err);
+}
+
+void lm_data_log_coverage(const lm_train_data *data, lm_layout layout) {
+    const lm_scoring_data *validation = &data->validation;
+    lm_path cutting = lm_path_of("the %s layout", lm_layout_names[layout]);
+    lm_coverage_log(&data->corpus, data->coverage, cutting.text, (lm_token_limit){0});
+    if (!validation->corpus.path) return;
+    lm_token_limit limit = {validation->rows < validation->loader.sequences ? "--eval_max_tokens" : NULL,
+                            validation->targets};
+    lm_coverage_log(&validation->corpus, data->validation_coverage, cutting.text, limit);
+}
+
+/* A run that already scores itself on this data keeps doing so, as one from before this check must. Without its
+ * settings nothing shows that the data is new to it. */
+static bool began_with_both(const lm_train_data *data, const lm_start *start) {
+    if (start->kind != LM_START_RESUMED || !lm_start_has_same_data(start, &data->corpus)) return false;
+    json_t *hash = lm_json_hash(data->validation.corpus.hash);
+    bool began = !start->last_settings || json_equal(json_object_get(start->last_settings, LM_VAL_DATA_HASH_KEY), hash);
+    json_decref(hash);
+    return began;
+}
+
+static lm_status check_held_out(lm_train_data *data, const lm_train_options *o, const lm_start *start, lm_error *err) {
+    lm_overlap overlap;
+    LM_TRY(lm_find_overlap(&overlap, &data->corpus, &data->validation.corpus, err));
+    if (overlap == LM_NO_OVERLAP) return LM_OK;
+    const char *relation = overlap == LM_SAME_DOCUMENTS ? "is the same data as" : "shares a source file with";
+    if (!began_with_both(data, start))
+        return lm_refuse(err,
+                         "--val_data_path %s: %s --data_path %s, so the model would be scored on what it trains on; "
+                         "make both in one lm-shard command with --val_output, or give --allow_val_overlap",
+                         o->val_data_path, relation, o->data_path);
+    lm_log("warning: --val_data_path %s %s --data_path %s, so its loss is too low", o->val_data_path, relation,
+           o->data_path);
+    return LM_OK;
+}
+
+static lm_status open_validation(lm_train_data *data, const lm_train_options *o, const lm_start *start,
+                                 lm_loader_spec spec, lm_error *err) {
+    LM_TRY(lm_scoring_data_open(&data->validation, o->val_data_path, spec, o->eval_max_tokens, err));
+    const lm_tokenizer_files *own = data->corpus.tokenizer.json ? &data->corpus.tokenizer : &data->combined_tokenizer;
+    if (lm_tokenizers_differ(&data->validation.corpus.tokenizer, own))
+        return refuse_other_tokenizer(o->val_data_path, o->data_path, err);
+    return spec.rank == 0 && !o->allow_val_overlap ? check_held_out(data, o, start, err) : LM_OK;
+}
+
+lm_status lm_data_open_loaders(lm_train_data *data, lm_train_options *o, const lm_start *start, const lm_comm *comm,
+                               int64_t vocab_size, lm_error *err) {
+    bool is_named = choose_layout(&data->corpus, o, start);
+    lm_loader_spec spec = {.layout = o->layout,
+                           .max_length = o->max_length,
+                           .shuffle = o->shuffle,
+                           .seed = (uint64_t)o->seed,
+                           .vocab_size = vocab_size,
+                           .capacity = lm_min(o->batch_size, lm_ceil_div(o->total_batch_size, comm->world_size)) *
+                                       o->max_length,
+                           .max_sequences = o->total_batch_size,
+                           .rank = comm->rank,
+                           .world_size = comm->world_size};
+    LM_TRY(lm_loader_open(&data->loader, &data->corpus, spec, err));
+    if (o->val_data_path) LM_TRY(open_validation(data, o, start, spec, err));
+    LM_TRY(measure_coverage(&data->coverage, &data->corpus, o, is_named, err));
+    return measure_coverage(&data->validation_coverage, &data->validation.corpus, o, is_named, err);
+}
+
+lm_status lm_data_preview(lm_train_data *data, lm_train_options *o, const lm_start *start, lm_error *err) {
+    lm_error unused;
+    lm_corpus *validation = &data->validation.corpus;
+    if (!o->data_path || (!data->corpus.path && lm_corpus_open(&data->corpus, o->data_path, &unused))) return LM_OK;
+    if (o->val_data_path && lm_corpus_open(validation, o->val_data_path, &unused)) lm_corpus_close(validation);
+    bool is_named = choose_layout(&data->corpus, o, start);
+    LM_TRY(measure_coverage(&data->coverage, &data->corpus, o, is_named, err));
+    LM_TRY(measure_coverage(&data->validation_coverage, validation, o, is_named, err));
+    lm_data_log_coverage(data, o->layout);
+    return LM_OK;
+}
+
+lm_status lm_data_try_batch(lm_train_data *data, int64_t first_sequence, int64_t sequences, lm_error *err) {
+    lm_global_batch global;
+    lm_batch batch;
+    LM_TRY(lm_loader_select(&data->loader, &global, first_sequence, sequences, err));
+    for (int64_t index = 0; index < global.micro_batches; index++)
+        LM_TRY(lm_loader_read(&data->loader, &batch, index, err));
+    return LM_OK;
+}
+
+void lm_data_close(lm_train_data *data) {
+    lm_tokenizer_files_free(&data->combined_tokenizer);
+    lm_scoring_data_close(&data->validation);
+    lm_loader_close(&data->loader);
+    lm_corpus_close(&data->corpus);
+}

@@ -1,0 +1,131 @@
+#include "train/run/evaluator.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/base/log.h"
+#include "common/generation/continuation.h"
+#include "common/generation/generator.h"
+#include "common/generation/prompt.h"
+
+bool lm_evaluator_is_due(const lm_evaluator *e) {
+    const lm_train_options *o = e->trainer->options;
+    int64_t step = e->trainer->counts.step;
+    return o->val_data_path && (step == e->trainer->last_step || (o->eval_every > 0 && step % o->eval_every == 0));
+}
+
+static lm_validation validation_of(const lm_scoring_data *data) {
+    lm_validation validation = {.max_length = data->loader.spec.max_length, .targets = data->targets};
+    snprintf(validation.data_hash, sizeof validation.data_hash, "%016" PRIx64, data->corpus.hash);
+    snprintf(validation.layout, sizeof validation.layout, "%s", lm_layout_names[data->loader.spec.layout]);
+    return validation;
+}
+
+lm_status lm_evaluator_score(lm_evaluator *e, lm_clock_poll *must_stop, lm_error *err) {
+    int64_t step = e->trainer->counts.step;
+    lm_score score;
+    lm_watchdog_enter("the evaluation after update", step);
+    e->validation->gives_way = must_stop;
+    e->validation->context = e->clock;
+    LM_TRY(lm_score_model(&score, &e->trainer->pass, e->validation, err));
+    lm_log("update %" PRId64 ": validation loss %.4f, perplexity %.2f, over %" PRId64 " tokens", step, score.loss,
+           score.perplexity, score.tokens);
+    lm_validation validation = validation_of(e->validation);
+    return lm_agree(e->clock->comm, lm_metrics_add_score(e->metrics, step, &score, &validation, err), err);
+}
+
+/* A score of other data does not stand in for the one that this command asks for, even in a finished run. */
+static bool evaluation_is_missing(const lm_evaluator *e) {
+    if (!lm_evaluator_is_due(e)) return false;
+    lm_validation wanted = validation_of(e->validation);
+    return !lm_same_validation(&wanted, &e->metrics->resumed_score);
+}
+
+/* A new run has no checkpoint to stop at yet. A resumed job ignores --wall_time here, so that every job makes progress.
+ */
+lm_status lm_evaluator_score_at_start(lm_evaluator *e, bool is_resumed, lm_error *err) {
+    const lm_train_options *o = e->trainer->options;
+    if (!is_resumed)
+        return o->val_data_path && o->eval_at_begining ? lm_evaluator_score(e, lm_clock_poll_never_stop, err) : LM_OK;
+    return evaluation_is_missing(e) ? lm_evaluator_score(e, lm_clock_poll_signal, err) : LM_OK;
+}
+
+static lm_status encode_prompt(lm_evaluator *e, const lm_tokenizer_files *files, lm_error *err) {
+    if (!files->json) return lm_refuse(err, "--prompt: the run has no tokenizer; name it with --tokenizer_path");
+    LM_TRY(lm_tokenizer_load(&e->tokenizer, files, "the run's tokenizer", err));
+    return lm_prompt_encode(&e->prompt, e->trainer->options->prompt, e->tokenizer, files->special[LM_TOKEN_EOS].id,
+                            &e->trainer->model.config, err);
+}
+
+void lm_evaluator_read_prompt(lm_evaluator *e, const lm_tokenizer_files *files) {
+    if (!e->trainer->options->prompt) return;
+    lm_error cause;
+    e->has_prompt =
+        lm_agree(e->clock->comm, e->clock->comm->rank == 0 ? encode_prompt(e, files, &cause) : LM_OK, &cause) == LM_OK;
+    if (!e->has_prompt) lm_log("warning: no text is sampled: %s", cause.message);
+}
+
+static lm_status generate(lm_generator *generator, lm_clock *clock, lm_error *err) {
+    while (!lm_generator_is_done(generator)) {
+        int64_t stops = lm_clock_poll_any_stop(clock);
+        lm_comm_all_reduce(clock->comm, &stops, 1, LM_I64, LM_REDUCE_MAX);
+        if (stops) return lm_fail(err, "the run has to stop");
+        LM_TRY(lm_generator_step(generator, err));
+    }
+    return LM_OK;
+}
+
+/* The continuation's text becomes a C string, in which '?' stands for NUL. */
+static lm_status decode(lm_continuation *continuation, const lm_evaluator *e, const lm_generator *generator,
+                        lm_error *err) {
+    lm_continuation_start(continuation, e->tokenizer, &e->prompt);
+    for (int64_t i = e->prompt.count; i < generator->ids.count - generator->met_eos; i++)
+        LM_TRY(lm_continuation_add(continuation, generator->ids.data[i], err));
+    LM_TRY(lm_continuation_finish(continuation, err));
+    lm_text *text = &continuation->text;
+    for (int64_t i = 0; i < text->bytes; i++)
+        if (text->data[i] == 0) text->data[i] = '?';
+    lm_text_append(text, "", 1);
+    return LM_OK;
+}
+
+/* The sample is quoted and escaped, so that it stays one line of the log. */
+static void log_sample(int64_t step, const char *prompt, const char *text) {
+    json_t *whole = json_sprintf("%s%s", prompt, text);
+    char *quoted = lm_json_text(whole, JSON_ENCODE_ANY);
+    lm_log("update %" PRId64 ": sample %s", step, quoted);
+    free(quoted);
+    json_decref(whole);
+}
+
+lm_status lm_evaluator_sample(lm_evaluator *e, lm_error *err) {
+    const lm_train_options *o = e->trainer->options;
+    const lm_ids *prompt = &e->prompt;
+    int64_t step = e->trainer->counts.step;
+    lm_generator generator = {.pass = &e->trainer->pass, .sampling = o->sampling, .seed = (uint64_t)o->seed};
+    lm_continuation continuation = {0};
+    lm_ids_reserve(&generator.ids, prompt->count);
+    for (int64_t i = 0; i < prompt->count; i++)
+        lm_ids_push(&generator.ids, prompt->data[i]);
+
+    lm_watchdog_enter("the sample after update", step);
+    lm_error cause;
+    lm_status status = LM_OK;
+    if (generate(&generator, e->clock, &cause) ||
+        (e->clock->comm->rank == 0 && decode(&continuation, e, &generator, &cause))) {
+        lm_log("warning: update %" PRId64 " has no sample: %s", step, cause.message);
+    } else if (e->clock->comm->rank == 0) {
+        log_sample(step, o->prompt, (const char *)continuation.text.data);
+        status = lm_metrics_add_sample(e->metrics, step, o->prompt, (const char *)continuation.text.data, err);
+    }
+    lm_continuation_free(&continuation);
+    lm_generator_free(&generator);
+    return lm_agree(e->clock->comm, status, err);
+}
+
+void lm_evaluator_close(lm_evaluator *e) {
+    lm_tokenizer_free(e->tokenizer);
+    free(e->prompt.data);
+    *e = (lm_evaluator){0};
+}

@@ -1,0 +1,88 @@
+#include "train/run/trainer.h"
+
+#include "common/self_test/startup_check.h"
+#include "train/options/memory_options.h"
+#include "train/step/early_projection.h"
+
+static lm_storage storage_of(const lm_train_options *o, int world_size) {
+    const lm_memory_options *memory = &o->memory;
+    const lm_method *method = o->optimizer.method;
+    bool splits = method->split_grain && !lm_cycles_need_whole_tensors(&o->layers);
+    return (lm_storage){.trains = true,
+                        .sharding = world_size > 1 ? memory->sharding : LM_SHARD_NONE,
+                        .split_grain = splits ? method->split_grain() : 0,
+                        .per_layer = lm_memory_options_per_layer(memory, method),
+                        .without_masters = !memory->master_weights};
+}
+
+/* The workspace comes before the activations, so that it is counted in full where they share an arena. */
+lm_status lm_trainer_plan(lm_trainer *trainer, const lm_train_options *o, lm_device *device,
+                          const lm_model_config *config, int64_t capacity, lm_error *err) {
+    trainer->options = o;
+    trainer->device = device;
+    trainer->optimizer = o->optimizer;
+    lm_setup setup = {.schedule = &o->schedule,
+                      .rank = o->layers.rank,
+                      .resets_moments = lm_layers_periods(&o->layers, &o->schedule).reset > 0,
+                      .narrow_state = o->memory.state_dtype == LM_BF16};
+    lm_model_plan(&trainer->model, &trainer->plan, device, config, (lm_dtype)o->device.dtype,
+                  storage_of(o, device->comm->world_size));
+    LM_TRY(lm_optimizer_declare(&trainer->optimizer, &trainer->plan, &trainer->model, setup, err));
+    LM_TRY(lm_cycles_declare(&trainer->cycles, &o->layers, &trainer->optimizer, err));
+    LM_TRY(lm_optimizer_plan_batches(&trainer->optimizer, o->memory.optimizer_batch_memory, err));
+    if (o->memory.project_early && config->linear.form == LM_LAYERS_DENSE)
+        lm_early_projection_plan(&trainer->optimizer);
+    lm_pass_plan(&trainer->pass, &trainer->plan, &trainer->model, capacity, o->max_length,
+                 o->memory.activation_checkpointing);
+    lm_parallel_open(&trainer->parallel, &trainer->pass, &trainer->optimizer);
+    return LM_OK;
+}
+
+static bool has_8bit_state(const lm_trainer *trainer) {
+    for (int i = 0; i < trainer->optimizer.held_count; i++)
+        for (int state = 0; state < trainer->optimizer.held[i]->state_count; state++)
+            if (trainer->optimizer.held[i]->states[state].stored.dtype == LM_U8) return true;
+    return false;
+}
+
+/* A group counts as used unless the planned run rules it out, so a new optimizer is covered as it stands.
+ * Samples are drawn without a KV cache. */
+static lm_kernel_groups kernels_used_by(const lm_trainer *trainer) {
+    const lm_model_config *config = &trainer->model.config;
+    bool uses_linalg = trainer->optimizer.workspace.linalg_bytes > 0;
+    return (lm_kernel_groups){.training = true,
+                              .dropout = config->dropout > 0 || config->linear.dropout > 0,
+                              .attention_dropout = config->attention_dropout > 0,
+                              .formulas = true,
+                              .batched_matmul = true,
+                              .adam = true,
+                              .adam_8bit = has_8bit_state(trainer),
+                              .gather_scatter = true,
+                              .svd = uses_linalg,
+                              .qr = uses_linalg,
+                              .eigh = uses_linalg};
+}
+
+lm_status lm_trainer_check_kernels(lm_trainer *trainer, lm_error *err) {
+    lm_kernel_usage usage = {.config = &trainer->model.config,
+                             .dtype = trainer->model.dtype,
+                             .tf32 = trainer->options->device.tf32,
+                             .max_seqlen = trainer->options->max_length,
+                             .groups = kernels_used_by(trainer)};
+    return lm_startup_check(trainer->device, &usage, err);
+}
+
+void lm_trainer_prepare(lm_trainer *trainer) {
+    lm_pass_prepare(&trainer->pass);
+    lm_early_projection_publish(&trainer->optimizer);
+    lm_parallel_publish_weights(&trainer->parallel, true);
+}
+
+void lm_trainer_free(lm_trainer *trainer) {
+    lm_parallel_close(&trainer->parallel);
+    lm_plan_free(&trainer->plan);
+    lm_cycles_free(&trainer->cycles);
+    lm_optimizer_free(&trainer->optimizer);
+    lm_pass_free(&trainer->pass);
+    lm_model_free(&trainer->model);
+}

@@ -1,0 +1,141 @@
+/* The setup opens a run's parts in order. lm_run_setup, near the end, is the outline. */
+#include "train/run.h"
+
+#include "common/base/output.h"
+#include "common/formats/run_record.h"
+#include "common/model/data_check.h"
+#include "train/checkpoint/contents.h"
+#include "train/planning/sizing.h"
+#include "train/report.h"
+#include "train/run/provenance.h"
+#include "train/run/settings.h"
+
+static lm_status acquire_lease(lm_run *run, lm_error *err) {
+    LM_TRY(lm_lease_acquire(&run->lease, run->options.save_dir, run->options.claim_timeout, run->comm, err));
+    return lm_agree(run->comm, run->lease.ousted_live_job ? lm_metrics_replace_by_copy(&run->lease, err) : LM_OK, err);
+}
+
+/* The lease is taken before the start is found, so that no other job can add or delete a checkpoint afterwards. */
+static lm_status lease_existing_save_dir(lm_run *run, lm_error *err) {
+    bool exists = run->options.save_dir && lm_is_folder(run->options.save_dir);
+    lm_comm_broadcast(run->comm, &exists, sizeof exists, 0);
+    return exists ? acquire_lease(run, err) : LM_OK;
+}
+
+/* choose_model, plan and allocate run no collective, so they may fail on one rank alone. */
+static lm_status choose_model(lm_run *run, lm_model_config *config, lm_error *err) {
+    LM_TRY(lm_corpus_open(&run->data.corpus, run->options.data_path, err));
+    LM_TRY(lm_data_choose_tokenizer(&run->data, &run->options, &run->start, err));
+    return lm_start_choose_config(config, &run->start, &run->options, run->data.tokenizer, err);
+}
+
+static lm_status check_save_dir(const lm_run *run, lm_error *err) {
+    const char *save_dir = run->options.save_dir;
+    if (run->comm->rank != 0 || !lm_is_folder(save_dir)) return LM_OK;
+    bool is_finished = lm_trainer_is_finished(&run->trainer);
+    if (!is_finished) LM_TRY(lm_settings_check_replaceable(save_dir, &run->start, err));
+    LM_TRY(lm_metrics_check_replaceable(save_dir, err));
+    return is_finished ? LM_OK : lm_settings_check_device(&run->options, err);
+}
+
+static lm_status plan(lm_run *run, lm_model_config *config, lm_error *err) {
+    lm_train_options *o = &run->options;
+    lm_train_data *data = &run->data;
+    lm_trainer *trainer = &run->trainer;
+    LM_TRY(lm_data_open_loaders(data, o, &run->start, run->comm, config->vocab_size, err));
+    lm_model_config_use_tokenizer(config, data->tokenizer);
+    LM_TRY(lm_start_set_progress(trainer, &run->start, o, &data->corpus, data->loader.sequences, data->tokenizer,
+                                 &config->linear, err));
+    LM_TRY(check_save_dir(run, err));
+    if (!lm_trainer_is_finished(trainer))
+        LM_TRY(lm_data_try_batch(data, trainer->counts.sequences_seen, o->total_batch_size, err));
+    return lm_trainer_plan(trainer, o, &run->device, config, data->loader.spec.capacity, err);
+}
+
+static lm_status check_data(lm_run *run, lm_error *err) {
+    if (!lm_trainer_is_finished(&run->trainer))
+        LM_TRY(lm_check_data_once(&run->data.corpus, run->comm, lm_clock_signal, err));
+    return lm_check_data_once(&run->data.validation.corpus, run->comm, lm_clock_signal, err);
+}
+
+static lm_status allocate(lm_run *run, lm_error *err) {
+    LM_TRY(lm_plan_commit(&run->trainer.plan, &run->device, err));
+    LM_TRY(lm_start_load_tensors(&run->trainer, &run->start, err));
+    return lm_device_check(&run->device, err);
+}
+
+static lm_status check_still_new(const char *save_dir, lm_error *err) {
+    int64_t step;
+    LM_TRY(lm_save_dir_newest_step(&step, save_dir, err));
+    if (step < 0) return LM_OK;
+    return lm_fail(err, "%s: another job saved a checkpoint there while this one was starting; run it again", save_dir);
+}
+
+static lm_status lease_new_save_dir(lm_run *run, lm_error *err) {
+    const char *save_dir = run->options.save_dir;
+    bool first = run->comm->rank == 0;
+    LM_TRY(lm_agree(run->comm, first ? lm_make_folders(save_dir, err) : LM_OK, err));
+    LM_TRY(acquire_lease(run, err));
+    return lm_agree(run->comm, first ? check_still_new(save_dir, err) : LM_OK, err);
+}
+
+/* Later checkpoints are set aside before their lines leave the metrics, so no job can resume beyond the metrics' end.
+ */
+static lm_status open_save_dir_on_rank_0(lm_run *run, lm_error *err) {
+    const lm_start *start = &run->start;
+    lm_checkpointer *checkpointer = &run->checkpointer;
+    checkpointer->settings = lm_options_shaping_result(&run->options, run->data.corpus.hash);
+    json_object_set_new(checkpointer->settings, LM_DEFAULTS_VERSION_KEY, json_integer(run->options.defaults_version));
+    checkpointer->source = lm_provenance_of_checkpoints(start, &run->options, checkpointer->settings);
+    LM_TRY(lm_checkpointer_tidy(checkpointer, start->is_in_save_dir, run->trainer.counts, err));
+    LM_TRY(lm_settings_save(run->lease.folder.text, &run->trainer, start, &run->data, err));
+    return lm_metrics_open(&run->metrics, &run->lease, start->is_in_save_dir ? checkpointer->saved_step : -1, err);
+}
+
+static lm_status open_save_dir(lm_run *run, lm_error *err) {
+    if (!lm_lease_is_held(&run->lease)) LM_TRY(lease_new_save_dir(run, err));
+    run->checkpointer = (lm_checkpointer){&run->options, &run->lease, .saved_step = run->trainer.counts.step,
+                                          .tokenizer = run->data.tokenizer};
+    lm_status status =
+        run->comm->rank == 0 ? lm_lease_check(&run->lease, open_save_dir_on_rank_0(run, err), err) : LM_OK;
+    LM_TRY(lm_agree(run->comm, status, err));
+    lm_comm_broadcast(run->comm, &run->metrics.resumed_score, sizeof run->metrics.resumed_score, 0);
+    return LM_OK;
+}
+
+lm_status lm_run_setup(lm_run *run, double launched, lm_error *err) {
+    lm_train_options *o = &run->options;
+    lm_model_config config = {0};
+    lm_need need;
+    LM_TRY(lease_existing_save_dir(run, err));
+    LM_TRY(lm_start_find(&run->start, o, run->comm, err));
+    LM_TRY(lm_provenance_check(&run->start, o, run->comm, err));
+    LM_TRY(lm_device_open(&run->device, run->comm, &o->device, err));
+    LM_TRY(lm_agree(run->comm, choose_model(run, &config, err), err));
+    LM_TRY(lm_sizing_fit(&need, o, &run->device, &config, &run->start, err));
+    LM_TRY(lm_agree(run->comm, plan(run, &config, err), err));
+    LM_TRY(check_data(run, err));
+    LM_TRY(lm_trainer_check_kernels(&run->trainer, err));
+    LM_TRY(lm_agree(run->comm, allocate(run, err), err));
+    lm_trainer_prepare(&run->trainer);
+    LM_TRY(open_save_dir(run, err));
+    lm_report_setup(run, &need);
+
+    lm_time_limits limits = {launched, o->wall_time, o->checkpoint_interval};
+    run->clock = lm_clock_start(run->comm, limits, lm_contents_total_bytes(&run->trainer.optimizer));
+    run->evaluator = (lm_evaluator){&run->trainer, &run->data.validation, &run->metrics, .clock = &run->clock};
+    lm_evaluator_read_prompt(&run->evaluator, run->data.tokenizer);
+    return LM_OK;
+}
+
+void lm_run_teardown(lm_run *run) {
+    lm_evaluator_close(&run->evaluator);
+    lm_metrics_close(&run->metrics);
+    lm_checkpointer_close(&run->checkpointer);
+    lm_lease_release(&run->lease);
+    lm_trainer_free(&run->trainer);
+    lm_start_close(&run->start);
+    lm_data_close(&run->data);
+    lm_device_close(&run->device);
+    lm_options_free(&run->options);
+}

@@ -1,0 +1,124 @@
+#include "train/train_step.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/model/totals.h"
+
+/* These are a step's totals over all ranks. */
+typedef struct {
+    int64_t tokens;
+    double flops;
+    const lm_parameter *first_bad_gradient;
+} step_totals;
+
+void lm_train_step_prefetch(const lm_trainer *trainer, lm_train_data *data) {
+    lm_feed_prefetch(&data->feed, &data->loader, trainer->counts.sequences_seen, trainer->options->total_batch_size);
+}
+
+/* Runs the forward and backward passes with gradient accumulation over the micro-batches, during which train/parallel/
+ * all-reduces the gradients and takes any per-layer steps. It fills in the loss and the gradient norm. */
+static lm_status forward_backward(lm_trainer *trainer, lm_train_data *data, lm_step *step, lm_step_metrics *metrics,
+                                  step_totals *done, lm_error *err) {
+    int64_t sequences = trainer->options->total_batch_size;
+    double scale = lm_loss_scale_factor(&trainer->loss_scale);
+    lm_global_batch global = data->feed.global;
+    LM_TRY(lm_agree(trainer->device->comm, lm_feed_status(&data->feed, err), err));
+    if (step->refreshes && trainer->model.storage.per_layer) lm_watchdog_allow_slow_work();
+    lm_status status = lm_parallel_run_passes(&trainer->parallel, &data->feed, step, scale, err);
+    if (metrics->step < trainer->last_step)
+        lm_feed_prefetch(&data->feed, &data->loader, trainer->counts.sequences_seen + sequences, sequences);
+
+    lm_pass_totals totals;
+    LM_TRY(lm_pass_take_totals(&trainer->pass, &totals, err));
+    metrics->loss = totals.loss / (double)lm_max(1, global.targets);
+    metrics->gradnorm = sqrt(totals.gradient_squares) / scale;
+    *done = (step_totals){global.tokens, totals.flops, totals.first_bad_gradient};
+    return lm_agree(trainer->device->comm, status, err);
+}
+
+/* The gradient scale undoes the loss scale and applies gradient clipping. */
+static void optimizer_step(lm_trainer *trainer, lm_step *step, lm_step_metrics *metrics) {
+    lm_optimizer *optimizer = &trainer->optimizer;
+    double scale = lm_loss_scale_factor(&trainer->loss_scale);
+    if (step->refreshes) lm_watchdog_allow_slow_work();
+    if (!trainer->model.storage.per_layer)
+        lm_optimizer_step(optimizer, step, lm_all_units(&trainer->model),
+                          lm_optimizer_gradient_scale(optimizer, metrics->gradnorm, scale));
+    lm_optimizer_end(optimizer, step);
+    if (step->refreshes) metrics->refresh_seconds = step->refresh_seconds;
+    lm_loss_scale_advance(&trainer->loss_scale, &trainer->options->loss_scale);
+    trainer->counts.consecutive_bad_steps = 0;
+}
+
+/* A step whose loss or gradient is not finite lowers the loss scale or counts as bad, and enough bad steps end the run.
+ * `bad` is the first parameter whose gradient is not finite, or NULL. */
+static lm_status skip_step(lm_trainer *trainer, const lm_step_metrics *metrics, const lm_parameter *bad,
+                           lm_error *err) {
+    lm_progress_counts *counts = &trainer->counts;
+    counts->skipped_steps++;
+    if (isfinite(metrics->loss) && lm_loss_scale_back_off(&trainer->loss_scale)) {
+        lm_log("update %" PRId64 ": skipped, as a gradient overflowed; the loss scale is now %.0f (%" PRId64
+               " skipped so far)",
+               metrics->step, trainer->loss_scale.scale, counts->skipped_steps);
+        return LM_OK;
+    }
+    lm_path fault =
+        lm_path_of("update %" PRId64 ": the loss is %g and the gradient norm %g%s", metrics->step, metrics->loss,
+                   metrics->gradnorm, bad ? lm_path_of(" (first not finite in %s)", bad->name).text : "");
+    if (trainer->parallel.stepped_units > 0)
+        return lm_fail(err,
+                       "%s, and --per_layer has already changed the layers after it, so nothing is saved; resume "
+                       "without per-layer updates to skip it, or lower the rate",
+                       fault.text);
+    if (++counts->consecutive_bad_steps < trainer->options->max_bad_updates) {
+        lm_log("%s, so it is skipped (%" PRId64 " in a row, %" PRId64 " so far)", fault.text,
+               counts->consecutive_bad_steps, counts->skipped_steps);
+        return LM_OK;
+    }
+    return lm_fail(err,
+                   "%s; with %" PRId64 " such in a row (--max_bad_updates), the run has diverged; lower the rate%s%s",
+                   fault.text, counts->consecutive_bad_steps,
+                   trainer->model.storage.per_layer || trainer->model.bases ? "" : " or set --grad_clipping",
+                   trainer->loss_scale.scale > 0 ? ", or use --dtype bfloat16, whose range is wider" : "");
+}
+
+static void measure(const lm_trainer *trainer, lm_step_metrics *metrics, step_totals done, double seconds) {
+    const lm_device *device = trainer->device;
+    double peak = device->peak_flops;
+    lm_comm_all_reduce(trainer->device->comm, &peak, 1, LM_F64, LM_REDUCE_MIN); /* The slowest card sets the pace. */
+    metrics->throughput_tokens = (double)done.tokens / seconds;
+    metrics->mfu = peak > 0 ? done.flops / seconds / (peak * trainer->device->comm->world_size) : NAN;
+    metrics->max_memory = device->peak_bytes > 0 ? device->peak_bytes : lm_peak_resident_bytes();
+    lm_comm_all_reduce(trainer->device->comm, &metrics->max_memory, 1, LM_I64, LM_REDUCE_MAX);
+}
+
+lm_status lm_train_step(lm_trainer *trainer, lm_train_data *data, lm_step_metrics *metrics, lm_error *err) {
+    lm_progress_counts *counts = &trainer->counts;
+    double started = lm_now();
+    step_totals done;
+    lm_watchdog_enter("update", counts->step + 1);
+    lm_step step = lm_optimizer_begin(&trainer->optimizer, counts->step + 1);
+    *metrics = (lm_step_metrics){
+        .step = step.update, .lr = step.lr, .loss_scale = trainer->loss_scale.scale, .refresh_seconds = NAN};
+    metrics->gradnorm_is_projected = trainer->model.bases && !step.refreshes;
+    LM_TRY(forward_backward(trainer, data, &step, metrics, &done, err));
+    /* Every rank has the same loss and norm, and so takes the same branch. */
+    if (isfinite(metrics->loss) && isfinite(metrics->gradnorm))
+        optimizer_step(trainer, &step, metrics);
+    else
+        LM_TRY(skip_step(trainer, metrics, done.first_bad_gradient, err));
+    metrics->cycles = lm_cycles_after_update(&trainer->cycles, &step);
+    lm_parallel_publish_weights(&trainer->parallel, metrics->cycles.merged || trainer->model.dense_gradients);
+    metrics->bytes_sent = lm_parallel_bytes_just_sent(&trainer->parallel, &step);
+
+    counts->step++;
+    counts->sequences_seen += trainer->options->total_batch_size;
+    counts->tokens_seen += done.tokens;
+    metrics->tokens_seen = counts->tokens_seen;
+    metrics->skipped_steps = counts->skipped_steps;
+    measure(trainer, metrics, done, fmax(lm_now() - started, 1e-9));
+    return LM_OK;
+}
