@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "kernels/cpu/cpu.h"
-#include "train/optimizers/parts/basis.h"
+#include "train/optimizers/parts/projector.h"
 
 static const lm_comm ALONE = {.world_size = 1, .local_world_size = 1, .cores = 1};
 
@@ -16,7 +16,7 @@ typedef struct {
     lm_workspace workspace;
     lm_basis basis;
     lm_sketch sketch;
-    lm_basis_room room;
+    lm_basis_scratch scratch;
     lm_tensor x, u, v, reduced, spare;
 } fixture;
 
@@ -32,7 +32,7 @@ static void open_fixture(fixture *f, lm_side side) {
     lm_declare_scratch(&setup, &f->reduced, side == LM_LEFT ? RANK : ROWS, side == LM_LEFT ? COLS : RANK);
     lm_declare_scratch(&setup, &f->spare, f->reduced.rows, f->reduced.cols);
     lm_sketch_declare(&f->sketch, &setup, f->basis, ROWS, COLS);
-    lm_basis_room_declare(&f->room, &setup, f->basis);
+    lm_basis_scratch_declare(&f->scratch, &setup, f->basis);
     lm_workspace_reserve_svd(&f->workspace, ROWS, COLS, COLS, 1);
     lm_workspace_reserve_qr(&f->workspace, ROWS, COLS);
     lm_workspace_plan(&f->workspace, &f->plan, lm_workspace_take_scratch_bytes(&f->workspace));
@@ -69,9 +69,9 @@ static double compose(fixture *f, double (*value)(int)) {
 }
 
 static void expect_orthonormal(fixture *f) {
-    lm_basis_down(f->basis, f->workspace.device, f->room.square, f->basis.vectors, 1);
+    lm_basis_down(f->basis, f->workspace.device, f->scratch.square, f->basis.vectors, 1);
     for (int i = 0; i < RANK * RANK; i++)
-        expect_near(at(f, f->room.square, i / RANK, i % RANK), i / RANK == i % RANK, 1e-5);
+        expect_near(at(f, f->scratch.square, i / RANK, i % RANK), i / RANK == i % RANK, 1e-5);
 }
 
 static double captured_energy(fixture *f) {
@@ -123,14 +123,14 @@ static void a_random_basis_is_the_polar_factor_of_its_draws(void **state) {
     for (lm_side side = LM_LEFT; side <= LM_RIGHT; side++) {
         fixture f;
         open_fixture(&f, side);
-        lm_basis_randomize(f.basis, &f.room, &f.workspace, 4);
+        lm_basis_randomize(f.basis, &f.scratch, &f.workspace, 4);
         expect_orthonormal(&f);
-        f.workspace.device->fill_normal(f.workspace.device, f.room.old, 4, 1);
-        lm_basis_down(f.basis, f.workspace.device, f.room.square, f.room.old, 1);
+        f.workspace.device->fill_normal(f.workspace.device, f.scratch.old, 4, 1);
+        lm_basis_down(f.basis, f.workspace.device, f.scratch.square, f.scratch.old, 1);
         for (int i = 0; i < RANK; i++) {
-            assert_true(at(&f, f.room.square, i, i) > 5);
+            assert_true(at(&f, f.scratch.square, i, i) > 5);
             for (int j = 0; j < i; j++)
-                expect_near(at(&f, f.room.square, i, j), at(&f, f.room.square, j, i), 1e-4);
+                expect_near(at(&f, f.scratch.square, i, j), at(&f, f.scratch.square, j, i), 1e-4);
         }
         close_fixture(&f);
     }
@@ -141,12 +141,12 @@ static void carrying_equals_going_up_by_the_old_basis_and_down_by_the_new(void *
     for (lm_side side = LM_LEFT; side <= LM_RIGHT; side++) {
         fixture f;
         open_fixture(&f, side);
-        lm_basis old = {side, f.room.old};
-        lm_basis_randomize(old, &f.room, &f.workspace, 5);
-        lm_basis_randomize(f.basis, &f.room, &f.workspace, 6);
+        lm_basis old = {side, f.scratch.old};
+        lm_basis_randomize(old, &f.scratch, &f.workspace, 5);
+        lm_basis_randomize(f.basis, &f.scratch, &f.workspace, 6);
         f.workspace.device->fill_normal(f.workspace.device, f.reduced, 7, 1);
         lm_basis_up(old, f.workspace.device, f.x, f.reduced, 1, 0);
-        lm_basis_carry(f.basis, &f.room, f.workspace.device, f.reduced, f.spare);
+        lm_basis_carry(f.basis, &f.scratch, f.workspace.device, f.reduced, f.spare);
         lm_basis_down(f.basis, f.workspace.device, f.spare, f.x, 1);
         for (int64_t row = 0; row < f.spare.rows; row++)
             for (int64_t col = 0; col < f.spare.cols; col++)

@@ -6,7 +6,7 @@
 #include "common/runtime/plan.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/random.h"
-#include "train/step/recorder.h"
+#include "train/step/batching.h"
 
 static const lm_comm ALONE = {.world_size = 1, .local_world_size = 1, .cores = 1};
 
@@ -133,9 +133,9 @@ static void random_steps_give_the_bits_of_fp32_calls_in_order(void **state) {
             uint64_t key = lm_random_bits(program, (uint64_t)i);
             random_step(&f.cpu, &f.direct[i], key);
             random_step(&f.recorder.device, &f.recorded[i], key);
-            lm_recorder_end_module(&f.recorder);
+            lm_batching_end_module(&f.recorder);
         }
-        lm_recorder_flush(&f.recorder);
+        lm_batching_flush(&f.recorder);
         expect_stored_as_direct(&f);
         close_fixture(&f);
     }
@@ -160,9 +160,9 @@ static int launches_with_arena(int64_t bytes) {
         lm_tensor w = own->matrices[STOCHASTIC], g = own->matrices[WIDE], s = own->matrices[SCRATCH];
         LM_COMPUTE(&f.recorder.device, "s = sign(g)", s, g);
         LM_COMPUTE(&f.recorder.device, "w = w - s / 100", w, s);
-        lm_recorder_end_module(&f.recorder);
+        lm_batching_end_module(&f.recorder);
     }
-    lm_recorder_flush(&f.recorder);
+    lm_batching_flush(&f.recorder);
     close_fixture(&f);
     return launches;
 }
@@ -184,12 +184,12 @@ static void only_a_matmul_or_a_read_after_a_write_needs_an_fp32_copy(void **stat
     lm_tensor w = f.recorded->matrices[STOCHASTIC], m = f.recorded->matrices[NEAREST], g = f.recorded->matrices[WIDE];
     device->summarize(device, f.recorded->scalar, w, LM_NORM);
     LM_COMPUTE(device, "m = m + g;  w = w - m", w, m, g);
-    assert_int_equal(lm_recorder_discard_module(&f.recorder), 0);
+    assert_int_equal(lm_batching_discard_module(&f.recorder), 0);
     LM_COMPUTE(device, "m = m + g", m, g);
     LM_COMPUTE(device, "w = w - m", w, m);
-    assert_int_equal(lm_recorder_discard_module(&f.recorder), lm_arena_bytes(m));
+    assert_int_equal(lm_batching_discard_module(&f.recorder), lm_arena_bytes(m));
     device->matmul(device, w, m, g, (lm_product){.alpha = 1});
-    assert_int_equal(lm_recorder_discard_module(&f.recorder), lm_arena_bytes(w) + lm_arena_bytes(m));
+    assert_int_equal(lm_batching_discard_module(&f.recorder), lm_arena_bytes(w) + lm_arena_bytes(m));
     expect_stored_as_direct(&f);
     close_fixture(&f);
 }
@@ -201,12 +201,36 @@ static void a_wrong_formula_fails_the_device_and_nothing_of_its_batch_runs(void 
     lm_tensor w = f.recorded[0].matrices[WIDE], other = f.recorded[1].matrices[WIDE];
     LM_COMPUTE(&f.recorder.device, "w = 0 * w", w);
     LM_COMPUTE(&f.recorder.device, "w = w + other", w, other);
-    lm_recorder_flush(&f.recorder);
+    lm_batching_flush(&f.recorder);
     assert_non_null(f.cpu.failure);
     assert_non_null(strstr(f.cpu.failure, "other is [19, 19], but the result is [16, 16]"));
     f.cpu.failure = NULL;
     expect_stored_as_direct(&f);
     close_fixture(&f);
+}
+
+static void reading_scratch_that_an_earlier_hook_wrote_fails_the_device(void **state) {
+    (void)state;
+    for (int by_matmul = 0; by_matmul <= 1; by_matmul++) {
+        fixture f;
+        open_fixture(&f);
+        lm_device *device = &f.recorder.device;
+        lm_tensor w = f.recorded->matrices[WIDE], s = f.recorded->matrices[SCRATCH];
+        device->matmul(device, s, w, w, (lm_product){.alpha = 1});
+        LM_COMPUTE(device, "s = s + w", s, w);
+        lm_batching_flush(&f.recorder);
+        assert_null(f.cpu.failure);
+        if (by_matmul)
+            device->matmul(device, w, s, s, (lm_product){.alpha = 1});
+        else
+            LM_COMPUTE(device, "s = s + w;  w = s", s, w);
+        lm_batching_flush(&f.recorder);
+        assert_non_null(f.cpu.failure);
+        assert_non_null(strstr(f.cpu.failure, "reads scratch"));
+        f.cpu.failure = NULL;
+        expect_stored_as_direct(&f);
+        close_fixture(&f);
+    }
 }
 
 int main(void) {
@@ -215,6 +239,7 @@ int main(void) {
         cmocka_unit_test(a_batch_is_as_wide_as_the_arena_allows),
         cmocka_unit_test(only_a_matmul_or_a_read_after_a_write_needs_an_fp32_copy),
         cmocka_unit_test(a_wrong_formula_fails_the_device_and_nothing_of_its_batch_runs),
+        cmocka_unit_test(reading_scratch_that_an_earlier_hook_wrote_fails_the_device),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -33,7 +33,7 @@ static lm_h5_shape state_shape(lm_tensor whole, const lm_parameter *owner) {
 
 static void add_slot(lm_file_contents *contents, const lm_optimizer *optimizer, int i) {
     const lm_parameter *p = &optimizer->model->parameters.list[i];
-    const lm_slot *outline = &optimizer->outlines[i];
+    const lm_slot *outline = &optimizer->whole_slots[i];
     if (p->frozen) return;
     for (int k = 0; k < outline->state_count; k++) {
         lm_h5_shape shape = state_shape(outline->states[k].stored, p);

@@ -29,8 +29,8 @@ static lm_status declare_pruning(lm_cycles *cycles, const lm_optimizer *optimize
     int count = optimizer->model->parameters.count;
     if (random) cycles->draws = lm_alloc(count, sizeof *cycles->draws);
     for (int i = 0; i < count; i++) {
-        if (!is_reset(cycles, &optimizer->outlines[i])) continue;
-        const lm_tensor *moment = lm_prunable_moment(&optimizer->outlines[i]);
+        if (!is_reset(cycles, &optimizer->whole_slots[i])) continue;
+        const lm_tensor *moment = lm_prunable_moment(&optimizer->whole_slots[i]);
         if (!moment || optimizer->method->quantizes_moments)
             return lm_refuse(err,
                              "--optimizer_%s_pruning: it needs Adam's two moments in fp32, which %s does not keep; "
@@ -47,12 +47,12 @@ static lm_status declare_pruning(lm_cycles *cycles, const lm_optimizer *optimize
 static lm_status declare_projections(lm_cycles *cycles, const lm_optimizer *optimizer, lm_error *err) {
     const lm_parameters *parameters = &optimizer->model->parameters;
     if (cycles->periods.restart > 0) {
-        LM_TRY(lm_frames_check(optimizer->model, "a restart", err));
+        LM_TRY(lm_lowrank_svd_check(optimizer->model, "a restart", err));
         cycles->frames = lm_alloc(parameters->linear_count, sizeof *cycles->frames);
     }
     for (int i = 0; i < parameters->linear_count; i++) {
         const lm_linear *p = &parameters->linears[i];
-        if (cycles->frames) lm_frames_declare(&cycles->frames[i], &optimizer->setup, p, p->rank);
+        if (cycles->frames) lm_lowrank_svd_declare(&cycles->frames[i], &optimizer->setup, p, p->rank);
         lm_optimizer_expect_rare_work(optimizer, &optimizer->slots[p->parts[LM_PART_B] - parameters->list]);
     }
     return LM_OK;
@@ -119,11 +119,11 @@ static void reset(const lm_cycles *cycles, const lm_slot *slot, const lm_step *s
 }
 
 /* With B A = U S V^T: B = U sqrt(S) and A = sqrt(S) V^T. */
-static void restart(const lm_frames *frames, const lm_linear *p, const lm_step *step) {
+static void restart(const lm_lowrank_svd *frames, const lm_linear *p, const lm_step *step) {
     lm_tensor a = weight_of(step, p, LM_PART_A), b = weight_of(step, p, LM_PART_B);
     if (lm_take_turn(step->workspace)) {
-        lm_frames_enter(frames, step->workspace, b, a, (lm_tensor){0}, (lm_tensor){0});
-        lm_frames_leave(frames, step->workspace, b, a);
+        lm_lowrank_svd_load(frames, step->workspace, b, a, (lm_tensor){0}, (lm_tensor){0});
+        lm_lowrank_svd_split(frames, step->workspace, b, a);
     }
     lm_share(step->workspace, b);
     lm_share(step->workspace, a);

@@ -3,15 +3,15 @@
 #pragma once
 
 #include "train/layers/layers.h"
-#include "train/optimizers/parts/frames.h"
+#include "train/optimizers/parts/lowrank_svd.h"
 
 /* Zeroed means empty. */
 typedef struct {
     const lm_layer_options *options;
     const lm_optimizer *optimizer;
     lm_periods periods;
-    lm_frames *frames; /* for each projection, if there are restarts */
-    lm_tensor *draws;  /* for each slot, if pruning is random */
+    lm_lowrank_svd *frames; /* for each projection, if there are restarts */
+    lm_tensor *draws;       /* for each slot, if pruning is random */
 } lm_cycles;
 
 /* So far in the run; negative where there are none to count. */

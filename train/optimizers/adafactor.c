@@ -1,17 +1,86 @@
-/* Adafactor (Shazeer and Stern, 2018), as the GaLore trainers call it. */
-#include "train/optimizers/parts/factored.h"
+#include "train/optimizers/adafactor.h"
+
+#include <math.h>
+
+void lm_adafactor_declare(lm_adafactor *f, lm_slot *slot, lm_tensor like) {
+    if (lm_parameter_shape(slot->parameter).ndim == 1) {
+        lm_declare_moment(slot, &f->squares, LM_SECOND_MOMENT_NAME, LM_F32, 1, like.cols);
+    } else {
+        lm_declare_moment(slot, &f->row_squares, LM_SECOND_MOMENT_NAME "_row", LM_F32, 1, like.rows);
+        lm_declare_moment(slot, &f->column_squares, LM_SECOND_MOMENT_NAME "_col", LM_F32, 1, like.cols);
+        lm_declare_scratch(slot->setup, &f->row_factors, 1, like.rows);
+        lm_declare_scratch(slot->setup, &f->column_factors, 1, like.cols);
+    }
+    if (lm_momentum() != 0) lm_declare_moment(slot, &f->momentum, LM_FIRST_MOMENT_NAME, LM_F32, like.rows, like.cols);
+    lm_declare_scratch(slot->setup, &f->total, 1, 1);
+}
+
+static void average(lm_device *device, lm_tensor squares, lm_tensor norms, int64_t length, double rho) {
+    double count = (double)length;
+    LM_COMPUTE(device, "squares = rho * squares + (1 - rho) * (norms * norms / count + 1e-30)", squares, norms, count,
+               rho);
+}
+
+/* The two roots are taken apart: an unused row's mean square is 1e-30, so its product with a column's can vanish. */
+static void normalize_matrix(const lm_adafactor *f, lm_device *device, lm_tensor g, double rho) {
+    lm_tensor a = f->row_squares, c = f->column_squares, rows = f->row_factors, columns = f->column_factors;
+    lm_tensor sum = f->total, by_row = lm_column(rows);
+    double count = (double)g.rows;
+    device->summarize(device, by_row, g, LM_NORM);
+    device->summarize(device, columns, g, LM_NORM);
+    average(device, a, rows, g.cols, rho);
+    average(device, c, columns, g.rows, rho);
+    device->summarize(device, sum, a, LM_SUM);
+    LM_COMPUTE(device, "rows = sqrt(sum / count) / sqrt(a)", rows, a, sum, count);
+    LM_COMPUTE(device, "columns = 1 / sqrt(c)", columns, c);
+    LM_COMPUTE(device, "g = g * by_row * columns", g, by_row, columns);
+}
+
+/* This replaces g by the paper's U, and returns the [1, 1] step size lr / max(1, rms(U)). */
+static lm_tensor normalize(const lm_adafactor *f, lm_slot *slot, const lm_step *step, lm_tensor g) {
+    lm_device *device = step->device;
+    lm_tensor v = f->squares, total = f->total;
+    double rho = 1 - pow((double)++slot->steps, -0.8), lr = step->lr, root_count = sqrt((double)(g.rows * g.cols));
+    if (v.data)
+        LM_COMPUTE(device, "v = rho * v + (1 - rho) * (g * g + 1e-30);  g = g / sqrt(v)", g, v, rho);
+    else
+        normalize_matrix(f, device, g, rho);
+    device->summarize(device, total, g, LM_NORM);
+    LM_COMPUTE(device, "total = lr / max(1, total / root_count)", total, lr, root_count);
+    return total;
+}
+
+void lm_adafactor_direction(const lm_adafactor *f, lm_slot *slot, const lm_step *step, lm_tensor g) {
+    lm_tensor size = normalize(f, slot, step, g), m = f->momentum;
+    double beta = lm_momentum();
+    if (m.data)
+        LM_COMPUTE(step->device, "m = beta * m + (1 - beta) * (size * g);  g = m", g, m, size, beta);
+    else
+        LM_COMPUTE(step->device, "g = size * g", g, size);
+}
+
+void lm_adafactor_update(const lm_adafactor *f, lm_slot *slot, const lm_step *step) {
+    lm_tensor w = slot->weight, rounded = lm_slot_take_rounded(slot), g = lm_slot_gradient(slot, step);
+    lm_tensor size = normalize(f, slot, step, g), m = f->momentum;
+    double beta = lm_momentum(), decay = step->decay;
+    if (m.data)
+        LM_COMPUTE(step->device, "m = beta * m + (1 - beta) * (size * g);  w = decay * w - m;  rounded = w", w, rounded,
+                   g, m, size, beta, decay);
+    else
+        LM_COMPUTE(step->device, "w = decay * w - size * g;  rounded = w", w, rounded, g, size, decay);
+}
 
 static void declare(lm_slot *slot) {
-    lm_factored_declare(slot->own, slot, slot->weight);
+    lm_adafactor_declare(slot->own, slot, slot->weight);
 }
 
 static void update(lm_slot *slot, lm_step *step) {
-    lm_factored_update(slot->own, slot, step);
+    lm_adafactor_update(slot->own, slot, step);
 }
 
 const lm_method lm_method_adafactor = {.name = "adafactor",
                                        .summary = "a second moment for each row and each column",
                                        .option_groups = {&lm_momentum_option_group},
-                                       .own_bytes = sizeof(lm_factored),
+                                       .own_bytes = sizeof(lm_adafactor),
                                        .declare = declare,
                                        .update = update};

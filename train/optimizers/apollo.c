@@ -23,10 +23,12 @@ static struct apollo_options {
 static const lm_option option_table[] = {
     {OPTION(proj, LM_OPT_CHOICE), "random", "the projector; full is random, with the same draws for every matrix",
      .choices = projections, .shapes_result = true},
-    {OPTION(scale_type, LM_OPT_CHOICE), "tensor", "one scale a matrix, or one for each row or column",
+    {OPTION(scale_type, LM_OPT_CHOICE), "tensor", "one scale for each matrix, or one for each row or column",
      .choices = scale_types, .shapes_result = true},
-    {OPTION(apollo_scale, LM_OPT_REAL), "1", "its root multiplies the step", .shapes_result = true},
-    {OPTION(scale_front, LM_OPT_SWITCH), NULL, "apply that before the limiter", .shapes_result = true},
+    {OPTION(apollo_scale, LM_OPT_REAL), "1", "the update is multiplied by the square root of this value",
+     .shapes_result = true},
+    {OPTION(scale_front, LM_OPT_SWITCH), NULL, "apply --apollo_scale before the norm-growth limiter",
+     .shapes_result = true},
     {NULL},
 };
 

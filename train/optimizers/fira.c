@@ -1,4 +1,4 @@
-/* Fira (Chen et al., 2024): GaLore's step, plus the rest of the gradient, scaled as Adam scaled its projection. */
+/* Fira (Chen et al., 2024) takes GaLore's step, plus the rest of the gradient, scaled as Adam scaled its projection. */
 #include "train/optimizers/parts/channels.h"
 #include "train/optimizers/parts/moments.h"
 #include "train/optimizers/parts/projector.h"

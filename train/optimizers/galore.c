@@ -1,6 +1,6 @@
 /* GaLore (Zhao et al., 2024): an optimizer runs on the projected gradient, and its step is projected back. */
-#include "train/optimizers/parts/factored.h"
-#include "train/optimizers/parts/limiter.h"
+#include "train/optimizers/adafactor.h"
+#include "train/optimizers/parts/channels.h"
 #include "train/optimizers/parts/moments.h"
 #include "train/optimizers/parts/projector.h"
 
@@ -17,11 +17,11 @@ static const lm_option_group limiter_group = {"galore_adamw", option_table, &opt
 typedef struct {
     lm_projector projector;
     lm_moments moments;
-    lm_factored factored;
+    lm_adafactor adafactor;
     lm_limiter limiter;
 } state;
 
-/* Gives the shape that the inner optimizer sees. */
+/* This returns a tensor with the shape of the gradient that the inner optimizer sees. */
 static lm_tensor declare_projector(lm_slot *slot) {
     state *s = slot->own;
     if (!slot->is_target) return slot->weight;
@@ -43,7 +43,7 @@ static void declare_8bit(lm_slot *slot) {
 
 static void declare_adafactor(lm_slot *slot) {
     state *s = slot->own;
-    lm_factored_declare(&s->factored, slot, declare_projector(slot));
+    lm_adafactor_declare(&s->adafactor, slot, declare_projector(slot));
 }
 
 static void refresh(lm_slot *slot, lm_step *step) {
@@ -70,11 +70,11 @@ static void update_adafactor(lm_slot *slot, lm_step *step) {
     const state *s = slot->own;
     const lm_projector *p = &s->projector;
     if (!slot->is_target) {
-        lm_factored_update(&s->factored, slot, step);
+        lm_adafactor_update(&s->adafactor, slot, step);
         return;
     }
     lm_projector_down(p, slot, step->device);
-    lm_factored_direction(&s->factored, slot, step, p->reduced);
+    lm_adafactor_direction(&s->adafactor, slot, step, p->reduced);
     lm_projector_up(p, step->device, slot->weight, p->reduced, -lm_projector_settings.galore_scale, step->decay);
 }
 

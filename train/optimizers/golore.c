@@ -1,16 +1,15 @@
-/* GoLore (He et al., 2024): GaLore with random bases late in the run, and a momentum that is carried from each basis to
- * the next. In GoLore's layers, y = W x - B A x, one factor is the basis and the other gathers the steps, so that only
- * a refresh needs W's gradient. */
+/* GoLore (He et al., 2024) is GaLore with random bases late in the run, and a momentum that is carried from each basis
+ * to the next. In GoLore's layers, y = W x - B A x, one factor is the basis and the other gathers the steps, so that
+ * only a refresh needs W's gradient. */
 #include "common/base/log.h"
 #include "train/optimizers/parts/moments.h"
-#include "train/optimizers/parts/momentum.h"
 #include "train/optimizers/parts/projector.h"
 
 static struct golore_options { double rand_ratio; } options;
 
 static const lm_option option_table[] = {
     {LM_OPTION(struct golore_options, rand_ratio, LM_OPT_REAL), "-1",
-     "the share of the run with SVD bases, before the random ones", .min = -1, .shapes_result = true},
+     "SVD bases serve for this fraction of the run, and random ones afterwards", .min = -1, .shapes_result = true},
     {NULL},
 };
 
@@ -18,9 +17,9 @@ static const lm_option_group option_group = {"GoLore", option_table, &options};
 
 typedef struct {
     lm_projector projector;
-    lm_basis_room rooms[2];
+    lm_basis_scratch scratch[2];
     lm_moments moments;
-    lm_tensor momentum; /* SGD's */
+    lm_tensor momentum; /* Only golore_sgd has this. */
     bool carries_first_moment;
 } state;
 
@@ -36,7 +35,7 @@ static void log_notices(const lm_setup *setup) {
     const lm_projector_options *p = &lm_projector_settings;
     if (in_layers(setup) && (p->opt_rank > 0 || p->proj_type != LM_PROJECT_STD || p->galore_scale != 1))
         lm_log("--opt_rank, --proj_type and --galore_scale have no effect under --peft_model golore");
-    if (options.rand_ratio > 1) lm_log("--rand_ratio is a share of the run, and above 1, so no basis is random");
+    if (options.rand_ratio > 1) lm_log("--rand_ratio is a fraction of the run, and above 1, so no basis is random");
 }
 
 static void log_sgd_notices(const lm_setup *setup) {
@@ -44,7 +43,7 @@ static void log_sgd_notices(const lm_setup *setup) {
     log_notices(setup);
 }
 
-/* Gives the shape that the inner optimizer sees. */
+/* This returns a tensor with the shape of the gradient that the inner optimizer sees. */
 static lm_tensor declare_projector(lm_slot *slot) {
     state *s = slot->own;
     lm_projector *p = &s->projector;
@@ -61,7 +60,7 @@ static lm_tensor declare_projector(lm_slot *slot) {
     }
     lm_projector_declare_svd(p, slot->setup, matrix.rows, matrix.cols);
     for (int i = 0; i < p->count; i++)
-        lm_basis_room_declare(&s->rooms[i], slot->setup, p->bases[i]);
+        lm_basis_scratch_declare(&s->scratch[i], slot->setup, p->bases[i]);
     return p->reduced;
 }
 
@@ -90,7 +89,7 @@ static lm_slot *dense_slot(const lm_slot *slot, const lm_step *step) {
     return lm_slot_of(step, slot->parameter->linear->parts[LM_PART_WEIGHT]);
 }
 
-/* W = W - B A on the rank whose turn it is, and the trained factor starts again. Gives W. */
+/* The rank whose turn it is merges the layer, W = W - B A, and the trained factor is zeroed. This returns W's slot. */
 static const lm_slot *merge_layer(lm_slot *slot, const lm_step *step, bool own_turn) {
     const lm_slot *w = dense_slot(slot, step);
     lm_basis *basis = &((state *)slot->own)->projector.bases[0];
@@ -103,10 +102,10 @@ static const lm_slot *merge_layer(lm_slot *slot, const lm_step *step, bool own_t
 static void renew_bases(const state *s, const lm_slot *matrix, const lm_step *step, bool random) {
     const lm_projector *p = &s->projector;
     for (int i = 0; i < p->count; i++) {
-        lm_tensor old = s->rooms[i].old, vectors = p->bases[i].vectors;
+        lm_tensor old = s->scratch[i].old, vectors = p->bases[i].vectors;
         LM_COMPUTE(step->device, "old = vectors", old, vectors);
         if (random)
-            lm_basis_randomize(p->bases[i], &s->rooms[i], step->workspace,
+            lm_basis_randomize(p->bases[i], &s->scratch[i], step->workspace,
                                lm_projector_key(step->setup->model->seed, matrix->parameter->name, step, p->bases[i]));
     }
     if (!random) lm_projector_find(p, matrix, step);
@@ -122,14 +121,15 @@ static void refresh(lm_slot *slot, lm_step *step) {
     const lm_slot *matrix = in_layers(step->setup) ? merge_layer(slot, step, own_turn) : slot;
     if (own_turn) renew_bases(s, matrix, step, random);
     for (int i = 0; i < p->count && own_turn && carried.data; i++)
-        lm_basis_carry(p->bases[i], &s->rooms[i], step->device, carried, p->reduced);
+        lm_basis_carry(p->bases[i], &s->scratch[i], step->device, carried, p->reduced);
     for (int i = 0; i < p->count; i++)
         lm_share(step->workspace, p->bases[i].vectors);
     if (matrix != slot) lm_share(step->workspace, matrix->weight);
     if (carried.data) lm_share(step->workspace, carried);
 }
 
-/* Whether the step is taken in the projection, here. After a layer's refresh, gives its factor a gradient. */
+/* This projects a dense target's gradient, and returns true if it has. In GoLore's layers it returns false, and after a
+ * refresh it derives the trained factor's gradient from W's. */
 static bool project(lm_slot *slot, const lm_step *step) {
     const lm_projector *p = &((const state *)slot->own)->projector;
     if (!in_layers(step->setup)) {

@@ -1,20 +1,22 @@
-/* LORO (Mo et al., 2025): small Adam steps on the two factors of a low-rank layer, and now and then an exact step on
- * the manifold of rank-r matrices, after which all state starts again. */
+/* LORO (Mo et al., 2025) takes small Adam steps on the two factors of a low-rank layer, and now and then an exact step
+ * on the manifold of rank-r matrices, after which all state starts again. */
 #include "common/base/log.h"
-#include "train/optimizers/parts/frames.h"
+#include "train/optimizers/parts/lowrank_svd.h"
 #include "train/optimizers/parts/moments.h"
 
 typedef struct {
     lm_moments moments;
-    lm_frames frames; /* B's slot takes the exact step for both; this and the rest are its scratch */
+    /* B's slot takes the exact step for both factors, and the rest is its scratch. */
+    lm_lowrank_svd svd;
     lm_tensor z_b, z_a, b_inverse, a_inverse, overlap;
 } state;
 
 static lm_status check(const lm_setup *setup, lm_error *err) {
     if (setup->model->config.linear.form != LM_LAYERS_LOW_RANK)
-        return lm_refuse(err, "--optimizer loro_optimizer: it trains layers that are a product of two factors; give "
-                              "--peft_model low-rank");
-    return lm_frames_check(setup->model, "LORO", err);
+        return lm_refuse(err,
+                         "--optimizer loro_optimizer: it trains layers that have two factors and no dense weight; give "
+                         "--peft_model low-rank");
+    return lm_lowrank_svd_check(setup->model, "LORO", err);
 }
 
 static const char *schedule_option(const lm_schedule *schedule) {
@@ -30,7 +32,7 @@ static void declare(lm_slot *slot) {
     const lm_linear *p = slot->parameter->linear;
     lm_moments_declare(&s->moments, slot, LM_ADAM_HUGGING_FACE, slot->weight);
     if (slot->parameter->part != LM_PART_B) return;
-    lm_frames_declare(&s->frames, slot->setup, p, 2 * p->rank);
+    lm_lowrank_svd_declare(&s->svd, slot->setup, p, 2 * p->rank);
     lm_declare_scratch(slot->setup, &s->z_b, p->outputs, p->rank);
     lm_declare_scratch(slot->setup, &s->z_a, p->rank, p->inputs);
     lm_declare_scratch(slot->setup, &s->b_inverse, p->rank, p->rank);
@@ -47,7 +49,7 @@ static bool refresh_is_due(const lm_slot *slot, const lm_step *step) {
     return slot->parameter->part == LM_PART_B && is_exact(step);
 }
 
-/* Leaves D in place of the gradient, and gives h. */
+/* This replaces the gradient by Adam's direction D, and returns the step size h. */
 static double take_direction(lm_slot *slot, const lm_step *step) {
     const lm_moments *moments = &((const state *)slot->own)->moments;
     lm_tensor g = lm_slot_gradient(slot, step);
@@ -56,26 +58,26 @@ static double take_direction(lm_slot *slot, const lm_step *step) {
     return h;
 }
 
-/* With Z_B = D_B R_A^-1 and Z_A = R_B^-T D_A, each frame is widened by Q', which spans what Z has outside Q.
- * The core's top row is [R_B R_A^T - h Z_A Q_A, -h Z_A Q'_A], and its bottom row [-h Q'_B^T Z_B, 0].
- * The paper's Algorithm 2 prints R_B at the lower left, which is no step on the manifold. */
+/* With Z_B = D_B R_A^-1 and Z_A = R_B^-T D_A, each orthonormal factor Q is widened by Q', which spans what Z has
+ * outside Q. The core's top row is [R_B R_A^T - h Z_A Q_A, -h Z_A Q'_A], and its bottom row [-h Q'_B^T Z_B, 0]. The
+ * paper's Algorithm 2 prints R_B at the lower left, which is no step on the manifold. */
 static void exact_step(lm_slot *b, lm_slot *a, const lm_step *step) {
     const state *s = b->own;
-    const lm_frames *f = &s->frames;
+    const lm_lowrank_svd *svd = &s->svd;
     lm_device *device = step->device;
     int64_t r = a->weight.rows;
-    lm_tensor q_b = lm_cols(f->left, 0, r), new_b = lm_cols(f->left, r, r);
-    lm_tensor q_a = lm_rows(f->right, 0, r), new_a = lm_rows(f->right, r, r);
-    lm_tensor top = lm_rows(f->core, 0, r), corner = lm_cols(top, 0, r), overlap = s->overlap;
+    lm_tensor q_b = lm_cols(svd->left, 0, r), new_b = lm_cols(svd->left, r, r);
+    lm_tensor q_a = lm_rows(svd->right, 0, r), new_a = lm_rows(svd->right, r, r);
+    lm_tensor top = lm_rows(svd->core, 0, r), corner = lm_cols(top, 0, r), overlap = s->overlap;
     take_direction(a, step);
     double h = take_direction(b, step);
-    lm_frames_enter(f, step->workspace, b->weight, a->weight, s->b_inverse, s->a_inverse);
+    lm_lowrank_svd_load(svd, step->workspace, b->weight, a->weight, s->b_inverse, s->a_inverse);
 
     device->matmul(device, s->z_b, b->raw_gradient, s->a_inverse, (lm_product){.alpha = 1});
     device->matmul(device, overlap, q_b, s->z_b, (lm_product){.transpose_a = true, .alpha = 1});
     device->matmul(device, s->z_b, q_b, overlap, (lm_product){.alpha = -1, .beta = 1});
     lm_qr(step->workspace, (lm_qr_job){.q = new_b, .x = s->z_b});
-    device->matmul(device, lm_cols(lm_rows(f->core, r, r), 0, r), new_b, s->z_b,
+    device->matmul(device, lm_cols(lm_rows(svd->core, r, r), 0, r), new_b, s->z_b,
                    (lm_product){.transpose_a = true, .alpha = (float)-h});
 
     device->matmul(device, s->z_a, s->b_inverse, a->raw_gradient, (lm_product){.transpose_a = true, .alpha = 1});
@@ -85,7 +87,7 @@ static void exact_step(lm_slot *b, lm_slot *a, const lm_step *step) {
     device->matmul(device, lm_cols(top, r, r), s->z_a, new_a, (lm_product){.transpose_b = true, .alpha = (float)-h});
     LM_COMPUTE(device, "corner = corner - h * overlap", corner, overlap, h);
 
-    lm_frames_leave(f, step->workspace, b->weight, a->weight);
+    lm_lowrank_svd_split(svd, step->workspace, b->weight, a->weight);
 }
 
 static void refresh(lm_slot *b, lm_step *step) {

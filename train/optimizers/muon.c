@@ -3,7 +3,6 @@
 #include <math.h>
 
 #include "train/optimizers/parts/moments.h"
-#include "train/optimizers/parts/momentum.h"
 
 enum { ORIGINAL, MATCH_RMS_ADAMW };
 static const char *const scalings[] = {"original", "match_rms_adamw", NULL};
@@ -17,21 +16,22 @@ static struct muon_options {
 #define OPTION(field, type) LM_OPTION(struct muon_options, field, type)
 
 static const lm_option option_table[] = {
-    {OPTION(muon_lr, LM_OPT_REAL), "0.02", "the peak rate of the blocks' matrices; --lr serves the rest",
+    {OPTION(muon_lr, LM_OPT_REAL), "0.02", "the peak learning rate of the blocks' matrices; other tensors take --lr",
      .shapes_result = true},
-    {OPTION(muon_momentum, LM_OPT_REAL), "0.95", "decay of the momentum", .max = 0.999999, .shapes_result = true},
-    {OPTION(muon_nesterov, LM_OPT_SWITCH), "true", "look one step ahead", .shapes_result = true},
-    {OPTION(muon_scaling, LM_OPT_CHOICE), "original", "the step's size: sqrt(max(1, m / n)), or 0.2 sqrt(max(m, n))",
-     .choices = scalings, .shapes_result = true},
+    {OPTION(muon_momentum, LM_OPT_REAL), "0.95", "the decay of the momentum", .max = 0.999999, .shapes_result = true},
+    {OPTION(muon_nesterov, LM_OPT_SWITCH), "true", "use Nesterov momentum", .shapes_result = true},
+    {OPTION(muon_scaling, LM_OPT_CHOICE), "original",
+     "the update is multiplied by sqrt(max(1, m / n)), or by 0.2 sqrt(max(m, n))", .choices = scalings,
+     .shapes_result = true},
     {NULL},
 };
 
 static const lm_option_group option_group = {"Muon", option_table, &options};
 
 typedef struct {
-    lm_moments moments; /* of a regular tensor */
+    lm_moments moments; /* A tensor that is no target has these. */
     lm_tensor momentum;
-    lm_tensor x, gram, polynomial, norm; /* scratch */
+    lm_tensor x, gram, polynomial, norm; /* These are scratch. */
 } state;
 
 static void declare(lm_slot *slot) {
@@ -49,8 +49,8 @@ static void declare(lm_slot *slot) {
     lm_declare_scratch(slot->setup, &s->norm, 1, 1);
 }
 
-/* Five times X = 3.4445 X + (-4.7750 A + 2.0315 A^2) X with A = X X^T, or the mirror image of that if X is tall.
- * X starts in s->x and goes back and forth, so it ends in `result`. */
+/* Each of five Newton-Schulz iterations sets X = 3.4445 X + (-4.7750 A + 2.0315 A^2) X with A = X X^T, or the mirror
+ * image of that if X is tall. X starts in s->x and goes back and forth, so it ends in `result`. */
 static void orthogonalize(const state *s, lm_device *device, lm_tensor result) {
     lm_tensor x = s->x, next = result, gram = s->gram, polynomial = s->polynomial;
     bool tall = x.rows > x.cols;
@@ -67,7 +67,7 @@ static void orthogonalize(const state *s, lm_device *device, lm_tensor result) {
     }
 }
 
-/* The orthogonalised momentum takes the gradient's place. */
+/* The orthogonalised momentum is kept in the gradient's memory. */
 static lm_tensor direction_of(const lm_slot *slot) {
     return lm_slot_gradient_memory(slot, slot->setup->model->dtype);
 }

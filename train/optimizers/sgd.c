@@ -1,5 +1,5 @@
-/* SGD as PyTorch defines it: weight decay is a term of the gradient, and the momentum is not damped. */
-#include "train/optimizers/parts/momentum.h"
+/* SGD follows PyTorch: weight decay is a term of the gradient, and the momentum is not damped. */
+#include "train/optimizers/parts/moments.h"
 
 static void declare(lm_slot *slot) {
     if (lm_momentum() != 0)

@@ -24,7 +24,7 @@ lm_status lm_trainer_plan(lm_trainer *trainer, const lm_train_options *o, lm_dev
     lm_setup setup = {.schedule = &o->schedule,
                       .rank = o->layers.rank,
                       .resets_moments = lm_layers_periods(&o->layers, &o->schedule).reset > 0,
-                      .narrow_state = o->memory.state_dtype == LM_BF16};
+                      .bf16_state = o->memory.state_dtype == LM_BF16};
     lm_model_plan(&trainer->model, &trainer->plan, device, config, (lm_dtype)o->device.dtype,
                   storage_of(o, device->comm->world_size));
     LM_TRY(lm_optimizer_declare(&trainer->optimizer, &trainer->plan, &trainer->model, setup, err));
@@ -39,9 +39,9 @@ lm_status lm_trainer_plan(lm_trainer *trainer, const lm_train_options *o, lm_dev
 }
 
 static bool has_8bit_state(const lm_trainer *trainer) {
-    for (int i = 0; i < trainer->optimizer.held_count; i++)
-        for (int state = 0; state < trainer->optimizer.held[i]->state_count; state++)
-            if (trainer->optimizer.held[i]->states[state].stored.dtype == LM_U8) return true;
+    for (int i = 0; i < trainer->model.parameters.count; i++)
+        for (int state = 0; state < trainer->optimizer.slots[i].state_count; state++)
+            if (trainer->optimizer.slots[i].states[state].stored.dtype == LM_U8) return true;
     return false;
 }
 

@@ -1,9 +1,9 @@
-/* Cuts the recorded calls into batches that fit the arena, and runs each batch in as few launches as it can. */
+#include "train/step/batching.h"
+
 #include <stdlib.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "train/step/recorded_calls.h"
 
 enum { ARENA_ALIGNMENT = 256 };
 
@@ -31,7 +31,7 @@ static void add_uses(lm_recorder *r, const lm_tensor_use *uses, int count) {
             buffer->usage.is_used = true;
         }
         bool needs_fp32 = !use->works_in_place || (use->reads && buffer->usage.holds_rounded_values);
-        if (buffer->is_scratch || (lm_buffer_is_narrow(buffer) && needs_fp32)) require_memory(r, buffer);
+        if (buffer->is_scratch || (lm_buffer_is_widened(buffer) && needs_fp32)) require_memory(r, buffer);
     }
     for (const lm_tensor_use *use = uses; use < uses + count; use++) {
         lm_recorded_buffer *buffer = &r->buffers[use->buffer];
@@ -41,17 +41,32 @@ static void add_uses(lm_recorder *r, const lm_tensor_use *uses, int count) {
     }
 }
 
-void lm_batch_add_last_call(lm_recorder *r) {
+/* Other modules reuse the arena, so scratch that this module has not written holds their data. Only a formula says
+ * exactly whether it reads a tensor that it writes: a matmul with a beta of 0, for one, does not. */
+static bool reads_unwritten_scratch(const lm_recorder *r, const lm_recorded_call *call) {
+    for (const lm_tensor_use *use = call->uses; use < call->uses + call->use_count; use++) {
+        const lm_recorded_buffer *buffer = &r->buffers[use->buffer];
+        bool surely_reads = use->reads && (!use->writes || call->kind == LM_CALL_FORMULA);
+        if (surely_reads && buffer->is_scratch && !buffer->usage.is_written) return true;
+    }
+    return false;
+}
+
+void lm_batching_add_last_call(lm_recorder *r) {
     const lm_recorded_call *call = &r->calls[r->call_count - 1];
+    if (!r->device.failure && reads_unwritten_scratch(r, call))
+        r->device.failure = "the optimizer reads scratch that the same call of refresh, precondition or update has not "
+                            "written; write it first, or declare it as state";
     add_uses(r, call->uses, call->use_count);
 }
 
-/* Gives the tensor in the buffer's own memory, if it has some, and otherwise where it is stored. */
+/* This turns a handle into the real tensor: in the arena if its buffer has memory there, and else where it is stored.
+ */
 static lm_tensor resolve(const lm_recorder *r, lm_tensor t) {
     const lm_recorded_buffer *buffer = &r->buffers[lm_buffer_index(t)];
     int64_t offset = lm_handle_offset(t);
     if (buffer == r->buffers) return t;
-    if (!buffer->usage.memory && lm_buffer_is_narrow(buffer)) {
+    if (!buffer->usage.memory && lm_buffer_is_widened(buffer)) {
         t.dtype = buffer->stored.dtype;
         offset = offset / lm_dtype_bytes(LM_F32) * lm_dtype_bytes(t.dtype);
     }
@@ -83,9 +98,9 @@ static bool can_run(lm_recorder *r) {
 /* The plan covers what a dry run has shown. A method that asks for more on a rare branch gets it from the device. */
 static void give_memory(lm_recorder *r, lm_recorded_buffer *buffer) {
     int64_t bytes = lm_arena_bytes(buffer->handle);
-    if (r->placed_bytes + bytes <= r->arena.cols) {
-        buffer->usage.memory = lm_element(r->arena, 0, r->placed_bytes);
-        r->placed_bytes += bytes;
+    if (r->assigned_bytes + bytes <= r->arena.cols) {
+        buffer->usage.memory = lm_element(r->arena, 0, r->assigned_bytes);
+        r->assigned_bytes += bytes;
         return;
     }
     if (!r->has_overflowed)
@@ -98,7 +113,7 @@ static void give_memory(lm_recorder *r, lm_recorded_buffer *buffer) {
         r->target->failure = "the optimizer's step ran out of memory for an fp32 copy; lower --batch_size";
 }
 
-static void place_and_load_buffers(lm_recorder *r) {
+static void assign_and_load_buffers(lm_recorder *r) {
     lm_formula *loads = reserve_jobs(r, r->used_count * (int64_t)sizeof *loads);
     int64_t count = 0;
     for (int64_t i = 0; i < r->used_count; i++) {
@@ -138,7 +153,7 @@ static bool share_a_launch(launch_key a, launch_key b) {
     return a.level == b.level && a.kind == b.kind && a.variant == b.variant;
 }
 
-/* Calls of one kind and level share a list only if this is equal too. */
+/* Calls of one kind and level share a list only if their variants are equal too. */
 static int variant_of(const lm_recorder *r, int index) {
     const lm_recorded_call *call = &r->calls[index];
     bool runs_alone = r->splits_matmuls || (r->ranks_differ && !call->is_own_turn);
@@ -192,9 +207,9 @@ static void launch(const lm_recorder *r, lm_call_kind kind, const void *jobs, in
     }
 }
 
-/* Runs the first `count` calls, and takes them off the list. */
+/* This runs the first `count` calls, and takes them off the list. */
 static void run_calls(lm_recorder *r, int64_t count) {
-    if (can_run(r)) place_and_load_buffers(r);
+    if (can_run(r)) assign_and_load_buffers(r);
     if (count == 0) return;
     launch_key *keys = order_calls(r, count);
     for (int64_t first = 0, end = 0; first < count && can_run(r); first = end) {
@@ -227,11 +242,11 @@ static void run_batch(lm_recorder *r, int64_t calls) {
     run_calls(r, calls);
     if (can_run(r)) store_copies(r);
     forget_buffers_from(r, 0);
-    r->calls_before_module = r->used_before_module = r->needed_bytes = r->placed_bytes = 0;
+    r->calls_before_module = r->used_before_module = r->needed_bytes = r->assigned_bytes = 0;
     r->has_started = false;
 }
 
-/* The present module's calls then open the next batch. */
+/* This closes the batch before the present module, whose calls then open the next batch. */
 static void run_earlier_modules(lm_recorder *r) {
     if (r->calls_before_module == 0) return;
     forget_buffers_from(r, r->used_before_module);
@@ -240,58 +255,58 @@ static void run_earlier_modules(lm_recorder *r) {
         add_uses(r, call->uses, call->use_count);
 }
 
-void lm_recorder_run(lm_recorder *r) {
+void lm_batching_run(lm_recorder *r) {
     for (int64_t i = 0; i < r->used_count; i++)
-        if (lm_buffer_is_narrow(used_buffer(r, i)) && used_buffer(r, i)->usage.holds_rounded_values)
+        if (lm_buffer_is_widened(used_buffer(r, i)) && used_buffer(r, i)->usage.holds_rounded_values)
             require_memory(r, used_buffer(r, i));
     run_calls(r, r->call_count);
     r->has_started = true;
 }
 
-lm_tensor lm_batch_run_for_host(lm_recorder *r, lm_tensor handle, bool writes) {
+lm_tensor lm_batching_run_for_host(lm_recorder *r, lm_tensor handle, bool writes) {
     run_earlier_modules(r);
     add_uses(r, &(lm_tensor_use){.buffer = lm_buffer_index(handle), .reads = !writes, .writes = writes}, 1);
-    lm_recorder_run(r);
+    lm_batching_run(r);
     return can_run(r) ? resolve(r, handle) : (lm_tensor){0};
 }
 
-/* A CPU runs these side by side, one on each thread. */
+/* A CPU runs a list of SVDs or eigendecompositions side by side, one on each thread. */
 static bool module_gains_from_lists(const lm_recorder *r) {
     for (const lm_recorded_call *call = r->calls + r->calls_before_module; call < r->calls + r->call_count; call++)
         if (call->kind == LM_CALL_SVD || call->kind == LM_CALL_EIGH) return true;
     return false;
 }
 
-void lm_recorder_end_module(lm_recorder *r) {
+void lm_batching_end_module(lm_recorder *r) {
     r->is_own_turn = false;
-    if (r->holds_batch || (r->call_count == r->calls_before_module && !r->has_started)) return;
+    if (r->keeps_batch_open || (r->call_count == r->calls_before_module && !r->has_started)) return;
     if (r->needed_bytes > r->arena.cols) run_earlier_modules(r);
-    if (r->has_started || (r->prefers_cache && !module_gains_from_lists(r))) lm_recorder_flush(r);
+    if (r->has_started || (r->prefers_cache && !module_gains_from_lists(r))) lm_batching_flush(r);
     r->calls_before_module = r->call_count;
     r->used_before_module = r->used_count;
 }
 
-void lm_recorder_flush(lm_recorder *r) {
+void lm_batching_flush(lm_recorder *r) {
     run_batch(r, r->call_count);
 }
 
-int64_t lm_recorder_discard_module(lm_recorder *r) {
+int64_t lm_batching_discard_module(lm_recorder *r) {
     int64_t copy_bytes = 0;
     for (int64_t i = 0; i < r->used_count; i++)
         if (used_buffer(r, i)->usage.needs_memory && !used_buffer(r, i)->is_scratch)
             copy_bytes += lm_arena_bytes(used_buffer(r, i)->handle);
     r->call_count = 0;
-    lm_recorder_flush(r);
+    lm_batching_flush(r);
     return copy_bytes;
 }
 
-lm_tensor lm_recorder_expose(lm_recorder *r, lm_tensor handle) {
+lm_tensor lm_batching_expose(lm_recorder *r, lm_tensor handle) {
     lm_recorded_buffer *buffer = &r->buffers[lm_buffer_index(handle)];
     assert(!buffer->is_scratch && "only a weight, a gradient or a state can be shared");
     buffer->was_written = true;
-    if (r->holds_batch) {
+    if (r->keeps_batch_open) {
         add_uses(r, &(lm_tensor_use){.buffer = lm_buffer_index(handle), .writes = true}, 1);
-        if (can_run(r) && buffer->usage.needs_memory && !buffer->usage.memory) place_and_load_buffers(r);
+        if (can_run(r) && buffer->usage.needs_memory && !buffer->usage.memory) assign_and_load_buffers(r);
     }
     return resolve(r, handle);
 }

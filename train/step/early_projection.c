@@ -20,7 +20,7 @@ static bool needs_copy(const lm_optimizer *optimizer, const lm_state *outline) {
 void lm_early_projection_plan(const lm_optimizer *optimizer) {
     lm_model *model = optimizer->model;
     model->bases = lm_alloc(model->parameters.linear_count, sizeof *model->bases);
-    for (const lm_slot *slot = optimizer->outlines; slot < optimizer->outlines + model->parameters.count; slot++)
+    for (const lm_slot *slot = optimizer->whole_slots; slot < optimizer->whole_slots + model->parameters.count; slot++)
         for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++) {
             lm_tensor *basis = basis_of(model, slot, state), shape = state->stored;
             if (basis) *basis = shape;
@@ -39,8 +39,8 @@ typedef struct {
 static void add_basis(publication *list, const lm_optimizer *optimizer, int parameter, int state) {
     const lm_model *model = optimizer->model;
     const lm_parameter *p = &model->parameters.list[parameter];
-    const lm_state *outline = &optimizer->outlines[parameter].states[state];
-    lm_tensor *basis = basis_of(model, &optimizer->outlines[parameter], outline),
+    const lm_state *outline = &optimizer->whole_slots[parameter].states[state];
+    lm_tensor *basis = basis_of(model, &optimizer->whole_slots[parameter], outline),
               stored = optimizer->slots[parameter].states[state].stored;
     if (!basis) return;
     if (!needs_copy(optimizer, outline)) {
@@ -61,7 +61,7 @@ void lm_early_projection_publish(const lm_optimizer *optimizer) {
     publication list = {.copies = lm_alloc(most, sizeof(lm_formula)),
                         .broadcasts = lm_alloc(most, sizeof(lm_collective))};
     for (int i = 0; i < model->parameters.count; i++)
-        for (int state = 0; state < optimizer->outlines[i].state_count; state++)
+        for (int state = 0; state < optimizer->whole_slots[i].state_count; state++)
             add_basis(&list, optimizer, i, state);
     device->compute(device, list.copies, list.copy_count);
     if (list.broadcast_count > 0)

@@ -7,10 +7,10 @@
 #define HIGHEST_SCALE 0x1p40
 
 const lm_option lm_loss_scale_option_table[] = {
-    {LM_OPTION(lm_loss_scale_options, loss_scale, LM_OPT_REAL), "65536", "the first factor on the loss", .min = 1,
+    {LM_OPTION(lm_loss_scale_options, loss_scale, LM_OPT_REAL), "65536", "the initial loss scale", .min = 1,
      .max = HIGHEST_SCALE, .shapes_result = true},
     {LM_OPTION(lm_loss_scale_options, loss_scale_window, LM_OPT_COUNT), "2000",
-     "updates without an overflow after which the factor doubles", .min = 1, .shapes_result = true},
+     "the loss scale doubles after this many steps without an overflow", .min = 1, .shapes_result = true},
     {NULL},
 };
 

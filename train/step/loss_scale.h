@@ -1,5 +1,5 @@
-/* Dynamic loss scaling. fp16 has no room for small gradients, so backward runs on a multiple of the loss: halved after
- * an update that overflows, and doubled after a window of updates that do not. */
+/* Dynamic loss scaling keeps small gradients from underflowing in fp16. The backward pass runs on a multiple of the
+ * loss, which is halved after a step that overflows, and doubled after a window of steps that do not. */
 #pragma once
 
 #include "common/base/command.h"
@@ -12,8 +12,8 @@ typedef struct {
 
 extern const lm_option lm_loss_scale_option_table[];
 
-/* In fp16, starts at the option's scale if `afresh` or if a checkpoint gave none. In another type, clears the state,
- * and the options too, so that they do not bind a resume. */
+/* In fp16, the scale starts at --loss_scale if `afresh` is set or no checkpoint gave one. In another type, the state is
+ * cleared, and so are the options, so that a resume need not repeat them. */
 void lm_loss_scale_start(lm_loss_scale *state, lm_loss_scale_options *options, lm_dtype dtype, bool afresh);
 void lm_loss_scale_log_notices(const lm_loss_scale *state, const lm_command *command);
 
@@ -21,7 +21,7 @@ static inline double lm_loss_scale_factor(const lm_loss_scale *state) {
     return state->scale > 0 ? state->scale : 1;
 }
 
-/* After gradients that are not finite. Whether a lower scale is left to try. */
+/* This halves the scale after gradients that are not finite. It returns false if no lower scale is left to try. */
 bool lm_loss_scale_back_off(lm_loss_scale *state);
-/* After finite ones. */
+/* This counts a step with finite gradients, and doubles the scale at the end of a window. */
 void lm_loss_scale_advance(lm_loss_scale *state, const lm_loss_scale_options *options);

@@ -1,68 +1,112 @@
+/* One optimizer step. It binds the slots' tensors to the recorder, calls the method's hooks for each slot, and has the
+ * recorded calls run in batches. step_modules is the heart of it. */
 #include "train/step/optimizer.h"
 
 #include <math.h>
 
 #include "common/base/log.h"
+#include "kernels/random.h"
+#include "train/step/batching.h"
 #include "train/step/early_projection.h"
 
-lm_slot_range lm_optimizer_slots(const lm_optimizer *optimizer, lm_interval units) {
-    lm_slot_range range = {optimizer->held, optimizer->held + optimizer->held_count};
-    while (range.first < range.end && (*range.first)->parameter->slice.unit < units.first)
+typedef struct {
+    const lm_module *first, *end;
+} module_range;
+
+static module_range modules_of(const lm_optimizer *optimizer, lm_interval units) {
+    module_range range = {optimizer->modules, optimizer->modules + optimizer->module_count};
+    while (range.first < range.end && range.first->slots[0]->parameter->slice.unit < units.first)
         range.first++;
-    while (range.first < range.end && range.end[-1]->parameter->slice.unit >= units.first + units.count)
+    while (range.first < range.end && range.end[-1].slots[0]->parameter->slice.unit >= units.first + units.count)
         range.end--;
     return range;
 }
 
-bool lm_next_module(lm_slot_range *module, lm_slot_range all) {
-    module->first = module->end;
-    while (module->end < all.end &&
-           lm_first_in_module((*module->end)->parameter) == lm_first_in_module((*module->first)->parameter))
-        module->end++;
-    return module->end > module->first;
+/* Most steps, and most changes to a second moment, are below half of the spacing of bf16 or of 8-bit codes, and
+ * rounding to the nearest would lose them. `stream` is 0 for the weight, and 1 + i for state i. */
+static lm_rounding stochastic_rounding(const lm_slot *slot, const lm_step *step, lm_tensor stored, int stream) {
+    const lm_model *model = step->setup->model;
+    if (stored.dtype != LM_BF16 && stored.dtype != LM_U8) return (lm_rounding){0};
+    uint64_t key = lm_update_key(model->seed, LM_RANDOM_ROUNDING, slot->parameter->name, step->update);
+    int64_t first_row = lm_held_rows(model, slot->parameter, step->device->comm->rank).first;
+    return (lm_rounding){true, lm_random_bits(lm_random_bits(key, step->phase), (uint64_t)stream),
+                         first_row * stored.cols};
 }
 
-static void open_slots(lm_slot_range slots, lm_step *step, lm_phase phase) {
-    step->phase = phase;
-    for (lm_slot **slot = slots.first; slot < slots.end; slot++)
-        lm_slot_open(*slot, step);
+typedef struct {
+    lm_tensor weight, gradient, rounded;
+} model_tensors;
+
+/* A dry run comes before there is any memory, so it has only the shapes. */
+static model_tensors tensors_of(const lm_slot *slot, const lm_step *step) {
+    const lm_model *model = step->setup->model;
+    const lm_parameter *p = slot->parameter;
+    model_tensors t = {slot->weight, slot->weight, slot->weight};
+    if (step->is_dry_run) {
+        t.weight.dtype = model->storage.without_masters ? model->dtype : LM_F32;
+        t.rounded.dtype = model->dtype;
+        t.weight.data = NULL;
+    } else {
+        t = (model_tensors){lm_stored(model, p), lm_held_gradient(model, p), lm_held_weight(model, p)};
+    }
+    if (!lm_model_has_masters(model)) t.rounded = (lm_tensor){0};
+    return t;
 }
 
-static void record_work(lm_slot_range slots, lm_step *step, lm_slot_work *work, const void *context) {
-    for (lm_slot_range module = {.end = slots.first}; lm_next_module(&module, slots);) {
-        for (lm_slot **slot = module.first; slot < module.end; slot++)
-            work(*slot, step, context);
-        lm_recorder_end_module(&step->workspace->recorder);
+/* This gives the slot the handles through which the method sees its tensors in step->phase. */
+static void bind_slot(lm_slot *slot, const lm_step *step) {
+    lm_recorder *recorder = &step->workspace->recorder;
+    const lm_rounding nearest = {0};
+    model_tensors t = tensors_of(slot, step);
+    int buffer = slot->first_buffer;
+    slot->weight = lm_recorder_bind(recorder, buffer++, t.weight, LM_F32, stochastic_rounding(slot, step, t.weight, 0));
+    slot->raw_gradient = lm_recorder_bind(recorder, buffer++, t.gradient, LM_F32, nearest);
+    slot->stale_copy = lm_recorder_bind(recorder, buffer++, t.rounded, t.rounded.dtype, nearest);
+    slot->gradient_is_projected = lm_model_bases(step->setup->model, slot->parameter) != NULL;
+    for (int i = 0; i < slot->state_count; i++) {
+        const lm_state *state = &slot->states[i];
+        lm_rounding rounding = state->is_moment ? stochastic_rounding(slot, step, state->stored, i + 1) : nearest;
+        *state->tensor = lm_recorder_bind(recorder, buffer++, state->stored, state->tensor->dtype, rounding);
     }
 }
 
-static int64_t work_on_slots(lm_slot_range slots, lm_step *step, lm_slot_work *work, const void *context) {
-    record_work(slots, step, work, context);
-    return lm_workspace_finish(step->workspace);
+static void begin_phase(module_range modules, lm_step *step, lm_phase phase) {
+    step->phase = phase;
+    for (const lm_module *module = modules.first; module < modules.end; module++)
+        for (int i = 0; i < module->slot_count; i++)
+            bind_slot(module->slots[i], step);
 }
 
-static void close_slots(lm_slot_range slots, lm_step *step) {
-    for (lm_slot **slot = slots.first; slot < slots.end; slot++)
-        lm_slot_close(*slot, step);
-    lm_recorder_flush(&step->workspace->recorder);
+/* This records `work` for every slot. The calls run when the arena is full, and at the latest in lm_workspace_finish.
+ */
+static void record(module_range modules, lm_step *step, lm_slot_work *work, const void *context) {
+    for (const lm_module *module = modules.first; module < modules.end; module++) {
+        for (int i = 0; i < module->slot_count; i++)
+            work(module->slots[i], step, context);
+        lm_batching_end_module(&step->workspace->recorder);
+    }
 }
 
-int64_t lm_optimizer_for_each(const lm_optimizer *optimizer, lm_step *step, lm_interval units, lm_phase phase,
-                              lm_slot_work *work, const void *context) {
-    lm_slot_range slots = lm_optimizer_slots(optimizer, units);
-    open_slots(slots, step, phase);
-    int64_t shared_bytes = work_on_slots(slots, step, work, context);
-    close_slots(slots, step);
-    return shared_bytes;
+/* This rounds each changed master weight into the model's 16-bit copy, unless the method has done so. */
+static void end_phase(module_range modules, lm_step *step) {
+    lm_recorder *recorder = &step->workspace->recorder;
+    for (const lm_module *module = modules.first; module < modules.end; module++)
+        for (int i = 0; i < module->slot_count; i++) {
+            lm_tensor weight = module->slots[i]->weight, rounded = lm_slot_take_rounded(module->slots[i]);
+            if (rounded.data && lm_recorder_was_written(recorder, weight))
+                LM_COMPUTE(step->device, "rounded = weight", rounded, weight);
+        }
+    lm_batching_flush(recorder);
 }
 
 static bool refresh_is_due(const lm_method *method, const lm_slot *slot, const lm_step *step) {
     return method->refresh && !slot->parameter->frozen && method->refresh_is_due(slot, step);
 }
 
-static bool any_refresh_is_due(const lm_optimizer *optimizer, lm_slot_range slots, const lm_step *step) {
-    for (lm_slot **slot = slots.first; slot < slots.end; slot++)
-        if (refresh_is_due(optimizer->method, *slot, step)) return true;
+static bool any_refresh_is_due(const lm_method *method, module_range modules, const lm_step *step) {
+    for (const lm_module *module = modules.first; module < modules.end; module++)
+        for (int i = 0; i < module->slot_count; i++)
+            if (refresh_is_due(method, module->slots[i], step)) return true;
     return false;
 }
 
@@ -78,31 +122,57 @@ static void update_slot(lm_slot *slot, lm_step *step, const void *method) {
     if (!slot->parameter->frozen) ((const lm_method *)method)->update(slot, step);
 }
 
-lm_slot_work *lm_method_work(const lm_method *method, lm_phase phase) {
-    if (phase == LM_PHASE_REFRESH) return method->refresh ? refresh_slot : NULL;
-    if (phase == LM_PHASE_PRECONDITION) return method->precondition ? precondition_slot : NULL;
-    return update_slot;
+/* The device is idle before the first refresh, since the gradient norm has just been read from it. */
+static void timed_refresh(const lm_optimizer *optimizer, lm_step *step, module_range modules) {
+    lm_device *device = optimizer->model->device;
+    double started = lm_now();
+    lm_range_push(device, "refresh", -1);
+    record(modules, step, refresh_slot, optimizer->method);
+    lm_workspace_finish(step->workspace);
+    device->wait(device);
+    lm_range_pop(device);
+    step->refresh_seconds += lm_now() - started;
 }
 
-static void discard_slot_state(lm_slot *slot, lm_step *step, const void *unused) {
-    (void)unused;
-    for (int i = 0; i < slot->state_count; i++)
-        step->device->fill(step->device, *slot->states[i].tensor, 0);
-    slot->steps = 0;
+/* `precondition` has a phase of its own where its results are stored before `update` runs, so that the two hooks round
+ * with different draws. */
+static void step_modules(const lm_optimizer *optimizer, lm_step *step, module_range modules) {
+    const lm_method *method = optimizer->method;
+    lm_workspace *workspace = step->workspace;
+    bool has_two_phases = method->precondition && !workspace->recorder.keeps_batch_open;
+    begin_phase(modules, step, has_two_phases ? LM_PHASE_PRECONDITION : LM_PHASE_UPDATE);
+    if (any_refresh_is_due(method, modules, step)) timed_refresh(optimizer, step, modules);
+    if (method->precondition) {
+        record(modules, step, precondition_slot, method);
+        step->shared_bytes += lm_workspace_finish(workspace);
+    }
+    if (has_two_phases) {
+        end_phase(modules, step);
+        begin_phase(modules, step, LM_PHASE_UPDATE);
+    }
+    record(modules, step, update_slot, method);
+    workspace->recorder.keeps_batch_open = false;
+    lm_workspace_finish(workspace);
+    end_phase(modules, step);
 }
 
-void lm_optimizer_discard_state(const lm_optimizer *optimizer, lm_step *step) {
-    lm_optimizer_for_each(optimizer, step, lm_all_units(optimizer->model), step->phase, discard_slot_state, NULL);
+/* This returns the leading modules that fit the arena together, and at least one. */
+static module_range modules_that_fit(module_range modules, int64_t arena_bytes) {
+    module_range fitting = {modules.first, modules.first + 1};
+    int64_t bytes = modules.first->arena_bytes;
+    while (fitting.end < modules.end && bytes + fitting.end->arena_bytes <= arena_bytes)
+        bytes += fitting.end++->arena_bytes;
+    return fitting;
 }
 
-/* Under sharding, only the owners know. */
-static double largest_of_all(const lm_model *model, double value) {
+/* Under sharding, each rank knows only about its own slots. */
+static double max_over_shards(const lm_model *model, double value) {
     if (model->storage.sharding != LM_SHARD_NONE)
         lm_comm_all_reduce(model->device->comm, &value, 1, LM_F64, LM_REDUCE_MAX);
     return value;
 }
 
-lm_step lm_optimizer_step_at(lm_optimizer *optimizer, int64_t update, double schedule_factor) {
+static lm_step step_at(lm_optimizer *optimizer, int64_t update, double schedule_factor) {
     double lr = optimizer->setup.schedule->lr * schedule_factor;
     return (lm_step){.device = optimizer->workspace.device,
                      .options = &optimizer->options,
@@ -116,10 +186,11 @@ lm_step lm_optimizer_step_at(lm_optimizer *optimizer, int64_t update, double sch
 }
 
 lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update) {
+    const lm_method *method = optimizer->method;
     lm_model *model = optimizer->model;
-    lm_step step = lm_optimizer_step_at(optimizer, update, lm_schedule_factor(optimizer->setup.schedule, update - 1));
-    lm_slot_range all = lm_optimizer_slots(optimizer, lm_all_units(model));
-    step.refreshes = optimizer->method->refresh && largest_of_all(model, any_refresh_is_due(optimizer, all, &step)) > 0;
+    lm_step step = step_at(optimizer, update, lm_schedule_factor(optimizer->setup.schedule, update - 1));
+    module_range all = modules_of(optimizer, lm_all_units(model));
+    step.refreshes = method->refresh && max_over_shards(model, any_refresh_is_due(method, all, &step)) > 0;
     lm_model_expect_refresh(model, step.refreshes);
     return step;
 }
@@ -129,68 +200,65 @@ double lm_optimizer_gradient_scale(const lm_optimizer *optimizer, double gradien
     return (bound > 0 ? fmin(1, bound / (gradient_norm + 1e-6)) : 1) / loss_scale;
 }
 
-/* The device is idle before the first refresh, since the gradient's norm has just been read from it. */
-static void timed_refresh(const lm_optimizer *optimizer, lm_step *step, lm_slot_range slots) {
-    lm_device *device = optimizer->model->device;
-    if (!any_refresh_is_due(optimizer, slots, step)) return;
-    double started = lm_now();
-    lm_range_push(device, "refresh", -1);
-    work_on_slots(slots, step, refresh_slot, optimizer->method);
-    device->wait(device);
-    lm_range_pop(device);
-    step->refresh_seconds += lm_now() - started;
-}
-
-static void step_slots(const lm_optimizer *optimizer, lm_step *step, lm_slot_range slots) {
-    const lm_method *method = optimizer->method;
-    bool reopens = method->precondition && !step->workspace->recorder.holds_batch;
-    open_slots(slots, step, reopens ? LM_PHASE_PRECONDITION : LM_PHASE_UPDATE);
-    timed_refresh(optimizer, step, slots);
-    if (method->precondition) step->shared_bytes += work_on_slots(slots, step, precondition_slot, method);
-    if (reopens) {
-        close_slots(slots, step);
-        open_slots(slots, step, LM_PHASE_UPDATE);
-    }
-    record_work(slots, step, update_slot, method);
-    step->workspace->recorder.holds_batch = false;
-    lm_workspace_finish(step->workspace);
-    close_slots(slots, step);
-}
-
-/* Gives the first of these modules that fit the arena together. */
-static lm_slot_range modules_that_fit(const lm_optimizer *optimizer, lm_slot_range slots) {
-    lm_slot_range fitting = {slots.first, slots.first};
-    int64_t bytes = 0;
-    for (lm_slot_range module = fitting; lm_next_module(&module, slots); fitting.end = module.end) {
-        bytes += (*module.first)->module_bytes;
-        if (bytes > optimizer->workspace.recorder.arena.cols && fitting.end > fitting.first) break;
-    }
-    return fitting;
-}
-
 /* A refreshed tensor must reach `update` before it is rounded to bf16. Otherwise two-sided GaLore's projection of that
  * step's gradient, which is diagonal, would have noise beside its diagonal, and Adam would scale that up to full steps.
- * So each batch is held open from its refresh to its update. */
+ * So each batch stays open from its refresh to its update. */
 void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units, double gradient_scale) {
-    lm_slot_range slots = lm_optimizer_slots(optimizer, units);
-    bool holds_batches = lm_has_bf16_storage(&optimizer->setup) && any_refresh_is_due(optimizer, slots, step);
+    lm_recorder *recorder = &optimizer->workspace.recorder;
+    module_range modules = modules_of(optimizer, units);
+    bool stores_bf16 = optimizer->setup.bf16_state || optimizer->model->storage.without_masters;
+    bool keeps_batches_open = stores_bf16 && any_refresh_is_due(optimizer->method, modules, step);
     lm_range_push(optimizer->model->device, "optimizer", -1);
-    for (lm_slot **slot = slots.first; slot < slots.end; slot++)
-        (*slot)->gradient_scale = gradient_scale;
-    while (slots.first < slots.end) {
-        lm_slot_range batch = holds_batches ? modules_that_fit(optimizer, slots) : slots;
-        optimizer->workspace.recorder.holds_batch = holds_batches;
-        step_slots(optimizer, step, batch);
-        slots.first = batch.end;
+    for (const lm_module *module = modules.first; module < modules.end; module++)
+        for (int i = 0; i < module->slot_count; i++)
+            module->slots[i]->gradient_scale = gradient_scale;
+    while (modules.first < modules.end) {
+        module_range batch = keeps_batches_open ? modules_that_fit(modules, recorder->arena.cols) : modules;
+        recorder->keeps_batch_open = keeps_batches_open;
+        step_modules(optimizer, step, batch);
+        modules.first = batch.end;
     }
     lm_range_pop(optimizer->model->device);
 }
 
 void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step) {
     if (step->refreshes) {
-        step->refresh_seconds = largest_of_all(optimizer->model, step->refresh_seconds);
-        step->discard_state = largest_of_all(optimizer->model, step->discard_state) > 0;
+        step->refresh_seconds = max_over_shards(optimizer->model, step->refresh_seconds);
+        step->discard_state = max_over_shards(optimizer->model, step->discard_state) > 0;
         lm_early_projection_publish(optimizer);
     }
     if (step->discard_state) lm_optimizer_discard_state(optimizer, step);
+}
+
+int64_t lm_optimizer_for_each(const lm_optimizer *optimizer, lm_step *step, lm_interval units, lm_phase phase,
+                              lm_slot_work *work, const void *context) {
+    module_range modules = modules_of(optimizer, units);
+    begin_phase(modules, step, phase);
+    record(modules, step, work, context);
+    int64_t shared_bytes = lm_workspace_finish(step->workspace);
+    end_phase(modules, step);
+    return shared_bytes;
+}
+
+static void discard_slot_state(lm_slot *slot, lm_step *step, const void *unused) {
+    (void)unused;
+    for (int i = 0; i < slot->state_count; i++)
+        step->device->fill(step->device, *slot->states[i].tensor, 0);
+    slot->steps = 0;
+}
+
+void lm_optimizer_discard_state(const lm_optimizer *optimizer, lm_step *step) {
+    lm_optimizer_for_each(optimizer, step, lm_all_units(optimizer->model), step->phase, discard_slot_state, NULL);
+}
+
+void lm_optimizer_record_dry_run(lm_optimizer *optimizer, const lm_module *module, int64_t update, lm_phase phase) {
+    const lm_method *method = optimizer->method;
+    lm_step step = step_at(optimizer, update, 1);
+    step.is_dry_run = true;
+    begin_phase((module_range){module, module + 1}, &step, phase);
+    for (int i = 0; i < module->slot_count; i++) {
+        if (phase == LM_PHASE_REFRESH) refresh_slot(module->slots[i], &step, method);
+        if (phase == LM_PHASE_PRECONDITION && method->precondition) precondition_slot(module->slots[i], &step, method);
+        if (phase == LM_PHASE_UPDATE) update_slot(module->slots[i], &step, method);
+    }
 }

@@ -1,94 +1,91 @@
-/* Runs the chosen method over what this rank holds of a model. */
+/* The optimizer runs the chosen method over this rank's shard of a model. optimizer_options.c chooses the method,
+ * optimizer_state.c plans its memory, and optimizer.c takes its steps. */
 #pragma once
 
 #include "train/step/method.h"
 
-/* Zeroed means empty. */
+/* A module is the slots that are stepped together: all tensors of one linear layer, or one other tensor. */
+typedef struct {
+    lm_slot *slots[LM_PARTS];
+    int slot_count;
+    int64_t arena_bytes; /* The module's scratch and fp32 copies take at most this much. */
+} lm_module;
+
+/* A zeroed optimizer is empty. */
 typedef struct {
     lm_optimizer_options options;
     const lm_method *method;
     lm_model *model;
     lm_setup setup;
     lm_workspace workspace;
-    /* One of each for every parameter, in their order. A frozen one has no state. */
-    lm_slot *slots;    /* this rank's rows; the weight's shape has none if it holds none */
-    lm_slot *outlines; /* the whole parameter, with no memory, and with the types that files have */
-    lm_slot **held;    /* the slots that have rows, unit by unit, with a projection's parts together */
-    int held_count;
-    int64_t shared_bytes; /* that `precondition` broadcasts in an update */
+    /* These two arrays have a slot for every parameter, in the model's order. A frozen parameter has no state. */
+    lm_slot *slots;       /* A slot here has the rows of the local shard, which may be none. */
+    lm_slot *whole_slots; /* A slot here has the unsharded shapes and the types that checkpoints have, and no memory. */
+    lm_module *modules;   /* The modules of the local shard are in the order of their units. */
+    int module_count;
+    int64_t shared_bytes; /* `precondition` broadcasts this many bytes in each step. */
 } lm_optimizer;
 
-/* Adds the shared options and every method's own to the command line. */
+/* The next four functions are in optimizer_options.c. */
+
+/* This adds the common options and those of every method to the command line. */
 void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command);
-/* After parsing: chooses the method, and fills in its defaults. */
+/* This chooses the method once the options are parsed, and fills in its defaults. */
 LM_CHECKED lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err);
-/* Whether the method of this name is the same but for its name. */
+/* A method can continue from the state of the method called `name` if it has the same `declare` and `update`. */
 bool lm_method_continues(const lm_method *method, const char *name);
-/* Names the flags that were set for other methods. */
+/* This logs the options that were given but belong to other methods. */
 void lm_optimizer_log_notices(const lm_optimizer *optimizer);
 
-/* Takes the schedule, the rank, resets_moments and narrow_state from `setup`. */
+/* The next five functions are in optimizer_state.c. */
+
+/* This adds the local shard's state to the plan. The caller fills in the setup's schedule, rank, resets_moments and
+ * bf16_state. */
 LM_CHECKED lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model *model, lm_setup setup,
                                           lm_error *err);
-/* Says that lm_optimizer_for_each will bring other work to this slot, which uses the scratch that has just been
- * declared. */
+/* The caller will bring work of its own to this slot through lm_optimizer_for_each, and has just declared the scratch
+ * that the work needs. */
 void lm_optimizer_expect_rare_work(const lm_optimizer *optimizer, lm_slot *slot);
-/* This comes after all scratch has been declared. A batch of modules gets up to `batch_bytes` of scratch, or what one
- * module needs if that is more. It refuses a method whose formulas do not suit their tensors. */
+/* This sizes the arena by a dry run, once all scratch has been declared. A batch of modules gets up to `batch_bytes`,
+ * or what one module needs if that is more. A method is refused if the dry run shows a mistake in its calls. */
 LM_CHECKED lm_status lm_optimizer_plan_batches(lm_optimizer *optimizer, int64_t batch_bytes, lm_error *err);
-/* Undoes those, and keeps the options and the method. */
+/* This undoes lm_optimizer_declare, and keeps the options and the method. */
 void lm_optimizer_free(lm_optimizer *optimizer);
-
-/* The entries of a parameter's whole state, in row-major order, that a rank holds. */
+/* This returns the entries of a parameter's unsharded state, in row-major order, that are in the shard of `rank`. */
 lm_interval lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank);
 
-/* An update is begun, takes its steps for all units in one call or in several, and is ended. All three are collective.
- * The first comes before the passes of update number `update`, and tells the model which gradients it will need. */
+/* The remaining functions are in optimizer.c. */
+
+/* A step is begun before its forward pass, so that the model learns which gradients it will need. lm_optimizer_step
+ * then covers all units, in one call or in several, and lm_optimizer_end closes the step. All three are collective.
+ * The method sees the units' gradients times `gradient_scale`. */
 lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update);
-/* The units' gradients, times gradient_scale, are those to step by. */
 void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units, double gradient_scale);
 void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step);
 
-/* What unscales and clips gradients that are loss_scale times too large, and whose true norm is given. */
+/* This returns the factor that applies gradient clipping and undoes the loss scale. The norm is the unscaled one. */
 double lm_optimizer_gradient_scale(const lm_optimizer *optimizer, double gradient_norm, double loss_scale);
 
 typedef void lm_slot_work(lm_slot *slot, lm_step *step, const void *context);
 
-/* Collective. Does `work` for every held slot of the units, frozen ones too, in batches. Then it broadcasts what was
- * shared, whose bytes it gives, and renews the 16-bit copies of the weights that have changed. */
+/* This collective calls `work` for every local slot of the units, frozen ones too. It then broadcasts the results that
+ * were named to lm_share, and renews the 16-bit copies of changed weights. It returns the bytes that it broadcast. */
 int64_t lm_optimizer_for_each(const lm_optimizer *optimizer, lm_step *step, lm_interval units, lm_phase phase,
                               lm_slot_work *work, const void *context);
-/* Zeroes every slot's state and counter. */
+/* This zeroes every slot's state and counter. */
 void lm_optimizer_discard_state(const lm_optimizer *optimizer, lm_step *step);
 
-/* The rest serves the files of this folder. */
+/* This records the calls that the method makes for one module, in one phase of step number `update`. It serves the dry
+ * run, so the slots need no memory. */
+void lm_optimizer_record_dry_run(lm_optimizer *optimizer, const lm_module *module, int64_t update, lm_phase phase);
 
-lm_dtype lm_stored_dtype(const lm_state *state, const lm_setup *setup);
-
-static inline bool lm_has_bf16_storage(const lm_setup *setup) {
-    return setup->narrow_state || setup->model->storage.without_masters;
+static inline lm_dtype lm_stored_dtype(const lm_state *state, const lm_setup *setup) {
+    return setup->bf16_state && !state->keeps_dtype ? LM_BF16 : state->tensor->dtype;
 }
-
-/* A slot has these buffers, and one for each state. */
-enum { LM_SLOT_MODEL_BUFFERS = 3 };
-
-/* Opening gives a slot its handles for step->phase. Closing records the rounding of its weight, if that is owed. */
-void lm_slot_open(lm_slot *slot, const lm_step *step);
-void lm_slot_close(lm_slot *slot, const lm_step *step);
-
-typedef struct {
-    lm_slot **first, **end;
-} lm_slot_range;
-
-lm_slot_range lm_optimizer_slots(const lm_optimizer *optimizer, lm_interval units);
-/* Moves *module to the one that starts at its end. It gives false if `all` has no more. */
-bool lm_next_module(lm_slot_range *module, lm_slot_range all);
-
-/* Gives update number `update` as a method sees it, if the schedule's factor is this. */
-lm_step lm_optimizer_step_at(lm_optimizer *optimizer, int64_t update, double schedule_factor);
-/* Gives the work that calls the method's hook for a phase, with the method as its context, or NULL if it has none. */
-lm_slot_work *lm_method_work(const lm_method *method, lm_phase phase);
 
 static inline lm_interval lm_all_units(const lm_model *model) {
     return (lm_interval){0, model->parameters.unit_count};
 }
+
+/* A slot's first recorder buffers are its weight, its gradient and its 16-bit weight. Its states follow. */
+enum { LM_SLOT_MODEL_BUFFERS = 3 };

@@ -1,11 +1,13 @@
-/* The device table that records, and the buffers behind its handles. */
+#include "train/step/recorder.h"
+
 #include <stdlib.h>
 
 #include "common/base/memory.h"
 #include "kernels/single_jobs.h"
-#include "train/step/recorded_calls.h"
+#include "train/step/batching.h"
 
-/* How a call uses a tensor. The last two say which kinds of bf16 buffer the operation can take in place of fp32. */
+/* These flags say how a call uses a tensor. The TAKES flags say that the operation can work on a bf16 buffer in place
+ * of an fp32 one, if the buffer has that rounding. */
 enum {
     READS = 1 << 0,
     WRITES = 1 << 1,
@@ -56,7 +58,7 @@ static void multi_fill(lm_device *device, const lm_fill_job *jobs, int64_t count
         const lm_fill_job *job = &begin_call(device, LM_CALL_FILL, &jobs[i], sizeof *job)->job.fill;
         bool zeros = job->kind == LM_FILL_CONSTANT && job->offset == 0;
         use(device, &job->x, WRITES | (zeros ? WRITES_ZEROS | TAKES_BF16 : TAKES_NEAREST));
-        lm_batch_add_last_call(device->state);
+        lm_batching_add_last_call(device->state);
     }
 }
 
@@ -68,7 +70,7 @@ static void compute(lm_device *device, const lm_formula *formulas, int64_t count
             if (next->operation <= LM_OP_STORE) how[next->tensor] |= next->operation == LM_OP_LOAD ? READS : WRITES;
         for (int t = 0; t < LM_FORMULA_TENSORS; t++)
             if (how[t]) use_rounded(device, &f->tensors[t], how[t] | TAKES_BF16, &f->roundings[t]);
-        lm_batch_add_last_call(device->state);
+        lm_batching_add_last_call(device->state);
     }
 }
 
@@ -77,7 +79,7 @@ static void multi_summarize(lm_device *device, const lm_summary_job *jobs, int64
         const lm_summary_job *job = &begin_call(device, LM_CALL_SUMMARY, &jobs[i], sizeof *job)->job.summary;
         use(device, &job->out, WRITES);
         use(device, &job->x, READS | TAKES_BF16);
-        lm_batch_add_last_call(device->state);
+        lm_batching_add_last_call(device->state);
     }
 }
 
@@ -86,7 +88,7 @@ static void add_sums(lm_device *device, const lm_sum_job *jobs, int64_t count) {
         const lm_sum_job *job = &begin_call(device, LM_CALL_SUM, &jobs[i], sizeof *job)->job.sum;
         use(device, &job->total, READS | WRITES);
         use(device, &job->x, READS);
-        lm_batch_add_last_call(device->state);
+        lm_batching_add_last_call(device->state);
     }
 }
 
@@ -96,7 +98,7 @@ static void record_sparse(lm_device *device, lm_call_kind kind, const lm_sparse_
         use(device, &job->values, kind == LM_CALL_GATHER ? READS | WRITES : READS);
         use(device, &job->dense, kind == LM_CALL_GATHER ? READS : READS | WRITES);
         use(device, &job->indices, READS);
-        lm_batch_add_last_call(device->state);
+        lm_batching_add_last_call(device->state);
     }
 }
 
@@ -114,10 +116,10 @@ static void matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_
     use(device, &job->c, READS | WRITES);
     use(device, &job->a, READS);
     use(device, &job->b, READS);
-    lm_batch_add_last_call(device->state);
+    lm_batching_add_last_call(device->state);
 }
 
-/* These three ignore the caller's workspace, since a batch runs in the recorder's own. */
+/* SVD, eigh and QR ignore the caller's workspace, since a batch runs in the recorder's own. */
 static void singular_vectors(lm_device *device, const lm_svd_job *jobs, int64_t count, lm_tensor workspace) {
     (void)workspace;
     for (int64_t i = 0; i < count; i++) {
@@ -125,7 +127,7 @@ static void singular_vectors(lm_device *device, const lm_svd_job *jobs, int64_t 
         use(device, &job->left, WRITES);
         use(device, &job->right, WRITES);
         use(device, &job->x, READS);
-        lm_batch_add_last_call(device->state);
+        lm_batching_add_last_call(device->state);
     }
 }
 
@@ -136,7 +138,7 @@ static void eigh(lm_device *device, const lm_eigh_job *jobs, int64_t count, lm_t
         use(device, &job->vectors, WRITES);
         use(device, &job->values, WRITES);
         use(device, &job->x, READS);
-        lm_batch_add_last_call(device->state);
+        lm_batching_add_last_call(device->state);
     }
 }
 
@@ -147,7 +149,7 @@ static void qr(lm_device *device, const lm_qr_job *given, lm_tensor workspace) {
     use(device, &job->r, WRITES);
     use(device, &job->r_inverse, WRITES);
     use(device, &job->x, READS);
-    lm_batch_add_last_call(device->state);
+    lm_batching_add_last_call(device->state);
 }
 
 static void use_adam_tensors(lm_device *device, const lm_adam_job *job) {
@@ -161,7 +163,7 @@ static void use_adam_tensors(lm_device *device, const lm_adam_job *job) {
 static void adam(lm_device *device, const lm_adam_job *jobs, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         use_adam_tensors(device, &begin_call(device, LM_CALL_ADAM, &jobs[i], sizeof *jobs)->job.adam);
-        lm_batch_add_last_call(device->state);
+        lm_batching_add_last_call(device->state);
     }
 }
 
@@ -171,19 +173,19 @@ static void adam_8bit(lm_device *device, const lm_adam_8bit_job *jobs, int64_t c
         use_adam_tensors(device, &job->adam);
         use(device, &job->m_scales, READS | WRITES);
         use(device, &job->v_scales, READS | WRITES);
-        lm_batch_add_last_call(device->state);
+        lm_batching_add_last_call(device->state);
     }
 }
 
 static void upload(lm_device *device, lm_tensor to, const void *host) {
     lm_recorder *r = device->state;
-    lm_tensor real = lm_batch_run_for_host(r, to, true);
+    lm_tensor real = lm_batching_run_for_host(r, to, true);
     if (real.data) r->target->upload(r->target, real, host);
 }
 
 static void download(lm_device *device, void *host, lm_tensor from) {
     lm_recorder *r = device->state;
-    lm_tensor real = lm_batch_run_for_host(r, from, false);
+    lm_tensor real = lm_batching_run_for_host(r, from, false);
     if (real.data)
         r->target->download(r->target, host, real);
     else
@@ -192,7 +194,7 @@ static void download(lm_device *device, void *host, lm_tensor from) {
 
 static void wait_for_target(lm_device *device) {
     lm_recorder *r = device->state;
-    lm_batch_run_for_host(r, (lm_tensor){0}, false);
+    lm_batching_run_for_host(r, (lm_tensor){0}, false);
     if (!r->is_dry_run) r->target->wait(r->target);
 }
 

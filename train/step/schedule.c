@@ -20,28 +20,28 @@ static const char *const names[SCHEDULERS + 1] = {
 };
 
 #define OPTION(field, type) LM_OPTION(lm_schedule, field, type)
-#define UPDATES .max = 1e12, .shapes_result = true
+#define STEPS .max = 1e12, .shapes_result = true
 
 const lm_option lm_schedule_option_table[] = {
-    {OPTION(num_training_steps, LM_OPT_COUNT), "10000", "updates in the run", .min = 1, UPDATES},
-    {OPTION(num_extra_training_steps, LM_OPT_COUNT), "0", "further updates, at the schedule's last learning rate",
-     UPDATES},
+    {OPTION(num_training_steps, LM_OPT_COUNT), "10000", "steps in the run", .min = 1, STEPS},
+    {OPTION(num_extra_training_steps, LM_OPT_COUNT), "0", "further steps, at the schedule's last learning rate", STEPS},
     {OPTION(lr, LM_OPT_REAL), "1e-4", "the peak learning rate", .shapes_result = true},
-    {OPTION(scheduler, LM_OPT_CHOICE), "cosine", "the rate's schedule", .choices = names, .shapes_result = true},
-    {OPTION(warmup_steps, LM_OPT_COUNT), "1000", "updates of warm-up", UPDATES},
-    {OPTION(min_lr_ratio, LM_OPT_REAL), "0.1", "the last rate over the peak", .max = 1, .shapes_result = true},
+    {OPTION(scheduler, LM_OPT_CHOICE), "cosine", "the learning rate schedule", .choices = names, .shapes_result = true},
+    {OPTION(warmup_steps, LM_OPT_COUNT), "1000", "warm-up steps", STEPS},
+    {OPTION(min_lr_ratio, LM_OPT_REAL), "0.1", "the last learning rate, as a fraction of --lr", .max = 1,
+     .shapes_result = true},
     {OPTION(cycle_length, LM_OPT_COUNT), NULL,
-     "updates in a cycle; the whole run if it is unset or does not divide the run", UPDATES},
-    {OPTION(restart_warmup_steps, LM_OPT_COUNT), "100", "cosine_restarts: updates of ramp in each cycle", UPDATES},
-    {OPTION(adjust_step, LM_OPT_COUNT), "0", "cosine_restarts: updates to skip after warm-up", UPDATES},
-    {OPTION(recovery_steps, LM_OPT_COUNT), "10", "cosine_quick_recovery: updates of ramp in each cycle", UPDATES},
-    {OPTION(cooldown, LM_OPT_COUNT), "0", "wsd: updates of final decay", UPDATES},
-    {OPTION(lr_decay_iters, LM_OPT_COUNT), NULL, "cosine_nanogpt: updates until the decay ends; by default all",
-     .min = 1, UPDATES},
+     "steps in a cycle; the whole run if it is unset or does not divide the run", STEPS},
+    {OPTION(restart_warmup_steps, LM_OPT_COUNT), "100", "cosine_restarts: warm-up steps in each cycle", STEPS},
+    {OPTION(adjust_step, LM_OPT_COUNT), "0", "cosine_restarts: steps to skip after warm-up", STEPS},
+    {OPTION(recovery_steps, LM_OPT_COUNT), "10", "cosine_quick_recovery: warm-up steps in each cycle", STEPS},
+    {OPTION(cooldown, LM_OPT_COUNT), "0", "wsd: steps of final decay", STEPS},
+    {OPTION(lr_decay_iters, LM_OPT_COUNT), NULL, "cosine_nanogpt: steps until the decay ends; by default all", .min = 1,
+     STEPS},
     {OPTION(loro_period, LM_OPT_COUNT), NULL,
-     "updates between LORO's exact steps, and cosine_loro's ramps; by default --cycle_length", .min = 1, UPDATES},
+     "steps between LORO's exact steps, and cosine_loro's warm-ups; by default --cycle_length", .min = 1, STEPS},
     {OPTION(lr_adjust_steps, LM_OPT_COUNT), NULL,
-     "cosine_loro: the shift after warm-up; by default minus --warmup_steps", .min = -1e12, UPDATES},
+     "cosine_loro: the shift after warm-up; by default minus --warmup_steps", .min = -1e12, STEPS},
     {NULL},
 };
 
@@ -53,7 +53,7 @@ static int64_t modulo(int64_t a, int64_t b) {
     return (a % b + b) % b;
 }
 
-/* From 1 at progress 0 to min_lr_ratio at progress 1. */
+/* The cosine falls from 1 at progress 0 to min_lr_ratio at progress 1. */
 static double cosine_at(const lm_schedule *o, double progress) {
     return o->min_lr_ratio + (1 - o->min_lr_ratio) * (1 + cos(M_PI * progress)) / 2;
 }
@@ -174,10 +174,10 @@ void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length
         if (strcmp(use->name, method_option) == 0) use->is_used = true;
     lm_options_log_unused(lm_schedule_option_table, &o, uses, "scheduler", names[is]);
     if (cycling && !restarting && o.cycle_length > 0 && cycle(&o) != o.cycle_length)
-        lm_log("--cycle_length does not divide the schedule's %" PRId64 " updates, so it has one cycle",
+        lm_log("--cycle_length does not divide the schedule's %" PRId64 " steps, so it has one cycle",
                o.num_training_steps);
     if (o.warmup_steps >= o.num_training_steps)
-        lm_log("--warmup_steps is %" PRId64 ", so the run ends before its rate reaches --lr", o.warmup_steps);
+        lm_log("--warmup_steps is %" PRId64 ", so the run ends before its learning rate reaches --lr", o.warmup_steps);
 }
 
 lm_status lm_schedule_check(const lm_schedule *schedule, lm_error *err) {

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
+#include "train/step/batching.h"
 
 void lm_workspace_open(lm_workspace *w, lm_device *device, bool takes_turns) {
     *w = (lm_workspace){.device = &w->recorder.device, .takes_turns = takes_turns};
@@ -11,7 +12,7 @@ void lm_workspace_open(lm_workspace *w, lm_device *device, bool takes_turns) {
 
 void lm_workspace_close(lm_workspace *w) {
     lm_recorder_close(&w->recorder);
-    free(w->shares);
+    free(w->broadcasts);
     *w = (lm_workspace){0};
 }
 
@@ -74,25 +75,25 @@ bool lm_take_turn(lm_workspace *w) {
 void lm_share(lm_workspace *w, lm_tensor result) {
     if (!w->takes_turns) return;
     w->recorder.is_own_turn = false;
-    w->shares = lm_grow(w->shares, &w->share_capacity, w->share_count + 1, sizeof *w->shares);
-    w->shares[w->share_count++] =
+    w->broadcasts = lm_grow(w->broadcasts, &w->broadcast_capacity, w->broadcast_count + 1, sizeof *w->broadcasts);
+    w->broadcasts[w->broadcast_count++] =
         (lm_collective){LM_BROADCAST, (int)((w->turns - 1) % w->device->comm->world_size), result};
 }
 
 int64_t lm_workspace_finish(lm_workspace *w) {
     lm_device *device = w->recorder.target;
     int64_t bytes = 0;
-    if (w->recorder.holds_batch)
-        lm_recorder_run(&w->recorder);
+    if (w->recorder.keeps_batch_open)
+        lm_batching_run(&w->recorder);
     else
-        lm_recorder_flush(&w->recorder);
-    for (lm_collective *share = w->shares; share < w->shares + w->share_count; share++) {
-        share->x = lm_flattened(lm_recorder_expose(&w->recorder, share->x));
-        bytes += share->x.cols * lm_dtype_bytes(share->x.dtype);
+        lm_batching_flush(&w->recorder);
+    for (lm_collective *result = w->broadcasts; result < w->broadcasts + w->broadcast_count; result++) {
+        result->x = lm_flattened(lm_batching_expose(&w->recorder, result->x));
+        bytes += result->x.cols * lm_dtype_bytes(result->x.dtype);
     }
-    if (w->share_count > 0 && !w->recorder.is_dry_run)
-        device->wait_collectives(device, device->start_collectives(device, w->shares, w->share_count));
-    w->turns = w->share_count = 0;
+    if (w->broadcast_count > 0 && !w->recorder.is_dry_run)
+        device->wait_collectives(device, device->start_collectives(device, w->broadcasts, w->broadcast_count));
+    w->turns = w->broadcast_count = 0;
     w->recorder.ranks_differ = false;
     return bytes;
 }

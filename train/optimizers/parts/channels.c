@@ -10,6 +10,20 @@ static const lm_option option_table[] = {
 
 const lm_option_group lm_channels_option_group = {"Fira and APOLLO", option_table, &options};
 
+void lm_limiter_declare(lm_limiter *limiter, lm_slot *slot) {
+    lm_declare_state(slot, &limiter->last_norm, "limiter_norm", LM_F32, 1, 1);
+    lm_declare_scratch(slot->setup, &limiter->norm, 1, 1);
+}
+
+void lm_limit(const lm_limiter *limiter, lm_device *device, lm_tensor x, lm_tensor measured, double scale) {
+    lm_tensor last = limiter->last_norm, norm = limiter->norm, excess = norm;
+    device->summarize(device, norm, measured, LM_NORM);
+    LM_COMPUTE(device,
+               "excess = last > 0 ? max(scale * norm / (last + 1e-8), 1.01) / 1.01 : 1;  last = scale * norm / excess",
+               excess, last, norm, scale);
+    LM_COMPUTE(device, "x = x / excess", x, excess);
+}
+
 void lm_channels_declare(lm_channels *c, lm_slot *slot, lm_channel_kind kind) {
     int64_t count = kind == LM_EACH_ROW ? slot->weight.rows : kind == LM_EACH_COLUMN ? slot->weight.cols : 1;
     c->kind = kind;

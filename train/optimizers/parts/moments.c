@@ -9,17 +9,17 @@ static struct eight_bit_options {
     bool bitsandbytes_eps;
 } eight_bit;
 
-static const lm_option option_table[] = {
+static const lm_option eight_bit_table[] = {
     {LM_OPTION(struct eight_bit_options, adam8bit_block_size, LM_OPT_COUNT), "2048",
-     "values that share a scale; bitsandbytes has 256 since 0.44", .min = BLOCK_MULTIPLE, .max = 2048,
-     .shapes_result = true},
+     "the quantization block: this many values share a scale; bitsandbytes has 256 since 0.44", .min = BLOCK_MULTIPLE,
+     .max = 2048, .shapes_result = true},
     {LM_OPTION(struct eight_bit_options, bitsandbytes_eps, LM_OPT_SWITCH), NULL,
      "8-bit GaLore and GoLore add an epsilon of 1e-8 after the bias correction, as in their authors' programs",
      .shapes_result = true},
     {NULL},
 };
 
-const lm_option_group lm_8bit_option_group = {"8-bit optimizers", option_table, &eight_bit};
+const lm_option_group lm_8bit_option_group = {"8-bit optimizers", eight_bit_table, &eight_bit};
 
 lm_status lm_8bit_check(const lm_setup *setup, lm_error *err) {
     (void)setup;
@@ -118,4 +118,18 @@ void lm_moments_move(const lm_moments *moments, lm_slot *slot, const lm_step *st
 void lm_moments_update(const lm_moments *moments, lm_slot *slot, const lm_step *step) {
     double h = lm_moments_advance(moments, slot, step);
     lm_moments_move(moments, slot, step, step->decay, moments->form == LM_ADAM_TORCH ? h : step->decay * h);
+}
+
+static struct momentum_options { double beta1; } momentum;
+
+static const lm_option momentum_table[] = {
+    {LM_OPTION(struct momentum_options, beta1, LM_OPT_REAL), "0", "the decay of the momentum; 0 keeps none",
+     .max = 0.999999, .shapes_result = true},
+    {NULL},
+};
+
+const lm_option_group lm_momentum_option_group = {"sgd, adafactor and galore_adafactor", momentum_table, &momentum};
+
+double lm_momentum(void) {
+    return momentum.beta1;
 }

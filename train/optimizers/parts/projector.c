@@ -2,15 +2,97 @@
 
 #include "kernels/random.h"
 
+enum { EXTRA_VECTORS = 16, POWER_ITERATIONS = 2 };
+
+static lm_side other_side(lm_side side) {
+    return side == LM_LEFT ? LM_RIGHT : LM_LEFT;
+}
+
+lm_basis lm_basis_shape(lm_side side, int64_t rows, int64_t cols, int64_t rank) {
+    return (lm_basis){side, {.rows = side == LM_LEFT ? rows : rank, .cols = side == LM_LEFT ? rank : cols}};
+}
+
+void lm_basis_down(lm_basis basis, lm_device *device, lm_tensor out, lm_tensor x, double alpha) {
+    if (basis.side == LM_LEFT)
+        device->matmul(device, out, basis.vectors, x, (lm_product){.transpose_a = true, .alpha = (float)alpha});
+    else
+        device->matmul(device, out, x, basis.vectors, (lm_product){.transpose_b = true, .alpha = (float)alpha});
+}
+
+void lm_basis_up(lm_basis basis, lm_device *device, lm_tensor out, lm_tensor x, double alpha, double beta) {
+    bool left = basis.side == LM_LEFT;
+    device->matmul(device, out, left ? basis.vectors : x, left ? x : basis.vectors,
+                   (lm_product){.alpha = (float)alpha, .beta = (float)beta});
+}
+
+/* This returns the job that sets the basis to the leading singular vectors of x. */
+static lm_svd_job svd_job(lm_basis basis, lm_tensor x) {
+    return basis.side == LM_LEFT ? (lm_svd_job){.left = basis.vectors, .x = x}
+                                 : (lm_svd_job){.right = basis.vectors, .x = x};
+}
+
+static void orthonormalize(lm_basis basis, const lm_workspace *workspace) {
+    lm_qr(workspace, (lm_qr_job){.q = basis.vectors, .x = basis.vectors, .transposed = basis.side == LM_RIGHT});
+}
+
+static void declare_like(const lm_setup *setup, lm_tensor *tensor, lm_basis like) {
+    lm_declare_scratch(setup, tensor, like.vectors.rows, like.vectors.cols);
+    lm_workspace_reserve_svd(setup->workspace, like.vectors.rows, like.vectors.cols, lm_basis_rank(like), 1);
+    lm_workspace_reserve_qr(setup->workspace, like.vectors.rows, like.vectors.cols);
+}
+
+void lm_sketch_declare(lm_sketch *sketch, const lm_setup *setup, lm_basis basis, int64_t rows, int64_t cols) {
+    int64_t width = lm_min(lm_basis_rank(basis) + EXTRA_VECTORS, lm_min(rows, cols));
+    sketch->near = lm_basis_shape(basis.side, rows, cols, width);
+    sketch->far = lm_basis_shape(other_side(basis.side), rows, cols, width);
+    declare_like(setup, &sketch->near.vectors, sketch->near);
+    declare_like(setup, &sketch->far.vectors, sketch->far);
+}
+
+void lm_basis_sketch(lm_basis basis, const lm_sketch *sketch, const lm_workspace *workspace, lm_tensor x,
+                     uint64_t key) {
+    lm_device *device = workspace->device;
+    device->fill_normal(device, sketch->near.vectors, key, 1);
+    for (int i = 0; i <= POWER_ITERATIONS; i++) {
+        lm_basis_down(sketch->near, device, sketch->far.vectors, x, 1);
+        orthonormalize(sketch->far, workspace);
+        lm_basis_down(sketch->far, device, sketch->near.vectors, x, 1);
+    }
+    lm_svd(workspace, svd_job(basis, sketch->near.vectors));
+}
+
+void lm_basis_scratch_declare(lm_basis_scratch *scratch, const lm_setup *setup, lm_basis basis) {
+    declare_like(setup, &scratch->spare, basis);
+    declare_like(setup, &scratch->old, basis);
+    lm_declare_scratch(setup, &scratch->square, lm_basis_rank(basis), lm_basis_rank(basis));
+}
+
+/* The polar factor of Z = U S V^T is U V^T, and U is Z V with its columns made unit. */
+void lm_basis_randomize(lm_basis basis, const lm_basis_scratch *scratch, const lm_workspace *workspace, uint64_t key) {
+    lm_device *device = workspace->device;
+    lm_basis short_vectors = {other_side(basis.side), scratch->square};
+    device->fill_normal(device, basis.vectors, key, 1);
+    lm_svd(workspace, svd_job(short_vectors, basis.vectors));
+    lm_basis_down(short_vectors, device, scratch->spare, basis.vectors, 1);
+    orthonormalize((lm_basis){basis.side, scratch->spare}, workspace);
+    lm_basis_up(short_vectors, device, basis.vectors, scratch->spare, 1, 0);
+}
+
+void lm_basis_carry(lm_basis basis, const lm_basis_scratch *scratch, lm_device *device, lm_tensor x, lm_tensor spare) {
+    lm_basis_down(basis, device, scratch->square, scratch->old, 1);
+    LM_COMPUTE(device, "spare = x", spare, x);
+    lm_basis_up((lm_basis){basis.side, scratch->square}, device, x, spare, 1, 0);
+}
+
 static const char *const proj_types[] = {"std", "reverse_std", "left", "right", "full", NULL};
 static const char *const svd_methods[] = {"exact", "randomized", NULL};
 
 #define OPTION(field, type) LM_OPTION(lm_projector_options, field, type)
 
 static const lm_option projector_options[] = {
-    {OPTION(opt_rank, LM_OPT_COUNT), "-1", "the projection's rank; -1 or 0 takes --rank", .min = -1,
+    {OPTION(opt_rank, LM_OPT_COUNT), "-1", "the rank of the gradient's projection; -1 or 0 takes --rank", .min = -1,
      .shapes_result = true},
-    {OPTION(update_proj_gap, LM_OPT_COUNT), "50", "updates between refreshes of the projector", .min = 1,
+    {OPTION(update_proj_gap, LM_OPT_COUNT), "50", "steps between refreshes of the projector", .min = 1,
      .shapes_result = true},
     {OPTION(proj_type, LM_OPT_CHOICE), "std", "the side that is projected; std takes the smaller",
      .choices = proj_types, .shapes_result = true},
@@ -20,7 +102,7 @@ static const lm_option projector_options[] = {
 };
 
 static const lm_option scale_options[] = {
-    {OPTION(galore_scale, LM_OPT_REAL), "1", "multiplies the projected step", .shapes_result = true},
+    {OPTION(galore_scale, LM_OPT_REAL), "1", "the projected update is multiplied by this", .shapes_result = true},
     {NULL},
 };
 
@@ -95,7 +177,7 @@ void lm_projector_find(const lm_projector *p, const lm_slot *slot, const lm_step
             lm_basis_sketch(p->bases[i], &p->sketches[i], step->workspace, gradient,
                             lm_projector_key(model->seed, slot->parameter->name, step, p->bases[i]));
         else
-            lm_svd(step->workspace, lm_basis_svd_job(p->bases[i], gradient));
+            lm_svd(step->workspace, svd_job(p->bases[i], gradient));
     }
 }
 

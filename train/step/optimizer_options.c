@@ -1,4 +1,4 @@
-/* Choosing a method on the command line. */
+/* This file has the options that all optimizers share, and chooses the method that --optimizer names. */
 #include <math.h>
 
 #include "common/base/log.h"
@@ -9,12 +9,13 @@ static const char *method_names[LM_MAX_METHODS + 1];
 #define OPTION(field, type) LM_OPTION(lm_optimizer_options, field, type)
 
 static const lm_option option_table[] = {
-    {OPTION(optimizer, LM_OPT_CHOICE), "adamw", "the method", .choices = method_names, .shapes_result = true},
-    {OPTION(weight_decay, LM_OPT_REAL), "0", "decay of every trained tensor", .shapes_result = true},
-    {OPTION(grad_clipping, LM_OPT_REAL), "0", "the bound on the global gradient norm; 0 is off", .shapes_result = true},
-    {OPTION(adam_beta1, LM_OPT_REAL), "0.9", "decay of the first moment", .shapes_result = true},
-    {OPTION(adam_beta2, LM_OPT_REAL), "0.999", "decay of the second moment", .shapes_result = true},
-    {OPTION(adam_eps, LM_OPT_REAL), NULL, "epsilon; by default the method's own, 1e-8 or 1e-6", .min = 1e-30,
+    {OPTION(optimizer, LM_OPT_CHOICE), "adamw", "the optimizer", .choices = method_names, .shapes_result = true},
+    {OPTION(weight_decay, LM_OPT_REAL), "0", "the weight decay of every trained tensor", .shapes_result = true},
+    {OPTION(grad_clipping, LM_OPT_REAL), "0", "gradients are clipped to this global norm; 0 is off",
+     .shapes_result = true},
+    {OPTION(adam_beta1, LM_OPT_REAL), "0.9", "the decay of the first moment", .shapes_result = true},
+    {OPTION(adam_beta2, LM_OPT_REAL), "0.999", "the decay of the second moment", .shapes_result = true},
+    {OPTION(adam_eps, LM_OPT_REAL), NULL, "Adam's epsilon; by default the optimizer's own, 1e-8 or 1e-6", .min = 1e-30,
      .shapes_result = true},
     {NULL},
 };

@@ -1,0 +1,61 @@
+/* These are the functions of method.h, which a method calls to declare its tensors and to reach them in a step. */
+#include "train/step/method.h"
+
+#include "kernels/random.h"
+
+void lm_declare_state(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dtype dtype, int64_t rows, int64_t cols) {
+    assert(slot->state_count < LM_MAX_STATES);
+    *tensor = (lm_tensor){NULL, dtype, rows, cols, lm_aligned(cols)};
+    slot->states[slot->state_count++] = (lm_state){
+        .name = name, .tensor = tensor, .stored = *tensor, .keeps_dtype = dtype != LM_F32 || rows * cols == 1};
+}
+
+void lm_declare_moment(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dtype dtype, int64_t rows, int64_t cols) {
+    lm_declare_state(slot, tensor, name, dtype, rows, cols);
+    slot->states[slot->state_count - 1].is_moment = true;
+}
+
+void lm_declare_scales(lm_slot *slot, lm_tensor *tensor, const char *name, int64_t count) {
+    lm_declare_moment(slot, tensor, name, LM_F32, 1, count);
+    slot->states[slot->state_count - 1].keeps_dtype = true;
+}
+
+void lm_declare_scratch(const lm_setup *setup, lm_tensor *tensor, int64_t rows, int64_t cols) {
+    lm_workspace_add(setup->workspace, tensor, LM_F32, rows, cols);
+}
+
+lm_tensor lm_slot_gradient(lm_slot *slot, const lm_step *step) {
+    lm_tensor gradient = slot->raw_gradient;
+    double scale = slot->gradient_scale;
+    if (scale != 1) LM_COMPUTE(step->device, "gradient = scale * gradient", gradient, scale);
+    slot->gradient_scale = 1;
+    return gradient;
+}
+
+lm_tensor lm_slot_gradient_memory(const lm_slot *slot, lm_dtype dtype) {
+    lm_tensor gradient = slot->raw_gradient;
+    return (lm_tensor){gradient.data, dtype, gradient.rows, gradient.cols, lm_aligned(gradient.cols)};
+}
+
+lm_tensor lm_slot_take_rounded(lm_slot *slot) {
+    lm_tensor rounded = slot->stale_copy;
+    slot->stale_copy = (lm_tensor){0};
+    return rounded;
+}
+
+void lm_slot_zero_moments(const lm_slot *slot, lm_device *device) {
+    for (int i = 0; i < slot->state_count; i++)
+        if (slot->states[i].is_moment) device->fill(device, *slot->states[i].tensor, 0);
+}
+
+lm_slot *lm_slot_of(const lm_step *step, const lm_parameter *parameter) {
+    return &step->slots[parameter - step->setup->model->parameters.list];
+}
+
+int64_t lm_any_split(void) {
+    return 1;
+}
+
+uint64_t lm_update_key(uint64_t seed, int purpose, const char *name, int64_t update) {
+    return lm_random_bits(lm_named_key(seed, purpose, name), (uint64_t)update);
+}

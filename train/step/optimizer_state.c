@@ -1,0 +1,237 @@
+/* This file plans the optimizer's memory. What the method declares becomes the state of this rank's shard, and a dry
+ * run of the method sizes the arena that holds its scratch. */
+#include <stdlib.h>
+
+#include "common/base/memory.h"
+#include "train/step/batching.h"
+#include "train/step/optimizer.h"
+
+static bool is_target(const lm_parameter *p, const lm_linear_config *layers) {
+    bool regular_b = p->part == LM_PART_B && layers->form == LM_LAYERS_SLTRAIN;
+    return p->linear && p->part <= LM_PART_B && !regular_b && !p->frozen;
+}
+
+static void declare_slot(lm_slot *slot, const lm_method *method, const lm_setup *setup, const lm_parameter *p,
+                         int64_t rows) {
+    lm_region region = p->slice.region;
+    *slot = (lm_slot){.setup = setup,
+                      .parameter = p,
+                      .is_target = is_target(p, &setup->model->config.linear),
+                      .weight = {NULL, LM_F32, rows, region.cols, region.stride}};
+    if (p->frozen || rows == 0) return;
+    slot->own = lm_alloc(1, method->own_bytes);
+    method->declare(slot);
+    slot->scratch_bytes = lm_workspace_take_scratch_bytes(setup->workspace);
+    for (int i = 0; i < slot->state_count; i++) {
+        uintptr_t offset = (uintptr_t)slot->states[i].tensor - (uintptr_t)slot->own;
+        assert(offset < method->own_bytes && "a state's tensor lies in slot->own, whose size is own_bytes");
+    }
+}
+
+/* The whole slots get no memory, so their scratch goes to a workspace that is thrown away. */
+static void declare_whole_slots(lm_optimizer *optimizer) {
+    const lm_parameters *parameters = &optimizer->model->parameters;
+    lm_plan unused = {0};
+    lm_workspace workspace;
+    lm_workspace_open(&workspace, optimizer->model->device, false);
+    lm_setup setup = optimizer->setup;
+    setup.plan = &unused;
+    setup.workspace = &workspace;
+    for (int i = 0; i < parameters->count; i++) {
+        declare_slot(&optimizer->whole_slots[i], optimizer->method, &setup, &parameters->list[i],
+                     parameters->list[i].slice.region.rows);
+        optimizer->whole_slots[i].setup = &optimizer->setup;
+    }
+    lm_workspace_close(&workspace);
+    lm_plan_free(&unused);
+}
+
+static void plan_states(lm_slot *slot, const lm_setup *setup) {
+    slot->first_buffer =
+        lm_recorder_add_buffers(&setup->workspace->recorder, LM_SLOT_MODEL_BUFFERS + slot->state_count);
+    for (lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
+        lm_plan_add(setup->plan, &state->stored, LM_MEMORY_OPTIMIZER, lm_stored_dtype(state, setup), state->stored.rows,
+                    state->stored.cols);
+}
+
+static void add_module(lm_optimizer *optimizer, const lm_parameter *first) {
+    lm_module *module = &optimizer->modules[optimizer->module_count++];
+    for (int part = 0; part < (first->linear ? LM_PARTS : 1); part++) {
+        const lm_parameter *p = first->linear ? first->linear->parts[part] : first;
+        if (!p) continue;
+        lm_slot *slot = &optimizer->slots[p - optimizer->model->parameters.list];
+        module->slots[module->slot_count++] = slot;
+        plan_states(slot, &optimizer->setup);
+    }
+}
+
+lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model *model, lm_setup setup, lm_error *err) {
+    const lm_method *method = optimizer->method;
+    const lm_parameter *list = model->parameters.list;
+    int count = model->parameters.count;
+    setup.options = &optimizer->options;
+    setup.model = optimizer->model = model;
+    setup.plan = plan;
+    setup.workspace = &optimizer->workspace;
+    optimizer->setup = setup;
+    lm_workspace_open(&optimizer->workspace, model->device,
+                      model->storage.sharding == LM_SHARD_NONE && model->device->comm->world_size > 1);
+    if (method->check) LM_TRY(method->check(&optimizer->setup, err));
+
+    optimizer->slots = lm_alloc(count, sizeof *optimizer->slots);
+    optimizer->whole_slots = lm_alloc(count, sizeof *optimizer->whole_slots);
+    optimizer->modules = lm_alloc(count, sizeof *optimizer->modules);
+    declare_whole_slots(optimizer);
+    for (int i = 0; i < count; i++)
+        declare_slot(&optimizer->slots[i], method, &optimizer->setup, &list[i],
+                     lm_held_rows(model, &list[i], model->device->comm->rank).count);
+    for (int i = 0; i < count; i++)
+        if (optimizer->slots[i].weight.rows > 0 && lm_first_in_module(&list[i]) == &list[i])
+            add_module(optimizer, &list[i]);
+    return LM_OK;
+}
+
+void lm_optimizer_expect_rare_work(const lm_optimizer *optimizer, lm_slot *slot) {
+    slot->scratch_bytes = lm_max(slot->scratch_bytes, lm_workspace_take_scratch_bytes(optimizer->setup.workspace));
+    slot->has_rare_work = true;
+}
+
+void lm_optimizer_free(lm_optimizer *optimizer) {
+    for (int i = 0; optimizer->slots && i < optimizer->model->parameters.count; i++) {
+        free(optimizer->slots[i].own);
+        free(optimizer->whole_slots[i].own);
+    }
+    free(optimizer->slots);
+    free(optimizer->whole_slots);
+    free(optimizer->modules);
+    lm_workspace_close(&optimizer->workspace);
+    *optimizer = (lm_optimizer){.options = optimizer->options, .method = optimizer->method};
+}
+
+/* Where a parameter is split, a state has an entry for each of its elements, or one for each grain. */
+lm_interval lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank) {
+    const lm_model *model = optimizer->model;
+    const lm_slot *whole_slot = &optimizer->whole_slots[parameter];
+    lm_tensor weight = whole_slot->weight, whole = whole_slot->states[state].stored;
+    lm_interval rows = lm_held_rows(model, whole_slot->parameter, rank);
+    int64_t entries = whole.rows * whole.cols;
+    if (rows.count == 0 || rows.count == weight.rows) return (lm_interval){0, rows.count > 0 ? entries : 0};
+    int64_t grain = entries == weight.rows * weight.cols ? 1 : model->storage.split_grain;
+    assert(entries == lm_ceil_div(weight.rows * weight.cols, grain));
+    return (lm_interval){rows.first * weight.cols / grain, lm_ceil_div(rows.count * weight.cols, grain)};
+}
+
+/* A dry run calls the method for one module, before any memory exists and with nothing run. That finds mistakes in the
+ * method's calls, and measures these figures. */
+typedef struct {
+    const lm_slot *first_slot;
+    int64_t copy_bytes;   /* The module's fp32 copies of bf16 tensors take this much. */
+    int64_t shared_bytes; /* `precondition` broadcasts this much. */
+} dry_run;
+
+/* Many methods treat their first step apart, so a dry run takes two. */
+enum { DRY_RUN_STEPS = 2 };
+
+/* The slots, and the method's own part of them, are restored afterwards. */
+static dry_run run_dry(lm_optimizer *optimizer, const lm_module *module) {
+    static const lm_phase phases[] = {LM_PHASE_REFRESH, LM_PHASE_PRECONDITION, LM_PHASE_UPDATE};
+    size_t own_bytes = optimizer->method->own_bytes;
+    lm_slot saved[LM_PARTS];
+    char *saved_own = lm_alloc(module->slot_count, own_bytes);
+    int slot_count = module->slot_count;
+    for (int i = 0; i < slot_count; i++) {
+        saved[i] = *module->slots[i];
+        if (saved[i].own) memcpy(saved_own + i * own_bytes, saved[i].own, own_bytes);
+        module->slots[i]->gradient_scale = 1;
+    }
+    dry_run result = {.first_slot = module->slots[0]};
+    for (int update = 1; update <= DRY_RUN_STEPS; update++)
+        for (size_t i = 0; i < sizeof phases / sizeof *phases; i++) {
+            lm_optimizer_record_dry_run(optimizer, module, optimizer->setup.schedule->origin + update, phases[i]);
+            result.copy_bytes = lm_max(result.copy_bytes, lm_batching_discard_module(&optimizer->workspace.recorder));
+            int64_t shared_bytes = lm_workspace_finish(&optimizer->workspace);
+            if (phases[i] == LM_PHASE_PRECONDITION) result.shared_bytes = shared_bytes;
+        }
+    for (int i = 0; i < slot_count; i++) {
+        *module->slots[i] = saved[i];
+        if (saved[i].own) memcpy(saved[i].own, saved_own + i * own_bytes, own_bytes);
+    }
+    free(saved_own);
+    return result;
+}
+
+static int64_t index_in_unit(const lm_slot *slot) {
+    return slot->parameter - slot->setup->model->parameters.units[slot->parameter->slice.unit].first;
+}
+
+/* One dry run serves all modules that are alike, such as the q_proj of every block. */
+static bool are_alike(const lm_slot *a, const lm_slot *b) {
+    return a->parameter->role == b->parameter->role && index_in_unit(a) == index_in_unit(b) &&
+           a->weight.rows == b->weight.rows && a->weight.cols == b->weight.cols;
+}
+
+static int64_t bytes_of_all_copies(const lm_slot *slot) {
+    int64_t bytes = slot->setup->model->storage.without_masters ? lm_arena_bytes(slot->weight) : 0;
+    for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
+        if (state->stored.dtype != state->tensor->dtype) bytes += lm_arena_bytes(*state->tensor);
+    return bytes;
+}
+
+/* A dry run does not show the rare work of a refresh or a merge, so a module that has some may copy all its tensors. */
+static int64_t arena_bytes_of(const lm_optimizer *optimizer, const lm_module *module, const dry_run *measured) {
+    bool has_rare_work = optimizer->method->refresh && module->slots[0]->parameter->linear;
+    int64_t scratch = 0, all_copies = 0;
+    for (int i = 0; i < module->slot_count; i++) {
+        scratch += module->slots[i]->scratch_bytes;
+        all_copies += bytes_of_all_copies(module->slots[i]);
+        has_rare_work = has_rare_work || module->slots[i]->has_rare_work;
+    }
+    return scratch + (has_rare_work ? all_copies : measured->copy_bytes);
+}
+
+/* With bf16 storage, only the matrices of one batch are refreshed together. This returns how many of them keep all
+ * ranks and threads busy. */
+static int64_t refreshes_at_once(const lm_optimizer *optimizer) {
+    const lm_device *device = optimizer->model->device;
+    if (!optimizer->method->refresh || optimizer->model->storage.per_layer) return 1;
+    return (int64_t)(optimizer->workspace.takes_turns ? device->comm->world_size : 1) *
+           (device->batch_bytes > 0 ? 1 : device->threads);
+}
+
+/* The arena must hold the neediest module, and more than all that are stepped together would be of no use. Refreshes
+ * get more, up to what fp32 copies of the largest tensor and its state would take. */
+static int64_t measure_arena(lm_optimizer *optimizer, int64_t batch_bytes) {
+    dry_run *runs = lm_alloc(optimizer->module_count, sizeof *runs), *runs_end = runs;
+    int64_t neediest = 0, largest_copies = 0, together = 0, most_together = 0;
+    int last_unit = 0;
+    for (lm_module *module = optimizer->modules; module < optimizer->modules + optimizer->module_count; module++) {
+        const lm_slot *first = module->slots[0];
+        dry_run *measured = runs;
+        while (measured < runs_end && !are_alike(measured->first_slot, first))
+            measured++;
+        if (measured == runs_end) *runs_end++ = run_dry(optimizer, module);
+        if (optimizer->model->storage.per_layer && first->parameter->slice.unit != last_unit) together = 0;
+        last_unit = first->parameter->slice.unit;
+        module->arena_bytes = arena_bytes_of(optimizer, module, measured);
+        largest_copies = lm_max(largest_copies, bytes_of_all_copies(first));
+        neediest = lm_max(neediest, module->arena_bytes);
+        together += module->arena_bytes;
+        most_together = lm_max(most_together, together);
+        optimizer->shared_bytes += measured->shared_bytes;
+    }
+    free(runs);
+    int64_t for_refreshes = lm_min(refreshes_at_once(optimizer) * neediest, largest_copies);
+    return lm_max(neediest, lm_min(most_together, lm_max(batch_bytes, for_refreshes)));
+}
+
+lm_status lm_optimizer_plan_batches(lm_optimizer *optimizer, int64_t batch_bytes, lm_error *err) {
+    lm_recorder *recorder = &optimizer->workspace.recorder;
+    recorder->is_dry_run = true;
+    int64_t arena_bytes = measure_arena(optimizer, batch_bytes);
+    recorder->is_dry_run = false;
+    if (recorder->device.failure) return lm_refuse(err, "%s", recorder->device.failure);
+    recorder->splits_matmuls = batch_bytes == 0;
+    recorder->prefers_cache = batch_bytes == 0 && recorder->target->batch_bytes == 0;
+    lm_workspace_plan(&optimizer->workspace, optimizer->setup.plan, arena_bytes);
+    return LM_OK;
+}
