@@ -4,6 +4,8 @@ import json
 
 from support.cuda_target import on_targets
 from support.device_runs import CASES, options_for
+from support.families import FAMILIES, family_model
+from support.methods import options_of
 from support.programs import run
 
 
@@ -28,3 +30,13 @@ def test_each_token_is_one_that_the_cpu_finds_likeliest(target, shape, dtype, sm
     best_two = ["--max_new_tokens", 1, "--top_k", 2, "--temperature", 1e6]
     for count, token in enumerate(found):
         assert any(generate(prompt + found[:count], *best_two, "--seed", seed) == [token] for seed in range(12))
+
+
+@on_targets("family", FAMILIES, sample=list(FAMILIES), both_orders=False)
+def test_a_family_continues_a_text_as_on_the_cpu(target, family, small, tmp_path):
+    model = family_model(family, tie_word_embeddings=False, initializer_range=0.3)
+    small.train(tmp_path / "run", **options_of("adamw", tmp_path, model=model))
+    words = ["generate", "--checkpoint", tmp_path / "run", "--prompt", "each rank waits", "--max_new_tokens", 8]
+    words += ["--json", "--ignore_eos"]
+    found = json.loads(run("lm-eval", *words, "--device", "cuda", prefix=target.prefix()).stdout)["ids"]
+    assert len(set(found)) > 1 and found == json.loads(run("lm-eval", *words).stdout)["ids"]

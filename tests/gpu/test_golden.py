@@ -1,9 +1,9 @@
 """The device replays the recorded runs in fp32, within the tolerance that the CPU has."""
 
 from support.cuda_target import on_targets
-from support.golden import GOLDEN_CASES, check_replay
+from support.golden import GOLDEN_CASES, NEXT_CASES, check_replay
 
 
-@on_targets("name", GOLDEN_CASES, sample=["galore_adamw"], both_orders=False)
+@on_targets("name", GOLDEN_CASES + NEXT_CASES, sample=["galore_adamw", "qwen3"], both_orders=False)
 def test_case_replays(target, name, shared, tmp_path):
     check_replay(name, shared, tmp_path / "run", "cuda", prefix=target.prefix())

@@ -5,6 +5,7 @@ from itertools import cycle
 from support.comparisons import check_follows_with_state, check_losses, check_same_bits
 from support.cuda_target import on_targets
 from support.device_runs import DTYPES, check_resume
+from support.families import FAMILIES, family_model
 from support.methods import DROPOUT, LAYER_FORMS, ONE_PASS, options_of, two_rows
 
 # With heads of 32, the 16-bit types take the tensor cores.
@@ -23,6 +24,14 @@ def test_activation_checkpointing_changes_no_bit(target, name, dtype, runs):
     )
     for level in ("cheap", "block"):
         check_same_bits(runs.train(name, **options, activation_checkpointing=level), runs.train(name, **options))
+
+
+@on_targets("family", FAMILIES, ["olmo2"], both_orders=False)
+def test_activation_checkpointing_changes_no_bit_of_a_family(target, family, runs):
+    options = tiny("adamw") | target.launch(sums="varied") | {"dtype": "bfloat16"}
+    options["model"] = family_model(family, **MODEL, head_dim=32)
+    for level in ("cheap", "block"):
+        check_same_bits(runs.train("adamw", **options, activation_checkpointing=level), runs.train("adamw", **options))
 
 
 @on_targets("name", ["galore_adamw", "adam8bit", "loro_optimizer"], ["galore_adamw"], both_orders=False)

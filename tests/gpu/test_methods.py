@@ -1,9 +1,10 @@
 """The memory-efficient methods on the device, through a refresh, merge, reset or restart."""
 
-from itertools import cycle
+from itertools import cycle, product
 
 from support.cuda_target import EMULATED, on_targets
-from support.device_runs import check_agreement, check_resume
+from support.device_runs import DTYPES, check_agreement, check_resume
+from support.families import FAMILIES, TILED, family_model
 from support.method_checks import DEGENERATE, check_degenerate_gradients
 from support.methods import DROPOUT, METHODS, event_of, options_of, two_rows
 from support.results import update_metrics
@@ -30,6 +31,27 @@ def test_biases_agree_with_the_cpu(target, name, small, tmp_path):
     check_agreement(
         small, tmp_path, options | {"device": "cuda", "prefix": target.prefix()}, options | {"device": "cpu"}
     )
+
+
+@on_targets(
+    "family, dtype",
+    list(product(FAMILIES, DTYPES)),
+    [("qwen3", "bfloat16"), ("olmo2", "float32"), ("smollm3", "float32")],
+    both_orders=False,
+)
+def test_a_family_trains_and_scores_as_on_the_cpu(target, family, dtype, small, runs, tmp_path):
+    model = family_model(family, num_hidden_layers=2, **{} if dtype == "float32" else TILED)
+    options = options_of("adamw", tmp_path, dtype=dtype, model=model, **two_rows("adamw"), **runs.evaluating())
+    options["loss_scale"] = 1024 if dtype == "float16" else None
+    check_agreement(
+        small, tmp_path, options | {"device": "cuda", "prefix": target.prefix()}, options | {"device": "cpu"}
+    )
+
+
+@on_targets("family", FAMILIES, ["olmo2"], both_orders=False)
+def test_a_family_resumes_to_the_same_bits(target, family, small, tmp_path):
+    options = two_rows("adamw") | {"model": family_model(family, num_hidden_layers=2), "dtype": "bfloat16"}
+    check_resume(small, tmp_path, options_of("adamw", tmp_path, device="cuda", prefix=target.prefix(), **options))
 
 
 @on_targets("name", SOME_METHODS, ["muon", "restart_sltrain"], both_orders=False)

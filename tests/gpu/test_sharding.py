@@ -4,6 +4,7 @@ from itertools import product
 
 from support.comparisons import check_follows_with_state
 from support.cuda_target import EMULATED, Target, on_targets
+from support.families import SHARDED_FAMILIES, family_model
 from support.methods import DROPOUT, METHODS, ONE_PASS, SHARDINGS, deep_model, two_rows
 from support.sampling import pairwise
 
@@ -22,6 +23,12 @@ def check(runs, target, name, ranks, options, **changes):
 def test_a_method_follows_one_rank(target, name, sharding, ranks, runs):
     """The third of three ranks gets no row."""
     check(runs, target, name, ranks, two_rows(name) | {"dtype": "float32"}, sharding=sharding)
+
+
+@on_targets("family, sharding, ranks", SHARDED_FAMILIES, [("qwen3", "full", 2)], both_orders=False)
+def test_a_family_follows_one_rank(target, family, sharding, ranks, runs):
+    options = two_rows("adamw") | {"model": family_model(family, num_hidden_layers=2), "dtype": "float32"}
+    check(runs, target, "adamw", ranks, options, sharding=sharding)
 
 
 WAYS = {"accumulating": {"batch_size": 1}, "per_layer": ONE_PASS | {"per_layer": "true"}}

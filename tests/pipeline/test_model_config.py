@@ -20,6 +20,15 @@ PUBLISHED = {
     "qwen2": LLAMA
     | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "use_mrope": False, "use_sliding_window": False}
     | {"sliding_window": 32768, "max_window_layers": 21, "layer_types": ["full_attention"] * 2},
+    "qwen3": LLAMA
+    | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "attention_bias": False, "head_dim": 128}
+    | {"max_window_layers": 28, "rope_scaling": None, "sliding_window": None, "use_sliding_window": False},
+    "olmo2": LLAMA
+    | {"architectures": ["Olmo2ForCausalLM"], "model_type": "olmo2", "attention_bias": False, "rope_scaling": None},
+    "smollm3": LLAMA
+    | {"architectures": ["SmolLM3ForCausalLM"], "model_type": "smollm3", "attention_bias": False, "mlp_bias": False}
+    | {"no_rope_layer_interval": 4, "no_rope_layers": [1, 0], "layer_types": ["full_attention"] * 2}
+    | {"max_window_layers": 28, "rope_scaling": None, "sliding_window": None, "use_sliding_window": False},
     "argonne": {"model_type": "argonne2", "architectures": ["ArgonneModel"], "n_embd": 40, "n_layer": 2, "n_head": 4}
     | {"auto_map": {"AutoConfig": "model.ArgonneConfig"}, "hidden_dropout": 0.0, "use_flash_attention": True}
     | {"block_size": 4096, "max_position_embeddings": 4096, "use_gradient_checkpointing": False},
@@ -41,6 +50,7 @@ REFUSED_ANYWHERE = [
     ({"rope_parameters": {"rms_norm_eps": 0.1}}, "rope_parameters.rms_norm_eps"),
     ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "rope_parameters.full_attention"),
     ({"rope_parameters": {"rope_theta": 9}, "rope_scaling": {"type": "linear", "factor": 2}}, "rope_theta"),
+    ({"rope_scaling": {"type": "yarn", "factor": 2}, "beta_fast": 8}, "beta_fast: is outside rope_parameters"),
 ]
 # transformers ignores these, so a folder loads. Whoever trains a new model with them expects something else.
 REFUSED_FOR_TRAINING = [
@@ -54,6 +64,8 @@ REFUSED_FOR_TRAINING = [
     ({"n_layer": 3}, "num_hidden_layers"),
     ({"use_sliding_window": True}, "use_sliding_window"),
     ({"model_type": "mistral", "mlp_bias": True}, "mlp_bias"),
+    ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
+    ({"rope_scaling": {"type": "yarn", "factor": 2, "attn_factor": 1.1}}, "rope_scaling.attn_factor"),
     ({"model_type": "llama", "architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM"),
 ]
 
@@ -77,6 +89,15 @@ def test_a_key_that_would_be_ignored_is_refused(keys, saying, small, tmp_path):
         refused("lm-convert", folder, tmp_path / "export", saying=[folder / "config.json", saying])
     else:
         run("lm-convert", folder, tmp_path / "export")
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [("qwen3", "mlp_bias", True), ("qwen3", "qk_norm", False), ("olmo2", "use_sliding_window", True)],
+)
+def test_a_switch_that_the_family_lacks_is_refused(family, key, value, small, tmp_path):
+    path = config_file(tmp_path, {"model_type": family, key: value})
+    small.refuse(tmp_path / "run", [path, key, family], model_config=path)
 
 
 def test_only_a_run_of_the_first_release_resumes_with_an_unknown_key(small, tmp_path):

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TEXTS = ["In 2000 the ferry left the quay.", " the  thing,\n\tcafe\u0301 ", "nothing <|im_end|> <s>at all"] * 8
 REAL = ["t5", "gpt2", "gpt_neox", "mistral_v1", "olmo2_dolma2", "qwen2", "smollm2"]
-FAMILIES = ["llama", "mistral", "qwen2"]
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "olmo2", "smollm3"]
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
 
 
@@ -67,7 +67,8 @@ def check_pipeline(folder, tokenizer, family, is_qwens, *options):
 
 @pytest.mark.parametrize(
     ("family", "kind"),
-    [(family, kind) for family in FAMILIES for kind in KINDS if FULL or family == "qwen2" or kind == "t5"],
+    [(family, kind) for family in FAMILIES for kind in KINDS if FULL or family == "qwen2" or kind == "t5"]
+    + ([] if FULL else [("qwen3", "gpt2"), ("qwen3", "qwen2")]),
 )
 def test_each_family_with_each_kind_of_tokenizer(family, kind, tmp_path):
     check_pipeline(tmp_path, save_tokenizer(tmp_path / "tokenizer", kind), family, kind == "qwen2")

@@ -16,7 +16,7 @@ from support.programs import FULL, ROOT, full_only, refused, run
 from support.published import hub_model
 from support.samples import bare_sample
 from support.tensor_files import assert_same_tensors, read_header, write_tensors
-from support.torch_llama import logits_and_loss, relative_error
+from support.torch_llama import logits_and_loss, random_model, relative_error
 from transformers import AutoConfig, AutoModelForCausalLM
 
 LOGIT_TOLERANCE = 1e-4  # absolute, for every logit
@@ -29,6 +29,7 @@ SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "bos_token_id": 1,
 # Of these 8 pairs, 2 are fast, 1 is blended and 5 are slow.
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 4.0}
 LLAMA3["original_max_position_embeddings"] = 64
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 512}
 MODELS = {
     "llama3": ("llama", {"head_dim": 16, "rope_parameters": LLAMA3, "eos_token_id": [2, 7, 5], "vocab_size": 8000}),
     "base_500k": ("llama", {"rope_parameters": {"rope_theta": 5e5}, "num_key_value_heads": 6}),
@@ -38,28 +39,21 @@ MODELS = {
     "mistral_window": ("mistral", {"sliding_window": LENGTH}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "sliding_window": 4, "use_sliding_window": False}),
     "qwen2_window": ("qwen2", {"sliding_window": LENGTH, "use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 16, "rope_parameters": YARN, "max_position_embeddings": 2048}),
+    "olmo2": ("olmo2", {"head_dim": 8, "pad_token_id": None}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "pad_token_id": None}),
 }
 TOKENIZERS = {"t5": ("llama", 32100, "float16"), "mistral_v1": ("mistral", 32000, "bfloat16")}
 TOKENIZERS |= {"qwen2": ("qwen2", 151936, "bfloat16")} if FULL else {}
 
 
-def random_model(family, keys):
-    """Weights large enough for sharp attention, uneven gains, and no bias of 0."""
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | keys))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if "norm" in name:
-                parameter.uniform_(0.5, 1.5)
-            else:
-                parameter.normal_(std=0.5 if "bias" in name else 1.5 * parameter.shape[1] ** -0.5)
-    return model
-
-
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """name: (model, its folder), in parts."""
-    models = {name: (random_model(*MODELS[name]), tmp_path_factory.mktemp(name) / "model") for name in MODELS}
+    models = {
+        name: (random_model(family, **SIZES | keys), tmp_path_factory.mktemp(name) / "model")
+        for name, (family, keys) in MODELS.items()
+    }
     for model, folder in models.values():
         model.save_pretrained(folder, max_shard_size="60KB")
         assert (folder / "model.safetensors.index.json").exists()
@@ -135,7 +129,7 @@ def exports(saved, shared, tmp_path_factory):
     for name, (family, size, dtype) in TOKENIZERS.items():
         source = shutil.copytree(shared / "tokenizers" / name, root / f"{name}_source", copy_function=shutil.copyfile)
         source.chmod(0o755)
-        random_model(family, small | {"vocab_size": size}).save_pretrained(source)
+        random_model(family, **SIZES | small | {"vocab_size": size}).save_pretrained(source)
         config = json.loads((source / "config.json").read_text())
         (source / "config.json").write_text(json.dumps(config | {"pad_token_id": -1}))
         (source / "chat_template.jinja").write_text("{{ messages[0].content }}{{ eos_token }}")

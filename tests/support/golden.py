@@ -9,10 +9,13 @@ from support.results import evaluate, update_metrics
 
 # The fallback keeps a missing folder visible, as a skip or a failure, where an empty list would hide it.
 GOLDEN_CASES = sorted(path.stem for path in SHARED.glob("golden/cases/*.json")) or ["adamw"]
+# These are the cases of golden/next that lm-train implements.
+NEXT_CASES = ["qwen3"]
 
 
 def read_case(name, shared):
-    return json.loads((shared / "golden" / "cases" / f"{name}.json").read_text())
+    folder = "next" if name in NEXT_CASES else "cases"
+    return json.loads((shared / "golden" / folder / f"{name}.json").read_text())
 
 
 def check_updates(updates, case):

@@ -1,8 +1,10 @@
 """transformers' LlamaForCausalLM as the reference model."""
 
+import copy
+
 import numpy as np
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 
 def random_llama(**shape):
@@ -15,6 +17,19 @@ def random_llama(**shape):
                 parameter.uniform_(0.5, 1.5)
             else:
                 parameter.normal_(std=1.5 * parameter.shape[1] ** -0.5)
+    return model
+
+
+def random_model(family, **keys):
+    """The weights are large enough for sharp attention, the norm weights are uneven, and no bias is 0."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(keys)))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter.uniform_(0.5, 1.5)
+            else:
+                parameter.normal_(std=0.5 if "bias" in name else 1.5 * parameter.shape[1] ** -0.5)
     return model
 
 
