@@ -1,16 +1,23 @@
+/* Collectives on tensors are queued and cut into messages, of which a few at a time are non-blocking MPI collectives.
+ * The cuts depend on a tensor's length alone, so the bits of an all-reduce do not depend on timing. */
 #include "kernels/comm.h"
 
 #include <mpi.h>
 #include <sched.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "kernels/mpi_collectives.h"
-#include "kernels/polling.h"
+#include "kernels/heartbeat.h"
 
 enum {
-    MESSAGE_ELEMENTS = 1 << 20, /* bounds MPI's own buffers, and its int counts */
+    MESSAGE_ELEMENTS = 1 << 20, /* This bounds MPI's own buffers, and keeps its int counts in range. */
     MESSAGE_TAG = 1,
+    MESSAGE_BYTES = 512 << 10,
+    WINDOW = 4, /* This many messages are in flight at once. MPI may take a buffer for each. */
+    QUEUE = 4096,
+    BUSY_POLLS = 2000,
+    NAP_MICROSECONDS = 20,
 };
 
 static const char START[] = "MPI's start-up";
@@ -20,10 +27,140 @@ lm_heartbeat *lm_comm_heartbeat(void) {
     return &heartbeat;
 }
 
+/* Only the main thread may call MPI, so it ends the job on the watchdog's behalf. */
+static void abort_if_given_up(void) {
+    if (heartbeat.given_up) lm_comm_abort(EXIT_FAILURE);
+}
+
+/* MPI's own wait spins, which starves the awaited rank whenever ranks share a core, and it cannot be interrupted. */
+static void poll_until(bool (*is_done)(void *), void *context, const char *collective) {
+    abort_if_given_up();
+    lm_heartbeat_begin_wait(&heartbeat, collective);
+    for (int polls = 0; !is_done(context); abort_if_given_up()) {
+        if (polls < BUSY_POLLS) {
+            polls++;
+            sched_yield();
+        } else {
+            usleep(NAP_MICROSECONDS);
+        }
+    }
+    lm_heartbeat_end_wait(&heartbeat);
+}
+
+/* This describes either what is left of a queued collective, or one message of it. */
+typedef struct {
+    lm_collective_kind kind;
+    int root;
+    char *data;
+    int64_t bytes, handle;
+} collective_part;
+
+/* `queue` and `messages` are ring buffers, and the four counts only rise. */
+static struct {
+    bool started;
+    int rank;
+    /* The queue has a communicator of its own, since ranks post a message at different moments relative to their
+     * blocking collectives. */
+    MPI_Comm communicator;
+    int64_t last_handle;
+    collective_part queue[QUEUE], messages[WINDOW];
+    MPI_Request requests[WINDOW];
+    int64_t queued, dequeued, posted, finished;
+} the;
+
+// NOLINTBEGIN(performance-no-int-to-ptr): MPI_IN_PLACE
+static void post(collective_part message) {
+    MPI_Request *request = &the.requests[the.posted % WINDOW];
+    int floats = (int)(message.bytes / (int64_t)sizeof(float));
+    the.messages[the.posted++ % WINDOW] = message;
+    if (message.kind == LM_BROADCAST)
+        MPI_Ibcast(message.data, (int)message.bytes, MPI_BYTE, message.root, the.communicator, request);
+    else if (message.kind == LM_ALL_REDUCE)
+        MPI_Iallreduce(MPI_IN_PLACE, message.data, floats, MPI_FLOAT, MPI_SUM, the.communicator, request);
+    else if (message.root == the.rank)
+        MPI_Ireduce(MPI_IN_PLACE, message.data, floats, MPI_FLOAT, MPI_SUM, message.root, the.communicator, request);
+    else
+        MPI_Ireduce(message.data, NULL, floats, MPI_FLOAT, MPI_SUM, message.root, the.communicator, request);
+}
+// NOLINTEND(performance-no-int-to-ptr)
+
+static bool overlaps_the_window(collective_part message) {
+    for (int64_t i = the.finished; i < the.posted; i++) {
+        collective_part earlier = the.messages[i % WINDOW];
+        if (message.data < earlier.data + earlier.bytes && earlier.data < message.data + message.bytes) return true;
+    }
+    return false;
+}
+
+static void fill_window(void) {
+    while (the.dequeued < the.queued && the.posted - the.finished < WINDOW) {
+        collective_part *left = &the.queue[the.dequeued % QUEUE], message = *left;
+        message.bytes = lm_min(message.bytes, MESSAGE_BYTES);
+        if (overlaps_the_window(message)) return;
+        post(message);
+        left->data += message.bytes;
+        left->bytes -= message.bytes;
+        if (left->bytes == 0) the.dequeued++;
+    }
+}
+
+/* This returns whether the oldest message has now finished. Afterwards the window is empty only if the queue is. */
+static bool finish_oldest(void *unused) {
+    (void)unused;
+    int done = 0;
+    if (the.finished == the.posted) return false;
+    MPI_Test(&the.requests[the.finished % WINDOW], &done, MPI_STATUS_IGNORE);
+    if (!done) return false;
+    the.finished++;
+    fill_window();
+    return true;
+}
+
+static void wait_for_oldest(void) {
+    static const char *const names[] = {[LM_ALL_REDUCE] = "MPI's all-reduce of tensors",
+                                        [LM_REDUCE] = "MPI's reduce of tensors",
+                                        [LM_BROADCAST] = "MPI's broadcast of tensors"};
+    poll_until(finish_oldest, NULL, names[the.messages[the.finished % WINDOW].kind]);
+}
+
+void lm_comm_progress(void) {
+    if (the.started) lm_heartbeat_beat(&heartbeat);
+    while (finish_oldest(NULL)) {
+    }
+}
+
+int64_t lm_comm_start_collectives(const lm_collective *collectives, int64_t count) {
+    int64_t handle = ++the.last_handle;
+    for (int64_t i = 0; i < count; i++) {
+        lm_collective collective = collectives[i];
+        assert(collective.x.rows == 1 && (collective.x.dtype == LM_F32 || collective.kind == LM_BROADCAST));
+        if (!the.started || collective.x.cols == 0) continue;
+        while (the.queued - the.dequeued == QUEUE)
+            wait_for_oldest();
+        the.queue[the.queued++ % QUEUE] =
+            (collective_part){collective.kind, collective.root, collective.x.data,
+                              collective.x.cols * lm_dtype_bytes(collective.x.dtype), handle};
+        fill_window();
+    }
+    lm_comm_progress();
+    return handle;
+}
+
+void lm_comm_wait_collectives(int64_t handle) {
+    assert(handle >= 0 && handle <= the.last_handle);
+    while (the.finished < the.posted && the.messages[the.finished % WINDOW].handle <= handle)
+        wait_for_oldest();
+}
+
+void lm_comm_wait_all_collectives(void) {
+    lm_comm_wait_collectives(the.last_handle);
+}
+
+/* The awaited rank may itself be waiting for a queued collective, so every wait advances those too. */
 static bool has_finished(void *request) {
     int done = 0;
     MPI_Test(request, &done, MPI_STATUS_IGNORE);
-    if (!done) lm_mpi_collectives_advance();
+    if (!done) lm_comm_progress();
     return done;
 }
 
@@ -47,7 +184,7 @@ static void handle_errors(void) {
     MPI_Errhandler_free(&handler);
 }
 
-/* Linux takes only a set with room for every CPU that the machine could have, which may be up to 8,192. */
+/* Linux accepts only a set that can hold every CPU that the machine could have, which may be up to 8,192. */
 typedef struct {
     cpu_set_t parts[8192 / CPU_SETSIZE];
 } core_set;
@@ -62,10 +199,10 @@ static int count_cores(core_set set) {
     return (int)lm_max(1, CPU_COUNT_S(sizeof set, set.parts));
 }
 
-static int share_of_cores(MPI_Comm node, int node_count) {
+static int cores_per_rank(MPI_Comm node, int local_world_size) {
     core_set own = own_cores(), all;
     MPI_Allreduce(&own, &all, sizeof own, MPI_BYTE, MPI_BOR, node);
-    return (int)lm_max(1, lm_min(count_cores(own), count_cores(all) / node_count));
+    return (int)lm_max(1, lm_min(count_cores(own), count_cores(all) / local_world_size));
 }
 
 lm_comm lm_comm_alone(void) {
@@ -83,16 +220,20 @@ void lm_comm_start(lm_comm *comm) {
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, comm->rank, MPI_INFO_NULL, &node);
     MPI_Comm_rank(node, &comm->local_rank);
     MPI_Comm_size(node, &comm->local_world_size);
-    comm->cores = share_of_cores(node, comm->local_world_size);
+    comm->cores = cores_per_rank(node, comm->local_world_size);
     MPI_Comm_free(&node);
     comm->heartbeat = comm->world_size > 1 ? &heartbeat : NULL;
     if (comm->world_size > 1) handle_errors();
-    lm_mpi_collectives_start(comm);
+    the.rank = comm->rank;
+    the.started = comm->world_size > 1;
+    if (the.started) MPI_Comm_dup(MPI_COMM_WORLD, &the.communicator);
     lm_heartbeat_end_wait(&heartbeat);
 }
 
 void lm_comm_stop(void) {
-    lm_mpi_collectives_stop();
+    lm_comm_wait_all_collectives();
+    if (the.started) MPI_Comm_free(&the.communicator);
+    the.started = false;
     lm_heartbeat_begin_wait(&heartbeat, "MPI's shutdown");
     MPI_Finalize();
 }
@@ -113,7 +254,7 @@ void lm_comm_all_reduce(const lm_comm *comm, void *values, int64_t count, lm_dty
         // NOLINTNEXTLINE(performance-no-int-to-ptr): MPI_IN_PLACE
         MPI_Iallreduce(MPI_IN_PLACE, (char *)values + done * lm_dtype_bytes(dtype),
                        (int)lm_min(MESSAGE_ELEMENTS, count - done), type, operation, MPI_COMM_WORLD, &request);
-        lm_poll_until(has_finished, &request, "MPI's all-reduce of totals or statuses");
+        poll_until(has_finished, &request, "MPI's all-reduce of totals or statuses");
     }
 }
 
@@ -121,13 +262,13 @@ void lm_comm_broadcast(const lm_comm *comm, void *data, int bytes, int root) {
     if (comm->world_size == 1) return;
     MPI_Request request;
     MPI_Ibcast(data, bytes, MPI_BYTE, root, MPI_COMM_WORLD, &request);
-    lm_poll_until(has_finished, &request, "MPI's broadcast of a decision");
+    poll_until(has_finished, &request, "MPI's broadcast of a decision");
 }
 
 void lm_comm_send(const void *data, int bytes, int to) {
     MPI_Request request;
     MPI_Isend(data, bytes, MPI_BYTE, to, MESSAGE_TAG, MPI_COMM_WORLD, &request);
-    lm_poll_until(has_finished, &request, "MPI's send");
+    poll_until(has_finished, &request, "MPI's send");
 }
 
 lm_request lm_comm_irecv(void *data, int bytes, int from) {
@@ -136,7 +277,7 @@ lm_request lm_comm_irecv(void *data, int bytes, int from) {
     return (lm_request){MPI_Request_c2f(request)};
 }
 
-void lm_comm_wait(lm_request receipt) {
-    MPI_Request request = MPI_Request_f2c(receipt.handle);
-    lm_poll_until(has_finished, &request, "MPI's receive");
+void lm_comm_wait(lm_request receive) {
+    MPI_Request request = MPI_Request_f2c(receive.handle);
+    poll_until(has_finished, &request, "MPI's receive");
 }

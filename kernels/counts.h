@@ -1,4 +1,4 @@
-/* Arithmetic on counts and offsets, which are 64-bit everywhere. */
+/* These helpers work on counts and offsets, which are 64-bit everywhere. */
 #pragma once
 
 #include <stdint.h>

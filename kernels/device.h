@@ -1,23 +1,31 @@
-/* The device table: memory, operations and collectives. The model, the optimizers and the parallel logic are written
- * once over it. Calls take effect in order but may return before they have run; `download` and `wait` wait.
- * `wait`, `release` and `close` also wait for every transfer, and `download` for none that was not awaited.
- * Outputs come first. Sums have a fixed order, so equal inputs give equal bits.
- * kernels/cpu/reference/ is the specification of every operation.
+/* lm_device is the table of memory functions, operations and collectives that each back end fills in. The model, the
+ * optimizers and the parallel logic are written once over it. kernels/cpu/reference/ specifies every operation in plain
+ * loops.
+ *
+ * Calls take effect in order, as on a CUDA stream, and may return before they have run. `download` and `wait`
+ * synchronize with the host. `wait`, `release` and `close` also wait for every collective, whereas `download` waits
+ * only for those that `wait_collectives` has covered. Outputs come first among the arguments. Sums have a fixed order,
+ * so equal inputs give equal bits.
  *
  * An operation that takes a list of jobs is a multi-tensor one: a GPU runs the list in one launch, or in a few. No job
  * may write what another of the list reads or writes, and the list may be reused as soon as the call returns.
  *
- * Activations, their gradients and the weights of one call share the compute type: fp32, bf16 or fp16. Gradients of
+ * The activations, their gradients and the weights of one call share the compute type: fp32, bf16 or fp16. Gradients of
  * weights are fp32. Arithmetic is in fp32 or wider, and a result is rounded to its tensor's type when it is stored. */
 #pragma once
+
+#include <inttypes.h>
+#include <stdio.h>
 
 #include "kernels/comm.h"
 #include "kernels/formula.h"
 #include "kernels/tensor.h"
 
+/* These are the GEMM parameters of a matmul. */
 typedef struct {
     bool transpose_a, transpose_b;
-    float alpha, beta; /* with beta 0, c is not read */
+    /* If beta is 0, c is not read. */
+    float alpha, beta;
 } lm_product;
 
 typedef struct {
@@ -36,8 +44,8 @@ typedef struct {
     uint64_t key;
 } lm_fill_job;
 
-/* A sparse matrix beside a dense one. `indices` lists distinct entries of `dense`, each as r * cols + c. Index -1 reads
- * as 0 and is not written. */
+/* This job pairs a sparse matrix with a dense one. `indices` lists distinct entries of `dense`, each as r * cols + c.
+ * Index -1 reads as 0 and is not written. */
 typedef struct {
     lm_tensor values;  /* [1, n], fp32 */
     lm_tensor dense;   /* fp32 */
@@ -48,7 +56,7 @@ typedef struct {
 typedef struct {
     lm_tensor y;       /* out [rows, width]: weight * s / sqrt(mean(s^2) + eps) */
     lm_tensor inv_rms; /* out [1, rows], fp32 */
-    lm_tensor sum;     /* out [rows, width]: s = x + branch, as stored; absent with `branch`, and then s = x */
+    lm_tensor sum;     /* out [rows, width]: s = x + branch, rounded; if both are absent, s = x */
     lm_tensor x, branch;
     lm_tensor weight; /* [1, width] */
     float eps;
@@ -58,7 +66,7 @@ typedef struct {
     lm_tensor d_s;      /* out [rows, width] */
     lm_tensor d_weight; /* out [1, width], fp32 */
     lm_tensor d_y, s, inv_rms, weight;
-    bool adds_to_d_s, adds_to_d_weight; /* an output that is not added to is not read */
+    bool adds_to_d_s, adds_to_d_weight; /* An output that is not added to is not read. */
 } lm_rmsnorm_backward_args;
 
 /* QK-norm is an RMSNorm of each head of the queries and keys (`per_head`, as in Qwen3), or one of all the queries and
@@ -89,12 +97,12 @@ static inline lm_qk_side lm_qk_norm_side(const lm_qk_norm_args *norm, bool is_ke
     return is_key ? k : q;
 }
 
-/* Inverted dropout: what lm_dropout_keeps keeps is multiplied by 1 / (1 - rate), and the rest becomes 0. Row r has the
- * row key lm_random_bits(key, token_index[r]). */
+/* Dropout multiplies the elements that lm_dropout_keeps keeps by 1 / (1 - rate), and zeroes the rest. It stores no
+ * mask: row r draws from the row key lm_random_bits(key, token_index[r]). */
 typedef struct {
-    float rate; /* below 1; at 0 nothing is dropped, and `token_index` is not read */
+    float rate; /* The rate is below 1. At 0 nothing is dropped, and `token_index` is not read. */
     uint64_t key;
-    lm_tensor token_index; /* [1, rows], int64: where each row lies in the run's data */
+    lm_tensor token_index; /* [1, rows], int64: the index of each row's token in the whole run */
 } lm_dropout;
 
 typedef struct {
@@ -107,25 +115,28 @@ enum { LM_MOST_DROPOUT_JOBS = 3 };
 
 enum { LM_WIDEST_HEAD = 1024 };
 
-/* Causal attention within each sequence of a ragged batch, with scores scaled by 1 / sqrt(head_dim).
- * Query head h uses key and value head h / (heads / kv_heads). head_dim is even, up to LM_WIDEST_HEAD.
- * The softmax weights and their gradients may be rounded to the compute type on their way into a product. */
+/* Attention is causal within each sequence of a packed batch, as in FlashAttention's varlen interface, and its scores
+ * are scaled by 1 / sqrt(head_dim). Under grouped-query attention, query head h uses the KV head h / (heads /
+ * kv_heads). head_dim is even, up to LM_WIDEST_HEAD. The softmax probabilities and their gradients may be rounded to
+ * the compute type before they enter a matmul. */
 typedef struct {
     lm_tensor out;         /* [rows, heads * head_dim] */
-    lm_tensor log_sum_exp; /* [rows, heads], fp32: of each query's scores, from which backward rebuilds the weights */
+    lm_tensor log_sum_exp; /* [rows, heads], fp32: the backward pass recomputes the probabilities from it */
     lm_tensor qkv;         /* [rows, (heads + 2 * kv_heads) * head_dim]: queries, then keys, then values */
-    lm_tensor cu_seqlens;  /* [1, sequences + 1], int32 */
+    lm_tensor cu_seqlens;  /* [1, sequences + 1], int32: the row at which each sequence starts, and the end */
     lm_tensor scratch;     /* [rows, heads], fp32: backward may overwrite it */
-    int64_t max_seqlen;    /* no sequence has more rows, and none is empty */
+    int64_t max_seqlen;    /* No sequence is longer than this, and none is empty. */
     int64_t heads, kv_heads, head_dim;
-    lm_dropout dropout; /* of the softmax weights, by the query's row and lm_attention_draw */
-    /* Optional: what `rope` turned the queries and keys by, each row by its place in its sequence. Backward then turns
-     * their gradients back, before or after it rounds them. */
+    /* This drops probabilities, with the query's row key and the index lm_attention_draw. */
+    lm_dropout dropout;
+    /* These are optional. If `rope` has rotated the queries and keys by them, each row by its position in its sequence,
+     * `attention_backward` also applies RoPE's backward pass to dQ and dK, before or after rounding them. */
     lm_tensor cos_sin, positions;
 } lm_attention_args;
 
-/* g = gradient_scale * gradient;  m += (1 - beta1)(g - m);  v = beta2 v + (1 - beta2) g^2;
- * weight = decay * weight - step_size * m / (root_scale * sqrt(v) + eps).  The tensors have one shape.
+/* One Adam step works on tensors of one shape:
+ * g = gradient_scale * gradient;  m += (1 - beta1)(g - m);  v = beta2 v + (1 - beta2) g^2;
+ * weight = decay * weight - step_size * m / (root_scale * sqrt(v) + eps).
  * The step uses the new moments before they are rounded. With a decay of 0, the weight is not read. */
 typedef struct {
     lm_tensor weight, m, v; /* each fp32, or bf16 with stochastic rounding */
@@ -135,12 +146,13 @@ typedef struct {
     lm_rounding weight_rounding, m_rounding, v_rounding;
 } lm_adam_job;
 
-/* Adam with a byte for each moment. The tensors are cut into blocks in row-major order, and a moment is an entry of its
- * codebook (kernels/codebook.h; m's is signed) times its block's scale.
- * The new scale is the block's largest magnitude. A moment's magnitude is rounded stochastically to one of the two
- * entries around it: up, if its share of the way between them plus lm_code_draw reaches 1. The draws are those of
- * m_rounding and v_rounding. m's entry is never -1, which the codebook lacks, and v's is never 0. An element whose
- * gradient is not finite restarts its moments. */
+/* 8-bit Adam stores each moment in a byte, by block-wise quantization. The tensors are cut into blocks in row-major
+ * order, and a moment is an entry of its codebook (kernels/codebook.h; m's is signed) times its block's scale. The new
+ * scale is the block's largest magnitude.
+ *
+ * A moment's magnitude is rounded stochastically to one of the two entries around it. It goes up if its fraction of the
+ * way between them plus lm_code_draw reaches 1. The draws are those of m_rounding and v_rounding. m's entry is never
+ * -1, which the codebook lacks, and v's is never 0. An element whose gradient is not finite restarts its moments. */
 typedef struct {
     lm_adam_job adam;             /* m and v are uint8 */
     lm_tensor m_scales, v_scales; /* [1, blocks], fp32 */
@@ -149,32 +161,32 @@ typedef struct {
 
 typedef enum { LM_SUM, LM_NORM, LM_LARGEST_MAGNITUDE } lm_summary;
 
-/* A reduction of all of x, of each column or of each row, as `out` is [1, 1], [1, cols] or [rows, 1]. `out` is fp32
- * with any alignment, and x has any float type. A norm is right wherever it fits in fp32, even if its square does not.
- */
+/* This job reduces all of x, each column or each row, as `out` is [1, 1], [1, cols] or [rows, 1]. `out` is fp32 with
+ * any alignment, and x has any float type. A norm is right wherever it fits in fp32, even if its square does not. */
 typedef struct {
     lm_tensor out, x;
     lm_summary summary;
 } lm_summary_job;
 
-/* total[1, 1], fp64, += the sum of x, fp32, or of its squares */
+/* This job adds the sum of the fp32 tensor x, or of its squares, to the fp64 total[1, 1]. */
 typedef struct {
     lm_tensor total, x;
     bool squares;
 } lm_sum_job;
 
-/* The leading singular vectors of x[m, n], all fp32, as accurate as those of a direct fp32 SVD at any scale. They are
- * orthonormal whatever x's rank, and for zeros they are the first unit vectors. Each on its own has the sign that
- * makes its entry of largest magnitude positive. An x that is not finite counts as zeros. */
+/* A truncated SVD finds the leading singular vectors of x[m, n], as accurately as a direct fp32 SVD does at any scale.
+ * All tensors are fp32. The vectors are orthonormal whatever x's rank, and for zeros they are the first unit vectors.
+ * Each has the sign that makes its own entry of largest magnitude positive. An x that is not finite counts as zeros. */
 typedef struct {
     lm_tensor left;  /* out [m, k], optional: as columns; k <= min(m, n) */
     lm_tensor right; /* out [k, n], optional: as rows */
     lm_tensor x;
 } lm_svd_job;
 
-/* The thin QR factorisation x = q r of x[m, k], k <= m, all fp32. No entry on r's diagonal is negative, and q is
- * orthonormal whatever x's rank. With `transposed`, x and q are both stored as [k, m]. An x that is not finite counts
- * as zeros, and an entry of r or its inverse that fp32 cannot hold becomes the nearest that it can. */
+/* This job finds the thin QR decomposition x = q r of x[m, k], k <= m. All tensors are fp32. No entry on r's diagonal
+ * is negative, and q is orthonormal whatever x's rank. With `transposed`, x and q are both stored as [k, m]. An x that
+ * is not finite counts as zeros, and an entry of r or of its inverse that overflows fp32 becomes the largest finite
+ * value of its sign. */
 typedef struct {
     lm_tensor q;         /* out; it may be x */
     lm_tensor r;         /* out [k, k], optional */
@@ -184,53 +196,45 @@ typedef struct {
     bool transposed;
 } lm_qr_job;
 
-/* The eigendecomposition x = vectors diag(values) vectors^T of a symmetric x[n, n], all fp32, as torch.linalg.eigh
- * gives it but with the largest eigenvalue first. Only x's lower triangle is used. Each eigenvector has the sign that
- * makes its entry of largest magnitude positive. Zeros give the identity, and an x that is not finite counts as zeros.
- */
+/* This job finds x = vectors diag(values) vectors^T for a symmetric x[n, n], as torch.linalg.eigh does but with the
+ * largest eigenvalue first. All tensors are fp32, and only x's lower triangle is used. Each eigenvector has the sign
+ * that makes its entry of largest magnitude positive. Zeros give the identity, and an x that is not finite counts as
+ * zeros. */
 typedef struct {
     lm_tensor vectors; /* out [n, n]: as columns; it may be x */
     lm_tensor values;  /* out [1, n], optional */
     lm_tensor x;
 } lm_eigh_job;
 
-typedef enum { LM_ALL_REDUCE, LM_REDUCE, LM_BROADCAST } lm_collective_kind;
-
-typedef struct {
-    lm_collective_kind kind;
-    int root;
-    lm_tensor x; /* [1, n], in place; fp32 for sums, any type for a copy. After LM_REDUCE the other ranks' x is
-                  * unspecified */
-} lm_collective;
-
-/* Up to so many positions, reading the weights takes longer than the arithmetic. */
+/* A matmul with at most this many rows is bound by reading the weights, and not by arithmetic. */
 enum { LM_FEW_ROWS = 24 };
 
+/* Cross-entropy ignores a token with this target, as PyTorch does with ignore_index. */
 enum { LM_NO_TARGET = -1 };
 
 typedef struct lm_device lm_device;
 
 struct lm_device {
     char description[160];
-    int64_t memory_bytes;         /* the most that this rank can have */
-    int64_t peak_bytes;           /* the most that it has held; 0 where the memory is the host's */
-    int64_t micro_batch_tokens;   /* enough to keep it busy */
-    int64_t micro_batch_elements; /* a small model needs more: positions x width x layers; 0 where it does not */
-    int64_t chunk_elements;       /* logits at a time that keep it busy */
-    int64_t width_multiple;       /* products are fastest on widths that are multiples of this; one of lm_aligned(1) */
-    int64_t row_multiple; /* a power of two: rows up to the next multiple cost a product nothing; 0 where they do */
-    int64_t page_bytes;   /* an allocation above half of this takes whole pages; 0 where that costs nothing */
-    int64_t batch_bytes;  /* scratch that is worth spending to run many tensors' steps in one launch; 0 on a CPU */
-    int threads;          /* of the host, that compute */
-    bool widens_weights;  /* in fp32, `embed`, both norms and the b of `matmul` also take 16-bit weights */
-    double peak_flops;    /* a second, in products of the compute type; 0 if unknown */
-    const char *failure;  /* NULL, or the first that has shown; all have after `download` or `wait` */
+    int64_t memory_bytes;         /* This rank may allocate at most this much. */
+    int64_t peak_bytes;           /* This is the most that was ever allocated, or 0 if the memory is the host's. */
+    int64_t micro_batch_tokens;   /* A micro-batch of this many tokens keeps the device busy. */
+    int64_t micro_batch_elements; /* A small model needs this many tokens x width x layers; 0 on a CPU. */
+    int64_t chunk_elements;       /* A chunk of this many logits keeps the device busy. */
+    int64_t width_multiple;       /* Matmuls are fastest on widths padded to this multiple of lm_aligned(1). */
+    int64_t row_multiple;         /* Padding a matmul's rows to this power of two is free; 0 if it never is. */
+    int64_t page_bytes;           /* An allocation above half of this takes whole pages; 0 if that is free. */
+    int64_t batch_bytes;          /* This much workspace is worth spending to batch tensors' steps; 0 on a CPU. */
+    int threads;                  /* This many host threads compute. */
+    bool widens_weights;          /* In fp32, `embed`, both norms and the b of `matmul` also take 16-bit weights. */
+    double peak_flops;            /* This is the peak FLOP/s of matmuls in the compute type, or 0 if unknown. */
+    const char *failure;          /* This is the first failure or NULL. It is up to date after `download` or `wait`. */
     const lm_comm *comm;
-    void *state; /* the back end's own */
+    void *state; /* This belongs to the back end. */
     void (*close)(lm_device *device);
 
-    /* Memory. `allocate` gives zeros, or NULL. Host arrays are dense and of the tensor's type; `upload` has finished
-     * with its array when it returns. */
+    /* `allocate` returns zeroed memory, or NULL. Host arrays are dense and of the tensor's type. The array of an
+     * `upload` may be reused as soon as the call returns. */
     void *(*allocate)(lm_device *device, int64_t bytes);
     void (*release)(lm_device *device, void *memory, int64_t bytes);
     void (*upload)(lm_device *device, lm_tensor to, const void *host);
@@ -240,12 +244,12 @@ struct lm_device {
     void (*multi_fill)(lm_device *device, const lm_fill_job *jobs, int64_t count);
     void (*add_sums)(lm_device *device, const lm_sum_job *jobs, int64_t count);
 
-    /* See kernels/formula.h. */
+    /* `compute` runs the element-wise formulas that kernels/formula.h describes. */
     void (*compute)(lm_device *device, const lm_formula *formulas, int64_t count);
     void (*multi_summarize)(lm_device *device, const lm_summary_job *jobs, int64_t count);
-    /* values[i] = factor * values[i] + dense[indices[i]]. With a factor of 0, the values are not read. */
+    /* `gather` sets values[i] = factor * values[i] + dense[indices[i]]. With a factor of 0, the values are not read. */
     void (*gather)(lm_device *device, const lm_sparse_job *jobs, int64_t count);
-    /* dense[indices[i]] += factor * values[i] */
+    /* `scatter_add` does dense[indices[i]] += factor * values[i]. */
     void (*scatter_add)(lm_device *device, const lm_sparse_job *jobs, int64_t count);
 
     /* These are multi_fill and multi_summarize for one tensor. kernels/single_jobs.h supplies them to every device. */
@@ -254,16 +258,17 @@ struct lm_device {
     void (*fill_uniform)(lm_device *device, lm_tensor x, uint64_t key, float low, float high);
     void (*summarize)(lm_device *device, lm_tensor out, lm_tensor x, lm_summary summary);
 
-    /* c = alpha * a b + beta * c, where c has the type of a and b, or is fp32. It is fastest where each row of the
-     * three starts on a 16-byte boundary. */
+    /* `matmul` is a GEMM, c = alpha * a b + beta * c, where c has the type of a and b or is fp32. It is fastest where
+     * each row of the three starts on a 16-byte boundary. */
     void (*matmul)(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product);
     /* The jobs that agree in shapes, strides, types and `product` are one launch. This is the only multi-tensor
      * operation in which a job's bits may depend on the rest of the list. */
     void (*batched_matmul)(lm_device *device, const lm_matmul_job *jobs, int64_t count);
 
-    /* The workspace[1, bytes], uint8, of each factorisation of matrices up to this shape, with up to `vectors`
-     * singular vectors a side; more than one of the `jobs` of a call may be given room to run at once. It serves the
-     * transposed shape too, and no result depends on its size. Padding between the outputs' rows is left untouched. */
+    /* These return the size of the uint8 workspace[1, bytes] that each decomposition needs for matrices up to this
+     * shape or its transpose, with up to `vectors` singular vectors a side. A back end may ask for more in order to run
+     * several of a call's `jobs` at once. No result depends on the workspace's size, and the padding between the
+     * outputs' rows is left untouched. */
     int64_t (*svd_bytes)(lm_device *device, int64_t rows, int64_t cols, int64_t vectors, int64_t jobs);
     int64_t (*qr_bytes)(lm_device *device, int64_t rows, int64_t cols);
     int64_t (*eigh_bytes)(lm_device *device, int64_t side, int64_t jobs);
@@ -271,13 +276,15 @@ struct lm_device {
     void (*eigh)(lm_device *device, const lm_eigh_job *jobs, int64_t count, lm_tensor workspace);
     void (*qr)(lm_device *device, const lm_qr_job *job, lm_tensor workspace);
 
-    /* y = dropout(x), or with `add` y += dropout(x); an element's index is its column. y may be x. */
+    /* `dropout` sets y = dropout(x), or with `add` does y += dropout(x). An element's index is its column. y may be
+     * x. */
     void (*dropout)(lm_device *device, lm_tensor y, lm_tensor x, const lm_dropout *dropout, bool add);
-    /* This is the same for up to LM_MOST_DROPOUT_JOBS of one shape and type. Unlike other lists, it takes effect in its
-     * order, so its jobs may have the very same x or y. */
+    /* `multi_dropout` runs up to LM_MOST_DROPOUT_JOBS dropouts of one shape and type. Unlike other lists, this one
+     * takes effect in its order, so its jobs may have the very same x or y. */
     void (*multi_dropout)(lm_device *device, const lm_dropout_job *jobs, int64_t count);
 
-    /* y[i] = table[tokens[i]], and d_table[tokens[i]] += d_y[i]; tokens is [1, rows], int32 */
+    /* `embed` sets y[i] = table[tokens[i]], and its backward pass does d_table[tokens[i]] += d_y[i]. `tokens` is [1,
+     * rows], int32. */
     void (*embed)(lm_device *device, lm_tensor y, lm_tensor table, lm_tensor tokens);
     void (*embed_backward)(lm_device *device, lm_tensor d_table, lm_tensor d_y, lm_tensor tokens);
 
@@ -290,52 +297,63 @@ struct lm_device {
     void (*qk_norm_backward)(lm_device *device, lm_tensor d_qk, lm_tensor d_q_weight, lm_tensor d_k_weight,
                              bool accumulates, const lm_qk_norm_args *norm);
 
-    /* In each head of x[rows, heads * head_dim], turns the pair (i, i + head_dim / 2) in place. Row positions[r] of
-     * cos_sin[., head_dim], fp32, has the cosines and then the sines. The inverse turn is the backward pass. */
+    /* `rope` applies rotary position embeddings in place. In each head of x[rows, heads * head_dim], it rotates the
+     * pair (i, i + head_dim / 2), as transformers' rotate_half does. Row positions[r] of the fp32 table cos_sin[.,
+     * head_dim] has the cosines and then the sines. The inverse rotation is the backward pass. */
     void (*rope)(lm_device *device, lm_tensor x, lm_tensor cos_sin, lm_tensor positions, bool inverse);
 
     void (*attention)(lm_device *device, const lm_attention_args *attention);
     void (*attention_backward)(lm_device *device, lm_tensor d_qkv, lm_tensor d_out, const lm_attention_args *attention);
-    /* The same for one position that sees all of keys and values[length, kv_heads * head_dim], with a length of 1 to
-     * 2^20. `out` and `queries` are [1, heads * head_dim]. */
+    /* `attention_decode` attends from one new token to the whole KV cache, keys and values[length, kv_heads *
+     * head_dim], whose length is 1 to 2^20. `out` and `queries` are [1, heads * head_dim]. */
     void (*attention_decode)(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
                              int64_t head_dim);
 
-    /* y[rows, width] = silu(gate) * up, where gate_up[rows, 2 * width] has the gate first */
+    /* `swiglu` sets y[rows, width] = silu(gate) * up, where gate_up[rows, 2 * width] has the gate first. */
     void (*swiglu)(lm_device *device, lm_tensor y, lm_tensor gate_up);
     void (*swiglu_backward)(lm_device *device, lm_tensor d_gate_up, lm_tensor d_y, lm_tensor gate_up);
 
-    /* losses[1, rows], fp32, = -log softmax(logits[i, :classes])[targets[i]]. Unless gradient_scale is 0, the logits
-     * become gradient_scale * (softmax - one-hot), with zeros in the padding past `classes`. Finite logits whose target
-     * is LM_NO_TARGET have a loss and a gradient of 0. */
+    /* `cross_entropy` sets the fp32 losses[0, i] = -log softmax(logits[i, :classes])[targets[i]]. Unless gradient_scale
+     * is 0, the logits become their gradient, gradient_scale * (softmax - one-hot), with zeros in the padding past
+     * `classes`. Finite logits whose target is LM_NO_TARGET have a loss and a gradient of 0. */
     void (*cross_entropy)(lm_device *device, lm_tensor losses, lm_tensor logits, lm_tensor targets, int64_t classes,
                           float gradient_scale);
 
     void (*adam)(lm_device *device, const lm_adam_job *jobs, int64_t count);
     void (*adam_8bit)(lm_device *device, const lm_adam_8bit_job *jobs, int64_t count);
 
-    /* Starts the transfers after the calls made so far, perhaps beside later ones; gives a rising ticket above 0. The
-     * array may be reused at once. count may be 0. The tensors of one call may not overlap; those of two may. Until the
-     * ticket is awaited, the only other use of them is that the root of a copy may read its own. */
-    int64_t (*start_collectives)(lm_device *device, const lm_collective *transfers, int64_t count);
-    /* Calls made from now on see the results of this ticket and of all earlier ones, and may overwrite their tensors;
-     * later tickets stay in flight. Ticket 0 is nothing. */
-    void (*wait_collectives)(lm_device *device, int64_t ticket);
+    /* `start_collectives` is asynchronous, like PyTorch's async_op=True. The collectives run after all earlier calls
+     * and may overlap later ones. It returns a handle, which is positive and rises with each call. The array may be
+     * reused at once, and `count` may be 0. The tensors of one call may not overlap in memory, but those of two calls
+     * may. Until the handle has been waited for, no operation may use the tensors, except that the root of a broadcast
+     * may read its own. */
+    int64_t (*start_collectives)(lm_device *device, const lm_collective *collectives, int64_t count);
+    /* After `wait_collectives`, operations see the results of this handle and of all earlier ones, and may overwrite
+     * their tensors. Later collectives stay in flight. Waiting for handle 0 does nothing. */
+    void (*wait_collectives)(lm_device *device, int64_t handle);
 
     /* These bracket a named range of calls for a profiler's timeline, and are NULL where there is no profiler. */
     void (*push_range)(const char *name);
     void (*pop_range)(void);
 };
 
-/* Ranges nest. The name is followed by `index` unless that is negative. */
-void lm_range_push(const lm_device *device, const char *name, int64_t index);
-void lm_range_pop(const lm_device *device);
+/* A profiler's ranges, which are NVTX's on a GPU, may nest. The name is followed by `index` unless that is negative. */
+static inline void lm_range_push(const lm_device *device, const char *name, int64_t index) {
+    char numbered[80];
+    if (!device->push_range) return;
+    if (index >= 0) snprintf(numbered, sizeof numbered, "%s %" PRId64, name, index);
+    device->push_range(index >= 0 ? numbered : name);
+}
+
+static inline void lm_range_pop(const lm_device *device) {
+    if (device->pop_range) device->pop_range();
+}
 
 static inline lm_tensor lm_queries_and_keys(lm_tensor qkv, const lm_attention_args *a) {
     return lm_cols(qkv, 0, (a->heads + a->kv_heads) * a->head_dim);
 }
 
-/* The end of attention's backward pass, for a back end that has not turned the gradients on its way. */
+/* A back end whose attention kernels do not fuse RoPE's backward pass calls this after them. */
 static inline void lm_rope_backward(lm_device *device, lm_tensor d_qkv, const lm_attention_args *a) {
     if (a->cos_sin.data) device->rope(device, lm_queries_and_keys(d_qkv, a), a->cos_sin, a->positions, true);
 }

@@ -1,4 +1,4 @@
-/* Element types, and conversions between them on the host. */
+/* This file defines the element types, and converts between them on the host. */
 #pragma once
 
 #include <stdint.h>
@@ -6,7 +6,7 @@
 
 typedef enum { LM_F32, LM_BF16, LM_F16, LM_F64, LM_I32, LM_I64, LM_U8 } lm_dtype;
 
-/* The first three, as PyTorch and our options name them; ends with NULL. */
+/* These are PyTorch's names of the first three types, which our options use too. The list ends with NULL. */
 extern const char *const lm_float_dtype_names[];
 
 static inline int64_t lm_dtype_bytes(lm_dtype dtype) {
@@ -20,14 +20,14 @@ static inline int64_t lm_dtype_bytes(lm_dtype dtype) {
     }
 }
 
-/* Element `index` of a host array of any type. A value that is stored is rounded to fp32 first, unless it stays fp64.
- */
+/* These read and write element `index` of a host array of any type. A value that is stored as bf16 or fp16 is rounded
+ * to fp32 first. */
 double lm_host_get(const void *array, lm_dtype dtype, int64_t index);
 void lm_host_set(void *array, lm_dtype dtype, int64_t index, double value);
 
-/* Leaves the fp32 values as a dense array of a compute type, at the same address. */
+/* This converts fp32 values into a dense array of a compute type, at the same address. */
 void lm_round_in_place(float *values, lm_dtype dtype, int64_t count);
-/* The reverse. */
+/* This converts a dense array of a compute type into fp32 values, at the same address. */
 void lm_widen_in_place(float *values, lm_dtype dtype, int64_t count);
 
 static inline uint32_t lm_f32_bits(float value) {
@@ -46,7 +46,7 @@ static inline float lm_bf16_to_f32(uint16_t bits) {
     return lm_f32_from_bits((uint32_t)bits << 16);
 }
 
-/* To nearest, ties to even. */
+/* This rounds to the nearest value, with ties to even. */
 static inline uint16_t lm_f32_to_bf16(float value) {
     uint32_t bits = lm_f32_bits(value);
     if ((bits & 0x7fffffffu) > 0x7f800000u) return (uint16_t)(bits >> 16 | 0x40u);
@@ -60,7 +60,7 @@ static inline float lm_f16_to_f32(uint16_t bits) {
     return lm_f32_from_bits(sign | ((magnitude << 13) + ((127u - 15u) << 23)));
 }
 
-/* To nearest, ties to even; 65520 and above become infinite. */
+/* This rounds to the nearest value, with ties to even, so 65520 and above become infinite. */
 static inline uint16_t lm_f32_to_f16(float value) {
     uint32_t bits = lm_f32_bits(value), sign = bits >> 16 & 0x8000u, magnitude = bits & 0x7fffffffu;
     if (magnitude > 0x7f800000u) return (uint16_t)(sign | 0x7e00u);

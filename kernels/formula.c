@@ -1,5 +1,5 @@
-/* From a formula's tree and one call's operands to instructions. Numbers are folded here, so the instructions depend
- * on their values. */
+/* This file compiles a formula's tree and one call's operands into instructions. It folds constants, so the
+ * instructions depend on the numbers' values. */
 #include "kernels/formula.h"
 
 #include <inttypes.h>
@@ -11,7 +11,7 @@
 
 enum { KNOWN = -1 };
 
-/* The result of an instruction, or a number that is known now. */
+/* A value is either the result of an instruction or a number that is known at compile time. */
 typedef struct {
     int instruction;
     double number;
@@ -21,7 +21,7 @@ typedef struct {
     const char *mistake;
     lm_formula *out;
     const char *tensor_names[LM_FORMULA_TENSORS];
-    value inputs[LM_FORMULA_INSTRUCTIONS][3]; /* until they get their registers */
+    value inputs[LM_FORMULA_INSTRUCTIONS][3]; /* These become register numbers in assign_registers. */
 } compiler;
 
 double lm_operation_value(lm_operation operation, const double inputs[3]) {
@@ -116,7 +116,7 @@ static void append_nodes(compiler *c, const lm_formula_tree *tree, const lm_oper
         tensor_of[i] = count++;
     }
     value values[LM_FORMULA_NODES];
-    values[0] = known(0); /* the inputs that a node lacks name node 0 */
+    values[0] = known(0); /* A node's unused inputs name node 0. */
     for (int i = 0; i < tree->node_count; i++) {
         lm_instruction node = tree->nodes[i];
         const value inputs[3] = {values[node.inputs[0]], values[node.inputs[1]], values[node.inputs[2]]};
@@ -150,7 +150,7 @@ static void check_tensor(compiler *c, int tensor) {
     if ((t.rows != c->out->rows && t.rows != 1) || (t.cols != c->out->cols && t.cols != 1)) wrong_shape(c, tensor);
 }
 
-/* The instruction that is the last to need each value, or 0 if no store depends on it. */
+/* This finds the last instruction that needs each value, or 0 if no store depends on the value. */
 static void find_last_uses(int *last_use, const compiler *c) {
     for (int i = c->out->instruction_count - 1; i >= 0; i--) {
         lm_operation operation = c->out->instructions[i].operation;
@@ -161,8 +161,8 @@ static void find_last_uses(int *last_use, const compiler *c) {
     }
 }
 
-/* Drops what no store needs, and puts the loads first, so that a device can wait for all of them at once. A register
- * is free again at the last use of its value. */
+/* This drops dead code and puts the loads first, so that a device can wait for all of them at once. A register is free
+ * again at the last use of its value. */
 static void assign_registers(compiler *c) {
     lm_formula *f = c->out;
     int last_use[LM_FORMULA_INSTRUCTIONS] = {0}, busy_until[LM_FORMULA_REGISTERS] = {0}, count = f->instruction_count;
@@ -222,7 +222,7 @@ lm_formula lm_copy_formula(lm_tensor to, lm_tensor from, lm_rounding rounding) {
 
 const char *lm_formula_bind(lm_formula *formula, const lm_formula_tree *tree, const lm_operand_name *names,
                             const lm_operand *operands) {
-    compiler c; /* zeroing all of it would be a large part of a call's time */
+    compiler c; /* Zeroing all of this would be a large part of a call's time. */
     c.mistake = NULL;
     c.out = formula;
     *formula = (lm_formula){0};
@@ -232,7 +232,7 @@ const char *lm_formula_bind(lm_formula *formula, const lm_formula_tree *tree, co
     return c.mistake;
 }
 
-/* Gives NULL, or a line that lasts until this thread's next mistake. */
+/* This returns NULL on success, or else a message that lasts until this thread's next mistake. */
 static const char *compile(lm_formula *formula, const lm_formula_site *site, const char *text,
                            const lm_operand *operands) {
     static _Thread_local char line[400];
@@ -271,7 +271,8 @@ void lm_formula_list_run(lm_formula_list *list) {
 extern const lm_formula_site *const first_site[] __asm__("__start_lm_formula_sites") __attribute__((weak));
 extern const lm_formula_site *const sites_end[] __asm__("__stop_lm_formula_sites") __attribute__((weak));
 
-/* Each site is compiled for single elements and for numbers that fold to nothing special, to find a limit too. */
+/* Each site is also compiled, for single elements and for numbers that fold to nothing special, to find whether it
+ * exceeds a limit. */
 const char *lm_formulas_check(void) {
     for (const lm_formula_site *const *site = first_site; site != sites_end; site++) {
         lm_formula formula;

@@ -1,16 +1,16 @@
-/* Element-wise arithmetic, written as text and run on any device in one pass over memory:
+/* A formula is element-wise arithmetic that is written as text, and that any device runs as one fused kernel:
  *
  *     LM_COMPUTE(device, "m = beta * m + (1 - beta) * g;  w = w - lr * sign(m)", w, m, g, beta, lr);
  *
  * The names are those of the C variables that follow: tensors of a float type, or numbers. Any other name that is
  * assigned is a temporary, and must be read. Every assigned tensor has the same shape. One that is only read may also
- * have one row, one column or one element, and is then repeated. Tensors are read before any is written, and an absent
+ * have one row, one column or one element, and is then broadcast. Tensors are read before any is written, and an absent
  * one is not written. One that is assigned may be the very same view as one that is read, but may not overlap it
  * otherwise.
  *
  * There are + - * /, the comparisons < <= > >= == (1 or 0), c ? a : b, and sqrt, abs, sign, tanh, exp, log, pow, min
- * and max. If an argument of min or max is NaN, the result is unspecified. What involves numbers alone is worked out
- * beforehand, in fp64; the rest is in fp32.
+ * and max. If an argument of min or max is NaN, the result is unspecified. Terms of numbers alone are folded
+ * beforehand, in fp64; the rest is computed in fp32.
  *
  * A text that is a string literal is parsed once, and lm_formulas_check finds its mistakes without running it. A
  * mistake that shows only in a call, such as a wrong shape, becomes the device's failure. */
@@ -21,8 +21,8 @@
 enum { LM_FORMULA_TENSORS = 10, LM_FORMULA_CONSTANTS = 24, LM_FORMULA_REGISTERS = 20, LM_FORMULA_INSTRUCTIONS = 64 };
 
 typedef enum {
-    LM_OP_LOAD,  /* result = tensors[tensor]; these come first */
-    LM_OP_STORE, /* tensors[tensor] = a; these come last */
+    LM_OP_LOAD,  /* result = tensors[tensor]; loads come first */
+    LM_OP_STORE, /* tensors[tensor] = a; stores come last */
     LM_OP_SQRT,
     LM_OP_ABS,
     LM_OP_SIGN,
@@ -47,10 +47,11 @@ typedef struct {
     uint8_t operation, result, inputs[3], tensor;
 } lm_instruction;
 
-/* What a back end runs for each element. Tensors without gaps between their rows are given as one long row. */
+/* An lm_formula is the compiled program that a back end runs for each element. Contiguous tensors are given as one long
+ * row. */
 typedef struct {
     int64_t rows, cols;
-    lm_tensor tensors[LM_FORMULA_TENSORS]; /* with any alignment */
+    lm_tensor tensors[LM_FORMULA_TENSORS]; /* These may have any alignment. */
     lm_rounding roundings[LM_FORMULA_TENSORS];
     float constants[LM_FORMULA_CONSTANTS];
     lm_instruction instructions[LM_FORMULA_INSTRUCTIONS];
@@ -61,53 +62,53 @@ static inline int lm_operation_inputs(lm_operation operation) {
     return operation == LM_OP_LOAD ? 0 : operation < LM_OP_ADD ? 1 : operation < LM_OP_SELECT ? 2 : 3;
 }
 
-/* The value of any operation but a load or a store. */
+/* This evaluates any operation but a load or a store. */
 double lm_operation_value(lm_operation operation, const double inputs[3]);
 
-/* Gives the formula "to = from", for tensors of one shape that is not empty. */
+/* This returns the formula "to = from", for tensors of one shape that is not empty. */
 lm_formula lm_copy_formula(lm_tensor to, lm_tensor from, lm_rounding rounding);
 
 enum { LM_FORMULA_OPERANDS = 12, LM_FORMULA_NODES = 255, LM_FORMULA_LITERALS = 64 };
 
-/* What the parser needs to know of a C variable. A NULL name ends a list. */
+/* This tells the parser the name and the kind of a C variable. A NULL name ends a list. */
 typedef struct {
     const char *name;
     bool is_tensor;
 } lm_operand_name;
 
-/* A variable's value in one call, in the member that its lm_operand_name says. */
+/* This holds a variable's value in one call. Its lm_operand_name says which member is valid. */
 typedef union {
     lm_tensor tensor;
     double number;
 } lm_operand;
 
-/* A parsed text, in which each node's inputs are earlier nodes. A load node stands for the operand `tensor`, whether
- * that is a tensor or a number, and from LM_FORMULA_OPERANDS on for a literal. */
+/* The tree is the parsed text, and each node's inputs are earlier nodes. A load node stands for operand number
+ * `tensor`, which may be a tensor or a number. Numbers from LM_FORMULA_OPERANDS on stand for the literals. */
 typedef struct {
     int node_count;
     lm_instruction nodes[LM_FORMULA_NODES];
     double literals[LM_FORMULA_LITERALS];
 } lm_formula_tree;
 
-/* These two give NULL, or what is wrong, in a line that lasts until this thread's next call of either. */
+/* These two return NULL on success, or else a message that lasts until this thread's next call of either. */
 const char *lm_formula_parse(lm_formula_tree *tree, const char *text, const lm_operand_name *names);
 const char *lm_formula_bind(lm_formula *formula, const lm_formula_tree *tree, const lm_operand_name *names,
                             const lm_operand *operands);
 
-/* One use of LM_COMPUTE in the program's source. */
+/* A site is one use of LM_COMPUTE in the program's source. */
 typedef struct {
     const char *file;
     int line;
-    const char *literal; /* NULL if the text is known only at run time */
+    const char *literal; /* This is NULL if the text is known only at run time. */
     const lm_operand_name *names;
-    lm_formula_tree *tree; /* has no nodes until the literal has been parsed */
+    lm_formula_tree *tree; /* The tree has no nodes until the literal has been parsed. */
 } lm_formula_site;
 
 struct lm_device;
 void lm_compute(struct lm_device *device, const lm_formula_site *site, const char *text, const lm_operand *operands);
 
-/* Formulas that run together, so none may write what another reads or writes. Zeroed, with a device, it is empty.
- * A full list runs when the next formula is added. */
+/* The formulas of a list run in one multi-tensor call, so none may write what another reads or writes. A list starts
+ * zeroed except for its device. A full list runs when the next formula is added. */
 enum { LM_LISTED_FORMULAS = 16 };
 
 typedef struct {
@@ -120,8 +121,8 @@ void lm_formula_list_add(lm_formula_list *list, const lm_formula_site *site, con
                          const lm_operand *operands);
 void lm_formula_list_run(lm_formula_list *list);
 
-/* Parses every literal formula in the program, on whichever branch it lies. Gives NULL, or a line with the source file
- * and the mistake. */
+/* This parses every literal formula in the program, even on branches that never run. It returns NULL, or a message with
+ * the source file and the mistake. */
 const char *lm_formulas_check(void);
 
 #ifndef __cplusplus
@@ -165,7 +166,7 @@ static inline lm_operand lm_number_operand(double number) {
     })
 /* clang-format on */
 
-/* Each takes up to twelve variables. */
+/* Each of these macros takes up to twelve variables. */
 #define LM_COMPUTE(device, text, ...) LM_FORMULA_SITE(lm_compute, device, text, __VA_ARGS__)
 #define LM_LIST_FORMULA(list, text, ...) LM_FORMULA_SITE(lm_formula_list_add, list, text, __VA_ARGS__)
 #endif

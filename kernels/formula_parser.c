@@ -1,4 +1,4 @@
-/* From a formula's text to its tree, by recursive descent. */
+/* This recursive-descent parser turns a formula's text into its tree. */
 #include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -8,13 +8,13 @@
 
 enum { MOST_NAMES = 32, NOT_LOADED = -1 };
 
-/* A name in the text. The operands are the first bindings, in their order, and temporaries follow. */
+/* A binding is a name in the text. The operands are the first bindings, in their order, and temporaries follow. */
 typedef struct {
     const char *text;
     int length;
-    int node; /* its present value */
+    int node; /* This node has the name's present value. */
     bool is_tensor;
-    bool assigned, is_read; /* the latter since it was last assigned */
+    bool assigned, is_read; /* `is_read` counts only reads since the last assignment. */
 } binding;
 
 typedef struct {
@@ -24,7 +24,7 @@ typedef struct {
     binding names[MOST_NAMES];
 } parser;
 
-/* Skips the rest of the text, which ends every loop. */
+/* This records a mistake and skips the rest of the text, which ends every loop of the parser. */
 __attribute__((format(printf, 2, 3))) static int mistake(parser *p, const char *format, ...) {
     static _Thread_local char line[200];
     va_list arguments;

@@ -1,5 +1,5 @@
-/* What a rank's main thread shows of its progress, for the watchdog's thread. The CUDA module writes to it too, so
- * all of it is inline. A single rank has none, and each call then takes NULL. */
+/* A rank's main thread shows its progress in the heartbeat, which the watchdog's thread reads. The CUDA module writes
+ * to it too, so the functions are inline. They accept NULL, because a single rank has no heartbeat. */
 #pragma once
 
 #include <pthread.h>
@@ -8,19 +8,19 @@
 
 typedef struct lm_heartbeat {
     atomic_long beats;
-    _Atomic(const char *) collective; /* that it waits in, or began last */
+    _Atomic(const char *) collective; /* This names the collective that the rank waits in, or that it began last. */
     atomic_bool is_waiting;
     _Atomic(const char *) mpi_failure;
-    atomic_bool given_up; /* the job is ending, and no collective's result may be believed any more */
+    atomic_bool given_up; /* The job is ending, and no collective's result may be trusted any more. */
 
-    /* A device's library of collectives, which only the holder of the lock may call. */
+    /* These reach the device's collective library, NCCL. A thread must hold the lock to call it. */
     pthread_mutex_t lock;
-    void *library;                         /* NULL if there is none */
-    const char *(*failure)(void *library); /* NULL while all is well */
-    void (*abort)(void *library);          /* ends the waits for it; it may never return */
+    void *library;                         /* This is NULL if the device has no such library. */
+    const char *(*failure)(void *library); /* This returns NULL unless the library has failed. */
+    void (*abort)(void *library);          /* This ends all waits for the library, and may never return. */
 } lm_heartbeat;
 
-/* What happens inside a wait is no progress. */
+/* Work that is done while the rank waits for a collective does not count as progress. */
 static inline void lm_heartbeat_beat(lm_heartbeat *heartbeat) {
     if (heartbeat && !heartbeat->is_waiting) heartbeat->beats++;
 }

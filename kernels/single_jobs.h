@@ -1,4 +1,4 @@
-/* The one-tensor slots of the device table, as lists of one job. */
+/* These functions implement the device table's single-tensor operations as multi-tensor lists of one job. */
 #pragma once
 
 #include "kernels/device.h"

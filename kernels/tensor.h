@@ -1,4 +1,5 @@
-/* A typed, row-major view of device memory, passed by value. Only a back end reads through `data`. */
+/* An lm_tensor is a typed, row-major view of device memory, and is passed by value. Only a back end may read through
+ * `data`. */
 #pragma once
 
 #include <assert.h>
@@ -8,17 +9,17 @@
 #include "kernels/dtype.h"
 
 typedef struct {
-    void *data; /* NULL: an optional tensor that is absent */
+    void *data; /* This is NULL if an optional tensor is absent. */
     lm_dtype dtype;
     int64_t rows, cols;
-    int64_t stride; /* elements from one row to the next */
+    int64_t stride; /* Consecutive rows start this many elements apart. */
 } lm_tensor;
 
-/* How fp32 results are stored in a tensor. Zeroed, they are rounded to the nearest value.
+/* lm_rounding says how fp32 results are stored in a tensor. Its zero value means rounding to the nearest.
  *
  * Stochastic rounding is for bf16 tensors and 8-bit moments, and goes up or down with the probabilities that make it
- * unbiased. Element (r, c) takes draw first_draw + r * cols + c of the stream `key`. A value that bf16 holds stays as
- * it is, as do NaN and the infinities, and a finite value never becomes infinite. */
+ * unbiased. Element (r, c) takes draw first_draw + r * cols + c of the random stream `key`. A value that bf16
+ * represents exactly stays as it is, as do NaN and the infinities, and a finite value never becomes infinite. */
 typedef struct {
     bool stochastic;
     uint64_t key;
@@ -34,8 +35,8 @@ typedef struct {
     int64_t row, col, rows, cols;
 } lm_rectangle;
 
-/* In a matrix of `cols` columns, the longest run of at most `most` row-major entries from `first` that is a rectangle.
- */
+/* This returns the longest rectangle of consecutive row-major entries that starts at entry `first` of a matrix with
+ * `cols` columns and has at most `most` entries. */
 static inline lm_rectangle lm_rectangle_at(int64_t cols, int64_t first, int64_t most) {
     int64_t row = first / cols, col = first % cols;
     if (col > 0 || most < cols) return (lm_rectangle){row, col, 1, lm_min(most, cols - col)};
@@ -56,18 +57,18 @@ static inline lm_tensor lm_cols(lm_tensor t, int64_t first, int64_t count) {
     return (lm_tensor){lm_element(t, 0, first), t.dtype, t.rows, count, t.stride};
 }
 
-/* A tensor of one row, as one column. */
+/* This views a [1, n] tensor as [n, 1]. */
 static inline lm_tensor lm_column(lm_tensor row) {
     assert(row.rows == 1);
     return (lm_tensor){row.data, row.dtype, row.cols, 1, 1};
 }
 
-/* A tensor that owns the padding after each of its rows, as one row with that padding. */
+/* This views a tensor as one long row, including the padding after each of its rows, which the tensor must own. */
 static inline lm_tensor lm_flattened(lm_tensor t) {
     return (lm_tensor){t.data, t.dtype, 1, t.rows * t.stride, t.rows * t.stride};
 }
 
-/* A matrix inside a tensor of one row. */
+/* A region locates a matrix inside a flat buffer, which is a tensor of one row. */
 typedef struct {
     int64_t offset, rows, cols, stride;
 } lm_region;

@@ -57,7 +57,7 @@ foreach(source ${unit_tests})
   set_tests_properties(unit/${name} PROPERTIES LABELS unit TIMEOUT 600 ENVIRONMENT "${test_environment}")
 endforeach()
 
-target_sources(test_mfu PRIVATE ${PROJECT_SOURCE_DIR}/kernels/cuda/cards.c) # needs no toolkit
+target_sources(test_mfu PRIVATE ${PROJECT_SOURCE_DIR}/kernels/cuda/peak_flops.c) # needs no toolkit
 
 add_executable(test_large_tensors heavy/test_large_tensors.c)
 target_link_libraries(test_large_tensors PRIVATE lm_test_support lm_train)

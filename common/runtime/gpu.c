@@ -4,11 +4,11 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "common/runtime/runtime.h"
+#include "common/runtime/agreement.h"
 #include "common/runtime/watchdog.h"
-#include "kernels/cuda/outline.h"
+#include "kernels/cuda/memory_model.h"
 
-/* Guesses, not measured on a GPU. The context includes the libraries' handles. */
+/* These are guesses that were not measured on a GPU. The context includes the libraries' handles. */
 enum { CONTEXT_BYTES = 512 << 20, NCCL_BYTES = 512 << 20, SOLVER_SLACK = 1 << 20 };
 
 /* NVIDIA's libraries take seconds to load from a cold disk, which a node without a GPU is spared. */
@@ -27,10 +27,11 @@ bool lm_gpu_may_be_present(void) {
     return named_module() || !why_no_gpu();
 }
 
-/* Before the module loads: CUDA's threads may read the environment, and so does NCCL's first call. The user's win. */
+/* This must run before the module loads, since CUDA's threads may read the environment, and so does NCCL's first call.
+ * Variables that the user has set are left alone. */
 static void set_nccl_defaults(void) {
-    setenv("NCCL_NVLS_ENABLE", "0", false);     /* sums inside an NVSwitch need not repeat their bits */
-    setenv("NCCL_RUNTIME_CONNECT", "0", false); /* or it takes buffers at an algorithm's first use, after the plan */
+    setenv("NCCL_NVLS_ENABLE", "0", false);     /* An all-reduce inside an NVSwitch need not be deterministic. */
+    setenv("NCCL_RUNTIME_CONNECT", "0", false); /* NCCL would otherwise allocate after the memory plan. */
 }
 
 lm_status lm_gpu_find(const lm_cuda_module **module, bool *absent, lm_error *err) {
@@ -58,15 +59,15 @@ lm_status lm_gpu_find(const lm_cuda_module **module, bool *absent, lm_error *err
     return LM_OK;
 }
 
-/* NCCL would refuse a shared card too, but only as "invalid usage". */
-static lm_status check_cards_differ(const lm_comm *comm, lm_cuda_card_id own, lm_error *err) {
-    lm_cuda_card_id *cards = lm_alloc(comm->world_size, sizeof *cards);
-    cards[comm->rank] = own;
-    lm_comm_all_reduce(comm, cards, (int64_t)comm->world_size * LM_COUNT_OF(own.words), LM_I64, LM_REDUCE_SUM);
+/* NCCL would refuse a shared GPU too, but only as "invalid usage". */
+static lm_status check_gpus_differ(const lm_comm *comm, lm_cuda_uuid own, lm_error *err) {
+    lm_cuda_uuid *uuids = lm_alloc(comm->world_size, sizeof *uuids);
+    uuids[comm->rank] = own;
+    lm_comm_all_reduce(comm, uuids, (int64_t)comm->world_size * LM_COUNT_OF(own.words), LM_I64, LM_REDUCE_SUM);
     int first = 0;
-    while (memcmp(&cards[first], &own, sizeof own) != 0)
+    while (memcmp(&uuids[first], &own, sizeof own) != 0)
         first++;
-    free(cards);
+    free(uuids);
     if (first == comm->rank) return LM_OK;
     return lm_refuse(err,
                      "ranks %d and %d would share a GPU; start one rank for each GPU of a node, or use --device cpu",
@@ -74,23 +75,23 @@ static lm_status check_cards_differ(const lm_comm *comm, lm_cuda_card_id own, lm
 }
 
 static lm_status connect_ranks(lm_device *device, const lm_cuda_module *module, lm_error *err) {
-    lm_cuda_group_id id = {0};
-    const char *problem = device->comm->rank == 0 ? module->make_group(device, &id) : NULL;
+    lm_cuda_nccl_id id = {0};
+    const char *problem = device->comm->rank == 0 ? module->get_nccl_id(device, &id) : NULL;
     LM_TRY(lm_agree(device->comm, problem ? lm_fail(err, "%s", problem) : LM_OK, err));
     lm_comm_broadcast(device->comm, &id, sizeof id, 0);
     /* All ranks are here, so only a network that drops packets takes long, and that is not worth the slow time-out. */
     lm_watchdog_enter("the start", -1);
-    module->join_group(device, &id);
+    module->init_nccl(device, &id);
     lm_watchdog_allow_slow_work();
-    return lm_device_status(device, err);
+    return LM_OK;
 }
 
 lm_status lm_gpu_open(lm_device *device, const lm_cuda_module *module, const lm_comm *comm, lm_cuda_options options,
                       bool connect_alone, lm_error *err) {
-    lm_cuda_card_id card = {0};
-    const char *problem = module->open(device, &card, comm, options);
+    lm_cuda_uuid uuid = {0};
+    const char *problem = module->open(device, &uuid, comm, options);
     LM_TRY(lm_agree(comm, problem ? lm_refuse(err, "cannot use the GPU: %s", problem) : LM_OK, err));
-    LM_TRY(lm_agree(comm, check_cards_differ(comm, card, err), err));
+    LM_TRY(lm_agree(comm, check_gpus_differ(comm, uuid, err), err));
     return comm->world_size > 1 || connect_alone ? connect_ranks(device, module, err) : LM_OK;
 }
 
@@ -120,7 +121,7 @@ static int64_t eigh_bytes_bound(lm_device *device, int64_t side, int64_t jobs) {
     return lm_cuda_eigh_bytes(device, side, eigen_work_bound);
 }
 
-void lm_gpu_outline(lm_device *device) {
+void lm_gpu_describe(lm_device *device) {
     *device = (lm_device){.description = "cuda",
                           .peak_bytes = LM_CUDA_SCRATCH_BYTES + LM_CUDA_TABLE_BYTES,
                           .svd_bytes = svd_bytes_bound,

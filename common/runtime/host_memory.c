@@ -8,16 +8,16 @@
 #include "kernels/cpu/scratch.h"
 
 enum {
-    PROGRAM_BYTES = 44 << 20, /* with a checkpoint's buffer */
-    MESSAGE_BYTES = 10 << 20, /* MPI's buffers, and the checkpoint's second */
-    PACKING_BYTES = 3 << 20,  /* a thread's, in the product library */
-    TILE_BYTES = 2 << 20,     /* in fp32, the huge page of a thread's scratch that attention uses */
-    /* In 16 bits the library gets many small products, and each further thread's heap keeps some of their buffers. */
+    PROGRAM_BYTES = 44 << 20, /* This includes one checkpoint buffer. */
+    MESSAGE_BYTES = 10 << 20, /* These are MPI's buffers and a second checkpoint buffer. */
+    PACKING_BYTES = 3 << 20,  /* The GEMM library packs operands into this much for each thread. */
+    TILE_BYTES = 2 << 20,     /* In fp32, attention touches only this huge page of a thread's scratch. */
+    /* In 16 bits the library gets many small matmuls, and each further thread's heap keeps some of their buffers. */
     KEPT_BYTES = 8 << 20,
-    MOST_PACKERS = 4, /* more threads have smaller tiles, and pack no more together */
+    MOST_PACKERS = 4, /* More threads have smaller tiles, and together pack no more. */
 };
 
-/* Version 2 writes "max" for no limit. */
+/* cgroup v2 writes "max" where there is no limit. */
 static int64_t limit_in_file(const char *path) {
     char text[32];
     FILE *file = fopen(path, "re");

@@ -6,16 +6,16 @@
 #include "common/base/memory.h"
 #include "common/runtime/runtime.h"
 
-enum { ROOM_ALIGNMENT = 256 };
+enum { ARENA_ALIGNMENT = 256 };
 
 const char *const lm_memory_category_names[] = {"weights",     "gradients", "optimizer",
                                                 "activations", "workspace", "buffers"};
 
 struct lm_plan_entry {
     lm_tensor *tensor;
-    int64_t bytes; /* of its own */
+    int64_t bytes; /* This is 0 for a tensor in an arena. */
     void *memory;
-    const lm_arena *room; /* or where it lies instead */
+    const lm_arena *arena; /* If this is set, the tensor lies in the arena at `offset`. */
     int64_t offset;
 };
 
@@ -38,18 +38,18 @@ void lm_plan_add(lm_plan *plan, lm_tensor *tensor, lm_memory_category category, 
     plan->bytes[category] += bytes;
 }
 
-void lm_arena_rewind(lm_arena *room) {
-    room->next = 0;
+void lm_arena_rewind(lm_arena *arena) {
+    arena->next = 0;
 }
 
-void lm_arena_add(lm_plan *plan, lm_arena *room, lm_tensor *tensor, lm_dtype dtype, int64_t rows, int64_t cols) {
-    add_entry(plan, (lm_plan_entry){.tensor = tensor, .room = room, .offset = room->next});
-    room->next += lm_ceil_div(give_shape(tensor, dtype, rows, cols), ROOM_ALIGNMENT) * ROOM_ALIGNMENT;
-    room->bytes = lm_max(room->bytes, room->next);
+void lm_arena_add(lm_plan *plan, lm_arena *arena, lm_tensor *tensor, lm_dtype dtype, int64_t rows, int64_t cols) {
+    add_entry(plan, (lm_plan_entry){.tensor = tensor, .arena = arena, .offset = arena->next});
+    arena->next += lm_ceil_div(give_shape(tensor, dtype, rows, cols), ARENA_ALIGNMENT) * ARENA_ALIGNMENT;
+    arena->bytes = lm_max(arena->bytes, arena->next);
 }
 
-void lm_plan_add_arena(lm_plan *plan, lm_arena *room, lm_memory_category category) {
-    if (room->bytes > 0) lm_plan_add(plan, &room->memory, category, LM_U8, 1, room->bytes);
+void lm_plan_add_arena(lm_plan *plan, lm_arena *arena, lm_memory_category category) {
+    if (arena->bytes > 0) lm_plan_add(plan, &arena->memory, category, LM_U8, 1, arena->bytes);
 }
 
 void lm_plan_add_transient(lm_plan *plan, lm_tensor *tensor, lm_memory_category category, lm_dtype dtype, int64_t rows,
@@ -100,14 +100,14 @@ lm_status lm_plan_commit(lm_plan *plan, lm_device *device, lm_error *err) {
                                         .bytes = give_shape(&transient->memory, LM_U8, 1, transient->bytes)});
     plan->device = device;
     for (lm_plan_entry *entry = plan->entries; entry < plan->entries + plan->count; entry++) {
-        if (entry->room) continue;
+        if (entry->arena) continue;
         entry->memory = entry->tensor->data = device->allocate(device, entry->bytes);
         if (!entry->memory) LM_TRY(lm_device_status(device, err));
         if (!entry->memory) return lm_fail(err, "cannot allocate %s; %s", lm_need_text(&need).text, remedy);
     }
-    /* Last first, as a room may lie in another. */
+    /* The entries go in reverse, since an arena may lie in one that was declared later. */
     for (lm_plan_entry *entry = plan->entries + plan->count; entry > plan->entries;)
-        if ((--entry)->room) entry->tensor->data = lm_element(entry->room->memory, 0, entry->offset);
+        if ((--entry)->arena) entry->tensor->data = lm_element(entry->arena->memory, 0, entry->offset);
     return LM_OK;
 }
 

@@ -10,7 +10,7 @@
 #include "common/runtime/agreement.h"
 #include "common/runtime/watchdog.h"
 
-/* As the parser spells it: with - for _, and perhaps with =value. */
+/* Like the option parser, this accepts - for _, and a trailing =value. */
 static bool is_switch(const char *word, const char *name) {
     if (strncmp(word, "--", 2) != 0) return false;
     for (word += 2; *name; word++, name++)

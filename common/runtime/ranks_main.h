@@ -1,4 +1,4 @@
-/* The whole main function of a program that runs on ranks. */
+/* lm_run_on_ranks is the whole main function of a program that runs on MPI ranks. */
 #pragma once
 
 #include "common/base/error.h"

@@ -21,7 +21,7 @@ const lm_option lm_device_option_table[] = {
      "compute type; by default bfloat16 on a GPU and float32 on a CPU", .choices = lm_float_dtype_names,
      .shapes_result = true},
     {LM_OPTION(lm_device_options, tf32, LM_OPT_SWITCH), NULL,
-     "float32 products on a GPU round their inputs to 11 bits, and run on tensor cores", .shapes_result = true},
+     "float32 matmuls on a GPU round their inputs to 11 bits, and run on tensor cores", .shapes_result = true},
     {LM_OPTION(lm_device_options, threads, LM_OPT_COUNT), NULL,
      "CPU threads a rank; by default OMP_NUM_THREADS, else the rank's share of the cores", .min = 1,
      .max = MAX_THREADS},
@@ -37,7 +37,7 @@ static int thread_count(const lm_comm *comm, const lm_device_options *options) {
     return wanted >= 1 && wanted <= MAX_THREADS ? (int)wanted : lm_launcher_limit_cores(comm->cores);
 }
 
-/* Collective. Leaves *module NULL for the CPU. */
+/* This call is collective. It leaves *module NULL if the choice is the CPU. */
 static lm_status choose_device(const lm_cuda_module **module, const lm_comm *comm, lm_device_options *options,
                                lm_error *err) {
     lm_error why = {"it was given --device cpu; give all ranks the same options"};
@@ -61,7 +61,7 @@ static lm_status resolve_dtype(lm_device_options *options, bool on_gpu, lm_error
     return LM_OK;
 }
 
-/* A twentieth is left to the system and the launcher. */
+/* A twentieth of the memory is left to the system and the launcher. */
 static lm_status open_cpu(lm_device *device, const lm_comm *comm, const lm_device_options *options, lm_error *err) {
     if (!lm_cpu_open(device, comm, thread_count(comm, options), lm_cpu_vector_level()))
         return lm_fail(err, "out of memory while opening the device");
@@ -69,7 +69,7 @@ static lm_status open_cpu(lm_device *device, const lm_comm *comm, const lm_devic
     return LM_OK;
 }
 
-/* What --device_memory leaves, in the sense of device->memory_bytes. */
+/* This returns the limit that --device_memory puts on device->memory_bytes. */
 static int64_t given_memory(const lm_device *device, const lm_device_options *options, int ranks) {
     if (options->device_memory == LM_UNSET) return LM_UNKNOWN_MEMORY;
     return options->device_memory - (lm_device_is_gpu(device) ? lm_gpu_allowance(ranks) + device->peak_bytes : 0);
@@ -87,7 +87,7 @@ lm_status lm_device_open(lm_device *device, const lm_comm *comm, lm_device_optio
     else
         LM_TRY(lm_agree(comm, open_cpu(device, comm, options, err), err));
     device->memory_bytes = lm_min(device->memory_bytes, given_memory(device, options, comm->world_size));
-    return LM_OK;
+    return lm_device_status(device, err);
 }
 
 lm_status lm_device_outline(lm_device *device, const lm_comm *comm, int planned_ranks, lm_device_options *options,
@@ -97,7 +97,7 @@ lm_status lm_device_outline(lm_device *device, const lm_comm *comm, int planned_
         options->device == LM_DEVICE_AUTO ? is_sized || lm_gpu_may_be_present() : options->device == LM_DEVICE_CUDA;
     LM_TRY(resolve_dtype(options, on_gpu, err));
     if (on_gpu) {
-        lm_gpu_outline(device);
+        lm_gpu_describe(device);
     } else {
         lm_comm sharing = {.world_size = 1, .local_world_size = planned_ranks};
         sharing.cores = (int)lm_max(1, comm->cores * comm->local_world_size / planned_ranks);
@@ -120,7 +120,7 @@ void lm_device_log_choice(const lm_device_options *options) {
 lm_status lm_device_status(const lm_device *device, lm_error *err) {
     if (!device->failure) return LM_OK;
     if (device->comm->world_size == 1) return lm_fail(err, "%s: %s", device->description, device->failure);
-    if (!lm_comm_heartbeat()->given_up) { /* or the watchdog has said why */
+    if (!lm_comm_heartbeat()->given_up) { /* Otherwise the watchdog has already said why. */
         lm_log_speak_up();
         lm_log("error: %s: %s: %s", lm_rank_text(device->comm->rank).text, device->description, device->failure);
     }

@@ -23,8 +23,8 @@
 /* Time is counted in ticks and not read from a clock, so that a job that is suspended loses none. */
 enum { TICKS_A_SECOND = 10 };
 enum {
-    TURN_SECONDS = 2,   /* enough for one rank to end the job, so that the next need not speak */
-    ABORT_SECONDS = 10, /* the second deadline */
+    STAGGER_SECONDS = 2, /* One rank can end the job in this time, so that the next need not report too. */
+    ABORT_SECONDS = 10,  /* The process exits if the abort takes longer than this. */
 };
 
 const lm_option lm_watchdog_option_table[] = {
@@ -37,12 +37,12 @@ const lm_option lm_watchdog_option_table[] = {
 
 static struct {
     atomic_bool is_watching, is_slow;
-    atomic_int rank; /* -1 until MPI has started */
+    atomic_int rank; /* This is -1 until MPI has started. */
     _Atomic double timeout, slow_timeout;
     _Atomic(const char *) what;
-    _Atomic int64_t update;
+    _Atomic int64_t step;
     lm_error fault;
-} the = {.rank = -1, .timeout = TIMEOUT, .slow_timeout = SLOW_TIMEOUT, .what = "the start", .update = -1};
+} the = {.rank = -1, .timeout = TIMEOUT, .slow_timeout = SLOW_TIMEOUT, .what = "the start", .step = -1};
 
 static void tick(void) {
     nanosleep(&(struct timespec){.tv_nsec = 1000000000 / TICKS_A_SECOND}, NULL);
@@ -63,7 +63,7 @@ static bool library_has_failed(lm_heartbeat *heartbeat, const char *collective) 
 static bool has_timed_out(const char *collective, double seconds, bool is_slow, bool is_waiting) {
     if (the.timeout == 0 || (is_slow && the.slow_timeout == 0)) return false;
     double limit = fmax(the.timeout, is_slow ? the.slow_timeout : 0);
-    if (seconds < limit + (is_waiting ? TURN_SECONDS * (double)lm_min(lm_max(0, the.rank), 2) : 0)) return false;
+    if (seconds < limit + (is_waiting ? STAGGER_SECONDS * (double)lm_min(lm_max(0, the.rank), 2) : 0)) return false;
     lm_error_set(&the.fault, "%s for %s %s %s, so %s; check the nodes, or raise --watchdog_%stimeout",
                  is_waiting ? "waited" : "stood still", lm_duration_text(seconds).text, is_waiting ? "in" : "after",
                  collective,
@@ -72,32 +72,32 @@ static bool has_timed_out(const char *collective, double seconds, bool is_slow, 
     return true;
 }
 
-static lm_path place(void) {
+static lm_path location(void) {
     return lm_path_of("%s, in %s%s", lm_rank_text(the.rank).text, the.what,
-                      the.update >= 0 ? lm_path_of(" %" PRId64, the.update).text : "");
+                      the.step >= 0 ? lm_path_of(" %" PRId64, the.step).text : "");
 }
 
 /* When a task dies, srun may send the others SIGTERM, and then kills them long before the time-out. The first two
  * ranks speak, since one of them may be the dead one. */
 static bool may_be_killed_soon(double seconds, bool is_waiting) {
     sigset_t pending;
-    return the.rank < 2 && is_waiting && seconds >= TURN_SECONDS && sigpending(&pending) == 0 &&
+    return the.rank < 2 && is_waiting && seconds >= STAGGER_SECONDS && sigpending(&pending) == 0 &&
            sigismember(&pending, SIGTERM);
 }
 
-/* Past the log, where the rank stays silent. */
+/* This writes to stderr directly, because the log is silent on all ranks but the first. */
 static void *report_wait(void *context) {
     const lm_heartbeat *heartbeat = context;
     fprintf(stderr, "%s: %s: has SIGTERM, but still waits for other ranks in %s\n", program_invocation_short_name,
-            place().text, heartbeat->collective);
+            location().text, heartbeat->collective);
     return NULL;
 }
 
-/* In a thread of its own, since both the log and the abort may hang. */
+/* This runs in a thread of its own, since both the log and the abort may hang. */
 static void *report_and_abort(void *context) {
     lm_heartbeat *heartbeat = context;
     lm_log_speak_up();
-    lm_log("error: %s: %s", place().text, the.fault.message);
+    lm_log("error: %s: %s", location().text, the.fault.message);
     pthread_mutex_lock(&heartbeat->lock);
     if (heartbeat->library) heartbeat->abort(heartbeat->library);
     heartbeat->library = NULL;
@@ -121,7 +121,8 @@ static void *watch(void *context) {
         tick();
         if (!the.is_watching) return NULL;
         is_ending = heartbeat->given_up;
-        bool is_slow = the.is_slow, is_waiting = heartbeat->is_waiting; /* first, as a beat comes before they change */
+        /* These are read before the beats, because a beat comes before they change. */
+        bool is_slow = the.is_slow, is_waiting = heartbeat->is_waiting;
         long now = heartbeat->beats;
         still_ticks = now == beats ? still_ticks + 1 : 0;
         beats = now;
@@ -162,10 +163,10 @@ void lm_watchdog_set_timeouts(lm_watchdog_options options) {
     the.slow_timeout = options.watchdog_slow_timeout;
 }
 
-void lm_watchdog_enter(const char *what, int64_t update) {
+void lm_watchdog_enter(const char *what, int64_t step) {
     lm_heartbeat_beat(lm_comm_heartbeat());
     the.what = what;
-    the.update = update;
+    the.step = step;
     the.is_slow = false;
 }
 

@@ -1,5 +1,5 @@
-/* Ends a job in which a rank is dead or frozen. Each of several ranks has a thread that watches the main thread's
- * heartbeat, so it does not matter where that is held up: in MPI, in a wait for the GPU, or in a launch. */
+/* The watchdog ends a job in which a rank is dead or frozen. Each of several ranks has a thread that watches the main
+ * thread's heartbeat, so it does not matter where that is stuck: in MPI, in a wait for the GPU, or in a launch. */
 #pragma once
 
 #include "common/base/option.h"
@@ -11,15 +11,18 @@ typedef struct {
 
 extern const lm_option lm_watchdog_option_table[];
 
-/* Around lm_comm_start, which may hang too. On a single rank the second call ends the watch. */
+/* These two calls go before and after lm_comm_start, which may hang too. On a single rank the second one stops the
+ * watchdog. */
 void lm_watchdog_start(void);
 void lm_watchdog_learn_rank(const lm_comm *comm);
 void lm_watchdog_stop(void);
 
-/* Until this call, the defaults hold. */
+/* The default time-outs apply until this call. */
 void lm_watchdog_set_timeouts(lm_watchdog_options options);
 
-/* Names the work from here on, as "`what` `update`" or, if `update` is negative, as `what`. It is ordinary work. */
-void lm_watchdog_enter(const char *what, int64_t update);
-/* The present work has the slow time-out from here on. All ranks must say so, and meet again before their next work. */
+/* This names the work that follows, for messages, as "`what` `step`", or as `what` if `step` is negative. The work gets
+ * the ordinary time-out. */
+void lm_watchdog_enter(const char *what, int64_t step);
+/* This gives the present work the slow time-out. All ranks must call it, and must meet in a collective before their
+ * next work. */
 void lm_watchdog_allow_slow_work(void);

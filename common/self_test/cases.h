@@ -1,5 +1,6 @@
-/* The one list of operation cases. Every device runs it in every compute type, and must agree with the reference
- * loops: in the tests, and on the user's machine in `lm-train --self_test`. The start-up check runs some of them. */
+/* All devices share one list of test cases for their operations. Every device runs it in every compute type, and must
+ * agree with the reference loops: in the tests, and on the user's machine in `lm-train --self_test`. The start-up check
+ * runs some of the cases. */
 #pragma once
 
 #include "common/base/paths.h"
@@ -14,7 +15,7 @@ typedef struct {
     lm_dtype weight_dtype; /* Unless this is fp32, weights have this type and not the compute type. */
 } lm_case_variant;
 
-/* A case's tensors. Each lies in a frame of NaN, which shows both a write and a read outside it. */
+/* A bench holds a case's tensors. Each lies in a frame of NaN, which shows both a write and a read outside it. */
 typedef struct {
     lm_device *device;
     lm_dtype dtype; /* the compute type */
@@ -32,16 +33,15 @@ typedef struct {
     void (*run)(lm_bench *bench, const int64_t *sizes);
     int64_t sizes[6];
     double tolerance, inner_roundings;
-    bool fp32_only; /* the operation has no other type */
-    int64_t reach;  /* if set, the tested device's matrices have their first and last rows this many elements apart */
+    bool fp32_only; /* The operation has no other type. */
+    int64_t reach;  /* If set, the tested device's matrices span this many elements from first to last row. */
     lm_case_variant variant;
 } lm_case;
 
-/* The list's parts, each ending with a NULL name. */
-extern const lm_case lm_algebra_cases[], lm_multi_tensor_cases[], lm_rounding_cases[], lm_factoring_cases[],
-    lm_model_cases[];
+/* These are the list's parts, and each ends with a NULL name. */
+extern const lm_case lm_tensor_cases[], lm_multi_tensor_cases[], lm_linalg_cases[], lm_model_cases[];
 
-/* NULL past the last. */
+/* The result is NULL past the last case. */
 const lm_case *lm_case_at(int index);
 /* The result is NULL if no case has exactly this name. */
 const lm_case *lm_case_named(const char *name);
@@ -49,18 +49,18 @@ const lm_case *lm_case_named(const char *name);
 /* Out of memory is a failure of the device, after which its operations do nothing. */
 void *lm_bench_allocate(lm_device *device, int64_t bytes);
 
-/* Seeded values, uniform in [-spread, spread]. */
+/* An input has seeded values, uniform in [-spread, spread]. */
 lm_tensor lm_bench_input(lm_bench *bench, lm_dtype dtype, int64_t rows, int64_t cols, double spread);
-/* NaN throughout. */
+/* An output starts as NaN throughout. */
 lm_tensor lm_bench_output(lm_bench *bench, lm_dtype dtype, int64_t rows, int64_t cols);
-/* fp32; only its frame is compared. */
+/* A scratch tensor is fp32, and only its frame is compared. */
 lm_tensor lm_bench_scratch(lm_bench *bench, int64_t rows, int64_t cols);
-/* [1, count]; from `values`, or else seeded and below `bound`. */
+/* The indices[1, count] are copied from `values`, or if that is NULL are seeded and below `bound`. */
 lm_tensor lm_bench_indices(lm_bench *bench, const int32_t *values, int64_t count, int64_t bound);
-/* [1, 1], fp64. */
+/* A total is an fp64 tensor [1, 1]. */
 lm_tensor lm_bench_total(lm_bench *bench, double value);
 
-/* The same in the compute type. */
+/* These make an input and an output in the compute type. */
 static inline lm_tensor input(lm_bench *b, int64_t rows, int64_t cols, double spread) {
     return lm_bench_input(b, b->dtype, rows, cols, spread);
 }
@@ -69,14 +69,14 @@ static inline lm_tensor output(lm_bench *b, int64_t rows, int64_t cols) {
     return lm_bench_output(b, b->dtype, rows, cols);
 }
 
-/* Runs the case. The result's frames are on the host, until lm_case_result_free. */
+/* This runs the case. The result's frames are on the host, until lm_case_result_free. */
 lm_bench lm_case_result(const lm_case *c, lm_dtype dtype, lm_device *device);
 void lm_case_result_free(lm_bench *result);
 
-/* The largest error over what is allowed; NaN if a value is NaN or a frame was touched. At most 1 passes, and 0 means
- * equal values. */
+/* This returns the largest ratio of an error to its tolerance, or NaN if a value is NaN or a frame was touched. A ratio
+ * of at most 1 passes, and 0 means equal values. */
 double lm_case_result_error(const lm_case *c, const lm_bench *got, const lm_bench *wanted);
-/* Says in a few words what an error that does not pass means. */
+/* This says in a few words what an error that does not pass means. */
 lm_path lm_case_error_text(double error);
-/* Gives lm_case_result_error of a run on each device. */
+/* This runs the case on both devices, and returns lm_case_result_error. */
 double lm_case_error(const lm_case *c, lm_dtype dtype, lm_device *device, lm_device *expected);

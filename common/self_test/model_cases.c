@@ -1,4 +1,4 @@
-/* Cases for the model's layers. */
+/* These cases cover the model's operations. */
 #include <stdlib.h>
 
 #include "common/base/memory.h"
@@ -9,7 +9,8 @@ static lm_tensor weights(lm_bench *b, int64_t rows, int64_t cols, double spread)
                           spread);
 }
 
-/* rows, outputs, inputs; the matmuls of a linear layer, whose fp32 weight gradient is written and then added to */
+/* The sizes are rows, outputs and inputs. These are the matmuls of a linear layer, whose fp32 weight gradient is
+ * written and then added to. */
 static void linear(lm_bench *b, const int64_t *n) {
     lm_device *device = b->device;
     lm_tensor x = input(b, n[0], n[2], 1), weight = weights(b, n[1], n[2], 1);
@@ -21,7 +22,7 @@ static void linear(lm_bench *b, const int64_t *n) {
         device->matmul(device, d_weight, d_y, x, (lm_product){.transpose_a = true, .alpha = 1, .beta = (float)beta});
 }
 
-/* rows, width, vocabulary */
+/* The sizes are rows, width and vocabulary. */
 static void embed(lm_bench *b, const int64_t *n) {
     lm_tensor tokens = lm_bench_indices(b, NULL, n[0], n[2]), table = weights(b, n[2], n[1], 1);
     lm_tensor d_table = lm_bench_input(b, LM_F32, n[2], n[1], 1), d_y = input(b, n[0], n[1], 1);
@@ -29,14 +30,15 @@ static void embed(lm_bench *b, const int64_t *n) {
     if (!b->variant.forward_only) b->device->embed_backward(b->device, d_table, d_y, tokens);
 }
 
-/* The key and the places use more than 32 bits. A rate of 0 has no places. */
+/* The key and the token indices use more than 32 bits. A rate of 0 needs no token indices. */
 static lm_dropout dropout_of(lm_bench *b, int64_t rows, int64_t percent) {
     lm_dropout d = {.rate = (float)percent / 100, .key = 0xfedcba9876543210u};
     if (percent > 0) d.token_index = lm_bench_input(b, LM_I64, 1, rows, 0x1p50);
     return d;
 }
 
-/* rows, width, rate in percent; without and with `add`, into another tensor and in place */
+/* The sizes are rows, width and the rate in percent. Dropout runs without and with `add`, into another tensor and in
+ * place. */
 static void dropout(lm_bench *b, const int64_t *n) {
     lm_dropout d = dropout_of(b, n[0], n[2]);
     for (int add = 0; add < 2; add++) {
@@ -46,7 +48,8 @@ static void dropout(lm_bench *b, const int64_t *n) {
     }
 }
 
-/* rows, width, whether a branch is added, whether backward writes d_s (1) or d_gain (2) in place of adding */
+/* The sizes are rows, width, whether a branch is added and whether backward writes d_s (1) or d_weight (2) in place of
+ * adding. */
 static void rmsnorm(lm_bench *b, const int64_t *n) {
     lm_rmsnorm_args norm = {.eps = 0.01f};
     norm.y = output(b, n[0], n[1]);
@@ -70,7 +73,7 @@ static void rmsnorm(lm_bench *b, const int64_t *n) {
     b->device->rmsnorm_backward(b->device, &back);
 }
 
-/* rows, heads, head_dim */
+/* The sizes are rows, heads and head_dim. */
 static void rope(lm_bench *b, const int64_t *n) {
     lm_tensor cos_sin = lm_bench_input(b, LM_F32, 11, n[2], 1), positions = lm_bench_indices(b, NULL, n[0], 11);
     b->device->rope(b->device, input(b, n[0], n[1] * n[2], 1), cos_sin, positions, false);
@@ -113,14 +116,14 @@ static void qk_norm(lm_bench *b, const int64_t *n) {
     b->device->qk_norm_backward(b->device, queries_and_keys(b, n, 1), d_weights[0], d_weights[1], accumulates, &norm);
 }
 
-/* n: heads, kv_heads, head_dim, spread of the inputs. A rope_scale of 0 leaves RoPE out. */
-static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int sequences, int dropout_percent,
+/* The sizes are heads, kv_heads, head_dim and the spread of the inputs. A rope_scale of 0 leaves RoPE out. */
+static void attend(lm_bench *b, const int64_t *n, const int32_t *cu_seqlens, int sequences, int dropout_percent,
                    double rope_scale) {
-    int64_t rows = starts[sequences], width = n[0] * n[2], qkv_width = (n[0] + 2 * n[1]) * n[2];
+    int64_t rows = cu_seqlens[sequences], width = n[0] * n[2], qkv_width = (n[0] + 2 * n[1]) * n[2];
     lm_attention_args a = {.heads = n[0], .kv_heads = n[1], .head_dim = n[2]};
     for (int i = 0; i < sequences; i++)
-        a.max_seqlen = lm_max(a.max_seqlen, starts[i + 1] - starts[i]);
-    a.cu_seqlens = lm_bench_indices(b, starts, sequences + 1, 0);
+        a.max_seqlen = lm_max(a.max_seqlen, cu_seqlens[i + 1] - cu_seqlens[i]);
+    a.cu_seqlens = lm_bench_indices(b, cu_seqlens, sequences + 1, 0);
     a.qkv = input(b, rows, qkv_width, (double)n[3]);
     a.out = output(b, rows, width);
     a.log_sum_exp = lm_bench_output(b, LM_F32, rows, n[0]);
@@ -132,8 +135,8 @@ static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int seq
     if (rope_scale != 0) {
         int32_t *positions = lm_alloc(rows, sizeof *positions);
         for (int i = 0; i < sequences; i++)
-            for (int32_t row = starts[i]; row < starts[i + 1]; row++)
-                positions[row] = row - starts[i];
+            for (int32_t row = cu_seqlens[i]; row < cu_seqlens[i + 1]; row++)
+                positions[row] = row - cu_seqlens[i];
         a.positions = lm_bench_indices(b, positions, rows, 0);
         a.cos_sin = lm_bench_input(b, LM_F32, a.max_seqlen, n[2], rope_scale);
         free(positions);
@@ -141,10 +144,11 @@ static void attend(lm_bench *b, const int64_t *n, const int32_t *starts, int seq
     b->device->attention_backward(b->device, output(b, rows, qkv_width), d_out, &a);
 }
 
-/* heads, kv_heads, head_dim, spread of the inputs, and the lengths of two sequences, with one of length 1 between */
+/* The sizes are heads, kv_heads, head_dim, the spread of the inputs, and the lengths of two sequences. One of length 1
+ * lies between those. */
 static void attend_to_three(lm_bench *b, const int64_t *n, int dropout_percent, double rope_scale) {
-    const int32_t starts[] = {0, (int32_t)n[4], (int32_t)n[4] + 1, (int32_t)(n[4] + 1 + n[5])};
-    attend(b, n, starts, 3, dropout_percent, rope_scale);
+    const int32_t cu_seqlens[] = {0, (int32_t)n[4], (int32_t)n[4] + 1, (int32_t)(n[4] + 1 + n[5])};
+    attend(b, n, cu_seqlens, 3, dropout_percent, rope_scale);
 }
 
 static void attention(lm_bench *b, const int64_t *n) {
@@ -163,16 +167,17 @@ static void attention_with_dropout_without_rope(lm_bench *b, const int64_t *n) {
     attend_to_three(b, n, 30, 0);
 }
 
-/* heads, kv_heads, head_dim, spread, sequences, and the length of the middle one; the others have 1 to 3 rows */
+/* The sizes are heads, kv_heads, head_dim, spread, sequences, and the length of the middle one. The others have 1 to 3
+ * rows. */
 static void attention_batch(lm_bench *b, const int64_t *n) {
-    int32_t starts[256] = {0};
+    int32_t cu_seqlens[256] = {0};
     assert(n[4] < 256);
     for (int i = 0; i < n[4]; i++)
-        starts[i + 1] = starts[i] + (i == n[4] / 2 ? (int32_t)n[5] : 1 + i % 3);
-    attend(b, n, starts, (int)n[4], 0, 1);
+        cu_seqlens[i + 1] = cu_seqlens[i] + (i == n[4] / 2 ? (int32_t)n[5] : 1 + i % 3);
+    attend(b, n, cu_seqlens, (int)n[4], 0, 1);
 }
 
-/* heads, kv_heads, head_dim, spread, length */
+/* The sizes are heads, kv_heads, head_dim, spread and length. */
 static void attention_decode(lm_bench *b, const int64_t *n) {
     int64_t width = n[0] * n[2], kv_width = n[1] * n[2];
     lm_tensor queries = input(b, 1, width, (double)n[3]), cache = input(b, n[4], 2 * kv_width, (double)n[3]);
@@ -180,15 +185,15 @@ static void attention_decode(lm_bench *b, const int64_t *n) {
                                 lm_cols(cache, kv_width, kv_width), n[2]);
 }
 
-/* rows, width, spread */
+/* The sizes are rows, width and spread. */
 static void swiglu(lm_bench *b, const int64_t *n) {
     lm_tensor gate_up = input(b, n[0], 2 * n[1], (double)n[2]), d_y = input(b, n[0], n[1], 1);
     b->device->swiglu(b->device, output(b, n[0], n[1]), gate_up);
     if (!b->variant.forward_only) b->device->swiglu_backward(b->device, output(b, n[0], 2 * n[1]), d_y, gate_up);
 }
 
-/* rows, classes, spread; without and with the gradient. Targets and losses start off any vector boundary, as a later
- * chunk's do. The second row has no target. */
+/* The sizes are rows, classes and spread. The loss runs without and with the gradient. Targets and losses start off any
+ * vector boundary, as a later chunk's do. The second row has no target. */
 static void cross_entropy(lm_bench *b, const int64_t *n) {
     lm_tensor targets = lm_cols(lm_bench_indices(b, NULL, n[0] + 1, n[1]), 1, n[0]);
     b->device->upload(b->device, lm_cols(targets, 1, 1), &(int32_t){LM_NO_TARGET});
@@ -211,7 +216,7 @@ const lm_case lm_model_cases[] = {
     {"rmsnorm, one value", rmsnorm, {1, 1, 0}, 1e-5},
     {"rmsnorm, odd", rmsnorm, {37, 53, 0}, 2e-6},
     {"rmsnorm, writing d_s", rmsnorm, {13, 53, 0, 1}, 2e-6},
-    {"rmsnorm, writing d_gain", rmsnorm, {13, 53, 0, 2}, 2e-6},
+    {"rmsnorm, writing d_weight", rmsnorm, {13, 53, 0, 2}, 2e-6},
     {"rmsnorm, with a branch", rmsnorm, {301, 417, 1}, 2e-6},
     {"rmsnorm, more than a wave of blocks", rmsnorm, {9001, 9, 1}, 5e-6},
     {"rmsnorm, width of 2048", rmsnorm, {19, 2048, 1}, 2e-6},

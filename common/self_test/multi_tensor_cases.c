@@ -1,4 +1,4 @@
-/* Cases for lists of jobs, which a GPU runs in one launch. A long list is uploaded, and a short one is not. */
+/* These cases cover lists of jobs, which a GPU runs in one launch. A long list is uploaded, and a short one is not. */
 #include "common/self_test/cases.h"
 
 #include <math.h>
@@ -7,16 +7,16 @@
 #include "common/base/memory.h"
 
 /* Job i has up to `rows` rows of its own in a tall tensor. Neighbouring jobs differ in height and in width. */
-static lm_tensor share_of(lm_tensor tall, int64_t i, int64_t rows) {
+static lm_tensor slice_of(lm_tensor tall, int64_t i, int64_t rows) {
     return lm_cols(lm_rows(tall, i * rows, rows - i % rows), 0, tall.cols - i % 3);
 }
 
-/* jobs, rows, cols */
+/* The sizes are jobs, rows and cols. */
 static void fills(lm_bench *b, const int64_t *n) {
     lm_tensor x = input(b, n[0] * n[1], n[2], 1), codes = lm_bench_indices(b, NULL, n[2], 100);
     lm_fill_job *jobs = lm_alloc(n[0] + 1, sizeof *jobs);
     for (int64_t i = 0; i < n[0]; i++)
-        jobs[i] = (lm_fill_job){share_of(x, i, n[1]), (lm_fill_kind)(i % 3), (double)(i % 2), 0.5, (uint64_t)i};
+        jobs[i] = (lm_fill_job){slice_of(x, i, n[1]), (lm_fill_kind)(i % 3), (double)(i % 2), 0.5, (uint64_t)i};
     jobs[n[0]] = (lm_fill_job){lm_cols(codes, 1, n[2] - 2), LM_FILL_CONSTANT};
     b->device->multi_fill(b->device, jobs, n[0] + 1);
     free(jobs);
@@ -31,7 +31,8 @@ static lm_formula formula_of(const char *text, lm_tensor w, lm_tensor m, lm_tens
     return formula;
 }
 
-/* jobs, rows, cols; three different formulas, of which one rounds its bf16 weight stochastically */
+/* The sizes are jobs, rows and cols. There are three different formulas, of which one rounds its bf16 weight
+ * stochastically. */
 static void formulas(lm_bench *b, const int64_t *n) {
     static const char *const texts[] = {"m = m + lr * (g - m); w = w - lr * m", "w = g",
                                         "m = abs(m) * lr; w = g > 0 ? w / (m + 1) : sqrt(m)"};
@@ -39,7 +40,7 @@ static void formulas(lm_bench *b, const int64_t *n) {
     lm_tensor g = lm_bench_input(b, LM_F32, w.rows, w.cols, 1), exact = lm_bench_output(b, LM_F32, w.rows, w.cols);
     lm_formula *jobs = lm_alloc(n[0], sizeof *jobs);
     for (int64_t i = 0; i < n[0]; i++) {
-        jobs[i] = formula_of(texts[i % 3], share_of(w, i, n[1]), share_of(m, i, n[1]), share_of(g, i, n[1]),
+        jobs[i] = formula_of(texts[i % 3], slice_of(w, i, n[1]), slice_of(m, i, n[1]), slice_of(g, i, n[1]),
                              1 / (double)(i + 2));
         jobs[i].roundings[0] = (lm_rounding){i % 3 == 0, (uint64_t)i, 7 * i};
     }
@@ -48,7 +49,7 @@ static void formulas(lm_bench *b, const int64_t *n) {
     free(jobs);
 }
 
-/* jobs, rows, cols; every kind of reduction along every axis, over two types */
+/* The sizes are jobs, rows and cols. Every kind of reduction runs along every axis, over two types. */
 static void summaries(lm_bench *b, const int64_t *n) {
     lm_tensor x[2] = {input(b, n[1], n[2], 1)}, out = lm_bench_input(b, LM_F32, n[0], lm_max(n[1], n[2]), 1);
     x[1] = lm_bench_input(b, LM_F32, n[1], n[2], 1);
@@ -69,7 +70,8 @@ static lm_tensor square_of(lm_tensor tall, int64_t i, int64_t rows, int64_t cols
     return lm_cols(own, i % 7 == 6, transposed ? rows : cols);
 }
 
-/* jobs, rows, cols, depth; all four transpositions in turn, which add to the results of the first */
+/* The sizes are jobs, rows, cols and depth. The four transpositions run one after another, and add to the results of
+ * the first. */
 static void matmuls(lm_bench *b, const int64_t *n) {
     int64_t side = lm_max(n[1], lm_max(n[2], n[3])) + 1;
     lm_tensor left = input(b, n[0] * side, side, 1), right = input(b, left.rows, side, 1);
@@ -89,7 +91,7 @@ static void matmuls(lm_bench *b, const int64_t *n) {
     free(jobs);
 }
 
-/* jobs, depth; small results of long sums, as a LoRA factor's gradient is */
+/* The sizes are jobs and depth. The results are small and their sums long, as in a LoRA factor's gradient. */
 static void long_matmuls(lm_bench *b, const int64_t *n) {
     enum { SIDE = 8 };
     lm_tensor left = input(b, n[1], n[0] * SIDE, 1), right = input(b, n[1], SIDE, 1);
@@ -103,8 +105,8 @@ static void long_matmuls(lm_bench *b, const int64_t *n) {
     free(jobs);
 }
 
-/* jobs, rows, cols; every other job keeps its weight in bf16, and two in four their moments. The last has no decay,
- * and so does not read its weight. */
+/* The sizes are jobs, rows and cols. Every other job keeps its weight in bf16, and two in four their moments. The last
+ * has no decay, and so does not read its weight. */
 static void adam_in_bf16(lm_bench *b, const int64_t *n) {
     lm_tensor weight[2], m[2], v[2], gradient = lm_bench_input(b, LM_F32, n[0] * n[1], n[2], 1);
     for (int narrow = 0; narrow < 2; narrow++) {
@@ -115,10 +117,10 @@ static void adam_in_bf16(lm_bench *b, const int64_t *n) {
     lm_adam_job *jobs = lm_alloc(n[0], sizeof *jobs);
     for (int64_t i = 0; i < n[0]; i++) {
         bool narrow_weight = i % 2, narrow_state = i / 2 % 2;
-        jobs[i] = (lm_adam_job){.weight = share_of(weight[narrow_weight], i, n[1]),
-                                .m = share_of(m[narrow_state], i, n[1]),
-                                .v = share_of(v[narrow_state], i, n[1]),
-                                .gradient = share_of(gradient, i, n[1]),
+        jobs[i] = (lm_adam_job){.weight = slice_of(weight[narrow_weight], i, n[1]),
+                                .m = slice_of(m[narrow_state], i, n[1]),
+                                .v = slice_of(v[narrow_state], i, n[1]),
+                                .gradient = slice_of(gradient, i, n[1]),
                                 .gradient_scale = 0.7,
                                 .beta1 = 0.9,
                                 .beta2 = 0.9,
@@ -136,8 +138,8 @@ static void adam_in_bf16(lm_bench *b, const int64_t *n) {
     free(jobs);
 }
 
-/* jobs, rows, cols, block; one step from zero moments, with gradients of 1 and -1 so that no code is near a tie. Every
- * other weight is bf16, and the last is not read. */
+/* The sizes are jobs, rows, cols and block. One step starts from zero moments, with gradients of 1 and -1 so that no
+ * code is near a tie. Every other weight is bf16, and the last is not read. */
 static void adam_8bit_in_bf16(lm_bench *b, const int64_t *n) {
     int64_t rows = n[0] * n[1];
     lm_tensor weight[2] = {lm_bench_input(b, LM_F32, rows, n[2], 1)}, gradient = input(b, rows, n[2], 1);
@@ -147,10 +149,10 @@ static void adam_8bit_in_bf16(lm_bench *b, const int64_t *n) {
     LM_COMPUTE(b->device, "gradient = gradient > 0 ? 1 : -1", gradient);
     lm_adam_8bit_job *jobs = lm_alloc(n[0], sizeof *jobs);
     for (int64_t i = 0; i < n[0]; i++) {
-        lm_adam_job adam = {.weight = share_of(weight[i % 2], i, n[1]),
-                            .m = share_of(m, i, n[1]),
-                            .v = share_of(v, i, n[1]),
-                            .gradient = share_of(gradient, i, n[1]),
+        lm_adam_job adam = {.weight = slice_of(weight[i % 2], i, n[1]),
+                            .m = slice_of(m, i, n[1]),
+                            .v = slice_of(v, i, n[1]),
+                            .gradient = slice_of(gradient, i, n[1]),
                             .gradient_scale = 1,
                             .beta1 = 0.8,
                             .beta2 = 0.6,
@@ -166,18 +168,57 @@ static void adam_8bit_in_bf16(lm_bench *b, const int64_t *n) {
     free(jobs);
 }
 
-/* rows, cols; one input goes through three masks, and the results through them again into one sum */
+/* The sizes are rows and cols. One input goes through three masks, and the results through them again into one sum. */
 static void dropouts(lm_bench *b, const int64_t *n) {
-    lm_tensor x = input(b, n[0], n[1], 1), places = lm_bench_input(b, LM_I64, 1, n[0], 0x1p50);
+    lm_tensor x = input(b, n[0], n[1], 1), token_index = lm_bench_input(b, LM_I64, 1, n[0], 0x1p50);
     lm_tensor sum = output(b, n[0], n[1]);
     lm_dropout_job spread[LM_MOST_DROPOUT_JOBS], summed[LM_MOST_DROPOUT_JOBS];
     for (int i = 0; i < LM_MOST_DROPOUT_JOBS; i++) {
-        lm_dropout mask = {0.5f, (uint64_t)i, places};
+        lm_dropout mask = {0.5f, (uint64_t)i, token_index};
         spread[i] = (lm_dropout_job){output(b, n[0], n[1]), x, mask};
         summed[i] = (lm_dropout_job){sum, spread[i].y, mask, i > 0};
     }
     b->device->multi_dropout(b->device, spread, LM_MOST_DROPOUT_JOBS);
     b->device->multi_dropout(b->device, summed, LM_MOST_DROPOUT_JOBS);
+}
+
+/* A wrong stochastic rounding moves a quarter of the elements or more by one unit, and a
+ * comparison allows that of one in eight, so each case rounds every element of its tensors. */
+static lm_adam_job job_with_bf16_weight(lm_bench *b, int64_t rows, int64_t cols) {
+    lm_adam_job job = {.gradient_scale = 1,
+                       .beta1 = 0.8,
+                       .beta2 = 0.6,
+                       .decay = 0.99,
+                       .step_size = 0.05,
+                       .root_scale = 3,
+                       .eps = 0.03,
+                       .weight_rounding = {true, 1, 7}};
+    job.weight = lm_bench_input(b, LM_BF16, rows, cols, 1);
+    job.gradient = input(b, rows, cols, 1);
+    return job;
+}
+
+/* The sizes are the rows and the columns. */
+static void adam_rounding(lm_bench *b, const int64_t *n) {
+    lm_adam_job job = job_with_bf16_weight(b, n[0], n[1]);
+    job.m = lm_bench_input(b, LM_BF16, n[0], n[1], 1);
+    job.v = lm_bench_input(b, LM_BF16, n[0], n[1], 0);
+    job.m_rounding = (lm_rounding){true, 2, 7};
+    job.v_rounding = (lm_rounding){true, 3, 7};
+    b->device->adam(b->device, &job, 1);
+}
+
+/* The sizes are the rows, the columns and the block. The moments start at zero and each gradient is 1 or -1, so that no
+ * code is near a tie. */
+static void adam_8bit_rounding(lm_bench *b, const int64_t *n) {
+    lm_adam_8bit_job job = {job_with_bf16_weight(b, n[0], n[1]), .block = n[2]};
+    lm_tensor gradient = job.adam.gradient;
+    LM_COMPUTE(b->device, "gradient = gradient > 0 ? 1 : -1", gradient);
+    job.adam.m = lm_bench_input(b, LM_U8, n[0], n[1], 0);
+    job.adam.v = lm_bench_input(b, LM_U8, n[0], n[1], 0);
+    job.m_scales = input(b, 1, lm_ceil_div(n[0] * n[1], n[2]), 0);
+    job.v_scales = input(b, 1, job.m_scales.cols, 0);
+    b->device->adam_8bit(b->device, &job, 1);
 }
 
 const lm_case lm_multi_tensor_cases[] = {
@@ -201,5 +242,7 @@ const lm_case lm_multi_tensor_cases[] = {
     {"adam, bf16 weights and moments, many", adam_in_bf16, {19, 2, 1101}, 1e-6, .fp32_only = true},
     {"adam_8bit, bf16 weights, few", adam_8bit_in_bf16, {4, 3, 132, 256}, 1e-6, .fp32_only = true},
     {"adam_8bit, bf16 weights, many", adam_8bit_in_bf16, {67, 2, 301, 256}, 1e-6, .fp32_only = true},
+    {"adam, stochastic rounding", adam_rounding, {5, 131}, 1e-6, .fp32_only = true},
+    {"adam_8bit, stochastic rounding", adam_8bit_rounding, {5, 131, 256}, 1e-6, .fp32_only = true},
     {NULL},
 };

@@ -5,7 +5,7 @@
 #include "common/base/log.h"
 #include "common/base/results.h"
 #include "common/self_test/cases.h"
-#include "common/self_test/movement.h"
+#include "common/self_test/data_movement.h"
 #include "kernels/cpu/cpu.h"
 
 typedef struct {
@@ -50,7 +50,7 @@ static lm_status check_case(tester *t, const lm_case *c, lm_dtype dtype, lm_erro
     return record(t, name, fault.text[0] ? fault.text : NULL, err);
 }
 
-/* Movement comes first, since every case relies on it. */
+/* Data movement is checked first, since every case relies on it. */
 static lm_status check_all(tester *t, int only_dtype, lm_error *err) {
     for (const lm_movement_check *check = lm_movement_checks; check->name; check++)
         if (is_wanted(t, check->name)) LM_TRY(record(t, check->name, check->run(&t->device), err));

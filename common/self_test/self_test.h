@@ -1,7 +1,8 @@
-/* lm-train --self_test: every operation, transfer and collective of the user's device, against the CPU. */
+/* lm-train --self_test compares every operation, copy and collective of the user's device with the reference loops. */
 #pragma once
 
 #include "common/runtime/runtime.h"
 
-/* Collective. Takes the checks whose names hold `only`, or all if it is NULL. Fails if any differs. */
+/* This call is collective. It runs the checks whose names contain `only`, or all if that is NULL, and fails if any
+ * does. */
 LM_CHECKED lm_status lm_self_test(const lm_comm *comm, lm_device_options *options, const char *only, lm_error *err);

@@ -5,7 +5,7 @@
 #include "common/base/memory.h"
 #include "common/runtime/runtime.h"
 #include "common/self_test/cases.h"
-#include "common/self_test/movement.h"
+#include "common/self_test/data_movement.h"
 #include "kernels/cpu/cpu.h"
 
 enum {
@@ -16,7 +16,7 @@ enum {
     ATTENTION_BUDGET = 1 << 22,
 };
 
-/* A false alarm would forbid every run on a sound card, so the check allows more than the self-test does. */
+/* A false alarm would forbid every run on a sound GPU, so the check allows more than the self-test does. */
 enum { TOLERANCE_FACTOR = 4 };
 
 /* Under --tf32 a matmul's inputs are values that TF32 holds, so every product is exact however the GPU rounds its
@@ -24,7 +24,7 @@ enum { TOLERANCE_FACTOR = 4 };
  * against the 16 that the cases' tolerances allow for. */
 enum { TF32_TOLERANCE_FACTOR = 16 / 4 };
 
-/* A case of the shared list, which lends its code and its tolerance. */
+/* A selection names a case of the shared list, which lends its code and its tolerance. */
 typedef struct {
     bool is_used;
     const char *name;
@@ -53,9 +53,9 @@ static lm_case adapted_case(const lm_case *listed, const selection *s, const lm_
 }
 
 /* A case's name starts with its operation. The rest describes sizes, which the check may have replaced, except where
- * the name starts with the subject "factoring". */
+ * the name starts with the subject "linalg". */
 static lm_path operation_of(const lm_case *c) {
-    const char *name = c->name + (starts_with(c->name, "factoring, ") ? strlen("factoring, ") : 0);
+    const char *name = c->name + (starts_with(c->name, "linalg, ") ? strlen("linalg, ") : 0);
     const char *after_rope = strstr(name, " after rope");
     return lm_path_of("%.*s", (int)(after_rope ? after_rope - name : (int64_t)strcspn(name, ",")), name);
 }
@@ -112,7 +112,7 @@ static int64_t clamp(int64_t value, int64_t least, int64_t most) {
 
 /* Row kernels choose their blocks by the width, so the widths are the run's, within the range that the shared cases
  * cover. Below that range a tensor's largest value, which scales the tolerance, could be near 0. */
-static lm_status check_layers(checker *k, lm_error *err) {
+static lm_status check_model_ops(checker *k, lm_error *err) {
     const lm_kernel_usage *u = k->usage;
     const lm_model_config *config = u->config;
     int64_t hidden = clamp(config->hidden_size, 32, 8203), inner = lm_aligned(lm_min(config->intermediate_size, 1376));
@@ -167,7 +167,7 @@ static lm_status check_attention(checker *k, lm_error *err) {
 
 /* These operations work on tensors of any shape, mostly for the optimizers. A GPU gets a short list of jobs as a kernel
  * argument and a long one by an upload, so an operation's rows have one of each where its cases allow. */
-static lm_status check_algebra(checker *k, lm_error *err) {
+static lm_status check_tensor_ops(checker *k, lm_error *err) {
     const lm_kernel_groups *uses = &k->usage->groups;
     bool steps_by_formulas = uses->formulas && uses->training;
     const selection list[] = {
@@ -190,9 +190,9 @@ static lm_status check_algebra(checker *k, lm_error *err) {
         {uses->adam_8bit, "adam_8bit, bf16 weights, few"},
         {uses->adam_8bit, "adam_8bit, stochastic rounding"},
         {uses->gather_scatter, "gather and scatter_add, odd", {19, 37, 301}},
-        {uses->svd, "factoring, singular vectors, odd"},
-        {uses->qr, "factoring, qr, square"},
-        {uses->eigh, "factoring, eigh, odd"},
+        {uses->svd, "linalg, singular vectors, odd"},
+        {uses->qr, "linalg, qr, square"},
+        {uses->eigh, "linalg, eigh, odd"},
     };
     return check_selections(k, list, LM_COUNT_OF(list), err);
 }
@@ -200,9 +200,9 @@ static lm_status check_algebra(checker *k, lm_error *err) {
 static lm_status check_kernels(lm_device *device, const lm_kernel_usage *usage, lm_error *err) {
     checker k = {.device = device, .usage = usage};
     lm_reference_open(&k.reference, device->comm);
-    lm_status status = check_layers(&k, err);
+    lm_status status = check_model_ops(&k, err);
     if (!status) status = check_attention(&k, err);
-    if (!status) status = check_algebra(&k, err);
+    if (!status) status = check_tensor_ops(&k, err);
     lm_device_close(&k.reference);
     return status;
 }

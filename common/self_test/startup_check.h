@@ -1,12 +1,12 @@
-/* The check with which lm-train and lm-eval start, so that a device that computes wrongly never does so silently. Every
- * rank compares the kernels that the run will use with the reference loops, and the ranks then check one all-reduce. */
+/* lm-train and lm-eval start with this check, so that a device that computes wrongly never does so silently. Every rank
+ * compares the kernels that the run will use with the reference loops, and the ranks then check one all-reduce. */
 #pragma once
 
 #include "common/base/error.h"
 #include "common/model/config/config.h"
 #include "kernels/device.h"
 
-/* The kernels that a run may use beside those of the model's forward pass, which is always checked. */
+/* A run may use these kernels beside those of the model's forward pass, which is always checked. */
 typedef struct {
     bool training;   /* The model's backward pass runs, and sums give the loss and the gradient norm. */
     bool generation; /* Attention decodes one position over a KV cache. */
@@ -18,7 +18,7 @@ typedef struct {
     bool svd, qr, eigh;
 } lm_kernel_groups;
 
-/* What decides which kernels a run launches. */
+/* These settings decide which kernels a run launches. */
 typedef struct {
     const lm_model_config *config;
     lm_dtype dtype;

@@ -1,9 +1,10 @@
-/* Blocked causal attention. Scores exist one tile of [keys, queries] at a time, with a running maximum and sum for each
- * query; tiles above the diagonal are never formed. A tile's queries are transposed once, and keys and values are read
- * where they lie. One thread owns every output of a task, so any schedule gives the same bits.
+/* This is flash attention for the CPU. Scores exist one tile of [keys, queries] at a time, and an online softmax keeps
+ * row_max and row_sum for each query. Tiles above the causal diagonal are never formed. A tile's queries are transposed
+ * once (the suffix _t), and keys and values are read where they lie. One thread owns every output of a task, so any
+ * schedule gives the same bits.
  *
- * Sums are formed in fp32. Those of dK and dV are in the output itself if that is fp32, or else in the thread's
- * scratch, one window of keys at a time. Only very long sequences and very wide heads need more than one. */
+ * Sums are accumulated in fp32. Those of dK and dV are in the output itself if that is fp32, or else in the thread's
+ * scratch, one window of keys at a time. Only very long sequences and very wide heads need more than one window. */
 #include "kernels/cpu/internal.h"
 
 enum { TILE_QUERIES = 64, TILE_KEYS = 96, DIAGONAL_KEYS = 16 };
@@ -12,21 +13,21 @@ _Static_assert((5 * TILE_QUERIES + 2 * TILE_KEYS) * (LM_WIDEST_HEAD + LM_ROW_GAP
                    2 * LM_PANEL_FLOATS,
                "the panels hold all of backward's tiles");
 
-/* One head of one sequence: [length, head_dim] each. */
+/* These are one head of one sequence, each [length, head_dim]. */
 typedef struct {
     lm_tensor q, k, v;
 } head_parts;
 
-/* The dropout of one query head of one sequence. */
+/* This is the dropout of one query head of one sequence. */
 typedef struct {
     const lm_dropout *dropout;
     int64_t first_row, head;
 } head_dropout;
 
-/* Some keys, and those of a tile's queries that see any of them. */
+/* A tile has some keys, and those of a block of queries that see any of them. */
 typedef struct {
     lm_interval keys, queries;
-    lm_interval lanes; /* those queries, counted from the tile's first, and filled up to whole vectors */
+    lm_interval lanes; /* These are the same queries, counted from the block's first and padded to whole vectors. */
     int64_t lead;
 } tile;
 
@@ -34,7 +35,7 @@ static int64_t end_of(lm_interval span) {
     return span.first + span.count;
 }
 
-/* At most `most` from `first`, and none from `end`. */
+/* This returns the span that starts at `first`, has at most `most` entries, and stops before `end`. */
 static lm_interval span_from(int64_t first, int64_t most, int64_t end) {
     return (lm_interval){first, lm_min(most, end - first)};
 }
@@ -72,27 +73,27 @@ static tile tile_from(int64_t first_key, int64_t key_end, lm_interval queries) {
     return (tile){keys, seeing, lanes, seeing.first - first_key};
 }
 
-/* [count, TILE_QUERIES] */
-static lm_tensor query_lanes(lm_scratch_left *room, int64_t count) {
-    return lm_scratch_matrix(room, count, TILE_QUERIES, TILE_QUERIES);
+/* This takes a matrix [count, TILE_QUERIES] from the arena. */
+static lm_tensor query_lanes(lm_scratch_arena *arena, int64_t count) {
+    return lm_scratch_matrix(arena, count, TILE_QUERIES, TILE_QUERIES);
 }
 
-static lm_tensor transposed(const lm_cpu *cpu, lm_scratch_left *room, lm_tensor x) {
-    lm_tensor turned = query_lanes(room, x.cols);
-    cpu->tiles->transpose(turned, x);
-    return turned;
+static lm_tensor transposed(const lm_cpu *cpu, lm_scratch_arena *arena, lm_tensor x) {
+    lm_tensor x_t = query_lanes(arena, x.cols);
+    cpu->tiles->transpose(x_t, x);
+    return x_t;
 }
 
-/* scale * (the tile's rows of x) (its lanes of `turned`) */
-static lm_tensor scores_of(const lm_cpu *cpu, lm_scratch_left *room, tile t, lm_tensor x, lm_tensor turned,
+/* This returns scale * x x_t, for the tile's keys in x and its lanes of x_t. */
+static lm_tensor scores_of(const lm_cpu *cpu, lm_scratch_arena *arena, tile t, lm_tensor x, lm_tensor x_t,
                            float scale) {
-    lm_tensor scores = columns(query_lanes(room, t.keys.count), t.lanes);
-    cpu->tiles->product(scores, x, columns(turned, t.lanes), (lm_product){.alpha = scale});
+    lm_tensor scores = columns(query_lanes(arena, t.keys.count), t.lanes);
+    cpu->tiles->matmul(scores, x, columns(x_t, t.lanes), (lm_product){.alpha = scale});
     return scores;
 }
 
-/* What dropout multiplies the tile's weights by; absent at a rate of 0. */
-static lm_tensor dropout_factors(const lm_cpu *cpu, lm_scratch_left *room, head_dropout d, tile t) {
+/* This returns the factors by which dropout multiplies the tile's probabilities. They are absent at a rate of 0. */
+static lm_tensor dropout_factors(const lm_cpu *cpu, lm_scratch_arena *arena, head_dropout d, tile t) {
     if (d.dropout->rate == 0) return (lm_tensor){0};
     float by_query[TILE_QUERIES][TILE_KEYS];
     for (int64_t query = 0; query < t.queries.count; query++) {
@@ -102,42 +103,44 @@ static lm_tensor dropout_factors(const lm_cpu *cpu, lm_scratch_left *room, head_
                                   dropout_row_key(d.dropout, d.first_row + t.queries.first + query),
                                   lm_attention_draw((uint32_t)d.head, (uint32_t)t.keys.first), false, t.keys.count);
     }
-    return transposed(cpu, room, (lm_tensor){by_query, LM_F32, t.queries.count, t.keys.count, TILE_KEYS});
+    return transposed(cpu, arena, (lm_tensor){by_query, LM_F32, t.queries.count, t.keys.count, TILE_KEYS});
 }
 
 static void drop(const lm_cpu *cpu, lm_tensor x, lm_tensor factors) {
     if (factors.data) cpu->tiles->scale(x, factors);
 }
 
-/* out and log_sum_exp: these queries' rows. */
+/* `out` and `log_sum_exp` have only the rows of these queries. */
 static void forward_queries(const lm_cpu *cpu, lm_tensor out, lm_tensor log_sum_exp, head_parts head,
                             head_dropout dropout, lm_interval queries) {
-    lm_scratch_left room = panel_room(cpu);
-    lm_tensor q_turned = transposed(cpu, &room, rows(head.q, queries)), out_turned = query_lanes(&room, out.cols);
-    float highest[TILE_QUERIES], sums[TILE_QUERIES] = {0}, kept[TILE_QUERIES] = {0}, scale = 1 / sqrtf((float)out.cols);
-    lm_tensor kept_row = {kept, LM_F32, 1, TILE_QUERIES, TILE_QUERIES};
+    lm_scratch_arena arena = panel_arena(cpu);
+    lm_tensor q_t = transposed(cpu, &arena, rows(head.q, queries)), out_t = query_lanes(&arena, out.cols);
+    float row_max[TILE_QUERIES], row_sum[TILE_QUERIES] = {0}, rescale[TILE_QUERIES] = {0},
+                                 scale = 1 / sqrtf((float)out.cols);
+    lm_tensor rescale_row = {rescale, LM_F32, 1, TILE_QUERIES, TILE_QUERIES};
     for (int query = 0; query < TILE_QUERIES; query++)
-        highest[query] = -INFINITY;
+        row_max[query] = -INFINITY;
     for (int64_t first_key = 0; first_key < end_of(queries);) {
         tile t = tile_from(first_key, end_of(queries), queries);
-        lm_scratch_left tile_room = room;
-        lm_tensor k = widened(cpu, &tile_room, rows(head.k, t.keys)),
-                  v = widened(cpu, &tile_room, rows(head.v, t.keys));
-        lm_tensor weights = scores_of(cpu, &tile_room, t, k, q_turned, scale), seeing = columns(out_turned, t.lanes);
-        cpu->tiles->softmax(weights, t.lead, highest + t.lanes.first, sums + t.lanes.first, kept + t.lanes.first);
-        drop(cpu, weights, dropout_factors(cpu, &tile_room, dropout, t));
-        if (first_key > 0) cpu->tiles->scale(seeing, columns(kept_row, t.lanes));
-        cpu->tiles->product(seeing, v, weights,
-                            (lm_product){.transpose_a = true, .alpha = 1, .beta = first_key > 0 ? 1 : 0});
+        lm_scratch_arena tile_arena = arena;
+        lm_tensor k = widened(cpu, &tile_arena, rows(head.k, t.keys)),
+                  v = widened(cpu, &tile_arena, rows(head.v, t.keys));
+        lm_tensor probs = scores_of(cpu, &tile_arena, t, k, q_t, scale), seeing = columns(out_t, t.lanes);
+        cpu->tiles->online_softmax(probs, t.lead, row_max + t.lanes.first, row_sum + t.lanes.first,
+                                   rescale + t.lanes.first);
+        drop(cpu, probs, dropout_factors(cpu, &tile_arena, dropout, t));
+        if (first_key > 0) cpu->tiles->scale(seeing, columns(rescale_row, t.lanes));
+        cpu->tiles->matmul(seeing, v, probs,
+                           (lm_product){.transpose_a = true, .alpha = 1, .beta = first_key > 0 ? 1 : 0});
         first_key = end_of(t.keys);
     }
     for (int64_t query = 0; query < queries.count; query++) {
-        *floats(log_sum_exp, query) = highest[query] + logf(sums[query]);
-        kept[query] = 1 / sums[query];
+        *floats(log_sum_exp, query) = row_max[query] + logf(row_sum[query]);
+        rescale[query] = 1 / row_sum[query];
     }
-    out_turned.cols = queries.count;
-    cpu->tiles->scale(out_turned, kept_row);
-    cpu->tiles->transpose(out, out_turned);
+    out_t.cols = queries.count;
+    cpu->tiles->scale(out_t, rescale_row);
+    cpu->tiles->transpose(out, out_t);
 }
 
 static void attention(lm_device *device, const lm_attention_args *a) {
@@ -153,10 +156,10 @@ static void attention(lm_device *device, const lm_attention_args *a) {
                             dropout_of(a, sequence, head), queries);
         }
     }
-    lm_mpi_collectives_advance();
+    lm_comm_progress();
 }
 
-/* What backward reads of one query head of one sequence. */
+/* The backward pass reads these for one query head of one sequence. */
 typedef struct {
     head_parts qkv;
     lm_tensor out, d_out, log_sum_exp;
@@ -164,61 +167,60 @@ typedef struct {
 } head_inputs;
 
 /* Rows far apart compete for a few cache sets, so these are copied even from fp32. */
-static lm_tensor close_copy(const lm_cpu *cpu, lm_scratch_left *room, lm_tensor x) {
-    lm_tensor copy = lm_scratch_matrix(room, x.rows, x.cols, lm_scratch_stride(x.cols));
+static lm_tensor close_copy(const lm_cpu *cpu, lm_scratch_arena *arena, lm_tensor x) {
+    lm_tensor copy = lm_scratch_matrix(arena, x.rows, x.cols, lm_scratch_stride(x.cols));
     kernels_for(cpu, x)->widen(copy, x);
     return copy;
 }
 
-/* With P = exp(S - log_sum_exp) and dP = dropout(d_out V^T):  dS = P (dP - d_out . out),
- * dQ = scale dS K,  dK += scale dS^T Q,  dV += dropout(P)^T d_out.
+/* With P = exp(S - log_sum_exp), dP = dropout(d_out V^T) and delta = d_out . out, the gradients are
+ * dS = P (dP - delta),  dQ = scale dS K,  dK += scale dS^T Q,  dV += dropout(P)^T d_out.
  * d.k and d.v are the window's sums. d.q has these queries' rows, and is absent if they come after the window: then
  * only the window's keys are visited. */
 static void backward_queries(const lm_cpu *cpu, head_parts d, const head_inputs *in, lm_interval queries,
                              lm_interval window) {
-    lm_scratch_left room = panel_room(cpu);
-    lm_tensor q = close_copy(cpu, &room, rows(in->qkv.q, queries)), q_turned = transposed(cpu, &room, q);
-    lm_tensor d_out = close_copy(cpu, &room, rows(in->d_out, queries)), d_out_turned = transposed(cpu, &room, d_out);
-    lm_tensor d_q_turned = query_lanes(&room, q.cols);
-    float log_sum_exp[TILE_QUERIES] = {0}, mean_gradient[TILE_QUERIES] = {0}, scale = 1 / sqrtf((float)q.cols);
+    lm_scratch_arena arena = panel_arena(cpu);
+    lm_tensor q = close_copy(cpu, &arena, rows(in->qkv.q, queries)), q_t = transposed(cpu, &arena, q);
+    lm_tensor d_out = close_copy(cpu, &arena, rows(in->d_out, queries)), d_out_t = transposed(cpu, &arena, d_out);
+    lm_tensor d_q_t = query_lanes(&arena, q.cols);
+    float log_sum_exp[TILE_QUERIES] = {0}, delta[TILE_QUERIES] = {0}, scale = 1 / sqrtf((float)q.cols);
     for (int64_t i = 0, r = queries.first; i < queries.count; i++, r++) {
         log_sum_exp[i] = *floats(in->log_sum_exp, r);
-        mean_gradient[i] = kernels_for(cpu, in->out)->dot(row_of(in->d_out, r), row_of(in->out, r), q.cols);
+        delta[i] = kernels_for(cpu, in->out)->dot(row_of(in->d_out, r), row_of(in->out, r), q.cols);
     }
     int64_t key_end = lm_min(end_of(queries), end_of(window));
     for (int64_t first_key = d.q.data ? 0 : window.first; first_key < key_end;) {
         bool is_in_window = first_key >= window.first;
         tile t = tile_from(first_key, is_in_window ? key_end : window.first, queries);
-        lm_scratch_left tile_room = room;
-        lm_tensor k = widened(cpu, &tile_room, rows(in->qkv.k, t.keys));
-        lm_tensor v = widened(cpu, &tile_room, rows(in->qkv.v, t.keys));
-        lm_tensor weights = scores_of(cpu, &tile_room, t, k, q_turned, scale);
-        lm_tensor d_scores = scores_of(cpu, &tile_room, t, v, d_out_turned, 1);
-        lm_tensor factors = dropout_factors(cpu, &tile_room, in->dropout, t);
+        lm_scratch_arena tile_arena = arena;
+        lm_tensor k = widened(cpu, &tile_arena, rows(in->qkv.k, t.keys));
+        lm_tensor v = widened(cpu, &tile_arena, rows(in->qkv.v, t.keys));
+        lm_tensor probs = scores_of(cpu, &tile_arena, t, k, q_t, scale);
+        lm_tensor d_scores = scores_of(cpu, &tile_arena, t, v, d_out_t, 1);
+        lm_tensor factors = dropout_factors(cpu, &tile_arena, in->dropout, t);
         drop(cpu, d_scores, factors);
-        cpu->tiles->softmax_backward(d_scores, weights, t.lead, log_sum_exp + t.lanes.first,
-                                     mean_gradient + t.lanes.first);
-        drop(cpu, weights, factors);
+        cpu->tiles->softmax_backward(d_scores, probs, t.lead, log_sum_exp + t.lanes.first, delta + t.lanes.first);
+        drop(cpu, probs, factors);
         if (d.q.data)
-            cpu->tiles->product(columns(d_q_turned, t.lanes), k, d_scores,
-                                (lm_product){.transpose_a = true, .alpha = scale, .beta = first_key > 0 ? 1 : 0});
+            cpu->tiles->matmul(columns(d_q_t, t.lanes), k, d_scores,
+                               (lm_product){.transpose_a = true, .alpha = scale, .beta = first_key > 0 ? 1 : 0});
         if (is_in_window) {
             lm_interval summed = {first_key - window.first, t.keys.count}, seeing = {t.lanes.first, t.queries.count};
-            cpu->tiles->product(rows(d.k, summed), d_scores, rows(q, seeing), (lm_product){.alpha = scale, .beta = 1});
-            cpu->tiles->product(rows(d.v, summed), weights, rows(d_out, seeing), (lm_product){.alpha = 1, .beta = 1});
+            cpu->tiles->matmul(rows(d.k, summed), d_scores, rows(q, seeing), (lm_product){.alpha = scale, .beta = 1});
+            cpu->tiles->matmul(rows(d.v, summed), probs, rows(d_out, seeing), (lm_product){.alpha = 1, .beta = 1});
         }
         first_key = end_of(t.keys);
     }
-    if (d.q.data) cpu->tiles->transpose(d.q, lm_cols(d_q_turned, 0, queries.count));
+    if (d.q.data) cpu->tiles->transpose(d.q, lm_cols(d_q_t, 0, queries.count));
 }
 
 static void backward_window(const lm_cpu *cpu, lm_tensor d_qkv, lm_tensor d_out, const lm_attention_args *a,
                             int64_t sequence, lm_interval heads, lm_interval window) {
     head_parts shared = parts_of(d_qkv, a, sequence, heads.first), sums = {0};
     lm_tensor d_k = rows(shared.k, window), d_v = rows(shared.v, window);
-    lm_scratch_left room = {own_scratch(cpu)->sums, LM_SUM_FLOATS};
-    sums.k = lm_scratch_take(&room, d_k);
-    sums.v = lm_scratch_take(&room, d_v);
+    lm_scratch_arena arena = {own_scratch(cpu)->sums, LM_SUM_FLOATS};
+    sums.k = lm_scratch_take(&arena, d_k);
+    sums.v = lm_scratch_take(&arena, d_v);
     set_to_zero(sums.k);
     set_to_zero(sums.v);
     for (int64_t head = heads.first; head < end_of(heads); head++) {
@@ -238,7 +240,7 @@ static void backward_window(const lm_cpu *cpu, lm_tensor d_qkv, lm_tensor d_out,
     store_sums(cpu, d_v, sums.v);
 }
 
-/* As many whole tiles of queries as the scratch holds sums of dK and dV for. */
+/* A window has as many whole tiles of queries as the scratch has space for in sums of dK and dV. */
 static int64_t window_rows(lm_tensor head) {
     if (head.dtype == LM_F32) return head.rows;
     return LM_SUM_FLOATS / lm_scratch_stride(head.cols) / 2 / TILE_QUERIES * TILE_QUERIES;
@@ -258,7 +260,7 @@ static void attention_backward(lm_device *device, lm_tensor d_qkv, lm_tensor d_o
                             span_from(first, window_rows(head), head.rows));
     }
     lm_rope_backward(device, d_qkv, a);
-    lm_mpi_collectives_advance();
+    lm_comm_progress();
 }
 
 static void attention_decode(lm_device *device, lm_tensor out, lm_tensor queries, lm_tensor keys, lm_tensor values,
@@ -270,11 +272,11 @@ static void attention_decode(lm_device *device, lm_tensor out, lm_tensor queries
 #pragma omp parallel for num_threads(cpu->threads)
     for (int64_t head = 0; head < out.cols / head_dim; head++) {
         lm_interval shared = {head / group * head_dim, head_dim};
-        float *weights = own_scratch(cpu)->sums;
-        row->dots(weights, lm_cols(queries, head * head_dim, head_dim), columns(keys, shared));
-        wide->scale(weights, 1 / sqrtf((float)head_dim), length);
-        wide->scale(weights, (float)(1 / wide->exp_sum(weights, weights, wide->max(weights, length), length)), length);
-        row->weighted_sum(lm_element(out, 0, head * head_dim), weights, columns(values, shared));
+        float *probs = own_scratch(cpu)->sums;
+        row->dots(probs, lm_cols(queries, head * head_dim, head_dim), columns(keys, shared));
+        wide->scale(probs, 1 / sqrtf((float)head_dim), length);
+        wide->scale(probs, (float)(1 / wide->exp_sum(probs, probs, wide->max(probs, length), length)), length);
+        row->weighted_sum(lm_element(out, 0, head * head_dim), probs, columns(values, shared));
     }
 }
 

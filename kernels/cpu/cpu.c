@@ -16,7 +16,7 @@ static bool has_f16c(void) {
 lm_vector_level lm_cpu_vector_level(void) {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
-        return lm_library_has_bf16() ? LM_VECTORS_AVX512_BF16 : LM_VECTORS_AVX512;
+        return lm_gemm_has_bf16() ? LM_VECTORS_AVX512_BF16 : LM_VECTORS_AVX512;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) return LM_VECTORS_AVX2;
 #endif
     return LM_VECTORS_BASELINE;
@@ -45,7 +45,7 @@ const lm_row_kernels *const *lm_cpu_row_kernels(lm_vector_level level) {
 
 static void close_device(lm_device *device) {
     lm_cpu *cpu = device->state;
-    lm_mpi_collectives_drain();
+    lm_comm_wait_all_collectives();
     if (cpu->scratch) device->release(device, cpu->scratch, cpu->threads * (int64_t)sizeof *cpu->scratch);
     free(cpu);
     *device = (lm_device){0};
@@ -61,7 +61,7 @@ bool lm_cpu_open(lm_device *device, const lm_comm *comm, int threads, lm_vector_
     *cpu = (lm_cpu){.threads = threads,
                     .row = lm_cpu_row_kernels(level),
                     .tiles = tile_kernels[lm_min(level, LM_VECTORS_AVX512)],
-                    .library = lm_product_library_open(level)};
+                    .library = lm_gemm_open(level, lm_cpu_vector_level())};
     cpu->scratch = device->allocate(device, threads * (int64_t)sizeof *cpu->scratch);
     if (!cpu->scratch) {
         close_device(device);
@@ -69,11 +69,11 @@ bool lm_cpu_open(lm_device *device, const lm_comm *comm, int threads, lm_vector_
     }
     snprintf(device->description, sizeof device->description, "cpu (%d thread%s, %s, %s)", threads,
              threads == 1 ? "" : "s", cpu->row[LM_F32]->name, cpu->library.name);
-    lm_cpu_install_products(device);
-    lm_cpu_install_factoring(device);
-    lm_cpu_install_layers(device);
+    lm_cpu_install_matmul(device);
+    lm_cpu_install_linalg(device);
+    lm_cpu_install_model_ops(device);
     lm_cpu_install_attention(device);
     lm_cpu_install_qk_norm(device);
-    lm_cpu_install_elementwise(device);
+    lm_cpu_install_tensor_ops(device);
     return true;
 }

@@ -1,23 +1,22 @@
-/* What the CPU back end's files share. */
+/* The files of the CPU back end share these types and helpers. */
 #pragma once
 
 #include <math.h>
 #include <omp.h>
 
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/product_library.h"
+#include "kernels/cpu/gemm.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/vector/row_kernels.h"
 #include "kernels/cpu/vector/tile_kernels.h"
-#include "kernels/mpi_collectives.h"
 #include "kernels/random.h"
 
 typedef struct {
     int threads;
-    const lm_row_kernels *const *row; /* by element type */
+    const lm_row_kernels *const *row; /* indexed by element type */
     const lm_tile_kernels *tiles;
-    lm_scratch *scratch; /* by thread */
-    lm_product_library library;
+    lm_scratch *scratch; /* indexed by thread */
+    lm_gemm_library library;
 } lm_cpu;
 
 static inline const lm_row_kernels *kernels_for(const lm_cpu *cpu, lm_tensor t) {
@@ -29,32 +28,32 @@ static inline lm_scratch *own_scratch(const lm_cpu *cpu) {
     return cpu->scratch + omp_get_thread_num();
 }
 
-static inline lm_scratch_left panel_room(const lm_cpu *cpu) {
-    return (lm_scratch_left){own_scratch(cpu)->panels, 2 * (int64_t)LM_PANEL_FLOATS};
+static inline lm_scratch_arena panel_arena(const lm_cpu *cpu) {
+    return (lm_scratch_arena){own_scratch(cpu)->panels, 2 * (int64_t)LM_PANEL_FLOATS};
 }
 
-static inline lm_tensor widened(const lm_cpu *cpu, lm_scratch_left *room, lm_tensor x) {
-    lm_tensor wide = lm_scratch_take(room, x);
+static inline lm_tensor widened(const lm_cpu *cpu, lm_scratch_arena *arena, lm_tensor x) {
+    lm_tensor wide = lm_scratch_take(arena, x);
     if (x.dtype != LM_F32) kernels_for(cpu, x)->widen(wide, x);
     return wide;
 }
 
-/* Rounds the sums into the result, unless they were formed in it. */
+/* This rounds the fp32 sums into a 16-bit result. An fp32 result already is the sums. */
 static inline void store_sums(const lm_cpu *cpu, lm_tensor result, lm_tensor sums) {
     if (result.dtype != LM_F32) kernels_for(cpu, result)->narrow(result, sums);
 }
 
-/* The level's tables, by element type. */
+/* This returns the level's tables of row kernels, indexed by element type. */
 const lm_row_kernels *const *lm_cpu_row_kernels(lm_vector_level level);
 
-/* Each sets its own slots of the table. */
+/* Each of these fills in its own operations in the device table. */
 void lm_cpu_install_memory(lm_device *device);
-void lm_cpu_install_products(lm_device *device);
-void lm_cpu_install_factoring(lm_device *device);
-void lm_cpu_install_layers(lm_device *device);
+void lm_cpu_install_matmul(lm_device *device);
+void lm_cpu_install_linalg(lm_device *device);
+void lm_cpu_install_model_ops(lm_device *device);
 void lm_cpu_install_attention(lm_device *device);
 void lm_cpu_install_qk_norm(lm_device *device);
-void lm_cpu_install_elementwise(lm_device *device);
+void lm_cpu_install_tensor_ops(lm_device *device);
 
 static inline float *floats(lm_tensor t, int64_t row) {
     assert(t.dtype == LM_F32);
@@ -82,7 +81,7 @@ static inline uint64_t dropout_row_key(const lm_dropout *d, int64_t row) {
     return lm_random_bits(d->key, ((const uint64_t *)d->token_index.data)[row]);
 }
 
-/* Part `index` of `parts` nearly equal ones, cut at aligned places. It may be empty. */
+/* This returns part `index` of `parts` nearly equal ones, which start at aligned offsets. A part may be empty. */
 static inline lm_interval lm_part(int64_t length, int64_t index, int64_t parts) {
     int64_t first = lm_min(length, lm_aligned(length * index / parts));
     return (lm_interval){first, lm_min(length, lm_aligned(length * (index + 1) / parts)) - first};
@@ -92,7 +91,7 @@ static inline lm_tensor block_of(lm_tensor t, lm_interval rows, lm_interval cols
     return lm_cols(lm_rows(t, rows.first, rows.count), cols.first, cols.count);
 }
 
-/* Draws 2 * pair and 2 * pair + 1 of a stream of standard normal values, by the Box-Muller transform. */
+/* This makes draws 2 * pair and 2 * pair + 1 of a stream of standard normal values, by the Box-Muller transform. */
 static inline void lm_normal_pair(float out[2], uint64_t key, int64_t pair) {
     lm_polar point = lm_normal_polar(key, pair);
     out[0] = point.radius * cosf(point.angle);

@@ -1,4 +1,4 @@
-/* Memory and collectives for the devices whose memory is the host's. Only transfers outlast their call. */
+/* The CPU and reference devices share these memory functions and collectives. Only collectives outlast their call. */
 #include "kernels/cpu/internal.h"
 
 #include <stdlib.h>
@@ -7,8 +7,8 @@
 
 enum { HUGE_PAGE = 2 << 20, CACHE_LINE = 64 };
 
-/* Large buffers are mapped, so that pages cost nothing until used, and ask for huge pages, since products walk many
- * rows at once. Small ones come from the heap, where AddressSanitizer guards them. */
+/* Large buffers are mapped, so that pages cost nothing until used, and ask for huge pages, since matmuls walk many rows
+ * at once. Small ones come from the heap, where AddressSanitizer guards them. */
 static void *allocate(lm_device *device, int64_t bytes) {
     (void)device;
     void *memory = NULL;
@@ -22,7 +22,7 @@ static void *allocate(lm_device *device, int64_t bytes) {
 
 static void release(lm_device *device, void *memory, int64_t bytes) {
     (void)device;
-    lm_mpi_collectives_drain();
+    lm_comm_wait_all_collectives();
     if (bytes < HUGE_PAGE)
         free(memory);
     else
@@ -43,23 +43,23 @@ static void download(lm_device *device, void *host, lm_tensor from) {
         memcpy((char *)host + r * row_bytes, lm_element(from, r, 0), (size_t)row_bytes);
 }
 
-static void wait_for_transfers(lm_device *device) {
+static void wait_for_all_collectives(lm_device *device) {
     (void)device;
-    lm_mpi_collectives_drain();
+    lm_comm_wait_all_collectives();
 }
 
-static int64_t exchange(lm_device *device, const lm_collective *transfers, int64_t count) {
+static int64_t start_collectives(lm_device *device, const lm_collective *collectives, int64_t count) {
     (void)device;
-    return lm_mpi_collectives(transfers, count);
+    return lm_comm_start_collectives(collectives, count);
 }
 
-static void wait_collectives(lm_device *device, int64_t ticket) {
+static void wait_collectives(lm_device *device, int64_t handle) {
     (void)device;
-    lm_mpi_collectives_await(ticket);
+    lm_comm_wait_collectives(handle);
 }
 
 static void close_device(lm_device *device) {
-    lm_mpi_collectives_drain();
+    lm_comm_wait_all_collectives();
     *device = (lm_device){0};
 }
 
@@ -67,13 +67,13 @@ void lm_cpu_install_memory(lm_device *device) {
     device->memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / device->comm->local_world_size;
     device->width_multiple = lm_aligned(1);
     device->micro_batch_tokens = 4096;
-    device->chunk_elements = 1 << 25; /* each chunk reads the head twice and updates its gradient */
+    device->chunk_elements = 1 << 25; /* Each chunk of logits reads the head twice and updates its gradient. */
     device->close = close_device;
     device->allocate = allocate;
     device->release = release;
     device->upload = upload;
     device->download = download;
-    device->wait = wait_for_transfers;
-    device->start_collectives = exchange;
+    device->wait = wait_for_all_collectives;
+    device->start_collectives = start_collectives;
     device->wait_collectives = wait_collectives;
 }

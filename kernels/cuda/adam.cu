@@ -1,24 +1,25 @@
-/* Adam's step for many tensors in one launch. It also scales the gradient, and writes the 16-bit copy of the weight. */
+/* Fused Adam steps many tensors in one launch. It also scales the gradient, and writes the 16-bit copy of the
+ * weight. */
 #include <float.h>
 
 #include "kernels/codebook.h"
 #include "kernels/cuda/jobs.cuh"
 
 constexpr int THREADS = 256;
-constexpr int FLOATS = 4;                /* in 16 bytes */
-constexpr int BLOCK_PACKS = 8 * THREADS; /* enough to hide the look-up */
+constexpr int FLOATS = 4;                /* This many make 16 bytes. */
+constexpr int BLOCK_PACKS = 8 * THREADS; /* This is enough work to hide the look-up of the job. */
 
-/* A weight or a moment: fp32, or bf16 that is rounded stochastically. */
+/* A weight or a moment is either fp32, or bf16 with stochastic rounding. */
 struct stepped_tensor {
     void *data;
     int64_t stride;
     lm_rounding rounding;
 
-    template <class T> __device__ __forceinline__ T *address(pack_place at) const {
+    template <class T> __device__ __forceinline__ T *address(pack_coords at) const {
         return static_cast<T *>(data) + at.row * stride + at.col;
     }
 
-    template <int N> __device__ __forceinline__ pack<float, N> read(pack_place at) const {
+    template <int N> __device__ __forceinline__ pack<float, N> read(pack_coords at) const {
         if (!rounding.stochastic) return load<N>(address<float>(at), at.left);
         pack<__nv_bfloat16, N> narrow = load<N>(address<__nv_bfloat16>(at), at.left);
         pack<float, N> wide;
@@ -28,7 +29,8 @@ struct stepped_tensor {
         return wide;
     }
 
-    template <int N> __device__ __forceinline__ void write(const pack<float, N> &x, pack_place at, int64_t cols) const {
+    template <int N>
+    __device__ __forceinline__ void write(const pack<float, N> &x, pack_coords at, int64_t cols) const {
         if (rounding.stochastic)
             store(address<uint16_t>(at), stochastic_round(x, rounding, at.row * cols + at.col), at.left);
         else
@@ -50,14 +52,14 @@ struct adam_step {
     bool rounds_to_bf16;
     float gradient_scale, rest1, beta2, rest2, decay, step_size, root_scale, eps; /* rest = 1 - beta */
 
-    template <int N> __device__ __forceinline__ pack<float, N> read_weights(pack_place at) const {
+    template <int N> __device__ __forceinline__ pack<float, N> read_weights(pack_coords at) const {
         return decay == 0 ? pack<float, N>{} : weight.read<N>(at);
     }
 
-    /* Moves the moments, and stores the new weights. */
+    /* This updates the moments, and stores the new weights. */
     template <int N>
     __device__ __forceinline__ void take(pack<float, N> &ms, pack<float, N> &vs, pack<float, N> weights,
-                                         const pack<float, N> &gradients, pack_place at) const {
+                                         const pack<float, N> &gradients, pack_coords at) const {
 #pragma unroll
         for (int k = 0; k < N; k++) {
             float g = gradient_scale * gradients[k];
@@ -104,7 +106,7 @@ static __global__ void __launch_bounds__(THREADS) adam_kernel(const __grid_const
     const adam_step &step = job.step;
     int64_t first = (blockIdx.x - job.first_block) * BLOCK_PACKS, end = min(first + BLOCK_PACKS, step.shape.count());
     for (int64_t index = first + threadIdx.x; index < end; index += THREADS) {
-        pack_place at = step.shape.place(index);
+        pack_coords at = step.shape.coords(index);
         pack<float, FLOATS> m = job.m.read<FLOATS>(at), v = job.v.read<FLOATS>(at);
         step.take(m, v, step.read_weights<FLOATS>(at), load<FLOATS>(step.gradient[at.row] + at.col, at.left), at);
         job.m.write(m, at, step.shape.cols);
@@ -125,7 +127,7 @@ static void adam(lm_device *device, const lm_adam_job *jobs, int64_t count) {
 
 constexpr int OWN_ELEMENTS = LM_LARGEST_CODE_BLOCK / THREADS, RESIDENT_BLOCKS = 2;
 
-/* Its blocks are blocks of codes. */
+/* The blocks of this job are quantization blocks. */
 struct adam_8bit_job {
     int64_t first_block;
     adam_step step;
@@ -134,7 +136,7 @@ struct adam_8bit_job {
     lm_rounding m_rounding, v_rounding;
 };
 
-/* `index` is the first moment's place in its tensor, in row-major order. */
+/* `index` is the first moment's row-major index in its tensor. */
 template <int N>
 static __device__ __forceinline__ pack<uint8_t, N> codes_of(const pack<float, N> &moments, float scale,
                                                             const lm_code_curve &curve, bool is_signed,
@@ -143,21 +145,21 @@ static __device__ __forceinline__ pack<uint8_t, N> codes_of(const pack<float, N>
     pack<uint8_t, N> result;
 #pragma unroll
     for (int k = 0; k < N; k++) {
-        float magnitude = fabsf(moments[k]) * inverse, rank = curve.top_rank;
+        float magnitude = fabsf(moments[k]) * inverse, level = curve.top_level;
 #pragma unroll
         for (int line = 0; line < LM_CODE_LINES; line++)
-            rank = fminf(rank, curve.slopes[line] * magnitude + curve.offsets[line]);
-        rank = fmaxf(rank, (magnitude - 1) * curve.top_slope + curve.top_rank);
+            level = fminf(level, curve.slopes[line] * magnitude + curve.offsets[line]);
+        level = fmaxf(level, (magnitude - 1) * curve.top_slope + curve.top_level);
         int64_t draw = rounding.first_draw + index + k;
-        rank += lm_code_draw(lm_rounding_key(rounding.key, draw), (uint32_t)draw);
-        int zero = lm_zero_code(is_signed), distance = (int)fminf(rank, curve.top_rank);
+        level += lm_code_draw(lm_rounding_key(rounding.key, draw), (uint32_t)draw);
+        int zero = lm_zero_code(is_signed), distance = (int)fminf(level, curve.top_level);
         result.values[k] =
             (uint8_t)(moments[k] < 0 ? max(zero - distance, 0) : max(zero + distance, (int)LM_LOWEST_V_CODE));
     }
     return result;
 }
 
-/* The largest of each over the block, for every thread. */
+/* Every thread gets the maximum of each of the two values over the thread block. */
 static __device__ __forceinline__ float2 block_maxima(float2 own) {
     __shared__ float2 warps[THREADS / WARP];
     own = {warp_max(own.x), warp_max(own.y)};
@@ -168,7 +170,7 @@ static __device__ __forceinline__ float2 block_maxima(float2 own) {
     return own;
 }
 
-/* A block of threads takes one block of codes at a time, and holds its new moments in registers until their scales are
+/* A thread block takes one quantization block at a time, and holds its new moments in registers until their scales are
  * known. N divides the width, so that no pack crosses the end of a row. */
 template <int N>
 static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
@@ -184,25 +186,25 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         const adam_8bit_job &job = table.job_of(next);
         const adam_step &step = job.step;
         int64_t block = next - job.first_block;
-        auto place = [&](int p) {
-            pack_place at = step.shape.place((block * PACKS + p) * blockDim.x + threadIdx.x);
-            return pack_place{at.row, at.col, at.row < step.shape.rows ? N : 0};
+        auto coords = [&](int p) {
+            pack_coords at = step.shape.coords((block * PACKS + p) * blockDim.x + threadIdx.x);
+            return pack_coords{at.row, at.col, at.row < step.shape.rows ? N : 0};
         };
         float2 scale = {job.m_scales[block], job.v_scales[block]}, largest = {0, 0};
         pack<float, N> weights[PACKS], gradients[PACKS], m[PACKS], v[PACKS];
         pack<uint8_t, N> m_codes[PACKS], v_codes[PACKS];
 #pragma unroll
         for (int p = 0; p < PACKS; p++) {
-            pack_place at = place(p);
+            pack_coords at = coords(p);
             weights[p] = step.read_weights<N>(at);
             gradients[p] = load<N>(step.gradient[at.row] + at.col, at.left);
             m_codes[p] = load<N>(job.m[at.row] + at.col, at.left);
             v_codes[p] = load<N>(job.v[at.row] + at.col, at.left);
         }
-        __syncthreads(); /* the books are written, and the last block's maxima are read */
+        __syncthreads(); /* The codebooks are written, and the previous block's maxima have been read. */
 #pragma unroll
         for (int p = 0; p < PACKS; p++) {
-            pack_place at = place(p);
+            pack_coords at = coords(p);
 #pragma unroll
             for (int k = 0; k < N; k++) {
                 bool counts = at.left > 0 && fabsf(gradients[p][k]) <= FLT_MAX;
@@ -219,7 +221,7 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         if (threadIdx.x == 0) job.m_scales[block] = scale.x, job.v_scales[block] = scale.y;
 #pragma unroll
         for (int p = 0; p < PACKS; p++) {
-            pack_place at = place(p);
+            pack_coords at = coords(p);
             int64_t index = at.row * step.shape.cols + at.col;
             store(job.m[at.row] + at.col, codes_of(m[p], scale.x, m_curve, true, job.m_rounding, index), at.left);
             store(job.v[at.row] + at.col, codes_of(v[p], scale.y, v_curve, false, job.v_rounding, index), at.left);
@@ -227,7 +229,7 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     }
 }
 
-/* Takes those of the jobs whose packs have N elements. */
+/* This runs those of the jobs whose packs have N elements. */
 template <int N> static void run_8bit_jobs(lm_device *device, const lm_adam_8bit_job *jobs, int64_t count) {
     unsigned threads = (unsigned)(jobs->block / OWN_ELEMENTS);
     assert(jobs->block % OWN_ELEMENTS == 0 && threads % WARP == 0 && threads <= THREADS);

@@ -1,6 +1,6 @@
-/* Matmuls of one shape in one call of cuBLAS, which reads their addresses from arrays in device memory. Those arrays
- * are the same in every step, so they stay on the card, and only the first step uploads them. As in products.c,
- * c = a b is asked for as c^T = b^T a^T. */
+/* Matmuls of one shape run as one batched GEMM of cuBLAS, which reads their addresses from arrays in device memory.
+ * Those arrays are the same in every step, so they stay on the GPU, and only the first step uploads them. As in
+ * matmul.c, c = a b is asked for as c^T = b^T a^T. */
 #include "kernels/cuda/solver.h"
 
 #include <cublas_v2.h>
@@ -10,16 +10,16 @@
 #include "kernels/random.h"
 
 enum {
-    MOST_JOBS = 512, /* in one call */
+    MOST_JOBS = 512, /* One call of cuBLAS takes at most this many. */
     OPERANDS = 3,
-    ALIGNMENT = 16, /* cuBLAS cannot see the pointers, and takes them to be aligned so */
+    ALIGNMENT = 16, /* cuBLAS cannot see the pointers, and assumes this alignment. */
     POINTERS = LM_CUDA_POINTER_BYTES / sizeof(void *),
     BUCKETS = 1 << 14,
-    TILE = 128, /* the side of the results that one block computes */
+    TILE = 128, /* One thread block computes a square of results with this side. */
     LONG_SUM = 8192,
 };
 
-/* A hash table of the arrays that are on the card, with a copy of them on the host. */
+/* This hash table finds the arrays that are on the GPU, by a copy of them on the host. */
 struct lm_cuda_pointer_arrays {
     void *copy[POINTERS];
     int32_t used, entries;
@@ -84,8 +84,8 @@ static bool same_problem(const lm_matmul_job *x, const lm_matmul_job *y) {
            p.transpose_a == q.transpose_a && p.transpose_b == q.transpose_b && p.alpha == q.alpha && p.beta == q.beta;
 }
 
-/* A factor's gradient is a small matrix that sums over all positions. Such a batch would leave most of the card idle,
- * where a single matmul is split along its sum, and each is long enough to hide its launch. */
+/* A LoRA factor's gradient is a small matrix that sums over all tokens. A batch of those would leave most of the GPU
+ * idle, whereas a single matmul can use split-K, and is long enough to hide its launch. */
 static bool needs_split_sums(const lm_device *device, const lm_matmul_job *job, int count) {
     int64_t tiles = count * lm_ceil_div(job->c.rows, TILE) * lm_ceil_div(job->c.cols, TILE);
     int64_t depth = job->product.transpose_a ? job->a.rows : job->a.cols;
@@ -146,7 +146,7 @@ static void batched_matmul(lm_device *device, const lm_matmul_job *jobs, int64_t
         run_jobs(device, jobs + done, (int)lm_min(MOST_JOBS, count - done));
 }
 
-/* By default, cuBLAS may add the parts of a split sum in the result's 16-bit type. */
+/* By default, cuBLAS may reduce a split-K matmul in the result's 16-bit type. */
 void lm_cuda_open_batched_matmul(lm_device *device) {
     lm_cuda *cuda = lm_cuda_of(device);
     device->batched_matmul = batched_matmul;

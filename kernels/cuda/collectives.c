@@ -1,4 +1,4 @@
-/* NCCL, on a stream of its own, so that a unit's gradient travels while the next unit's is computed. */
+/* NCCL runs on a stream of its own, so that one layer's gradient all-reduce overlaps the next layer's backward pass. */
 #include "kernels/cuda/internal.h"
 
 #include <nccl.h>
@@ -7,17 +7,18 @@
 
 #include "kernels/heartbeat.h"
 
-static_assert(sizeof(ncclUniqueId) == sizeof(lm_cuda_group_id), "the loader carries NCCL's id");
+static_assert(sizeof(ncclUniqueId) == sizeof(lm_cuda_nccl_id), "the loader carries NCCL's id");
 
-enum { TICKET_EVENTS = 256 };
+enum { HANDLE_EVENTS = 256 };
 
-struct lm_cuda_group {
+struct lm_cuda_nccl {
     ncclComm_t communicator;
     cudaStream_t stream;
     cudaEvent_t computed;
-    cudaEvent_t exchanged[TICKET_EVENTS]; /* the ends of the last tickets, by ticket % TICKET_EVENTS */
-    int64_t awaited_ticket;
-    unsigned unfinished_kinds; /* a bit for each lm_collective_kind that the host has not seen the end of */
+    cudaEvent_t finished[HANDLE_EVENTS]; /* These mark the ends of the last calls, by handle % HANDLE_EVENTS. */
+    int64_t awaited_handle;
+    /* This has a bit for each lm_collective_kind that the host has not yet seen finish. */
+    unsigned unfinished_kinds;
 };
 
 static const char *const kind_names[] = {NULL,
@@ -36,7 +37,7 @@ static const char *remedy(const lm_device *device, ncclResult_t result) {
         return "let each rank see all of its node's GPUs (--gres=gpu:N in place of --gpus-per-task), or run with "
                "NCCL_DEBUG=INFO for the cause";
     if (result == ncclSystemError)
-        return "check NCCL_SOCKET_IFNAME, ulimit -l and the room in /dev/shm, or run with NCCL_DEBUG=INFO for the "
+        return "check NCCL_SOCKET_IFNAME, ulimit -l and the space in /dev/shm, or run with NCCL_DEBUG=INFO for the "
                "cause";
     return "run with NCCL_DEBUG=INFO for the cause";
 }
@@ -60,25 +61,25 @@ static bool check(lm_device *device, ncclResult_t result, const char *what) {
     return !device->failure;
 }
 
-/* What `later` gets from now on runs after all that `earlier` has got. */
+/* Work that is queued on `later` from now on runs after all that is already queued on `earlier`. */
 static bool order(lm_device *device, cudaStream_t earlier, cudaEvent_t event, cudaStream_t later) {
     return lm_cuda_check(device, cudaEventRecord(event, earlier), "ordering streams") &&
            lm_cuda_check(device, cudaStreamWaitEvent(later, event, 0), "ordering streams");
 }
 
-static ncclResult_t start_transfer(const struct lm_cuda_group *group, const lm_collective *transfer) {
-    lm_tensor x = transfer->x;
-    assert(x.rows == 1 && (x.dtype == LM_F32 || transfer->kind == LM_BROADCAST));
+static ncclResult_t enqueue(const struct lm_cuda_nccl *nccl, const lm_collective *collective) {
+    lm_tensor x = collective->x;
+    assert(x.rows == 1 && (x.dtype == LM_F32 || collective->kind == LM_BROADCAST));
     if (x.cols == 0) return ncclSuccess;
-    switch (transfer->kind) {
+    switch (collective->kind) {
     case LM_ALL_REDUCE:
-        return ncclAllReduce(x.data, x.data, x.cols, ncclFloat32, ncclSum, group->communicator, group->stream);
+        return ncclAllReduce(x.data, x.data, x.cols, ncclFloat32, ncclSum, nccl->communicator, nccl->stream);
     case LM_REDUCE:
-        return ncclReduce(x.data, x.data, x.cols, ncclFloat32, ncclSum, transfer->root, group->communicator,
-                          group->stream);
+        return ncclReduce(x.data, x.data, x.cols, ncclFloat32, ncclSum, collective->root, nccl->communicator,
+                          nccl->stream);
     default:
-        return ncclBroadcast(x.data, x.data, x.cols * lm_dtype_bytes(x.dtype), ncclUint8, transfer->root,
-                             group->communicator, group->stream);
+        return ncclBroadcast(x.data, x.data, x.cols * lm_dtype_bytes(x.dtype), ncclUint8, collective->root,
+                             nccl->communicator, nccl->stream);
     }
 }
 
@@ -88,65 +89,65 @@ static bool is_given_up(lm_device *device) {
     return device->failure;
 }
 
-static void start_group(lm_device *device, const lm_collective *transfers, int64_t count, const char *what) {
-    struct lm_cuda_group *group = lm_cuda_of(device)->group;
+static void enqueue_group(lm_device *device, const lm_collective *collectives, int64_t count, const char *what) {
+    struct lm_cuda_nccl *nccl = lm_cuda_of(device)->nccl;
     lm_heartbeat *heartbeat = device->comm->heartbeat;
     for (int64_t i = 0; i < count; i++)
-        group->unfinished_kinds |= 1u << transfers[i].kind;
-    lm_heartbeat_begin_wait(heartbeat, kind_names[group->unfinished_kinds]);
+        nccl->unfinished_kinds |= 1u << collectives[i].kind;
+    lm_heartbeat_begin_wait(heartbeat, kind_names[nccl->unfinished_kinds]);
     if (heartbeat) pthread_mutex_lock(&heartbeat->lock);
     if (!is_given_up(device) && check(device, ncclGroupStart(), what)) {
         for (int64_t i = 0; i < count && !device->failure; i++)
-            check(device, start_transfer(group, &transfers[i]), what);
+            check(device, enqueue(nccl, &collectives[i]), what);
         check(device, ncclGroupEnd(), what);
     }
     if (heartbeat) pthread_mutex_unlock(&heartbeat->lock);
     lm_heartbeat_end_wait(heartbeat);
 }
 
-/* A group's work reaches the stream only at ncclGroupEnd, so the event is recorded after that. */
-static int64_t exchange(lm_device *device, const lm_collective *transfers, int64_t count) {
-    static const char what[] = "exchanging with the other ranks";
+/* An NCCL group's work reaches the stream only at ncclGroupEnd, so the event is recorded after that. */
+static int64_t start_collectives(lm_device *device, const lm_collective *collectives, int64_t count) {
+    static const char what[] = "starting a collective";
     lm_cuda *cuda = lm_cuda_of(device);
-    struct lm_cuda_group *group = cuda->group;
-    int64_t ticket = ++cuda->last_ticket;
-    if (!group || device->failure) return ticket;
-    if (count > 0 && order(device, cuda->stream, group->computed, group->stream)) {
+    struct lm_cuda_nccl *nccl = cuda->nccl;
+    int64_t handle = ++cuda->last_handle;
+    if (!nccl || device->failure) return handle;
+    if (count > 0 && order(device, cuda->stream, nccl->computed, nccl->stream)) {
         static const char *const names[] = {
             [LM_ALL_REDUCE] = "all-reduce", [LM_REDUCE] = "reduce", [LM_BROADCAST] = "broadcast"};
-        device->push_range(names[transfers->kind]);
-        start_group(device, transfers, count, what);
+        device->push_range(names[collectives->kind]);
+        enqueue_group(device, collectives, count, what);
         device->pop_range();
     }
-    if (device->failure) return ticket;
-    lm_cuda_check(device, cudaEventRecord(group->exchanged[ticket % TICKET_EVENTS], group->stream), what);
-    return ticket;
+    if (device->failure) return handle;
+    lm_cuda_check(device, cudaEventRecord(nccl->finished[handle % HANDLE_EVENTS], nccl->stream), what);
+    return handle;
 }
 
-/* A ticket whose event has been used again is covered by the oldest that still has one. */
-static void wait_collectives(lm_device *device, int64_t ticket) {
+/* If a handle's event has been reused, the oldest handle that still has an event covers it. */
+static void wait_collectives(lm_device *device, int64_t handle) {
     lm_cuda *cuda = lm_cuda_of(device);
-    struct lm_cuda_group *group = cuda->group;
-    assert(ticket >= 0 && ticket <= cuda->last_ticket);
-    if (!group || device->failure || ticket <= group->awaited_ticket) return;
-    group->awaited_ticket = lm_max(ticket, cuda->last_ticket - TICKET_EVENTS + 1);
-    cudaEvent_t end = group->exchanged[group->awaited_ticket % TICKET_EVENTS];
+    struct lm_cuda_nccl *nccl = cuda->nccl;
+    assert(handle >= 0 && handle <= cuda->last_handle);
+    if (!nccl || device->failure || handle <= nccl->awaited_handle) return;
+    nccl->awaited_handle = lm_max(handle, cuda->last_handle - HANDLE_EVENTS + 1);
+    cudaEvent_t end = nccl->finished[nccl->awaited_handle % HANDLE_EVENTS];
     lm_cuda_check(device, cudaStreamWaitEvent(cuda->stream, end, 0), "ordering streams");
 }
 
 void lm_cuda_begin_wait(lm_device *device) {
-    const struct lm_cuda_group *group = lm_cuda_of(device)->group;
-    if (group) lm_heartbeat_begin_wait(device->comm->heartbeat, kind_names[group->unfinished_kinds]);
+    const struct lm_cuda_nccl *nccl = lm_cuda_of(device)->nccl;
+    if (nccl) lm_heartbeat_begin_wait(device->comm->heartbeat, kind_names[nccl->unfinished_kinds]);
 }
 
 void lm_cuda_end_wait(lm_device *device) {
     lm_cuda *cuda = lm_cuda_of(device);
     lm_heartbeat_end_wait(device->comm->heartbeat);
-    if (!is_given_up(device) && cuda->group && cuda->group->awaited_ticket == cuda->last_ticket)
-        cuda->group->unfinished_kinds = 0;
+    if (!is_given_up(device) && cuda->nccl && cuda->nccl->awaited_handle == cuda->last_handle)
+        cuda->nccl->unfinished_kinds = 0;
 }
 
-/* This and the next run in the watchdog's threads. */
+/* late_failure and abort_communicator run in the watchdog's threads. */
 static const char *late_failure(void *communicator) {
     static cause found;
     ncclResult_t state = ncclSuccess, result = ncclCommGetAsyncError(communicator, &state);
@@ -169,65 +170,62 @@ static void show_to_watchdog(lm_heartbeat *heartbeat, ncclComm_t communicator) {
     pthread_mutex_unlock(&heartbeat->lock);
 }
 
-/* The driver takes memory for a kernel at its first launch, and NCCL chooses one by a transfer's kind and size. The
- * memory plan must see that memory gone. */
+/* The driver takes memory for a kernel at its first launch, and NCCL chooses a kernel by the collective's kind and
+ * size. The warm-up makes them take that memory before the plan measures what is free. */
 static void warm_up(lm_device *device) {
     for (int64_t count = LM_CUDA_SCRATCH_BYTES / sizeof(float); count > 0; count /= 64)
         for (lm_collective_kind kind = LM_ALL_REDUCE; kind <= LM_BROADCAST; kind++) {
-            lm_collective transfer = {kind, 0, {lm_cuda_of(device)->scratch, LM_F32, 1, count, count}};
-            exchange(device, &transfer, 1);
+            lm_collective collective = {kind, 0, {lm_cuda_of(device)->scratch, LM_F32, 1, count, count}};
+            start_collectives(device, &collective, 1);
         }
     device->wait(device);
 }
 
-const char *lm_cuda_make_group(lm_device *device, lm_cuda_group_id *id) {
+const char *lm_cuda_get_nccl_id(lm_device *device, lm_cuda_nccl_id *id) {
     ncclUniqueId own;
     if (check(device, ncclGetUniqueId(&own), "connecting the ranks")) memcpy(id, &own, sizeof own);
     return device->failure;
 }
 
-const char *lm_cuda_join_group(lm_device *device, const lm_cuda_group_id *id) {
+void lm_cuda_init_nccl(lm_device *device, const lm_cuda_nccl_id *id) {
     lm_cuda *cuda = lm_cuda_of(device);
-    struct lm_cuda_group *group = cuda->group = lm_cuda_new_state(device, sizeof *group);
-    if (!group) return device->failure;
+    struct lm_cuda_nccl *nccl = cuda->nccl = lm_cuda_new_state(device, sizeof *nccl);
+    if (!nccl) return;
     ncclUniqueId own;
     int lowest = 0, highest = 0;
     memcpy(&own, id, sizeof own);
     lm_heartbeat_begin_wait(device->comm->heartbeat, "NCCL's start-up");
-    check(device, ncclCommInitRank(&group->communicator, device->comm->world_size, own, device->comm->rank),
+    check(device, ncclCommInitRank(&nccl->communicator, device->comm->world_size, own, device->comm->rank),
           "connecting the ranks");
     lm_heartbeat_end_wait(device->comm->heartbeat);
-    if (!device->failure) show_to_watchdog(device->comm->heartbeat, group->communicator);
-    /* At the highest priority, NCCL's few blocks do not queue behind a product's thousands. */
+    if (!device->failure) show_to_watchdog(device->comm->heartbeat, nccl->communicator);
+    /* At the highest priority, NCCL's few blocks do not queue behind a matmul's thousands. */
     lm_cuda_check(device, cudaDeviceGetStreamPriorityRange(&lowest, &highest), "making a stream");
-    lm_cuda_check(device, cudaStreamCreateWithPriority(&group->stream, cudaStreamNonBlocking, highest),
+    lm_cuda_check(device, cudaStreamCreateWithPriority(&nccl->stream, cudaStreamNonBlocking, highest),
                   "making a stream");
-    lm_cuda_check(device, cudaEventCreateWithFlags(&group->computed, cudaEventDisableTiming), "making an event");
-    for (int i = 0; i < TICKET_EVENTS; i++)
-        lm_cuda_check(device, cudaEventCreateWithFlags(&group->exchanged[i], cudaEventDisableTiming),
-                      "making an event");
+    lm_cuda_check(device, cudaEventCreateWithFlags(&nccl->computed, cudaEventDisableTiming), "making an event");
+    for (int i = 0; i < HANDLE_EVENTS; i++)
+        lm_cuda_check(device, cudaEventCreateWithFlags(&nccl->finished[i], cudaEventDisableTiming), "making an event");
     warm_up(device);
-    lm_cuda_measure_memory(device);
-    return device->failure;
 }
 
 void lm_cuda_open_collectives(lm_device *device) {
-    device->start_collectives = exchange;
+    device->start_collectives = start_collectives;
     device->wait_collectives = wait_collectives;
 }
 
 void lm_cuda_close_collectives(lm_device *device) {
-    struct lm_cuda_group *group = lm_cuda_of(device)->group;
-    if (!group) return;
+    struct lm_cuda_nccl *nccl = lm_cuda_of(device)->nccl;
+    if (!nccl) return;
     lm_heartbeat *heartbeat = device->comm->heartbeat;
     lm_heartbeat_begin_wait(heartbeat, "NCCL's shutdown");
     show_to_watchdog(heartbeat, NULL);
-    if (group->communicator && !(heartbeat && heartbeat->given_up))
-        (device->failure ? ncclCommAbort : ncclCommDestroy)(group->communicator);
+    if (nccl->communicator && !(heartbeat && heartbeat->given_up))
+        (device->failure ? ncclCommAbort : ncclCommDestroy)(nccl->communicator);
     lm_heartbeat_end_wait(heartbeat);
-    if (group->stream) cudaStreamDestroy(group->stream);
-    if (group->computed) cudaEventDestroy(group->computed);
-    for (int i = 0; i < TICKET_EVENTS; i++)
-        if (group->exchanged[i]) cudaEventDestroy(group->exchanged[i]);
-    free(group);
+    if (nccl->stream) cudaStreamDestroy(nccl->stream);
+    if (nccl->computed) cudaEventDestroy(nccl->computed);
+    for (int i = 0; i < HANDLE_EVENTS; i++)
+        if (nccl->finished[i]) cudaEventDestroy(nccl->finished[i]);
+    free(nccl);
 }

@@ -1,15 +1,15 @@
-/* The embedding. Backward uses no atomics and no sort: a warp owns some columns of every token in one residue class,
- * scans the batch for them, and adds their rows in the batch's order. */
+/* The embedding's backward pass uses no atomics and no sort. A warp owns some columns of every token id in one residue
+ * class, scans the batch for those tokens, and adds their rows in the batch's order. */
 #include "kernels/cuda/packs.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 constexpr int MOST_CLASSES = 1024, ROWS_A_CLASS = 16;
-constexpr int IN_FLIGHT = 8; /* loads that a lane starts before it uses one */
+constexpr int IN_FLIGHT = 8; /* A lane starts this many loads before it uses one. */
 
 template <class T>
 static __global__ void __launch_bounds__(THREADS)
     embed_kernel(matrix<T> y, matrix<T> table, const int32_t *tokens, pack_grid shape) {
-    pack_place at = shape.place((int64_t)blockIdx.x * THREADS + threadIdx.x);
+    pack_coords at = shape.coords((int64_t)blockIdx.x * THREADS + threadIdx.x);
     if (at.row < shape.rows) store(y[at.row] + at.col, load(table[tokens[at.row]] + at.col, at.left), at.left);
 }
 
@@ -22,7 +22,8 @@ static void embed(lm_device *device, lm_tensor y, lm_tensor table, lm_tensor tok
     });
 }
 
-/* A lane's pack of one row of d_table. It stays in registers while the token repeats, as a frequent one does. */
+/* This is a lane's pack of one row of d_table. It stays in registers while the token repeats, as a frequent one
+ * does. */
 struct running_sum {
     matrix<float> d_table;
     int64_t col, left;
@@ -96,7 +97,7 @@ static __global__ void __launch_bounds__(THREADS)
 
 static void embed_backward(lm_device *device, lm_tensor d_table, lm_tensor d_y, lm_tensor tokens) {
     assert(d_y.rows <= INT32_MAX);
-    unsigned classes = WARPS; /* a power of two; the sums do not depend on it */
+    unsigned classes = WARPS; /* This is a power of two, and the sums do not depend on it. */
     while (classes < MOST_CLASSES && (int64_t)classes * ROWS_A_CLASS < d_y.rows)
         classes *= 2;
     with_compute_type(d_y.dtype, [&](auto zero) {

@@ -1,4 +1,4 @@
-/* Filling tensors with a constant or with random draws. */
+/* This kernel fills tensors with a constant or with random draws. */
 #include "kernels/cuda/jobs.cuh"
 
 constexpr int THREADS = 256;
@@ -9,7 +9,7 @@ struct fill_job {
     pack_grid shape;
 };
 
-/* sincospif needs no reduction of large cos_sin, which would put an array on the stack. It takes the angle as it was
+/* sincospif needs no reduction of large angles, which would put an array on the stack. It takes the angle as it was
  * rounded in radians, so that the draw is the CPU's. */
 static __device__ __forceinline__ float filling(const lm_fill_job &job, int64_t draw) {
     if (job.kind == LM_FILL_CONSTANT) return (float)job.offset;
@@ -22,7 +22,7 @@ static __device__ __forceinline__ float filling(const lm_fill_job &job, int64_t 
 
 static __global__ void __launch_bounds__(THREADS) fill_kernel(const __grid_constant__ job_table<fill_job> table) {
     const fill_job &job = table.job_of(blockIdx.x);
-    pack_place at = job.shape.place((blockIdx.x - job.first_block) * THREADS + threadIdx.x);
+    pack_coords at = job.shape.coords((blockIdx.x - job.first_block) * THREADS + threadIdx.x);
     if (at.row >= job.shape.rows) return;
     pack<float> values;
 #pragma unroll

@@ -1,11 +1,11 @@
-/* Any number of formulas in one launch. A block copies its formula into shared memory, and every thread interprets the
- * same instructions, on eight elements of its own at a time. The formula's registers are in shared memory too, where
- * they can be indexed and where all loads can land together. */
+/* One launch runs any number of formulas. A block copies its formula into shared memory, and every thread interprets
+ * the same instructions, on eight elements of its own at a time. The formula's registers are in shared memory too,
+ * where they can be indexed and where all loads can land together. */
 #include "kernels/cuda/jobs.cuh"
 
 constexpr int THREADS = 128;
-constexpr int FLOATS = 4; /* in 16 bytes */
-constexpr int PACKS = 2;  /* of one thread */
+constexpr int FLOATS = 4; /* This many make 16 bytes. */
+constexpr int PACKS = 2;  /* Each thread takes this many at a time. */
 
 /* This bound allows 64 registers. Left to itself, ptxas aims at 48 for sm_100, and spills. The emulator ignores it. */
 [[maybe_unused]] constexpr int RESIDENT_BLOCKS = 8;
@@ -31,50 +31,50 @@ struct alignas(16) shared_formula {
     lm_formula formula;
 };
 
-/* A warp's packs lie side by side, so that no two lanes meet in a bank. */
-static __device__ __forceinline__ float4 *slot(int index, int p) {
+/* A warp's packs lie side by side, so that there are no bank conflicts. */
+static __device__ __forceinline__ float4 *register_at(int index, int p) {
     auto *registers = reinterpret_cast<float4 *>(static_cast<shared_formula *>(dynamic_shared()) + 1);
     return registers + ((index * PACKS + p) * THREADS + threadIdx.x);
 }
 
 static __device__ __forceinline__ floats read(int index, int p) {
-    float4 x = *slot(index, p);
+    float4 x = *register_at(index, p);
     return {{x.x, x.y, x.z, x.w}};
 }
 
 template <class T> static __device__ __forceinline__ void write(int index, int p, const pack<T, FLOATS> &x) {
-    *slot(index, p) = {x[0], x[1], x[2], x[3]};
+    *register_at(index, p) = {x[0], x[1], x[2], x[3]};
 }
 
-template <class T> static __device__ __forceinline__ T *address(const lm_tensor &t, pack_place at) {
+template <class T> static __device__ __forceinline__ T *address(const lm_tensor &t, pack_coords at) {
     return matrix<T>{static_cast<T *>(t.data), t.stride}[t.rows == 1 ? 0 : at.row] + (t.cols == 1 ? 0 : at.col);
 }
 
-template <class T> static __device__ __forceinline__ bool is_copied(const lm_tensor &t, pack_place at) {
+template <class T> static __device__ __forceinline__ bool is_copied(const lm_tensor &t, pack_coords at) {
     return t.cols != 1 && is_whole<T, FLOATS>(address<T>(t, at), at.left);
 }
 
 template <class T>
-static __device__ __forceinline__ void start_load(int index, int p, const lm_tensor &t, pack_place at) {
-    if (is_copied<T>(t, at)) copy_async<FLOATS * sizeof(T)>(slot(index, p), address<T>(t, at), true);
+static __device__ __forceinline__ void start_load(int index, int p, const lm_tensor &t, pack_coords at) {
+    if (is_copied<T>(t, at)) copy_async<FLOATS * sizeof(T)>(register_at(index, p), address<T>(t, at), true);
 }
 
-/* Widens what was copied, and fetches what could not be. */
+/* This widens what was copied asynchronously, and loads what could not be. */
 template <class T>
-static __device__ __forceinline__ void finish_load(int index, int p, const lm_tensor &t, pack_place at) {
+static __device__ __forceinline__ void finish_load(int index, int p, const lm_tensor &t, pack_coords at) {
     const T *from = address<T>(t, at);
     if (t.cols == 1 && at.left > 0)
         write(index, p, pack<T, FLOATS>{{*from, *from, *from, *from}});
     else if (!is_copied<T>(t, at))
         write(index, p, load<FLOATS>(from, at.left));
     else if (sizeof(T) != sizeof(float))
-        write(index, p, load<FLOATS>(reinterpret_cast<const T *>(slot(index, p)), FLOATS));
+        write(index, p, load<FLOATS>(reinterpret_cast<const T *>(register_at(index, p)), FLOATS));
 }
 
 struct own_values {
     floats packs[PACKS];
 
-    /* x = value(x, y) for each element. */
+    /* This sets x = value(x, y) for each element. */
     template <class Value> __device__ __forceinline__ void apply(const own_values &other, Value value) {
 #pragma unroll
         for (int p = 0; p < PACKS; p++)
@@ -127,9 +127,9 @@ static __device__ __forceinline__ own_values result_of(const lm_formula &f, cons
 
 /* `first` is this thread's first pack of the tile. */
 static __device__ __forceinline__ void run_tile(const lm_formula &f, const pack_grid &shape, int64_t first) {
-    const pack_place places[PACKS] = {shape.place(first),
-                                      first + THREADS < shape.count() ? shape.place(first + THREADS) : pack_place{}};
-    /* Calls body(T(), p, tensor) for each pack. */
+    const pack_coords coords[PACKS] = {shape.coords(first),
+                                       first + THREADS < shape.count() ? shape.coords(first + THREADS) : pack_coords{}};
+    /* This calls body(T(), p, tensor) for each pack. */
     auto for_packs_of = [&](const lm_tensor &t, auto body) {
         with_type(t.dtype, [&](auto zero) {
 #pragma unroll
@@ -140,13 +140,13 @@ static __device__ __forceinline__ void run_tile(const lm_formula &f, const pack_
     int next = 0;
     for (; f.instructions[next].operation == LM_OP_LOAD; next++)
         for_packs_of(f.tensors[f.instructions[next].tensor], [&](auto zero, int p, const lm_tensor &t) {
-            start_load<decltype(zero)>(f.instructions[next].result, p, t, places[p]);
+            start_load<decltype(zero)>(f.instructions[next].result, p, t, coords[p]);
         });
     commit_copies();
     wait_for_copies<0>();
     for (int i = 0; i < next; i++)
         for_packs_of(f.tensors[f.instructions[i].tensor], [&](auto zero, int p, const lm_tensor &t) {
-            finish_load<decltype(zero)>(f.instructions[i].result, p, t, places[p]);
+            finish_load<decltype(zero)>(f.instructions[i].result, p, t, coords[p]);
         });
     for (; f.instructions[next].operation != LM_OP_STORE; next++) {
         own_values result = result_of(f, f.instructions[next]);
@@ -159,7 +159,7 @@ static __device__ __forceinline__ void run_tile(const lm_formula &f, const pack_
         const lm_rounding &rounding = f.roundings[f.instructions[next].tensor];
         for_packs_of(f.tensors[f.instructions[next].tensor], [&](auto zero, int p, const lm_tensor &t) {
             using T = decltype(zero);
-            pack_place at = places[p];
+            pack_coords at = coords[p];
             if (dtype_of<T> == LM_BF16 && rounding.stochastic)
                 store(address<uint16_t>(t, at), stochastic_round(result.packs[p], rounding, at.row * t.cols + at.col),
                       at.left);
@@ -215,7 +215,8 @@ static pack_grid shape_of(const lm_formula &f) {
 }
 
 static void compute(lm_device *device, const lm_formula *formulas, int64_t count) {
-    constexpr int64_t MOST_FORMULAS = LM_CUDA_JOB_BYTES / sizeof(shared_formula); /* in one launch */
+    /* One launch takes at most this many formulas. */
+    constexpr int64_t MOST_FORMULAS = LM_CUDA_JOB_BYTES / sizeof(shared_formula);
     int64_t elements = 0, registers = 0;
     for (const lm_formula *f = formulas; f < formulas + count; f++) {
         elements += f->rows * f->cols;

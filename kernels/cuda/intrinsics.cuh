@@ -1,5 +1,5 @@
-/* All that a host compiler cannot take: the launch syntax, dynamic shared memory and inline PTX, one instruction to a
- * function. Without nvcc this file is empty, and whoever compiles the kernels supplies the same names. */
+/* This file has all that a host compiler cannot take: the launch syntax, dynamic shared memory and inline PTX, one
+ * instruction to a function. Without nvcc it is empty, and whoever compiles the kernels supplies the same names. */
 #pragma once
 
 #ifdef __CUDACC__
@@ -16,7 +16,7 @@ static void start_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, s
     kernel<<<grid, block, shared_bytes, stream>>>(arguments...);
 }
 
-/* On a 16-byte boundary. */
+/* Dynamic shared memory starts on a 16-byte boundary. */
 static __device__ __forceinline__ void *dynamic_shared() {
     extern __shared__ uint4 lm_dynamic_shared[];
     return lm_dynamic_shared;
@@ -26,14 +26,15 @@ static __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-/* 2^x, within 2^-22 of the result; 0 where that would be subnormal. */
+/* This returns 2^x with a relative error within 2^-22, or 0 where the result would be subnormal. */
 static __device__ __forceinline__ float fast_exp2(float x) {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
 }
 
-/* Starts to copy BYTES (4, 8 or 16, to which both addresses are aligned), or to write zeros unless `present`. */
+/* cp.async starts to copy BYTES (4, 8 or 16, to which both addresses are aligned), or to write zeros unless
+ * `present`. */
 template <int BYTES> static __device__ __forceinline__ void copy_async(void *shared, const void *global, bool present) {
     if constexpr (BYTES == 16)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
@@ -45,17 +46,19 @@ template <int BYTES> static __device__ __forceinline__ void copy_async(void *sha
                      : "memory");
 }
 
-/* Makes a group of this thread's copies since the last commit. */
+/* This makes a group of this thread's copies since the last commit. */
 static __device__ __forceinline__ void commit_copies() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-/* Until all of this thread's groups but the newest PENDING have landed. Other threads see them after a barrier. */
+/* This waits until all of this thread's groups but the newest PENDING have landed. Other threads see them after a
+ * barrier. */
 template <int PENDING> static __device__ __forceinline__ void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-/* Four 8 x 8 matrices of 16-bit values. Lane 8i + j names row j of matrix i: 16 aligned bytes of shared memory. */
+/* ldmatrix loads four 8 x 8 matrices of 16-bit values. Lane 8i + j names row j of matrix i, which is 16 aligned bytes
+ * of shared memory. */
 static __device__ __forceinline__ void load_matrices(uint32_t (&fragment)[4], const void *row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
@@ -70,7 +73,8 @@ static __device__ __forceinline__ void load_matrices_transposed(uint32_t (&fragm
                  : "memory");
 }
 
-/* c[16, 8] += a[16, 16] b[16, 8], each spread over the warp as the PTX manual lays out mma.m16n8k16. */
+/* The tensor cores do c[16, 8] += a[16, 16] b[16, 8], each spread over the warp as the PTX manual lays out
+ * mma.m16n8k16. */
 template <class T>
 static __device__ __forceinline__ void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 

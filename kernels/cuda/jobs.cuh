@@ -1,4 +1,4 @@
-/* Multi-tensor launches. One kernel serves a table of jobs, in which each block looks up its own. A short table is a
+/* In a multi-tensor launch, one kernel serves a table of jobs, in which each block looks up its own. A short table is a
  * kernel argument, and a longer one is uploaded first. */
 #pragma once
 
@@ -7,11 +7,11 @@
 /* A Job has the member `first_block`. A kernel takes the table as a const __grid_constant__ argument, since it is read
  * through a pointer. */
 template <class Job> struct job_table {
-    static constexpr int MOST_LISTED = 3584 / sizeof(Job); /* all of a kernel's arguments may have 4 KiB */
+    static constexpr int MOST_LISTED = 3584 / sizeof(Job); /* A kernel's arguments may have 4 KiB together. */
 
     const Job *uploaded;
     int count;
-    int64_t blocks; /* of all jobs */
+    int64_t blocks; /* All jobs together have this many blocks. */
     Job listed[MOST_LISTED];
 
     __device__ __forceinline__ const Job *begin() const {
@@ -27,7 +27,7 @@ template <class Job> struct job_table {
         return reinterpret_cast<const uint64_t *>(begin() + count);
     }
 
-    /* Gives the last job whose `first` is at most `block`, which skips those that have no blocks. */
+    /* This returns the last job whose `first` is at most `block`, which skips the jobs that have no blocks. */
     __device__ __forceinline__ const Job &job_of(int64_t block, int64_t Job::*first = &Job::first_block) const {
         const Job *jobs = begin();
         int low = 0;
@@ -42,7 +42,7 @@ template <class Job> struct job_table {
     }
 };
 
-/* Gathers jobs on the host. Only one list may exist at a time, since all use the same memory. */
+/* A job_list gathers jobs on the host. Only one list may exist at a time, since all use the same memory. */
 template <class Job> class job_list {
   public:
     explicit job_list(lm_device *owner) : device(owner), jobs(static_cast<Job *>(lm_cuda_of(owner)->host_jobs)) {}
@@ -51,7 +51,7 @@ template <class Job> class job_list {
         return count == LM_CUDA_JOB_BYTES / sizeof(Job);
     }
 
-    /* Gives the new job, for the caller to fill in all but its first block. */
+    /* This returns the new job, for the caller to fill in all but its first block. */
     Job &add(int64_t job_blocks) {
         assert(!is_full() && payload_words == 0);
         jobs[count].first_block = blocks;
@@ -71,7 +71,7 @@ template <class Job> class job_list {
         return jobs[index];
     }
 
-    /* Empties the list. The table serves launches until the next one is taken. */
+    /* This empties the list. The table is valid for launches until the next one is taken. */
     job_table<Job> take_table() {
         job_table<Job> table = {nullptr, count, blocks, {}};
         int64_t bytes = count * (int64_t)sizeof(Job) + payload_words * (int64_t)sizeof(uint64_t);
@@ -92,7 +92,7 @@ template <class Job> class job_list {
     int64_t blocks = 0;
 };
 
-/* Calls add(list, i) for each i below `count`, and start(table) for each full list and for the rest. */
+/* This calls add(list, i) for each i below `count`, and start(table) for each full list and for the rest. */
 template <class Job, class Add, class Start>
 static void launch_jobs(lm_device *device, int64_t count, Add add, Start start) {
     job_list<Job> list(device);

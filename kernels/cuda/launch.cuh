@@ -1,4 +1,4 @@
-/* From tensors to kernels: typed views, the choice of a compute type, and launches. */
+/* These helpers make typed views of tensors, dispatch on the compute type, and launch kernels. */
 #pragma once
 
 #include <cuda_bf16.h>
@@ -18,7 +18,7 @@ template <> inline constexpr lm_dtype dtype_of<double> = LM_F64;
 template <> inline constexpr lm_dtype dtype_of<int32_t> = LM_I32;
 template <> inline constexpr lm_dtype dtype_of<int64_t> = LM_I64;
 
-/* A tensor as a kernel takes it: m[row] points to a row. */
+/* A kernel takes a tensor in this form, in which m[row] points to a row. */
 template <class T> struct matrix {
     T *data;
     int64_t stride;
@@ -38,7 +38,7 @@ template <class T> static T *vector_of(lm_tensor tensor) {
     return matrix_of<T>(tensor).data;
 }
 
-/* Calls body(T()) with the compute type that `dtype` names. */
+/* This calls body(T()) with the compute type that `dtype` names. */
 template <class Body> static void with_compute_type(lm_dtype dtype, Body body) {
     if (dtype == LM_BF16)
         body(__nv_bfloat16());
@@ -53,7 +53,8 @@ struct launch_shape {
     int shared_bytes = 0; /* dynamic */
 };
 
-/* A count of blocks as gridDim.x. One past the limit fails at the launch instead of wrapping round. */
+/* This converts a count of blocks to gridDim.x. A count past the limit fails at the launch instead of wrapping
+ * round. */
 static inline unsigned grid_size(int64_t blocks) {
     return (unsigned)lm_min(blocks, (int64_t)INT32_MAX + 1);
 }

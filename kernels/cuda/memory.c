@@ -1,5 +1,5 @@
-/* Device memory, and copies through a pinned buffer. An upload returns once its bytes are in that buffer, so the host
- * reads the next micro-batches while the device computes this one. */
+/* This file allocates device memory, and copies through a pinned staging buffer. An upload returns once its bytes are
+ * in that buffer, so the host reads the next micro-batches while the device computes this one. */
 #include "kernels/cuda/internal.h"
 
 #include <stdlib.h>
@@ -31,11 +31,11 @@ static void wait_for_device(lm_device *device) {
 }
 
 static void wait_for_everything(lm_device *device) {
-    device->wait_collectives(device, lm_cuda_of(device)->last_ticket);
+    device->wait_collectives(device, lm_cuda_of(device)->last_handle);
     wait_for_device(device);
 }
 
-/* Pinned bytes that no copy in flight uses. */
+/* This returns pinned bytes that no copy in flight uses. */
 static char *stage(lm_device *device, int64_t bytes) {
     lm_cuda *cuda = lm_cuda_of(device);
     struct lm_cuda_staging *staging = cuda->staging;
@@ -53,7 +53,7 @@ static char *stage(lm_device *device, int64_t bytes) {
     return at;
 }
 
-/* The longest run of t that starts at its element `first`, is a rectangle, and fits in a half. */
+/* This returns the longest rectangle of t that starts at its element `first` and fits in half of the staging buffer. */
 static lm_tensor piece_at(lm_tensor t, int64_t first) {
     int64_t row = first / t.cols, col = first % t.cols, most = HALF_BYTES / lm_dtype_bytes(t.dtype);
     if (t.cols > most) return lm_cols(lm_rows(t, row, 1), col, lm_min(most, t.cols - col));
@@ -103,20 +103,20 @@ static void *allocate(lm_device *device, int64_t bytes) {
     if (device->failure) return NULL;
     cudaError_t result = cudaMalloc(&memory, bytes);
     if (result == cudaErrorMemoryAllocation) {
-        cudaGetLastError(); /* or the next launch would report it */
+        cudaGetLastError(); /* This clears the error, which the next launch would otherwise report. */
         return NULL;
     }
     if (!lm_cuda_check(device, result, "allocating")) return NULL;
     lm_cuda_check(device, cudaMemsetAsync(memory, 0, bytes, cuda->stream), "zeroing new memory");
-    cuda->held_bytes += bytes;
-    device->peak_bytes = lm_max(device->peak_bytes, cuda->held_bytes);
+    cuda->allocated_bytes += bytes;
+    device->peak_bytes = lm_max(device->peak_bytes, cuda->allocated_bytes);
     return memory;
 }
 
 static void release(lm_device *device, void *memory, int64_t bytes) {
     wait_for_everything(device);
     cudaFree(memory);
-    lm_cuda_of(device)->held_bytes -= bytes;
+    lm_cuda_of(device)->allocated_bytes -= bytes;
 }
 
 void lm_cuda_open_memory(lm_device *device) {

@@ -1,7 +1,6 @@
-/* Finding a GPU, opening and closing it, and the wording of its failures. */
+/* This file is the module's entry point: it probes for a GPU, and opens and closes the device. */
 #include "kernels/cuda/internal.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -13,43 +12,12 @@
 #define nvtxRangePop() ((void)0)
 #endif
 
-#include "kernels/cuda/cards.h"
+#include "kernels/cuda/peak_flops.h"
 #include "kernels/single_jobs.h"
 
-enum { OLDEST_MAJOR = 8 }; /* bf16 tensor cores and cp.async */
+enum { OLDEST_MAJOR = 8 }; /* The kernels need bf16 tensor cores and cp.async. */
 
-void lm_cuda_fail(lm_device *device, const char *format, ...) {
-    if (device->failure) return;
-    lm_cuda *cuda = lm_cuda_of(device);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(cuda->failure, sizeof cuda->failure, format, arguments);
-    va_end(arguments);
-    device->failure = cuda->failure;
-}
-
-static const char *remedy_for(cudaError_t result) {
-    switch (result) {
-    case cudaErrorMemoryAllocation: return "stop other programs on this GPU, or lower --batch_size";
-    case cudaErrorDevicesUnavailable: return "another process has this GPU to itself: choose a free one";
-    case cudaErrorNoKernelImageForDevice:
-    case cudaErrorUnsupportedPtxVersion: return "update the driver, or build with CMAKE_CUDA_ARCHITECTURES=native";
-    default: return "check this GPU with lm-train --self_test";
-    }
-}
-
-bool lm_cuda_check(lm_device *device, cudaError_t result, const char *what) {
-    if (result != cudaSuccess) lm_cuda_fail(device, "%s: %s; %s", what, cudaGetErrorString(result), remedy_for(result));
-    return !device->failure;
-}
-
-void *lm_cuda_new_state(lm_device *device, size_t bytes) {
-    void *state = device->failure ? NULL : calloc(1, bytes);
-    if (!state) lm_cuda_fail(device, "out of host memory while opening the GPU; ask for more");
-    return state;
-}
-
-void lm_cuda_measure_memory(lm_device *device) {
+static void measure_free_memory(lm_device *device) {
     size_t free_bytes = 0, total_bytes = 0;
     if (lm_cuda_check(device, cudaMemGetInfo(&free_bytes, &total_bytes), "reading the free memory"))
         device->memory_bytes = lm_max(0, (int64_t)free_bytes - LM_CUDA_LIBRARY_MARGIN);
@@ -85,7 +53,7 @@ static void close_device(lm_device *device) {
     lm_cuda_close_collectives(device);
     lm_cuda_close_batched_matmul(device);
     lm_cuda_close_solver(device);
-    lm_cuda_close_products(device);
+    lm_cuda_close_matmul(device);
     lm_cuda_close_memory(device);
     if (cuda->stream) cudaStreamDestroy(cuda->stream);
     free(cuda->host_jobs);
@@ -94,17 +62,18 @@ static void close_device(lm_device *device) {
 }
 
 /* A rank sees all of its node's GPUs, or just its own. */
-static bool choose_card(lm_device *device, struct cudaDeviceProp *card, int wanted) {
+static bool choose_gpu(lm_device *device, struct cudaDeviceProp *properties, int wanted) {
     int count = 0;
     if (!lm_cuda_check(device, cudaGetDeviceCount(&count), "counting GPUs")) return false;
     int index = device->comm->world_size == 1 ? wanted : device->comm->local_rank % count;
     if (index >= count)
         lm_cuda_fail(device, "--device cuda:%d: the last visible GPU is %d; check that and CUDA_VISIBLE_DEVICES", index,
                      count - 1);
-    if (!lm_cuda_check(device, cudaGetDeviceProperties(card, index), "reading the GPU's properties")) return false;
-    if (card->major < OLDEST_MAJOR)
+    if (!lm_cuda_check(device, cudaGetDeviceProperties(properties, index), "reading the GPU's properties"))
+        return false;
+    if (properties->major < OLDEST_MAJOR)
         lm_cuda_fail(device, "%.100s has compute capability %d.%d, and %d.0 is the least; use an A100 or newer",
-                     card->name, card->major, card->minor, OLDEST_MAJOR);
+                     properties->name, properties->major, properties->minor, OLDEST_MAJOR);
     return !device->failure && lm_cuda_check(device, cudaSetDevice(index), "starting the GPU");
 }
 
@@ -117,26 +86,26 @@ static void pop_range(void) {
     nvtxRangePop();
 }
 
-static const char *open_device(lm_device *device, lm_cuda_card_id *id, const lm_comm *comm, lm_cuda_options options) {
-    struct cudaDeviceProp card;
+static const char *open_device(lm_device *device, lm_cuda_uuid *id, const lm_comm *comm, lm_cuda_options options) {
+    struct cudaDeviceProp properties;
     lm_cuda *cuda = calloc(1, sizeof *cuda);
     if (!cuda) return "out of memory while opening the GPU; free some";
     *device = (lm_device){
         .comm = comm, .state = cuda, .close = close_device, .push_range = push_range, .pop_range = pop_range};
     lm_cuda_set_sizes(device);
-    if (!choose_card(device, &card, options.card)) return device->failure;
-    memcpy(id, &card.uuid, sizeof *id);
-    snprintf(device->description, sizeof device->description, "cuda (%.100s, %.0f GiB)", card.name,
-             (double)card.totalGlobalMem / (1 << 30));
-    device->peak_flops = lm_cuda_peak_flops(card.name, card.multiProcessorCount, options);
+    if (!choose_gpu(device, &properties, options.gpu_index)) return device->failure;
+    memcpy(id, &properties.uuid, sizeof *id);
+    snprintf(device->description, sizeof device->description, "cuda (%.100s, %.0f GiB)", properties.name,
+             (double)properties.totalGlobalMem / (1 << 30));
+    device->peak_flops = lm_cuda_peak_flops(properties.name, properties.multiProcessorCount, options);
     cuda->options = options;
-    cuda->multiprocessors = card.multiProcessorCount;
+    cuda->multiprocessors = properties.multiProcessorCount;
 
     lm_cuda_check(device, cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking), "making a stream");
     cuda->host_jobs = lm_cuda_new_state(device, LM_CUDA_JOB_BYTES);
     lm_cuda_open_collectives(device);
     lm_cuda_open_memory(device);
-    lm_cuda_open_products(device);
+    lm_cuda_open_matmul(device);
     lm_cuda_open_solver(device);
     lm_cuda_open_batched_matmul(device);
     lm_install_single_jobs(device);
@@ -145,15 +114,23 @@ static const char *open_device(lm_device *device, lm_cuda_card_id *id, const lm_
     lm_cuda_install_formula(device);
     lm_cuda_install_sums(device);
     lm_cuda_install_summaries(device);
-    lm_cuda_install_factoring(device);
+    lm_cuda_install_linalg(device);
     lm_cuda_install_embedding(device);
-    lm_cuda_install_norm(device);
-    lm_cuda_install_layers(device);
-    lm_cuda_install_loss(device);
+    lm_cuda_install_rmsnorm(device);
+    lm_cuda_install_dropout(device);
+    lm_cuda_install_rope(device);
+    lm_cuda_install_swiglu(device);
+    lm_cuda_install_cross_entropy(device);
     lm_cuda_install_adam(device);
     lm_cuda_install_attention(device);
     lm_cuda_install_qk_norm(device);
-    lm_cuda_measure_memory(device);
+    measure_free_memory(device);
+    return device->failure;
+}
+
+static const char *init_nccl(lm_device *device, const lm_cuda_nccl_id *id) {
+    lm_cuda_init_nccl(device, id);
+    if (lm_cuda_of(device)->nccl) measure_free_memory(device);
     return device->failure;
 }
 
@@ -161,6 +138,6 @@ __attribute__((visibility("default"))) const lm_cuda_module lm_cuda_exports = {
     .device_bytes = sizeof(lm_device),
     .probe = probe,
     .open = open_device,
-    .make_group = lm_cuda_make_group,
-    .join_group = lm_cuda_join_group,
+    .get_nccl_id = lm_cuda_get_nccl_id,
+    .init_nccl = init_nccl,
 };

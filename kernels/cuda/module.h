@@ -1,37 +1,37 @@
 /* The CUDA back end is a shared object that the programs load on demand, and this is all that it exports. It links
- * NVIDIA's libraries and nothing else: the loader carries what the ranks must exchange. */
+ * NVIDIA's libraries and no MPI, so the loader broadcasts NCCL's id for it. */
 #pragma once
 
 #include "kernels/device.h"
 
 typedef struct {
     char bytes[128];
-} lm_cuda_group_id;
+} lm_cuda_nccl_id;
 
 typedef struct {
     int64_t words[2];
-} lm_cuda_card_id;
+} lm_cuda_uuid;
 
 typedef struct {
     lm_dtype dtype;
     bool tf32;
-    int card; /* among the visible ones, for a rank that runs alone */
+    int gpu_index; /* A rank that runs alone takes this one of the visible GPUs. */
 } lm_cuda_options;
 
-/* Each call gives NULL, or one line with the cause and the remedy. */
+/* Each function returns NULL on success, or else one line with the cause and the remedy. */
 typedef struct {
-    int64_t device_bytes; /* sizeof(lm_device), which tells a module from another build */
+    int64_t device_bytes; /* This is sizeof(lm_device), which shows a module from another build. */
 
-    /* Whether CUDA starts. `absent` tells no GPU from one that cannot be used. The loader adds the last remedy, the
-     * CPU. */
+    /* `probe` tests whether CUDA starts. *absent is true if there is no GPU, and false if one cannot be used. The
+     * loader adds the last remedy, which is the CPU. */
     const char *(*probe)(bool *absent);
-    /* Takes this rank's GPU; `card` is equal for two ranks only if they took the same. Call device->close either way.
-     */
-    const char *(*open)(lm_device *device, lm_cuda_card_id *card, const lm_comm *comm, lm_cuda_options options);
+    /* `open` takes this rank's GPU. Two ranks get the same `uuid` only if they took the same GPU. device->close must be
+     * called even after a failure. */
+    const char *(*open)(lm_device *device, lm_cuda_uuid *uuid, const lm_comm *comm, lm_cuda_options options);
 
-    /* One rank makes the id, and then all join with it. Until then, collectives do nothing. */
-    const char *(*make_group)(lm_device *device, lm_cuda_group_id *id);
-    const char *(*join_group)(lm_device *device, const lm_cuda_group_id *id);
+    /* One rank gets the id, and then all ranks initialise NCCL with it. Until then, collectives do nothing. */
+    const char *(*get_nccl_id)(lm_device *device, lm_cuda_nccl_id *id);
+    const char *(*init_nccl)(lm_device *device, const lm_cuda_nccl_id *id);
 } lm_cuda_module;
 
 #define LM_CUDA_MODULE_SYMBOL "lm_cuda_exports"

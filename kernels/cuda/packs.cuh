@@ -1,10 +1,11 @@
-/* Runs of neighbouring elements that a thread moves in 16-byte accesses, and sums over a warp. */
+/* A pack is a run of neighbouring elements that a thread moves in vectorized 16-byte accesses. This file also has the
+ * warp reductions. */
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/random.h"
 
-constexpr int PACK = 8; /* 16 bytes of a 16-bit type */
+constexpr int PACK = 8; /* This makes 16 bytes in a 16-bit type. */
 
 template <class T, int N = PACK> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) pack {
     T values[N];
@@ -26,7 +27,7 @@ template <class T, int N> static __device__ __forceinline__ pack<T, N> converted
     return result;
 }
 
-/* Gives the bits of bf16 values. `index` is the first value's r * cols + c, as in lm_rounding. */
+/* This returns the bits of bf16 values. `index` is the first value's r * cols + c, as in lm_rounding. */
 template <int N>
 static __device__ __forceinline__ pack<uint16_t, N> stochastic_round(const pack<float, N> &from,
                                                                      const lm_rounding &rounding, int64_t index) {
@@ -40,7 +41,7 @@ static __device__ __forceinline__ pack<uint16_t, N> stochastic_round(const pack<
     return result;
 }
 
-/* A pack as the built-in vectors that it is moved in; a copy of the struct itself would go element by element. */
+/* A pack is moved as these built-in vector types, since a copy of the struct itself would go element by element. */
 template <int BYTES> struct access_of;
 template <> struct access_of<1> { using type = uint8_t; };
 template <> struct access_of<2> { using type = uint16_t; };
@@ -88,7 +89,7 @@ template <class T, int N> static __device__ __forceinline__ void store(T *at, co
     }
 }
 
-/* Calls body(T()) with the compute type that `dtype` names, inside a kernel. */
+/* This calls body(T()) with the compute type that `dtype` names, inside a kernel. */
 template <class Body> static __device__ __forceinline__ void with_type(lm_dtype dtype, Body body) {
     if (dtype == LM_F32)
         body(float());
@@ -98,14 +99,15 @@ template <class Body> static __device__ __forceinline__ void with_type(lm_dtype 
         body(__half());
 }
 
-struct pack_place {
+/* A pack starts at (row, col), and its row has `left` elements from there on. */
+struct pack_coords {
     int64_t row, col, left;
 };
 
-/* Numbers the packs of a tensor, row by row. */
+/* A pack_grid numbers the packs of a tensor, row by row. */
 struct pack_grid {
     int64_t rows, cols, in_row;
-    uint64_t reciprocal; /* 2^64 / in_row, rounded down: a GPU has no instruction that divides integers */
+    uint64_t reciprocal; /* This is 2^64 / in_row, rounded down, since a GPU cannot divide integers quickly. */
     int width;
 
     pack_grid() = default;
@@ -121,7 +123,7 @@ struct pack_grid {
         return {grid_size(lm_ceil_div(count(), threads)), threads};
     }
 
-    __device__ __forceinline__ pack_place place(int64_t index) const {
+    __device__ __forceinline__ pack_coords coords(int64_t index) const {
         int64_t row = (int64_t)__umul64hi(index, reciprocal), rest = index - row * in_row;
         if (rest >= in_row) row++, rest -= in_row;
         int64_t col = rest * width;
@@ -131,7 +133,7 @@ struct pack_grid {
 
 constexpr float LOG2_E = 1.4426950408889634f;
 
-/* exp(x), as exact as a result of type T needs. */
+/* This returns exp(x), as exactly as a result of type T needs. */
 template <class T> static __device__ __forceinline__ float exp_for(float x) {
     if constexpr (sizeof(T) == sizeof(float))
         return expf(x);

@@ -55,7 +55,7 @@ template <class T, int N>
 static __global__ void __launch_bounds__(MOST_THREADS)
     qk_norm_kernel(side_job<T> q, side_job<T> k, matrix<float> cos_sin, const int32_t *positions, int half, float eps) {
     const side_job<T> job = (int)blockIdx.x < k.first_block ? q : k;
-    pack_place span = job.spans.place((int64_t)((int)blockIdx.x - job.first_block) * blockDim.y + threadIdx.y);
+    pack_coords span = job.spans.coords((int64_t)((int)blockIdx.x - job.first_block) * blockDim.y + threadIdx.y);
     bool present = span.row < job.spans.rows;
     int64_t row = present ? span.row : 0, offset = span.col * job.width;
     int first = (int)threadIdx.x * N, step = (int)blockDim.x * N, pairs = present ? job.width / 2 : 0;
@@ -150,7 +150,7 @@ static __global__ void __launch_bounds__(MOST_THREADS)
         store(partial + col, d_weight, N);
     for (int64_t top = (int64_t)((int)blockIdx.x - job.first_block) * blockDim.y; top < job.spans.count();
          top += (int64_t)job.blocks * blockDim.y, parity ^= 1) {
-        pack_place span = job.spans.place(top + threadIdx.y);
+        pack_coords span = job.spans.coords(top + threadIdx.y);
         bool present = span.row < job.spans.rows;
         int64_t row = present ? span.row : 0;
         int width = present ? job.width : 0;

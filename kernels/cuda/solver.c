@@ -58,24 +58,24 @@ int64_t lm_solver_qr_work(lm_device *device, int length, int count) {
     return lm_max(reflecting, forming);
 }
 
-/* The room was sized for the largest matrix, and cuSOLVER does not promise that a smaller one needs less. */
-static double *place_work(lm_device *device, lm_solver_room room, int64_t length) {
-    if (length <= room.length) return room.work;
+/* The workspace was sized for the largest matrix, and cuSOLVER does not promise that a smaller one needs less. */
+static double *work_pointer(lm_device *device, lm_solver_workspace w, int64_t length) {
+    if (length <= w.length) return w.work;
     if (length > LM_CUDA_SCRATCH_BYTES / (int64_t)sizeof(double))
         lm_cuda_fail(device,
                      "cuSOLVER asks for %" PRId64 " values of workspace where %" PRId64
                      " were planned; build with another release of CUDA, and report this line",
-                     length, room.length);
+                     length, w.length);
     return lm_cuda_of(device)->scratch;
 }
 
 /* syevdx could leave out the vectors that an SVD does not need, but it returns their count to the host, which may take
  * a wait. The batched routines have no deterministic mode. */
-void lm_solver_eigh(lm_device *device, double *a, double *values, int side, lm_solver_room room) {
+void lm_solver_eigh(lm_device *device, double *a, double *values, int side, lm_solver_workspace w) {
     int work_length = (int)lm_solver_eigen_work(device, side);
-    double *work = place_work(device, room, work_length);
+    double *work = work_pointer(device, w, work_length);
     SOLVER(device, cusolverDnDsyevd, solver_of(device), CUSOLVER_EIG_MODE_VECTOR, CUBLAS_FILL_MODE_LOWER, side, a, side,
-           values, work, work_length, room.info);
+           values, work, work_length, w.info);
 }
 
 lm_solver_failure *lm_solver_failure_on_device(const lm_device *device) {
@@ -102,27 +102,27 @@ void lm_solver_check_failure_copy(lm_device *device) {
 }
 
 /* For these two, `info` only repeats what the status says. */
-void lm_solver_reflect(lm_device *device, double *a, double *tau, int length, int count, lm_solver_room room) {
+void lm_solver_geqrf(lm_device *device, double *a, double *tau, int length, int count, lm_solver_workspace w) {
     int work_length = (int)lm_solver_qr_work(device, length, count);
-    double *work = place_work(device, room, work_length);
-    SOLVER(device, cusolverDnDgeqrf, solver_of(device), length, count, a, length, tau, work, work_length, room.info);
+    double *work = work_pointer(device, w, work_length);
+    SOLVER(device, cusolverDnDgeqrf, solver_of(device), length, count, a, length, tau, work, work_length, w.info);
 }
 
-void lm_solver_form_q(lm_device *device, double *a, const double *tau, int length, int count, lm_solver_room room) {
+void lm_solver_orgqr(lm_device *device, double *a, const double *tau, int length, int count, lm_solver_workspace w) {
     int work_length = (int)lm_solver_qr_work(device, length, count);
-    double *work = place_work(device, room, work_length);
+    double *work = work_pointer(device, w, work_length);
     SOLVER(device, cusolverDnDorgqr, solver_of(device), length, count, count, a, length, tau, work, work_length,
-           room.info);
+           w.info);
 }
 
-void lm_solver_product(lm_device *device, double *c, int leading, int rows, int cols, int depth, lm_solver_operand a,
-                       lm_solver_operand b, double alpha, double beta) {
+void lm_solver_gemm(lm_device *device, double *c, int leading, int rows, int cols, int depth, lm_solver_operand a,
+                    lm_solver_operand b, double alpha, double beta) {
     BLAS(device, cublasDgemm, lm_cuda_blas(device), a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
          b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, rows, cols, depth, &alpha, a.data, a.leading, b.data, b.leading,
          &beta, c, leading);
 }
 
-void lm_solver_divide(lm_device *device, double *b, const double *r, int leading, int side) {
+void lm_solver_trsm(lm_device *device, double *b, const double *r, int leading, int side) {
     const double one = 1;
     BLAS(device, cublasDtrsm, lm_cuda_blas(device), CUBLAS_SIDE_LEFT, CUBLAS_FILL_MODE_UPPER, CUBLAS_OP_N,
          CUBLAS_DIAG_NON_UNIT, side, side, &one, r, leading, b, side);
@@ -149,7 +149,7 @@ void lm_cuda_open_solver(lm_device *device) {
     SOLVER(device, cusolverDnSetDeterministicMode, handles->solver, CUSOLVER_DETERMINISTIC_RESULTS);
 #endif
     BLAS(device, cublasCreate, &handles->blas);
-    BLAS(device, cublasSetStream, handles->blas, cuda->stream); /* this resets the workspace, so it comes first */
+    BLAS(device, cublasSetStream, handles->blas, cuda->stream); /* This resets the workspace, so it comes first. */
     BLAS(device, cublasSetWorkspace, handles->blas, cuda->scratch, LM_CUDA_SCRATCH_BYTES);
 }
 

@@ -1,4 +1,4 @@
-/* Dense fp64 algebra through cuSOLVER and cuBLAS, on column-major matrices in device memory. */
+/* These functions wrap the fp64 routines of cuSOLVER and cuBLAS, on column-major matrices in device memory. */
 #pragma once
 
 #include "kernels/cuda/internal.h"
@@ -7,15 +7,15 @@
 extern "C" {
 #endif
 
-/* Returns the cuBLAS handle, which works on the computing stream and has the scratch as its workspace. */
+/* This returns the cuBLAS handle, which works on the compute stream and has the scratch as its workspace. */
 struct cublasContext *lm_cuda_blas(const lm_device *device);
 
-/* What cuSOLVER may use beside a call's operands. */
+/* cuSOLVER may use this memory beside a call's operands. */
 typedef struct {
-    double *work; /* on a 256-byte boundary */
+    double *work; /* This starts on a 256-byte boundary. */
     int64_t length;
     int32_t *info;
-} lm_solver_room;
+} lm_solver_workspace;
 
 typedef struct {
     const double *data;
@@ -23,14 +23,14 @@ typedef struct {
     bool transposed;
 } lm_solver_operand;
 
-/* The lengths of work that the calls below ask for. */
+/* These return the doubles of workspace that the calls below need. */
 int64_t lm_solver_eigen_work(lm_device *device, int side);
 int64_t lm_solver_qr_work(lm_device *device, int length, int count);
 
 /* The columns of a[side, side], which is symmetric and finite and is read from its lower triangle, become its
  * eigenvectors, and values[side] its eigenvalues in ascending order. If the solver does not converge, *room.info is not
  * 0 and both are garbage. The host does not read *room.info, since that would be a wait for the device. */
-void lm_solver_eigh(lm_device *device, double *a, double *values, int side, lm_solver_room room);
+void lm_solver_eigh(lm_device *device, double *a, double *values, int side, lm_solver_workspace w);
 
 /* This describes the first eigendecomposition that did not converge. Until one fails, `info` is 0. */
 typedef struct {
@@ -39,22 +39,22 @@ typedef struct {
 
 /* A failure reaches the host in three steps, of which none waits. A kernel writes it to the device memory that the
  * first function returns. The second queues a copy of it, after an operation's last eigendecomposition. The third
- * follows every wait for the computing stream, and fails the device if the copy holds a failure. */
+ * follows every wait for the compute stream, and fails the device if the copy holds a failure. */
 lm_solver_failure *lm_solver_failure_on_device(const lm_device *device);
 void lm_solver_queue_failure_copy(lm_device *device);
 void lm_solver_check_failure_copy(lm_device *device);
 
-/* Householder QR of a[length, count]: the first leaves r in the upper triangle and the reflectors below it and in
- * tau[count], and the second makes q from those. */
-void lm_solver_reflect(lm_device *device, double *a, double *tau, int length, int count, lm_solver_room room);
-void lm_solver_form_q(lm_device *device, double *a, const double *tau, int length, int count, lm_solver_room room);
+/* These two make the Householder QR of a[length, count]. geqrf leaves r in the upper triangle, and the reflectors below
+ * it and in tau[count]. orgqr makes q from those. */
+void lm_solver_geqrf(lm_device *device, double *a, double *tau, int length, int count, lm_solver_workspace w);
+void lm_solver_orgqr(lm_device *device, double *a, const double *tau, int length, int count, lm_solver_workspace w);
 
-/* c[rows, cols] = alpha * a b + beta * c */
-void lm_solver_product(lm_device *device, double *c, int leading, int rows, int cols, int depth, lm_solver_operand a,
-                       lm_solver_operand b, double alpha, double beta);
+/* This sets c[rows, cols] = alpha * a b + beta * c. */
+void lm_solver_gemm(lm_device *device, double *c, int leading, int rows, int cols, int depth, lm_solver_operand a,
+                    lm_solver_operand b, double alpha, double beta);
 
-/* b[side, side] = r^-1 b, for the upper triangle r. */
-void lm_solver_divide(lm_device *device, double *b, const double *r, int leading, int side);
+/* This sets b[side, side] = r^-1 b, for the upper triangle r. */
+void lm_solver_trsm(lm_device *device, double *b, const double *r, int leading, int side);
 
 #ifdef __cplusplus
 }

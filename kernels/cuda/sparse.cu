@@ -1,4 +1,4 @@
-/* Gather and scatter between dense matrices and lists of their entries, with a thread for each listed entry. */
+/* These kernels gather from dense matrices and scatter-add into them, with a thread for each listed entry. */
 #include "kernels/cuda/jobs.cuh"
 
 constexpr int THREADS = 256;
@@ -20,7 +20,7 @@ static __global__ void __launch_bounds__(THREADS) sparse_kernel(const __grid_con
     if (i >= job.count) return;
     float *entry = nullptr;
     if (job.indices[i] >= 0) {
-        pack_place at = job.shape.place(job.indices[i]);
+        pack_coords at = job.shape.coords(job.indices[i]);
         entry = job.dense[at.row] + at.col;
     }
     if (GATHERS)

@@ -1,11 +1,11 @@
-/* Sums, norms and largest magnitudes of a tensor, its rows or its columns, in fp64. Where the results are too few to
- * fill a card, each is cut into parts, which a second kernel joins. The parts depend on the shape alone.
- * Each of the two kernels serves a whole list of jobs. */
+/* These kernels reduce a tensor, its rows or its columns to sums, norms or largest magnitudes, in fp64. Where the
+ * results are too few to fill a GPU, each is cut into parts, which a second kernel joins. The parts depend on the shape
+ * alone. Each of the two kernels serves a whole list of jobs. */
 #include "kernels/cuda/jobs.cuh"
 
 constexpr int THREADS = 256;
-constexpr int BATCH = 4;                  /* loads that a thread has under way */
-constexpr int64_t BUSY_THREADS = 1 << 17; /* enough for any card's bandwidth */
+constexpr int BATCH = 4;                  /* A thread has this many loads in flight. */
+constexpr int64_t BUSY_THREADS = 1 << 17; /* These saturate any GPU's memory bandwidth. */
 constexpr int64_t MOST_PARTS = 2048;
 
 template <class T> constexpr int WIDTH = 16 / sizeof(T);
@@ -16,8 +16,8 @@ struct summary_job {
     lm_tensor x;
     pack_grid shape;
     bool of_columns;
-    int64_t packs;         /* that each result covers, unless it is a column's: those of a row, or all */
-    int lanes, join_lanes; /* threads for each part of such a result, and for joining any result's parts */
+    int64_t packs;         /* A row's result, or the whole tensor's, covers this many packs. */
+    int lanes, join_lanes; /* These threads reduce one part of such a result, and join any result's parts. */
     float *out;
     int64_t count, out_stride, parts;
     double *partials; /* [count, parts] */
@@ -30,7 +30,7 @@ struct summary_job {
         return summary == LM_LARGEST_MAGNITUDE ? fmax(total, fabs(x)) : total + x * (summary == LM_NORM ? x : 1);
     }
 
-    /* Over each run of `lanes` lanes, a power of two. */
+    /* This reduces over each run of `lanes` lanes, which is a power of two. */
     __device__ __forceinline__ double over_lanes(double total, int lanes) const {
         for (int distance = lanes / 2; distance > 0; distance /= 2)
             total = joined(total, __shfl_xor_sync(ALL_LANES, total, distance));
@@ -58,7 +58,7 @@ template <class T> static __device__ __forceinline__ void summarize_runs(const s
 #pragma unroll
         for (int b = 0; b < BATCH; b++) {
             int64_t own = next + b * step;
-            pack_place at = own < s.packs ? s.shape.place(index * s.packs + own) : pack_place{};
+            pack_coords at = own < s.packs ? s.shape.coords(index * s.packs + own) : pack_coords{};
             values[b] = load<WIDTH<T>>(x[at.row] + at.col, at.left);
         }
 #pragma unroll
@@ -72,7 +72,7 @@ template <class T> static __device__ __forceinline__ void summarize_runs(const s
 /* A thread takes one pack of columns in every `parts`-th row. */
 template <class T> static __device__ __forceinline__ void summarize_columns(const summary_job &s, int64_t thread) {
     const matrix<T> x = {static_cast<T *>(s.x.data), s.x.stride};
-    pack_place at = s.shape.place(thread);
+    pack_coords at = s.shape.coords(thread);
     if (at.row >= s.parts) return;
     double totals[WIDTH<T>] = {};
     for (int64_t row = at.row; row < s.shape.rows; row += BATCH * s.parts) {
@@ -119,7 +119,7 @@ static int lanes_for(int64_t terms) {
     return lanes;
 }
 
-/* With `threads` for one part of every result, each of which would otherwise make `loads` loads. */
+/* This chooses the number of parts. Without a cut, `threads` threads would each make `loads` loads. */
 static int64_t parts_for(int64_t threads, int64_t loads) {
     return lm_max(1, lm_min(lm_min(BUSY_THREADS / lm_max(threads, 1), MOST_PARTS), loads / BATCH / 4));
 }
@@ -142,7 +142,7 @@ static summary_job job_for(const lm_summary_job &given) {
     return s;
 }
 
-/* A pair of launches takes as many jobs as the scratch memory has room for the partial sums of. */
+/* A pair of launches takes as many jobs as have their partial sums fit in the scratch memory. */
 static void multi_summarize(lm_device *device, const lm_summary_job *jobs, int64_t count) {
     constexpr int64_t MOST_PARTIALS = LM_CUDA_SCRATCH_BYTES / sizeof(double);
     static_assert(BUSY_THREADS * PACK <= MOST_PARTIALS);

@@ -1,11 +1,11 @@
-/* Sums of many tensors in fp64, in two launches: one for the parts of them all, and one that adds each one's parts to
- * its total. A tensor's parts depend on its shape alone. */
+/* Many tensors are summed in fp64 in two launches. The first sums the parts of them all, and the second adds each
+ * tensor's parts to its total. A tensor's parts depend on its shape alone. */
 #include "kernels/cuda/packs.cuh"
 
 constexpr int THREADS = 256;
-constexpr int FLOATS = 4; /* in 16 bytes */
+constexpr int FLOATS = 4; /* This many make 16 bytes. */
 constexpr int PART_PACKS = 8 * THREADS, MOST_PARTS = 4096;
-constexpr int JOBS_A_LAUNCH = 56; /* they are its arguments, which may have 4 KiB */
+constexpr int JOBS_A_LAUNCH = 56; /* The jobs are kernel arguments, which may have 4 KiB. */
 
 struct sum_job {
     double *total;
@@ -21,7 +21,7 @@ struct sum_jobs {
     int count;
 };
 
-/* In thread 0. */
+/* Only thread 0 gets the sum. */
 static __device__ __forceinline__ double block_sum(double value) {
     __shared__ double warps[THREADS / WARP];
     value = warp_sum(value);
@@ -32,7 +32,7 @@ static __device__ __forceinline__ double block_sum(double value) {
     return value;
 }
 
-/* Every card from sm_80 on holds six such blocks in a multiprocessor. */
+/* Every GPU from sm_80 on holds six such blocks in a multiprocessor. */
 static __global__ void __launch_bounds__(THREADS, 6) partial_sums_kernel(double *partials, sum_jobs jobs) {
     int own = jobs.count - 1;
     while (jobs.list[own].first_part > (int)blockIdx.x)
@@ -41,7 +41,7 @@ static __global__ void __launch_bounds__(THREADS, 6) partial_sums_kernel(double 
     double sum = 0;
     for (int64_t index = ((int64_t)blockIdx.x - job.first_part) * THREADS + threadIdx.x; index < job.shape.count();
          index += (int64_t)job.parts * THREADS) {
-        pack_place at = job.shape.place(index);
+        pack_coords at = job.shape.coords(index);
         pack<float, FLOATS> values = load<FLOATS>(job.x[at.row] + at.col, at.left);
 #pragma unroll
         for (int k = 0; k < FLOATS; k++)

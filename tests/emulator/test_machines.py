@@ -47,7 +47,7 @@ def test_the_plan_counts_whole_pages(small, tmp_path):
 
 @pytest.mark.parametrize("setting", ["CUDA_VISIBLE_DEVICES=5,2", "CUDA_VISIBLE_DEVICES=$rank"])
 def test_ranks_see_all_cards_or_one_each(setting):
-    arguments = ["--self_test", "--self_test_only", "sums for all", "--device", "cuda"]
+    arguments = ["--self_test", "--self_test_only", "all-reduce", "--device", "cuda"]
     assert "passed on 2 x cuda" in run("lm-train", *arguments, ranks=2, prefix=on_each_rank(setting)).stdout
 
 
@@ -110,7 +110,7 @@ def test_ranks_that_were_given_different_devices_are_refused():
 
 def test_the_checks_module_for_a_shared_card_wraps_the_real_one():
     """The stand-in for NCCL knows no hosts, so on one card the refusal is NCCL's, and no longer lm-train's."""
-    arguments = ["--self_test", "--self_test_only", "sums for all", "--device", "cuda"]
+    arguments = ["--self_test", "--self_test_only", "all-reduce", "--device", "cuda"]
 
     def wrapped(devices):
         words = emulated.prefix(module=BUILD / "tests/gpu/shared-card.so", devices=devices)

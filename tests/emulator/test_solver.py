@@ -9,7 +9,7 @@ from support.programs import ENVIRONMENT, command, run
 from support.small_run import metrics
 
 GALORE = {"optimizer": "galore_adamw", "rank": 4, "update_proj_gap": 2, "total_batch_size": 2, "max_length": 8}
-CALLS = {"factoring, singular vectors, odd": 5, "factoring, eigh, odd": 4}  # the jobs in each case's one call
+CALLS = {"linalg, singular vectors, odd": 5, "linalg, eigh, odd": 4}  # the jobs in each case's one call
 STATUS_BYTES = 8
 
 
@@ -50,8 +50,8 @@ def test_later_jobs_that_converge_do_not_hide_an_earlier_failure(case, side):
 
 
 def test_the_solver_s_verdict_on_a_matrix_of_zeros_is_ignored():
-    self_test("factoring, eigh of zeros", failing_eigh=1)
-    self_test("factoring, eigh of zeros", failing_eigh=4, status=1)
+    self_test("linalg, eigh of zeros", failing_eigh=1)
+    self_test("linalg, eigh of zeros", failing_eigh=4, status=1)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -58,7 +58,7 @@ def test_it_has_what_the_benchmark_reads(root, tmp_path):
 def leave_two_sources(folder):
     """nvcc takes minutes over the real kernels."""
     for path in [*folder.glob("*.c"), *folder.glob("*.cu")]:
-        if path.name != "cards.c":
+        if path.name != "peak_flops.c":
             path.unlink()
     (folder / "clear.cu").write_text("__global__ void clear(float *x) { *x = 0; }\n")
 
@@ -83,11 +83,11 @@ def test_a_rebuild_compiles_what_changed_and_shows_errors(root, tmp_path):
     assert re.search(f"nothing was checked: ({once_loaded})", log)
 
     (sources / "added.h").write_text("\n")
-    with open(sources / "cards.c", "a") as file:
+    with open(sources / "peak_flops.c", "a") as file:
         file.write('#include "kernels/cuda/added.h"\n')
-    assert rebuild(status=2)[1] == {"cards.c"}
+    assert rebuild(status=2)[1] == {"peak_flops.c"}
     (sources / "added.h").write_text("#error planted\n")
-    assert rebuild(status=1)[1] == {"cards.c"}
+    assert rebuild(status=1)[1] == {"peak_flops.c"}
     assert results_in(report) == {"rebuild": "FAILED"} and "#error planted" in report.read_text()
 
 

@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "common/base/memory.h"
-#include "kernels/cuda/cards.h"
+#include "kernels/cuda/peak_flops.h"
 #include "tests/support/token_data.h"
 #include "train/run.h"
 #include "train/train_step.h"

@@ -1,9 +1,9 @@
-/* Adam's step, with fp32 and with 8-bit moments. */
+/* These loops specify Adam's step, with fp32 and with 8-bit moments. */
 #include "kernels/cpu/reference/reference.h"
 
 #include "kernels/codebook.h"
 
-/* Moves one element's moments, and stores its weight. */
+/* This updates one element's moments, and stores its new weight. */
 static void step_element(const lm_adam_job *job, int64_t r, int64_t c, double gradient, float *m, float *v) {
     double g = job->gradient_scale * gradient;
     *m = (float)(job->beta1 * *m + (1 - job->beta1) * g);

@@ -1,4 +1,4 @@
-/* Every operation as plain loops: the specification. Clarity counts here, and speed does not. */
+/* The reference device specifies every operation in plain loops. Clarity counts here, and speed does not. */
 #pragma once
 
 #include "kernels/cpu/internal.h"
@@ -37,7 +37,6 @@ static inline void add(lm_tensor t, int64_t row, int64_t col, double value) {
     for (int64_t r = 0; (r) < (t).rows; (r)++)                                                                         \
         for (int64_t c = 0; (c) < (t).cols; (c)++)
 
-void lm_reference_install_algebra(lm_device *device);
-void lm_reference_install_factoring(lm_device *device);
-void lm_reference_install_model(lm_device *device);
+void lm_reference_install_linalg(lm_device *device);
+void lm_reference_install_model_ops(lm_device *device);
 void lm_reference_install_adam(lm_device *device);

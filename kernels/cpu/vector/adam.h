@@ -1,4 +1,4 @@
-/* Adam's step with fp32 and with 8-bit moments, for the table in row_kernels.c. */
+/* This file has Adam's step with fp32 and with 8-bit moments, for the table in row_kernels.c. */
 #pragma once
 
 #include <float.h>
@@ -12,9 +12,9 @@ static vec flush_subnormal(vec x) {
     return choose((x < FLT_MIN) & (x > -FLT_MIN), splat(0), x);
 }
 
-enum { ADAM_RUN = 512 }; /* elements of a bf16 tensor that are widened at a time, in the first-level cache */
+enum { ADAM_RUN = 512 }; /* This many elements of a bf16 tensor are widened at a time, in the L1 cache. */
 
-/* Steps n elements from (row, col) onwards, whose weights and moments are in fp32 arrays. */
+/* This steps n elements from (row, col) onwards, whose weights and moments are in fp32 arrays. */
 static void adam_run(const lm_adam_job *job, int64_t row, int64_t col, float *weights, float *ms, float *vs,
                      const float *gradients, int64_t n) {
     const float gradient_scale = (float)job->gradient_scale, beta2 = (float)job->beta2, decay = (float)job->decay;
@@ -35,7 +35,7 @@ static void adam_run(const lm_adam_job *job, int64_t row, int64_t col, float *we
     }
 }
 
-/* Gives n elements from (row, col) onwards in fp32: in the tensor itself, or widened into `buffer`. */
+/* This returns n elements from (row, col) onwards in fp32: in the tensor itself, or widened into `buffer`. */
 static float *open_run(float *buffer, lm_tensor t, int64_t row, int64_t col, int64_t n) {
     void *start = lm_element(t, row, col);
     if (t.dtype == LM_F32) return start;
@@ -89,21 +89,21 @@ static void fill_code_draws(float *restrict draws, const lm_rounding *rounding, 
     }
 }
 
-/* Replaces the moments by their codes, and returns the scale. */
+/* This quantizes the moments into their codes in place, and returns the block's scale. */
 static float encode(float *moments, const float *draws, const lm_coding *coding, int64_t n) {
     const lm_code_curve curve = coding->curve;
-    vec largest = {0}, zero = splat((float)lm_zero_code(coding->is_signed)), top = splat(curve.top_rank);
+    vec largest = {0}, zero = splat((float)lm_zero_code(coding->is_signed)), top = splat(curve.top_level);
     for (int64_t i = 0; i < n; i += LANES)
         largest = vec_max(vec_abs(load(moments + i, n - i)), largest);
     float scale = max_of_lanes(largest), inverse = lm_inverse_scale(scale);
     for (int64_t i = 0; i < n; i += LANES) {
-        vec x = load(moments + i, n - i), magnitude = vec_abs(x) * inverse, rank = top;
+        vec x = load(moments + i, n - i), magnitude = vec_abs(x) * inverse, level = top;
         for (int line = 0; line < LM_CODE_LINES; line++)
-            rank = vec_min(magnitude * curve.slopes[line] + curve.offsets[line], rank);
-        rank = vec_max((magnitude - 1) * curve.top_slope + top, rank);
-        rank = vec_min(rank + load(draws + i, n - i), top);
-        rank = __builtin_convertvector(__builtin_convertvector(rank, vec_mask), vec);
-        vec code = choose(x < 0, vec_max(zero - rank, splat(0)), vec_max(zero + rank, splat(LM_LOWEST_V_CODE)));
+            level = vec_min(magnitude * curve.slopes[line] + curve.offsets[line], level);
+        level = vec_max((magnitude - 1) * curve.top_slope + top, level);
+        level = vec_min(level + load(draws + i, n - i), top);
+        level = __builtin_convertvector(__builtin_convertvector(level, vec_mask), vec);
+        vec code = choose(x < 0, vec_max(zero - level, splat(0)), vec_max(zero + level, splat(LM_LOWEST_V_CODE)));
         store(moments + i, code, n - i);
     }
     return scale;
@@ -114,8 +114,8 @@ static void store_codes(uint8_t *restrict codes, const float *values, int64_t n)
         codes[i] = (uint8_t)values[i];
 }
 
-/* The elements of t from `first`, in row-major order, up to `end` or to the end of their row. */
-static lm_tensor stretch(lm_tensor t, int64_t first, int64_t end) {
+/* This views the elements of t from row-major index `first` up to `end` or to the end of their row. */
+static lm_tensor row_segment(lm_tensor t, int64_t first, int64_t end) {
     int64_t col = first % t.cols;
     return lm_cols(lm_rows(t, first / t.cols, 1), col, lm_min(end - first, t.cols - col));
 }
@@ -129,7 +129,7 @@ static void adam_8bit(const lm_adam_8bit_job *job, int64_t block, const lm_codin
     _Alignas(vec) float buffer[LM_LARGEST_CODE_BLOCK];
     for (int64_t at = first, n; at < end; at += n) {
         int64_t row = at / whole->weight.cols, col = at % whole->weight.cols;
-        n = stretch(whole->weight, at, end).cols;
+        n = row_segment(whole->weight, at, end).cols;
         float *weights = open_run(buffer, whole->weight, row, col, n), *ms = m + (at - first), *vs = v + (at - first);
         decode(ms, lm_element(whole->m, row, col), m_coding, *m_scale, n);
         decode(vs, lm_element(whole->v, row, col), v_coding, *v_scale, n);
@@ -142,9 +142,9 @@ static void adam_8bit(const lm_adam_8bit_job *job, int64_t block, const lm_codin
     fill_code_draws(buffer, &whole->v_rounding, first, end - first);
     *v_scale = encode(v, buffer, v_coding, end - first);
     for (int64_t at = first, n; at < end; at += n) {
-        lm_tensor m_codes = stretch(whole->m, at, end);
+        lm_tensor m_codes = row_segment(whole->m, at, end);
         n = m_codes.cols;
         store_codes(m_codes.data, m + (at - first), n);
-        store_codes(stretch(whole->v, at, end).data, v + (at - first), n);
+        store_codes(row_segment(whole->v, at, end).data, v + (at - first), n);
     }
 }

@@ -1,5 +1,5 @@
-/* Rows of LM_ELEMENT, the type that this file is compiled for, read and written as vectors of floats.
- * The conversions equal those of kernels/dtype.h, but for the payload of an fp16 NaN. */
+/* These functions read and write rows of LM_ELEMENT, the type that this file is compiled for, as vectors of floats. The
+ * conversions equal those of kernels/dtype.h, but for the payload of an fp16 NaN. */
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
@@ -97,7 +97,7 @@ static inline void store_halves(uint16_t *p, vec_halves halves, int64_t left) {
         p[i] = halves[i];
 }
 
-/* As load and store, from element `at` of the row onwards. */
+/* These are `load` and `store` for a row of any float type, from its element `at` onwards. */
 static inline vec get_as(lm_dtype dtype, const void *row, int64_t at, int64_t left) {
     if (dtype == LM_F32) return load((const float *)row + at, left);
     vec_halves halves = load_halves((const uint16_t *)row + at, left);
@@ -111,8 +111,8 @@ static inline void put_as(lm_dtype dtype, void *row, int64_t at, vec x, int64_t 
         store_halves((uint16_t *)row + at, dtype == LM_BF16 ? to_bf16(x) : to_f16(x), left);
 }
 
-/* Stores x[n] from element (row, col) of a bf16 tensor onwards, within that row. The compiler vectorises the inner
- * loop. */
+/* This stores x[n] with stochastic rounding, from element (row, col) of a bf16 tensor onwards and within that row. The
+ * compiler vectorises the inner loop. */
 static inline void put_stochastically(lm_tensor t, const lm_rounding *rounding, int64_t row, int64_t col,
                                       const float *restrict x, int64_t n) {
     uint16_t *restrict y = (uint16_t *)t.data + row * t.stride + col;
@@ -129,7 +129,7 @@ static inline vec get(const void *row, int64_t at, int64_t left) {
     return get_as(ELEMENT, row, at, left);
 }
 
-/* As get, with `filler` past the end. */
+/* This is `get` with `filler` in the lanes past the end. */
 static inline vec get_or(const void *row, int64_t at, int64_t left, float filler) {
     return left >= LANES ? get(row, at, LANES) : choose(first_lanes(left), get(row, at, left), splat(filler));
 }

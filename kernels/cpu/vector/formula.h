@@ -1,5 +1,5 @@
-/* The interpreter of formulas, for the table in row_kernels.c. Each instruction runs over a tile, which is large enough
- * to pay for decoding it, and small enough that the registers stay in the first-level cache. */
+/* This is the interpreter of formulas, for the table in row_kernels.c. Each instruction runs over a tile, which is
+ * large enough to pay for decoding it, and small enough that the registers stay in the L1 cache. */
 #pragma once
 
 #include "kernels/cpu/vector/elements.h"
@@ -7,7 +7,7 @@
 
 enum { TILE_VECTORS = 16, TILE_COLS = TILE_VECTORS * LANES, TILE_PREFETCH_BYTES = 1024, CACHE_LINE = 64 };
 
-/* Part of one row, or several short rows. In a register, each row starts a new vector. */
+/* A tile is part of one row, or several short rows. In a register, each row starts a new vector. */
 typedef struct {
     int64_t row, col, rows, cols;
 } tile;
@@ -46,7 +46,7 @@ static inline __attribute__((always_inline)) void move_as(lm_dtype dtype, bool s
     }
 }
 
-/* Between a register and a tensor, by loops that are compiled for each type. */
+/* This copies between a register and a tensor, by loops that are compiled for each type. */
 static inline __attribute__((always_inline)) void move(bool stores, vec *values, const lm_tensor *t, tile at) {
     if (t->dtype == LM_F32)
         move_as(LM_F32, stores, values, t, at);
@@ -76,7 +76,7 @@ static inline vec one_where(vec_mask mask) {
     return choose(mask, splat(1), splat(0));
 }
 
-/* Always over a whole register, so that the loop is unrolled. */
+/* The loop always covers a whole register, so that it is unrolled. */
 #define FOR_TILE(expression) _Pragma("GCC unroll 16") for (int k = 0; k < TILE_VECTORS; k++) out[k] = (expression)
 
 static inline void operate(lm_operation operation, vec *out, const vec *a, const vec *b, const vec *c) {

@@ -4,7 +4,7 @@
 #include "kernels/cpu/vector/dropout.h"
 #include "kernels/cpu/vector/elements.h"
 #include "kernels/cpu/vector/formula.h"
-#include "kernels/cpu/vector/one_row.h"
+#include "kernels/cpu/vector/gemv.h"
 #include "kernels/cpu/vector/qk_norm.h"
 
 static void widen(lm_tensor wide, lm_tensor x) {
@@ -106,7 +106,7 @@ static void fill_uniform(void *x, uint64_t key, int64_t first_draw, double offse
 }
 
 static double exp_sum(float *out, const void *x, float shift, int64_t n) {
-    enum { RUN = 32 * LANES }; /* short fp32 sums, so that a vocabulary's small terms are not lost */
+    enum { RUN = 32 * LANES }; /* Short fp32 sums do not lose a large vocabulary's small terms. */
     double total = 0;
     for (int64_t first = 0; first < n; first += RUN) {
         vec sum = {0};
@@ -138,33 +138,33 @@ static float cross_entropy(void *logits, int64_t target, float gradient_scale, i
     return (float)(log(sum) - target_score[0]);
 }
 
-static float rmsnorm(void *y, const void *s, const void *gain, float eps, int64_t n) {
+static float rmsnorm(void *y, const void *s, const void *weight, float eps, int64_t n) {
     float inv_rms = 1 / sqrtf(dot(s, s, n) / (float)n + eps);
     for (int64_t i = 0; i < n; i += LANES)
-        put(y, i, get(s, i, n - i) * inv_rms * get(gain, i, n - i), n - i);
+        put(y, i, get(s, i, n - i) * inv_rms * get(weight, i, n - i), n - i);
     return inv_rms;
 }
 
-static void rmsnorm_backward(void *d_s, const void *d_y, const void *s, const void *gain, float inv_rms, bool adds,
+static void rmsnorm_backward(void *d_s, const void *d_y, const void *s, const void *weight, float inv_rms, bool adds,
                              int64_t n) {
     vec sum = {0};
     for (int64_t i = 0; i < n; i += LANES)
-        sum += get(d_y, i, n - i) * get(gain, i, n - i) * get(s, i, n - i);
+        sum += get(d_y, i, n - i) * get(weight, i, n - i) * get(s, i, n - i);
     float along_s = sum_of_lanes(sum) * inv_rms * inv_rms / (float)n;
     for (int64_t i = 0; i < n; i += LANES) {
-        vec across = get(d_y, i, n - i) * get(gain, i, n - i) - get(s, i, n - i) * along_s;
+        vec across = get(d_y, i, n - i) * get(weight, i, n - i) - get(s, i, n - i) * along_s;
         put(d_s, i, (adds ? get(d_s, i, n - i) : splat(0)) + across * inv_rms, n - i);
     }
 }
 
-static void gain_gradient(float *d_gain, lm_tensor d_y, lm_tensor s, const float *inv_rms) {
-    enum { RUN = 16 }; /* rows summed in a register: fewer stores, and less rounding */
+static void rmsnorm_weight_gradient(float *d_weight, lm_tensor d_y, lm_tensor s, const float *inv_rms) {
+    enum { RUN = 16 }; /* Summing this many rows in a register saves stores and roundings. */
     for (int64_t first = 0; first < s.rows; first += RUN)
         for (int64_t i = 0, left = s.cols; left > 0; i += LANES, left -= LANES) {
             vec sum = {0};
             for (int64_t r = first; r < lm_min(s.rows, first + RUN); r++)
                 sum += get(d_y.data, r * d_y.stride + i, left) * (get(s.data, r * s.stride + i, left) * inv_rms[r]);
-            store(d_gain + i, load(d_gain + i, left) + sum, left);
+            store(d_weight + i, load(d_weight + i, left) + sum, left);
         }
 }
 
@@ -214,7 +214,7 @@ const lm_row_kernels LM_ROW_KERNELS = {
     .dropout = dropout,
     .rmsnorm = rmsnorm,
     .rmsnorm_backward = rmsnorm_backward,
-    .gain_gradient = gain_gradient,
+    .rmsnorm_weight_gradient = rmsnorm_weight_gradient,
     .rope = rope,
     .qk_norm = qk_norm,
     .qk_norm_backward = qk_norm_backward,

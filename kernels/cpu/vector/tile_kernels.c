@@ -5,7 +5,7 @@
 
 #define INLINED static inline __attribute__((always_inline))
 
-/* The sums of a block of a product take three quarters of the vector registers. */
+/* The accumulators of a matmul's block take three quarters of the vector registers. */
 #if defined(__AVX512F__) || defined(__aarch64__)
 enum { BLOCK_VECTORS = 4 };
 #else
@@ -41,7 +41,7 @@ typedef struct {
     bool adds;
 } block;
 
-/* last_lanes: of the last vector. */
+/* The last of the `vectors` has only `last_lanes` lanes. */
 INLINED void multiply_block(const block *x, int64_t first_row, int rows, int vectors, int64_t last_lanes) {
     const float *a = x->a + first_row * x->a_row_step, *b = x->b;
     float *c = x->c + first_row * x->c_stride;
@@ -81,7 +81,7 @@ INLINED void multiply_columns(block x, int64_t rows, int vectors, int64_t last_l
         multiply_block(&x, r, 1, vectors, last_lanes);
 }
 
-static void product(lm_tensor c, lm_tensor a, lm_tensor b, lm_product how) {
+static void matmul(lm_tensor c, lm_tensor a, lm_tensor b, lm_product how) {
     assert(a.dtype == LM_F32 && b.dtype == LM_F32 && c.dtype == LM_F32);
     assert(!how.transpose_b && (how.beta == 0 || how.beta == 1));
     block x = {.a = a.data,
@@ -107,35 +107,35 @@ static void product(lm_tensor c, lm_tensor a, lm_tensor b, lm_product how) {
     }
 }
 
-/* `hidden` in the lanes of the queries that come before the key. */
+/* The causal mask puts `hidden` in the lanes of the queries that come before the key. */
 INLINED vec seen_or(vec x, int64_t queries_before_key, float hidden) {
     return queries_before_key <= 0 ? x : choose(first_lanes(queries_before_key), splat(hidden), x);
 }
 
-static void softmax(lm_tensor scores, int64_t lead, float *highest, float *sums, float *kept) {
+static void online_softmax(lm_tensor scores, int64_t lead, float *row_max, float *row_sum, float *rescale) {
     for (int64_t j = 0; j < scores.cols; j += LANES) {
-        vec before = load(highest + j, LANES), top = before, sum = {0};
+        vec old_max = load(row_max + j, LANES), new_max = old_max, sum = {0};
         for (int64_t key = 0; key < scores.rows; key++)
-            top = vec_max(seen_or(load(at(scores, key, j), LANES), key - lead - j, -INFINITY), top);
+            new_max = vec_max(seen_or(load(at(scores, key, j), LANES), key - lead - j, -INFINITY), new_max);
         for (int64_t key = 0; key < scores.rows; key++) {
-            vec term = seen_or(vec_exp(load(at(scores, key, j), LANES) - top), key - lead - j, 0);
+            vec term = seen_or(vec_exp(load(at(scores, key, j), LANES) - new_max), key - lead - j, 0);
             store(at(scores, key, j), term, LANES);
             sum += term;
         }
-        vec share = vec_exp(before - top);
-        store(highest + j, top, LANES);
-        store(sums + j, share * load(sums + j, LANES) + sum, LANES);
-        store(kept + j, share, LANES);
+        vec factor = vec_exp(old_max - new_max);
+        store(row_max + j, new_max, LANES);
+        store(row_sum + j, factor * load(row_sum + j, LANES) + sum, LANES);
+        store(rescale + j, factor, LANES);
     }
 }
 
 static void softmax_backward(lm_tensor d, lm_tensor scores, int64_t lead, const float *log_sum_exp,
-                             const float *mean_gradient) {
+                             const float *delta) {
     for (int64_t key = 0; key < scores.rows; key++)
         for (int64_t j = 0; j < scores.cols; j += LANES) {
-            vec weight = vec_exp(load(at(scores, key, j), LANES) - load(log_sum_exp + j, LANES));
-            vec gradient = weight * (load(at(d, key, j), LANES) - load(mean_gradient + j, LANES));
-            store(at(scores, key, j), seen_or(weight, key - lead - j, 0), LANES);
+            vec prob = vec_exp(load(at(scores, key, j), LANES) - load(log_sum_exp + j, LANES));
+            vec gradient = prob * (load(at(d, key, j), LANES) - load(delta + j, LANES));
+            store(at(scores, key, j), seen_or(prob, key - lead - j, 0), LANES);
             store(at(d, key, j), seen_or(gradient, key - lead - j, 0), LANES);
         }
 }
@@ -148,8 +148,8 @@ static void scale(lm_tensor x, lm_tensor factors) {
 
 const lm_tile_kernels LM_TILE_KERNELS = {
     .transpose = transpose,
-    .product = product,
-    .softmax = softmax,
+    .matmul = matmul,
+    .online_softmax = online_softmax,
     .softmax_backward = softmax_backward,
     .scale = scale,
 };

@@ -1,4 +1,4 @@
-/* A square of LANES vectors, transposed in registers. */
+/* transpose_square transposes a square of LANES vectors in registers. */
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
@@ -22,7 +22,7 @@ static inline __attribute__((always_inline)) void transpose_square(vec rows[LANE
     }
 }
 #elif defined(__AVX2__)
-/* The four squares of 4 x 4 are transposed where they lie, and then two of them change places. */
+/* The four squares of 4 x 4 are transposed where they lie, and then two of them are swapped. */
 static inline __attribute__((always_inline)) void transpose_square(vec rows[LANES]) {
     vec squares[LANES];
     for (int i = 0; i < LANES; i += 4) {

@@ -1,4 +1,5 @@
-/* A vector of floats as wide as the instruction set that this file is compiled for, in the compiler's own notation. */
+/* `vec` is a SIMD vector of floats in the compiler's own notation, as wide as the instruction set that this file is
+ * compiled for. */
 #pragma once
 
 #include <math.h>
@@ -73,7 +74,7 @@ static inline void store(float *p, vec x, int64_t left) {
 #endif
 }
 
-/* b if either is NaN. */
+/* The result is b if either argument is NaN. */
 static inline vec vec_max(vec a, vec b) {
 #if defined(__AVX512F__)
     return _mm512_max_ps(a, b);
@@ -84,7 +85,7 @@ static inline vec vec_max(vec a, vec b) {
 #endif
 }
 
-/* b if either is NaN. */
+/* The result is b if either argument is NaN. */
 static inline vec vec_min(vec a, vec b) {
 #if defined(__AVX512F__)
     return _mm512_min_ps(a, b);
@@ -121,7 +122,7 @@ static inline float max_of_lanes(vec x) {
 #endif
 }
 
-/* The first or the second half of the lanes, in fp64. */
+/* This widens the first or the second half of the lanes to fp64. */
 static inline wide_vec wide_half(vec x, int half) {
 #if defined(__AVX512F__)
     return _mm512_cvtps_pd(half ? _mm512_extractf32x8_ps(x, 1) : _mm512_castps512_ps256(x));
@@ -138,8 +139,8 @@ static inline vec vec_sqrt(vec x) {
     return x;
 }
 
-/* exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where Taylor's series to r^7 is within 6e-9.
- * Gives 0 below -87, so never a subnormal number, and exp(88) above 88. NaN stays NaN. */
+/* This uses exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where Taylor's series to r^7 is within 6e-9. The result is 0
+ * below -87, so it is never subnormal, and exp(88) above 88. NaN stays NaN. */
 static inline vec vec_exp(vec x) {
     const float round_to_integer = 0x1.8p23f, ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
     vec bounded = -vec_max(splat(-88), -vec_max(splat(-87), x));

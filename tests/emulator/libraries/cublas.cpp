@@ -7,7 +7,7 @@
 #include <set>
 
 #include "tests/emulator/libraries/dense.h"
-#include "tests/emulator/libraries/product.h"
+#include "tests/emulator/libraries/gemm.h"
 #include "tests/emulator/machine/context.h"
 #include "tests/emulator/machine/memory.h"
 #include "tests/emulator/machine/report.h"

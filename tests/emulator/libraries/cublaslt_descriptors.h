@@ -6,7 +6,7 @@
 #include <cstring>
 #include <optional>
 
-#include "tests/emulator/libraries/product.h"
+#include "tests/emulator/libraries/gemm.h"
 
 namespace emulator {
 

@@ -10,7 +10,7 @@
 __attribute__((visibility("default"))) lm_cuda_module lm_cuda_exports;
 static const lm_cuda_module *real;
 
-static const char *open_as_own_card(lm_device *device, lm_cuda_card_id *card, const lm_comm *comm,
+static const char *open_as_own_card(lm_device *device, lm_cuda_uuid *card, const lm_comm *comm,
                                     lm_cuda_options options) {
     char host[32];
     snprintf(host, sizeof host, "host-%d", comm->rank);

@@ -1,0 +1,14 @@
+/* These checks cover uploads, downloads and collectives. Their results are known exactly, and need no reference. */
+#pragma once
+
+#include "kernels/device.h"
+
+typedef struct {
+    const char *name;
+    const char *(*run)(lm_device *device); /* This is collective, and returns NULL or what is wrong. */
+} lm_movement_check;
+
+extern const lm_movement_check lm_movement_checks[]; /* The list ends with a NULL name. */
+
+/* This runs one all-reduce, and is therefore collective. */
+bool lm_all_reduce_is_exact(lm_device *device);
