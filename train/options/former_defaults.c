@@ -80,7 +80,6 @@ lm_status lm_former_defaults_complete(json_t *settings, const lm_command *comman
     if (version_of(settings) != version)
         return lm_fail(err, "%s: appeared or became readable while this job was starting; run it again", folder);
     json_t *defaults = lm_command_shaping_defaults(command), *present = lm_command_json(command, true), *value;
-    json_object_set_new(defaults, "dtype", json_string("float32")); /* A checkpoint that names no type had this one. */
     const char *name;
     json_object_foreach(defaults, name, value) {
         /* A default that is derived from other options has been filled in by now, so only a stated value counts. */

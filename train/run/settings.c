@@ -36,7 +36,7 @@ lm_status lm_settings_check_replaceable(const char *save_dir, const lm_start *st
 /* A job that has lost its GPUs would otherwise spend its whole time limit on a few steps. */
 lm_status lm_settings_check_device(const lm_train_options *o, lm_error *err) {
     if (!o->device.why_cpu.message[0]) return LM_OK;
-    json_t *earlier = NULL; /* A job that saved no checkpoint counts too, so the start may not have read the file. */
+    json_t *earlier; /* A job that saved no checkpoint counts too, so the start may not have read the file. */
     lm_status status = lm_json_load(&earlier, lm_path_join(o->save_dir, LM_SETTINGS_FILE).text, 0, err);
     if (status) return status == LM_BAD_INPUT ? LM_OK : status;
     const json_t *history = json_object_get(earlier, LM_HARDWARE_KEY);
@@ -59,9 +59,6 @@ static json_t *hardware_history(const lm_trainer *trainer, const json_t *earlier
     json_array_foreach(json_object_get(earlier, LM_HARDWARE_KEY), index, entry) {
         if (json_integer_value(json_object_get(entry, "from_update")) < next) json_array_append(history, last = entry);
     }
-    if (!json_object_get(earlier, LM_HARDWARE_KEY) && json_object_get(earlier, LM_RANKS_KEY))
-        json_array_append_new(
-            history, json_pack("{s:i, s:O}", "from_update", 1, "ranks", json_object_get(earlier, LM_RANKS_KEY)));
     entry = json_pack("{s:I, s:i, s:o}", "from_update", next, "ranks", trainer->device->comm->world_size, "device",
                       lm_json_string(trainer->device->description));
     if (!json_equal(json_object_get(last, "ranks"), json_object_get(entry, "ranks")) ||

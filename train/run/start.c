@@ -54,9 +54,8 @@ static bool has_state(const lm_start *start) {
 /* The default type depends on the device, which may change at a resume, while the type may not. */
 static void keep_dtype(lm_device_options *options, const json_t *settings) {
     const char *name = json_string_value(json_object_get(settings, "dtype"));
-    for (int dtype = 0; lm_float_dtype_names[dtype] && options->dtype < 0; dtype++)
-        if (strcmp(name ? name : lm_float_dtype_names[LM_F32], lm_float_dtype_names[dtype]) == 0)
-            options->dtype = dtype;
+    for (int dtype = 0; name && lm_float_dtype_names[dtype] && options->dtype < 0; dtype++)
+        if (strcmp(name, lm_float_dtype_names[dtype]) == 0) options->dtype = dtype;
 }
 
 static lm_status open_source(lm_start *start, lm_train_options *o, const char *folder, lm_error *err) {
