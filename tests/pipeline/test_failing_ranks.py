@@ -9,7 +9,7 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
 from support.programs import ENVIRONMENT, FULL, command, full_only, refused, run
-from support.rank_faults import EVERY, UNNOTICED, Fault, errors, in_update, with_faults
+from support.rank_faults import EVERY, UNNOTICED, Fault, errors, in_update
 from support.sampling import sample
 from support.small_run import folder_bytes, metrics
 
@@ -21,21 +21,21 @@ def hurrying(fault, rank):
     return fault._replace(rank=rank, action="hurry", amount=HASTE)
 
 
-def check_ends(small, save_dir, faults, saying, before=(), ranks=2, **options):
+def check_ends(small, inject, save_dir, faults, saying, before=(), ranks=2, **options):
     """A hurried second deadline may beat MPI_Abort, and a launcher has its own status for that."""
     arguments = small.arguments(save_dir, {"watchdog_timeout": TIMEOUT} | options)
-    words = command("lm-train", *arguments, ranks=ranks, prefix=with_faults(*faults, before=before))
+    words = command("lm-train", *arguments, ranks=ranks, prefix=inject(*faults, before=before))
     result = subprocess.run(words, capture_output=True, text=True, env=ENVIRONMENT, timeout=300)
     (error,) = errors(result.stderr)
     assert result.returncode not in (0, 2, 75) and re.search(saying, error), result.stderr
     return result.stderr
 
 
-def test_a_frozen_rank_ends_the_job_with_status_1_and_the_run_resumes(small, tmp_path):
+def test_a_frozen_rank_ends_the_job_with_status_1_and_the_run_resumes(small, inject, tmp_path):
     """Also on three ranks only one speaks."""
     small.train(tmp_path / "sound", ranks=3)
     options = {"ranks": 3, "save_every": 2, "watchdog_timeout": 2}
-    frozen = with_faults(in_update(3, 1, "signal", SIGSTOP))
+    frozen = inject(in_update(3, 1, "signal", SIGSTOP))
     (error,) = errors(small.train(tmp_path / "run", **options, prefix=frozen, status=1).stderr)
     assert re.search(r"rank 0 on \S+, in update 3: waited for 2.0s in MPI's all-reduce of tensors", error)
     small.train(tmp_path / "run", ranks=3)
@@ -43,19 +43,21 @@ def test_a_frozen_rank_ends_the_job_with_status_1_and_the_run_resumes(small, tmp
 
 
 @pytest.mark.parametrize(("action", "amount"), sample([("signal", SIGKILL), ("signal", SIGSTOP), ("hang", 0)], every=2))
-def test_the_first_rank_is_frozen_dead_or_stuck(small, tmp_path, action, amount):
+def test_the_first_rank_is_frozen_dead_or_stuck(small, inject, tmp_path, action, amount):
     """The other gets SIGTERM, as it would from srun, which might not leave it until the time-out."""
     fault = in_update(2, 0, action, amount)
     saying = r"rank 1 on \S+, in update 2: waited for 1m42s in MPI's all-reduce of tensors.*--watchdog_timeout"
     faults = [fault, hurrying(fault, 1), in_update(2, 1, "signal", SIGTERM)]
-    log = check_ends(small, tmp_path, faults, saying, before=UNNOTICED)
+    log = check_ends(small, inject, tmp_path, faults, saying, before=UNNOTICED)
     assert log.count("in update 2: has SIGTERM, but still waits for other ranks in MPI's all-reduce") == 1
 
 
 @full_only
-def test_a_stuck_rank_names_itself(small, tmp_path):
+def test_a_stuck_rank_names_itself(small, inject, tmp_path):
     fault = in_update(2, 1, "hang")
-    check_ends(small, tmp_path, [hurrying(fault, 1), fault], r"rank 1 on \S+, in update 2: stood still for 1m40s")
+    check_ends(
+        small, inject, tmp_path, [hurrying(fault, 1), fault], r"rank 1 on \S+, in update 2: stood still for 1m40s"
+    )
 
 
 @pytest.mark.parametrize(
@@ -80,22 +82,22 @@ def test_a_stuck_rank_names_itself(small, tmp_path):
     ),
     ids=lambda value: value[0] if len(value) == 2 else "",
 )
-def test_a_freeze_outside_an_update(small, tmp_path, frozen_at, haste, saying):
+def test_a_freeze_outside_an_update(small, inject, tmp_path, frozen_at, haste, saying):
     options = {"val_data_path": small.validation, "eval_every": 2, "save_every": 4, "watchdog_slow_timeout": 200}
-    check_ends(small, tmp_path, [Fault(1, *frozen_at, "signal", SIGSTOP), haste], saying, **options)
+    check_ends(small, inject, tmp_path, [Fault(1, *frozen_at, "signal", SIGSTOP), haste], saying, **options)
 
 
-def test_mpi_s_own_error_is_placed_and_a_second_deadline_ends_an_abort_that_hangs(small, tmp_path):
+def test_mpi_s_own_error_is_placed_and_a_second_deadline_ends_an_abort_that_hangs(small, inject, tmp_path):
     """The first rank's MPI_Abort starts the haste."""
     faults = [Fault(0, "totals", 2, "mpi_error"), Fault(0, "abort", 1, "hurry", HASTE), Fault(0, "abort", 1, "hang")]
-    check_ends(small, tmp_path, faults, r"rank 0 on \S+, in update 2: MPI's .* failed: .*network")
+    check_ends(small, inject, tmp_path, faults, r"rank 0 on \S+, in update 2: MPI's .* failed: .*network")
 
 
 @full_only
-def test_lm_eval_is_watched_too(small, finished):
+def test_lm_eval_is_watched_too(small, inject, finished):
     fault = Fault(1, "totals", 1, "signal", SIGSTOP)
     arguments = ["--checkpoint", finished, "--data_path", small.validation, "--watchdog_timeout", 2]
-    (error,) = errors(run("lm-eval", *arguments, ranks=2, prefix=with_faults(fault), status=1).stderr)
+    (error,) = errors(run("lm-eval", *arguments, ranks=2, prefix=inject(fault), status=1).stderr)
     assert "in the evaluation: waited for 2.0s in MPI's all-reduce" in error
 
 
@@ -111,20 +113,20 @@ SLOW_WORK = [
 
 
 @pytest.mark.parametrize(("event", "options"), SLOW_WORK if FULL else SLOW_WORK[:2], ids=str)
-def test_a_slow_save_svd_or_start_is_waited_for(small, tmp_path, event, options):
-    slow = with_faults(Fault(1, event, 1, "sleep", 3))
-    log = small.train(tmp_path, ranks=2, watchdog_timeout=2, prefix=slow, **options).stderr
-    assert log.count(f"rank_faults: sleep 3 at {event}\n") == 1
+def test_a_slow_save_svd_or_start_is_waited_for(small, inject, tmp_path, event, options):
+    slow = inject(Fault(1, event, 1, "sleep", 3))
+    small.train(tmp_path, ranks=2, watchdog_timeout=2, prefix=slow, **options)
+    assert not inject.never_fired() and (tmp_path / "model_12").is_dir()
 
 
 def state_of(pid):
     return Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1][0]
 
 
-def test_a_job_that_is_suspended_for_longer_goes_on(small, tmp_path):
+def test_a_job_that_is_suspended_for_longer_goes_on(small, inject, tmp_path):
     """Each rank stops itself in the same update."""
     telling = ["sh", "-c", 'echo $$; exec "$@"', "sh"]
-    prefix = with_faults(in_update(3, EVERY, "signal", SIGSTOP), before=telling)
+    prefix = inject(in_update(3, EVERY, "signal", SIGSTOP), before=telling)
     words = command("lm-train", *small.arguments(tmp_path, {"watchdog_timeout": 2}), ranks=2, prefix=prefix)
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT) as job:
         ranks = [int(job.stdout.readline()) for _ in range(2)]
@@ -138,8 +140,8 @@ def test_a_job_that_is_suspended_for_longer_goes_on(small, tmp_path):
 
 
 @pytest.mark.parametrize(("read", "where"), [(1, "start"), (40, "update")])
-def test_an_error_on_one_rank_ends_all_with_one_message(small, tmp_path, read, where):
-    log = small.train(tmp_path, ranks=3, prefix=with_faults(Fault(2, "data", read, "spoil")), status=1).stderr
+def test_an_error_on_one_rank_ends_all_with_one_message(small, inject, tmp_path, read, where):
+    log = small.train(tmp_path, ranks=3, prefix=inject(Fault(2, "data", read, "spoil")), status=1).stderr
     (error,) = errors(log)
     assert re.search(r"error: rank 2 on \S+: .*\.bin: byte \d+: Input/output error", error)
     assert log.splitlines()[-1] == error and ("loss" in log) == (where == "update")
@@ -164,9 +166,9 @@ STEP = BATCH_SCRIPT | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "8"}
     [(BATCH_SCRIPT, 1), (BATCH_SCRIPT, 2), (STEP, 2), (STEP | {"SLURM_PTY_PORT": "1"}, 1)],
     ids=["alone in a batch script", "mpiexec in a batch script", "mpiexec by way of srun", "alone in srun's shell"],
 )
-def test_launches_inside_an_allocation_work_beside_a_killed_job_s_files(small, tmp_path, env, ranks):
+def test_launches_inside_an_allocation_work_beside_a_killed_job_s_files(small, inject, tmp_path, env, ranks):
     with_env = ["env", *(f"{name}={value}" for name, value in env.items())]
-    killed = with_faults(Fault(0, "publish", 1, "signal", SIGKILL))
+    killed = inject(Fault(0, "publish", 1, "signal", SIGKILL))
     small.train(tmp_path, num_training_steps=2, prefix=killed, status=-SIGKILL)
     assert f"on {ranks} x cpu" in small.train(tmp_path, num_training_steps=2, ranks=ranks, prefix=with_env).stderr
 

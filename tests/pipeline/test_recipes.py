@@ -1,6 +1,12 @@
-"""The recipes hold the published settings, and yield to --config and to the command line."""
+"""Every recipe plans and trains, follows the setup that its paper shares with the others, and yields to other options.
 
+test_former_defaults.py is what notices a change to any value of a recipe.
+"""
+
+import functools
+import itertools
 import json
+import re
 import shutil
 import subprocess
 
@@ -10,122 +16,77 @@ from support.results import resolved_options, saved_settings
 from support.small_run import CONFIG, metrics
 
 RECIPES = ROOT / "configs" / "recipes"
-STEPS = {"60m": 10_000, "130m": 20_000, "250m": 20_000, "350m": 60_000, "1b": 100_000, "7b": 150_000}
-PUBLISHED = {}
+FILES = {path.stem: json.loads(path.read_text()) for path in sorted(RECIPES.iterdir())}
+SIZES = ["60m", "130m", "250m", "350m", "1b", "7b"]
+# A paper's recipe is named METHOD_SIZE. The others hold a trainer's defaults.
+SIZED = {name: tuple(name.rsplit("_", 1)) for name in FILES if name.rsplit("_", 1)[-1] in SIZES}
 
 
-def family(method, sizes="60m 130m 350m 1b", **settings):
-    """A list has a value for each size."""
-    for i, size in enumerate(sizes.split()):
-        own = {name: value[i] if isinstance(value, list) else value for name, value in settings.items()}
-        steps = own.get("num_training_steps", STEPS[size])
-        PUBLISHED[f"{method}_{size}"] = {
-            "model_config": str(ROOT / "configs" / f"llama_{size}.json"),
-            "layout": "pad",
-            "max_length": 256,
-            "total_batch_size": 512,
-            "num_training_steps": steps,
-            "warmup_steps": steps // 10,
-            "scheduler": "cosine",
-            "min_lr_ratio": 0.1,
-            "weight_decay": 0,
-            "grad_clipping": 0,
-            "optimizer": "adamw",
-            "peft_model": "full-rank",
-            **own,
-        }
-
-
-RANKS = [128, 256, 256, 512]
-PROJECTED = {"lr": 0.01, "update_proj_gap": 200}
-GALORE_7B = {"lr": 0.005, "rank": 1024, "galore_scale": 0.25, "update_proj_gap": 500, "grad_clipping": 1}
-APOLLO = {"optimizer": "apollo_adamw", "proj": "random", **PROJECTED}
-RELORA = {"peft_model": "relora", "scheduler": "cosine_restarts", "restart_warmup_steps": 100, "lora_dropout": 0.1}
-RELORA |= {"grad_clipping": 1}
-RELORA_PERIODS = [2000, 4000, 12_000, 20_000]
-RELORA_README = {"max_length": 512, "total_batch_size": 1152, "layout": "stream"}
-
-# fmt: off
-family("galore", optimizer="galore_adamw", rank=[128, 256, 256, 1024], galore_scale=0.25, **PROJECTED)
-family("galore", "7b", optimizer="galore_adamw", **GALORE_7B)
-family("galore_8bit", "7b", optimizer="galore_adamw8bit", bitsandbytes_eps=True, **GALORE_7B)
-family("fira", optimizer="fira_adamw", rank=RANKS, galore_scale=[0.25, 0.25, 0.25, 0.0625], **PROJECTED)
-family("apollo", rank=[128, 192, 256, 256], scale_type="channel", apollo_scale=1, **APOLLO)
-family("apollo_mini", rank=1, scale_type="tensor", apollo_scale=[128, 192, 128, 128],
-       scale_front=[True, True, False, False], **APOLLO)
-family("golore", "60m", optimizer="golore_adamw", lr=1e-3, rank=128, update_proj_gap=200, rand_ratio=0.8,
-       galore_scale=1, grad_clipping=1)
-family("spam", "130m 350m 1b", optimizer="spam_adamw", lr=[8e-4, 4e-4, 2e-3], warmup_steps=1000, update_gap=500,
-       num_training_steps=[20_000, 60_000, 20_000], threshold=5000, warmup_epoch=1000, density=1)
-family("stable_spam", "130m", optimizer="stable_spam_adamw", lr=8e-4, gamma1=0.85, gamma2=0.99999, gamma3=0.999,
-       update_gap=1000)
-family("sltrain", peft_model="sltrain", lr=3e-3, sp_ratio=0.03, rank=RANKS, lora_alpha=[32, 16, 16, 8],
-       num_training_steps=[11_000, 22_000, 65_000, 140_000], warmup_steps=[1100, 2200, 6500, 10_000])
-family("loro", optimizer="loro_optimizer", peft_model="low-rank", scheduler="cosine_loro", rank=RANKS, lora_alpha=RANKS,
-       lr=[0.01, 0.01, 0.01, 5e-3], loro_period=[500, 500, 500, 200], warmup_steps=[1000, 2000, 2000, 10_000],
-       lr_adjust_steps=[None, None, -6000, None], factor_init="xavier")
-family("low_rank", "60m", peft_model="low-rank", lr=1.5e-3, rank=128, lora_alpha=32, num_training_steps=11_000)
-family("full_rank", lr=[1e-3, 1e-3, 1e-3, 5e-4])
-family("lora", peft_model="lora", lr=1e-3, rank=RANKS, lora_alpha=32, lora_dropout=0.05)
-family("relora", lr=1e-3, rank=RANKS, relora=RELORA_PERIODS, cycle_length=RELORA_PERIODS, **RELORA)
-family("relora", "250m", lr=1e-3, rank=128, relora=5000, cycle_length=5000, warmup_steps=500, **RELORA, **RELORA_README)
-family("relora_warm_start", "250m", lr=5e-4, num_training_steps=5000, warmup_steps=1000, grad_clipping=1,
-       **RELORA_README)
-SHARED_ADAMW = {"optimizer": "adamw", "adam_beta1": 0.9, "adam_beta2": 0.95, "weight_decay": 0.1, "grad_clipping": 1,
-                "min_lr_ratio": 0.1}
-PUBLISHED |= {
-    "relora": {"model_config": str(ROOT / "configs" / "llama_60m.json"), "seed": 0, "eval_every": 0, "batch_size": 16,
-               "peft_model": "full-rank", "cycle_length": None},
-    "relora_torchrun": {"seed": 0, "max_length": 512, "layout": "stream", "grad_clipping": 1, "eval_every": 1000},
-    "golore": {"seed": 42, "max_length": 512, "layout": "pad", "grad_clipping": 1, "eval_every": 1000},
-    "argonne": {"model_config": str(ROOT / "configs" / "argonne.json"), "vocab_size": 0, "layout": "stream",
-                "shuffle": False, "max_length": 1024, "total_batch_size": 976, "lr": 4e-4, "scheduler": "wsd",
-                "warmup_steps": 0, "cooldown": 0, "max_epochs": 1, "checkpoint_interval": 1800, "save_every": 0,
-                "eval_every": 0, "eval_max_tokens": 10**6, **SHARED_ADAMW},
-    "smollama": {"model_config": str(ROOT / "configs" / "smollama.json"), "max_length": 512, "total_batch_size": 1024,
-                 "batch_size": 64, "lr": 6e-4, "adam_eps": 1e-5, "scheduler": "cosine_nanogpt", "warmup_steps": 700,
-                 "num_training_steps": 10_000, "dropout": 0.1, "attn_dropout": 0.1, "save_every": 50, "eval_every": 50,
-                 "eval_max_tokens": 100 * 64 * 512, **SHARED_ADAMW},
-}
-# fmt: on
-GUESSES = {
-    **{f"{method}_{size}": {"lr"} for method in ("full_rank", "lora") for size in ("60m", "130m", "350m", "1b")},
-    **{
-        f"relora_{size}": {"lr", "relora", "cycle_length", "lora_dropout", "grad_clipping"}
-        for size in ("60m", "130m", "350m", "1b")
-    },
-    "relora_warm_start_250m": {"num_training_steps"},
-    **{trainer: {"model_config", "batch_size"} for trainer in ("relora", "relora_torchrun", "golore")},
-    "argonne": {"lr", "block_size", "total_batch_size"},
-}
+@functools.cache
+def options_of(name):
+    return resolved_options("--recipe", name, cwd="/")
 
 
 def subset(options, names):
     return {name: options[name] for name in names}
 
 
-def test_the_list_has_every_recipe():
-    listed = [line.split()[0] for line in run("lm-train", "--list_recipes").stdout.splitlines()]
-    assert sorted(listed) == sorted(PUBLISHED) == sorted(path.stem for path in RECIPES.iterdir())
+def test_the_list_has_every_recipe_and_marks_those_with_guesses():
+    lines = run("lm-train", "--list_recipes").stdout.splitlines()
+    listed = {line.split()[0]: line.endswith("(has guesses)") for line in lines}
+    assert listed == {name: "guessed" in file for name, file in FILES.items()}
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_a_recipe_has_the_published_settings_and_their_source(name):
-    assert subset(resolved_options("--recipe", name, cwd="/"), PUBLISHED[name]) == PUBLISHED[name]
-    file = json.loads((RECIPES / f"{name}.json").read_text())
-    assert "https://github.com/" in file["source"] or "arXiv 2" in file["source"]
-    assert set(file.get("guessed", ())) == GUESSES.get(name, set())
+@pytest.mark.parametrize("name", FILES)
+def test_a_recipe_cites_its_source_and_plans_a_model_of_its_size(name):
+    assert "https://github.com/" in FILES[name]["source"] or "arXiv 2" in FILES[name]["source"]
+    plan = json.loads(run("lm-train", "--recipe", name, "--plan", "--json", "--device", "cpu", cwd="/").stdout)
+    assert plan["trainable_parameters"] > 0 and plan["total_batch_size"] == options_of(name)["total_batch_size"]
+    if name in SIZED:
+        assert options_of(name)["model_config"] == str(ROOT / "configs" / f"llama_{SIZED[name][1]}.json")
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in PUBLISHED if name[-1] in "mb" and (FULL or name.endswith(("_60m", "spam_130m")))]
+    ("name", "published"),
+    [
+        ("galore_60m", {"lr": 0.01, "rank": 128, "galore_scale": 0.25, "update_proj_gap": 200, "warmup_steps": 1000}),
+        ("galore_7b", {"lr": 0.005, "rank": 1024, "num_training_steps": 150_000, "grad_clipping": 1}),
+        ("apollo_mini_60m", {"rank": 1, "scale_type": "tensor", "apollo_scale": 128}),
+        ("sltrain_1b", {"rank": 512, "lora_alpha": 8, "sp_ratio": 0.03}),
+        ("relora_250m", {"relora": 5000, "cycle_length": 5000, "max_length": 512, "total_batch_size": 1152}),
+        ("smollama", {"total_batch_size": 1024, "max_length": 512, "eval_max_tokens": 100 * 64 * 512}),
+    ],
 )
+def test_some_published_values(name, published):
+    assert subset(options_of(name), published) == published
+
+
+def test_the_papers_share_one_batch_so_that_their_methods_can_be_compared():
+    """Only ReLoRA's two recipes at 250M come from another setup."""
+    shared = {"layout": "pad", "max_length": 256, "total_batch_size": 512, "min_lr_ratio": 0.1, "weight_decay": 0}
+    others = {name for name in SIZED if subset(options_of(name), shared) != shared}
+    assert others == {"relora_250m", "relora_warm_start_250m"}
+
+
+def test_a_larger_model_keeps_the_method_and_has_no_lower_rank_or_higher_learning_rate():
+    """SPAM's authors raise the learning rate at 1B."""
+    by_size = sorted(SIZED, key=lambda name: (SIZED[name][0], SIZES.index(SIZED[name][1])))
+    pairs = [(a, b) for a, b in itertools.pairwise(by_size) if SIZED[a][0] == SIZED[b][0] and "250m" not in a + b]
+    assert pairs
+    for smaller, larger in pairs:
+        before, after = options_of(smaller), options_of(larger)
+        method = ["optimizer", "peft_model", "scheduler"]
+        assert subset(after, method) == subset(before, method), larger
+        assert after["rank"] >= before["rank"] and (after["lr"] <= before["lr"] or larger == "spam_1b"), larger
+
+
+@pytest.mark.parametrize("name", [name for name in SIZED if FULL or name.endswith(("_60m", "spam_130m"))])
 def test_a_recipe_trains_another_model_and_sets_nothing_in_vain(small, tmp_path, name):
-    rank = ["--rank", 4] if "rank" in PUBLISHED[name] else []
+    rank = ["--rank", 4] if "rank" in FILES[name]["options"] else []
     sizes = ["--model_config", small.config, "--max_length", 32, "--total_batch_size", 4, "--num_training_steps", 2]
     log = run("lm-train", "--recipe", name, "--data_path", small.dataset, "--save_dir", tmp_path, *sizes, *rank).stderr
     assert len(metrics(tmp_path)) == 2 and "has no effect" not in log
-    assert ("--lr 0.001 is a guess" in log or "--lr 0.0005 is a guess" in log) == ("lr" in GUESSES.get(name, ()))
+    assert bool(re.search(r"--lr \S+ is a guess", log)) == ("lr" in FILES[name].get("guessed", ()))
 
 
 def test_saved_settings_replay_a_recipes_run(small, tmp_path):

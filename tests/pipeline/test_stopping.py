@@ -8,7 +8,7 @@ from signal import SIGINT, SIGTERM, SIGUSR1
 import pytest
 from support.file_faults import running
 from support.programs import ENVIRONMENT, command, run
-from support.rank_faults import EVERY, Fault, in_update, with_faults
+from support.rank_faults import EVERY, Fault, in_update
 from support.sampling import sample
 from support.small_run import folder_bytes, metrics
 
@@ -40,9 +40,9 @@ def saves(log):
     return [int(update) for update in re.findall(r"saved .*/model_(\d+) in", log)]
 
 
-def stop(small, save_dir, options, *faults):
+def stop(small, inject, save_dir, options, *faults):
     """Gives the update that it stopped after."""
-    log = small.train(save_dir, **options, prefix=with_faults(*faults), status=75).stderr
+    log = small.train(save_dir, **options, prefix=inject(*faults), status=75).stderr
     (update,) = map(int, re.findall(r"stopped after update (\d+)", log))
     assert len(set(saves(log))) == len(saves(log)) and (save_dir / f"model_{update}").is_dir()
     assert not list(save_dir.glob("*.partial")) and metrics(save_dir)[-1]["update_step"] == update
@@ -68,43 +68,43 @@ def check_resume(small, save_dir, options, unbroken):
     ],
     ids=lambda value: value.event if isinstance(value, Fault) else None,
 )
-def test_a_signal_at_one_rank_stops_all_at_the_next_update(small, options, unbroken, tmp_path, fault, update):
-    assert stop(small, tmp_path, options, fault) == update
+def test_a_signal_at_one_rank_stops_all_at_the_next_update(small, inject, options, unbroken, tmp_path, fault, update):
+    assert stop(small, inject, tmp_path, options, fault) == update
     check_resume(small, tmp_path, options, unbroken)
 
 
 @pytest.mark.parametrize("collective", sample(range(1, 100), every=25, first=17))
-def test_a_signal_at_any_collective(small, options, unbroken, tmp_path, collective):
+def test_a_signal_at_any_collective(small, inject, options, unbroken, tmp_path, collective):
     fault = Fault(collective % 2, "all_reduce", collective, "signal", SIGNALS[collective % 3])
-    stop(small, tmp_path, options, fault)
+    stop(small, inject, tmp_path, options, fault)
     check_resume(small, tmp_path, options, unbroken)
 
 
-def test_signals_without_end_spoil_neither_the_save_nor_the_exit(small, options, unbroken, tmp_path):
+def test_signals_without_end_spoil_neither_the_save_nor_the_exit(small, inject, options, unbroken, tmp_path):
     events = ["load", "init", "data", "all_reduce", "sync", "publish", "finalize"]
     faults = [Fault(EVERY, event, EVERY, "signal", SIGNALS[i % 3]) for i, event in enumerate(events)]
-    assert stop(small, tmp_path, options, *faults) == 1
+    assert stop(small, inject, tmp_path, options, *faults) == 1
     check_resume(small, tmp_path, options, unbroken)
 
 
 @pytest.mark.parametrize("update", [2, LAST])
-def test_an_evaluation_gives_way_and_is_made_after_the_resume(small, options, unbroken, tmp_path, update):
+def test_an_evaluation_gives_way_and_is_made_after_the_resume(small, inject, options, unbroken, tmp_path, update):
     """The first job is signalled before the evaluation, the second within it, and the third while it starts."""
-    assert stop(small, tmp_path, options, in_update(update, 1, "signal", SIGUSR1)) == update
+    assert stop(small, inject, tmp_path, options, in_update(update, 1, "signal", SIGUSR1)) == update
     saved = folder_bytes(tmp_path / f"model_{update}")
     for fault in (Fault(0, "scoring", 1, "signal", SIGTERM), Fault(0, "load", 1, "signal", SIGINT)):
-        assert stop(small, tmp_path, options, fault) == update
+        assert stop(small, inject, tmp_path, options, fault) == update
         assert "eval_loss" not in metrics(tmp_path)[-1] and folder_bytes(tmp_path / f"model_{update}") == saved
     check_resume(small, tmp_path, options, unbroken)
 
 
-def test_a_signal_at_the_start_of_a_resumed_or_finished_run_changes_nothing(small, tmp_path):
-    signalled = with_faults(Fault(0, "load", 1, "signal", SIGTERM))
-    assert saves(small.train(tmp_path, prefix=signalled, status=75).stderr) == [1]
-    log = small.train(tmp_path, prefix=signalled, status=75).stderr
+def test_a_signal_at_the_start_of_a_resumed_or_finished_run_changes_nothing(small, inject, tmp_path):
+    signal = Fault(0, "load", 1, "signal", SIGTERM)
+    assert saves(small.train(tmp_path, prefix=inject(signal), status=75).stderr) == [1]
+    log = small.train(tmp_path, prefix=inject(signal), status=75).stderr
     assert saves(log) == [] and "stopped after update 1 by SIGTERM" in log
     small.train(tmp_path)
-    assert "had already finished" in small.train(tmp_path, prefix=signalled).stderr
+    assert "had already finished" in small.train(tmp_path, prefix=inject(signal)).stderr
 
 
 @pytest.mark.parametrize(("ranks", "number"), [(1, SIGINT), (2, SIGUSR1), (2, SIGTERM)])
@@ -132,45 +132,45 @@ def test_a_log_whose_reader_has_gone_does_not_cost_the_save(small, tmp_path):
     assert (tmp_path / f"model_{metrics(tmp_path)[-1]['update_step']}").is_dir()
 
 
-def test_a_signal_ends_work_that_has_nothing_to_save():
-    run("lm-train", "--self_test", prefix=with_faults(Fault(0, "init", 1, "signal", SIGTERM)), status=-SIGTERM)
+def test_a_signal_ends_work_that_has_nothing_to_save(inject):
+    run("lm-train", "--self_test", prefix=inject(Fault(0, "init", 1, "signal", SIGTERM)), status=-SIGTERM)
 
 
 def updates_last(seconds):
     return Fault(1, "totals", EVERY, "last", seconds)
 
 
-def test_the_margin_is_twice_the_longest_update_and_save(small, tmp_path):
+def test_the_margin_is_twice_the_longest_update_and_save(small, inject, tmp_path):
     """Only the second rank's updates seem long, and the first rank's saves. A minute is kept for launch and exit."""
     options = {"ranks": 2, "num_training_steps": 40, "wall_time": 10_500}
-    assert stop(small, tmp_path / "updates", options, updates_last(1000)) == 9
+    assert stop(small, inject, tmp_path / "updates", options, updates_last(1000)) == 9
     slow_saves = Fault(0, "publish", EVERY, "last", 3000), Fault(0, "totals", EVERY, "last", 100)
-    assert stop(small, tmp_path / "saves", options | {"save_every": 10}, *slow_saves) == 13
+    assert stop(small, inject, tmp_path / "saves", options | {"save_every": 10}, *slow_saves) == 13
 
 
-def test_the_margin_allows_for_an_evaluation_s_rounds(small, options, tmp_path):
+def test_the_margin_allows_for_an_evaluation_s_rounds(small, inject, options, tmp_path):
     """The evaluation would end in time, but a second round like its first might not."""
     slow = Fault(0, "scoring", 1, "last", 1000)
-    assert stop(small, tmp_path, options | {"eval_at_begining": False, "wall_time": 2500}, slow) == 2
+    assert stop(small, inject, tmp_path, options | {"eval_at_begining": False, "wall_time": 2500}, slow) == 2
     assert "eval_loss" not in metrics(tmp_path)[-1]
 
 
-def test_the_first_evaluation_is_not_taken_for_part_of_an_update(small, options, tmp_path):
+def test_the_first_evaluation_is_not_taken_for_part_of_an_update(small, inject, options, tmp_path):
     """Its first two rounds of 16 reads are long. Twice the longer is left after them, but not twice their sum."""
     slow = [Fault(0, "scoring", read, "last", 1000) for read in (1, 20)]
-    log = small.train(tmp_path, **options, wall_time=5000, prefix=with_faults(*slow)).stderr
+    log = small.train(tmp_path, **options, wall_time=5000, prefix=inject(*slow)).stderr
     assert log[: log.index("update 0: validation loss")].count("rank_faults: last 1000 at scoring\n") == 2
 
 
 @pytest.mark.parametrize(("share", "update"), [(0.9, 5), (1.1, 6)])
-def test_before_any_save_its_time_follows_from_its_size(small, tmp_path, share, update):
+def test_before_any_save_its_time_follows_from_its_size(small, inject, tmp_path, share, update):
     """Only updates take time, a second each. After update 5, this share of the save's allowance is left."""
     plan = json.loads(run("lm-train", *small.arguments(tmp_path, {"plan": True, "json": True})).stdout)
     limit = (5 + 2 * (1 + share * plan["checkpoint_bytes"] / 200e6)) / 0.9
     faults = [Fault(EVERY, "load", 1, "halt_clock"), Fault(EVERY, "totals", EVERY, "last", 1)]
-    assert stop(small, tmp_path, {"ranks": 2, "wall_time": limit}, *faults) == update
+    assert stop(small, inject, tmp_path, {"ranks": 2, "wall_time": limit}, *faults) == update
 
 
-def test_one_rank_s_clock_makes_all_save(small, tmp_path):
-    log = small.train(tmp_path, ranks=2, checkpoint_interval=4500, prefix=with_faults(updates_last(1000))).stderr
+def test_one_rank_s_clock_makes_all_save(small, inject, tmp_path):
+    log = small.train(tmp_path, ranks=2, checkpoint_interval=4500, prefix=inject(updates_last(1000))).stderr
     assert saves(log) == [5, 10, 12]

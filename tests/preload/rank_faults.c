@@ -1,5 +1,6 @@
 /* Preloaded into a program, this makes things happen to a rank at chosen calls. tests/support/rank_faults.py lists the
- * events and the actions. LMSUITE_RANK_FAULTS holds rules of five words: rank, event, occurrence, action, amount. */
+ * events and the actions. LMSUITE_RANK_FAULTS holds rules of five words: rank, event, occurrence, action, amount.
+ * If LMSUITE_FIRED_FAULTS names a folder, each rule that fires makes a folder in it, named by the rule's index. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <math.h>
@@ -18,7 +19,7 @@ enum { MAX_RULES = 16, EVERY = -1 };
 
 typedef struct {
     const char *event, *action;
-    long occurrence, seen, amount;
+    long index, occurrence, seen, amount;
 } rule;
 
 static rule rules[MAX_RULES];
@@ -32,8 +33,11 @@ static bool is_open;         /* the first rank's run: it has looked at its metri
 /* The function that this library stands in front of. */
 #define NEXT(name) (__extension__(__typeof__(name) *) dlsym(RTLD_NEXT, #name))
 
-/* A delay may leave no other trace, so it is reported, and a test can tell that it happened. */
+/* A delay is also reported on stderr, so that a test can tell between which lines of the log it happened. */
 static void act(const rule *r) {
+    const char *fired = getenv("LMSUITE_FIRED_FAULTS");
+    char marker[4096];
+    if (fired && snprintf(marker, sizeof marker, "%s/%ld", fired, r->index) > 0) mkdir(marker, 0777);
     if (strcmp(r->action, "sleep") == 0 || strcmp(r->action, "last") == 0)
         fprintf(stderr, "rank_faults: %s %ld at %s\n", r->action, r->amount, r->event);
     if (strcmp(r->action, "signal") == 0) kill(getpid(), (int)r->amount);
@@ -66,9 +70,11 @@ __attribute__((constructor)) static void read_rules(void) {
     const char *given = getenv("LMSUITE_RANK_FAULTS"), *own = getenv("PMI_RANK");
     if (!own) own = getenv("OMPI_COMM_WORLD_RANK");
     snprintf(text, sizeof text, "%s", given ? given : "");
+    long index = 0;
     for (char *words = text; words && *words && rule_count < MAX_RULES;) {
         long rank = next_number(&words);
         rule *r = &rules[rule_count];
+        r->index = index++;
         r->event = strsep(&words, " ");
         r->occurrence = next_number(&words);
         r->action = strsep(&words, " ");

@@ -8,7 +8,7 @@ of a run on several ranks; a file's `sync`; the rename that would `publish` a ch
 Actions: send itself a `signal`; `sleep` some seconds; seem to `last` some seconds, by moving the clock; `halt_clock`
 otherwise; `hang`; make the watchdog `hurry` by a factor; have an `mpi_error`;
 `spoil` a read with EIO, the check, a gradient or the loss with NaN, or MPI's start with no support for threads.
-`sleep` and `last` write a line to stderr, so that a test can tell that they happened.
+`sleep` and `last` write a line to stderr, so that a test can tell when they happened.
 """
 
 from typing import NamedTuple
@@ -45,3 +45,19 @@ def with_faults(*faults, before=()):
     """What goes before a program. `before` is another such prefix, which may preload libraries too."""
     rules = " ".join(str(int(word) if isinstance(word, int) else word) for fault in faults for word in fault)
     return [*before, "env", f"LMSUITE_RANK_FAULTS={rules}", *preloading(LIBRARY)]
+
+
+class Injector:
+    """Calling it is like `with_faults`, but it also notes which of the faults fire, on any rank."""
+
+    def __init__(self, folder):
+        self.folder, self.markers = folder, []
+
+    def __call__(self, *faults, before=()):
+        fired = self.folder / str(len(self.markers))
+        fired.mkdir()
+        self.markers += [(fault, fired / str(index)) for index, fault in enumerate(faults)]
+        return with_faults(*faults, before=[*before, "env", f"LMSUITE_FIRED_FAULTS={fired}"])
+
+    def never_fired(self):
+        return [fault for fault, marker in self.markers if not marker.exists()]
