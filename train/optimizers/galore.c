@@ -91,28 +91,18 @@ const lm_method lm_method_galore_adamw = {.name = "galore_adamw",
                                           .update = update_adam,
                                           GALORE(&limiter_group)};
 
-const lm_method lm_method_galore_adamw8bit = {.name = "galore_adamw8bit",
-                                              .summary = "GaLore with a byte for each moment",
-                                              .default_eps = 1e-6,
-                                              .choose_default_eps = lm_8bit_projected_eps,
-                                              .quantizes_moments = true,
-                                              .check = lm_8bit_check,
-                                              .split_grain = lm_8bit_split_grain,
-                                              .declare = declare_8bit,
-                                              .update = update_adam,
-                                              GALORE(&lm_8bit_option_group)};
+#define GALORE_8BIT                                                                                                    \
+    .default_eps = 1e-6, .choose_default_eps = lm_8bit_projected_eps, .quantizes_moments = true,                       \
+    .check = lm_8bit_check, .split_grain = lm_8bit_split_grain, .declare = declare_8bit, .update = update_adam,        \
+    GALORE(&lm_8bit_option_group)
+
+const lm_method lm_method_galore_adamw8bit = {
+    .name = "galore_adamw8bit", .summary = "GaLore with a byte for each moment", GALORE_8BIT};
 
 const lm_method lm_method_galore_adamw8bit_per_layer = {.name = "galore_adamw8bit_per_layer",
                                                         .summary = "galore_adamw8bit with --per_layer",
-                                                        .default_eps = 1e-6,
-                                                        .choose_default_eps = lm_8bit_projected_eps,
                                                         .per_layer = true,
-                                                        .quantizes_moments = true,
-                                                        .check = lm_8bit_check,
-                                                        .split_grain = lm_8bit_split_grain,
-                                                        .declare = declare_8bit,
-                                                        .update = update_adam,
-                                                        GALORE(&lm_8bit_option_group)};
+                                                        GALORE_8BIT};
 
 const lm_method lm_method_galore_adafactor = {.name = "galore_adafactor",
                                               .summary = "GaLore with Adafactor",

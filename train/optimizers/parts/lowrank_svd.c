@@ -5,25 +5,25 @@
 lm_status lm_lowrank_svd_check(const lm_model *model, const char *user, lm_error *err) {
     int64_t narrowest = INT64_MAX;
     for (int i = 0; i < model->parameters.linear_count; i++) {
-        const lm_linear *p = &model->parameters.linears[i];
-        narrowest = lm_min(narrowest, lm_min(p->outputs, p->inputs));
+        const lm_linear *linear = &model->parameters.linears[i];
+        narrowest = lm_min(narrowest, lm_min(linear->outputs, linear->inputs));
     }
     if (model->config.linear.rank <= narrowest) return LM_OK;
     return lm_refuse(err, "--rank: %s needs factors no wider than their matrix; give at most %" PRId64, user,
                      narrowest);
 }
 
-void lm_lowrank_svd_declare(lm_lowrank_svd *svd, const lm_setup *setup, const lm_linear *p, int64_t width) {
-    lm_declare_scratch(setup, &svd->left, p->outputs, width);
+void lm_lowrank_svd_declare(lm_lowrank_svd *svd, const lm_setup *setup, const lm_linear *linear, int64_t width) {
+    lm_declare_scratch(setup, &svd->left, linear->outputs, width);
     lm_declare_scratch(setup, &svd->core, width, width);
-    lm_declare_scratch(setup, &svd->right, width, p->inputs);
-    lm_declare_scratch(setup, &svd->r_b, p->rank, p->rank);
-    lm_declare_scratch(setup, &svd->r_a, p->rank, p->rank);
-    lm_declare_scratch(setup, &svd->vectors, width, p->rank);
-    lm_declare_scratch(setup, &svd->weighted, p->rank, width);
-    lm_declare_scratch(setup, &svd->values, 1, p->rank);
-    lm_workspace_reserve_qr(setup->workspace, lm_max(p->outputs, p->inputs), p->rank);
-    lm_workspace_reserve_svd(setup->workspace, width, width, p->rank, 1);
+    lm_declare_scratch(setup, &svd->right, width, linear->inputs);
+    lm_declare_scratch(setup, &svd->r_b, linear->rank, linear->rank);
+    lm_declare_scratch(setup, &svd->r_a, linear->rank, linear->rank);
+    lm_declare_scratch(setup, &svd->vectors, width, linear->rank);
+    lm_declare_scratch(setup, &svd->weighted, linear->rank, width);
+    lm_declare_scratch(setup, &svd->values, 1, linear->rank);
+    lm_workspace_reserve_qr(setup->workspace, lm_max(linear->outputs, linear->inputs), linear->rank);
+    lm_workspace_reserve_svd(setup->workspace, width, width, linear->rank, 1);
 }
 
 void lm_lowrank_svd_load(const lm_lowrank_svd *svd, const lm_workspace *workspace, lm_tensor b, lm_tensor a,
