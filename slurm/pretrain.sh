@@ -18,7 +18,7 @@ set -euo pipefail
 source "$here/common.sh"
 source "$here/job.sh"
 
-newest_update() {
+newest_step() {
     local folder newest=0
     for folder in "$save_dir"/model_*; do
         [[ ! $folder =~ /model_([1-9][0-9]*)$ ]] || ((BASH_REMATCH[1] < newest)) || newest=${BASH_REMATCH[1]}
@@ -37,24 +37,24 @@ finish() {
 # Sets `starts`: how often this job has started from the newest checkpoint. They are counted beforehand and on disk,
 # since a failed node leaves no chance to count.
 require_progress() {
-    update=$(newest_update) starts=$(grep -cx "$update" "$starts_file" 2>/dev/null) || starts=0
-    ((starts < STARTS_WITHOUT_PROGRESS)) || finish 1 "giving up: $starts starts have not got past update $update." \
+    step=$(newest_step) starts=$(grep -cx "$step" "$starts_file" 2>/dev/null) || starts=0
+    ((starts < STARTS_WITHOUT_PROGRESS)) || finish 1 "giving up: $starts starts have not got past step $step." \
         "Correct the cause above, then submit the same command to resume"
 }
 
 # A job that began before --stop_after never passes it, even if SLURM starts it again just there.
 stop_if_asked() {
     [[ -n $stop_after && -s $starts_file ]] || return 0
-    (($(head -n 1 "$starts_file") >= stop_after || $(newest_update) < stop_after)) ||
+    (($(head -n 1 "$starts_file") >= stop_after || $(newest_step) < stop_after)) ||
         finish 75 "stopping at --stop_after $stop_after"
 }
 
 count_start() {
     stop_if_asked
     require_progress
-    { mkdir -p "$save_dir" && echo "$update" >>"$starts_file"; } ||
+    { mkdir -p "$save_dir" && echo "$step" >>"$starts_file"; } ||
         finish 1 "giving up: $save_dir cannot be written. Check its quota, then submit the same command to resume"
-    say "job $this_job starts from update $update at $(date '+%F %T') on $SLURM_JOB_NODELIST"
+    say "job $this_job starts from step $step at $(date '+%F %T') on $SLURM_JOB_NODELIST"
 }
 
 # lm-train also stops by its own clock, for sites that send no warning and for saves that outlast it.
@@ -95,7 +95,7 @@ while true; do
     esac
     fate=$(shielded fate_of_job)
     [[ $fate != cancelled ]] ||
-        finish 75 "stopping at update $(newest_update): the job was cancelled. The same command resumes"
+        finish 75 "stopping at step $(newest_step): the job was cancelled. The same command resumes"
     [[ $fate != running ]] || require_progress
     # A crash is tried again here, which saves the wait in the queue. If that fails too, other nodes may do better.
     if [[ $fate != running || $status == 75 || -n ${signalled:-} ]] || ((starts > 1)); then

@@ -12,7 +12,7 @@ static bool must_stop(const lm_run *run) {
 
 static lm_status save(lm_run *run, lm_error *err) {
     lm_trainer *trainer = &run->trainer;
-    lm_watchdog_enter("the save of update", trainer->counts.step);
+    lm_watchdog_enter("the save of step", trainer->counts.step);
     lm_watchdog_allow_slow_work();
     lm_parallel_settle(&trainer->parallel);
     LM_TRY(lm_agree(run->comm, lm_metrics_sync(&run->metrics, err), err));
@@ -63,7 +63,7 @@ lm_status lm_run_loop(lm_run *run, lm_error *err) {
     lm_status status = train(run, err);
     lm_error unsaved; /* Bad data that is met on the way does not cost the steps before it. */
     if (status == LM_BAD_INPUT && run->trainer.counts.step > run->checkpointer.saved_step && save(run, &unsaved))
-        lm_log("cannot save the updates so far: %s", unsaved.message);
+        lm_log("cannot save the steps so far: %s", unsaved.message);
     if (status == LM_STOPPED) lm_report_stop(run, lm_clock_agree(&run->clock));
     if (status == LM_OK) lm_report_finish(run, was_finished);
     return status;

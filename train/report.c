@@ -42,10 +42,10 @@ static void report_start(const lm_run *run) {
         lm_log("starting from the weights in %s%s", from,
                o->continue_from ? ": a warm start, as it has no optimizer state" : "");
     if (run->start.kind == LM_START_CONTINUED)
-        lm_log("continuing %s after update %" PRId64 "%s", from, run->trainer.counts.step,
-               o->reset_schedule                    ? ", from the first row, with a new schedule"
+        lm_log("continuing %s after step %" PRId64 "%s", from, run->trainer.counts.step,
+               o->reset_schedule                    ? ", from the first sequence, with a new schedule"
                : run->trainer.counts.sequences_seen ? ""
-                                                    : ", from the first row, as the rows are not that run's");
+                                                    : ", from the first sequence, as the sequences are not that run's");
     else if (o->reset_schedule)
         lm_log("--reset_schedule has no effect, as %s",
                run->start.kind == LM_START_RESUMED ? "the run in save_dir is on this data" : "no run is continued");
@@ -81,7 +81,7 @@ void lm_report_setup(const lm_run *run, const lm_need *need) {
             lm_memory_options_default_batch_memory(&run->device, run->trainer.model.storage.per_layer))
         lm_log("--optimizer_batch_memory is lowered to %s, to fit the memory of this job or of the one before",
                lm_bytes_text((double)o->memory.optimizer_batch_memory).text);
-    lm_log("data: %s rows of %" PRId64 " in the %s layout; %" PRId64 " updates of %" PRId64 " rows",
+    lm_log("data: %s sequences of length %" PRId64 " in the %s layout; %" PRId64 " steps of %" PRId64 " sequences",
            lm_count_text((double)run->data.loader.sequences).text, o->max_length, lm_layout_names[o->layout],
            run->trainer.last_step, o->total_batch_size);
     lm_data_log_coverage(&run->data, o->layout);
@@ -103,7 +103,7 @@ void lm_report_step(const lm_run *run, const lm_step_metrics *metrics, lm_pace p
     int64_t sequences = run->trainer.counts.sequences_seen,
             sequences_before = sequences - run->options.total_batch_size;
     if (sequences_before <= run->data.loader.sequences && sequences > run->data.loader.sequences)
-        lm_log("update %" PRId64 ": every row has been used, and the data wraps round; --max_epochs bounds that",
+        lm_log("step %" PRId64 ": every sequence has been used, and the data wraps round; --max_epochs bounds that",
                metrics->step);
     char mfu[32] = "";
     if (!isnan(metrics->mfu)) snprintf(mfu, sizeof mfu, "  MFU %.1f%%", 100 * metrics->mfu);
@@ -117,7 +117,7 @@ void lm_report_stop(const lm_run *run, lm_clock_verdict verdict) {
     const char *cause = verdict.signal       ? lm_clock_signal_name(verdict.signal)
                         : verdict.time_is_up ? "--wall_time"
                                              : "--stop_after";
-    lm_log("stopped after update %" PRId64 " by %s; the same command resumes%s%s", run->trainer.counts.step, cause,
+    lm_log("stopped after step %" PRId64 " by %s; the same command resumes%s%s", run->trainer.counts.step, cause,
            run->start.new_save_dir.text[0] ? ", with --save_dir " : "", run->start.new_save_dir.text);
 }
 
@@ -125,16 +125,16 @@ void lm_report_stop(const lm_run *run, lm_clock_verdict verdict) {
 static void log_exact_tokens(const lm_run *run) {
     const lm_progress_counts *counts = &run->trainer.counts;
     if (counts->sequences_seen == counts->step * run->options.total_batch_size)
-        lm_log("exactly %" PRId64 " real tokens in %" PRId64 " slots", counts->tokens_seen,
+        lm_log("exactly %" PRId64 " real tokens, or %" PRId64 " with the padding", counts->tokens_seen,
                counts->sequences_seen * run->options.max_length);
 }
 
 void lm_report_finish(const lm_run *run, bool was_finished) {
     if (run->trainer.counts.consecutive_bad_steps > 0)
         lm_log("warning: the last %" PRId64
-               " updates were not finite, so the model may have diverged; check it with lm-eval",
+               " steps were not finite, so the model may have diverged; check it with lm-eval",
                run->trainer.counts.consecutive_bad_steps);
-    lm_log("%sfinished %" PRId64 " updates and %s tokens", was_finished ? "the run had already " : "",
+    lm_log("%sfinished %" PRId64 " steps and %s tokens", was_finished ? "the run had already " : "",
            run->trainer.counts.step, lm_count_text((double)run->trainer.counts.tokens_seen).text);
     log_exact_tokens(run);
 }

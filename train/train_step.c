@@ -60,18 +60,18 @@ static lm_status skip_step(lm_trainer *trainer, const lm_step_metrics *metrics, 
     lm_progress_counts *counts = &trainer->counts;
     counts->skipped_steps++;
     if (isfinite(metrics->loss) && lm_loss_scale_back_off(&trainer->loss_scale)) {
-        lm_log("update %" PRId64 ": skipped, as a gradient overflowed; the loss scale is now %.0f (%" PRId64
+        lm_log("step %" PRId64 ": skipped, as a gradient overflowed; the loss scale is now %.0f (%" PRId64
                " skipped so far)",
                metrics->step, trainer->loss_scale.scale, counts->skipped_steps);
         return LM_OK;
     }
     lm_path fault =
-        lm_path_of("update %" PRId64 ": the loss is %g and the gradient norm %g%s", metrics->step, metrics->loss,
+        lm_path_of("step %" PRId64 ": the loss is %g and the gradient norm %g%s", metrics->step, metrics->loss,
                    metrics->gradnorm, bad ? lm_path_of(" (first not finite in %s)", bad->name).text : "");
     if (trainer->parallel.stepped_units > 0)
         return lm_fail(err,
                        "%s, and --per_layer has already changed the layers after it, so nothing is saved; resume "
-                       "without per-layer updates to skip it, or lower the rate",
+                       "without per-layer updates to skip it, or lower the learning rate",
                        fault.text);
     if (++counts->consecutive_bad_steps < trainer->options->max_bad_updates) {
         lm_log("%s, so it is skipped (%" PRId64 " in a row, %" PRId64 " so far)", fault.text,
@@ -79,7 +79,8 @@ static lm_status skip_step(lm_trainer *trainer, const lm_step_metrics *metrics, 
         return LM_OK;
     }
     return lm_fail(err,
-                   "%s; with %" PRId64 " such in a row (--max_bad_updates), the run has diverged; lower the rate%s%s",
+                   "%s; with %" PRId64
+                   " such in a row (--max_bad_updates), the run has diverged; lower the learning rate%s%s",
                    fault.text, counts->consecutive_bad_steps,
                    trainer->model.storage.per_layer || trainer->model.bases ? "" : " or set --grad_clipping",
                    trainer->loss_scale.scale > 0 ? ", or use --dtype bfloat16, whose range is wider" : "");
@@ -99,7 +100,7 @@ lm_status lm_train_step(lm_trainer *trainer, lm_train_data *data, lm_step_metric
     lm_progress_counts *counts = &trainer->counts;
     double started = lm_now();
     step_totals done;
-    lm_watchdog_enter("update", counts->step + 1);
+    lm_watchdog_enter("step", counts->step + 1);
     lm_step step = lm_optimizer_begin(&trainer->optimizer, counts->step + 1);
     *metrics = (lm_step_metrics){
         .step = step.update, .lr = step.lr, .loss_scale = trainer->loss_scale.scale, .refresh_seconds = NAN};

@@ -24,19 +24,19 @@ def fail_in_update_3(small, save_dir, number, haste=1, timeout=100, **knobs):
 
 def test_nccl_s_own_report_of_a_dead_rank_ends_the_job(small, tmp_path):
     status, error = fail_in_update_3(small, tmp_path, SIGKILL)
-    assert status == 1 and re.search(r"in update 3: NCCL's all-reduce failed: remote process exited", error)
+    assert status == 1 and re.search(r"in step 3: NCCL's all-reduce failed: remote process exited", error)
 
 
 @full_only
 def test_the_abort_frees_a_card_that_waits_for_a_frozen_rank(small, tmp_path):
     status, error = fail_in_update_3(small, tmp_path, SIGSTOP, timeout=10)
-    assert status == 1 and "in update 3: waited for 10s in NCCL's all-reduce" in error
+    assert status == 1 and "in step 3: waited for 10s in NCCL's all-reduce" in error
 
 
 def test_the_second_deadline_ends_a_process_whose_abort_hangs(small, tmp_path):
     """The launcher chooses the status of a job whose rank has left without MPI_Abort."""
     status, error = fail_in_update_3(small, tmp_path, SIGSTOP, haste=50, abort="hangs")
-    assert status not in (0, 2, 75, emulated.FAULT) and "in update 3: waited for 1m40s in NCCL's all-reduce" in error
+    assert status not in (0, 2, 75, emulated.FAULT) and "in step 3: waited for 1m40s in NCCL's all-reduce" in error
 
 
 def test_a_network_that_drops_nccl_s_packets_gets_the_ordinary_time_out(small, tmp_path):

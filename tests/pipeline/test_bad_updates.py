@@ -58,7 +58,7 @@ def test_only_updates_in_a_row_end_the_run_and_their_count_survives_a_stop(small
     assert saved(tmp_path) == [4, 6] and column(tmp_path, "skipped_updates") == [0, 1, 2, 2, 3, 4]
     log = small.train(tmp_path, **options, prefix=with_faults(in_update(1, 1, "spoil", unit=2)), status=1).stderr
     (error,) = [line for line in log.splitlines() if "error" in line]
-    assert "update 7" in error and "3 such in a row" in error and "model.layers.0." in error
+    assert "step 7" in error and "3 such in a row" in error and "model.layers.0." in error
     assert saved(tmp_path) == [4, 6]
 
 
@@ -74,7 +74,7 @@ def test_a_stop_among_bad_updates_does_not_delete_the_sound_checkpoint(small, tm
 
 def test_a_run_that_ends_on_a_bad_update_says_so(small, tmp_path):
     log = small.train(tmp_path, ranks=2, num_training_steps=3, prefix=with_faults(*bad_losses(2, 3))).stderr
-    assert "warning: the last 2 updates were not finite" in log and saved(tmp_path) == [3]
+    assert "warning: the last 2 steps were not finite" in log and saved(tmp_path) == [3]
 
 
 @pytest.mark.parametrize("early", [False, True])

@@ -37,7 +37,7 @@ def test_a_frozen_rank_ends_the_job_with_status_1_and_the_run_resumes(small, inj
     options = {"ranks": 3, "save_every": 2, "watchdog_timeout": 2}
     frozen = inject(in_update(3, 1, "signal", SIGSTOP))
     (error,) = errors(small.train(tmp_path / "run", **options, prefix=frozen, status=1).stderr)
-    assert re.search(r"rank 0 on \S+, in update 3: waited for 2.0s in MPI's all-reduce of tensors", error)
+    assert re.search(r"rank 0 on \S+, in step 3: waited for 2.0s in MPI's all-reduce of tensors", error)
     small.train(tmp_path / "run", ranks=3)
     assert metrics(tmp_path / "run") == metrics(tmp_path / "sound")
 
@@ -46,17 +46,17 @@ def test_a_frozen_rank_ends_the_job_with_status_1_and_the_run_resumes(small, inj
 def test_the_first_rank_is_frozen_dead_or_stuck(small, inject, tmp_path, action, amount):
     """The other gets SIGTERM, as it would from srun, which might not leave it until the time-out."""
     fault = in_update(2, 0, action, amount)
-    saying = r"rank 1 on \S+, in update 2: waited for 1m42s in MPI's all-reduce of tensors.*--watchdog_timeout"
+    saying = r"rank 1 on \S+, in step 2: waited for 1m42s in MPI's all-reduce of tensors.*--watchdog_timeout"
     faults = [fault, hurrying(fault, 1), in_update(2, 1, "signal", SIGTERM)]
     log = check_ends(small, inject, tmp_path, faults, saying, before=UNNOTICED)
-    assert log.count("in update 2: has SIGTERM, but still waits for other ranks in MPI's all-reduce") == 1
+    assert log.count("in step 2: has SIGTERM, but still waits for other ranks in MPI's all-reduce") == 1
 
 
 @full_only
 def test_a_stuck_rank_names_itself(small, inject, tmp_path):
     fault = in_update(2, 1, "hang")
     check_ends(
-        small, inject, tmp_path, [hurrying(fault, 1), fault], r"rank 1 on \S+, in update 2: stood still for 1m40s"
+        small, inject, tmp_path, [hurrying(fault, 1), fault], r"rank 1 on \S+, in step 2: stood still for 1m40s"
     )
 
 
@@ -68,12 +68,12 @@ def test_a_stuck_rank_names_itself(small, inject, tmp_path):
             (
                 ("totals", 3),
                 Fault(0, "totals", 3, "hurry", HASTE),
-                "in the evaluation after update 2: .*all-reduce of totals",
+                "in the evaluation after step 2: .*all-reduce of totals",
             ),
             (
                 ("sync", 1),
                 Fault(0, "totals", 6, "hurry", HASTE),
-                "in the save of update 4: waited for 3m20s .*_slow_timeout",
+                "in the save of step 4: waited for 3m20s .*_slow_timeout",
             ),
             (("finalize", 1), Fault(0, "finalize", 1, "hurry", HASTE), "in the exit: .* MPI's shutdown"),
         ],
@@ -90,7 +90,7 @@ def test_a_freeze_outside_an_update(small, inject, tmp_path, frozen_at, haste, s
 def test_mpi_s_own_error_is_placed_and_a_second_deadline_ends_an_abort_that_hangs(small, inject, tmp_path):
     """The first rank's MPI_Abort starts the haste."""
     faults = [Fault(0, "totals", 2, "mpi_error"), Fault(0, "abort", 1, "hurry", HASTE), Fault(0, "abort", 1, "hang")]
-    check_ends(small, inject, tmp_path, faults, r"rank 0 on \S+, in update 2: MPI's .* failed: .*network")
+    check_ends(small, inject, tmp_path, faults, r"rank 0 on \S+, in step 2: MPI's .* failed: .*network")
 
 
 @full_only

@@ -218,7 +218,7 @@ def test_every_reader_of_a_save_dir_takes_its_newest_good_checkpoint(small, thre
     assert all(log.count("skipping") == 1 and str(config) in log and "model_4" in log for log in logs), logs
     ours, theirs = checkpoint_weights(tmp_path / "init", 1), checkpoint_weights(save_dir, 4)  # the first rate is 0
     assert all((ours[name] == theirs[name]).all() for name in theirs)
-    assert "model_2 after update 2" in small.train(tmp_path / "on", continue_from=save_dir, **options).stderr
+    assert "model_2 after step 2" in small.train(tmp_path / "on", continue_from=save_dir, **options).stderr
 
     refused("lm-eval", "--checkpoint", config.parent, *scoring, saying=[config, "checksum"])
     refused("lm-convert", config.parent, tmp_path / "none", saying=[config, "checksum"])

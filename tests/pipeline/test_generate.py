@@ -163,7 +163,7 @@ def test_a_signal_is_not_kept_waiting(small, tmp_path):
     options = {"prompt": "a", "max_new_tokens": "1M", "save_every": 1, "ranks": 2}
     signalled = with_faults(Fault(1, "all_reduce", 200, "signal", SIGUSR1))
     log = small.train(tmp_path, **options, prefix=signalled, status=75).stderr
-    assert "update 1 has no sample" in log and "stopped after update 1 by SIGUSR1" in log
+    assert "step 1 has no sample" in log and "stopped after step 1 by SIGUSR1" in log
 
 
 def test_a_prompt_that_cannot_be_used_does_not_cost_the_run(small, tmp_path):

@@ -118,7 +118,7 @@ def test_smollama(small, tmp_path):
         --eval_check 2 --embeddings_dims 32 --no_of_heads 4 --no_kv_heads 2 --no_of_decoder_layers 1 --vocab_size 300"""
     )
     assert without_effect(log) == {"val_epochs"}
-    assert 'update 4: sample "Once upon a time' in log
+    assert 'step 4: sample "Once upon a time' in log
     assert rates(tmp_path / "run") == pytest.approx([3e-4, 6e-4, 5e-4, 3e-4, 2e-4, 2e-4])
     assert [line["update_step"] for line in metrics(tmp_path / "run") if "eval_loss" in line] == [3, 6]
     options = saved_settings(tmp_path / "run")["options"]

@@ -217,7 +217,7 @@ def test_continuing_without_the_optimizers_files(small, finished, tmp_path):
     source = shutil.copytree(finished, tmp_path / "source")
     for path in source.glob("model_12/optimizer-*"):
         path.unlink()
-    assert "source/model_6 after update 6" in small.train(tmp_path / "older", continue_from=source).stderr
+    assert "source/model_6 after step 6" in small.train(tmp_path / "older", continue_from=source).stderr
     assert "warm start" in small.train(tmp_path / "warm", continue_from=source / "model_12").stderr
 
 

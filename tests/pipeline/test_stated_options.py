@@ -55,7 +55,7 @@ def test_a_length_that_is_edited_in_the_settings_counts(small, tmp_path, edit, u
 
 
 def test_more_epochs_than_a_replayed_length_allows_are_refused(finished, tmp_path):
-    saying = ["settings.json", "update 12", "--num_training_steps 27"]
+    saying = ["settings.json", "step 12", "--num_training_steps 27"]
     refused(*replay(finished, tmp_path, {"max_epochs": 2}), saying=saying)
     run(*replay(finished, tmp_path, {"max_epochs": 2, "num_training_steps": 27}))
     assert len(metrics(tmp_path)) == 27

@@ -43,7 +43,7 @@ def saves(log):
 def stop(small, inject, save_dir, options, *faults):
     """Gives the update that it stopped after."""
     log = small.train(save_dir, **options, prefix=inject(*faults), status=75).stderr
-    (update,) = map(int, re.findall(r"stopped after update (\d+)", log))
+    (update,) = map(int, re.findall(r"stopped after step (\d+)", log))
     assert len(set(saves(log))) == len(saves(log)) and (save_dir / f"model_{update}").is_dir()
     assert not list(save_dir.glob("*.partial")) and metrics(save_dir)[-1]["update_step"] == update
     return update
@@ -102,7 +102,7 @@ def test_a_signal_at_the_start_of_a_resumed_or_finished_run_changes_nothing(smal
     signal = Fault(0, "load", 1, "signal", SIGTERM)
     assert saves(small.train(tmp_path, prefix=inject(signal), status=75).stderr) == [1]
     log = small.train(tmp_path, prefix=inject(signal), status=75).stderr
-    assert saves(log) == [] and "stopped after update 1 by SIGTERM" in log
+    assert saves(log) == [] and "stopped after step 1 by SIGTERM" in log
     small.train(tmp_path)
     assert "had already finished" in small.train(tmp_path, prefix=inject(signal)).stderr
 
@@ -159,7 +159,7 @@ def test_the_first_evaluation_is_not_taken_for_part_of_an_update(small, inject, 
     """Its first two rounds of 16 reads are long. Twice the longer is left after them, but not twice their sum."""
     slow = [Fault(0, "scoring", read, "last", 1000) for read in (1, 20)]
     log = small.train(tmp_path, **options, wall_time=5000, prefix=inject(*slow)).stderr
-    assert log[: log.index("update 0: validation loss")].count("rank_faults: last 1000 at scoring\n") == 2
+    assert log[: log.index("step 0: validation loss")].count("rank_faults: last 1000 at scoring\n") == 2
 
 
 @pytest.mark.parametrize(("share", "update"), [(0.9, 5), (1.1, 6)])

@@ -53,7 +53,7 @@ def test_the_log_counts_slots_and_real_tokens_and_a_budget_ends_within_one_updat
     updates = len(metrics(tmp_path))
     real = sum(min(len(text) + 1, 48) for text in made_up_texts(150, 150)[: 11 * updates])
     assert budget - slots < updates * slots <= budget
-    assert f"exactly {real} real tokens in {updates * slots} slots" in log and real < 0.8 * updates * slots
+    assert f"exactly {real} real tokens, or {updates * slots} with the padding" in log and real < 0.8 * updates * slots
 
 
 def test_a_typed_length_beats_a_saved_one(small, tmp_path):

@@ -137,7 +137,7 @@ def test_a_disturbed_run_equals_an_undisturbed_one(slow_site):
         wait_for_training(job, start)
         assert job.restarts() == restarts + requeues, f"{name}:\n{job.log()}"
         assert not saves or job.starts()[-1] >= reached, f"{name}:\n{job.log()}"
-    stops = re.findall(r"stopped after update (\d+)", release(job))
+    stops = re.findall(r"stopped after step (\d+)", release(job))
     assert len(set(stops)) == len(stops) and set(map(int, stops)) <= set(job.starts())
 
     slow_site.sbatch("pretrain.sh", "--save_dir", "calm", options=TWO_NODES).expect_end()
@@ -287,7 +287,7 @@ def test_starts_without_progress_stop_whatever_srun_returns(site, status):
     site.set(STARTS_WITHOUT_PROGRESS=3)
     site.replace_program("srun", f"exit {status}")
     job = site.sbatch("pretrain.sh", options=ONE_GPU)
-    assert "giving up: 3 starts have not got past update 0" in job.expect_end("FAILED")
+    assert "giving up: 3 starts have not got past step 0" in job.expect_end("FAILED")
     assert (job.exit_status(), job.starts(), job.restarts()) == (1, [0, 0, 0], 1)
 
 
@@ -307,7 +307,7 @@ def freeze_a_rank(site):
 def test_a_frozen_rank_is_retried(site):
     freeze_a_rank(site)
     job = site.sbatch("pretrain.sh", "--watchdog_timeout=3", "--save_every=2", options=TWO_NODES)
-    assert "in update 3: " in job.expect_end()
+    assert "in step 3: " in job.expect_end()
     assert (job.starts(), job.restarts()) == ([0, 2, 4], 0)
 
 
@@ -330,5 +330,5 @@ def test_a_frozen_rank_at_the_time_limit(site):
 def test_a_real_time_limit(slow_site, warning, arguments, cause):
     job = slow_site.sbatch("pretrain.sh", *arguments, options=[*TWO_NODES, "--time=1", warning])
     job.wait_for(lambda: len(job.starts()) > 1)
-    assert re.search(f"stopped after update {job.starts()[1]} by .*{cause}", release(job))
+    assert re.search(f"stopped after step {job.starts()[1]} by .*{cause}", release(job))
     assert "TIME LIMIT" not in job.log() and len(update_metrics(slow_site.runs / "small")) == UPDATES

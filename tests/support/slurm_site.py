@@ -124,7 +124,7 @@ class Job:
 
     def starts(self):
         """The update that each start of lm-train began from."""
-        return [int(update) for update in re.findall(r"starts from update (\d+)", self.log())]
+        return [int(update) for update in re.findall(r"starts from step (\d+)", self.log())]
 
     def wait_for(self, event):
         def happened():

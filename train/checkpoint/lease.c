@@ -185,7 +185,7 @@ static finding watch(const char *token_folder, const json_t *owner, const json_t
         if (is_known_alive && now - began >= fmin(timeout, PROOF_OF_LIFE)) return BUSY;
         if (lm_clock_signal()) return SIGNALLED;
         if (!said && !is_known_alive && now - began > PROOF_OF_LIFE + 1) {
-            lm_log("waiting up to %s for the claim of %s to lapse", lm_duration_text(silent_at - now).text,
+            lm_log("waiting up to %s for the lease of %s to lapse", lm_duration_text(silent_at - now).text,
                    owner_text(owner).text);
             said = true;
         }
@@ -221,7 +221,7 @@ static lm_status outlast_owner(lm_lease *lease, const char *save_dir, const json
     if (found == BUSY)
         return lm_refuse(err, "%s: is in use by %s; stop that job, or use another --save_dir", save_dir, name.text);
     if (found == SIGNALLED) {
-        lm_log("stopped by %s while waiting for the claim of %s", lm_clock_signal_name(lm_clock_signal()), name.text);
+        lm_log("stopped by %s while waiting for the lease of %s", lm_clock_signal_name(lm_clock_signal()), name.text);
         return LM_STOPPED;
     }
     if (found != GONE) {
@@ -283,7 +283,7 @@ static lm_status win(lm_lease *lease, const char *save_dir, const char *token, d
     }
     json_decref(self);
     LM_TRY(status);
-    if (!won) return lm_refuse(err, "%s: other jobs keep claiming it; use another --save_dir", save_dir);
+    if (!won) return lm_refuse(err, "%s: other jobs keep taking its lease; use another --save_dir", save_dir);
     lease->token_folder = lm_path_join(lm_path_join(save_dir, LEASE_FOLDER).text, token);
     lm_remove_numbered(lm_path_join(save_dir, BID_PREFIX).text);
     return start_heartbeat(lease, timeout, err);

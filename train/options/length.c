@@ -36,7 +36,7 @@ static lm_status last_step_within_epochs(int64_t *last, const lm_train_options *
     if (sequences < (double)o->total_batch_size)
         return lm_refuse(err,
                          "--max_epochs: %g epochs of %" PRId64
-                         " rows are less than one update; raise it, or lower --total_batch_size",
+                         " sequences are less than one step; raise it, or lower --total_batch_size",
                          o->max_epochs, epoch_sequences);
     *last = start.step + lm_max(0, (int64_t)fmin(sequences, 1e18) - start.sequences_seen) / o->total_batch_size;
     return LM_OK;
@@ -63,7 +63,7 @@ static lm_status check_epochs_beside_replay(const lm_train_options *o, const lm_
         within_epochs <= scheduled_steps(&o->schedule) || may_be_former_bound(o, replayed))
         return LM_OK;
     return lm_refuse(err,
-                     "%s: ends the run at update %" PRId64 ", but --max_epochs %g would take %" PRId64
+                     "%s: ends the run at step %" PRId64 ", but --max_epochs %g would take %" PRId64
                      "; give --num_training_steps %" PRId64 " too, or leave --max_epochs out",
                      replayed.path, scheduled_steps(&o->schedule), o->max_epochs, within_epochs, within_epochs);
 }
@@ -76,7 +76,7 @@ lm_status lm_length_resolve(lm_train_options *o, int64_t *last_step, int64_t epo
     if (o->max_train_tokens != LM_UNSET) {
         *steps = o->max_train_tokens / (o->total_batch_size * o->max_length);
         if (*steps < 1)
-            return lm_refuse(err, "--max_train_tokens: less than one update's %" PRId64 " tokens; raise it",
+            return lm_refuse(err, "--max_train_tokens: less than one step's %" PRId64 " tokens; raise it",
                              o->total_batch_size * o->max_length);
         o->length_from = TOKENS;
         o->max_train_tokens = LM_UNSET;
@@ -101,9 +101,9 @@ void lm_length_log_notices(const lm_train_options *o, int64_t last_step) {
     const lm_command *command = &o->command;
     int64_t steps = scheduled_steps(&o->schedule);
     if (last_step < steps)
-        lm_log("--max_epochs ends the run before the schedule's %" PRId64 " updates", steps);
+        lm_log("--max_epochs ends the run before the schedule's %" PRId64 " steps", steps);
     else if (!isnan(o->max_epochs))
-        lm_log("--max_epochs is only a bound here: the run ends with the schedule's %" PRId64 " updates", steps);
+        lm_log("--max_epochs is only a bound here: the run ends with the schedule's %" PRId64 " steps", steps);
     if (o->length_from == TOKENS && lm_command_source(command, STEPS) == lm_command_source(command, TOKENS))
         lm_log("--max_train_tokens sets the length, in place of --num_training_steps");
 }

@@ -12,17 +12,18 @@ static const char *const state_dtypes[] = {[LM_F32] = "float32", [LM_BF16] = "bf
 
 const lm_option lm_memory_option_table[] = {
     {OPTION(sharding, LM_OPT_CHOICE), "none",
-     "what the ranks divide beside the rows: the optimizer's state (ZeRO-1), or weights and gradients too (FSDP)",
+     "what the data-parallel ranks shard: the optimizer's state (ZeRO-1), or weights and gradients too (FSDP)",
      .choices = shardings},
     {OPTION(activation_checkpointing, LM_OPT_CHOICE), "none",
-     "what backward computes again: norms and SwiGLU, or, also without a value, each whole block",
+     "activation checkpointing: backward recomputes norms and SwiGLU (cheap), or each whole block (also without a "
+     "value)",
      .choices = recomputings, .acts_as_switch = true},
     {OPTION(per_layer, LM_OPT_SWITCH), NULL, "update each layer as soon as its gradient exists, and keep none"},
     {OPTION(project_early, LM_OPT_SWITCH), NULL,
      "GaLore and GoLore: between refreshes, compute and send only the projected gradient"},
-    {OPTION(master_weights, LM_OPT_SWITCH), "true", "false keeps bfloat16 weights alone, and rounds them at random",
-     .shapes_result = true},
-    {OPTION(state_dtype, LM_OPT_CHOICE), "float32", "of the optimizer's moments and projectors",
+    {OPTION(master_weights, LM_OPT_SWITCH), "true",
+     "false keeps bfloat16 weights alone, and updates them with stochastic rounding", .shapes_result = true},
+    {OPTION(state_dtype, LM_OPT_CHOICE), "float32", "the type of the optimizer's moments and projectors",
      .choices = state_dtypes, .shapes_result = true},
     {OPTION(optimizer_batch_memory, LM_OPT_BYTES), NULL,
      "scratch for stepping many tensors in one launch, which is halved until the run fits; by default 512M on a GPU, "
@@ -42,12 +43,12 @@ static lm_status check_per_layer(const lm_train_options *o, int world_size, lm_e
                          flag.text);
     if (o->device.dtype == LM_F16)
         return lm_refuse(err,
-                         "%s: a layer is updated before an overflow in float16 could skip the update; give --dtype "
+                         "%s: a layer is updated before an overflow in float16 could skip the step; give --dtype "
                          "bfloat16",
                          flag.text);
     if (o->batch_size == LM_UNSET || o->batch_size >= sequences) return LM_OK;
     return lm_refuse(err,
-                     "%s: no gradient is kept, so there is no accumulation over micro-batches; give --%s %" PRId64
+                     "%s: no gradient is kept, so there is no gradient accumulation; give --%s %" PRId64
                      " and no --gradient_accumulation, or a lower --total_batch_size, or spread that over more ranks",
                      flag.text, o->foreign.micro_batch_size != LM_UNSET ? "micro_batch_size" : "batch_size", sequences);
 }
@@ -81,7 +82,7 @@ lm_status lm_memory_options_check(const lm_train_options *o, int world_size, lm_
 
 void lm_memory_options_log_notices(const lm_memory_options *memory, const lm_model *model) {
     if (memory->sharding != model->storage.sharding)
-        lm_log("there is one rank, so --sharding %s has nothing to divide", shardings[memory->sharding]);
+        lm_log("there is one rank, so --sharding %s has nothing to shard", shardings[memory->sharding]);
     if (memory->project_early && !model->bases)
         lm_log("--project_early has no effect under --peft_model golore, whose gradients are projected already");
 }

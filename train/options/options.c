@@ -19,10 +19,10 @@ static const lm_option model_options[] = {
      "a stock model such as llama_60m, or a Hugging Face config.json, to start from random weights", "NAME|FILE"},
     {OPTION(init_from, LM_OPT_TEXT), NULL, "start from the weights of a checkpoint or a Hugging Face folder", "DIR"},
     {OPTION(continue_from, LM_OPT_TEXT), NULL,
-     "go on from another run's weights, optimizer state, update and data position", "DIR"},
+     "go on from another run's weights, optimizer state, step and data position", "DIR"},
     {OPTION(reset_schedule, LM_OPT_SWITCH), NULL,
-     "start the schedule and the rows again: after --continue_from, or where save_dir's run had other data"},
-    {OPTION(seed, LM_OPT_COUNT), "42", "for the initial weights, the order of rows and other draws",
+     "start the schedule and the sequences again: after --continue_from, or where save_dir's run had other data"},
+    {OPTION(seed, LM_OPT_COUNT), "42", "seeds the initial weights, the order of sequences and other draws",
      .shapes_result = true},
     {NULL},
 };
@@ -42,46 +42,51 @@ static const lm_option data_options[] = {
     {OPTION(data_path, LM_OPT_TEXT), NULL, "a dataset .h5 or a token .bin", "PATH", .required = true},
     {OPTION(tokenizer_path, LM_OPT_TEXT), NULL, "the tokenizer of a bare .bin, for the export", "FILE|DIR"},
     {OPTION(layout, LM_OPT_CHOICE), NULL,
-     "how rows are cut; by default pad, which must be named if it uses under a tenth of the tokens, or stream for a "
+     "how sequences are cut; by default pad, which must be named if it uses under a tenth of the tokens, or stream for "
+     "a "
      "bare .bin",
      .choices = lm_layout_names, .shapes_result = true},
-    {OPTION(max_length, LM_OPT_COUNT), "256", "tokens in a row", .min = 1, .max = LM_MAX_LENGTH, .shapes_result = true},
-    {OPTION(shuffle, LM_OPT_SWITCH), "true", "false takes the rows in file order", .shapes_result = true},
+    {OPTION(max_length, LM_OPT_COUNT), "256", "the sequence length, in tokens", .min = 1, .max = LM_MAX_LENGTH,
+     .shapes_result = true},
+    {OPTION(shuffle, LM_OPT_SWITCH), "true", "false takes the sequences in file order", .shapes_result = true},
     {OPTION(total_batch_size, LM_OPT_COUNT), NULL,
-     "rows in an update; by default batch_size x gradient_accumulation x ranks", .min = 1, .shapes_result = true},
+     "the global batch, in sequences per step; by default batch_size x gradient_accumulation x ranks", .min = 1,
+     .shapes_result = true},
     {OPTION(batch_size, LM_OPT_COUNT), NULL,
      "a micro-batch holds at most batch_size x max_length tokens; by default about 4,096, or on a GPU 16,384 to "
      "65,536. auto takes the most that fit",
      "N|auto", SEQUENCES, .takes_auto = true},
-    {OPTION(gradient_accumulation, LM_OPT_COUNT), NULL, "another way to give total_batch_size", SEQUENCES},
+    {OPTION(gradient_accumulation, LM_OPT_COUNT), NULL,
+     "gradient accumulation steps, as another way to give total_batch_size", SEQUENCES},
     {NULL},
 };
 
 static const lm_option run_options[] = {
     {OPTION(save_dir, LM_OPT_TEXT), NULL,
-     "for checkpoints and metrics; a run there is resumed. By default a new folder in checkpoints/", "DIR"},
-    {OPTION(save_every, LM_OPT_COUNT), "10000", "updates between checkpoints; 0 saves only at the end"},
+     "the folder for checkpoints and metrics; a run there is resumed. By default a new folder in checkpoints/", "DIR"},
+    {OPTION(save_every, LM_OPT_COUNT), "10000", "steps between checkpoints; 0 saves only at the end"},
     {OPTION(checkpoint_interval, LM_OPT_REAL), "0", "also save after this long without a checkpoint; 0 is off",
      "SECONDS"},
     {OPTION(keep_checkpoints, LM_OPT_COUNT), "0",
      "once a checkpoint is safe, delete all but the newest N; 0 keeps all"},
     {OPTION(keep_only_last_model, LM_OPT_SWITCH), NULL, "keep one checkpoint, whatever --keep_checkpoints says"},
-    {OPTION(claim_timeout, LM_OPT_REAL), "60", "another job may take save_dir over when this one is silent for so long",
-     "SECONDS", .min = 0.1, .max = 86400},
+    {OPTION(claim_timeout, LM_OPT_REAL), "60",
+     "another job may take save_dir over when this one's lease has had no heartbeat for so long", "SECONDS", .min = 0.1,
+     .max = 86400},
     {OPTION(wall_time, LM_OPT_REAL), "0", "save and exit 75 before this time limit; 0 is off", "SECONDS"},
-    {OPTION(stop_after, LM_OPT_COUNT), NULL, "save after this update and exit 75", .min = 1},
+    {OPTION(stop_after, LM_OPT_COUNT), NULL, "save after this step and exit 75", .min = 1},
     {OPTION(max_bad_updates, LM_OPT_COUNT), "5",
-     "an update whose loss or gradient is not finite is skipped; this many in a row end the run", .min = 1},
-    {OPTION(max_train_tokens, LM_OPT_COUNT), NULL, "sets num_training_steps to this over total_batch_size x max_length",
-     .min = 1},
+     "a step whose loss or gradient is not finite is skipped; this many in a row end the run", .min = 1},
+    {OPTION(max_train_tokens, LM_OPT_COUNT), NULL,
+     "sets num_training_steps to this value divided by total_batch_size x max_length", .min = 1},
     {OPTION(max_epochs, LM_OPT_REAL), NULL, "bounds the run, and sets its length when nothing else does", .max = 1e6},
     {OPTION(val_data_path, LM_OPT_TEXT), NULL, "data to evaluate on, periodically and at the end", "PATH"},
     {OPTION(allow_val_overlap, LM_OPT_SWITCH), NULL,
      "accept a --val_data_path that is the training data, or shares a source file with it"},
-    {OPTION(eval_every, LM_OPT_COUNT), "5000", "updates between evaluations; 0 evaluates only at the end"},
-    {OPTION(eval_max_tokens, LM_OPT_COUNT), "10M", "evaluate on whole rows, in file order, until this many targets",
-     .min = 1},
-    {OPTION(eval_at_begining, LM_OPT_SWITCH), NULL, "evaluate before the first update too"},
+    {OPTION(eval_every, LM_OPT_COUNT), "5000", "steps between evaluations; 0 evaluates only at the end"},
+    {OPTION(eval_max_tokens, LM_OPT_COUNT), "10M",
+     "evaluate on whole sequences, in file order, until this many targets", .min = 1},
+    {OPTION(eval_at_begining, LM_OPT_SWITCH), NULL, "evaluate before the first step too"},
     {OPTION(prompt, LM_OPT_TEXT), NULL, "log how the model continues this text at each checkpoint",
      .may_be_empty = true},
     {NULL},
@@ -89,7 +94,7 @@ static const lm_option run_options[] = {
 
 static const lm_option question_options[] = {
     {OPTION(plan, LM_OPT_SWITCH), NULL,
-     "print the memory, traffic and checkpoint size that the run would have; needs no GPU and no data",
+     "print the memory, communication and checkpoint size that the run would have; needs no GPU and no data",
      .stands_alone = true},
     {OPTION(ranks, LM_OPT_COUNT), NULL, "the number of ranks that --plan plans for", .min = 1, .max = 8192},
     {OPTION(json, LM_OPT_SWITCH), NULL, "print the plan as one JSON object, with exact counts of bytes"},
@@ -128,7 +133,7 @@ static void declare(lm_train_options *o) {
                    {"Sizes that replace the config's", size_options, &o->sizes},
                    {"Data and batches", data_options, o},
                    {"Saving, stopping and evaluating", run_options, o},
-                   {"Length and rate", lm_schedule_option_table, &o->schedule}},
+                   {"Length and learning rate", lm_schedule_option_table, &o->schedule}},
         .takes_config = true,
     };
     lm_command_add_group(command, (lm_option_group){"Memory and ranks", lm_memory_option_table, &o->memory});
@@ -185,24 +190,24 @@ static void settle_rivals(lm_command *command) {
 /* Afterwards total_batch_size alone fixes the global batch, so saved settings mean the same on any number of ranks. */
 static lm_status resolve_batch(lm_train_options *o, int world_size, lm_error *err) {
     if (o->total_batch_size > LM_MAX_BATCH_SEQUENCES)
-        return lm_refuse(err, "--total_batch_size: %" PRId64 " rows are too many; give at most %d", o->total_batch_size,
-                         LM_MAX_BATCH_SEQUENCES);
+        return lm_refuse(err, "--total_batch_size: %" PRId64 " sequences are too many; give at most %d",
+                         o->total_batch_size, LM_MAX_BATCH_SEQUENCES);
     bool accumulation_given = o->gradient_accumulation != LM_UNSET;
     if (o->batch_size == LM_AUTO && (o->total_batch_size == LM_UNSET || accumulation_given))
-        return lm_refuse(
-            err, "--batch_size auto: the rows of an update must not depend on the memory; give --total_batch_size%s",
-            accumulation_given ? ", and leave --gradient_accumulation out" : "");
+        return lm_refuse(err,
+                         "--batch_size auto: the global batch must not depend on the memory; give --total_batch_size%s",
+                         accumulation_given ? ", and leave --gradient_accumulation out" : "");
     if (o->batch_size == LM_UNSET && ((o->total_batch_size == LM_UNSET && !o->plan) || accumulation_given))
         return lm_refuse(err, "--batch_size is missing; give it, or --total_batch_size alone");
     if (o->batch_size < 1) return LM_OK;
     double product = (double)o->batch_size * (double)(accumulation_given ? o->gradient_accumulation : 1) * world_size;
     if (o->total_batch_size == LM_UNSET && product > LM_MAX_BATCH_SEQUENCES)
-        return lm_refuse(err, "--batch_size: an update of %.0f rows is over the limit of %d; lower it", product,
-                         LM_MAX_BATCH_SEQUENCES);
+        return lm_refuse(err, "--batch_size: a global batch of %.0f sequences is over the limit of %d; lower it",
+                         product, LM_MAX_BATCH_SEQUENCES);
     if (o->total_batch_size == LM_UNSET) o->total_batch_size = (int64_t)product;
     if (accumulation_given && product != (double)o->total_batch_size)
         return lm_refuse(err,
-                         "--gradient_accumulation: with --batch_size and %d ranks it gives %.0f rows, but "
+                         "--gradient_accumulation: with --batch_size and %d ranks it gives %.0f sequences, but "
                          "--total_batch_size is %" PRId64 "; leave one out",
                          world_size, product, o->total_batch_size);
     o->gradient_accumulation = LM_UNSET;

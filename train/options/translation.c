@@ -96,8 +96,8 @@ static const lm_option ignored_options[] = {
     {IGNORED(use_hf_model, NULL, "the model always equals Hugging Face's")},
     {IGNORED(hf_dataset, NULL, "the data comes from --data_path")},
     {IGNORED(no_slice, NULL, "no document is ever skipped")},
-    {IGNORED(start_tokenizing_idx, "N", "a continued run seeks to its next row")},
-    {IGNORED(train_ln, NULL, "the norms' gains are always trained")},
+    {IGNORED(start_tokenizing_idx, "N", "a continued run seeks to its next sequence")},
+    {IGNORED(train_ln, NULL, "the norm weights are always trained")},
     {IGNORED(flash_attention, NULL, "there is one attention kernel for each device")},
     {IGNORED(torch_compile, NULL, "the kernels are compiled already")},
     {IGNORED(torch_compile_mode, "NAME", "the kernels are compiled already")},
@@ -176,11 +176,11 @@ static lm_status translate_batch(lm_train_options *o, lm_command *command, lm_er
     if (tokens < o->max_length)
         return lm_refuse(err,
                          "--total_batch_size: with --block_size it counts tokens, and %" PRId64
-                         " are less than a row of %" PRId64 "; raise it, or give --max_length to count rows",
+                         " are less than a sequence of %" PRId64 "; raise it, or give --max_length to count sequences",
                          tokens, o->max_length);
     o->total_batch_size = tokens / o->max_length;
     if (tokens % o->max_length != 0)
-        lm_log("--total_batch_size is rounded down to %" PRId64 " whole rows", o->total_batch_size);
+        lm_log("--total_batch_size is rounded down to %" PRId64 " whole sequences", o->total_batch_size);
     return LM_OK;
 }
 
@@ -198,7 +198,7 @@ static lm_status translate_min_lr(lm_train_options *o, lm_command *command, lm_e
     double last = o->foreign.min_lr, peak = o->schedule.lr;
     LM_TRY(decides(&is_absolute, command, "min_lr", "min_lr_ratio", err));
     if (!is_absolute) return LM_OK;
-    if (last > peak) return lm_refuse(err, "--min_lr: %g is above the peak rate of %g; lower it", last, peak);
+    if (last > peak) return lm_refuse(err, "--min_lr: %g is above the peak learning rate of %g; lower it", last, peak);
     o->schedule.min_lr_ratio = last > 0 ? last / peak : 0;
     return LM_OK;
 }

@@ -29,7 +29,7 @@ static bool has_limit(const forecast *f) {
 static lm_status count_traffic(forecast *f, lm_trainer *trainer, lm_error *err) {
     int64_t most_a_micro_batch = lm_parallel_bytes_sent(&trainer->parallel, 1, true);
     if (most_a_micro_batch > INT64_MAX / 4 / f->micro_batches)
-        return lm_refuse(err, "an update of %" PRId64 " micro-batches would send exabytes; lower --total_batch_size",
+        return lm_refuse(err, "a step of %" PRId64 " micro-batches would send exabytes; lower --total_batch_size",
                          f->micro_batches);
     f->bytes_sent = lm_parallel_bytes_sent(&trainer->parallel, f->micro_batches, false);
     f->bytes_sent_at_refresh = lm_parallel_bytes_sent(&trainer->parallel, f->micro_batches, true);
@@ -116,7 +116,7 @@ static lm_path origin_of_limit(const lm_scenario *s) {
 static void print_memory(const forecast *f) {
     static const char *const notes[LM_MEMORY_CATEGORIES] = {
         [LM_MEMORY_WORKSPACE] = "the optimizer's scratch, with that of SVDs",
-        [LM_MEMORY_BUFFERS] = "what travels between ranks, and the passes' copies of projectors"};
+        [LM_MEMORY_BUFFERS] = "for all-reduce and other collectives, and the passes' copies of projectors"};
     puts(f->scenario.world_size > 1 ? "peak memory of the fullest rank" : "peak memory");
     for (int category = 0; category < LM_MEMORY_CATEGORIES; category++)
         if (f->need.bytes[category] > 0)
@@ -137,14 +137,14 @@ static void print_table(const forecast *f) {
     const lm_scenario *s = &f->scenario;
     printf("plan for %d x %s in %s, with --optimizer %s\n", s->world_size, s->device->description,
            lm_float_dtype_names[s->dtype], s->options->optimizer.method->name);
-    printf("an update has %" PRId64 " rows of %" PRId64 "; a rank takes them in %" PRId64 " micro-batch%s of %" PRId64
-           "\n\n",
+    printf("a step has %" PRId64 " sequences of length %" PRId64 "; a rank takes them in %" PRId64
+           " micro-batch%s of %" PRId64 "\n\n",
            s->total_batch_size, s->options->max_length, f->micro_batches, f->micro_batches == 1 ? "" : "es",
            s->batch_size);
     print_count("parameters", f->parameters);
     print_count("trainable parameters", f->trained_parameters);
     print_memory(f);
-    print_bytes("sent an update", f->bytes_sent, s->world_size > 1 ? "by each rank" : "");
+    print_bytes("sent per step", f->bytes_sent, s->world_size > 1 ? "by each rank" : "");
     if (f->bytes_sent_at_refresh != f->bytes_sent) print_bytes("sent at a refresh", f->bytes_sent_at_refresh, "");
     print_bytes("checkpoint", f->checkpoint_bytes, "");
     if (!fits(f))

@@ -67,7 +67,7 @@ lm_status lm_metrics_open(lm_metrics *metrics, const lm_lease *lease, int64_t re
                             .samples = {lease, lm_path_join(folder, LM_SAMPLES_FILE)}};
     const char *path = metrics->lines.path.text;
     if (lm_file_bytes(path) > 0 && resumed_step < 0)
-        lm_log("%s has updates that no checkpoint holds, so the run starts from its beginning", path);
+        lm_log("%s has steps that no checkpoint holds, so the run starts from its beginning", path);
 
     json_t *settings; /* A finished run's settings are not rewritten, so they may be damaged. */
     if (lm_json_load(&settings, lm_path_join(folder, LM_SETTINGS_FILE).text, 0, &(lm_error){0}))

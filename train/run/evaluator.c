@@ -25,11 +25,11 @@ static lm_validation validation_of(const lm_scoring_data *data) {
 lm_status lm_evaluator_score(lm_evaluator *e, lm_clock_poll *must_stop, lm_error *err) {
     int64_t step = e->trainer->counts.step;
     lm_score score;
-    lm_watchdog_enter("the evaluation after update", step);
+    lm_watchdog_enter("the evaluation after step", step);
     e->validation->gives_way = must_stop;
     e->validation->context = e->clock;
     LM_TRY(lm_score_model(&score, &e->trainer->pass, e->validation, err));
-    lm_log("update %" PRId64 ": validation loss %.4f, perplexity %.2f, over %" PRId64 " tokens", step, score.loss,
+    lm_log("step %" PRId64 ": validation loss %.4f, perplexity %.2f, over %" PRId64 " tokens", step, score.loss,
            score.perplexity, score.tokens);
     lm_validation validation = validation_of(e->validation);
     return lm_agree(e->clock->comm, lm_metrics_add_score(e->metrics, step, &score, &validation, err), err);
@@ -94,7 +94,7 @@ static lm_status decode(lm_continuation *continuation, const lm_evaluator *e, co
 static void log_sample(int64_t step, const char *prompt, const char *text) {
     json_t *whole = json_sprintf("%s%s", prompt, text);
     char *quoted = lm_json_text(whole, JSON_ENCODE_ANY);
-    lm_log("update %" PRId64 ": sample %s", step, quoted);
+    lm_log("step %" PRId64 ": sample %s", step, quoted);
     free(quoted);
     json_decref(whole);
 }
@@ -109,12 +109,12 @@ lm_status lm_evaluator_sample(lm_evaluator *e, lm_error *err) {
     for (int64_t i = 0; i < prompt->count; i++)
         lm_ids_push(&generator.ids, prompt->data[i]);
 
-    lm_watchdog_enter("the sample after update", step);
+    lm_watchdog_enter("the sample after step", step);
     lm_error cause;
     lm_status status = LM_OK;
     if (generate(&generator, e->clock, &cause) ||
         (e->clock->comm->rank == 0 && decode(&continuation, e, &generator, &cause))) {
-        lm_log("warning: update %" PRId64 " has no sample: %s", step, cause.message);
+        lm_log("warning: step %" PRId64 " has no sample: %s", step, cause.message);
     } else if (e->clock->comm->rank == 0) {
         log_sample(step, o->prompt, (const char *)continuation.text.data);
         status = lm_metrics_add_sample(e->metrics, step, o->prompt, (const char *)continuation.text.data, err);

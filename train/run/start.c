@@ -202,7 +202,7 @@ lm_status lm_start_set_progress(lm_trainer *trainer, lm_start *start, lm_train_o
     if (start->kind == LM_START_RESUMED || !lm_trainer_is_finished(trainer))
         return lm_schedule_check(&o->schedule, err);
     return lm_refuse(err,
-                     "%s: is already at update %" PRId64
+                     "%s: is already at step %" PRId64
                      ", where this run would end; make the run longer, or use --init_from to count from 0",
                      start->source.folder.text, trainer->counts.step);
 }
