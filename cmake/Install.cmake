@@ -5,7 +5,7 @@ get_property(LMSUITE_PROGRAMS GLOBAL PROPERTY LMSUITE_PROGRAMS)
 
 install(DIRECTORY configs DESTINATION share/lmsuite FILES_MATCHING PATTERN *.json)
 install(FILES README.md CHANGELOG.md LICENSE DESTINATION share/doc/lmsuite)
-install(DIRECTORY docs DESTINATION share/doc/lmsuite)
+install(DIRECTORY docs examples DESTINATION share/doc/lmsuite)
 
 install(CODE "set(new_site_file [==[${PROJECT_SOURCE_DIR}/slurm/site.sh]==])")
 install(SCRIPT cmake/KeepSiteFile.cmake)
