@@ -78,10 +78,10 @@ static void print_evaluation(FILE *card, const lm_provenance *run) {
               card);
         return;
     }
-    int64_t update = run->score.update;
-    fprintf(card, "**%.6g** on %" PRId64 " validation tokens, at update %" PRId64 "%s.\n", run->score.perplexity,
-            run->score.validation.targets, update,
-            update == run->state.counts.step ? "" : ", the last that was scored before this checkpoint");
+    int64_t step = run->score.step;
+    fprintf(card, "**%.6g** on %" PRId64 " validation tokens, at step %" PRId64 "%s.\n", run->score.perplexity,
+            run->score.validation.targets, step,
+            step == run->state.counts.step ? "" : ", the last that was scored before this checkpoint");
 }
 
 static void print_training(FILE *card, const lm_provenance *run) {
@@ -89,7 +89,7 @@ static void print_training(FILE *card, const lm_provenance *run) {
         "peft_model",       "optimizer", "lr",         "scheduler", "weight_decay",
         "total_batch_size", "layout",    "max_length", "dtype",     "seed"};
     const json_t *settings = run->state.settings;
-    fprintf(card, "\n## Training\n\nlm-train made %" PRId64 " updates on %" PRId64 " tokens.\n\n| | |\n|---|---|\n",
+    fprintf(card, "\n## Training\n\nlm-train made %" PRId64 " steps on %" PRId64 " tokens.\n\n| | |\n|---|---|\n",
             run->state.counts.step, run->state.counts.tokens_seen);
     print_row(card, "Recipe", json_object_get(json_object_get(run->settings, "recipe"), "name"));
     print_row(card, "Data hash", json_object_get(settings, LM_DATA_HASH_KEY));

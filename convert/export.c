@@ -88,7 +88,7 @@ static bool is_read_by_transformers(const char *name) {
 }
 
 /* For a file that the output had. An earlier model.safetensors would be loaded in place of new parts. */
-static lm_status make_room(const char *output, const char *draft, const char *name, lm_error *err) {
+static lm_status clear_name(const char *output, const char *draft, const char *name, lm_error *err) {
     lm_path path = lm_path_join(output, name);
     bool is_drafted = lm_path_exists(lm_path_join(draft, name).text), is_weights = lm_is_weights_name(name);
     if (is_drafted) return LM_OK;
@@ -116,7 +116,7 @@ static lm_status move_files(const char *output, const char *draft, lm_error *err
     if (!status && rename(config.text, lm_export_earlier_config(draft).text) != 0 && errno != ENOENT)
         status = lm_write_failure(config.text, err);
     for (int64_t i = 0; i < earlier.count && !status; i++)
-        status = make_room(output, draft, earlier.items[i], err);
+        status = clear_name(output, draft, earlier.items[i], err);
     for (int64_t i = 0; i < drafted.count && !status; i++)
         if (strcmp(drafted.items[i], LM_CONFIG_FILE) != 0) status = move_file(output, draft, drafted.items[i], err);
     lm_path_list_free(&earlier);

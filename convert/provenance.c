@@ -1,15 +1,14 @@
 #include "convert/provenance.h"
 
-#include "common/formats/record_lines.h"
 #include "common/formats/run_record.h"
 
 /* The first release kept only its last job's hash. A later score over another number of tokens shows that an earlier
  * job was scored differently, so that job's hash is not known. */
-static bool take_score(void *provenance, json_t *line, int64_t update) {
+static bool take_score(void *provenance, json_t *line, int64_t step) {
     lm_provenance *run = provenance;
     lm_evaluation found;
-    if (!lm_evaluation_in_line(&found, line, update, run->settings)) return false;
-    if (update <= run->state.counts.step)
+    if (!lm_evaluation_in_line(&found, line, step, run->settings)) return false;
+    if (step <= run->state.counts.step)
         run->score = found;
     else if (!run->score.is_labelled && !found.is_labelled && found.validation.targets != run->score.validation.targets)
         run->score.validation.data_hash[0] = '\0';

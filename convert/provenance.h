@@ -2,13 +2,13 @@
 #pragma once
 
 #include "common/formats/checkpoint.h"
-#include "common/formats/evaluations.h"
+#include "common/formats/run_record.h"
 
 /* The last two are zero unless the checkpoint still lies in its own run's save_dir. */
 typedef struct {
     lm_training_state state;
     json_t *settings;    /* settings.json */
-    lm_evaluation score; /* the last in metrics.jsonl, up to the checkpoint's update */
+    lm_evaluation score; /* the last in metrics.jsonl, up to the checkpoint's step */
 } lm_provenance;
 
 /* Free it after a failure too. */

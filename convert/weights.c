@@ -11,7 +11,7 @@ typedef struct {
     lm_safetensor *tensors; /* for each parameter */
     lm_dtype dtype;
     int64_t max_part_bytes;
-    float *values; /* room for the largest */
+    float *values; /* sized for the largest tensor */
 } writer;
 
 bool lm_is_weights_name(const char *name) {

@@ -1,7 +1,9 @@
 #include "evaluate/loading.h"
 
 #include "common/base/log.h"
+#include "common/base/memory.h"
 #include "common/self_test/startup_check.h"
+#include "kernels/counts.h"
 
 void lm_loading_add_options(lm_command *command, lm_loading *loading) {
     lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &loading->device_options});
@@ -87,4 +89,13 @@ void lm_loading_close(lm_loading *loading) {
     lm_tokenizer_free(loading->tokenizer);
     lm_tokenizer_files_free(&loading->tokenizer_files);
     lm_device_close(&loading->device);
+}
+
+enum { BYTES_AT_ONCE = 1 << 30 };
+
+void *lm_broadcast_array(const lm_comm *comm, void *items, int64_t count, size_t item_bytes) {
+    char *copy = comm->rank == 0 ? items : lm_alloc(count, item_bytes);
+    for (int64_t at = 0, bytes = count * (int64_t)item_bytes; at < bytes; at += BYTES_AT_ONCE)
+        lm_comm_broadcast(comm, copy + at, (int)lm_min(bytes - at, BYTES_AT_ONCE), 0);
+    return copy;
 }

@@ -5,10 +5,13 @@
  * Another model may follow on the same device, after lm_loading_unload. */
 #pragma once
 
+#include <stddef.h>
+
 #include "common/base/command.h"
 #include "common/model/model.h"
 #include "common/runtime/watchdog.h"
 #include "common/text/tokenizer.h"
+#include "kernels/comm.h"
 
 /* Start from zero. It must not move once it has been planned. */
 typedef struct {
@@ -49,3 +52,8 @@ LM_CHECKED lm_status lm_loading_commit(lm_loading *loading, int64_t max_seqlen, 
 
 void lm_loading_unload(lm_loading *loading);
 void lm_loading_close(lm_loading *loading);
+
+/* For inputs that only the first rank reads, since they may be pipes. */
+
+/* Collective. Gives the first rank its own `items`, and every other a new copy of them. All give the same count. */
+void *lm_broadcast_array(const lm_comm *comm, void *items, int64_t count, size_t item_bytes);

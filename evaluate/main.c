@@ -1,4 +1,4 @@
-#include "common/base/subcommand.h"
+#include "common/base/program.h"
 #include "common/runtime/ranks_main.h"
 #include "evaluate/commands.h"
 

@@ -47,7 +47,7 @@ static lm_status read_document(void *context, int64_t tokens, int64_t text_bytes
 
 static lm_status read_source(reading *from, lm_error *err) {
     const lm_shard_inputs *inputs = from->mix->inputs;
-    const lm_source *source = &inputs->sources[from->source];
+    const lm_shard_source *source = &inputs->sources[from->source];
     lm_status status = LM_OK;
     from->number = 0;
     for (int64_t i = source->first_part; i < source->end_part && !status; i++) {
@@ -62,10 +62,10 @@ static lm_status read_source(reading *from, lm_error *err) {
 static lm_status read_all(const lm_mix *mix, int token_bytes, lm_document_sink sink, lm_error *err) {
     int64_t tokens = 0;
     for (int i = 0; i < mix->inputs->source_count; i++)
-        tokens += mix->shares[i].passes * mix->inputs->sources[i].tokens;
+        tokens += mix->contributions[i].passes * mix->inputs->sources[i].tokens;
     reading from = {mix, token_bytes, sink, lm_meter_start("reading", tokens)};
     for (from.source = 0; from.source < mix->inputs->source_count; from.source++)
-        for (from.pass = 0; from.pass < mix->shares[from.source].passes; from.pass++)
+        for (from.pass = 0; from.pass < mix->contributions[from.source].passes; from.pass++)
             LM_TRY(read_source(&from, err));
     return LM_OK;
 }

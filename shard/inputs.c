@@ -39,7 +39,7 @@ static lm_status note_tokenizer(opening *state, lm_tokenizer_files *own, const c
 
 /* llm.c cuts its files anywhere, so a document may go on in the next. */
 static lm_part *add_part(lm_shard_inputs *inputs, lm_listing *listing) {
-    lm_source *source = &inputs->sources[inputs->source_count - 1];
+    lm_shard_source *source = &inputs->sources[inputs->source_count - 1];
     lm_part *last = source->end_part > source->first_part ? &inputs->parts[source->end_part - 1] : NULL;
     source->tokens += listing->table.tokens;
     source->documents += listing->table.documents;
@@ -143,8 +143,8 @@ lm_status lm_shard_inputs_open(lm_shard_inputs *inputs, const char *const *opera
     LM_TRY(lm_bare_tokenizer_load(&inputs->tokenizer, options, err));
     for (int i = 0; i < count; i++) {
         if (apart || i == 0)
-            inputs->sources[inputs->source_count++] =
-                (lm_source){apart || count == 1 ? operands[i] : "the inputs", inputs->part_count, inputs->part_count};
+            inputs->sources[inputs->source_count++] = (lm_shard_source){
+                apart || count == 1 ? operands[i] : "the inputs", inputs->part_count, inputs->part_count};
         LM_TRY(add_operand(&state, operands[i], err));
     }
     inputs->highest_id = inputs->tokenizer.vocab_size - 1;

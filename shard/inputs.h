@@ -2,8 +2,8 @@
  * a dataset, or bare files that follow one another. */
 #pragma once
 
+#include "common/base/output.h"
 #include "shard/bare.h"
-#include "shard/scratch.h"
 
 typedef struct {
     lm_listing listing;
@@ -14,13 +14,13 @@ typedef struct {
     const char *name;
     int64_t first_part, end_part;
     int64_t tokens, documents; /* the documents of bare files count from the survey on */
-} lm_source;
+} lm_shard_source;
 
 /* Zeroed means closed. */
 typedef struct {
     lm_part *parts;
     int64_t part_count, part_capacity;
-    lm_source *sources;
+    lm_shard_source *sources;
     int source_count;
     lm_tokenizer_files tokenizer;
     int token_bytes;    /* the widest */

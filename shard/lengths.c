@@ -5,15 +5,15 @@
 enum { WINDOW_DOCUMENTS = 1 << 13 };
 
 static lm_status write_offsets(lm_document_table *table, lm_splitter *splitter, lm_output *out, lm_error *err) {
-    int64_t window[WINDOW_DOCUMENTS] = {0}, held = 1; /* the leading zero */
+    int64_t window[WINDOW_DOCUMENTS] = {0}, buffered = 1; /* the leading zero */
     table->offsets[LM_TOKEN_OFFSETS].position = out->bytes;
     while (splitter->end < table->tokens) {
         LM_TRY(lm_splitter_next(splitter, err));
         table->documents++;
-        window[held++] = splitter->end;
-        if (held < WINDOW_DOCUMENTS && splitter->end < table->tokens) continue;
-        LM_TRY(lm_output_append(out, window, held * (int64_t)sizeof *window, err));
-        held = 0;
+        window[buffered++] = splitter->end;
+        if (buffered < WINDOW_DOCUMENTS && splitter->end < table->tokens) continue;
+        LM_TRY(lm_output_append(out, window, buffered * (int64_t)sizeof *window, err));
+        buffered = 0;
     }
     table->highest_id = splitter->highest_id;
     return LM_OK;
@@ -50,7 +50,7 @@ lm_status lm_survey_documents(lm_shard_inputs *inputs, const char *beside, lm_er
     if (bare_tokens == 0) return LM_OK;
     LM_TRY(lm_scratch_open(&inputs->found_offsets, beside, err));
     lm_meter meter = lm_meter_start("finding documents", bare_tokens);
-    for (lm_source *source = inputs->sources; source < inputs->sources + inputs->source_count; source++) {
+    for (lm_shard_source *source = inputs->sources; source < inputs->sources + inputs->source_count; source++) {
         for (lm_part *part = inputs->parts + source->first_part; part < inputs->parts + source->end_part; part++) {
             if (part->listing.kind != LM_BARE_FILES) continue;
             LM_TRY(find_documents(inputs, part, &meter, err));

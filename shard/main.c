@@ -1,5 +1,4 @@
 #include "common/base/program.h"
-#include "common/base/subcommand.h"
 #include "shard/commands.h"
 #include "shard/meter.h"
 

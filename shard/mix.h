@@ -1,7 +1,7 @@
 /* Which documents go to which dataset, how often, and at what position.
  *
- * The seed gives each document of a source a rank. The first ranks are held out for validation. The others go to
- * training as many whole times as the source's weight asks for, and the first of them once more for the remainder.
+ * The seed shuffles each source's documents. The first ones are held out for validation. The others go to training as
+ * many whole times as the source's weight asks for, and the first of them once more for the remainder.
  * The seed then permutes all that a dataset has taken. Nothing is stored for a document: both are computed. */
 #pragma once
 
@@ -30,14 +30,14 @@ typedef struct {
     lm_amount taken[LM_SPLITS];
     int64_t first_item[LM_SPLITS]; /* the documents that the sources before it give */
     int64_t passes;                /* over the source, each giving a document at most once */
-    bool is_ranked;                /* false where all of its documents are treated alike */
-} lm_share;
+    bool is_shuffled;              /* false where all of its documents are treated alike */
+} lm_contribution;
 
 /* Zeroed means empty. */
 typedef struct {
     const lm_mix_options *options;
     const lm_shard_inputs *inputs;
-    lm_share *shares; /* [sources] */
+    lm_contribution *contributions; /* [sources] */
     lm_amount total[LM_SPLITS];
 } lm_mix;
 

@@ -12,8 +12,8 @@
 #include "kernels/tensor.h"
 #include "shard/commands.h"
 #include "shard/copy.h"
+#include "shard/destination.h"
 #include "shard/lengths.h"
-#include "shard/place.h"
 
 /* Memory beside the sorter's: the buffers of one reader and two writers, and code that has not run yet. */
 enum { MIB = 1 << 20, BUFFER_BYTES = 6 * MIB, BYTES_FOR_A_SHARD = 256, LEAST_SORTER_BYTES = MIB };
@@ -50,13 +50,13 @@ static const lm_option output_rows[] = {
 static const lm_option validation_rows[] = {
     {LM_OPTION(shard_options, val_output, LM_OPT_TEXT), NULL, "a dataset of documents that training does not get",
      "DIR/NAME.h5"},
-    {MIX_OPTION(val_share, LM_OPT_REAL), NULL, "its size, as a share of each source's tokens", .max = 1},
+    {MIX_OPTION(val_share, LM_OPT_REAL), NULL, "its size, as a fraction of each source's tokens", .max = 1},
     {MIX_OPTION(val_tokens, LM_OPT_COUNT), NULL, "its size, in tokens", .min = 1, .max = 1e15},
     {0},
 };
 
 static const lm_option mixing_rows[] = {
-    {MIX_OPTION(weights, LM_OPT_TEXT), NULL, "makes each INPUT a source, with this share of the dataset's tokens",
+    {MIX_OPTION(weights, LM_OPT_TEXT), NULL, "makes each INPUT a source, with this fraction of the dataset's tokens",
      "W1,W2,..."},
     {MIX_OPTION(tokens, LM_OPT_COUNT), NULL, "the dataset's size; by default, as much as the scarcest source allows",
      .min = 1, .max = 1e15},
@@ -82,7 +82,8 @@ static lm_status check_options(const shard_options *options, int operands, lm_er
     int sizes = !isnan(options->mix.val_share) + (options->mix.val_tokens != LM_UNSET);
     if (sizes != (options->val_output != NULL))
         return lm_refuse(err, "a validation split takes --val_output, and either --val_share or --val_tokens");
-    if (options->mix.val_share == 0) return lm_refuse(err, "--val_share: 0 is too small; give a share such as 0.001");
+    if (options->mix.val_share == 0)
+        return lm_refuse(err, "--val_share: 0 is too small; give a fraction such as 0.001");
     if (!options->val_output || lm_ends_with(options->val_output, ".h5")) return LM_OK;
     return lm_refuse(err, "--val_output %s: does not end in .h5; name the index, as in DIR/val.h5",
                      options->val_output);
@@ -174,7 +175,7 @@ static lm_status prepare(shard_run *run, lm_error *err) {
     LM_TRY(choose_width(run, err));
     for (int split = 0; split < run->splits; split++) {
         LM_TRY(check_shard_count(run, split, err));
-        LM_TRY(lm_check_place(run->copy.outputs[split], count_shards(run, split), &run->inputs, err));
+        LM_TRY(lm_check_destination(run->copy.outputs[split], count_shards(run, split), &run->inputs, err));
     }
     for (int split = 0; split < run->splits; split++)
         LM_TRY(lm_make_folders(lm_path_folder(run->copy.outputs[split]).text, err));
@@ -184,7 +185,7 @@ static lm_status prepare(shard_run *run, lm_error *err) {
 }
 
 static double epochs_of(const shard_run *run, int source) {
-    const lm_amount *taken = run->mix.shares[source].taken;
+    const lm_amount *taken = run->mix.contributions[source].taken;
     return (double)taken[LM_TRAINING].tokens /
            (double)(run->inputs.sources[source].tokens - taken[LM_VALIDATION].tokens);
 }
@@ -192,7 +193,7 @@ static double epochs_of(const shard_run *run, int source) {
 static void log_summary(const shard_run *run, double seconds) {
     const lm_amount *total = run->mix.total;
     for (int i = 0; i < run->inputs.source_count; i++) {
-        const lm_amount *taken = &run->mix.shares[i].taken[LM_TRAINING];
+        const lm_amount *taken = &run->mix.contributions[i].taken[LM_TRAINING];
         if (run->options->mix.weights || epochs_of(run, i) != 1)
             lm_log("took from %s: %" PRId64 " documents, %" PRId64 " tokens, %.4g%% of the dataset, %.4g epochs",
                    run->inputs.sources[i].name, taken->documents, taken->tokens,
@@ -229,9 +230,9 @@ static json_t *amounts_json(const lm_amount *amounts) {
 static void print_summary(const shard_run *run) {
     json_t *summary = amounts_json(run->mix.total), *sources = json_array();
     for (int i = 0; i < run->inputs.source_count; i++) {
-        json_t *source = amounts_json(run->mix.shares[i].taken);
+        json_t *source = amounts_json(run->mix.contributions[i].taken);
         json_object_set_new(source, "name", lm_json_string(run->inputs.sources[i].name));
-        json_object_set_new(source, "weight", json_real(run->mix.shares[i].weight));
+        json_object_set_new(source, "weight", json_real(run->mix.contributions[i].weight));
         json_object_set_new(source, "epochs", json_real(epochs_of(run, i)));
         json_array_append_new(sources, source);
     }

@@ -24,7 +24,8 @@ static const lm_option option_rows[] = {
     {LM_OPTION(show_options, max_tokens, LM_OPT_COUNT), "1M", "of each document", .min = 1, .max = 1e9},
     {LM_OPTION(show_options, ids, LM_OPT_SWITCH), NULL, "print ids, as is done where there is no tokenizer"},
     {LM_OPTION(show_options, skip_special_tokens, LM_OPT_SWITCH), NULL, "leave them out of the text"},
-    {LM_OPTION(show_options, json, LM_OPT_SWITCH), NULL, "print a line of JSON for each, with its place, ids and text"},
+    {LM_OPTION(show_options, json, LM_OPT_SWITCH), NULL,
+     "print a line of JSON for each, with its position, ids and text"},
     {0},
 };
 

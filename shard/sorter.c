@@ -1,5 +1,5 @@
 /* A record is an lm_document and then its tokens. A bucket is a run of records, cut into blocks with no regard for
- * them. A full block ends with the offset of the next, whose place is reserved then, so no list of blocks is kept. */
+ * them. A full block ends with the offset of the next, whose space is reserved then, so no list of blocks is kept. */
 #include "shard/sorter.h"
 
 #include <assert.h>
@@ -8,8 +8,8 @@
 #include <sys/mman.h>
 
 #include "common/base/memory.h"
+#include "common/base/output.h"
 #include "kernels/tensor.h"
-#include "shard/scratch.h"
 
 enum { SMALLEST_BLOCK = 256 << 10, LARGEST_BLOCK = 4 << 20, PAGE = 4096, REPLAY_BYTES = 256 << 10 };
 enum { HEADER_BYTES = sizeof(lm_document), LINK_BYTES = sizeof(int64_t), PREFETCH_DISTANCE = 4 };
@@ -38,7 +38,7 @@ struct lm_sorter {
     int64_t file_ends[LM_SORTER_FILES];
 };
 
-/* The records, room for the link of the last block read, and an aligned pointer for each. */
+/* The records, space for the link of the last block read, and an aligned pointer for each. */
 static int64_t memory_to_order(int64_t documents, int64_t record_bytes) {
     return lm_ceil_div(record_bytes + LINK_BYTES, 8) * 8 + documents * (int64_t)sizeof(char *);
 }
@@ -135,10 +135,10 @@ static lm_status pass_to_next_block(lm_sorter *sorter, int64_t number, lm_error 
 
 static lm_status append(lm_sorter *sorter, int64_t number, const void *data, int64_t bytes, lm_error *err) {
     bucket *to = &sorter->buckets[number];
-    int64_t room = sorter->layout.block_bytes - LINK_BYTES;
+    int64_t capacity = sorter->layout.block_bytes - LINK_BYTES;
     for (int64_t done = 0, length; done < bytes; done += length) {
-        if (to->filled == room) LM_TRY(pass_to_next_block(sorter, number, err));
-        length = lm_min(bytes - done, room - to->filled);
+        if (to->filled == capacity) LM_TRY(pass_to_next_block(sorter, number, err));
+        length = lm_min(bytes - done, capacity - to->filled);
         memcpy(block_of(sorter, number) + to->filled, (const char *)data + done, (size_t)length);
         to->filled += length;
     }
@@ -183,7 +183,7 @@ static chain chain_of(const lm_sorter *sorter, int64_t number) {
                    sorter->buckets[number].bytes};
 }
 
-/* `out` has room for a link after the bytes. */
+/* `out` has space for a link after the bytes. */
 static lm_status read_chain(chain *from, char *out, int64_t bytes, lm_error *err) {
     for (int64_t done = 0, length; done < bytes; done += length) {
         length = lm_min(bytes - done, from->left_in_block);
@@ -231,21 +231,21 @@ static lm_status give_in_order(const chain *from, int64_t bytes, lm_document_sin
 
 static lm_status replay_through(char *buffer, chain *from, lm_document_sink sink, lm_error *err) {
     lm_document document = {0};
-    for (int64_t at = 0, held = 0, done = 0; at < held || from->left > 0;) {
-        if (held - at < HEADER_BYTES && from->left > 0) {
-            memmove(buffer, buffer + at, (size_t)(held - at));
+    for (int64_t at = 0, buffered = 0, done = 0; at < buffered || from->left > 0;) {
+        if (buffered - at < HEADER_BYTES && from->left > 0) {
+            memmove(buffer, buffer + at, (size_t)(buffered - at));
             int64_t more = lm_min(from->left, REPLAY_BYTES);
-            LM_TRY(read_chain(from, buffer + held - at, more, err));
-            held += more - at;
+            LM_TRY(read_chain(from, buffer + buffered - at, more, err));
+            buffered += more - at;
             at = 0;
         }
         if (done == document.bytes) {
-            LM_TRY(read_header(&document, buffer + at, from, from->left + held - at - HEADER_BYTES, err));
+            LM_TRY(read_header(&document, buffer + at, from, from->left + buffered - at - HEADER_BYTES, err));
             at += HEADER_BYTES;
             done = 0;
-            if (at == held) continue;
+            if (at == buffered) continue;
         }
-        int64_t length = lm_min(document.bytes - done, held - at);
+        int64_t length = lm_min(document.bytes - done, buffered - at);
         LM_TRY(sink.put(sink.context, &document, done, buffer + at, length, err));
         done += length;
         at += length;

@@ -3,7 +3,7 @@
 
 #include "common/documents/chunk.h"
 #include "common/formats/token_writer.h"
-#include "tokenize/work.h"
+#include "tokenize/plan.h"
 
 typedef struct {
     int64_t tokens, text_bytes;
@@ -16,10 +16,10 @@ typedef struct {
     lm_ids ids;
     lm_document_size *documents;
     int64_t document_capacity, text_bytes;
-} lm_batch;
+} lm_tokenize_batch;
 
 /* `record` is the thread's scratch. */
-LM_CHECKED lm_status lm_batch_encode(lm_batch *batch, const lm_tokenize_work *work, lm_encoder *encoder,
-                                     lm_record *record, lm_error *err);
-LM_CHECKED lm_status lm_batch_write(const lm_batch *batch, lm_token_writer *writer, lm_error *err);
-void lm_batch_free(lm_batch *batch);
+LM_CHECKED lm_status lm_tokenize_batch_encode(lm_tokenize_batch *batch, const lm_tokenize_work *work,
+                                              lm_encoder *encoder, lm_record *record, lm_error *err);
+LM_CHECKED lm_status lm_tokenize_batch_write(const lm_tokenize_batch *batch, lm_token_writer *writer, lm_error *err);
+void lm_tokenize_batch_free(lm_tokenize_batch *batch);

@@ -3,7 +3,7 @@
 #include "tokenize/ownership.h"
 #include "tokenize/rerun.h"
 
-lm_status lm_conversion_read(lm_batch *batch, int64_t *file_bytes, lm_conversion *conversion, lm_error *err) {
+lm_status lm_conversion_read(lm_tokenize_batch *batch, int64_t *file_bytes, lm_conversion *conversion, lm_error *err) {
     lm_reader *reader = &conversion->reader;
     lm_token_origin *origin = &conversion->origin;
     const lm_tokenize_work *work = conversion->work;
@@ -32,12 +32,13 @@ static lm_status publish(lm_conversion *conversion, lm_error *err) {
     lm_token_writer_set_origin(conversion->writer, origin);
     LM_TRY(lm_check_tokens_replaceable(conversion->file, conversion->work, err)); /* Another may have arrived since. */
     LM_TRY(lm_token_writer_publish(conversion->writer, err));
-    conversion->file->tally =
-        (lm_tally){1, conversion->found.documents, conversion->text_bytes, conversion->tokens, flaws};
+    conversion->file->counts =
+        (lm_text_counts){1, conversion->found.documents, conversion->text_bytes, conversion->tokens, flaws};
     return LM_OK;
 }
 
-lm_status lm_conversion_write(lm_conversion *conversion, const lm_batch *batch, lm_status status, lm_error *err) {
+lm_status lm_conversion_write(lm_conversion *conversion, const lm_tokenize_batch *batch, lm_status status,
+                              lm_error *err) {
     const lm_tokenize_work *work = conversion->work;
     const lm_chunk *chunk = &batch->chunk;
     if (!status) {
@@ -48,11 +49,11 @@ lm_status lm_conversion_write(lm_conversion *conversion, const lm_batch *batch, 
         if (!status && chunk->is_last)
             status = lm_findings_conclude(&conversion->found, chunk->name, chunk->is_cut ? &chunk->cut : NULL, err);
     }
-    if (status) return lm_drop_input(&conversion->file->tally.flaws, status, work->reading, err);
+    if (status) return lm_drop_input(&conversion->file->counts.flaws, status, work->reading, err);
 
     if (!conversion->writer)
         LM_TRY(lm_token_writer_open(&conversion->writer, conversion->file->bin, work->token_bytes, work->files, err));
-    LM_TRY(lm_batch_write(batch, conversion->writer, err));
+    LM_TRY(lm_tokenize_batch_write(batch, conversion->writer, err));
     return chunk->is_last ? publish(conversion, err) : LM_OK;
 }
 

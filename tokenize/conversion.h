@@ -18,11 +18,12 @@ typedef struct {
 } lm_conversion;
 
 /* *file_bytes is how much of the file that took. The last batch, or a failure, closes the input. */
-LM_CHECKED lm_status lm_conversion_read(lm_batch *batch, int64_t *file_bytes, lm_conversion *conversion, lm_error *err);
+LM_CHECKED lm_status lm_conversion_read(lm_tokenize_batch *batch, int64_t *file_bytes, lm_conversion *conversion,
+                                        lm_error *err);
 
 /* The batches come in the order read. `status` is that of the batch's reading and encoding, with its message in `err`.
- * After the last batch the output is published, or the input skipped, and the planned file has its tally. */
-LM_CHECKED lm_status lm_conversion_write(lm_conversion *conversion, const lm_batch *batch, lm_status status,
+ * After the last batch the output is published, or the input skipped, and the planned file has its counts. */
+LM_CHECKED lm_status lm_conversion_write(lm_conversion *conversion, const lm_tokenize_batch *batch, lm_status status,
                                          lm_error *err);
 
 /* Leaves nothing on disk that was not published. */

@@ -1,5 +1,4 @@
 #include "common/base/program.h"
-#include "common/base/subcommand.h"
 #include "tokenize/commands/commands.h"
 #include "tokenize/tokenize.h"
 

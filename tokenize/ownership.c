@@ -4,7 +4,7 @@
 
 #include "common/base/ownership.h"
 #include "common/documents/reader.h"
-#include "tokenize/batch.h"
+#include "tokenize/conversion.h"
 
 static const char PIPE[] = "-", REMEDY[] = "choose another --output";
 
@@ -70,13 +70,13 @@ static lm_status compare_with_input(const lm_input *in, const lm_token_file *sto
     lm_encoder *encoder = lm_encoder_new(work->tokenizer, work->specials);
     lm_reader reader;
     lm_record record = {0};
-    lm_batch batch = {0};
+    lm_tokenize_batch batch = {0};
     lm_ids ids = {0};
     int64_t compared = 0;
     lm_status status = lm_reader_open(&reader, earlier->file->input->path, work->reading, err);
     while (!status && !batch.chunk.is_last) {
         status = lm_reader_next(&batch.chunk, &reader, err);
-        if (!status) status = lm_batch_encode(&batch, work, encoder, &record, err);
+        if (!status) status = lm_tokenize_batch_encode(&batch, work, encoder, &record, err);
         int64_t count = batch.ids.count;
         if (status || count == 0) continue;
         status = lm_proved_if(compared + count <= stored->tokens);
@@ -86,7 +86,7 @@ static lm_status compare_with_input(const lm_input *in, const lm_token_file *sto
     }
     free(ids.data);
     free(record.text.data);
-    lm_batch_free(&batch);
+    lm_tokenize_batch_free(&batch);
     lm_reader_close(&reader);
     lm_encoder_free(encoder);
     return status ? status : lm_proved_if(compared == stored->tokens);

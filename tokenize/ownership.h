@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/formats/token_index.h"
-#include "tokenize/work.h"
+#include "tokenize/plan.h"
 
 /* This gives the origin's input_path. The output's folder must exist. */
 lm_path lm_recorded_input_path(const lm_planned_file *file);

@@ -1,24 +1,40 @@
 /* Which of this process's inputs becomes which token file, checked before any work starts. */
 #pragma once
 
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "common/base/error.h"
 #include "common/documents/findings.h"
 #include "common/documents/inputs.h"
-#include "tokenize/share.h"
+#include "common/text/tokenizer.h"
+
+/* Which of the files this process tokenizes, among the ranks of a launcher and the tasks of a SLURM job array.
+ * The processes exchange nothing, so any MPI's launcher serves, and so does srun without one. */
+/* File i is this process's if i mod count is index. */
+typedef struct {
+    int64_t index, count;
+    bool is_first_rank; /* the one that shows progress in the job's log */
+} lm_partition;
+
+/* From the environment. A partition of inputs that no other process has would lose the rest, so without the user's word
+ * that they are common, only ranks that have their command line from the launcher divide them. */
+LM_CHECKED lm_status lm_partition_find(lm_partition *partition, bool has_common_inputs, int64_t files, lm_error *err);
 
 typedef struct {
     int64_t files, documents, text_bytes, tokens;
     lm_flaws flaws;
-} lm_tally;
+} lm_text_counts;
 
-void lm_tally_add(lm_tally *sum, const lm_tally *part);
+void lm_text_counts_add(lm_text_counts *sum, const lm_text_counts *part);
 
 typedef struct {
     const lm_listed_input *input;
     char *bin;
-    lm_input_form form; /* LM_FORM_AUTO for a pipe until it is read, and for a file of an unreadable kind */
-    bool is_finished;   /* by an earlier run */
-    bool replaces;      /* an earlier run's output */
-    lm_tally tally;     /* of the output, once there is one */
+    lm_input_form form;    /* LM_FORM_AUTO for a pipe until it is read, and for a file of an unreadable kind */
+    bool is_finished;      /* by an earlier run */
+    bool replaces;         /* an earlier run's output */
+    lm_text_counts counts; /* of the output, once there is one */
 } lm_planned_file;
 
 typedef struct {
@@ -29,7 +45,7 @@ typedef struct {
 
 /* Refuses a file that is named twice, and an output that would overwrite an input or a .h5 that is no token index.
  * The inputs must outlive the plan, which the caller frees in any case. */
-LM_CHECKED lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const lm_inputs *inputs, lm_share share,
+LM_CHECKED lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const lm_inputs *inputs, lm_partition partition,
                                            const char *folder, const char *stdin_name, lm_error *err);
 
 /* Finds each file's form, and without skip_bad refuses one that cannot be read. */
@@ -37,3 +53,17 @@ LM_CHECKED lm_status lm_tokenize_plan_sniff(lm_tokenize_plan *plan, const lm_rea
                                             lm_error *err);
 
 void lm_tokenize_plan_free(lm_tokenize_plan *plan);
+
+/* All that the threads need to know of a run. */
+
+typedef struct {
+    lm_tokenize_plan *plan;
+    const lm_reading *reading;
+    const lm_tokenizer_files *files;
+    const lm_tokenizer *tokenizer;
+    lm_special_spellings specials;
+    int token_bytes;
+    int threads;
+    bool overwrites; /* also the output of another input */
+    bool shows_progress;
+} lm_tokenize_work;

@@ -63,7 +63,7 @@ static lm_status examine(void *context, int64_t number, lm_error *err) {
     file->replaces = !file->is_finished && !work->overwrites && lm_path_exists(file->bin);
     if (!file->is_finished) return lm_check_tokens_replaceable(file, work, err);
     lm_flaws flaws = {origin.replaced, origin.skipped_records, origin.skipped_bytes, origin.cut_short};
-    file->tally = (lm_tally){1, index.table.documents, index.table.text_bytes, index.table.tokens, flaws};
+    file->counts = (lm_text_counts){1, index.table.documents, index.table.text_bytes, index.table.tokens, flaws};
     keep_newer(file->bin, file->input->path);
     return LM_OK;
 }

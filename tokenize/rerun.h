@@ -2,11 +2,11 @@
  * checksums of the input and the tokens as they are now. No time stamp counts, so copies of both stay finished. */
 #pragma once
 
-#include "tokenize/work.h"
+#include "tokenize/plan.h"
 
 uint64_t lm_settings_hash(const lm_tokenize_work *work, lm_input_form form);
 
-/* Marks the plan's files that are finished, with their tallies, and those that replace an output. Refuses if one that
+/* Marks the plan's files that are finished, with their counts, and those that replace an output. Refuses if one that
  * is to be made may not replace what has its name. With work->overwrites none counts as finished. */
 LM_CHECKED lm_status lm_examine_earlier_outputs(const lm_tokenize_work *work, lm_error *err);
 

@@ -25,7 +25,7 @@ static void log_older_names(const lm_tokenize_plan *plan, const lm_inputs *input
 static void log_choices(const lm_tokenize_plan *plan, const lm_reading *reading) {
     int64_t replaced = 0, plain = 0, json = 0;
     for (const lm_planned_file *file = plan->files; file < plan->files + plan->count; file++) {
-        bool replaces = file->replaces && file->tally.files > 0, is_pipe = file->input->bytes < 0;
+        bool replaces = file->replaces && file->counts.files > 0, is_pipe = file->input->bytes < 0;
         if (replaces && is_pipe)
             lm_log("%s: replaced an earlier output; to keep several pipes, give each its own --stdin_name", file->bin);
         replaced += replaces && !is_pipe;
@@ -45,17 +45,17 @@ static void log_choices(const lm_tokenize_plan *plan, const lm_reading *reading)
                replaced);
 }
 
-lm_status lm_summarize(const lm_tokenize_work *work, const lm_inputs *inputs, lm_share share, double seconds,
+lm_status lm_summarize(const lm_tokenize_work *work, const lm_inputs *inputs, lm_partition partition, double seconds,
                        lm_error *err) {
     const lm_tokenize_plan *plan = work->plan;
-    lm_tally total = {0}, earlier = {0};
+    lm_text_counts total = {0}, earlier = {0};
     for (const lm_planned_file *file = plan->files; file < plan->files + plan->count; file++) {
-        lm_tally_add(&total, &file->tally);
-        if (file->is_finished) lm_tally_add(&earlier, &file->tally);
+        lm_text_counts_add(&total, &file->counts);
+        if (file->is_finished) lm_text_counts_add(&earlier, &file->counts);
     }
     if (total.flaws.dropped_files == inputs->count && inputs->count > 0)
         return lm_refuse(err, "every input was skipped; see the lines above");
-    if (share.is_first_rank) lm_inputs_log_strays(inputs);
+    if (partition.is_first_rank) lm_inputs_log_strays(inputs);
     log_choices(plan, work->reading);
     log_older_names(plan, inputs);
     lm_flaws_log(&total.flaws);
@@ -70,9 +70,9 @@ lm_status lm_summarize(const lm_tokenize_work *work, const lm_inputs *inputs, lm
     if (work->reading->skip_bad)
         printf("; skipped %" PRId64 " records, %" PRId64 " files and the ends of %" PRId64, total.flaws.skipped_records,
                total.flaws.dropped_files, total.flaws.cut_files);
-    if (share.count > 1)
-        printf("; task %" PRId64 " of %" PRId64 ", with %" PRId64 " of the %" PRId64 " inputs", share.index,
-               share.count, plan->count, inputs->count);
+    if (partition.count > 1)
+        printf("; task %" PRId64 " of %" PRId64 ", with %" PRId64 " of the %" PRId64 " inputs", partition.index,
+               partition.count, plan->count, inputs->count);
     printf("\n");
     return lm_flush_results(err);
 }

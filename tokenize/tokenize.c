@@ -62,11 +62,13 @@ lm_command lm_tokenize_command(lm_tokenize_options *options) {
     };
 }
 
-static lm_status choose_share(lm_share *share, const lm_tokenize_options *options, int64_t files, lm_error *err) {
+static lm_status choose_partition(lm_partition *partition, const lm_tokenize_options *options, int64_t files,
+                                  lm_error *err) {
     if (options->tasks == LM_UNSET && options->task == LM_UNSET)
-        return lm_share_find(share, options->divide, files, err);
-    *share = (lm_share){options->tasks == 1 && options->task == LM_UNSET ? 0 : options->task, options->tasks, true};
-    if (share->index >= 0 && share->index < share->count) return LM_OK;
+        return lm_partition_find(partition, options->divide, files, err);
+    *partition =
+        (lm_partition){options->tasks == 1 && options->task == LM_UNSET ? 0 : options->task, options->tasks, true};
+    if (partition->index >= 0 && partition->index < partition->count) return LM_OK;
     return lm_refuse(err, "--task and --tasks go together, and --task counts from 0 to one less than --tasks");
 }
 
@@ -80,7 +82,7 @@ static lm_status choose_width(lm_tokenize_work *work, const lm_tokenize_options 
 }
 
 static lm_status carry_out(lm_tokenize_work *work, const lm_tokenize_options *options, const lm_inputs *inputs,
-                           lm_share share, lm_error *err) {
+                           lm_partition partition, lm_error *err) {
     if (work->files->special[LM_TOKEN_EOS].id < 0)
         return lm_refuse(err, "%s: its files name no end-of-text token; name it with --eos_token", options->tokenizer);
     LM_TRY(choose_width(work, options, err));
@@ -90,17 +92,17 @@ static lm_status carry_out(lm_tokenize_work *work, const lm_tokenize_options *op
     LM_TRY(lm_tokenizer_files_pack(work->files, err));
     double start = lm_now();
     LM_TRY(lm_tokenize_files(work, err));
-    return lm_summarize(work, inputs, share, lm_now() - start, err);
+    return lm_summarize(work, inputs, partition, lm_now() - start, err);
 }
 
-static lm_status tokenize_share(const lm_tokenize_options *options, const lm_inputs *inputs, lm_share share,
-                                lm_error *err) {
+static lm_status tokenize_partition(const lm_tokenize_options *options, const lm_inputs *inputs, lm_partition partition,
+                                    lm_error *err) {
     int threads =
         (int)(options->threads == LM_UNSET ? lm_min(lm_usable_cores(), MAX_DEFAULT_THREADS) : options->threads);
     lm_tokenize_plan plan;
     lm_tokenizer_files files = {0};
     lm_tokenizer *tokenizer = NULL;
-    lm_status status = lm_tokenize_plan_make(&plan, inputs, share, options->output, options->stdin_name, err);
+    lm_status status = lm_tokenize_plan_make(&plan, inputs, partition, options->output, options->stdin_name, err);
     if (!status) status = lm_tokenize_plan_sniff(&plan, &options->reading, threads, err);
     if (!status) status = lm_tokenizer_open(&tokenizer, &files, options->tokenizer, options->eos_token, err);
     lm_tokenize_work work = {.plan = &plan,
@@ -110,8 +112,8 @@ static lm_status tokenize_share(const lm_tokenize_options *options, const lm_inp
                              .specials = options->specials_as_text ? LM_SPECIALS_AS_TEXT : LM_SPECIALS_PARSED,
                              .threads = threads,
                              .overwrites = options->force,
-                             .shows_progress = share.is_first_rank};
-    if (!status) status = carry_out(&work, options, inputs, share, err);
+                             .shows_progress = partition.is_first_rank};
+    if (!status) status = carry_out(&work, options, inputs, partition, err);
     lm_tokenizer_free(tokenizer);
     lm_tokenizer_files_free(&files);
     lm_tokenize_plan_free(&plan);
@@ -124,10 +126,10 @@ lm_status lm_tokenize_run(const lm_tokenize_options *options, const char *const 
         return lm_refuse(err, "--stdin_name: '%s' is no name of a file; give its folder as --output",
                          options->stdin_name);
     lm_inputs inputs;
-    lm_share share;
+    lm_partition partition;
     lm_status status = lm_inputs_list(&inputs, operands, count, err);
-    if (!status) status = choose_share(&share, options, inputs.count, err);
-    if (!status) status = tokenize_share(options, &inputs, share, err);
+    if (!status) status = choose_partition(&partition, options, inputs.count, err);
+    if (!status) status = tokenize_partition(options, &inputs, partition, err);
     lm_inputs_free(&inputs);
     return status;
 }

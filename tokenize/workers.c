@@ -25,7 +25,7 @@ enum {
 typedef struct file_state file_state;
 
 typedef struct job {
-    lm_batch batch;
+    lm_tokenize_batch batch;
     file_state *file;
     int64_t number, file_bytes;
     bool is_last;
@@ -182,7 +182,7 @@ static void write_job(worker_pool *pool, job *j) {
     j->file->jobs_written++;
     pool->jobs_under_way--;
     pool->bytes_under_way -= bytes;
-    if (j->batch.chunk.bytes.capacity > BYTES_PER_WORKER) lm_batch_free(&j->batch);
+    if (j->batch.chunk.bytes.capacity > BYTES_PER_WORKER) lm_tokenize_batch_free(&j->batch);
     TAILQ_INSERT_HEAD(&pool->spare, j, link);
 }
 
@@ -215,7 +215,7 @@ static void encode_job(worker_pool *pool, job *j, scratch *own) {
     pool->jobs_ahead--;
     unlock_and_wake(pool);
     if (!own->encoder) own->encoder = lm_encoder_new(work->tokenizer, work->specials);
-    if (is_wanted) j->status = lm_batch_encode(&j->batch, work, own->encoder, &own->record, &j->error);
+    if (is_wanted) j->status = lm_tokenize_batch_encode(&j->batch, work, own->encoder, &own->record, &j->error);
     if (j->batch.chunk.bytes.bytes > pool->byte_limit / work->threads) free_scratch(own);
     j->has_bad_record = is_wanted && j->status && j->batch.chunk.bytes.bytes <= LM_MAX_RECORD_BYTES;
     pthread_mutex_lock(&pool->lock);
@@ -268,7 +268,7 @@ static void free_pool(worker_pool *pool) {
     }
     for (job *j = TAILQ_FIRST(&pool->spare), *next; j; j = next) {
         next = TAILQ_NEXT(j, link);
-        lm_batch_free(&j->batch);
+        lm_tokenize_batch_free(&j->batch);
         free(j);
     }
 }

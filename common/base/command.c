@@ -41,10 +41,6 @@ void lm_command_add_group(lm_command *command, lm_option_group group) {
     command->groups[count] = group;
 }
 
-const char *lm_version(void) {
-    return LM_VERSION;
-}
-
 /* "--max-length=8" gives "max_length". */
 static option_name normal_name(const char *spelt) {
     option_name name = {0};

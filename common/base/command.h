@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/base/option.h"
+#include "common/base/program.h"
 
 typedef struct {
     const char *title;
@@ -118,5 +119,3 @@ json_t *lm_command_shaping_defaults(const lm_command *command);
 
 /* Text values die with the command. */
 void lm_command_free(lm_command *command);
-
-const char *lm_version(void);

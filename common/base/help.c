@@ -1,13 +1,25 @@
 #include "common/base/help.h"
 
+#include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/base/subcommand.h"
+#include "common/base/program.h"
 
 enum { HELP_COLUMN = 32, LINE_WIDTH = 100 };
+
+/* A style prints each part of the help in one form: for a terminal, or as a man page. */
+typedef struct {
+    void (*opening)(const lm_command *command);
+    void (*heading)(const char *title);
+    void (*entry)(const char *name, const char *value, const char *text);
+    void (*closing)(const lm_command *command);
+} help_style;
+
+#define HELP_ON_VALUES "Counts take K, M and B. A switch takes an optional true or false."
+#define HELP_ON_STATUS "0 done, 1 failed, 2 bad usage or input, 75 stopped early with a checkpoint."
 
 static const char *value_name(const lm_option *option) {
     static const char *const by_type[] = {
@@ -46,10 +58,106 @@ static void print_entry(const char *name, const char *value, const char *text) {
 }
 
 static void print_closing(const lm_command *command) {
-    printf("\nExamples:\n%s\n%s\nExit status: %s\n", command->examples, LM_HELP_ON_VALUES, LM_HELP_ON_STATUS);
+    printf("\nExamples:\n%s\n%s\nExit status: %s\n", command->examples, HELP_ON_VALUES, HELP_ON_STATUS);
 }
 
-static void print_option(const lm_help_style *style, const lm_option *option) {
+/* The man page is the help text in roff, with the macros of man(7). */
+
+/* Unescaped, roff may set these as typographic dashes, quotes and accents, which a shell does not take. */
+static void print_escaped(const char *text, size_t length) {
+    static const char *const escapes[128] = {
+        ['\\'] = "\\e",  ['-'] = "\\-",   ['\''] = "\\(aq", ['"'] = "\\(dq",
+        ['`'] = "\\(ga", ['^'] = "\\(ha", ['~'] = "\\(ti",
+    };
+    for (size_t i = 0; i < length; i++) {
+        unsigned char c = (unsigned char)text[i];
+        if (c == '.' && (i == 0 || text[i - 1] == '\n')) printf("\\&"); /* or the line would be a request */
+        if (c < 128 && escapes[c])
+            printf("%s", escapes[c]);
+        else
+            putchar(c);
+        if (c == '|') printf("\\:"); /* a long list of choices may break here */
+    }
+}
+
+static void print_between(const char *before, const char *text, const char *after) {
+    printf("%s", before);
+    print_escaped(text, strlen(text));
+    printf("%s", after);
+}
+
+/* "lm-shard info" has the page lm-shard-info. */
+static void print_page_name(const char *program, bool in_capitals) {
+    for (const char *c = program; *c; c++)
+        if (*c == ' ' || *c == '-')
+            printf("\\-");
+        else
+            putchar(in_capitals ? toupper((unsigned char)*c) : *c);
+}
+
+static size_t first_sentence_length(const char *text) {
+    size_t length = 0;
+    while (text[length] && !(text[length] == '.' && (!text[length + 1] || isspace((unsigned char)text[length + 1]))))
+        length++;
+    return length;
+}
+
+static void print_name(const lm_command *command) {
+    printf(".SH NAME\n");
+    print_page_name(command->program, false);
+    printf(" \\- %c", tolower((unsigned char)command->summary[0]));
+    print_escaped(command->summary + 1, first_sentence_length(command->summary + 1));
+    printf("\n");
+}
+
+static void print_man_opening(const lm_command *command) {
+    const lm_subcommand *subcommands = lm_subcommands();
+    printf(".TH ");
+    print_page_name(command->program, true);
+    printf(" 1 \"\" \"lmsuite %s\" \"User Commands\"\n.nh\n.ad l\n", lm_version());
+    print_name(command);
+    print_between(".SH SYNOPSIS\n\\fB", command->program, "\\fR\n");
+    print_between("", command->usage, "\n");
+    if (subcommands->word) print_between(".br\n\\fB", command->program, "\\fR COMMAND ...\n");
+    print_between(".SH DESCRIPTION\n", command->summary, "\n");
+    if (subcommands->word) printf(".SH COMMANDS\n");
+    for (const lm_subcommand *row = subcommands; row->word; row++) {
+        print_between(".TP\n\\fB", row->word, "\\fR\n");
+        print_between("", row->summary, "\n");
+    }
+    print_between(".SH OPTIONS\n", HELP_ON_VALUES, "\n");
+}
+
+static void print_man_heading(const char *title) {
+    print_between(".SS \"", title, "\"\n");
+}
+
+static void print_man_entry(const char *name, const char *value, const char *text) {
+    print_between(".TP\n\\fB\\-\\-", name, *value ? "\\fR " : "\\fR\n");
+    if (*value) print_between("\\fI", value, "\\fR\n");
+    print_between("", text, "\n");
+}
+
+static void print_man_closing(const lm_command *command) {
+    print_between(".SH EXIT STATUS\n", HELP_ON_STATUS, "\n");
+    print_between(".SH EXAMPLES\n.nf\n", command->examples, ".fi\n");
+    printf(".SH SEE ALSO\n");
+    for (const lm_subcommand *row = lm_subcommands(); row->word; row++) {
+        print_between("\\fB", command->program, "\\-");
+        print_between("", row->word, "\\fR(1),\n");
+    }
+    const char *space = strchr(command->program, ' ');
+    if (space) {
+        printf("\\fB");
+        print_escaped(command->program, (size_t)(space - command->program));
+        printf("\\fR(1),\n");
+    }
+    printf("\\fBlmsuite\\fR(7)\n");
+}
+
+static const help_style man_page_style = {print_man_opening, print_man_heading, print_man_entry, print_man_closing};
+
+static void print_option(const help_style *style, const lm_option *option) {
     char *choices = option->choices ? lm_option_choices_text(option) : NULL;
     const char *note = option->required ? " (required)" : "";
     char *fallback = option->fallback ? lm_format(" (default %s)", option->fallback) : NULL;
@@ -61,7 +169,7 @@ static void print_option(const lm_help_style *style, const lm_option *option) {
     free(choices);
 }
 
-static void print_alias(const lm_help_style *style, const lm_option_alias *alias) {
+static void print_alias(const help_style *style, const lm_option_alias *alias) {
     char *text = alias->refusal
                      ? lm_format("refused: %s", alias->refusal)
                      : lm_format("--%s%s%s", alias->name, alias->value ? " " : "", alias->value ? alias->meaning : "");
@@ -69,7 +177,7 @@ static void print_alias(const lm_help_style *style, const lm_option_alias *alias
     free(text);
 }
 
-static void print_in_style(const lm_help_style *style, const lm_command *command) {
+static void print_in_style(const help_style *style, const lm_command *command) {
     style->opening(command);
     for (int i = 0; i < LM_MAX_OPTION_GROUPS && command->groups[i].options; i++) {
         style->heading(command->groups[i].title);
@@ -90,11 +198,11 @@ static void print_in_style(const lm_help_style *style, const lm_command *command
 }
 
 static void print_text(const lm_command *command) {
-    print_in_style(&(lm_help_style){print_opening, print_heading, print_entry, print_closing}, command);
+    print_in_style(&(help_style){print_opening, print_heading, print_entry, print_closing}, command);
 }
 
 static void print_man_page(const lm_command *command) {
-    print_in_style(&lm_man_page_style, command);
+    print_in_style(&man_page_style, command);
 }
 
 /* A line for each word that may follow: a subcommand, or "--option", "--option VALUE" or "--option VALUE a|b|c", with

@@ -5,7 +5,6 @@
 #include <stdint.h>
 
 #include "common/base/error.h"
-#include "common/base/quantities.h"
 
 /* Names the program in every line. Ranks other than the first are silent. */
 void lm_log_start(const char *program, bool silent);
@@ -25,3 +24,13 @@ void lm_progress(double fraction, const char *format, ...) LM_PRINTF(2);
 
 /* Seconds on a monotonic clock. */
 double lm_now(void);
+
+/* Numbers as people read them. */
+
+typedef struct {
+    char text[32];
+} lm_short_text;
+
+lm_short_text lm_count_text(double count);      /* 1.50M */
+lm_short_text lm_bytes_text(double bytes);      /* 2.3 GiB */
+lm_short_text lm_duration_text(double seconds); /* 1h02m */

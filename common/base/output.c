@@ -19,9 +19,9 @@ lm_status lm_write_failure(const char *path, lm_error *err) {
     const char *cause = strerror(code);
     if (code == ENOSPC || code == EDQUOT || code == EFBIG)
         return lm_fail(err, "%s: cannot write: %s; free some space or choose another place", path, cause);
-    bool bad_place = code == EACCES || code == EROFS || code == ENOENT || code == ENOTDIR || code == EISDIR ||
-                     code == EEXIST || code == ENOTEMPTY || code == ENAMETOOLONG || code == EPERM;
-    if (bad_place) return lm_refuse(err, "%s: cannot write: %s; choose another place", path, cause);
+    bool bad_path = code == EACCES || code == EROFS || code == ENOENT || code == ENOTDIR || code == EISDIR ||
+                    code == EEXIST || code == ENOTEMPTY || code == ENAMETOOLONG || code == EPERM;
+    if (bad_path) return lm_refuse(err, "%s: cannot write: %s; choose another place", path, cause);
     return lm_fail(err, "%s: cannot write: %s", path, cause);
 }
 
@@ -48,14 +48,14 @@ void lm_remove_tree(const char *path) {
 }
 
 void lm_remove_numbered(const char *prefix) {
-    lm_path place = lm_path_folder(prefix), stem = lm_path_name(prefix);
+    lm_path folder = lm_path_folder(prefix), stem = lm_path_name(prefix);
     size_t length = strlen(stem.text);
     lm_path_list names;
-    lm_list_folder(&names, place.text, NULL);
+    lm_list_folder(&names, folder.text, NULL);
     for (int64_t i = 0; i < names.count; i++) {
         const char *number = strncmp(names.items[i], stem.text, length) == 0 ? names.items[i] + length : "";
         if (*number && number[strspn(number, "0123456789")] == '\0')
-            lm_remove_tree(lm_path_join(place.text, names.items[i]).text);
+            lm_remove_tree(lm_path_join(folder.text, names.items[i]).text);
     }
     lm_path_list_free(&names);
 }
@@ -152,4 +152,63 @@ lm_status lm_write_file(const char *path, const void *data, int64_t bytes, lm_er
     if (!status) status = lm_output_publish(&out, err);
     lm_output_close(&out);
     return status;
+}
+
+static lm_path aside_path(const char *path) {
+    return lm_path_of("%s.replaced-%d", path, (int)getpid());
+}
+
+static lm_status set_aside(const char *path, lm_error *err) {
+    if (lm_is_folder(path)) return lm_refuse(err, "%s: is a folder; remove it or choose another place", path);
+    return rename(path, aside_path(path).text) == 0 || errno == ENOENT ? LM_OK : lm_write_failure(path, err);
+}
+
+static lm_status move_in(const char *path, lm_error *err) {
+    return rename(lm_temporary_path(path).text, path) == 0 ? LM_OK : lm_write_failure(path, err);
+}
+
+/* The syncs keep the order of the three steps across a power cut. */
+static lm_status replace_all(int64_t *arrived, const char *const *paths, int64_t count, lm_error *err) {
+    const char *last = paths[count - 1];
+    lm_path folder = lm_path_folder(last);
+    LM_TRY(set_aside(last, err));
+    LM_TRY(lm_sync_path(folder.text, err));
+    for (; *arrived < count - 1; ++*arrived) {
+        LM_TRY(set_aside(paths[*arrived], err));
+        LM_TRY(move_in(paths[*arrived], err));
+    }
+    LM_TRY(lm_sync_path(folder.text, err));
+    LM_TRY(move_in(last, err));
+    ++*arrived;
+    return lm_sync_path(folder.text, err);
+}
+
+lm_status lm_file_set_publish(const char *const *paths, int64_t count, lm_error *err) {
+    int64_t arrived = 0;
+    lm_status status = replace_all(&arrived, paths, count, err);
+    while (status && arrived > 0)
+        unlink(paths[--arrived]);
+    for (int64_t i = 0; i < count; i++) {
+        if (status)
+            rename(aside_path(paths[i]).text, paths[i]);
+        else
+            unlink(aside_path(paths[i]).text);
+    }
+    return status;
+}
+
+lm_status lm_scratch_open(lm_scratch *scratch, const char *beside, lm_error *err) {
+    *scratch = (lm_scratch){0};
+    /* NFS and Lustre have no O_TMPFILE. */
+    lm_path name = lm_temporary_path(beside);
+    int descriptor = open(name.text, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    if (descriptor < 0) return lm_write_failure(beside, err);
+    scratch->out = (lm_output){.path = lm_format("%s", name.text), .descriptor = descriptor};
+    scratch->in = (lm_input){scratch->out.path, descriptor};
+    return unlink(name.text) == 0 ? LM_OK : lm_write_failure(name.text, err);
+}
+
+void lm_scratch_close(lm_scratch *scratch) {
+    lm_output_close(&scratch->out);
+    *scratch = (lm_scratch){0};
 }

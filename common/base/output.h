@@ -1,6 +1,9 @@
 /* Every output is written under a temporary name, synced and renamed, so a final name is always whole. */
 #pragma once
 
+#include <stdint.h>
+
+#include "common/base/error.h"
 #include "common/base/files.h"
 
 /* Like mkdir -p. */
@@ -47,3 +50,22 @@ LM_CHECKED lm_status lm_output_publish(lm_output *out, lm_error *err);
 void lm_output_close(lm_output *out);
 
 LM_CHECKED lm_status lm_write_file(const char *path, const void *data, int64_t bytes, lm_error *err);
+
+/* Publishes files that only make sense together. */
+
+/* Each file waits, synced, under lm_temporary_path(paths[i]), all in one folder. The last is the one that readers
+ * cannot do without: its older version leaves first and it arrives last, so a kill never leaves it beside files of
+ * another set. A failure puts the older files back. */
+LM_CHECKED lm_status lm_file_set_publish(const char *const *paths, int64_t count, lm_error *err);
+
+/* A temporary file with no name, so that no kind of end leaves it behind. */
+
+/* Two views of one descriptor. Zeroed means closed. */
+typedef struct {
+    lm_output out;
+    lm_input in;
+} lm_scratch;
+
+/* In the folder of the output `beside`, among whose temporary files it counts for the moment that it has a name. */
+LM_CHECKED lm_status lm_scratch_open(lm_scratch *scratch, const char *beside, lm_error *err);
+void lm_scratch_close(lm_scratch *scratch);

@@ -39,3 +39,11 @@ void lm_path_list_free(lm_path_list *paths);
 /* The names in a folder that match a shell's pattern, or with NULL all but "." and "..", in the order of their bytes.
  * The folder may change while they are gone through. After a failure the list is empty, and errno has the cause. */
 bool lm_list_folder(lm_path_list *names, const char *folder, const char *pattern);
+
+/* Users' text inside the commands that messages advise. */
+
+/* Quotes the text, where needed, so that a shell takes it as one word. A word too long for an lm_path is cut. */
+lm_path lm_shell_word(const char *text);
+
+/* Quotes a path likewise, and keeps a program from taking it for an option. */
+lm_path lm_shell_path(const char *path);

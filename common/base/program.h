@@ -2,9 +2,31 @@
 #pragma once
 
 #include "common/base/error.h"
+#include "kernels/comm.h"
+
+const char *lm_version(void);
 
 /* Names it in the log, and makes a file size limit a write error, which is reported and cleaned up after. */
 void lm_program_start(const char *name);
 
 /* Reports the error, or a failure to write what is left of stdout, and gives the exit status. */
 int lm_program_end(lm_status status, lm_error *err);
+
+/* A program's subcommands, such as `lm-shard info`. The row drives dispatch, --help, man pages and completion. */
+
+/* A table ends with the program's own command, whose word is NULL. A row has one of the two functions. It gets the
+ * row's word as argv[0], and reads the rest with lm_command_parse. */
+typedef struct {
+    const char *word;
+    const char *summary; /* for the program's --help: one short line, in lower case */
+    lm_status (*run)(int argc, char **argv, lm_error *err);
+    lm_status (*run_on_ranks)(const lm_comm *comm, int argc, char **argv, lm_error *err);
+} lm_subcommand;
+
+/* Runs the row that argv[1] names, or else the last. `ranks` is NULL in a program that has none. */
+LM_CHECKED lm_status lm_subcommand_run(const lm_subcommand *table, const lm_comm *comm, int argc, char **argv,
+                                       lm_error *err);
+
+/* What the running command could have been followed by: the table in the program's own command, and a table with no
+ * words in any other. */
+const lm_subcommand *lm_subcommands(void);

@@ -7,14 +7,13 @@
 
 #include "common/base/memory.h"
 #include "common/data/file_pool.h"
-#include "common/data/search.h"
 #include "kernels/counts.h"
 #include "kernels/random.h"
 
 enum { BARE_HASH_BLOCKS = 256, WINDOW_DOCUMENTS = 512, INTERPOLATION_STEPS = 6 };
 
 struct lm_corpus_files {
-    lm_documents_in_memory held; /* in place of the files, if it has ids */
+    lm_documents_in_memory in_memory; /* in place of the files, if it has ids */
     lm_file_pool shards;
     int64_t *shard_starts; /* [shards + 1] */
     lm_input index;        /* For bare files it is the one that was last needed, if any. */
@@ -23,6 +22,20 @@ struct lm_corpus_files {
         int64_t starts[WINDOW_DOCUMENTS + 1];
     } window; /* the offsets that the last search read */
 };
+
+/* Returns the i with starts[i] <= value < starts[i + 1], given starts[0] <= value < starts[ranges] and starts in order.
+ */
+static int64_t range_containing(const int64_t *starts, int64_t ranges, int64_t value) {
+    int64_t low = 0, high = ranges;
+    while (high - low > 1) {
+        int64_t middle = low + (high - low) / 2;
+        if (starts[middle] <= value)
+            low = middle;
+        else
+            high = middle;
+    }
+    return low;
+}
 
 /* Bare files need not have checksums, so blocks spread over them stand for their content. */
 static lm_status add_to_hash(lm_corpus *corpus, const lm_listing *listing, int64_t shard, const lm_input *in,
@@ -72,25 +85,25 @@ lm_status lm_corpus_open(lm_corpus *corpus, const char *path, lm_error *err) {
     return status;
 }
 
-void lm_corpus_of_memory(lm_corpus *corpus, const char *name, lm_documents_in_memory held,
+void lm_corpus_of_memory(lm_corpus *corpus, const char *name, lm_documents_in_memory in_memory,
                          const lm_tokenizer_files *tokenizer) {
     *corpus = (lm_corpus){.path = lm_format("%s", name),
-                          .tokens = held.offsets[LM_TOKEN_OFFSETS][held.documents],
-                          .documents = held.documents,
-                          .text_bytes = held.offsets[LM_TEXT_OFFSETS][held.documents],
+                          .tokens = in_memory.offsets[LM_TOKEN_OFFSETS][in_memory.documents],
+                          .documents = in_memory.documents,
+                          .text_bytes = in_memory.offsets[LM_TEXT_OFFSETS][in_memory.documents],
                           .highest_id = -1,
                           .tokenizer = {.hash = tokenizer->hash, .vocab_size = tokenizer->vocab_size},
                           .files = lm_alloc(1, sizeof *corpus->files)};
-    corpus->files->held = held;
+    corpus->files->in_memory = in_memory;
     for (int kind = 0; kind < LM_SPECIAL_TOKENS; kind++)
         corpus->tokenizer.special[kind].id = tokenizer->special[kind].id;
 }
 
 void lm_corpus_close(lm_corpus *corpus) {
     if (corpus->files) {
-        free(corpus->files->held.ids);
+        free(corpus->files->in_memory.ids);
         for (int kind = 0; kind < LM_OFFSET_KINDS; kind++)
-            free(corpus->files->held.offsets[kind]);
+            free(corpus->files->in_memory.offsets[kind]);
         lm_file_pool_close(&corpus->files->shards);
         lm_input_close(&corpus->files->index);
         free(corpus->files->shard_starts);
@@ -112,11 +125,11 @@ static lm_status open_dataset_of(lm_corpus_files *files, const lm_shard *shard, 
 lm_status lm_corpus_read(lm_corpus *corpus, int32_t *ids, int64_t first, int64_t count, lm_error *err) {
     assert(first >= 0 && count >= 0 && first + count <= corpus->tokens);
     lm_corpus_files *files = corpus->files;
-    if (files->held.ids) {
-        memcpy(ids, files->held.ids + first, (size_t)count * sizeof *ids);
+    if (files->in_memory.ids) {
+        memcpy(ids, files->in_memory.ids + first, (size_t)count * sizeof *ids);
         return LM_OK;
     }
-    int64_t shard = lm_range_containing(files->shard_starts, files->shards.count, first);
+    int64_t shard = range_containing(files->shard_starts, files->shards.count, first);
     for (int64_t at = first, end = first + count; at < end; at = files->shard_starts[++shard]) {
         const lm_input *in;
         int64_t length = lm_min(end, files->shard_starts[shard + 1]) - at, inside = at - files->shard_starts[shard];
@@ -131,9 +144,9 @@ lm_status lm_corpus_read(lm_corpus *corpus, int32_t *ids, int64_t first, int64_t
 static lm_status read_offsets(const lm_corpus *corpus, int64_t *offsets, lm_offset_kind kind, int64_t first,
                               int64_t count, lm_error *err) {
     const lm_corpus_files *files = corpus->files;
-    if (!files->held.ids)
+    if (!files->in_memory.ids)
         return lm_document_table_read(offsets, &corpus->listing.table, &files->index, kind, first, count, err);
-    memcpy(offsets, files->held.offsets[kind] + first, (size_t)count * sizeof *offsets);
+    memcpy(offsets, files->in_memory.offsets[kind] + first, (size_t)count * sizeof *offsets);
     return LM_OK;
 }
 
@@ -154,8 +167,8 @@ static lm_status move_window(lm_corpus *corpus, int64_t position, boundary low, 
                              lm_error *err) {
     lm_corpus_files *files = corpus->files;
     int64_t span = high.document - low.document, documents = lm_min(span, WINDOW_DOCUMENTS);
-    double share = interpolate ? (double)(position - low.start) / (double)(high.start - low.start) : 0.5;
-    int64_t first = low.document + (int64_t)(share * (double)span) - documents / 2;
+    double fraction = interpolate ? (double)(position - low.start) / (double)(high.start - low.start) : 0.5;
+    int64_t first = low.document + (int64_t)(fraction * (double)span) - documents / 2;
     first = lm_max(low.document, lm_min(first, high.document - documents));
     files->window.documents = 0;
     LM_TRY(lm_corpus_document_starts(corpus, files->window.starts, first, documents + 1, err));
@@ -181,9 +194,44 @@ lm_status lm_corpus_find_document(lm_corpus *corpus, int64_t *document, int64_t 
         } else if (documents > 0 && position >= starts[documents]) {
             low = (boundary){first + documents, starts[documents]};
         } else if (documents > 0) {
-            *document = first + lm_range_containing(starts, documents, position);
+            *document = first + range_containing(starts, documents, position);
             return LM_OK;
         }
         LM_TRY(move_window(corpus, position, low, high, step < INTERPOLATION_STEPS, err));
     }
+}
+
+enum { PIECE_TOKENS = 1 << 12 };
+
+/* The sum of the documents' hashes depends on neither their order nor the tokens' width. */
+static lm_status hash_documents(uint64_t *sum, lm_corpus *corpus, lm_error *err) {
+    *sum = 0;
+    for (int64_t document = 0; document < corpus->documents; document++) {
+        int64_t bounds[2];
+        int32_t ids[PIECE_TOKENS];
+        uint64_t hash = 0;
+        LM_TRY(lm_corpus_document_starts(corpus, bounds, document, 2, err));
+        for (int64_t first = bounds[0]; first < bounds[1]; first += PIECE_TOKENS) {
+            int64_t count = lm_min(bounds[1] - first, PIECE_TOKENS);
+            LM_TRY(lm_corpus_read(corpus, ids, first, count, err));
+            hash = XXH3_64bits_withSeed(ids, (size_t)count * sizeof *ids, hash);
+        }
+        *sum += hash;
+    }
+    return LM_OK;
+}
+
+/* The last test is for datasets of version 1, which have no source files, and for a text that was saved in another
+ * form. */
+lm_status lm_find_overlap(lm_overlap *overlap, lm_corpus *a, lm_corpus *b, lm_error *err) {
+    *overlap = a->hash == b->hash ? LM_SAME_DOCUMENTS : LM_NO_OVERLAP;
+    if (!*overlap && lm_source_files_overlap(&a->listing.source_files, &b->listing.source_files))
+        *overlap = LM_SHARED_SOURCE_FILE;
+    bool same_counts = a->documents == b->documents && a->tokens == b->tokens && a->text_bytes == b->text_bytes;
+    if (*overlap || !same_counts || a->documents == 0) return LM_OK;
+    uint64_t of_a, of_b;
+    LM_TRY(hash_documents(&of_a, a, err));
+    LM_TRY(hash_documents(&of_b, b, err));
+    if (of_a == of_b) *overlap = LM_SAME_DOCUMENTS;
+    return LM_OK;
 }

@@ -31,7 +31,7 @@ typedef struct {
 } lm_documents_in_memory;
 
 /* Takes over the arrays. Of the tokenizer it keeps the identity and the special ids. `name` is for messages. */
-void lm_corpus_of_memory(lm_corpus *corpus, const char *name, lm_documents_in_memory held,
+void lm_corpus_of_memory(lm_corpus *corpus, const char *name, lm_documents_in_memory in_memory,
                          const lm_tokenizer_files *tokenizer);
 
 void lm_corpus_close(lm_corpus *corpus);
@@ -49,3 +49,12 @@ LM_CHECKED lm_status lm_corpus_text_bytes(lm_corpus *corpus, int64_t *bytes, int
 
 /* The document that holds the token at `position`. */
 LM_CHECKED lm_status lm_corpus_find_document(lm_corpus *corpus, int64_t *document, int64_t position, lm_error *err);
+
+/* Whether two corpora have documents in common by the way they were made. Texts that merely occur in the source files
+ * of both are not looked for. */
+
+typedef enum { LM_NO_OVERLAP, LM_SAME_DOCUMENTS, LM_SHARED_SOURCE_FILE } lm_overlap;
+
+/* Reads tokens only if both have the same counts of documents, tokens and text, and the source files show no overlap.
+ */
+LM_CHECKED lm_status lm_find_overlap(lm_overlap *overlap, lm_corpus *a, lm_corpus *b, lm_error *err);

@@ -7,7 +7,7 @@
 #include "kernels/counts.h"
 
 enum { SAMPLES = 64, SAMPLE_DOCUMENTS = 1024 };
-static const double MIN_UNNAMED_SHARE = 0.1;
+static const double MIN_UNNAMED_FRACTION = 0.1;
 
 /* The documents are divided into SAMPLES equal ranges, and the first ones of a range stand for all of it. A document
  * adds at most max_length to the sum and the corpus's total is known, so a huge one that is missed hardly matters. */
@@ -31,19 +31,19 @@ lm_status lm_coverage_measure(lm_coverage *coverage, lm_corpus *corpus, lm_layou
     *coverage = (lm_coverage){1};
     if (corpus->tokens == 0) return LM_OK;
     if (layout == LM_LAYOUT_PAD) return measure_padding(coverage, corpus, max_length, err);
-    /* Only the tokens after the last whole row are left out. */
-    int64_t rows = (corpus->tokens - 1) / max_length;
-    coverage->share = (double)(rows * max_length + (rows > 0)) / (double)corpus->tokens;
+    /* Only the tokens after the last whole sequence are left out. */
+    int64_t sequences = (corpus->tokens - 1) / max_length;
+    coverage->fraction = (double)(sequences * max_length + (sequences > 0)) / (double)corpus->tokens;
     return LM_OK;
 }
 
 bool lm_loses_most_tokens(lm_layout layout, lm_coverage coverage) {
-    return layout == LM_LAYOUT_PAD && coverage.share < MIN_UNNAMED_SHARE;
+    return layout == LM_LAYOUT_PAD && coverage.fraction < MIN_UNNAMED_FRACTION;
 }
 
 /* It has at least two digits, and is rounded down so that neither 10% nor 100% is claimed falsely. */
 static lm_path percentage(lm_coverage coverage) {
-    double percent = 100 * coverage.share;
+    double percent = 100 * coverage.fraction;
     int decimals = percent > 0 && percent < 1 ? 1 - (int)floor(log10(percent)) : 1;
     double scale = pow(10, decimals);
     return lm_path_of("%s%.*f%%", coverage.is_estimate ? "about " : "", decimals,
@@ -60,12 +60,12 @@ lm_status lm_refuse_padding(const lm_corpus *corpus, lm_coverage coverage, int64
                      other_choice);
 }
 
-void lm_coverage_log(const lm_corpus *corpus, lm_coverage coverage, const char *cutting, lm_token_limit limit) {
+void lm_coverage_log(const lm_corpus *corpus, lm_coverage coverage, const char *subject, lm_token_limit limit) {
     lm_path end = {0};
     if (limit.option)
         end = lm_path_of(", but %s stops at %s targets, which are %s", limit.option,
                          lm_count_text((double)limit.targets).text,
                          percentage((lm_coverage){(double)limit.targets / (double)corpus->tokens}).text);
-    lm_log("%s: %s uses %s of its %s tokens%s", corpus->path, cutting, percentage(coverage).text,
+    lm_log("%s: %s uses %s of its %s tokens%s", corpus->path, subject, percentage(coverage).text,
            lm_count_text((double)corpus->tokens).text, end.text);
 }

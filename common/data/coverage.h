@@ -1,10 +1,11 @@
-/* The share of a corpus's tokens that a layout puts into rows. Padding keeps only the start of a long document. */
+/* The fraction of a corpus's tokens that a layout puts into sequences. Padding keeps only the start of a long document.
+ */
 #pragma once
 
 #include "common/data/loader.h"
 
 typedef struct {
-    double share;     /* from 0 to 1 */
+    double fraction;  /* from 0 to 1 */
     bool is_estimate; /* The corpus has too many documents to read all their lengths. */
 } lm_coverage;
 
@@ -25,5 +26,5 @@ typedef struct {
     int64_t targets;
 } lm_token_limit;
 
-/* `cutting` is the subject of the line, as "the pad layout". */
-void lm_coverage_log(const lm_corpus *corpus, lm_coverage coverage, const char *cutting, lm_token_limit limit);
+/* `subject` is the subject of the line, as "the pad layout". */
+void lm_coverage_log(const lm_corpus *corpus, lm_coverage coverage, const char *subject, lm_token_limit limit);

@@ -1,5 +1,5 @@
-/* Divides rows among ranks and micro-batches by their sizes alone, so that every rank finds the same answer.
- * Both steps deal the rows, largest first, each to the least loaded: loads then differ by at most one row. */
+/* Divides sequences among ranks and micro-batches by their sizes alone, so that every rank finds the same answer.
+ * Both steps deal the sequences, largest first, each to the least loaded: loads then differ by at most one sequence. */
 #pragma once
 
 #include <stdint.h>
@@ -17,9 +17,10 @@ typedef struct {
     lm_division_spec spec;
     int32_t *sizes; /* [max_sequences], for the caller to fill */
 
-    /* This rank's micro-batch m is rows[starts[m] .. starts[m + 1]), in rising order. Rows of size 0 are in none. */
+    /* This rank's micro-batch m is sequences[starts[m] .. starts[m + 1]), in rising order. Sequences of size 0 are in
+     * none. */
     int64_t micro_batches;
-    int32_t *rows, *starts;
+    int32_t *sequences, *starts;
 
     int32_t *order, *bin_of, *rank_starts, *size_starts;
     lm_division_bin *heap;
@@ -28,5 +29,5 @@ typedef struct {
 void lm_division_open(lm_division *division, lm_division_spec spec);
 void lm_division_close(lm_division *division);
 
-/* Divides rows [0, count), into the same number of micro-batches on every rank and at least one. */
+/* Divides sequences [0, count), into the same number of micro-batches on every rank and at least one. */
 void lm_divide(lm_division *division, int64_t count);

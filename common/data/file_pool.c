@@ -9,7 +9,7 @@
 struct lm_pooled_file {
     char *path;
     uint64_t fingerprint;
-    lm_input in; /* closed for those that take turns */
+    lm_input in; /* closed for those that use the pool's spare descriptor */
 };
 
 static bool may_stay_open(int64_t number) {

@@ -44,7 +44,7 @@ static lm_status decode(lm_record *record, const lm_chunk *chunk, const lm_frame
     return status;
 }
 
-static void add_place(lm_error *err, const lm_chunk *chunk, const lm_frame *frame, int64_t fault) {
+static void add_location(lm_error *err, const lm_chunk *chunk, const lm_frame *frame, int64_t fault) {
     int64_t line = frame->line, column = frame->column;
     for (int64_t i = 0; i < fault; i++) {
         bool ends_line = chunk->bytes.data[frame->start + i] == '\n';
@@ -72,7 +72,7 @@ lm_status lm_chunk_visit(lm_findings *found, const lm_chunk *chunk, lm_record *r
             lm_encoding_count(&found->encoding, record, bytes_of(chunk, frame), frame->line);
         }
         if (!status) continue;
-        add_place(err, chunk, frame, record->fault);
+        add_location(err, chunk, frame, record->fault);
         if (status != LM_BAD_INPUT || !reading->skip_bad) return status;
         if (found->flaws.skipped_records++ == 0) found->first_skip = *err;
         found->flaws.skipped_bytes += frame->bytes;

@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "common/base/quantities.h"
-#include "common/base/shell_words.h"
+#include "common/base/log.h"
+#include "common/base/paths.h"
 #include "common/text/unicode/utf8.h"
 
 enum {

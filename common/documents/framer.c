@@ -71,29 +71,29 @@ static void cut_array(const lm_framer *f, lm_chunk *chunk, const char *message) 
 
 static void step_in_element(lm_framer *f, lm_chunk *chunk, uint8_t byte) {
     if (byte == '"') {
-        f->place = LM_IN_STRING;
+        f->state = LM_IN_STRING;
     } else if (byte == '{' || byte == '[') {
         f->depth++;
     } else if (f->depth > 0) {
         f->depth -= byte == '}' || byte == ']';
     } else if (byte == ',' || byte == ']') {
         close_record(f, chunk, f->at);
-        f->place = byte == ',' ? LM_BEFORE_ELEMENT : LM_OUTSIDE_ARRAY;
+        f->state = byte == ',' ? LM_BEFORE_ELEMENT : LM_OUTSIDE_ARRAY;
     }
 }
 
 /* For a byte that is no white space. Arrays may follow one another, and have a comma after their last element. */
 static void step(lm_framer *f, lm_chunk *chunk, uint8_t byte) {
-    switch (f->place) {
+    switch (f->state) {
     case LM_OUTSIDE_ARRAY:
-        if (byte == '[') f->place = LM_BEFORE_ELEMENT;
+        if (byte == '[') f->state = LM_BEFORE_ELEMENT;
         if (byte != '[' && byte != 0xef && byte != 0xbb && byte != 0xbf) /* a byte-order mark */
             cut_array(
                 f, chunk,
                 "this is outside any JSON array; remove it, or put each record on a line of its own, with no array");
         break;
     case LM_BEFORE_ELEMENT:
-        f->place = byte == ']' ? LM_OUTSIDE_ARRAY : LM_IN_ELEMENT;
+        f->state = byte == ']' ? LM_OUTSIDE_ARRAY : LM_IN_ELEMENT;
         if (byte == ']') break;
         if (!f->first_element) f->first_element = byte;
         open_record(f);
@@ -101,7 +101,7 @@ static void step(lm_framer *f, lm_chunk *chunk, uint8_t byte) {
         break;
     case LM_IN_ELEMENT: step_in_element(f, chunk, byte); break;
     case LM_IN_STRING:
-        if (byte == '"') f->place = LM_IN_ELEMENT;
+        if (byte == '"') f->state = LM_IN_ELEMENT;
         f->at += byte == '\\'; /* this may pass the chunk's end */
         break;
     }
@@ -111,19 +111,19 @@ static void scan_array(lm_framer *f, lm_chunk *chunk) {
     const uint8_t *data = chunk->bytes.data, *end = data + chunk->bytes.bytes;
     while (f->at < chunk_end(f, chunk) && !chunk->is_cut) {
         const uint8_t *at = data + (f->at - f->base);
-        if (f->place == LM_IN_STRING) at = lm_plain_run_end(at, end, false);
+        if (f->state == LM_IN_STRING) at = lm_plain_run_end(at, end, false);
         f->at = f->base + (at - data);
         if (at == end) break;
         if (*at == '\n') {
             /* No valid string spans lines, so a stray quote spoils only its own. */
-            if (f->place == LM_IN_STRING) f->place = LM_IN_ELEMENT;
+            if (f->state == LM_IN_STRING) f->state = LM_IN_ELEMENT;
             pass_newline(f);
         } else {
             if (*at != ' ' && *at != '\t' && *at != '\r') step(f, chunk, *at);
             f->at++;
         }
     }
-    if (f->place < LM_IN_ELEMENT) open_record(f);
+    if (f->state < LM_IN_ELEMENT) open_record(f);
     chunk->takes_strings = f->first_element == '"';
 }
 
@@ -138,6 +138,6 @@ void lm_framer_finish(lm_framer *framer, lm_chunk *chunk) {
     int64_t end = framer->at = chunk_end(framer, chunk);
     if (framer->form != LM_FORM_JSON_ARRAY) end_line(framer, chunk);
     if (framer->start < end) close_record(framer, chunk, end);
-    if (framer->place != LM_OUTSIDE_ARRAY)
+    if (framer->state != LM_OUTSIDE_ARRAY)
         cut_array(framer, chunk, "the JSON array has no closing ']'; copy the file again if it was cut short");
 }

@@ -4,7 +4,7 @@
 
 #include "common/documents/chunk.h"
 
-typedef enum { LM_OUTSIDE_ARRAY, LM_BEFORE_ELEMENT, LM_IN_ELEMENT, LM_IN_STRING } lm_array_place;
+typedef enum { LM_OUTSIDE_ARRAY, LM_BEFORE_ELEMENT, LM_IN_ELEMENT, LM_IN_STRING } lm_array_state;
 
 /* Offsets count from the start of the stream. */
 typedef struct {
@@ -15,7 +15,7 @@ typedef struct {
     int64_t at;   /* of the next byte to look at */
     int64_t line, line_start;
     int64_t start, start_line, start_column; /* of the open record */
-    lm_array_place place;
+    lm_array_state state;
     int64_t depth;
     uint8_t first_element; /* its first byte */
 } lm_framer;

@@ -63,13 +63,13 @@ static lm_inflate_result advance(lm_inflater *inflater) {
 #endif
 
 /* The two libraries' streams name these four fields alike. */
-lm_inflate_result lm_inflate(lm_inflater *inflater, lm_text *out, int64_t room, lm_span *in) {
+lm_inflate_result lm_inflate(lm_inflater *inflater, lm_text *out, int64_t max_bytes, lm_span *in) {
     inflater->stream.next_in = (uint8_t *)in->data;
     inflater->stream.avail_in = (uint32_t)in->bytes;
-    inflater->stream.next_out = lm_text_reserve(out, room);
-    inflater->stream.avail_out = (uint32_t)room;
+    inflater->stream.next_out = lm_text_reserve(out, max_bytes);
+    inflater->stream.avail_out = (uint32_t)max_bytes;
     lm_inflate_result result = advance(inflater);
     *in = (lm_span){inflater->stream.next_in, inflater->stream.avail_in};
-    out->bytes += room - inflater->stream.avail_out;
+    out->bytes += max_bytes - inflater->stream.avail_out;
     return result;
 }

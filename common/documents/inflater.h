@@ -19,5 +19,5 @@ void lm_inflater_free(lm_inflater *inflater);
 /* Call before each member. */
 void lm_inflater_restart(lm_inflater *inflater);
 
-/* Consumes from the front of *in, and appends at most `room` bytes. Both sizes are below 2 GiB. */
-lm_inflate_result lm_inflate(lm_inflater *inflater, lm_text *out, int64_t room, lm_span *in);
+/* Consumes from the front of *in, and appends at most `max_bytes` bytes. Both sizes are below 2 GiB. */
+lm_inflate_result lm_inflate(lm_inflater *inflater, lm_text *out, int64_t max_bytes, lm_span *in);

@@ -108,9 +108,9 @@ static int32_t take_escape(scanner *s) {
 }
 
 static void put_character(lm_text *out, int32_t point) {
-    uint8_t *room = lm_text_reserve(out, 4);
-    *room = (uint8_t)point;
-    out->bytes += point < 0x80 ? 1 : utf8proc_encode_char(point, room);
+    uint8_t *end_of_text = lm_text_reserve(out, 4);
+    *end_of_text = (uint8_t)point;
+    out->bytes += point < 0x80 ? 1 : utf8proc_encode_char(point, end_of_text);
 }
 
 static void put_replacement(lm_text *out, repairs *made, const uint8_t *at) {
@@ -148,7 +148,7 @@ static lm_status read_string(scanner *s, repairs *made) {
     }
 }
 
-/* Reads a string into the room after the text, and leaves the text as it was. */
+/* Reads a string into the free space after the text, and leaves the text as it was. */
 static lm_status pass_string(scanner *s, bool *is_field) {
     lm_text *text = &s->record->text;
     int64_t kept = text->bytes;

@@ -26,8 +26,9 @@ typedef struct {
     const char *name;
     bool (*starts_member)(lm_span bytes);
     lm_status (*start_member)(lm_source *source, lm_error *err);
-    /* Consumes from source->unread, appends at most `room` bytes, and clears source->in_member at the member's end. */
-    lm_status (*decompress)(lm_source *source, lm_text *out, int64_t room, lm_error *err);
+    /* Consumes from source->unread, appends at most `max_bytes` bytes, and clears source->in_member at the member's
+     * end. */
+    lm_status (*decompress)(lm_source *source, lm_text *out, int64_t max_bytes, lm_error *err);
 } compression;
 
 struct lm_source {
@@ -60,8 +61,8 @@ static lm_status start_gzip(lm_source *source, lm_error *err) {
     return LM_OK;
 }
 
-static lm_status decompress_gzip(lm_source *source, lm_text *out, int64_t room, lm_error *err) {
-    lm_inflate_result result = lm_inflate(source->inflater, out, room, &source->unread);
+static lm_status decompress_gzip(lm_source *source, lm_text *out, int64_t max_bytes, lm_error *err) {
+    lm_inflate_result result = lm_inflate(source->inflater, out, max_bytes, &source->unread);
     if (result == LM_INFLATE_BAD_CHECKSUM) return describe(source, "damaged: bad CRC checksum", err);
     if (result == LM_INFLATE_BAD_DATA) return describe(source, "damaged", err);
     source->in_member = result == LM_INFLATE_MORE;
@@ -83,9 +84,9 @@ static lm_status start_zstd(lm_source *source, lm_error *err) {
     return LM_OK;
 }
 
-static lm_status decompress_zstd(lm_source *source, lm_text *out, int64_t room, lm_error *err) {
+static lm_status decompress_zstd(lm_source *source, lm_text *out, int64_t max_bytes, lm_error *err) {
     ZSTD_inBuffer from = {source->unread.data, (size_t)source->unread.bytes};
-    ZSTD_outBuffer to = {lm_text_reserve(out, room), (size_t)room};
+    ZSTD_outBuffer to = {lm_text_reserve(out, max_bytes), (size_t)max_bytes};
     size_t result = ZSTD_decompressStream(source->zstd, &to, &from);
     source->unread = lm_span_part(source->unread, (int64_t)from.pos, source->unread.bytes);
     out->bytes += (int64_t)to.pos;
@@ -186,9 +187,10 @@ static lm_status seek_member(lm_source_state *state, lm_source *source, lm_error
     return LM_OK;
 }
 
-static lm_status decompress_some(lm_source_state *state, lm_source *source, lm_text *out, int64_t room, lm_error *err) {
+static lm_status decompress_some(lm_source_state *state, lm_source *source, lm_text *out, int64_t max_bytes,
+                                 lm_error *err) {
     int64_t had_in = source->unread.bytes, had_out = out->bytes;
-    LM_TRY(source->compression->decompress(source, out, room, err));
+    LM_TRY(source->compression->decompress(source, out, max_bytes, err));
     bool stalled = source->in_member && source->unread.bytes == had_in && out->bytes == had_out;
     return stalled ? end_at_cut(state, source, "truncated", err) : LM_OK;
 }

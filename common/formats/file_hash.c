@@ -44,8 +44,8 @@ lm_status lm_file_fingerprint(uint64_t *fingerprint, const lm_input *in, lm_erro
     return lm_file_sample_hash(fingerprint, in, 2, err);
 }
 
-static uint64_t hash_node(const json_t *value, uint64_t place) {
-    uint64_t seed = place + (uint64_t)(json_is_number(value) ? JSON_REAL : json_typeof(value));
+static uint64_t hash_node(const json_t *value, uint64_t path_hash) {
+    uint64_t seed = path_hash + (uint64_t)(json_is_number(value) ? JSON_REAL : json_typeof(value));
     if (json_is_string(value)) return XXH3_64bits_withSeed(json_string_value(value), json_string_length(value), seed);
     double number = json_number_value(value) + 0.0; /* -0 is 0 */
     return XXH3_64bits_withSeed(&number, sizeof number, seed);
@@ -55,24 +55,24 @@ static uint64_t hash_node(const json_t *value, uint64_t place) {
 uint64_t lm_json_checksum(json_t *root) {
     struct visit {
         json_t *value;
-        uint64_t place;
+        uint64_t path_hash;
     } *pending = lm_alloc(1, sizeof *pending);
     int64_t count = 1, capacity = 1;
     uint64_t sum = 0;
     pending[0].value = root;
     while (count > 0) {
         struct visit at = pending[--count];
-        sum += hash_node(at.value, at.place);
+        sum += hash_node(at.value, at.path_hash);
         int64_t children = (int64_t)(json_array_size(at.value) + json_object_size(at.value));
         pending = lm_grow(pending, &capacity, count + children, sizeof *pending);
         const char *key;
         uint64_t index;
         json_t *child;
         json_object_foreach(at.value, key, child) {
-            pending[count++] = (struct visit){child, XXH3_64bits_withSeed(key, strlen(key), at.place)};
+            pending[count++] = (struct visit){child, XXH3_64bits_withSeed(key, strlen(key), at.path_hash)};
         }
         json_array_foreach(at.value, index, child) {
-            pending[count++] = (struct visit){child, XXH3_64bits_withSeed(&index, sizeof index, at.place)};
+            pending[count++] = (struct visit){child, XXH3_64bits_withSeed(&index, sizeof index, at.path_hash)};
         }
     }
     free(pending);

@@ -1,8 +1,15 @@
 #include "common/formats/run_record.h"
 
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "common/base/files.h"
+#include "common/base/memory.h"
 #include "common/base/paths.h"
+#include "common/formats/checkpoint.h"
 
 static bool is_same_run(const json_t *file, json_t *shaping) {
     const json_t *options = json_object_get(file, "options");
@@ -21,4 +28,134 @@ lm_status lm_run_record_of_checkpoint(json_t **settings, const char *checkpoint,
     *settings = !status && is_same_run(file, shaping) ? json_incref(file) : NULL;
     json_decref(file);
     return status == LM_BAD_INPUT ? LM_OK : status;
+}
+
+enum { MAX_LINE_BYTES = 16 << 20 };
+
+/* A last line without its newline may be half written, which is no damage. */
+static void take_line(lm_line_reader *reader, const char *text, int64_t bytes, int64_t number) {
+    if (number == 1 && strncmp(text, "\xef\xbb\xbf", 3) == 0) text += 3, bytes -= 3;
+    if ((int64_t)strspn(text, " \t\r\n") == bytes || (reader->only_with && !strstr(text, reader->only_with))) return;
+    json_t *line = json_loadb(text, (size_t)bytes, 0, NULL);
+    int64_t step;
+    bool is_taken =
+        lm_json_whole_number(json_object_get(line, "update_step"), &step) && reader->take(reader->context, line, step);
+    if (!is_taken && (text[bytes - 1] == '\n' || text[bytes - 1] == '\r') && reader->damaged_lines++ == 0)
+        reader->first_damaged_line = number;
+    json_decref(line);
+}
+
+lm_status lm_record_lines_read(lm_line_reader *reader, const char *path, lm_error *err) {
+    if (!lm_input_may_exist(path)) return LM_OK;
+    lm_input in;
+    LM_TRY(lm_input_open(&in, path, err));
+    lm_input_close(&in);
+    FILE *file = fopen(path, "rbe"); /* a resume may shorten it meanwhile, so it is read to whatever end it has */
+    if (!file) return lm_read_failure(path, errno, err);
+    char *text = NULL;
+    int64_t bytes = 0, capacity = 0, number = 1;
+    for (int c = 0; c != EOF && bytes < MAX_LINE_BYTES;) {
+        if (bytes + 2 > capacity) text = lm_grow(text, &capacity, bytes + 2, 1);
+        if ((c = getc_unlocked(file)) != EOF) text[bytes++] = (char)c;
+        if (c != EOF && c != '\n' && c != '\r') continue;
+        text[bytes] = '\0';
+        take_line(reader, text, bytes, number);
+        number += c == '\n';
+        bytes = 0;
+    }
+    lm_status status = LM_OK;
+    if (ferror(file)) status = lm_fail(err, "%s: %s", path, strerror(errno));
+    if (bytes > 0) status = lm_refuse(err, "%s: line %" PRId64 ": longer than 16 MiB; remove it", path, number);
+    free(text);
+    fclose(file);
+    return status;
+}
+
+static const char LAYOUT[] = "layout", MAX_LENGTH[] = "max_length";
+
+bool lm_same_validation(const lm_validation *a, const lm_validation *b) {
+    return strcmp(a->data_hash, b->data_hash) == 0 && strcmp(a->layout, b->layout) == 0 &&
+           a->max_length == b->max_length && a->targets == b->targets;
+}
+
+json_t *lm_validation_label(const lm_validation *validation) {
+    return json_pack("{s:s, s:s, s:I}", LM_VAL_DATA_HASH_KEY, validation->data_hash, LAYOUT, validation->layout,
+                     MAX_LENGTH, (json_int_t)validation->max_length);
+}
+
+static json_t *label_in_settings(const json_t *settings) {
+    const json_t *options = json_object_get(settings, "options");
+    return json_pack("{s:O?, s:O?, s:O?}", LM_VAL_DATA_HASH_KEY, json_object_get(settings, LM_VAL_DATA_HASH_KEY),
+                     LAYOUT, json_object_get(options, LAYOUT), MAX_LENGTH, json_object_get(options, MAX_LENGTH));
+}
+
+json_t *lm_label_of_unlabelled(const json_t *settings) {
+    json_t *kept = json_object_get(settings, LM_UNLABELLED_KEY);
+    return kept ? json_incref(kept) : settings ? label_in_settings(settings) : json_null();
+}
+
+/* A text that does not fit is none that lm-train wrote, and stays unknown. */
+static void read_text(char *out, size_t capacity, const json_t *value) {
+    if (json_is_string(value) && json_string_length(value) < capacity)
+        snprintf(out, capacity, "%s", json_string_value(value));
+}
+
+static lm_validation read_label(const json_t *label) {
+    lm_validation validation = {0};
+    read_text(validation.data_hash, sizeof validation.data_hash, json_object_get(label, LM_VAL_DATA_HASH_KEY));
+    read_text(validation.layout, sizeof validation.layout, json_object_get(label, LAYOUT));
+    lm_json_whole_number(json_object_get(label, MAX_LENGTH), &validation.max_length);
+    return validation;
+}
+
+lm_validation lm_planned_validation(const json_t *settings) {
+    json_t *label = label_in_settings(settings);
+    lm_validation validation = read_label(label);
+    json_decref(label);
+    return validation;
+}
+
+bool lm_evaluation_in_line(lm_evaluation *found, const json_t *line, int64_t step, const json_t *settings) {
+    bool is_labelled = json_object_get(line, LM_VAL_DATA_HASH_KEY) != NULL;
+    json_t *inherited = is_labelled ? NULL : lm_label_of_unlabelled(settings);
+    *found = (lm_evaluation){step, json_number_value(json_object_get(line, LM_PERPLEXITY_KEY)),
+                             read_label(is_labelled ? line : inherited), is_labelled};
+    json_decref(inherited);
+    lm_json_whole_number(json_object_get(line, "eval_tokens"), &found->validation.targets);
+    return found->perplexity > 0;
+}
+
+/* A checkpoint of the first release states no source, but its run's settings.json can show that there was none. */
+static lm_status read_source(json_t **source, const char *checkpoint, json_t *shaping, lm_error *err) {
+    LM_TRY(lm_checkpoint_read_source(source, checkpoint, err));
+    if (*source) return LM_OK;
+    json_t *settings;
+    LM_TRY(lm_run_record_of_checkpoint(&settings, checkpoint, shaping, err));
+    const json_t *options = json_object_get(settings, "options");
+    if (json_is_null(json_object_get(options, "init_from")) && json_is_null(json_object_get(options, "continue_from")))
+        *source = json_null();
+    json_decref(settings);
+    return LM_OK;
+}
+
+/* The list is flat, so that a long chain does not nest deeply. */
+static json_t *list_runs(json_t *model, json_t *shaping, json_t *source) {
+    json_t *own_source = json_copy(source);
+    json_object_del(own_source, LM_SOURCE_RUNS_KEY);
+    json_t *runs = json_pack("[{s:O?, s:O, s:o}]", LM_MODEL_KEY, model, "options", shaping, LM_SOURCE_KEY, own_source);
+    json_array_extend(runs, json_object_get(source, LM_SOURCE_RUNS_KEY));
+    return runs;
+}
+
+lm_status lm_source_runs_read(json_t **runs, const char *checkpoint, json_t *model, lm_error *err) {
+    *runs = NULL;
+    if (!lm_checkpoint_has_state(checkpoint)) return LM_OK;
+    lm_training_state state;
+    json_t *source = NULL;
+    LM_TRY(lm_checkpoint_read_state(&state, checkpoint, err));
+    lm_status status = read_source(&source, checkpoint, state.settings, err);
+    if (source) *runs = list_runs(model, state.settings, source);
+    json_decref(source);
+    json_decref(state.settings);
+    return status;
 }

@@ -36,3 +36,53 @@ enum { LM_SETTINGS_VERSION = 1 };
  * missing or damaged, or if it is another run's, as it is when the checkpoint was copied there. */
 LM_CHECKED lm_status lm_run_record_of_checkpoint(json_t **settings, const char *checkpoint, json_t *shaping,
                                                  lm_error *err);
+
+/* Reads a run's metrics.jsonl or samples.jsonl, a line at a time. The run may be going on. */
+
+typedef struct {
+    bool (*take)(void *context, json_t *line, int64_t step); /* false if the line is damaged */
+    void *context;
+    const char *only_with; /* if set, lines without this text are passed over, unparsed */
+
+    int64_t damaged_lines, first_damaged_line;
+} lm_line_reader;
+
+/* A missing file has no lines. */
+LM_CHECKED lm_status lm_record_lines_read(lm_line_reader *reader, const char *path, lm_error *err);
+
+/* The evaluations in a run's metrics.jsonl. A resume may change the validation data, so each line names its own. */
+
+#define LM_PERPLEXITY_KEY "eval_perplexity"
+
+/* Two scores can be compared only if all of these are equal. What is not known is empty or 0. */
+typedef struct {
+    char data_hash[17], layout[16];
+    int64_t max_length, targets;
+} lm_validation;
+
+bool lm_same_validation(const lm_validation *a, const lm_validation *b);
+/* The members that label a line: "val_data_hash", "layout" and "max_length". */
+json_t *lm_validation_label(const lm_validation *validation);
+/* What the last job's settings.json asks for. It does not tell the number of targets. */
+lm_validation lm_planned_validation(const json_t *settings);
+
+typedef struct {
+    int64_t step;
+    double perplexity;
+    lm_validation validation;
+    bool is_labelled; /* The first release wrote no label, so its lines take theirs from settings.json. */
+} lm_evaluation;
+
+/* Returns false unless the line has a perplexity above zero. `settings` is the run's settings.json, or NULL. */
+bool lm_evaluation_in_line(lm_evaluation *found, const json_t *line, int64_t step, const json_t *settings);
+
+/* The label of the run's unlabelled lines, or JSON null if it has none. A job that replaces settings.json stores this
+ * under LM_UNLABELLED_KEY. The caller releases it. */
+json_t *lm_label_of_unlabelled(const json_t *settings);
+#define LM_UNLABELLED_KEY "unlabelled_evaluations"
+
+/* The runs that a checkpoint's weights came through. docs/formats.md describes them under "source". */
+
+/* Lists the run that saved the checkpoint, whose lm_model_config_identity is `model`, and then the runs before it.
+ * *runs is NULL if the checkpoint has no state, or if it is not known how its run began. The caller releases it. */
+LM_CHECKED lm_status lm_source_runs_read(json_t **runs, const char *checkpoint, json_t *model, lm_error *err);

@@ -90,7 +90,7 @@ static void broadcast_alone(const lm_comm *comm, void *data, int bytes, int root
 
 const lm_readers lm_lone_reader = {&(const lm_comm){.world_size = 1}, agree_alone, broadcast_alone};
 
-static lm_status share_finding(lm_damage *damage, lm_status status, lm_readers readers, lm_error *err) {
+static lm_status agree_on_damage(lm_damage *damage, lm_status status, lm_readers readers, lm_error *err) {
     LM_TRY(readers.agree(readers.comm, status, err));
     damage->found = readers.agree(readers.comm, damage->found, &damage->cause);
     return LM_OK;
@@ -101,10 +101,10 @@ static lm_status inspect(lm_damage *damage, const char *folder, int64_t step, lm
     const lm_comm *comm = readers.comm;
     damage->found = LM_OK;
     lm_status status = comm->rank == 0 ? lm_checkpoint_check_sizes(damage, folder, step, needs, err) : LM_OK;
-    LM_TRY(share_finding(damage, status, readers, err));
+    LM_TRY(agree_on_damage(damage, status, readers, err));
     if (damage->found || readers.checks_sizes_only) return LM_OK;
     status = lm_checkpoint_check_contents(damage, folder, needs, comm->rank, comm->world_size, err);
-    return share_finding(damage, status, readers, err);
+    return agree_on_damage(damage, status, readers, err);
 }
 
 lm_status lm_checkpoint_verify(const char *folder, lm_checkpoint_part needs, lm_readers readers, lm_error *err) {

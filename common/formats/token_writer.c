@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/formats/file_set.h"
+#include "common/base/output.h"
 
 enum { WRITEBACK_BYTES = 1 << 20 };
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "common/base/buffers.h"
-#include "common/generation/penalties.h"
 #include "common/generation/sampler.h"
 #include "common/model/pass.h"
 

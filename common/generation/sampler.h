@@ -1,6 +1,7 @@
 /* From logits to the next token: temperature, then top-k, then top-p, in the order that transformers applies them. */
 #pragma once
 
+#include "common/base/buffers.h"
 #include "common/base/option.h"
 
 typedef struct {
@@ -21,3 +22,19 @@ typedef struct {
  * ranks first. `candidates` is room for `count`. */
 int32_t lm_sample(const lm_sampling *sampling, const float *logits, int64_t count, double uniform,
                   lm_candidate *candidates);
+
+/* Penalties on repetition, which transformers also applies to a greedy choice. The prompt's ids count too. */
+
+/* Zeroed, they change nothing. */
+typedef struct {
+    double repetition_penalty;
+    int64_t no_repeat_ngram_size;
+} lm_penalties;
+
+extern const lm_option lm_penalty_option_table[];
+
+/* Takes each penalty that no option has set from the generation_config.json in `folder`, if there is one. */
+LM_CHECKED lm_status lm_penalties_complete(lm_penalties *penalties, const char *folder, lm_error *err);
+
+/* `logits` are those of the token that follows `ids`. */
+void lm_penalize(float *logits, const lm_penalties *penalties, const lm_ids *ids);

@@ -32,13 +32,13 @@ typedef struct lm_piece_sink {
 } lm_piece_sink;
 
 /* Where the next `count` pieces can be written. */
-static inline lm_span *lm_piece_room(lm_piece_sink *sink, int count) {
+static inline lm_span *lm_piece_reserve(lm_piece_sink *sink, int count) {
     if (sink->count + count > LM_PIECES_AT_ONCE) sink->take(sink);
     return &sink->pieces[sink->count];
 }
 
 static inline void lm_put_piece(lm_piece_sink *sink, lm_span text, int64_t start, int64_t end) {
-    *lm_piece_room(sink, 1) = lm_span_part(text, start, end);
+    *lm_piece_reserve(sink, 1) = lm_span_part(text, start, end);
     sink->count++;
 }
 

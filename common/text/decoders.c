@@ -61,16 +61,16 @@ static void join_with_spaces(lm_text_list *out, lm_search *search, const step *s
 
 /* A text with a character that stands for no byte, such as an added token's, stays as it is. */
 static void append_bytes_of(lm_text *bytes, lm_span text) {
-    uint8_t *room = lm_text_reserve(bytes, text.bytes);
+    uint8_t *buffer = lm_text_reserve(bytes, text.bytes);
     for (int64_t at = 0; at < text.bytes; at += lm_utf8_length(text.data[at])) {
         int byte = lm_byte_level_byte(lm_utf8_decode(text.data + at));
         if (byte < 0) {
             lm_text_append_span(bytes, text);
             return;
         }
-        *room++ = (uint8_t)byte;
+        *buffer++ = (uint8_t)byte;
     }
-    bytes->bytes = room - bytes->data;
+    bytes->bytes = buffer - bytes->data;
 }
 
 static void byte_level(lm_text_list *out, lm_search *search, const step *self, const lm_text_list *in) {

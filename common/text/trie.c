@@ -59,7 +59,7 @@ static void push(builder *b, subtree tree) {
     b->pending[b->pending_count++] = tree;
 }
 
-static void place_children(builder *b, subtree tree, const lm_trie_key *keys) {
+static void lay_out_children(builder *b, subtree tree, const lm_trie_key *keys) {
     for (; tree.first < tree.end && keys[tree.first].text.bytes == tree.depth; tree.first++) {
         b->nodes[tree.node].value = keys[tree.first].value;
         b->nodes[tree.node].unit |= LM_TRIE_KEY_ENDS;
@@ -91,7 +91,7 @@ bool lm_trie_build(lm_trie *trie, lm_trie_key *keys, int64_t count) {
     extend(&b, FAN_OUT);
     push(&b, (subtree){.end = count});
     while (b.pending_count > 0 && b.node_count <= LM_MAX_TRIE_NODES)
-        place_children(&b, b.pending[--b.pending_count], keys);
+        lay_out_children(&b, b.pending[--b.pending_count], keys);
     *trie = (lm_trie){lm_alloc(b.node_count, sizeof *trie->units), lm_alloc(b.node_count, sizeof *trie->values),
                       b.node_count};
     for (int64_t node = 0; node < b.node_count; node++) {

@@ -69,5 +69,5 @@ static inline int lm_word_cache_get(int32_t *ids, lm_word_slot *line, lm_word_ke
 /* It starts empty, and takes memory only where it is used. Release it by freeing *memory. */
 lm_word_cache *lm_word_cache_new(void **memory) LM_NEVER_NULL;
 
-/* False if the word or its ids do not fit. `ids` has room for LM_SHORT_WORD_IDS. */
+/* False if the word or its ids do not fit. `ids` has space for LM_SHORT_WORD_IDS. */
 bool lm_word_cache_put(lm_word_cache *cache, lm_span word, const int32_t *ids, int64_t count);

@@ -1,4 +1,4 @@
-/* lm-eval choices: the share of questions whose right ending the model finds likeliest. */
+/* lm-eval choices: the fraction of questions whose right ending the model finds likeliest. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -22,14 +22,14 @@ static const lm_option option_table[] = {
      .required = true},
     {LM_OPTION(choices_options, max_questions, LM_OPT_COUNT), NULL, "take only the first ones", .min = 1},
     {LM_OPTION(choices_options, max_length, LM_OPT_COUNT), NULL,
-     "tokens in a row, by default the model's max_position_embeddings; a longer context loses its start", .min = 1,
+     "the sequence length, by default the model's max_position_embeddings; a longer context loses its start", .min = 1,
      .max = LM_MAX_LENGTH},
     {LM_OPTION(choices_options, verbatim, LM_OPT_SWITCH), NULL,
      "use the texts as they are, without the prompts and the cleaning of EleutherAI's harness"},
     {LM_OPTION(choices_options, per_question, LM_OPT_SWITCH), NULL,
      "before the result, print a JSON line for each question, with the log-likelihood of each choice"},
     {LM_OPTION(choices_options, batch_size, LM_OPT_COUNT), NULL,
-     "longest rows in a micro-batch, by default about 4,096 tokens, or 16,384 on a GPU; it does not change the result",
+     "longest sequences in a micro-batch, by default about 4,096 tokens, or 16,384 on a GPU; it changes no result",
      .min = 1, .max = LM_MAX_BATCH_SEQUENCES},
     {NULL},
 };
@@ -63,10 +63,10 @@ static lm_status read_questions(void *context, lm_error *err) {
 }
 
 static lm_status score_choices(examination *e, lm_error *err) {
-    const lm_passages *choices = &e->questions.choices;
+    const lm_eval_requests *choices = &e->questions.choices;
     for (int64_t first = 0, end = 0; first < choices->count; first = end) {
         const double *loss;
-        end = lm_min(first + e->scorer.round_rows, choices->count);
+        end = lm_min(first + e->scorer.round_requests, choices->count);
         LM_TRY(lm_scorer_run(&loss, &e->scorer, choices->items + first, end - first, choices->ids.data, err));
         for (int64_t i = first; i < end; i++) {
             e->log_likelihoods[i] = 0;
@@ -83,8 +83,8 @@ static double normalized(const examination *e, int64_t choice, normalization by)
     return lengths[by] > 0 ? e->log_likelihoods[choice] / lengths[by] : -INFINITY;
 }
 
-static bool are_the_same(const lm_passages *choices, int64_t first, int64_t second) {
-    lm_passage a = choices->items[first], b = choices->items[second];
+static bool are_the_same(const lm_eval_requests *choices, int64_t first, int64_t second) {
+    lm_eval_request a = choices->items[first], b = choices->items[second];
     return a.positions == b.positions && a.scored == b.scored &&
            memcmp(choices->ids.data + a.first, choices->ids.data + b.first, (a.positions + 1) * sizeof(int32_t)) == 0;
 }
@@ -124,11 +124,11 @@ static json_t *accuracies(const examination *e) {
         int64_t right = 0;
         for (int64_t i = 0; i < questions->count; i++)
             right += pick(e, &questions->items[i], by) == questions->items[i].label;
-        double count = (double)questions->count, share = (double)right / count;
-        json_object_set_new(figures, ACCURACY_NAMES[by], json_real(share));
+        double count = (double)questions->count, accuracy = (double)right / count;
+        json_object_set_new(figures, ACCURACY_NAMES[by], json_real(accuracy));
         if (count > 1 && by <= BY_CHARACTERS)
             json_object_set_new(figures, lm_path_of("%s_stderr", ACCURACY_NAMES[by]).text,
-                                json_real(sqrt(share * (1 - share) / (count - 1))));
+                                json_real(sqrt(accuracy * (1 - accuracy) / (count - 1))));
     }
     json_object_set_new(figures, "questions", json_integer(questions->count));
     return figures;
@@ -148,12 +148,12 @@ static void log_work(examination *e) {
 
 static lm_status score_model(json_t **figures, void *context, lm_error *err) {
     examination *e = context;
-    const lm_passages *choices = &e->questions.choices;
-    int64_t rows = e->options.batch_size;
+    const lm_eval_requests *choices = &e->questions.choices;
+    int64_t sequences = e->options.batch_size;
     lm_scorer_close(&e->scorer);
     lm_watchdog_enter("the evaluation", -1);
-    LM_TRY(lm_scorer_open(&e->scorer, &e->loading, (lm_workload){choices->positions, choices->longest},
-                          rows == LM_UNSET ? LM_UNSET : rows * choices->longest, err));
+    LM_TRY(lm_scorer_open(&e->scorer, &e->loading, (lm_workload){choices->positions, choices->max_seqlen},
+                          sequences == LM_UNSET ? LM_UNSET : sequences * choices->max_seqlen, err));
     log_work(e);
     LM_TRY(score_choices(e, err));
     for (int64_t i = 0; i < e->questions.count; i++) {

@@ -75,13 +75,13 @@ lm_status lm_find_label(int *label, json_t *record, json_t *texts, json_t *names
     if (names) index = index_of(names, value);
     if (index == NONE && json_is_number(value)) {
         int64_t named = index_of_quoted(names, value);
-        bool is_place = lm_json_whole_number(value, &index) && index >= 0 && index < count;
-        if (named != NONE && is_place && named != index)
+        bool is_index = lm_json_whole_number(value, &index) && index >= 0 && index < count;
+        if (named != NONE && is_index && named != index)
             return refuse_label(key, value,
-                                "which is the place of one choice and the label of another; give the right choice's "
+                                "which is the index of one choice and the label of another; give the right choice's "
                                 "label, in quotes",
                                 err);
-        if (!is_place) index = named;
+        if (!is_index) index = named;
     }
     if (!names && json_is_string(value)) {
         int64_t quoted = index_of(texts, value);
@@ -90,7 +90,7 @@ lm_status lm_find_label(int *label, json_t *record, json_t *texts, json_t *names
         if (quoted != NONE && !reads_as(json_array_get(texts, (size_t)index), stripped(value)))
             return refuse_label(
                 key, value,
-                "which is the place of one choice and the text of another; write it as a number from 0, "
+                "which is the index of one choice and the text of another; write it as a number from 0, "
                 "without quotes",
                 err);
     }

@@ -7,7 +7,7 @@
 #include "evaluate/choices/forms.h"
 #include "evaluate/choices/label_file.h"
 #include "evaluate/choices/wording.h"
-#include "evaluate/scoring/sharing.h"
+#include "evaluate/loading.h"
 
 typedef struct {
     lm_questions *questions;
@@ -38,7 +38,8 @@ static lm_status stand_in_for_context(parser *p, lm_error *err) {
     const lm_tokenizer_files *tokenizer = &p->loading->tokenizer_files;
     int32_t id = tokenizer->special[tokenizer->special[LM_TOKEN_BOS].id >= 0 ? LM_TOKEN_BOS : LM_TOKEN_EOS].id;
     if (id < 0 || id >= p->loading->source.config.vocab_size)
-        return lm_refuse(err, "the context is empty, and the model has no start or end token for its place; give one");
+        return lm_refuse(err,
+                         "the context is empty, and the model has no start or end token to stand for it; give one");
     lm_ids_push(&p->context, id);
     return LM_OK;
 }
@@ -70,11 +71,13 @@ static lm_status add_choice(parser *p, lm_choice_text *choice, lm_error *err) {
     if (p->context.count == 0) LM_TRY(stand_in_for_context(p, err));
     if (scored < 1) LM_TRY(encode_ending_alone(&scored, p, lm_span_part(joined, context.bytes, joined.bytes), err));
     if (scored > max_length)
-        return lm_refuse(err, "the ending has %" PRId64 " tokens, and a row %" PRId64 "; raise --max_length", scored,
-                         max_length);
+        return lm_refuse(
+            err, "the ending has %" PRId64 " tokens, and the sequence length is %" PRId64 "; raise --max_length",
+            scored, max_length);
 
     int64_t kept = lm_min(p->context.count, max_length + 1 - scored), index = questions->choices.count;
-    int32_t *ids = lm_passages_add(&questions->choices, (lm_passage){0, (int32_t)(kept + scored - 1), (int32_t)scored});
+    int32_t *ids =
+        lm_eval_requests_add(&questions->choices, (lm_eval_request){0, (int32_t)(kept + scored - 1), (int32_t)scored});
     memcpy(ids, p->context.data + p->context.count - kept, (size_t)kept * sizeof *ids);
     memcpy(ids + kept, p->whole.data + p->whole.count - scored, (size_t)scored * sizeof *ids);
     questions->shortened += kept < p->context.count;
@@ -188,23 +191,23 @@ static lm_status read_file(lm_questions *questions, const lm_question_reading *r
 lm_status lm_questions_read(lm_questions *questions, const lm_question_reading *reading, const lm_loading *loading,
                             lm_error *err) {
     const lm_comm *comm = loading->device.comm;
-    lm_passages *choices = &questions->choices;
+    lm_eval_requests *choices = &questions->choices;
     lm_watchdog_enter("the reading of questions", -1);
     lm_watchdog_allow_slow_work();
     LM_TRY(lm_agree(comm, comm->rank == 0 ? read_file(questions, reading, loading, err) : LM_OK, err));
     int64_t *counts[] = {&questions->count,   &choices->count,   &choices->ids.count,
-                         &choices->positions, &choices->targets, &choices->longest};
+                         &choices->positions, &choices->targets, &choices->max_seqlen};
     for (int i = 0; i < LM_COUNT_OF(counts); i++)
         lm_comm_broadcast(comm, counts[i], sizeof(int64_t), 0);
-    questions->items = lm_share_array(comm, questions->items, questions->count, sizeof *questions->items);
-    questions->sizes = lm_share_array(comm, questions->sizes, choices->count, sizeof *questions->sizes);
-    choices->items = lm_share_array(comm, choices->items, choices->count, sizeof *choices->items);
-    choices->ids.data = lm_share_array(comm, choices->ids.data, choices->ids.count, sizeof *choices->ids.data);
+    questions->items = lm_broadcast_array(comm, questions->items, questions->count, sizeof *questions->items);
+    questions->sizes = lm_broadcast_array(comm, questions->sizes, choices->count, sizeof *questions->sizes);
+    choices->items = lm_broadcast_array(comm, choices->items, choices->count, sizeof *choices->items);
+    choices->ids.data = lm_broadcast_array(comm, choices->ids.data, choices->ids.count, sizeof *choices->ids.data);
     return LM_OK;
 }
 
 void lm_questions_free(lm_questions *questions) {
-    lm_passages_free(&questions->choices);
+    lm_eval_requests_free(&questions->choices);
     free(questions->items);
     free(questions->sizes);
     *questions = (lm_questions){0};

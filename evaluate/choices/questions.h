@@ -1,8 +1,8 @@
-/* A file of multiple-choice questions, as passages: one for each choice, whose targets are the ending's tokens. */
+/* A file of multiple-choice questions, as requests: one for each choice, whose targets are the ending's tokens. */
 #pragma once
 
 #include "evaluate/loading.h"
-#include "evaluate/scoring/passages.h"
+#include "evaluate/scoring/requests.h"
 
 enum { LM_MAX_QUESTION_BYTES = 1 << 20 };
 
@@ -21,7 +21,7 @@ typedef struct {
 typedef struct {
     lm_question *items;
     int64_t count, capacity;
-    lm_passages choices;
+    lm_eval_requests choices;
     lm_ending_size *sizes; /* [choices.count] */
     int64_t size_capacity;
 

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/base/files.h"
 #include "common/base/memory.h"
@@ -14,6 +15,14 @@ enum { NEARBY_ROWS = 32 };
 static const char *const COLOURS[] = {"#2f6fd0", "#e8710a", "#1e9e57", "#d83a4a", "#8e5bd0",
                                       "#12a5b8", "#9c6b3c", "#e06bb5", "#a3a312", "#7a8594"};
 static const char *const DASHES[] = {"none", "6 3", "2 3", "8 3 2 3"};
+
+void lm_write_escaped(FILE *out, const char *text) {
+    for (; *text; text++)
+        if (strchr("&<>\"'", *text))
+            fprintf(out, "&#%d;", *text);
+        else
+            fputc(*text, out);
+}
 
 static const char *colour_of(int row) {
     return COLOURS[row % LM_COUNT_OF(COLOURS)];
@@ -45,33 +54,34 @@ static axis new_axis(double from, double to) {
 
 static void include(axis *a, double value) {
     if (!isfinite(value)) return;
-    value = fmin(value, 1e300); /* leaves room for margins */
+    value = fmin(value, 1e300); /* leaves space for margins */
     a->low = fmin(a->low, value);
     a->high = fmax(a->high, value);
 }
 
-static void add_margins(axis *a, double share) {
+static void add_margins(axis *a, double fraction) {
     if (a->is_log) {
-        double factor = pow(a->high / a->low, share);
+        double factor = pow(a->high / a->low, fraction);
         a->low /= factor, a->high *= factor;
         return;
     }
-    double span = a->high - a->low, margin = span > 1e-9 * fabs(a->high) ? share * span : 0.05 * fabs(a->high) + 1e-9;
+    double span = a->high - a->low,
+           margin = span > 1e-9 * fabs(a->high) ? fraction * span : 0.05 * fabs(a->high) + 1e-9;
     a->low = a->low < 0 ? a->low - margin : fmax(0, a->low - margin);
     a->high += margin;
 }
 
 /* A diverged run is orders of magnitude above the others, which a linear axis would flatten. Its perplexity may be as
  * high as a double goes, which a logarithmic one would too. */
-static void settle_values(axis *a, double share) {
+static void settle_values(axis *a, double fraction) {
     if (a->low > 0) a->high = fmin(a->high, 1e4 * a->low);
     a->is_log = a->low > 0 && a->high > 20 * a->low;
-    add_margins(a, share);
+    add_margins(a, fraction);
 }
 
 static double pixel(const axis *a, double value) {
-    double share = a->is_log ? log(value / a->low) / log(a->high / a->low) : (value - a->low) / (a->high - a->low);
-    return a->from + fmax(-50, fmin(50, share)) * (a->to - a->from);
+    double fraction = a->is_log ? log(value / a->low) / log(a->high / a->low) : (value - a->low) / (a->high - a->low);
+    return a->from + fmax(-50, fmin(50, fraction)) * (a->to - a->from);
 }
 
 static void write_tick(FILE *out, const axis *a, double value) {
@@ -139,7 +149,7 @@ static const char *choose_unit(axis *x, bool by_time) {
     static const char *const suffixes[] = {"", "K", "M", "B", "T"};
     if (by_time) {
         x->unit = x->high > 7200 ? 3600 : x->high > 180 ? 60 : 1;
-        return x->unit == 3600 ? "hours in updates" : x->unit == 60 ? "minutes in updates" : "seconds in updates";
+        return x->unit == 3600 ? "hours in steps" : x->unit == 60 ? "minutes in steps" : "seconds in steps";
     }
     for (int i = 1; i < LM_COUNT_OF(suffixes) && x->high >= 2000 * x->unit; i++)
         x->unit *= 1000, x->suffix = suffixes[i];
@@ -179,11 +189,11 @@ void lm_write_curves(FILE *out, const lm_comparison *c, lm_chart_view view) {
         for (int i = 0; i < curve->count; i++) {
             position p = position_of(&curve->points[i], view);
             include(&x, p.x);
-            if (!view.fits_late_part || view.kind == LM_CURVE_RATE || 5 * (i + 1) >= curve->count) include(&y, p.y);
+            if (!view.fits_late_part || view.kind == LM_CURVE_LR || 5 * (i + 1) >= curve->count) include(&y, p.y);
         }
     }
     add_margins(&x, 0.02);
-    if (view.kind == LM_CURVE_RATE && y.low <= y.high) include(&y, 0);
+    if (view.kind == LM_CURVE_LR && y.low <= y.high) include(&y, 0);
     settle_values(&y, 0.04);
     if (!open_chart(out, titles[view.kind], &x, choose_unit(&x, view.by_time), &y)) return;
     /* An inner viewport clips the lines. The best row is drawn last, on top. */
@@ -196,34 +206,34 @@ void lm_write_curves(FILE *out, const lm_comparison *c, lm_chart_view view) {
 }
 
 /* What is above the axis sits at its end. */
-static position place_of(const lm_row *row, const axis *x, const axis *y) {
+static position row_position(const lm_table_row *row, const axis *x, const axis *y) {
     return (position){pixel(x, row->peak_memory), pixel(y, row->perplexity > y->high ? y->high : row->perplexity)};
 }
 
 /* A point's number goes to the side where it is furthest from the other points, and from the numbers of later rows.
  * The rows are sorted by perplexity, which is the height, so only nearby ones are looked at. */
-static position label_place(const lm_comparison *c, int row, const position *labels, const axis *x, const axis *y) {
+static position label_position(const lm_comparison *c, int row, const position *labels, const axis *x, const axis *y) {
     static const position sides[] = {{13, 0}, {-13, 0}, {10, -11}, {-10, -11}, {10, 11}, {-10, 11}};
-    position best = {0}, own = place_of(&c->rows[row], x, y);
+    position best = {0}, own = row_position(&c->rows[row], x, y);
     double widest = -1;
     int first = (int)lm_max(0, row - NEARBY_ROWS), end = (int)lm_min(c->row_count, row + 1 + NEARBY_ROWS);
     for (int i = 0; i < LM_COUNT_OF(sides); i++) {
         position p = {own.x + sides[i].x, own.y + sides[i].y};
-        double room = 24;
+        double clearance = 24;
         for (int other = first; other < end; other++) {
-            position theirs = place_of(&c->rows[other], x, y);
-            if (other != row) room = fmin(room, hypot(theirs.x - p.x, theirs.y - p.y));
+            position theirs = row_position(&c->rows[other], x, y);
+            if (other != row) clearance = fmin(clearance, hypot(theirs.x - p.x, theirs.y - p.y));
         }
         for (int later = row + 1; later < end; later++)
-            room = fmin(room, hypot(labels[later].x - p.x, labels[later].y - p.y));
-        if (room > widest) widest = room, best = p;
+            clearance = fmin(clearance, hypot(labels[later].x - p.x, labels[later].y - p.y));
+        if (clearance > widest) widest = clearance, best = p;
     }
     return best;
 }
 
 void lm_write_memory_chart(FILE *out, const lm_comparison *c) {
     axis x = new_axis(LEFT, RIGHT), y = new_axis(BOTTOM, TOP);
-    for (const lm_row *r = c->rows; r < c->rows + c->row_count; r++) {
+    for (const lm_table_row *r = c->rows; r < c->rows + c->row_count; r++) {
         if (isnan(r->perplexity + r->peak_memory)) continue;
         include(&x, r->peak_memory);
         include(&y, r->perplexity - fmin(fmax(r->spread, 0), r->perplexity / 2));
@@ -237,10 +247,10 @@ void lm_write_memory_chart(FILE *out, const lm_comparison *c) {
     if (!open_chart(out, "Perplexity against memory", &x, x_name, &y)) return;
     position *labels = lm_alloc(c->row_count, sizeof *labels);
     for (int row = c->row_count - 1; row >= 0; row--) {
-        const lm_row *r = &c->rows[row];
+        const lm_table_row *r = &c->rows[row];
         if (isnan(r->perplexity + r->peak_memory)) continue;
-        position at = place_of(r, &x, &y);
-        position label = labels[row] = label_place(c, row, labels, &x, &y);
+        position at = row_position(r, &x, &y);
+        position label = labels[row] = label_position(c, row, labels, &x, &y);
         open_row(out, row, lm_path_of("%s: %.5g", r->name, r->perplexity).text);
         if (r->spread > 0 && r->perplexity < y.high)
             fprintf(out, "<path d=\"M%.1f %.1fV%.1f\" stroke-width=\"1.5\" stroke-dasharray=\"none\"/>", at.x,

@@ -11,15 +11,15 @@ typedef struct {
     char *name, *method;
     const lm_record *first; /* The others follow by `next_in_row`. */
     int runs, scored_runs;
-    double scored_update;                                   /* the last that all of the scored runs have evaluated */
-    double perplexity, spread;                              /* the mean, and the sample standard deviation */
-    double tokens, slots, peak_memory, speed, device_hours; /* the highest memory, and otherwise a run's mean */
-    double progress;                                        /* of the run that is furthest behind, from 0 to 1 */
-} lm_row;
+    double scored_step;        /* the last that all of the scored runs have evaluated */
+    double perplexity, spread; /* the mean, and the sample standard deviation */
+    double tokens, padded_tokens, peak_memory, speed, device_hours; /* the highest memory, and otherwise a run's mean */
+    double progress; /* of the run that is furthest behind, from 0 to 1 */
+} lm_table_row;
 
 typedef struct {
     lm_record *runs;
-    lm_row *rows; /* the lowest perplexity first */
+    lm_table_row *rows; /* the lowest perplexity first */
     int run_count, row_count;
     json_t *warnings; /* strings */
 } lm_comparison;
@@ -35,7 +35,7 @@ typedef enum { LM_TABLE_TEXT, LM_TABLE_MARKDOWN, LM_TABLE_CSV, LM_TABLE_HTML } l
 typedef enum {
     LM_COLUMN_RUN,
     LM_COLUMN_METHOD,
-    LM_COLUMN_RATE,
+    LM_COLUMN_LR,
     LM_COLUMN_SEEDS,
     LM_COLUMN_TRAINABLE,
     LM_COLUMN_TOKENS,
@@ -54,9 +54,5 @@ void lm_write_picture(FILE *out, const lm_comparison *c);
 /* The page and the picture of every release start as these shell patterns say, and are known by that. */
 extern const char lm_page_opening[], lm_picture_opening[];
 
-/* For HTML and SVG, in elements and in attributes. */
-void lm_write_escaped(FILE *out, const char *text);
 /* One line of valid UTF-8, with '?' for what a terminal would obey. The caller frees it. */
 char *lm_printable(const char *text);
-/* In a terminal's cells. */
-int lm_text_width(const char *text);

@@ -34,8 +34,8 @@ static char *method_of(const json_t *options) {
 static void group_by_text(label *labels, int count, grouping by) {
     json_t *firsts = json_object();
     for (int i = 0; i < count; i++) {
-        double rate = by == SAME_LABEL ? lm_number_in(labels[i].run->options, "lr") : 0;
-        char *key = lm_format("%g %s", rate, labels[i].text);
+        double lr = by == SAME_LABEL ? lm_number_in(labels[i].run->options, "lr") : 0;
+        char *key = lm_format("%g %s", lr, labels[i].text);
         if (!json_object_get(firsts, key)) json_object_set_new_nocheck(firsts, key, json_integer(i));
         labels[i].group[by] = (int)json_integer_value(json_object_get(firsts, key));
         free(key);

@@ -72,7 +72,7 @@ static void write_samples(FILE *out, const lm_comparison *c) {
         json_array_foreach(run->samples, index, sample) {
             if (written++ == 0) fputs("<h2>Samples</h2>\n", out);
             write_between(out, "<div>", run->name, "");
-            fprintf(out, " <i>after update %.0f</i>", lm_number_in(sample, "update_step"));
+            fprintf(out, " <i>after step %.0f</i>", lm_number_in(sample, "update_step"));
             write_between(out, "<pre><b>", lm_text_in(sample, "prompt"), "</b>");
             write_between(out, "", lm_text_in(sample, "text"), "</pre></div>\n");
         }
@@ -120,7 +120,7 @@ static void write_key(FILE *out, const lm_comparison *c, int top) {
     static const struct {
         int x;
         lm_table_column column;
-    } columns[] = {{96, LM_COLUMN_METHOD},     {450, LM_COLUMN_RATE},       {530, LM_COLUMN_SEEDS},
+    } columns[] = {{96, LM_COLUMN_METHOD},     {450, LM_COLUMN_LR},         {530, LM_COLUMN_SEEDS},
                    {610, LM_COLUMN_TRAINABLE}, {710, LM_COLUMN_PERPLEXITY}, {850, LM_COLUMN_MEMORY}};
     for (int row = -1; row < c->row_count; row++) {
         int y = top + (row + 2) * LINE_HEIGHT;

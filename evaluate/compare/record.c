@@ -6,7 +6,6 @@
 
 #include "common/base/memory.h"
 #include "common/formats/file_hash.h"
-#include "common/formats/record_lines.h"
 #include "common/formats/run_record.h"
 #include "common/formats/save_dir.h"
 #include "common/model/config/config.h"
@@ -46,41 +45,41 @@ static void add_point(lm_curve *curve, double tokens, double seconds, double val
     points[curve->count++] = point;
 }
 
-static double ranks_at(const lm_record *r, int64_t update) {
+static double ranks_at(const lm_record *r, int64_t step) {
     const json_t *history = json_object_get(r->settings, LM_HARDWARE_KEY);
     for (size_t i = json_array_size(history); i-- > 0;)
-        if (lm_number_in(json_array_get(history, i), "from_update") <= (double)update)
+        if (lm_number_in(json_array_get(history, i), "from_update") <= (double)step)
             return lm_number_in(json_array_get(history, i), "ranks");
     return NAN;
 }
 
-/* An update took its tokens over its throughput. A continued run's first line counts the other run's tokens too, so
- * it is given an average update's. */
-static bool take_update(lm_record *r, json_t *line, int64_t update) {
+/* A step took its tokens over its throughput. A continued run's first line counts the other run's tokens too, so
+ * it is given an average step's. */
+static bool take_step(lm_record *r, json_t *line, int64_t step) {
     double tokens = lm_number_in(line, "tokens_seen");
-    if (update <= r->update || !(tokens >= 0)) return false;
-    double own = r->update > 0 ? tokens - r->tokens : tokens / (double)update;
+    if (step <= r->step || !(tokens >= 0)) return false;
+    double own = r->step > 0 ? tokens - r->tokens : tokens / (double)step;
     double seconds = own / lm_number_in(line, "throughput_tokens");
     if (isfinite(seconds) && seconds > 0) {
         r->timed_tokens += own;
         r->seconds += seconds;
-        r->device_seconds += seconds * ranks_at(r, update);
+        r->device_seconds += seconds * ranks_at(r, step);
     }
-    if (r->update == 0) r->first_update = update;
-    r->update = update;
+    if (r->step == 0) r->first_step = step;
+    r->step = step;
     r->tokens = tokens;
     r->peak_memory = fmax(r->peak_memory, lm_number_in(line, "max_memory"));
     add_point(&r->curves[LM_CURVE_LOSS], r->tokens, r->seconds, lm_number_in(line, "loss"));
-    add_point(&r->curves[LM_CURVE_RATE], r->tokens, r->seconds, lm_number_in(line, "lr"));
+    add_point(&r->curves[LM_CURVE_LR], r->tokens, r->seconds, lm_number_in(line, "lr"));
     add_point(&r->curves[LM_CURVE_GRADNORM], r->tokens, r->seconds, lm_number_in(line, "gradnorm"));
     return true;
 }
 
-static bool take_metrics(void *record, json_t *line, int64_t update) {
+static bool take_metrics(void *record, json_t *line, int64_t step) {
     lm_record *r = record;
-    if (!json_object_get(line, LM_PERPLEXITY_KEY)) return take_update(r, line, update);
-    lm_timed_evaluation found = {.tokens = r->update > 0 || update == 0 ? r->tokens : NAN, .seconds = r->seconds};
-    if (!lm_evaluation_in_line(&found.evaluation, line, update, r->settings)) return false;
+    if (!json_object_get(line, LM_PERPLEXITY_KEY)) return take_step(r, line, step);
+    lm_timed_evaluation found = {.tokens = r->step > 0 || step == 0 ? r->tokens : NAN, .seconds = r->seconds};
+    if (!lm_evaluation_in_line(&found.evaluation, line, step, r->settings)) return false;
     r->evaluations = lm_grow(r->evaluations, &r->evaluation_capacity, r->evaluation_count + 1, sizeof found);
     r->evaluations[r->evaluation_count++] = found;
     return true;
@@ -114,9 +113,9 @@ static void keep_comparable_evaluations(lm_record *r) {
     r->evaluation_count = kept;
 }
 
-static bool take_sample(void *record, json_t *line, int64_t update) {
+static bool take_sample(void *record, json_t *line, int64_t step) {
     lm_record *r = record;
-    if (lm_number_in(json_array_get(r->samples, 0), "update_step") != (double)update) json_array_clear(r->samples);
+    if (lm_number_in(json_array_get(r->samples, 0), "update_step") != (double)step) json_array_clear(r->samples);
     return json_array_append(r->samples, line) == 0;
 }
 
@@ -147,7 +146,7 @@ lm_status lm_record_read(lm_record *r, const char *path, lm_error *err) {
         r->model = json_incref(model);
     else
         read_checkpoint_config(r);
-    r->last_update = lm_number_in(r->settings, LM_LAST_UPDATE_KEY);
+    r->last_step = lm_number_in(r->settings, LM_LAST_UPDATE_KEY);
 
     lm_path metrics = lm_path_join(path, LM_METRICS_FILE);
     lm_line_reader reader = {.take = take_metrics, .context = r};
@@ -155,7 +154,7 @@ lm_status lm_record_read(lm_record *r, const char *path, lm_error *err) {
     keep_comparable_evaluations(r);
     r->damaged_lines = reader.damaged_lines;
     r->first_damaged_line = reader.first_damaged_line;
-    if (r->damaged_lines > 0 && r->update == 0 && r->evaluation_count == 0)
+    if (r->damaged_lines > 0 && r->step == 0 && r->evaluation_count == 0)
         return lm_refuse(err, "%s: line %lld: not a line of metrics, nor is any other; restore the file, in UTF-8",
                          metrics.text, (long long)r->first_damaged_line);
     reader = (lm_line_reader){.take = take_sample, .context = r};

@@ -2,21 +2,21 @@
 #pragma once
 
 #include "common/base/paths.h"
-#include "common/formats/evaluations.h"
+#include "common/formats/run_record.h"
 
-typedef enum { LM_CURVE_LOSS, LM_CURVE_VALIDATION, LM_CURVE_RATE, LM_CURVE_GRADNORM, LM_CURVES } lm_curve_kind;
+typedef enum { LM_CURVE_LOSS, LM_CURVE_VALIDATION, LM_CURVE_LR, LM_CURVE_GRADNORM, LM_CURVES } lm_curve_kind;
 
 enum { LM_CURVE_POINTS = 256 };
 
 typedef struct {
-    double tokens, seconds, value; /* sums over `count` updates */
+    double tokens, seconds, value; /* sums over `count` steps */
     double highest;
     int64_t count;
 } lm_curve_point;
 
 lm_curve_point lm_curve_merged(lm_curve_point a, lm_curve_point b);
 
-/* When it is full, neighbours merge, and a point takes twice as many updates from then on. */
+/* When it is full, neighbours merge, and a point takes twice as many steps from then on. */
 typedef struct {
     lm_curve_point points[LM_CURVE_POINTS];
     int count, halvings;
@@ -33,13 +33,13 @@ typedef struct lm_record {
     char *name;
     json_t *settings, *options;
     json_t *model;   /* lm_model_config_identity, or NULL if it is not known */
-    json_t *samples; /* the lines of the last update that has any */
+    json_t *samples; /* the lines of the last step that has any */
     double parameters, trainable;
-    double last_update; /* where the run is to end */
+    double last_step; /* where the run is to end */
 
-    int64_t first_update, update; /* that are recorded here */
+    int64_t first_step, step; /* that are recorded here */
     double tokens, peak_memory;
-    double timed_tokens, seconds, device_seconds; /* of the updates, without evaluations and saves */
+    double timed_tokens, seconds, device_seconds; /* of the steps, without evaluations and saves */
     lm_curve curves[LM_CURVES];
     lm_timed_evaluation *evaluations; /* only those that can be compared with the last one */
     int64_t evaluation_count, evaluation_capacity;

@@ -28,7 +28,7 @@ static size_t shared_ending(const char *a, const char *b, size_t start, size_t l
 }
 
 /* A pattern such as "seed*-adamw". */
-static char *name_of_row(const lm_row *row) {
+static char *name_of_row(const lm_table_row *row) {
     const char *name = row->first->name;
     if (row->runs == 1) return lm_format("%s", name);
     size_t start = SIZE_MAX, end = SIZE_MAX;
@@ -55,44 +55,43 @@ static void name_runs(lm_comparison *c) {
         memmove(c->runs[i].name, c->runs[i].name + shared, strlen(c->runs[i].name + shared) + 1);
 }
 
-static const lm_evaluation *evaluation_at(const lm_record *run, int64_t update) {
-    for (int64_t i = run->evaluation_count - 1; i >= 0 && run->evaluations[i].evaluation.update >= update; i--)
-        if (run->evaluations[i].evaluation.update == update) return &run->evaluations[i].evaluation;
+static const lm_evaluation *evaluation_at(const lm_record *run, int64_t step) {
+    for (int64_t i = run->evaluation_count - 1; i >= 0 && run->evaluations[i].evaluation.step >= step; i--)
+        if (run->evaluations[i].evaluation.step == step) return &run->evaluations[i].evaluation;
     return NULL;
 }
 
-/* Seeds are compared at one update, so a run that is behind holds its row back. */
-static void score(lm_row *row) {
+/* Seeds are compared at one step, so a run that is behind holds its row back. */
+static void score(lm_table_row *row) {
     for (const lm_record *run = row->first; run; run = run->next_in_row)
-        if (run->evaluation_count > 0)
-            row->scored_update = fmin(row->scored_update, (double)lm_last_evaluation(run)->update);
+        if (run->evaluation_count > 0) row->scored_step = fmin(row->scored_step, (double)lm_last_evaluation(run)->step);
     double mean = 0, squares = 0; /* Welford's */
-    for (const lm_record *run = row->first; run && !isnan(row->scored_update); run = run->next_in_row) {
-        const lm_evaluation *found = evaluation_at(run, (int64_t)row->scored_update);
+    for (const lm_record *run = row->first; run && !isnan(row->scored_step); run = run->next_in_row) {
+        const lm_evaluation *found = evaluation_at(run, (int64_t)row->scored_step);
         if (!found) continue;
-        double step = found->perplexity - mean;
-        mean += step / ++row->scored_runs;
-        squares += step * (found->perplexity - mean);
+        double delta = found->perplexity - mean;
+        mean += delta / ++row->scored_runs;
+        squares += delta * (found->perplexity - mean);
     }
     row->perplexity = row->scored_runs > 0 ? mean : NAN;
     row->spread = row->scored_runs > 1 ? sqrt(squares / (row->scored_runs - 1)) : NAN;
 }
 
-static lm_row make_row(const lm_record *first) {
-    lm_row row = {.first = first, .scored_update = NAN, .peak_memory = NAN, .progress = 1};
+static lm_table_row make_row(const lm_record *first) {
+    lm_table_row row = {.first = first, .scored_step = NAN, .peak_memory = NAN, .progress = 1};
     double timed_tokens = 0, seconds = 0;
     for (const lm_record *run = first; run; run = run->next_in_row) {
         row.runs++;
         row.tokens += run->tokens;
-        row.slots += (double)run->update * lm_number_in(run->options, "total_batch_size") *
-                     lm_number_in(run->options, "max_length");
+        row.padded_tokens += (double)run->step * lm_number_in(run->options, "total_batch_size") *
+                             lm_number_in(run->options, "max_length");
         row.device_hours += run->device_seconds / 3600;
         row.peak_memory = fmax(row.peak_memory, run->peak_memory);
-        row.progress = fmin(row.progress, (double)run->update / run->last_update);
+        row.progress = fmin(row.progress, (double)run->step / run->last_step);
         timed_tokens += run->timed_tokens;
         seconds += run->seconds;
     }
-    row.tokens /= row.runs, row.slots /= row.runs, row.device_hours /= row.runs;
+    row.tokens /= row.runs, row.padded_tokens /= row.runs, row.device_hours /= row.runs;
     row.speed = timed_tokens / seconds;
     row.name = name_of_row(&row);
     score(&row);
@@ -100,7 +99,7 @@ static lm_row make_row(const lm_record *first) {
 }
 
 static int by_perplexity(const void *first, const void *second) {
-    const lm_row *a = first, *b = second;
+    const lm_table_row *a = first, *b = second;
     double ours = fmin(a->perplexity, INFINITY), theirs = fmin(b->perplexity, INFINITY);
     return ours != theirs ? (ours > theirs) - (ours < theirs) : (a->first > b->first) - (a->first < b->first);
 }

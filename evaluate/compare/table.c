@@ -29,19 +29,12 @@ char *lm_printable(const char *text) {
     return line;
 }
 
-int lm_text_width(const char *text) {
+/* The width is in a terminal's cells. */
+static int text_width(const char *text) {
     int width = 0;
     for (int32_t character; *text; width += utf8proc_charwidth(character))
         text += next_character(&character, text);
     return width;
-}
-
-void lm_write_escaped(FILE *out, const char *text) {
-    for (; *text; text++)
-        if (strchr("&<>\"'", *text))
-            fprintf(out, "&#%d;", *text);
-        else
-            fputc(*text, out);
 }
 
 /* A spreadsheet would run a cell that begins like a formula; after an apostrophe it is text. */
@@ -57,14 +50,14 @@ static void write_csv(FILE *out, const lm_comparison *c) {
     fputs("run,method,lr,seeds,trainable_parameters,tokens,slots,progress,eval_update,perplexity,perplexity_std,"
           "peak_memory_bytes,tokens_per_second,device_hours\n",
           out);
-    for (const lm_row *r = c->rows; r < c->rows + c->row_count; r++) {
+    for (const lm_table_row *r = c->rows; r < c->rows + c->row_count; r++) {
         double numbers[] = {lm_number_in(r->first->options, "lr"),
                             r->runs,
                             r->first->trainable,
                             r->tokens,
-                            r->slots,
+                            r->padded_tokens,
                             r->progress,
-                            r->scored_update,
+                            r->scored_step,
                             r->perplexity,
                             r->spread,
                             r->peak_memory,
@@ -88,12 +81,12 @@ static lm_path known(double value, const char *text) {
 
 lm_path lm_table_cell(const lm_comparison *c, int row, int column) {
     if (row < 0) return lm_path_of("%s", HEADINGS[column]);
-    const lm_row *r = &c->rows[row];
-    double rate = lm_number_in(r->first->options, "lr"), hours = r->device_hours;
+    const lm_table_row *r = &c->rows[row];
+    double lr = lm_number_in(r->first->options, "lr"), hours = r->device_hours;
     switch (column) {
     case LM_COLUMN_RUN: return lm_path_of("%s", r->name);
     case LM_COLUMN_METHOD: return lm_path_of("%s", r->method);
-    case LM_COLUMN_RATE: return known(rate, lm_path_of("%g", rate).text);
+    case LM_COLUMN_LR: return known(lr, lm_path_of("%g", lr).text);
     case LM_COLUMN_SEEDS: return lm_path_of("%d", r->runs);
     case LM_COLUMN_TRAINABLE: return known(r->first->trainable, lm_count_text(r->first->trainable).text);
     case LM_COLUMN_TOKENS:
@@ -113,11 +106,11 @@ static void write_aligned(FILE *out, const lm_comparison *c) {
     int widths[LM_COLUMNS] = {0};
     for (int row = -1; row < c->row_count; row++)
         for (int column = 0; column < LM_COLUMNS; column++)
-            widths[column] = (int)fmax(widths[column], lm_text_width(lm_table_cell(c, row, column).text));
+            widths[column] = (int)fmax(widths[column], text_width(lm_table_cell(c, row, column).text));
     for (int row = -1; row < c->row_count; row++)
         for (int column = 0; column < LM_COLUMNS; column++) {
             lm_path text = lm_table_cell(c, row, column);
-            int gap = widths[column] - lm_text_width(text.text), before = column > LM_COLUMN_METHOD ? gap : 0;
+            int gap = widths[column] - text_width(text.text), before = column > LM_COLUMN_METHOD ? gap : 0;
             fprintf(out, "%*s%s%*s%s", before, "", text.text, gap - before, "", column + 1 < LM_COLUMNS ? "  " : "\n");
         }
 }

@@ -36,7 +36,8 @@ static lm_path tokenizer(const lm_record *run) {
 }
 
 static lm_path row_shape(const lm_record *run) {
-    return lm_path_of("%s rows of %.0f", lm_text_in(run->options, "layout"), lm_number_in(run->options, "max_length"));
+    return lm_path_of("%s sequences of %.0f", lm_text_in(run->options, "layout"),
+                      lm_number_in(run->options, "max_length"));
 }
 
 /* No column counts what went into --init_from's weights. A --continue_from that finds no optimizer's state is one. */
@@ -73,28 +74,28 @@ static void compare_texts(lm_comparison *c, const char *subject, lm_path (*of)(c
                            odd->name, of(odd).text, others ? lm_path_of(" (and %d more differ)", others).text : "");
 }
 
-static double slots_an_update(const lm_record *run) {
+static double padded_tokens_per_step(const lm_record *run) {
     return lm_number_in(run->options, "total_batch_size") * lm_number_in(run->options, "max_length");
 }
 
 static double budget(const lm_record *run) {
-    return run->last_update * slots_an_update(run);
+    return run->last_step * padded_tokens_per_step(run);
 }
 
-/* One budget gives lengths that differ by less than an update, when the batches differ. */
+/* One budget gives lengths that differ by less than a step, when the batches differ. */
 static void compare_budgets(lm_comparison *c) {
     const lm_record *least = c->runs, *most = c->runs;
     for (const lm_record *run = c->runs; run < c->runs + c->run_count; run++) {
         if (budget(run) < budget(least) || isnan(budget(least))) least = run;
         if (budget(run) > budget(most) || isnan(budget(most))) most = run;
     }
-    if (budget(most) - budget(least) >= fmax(slots_an_update(most), slots_an_update(least)))
-        lm_comparison_warn(c, "the runs differ in token budget: %s has %.0f slots, but %s has %.0f, or %.1f%% more",
-                           least->name, budget(least), most->name, budget(most),
-                           100 * (budget(most) / budget(least) - 1));
+    if (budget(most) - budget(least) >= fmax(padded_tokens_per_step(most), padded_tokens_per_step(least)))
+        lm_comparison_warn(
+            c, "the runs differ in token budget: %s has %.0f padded tokens, but %s has %.0f, or %.1f%% more",
+            least->name, budget(least), most->name, budget(most), 100 * (budget(most) / budget(least) - 1));
 }
 
-static const char *option_known_by_path(const lm_row *row) {
+static const char *option_known_by_path(const lm_table_row *row) {
     for (const lm_record *run = row->first; run; run = run->next_in_row)
         if (run->known_by_path) return run->known_by_path;
     return NULL;
@@ -102,7 +103,7 @@ static const char *option_known_by_path(const lm_row *row) {
 
 static lm_path describe(const lm_evaluation *evaluation) {
     const lm_validation *v = &evaluation->validation;
-    return lm_path_of("update %" PRId64 " scored %" PRId64 " tokens of %s in %s rows of %" PRId64, evaluation->update,
+    return lm_path_of("step %" PRId64 " scored %" PRId64 " tokens of %s in %s sequences of %" PRId64, evaluation->step,
                       v->targets, v->data_hash[0] ? v->data_hash : "unknown data", v->layout, v->max_length);
 }
 
@@ -116,16 +117,16 @@ void lm_comparison_find_warnings(lm_comparison *c) {
     for (int i = 0; i < LM_COUNT_OF(SHARED); i++)
         compare_texts(c, SHARED[i].subject, SHARED[i].of);
     compare_budgets(c);
-    for (const lm_row *row = c->rows; row < c->rows + c->row_count; row++) {
-        if (row->scored_update < row->first->last_update)
-            lm_comparison_warn(c, "%s: its perplexity is that of update %.0f of %.0f", row->name, row->scored_update,
-                               row->first->last_update);
-        if (row->first->first_update > 1 && lm_text_in(row->first->options, "continue_from")[0])
-            lm_comparison_warn(c, "%s: continues another run, so its time and memory leave out updates 1 to %" PRId64,
-                               row->name, row->first->first_update - 1);
+    for (const lm_table_row *row = c->rows; row < c->rows + c->row_count; row++) {
+        if (row->scored_step < row->first->last_step)
+            lm_comparison_warn(c, "%s: its perplexity is that of step %.0f of %.0f", row->name, row->scored_step,
+                               row->first->last_step);
+        if (row->first->first_step > 1 && lm_text_in(row->first->options, "continue_from")[0])
+            lm_comparison_warn(c, "%s: continues another run, so its time and memory leave out steps 1 to %" PRId64,
+                               row->name, row->first->first_step - 1);
         if (row->scored_runs > 0 && row->scored_runs < row->runs)
-            lm_comparison_warn(c, "%s: only %d of its %d seeds were evaluated at update %.0f", row->name,
-                               row->scored_runs, row->runs, row->scored_update);
+            lm_comparison_warn(c, "%s: only %d of its %d seeds were evaluated at step %.0f", row->name,
+                               row->scored_runs, row->runs, row->scored_step);
         if (row->runs > 1 && option_known_by_path(row))
             lm_comparison_warn(c, "%s: its seeds are pooled by the path of --%s, whose content was not recorded",
                                row->name, option_known_by_path(row));

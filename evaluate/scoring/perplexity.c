@@ -4,11 +4,11 @@
 #include "common/base/log.h"
 #include "common/model/data_check.h"
 #include "evaluate/commands.h"
-#include "evaluate/scoring/layout.h"
+#include "evaluate/scoring/eval_loader.h"
+#include "evaluate/scoring/loss_stats.h"
 #include "evaluate/scoring/raw_text.h"
 #include "evaluate/scoring/scorer.h"
 #include "evaluate/scoring/series.h"
-#include "evaluate/scoring/tally.h"
 
 typedef struct {
     const char *data_path, *eos_token;
@@ -21,20 +21,22 @@ static const lm_option option_table[] = {
      "a dataset .h5, a token .bin, or text in any form that lm-tokenize reads: a file, a folder, a pattern or -",
      "PATH", .required = true},
     {LM_OPTION(eval_options, layout, LM_OPT_CHOICE), NULL,
-     "how rows are cut; by default pad, which must be named if it uses under a tenth of the tokens, or stream for a "
+     "how tokens are cut into sequences; by default pad, which must be named if it uses under a tenth of the tokens, "
+     "or stream for a "
      "bare .bin",
      .choices = lm_layout_names},
-    {LM_OPTION(eval_options, max_length, LM_OPT_COUNT), "256", "tokens in a row", .min = 1, .max = LM_MAX_LENGTH},
+    {LM_OPTION(eval_options, max_length, LM_OPT_COUNT), "256", "the sequence length, in tokens", .min = 1,
+     .max = LM_MAX_LENGTH},
     {LM_OPTION(eval_options, stride, LM_OPT_COUNT), NULL,
      "score whole documents, or a stream as one text, in windows of --max_length that advance by this many tokens",
      .min = 1, .max = LM_MAX_LENGTH},
     {LM_OPTION(eval_options, max_tokens, LM_OPT_COUNT), "10M",
-     "take whole rows, in file order, until this many targets; with --stride, whole documents", .min = 1},
+     "take whole sequences, in file order, until this many targets; with --stride, whole documents", .min = 1},
     {LM_OPTION(eval_options, legacy_rows, LM_OPT_COUNT), NULL,
      "also print legacy_perplexity: the too low figure of GaLore's loop, for this batch size x ranks", .min = 1,
      .max = LM_MAX_BATCH_SEQUENCES},
     {LM_OPTION(eval_options, batch_size, LM_OPT_COUNT), NULL,
-     "full rows in a micro-batch, by default about 4,096 tokens, or 16,384 on a GPU; it does not change the result",
+     "full sequences in a micro-batch, by default about 4,096 tokens, or 16,384 on a GPU; it changes no result",
      .min = 1, .max = LM_MAX_BATCH_SEQUENCES},
     {LM_OPTION(eval_options, eos_token, LM_OPT_TEXT), NULL,
      "for text: the token that ends each document, in place of the tokenizer's own", "TOKEN"},
@@ -47,14 +49,14 @@ typedef struct {
     lm_reading reading;
     lm_loading loading;
     lm_corpus corpus;
-    lm_cutting cutting;
+    lm_eval_spec spec;
     lm_coverage coverage;
     bool has_scored;
 
     /* For one model. */
-    lm_cutter cutter;
+    lm_eval_loader loader;
     lm_scorer scorer;
-    lm_passages passages;
+    lm_eval_requests requests;
 } evaluation;
 
 static lm_status check_options(const eval_options *o, lm_error *err) {
@@ -74,12 +76,12 @@ static lm_status check_options(const eval_options *o, lm_error *err) {
     return LM_OK;
 }
 
-static lm_cutting cutting_of(const eval_options *o) {
-    return (lm_cutting){.layout = o->layout,
-                        .max_length = o->max_length,
-                        .stride = lm_max(o->stride, 0),
-                        .max_tokens = o->max_tokens,
-                        .legacy_rows = lm_max(o->legacy_rows, 0)};
+static lm_eval_spec spec_of(const eval_options *o) {
+    return (lm_eval_spec){.layout = o->layout,
+                          .max_length = o->max_length,
+                          .stride = lm_max(o->stride, 0),
+                          .max_tokens = o->max_tokens,
+                          .legacy_rows = lm_max(o->legacy_rows, 0)};
 }
 
 static lm_status open_corpus(evaluation *e, lm_error *err) {
@@ -92,86 +94,86 @@ static lm_status open_corpus(evaluation *e, lm_error *err) {
         return lm_check_data_once(&e->corpus, comm, NULL, err);
     }
     LM_TRY(lm_agree(comm, lm_loading_open_tokenizer(&e->loading, e->series.tokenizer_path, o->eos_token, err), err));
-    return lm_raw_text_read(&e->corpus, o->data_path, &e->reading, &e->cutting, &e->loading, err);
+    return lm_raw_text_read(&e->corpus, o->data_path, &e->reading, &e->spec, &e->loading, err);
 }
 
 static lm_status open_data(void *context, lm_error *err) {
     evaluation *e = context;
-    e->cutting = cutting_of(&e->options);
+    e->spec = spec_of(&e->options);
     LM_TRY(open_corpus(e, err));
-    lm_status status = lm_choose_layout(&e->cutting, &e->coverage, &e->corpus, &e->loading.source, err);
+    lm_status status = lm_eval_spec_choose_layout(&e->spec, &e->coverage, &e->corpus, &e->loading.source, err);
     return lm_agree(e->loading.device.comm, status, err);
 }
 
 static void log_coverage(const evaluation *e) {
-    const char *layout = lm_layout_names[e->cutting.layout];
-    bool is_the_runs = e->cutting.layout != lm_layout_resolve(e->options.layout, &e->corpus);
-    lm_path cutting = e->cutting.stride ? lm_path_of("the sliding window")
-                      : is_the_runs     ? lm_path_of("padding would lose most of it, so the run's %s layout", layout)
-                                        : lm_path_of("the %s layout", layout);
-    lm_token_limit limit = {e->cutter.stops_early ? "--max_tokens" : NULL, e->cutter.targets};
-    lm_coverage_log(&e->corpus, e->coverage, cutting.text, limit);
+    const char *layout = lm_layout_names[e->spec.layout];
+    bool is_the_runs = e->spec.layout != lm_layout_resolve(e->options.layout, &e->corpus);
+    lm_path subject = e->spec.stride ? lm_path_of("the sliding window")
+                      : is_the_runs  ? lm_path_of("padding would lose most of it, so the run's %s layout", layout)
+                                     : lm_path_of("the %s layout", layout);
+    lm_token_limit limit = {e->loader.stops_early ? "--max_tokens" : NULL, e->loader.targets};
+    lm_coverage_log(&e->corpus, e->coverage, subject.text, limit);
 }
 
-static void warn_of_misleading_figures(const lm_cutter *cutter, const lm_model_config *config) {
-    if (cutter->longest > config->max_position_embeddings)
-        lm_log("warning: the model is made for %" PRId64 " positions, and rows have up to %" PRId64,
-               config->max_position_embeddings, cutter->longest);
-    if (cutter->legacy_lacks_data)
+static void warn_of_misleading_figures(const lm_eval_loader *loader, const lm_model_config *config) {
+    if (loader->max_seqlen > config->max_position_embeddings)
+        lm_log("warning: the model is made for %" PRId64 " positions, and sequences have up to %" PRId64,
+               config->max_position_embeddings, loader->max_seqlen);
+    if (loader->legacy_lacks_data)
         lm_log("warning: %s ends before the papers' loop has its --max_tokens, so legacy_perplexity has fewer batches "
                "and is lower than theirs would be",
-               cutter->corpus->path);
+               loader->corpus->path);
 }
 
 static void log_work(evaluation *e) {
     const lm_loading *loading = &e->loading;
-    const lm_cutting *spec = &e->cutter.spec;
+    const lm_eval_spec *spec = &e->loader.spec;
     if (!e->has_scored && !loading->tokenizer) {
         lm_model_source_compare_tokenizer(&loading->source, &e->corpus.tokenizer, e->options.data_path);
         if (e->series.tokenizer_path || e->options.eos_token)
             lm_log("%s holds tokens, so --tokenizer_path and --eos_token are not used", e->options.data_path);
     }
     if (!e->has_scored) lm_device_log_choice(&loading->device_options);
-    if (!e->has_scored) warn_of_misleading_figures(&e->cutter, &loading->source.config);
+    if (!e->has_scored) warn_of_misleading_figures(&e->loader, &loading->source.config);
     if (!e->has_scored) log_coverage(e);
     e->has_scored = true;
     lm_path cut = !spec->stride
                       ? lm_path_of("in the %s layout", lm_layout_names[spec->layout])
                       : lm_path_of("over %s, with a stride of %" PRId64,
                                    spec->layout == LM_LAYOUT_PAD ? "whole documents" : "one text", spec->stride);
-    lm_log("%s: %" PRId64 " %s of %" PRId64 " %s, in %s, on %d x %s", loading->source.folder.text, e->cutter.rows,
-           spec->stride ? "windows" : "rows", spec->max_length, cut.text, lm_float_dtype_names[loading->model.dtype],
-           loading->device.comm->world_size, loading->device.description);
+    lm_log("%s: %" PRId64 " %s of %" PRId64 " %s, in %s, on %d x %s", loading->source.folder.text, e->loader.sequences,
+           spec->stride ? "windows" : "sequences", spec->max_length, cut.text,
+           lm_float_dtype_names[loading->model.dtype], loading->device.comm->world_size, loading->device.description);
 }
 
-static lm_status score_passages(json_t **figures, evaluation *e, lm_error *err) {
+static lm_status score_requests(json_t **figures, evaluation *e, lm_error *err) {
     const lm_comm *comm = e->loading.device.comm;
-    lm_passages *passages = &e->passages;
-    lm_tally tally = {&e->cutter};
+    lm_eval_requests *requests = &e->requests;
+    lm_loss_stats stats = {&e->loader};
     for (lm_status status = LM_OK;;) {
         const double *losses;
-        if (!status) status = lm_cutter_next(passages, &e->cutter, e->scorer.round_rows, err);
+        if (!status) status = lm_eval_loader_next(requests, &e->loader, e->scorer.round_requests, err);
         LM_TRY(lm_agree(comm, status, err));
-        if (passages->count == 0) break;
-        LM_TRY(lm_scorer_run(&losses, &e->scorer, passages->items, passages->count, passages->ids.data, err));
-        status = lm_tally_add(&tally, passages, losses, err);
+        if (requests->count == 0) break;
+        LM_TRY(lm_scorer_run(&losses, &e->scorer, requests->items, requests->count, requests->ids.data, err));
+        status = lm_loss_stats_add(&stats, requests, losses, err);
     }
-    *figures = lm_tally_finish(&tally);
+    *figures = lm_loss_stats_finish(&stats);
     return LM_OK;
 }
 
 static lm_status score_model(json_t **figures, void *context, lm_error *err) {
     evaluation *e = context;
     const eval_options *o = &e->options;
-    lm_cutter_close(&e->cutter);
+    lm_eval_loader_close(&e->loader);
     lm_scorer_close(&e->scorer);
-    e->cutting.vocab_size = e->loading.source.config.vocab_size;
+    e->spec.vocab_size = e->loading.source.config.vocab_size;
     lm_watchdog_enter("the evaluation", -1);
-    LM_TRY(lm_agree(e->loading.device.comm, lm_cutter_open(&e->cutter, &e->corpus, e->cutting, err), err));
-    LM_TRY(lm_scorer_open(&e->scorer, &e->loading, (lm_workload){e->cutter.positions, e->cutter.longest},
+    LM_TRY(lm_agree(e->loading.device.comm, lm_eval_loader_open(&e->loader, &e->corpus, e->spec, err), err));
+    LM_TRY(lm_scorer_open(&e->scorer, &e->loading, (lm_workload){e->loader.positions, e->loader.max_seqlen},
                           o->batch_size == LM_UNSET ? LM_UNSET : o->batch_size * o->max_length, err));
     log_work(e);
-    return score_passages(figures, e, err);
+    return score_requests(figures, e, err);
 }
 
 lm_status lm_evaluate(const lm_comm *comm, int argc, char **argv, lm_error *err) {
@@ -198,8 +200,8 @@ lm_status lm_evaluate(const lm_comm *comm, int argc, char **argv, lm_error *err)
         lm_command_log_idle(&command, lm_reading_options, "--data_path holds tokens");
     lm_loading_close(&e.loading);
     lm_scorer_close(&e.scorer);
-    lm_cutter_close(&e.cutter);
-    lm_passages_free(&e.passages);
+    lm_eval_loader_close(&e.loader);
+    lm_eval_requests_free(&e.requests);
     lm_corpus_close(&e.corpus);
     lm_command_free(&command);
     return status;

@@ -16,23 +16,23 @@ lm_status lm_scorer_open(lm_scorer *scorer, lm_loading *loading, lm_workload wor
                          lm_error *err) {
     const lm_device *device = &loading->device;
     int64_t capacity = batch_positions == LM_UNSET ? device->micro_batch_tokens : batch_positions;
-    capacity = lm_max(capacity, work.longest);
-    LM_TRY(lm_loader_check_capacity(capacity, work.longest, err));
-    LM_TRY(lm_model_config_check_length(&loading->source.config, work.longest, "--max_length", err));
+    capacity = lm_max(capacity, work.max_seqlen);
+    LM_TRY(lm_loader_check_capacity(capacity, work.max_seqlen, err));
+    LM_TRY(lm_model_config_check_length(&loading->source.config, work.max_seqlen, "--max_length", err));
     capacity = lm_min(capacity, work.positions);
     *scorer = (lm_scorer){
         .model_name = loading->source.folder.text,
         .work = work,
         .capacity = capacity,
-        .round_rows = lm_min(LM_MICRO_BATCHES_A_ROUND * (capacity / work.longest) * device->comm->world_size,
-                             MAX_ROUND_POSITIONS / work.longest),
+        .round_requests = lm_min(LM_MICRO_BATCHES_A_ROUND * (capacity / work.max_seqlen) * device->comm->world_size,
+                                 MAX_ROUND_POSITIONS / work.max_seqlen),
         .batch = lm_batch_alloc(capacity),
         .host_rows = lm_alloc(capacity, sizeof(int32_t)),
         .host_losses = lm_alloc(capacity, sizeof(float)),
     };
-    lm_pass_plan(&scorer->pass, &loading->plan, &loading->model, capacity, work.longest, LM_RECOMPUTE_NOTHING);
+    lm_pass_plan(&scorer->pass, &loading->plan, &loading->model, capacity, work.max_seqlen, LM_RECOMPUTE_NOTHING);
     lm_plan_add(&loading->plan, &scorer->scored_rows, LM_MEMORY_ACTIVATIONS, LM_I32, 1, capacity);
-    LM_TRY(lm_loading_commit(loading, work.longest, err));
+    LM_TRY(lm_loading_commit(loading, work.max_seqlen, err));
     lm_pass_prepare(&scorer->pass);
     scorer->started = lm_now();
     return LM_OK;
@@ -48,13 +48,13 @@ void lm_scorer_close(lm_scorer *scorer) {
 }
 
 /* The batch's targets are only the scored ones, without gaps. Gives their new count. */
-static int64_t append(lm_scorer *scorer, const lm_passage *passage, const int32_t *ids, int64_t targets) {
+static int64_t append(lm_scorer *scorer, const lm_eval_request *request, const int32_t *ids, int64_t targets) {
     lm_batch *batch = &scorer->batch;
-    ids += passage->first;
-    for (int32_t i = 0; i < passage->positions; i++, batch->count++) {
+    ids += request->first;
+    for (int32_t i = 0; i < request->positions; i++, batch->count++) {
         batch->tokens[batch->count] = ids[i];
         batch->positions[batch->count] = i;
-        if (i < passage->positions - passage->scored) continue;
+        if (i < request->positions - request->scored) continue;
         scorer->host_rows[targets] = (int32_t)batch->count;
         batch->targets[targets++] = ids[i + 1];
     }
@@ -82,24 +82,24 @@ static void show_progress(const lm_scorer *scorer, double positions_done) {
         lm_progress(done, "scoring, %.0f%%, %s left", 100 * done, lm_duration_text(elapsed / done - elapsed).text);
 }
 
-/* Passage i has losses[offsets[i]] and on. */
-static void score_share(lm_scorer *scorer, const lm_passage *passages, int64_t count, const int32_t *ids,
-                        const int64_t *offsets) {
+/* Request i has losses[offsets[i]] and on. */
+static void score_own_requests(lm_scorer *scorer, const lm_eval_request *requests, int64_t count, const int32_t *ids,
+                               const int64_t *offsets) {
     const lm_comm *comm = scorer->pass.model->device->comm;
     lm_division division;
-    lm_division_open(&division,
-                     (lm_division_spec){count, scorer->work.longest, scorer->capacity, comm->rank, comm->world_size});
+    lm_division_open(
+        &division, (lm_division_spec){count, scorer->work.max_seqlen, scorer->capacity, comm->rank, comm->world_size});
     int64_t positions = 0;
     for (int64_t i = 0; i < count; i++)
-        positions += division.sizes[i] = passages[i].positions;
+        positions += division.sizes[i] = requests[i].positions;
     lm_divide(&division, count);
     for (int64_t index = 0; index < division.micro_batches; index++) {
-        const int32_t *first = division.rows + division.starts[index],
-                      *end = division.rows + division.starts[index + 1];
+        const int32_t *first = division.sequences + division.starts[index],
+                      *end = division.sequences + division.starts[index + 1];
         int64_t targets = 0;
         scorer->batch.count = scorer->batch.sequences = 0;
         for (const int32_t *i = first; i < end; i++)
-            targets = append(scorer, &passages[*i], ids, targets);
+            targets = append(scorer, &requests[*i], ids, targets);
         if (targets > 0) score_batch(scorer, targets);
         const float *loss = scorer->host_losses;
         for (const int32_t *i = first; i < end; i++)
@@ -112,16 +112,16 @@ static void score_share(lm_scorer *scorer, const lm_passage *passages, int64_t c
     lm_division_close(&division);
 }
 
-lm_status lm_scorer_run(const double **losses, lm_scorer *scorer, const lm_passage *passages, int64_t count,
+lm_status lm_scorer_run(const double **losses, lm_scorer *scorer, const lm_eval_request *requests, int64_t count,
                         const int32_t *ids, lm_error *err) {
     const lm_device *device = scorer->pass.model->device;
     int64_t *offsets = lm_alloc(count + 1, sizeof *offsets);
     for (int64_t i = 0; i < count; i++)
-        offsets[i + 1] = offsets[i] + passages[i].scored;
+        offsets[i + 1] = offsets[i] + requests[i].scored;
     int64_t targets = offsets[count];
     *losses = scorer->losses = lm_grow(scorer->losses, &scorer->loss_capacity, targets, sizeof *scorer->losses);
     memset(scorer->losses, 0, (size_t)targets * sizeof *scorer->losses);
-    score_share(scorer, passages, count, ids, offsets);
+    score_own_requests(scorer, requests, count, ids, offsets);
     free(offsets);
     LM_TRY(lm_device_status(device, err));
 

@@ -67,7 +67,7 @@ def test_a_continued_run_is_said_to_leave_time_out(small, tmp_path):
     small.train(tmp_path / "warm", num_training_steps=2)
     small.train(tmp_path / "on", continue_from=tmp_path / "warm", num_training_steps=4)
     _, (warning,) = compare(tmp_path / "on")
-    assert "on: continues another run" in warning and warning.endswith("updates 1 to 2")
+    assert "on: continues another run" in warning and warning.endswith("steps 1 to 2")
 
 
 def test_a_diverged_run_leaves_the_others_their_axes(tmp_path):
@@ -86,7 +86,7 @@ def test_labels_samples_and_saving_do_not_part_real_seeds(small, tmp_path):
     small.train(tmp_path / "s1", seed=1, num_training_steps=3)
     small.train(tmp_path / "s2", seed=2, num_training_steps=3, **incidental)
     (row,), _ = compare(tmp_path / "s1", tmp_path / "s2", "--html", tmp_path / "page.html")
-    assert row["seeds"] == "2" and "after update 3" in Page((tmp_path / "page.html").read_text()).texts
+    assert row["seeds"] == "2" and "after step 3" in Page((tmp_path / "page.html").read_text()).texts
 
 
 def test_the_method_names_its_rank_and_what_sets_its_rows_apart(tmp_path):
@@ -147,7 +147,7 @@ def test_live_runs(tmp_path):
         ({"settings": {"tokenizer_hash": "t2"}}, "tokenizer"),
         ({"init_from": "warm"}, "first weights: a has random ones, but b has those of --init_from"),
         ({"layout": "pack"}, "layout or length"),
-        ({"total_batch_size": 10}, "token budget: a has 1280 slots, but b has 1600, or 25.0% more"),
+        ({"total_batch_size": 10}, "token budget: a has 1280 padded tokens, but b has 1600, or 25.0% more"),
     ],
 )
 def test_an_unfair_comparison_is_named_in_the_log_and_on_the_page(tmp_path, change, saying):

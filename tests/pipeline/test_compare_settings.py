@@ -274,7 +274,7 @@ def test_a_score_keeps_the_hash_of_its_data_through_resumes(small, train, other,
     train("a", val_data_path=other, **scored)
     (row,), (warning,) = compare(save_dir, on_other, "--html", tmp_path / "page.html")
     assert (row["seeds"], row["eval_update"]) == ("2", "7")
-    assert re.search(f"a: 2 of its scores .*: update 4 scored .* {first} .*, but update 7 scored .* {second} ", warning)
+    assert re.search(f"a: 2 of its scores .*: step 4 scored .* {first} .*, but step 7 scored .* {second} ", warning)
     assert [len(line) for line in Page((tmp_path / "page.html").read_text()).lines()[2:4]] == [1, 1]
     for step, shown, absent in ((6, first, second), (7, second, first)):
         card = card_of(save_dir / f"model_{step}", tmp_path / "export")
@@ -303,7 +303,7 @@ def test_second_phases_in_place_pool_and_leave_out_scores_of_another_length(smal
     runs = train("a-1", seed=1, **scored, **phase), train("a-2", seed=2, **scored, **phase)
     assert [line["eval_tokens"] for line in metrics(runs[0]) if "eval_loss" in line] == [64, 64]
     (row,), warnings = compare(*runs)
-    assert row["seeds"] == "2" and ["rows of 16, but update 4 scored" in line for line in warnings] == [True, True]
+    assert row["seeds"] == "2" and ["sequences of 16, but step 4 scored" in line for line in warnings] == [True, True]
 
 
 def test_a_finished_run_scores_other_validation_data_once(small, train, other, tmp_path):
@@ -318,4 +318,4 @@ def test_the_card_gives_no_hash_where_the_first_release_lost_it(small, train, ot
     train("a", val_data_path=small.validation, eval_every=1, stop_after=1)
     save_dir = train("a", val_data_path=other)
     card = card_of(as_first_release(save_dir) / "model_1", tmp_path / "export")
-    assert "validation tokens, at update 1" in card and "Validation data hash" not in card
+    assert "validation tokens, at step 1" in card and "Validation data hash" not in card

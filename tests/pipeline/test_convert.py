@@ -146,7 +146,7 @@ def test_the_card_tells_of_the_run(trained, tmp_path):
         run("lm-convert", trained / f"model_{step}", tmp_path)
         card = (tmp_path / "README.md").read_text()
         assert f"**{scores[scored]['eval_perplexity']:.6g}** on {scores[scored]['eval_tokens']} " in card
-        assert f"at update {scored}" in card and ("before this checkpoint" in card) == (scored < step)
+        assert f"at step {scored}" in card and ("before this checkpoint" in card) == (scored < step)
         assert f"| Data hash | `{settings['data_hash']}` |" in card and settings["val_data_hash"] in card
         assert "| Recipe | `relora` |" in card and "`lora` layers of rank 3" in card
         state = json.loads((trained / f"model_{step}" / "training_state.json").read_text())
@@ -157,7 +157,7 @@ def test_the_card_reads_metrics_that_an_editor_saved_or_a_live_run_is_writing(tr
     edited = shutil.copytree(trained, tmp_path / "edited")
     line = '{"update_step": 2.0, "eval_perplexity": 12.5, "eval_tokens": 7}'
     (edited / "metrics.jsonl").write_bytes(f"\ufeff{line}\r{line.replace('12', '13')[:-3]}".encode())
-    assert "**12.5** on 7 validation tokens, at update 2," in (exported(edited) / "README.md").read_text()
+    assert "**12.5** on 7 validation tokens, at step 2," in (exported(edited) / "README.md").read_text()
 
 
 def test_a_checkpoint_in_another_run_s_folder_gets_none_of_its_scores(trained, tmp_path):

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
-#include "common/formats/file_set.h"
+#include "common/base/output.h"
 #include "common/formats/token_index.h"
 #include "common/formats/token_writer.h"
 #include "tests/support/testing.h"

@@ -7,7 +7,6 @@
 #include "common/base/memory.h"
 #include "common/base/output.h"
 #include "common/base/ownership.h"
-#include "common/formats/record_lines.h"
 #include "common/formats/run_record.h"
 #include "kernels/counts.h"
 

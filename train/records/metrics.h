@@ -2,7 +2,7 @@
  * 0 opens these files. On the other ranks, the calls that add to them do nothing. */
 #pragma once
 
-#include "common/formats/evaluations.h"
+#include "common/formats/run_record.h"
 #include "common/model/scoring.h"
 #include "train/layers/cycles.h"
 #include "train/records/tensorboard.h"

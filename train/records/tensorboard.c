@@ -12,7 +12,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/output.h"
-#include "common/base/shell_words.h"
+#include "common/base/paths.h"
 #include "kernels/counts.h"
 
 /* An event file has two encodings: the fields of protocol buffers, inside TFRecord's frames. A zeroed buffer is empty.

@@ -1,7 +1,7 @@
 #include "train/run/data.h"
 
 #include "common/base/log.h"
-#include "common/data/overlap.h"
+#include "common/data/corpus.h"
 #include "common/formats/run_record.h"
 
 static lm_status refuse_other_tokenizer(const char *path, const char *other_path, lm_error *err) {

@@ -3,7 +3,6 @@
 #include "common/base/memory.h"
 #include "common/formats/run_record.h"
 #include "common/formats/save_dir.h"
-#include "common/formats/source_runs.h"
 
 /* This key has the last job's --init_from or --continue_from, as {option: path}, or {} if it gave neither. It differs
  * from "options" where that job named its own save_dir or a moved source, or began a phase with --reset_schedule. */

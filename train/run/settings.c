@@ -3,7 +3,6 @@
 #include "common/base/memory.h"
 #include "common/base/output.h"
 #include "common/base/ownership.h"
-#include "common/formats/evaluations.h"
 #include "common/formats/run_record.h"
 #include "train/options/former_defaults.h"
 #include "train/options/length.h"

@@ -20,8 +20,8 @@ typedef struct {
 /* `unit` has no token. As in the library, byte tokens overtake an unknown token that is still waiting. */
 static int32_t *append_unknown(int32_t *symbols, bool *waits, lm_model_scratch *scratch, const bpe *model,
                                lm_span unit) {
-    uint8_t room[2];
-    if (model->takes_bytes) unit = lm_bytes_spelt(room, unit);
+    uint8_t buffer[2];
+    if (model->takes_bytes) unit = lm_bytes_spelt(buffer, unit);
     if (model->falls_back_to_bytes && lm_vocabulary_has_bytes(model->vocabulary, unit)) {
         for (int64_t i = 0; i < unit.bytes; i++)
             *symbols++ = model->vocabulary->byte_ids[unit.data[i]];
@@ -121,10 +121,10 @@ static lm_status read_merges(bpe *model, const json_t *list, lm_error *err) {
 
 static void find_ids_of_bytes(bpe *model) {
     for (int value = 0; value < LM_BYTE_VALUES; value++) {
-        uint8_t byte = (uint8_t)value, room[2];
+        uint8_t byte = (uint8_t)value, buffer[2];
         lm_span unit = {&byte, 1};
         model->ids_of_bytes[value] =
-            lm_vocabulary_find(model->vocabulary, model->takes_bytes ? lm_bytes_spelt(room, unit) : unit);
+            lm_vocabulary_find(model->vocabulary, model->takes_bytes ? lm_bytes_spelt(buffer, unit) : unit);
     }
 }
 

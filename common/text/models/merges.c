@@ -19,7 +19,7 @@ static inline uint64_t key_of(int32_t left, int32_t right) {
     return ((uint64_t)left << LM_ID_BITS | (uint64_t)right) << LM_RANK_BITS;
 }
 
-/* A key lies in the first bucket that had room for it. */
+/* A key lies in the first bucket that had space for it. */
 static inline uint64_t *bucket_of(const lm_merges *merges, uint64_t key, uint64_t attempt) {
     uint64_t hash = (key >> LM_RANK_BITS) * 0x9e3779b97f4a7c15u;
     return merges->buckets[(hash + (attempt << (64 - merges->bucket_bits))) >> (64 - merges->bucket_bits)];

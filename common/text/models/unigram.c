@@ -100,8 +100,8 @@ static void encode(lm_ids *out, lm_model_scratch *scratch, const void *state, lm
     path_end *best = lm_scratch_array(scratch, 0, word.bytes + 1, sizeof *best);
     find_best_paths(best, scratch, model, word);
 
-    int32_t *room = lm_ids_reserve(out, word.bytes);
-    int32_t *first = room + word.bytes; /* the path is read from its end, into the end of the room */
+    int32_t *buffer = lm_ids_reserve(out, word.bytes);
+    int32_t *first = buffer + word.bytes; /* the path is read from its end, into the end of the buffer */
     for (int64_t end = word.bytes, start; end > 0; end = start) {
         const piece *last = &model->pieces[best[end].node];
         start = end - last->bytes;
@@ -113,8 +113,8 @@ static void encode(lm_ids *out, lm_model_scratch *scratch, const void *state, lm
             start -= model->pieces[best[start].node].bytes;
         first = prepend_unknown(first, model, lm_span_part(word, start, end));
     }
-    int64_t count = room + word.bytes - first;
-    memmove(room, first, (size_t)count * sizeof *room);
+    int64_t count = buffer + word.bytes - first;
+    memmove(buffer, first, (size_t)count * sizeof *buffer);
     out->count += count;
 }
 

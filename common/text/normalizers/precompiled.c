@@ -98,14 +98,14 @@ static bool decode_base64(lm_text *out, lm_span text) {
         text.bytes--;
     uint8_t *bytes = lm_text_reserve(out, text.bytes);
     uint32_t bits = 0;
-    for (int64_t i = 0, held = 0; i < text.bytes; i++) {
+    for (int64_t i = 0, bit_count = 0; i < text.bytes; i++) {
         const char *digit = memchr(digits, text.data[i], sizeof digits - 1);
         if (!digit) return false;
         bits = bits << 6 | (uint32_t)(digit - digits);
-        held += 6;
-        if (held < 8) continue;
-        held -= 8;
-        bytes[out->bytes++] = (uint8_t)(bits >> held);
+        bit_count += 6;
+        if (bit_count < 8) continue;
+        bit_count -= 8;
+        bytes[out->bytes++] = (uint8_t)(bits >> bit_count);
     }
     bytes[out->bytes] = '\0'; /* ends the last replacement, whatever the file holds */
     return true;

@@ -29,7 +29,7 @@ static void split_at_whitespace(lm_piece_sink *sink, const void *state, lm_span 
     for (int64_t block = 0; block <= text.bytes; block += LM_BLOCK) {
         uint64_t white = white_bytes(text, block, &spill), after_white = white << 1 | (start < 0);
         uint64_t starts = ~white & after_white;
-        lm_span *piece = lm_piece_room(sink, LM_BLOCK / 2);
+        lm_span *piece = lm_piece_reserve(sink, LM_BLOCK / 2);
         for (uint64_t ends = white & ~after_white; ends; ends &= ends - 1, start = -1) {
             if (start < 0) {
                 start = block + __builtin_ctzll(starts);

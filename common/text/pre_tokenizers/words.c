@@ -40,7 +40,7 @@ void lm_put_words(lm_piece_sink *sink, lm_span text, lm_word_pattern pattern) {
                                                  : llama3_starts(lm_classify(text.data + block), single_digits);
         if (text.bytes - block < LM_BLOCK) found.hard |= UINT64_C(1) << (text.bytes - block);
         uint64_t before_hard = (found.hard - 1) & ~found.hard;
-        lm_span *piece = lm_piece_room(sink, LM_BLOCK);
+        lm_span *piece = lm_piece_reserve(sink, LM_BLOCK);
         for (uint64_t ends = found.starts & before_hard >> 1 & ~UINT64_C(1); ends; ends &= ends - 1) {
             int64_t end = block + __builtin_ctzll(ends);
             *piece++ = lm_span_part(text, start, end);

@@ -1,4 +1,4 @@
-#include "shard/place.h"
+#include "shard/destination.h"
 
 #include <string.h>
 #include <sys/statvfs.h>
@@ -13,7 +13,7 @@ static lm_status check_spares_inputs(const char *path, const lm_shard_inputs *in
     return input ? lm_refuse(err, "%s: would overwrite the input %s; choose another --output", path, input) : LM_OK;
 }
 
-lm_status lm_check_place(const char *index_path, int64_t shards, const lm_shard_inputs *inputs, lm_error *err) {
+lm_status lm_check_destination(const char *index_path, int64_t shards, const lm_shard_inputs *inputs, lm_error *err) {
     LM_TRY(check_spares_inputs(index_path, inputs, err));
     /* Past the new shards lie those of an older dataset, which are removed. */
     for (int64_t shard = 0;; shard++) {

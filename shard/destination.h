@@ -5,8 +5,8 @@
 
 /* Refuses a name under which the index or `shards` shards would overwrite an input, or anything but the dataset
  * of that name. It also tidies up after a writer of that dataset that was killed. */
-LM_CHECKED lm_status lm_check_place(const char *index_path, int64_t shards, const lm_shard_inputs *inputs,
-                                    lm_error *err);
+LM_CHECKED lm_status lm_check_destination(const char *index_path, int64_t shards, const lm_shard_inputs *inputs,
+                                          lm_error *err);
 
 /* Fails if the file system of the index's folder has less room than that. `temporary` is the part that is given back.
  */

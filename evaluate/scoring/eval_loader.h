@@ -1,0 +1,53 @@
+/* Cuts the start of a corpus into requests: the sequences of a layout, or sliding windows.
+ *
+ * Windows go over each document, or in the stream layout over all tokens as one text. The first has the text's first
+ * max_length targets. Each later one has the next `stride`, after as much context as max_length leaves room for.
+ * A document that does not open with the start token is given the end token before it, as it would have in a stream,
+ * so that its first token is scored too. */
+#pragma once
+
+#include "common/data/coverage.h"
+#include "common/data/loader.h"
+#include "common/model/source.h"
+#include "evaluate/scoring/requests.h"
+
+typedef struct {
+    lm_layout layout; /* A loader needs it resolved. Pad stands for windows over documents too. */
+    int64_t max_length;
+    int64_t stride;      /* 0 for a layout's sequences */
+    int64_t max_tokens;  /* targets */
+    int64_t legacy_rows; /* 0, or the sequences in a batch of the papers' loop */
+    int64_t vocab_size;
+} lm_eval_spec;
+
+typedef struct lm_eval_loader_state lm_eval_loader_state;
+
+/* Zeroed means closed. A window counts as a sequence. */
+typedef struct {
+    lm_eval_spec spec;
+    lm_corpus *corpus;
+    int64_t sequences; /* the fewest that hold max_tokens targets, and that end a document if they are windows of one */
+    int64_t targets;   /* in those sequences */
+    bool stops_early;  /* The corpus has more sequences. */
+    int64_t legacy_end;     /* the sequences that the papers' loop takes, which may be more or fewer */
+    bool legacy_lacks_data; /* that loop would go on past the last document */
+    int64_t text_bytes;     /* of the documents in `sequences` if every token of their text is a target, else 0 */
+    int64_t positions, max_seqlen; /* of all requests */
+    lm_eval_loader_state *state;
+} lm_eval_loader;
+
+/* Reads the sequences once, so that bad data is named before any work. The caller closes it in any case. */
+LM_CHECKED lm_status lm_eval_loader_open(lm_eval_loader *loader, lm_corpus *corpus, lm_eval_spec spec, lm_error *err);
+void lm_eval_loader_close(lm_eval_loader *loader);
+
+/* Replaces the requests by those of the next `sequences` sequences, or of more if they have no target.
+ * There are none after the last. */
+LM_CHECKED lm_status lm_eval_loader_next(lm_eval_requests *requests, lm_eval_loader *loader, int64_t sequences,
+                                         lm_error *err);
+
+/* The layout that lm-eval scores in, where its options name none. */
+
+/* Resolves spec->layout, and measures the share of the corpus that the spec uses. Where the default would lose
+ * most of the tokens, the run that made the model decides. If it does not, the default is refused. */
+LM_CHECKED lm_status lm_eval_spec_choose_layout(lm_eval_spec *spec, lm_coverage *coverage, lm_corpus *corpus,
+                                                const lm_model_source *model, lm_error *err);
