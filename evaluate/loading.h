@@ -1,19 +1,16 @@
-/* A merged model on a device, for any of lm-eval's subcommands:
+/* A loading puts a model on a device, for any of lm-eval's subcommands. The calls come in this order:
  *
  *     lm_loading_plan;  add to loading.plan, with lm_pass_plan for one;  lm_loading_commit;  ...;  lm_loading_close
  *
  * Another model may follow on the same device, after lm_loading_unload. */
 #pragma once
 
-#include <stddef.h>
-
 #include "common/base/command.h"
 #include "common/model/model.h"
 #include "common/runtime/watchdog.h"
 #include "common/text/tokenizer.h"
-#include "kernels/comm.h"
 
-/* Start from zero. It must not move once it has been planned. */
+/* A loading starts zeroed. It must not move once it has been planned. */
 typedef struct {
     lm_device_options device_options;
     lm_watchdog_options watchdog;
@@ -28,32 +25,32 @@ typedef struct {
     lm_plan plan;
     lm_model model;
 
-    /* After lm_loading_open_tokenizer. */
+    /* lm_loading_open_tokenizer sets these two. */
     lm_tokenizer *tokenizer;
     lm_tokenizer_files tokenizer_files;
 } lm_loading;
 
-/* The options of the device and of the watchdog. */
+/* Adds the options of the device and of the watchdog. */
 void lm_loading_add_options(lm_command *command, lm_loading *loading);
 
-/* Collective, with the same status on all ranks. Does nothing the second time. */
+/* This collective opens the device, and returns the same status on all ranks. A second call does nothing. */
 LM_CHECKED lm_status lm_loading_open_device(lm_loading *loading, const lm_comm *comm, lm_error *err);
 
-/* Collective likewise. Finds and opens the model that `checkpoint` names, opens the device, and plans the weights. */
+/* This collective, with one status on all ranks, finds and opens the model that `checkpoint` names, opens the device,
+ * and plans the weights. */
 LM_CHECKED lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_comm *comm, lm_error *err);
 
-/* The tokenizer at `path`, or if that is NULL, the planned model's own. It outlasts lm_loading_unload. */
+/* Opens the tokenizer at `path`, or if that is NULL, the planned model's own. It outlasts lm_loading_unload. */
 LM_CHECKED lm_status lm_loading_open_tokenizer(lm_loading *loading, const char *path, const char *eos_token,
                                                lm_error *err);
 
-/* Collective likewise. Checks the kernels that the model uses on sequences of up to max_seqlen positions, allocates all
- * that was planned, and reads the weights. */
+/* This collective, with one status on all ranks, checks the kernels that the model uses on sequences of up to
+ * max_seqlen positions, allocates all that was planned, and reads the weights. */
 LM_CHECKED lm_status lm_loading_commit(lm_loading *loading, int64_t max_seqlen, lm_error *err);
 
 void lm_loading_unload(lm_loading *loading);
 void lm_loading_close(lm_loading *loading);
 
-/* For inputs that only the first rank reads, since they may be pipes. */
-
-/* Collective. Gives the first rank its own `items`, and every other a new copy of them. All give the same count. */
+/* This collective broadcasts an input that only the first rank has read, since it may be a pipe. The first rank gets
+ * its own `items` back, and every other a new copy. All ranks give the same count. */
 void *lm_broadcast_array(const lm_comm *comm, void *items, int64_t count, size_t item_bytes);

@@ -1,4 +1,4 @@
-/* The place of a dataset that is about to be written. */
+/* These checks come before a dataset is written to its destination. */
 #pragma once
 
 #include "shard/inputs.h"
@@ -8,11 +8,11 @@
 LM_CHECKED lm_status lm_check_destination(const char *index_path, int64_t shards, const lm_shard_inputs *inputs,
                                           lm_error *err);
 
-/* Fails if the file system of the index's folder has less room than that. `temporary` is the part that is given back.
- */
+/* Fails if the file system of the index's folder has less than `bytes` free. `temporary` is the part that is given
+ * back. */
 LM_CHECKED lm_status lm_check_free_space(const char *index_path, int64_t bytes, int64_t temporary, lm_error *err);
 
-/* How many folders above the index do not exist yet. */
+/* Counts the folders above the index that do not exist yet. */
 int lm_count_missing_folders(const char *index_path);
-/* Removes that many again, as far as they are empty. */
+/* Removes `count` folders above the index, as far as they are empty. */
 void lm_remove_made_folders(const char *index_path, int count);

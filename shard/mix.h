@@ -24,7 +24,7 @@ typedef struct {
     int64_t documents, tokens;
 } lm_amount;
 
-/* What one source gives. */
+/* A contribution is what one source gives to the datasets. */
 typedef struct {
     double weight; /* they sum to 1 */
     lm_amount taken[LM_SPLITS];

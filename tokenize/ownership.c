@@ -4,7 +4,7 @@
 
 #include "common/base/ownership.h"
 #include "common/documents/reader.h"
-#include "tokenize/conversion.h"
+#include "tokenize/batch.h"
 
 static const char PIPE[] = "-", REMEDY[] = "choose another --output";
 

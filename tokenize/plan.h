@@ -1,4 +1,4 @@
-/* Which of this process's inputs becomes which token file, checked before any work starts. */
+/* The plan says which of this process's inputs becomes which token file. It is checked before any work starts. */
 #pragma once
 
 #include <stdbool.h>
@@ -9,16 +9,16 @@
 #include "common/documents/inputs.h"
 #include "common/text/tokenizer.h"
 
-/* Which of the files this process tokenizes, among the ranks of a launcher and the tasks of a SLURM job array.
- * The processes exchange nothing, so any MPI's launcher serves, and so does srun without one. */
+/* A partition has the files that this process tokenizes, among the ranks of a launcher and the tasks of a SLURM job
+ * array. The processes do not communicate, so any MPI's launcher serves, and so does srun without one. */
 /* File i is this process's if i mod count is index. */
 typedef struct {
     int64_t index, count;
     bool is_first_rank; /* the one that shows progress in the job's log */
 } lm_partition;
 
-/* From the environment. A partition of inputs that no other process has would lose the rest, so without the user's word
- * that they are common, only ranks that have their command line from the launcher divide them. */
+/* Finds the partition from the environment. Dividing inputs that no other process has would lose the rest, so without
+ * the user's word that they are common, only ranks that have their command line from the launcher divide them. */
 LM_CHECKED lm_status lm_partition_find(lm_partition *partition, bool has_common_inputs, int64_t files, lm_error *err);
 
 typedef struct {
@@ -54,7 +54,7 @@ LM_CHECKED lm_status lm_tokenize_plan_sniff(lm_tokenize_plan *plan, const lm_rea
 
 void lm_tokenize_plan_free(lm_tokenize_plan *plan);
 
-/* All that the threads need to know of a run. */
+/* This is all that the threads need to know of a run. */
 
 typedef struct {
     lm_tokenize_plan *plan;

@@ -1,4 +1,4 @@
-/* Text and ids on their way through a tokenizer. Text carries its length, so NUL is a character like any other. */
+/* These growing buffers hold text and token ids. Text carries its length, so NUL is a character like any other. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,7 +15,7 @@ typedef struct {
     int64_t bytes;
 } lm_span;
 
-/* Both start zeroed; free() their `data`. */
+/* An lm_text and an lm_ids start zeroed, and the owner frees their `data`. */
 typedef struct {
     uint8_t *data;
     int64_t bytes, capacity;
@@ -26,7 +26,7 @@ typedef struct {
     int64_t count, capacity;
 } lm_ids;
 
-/* Where the next `bytes` bytes can be written. */
+/* Returns where the next `bytes` bytes can be written. The caller then raises text->bytes. */
 static inline uint8_t *lm_text_reserve(lm_text *text, int64_t bytes) {
     int64_t needed = text->bytes + bytes + LM_TEXT_SLACK;
     if (!text->data || needed > text->capacity) text->data = lm_grow(text->data, &text->capacity, needed, 1);

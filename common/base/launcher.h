@@ -1,4 +1,4 @@
-/* What the variables of mpiexec and srun say about this process. */
+/* This module reads what the variables of mpiexec and srun say about this process. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,18 +6,18 @@
 
 #include "common/base/error.h"
 
-/* The names of a launcher's variables. */
+/* These are the names of a launcher's environment variables. */
 typedef struct {
     const char *rank, *world_size, *local_world_size;
 } lm_launcher;
 
-/* The innermost one that has started this process as a rank, or NULL. */
+/* Returns the innermost launcher that has started this process as a rank, or NULL. */
 const lm_launcher *lm_launcher_find(void);
 
-/* The count that the variable starts with, up to INT32_MAX. */
+/* Returns the count that the variable starts with, up to INT32_MAX. */
 int64_t lm_number_in_environment(const char *variable, int64_t fallback);
 
-/* Whether any has started this process, even one that does not give the count of ranks. */
+/* Tells whether any launcher has started this process, even one that does not give the world size. */
 bool lm_launcher_is_present(void);
 
 /* Refuses a world of `ranks` if the launcher has started more processes. */
@@ -26,5 +26,5 @@ LM_CHECKED lm_status lm_launcher_check_count(int ranks, lm_error *err);
 /* Lowers `cores` to what SLURM has given each task, to which not every site confines it. */
 int lm_launcher_limit_cores(int cores);
 
-/* Without MPI: the cores that the job gives this process, or its part of those that ranks have in common. */
+/* Counts, without MPI, the cores that the job gives this process, or its part of those that ranks have in common. */
 int64_t lm_usable_cores(void);

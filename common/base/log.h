@@ -1,4 +1,4 @@
-/* Logs and progress, on stderr. Results go to stdout and do not pass through here. */
+/* Logs and progress go to stderr. Results go to stdout and do not pass through here. */
 #pragma once
 
 #include <stdbool.h>
@@ -9,23 +9,23 @@
 /* Names the program in every line. Ranks other than the first are silent. */
 void lm_log_start(const char *program, bool silent);
 bool lm_log_is_silent(void);
-/* For a rank that fails alone. */
+/* Ends this rank's silence, for when it fails alone. */
 void lm_log_speak_up(void);
 
 /* Leaves this text out of all later lines: a part of paths that means nothing to the reader. */
 void lm_log_hide(const char *text);
 
-/* Always one line: control characters in file names and in quoted input become '?'. */
+/* A log entry is always one line: control characters in file names and in quoted input become '?'. */
 void lm_log(const char *format, ...) LM_PRINTF(1);
 
-/* A bar that is redrawn in place on a terminal; in a job log, a plain line at most every ten seconds.
- * The first and the last (fraction >= 1) call always show. */
+/* Progress is a bar that is redrawn on a terminal, and in a job log a plain line at most every ten seconds. The first
+ * call and the last (fraction >= 1) always show. */
 void lm_progress(double fraction, const char *format, ...) LM_PRINTF(2);
 
-/* Seconds on a monotonic clock. */
+/* Returns seconds on a monotonic clock. */
 double lm_now(void);
 
-/* Numbers as people read them. */
+/* These write numbers as people read them. */
 
 typedef struct {
     char text[32];

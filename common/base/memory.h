@@ -1,5 +1,5 @@
-/* Host memory for bookkeeping. Running out ends the process with one line and status 1, so callers check nothing;
- * a size that comes from a file or a flag is checked against a stated limit before it gets here.
+/* This module allocates host memory for bookkeeping. Running out ends the process with one line and status 1, so
+ * callers check nothing; a size that comes from a file or a flag is checked against a stated limit before it gets here.
  * Tensors come from the memory plan instead, which reports a shortage as an error. */
 #pragma once
 
@@ -11,16 +11,16 @@
 #define LM_NEVER_NULL __attribute__((returns_nonnull, warn_unused_result))
 #define LM_COUNT_OF(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
-/* Zeroed. Release these with free(). */
+/* lm_alloc gives zeroed memory. The caller releases all of these with free(). */
 void *lm_alloc(int64_t count, size_t item_bytes) LM_NEVER_NULL;
 char *lm_format(const char *format, ...) LM_PRINTF(1) LM_NEVER_NULL;
 
-/* For a table that is read at random: in huge pages where the system has them, which spares the TLB. Every byte is
- * `fill`. */
+/* Allocates a table that is read at random, in huge pages where the system has them, which spares the TLB. Every byte
+ * is `fill`. */
 void *lm_alloc_table(size_t bytes, uint8_t fill) LM_NEVER_NULL;
 
-/* Makes room for `needed` items, doubling *capacity. New items are not zeroed. */
+/* Grows the array to hold `needed` items, doubling *capacity. New items are not zeroed. */
 void *lm_grow(void *items, int64_t *capacity, int64_t needed, size_t item_bytes) LM_NEVER_NULL;
 
-/* The most memory that this process has had resident. */
+/* Returns the most memory that this process has had resident. */
 int64_t lm_peak_resident_bytes(void);

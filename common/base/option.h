@@ -8,7 +8,8 @@
 
 #include "common/base/error.h"
 
-/* Each type with its field, and what the field holds when there is neither a value nor a default. */
+/* Each type's comment gives the C type of its field, and what the field holds when there is neither a value nor a
+ * default. */
 typedef enum {
     LM_OPT_SWITCH,  /* bool, false */
     LM_OPT_COUNT,   /* int64_t, LM_UNSET; takes K, M and B */
@@ -25,33 +26,33 @@ typedef enum {
 typedef struct {
     const char *name;
     lm_option_type type;
-    size_t offset;        /* of the field in its group's values */
-    const char *fallback; /* the default, as it would be typed */
+    size_t offset;        /* The field lies at this offset in its group's values. */
+    const char *fallback; /* This is the default, as it would be typed. */
     const char *help;
-    const char *value_name;     /* in help: FILE, DIR */
-    double min, max;            /* inclusive; max 0 means no bound */
-    const char *const *choices; /* ends with NULL */
+    const char *value_name;     /* The help shows this for the value, as in FILE or DIR. */
+    double min, max;            /* The bounds are inclusive, and a max of 0 means no bound. */
+    const char *const *choices; /* The list ends with NULL. */
     bool required;
-    bool may_be_empty;   /* a text */
-    bool may_be_zero;    /* a size, which is otherwise at least 1 MiB */
-    bool takes_auto;     /* a count that may be "auto", which gives LM_AUTO */
-    bool acts_as_switch; /* a choice whose first is also false, and whose last is also true or no value */
-    bool stands_alone;   /* a switch that, when on, needs none of the required options */
-    bool is_refused;     /* an LM_OPT_IGNORED one that is taken only as false or 0; its help is the reason */
-    bool shapes_result;  /* a run cannot be resumed under another value */
+    bool may_be_empty;   /* The text may be empty. */
+    bool may_be_zero;    /* The size may be 0. It is otherwise at least 1 MiB. */
+    bool takes_auto;     /* The count may be "auto", which gives LM_AUTO. */
+    bool acts_as_switch; /* The first choice is also false, and the last is also true or no value. */
+    bool stands_alone;   /* When this switch is on, no option is required. */
+    bool is_refused;     /* This LM_OPT_IGNORED option is taken only as false or 0. Its help is the reason. */
+    bool shapes_result;  /* A run cannot be resumed under another value. */
 } lm_option;
 
 /* Opens a row whose option is named after its field: {LM_OPTION(my_options, seed, LM_OPT_COUNT), "42", "help"} */
 #define LM_OPTION(owner, field, option_type) #field, option_type, offsetof(owner, field)
 
 void lm_option_clear(const lm_option *option, void *values);
-/* To its default, if it has one. */
+/* Sets the option to its default, if it has one. */
 void lm_option_reset(const lm_option *option, void *values);
 
 /* A text value is kept by reference. The message does not name the option: the caller knows how it was spelt. */
 LM_CHECKED lm_status lm_option_set(const lm_option *option, void *values, const char *text, lm_error *err);
 
-/* JSON null when unset. */
+/* These two give JSON null for an option that is unset. */
 json_t *lm_option_json(const lm_option *option, const void *values);
 json_t *lm_option_default_json(const lm_option *option);
 
@@ -66,9 +67,9 @@ typedef struct {
 void lm_options_log_unused(const lm_option *table, const void *values, const lm_option_use *uses, const char *chooser,
                            const char *choice);
 
-/* "true", "false", "1" or "0", in any letter case. */
+/* Accepts "true", "false", "1" or "0", in any letter case. */
 bool lm_parse_switch(const char *text, bool *out);
 
-/* "a|b|c". The caller frees it. */
+/* Returns the choices as "a|b|c". The caller frees the text. */
 char *lm_option_choices_text(const lm_option *option);
 void lm_describe_bad_choice(const char *text, const char *const *choices, lm_error *err);

@@ -6,13 +6,13 @@
 #include "common/base/error.h"
 #include "common/base/files.h"
 
-/* Like mkdir -p. */
+/* Makes the folder and those above it, as mkdir -p does. */
 LM_CHECKED lm_status lm_make_folders(const char *path, lm_error *err);
 
-/* Removes a file, or a folder with all in it. For our own temporary names only. */
+/* Removes a file, or a folder with all in it. The path must be one of our own temporary names. */
 void lm_remove_tree(const char *path);
 
-/* "PATH.partial-PID", beside PATH. */
+/* Returns "PATH.partial-PID", which lies beside PATH. */
 lm_path lm_temporary_path(const char *path);
 
 /* Removes whatever is called `prefix` and then digits. */
@@ -29,14 +29,14 @@ LM_CHECKED lm_status lm_publish(const char *temporary, const char *path, lm_erro
 /* Renames what is in the way to "PATH.replaced", or to the next free name like it, and says so. */
 LM_CHECKED lm_status lm_move_aside(const char *path, lm_error *err);
 
-/* The failure of a write to `path`, from errno, with the remedy. */
+/* Reports the failure of a write to `path`, from errno, with the remedy. */
 LM_CHECKED lm_status lm_write_failure(const char *path, lm_error *err);
 
-/* A file on its way to `path`. Zeroed means closed. Writes are not buffered. */
+/* An output is a file on its way to `path`. A zeroed output is closed. Writes are not buffered. */
 typedef struct {
     char *path;
-    char *temporary; /* NULL once published */
-    int descriptor;  /* -1 once finished */
+    char *temporary; /* It is NULL once the file is published. */
+    int descriptor;  /* It is -1 once the file is finished. */
     int64_t bytes;
 } lm_output;
 
@@ -51,21 +51,19 @@ void lm_output_close(lm_output *out);
 
 LM_CHECKED lm_status lm_write_file(const char *path, const void *data, int64_t bytes, lm_error *err);
 
-/* Publishes files that only make sense together. */
-
-/* Each file waits, synced, under lm_temporary_path(paths[i]), all in one folder. The last is the one that readers
- * cannot do without: its older version leaves first and it arrives last, so a kill never leaves it beside files of
- * another set. A failure puts the older files back. */
+/* Publishes files that only make sense together. Each file waits, synced, under lm_temporary_path(paths[i]), all in one
+ * folder. The last is the one that readers cannot do without: its older version leaves first and it arrives last, so a
+ * kill never leaves it beside files of another set. A failure puts the older files back. */
 LM_CHECKED lm_status lm_file_set_publish(const char *const *paths, int64_t count, lm_error *err);
 
-/* A temporary file with no name, so that no kind of end leaves it behind. */
-
-/* Two views of one descriptor. Zeroed means closed. */
+/* A scratch file has no name, so that no kind of end leaves it behind. Its two members are views of one descriptor. A
+ * zeroed scratch file is closed. */
 typedef struct {
     lm_output out;
     lm_input in;
 } lm_scratch;
 
-/* In the folder of the output `beside`, among whose temporary files it counts for the moment that it has a name. */
+/* Opens a scratch file in the folder of the output `beside`, among whose temporary files it counts for the moment that
+ * it has a name. */
 LM_CHECKED lm_status lm_scratch_open(lm_scratch *scratch, const char *beside, lm_error *err);
 void lm_scratch_close(lm_scratch *scratch);

@@ -1,21 +1,21 @@
-/* Token data of any kind as one run of tokens, divided into documents where an index says so.
- * Memory does not grow with the number of documents. */
+/* A corpus presents token data of any kind as one run of tokens, divided into documents where an index says so. Memory
+ * does not grow with the number of documents. */
 #pragma once
 
 #include "common/data/listing.h"
 
 typedef struct lm_corpus_files lm_corpus_files;
 
-/* Zeroed means closed. */
+/* A zeroed corpus is closed. A bare .bin has no documents, no text_bytes and no tokenizer. */
 typedef struct {
     char *path;
     int64_t tokens;
-    int64_t documents;            /* 0 for a bare .bin */
-    int64_t text_bytes;           /* 0 for a bare .bin */
-    int64_t highest_id;           /* -1 for a bare .bin, and for documents in memory */
-    int64_t highest_id_document;  /* the first that holds it */
-    uint64_t hash;                /* of the content, not of its place */
-    lm_tokenizer_files tokenizer; /* absent for a bare .bin */
+    int64_t documents;
+    int64_t text_bytes;
+    int64_t highest_id;          /* It is -1 for a bare .bin, and for documents in memory. */
+    int64_t highest_id_document; /* This is the first document with the highest id. */
+    uint64_t hash;               /* The hash depends on the content, and not on the path. */
+    lm_tokenizer_files tokenizer;
     lm_listing listing;
     lm_corpus_files *files;
 } lm_corpus;
@@ -23,7 +23,7 @@ typedef struct {
 /* Checks every shard's presence, header and size, so that a missing or cut one is named before any work. */
 LM_CHECKED lm_status lm_corpus_open(lm_corpus *corpus, const char *path, lm_error *err);
 
-/* Documents that no file holds. */
+/* These documents are in no file. lm-eval makes them from raw text. */
 typedef struct {
     int64_t documents;
     int32_t *ids;
@@ -36,25 +36,25 @@ void lm_corpus_of_memory(lm_corpus *corpus, const char *name, lm_documents_in_me
 
 void lm_corpus_close(lm_corpus *corpus);
 
-/* The rest calls no HDF5, so any one thread at a time may use it. Ranges must lie inside the corpus.
+/* The functions from here on call no HDF5, so any one thread at a time may use them. Ranges must lie inside the corpus.
  * All that is read is verified by its block checksums. Data that has none needs lm_check_data_once first. */
 LM_CHECKED lm_status lm_corpus_read(lm_corpus *corpus, int32_t *ids, int64_t first, int64_t count, lm_error *err);
 
-/* Where documents [first, first + count) start. Number corpus->documents stands for the end of the last. */
+/* Gives the starts of documents [first, first + count). Number corpus->documents stands for the end of the last one. */
 LM_CHECKED lm_status lm_corpus_document_starts(lm_corpus *corpus, int64_t *starts, int64_t first, int64_t count,
                                                lm_error *err);
 
-/* The bytes of text in the first `documents`. */
+/* Counts the bytes of text in the first `documents` documents. */
 LM_CHECKED lm_status lm_corpus_text_bytes(lm_corpus *corpus, int64_t *bytes, int64_t documents, lm_error *err);
 
-/* The document that holds the token at `position`. */
+/* Finds the document that holds the token at `position`. */
 LM_CHECKED lm_status lm_corpus_find_document(lm_corpus *corpus, int64_t *document, int64_t position, lm_error *err);
 
-/* Whether two corpora have documents in common by the way they were made. Texts that merely occur in the source files
- * of both are not looked for. */
+/* Two corpora overlap if the way they were made gives them documents in common. Texts that merely occur in the source
+ * files of both are not looked for. */
 
 typedef enum { LM_NO_OVERLAP, LM_SAME_DOCUMENTS, LM_SHARED_SOURCE_FILE } lm_overlap;
 
-/* Reads tokens only if both have the same counts of documents, tokens and text, and the source files show no overlap.
- */
+/* Reads tokens only if both have the same counts of documents, tokens and text, and the source files show no
+ * overlap. */
 LM_CHECKED lm_status lm_find_overlap(lm_overlap *overlap, lm_corpus *a, lm_corpus *b, lm_error *err);

@@ -1,30 +1,30 @@
-/* The fraction of a corpus's tokens that a layout puts into sequences. Padding keeps only the start of a long document.
- */
+/* Coverage is the fraction of a corpus's tokens that a layout puts into sequences. Padding keeps only the start of a
+ * long document. */
 #pragma once
 
 #include "common/data/loader.h"
 
 typedef struct {
-    double fraction;  /* from 0 to 1 */
+    double fraction;
     bool is_estimate; /* The corpus has too many documents to read all their lengths. */
 } lm_coverage;
 
-/* Reads no tokens, and at most half a MiB of offsets. `layout` is resolved. */
+/* Reads no tokens, and at most half a MiB of offsets. `layout` must be resolved. */
 LM_CHECKED lm_status lm_coverage_measure(lm_coverage *coverage, lm_corpus *corpus, lm_layout layout, int64_t max_length,
                                          lm_error *err);
 
-/* Whether the layout loses so much that it has to be asked for by name. */
+/* Tells whether the layout loses so much that it has to be asked for by name. */
 bool lm_loses_most_tokens(lm_layout layout, lm_coverage coverage);
 
 /* Names the layouts to choose from. `other_choice` is empty, or a phrase such as "--stride N to ..., ". */
 LM_CHECKED lm_status lm_refuse_padding(const lm_corpus *corpus, lm_coverage coverage, int64_t max_length,
                                        const char *other_choice, lm_error *err);
 
-/* An option that ends an evaluation before the data ends. Zeroed means that none does. */
+/* This names the option that ends an evaluation before the data ends. It is zeroed if none does. */
 typedef struct {
     const char *option;
     int64_t targets;
 } lm_token_limit;
 
-/* `subject` is the subject of the line, as "the pad layout". */
+/* Logs how much of the corpus is used. `subject` names what uses it, as in "the pad layout". */
 void lm_coverage_log(const lm_corpus *corpus, lm_coverage coverage, const char *subject, lm_token_limit limit);

@@ -1,18 +1,19 @@
-/* Divides sequences among ranks and micro-batches by their sizes alone, so that every rank finds the same answer.
- * Both steps deal the sequences, largest first, each to the least loaded: loads then differ by at most one sequence. */
+/* A division assigns sequences to ranks and micro-batches by their sizes alone, so that every rank finds the same
+ * answer. Both assignments are greedy: the largest sequence goes first, to the least loaded bin. Loads then differ by
+ * at most one sequence. */
 #pragma once
 
 #include <stdint.h>
 
 typedef struct {
     int64_t max_sequences, max_size;
-    int64_t capacity; /* of a micro-batch, at least max_size */
+    int64_t capacity; /* A micro-batch holds this many positions, which is at least max_size. */
     int rank, world_size;
 } lm_division_spec;
 
 typedef struct lm_division_bin lm_division_bin;
 
-/* Zeroed means closed. */
+/* A zeroed division is closed. */
 typedef struct {
     lm_division_spec spec;
     int32_t *sizes; /* [max_sequences], for the caller to fill */

@@ -1,12 +1,12 @@
-/* Any number of files for reading, on a quarter of the descriptors that the process may have. The first files stay
- * open and the rest take turns in one slot: under uniform or sequential access no other policy does better. */
+/* A pool reads any number of files with a quarter of the descriptors that the process may have. The first files stay
+ * open, and the rest reuse one descriptor. Under uniform or sequential access no other policy does better. */
 #pragma once
 
 #include "common/base/files.h"
 
 typedef struct lm_pooled_file lm_pooled_file;
 
-/* Zeroed means empty. */
+/* A zeroed pool is empty. */
 typedef struct {
     lm_pooled_file *files;
     int64_t count, capacity;

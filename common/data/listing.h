@@ -1,4 +1,4 @@
-/* What a data path names: its token files and, where it has an index, how they divide into documents. */
+/* A listing has the token files that a data path names and, where there is an index, their division into documents. */
 #pragma once
 
 #include <glob.h>
@@ -11,15 +11,15 @@ typedef enum {
     LM_BARE_FILES, /* one .bin with no index, or a pattern such as train_*.bin for several */
 } lm_data_kind;
 
-/* Of one file, which need not exist. */
+/* Tells the kind of data that one file is. The file need not exist. */
 lm_data_kind lm_data_kind_of(const char *path);
 
-/* Zeroed means empty. */
+/* A zeroed listing is empty. */
 typedef struct {
     lm_data_kind kind;
-    char *index_path;             /* NULL for bare files */
-    lm_shard_list files;          /* by the paths that open them */
-    lm_document_table table;      /* for bare files: their tokens, no documents, and -1 as the highest id */
+    char *index_path;             /* It is NULL for bare files. */
+    lm_shard_list files;          /* Their paths are those that open them. */
+    lm_document_table table;      /* Bare files have tokens, no documents, and -1 as the highest id. */
     lm_source_files source_files; /* It has the listed files themselves too. */
 } lm_listing;
 
@@ -37,14 +37,14 @@ void lm_listing_join(lm_listing *listing, lm_listing *more);
 /* Gives the bare files that are shards of a dataset beside them the checksums and the source files in its index. */
 LM_CHECKED lm_status lm_listing_consult_datasets(lm_listing *listing, lm_error *err);
 
-/* The index that has the file's checksums, or NULL if there is none. */
+/* Returns the index that has the file's checksums, or NULL if there is none. */
 const char *lm_listing_index_of(const lm_listing *listing, int64_t file);
 
 /* Refuses a file other than the listed one. The caller closes `in` in any case. */
 LM_CHECKED lm_status lm_listing_open(lm_input *in, const lm_listing *listing, int64_t file, lm_error *err);
 
-/* The widest of the files. */
+/* Returns the bytes of a token in the widest of the files. */
 int lm_listing_token_bytes(const lm_listing *listing);
 
-/* Whether `path` names nothing itself, but matches files as a pattern. If so, the caller calls globfree. */
+/* Tells whether `path` names nothing itself, but matches files as a pattern. If so, the caller calls globfree. */
 bool lm_match_pattern(glob_t *matches, const char *path);

@@ -83,7 +83,7 @@ void lm_loader_close(lm_loader *loader) {
     *loader = (lm_loader){0};
 }
 
-/* Sequence `index` of the endless sequence. */
+/* Finds sequence `index` of the endless order. */
 static lm_status locate(const lm_loader *loader, lm_sequence *sequence, int64_t index, lm_error *err) {
     int64_t epoch = index / loader->sequences, number = index % loader->sequences;
     if (loader->spec.shuffle) {

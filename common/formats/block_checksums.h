@@ -1,6 +1,6 @@
-/* An index has a checksum for every 4 KiB of tokens and of offsets, so a reader verifies just what it reads.
- * A block is as large as a page, which the kernel reads whole anyway, and so shuffled rows cost the disk little more.
- * A checksum is the low 32 bits of the block's XXH3. */
+/* An index has a checksum for every 4 KiB of tokens and of offsets, so a reader verifies just what it reads. A block is
+ * as large as a page, which the kernel reads whole anyway, and so shuffled sequences cost the disk little more. A
+ * checksum is the low 32 bits of the block's XXH3. */
 #pragma once
 
 #include "common/base/output.h"
@@ -13,7 +13,7 @@ static inline int64_t lm_block_count(int64_t bytes) {
     return (bytes + LM_BLOCK_BYTES - 1) / LM_BLOCK_BYTES;
 }
 
-/* A range of a file, divided into blocks from its start. */
+/* This range of a file is divided into blocks from its start. */
 typedef struct {
     const lm_input *file;
     int64_t position, bytes;
@@ -29,8 +29,8 @@ LM_CHECKED lm_status lm_block_range_read(void *out, const lm_block_range *range,
 LM_CHECKED lm_status lm_block_checksums_locate(int64_t *position, lm_h5 *index, const char *name, int64_t blocks,
                                                lm_error *err);
 
-/* Collects checksums until the index is written. Beyond a few of them they wait in a scratch file, so memory does not
- * grow with the data. Zeroed means closed. */
+/* A block writer collects checksums until the index is written. Beyond a few of them they wait in a scratch file, so
+ * memory does not grow with the data. A zeroed writer is closed. */
 typedef struct {
     char *spool_path;
     lm_output spool;

@@ -1,4 +1,4 @@
-/* The built-in byte tokenizer: ids 0 to 255 are the bytes of the UTF-8 text, and 256 is the end token. */
+/* In the built-in byte tokenizer, ids 0 to 255 are the bytes of the UTF-8 text, and 256 is the end token. */
 #pragma once
 
 #define LM_BYTE_TOKENIZER "bytes"
@@ -8,11 +8,11 @@ typedef struct {
     char text[3];
 } lm_byte_spelling;
 
-/* The visible character, in UTF-8, that stands for `byte` in a ByteLevel vocabulary. */
+/* Returns the visible character, in UTF-8, that stands for `byte` in a ByteLevel vocabulary. */
 lm_byte_spelling lm_byte_level_spelling(int byte);
 
-/* The byte that this code point stands for, or -1. */
+/* Returns the byte that this code point stands for, or -1. */
 int lm_byte_level_byte(int point);
 
-/* Its tokenizer.json: a ByteLevel BPE without merges. The caller frees it. */
+/* Returns the byte tokenizer's tokenizer.json, a ByteLevel BPE without merges. The caller frees it. */
 char *lm_byte_tokenizer_json(void);

@@ -1,4 +1,4 @@
-/* One checkpoint's folder: its files' names, training_state.json, and the checks for damage.
+/* This module knows one checkpoint's folder: its files' names, training_state.json, and the checks for damage.
  * docs/formats.md describes the format. */
 #pragma once
 
@@ -11,30 +11,31 @@
 typedef enum { LM_CHECKPOINT_WEIGHTS, LM_CHECKPOINT_OPTIMIZER, LM_CHECKPOINT_PARTS } lm_checkpoint_part;
 
 typedef struct {
-    int64_t step;           /* updates done */
-    int64_t sequences_seen; /* the position in the endless row sequence */
+    int64_t step;           /* This many optimizer steps are done, skipped ones included. */
+    int64_t sequences_seen; /* This is the position in the data loader's endless order. */
     int64_t tokens_seen;
     int64_t skipped_steps;
-    int64_t consecutive_bad_steps; /* skipped since the last step, other than to lower the loss scale */
+    /* These were skipped since the last good step, other than to lower the loss scale. */
+    int64_t consecutive_bad_steps;
 } lm_progress_counts;
 
-/* Of a run in fp16; otherwise zeros. */
+/* This is the dynamic loss scale of a run in fp16. It is zeroed in any other run. */
 typedef struct {
-    double scale;        /* for the next update */
-    int64_t clean_steps; /* since the scale last changed */
+    double scale;        /* The next step uses this scale. */
+    int64_t clean_steps; /* This many steps have had no overflow since the scale last changed. */
 } lm_loss_scale;
 
 typedef struct {
     lm_progress_counts counts;
     lm_loss_scale loss_scale;
-    json_t *settings;        /* all that shapes the result: options by name, and "data_hash" */
-    int64_t schedule_origin; /* the updates before the schedule's first */
+    json_t *settings;        /* These are the options that shape the result, by name, and "data_hash". */
+    int64_t schedule_origin; /* This many steps came before the learning rate schedule's first. */
     json_t *source; /* This is only written. It tells where the run's first weights came from, and may be NULL. */
 } lm_training_state;
 
 bool lm_checkpoint_has(const char *folder, lm_checkpoint_part part);
 bool lm_checkpoint_has_state(const char *folder);
-/* Whether it is, or was, a checkpoint rather than a folder of the user's. */
+/* Tells whether the folder is, or was, a checkpoint rather than a folder of the user's. */
 bool lm_checkpoint_is_recognised(const char *folder);
 
 /* Each unit of the model has one file of each part. */
@@ -47,12 +48,12 @@ typedef struct {
     uint64_t of[LM_CHECKPOINT_PARTS];
 } lm_unit_checksums;
 
-/* Reads the file back for its checksum. */
+/* Gives the file its final name, and reads it back for its checksum. */
 LM_CHECKED lm_status lm_checkpoint_publish_file(lm_h5 *file, uint64_t *checksum, lm_error *err);
-/* Once all other files are there. */
+/* Writes training_state.json. All the other files must be there already, since it lists them. */
 LM_CHECKED lm_status lm_checkpoint_write_state(const char *folder, const lm_training_state *state,
                                                const lm_unit_checksums *checksums, int units, lm_error *err);
-/* For what one rank has written and another does not find. */
+/* Fails with the message for a file that one rank has written and another does not find. */
 LM_CHECKED lm_status lm_checkpoint_fail_unshared(const char *path, lm_error *err);
 
 /* The caller releases state->settings. */
@@ -68,15 +69,16 @@ LM_CHECKED lm_status lm_checkpoint_read_source(json_t **source, const char *fold
 void lm_checkpoint_remove_files(const char *folder);
 
 typedef struct {
-    lm_status found; /* LM_BAD_INPUT for damage, LM_FAILED if a read failed */
+    lm_status found; /* It is LM_BAD_INPUT for damage, and LM_FAILED if a read failed. */
     lm_error cause;
 } lm_damage;
 
-/* Both checks cover the parts up to `needs`. Damage is a finding; they fail where another checkpoint would be no
- * remedy, as for a newer format or a file that may not be opened.
- * The first reads only the state, which must be of update `step` unless that is negative. */
+/* Checks that the files of the parts up to `needs` have their sizes. It reads only the state, which must be of `step`
+ * unless that is negative. Damage is reported in *damage. The call itself fails only where another checkpoint would be
+ * no remedy, as for a newer format or a file that may not be opened. */
 LM_CHECKED lm_status lm_checkpoint_check_sizes(lm_damage *damage, const char *folder, int64_t step,
                                                lm_checkpoint_part needs, lm_error *err);
-/* The second reads every `shares`-th file whole, from file number `share`. */
+/* Checks the checksums of the parts up to `needs`, and reports as lm_checkpoint_check_sizes does. The files are given
+ * to the ranks round-robin, and this rank reads its own whole. */
 LM_CHECKED lm_status lm_checkpoint_check_contents(lm_damage *damage, const char *folder, lm_checkpoint_part needs,
                                                   int share, int shares, lm_error *err);

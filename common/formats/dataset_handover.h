@@ -1,4 +1,4 @@
-/* How a new dataset takes the place of an older one, so that a whole dataset stands under the name at every moment.
+/* A new dataset replaces an older one in four steps, so that a whole dataset stands under the name at every moment.
  *
  *   1. The shards are written in a staging folder, and the index under its temporary name.
  *   2. The folder is renamed to NAME.h5.incoming-HASH, after the shards in it.
@@ -8,18 +8,19 @@
 
 #include "common/formats/dataset_index.h"
 
-/* DIR/NAME-00000.bin and on, for DIR/NAME.h5. */
+/* Returns DIR/NAME-00000.bin and on, for DIR/NAME.h5. */
 lm_path lm_dataset_shard_path(const char *index_path, int64_t shard);
-/* The inverse, by the name alone. It gives -1 for a name that no shard has. */
+/* Inverts lm_dataset_shard_path, by the name alone. It gives -1 for a name that no shard has. */
 int64_t lm_dataset_shard_number(lm_path *index_path, const char *path);
 
 lm_path lm_dataset_staging_folder(const char *index_path);
 
-/* Steps 2 to 4. All files are synced already. A failure before step 3 leaves the older dataset as it was. */
+/* Carries out steps 2 to 4 above. All files are synced already. A failure before step 3 leaves the older dataset as it
+ * was. */
 LM_CHECKED lm_status lm_dataset_hand_over(const char *index_path, const lm_shard_list *shards, lm_error *err);
 
 /* Turns the names that an index lists into the paths at which its shards now lie. */
 void lm_dataset_locate_shards(lm_shard_list *shards, const char *index_path);
 
-/* After a kill: completes step 4, and removes all else that a writer of this dataset has left. */
+/* Tidies up after a kill: it completes step 4 above, and removes all else that a writer of this dataset has left. */
 LM_CHECKED lm_status lm_dataset_tidy_up(const char *index_path, lm_error *err);

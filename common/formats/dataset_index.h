@@ -11,12 +11,12 @@ extern const lm_h5_format lm_dataset_format;
 enum { LM_MAX_SHARDS = 100000 };
 
 typedef struct {
-    char *path; /* relative to the index's folder */
+    char *path; /* It is relative to the index's folder. */
     lm_token_file file;
     char *dataset_path; /* A bare file that is a dataset's shard has that dataset's index here. */
 } lm_shard;
 
-/* Zeroed means empty. */
+/* A zeroed list is empty. */
 typedef struct {
     lm_shard *items;
     int64_t count;
@@ -26,7 +26,7 @@ void lm_shard_list_free(lm_shard_list *shards);
 
 typedef struct {
     lm_shard_list shards;
-    lm_document_table table;      /* offsets count from the start of the first shard */
+    lm_document_table table;      /* Its offsets count from the start of the first shard. */
     lm_source_files source_files; /* It is empty in version 1. */
 } lm_dataset_index;
 

@@ -1,4 +1,4 @@
-/* What a new dataset may replace: an index that was written under the same name, and the shards that it lists. */
+/* A new dataset may replace only an index that was written under the same name, and the shards that it lists. */
 #pragma once
 
 #include <stdint.h>

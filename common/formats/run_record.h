@@ -1,5 +1,5 @@
-/* The names in a run's record, which lm-train writes, and lm-eval compare and lm-convert read.
- * docs/train.md describes the files. */
+/* A run's record is its settings, metrics and samples. lm-train writes it, and lm-eval compare and lm-convert read it
+ * through this module. docs/train.md describes the files. */
 #pragma once
 
 #include "common/base/json.h"
@@ -27,7 +27,7 @@ enum { LM_SETTINGS_VERSION = 1 };
 /* This member of settings.json and of a checkpoint's settings is absent in the first release, whose version is 1. */
 #define LM_DEFAULTS_VERSION_KEY "defaults_version"
 
-/* Members of the source. */
+/* These are members of the source. */
 #define LM_WEIGHTS_HASH_KEY "weights_hash"
 #define LM_CONTINUED_KEY "continued" /* The run took over the step and the optimizer's state too. */
 #define LM_SOURCE_RUNS_KEY "runs"    /* These are the runs that the weights came through, the latest first. */
@@ -37,12 +37,12 @@ enum { LM_SETTINGS_VERSION = 1 };
 LM_CHECKED lm_status lm_run_record_of_checkpoint(json_t **settings, const char *checkpoint, json_t *shaping,
                                                  lm_error *err);
 
-/* Reads a run's metrics.jsonl or samples.jsonl, a line at a time. The run may be going on. */
+/* A line reader goes through a run's metrics.jsonl or samples.jsonl, which may still be growing. */
 
 typedef struct {
-    bool (*take)(void *context, json_t *line, int64_t step); /* false if the line is damaged */
+    bool (*take)(void *context, json_t *line, int64_t step); /* It returns false if the line is damaged. */
     void *context;
-    const char *only_with; /* if set, lines without this text are passed over, unparsed */
+    const char *only_with; /* If it is set, lines without this text are passed over, unparsed. */
 
     int64_t damaged_lines, first_damaged_line;
 } lm_line_reader;
@@ -50,7 +50,7 @@ typedef struct {
 /* A missing file has no lines. */
 LM_CHECKED lm_status lm_record_lines_read(lm_line_reader *reader, const char *path, lm_error *err);
 
-/* The evaluations in a run's metrics.jsonl. A resume may change the validation data, so each line names its own. */
+/* A resume may change the validation data, so each evaluation in metrics.jsonl has a label that names its own. */
 
 #define LM_PERPLEXITY_KEY "eval_perplexity"
 
@@ -61,9 +61,9 @@ typedef struct {
 } lm_validation;
 
 bool lm_same_validation(const lm_validation *a, const lm_validation *b);
-/* The members that label a line: "val_data_hash", "layout" and "max_length". */
+/* Returns the members that label a line: "val_data_hash", "layout" and "max_length". */
 json_t *lm_validation_label(const lm_validation *validation);
-/* What the last job's settings.json asks for. It does not tell the number of targets. */
+/* Returns the validation that the last job's settings.json asks for. It does not tell the number of targets. */
 lm_validation lm_planned_validation(const json_t *settings);
 
 typedef struct {
@@ -76,13 +76,12 @@ typedef struct {
 /* Returns false unless the line has a perplexity above zero. `settings` is the run's settings.json, or NULL. */
 bool lm_evaluation_in_line(lm_evaluation *found, const json_t *line, int64_t step, const json_t *settings);
 
-/* The label of the run's unlabelled lines, or JSON null if it has none. A job that replaces settings.json stores this
- * under LM_UNLABELLED_KEY. The caller releases it. */
+/* Returns the label of the run's unlabelled lines, or JSON null if it has none. A job that replaces settings.json
+ * stores this under LM_UNLABELLED_KEY. The caller releases it. */
 json_t *lm_label_of_unlabelled(const json_t *settings);
 #define LM_UNLABELLED_KEY "unlabelled_evaluations"
 
-/* The runs that a checkpoint's weights came through. docs/formats.md describes them under "source". */
-
-/* Lists the run that saved the checkpoint, whose lm_model_config_identity is `model`, and then the runs before it.
- * *runs is NULL if the checkpoint has no state, or if it is not known how its run began. The caller releases it. */
+/* Lists the runs that a checkpoint's weights came through, as docs/formats.md describes under "source". The first is
+ * the run that saved it, whose lm_model_config_identity is `model`. *runs is NULL if the checkpoint has no state, or if
+ * it is not known how its run began. The caller releases it. */
 LM_CHECKED lm_status lm_source_runs_read(json_t **runs, const char *checkpoint, json_t *model, lm_error *err);

@@ -1,4 +1,4 @@
-/* safetensors: a 64-bit length, a JSON header of that length (at most 100 MB), and the tensors' bytes. */
+/* A safetensors file has a 64-bit length, a JSON header of that length (at most 100 MB), and the tensors' bytes. */
 #pragma once
 
 #include "common/base/json.h"
@@ -11,7 +11,7 @@ typedef struct {
     int64_t dims[2];
 } lm_safetensor;
 
-/* Zeroed means closed. */
+/* A zeroed file is closed. */
 typedef struct {
     lm_input file;
     json_t *header; /* name -> entry */
@@ -21,14 +21,14 @@ typedef struct {
 LM_CHECKED lm_status lm_safetensors_open(lm_safetensors *in, const char *path, lm_error *err);
 /* Reads F32, BF16 or F16 as fp32. Refuses another shape. */
 LM_CHECKED lm_status lm_safetensors_read(const lm_safetensors *in, float *values, lm_safetensor tensor, lm_error *err);
-/* Refuses what that would, without reading. */
+/* Refuses what lm_safetensors_read would refuse, without reading the values. */
 LM_CHECKED lm_status lm_safetensors_check(const lm_safetensors *in, lm_safetensor tensor, lm_error *err);
-/* Reads I64 alone. */
+/* Reads an I64 tensor, and refuses any other type. */
 LM_CHECKED lm_status lm_safetensors_read_integers(const lm_safetensors *in, int64_t *values, lm_safetensor tensor,
                                                   lm_error *err);
-/* The first number of a tensor's shape, unchecked; 0 if there is none. */
+/* Returns the first dimension of a tensor, unchecked, or 0 if there is none. */
 int64_t lm_safetensors_first_dim(const lm_safetensors *in, const char *name);
-/* BF16 or F16 if the tensor is stored so, and otherwise F32. */
+/* Returns BF16 or F16 if the tensor is stored so, and otherwise F32. */
 lm_dtype lm_safetensors_narrow_type(const lm_safetensors *in, const char *name);
 void lm_safetensors_close(lm_safetensors *in);
 

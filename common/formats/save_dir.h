@@ -1,5 +1,5 @@
-/* The checkpoints in a save_dir: their names, and how they are found, published and deleted.
- * A folder is called model_<step> only from when all of it is on disk until before any of it is deleted. */
+/* This module names, finds, publishes and deletes the checkpoints in a save_dir. A folder is called model_<step> only
+ * from when all of it is on disk until before any of it is deleted. */
 #pragma once
 
 #include "common/formats/checkpoint.h"
@@ -9,33 +9,33 @@ lm_path lm_checkpoint_path(const char *save_dir, int64_t step);
 /* A checkpoint is written in this folder. */
 lm_path lm_checkpoint_draft_path(const char *save_dir, int64_t step);
 
-/* The highest step that a model_<step> is named after, whole or not, or -1. */
+/* Finds the highest step that a model_<step> is named after, whole or not, or -1. */
 LM_CHECKED lm_status lm_save_dir_newest_step(int64_t *step, const char *save_dir, lm_error *err);
 
-/* The processes that look for a checkpoint together, and share the reading of it. The collectives are given by the
- * caller, so that a program with one process needs no MPI. */
+/* Readers are the processes that look for a checkpoint together, and divide the reading of it. The caller supplies the
+ * collectives, so that a program with one process needs no MPI. */
 typedef struct {
     const lm_comm *comm;
     lm_status (*agree)(const lm_comm *comm, lm_status status, lm_error *err);
     void (*broadcast)(const lm_comm *comm, void *data, int bytes, int root);
-    bool checks_sizes_only; /* for a caller that will read no tensor */
+    bool checks_sizes_only; /* A caller that will read no tensor sets this. */
 } lm_readers;
 
 extern const lm_readers lm_lone_reader;
 
-/* Collective. Lowers *step to the next one that a model_<step> is named after, whole or not, or to -1. */
+/* This collective lowers *step to the next one that a model_<step> is named after, whole or not, or to -1. */
 LM_CHECKED lm_status lm_save_dir_step_below(int64_t *step, const char *save_dir, lm_readers readers, lm_error *err);
 
-/* Collective. The newest checkpoint that verifies, up to the part `needs`; says what it skips. `found` is empty if
- * there are none at all. It is an error if there are some and none verifies. Only the first rank lists the folder, so
- * all get one answer however stale their view of a network file system. */
+/* This collective finds the newest checkpoint that verifies up to the part `needs`, and logs those that it skips.
+ * `found` is empty if there are none at all. It is an error if there are some and none verifies. Only the first rank
+ * lists the folder, so all get one answer however stale their view of a network file system. */
 LM_CHECKED lm_status lm_save_dir_find(lm_path *found, const char *save_dir, lm_checkpoint_part needs,
                                       lm_readers readers, lm_error *err);
-/* Collective. Refuses a checkpoint that does not verify. */
+/* This collective refuses a checkpoint that does not verify. */
 LM_CHECKED lm_status lm_checkpoint_verify(const char *folder, lm_checkpoint_part needs, lm_readers readers,
                                           lm_error *err);
 
-/* The rest is for the one process that may change the folder. */
+/* Only the one process that holds the lease on the save_dir may call the functions from here on. */
 
 /* Gives the draft its name. What has that name already is moved aside. */
 LM_CHECKED lm_status lm_save_dir_publish(const char *save_dir, int64_t step, lm_error *err);
@@ -46,7 +46,7 @@ LM_CHECKED lm_status lm_save_dir_set_aside_after(const char *save_dir, int64_t s
 /* Removes the drafts and finishes the deletions that killed runs left. */
 void lm_save_dir_clear_leftovers(const char *save_dir);
 
-/* The steps are in descending order. Zeroed means empty. */
+/* The steps are in descending order. A zeroed list is empty. */
 typedef struct {
     int64_t *items;
     int64_t count, capacity;

@@ -1,10 +1,12 @@
-/* The files that some data was made from, and which of their documents it may hold. It tells whether validation data
- * overlaps the training data. A file is known by a hash of its content, so its name and its place do not matter. */
+/* This list has the files that some data was made from, and which of their documents the data may hold. It tells
+ * whether validation data overlaps the training data. A file is known by a hash of its content, so its path does not
+ * matter. */
 #pragma once
 
 #include "common/formats/hdf5_file.h"
 
-/* One side of a split: the documents whose ranks in some order lie in [first, end). `order` identifies that order. */
+/* One side of a split has the documents whose indices in some shuffle lie in [first, end). `order` identifies that
+ * shuffle. */
 typedef struct {
     uint64_t order;
     int64_t first, end;
@@ -26,7 +28,7 @@ void lm_source_files_add(lm_source_files *files, uint64_t hash);
 void lm_source_files_inherit(lm_source_files *files, const lm_source_files *parent, const lm_split_side *side,
                              bool repeats);
 
-/* Whether both have a file in common that no split has divided between them. */
+/* Tells whether both have a file in common that no split has divided between them. */
 bool lm_source_files_overlap(const lm_source_files *a, const lm_source_files *b);
 
 LM_CHECKED lm_status lm_source_files_put(const lm_source_files *files, lm_h5 *index, lm_error *err);

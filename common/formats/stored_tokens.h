@@ -1,12 +1,12 @@
-/* Runs of tokens as files store them: uint16 or uint32, by `token_bytes`. */
+/* Files store tokens as uint16 or uint32, and `token_bytes` tells which. */
 #pragma once
 
 #include <stdint.h>
 
-/* 0 for no tokens. */
+/* Returns the highest id, or 0 for no tokens. */
 uint32_t lm_highest_token(const void *tokens, int token_bytes, int64_t count);
 
-/* The place of the first `id`, or `count`. */
+/* Returns the index of the first `id`, or `count` if there is none. */
 int64_t lm_find_token(const void *tokens, int token_bytes, int64_t count, uint32_t id);
 
 /* Narrowing keeps the low 16 bits, so look at lm_highest_token first. */

@@ -1,4 +1,4 @@
-/* llm.c's token .bin: 256 int32 of header (magic, version, count, zeros), then the tokens and nothing more.
+/* llm.c's token .bin has 256 int32 of header (magic, version, count, zeros), then the tokens and nothing more.
  *   20240520, 1, count   uint16
  *   20240801, 7, count   uint32
  *   20240801, 0, 0       uint32, as many as the size gives */
@@ -13,12 +13,12 @@ enum { LM_TOKEN_HEADER_BYTES = 1024 };
 /* An index keeps the checksums of its tokens' blocks in this array, one .bin after another. */
 #define LM_TOKEN_BLOCKS_ARRAY "token_blocks"
 
-/* What an index records of a .bin. */
+/* An index records this of a .bin. */
 typedef struct {
     int64_t tokens;
     int token_bytes;                  /* 2 or 4 */
     uint64_t fingerprint;             /* lm_file_fingerprint */
-    uint64_t checksum;                /* of all that follows the header */
+    uint64_t checksum;                /* It covers all that follows the header. */
     int64_t block_checksums_position; /* It is 0 where there are none, as in version 1. */
 } lm_token_file;
 
@@ -29,13 +29,14 @@ static inline int64_t lm_token_file_blocks(const lm_token_file *file) {
 /* Checks the header against the size, and fills in all but the checksum. The caller closes `in` in any case. */
 LM_CHECKED lm_status lm_token_file_open(lm_input *in, lm_token_file *file, const char *path, lm_error *err);
 
-/* The same, and refuses a file other than the one that the index at `index_path` lists. */
+/* Opens the file as lm_token_file_open does, and refuses a file other than the one that the index at `index_path`
+ * lists. */
 LM_CHECKED lm_status lm_token_file_open_listed(lm_input *in, const char *path, const lm_token_file *listed,
                                                const char *index_path, lm_error *err);
 
 /* Reads the whole file, and compares its checksum. */
 LM_CHECKED lm_status lm_token_file_verify(const lm_input *in, const lm_token_file *listed, lm_error *err);
-/* For a reader that has taken the checksum on its own way through the file. */
+/* Compares a checksum that the caller has taken on its own way through the file. */
 LM_CHECKED lm_status lm_token_file_compare(const lm_token_file *listed, uint64_t checksum, const char *path,
                                            lm_error *err);
 
@@ -47,15 +48,15 @@ LM_CHECKED lm_status lm_token_file_prove_listed(const char *path, const lm_token
 LM_CHECKED lm_status lm_token_file_read(int32_t *ids, const lm_input *in, const lm_token_file *file,
                                         const lm_input *index, int64_t first, int64_t count, lm_error *err);
 
-/* A .bin being written, under its temporary name. Zeroed means closed. */
+/* This .bin is being written, under its temporary name. A zeroed output is closed. */
 typedef struct {
     lm_output output;
-    lm_token_file file;  /* whole once finished */
-    int64_t max_counted; /* the most that a header can count; past it the file takes the third form */
+    lm_token_file file;  /* It is complete after lm_token_output_finish. */
+    int64_t max_counted; /* A header can count this many tokens. Past it the file takes the third form. */
     XXH3_state_t *checksum;
     lm_block_writer *blocks;
     void *buffer;
-    int64_t buffered; /* tokens */
+    int64_t buffered; /* The buffer has this many tokens. */
 } lm_token_output;
 
 /* The checksums of the blocks are added to `blocks`. */

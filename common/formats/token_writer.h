@@ -1,5 +1,5 @@
-/* Writes NAME.bin and its index NAME.h5. Several threads may call these functions for different files, as long as no
- * other code calls HDF5 meanwhile. */
+/* A token writer makes NAME.bin and its index NAME.h5. Several threads may call these functions for different files, as
+ * long as no other code calls HDF5 meanwhile. */
 #pragma once
 
 #include "common/formats/token_index.h"
@@ -10,11 +10,11 @@ typedef struct lm_token_writer lm_token_writer;
 LM_CHECKED lm_status lm_token_writer_open(lm_token_writer **writer, const char *bin_path, int token_bytes,
                                           const lm_tokenizer_files *tokenizer, lm_error *err);
 
-/* One whole document, end token included; text_bytes is the length of its UTF-8 text. Buffered. */
+/* Buffers one whole document, with its end token. text_bytes is the length of its UTF-8 text. */
 LM_CHECKED lm_status lm_token_writer_add(lm_token_writer *writer, const int32_t *ids, int64_t count, int64_t text_bytes,
                                          lm_error *err);
 
-/* To be recorded in the index. */
+/* Sets the origin that the index will record. */
 void lm_token_writer_set_origin(lm_token_writer *writer, lm_token_origin origin);
 
 /* Gives both files their names. */
@@ -23,9 +23,9 @@ LM_CHECKED lm_status lm_token_writer_publish(lm_token_writer *writer, lm_error *
 /* Leaves nothing on disk unless it was published. Accepts NULL. */
 void lm_token_writer_close(lm_token_writer *writer);
 
-/* What an earlier writer recorded. Refuses an index that is missing or damaged, or has no origin. */
+/* Reads what an earlier writer recorded. It refuses an index that is missing or damaged, or has no origin. */
 LM_CHECKED lm_status lm_token_writer_recall(lm_token_index *index, lm_token_origin *origin, const char *bin_path,
                                             lm_error *err);
 
-/* Whether `name` is that of a temporary file of a writer, whose .bin's name and process are then given. */
+/* Tells whether `name` is that of a temporary file of a writer, whose .bin's name and process are then given. */
 bool lm_is_token_temporary(lm_path *bin_name, int *process, const char *name);

@@ -1,5 +1,5 @@
-/* The tokenizer as it travels: from lm-tokenize through indexes and checkpoints into the export.
- * This module carries any tokenizer.json; common/text is what runs one. */
+/* This module carries any tokenizer.json from lm-tokenize, through indexes and checkpoints, into the export.
+ * common/text is what runs one. */
 #pragma once
 
 #include <jansson.h>
@@ -18,30 +18,31 @@ extern const lm_special_keys lm_special_token_keys[LM_SPECIAL_TOKENS];
 
 typedef struct {
     uint8_t *data;
-    int64_t bytes; /* 0 until it is first needed */
+    int64_t bytes; /* It is 0 until the data is first needed. */
 } lm_packed_tokenizer;
 
 typedef struct {
-    char *text; /* NULL if the tokenizer has none */
-    int32_t id; /* -1 if it has none */
+    char *text; /* It is NULL if the tokenizer has no such token. */
+    int32_t id; /* It is -1 if the tokenizer has no such token. */
 } lm_named_token;
 
-/* Zeroed (json == NULL) means that there is no tokenizer. */
+/* A zeroed value (json == NULL) means that there is no tokenizer. */
 typedef struct {
-    char *json; /* tokenizer.json, with what the files beside it change in it, and a final NUL */
+    char *json; /* This is tokenizer.json, with what the files beside it change in it, and a final NUL. */
     int64_t json_bytes;
-    bool splits_special_tokens; /* a special token that a text spells out stays text */
-    uint64_t hash;      /* the identity: the same however the file was indented or encoded; covers the end token */
-    int64_t vocab_size; /* the highest id, added tokens included, plus one */
-    lm_named_token special[LM_SPECIAL_TOKENS]; /* the end token here is the one that ends documents */
-    json_t *settings; /* NULL, or the chat template and other keys of tokenizer_config.json; they change no id */
-    lm_packed_tokenizer *packed; /* `json` as an index holds it */
+    bool splits_special_tokens; /* A special token that a text spells out stays text. */
+    uint64_t hash;              /* The hash covers the end token, but not how the file was indented or encoded. */
+    int64_t vocab_size;         /* This is the highest id, added tokens included, plus one. */
+    lm_named_token special[LM_SPECIAL_TOKENS]; /* The end token here is the one that ends documents. */
+    /* These are the chat template and other keys of tokenizer_config.json, or NULL. They change no id. */
+    json_t *settings;
+    lm_packed_tokenizer *packed; /* This is `json` as an index holds it. */
 
-    /* An index holds none of the rest. */
-    lm_named_token model_eos; /* a chat model's eos_token, if its documents end in another */
-    bool is_export;           /* the folder's tokenizer.json leaves out what `json` appends to a text */
-    uint64_t checksum;        /* the hash without the end token */
-    uint64_t file_checksum;   /* the same for the folder's tokenizer.json alone */
+    /* An index holds none of the members from here on. */
+    lm_named_token model_eos; /* This is a chat model's eos_token, if its documents end in another. */
+    bool is_export;           /* The folder's tokenizer.json leaves out what `json` appends to a text. */
+    uint64_t checksum;        /* This is the hash without the end token. */
+    uint64_t file_checksum;   /* This is `checksum` for the folder's tokenizer.json alone. */
 } lm_tokenizer_files;
 
 static inline const lm_named_token *lm_tokenizer_model_eos(const lm_tokenizer_files *files) {
@@ -54,7 +55,8 @@ static inline const lm_named_token *lm_tokenizer_model_eos(const lm_tokenizer_fi
 LM_CHECKED lm_status lm_tokenizer_files_load(lm_tokenizer_files *files, const char *path, const char *eos_token,
                                              lm_error *err);
 
-/* The same, and gives the parsed file too. The caller releases *root, also after a failure. */
+/* Loads as lm_tokenizer_files_load does, and gives the parsed file too. The caller releases *root, also after a
+ * failure. */
 LM_CHECKED lm_status lm_tokenizer_files_parse(lm_tokenizer_files *files, json_t **root, const char *path,
                                               const char *eos_token, lm_error *err);
 
@@ -67,20 +69,22 @@ void lm_tokenizer_files_overlay(lm_tokenizer_files *files, const lm_tokenizer_fi
  * Loading the folder gives the same hash. */
 LM_CHECKED lm_status lm_tokenizer_files_save(const lm_tokenizer_files *files, const char *folder, lm_error *err);
 
-/* The same, but transformers appends nothing to a prompt. *fits_qwen2 is false if a qwen2 model in that folder would
- * make transformers give other ids. */
+/* Saves as lm_tokenizer_files_save does, but so that transformers appends nothing to a prompt. *fits_qwen2 is false if
+ * a qwen2 model in that folder would make transformers give other ids. */
 LM_CHECKED lm_status lm_tokenizer_files_export(const lm_tokenizer_files *files, const char *folder, bool *fits_qwen2,
                                                lm_error *err);
 
-/* Whether documents get other ids, the end token included. An absent tokenizer differs from none. */
+/* Tells whether documents get other ids, the end token included. An absent tokenizer differs from none. */
 static inline bool lm_tokenizers_differ(const lm_tokenizer_files *a, const lm_tokenizer_files *b) {
     return a->vocab_size > 0 && b->vocab_size > 0 && a->hash != b->hash;
 }
 
-/* Whether a text gets the same ids, whichever token ends it. `loaded` is not from an index. Either may be absent. */
+/* Tells whether a text gets the same ids, whichever token ends it. `loaded` is not from an index. Either may be
+ * absent. */
 bool lm_tokenizer_encodes_like(const lm_tokenizer_files *loaded, const lm_tokenizer_files *other);
 
-/* The same, or `other` is the tokenizer.json of `loaded` without the files beside it, as the first release read it. */
+/* Tells whether the two encode alike, or `other` is the tokenizer.json of `loaded` without the files beside it, as the
+ * first release read it. */
 bool lm_tokenizer_describes(const lm_tokenizer_files *loaded, const lm_tokenizer_files *other);
 
 void lm_tokenizer_files_free(lm_tokenizer_files *files);

@@ -1,4 +1,4 @@
-/* The files that lie beside a tokenizer.json, and what transformers 5 makes of that file under them. */
+/* This module reads the files that lie beside a tokenizer.json, and changes it as transformers 5 does under them. */
 #pragma once
 
 #include "common/base/json.h"
@@ -6,9 +6,10 @@
 #define LM_TOKENIZER_FILE "tokenizer.json"
 #define LM_TOKENIZER_CONFIG_FILE "tokenizer_config.json"
 
-/* Our own keys in tokenizer_config.json. transformers takes any key that ends in _token for a special token. */
-#define LM_DOCUMENT_END_KEY "lmsuite_document_end"     /* ends documents where eos_token does not */
-#define LM_POST_PROCESSOR_KEY "lmsuite_post_processor" /* training's, where an export's appends less */
+/* These are our own keys in tokenizer_config.json. transformers takes any key that ends in _token for a special
+ * token. */
+#define LM_DOCUMENT_END_KEY "lmsuite_document_end"     /* This token ends documents where eos_token does not. */
+#define LM_POST_PROCESSOR_KEY "lmsuite_post_processor" /* Training used this one, and the export's appends less. */
 
 /* A member is NULL if its file is absent. */
 typedef struct {
@@ -43,15 +44,15 @@ typedef struct {
 /* Gives NULL where the file is run as it is. */
 const lm_tokenizer_class *lm_tokenizer_class_of(const lm_tokenizer_folder *folder, const json_t *root);
 
-/* Both add to `changes` each section of the file that transformers replaces. `root` has settled added tokens.
+/* These two add to `changes` each section of the file that transformers replaces. `root` has settled added tokens.
  * Unless `may_add_eos`, an eos_token that no file defines is refused. */
 LM_CHECKED lm_status lm_tokenizer_change_steps(json_t *changes, const lm_tokenizer_folder *folder, const json_t *root,
                                                lm_error *err);
 LM_CHECKED lm_status lm_tokenizer_change_tokens(json_t *changes, const lm_tokenizer_folder *folder, const json_t *root,
                                                 bool may_add_eos, lm_error *err);
 
-/* Whether Qwen2Tokenizer, which transformers 5 forces on a qwen2 model, gives this file's ids and text. */
+/* Tells whether Qwen2Tokenizer, which transformers 5 forces on a qwen2 model, gives this file's ids and text. */
 bool lm_tokenizer_is_qwens(const json_t *root);
 
-/* Whether the pre-tokenizer or normalizer puts a space before the text. */
+/* Tells whether the pre-tokenizer or normalizer puts a space before the text. */
 bool lm_tokenizer_adds_prefix_space(const json_t *root);

@@ -1,4 +1,4 @@
-/* Questions that any tokenizer.json answers, and edits that it takes, whatever its model. */
+/* These queries and edits work on any tokenizer.json, whatever its model. */
 #pragma once
 
 #include "common/base/json.h"
@@ -17,22 +17,23 @@ LM_CHECKED lm_status lm_tokenizer_json_parse(json_t **root, const char *text, in
  * drops empty tokens, and a text that was special once stays so. A damaged entry is left as it is. */
 void lm_tokenizer_json_settle_added(json_t *root);
 
-/* The highest id plus one. Refuses a file that has no vocabulary, or an id that is not a 31-bit count. */
+/* The size is the highest id plus one. The call refuses a file that has no vocabulary, or an id that is not a 31-bit
+ * count. */
 LM_CHECKED lm_status lm_tokenizer_json_vocab_size(int64_t *size, const json_t *root, const char *path, lm_error *err);
 
-/* -1 if the value is not a whole number in [0, 2^31 - 1). */
+/* Returns the id, or -1 if the value is not a whole number in [0, 2^31 - 1). */
 int32_t lm_tokenizer_json_id(const json_t *value);
 
-/* The id of the token with this text, or -1. */
+/* Returns the id of the token with this text, or -1. */
 int32_t lm_tokenizer_json_find(const json_t *root, const char *text);
 
-/* The text of the last token that the post-processor appends to a document, or NULL. */
+/* Returns the text of the last token that the post-processor appends to a document, or NULL. */
 const char *lm_tokenizer_json_appended(const json_t *root);
 
 /* Gives a new object of text: entry of added_tokens, in the list's order. */
 json_t *lm_tokenizer_json_added_by_text(const json_t *root);
 
-/* The first step of this type in a section, or NULL. `member` holds the steps of a Sequence there. */
+/* Returns the first step of this type in a section, or NULL. `member` holds the steps of a Sequence there. */
 json_t *lm_tokenizer_json_step(json_t *section, const char *member, const char *type);
 
 /* Gives a new post-processor that puts the same before a text and nothing after it, or NULL if this one does so. */

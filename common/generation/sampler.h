@@ -1,4 +1,5 @@
-/* From logits to the next token: temperature, then top-k, then top-p, in the order that transformers applies them. */
+/* The sampler turns logits into the next token. It applies temperature, then top-k, then top-p, in the order that
+ * transformers applies them. */
 #pragma once
 
 #include "common/base/buffers.h"
@@ -6,9 +7,9 @@
 
 typedef struct {
     int64_t max_new_tokens;
-    double temperature; /* NaN: 1 with top_k or top_p, else 0 */
-    int64_t top_k;      /* 0 keeps all */
-    double top_p;       /* 1 keeps all */
+    double temperature; /* NaN means 1 with top_k or top_p, and otherwise 0. */
+    int64_t top_k;      /* A value of 0 keeps all tokens. */
+    double top_p;       /* A value of 1 keeps all tokens. */
 } lm_sampling;
 
 extern const lm_option lm_sampling_option_table[];
@@ -19,13 +20,12 @@ typedef struct {
 } lm_candidate;
 
 /* Gives an id, or -1 if a logit is NaN or +inf, or none is finite. `uniform` is in [0, 1). Of equal logits the lower id
- * ranks first. `candidates` is room for `count`. */
+ * comes first. `candidates` is a workspace of `count` entries. */
 int32_t lm_sample(const lm_sampling *sampling, const float *logits, int64_t count, double uniform,
                   lm_candidate *candidates);
 
-/* Penalties on repetition, which transformers also applies to a greedy choice. The prompt's ids count too. */
-
-/* Zeroed, they change nothing. */
+/* transformers applies these penalties on repetition to a greedy choice too, and counts the prompt's ids. Zeroed
+ * penalties change nothing. */
 typedef struct {
     double repetition_penalty;
     int64_t no_repeat_ngram_size;

@@ -1,4 +1,5 @@
-/* A file of multiple-choice questions, as requests: one for each choice, whose targets are the ending's tokens. */
+/* This module reads a file of multiple-choice questions, as requests: one for each choice, whose targets are the
+ * ending's tokens. */
 #pragma once
 
 #include "evaluate/loading.h"
@@ -8,16 +9,16 @@ enum { LM_MAX_QUESTION_BYTES = 1 << 20 };
 
 typedef struct {
     int64_t line;
-    int64_t first; /* of its choices */
+    int64_t first; /* Its choices start at this request. */
     int32_t count, label;
 } lm_question;
 
-/* Of an ending, without the space before it. */
+/* This is the size of an ending, without the space before it. */
 typedef struct {
     int32_t characters, bytes;
 } lm_ending_size;
 
-/* Zeroed means empty. */
+/* A zeroed list is empty. */
 typedef struct {
     lm_question *items;
     int64_t count, capacity;
@@ -25,9 +26,9 @@ typedef struct {
     lm_ending_size *sizes; /* [choices.count] */
     int64_t size_capacity;
 
-    /* On the first rank. */
-    const char *form;  /* of the first question */
-    int64_t shortened; /* choices whose context lost its start */
+    /* Only the first rank has these two. */
+    const char *form;  /* This names the form of the first question. */
+    int64_t shortened; /* This many choices have lost the start of their context. */
 } lm_questions;
 
 typedef struct {
@@ -36,7 +37,8 @@ typedef struct {
     bool verbatim;
 } lm_question_reading;
 
-/* Collective, with the same status on all ranks. Needs the loading's tokenizer. The caller frees them in any case. */
+/* This collective, with one status on all ranks, needs the loading's tokenizer. The caller frees the questions in any
+ * case. */
 LM_CHECKED lm_status lm_questions_read(lm_questions *questions, const lm_question_reading *reading,
                                        const lm_loading *loading, lm_error *err);
 void lm_questions_free(lm_questions *questions);

@@ -1,4 +1,4 @@
-/* Runs side by side: a row for each setting, whose runs differ only in their seeds. */
+/* A comparison has a table row for each setting, whose runs differ only in their seeds. */
 #pragma once
 
 #include <stdio.h>
@@ -11,15 +11,16 @@ typedef struct {
     char *name, *method;
     const lm_record *first; /* The others follow by `next_in_row`. */
     int runs, scored_runs;
-    double scored_step;        /* the last that all of the scored runs have evaluated */
-    double perplexity, spread; /* the mean, and the sample standard deviation */
-    double tokens, padded_tokens, peak_memory, speed, device_hours; /* the highest memory, and otherwise a run's mean */
-    double progress; /* of the run that is furthest behind, from 0 to 1 */
+    double scored_step;        /* This is the last step that all the scored runs have evaluated. */
+    double perplexity, spread; /* These are the mean and the sample standard deviation. */
+    /* The memory is the highest of the runs, and the others are their means. */
+    double tokens, padded_tokens, peak_memory, speed, device_hours;
+    double progress; /* The run that is furthest behind has done this fraction. */
 } lm_table_row;
 
 typedef struct {
     lm_record *runs;
-    lm_table_row *rows; /* the lowest perplexity first */
+    lm_table_row *rows; /* The lowest perplexity comes first. */
     int run_count, row_count;
     json_t *warnings; /* strings */
 } lm_comparison;
@@ -54,5 +55,5 @@ void lm_write_picture(FILE *out, const lm_comparison *c);
 /* The page and the picture of every release start as these shell patterns say, and are known by that. */
 extern const char lm_page_opening[], lm_picture_opening[];
 
-/* One line of valid UTF-8, with '?' for what a terminal would obey. The caller frees it. */
+/* Returns one line of valid UTF-8, with '?' for what a terminal would obey. The caller frees it. */
 char *lm_printable(const char *text);

@@ -1,4 +1,4 @@
-/* One run, as its save_dir records it. The run may be going on. Memory does not grow with its length. */
+/* A record is one run, as its save_dir records it. The run may be going on. Memory does not grow with its length. */
 #pragma once
 
 #include "common/base/paths.h"
@@ -9,14 +9,14 @@ typedef enum { LM_CURVE_LOSS, LM_CURVE_VALIDATION, LM_CURVE_LR, LM_CURVE_GRADNOR
 enum { LM_CURVE_POINTS = 256 };
 
 typedef struct {
-    double tokens, seconds, value; /* sums over `count` steps */
+    double tokens, seconds, value; /* These are sums over `count` steps. */
     double highest;
     int64_t count;
 } lm_curve_point;
 
 lm_curve_point lm_curve_merged(lm_curve_point a, lm_curve_point b);
 
-/* When it is full, neighbours merge, and a point takes twice as many steps from then on. */
+/* When a curve is full, neighbours merge, and a point takes twice as many steps from then on. */
 typedef struct {
     lm_curve_point points[LM_CURVE_POINTS];
     int count, halvings;
@@ -27,29 +27,30 @@ typedef struct {
     double tokens, seconds; /* The tokens are NaN for a continued run's score from before its first step. */
 } lm_timed_evaluation;
 
-/* Zeroed means empty. What is not known is NaN. */
+/* A zeroed record is empty. What is not known is NaN. */
 typedef struct lm_record {
     const char *path;
     char *name;
     json_t *settings, *options;
-    json_t *model;   /* lm_model_config_identity, or NULL if it is not known */
-    json_t *samples; /* the lines of the last step that has any */
+    json_t *model;   /* This is lm_model_config_identity, or NULL if it is not known. */
+    json_t *samples; /* These are the lines of the last step that has any. */
     double parameters, trainable;
-    double last_step; /* where the run is to end */
+    double last_step; /* The run is to end at this step. */
 
-    int64_t first_step, step; /* that are recorded here */
+    int64_t first_step, step; /* The metrics cover these steps. */
     double tokens, peak_memory;
-    double timed_tokens, seconds, device_seconds; /* of the steps, without evaluations and saves */
+    double timed_tokens, seconds, device_seconds; /* These cover the steps, without evaluations and saves. */
     lm_curve curves[LM_CURVES];
-    lm_timed_evaluation *evaluations; /* only those that can be compared with the last one */
+    lm_timed_evaluation *evaluations; /* Only those that can be compared with the last one are kept. */
     int64_t evaluation_count, evaluation_capacity;
-    int64_t other_evaluations; /* the number of the rest */
-    lm_evaluation last_other;  /* the latest of the rest */
+    int64_t other_evaluations; /* This many were left out. */
+    lm_evaluation last_other;  /* This is the latest of those that were left out. */
     int64_t damaged_lines, first_damaged_line;
 
-    json_t *setting;           /* all that the runs of one row share; see setting.h */
-    json_t *seeds;             /* the run's seed, and those of the runs that its first weights came through */
-    const char *known_by_path; /* an option whose content the record does not tell, or NULL */
+    json_t *setting; /* The runs of one row have equal settings; see setting.h. */
+    /* These are the run's seed, and those of the runs that its first weights came through. */
+    json_t *seeds;
+    const char *known_by_path; /* The record does not tell this option's content. It may be NULL. */
     const struct lm_record *next_in_row;
 } lm_record;
 
@@ -58,12 +59,13 @@ void lm_record_free(lm_record *record);
 
 /* This is NULL if the run has no score yet. */
 const lm_evaluation *lm_last_evaluation(const lm_record *record);
-/* What the last score measured. Before the first score, it is what the options ask for, with no count of targets. */
+/* Returns what the last score measured. Before the first score, it is what the options ask for, with no count of
+ * targets. */
 lm_validation lm_record_validation(const lm_record *record);
 
-/* A hash of the value, as the key of a JSON object that serves as a map. */
+/* Returns a hash of the value, as the key of a JSON object that serves as a map. */
 lm_path lm_json_key(json_t *value);
 
-/* NaN, or "", if the object has no such member. */
+/* These two give NaN, or "", if the object has no such member. */
 double lm_number_in(const json_t *object, const char *key);
 const char *lm_text_in(const json_t *object, const char *key);

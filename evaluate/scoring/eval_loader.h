@@ -1,9 +1,9 @@
-/* Cuts the start of a corpus into requests: the sequences of a layout, or sliding windows.
+/* The evaluation's loader cuts the start of a corpus into requests: the sequences of a layout, or sliding windows.
  *
  * Windows go over each document, or in the stream layout over all tokens as one text. The first has the text's first
- * max_length targets. Each later one has the next `stride`, after as much context as max_length leaves room for.
- * A document that does not open with the start token is given the end token before it, as it would have in a stream,
- * so that its first token is scored too. */
+ * max_length targets. Each later one has the next `stride`, after as much context as max_length allows. A document that
+ * does not open with the start token is given the end token before it, as it would have in a stream, so that its first
+ * token is scored too. */
 #pragma once
 
 #include "common/data/coverage.h"
@@ -14,25 +14,27 @@
 typedef struct {
     lm_layout layout; /* A loader needs it resolved. Pad stands for windows over documents too. */
     int64_t max_length;
-    int64_t stride;      /* 0 for a layout's sequences */
-    int64_t max_tokens;  /* targets */
-    int64_t legacy_rows; /* 0, or the sequences in a batch of the papers' loop */
+    int64_t stride;      /* It is 0 for a layout's sequences. */
+    int64_t max_tokens;  /* The evaluation ends once it has this many targets. */
+    int64_t legacy_rows; /* A batch of the papers' loop has this many sequences. 0 turns it off. */
     int64_t vocab_size;
 } lm_eval_spec;
 
 typedef struct lm_eval_loader_state lm_eval_loader_state;
 
-/* Zeroed means closed. A window counts as a sequence. */
+/* A zeroed loader is closed. A window counts as a sequence. */
 typedef struct {
     lm_eval_spec spec;
     lm_corpus *corpus;
-    int64_t sequences; /* the fewest that hold max_tokens targets, and that end a document if they are windows of one */
-    int64_t targets;   /* in those sequences */
-    bool stops_early;  /* The corpus has more sequences. */
-    int64_t legacy_end;     /* the sequences that the papers' loop takes, which may be more or fewer */
-    bool legacy_lacks_data; /* that loop would go on past the last document */
-    int64_t text_bytes;     /* of the documents in `sequences` if every token of their text is a target, else 0 */
-    int64_t positions, max_seqlen; /* of all requests */
+    /* These are the fewest sequences that hold max_tokens targets. Windows over a document go on to its end. */
+    int64_t sequences;
+    int64_t targets;        /* Those sequences have this many targets. */
+    bool stops_early;       /* The corpus has more sequences. */
+    int64_t legacy_end;     /* The papers' loop takes this many sequences, which may be more or fewer. */
+    bool legacy_lacks_data; /* The papers' loop would go on past the last document. */
+    /* The scored documents have this many bytes. It is 0 unless every token of their text is a target. */
+    int64_t text_bytes;
+    int64_t positions, max_seqlen; /* These cover all requests. */
     lm_eval_loader_state *state;
 } lm_eval_loader;
 
@@ -45,9 +47,7 @@ void lm_eval_loader_close(lm_eval_loader *loader);
 LM_CHECKED lm_status lm_eval_loader_next(lm_eval_requests *requests, lm_eval_loader *loader, int64_t sequences,
                                          lm_error *err);
 
-/* The layout that lm-eval scores in, where its options name none. */
-
-/* Resolves spec->layout, and measures the share of the corpus that the spec uses. Where the default would lose
- * most of the tokens, the run that made the model decides. If it does not, the default is refused. */
+/* Resolves spec->layout, and measures the fraction of the corpus that it uses. Where the default layout would lose most
+ * of the tokens, the run that made the model decides. If it does not, the default is refused. */
 LM_CHECKED lm_status lm_eval_spec_choose_layout(lm_eval_spec *spec, lm_coverage *coverage, lm_corpus *corpus,
                                                 const lm_model_source *model, lm_error *err);

@@ -1,22 +1,22 @@
-/* The loss of each target of some requests. The ranks share the work, and all get every loss, so whatever is summed
- * from them is summed in one order. Only targets meet the head. */
+/* The scorer computes the loss of each target of some requests. The ranks divide the work, and all get every loss, so
+ * whatever is summed from them is summed in one order. The head runs only on positions that have a target. */
 #pragma once
 
 #include "common/model/pass.h"
 #include "evaluate/loading.h"
 #include "evaluate/scoring/requests.h"
 
-/* All that a scorer will be given. */
+/* A workload describes all the requests that a scorer will be given. */
 typedef struct {
     int64_t positions, max_seqlen;
 } lm_workload;
 
-/* Zeroed means closed. It must not move while open. */
+/* A zeroed scorer is closed. It must not move while open. */
 typedef struct {
     const char *model_name;
     lm_workload work;
-    int64_t capacity;       /* positions in a micro-batch */
-    int64_t round_requests; /* a call with this many requests keeps all ranks busy */
+    int64_t capacity;       /* A micro-batch holds this many positions. */
+    int64_t round_requests; /* A call with this many requests keeps all ranks busy. */
     lm_pass pass;
     lm_tensor scored_rows; /* [1, capacity], int32: the positions that have a target */
     lm_batch batch;
@@ -27,14 +27,14 @@ typedef struct {
     double started;
 } lm_scorer;
 
-/* Collective, with the same status on all ranks. Follows lm_loading_plan, and commits the loading.
- * `batch_positions` is LM_UNSET for the device's own. */
+/* This collective, with one status on all ranks, follows lm_loading_plan, and commits the loading. `batch_positions` is
+ * LM_UNSET for the device's own. */
 LM_CHECKED lm_status lm_scorer_open(lm_scorer *scorer, lm_loading *loading, lm_workload work, int64_t batch_positions,
                                     lm_error *err);
-/* After lm_loading_unload, or before. */
+/* The scorer may be closed before or after lm_loading_unload. */
 void lm_scorer_close(lm_scorer *scorer);
 
-/* Collective, with the same requests on all ranks. *losses has one value for each target, in order, until the next
+/* This collective takes the same requests on all ranks. *losses has one value for each target, in order, until the next
  * call. One that is not finite is a failure. */
 LM_CHECKED lm_status lm_scorer_run(const double **losses, lm_scorer *scorer, const lm_eval_request *requests,
                                    int64_t count, const int32_t *ids, lm_error *err);
