@@ -1,36 +1,20 @@
 /* QK-norm. A span, the columns that share an inv_rms, belongs to the threads of one threadIdx.y: part of a warp for a
  * head, and up to a whole block for all the queries. */
-#include "kernels/cuda/packs.cuh"
+#include "kernels/cuda/norm.cuh"
 
-constexpr int MOST_THREADS = 1024, LEAST_THREADS = 256;
-constexpr int SUM_COLUMNS = 8, SUM_LANES = 64; /* A block of weight_gradient_kernel reads 32 bytes of many rows. */
+template <class T> constexpr int WIDEST = 16 / sizeof(T); /* One access moves so many elements. */
 
-template <class T> constexpr int WIDEST = 16 / sizeof(T); /* elements in one access */
-
-/* blockDim.x is a power of two up to a warp, or else whole warps. A span of several tiles has a block to itself. */
-static dim3 block_for(int64_t packs) {
-    int64_t tiles = lm_ceil_div(packs, MOST_THREADS), across = 1;
-    while (across < lm_ceil_div(packs, tiles))
-        across += lm_min(across, WARP);
-    return {(unsigned)across, (unsigned)lm_max(1, LEAST_THREADS / across)};
-}
-
-/* The whole block calls this. Calls alternate `parity`, so that one barrier is enough. */
-static __device__ __forceinline__ float span_sum(float value, int parity) {
-    __shared__ float warps[2][MOST_THREADS / WARP];
-    for (int distance = min((int)blockDim.x, WARP) / 2; distance > 0; distance /= 2)
+/* This is row_sum for a span, which may have only part of a warp. */
+static __device__ __forceinline__ float span_sum(float value, int buffer) {
+    if (blockDim.x > WARP) return row_sum(value, buffer);
+    for (int distance = (int)blockDim.x / 2; distance > 0; distance /= 2)
         value += __shfl_xor_sync(ALL_LANES, value, distance);
-    if (blockDim.x <= WARP) return value;
-    unsigned in_span = blockDim.x / WARP, lane = threadIdx.x % WARP;
-    float *own = &warps[parity][(size_t)threadIdx.y * in_span];
-    if (lane == 0) own[threadIdx.x / WARP] = value;
-    __syncthreads();
-    return warp_sum(lane < in_span ? own[lane] : 0.0f);
+    return value;
 }
 
 /* The queries and the keys have blocks of their own in one grid. Each side numbers its spans row by row. */
 template <class T> struct side_job {
-    matrix<T> x, input; /* x is qk forward and its gradient backward */
+    matrix<T> x, input; /* x is qk in the forward pass, and its gradient in the backward pass. */
     matrix<float> inv_rms;
     const T *weight;
     pack_grid spans;
@@ -101,7 +85,7 @@ static void qk_norm(lm_device *device, const lm_qk_norm_args *norm) {
         int half = (int)norm->head_dim / 2, n = half % WIDEST<T> == 0 ? WIDEST<T> : half % 2 == 0 ? 2 : 1;
         auto kernel = n > 2 ? qk_norm_kernel<T, WIDEST<T>> : n == 2 ? qk_norm_kernel<T, 2> : qk_norm_kernel<T, 1>;
         side_job<T> q = side_job_of<T>(norm, norm->qk, false), k = side_job_of<T>(norm, norm->qk, true);
-        dim3 block = block_for(lm_max(q.width, k.width) / 2 / n);
+        dim3 block = norm_block(lm_max(q.width, k.width) / 2 / n);
         int64_t q_blocks = lm_ceil_div(q.spans.count(), block.y), k_blocks = lm_ceil_div(k.spans.count(), block.y);
         k.first_block = (int)q_blocks;
         launch(device, "qk_norm", kernel, {grid_size(q_blocks + k_blocks), block}, q, k,
@@ -142,14 +126,14 @@ static __global__ void __launch_bounds__(MOST_THREADS)
     qk_norm_backward_kernel(side_job<T> q, side_job<T> k, matrix<float> partials) {
     __shared__ float shares[N][LEAST_THREADS];
     const side_job<T> job = (int)blockIdx.x < k.first_block ? q : k;
-    int first = (int)threadIdx.x * N, step = (int)blockDim.x * N, parity = 0;
+    int first = (int)threadIdx.x * N, step = (int)blockDim.x * N, buffer = 0;
     float *partial = partials[blockIdx.x];
     pack<float, N> d_weight = {};
 #pragma unroll 1
     for (int col = first + step; col < job.width; col += step)
         store(partial + col, d_weight, N);
     for (int64_t top = (int64_t)((int)blockIdx.x - job.first_block) * blockDim.y; top < job.spans.count();
-         top += (int64_t)job.blocks * blockDim.y, parity ^= 1) {
+         top += (int64_t)job.blocks * blockDim.y, buffer ^= 1) {
         pack_coords span = job.spans.coords(top + threadIdx.y);
         bool present = span.row < job.spans.rows;
         int64_t row = present ? span.row : 0;
@@ -164,7 +148,7 @@ static __global__ void __launch_bounds__(MOST_THREADS)
         for (int col = first + step; col < width; col += step)
             dot += operands(col).dot();
         backward_pack<T, N> own = first < width ? operands(first) : backward_pack<T, N>{};
-        float mean = span_sum(dot + own.dot(), parity) * inv_rms / (float)job.width;
+        float mean = span_sum(dot + own.dot(), buffer) * inv_rms / (float)job.width;
         if (first < width) own.finish(d + first, d_weight, inv_rms, mean);
 #pragma unroll 1
         for (int col = first + step; col < width; col += step) {
@@ -187,29 +171,6 @@ static __global__ void __launch_bounds__(MOST_THREADS)
     if (first < job.width) store(partial + first, d_weight, N);
 }
 
-struct weight_gradient {
-    float *d_weight;
-    int cols, first_row, rows; /* of `partials` */
-};
-
-/* blockIdx.y is 0 for the queries' weight and 1 for the keys'. */
-static __global__ void __launch_bounds__(SUM_COLUMNS *SUM_LANES)
-    qk_weight_gradient_kernel(weight_gradient q, weight_gradient k, matrix<float> partials, bool accumulates) {
-    __shared__ float lanes[SUM_LANES][SUM_COLUMNS];
-    const weight_gradient job = blockIdx.y == 0 ? q : k;
-    int col = (int)(blockIdx.x * SUM_COLUMNS + threadIdx.x);
-    float sum = 0;
-#pragma unroll 8
-    for (int row = (int)threadIdx.y; row < (col < job.cols ? job.rows : 0); row += SUM_LANES)
-        sum += partials[job.first_row + row][col];
-    lanes[threadIdx.y][threadIdx.x] = sum;
-    __syncthreads();
-    if (threadIdx.y != 0 || col >= job.cols) return;
-    for (int lane = 1; lane < SUM_LANES; lane++)
-        sum += lanes[lane][threadIdx.x];
-    job.d_weight[col] = accumulates ? job.d_weight[col] + sum : sum;
-}
-
 static void qk_norm_backward(lm_device *device, lm_tensor d_qk, lm_tensor d_q_weight, lm_tensor d_k_weight,
                              bool accumulates, const lm_qk_norm_args *norm) {
     const lm_cuda *cuda = lm_cuda_of(device);
@@ -217,7 +178,7 @@ static void qk_norm_backward(lm_device *device, lm_tensor d_qk, lm_tensor d_q_we
         using T = decltype(zero);
         side_job<T> q = side_job_of<T>(norm, d_qk, false), k = side_job_of<T>(norm, d_qk, true);
         int widest = (int)lm_max(q.width, k.width), n = norm->head_dim % WIDEST<T> == 0 ? WIDEST<T> : 2;
-        dim3 block = block_for(widest / n);
+        dim3 block = norm_block(widest / n);
         matrix<float> partials = {static_cast<float *>(cuda->scratch), lm_aligned(widest)};
         /* At up to 64 registers a thread, MOST_THREADS fill a multiprocessor. The sides share one wave of blocks. */
         int64_t resident = (int64_t)cuda->multiprocessors * (MOST_THREADS / (block.x * block.y));
@@ -230,10 +191,8 @@ static void qk_norm_backward(lm_device *device, lm_tensor d_qk, lm_tensor d_q_we
         launch(device, "qk_norm_backward",
                n > 2 ? qk_norm_backward_kernel<T, WIDEST<T>> : qk_norm_backward_kernel<T, 2>,
                {grid_size(q.blocks + k.blocks), block}, q, k, partials);
-        launch(device, "qk_norm_backward", qk_weight_gradient_kernel,
-               {dim3(grid_size(lm_ceil_div(widest, SUM_COLUMNS)), 2), dim3(SUM_COLUMNS, SUM_LANES)},
-               weight_gradient{vector_of<float>(d_q_weight), q.width, 0, q.blocks},
-               weight_gradient{vector_of<float>(d_k_weight), k.width, q.blocks, k.blocks}, partials, accumulates);
+        matrix<float> k_partials = {partials.data + q.blocks * partials.stride, partials.stride};
+        sum_weight_gradients(device, "qk_norm_backward", accumulates, {vector_of<float>(d_q_weight), partials, q.blocks, q.width}, {vector_of<float>(d_k_weight), k_partials, k.blocks, k.width});
     });
 }
 

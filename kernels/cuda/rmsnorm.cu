@@ -1,26 +1,9 @@
 /* These kernels fuse the residual addition with RMSNorm. A row belongs to the threads of one threadIdx.y, with one pack
  * each up to a width of 8,192, so what a thread reads again after the row's sum is still in the cache. */
-#include "kernels/cuda/packs.cuh"
-
-constexpr int MOST_THREADS = 1024, LEAST_THREADS = 256;
-/* A block of weight_gradient_kernel reads 32-byte runs of many rows. */
-constexpr int WEIGHT_COLUMNS = 8, WEIGHT_LANES = 64;
+#include "kernels/cuda/norm.cuh"
 
 static dim3 block_for(int64_t cols) {
-    int64_t packs = lm_ceil_div(cols, PACK), tiles = lm_ceil_div(packs, MOST_THREADS);
-    unsigned across = (unsigned)lm_ceil_div(lm_ceil_div(packs, tiles), WARP) * WARP;
-    return {across, (unsigned)lm_max(1, LEAST_THREADS / across)};
-}
-
-/* The whole block calls this. Successive calls alternate `buffer`, so that one barrier is enough. */
-static __device__ __forceinline__ float row_sum(float value, int buffer) {
-    __shared__ float warps[2][MOST_THREADS / WARP];
-    unsigned in_row = blockDim.x / WARP, lane = threadIdx.x % WARP;
-    float *own = &warps[buffer][(size_t)threadIdx.y * in_row];
-    value = warp_sum(value);
-    if (lane == 0) own[threadIdx.x / WARP] = value;
-    __syncthreads();
-    return warp_sum(lane < in_row ? own[lane] : 0.0f);
+    return norm_block(lm_max(WARP, lm_ceil_div(cols, PACK)));
 }
 
 template <class T>
@@ -112,22 +95,6 @@ static __global__ void __launch_bounds__(MOST_THREADS)
     store(partials[(int64_t)blockIdx.x * blockDim.y + threadIdx.y] + col, d_weight, own_left);
 }
 
-static __global__ void __launch_bounds__(WEIGHT_COLUMNS *WEIGHT_LANES)
-    weight_gradient_kernel(float *d_weight, matrix<float> partials, int count, int cols, bool adds) {
-    __shared__ float lanes[WEIGHT_LANES][WEIGHT_COLUMNS];
-    int col = (int)(blockIdx.x * WEIGHT_COLUMNS + threadIdx.x);
-    float sum = 0;
-#pragma unroll 8
-    for (int row = (int)threadIdx.y; row < (col < cols ? count : 0); row += WEIGHT_LANES)
-        sum += partials[row][col];
-    lanes[threadIdx.y][threadIdx.x] = sum;
-    __syncthreads();
-    if (threadIdx.y != 0 || col >= cols) return;
-    for (int lane = 1; lane < WEIGHT_LANES; lane++)
-        sum += lanes[lane][threadIdx.x];
-    d_weight[col] = adds ? d_weight[col] + sum : sum;
-}
-
 static void rmsnorm_backward(lm_device *device, const lm_rmsnorm_backward_args *norm) {
     const lm_cuda *cuda = lm_cuda_of(device);
     lm_tensor s = norm->s;
@@ -146,9 +113,7 @@ static void rmsnorm_backward(lm_device *device, const lm_rmsnorm_backward_args *
                matrix_of<T>(norm->d_y), matrix_of<T>(s), vector_of<float>(norm->inv_rms), vector_of<T>(norm->weight),
                s.rows, (int)s.cols, norm->adds_to_d_s);
     });
-    launch(device, "rmsnorm_backward", weight_gradient_kernel,
-           {grid_size(lm_ceil_div(s.cols, WEIGHT_COLUMNS)), dim3(WEIGHT_COLUMNS, WEIGHT_LANES)},
-           vector_of<float>(norm->d_weight), partials, (int)(blocks * block.y), (int)s.cols, norm->adds_to_d_weight);
+    sum_weight_gradients(device, "rmsnorm_backward", norm->adds_to_d_weight, {vector_of<float>(norm->d_weight), partials, (int)(blocks * block.y), (int)s.cols});
 }
 
 void lm_cuda_install_rmsnorm(lm_device *device) {

@@ -71,6 +71,21 @@ def test_attention_is_checked_with_dropout_where_the_run_has_it(small, tmp_path)
     assert_trains(small, tmp_path, fault)
 
 
+def test_attention_is_checked_without_rope_where_a_layer_skips_it(small, tmp_path):
+    fault, saying = "attention_backward_without_rope", "attention (backward) in bfloat16, at head size 10"
+    assert_stops(small, tmp_path, fault, saying, model_config=shaped(tmp_path, model_type="smollm3", no_rope_layers=[0]))
+    assert_trains(small, tmp_path, fault)
+
+
+@pytest.mark.parametrize(
+    ("family", "fault", "operation"),
+    [("qwen3", "no_qk_norm", "qk_norm in bfloat16"), ("olmo2", "no_qk_norm_backward", "qk_norm (backward) in bfloat16")],
+)
+def test_qk_norm_is_checked_where_the_model_has_it(small, tmp_path, family, fault, operation):
+    assert_stops(small, tmp_path, fault, operation, model_config=shaped(tmp_path, model_type=family))
+    assert_trains(small, tmp_path, fault)
+
+
 def test_matmul_is_checked_in_the_run_s_type(small, tmp_path):
     assert_stops(small, tmp_path, "matmul_in_float16", "matmul in float16", dtype="float16")
     assert_trains(small, tmp_path, "matmul_in_float16", dtype="bfloat16")
