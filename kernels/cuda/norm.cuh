@@ -16,7 +16,8 @@ static dim3 norm_block(int64_t packs) {
     return {(unsigned)across, (unsigned)lm_max(1, LEAST_THREADS / across)};
 }
 
-/* The whole block calls this, and a row has whole warps. Successive calls alternate `buffer`, so that one barrier is enough. */
+/* The whole block calls this, and a row has whole warps. Successive calls alternate `buffer`, so that one barrier is
+ * enough. */
 static __device__ __forceinline__ float row_sum(float value, int buffer) {
     __shared__ float warps[2][MOST_THREADS / WARP];
     unsigned in_row = blockDim.x / WARP, lane = threadIdx.x % WARP;

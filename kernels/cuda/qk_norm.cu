@@ -192,7 +192,9 @@ static void qk_norm_backward(lm_device *device, lm_tensor d_qk, lm_tensor d_q_we
                n > 2 ? qk_norm_backward_kernel<T, WIDEST<T>> : qk_norm_backward_kernel<T, 2>,
                {grid_size(q.blocks + k.blocks), block}, q, k, partials);
         matrix<float> k_partials = {partials.data + q.blocks * partials.stride, partials.stride};
-        sum_weight_gradients(device, "qk_norm_backward", accumulates, {vector_of<float>(d_q_weight), partials, q.blocks, q.width}, {vector_of<float>(d_k_weight), k_partials, k.blocks, k.width});
+        sum_weight_gradients(device, "qk_norm_backward", accumulates,
+                             {vector_of<float>(d_q_weight), partials, q.blocks, q.width},
+                             {vector_of<float>(d_k_weight), k_partials, k.blocks, k.width});
     });
 }
 

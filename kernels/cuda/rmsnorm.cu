@@ -113,7 +113,8 @@ static void rmsnorm_backward(lm_device *device, const lm_rmsnorm_backward_args *
                matrix_of<T>(norm->d_y), matrix_of<T>(s), vector_of<float>(norm->inv_rms), vector_of<T>(norm->weight),
                s.rows, (int)s.cols, norm->adds_to_d_s);
     });
-    sum_weight_gradients(device, "rmsnorm_backward", norm->adds_to_d_weight, {vector_of<float>(norm->d_weight), partials, (int)(blocks * block.y), (int)s.cols});
+    sum_weight_gradients(device, "rmsnorm_backward", norm->adds_to_d_weight,
+                         {vector_of<float>(norm->d_weight), partials, (int)(blocks * block.y), (int)s.cols});
 }
 
 void lm_cuda_install_rmsnorm(lm_device *device) {

@@ -73,13 +73,18 @@ def test_attention_is_checked_with_dropout_where_the_run_has_it(small, tmp_path)
 
 def test_attention_is_checked_without_rope_where_a_layer_skips_it(small, tmp_path):
     fault, saying = "attention_backward_without_rope", "attention (backward) in bfloat16, at head size 10"
-    assert_stops(small, tmp_path, fault, saying, model_config=shaped(tmp_path, model_type="smollm3", no_rope_layers=[0]))
+    assert_stops(
+        small, tmp_path, fault, saying, model_config=shaped(tmp_path, model_type="smollm3", no_rope_layers=[0])
+    )
     assert_trains(small, tmp_path, fault)
 
 
 @pytest.mark.parametrize(
     ("family", "fault", "operation"),
-    [("qwen3", "no_qk_norm", "qk_norm in bfloat16"), ("olmo2", "no_qk_norm_backward", "qk_norm (backward) in bfloat16")],
+    [
+        ("qwen3", "no_qk_norm", "qk_norm in bfloat16"),
+        ("olmo2", "no_qk_norm_backward", "qk_norm (backward) in bfloat16"),
+    ],
 )
 def test_qk_norm_is_checked_where_the_model_has_it(small, tmp_path, family, fault, operation):
     assert_stops(small, tmp_path, fault, operation, model_config=shaped(tmp_path, model_type=family))
