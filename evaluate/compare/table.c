@@ -72,7 +72,7 @@ static void write_csv(FILE *out, const lm_comparison *c) {
     }
 }
 
-static const char *const HEADINGS[LM_COLUMNS] = {"Run",    "Method",     "Rate",        "Seeds",    "Trainable",
+static const char *const HEADINGS[LM_COLUMNS] = {"Run",    "Method",     "LR",          "Seeds",    "Trainable",
                                                  "Tokens", "Perplexity", "Peak memory", "Tokens/s", "Device-hours"};
 
 static lm_path known(double value, const char *text) {

@@ -134,7 +134,7 @@ def test_live_runs(tmp_path):
     (tmp_path / "starting").mkdir()
     (row, empty), warnings = compare(done, behind, new, tmp_path / "starting", "--html", tmp_path / "page.html")
     assert figures(row, "perplexity", "eval_update", "progress") == [32, 5, 0.7] and empty["perplexity"] == ""
-    assert len(warnings) == 2 and "starting" in warnings[0] and "update 5 of 10" in warnings[1]
+    assert len(warnings) == 2 and "starting" in warnings[0] and "step 5 of 10" in warnings[1]
     compare(new, "--svg", tmp_path / "empty.svg")
     assert "nothing recorded" in ElementTree.parse(tmp_path / "empty.svg").getroot().itertext()
 
