@@ -9,7 +9,7 @@ from support.comparisons import check_same_bits
 from support.method_checks import check_finite
 from support.methods import LAST_EVENT, METHODS, ONE_PASS, UPDATES, options_of
 from support.programs import run
-from support.rank_faults import Fault, in_update, with_faults
+from support.rank_faults import Fault, in_step, with_faults
 from support.results import checkpoint_arrays
 from support.sampling import in_turn, sample
 from support.small_run import metrics
@@ -39,7 +39,7 @@ def test_a_bad_update_changes_nothing_and_is_counted(small, tmp_path, dtype, spo
     """At a loss scale of 1, fp16 has no lower one to try."""
     options = {"ranks": 2, "dtype": dtype, "loss_scale": 1, "num_training_steps": 5}
     small.train(tmp_path, **options, stop_after=2, status=75)
-    fault = in_update(1, 1, "spoil", unit=1) if spoilt == "gradnorm" else bad_losses(1)[0]
+    fault = in_step(1, 1, "spoil", unit=1) if spoilt == "gradnorm" else bad_losses(1)[0]
     log = small.train(tmp_path, **options, stop_after=3, status=75, prefix=with_faults(fault)).stderr
     assert log.count("skipped (1 in a row") == 1 and ("first not finite in model.layers.1." in log) == (
         spoilt != "loss"
@@ -53,10 +53,10 @@ def test_a_bad_update_changes_nothing_and_is_counted(small, tmp_path, dtype, spo
 def test_only_updates_in_a_row_end_the_run_and_their_count_survives_a_stop(small, tmp_path):
     """Saves wait for an update that goes through, unless the run is stopping."""
     options = {"ranks": 2, "max_bad_updates": 3, "save_every": 3}
-    first = with_faults(*bad_losses(2, 3, 5, 6), in_update(6, 0, "signal", SIGUSR1))
+    first = with_faults(*bad_losses(2, 3, 5, 6), in_step(6, 0, "signal", SIGUSR1))
     small.train(tmp_path, **options, prefix=first, status=75)
     assert saved(tmp_path) == [4, 6] and column(tmp_path, "skipped_updates") == [0, 1, 2, 2, 3, 4]
-    log = small.train(tmp_path, **options, prefix=with_faults(in_update(1, 1, "spoil", unit=2)), status=1).stderr
+    log = small.train(tmp_path, **options, prefix=with_faults(in_step(1, 1, "spoil", unit=2)), status=1).stderr
     (error,) = [line for line in log.splitlines() if "error" in line]
     assert "step 7" in error and "3 such in a row" in error and "model.layers.0." in error
     assert saved(tmp_path) == [4, 6]
@@ -102,7 +102,7 @@ def test_every_method_goes_on_after_a_skip_at_its_event(small, tmp_path, name):
 
 def test_per_layer_updates_skip_what_shows_before_their_first_step(small, tmp_path):
     for per_layer in (False, True):
-        faults = with_faults(in_update(3, 1, "spoil", unit=0))
+        faults = with_faults(in_step(3, 1, "spoil", unit=0))
         small.train(tmp_path / str(per_layer), **ONE_PASS, ranks=2, per_layer=per_layer, prefix=faults)
     assert column(tmp_path / "True", "skipped_updates")[-1] == 1
     check_same_bits(tmp_path / "True", tmp_path / "False")
@@ -112,7 +112,7 @@ def test_a_half_made_per_layer_update_is_not_saved_even_on_a_signal(small, tmp_p
     """No SVD sees the bad gradient: the first would kill its rank."""
     options = ONE_PASS | {"ranks": 2, "per_layer": True, "optimizer": "galore_adamw", "rank": 4, "update_proj_gap": 2}
     small.train(tmp_path, **options, stop_after=2, status=75)
-    faults = [in_update(1, 1, "spoil", unit=1), in_update(1, 0, "signal", SIGUSR1)]
+    faults = [in_step(1, 1, "spoil", unit=1), in_step(1, 0, "signal", SIGUSR1)]
     faults += [Fault(rank, "svd", 1, "signal", SIGKILL) for rank in (0, 1)]
     log = small.train(tmp_path, **options, prefix=with_faults(*faults), status=1).stderr
     assert "model.layers.1." in log and "--per_layer has already changed" in log and saved(tmp_path) == [2]

@@ -9,7 +9,7 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
 from support.programs import ENVIRONMENT, FULL, command, full_only, refused, run
-from support.rank_faults import EVERY, UNNOTICED, Fault, errors, in_update
+from support.rank_faults import EVERY, UNNOTICED, Fault, errors, in_step
 from support.sampling import sample
 from support.small_run import folder_bytes, metrics
 
@@ -35,7 +35,7 @@ def test_a_frozen_rank_ends_the_job_with_status_1_and_the_run_resumes(small, inj
     """Also on three ranks only one speaks."""
     small.train(tmp_path / "sound", ranks=3)
     options = {"ranks": 3, "save_every": 2, "watchdog_timeout": 2}
-    frozen = inject(in_update(3, 1, "signal", SIGSTOP))
+    frozen = inject(in_step(3, 1, "signal", SIGSTOP))
     (error,) = errors(small.train(tmp_path / "run", **options, prefix=frozen, status=1).stderr)
     assert re.search(r"rank 0 on \S+, in step 3: waited for 2.0s in MPI's all-reduce of tensors", error)
     small.train(tmp_path / "run", ranks=3)
@@ -45,19 +45,17 @@ def test_a_frozen_rank_ends_the_job_with_status_1_and_the_run_resumes(small, inj
 @pytest.mark.parametrize(("action", "amount"), sample([("signal", SIGKILL), ("signal", SIGSTOP), ("hang", 0)], every=2))
 def test_the_first_rank_is_frozen_dead_or_stuck(small, inject, tmp_path, action, amount):
     """The other gets SIGTERM, as it would from srun, which might not leave it until the time-out."""
-    fault = in_update(2, 0, action, amount)
+    fault = in_step(2, 0, action, amount)
     saying = r"rank 1 on \S+, in step 2: waited for 1m42s in MPI's all-reduce of tensors.*--watchdog_timeout"
-    faults = [fault, hurrying(fault, 1), in_update(2, 1, "signal", SIGTERM)]
+    faults = [fault, hurrying(fault, 1), in_step(2, 1, "signal", SIGTERM)]
     log = check_ends(small, inject, tmp_path, faults, saying, before=UNNOTICED)
     assert log.count("in step 2: has SIGTERM, but still waits for other ranks in MPI's all-reduce") == 1
 
 
 @full_only
 def test_a_stuck_rank_names_itself(small, inject, tmp_path):
-    fault = in_update(2, 1, "hang")
-    check_ends(
-        small, inject, tmp_path, [hurrying(fault, 1), fault], r"rank 1 on \S+, in step 2: stood still for 1m40s"
-    )
+    fault = in_step(2, 1, "hang")
+    check_ends(small, inject, tmp_path, [hurrying(fault, 1), fault], r"rank 1 on \S+, in step 2: stood still for 1m40s")
 
 
 @pytest.mark.parametrize(
@@ -126,7 +124,7 @@ def state_of(pid):
 def test_a_job_that_is_suspended_for_longer_goes_on(small, inject, tmp_path):
     """Each rank stops itself in the same update."""
     telling = ["sh", "-c", 'echo $$; exec "$@"', "sh"]
-    prefix = inject(in_update(3, EVERY, "signal", SIGSTOP), before=telling)
+    prefix = inject(in_step(3, EVERY, "signal", SIGSTOP), before=telling)
     words = command("lm-train", *small.arguments(tmp_path, {"watchdog_timeout": 2}), ranks=2, prefix=prefix)
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT) as job:
         ranks = [int(job.stdout.readline()) for _ in range(2)]

@@ -8,7 +8,7 @@ from signal import SIGINT, SIGTERM, SIGUSR1
 import pytest
 from support.file_faults import running
 from support.programs import ENVIRONMENT, command, run
-from support.rank_faults import EVERY, Fault, in_update
+from support.rank_faults import EVERY, Fault, in_step
 from support.sampling import sample
 from support.small_run import folder_bytes, metrics
 
@@ -61,8 +61,8 @@ def check_resume(small, save_dir, options, unbroken):
         (Fault(1, "load", 1, "signal", SIGUSR1), 1),
         (Fault(0, "init", 1, "signal", SIGTERM), 1),
         (Fault(1, "data", 1, "signal", SIGINT), 1),
-        (in_update(3, 1, "signal", SIGTERM), 3),
-        (in_update(4, 0, "signal", SIGUSR1), 4),
+        (in_step(3, 1, "signal", SIGTERM), 3),
+        (in_step(4, 0, "signal", SIGUSR1), 4),
         (Fault(1, "sync", 1, "signal", SIGINT), 4),
         (Fault(0, "publish", 1, "signal", SIGTERM), 4),
     ],
@@ -90,7 +90,7 @@ def test_signals_without_end_spoil_neither_the_save_nor_the_exit(small, inject, 
 @pytest.mark.parametrize("update", [2, LAST])
 def test_an_evaluation_gives_way_and_is_made_after_the_resume(small, inject, options, unbroken, tmp_path, update):
     """The first job is signalled before the evaluation, the second within it, and the third while it starts."""
-    assert stop(small, inject, tmp_path, options, in_update(update, 1, "signal", SIGUSR1)) == update
+    assert stop(small, inject, tmp_path, options, in_step(update, 1, "signal", SIGUSR1)) == update
     saved = folder_bytes(tmp_path / f"model_{update}")
     for fault in (Fault(0, "scoring", 1, "signal", SIGTERM), Fault(0, "load", 1, "signal", SIGINT)):
         assert stop(small, inject, tmp_path, options, fault) == update

@@ -32,7 +32,7 @@ class Fault(NamedTuple):
     amount: int = 0
 
 
-def in_update(update, rank, action, amount=0, unit=0):
+def in_step(update, rank, action, amount=0, unit=0):
     """Of a run's first process on several CPU ranks without sharding. Unit 0 is the head, and 1 the last block."""
     return Fault(rank, "gradient", (update - 1) * UNITS + unit + 1, action, amount)
 
