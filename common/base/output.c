@@ -1,5 +1,6 @@
 #include "common/base/output.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -130,6 +131,7 @@ lm_status lm_output_finish(lm_output *out, lm_error *err) {
 }
 
 lm_status lm_output_publish(lm_output *out, lm_error *err) {
+    assert(out->temporary);
     LM_TRY(lm_output_finish(out, err));
     LM_TRY(lm_publish(out->temporary, out->path, err));
     free(out->temporary);
