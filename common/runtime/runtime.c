@@ -82,7 +82,7 @@ lm_status lm_device_open(lm_device *device, const lm_comm *comm, lm_device_optio
     LM_TRY(resolve_dtype(options, module != NULL, err));
     if (module)
         LM_TRY(lm_gpu_open(device, module, comm,
-                           (lm_cuda_options){(lm_dtype)options->dtype, options->tf32, options->card},
+                           (lm_cuda_options){(lm_dtype)options->dtype, options->tf32, options->gpu_index},
                            options->connect_alone, err));
     else
         LM_TRY(lm_agree(comm, open_cpu(device, comm, options, err), err));
@@ -90,8 +90,8 @@ lm_status lm_device_open(lm_device *device, const lm_comm *comm, lm_device_optio
     return lm_device_status(device, err);
 }
 
-lm_status lm_device_outline(lm_device *device, const lm_comm *comm, int planned_ranks, lm_device_options *options,
-                            lm_error *err) {
+lm_status lm_device_describe(lm_device *device, const lm_comm *comm, int planned_ranks, lm_device_options *options,
+                             lm_error *err) {
     bool is_sized = options->device_memory != LM_UNSET;
     bool on_gpu =
         options->device == LM_DEVICE_AUTO ? is_sized || lm_gpu_may_be_present() : options->device == LM_DEVICE_CUDA;

@@ -28,8 +28,8 @@ int64_t lm_solver_eigen_work(lm_device *device, int side);
 int64_t lm_solver_qr_work(lm_device *device, int length, int count);
 
 /* The columns of a[side, side], which is symmetric and finite and is read from its lower triangle, become its
- * eigenvectors, and values[side] its eigenvalues in ascending order. If the solver does not converge, *room.info is not
- * 0 and both are garbage. The host does not read *room.info, since that would be a wait for the device. */
+ * eigenvectors, and values[side] its eigenvalues in ascending order. If the solver does not converge, *w.info is not
+ * 0 and both are garbage. The host does not read *w.info, since that would be a wait for the device. */
 void lm_solver_eigh(lm_device *device, double *a, double *values, int side, lm_solver_workspace w);
 
 /* This describes the first eigendecomposition that did not converge. Until one fails, `info` is 0. */

@@ -1,6 +1,6 @@
-/* Included before every .cu file: what nvcc and kernels/cuda/intrinsics.cuh would supply. */
+/* The build includes this before every .cu file. It supplies what nvcc and kernels/cuda/intrinsics.cuh would. */
 #pragma once
-#pragma GCC system_header /* as nvcc's own are, so that their reserved names draw no warning */
+#pragma GCC system_header /* As in nvcc's own headers, reserved names then draw no warning. */
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>

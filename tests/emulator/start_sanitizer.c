@@ -1,5 +1,6 @@
-/* Preloaded after AddressSanitizer, and linked to start first. Otherwise that starts at the first malloc, which may
- * come from a library's constructor while it holds the locale's lock, and the process hangs at its next use of that. */
+/* This library is preloaded after AddressSanitizer, and linked to start first. The sanitizer would otherwise start at
+ * the first malloc, which may come from a library's constructor while it holds the locale's lock, and the process would
+ * hang at its next use of that lock. */
 
 void __asan_init(void);
 

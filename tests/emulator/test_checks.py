@@ -106,8 +106,8 @@ FAULTS = {
         ("error_left", "cudaErrorMemoryAllocation"),
         ("other_device", "device 1 is current, but this process has used device 0"),
     ],
-    "products": [
-        *[(fault, "no product has types") for fault in ("mixed_inputs", "output_type", "scale_type", "tf32_of_bf16")],
+    "matmuls": [
+        *[(fault, "no matmul has types") for fault in ("mixed_inputs", "output_type", "scale_type", "tf32_of_bf16")],
         ("", "CUBLAS_STATUS_NOT_SUPPORTED", {"capability": "7.5"}),
         ("leading_dimension", "A has 11 rows, 13 columns and leading dimension 10\nCUBLAS_STATUS_INVALID_VALUE"),
         ("shape", "the shapes do not fit"),
@@ -139,7 +139,7 @@ FAULTS = {
         ("no_stream", "the default stream is not emulated"),
         ("leak", "leaked: 1 cuBLAS and cuSOLVER handles"),
     ],
-    "double_products": [
+    "double_gemm": [
         ("late_stream", "without a workspace, set after the stream"),
         ("leading_dimension", "B has 2 rows, 2 columns and leading dimension 1"),
         ("device_scalar", "alpha or beta is a device pointer"),

@@ -100,12 +100,12 @@ def test_a_wasteful_kernel_breaks_the_bounds(small, tmp_path):
 def test_ragged_batches_give_few_shapes_and_each_is_asked_for_once(small, tmp_path):
     options = {"num_training_steps": 8, "total_batch_size": 9, "batch_size": 9, "max_length": 24}
     events = traces.after_start(traced(small, tmp_path, **options))
-    products = [event for event in events if event["event"] == "product"]
-    rows = [e["n"] for e in products if (e["m"], e["k"]) == (VOCABULARY, HIDDEN)]  # of the logits, one matmul a step
+    matmuls = [event for event in events if event["event"] == "matmul"]
+    rows = [e["n"] for e in matmuls if (e["m"], e["k"]) == (VOCABULARY, HIDDEN)]  # of the logits, one matmul a step
     real = update_metrics(tmp_path / "run")[-1]["tokens_seen"] - 8 * 9  # a row's last token is no position
     assert len(rows) == 8 and 1 < len(set(rows)) < 8 and real <= sum(rows) <= real * 17 / 16
     assert all(count % (1 << (count // 16).bit_length() - 1) == 0 for count in rows)
-    sizes = {event[side] for event in products for side in "mnk"}
+    sizes = {event[side] for event in matmuls for side in "mnk"}
     assert sizes <= {*rows, HIDDEN, 3 * HIDDEN, INNER, 2 * INNER, VOCABULARY}
     assert 0 < sum(event["event"] == "heuristic" for event in events) <= 15 * len(set(rows))
 

@@ -38,7 +38,7 @@ def trace(small, tmp_path_factory):
 def second_of_three_steps(events):
     """The steps are told apart by the first kernel that each launches once, which comes before its first matmul."""
     events, indices = traces.after_start(events), defaultdict(list)
-    first_matmul = next(i for i, event in enumerate(events) if event["event"] == "product")
+    first_matmul = next(i for i, event in enumerate(events) if event["event"] == "matmul")
     for i, event in enumerate(events):
         if event["event"] == "launch":
             indices[event["name"]].append(i)
@@ -103,8 +103,8 @@ def test_a_refresh_waits_once_for_a_batch_of_matrices(trace, options):
 
 
 def matmuls_of(events, **sides):
-    products = [e for e in traces.after_start(events) if e["event"] == "product"]
-    return sum(e.get("batch", 1) for e in products if all(e[side] == size for side, size in sides.items()))
+    matmuls = [e for e in traces.after_start(events) if e["event"] == "matmul"]
+    return sum(e.get("batch", 1) for e in matmuls if all(e[side] == size for side, size in sides.items()))
 
 
 @pytest.mark.parametrize(

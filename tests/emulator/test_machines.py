@@ -51,15 +51,15 @@ def test_ranks_see_all_cards_or_one_each(setting):
     assert "passed on 2 x cuda" in run("lm-train", *arguments, ranks=2, prefix=on_each_rank(setting)).stdout
 
 
-@pytest.mark.parametrize(("visible", "number", "card"), [(None, 2, 2), ("2,1", 1, 1), (None, 3, None), ("1", 1, None)])
-def test_a_numbered_card_is_one_of_the_visible_ones(visible, number, card, tmp_path):
+@pytest.mark.parametrize(("visible", "number", "gpu"), [(None, 2, 2), ("2,1", 1, 1), (None, 3, None), ("1", 1, None)])
+def test_a_numbered_gpu_is_one_of_the_visible_ones(visible, number, gpu, tmp_path):
     arguments = ["--self_test", "--self_test_only", "allocate", "--device", f"cuda:{number}"]
     prefix = emulated.prefix(visible=visible, devices=3, trace=tmp_path / "trace")
-    if card is None:
+    if gpu is None:
         refused("lm-train", *arguments, saying=[f"--device cuda:{number}", "CUDA_VISIBLE_DEVICES"], prefix=prefix)
     else:
         run("lm-train", *arguments, prefix=prefix)
-        assert [e["card"] for e in emulated.read_trace(tmp_path / "trace") if e["event"] == "nccl"] == [card]
+        assert [e["gpu"] for e in emulated.read_trace(tmp_path / "trace") if e["event"] == "nccl"] == [gpu]
 
 
 @pytest.mark.parametrize(("setting", "switch_sums"), [("", False), ("NCCL_NVLS_ENABLE=1", True)])

@@ -30,7 +30,7 @@ def self_test(only, **options):
     return Check(("lm-train", "--self_test", "--self_test_only", only, "--dtype", "bfloat16"), **options)
 
 
-TRANSFERS, ALL_REDUCES = self_test("upload and download"), self_test("sums for all", ranks=2)
+COPIES, ALL_REDUCES = self_test("upload and download"), self_test("all-reduce", ranks=2)
 
 # The fault, the check, and what the check then says.
 FAULTS = [
@@ -43,12 +43,12 @@ FAULTS = [
     ("summarize_loses_a_row", self_test("summarize, odd"), DIFFERS),
     ("adam_8bit_loses_a_sign", self_test("adam_8bit, odd"), DIFFERS),
     ("adam_8bit_codes_take_other_draws", self_test("adam_8bit, odd"), DIFFERS),
-    ("staged_bytes_are_reused_in_flight", TRANSFERS, DIFFERS),
-    ("downloads_do_not_wait", TRANSFERS, DIFFERS),
+    ("staged_bytes_are_reused_in_flight", COPIES, DIFFERS),
+    ("downloads_do_not_wait", COPIES, DIFFERS),
     ("collectives_do_not_wait", ALL_REDUCES, STREAM_RACE),
     ("nothing_waits_for_collectives", ALL_REDUCES, STREAM_RACE),
-    ("nothing_waits_for_collectives", self_test("sums for all", streams="early"), STREAM_RACE),
-    ("tickets_end_before_their_transfers", self_test("many tickets", ranks=2), STREAM_RACE),
+    ("nothing_waits_for_collectives", self_test("all-reduce", streams="early"), STREAM_RACE),
+    ("handles_end_before_their_collectives", self_test("many in flight", ranks=2), STREAM_RACE),
     ("ranks_name_different_roots", self_test("by owner", ranks=2), "mismatched collectives"),
     ("streams_leak", self_test("allocate"), "leaked: 2 streams"),
 ]

@@ -43,7 +43,7 @@ def test_an_update_waits_at_most_once_and_allocates_nothing(small, tmp_path, dty
 
 def test_gradients_travel_on_a_second_stream_during_backward(small, tmp_path):
     events = traced(small, tmp_path, 1, ranks=2)
-    computing = {event["stream"] for event in events if event["event"] in ("launch", "product")}
+    computing = {event["stream"] for event in events if event["event"] in ("launch", "matmul")}
     sums = [index for index, event in enumerate(events) if event["event"] == "collective"]
     assert 2 <= len(sums) <= UNITS and not computing & {events[index]["stream"] for index in sums}
     for earlier, later in zip(sums, sums[1:], strict=False):
@@ -72,15 +72,15 @@ def test_tf32_is_used_only_on_request_and_binds_a_resume(small, tmp_path):
     for tf32 in (False, True):
         (folder := tmp_path / str(tf32)).mkdir()
         events = traced(small, folder, 1, dtype="float32", tf32=tf32)
-        assert {event["tf32"] for event in events if event["event"] == "product"} == {tf32}
+        assert {event["tf32"] for event in events if event["event"] == "matmul"} == {tf32}
     options = {"total_batch_size": 5, "max_length": 16, "num_training_steps": 1, "prefix": emulated.prefix()}
     small.refuse(folder / "run-1", saying=["--tf32 true"], **options)
 
 
-def test_products_have_whole_cache_lines_in_the_padded_widths(small, tmp_path):
+def test_matmuls_have_whole_cache_lines_in_the_padded_widths(small, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"hidden_size": 64, "num_attention_heads": 2}))
     events = traced(small, tmp_path, 1, model_config=tmp_path / "config.json")
-    assert {stride % 64 for event in events if event["event"] == "product" for stride in event["leading"]} == {0}
+    assert {stride % 64 for event in events if event["event"] == "matmul" for stride in event["leading"]} == {0}
 
 
 def test_auto_takes_the_card_in_bf16_and_gives_no_mfu_for_an_unknown_one(small, tmp_path):

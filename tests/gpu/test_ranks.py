@@ -6,7 +6,7 @@ from support.methods import options_of, two_rows
 from support.programs import run
 
 
-@on_targets("only", ["exchange" if EMULATED else "every check"], sample=["exchange"])
+@on_targets("only", ["collectives" if EMULATED else "every check"], sample=["collectives"])
 def test_the_self_test_passes(target, only):
     choice = ["--self_test_only", only] if EMULATED else []
     result = run("lm-train", "--self_test", "--device", "cuda", *choice, ranks=2, prefix=target.prefix(2))

@@ -1,6 +1,6 @@
 """Cuts the emulator's trace of lm-train into steps, with no knowledge of any kernel's name."""
 
-LAUNCHES = ("launch", "product", "copy", "fill")  # each of these events costs the host one launch
+LAUNCHES = ("launch", "matmul", "copy", "fill")  # each of these events costs the host one launch
 
 
 def startup_check(events):
@@ -24,7 +24,7 @@ def steps(events):
         parts[-1].append(event)
         if event["event"] == "wait":
             parts.append([])
-    return [part for part in parts if any(event["event"] == "product" for event in part)][1:]
+    return [part for part in parts if any(event["event"] == "matmul" for event in part)][1:]
 
 
 def launches(events):

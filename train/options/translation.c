@@ -234,7 +234,7 @@ static void choose_card(lm_device_options *options, const lm_command *command, i
     const char *device = lm_command_written(command, "device");
     const char *colon = device ? strchr(device, ':') : NULL;
     if (!colon) return;
-    options->card = (int)strtol(colon + 1, NULL, 10);
+    options->gpu_index = (int)strtol(colon + 1, NULL, 10);
     if (world_size > 1) lm_log("--device %s names one card, but each rank takes its own", device);
 }
 

@@ -157,7 +157,7 @@ static lm_status print_forecast(lm_train_options *o, const lm_start *start, lm_t
                                 const lm_comm *comm, lm_error *err) {
     lm_model_config config = {0};
     forecast f;
-    LM_TRY(lm_device_outline(device, comm, (int)o->ranks, &o->device, err));
+    LM_TRY(lm_device_describe(device, comm, (int)o->ranks, &o->device, err));
     /* --vocab_size 0 takes the tokenizer's length, which is the one size that needs the data. */
     if (o->sizes.vocab_size == 0 && o->data_path) LM_TRY(lm_corpus_open(&data->corpus, o->data_path, err));
     LM_TRY(lm_data_choose_tokenizer(data, o, start, err));

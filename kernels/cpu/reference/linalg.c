@@ -144,7 +144,7 @@ static void store_with_signs(lm_tensor out, lm_tensor vectors, bool columns) {
     store(out, vectors, columns);
 }
 
-/* For a wide x = u s v^T, the rotations that turn its rows into s v^T are u^T. */
+/* For a wide x = u s v^T, the rotations that take its rows to s v^T are u^T. */
 static void singular_vectors(lm_device *device, const lm_svd_job *jobs, int64_t count, lm_tensor workspace) {
     (void)device;
     for (const lm_svd_job *job = jobs; job < jobs + count; job++) {

@@ -1,4 +1,4 @@
-/* What a kernel and the host may touch, and the limits on a launch. */
+/* These cases cover what a kernel and the host may touch, and the limits on a launch. */
 #include "tests/emulator/cases/cases.h"
 
 struct view {
@@ -31,7 +31,7 @@ static __global__ void far_kernel(float *x, int row, int64_t stride, bool narrow
     x[narrow ? (int32_t)(row * stride) : row * stride] = x[0] + 1;
 }
 
-/* 12 GiB that cost nothing, before and after they are zeroed. */
+/* These 12 GiB cost nothing, before and after they are zeroed. */
 static test_case far_rows("far_rows", [] {
     constexpr int64_t STRIDE = 1 << 30;
     stream s;
@@ -99,7 +99,7 @@ template <int BYTES> struct ballast { char bytes[BYTES]; };
 
 template <int BYTES> static __global__ void heavy_kernel(int, ballast<BYTES>) {}
 
-/* The emulated card lets a block opt in to 99 KiB. */
+/* The emulated GPU lets a block opt in to 99 KiB. */
 static test_case limits("limits", [] {
     stream s;
     s.launch(unbounded_kernel, has_fault("empty_grid") ? 0 : 1, dim3(32, has_fault("threads") ? 33 : 32), 0);

@@ -1,5 +1,5 @@
-/* Small programs that show each of the emulator's checks at work. A case is right as it stands, and goes wrong in one
- * way when it is given the name of a fault. test_checks.py lists what the emulator must then say. */
+/* The cases are small programs that show each of the emulator's checks at work. A case is right as it stands, and goes
+ * wrong in one way when it is given the name of a fault. test_checks.py lists what the emulator must then say. */
 #pragma once
 
 #include <cstdio>
@@ -64,7 +64,7 @@ template <class T> struct device_array {
     }
 };
 
-/* value(0), value(1), ... */
+/* This returns value(0), value(1) and so on. */
 template <class T, class Function> std::vector<T> tabulate(int count, Function value) {
     std::vector<T> values(count);
     for (int i = 0; i < count; i++)

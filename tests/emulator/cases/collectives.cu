@@ -1,4 +1,4 @@
-/* NCCL, between this process and a child. */
+/* These cases run NCCL between this process and a child. */
 #include <nccl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -7,7 +7,7 @@
 
 #include "tests/emulator/cases/cases.h"
 
-constexpr int COUNT = 70001; /* more than one of the stand-in's chunks */
+constexpr int COUNT = 70001; /* This spans more than one of the stand-in's chunks. */
 
 static void succeed(ncclResult_t result) {
     expect(result == ncclSuccess, ncclGetErrorString(result));
@@ -49,7 +49,7 @@ static void sum_two_parts(ncclComm_t comm, int rank) {
 
 static test_case all_reduce("all_reduce", [] { on_two_ranks(sum_two_parts); });
 
-/* Rank 1 gets a sum in the first part, and gives the second, which it reads meanwhile. */
+/* The first part is reduced to rank 1, which broadcasts the second part and reads it meanwhile. */
 static void reduce_and_broadcast(ncclComm_t comm, int rank) {
     stream s, other;
     device_array<float> x(s, tabulate<float>(2 * COUNT, [&](int i) { return i * (rank + 1); }));
@@ -74,7 +74,7 @@ static void reduce_and_broadcast(ncclComm_t comm, int rank) {
 
 static test_case rooted("rooted", [] { on_two_ranks(reduce_and_broadcast); });
 
-/* One bad call, and nothing of its group runs. */
+/* After one bad call, nothing of its group runs. */
 static test_case spoilt_group("spoilt_group", [] {
     on_two_ranks([](ncclComm_t comm, int rank) {
         stream s;
@@ -107,7 +107,7 @@ static test_case lost_rank("lost_rank", [] {
     ncclUniqueId id;
     ncclComm_t comm;
     succeed(ncclGetUniqueId(&id));
-    signal(SIGCHLD, SIG_IGN); /* so that the child does not linger */
+    signal(SIGCHLD, SIG_IGN); /* The child then does not linger as a zombie. */
     int rank = fork() == 0;
     succeed(cudaSetDevice(rank));
     succeed(ncclCommInitRank(&comm, 2, id, rank));

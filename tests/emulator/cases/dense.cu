@@ -1,4 +1,4 @@
-/* cuSOLVER and cuBLAS. */
+/* These cases cover cuSOLVER and cuBLAS. */
 #include <cublas_v2.h>
 #include <cusolverDn.h>
 
@@ -16,7 +16,7 @@ static void expect_near(double got, double wanted) {
     expect(fabs(got - wanted) < 1e-14);
 }
 
-/* The lower triangle of [2 1; 1 2], whose lowest eigenvalue is 1, with the vector (1, -1). */
+/* The input is the lower triangle of [2 1; 1 2], whose lowest eigenvalue is 1, with the vector (1, -1). */
 static void check_eigenvector(const stream &s, cusolverDnHandle_t handle) {
     device_array<double> a(s, {2, has_fault("not_a_number") ? NAN : 1, NAN, 2}), values(2 - has_fault("short_values"));
     device_array<int> info(2);
@@ -61,7 +61,7 @@ static test_case solver("solver", [] {
 });
 
 /* r^-1 (r b^T) is b^T. */
-static test_case double_products("double_products", [] {
+static test_case double_gemm("double_gemm", [] {
     stream s;
     device_array<double> r(s, {2, 0, 3, 4}), b(s, {5, 6, 7, 8}), c(4), workspace(32);
     const double one = 1, zero = 0;

@@ -1,4 +1,4 @@
-/* The twins of the inline PTX. */
+/* These cases cover the emulation of the inline PTX. */
 #include "tests/emulator/cases/cases.h"
 
 struct copy_faults {
@@ -6,7 +6,7 @@ struct copy_faults {
     int target_shift, source_shift;
 };
 
-/* Two groups of 256 numbers, of which the last four are absent. */
+/* This copies two groups of 256 numbers, of which the last four are absent. */
 static __global__ void staged_kernel(float *to, const float *from, copy_faults faults) {
     float *stage = faults.to_global ? to : static_cast<float *>(dynamic_shared());
     int own = 4 * (int)threadIdx.x, other = 255 - own;
@@ -72,8 +72,8 @@ static test_case matrix_loads("matrix_loads", [] {
     expect(got[8 * 31 + 3] == 0x03770376 && got[8 * 28 + 4 + 2] == 0x02170207);
 });
 
-/* Element by element, in the terms of the PTX manual's section on fragments for mma.m16n8k16. */
-template <class T> static __global__ void product_kernel(float *c, const T *a, const T *b) {
+/* This goes element by element, in the terms of the PTX manual's section on fragments for mma.m16n8k16. */
+template <class T> static __global__ void mma_kernel(float *c, const T *a, const T *b) {
     int group = (int)threadIdx.x >> 2, in_group = (int)threadIdx.x % 4;
     T a_elements[8], b_elements[4];
     float sums[4], *c_elements[4];
@@ -95,14 +95,14 @@ template <class T> static __global__ void product_kernel(float *c, const T *a, c
 }
 
 /* Every sum is exact. In fp16, a is subnormal. */
-template <class T> static void check_product() {
+template <class T> static void check_mma() {
     stream s;
     auto a = tabulate<T>(256, [](int i) { return 0x1p-22f * (float)(i * i % 37 - 18); });
     auto b = tabulate<T>(128, [](int i) { return (float)(i * i % 41 - 20); });
     auto wanted = tabulate<float>(128, [](int i) { return 0x1p-22f * (float)i; });
     device_array<T> left(s, a), right(s, b);
     device_array<float> c(s, wanted);
-    s.launch(product_kernel<T>, 1, 32, 0, c.data, left.data, right.data);
+    s.launch(mma_kernel<T>, 1, 32, 0, c.data, left.data, right.data);
     for (int i = 0; i < 128; i++)
         for (int k = 0; k < 16; k++)
             wanted[i] += (float)a[i / 8 * 16 + k] * (float)b[k * 8 + i % 8];
@@ -110,6 +110,6 @@ template <class T> static void check_product() {
 }
 
 static test_case tensor_cores("tensor_cores", [] {
-    check_product<__nv_bfloat16>();
-    check_product<__half>();
+    check_mma<__nv_bfloat16>();
+    check_mma<__half>();
 });

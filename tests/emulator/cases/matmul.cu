@@ -1,4 +1,4 @@
-/* cuBLASLt. */
+/* These cases cover cuBLASLt. */
 #include <cublasLt.h>
 
 #include "tests/emulator/cases/cases.h"
@@ -84,7 +84,7 @@ static std::vector<Out> multiply(request r, std::vector<In> a, const std::vector
 }
 
 /* Sums of small integers are exact in fp32, and are rounded once. */
-template <class In, class Out> static void check_product(request r) {
+template <class In, class Out> static void check_matmul(request r) {
     auto a = tabulate<In>(STORED, [](int i) { return (float)(i * i % 37 - 18); });
     auto b = tabulate<In>(STORED, [](int i) { return (float)(i * i % 41 - 20); });
     auto c = tabulate<Out>(STORED, [&](int i) { return r.beta == 0 ? NAN : (float)i; });
@@ -101,11 +101,11 @@ template <class In, class Out> static void check_product(request r) {
         expect((float)got[i] == (float)c[i] || (isnan((float)got[i]) && isnan((float)c[i])));
 }
 
-static test_case products("products", [] {
-    check_product<__nv_bfloat16, __nv_bfloat16>({false, false, 0});
-    check_product<__nv_bfloat16, float>({true, false, 1});
-    check_product<__half, __half>({false, true, 0.5f});
-    check_product<float, float>({true, true, 0});
+static test_case matmuls("matmuls", [] {
+    check_matmul<__nv_bfloat16, __nv_bfloat16>({false, false, 0});
+    check_matmul<__nv_bfloat16, float>({true, false, 1});
+    check_matmul<__half, __half>({false, true, 0.5f});
+    check_matmul<float, float>({true, true, 0});
 });
 
 static test_case tf32("tf32", [] {

@@ -1,4 +1,4 @@
-/* Streams, events, copies, errors and devices. */
+/* These cases cover streams, events, copies, errors and devices. */
 #include "tests/emulator/cases/cases.h"
 
 static __global__ void double_kernel(int *x) {
@@ -87,7 +87,7 @@ static test_case full_memory("full_memory", [] {
     s.launch(double_kernel, 1, 1, 0, x.data);
 });
 
-/* Prints what three launches, a wait, and a later call give. */
+/* This prints what three launches, a wait, and a later call return. */
 static test_case launches("launches", [] {
     cudaStream_t s;
     int *x;

@@ -1,4 +1,4 @@
-/* Barriers, warp operations, races and the order of threads. */
+/* These cases cover barriers, warp operations, races and the order of threads. */
 #include "tests/emulator/cases/cases.h"
 
 constexpr unsigned ALL = 0xffffffff;
@@ -7,7 +7,7 @@ struct barrier_faults {
     bool no_first, no_second, early_exit, two_barriers, unwritten;
 };
 
-/* Reverses a block's numbers twice, through one shared array. */
+/* This reverses a block's numbers twice, through one shared array. */
 static __global__ void mirror_kernel(int *x, barrier_faults faults) {
     __shared__ int held[64];
     int own = (int)threadIdx.x, value = x[blockIdx.x * 64 + own];

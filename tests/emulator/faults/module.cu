@@ -20,10 +20,10 @@ fault::fault(const char *name, void (*plant)(lm_device *)) {
     faults()[name] = plant;
 }
 
-static const char *open_with_fault(lm_device *device, lm_cuda_uuid *card, const lm_comm *comm,
+static const char *open_with_fault(lm_device *device, lm_cuda_uuid *uuid, const lm_comm *comm,
                                    lm_cuda_options options) {
     const char *name = getenv("LMSUITE_FAULT"), *rank = getenv("LMSUITE_FAULT_RANK");
-    if (const char *problem = lm_real_cuda_exports.open(device, card, comm, options)) return problem;
+    if (const char *problem = lm_real_cuda_exports.open(device, uuid, comm, options)) return problem;
     if (!name) return nullptr;
     if (!faults().count(name)) return "LMSUITE_FAULT names no fault";
     real = *device;

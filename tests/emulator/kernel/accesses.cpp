@@ -13,7 +13,7 @@ namespace emulator {
 
 constexpr size_t DYNAMIC_ALIGNMENT = 16, DYNAMIC_MARGIN = 1 << 20;
 
-/* The block's part lies in the middle, so that an overrun to either side is known for one. */
+/* The block's dynamic shared memory lies in the middle, so that an overrun to either side is recognised. */
 alignas(2 * DYNAMIC_ALIGNMENT) static char dynamic_space[2 * DYNAMIC_MARGIN];
 
 static const kernel_facts *running;
@@ -39,7 +39,7 @@ void poison_shared_memory() {
         memset(variable.begin, 0xff, variable.bytes);
 }
 
-/* The shared variable or the allocation that holds the whole access; else an empty region. */
+/* This returns the shared variable or the allocation that holds the whole access, or else an empty region. */
 static region owner_of(const char *address, size_t bytes) {
     if (dynamic.holds(address, bytes)) return dynamic;
     for (const region &variable : running->shared)
@@ -61,7 +61,7 @@ static bool check_owned_access(const char *address, size_t bytes, bool write) {
     return true;
 }
 
-/* The page of an access that is known to be in bounds, or null. */
+/* This returns the page of an access that is known to be in bounds, or null. */
 static inline page *known_page(const char *address, size_t bytes) {
     page *p = recent_page(address);
     return p && p->valid.holds(address, bytes) ? p : nullptr;

@@ -1,5 +1,5 @@
-/* Where a kernel may read and write. AddressSanitizer calls a function before each access, and the linker sends those
- * calls through here. */
+/* These functions check where a kernel reads and writes. AddressSanitizer calls a function before each access, and the
+ * linker sends those calls through here. */
 #pragma once
 
 #include "tests/emulator/kernel/symbols.h"
@@ -7,15 +7,15 @@
 
 namespace emulator {
 
-/* Around a launch. `touched`, unless null, gets the device memory that it used. */
+/* These two go around a launch. `touched`, unless null, gets the device memory that the launch used. */
 void begin_accesses(const kernel_facts &kernel, size_t dynamic_shared_bytes, const void *arguments,
                     size_t argument_bytes);
 void end_accesses(footprint *touched);
 
-/* Before each block. */
+/* This runs before each block. */
 void poison_shared_memory();
 
-/* For an instruction with one address space, whose address must be aligned to `bytes`. */
+/* These check an instruction that has one address space, and whose address must be aligned to `bytes`. */
 void check_shared_access(const char *instruction, const void *address, size_t bytes, bool write);
 void check_global_read(const char *instruction, const void *address, size_t bytes);
 

@@ -1,4 +1,4 @@
-/* CUDA's mathematical and integer functions that the C library lacks. */
+/* This file has those of CUDA's mathematical and integer functions that the C library lacks. */
 #pragma once
 
 #include <math.h>
@@ -53,7 +53,7 @@ static inline void sincospif(float x, float *sine, float *cosine) {
     *cosine = cospif(x);
 }
 
-/* As documented, 0 for a finite x over 2^126 < |y| < 2^128. */
+/* As CUDA documents, the result is 0 for a finite x if 2^126 < |y| < 2^128. */
 static inline float __fdividef(float x, float y) {
     return fabsf(y) > 0x1p126f ? x * 0 : x / y;
 }

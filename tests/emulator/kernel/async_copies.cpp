@@ -1,4 +1,4 @@
-/* cp.async. The target is NaN from the start of a copy until the wait that covers it. */
+/* This file emulates cp.async. The target is NaN from the start of a copy until the wait that covers it. */
 #include <array>
 #include <vector>
 
@@ -13,7 +13,7 @@ namespace {
 
 struct pending_copy {
     void *shared;
-    const void *global; /* null for zeros */
+    const void *global; /* This is null if the copy writes zeros. */
     int bytes;
     int64_t group;
 };

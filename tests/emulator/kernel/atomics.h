@@ -1,4 +1,5 @@
-/* Atomics on integers, out of the race check's sight. Those on floats are left out: their sums have no fixed order. */
+/* The race check does not see these atomics on integers. Those on floats are left out, since their sums have no fixed
+ * order. */
 #pragma once
 
 #include <type_traits>

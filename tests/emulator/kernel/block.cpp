@@ -19,7 +19,7 @@ block_progress progress;
 namespace {
 
 struct thread_state {
-    fiber *runner; /* null until it starts, and again once it has exited */
+    fiber *runner; /* This is null until the thread starts, and again once it has exited. */
     uint3 index;
     const warp_operation *operation;
     unsigned mask;
@@ -45,17 +45,17 @@ static source_line barrier_line;
 static fiber host, fibers[MAX_FIBERS], *idle_fibers[MAX_FIBERS];
 static int fibers_made, idle_count;
 
-static std::string place() {
+static std::string location() {
     return format("%s, block (%u, %u, %u), thread (%u, %u, %u)", running_kernel->name.c_str(), blockIdx.x, blockIdx.y,
                   blockIdx.z, threadIdx.x, threadIdx.y, threadIdx.z);
 }
 
 void fail_in_kernel(const std::string &what) {
-    fail("%s: %s", place().c_str(), what.c_str());
+    fail("%s: %s", location().c_str(), what.c_str());
 }
 
 static void say_where_a_sanitizer_stopped() {
-    if (running_kernel) say("stopped in " + place());
+    if (running_kernel) say("stopped in " + location());
 }
 
 static std::string text_of(source_line where) {
@@ -98,7 +98,7 @@ static fiber *idle_fiber() {
     return &fibers[fibers_made++];
 }
 
-/* Gives the next thread its turn, or goes back to the host when all have exited. */
+/* This switches to the next thread, or goes back to the host when all have exited. */
 static void pass_on(fiber &from) {
     fiber *to = &host;
     if (ready_warps) {
@@ -110,7 +110,7 @@ static void pass_on(fiber &from) {
             progress.warp_began = progress.round_began;
         }
         progress.thread = w * LANES + lane;
-        progress.turn = progress.round_began + 1 + lane;
+        progress.timeslice = progress.round_began + 1 + lane;
         thread_state &next = threads[progress.thread];
         threadIdx = next.index;
         if (!next.runner) next.runner = idle_fiber();
@@ -121,7 +121,8 @@ static void pass_on(fiber &from) {
     if (to != &from) switch_fiber(from, *to);
 }
 
-/* A fiber whose thread has exited is the first to be used again, so a kernel without meetings never switches. */
+/* A fiber whose thread has exited is the first to be used again, so a kernel without barriers or warp operations never
+ * switches. */
 static void serve_threads() {
     for (;;) {
         running_call->run();

@@ -1,4 +1,5 @@
-/* The threads of one block. Each warp runs as far as it can before the next has a turn, and so does each lane. */
+/* The scheduler runs the threads of one block. Each warp runs as far as it can before the next starts, and so does each
+ * lane. */
 #pragma once
 
 #include <cstdint>
@@ -16,28 +17,29 @@ constexpr unsigned MAX_THREADS = 1024;
 constexpr int LANES = 32;
 constexpr unsigned WHOLE_WARP = 0xffffffff;
 
-/* A turn is one thread's run from one __syncwarp or __syncthreads to the next. Turns are numbered through a launch, in
- * rounds of LANES for each warp, and 0 is never. */
+/* A timeslice is one thread's run from one __syncwarp or __syncthreads to the next. Timeslices are numbered through a
+ * launch, in rounds of LANES for each warp, and 0 means never. */
 struct block_progress {
     int thread;
-    uint32_t turn;
-    uint32_t block_began, last_barrier, warp_began, round_began; /* the last turn before each */
+    uint32_t timeslice;
+    /* These are the last timeslices before each of those events. */
+    uint32_t block_began, last_barrier, warp_began, round_began;
 };
 
 extern block_progress progress;
 
-/* All that the running warp has done comes before all that it does next. */
+/* After this call, all that the running warp has done is ordered before all that it does next. */
 void begin_round();
 
 void run_block(const kernel_facts &kernel, const kernel_call &call);
 
-/* Fails, naming the kernel, the block and the running thread. */
+/* This fails with a message that names the kernel, the block and the running thread. */
 [[noreturn]] void fail_in_kernel(const std::string &what);
 
 struct warp_operation {
     const char *name;
-    bool aligned; /* all lanes must come from the same line */
-    /* Called once, when the last lane in `mask` has come, with the operands of each. */
+    bool aligned; /* All lanes must come from the same source line. */
+    /* This is called once, when the last lane in `mask` has arrived, with the operands of each lane. */
     void (*complete)(void *const (&operands)[LANES], unsigned mask);
 };
 

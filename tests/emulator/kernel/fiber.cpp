@@ -32,10 +32,10 @@ void prepare_fiber(fiber &which, int index, void (*entry)()) {
     which.context.uc_stack = {bottom, 0, (size_t)(top - bottom)};
     which.context.uc_link = nullptr;
     makecontext(&which.context, entry, 0);
-    which.context.uc_stack = {}; /* or AddressSanitizer clears the stack's red zones at every switch */
+    which.context.uc_stack = {}; /* AddressSanitizer would otherwise clear the red zones at every switch. */
 }
 
-/* Not swapcontext, which AddressSanitizer warns of. */
+/* This avoids swapcontext, which AddressSanitizer warns of. */
 void switch_fiber(fiber &from, fiber &to) {
     volatile bool resumed = false;
     getcontext(&from.context);
@@ -51,7 +51,7 @@ constexpr int KEPT_REGISTERS = 6;
 
 void prepare_fiber(fiber &which, int index, void (*entry)()) {
     void **top = reinterpret_cast<void **>(stack_top(index));
-    top[-1] = nullptr; /* where `entry` would return to, which ends a stack trace */
+    top[-1] = nullptr; /* `entry` would return to this address, which ends a stack trace. */
     top[-2] = reinterpret_cast<void *>(entry);
     which.stack_pointer = top - 2 - KEPT_REGISTERS;
 }

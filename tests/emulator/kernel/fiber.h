@@ -1,4 +1,4 @@
-/* Stacks, and switching between them. */
+/* A fiber is a stack on which one emulated thread runs. */
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-/* The limits on a launch, and the loop over its blocks. */
+/* This file checks the limits on a launch, and loops over its blocks. */
 #include "tests/emulator/kernel/launch.h"
 
 #include <algorithm>
@@ -19,7 +19,7 @@ namespace emulator {
 
 constexpr size_t SHARED_BYTES_UNASKED = 48 << 10;
 constexpr size_t PARAMETER_BYTES = CUDART_VERSION >= 12010 ? 32764 : 4096;
-constexpr int OLDEST_MAJOR = 8; /* that the module has code for */
+constexpr int OLDEST_MAJOR = 8; /* The module has no code for older GPUs. */
 
 using opted_in_bytes = std::map<const kernel_facts *, size_t>;
 

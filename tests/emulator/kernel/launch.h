@@ -1,4 +1,4 @@
-/* A launch, as a .cu file sees it. */
+/* A .cu file launches its kernels through this header. */
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -16,10 +16,10 @@ namespace emulator {
 
 struct kernel_parameter {
     size_t bytes, alignment;
-    const void *pointer; /* its value, if it is one */
+    const void *pointer; /* This is the argument's value if that is a pointer. */
 };
 
-/* A kernel with its arguments. */
+/* A kernel_call binds a kernel to its arguments. */
 struct kernel_call {
     virtual ~kernel_call() = default;
     virtual void run() const = 0;

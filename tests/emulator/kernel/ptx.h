@@ -1,4 +1,4 @@
-/* The twins of the inline PTX in kernels/cuda/intrinsics.cuh. */
+/* These functions emulate the inline PTX in kernels/cuda/intrinsics.cuh. */
 #pragma once
 
 #include <cuda_bf16.h>

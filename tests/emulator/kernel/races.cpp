@@ -35,11 +35,12 @@ static bool was_changed_by_its_reader(const page &p, size_t index) {
     return p.cells[index].read && !same_bytes<CELL_BYTES>(p.seen + index, p.begin + index * CELL_BYTES);
 }
 
-static void check_order(const page &p, size_t index, bool write, uint32_t earlier_turn, const char *earlier_access) {
-    if (!is_unordered(earlier_turn, p.shared)) return;
-    const char *rival = earlier_turn <= progress.block_began  ? "another block"
-                        : earlier_turn <= progress.warp_began ? "another warp, with no __syncthreads since,"
-                                                              : "another lane, with no __syncwarp since,";
+static void check_order(const page &p, size_t index, bool write, uint32_t earlier_timeslice,
+                        const char *earlier_access) {
+    if (!is_unordered(earlier_timeslice, p.shared)) return;
+    const char *rival = earlier_timeslice <= progress.block_began  ? "another block"
+                        : earlier_timeslice <= progress.warp_began ? "another warp, with no __syncthreads since,"
+                                                                   : "another lane, with no __syncwarp since,";
     fail_in_kernel(format("race in %s memory: it %s %p, which %s has %s", p.shared ? "shared" : "global",
                           write ? "writes" : "reads", p.begin + index * CELL_BYTES, rival, earlier_access));
 }
@@ -52,9 +53,9 @@ void note_cells(page &p, const char *address, size_t bytes, bool write) {
         check_order(p, i, write, c.written, "written");
         if (write) {
             check_order(p, i, write, c.read, "read");
-            c = {progress.turn, 0};
+            c = {progress.timeslice, 0};
         } else if (!is_unordered(c.read, p.shared)) {
-            c.read = progress.turn;
+            c.read = progress.timeslice;
             __builtin_memcpy(p.seen + i, p.begin + i * CELL_BYTES, CELL_BYTES);
         }
     }

@@ -1,5 +1,5 @@
-/* Races within a launch: two threads use the same two bytes, one of them writes, and nothing orders them. __syncthreads
- * orders a block and __syncwarp a warp. Shuffles and votes do not, and nothing orders two blocks. */
+/* A race within a launch means that two threads use the same two bytes, one of them writes, and nothing orders them.
+ * __syncthreads orders a block and __syncwarp a warp. Shuffles and votes do not, and nothing orders two blocks. */
 #pragma once
 
 #include "tests/emulator/kernel/block.h"
@@ -11,7 +11,8 @@ namespace emulator {
 
 constexpr size_t CELL_BYTES = 2, PAGE_BYTES = 1024, PAGE_CELLS = PAGE_BYTES / CELL_BYTES;
 
-/* The turns of the last write and of one read since: of several unordered reads, the first. 0 for never. */
+/* A cell has the timeslices of the last write and of one read since then, which is the first of several unordered
+ * reads. 0 means never. */
 struct cell {
     uint32_t written, read;
 };
@@ -20,13 +21,13 @@ struct cell {
  * by the next access, its reader was also a writer. */
 struct page {
     const char *begin;
-    region valid; /* its part of the allocation or variable that was used last */
+    region valid; /* This is the page's part of the allocation or variable that was used last. */
     bool shared;
     cell cells[PAGE_CELLS];
     uint16_t seen[PAGE_CELLS];
 };
 
-/* Not memcmp, which the sanitizer takes over. */
+/* This avoids memcmp, which the sanitizer intercepts. */
 template <size_t BYTES> inline bool same_bytes(const void *a, const void *b) {
     uint64_t left[2] = {}, right[2] = {};
     static_assert(BYTES <= sizeof left);
@@ -35,9 +36,9 @@ template <size_t BYTES> inline bool same_bytes(const void *a, const void *b) {
     return left[0] == right[0] && left[1] == right[1];
 }
 
-/* Of this launch. `owner` holds the address. */
+/* This returns this launch's page for the address, which lies in `owner`. */
 page &page_at(const char *address, region owner, bool shared);
-/* After a launch. `touched`, unless null, gets the accesses to global memory. */
+/* This runs after a launch. `touched`, unless null, gets the accesses to global memory. */
 void forget_pages(footprint *touched);
 
 extern page *recent_pages[256];
@@ -48,16 +49,16 @@ inline page *&recent_page(const char *address) {
 }
 
 /* Shared memory is new in each block, so there an access by an earlier block does not count. */
-inline bool is_unordered(uint32_t turn, bool shared) {
-    if (turn <= progress.block_began) return turn && !shared;
-    if (turn <= progress.last_barrier) return false;
-    return turn <= progress.warp_began || (turn > progress.round_began && turn != progress.turn);
+inline bool is_unordered(uint32_t timeslice, bool shared) {
+    if (timeslice <= progress.block_began) return timeslice && !shared;
+    if (timeslice <= progress.last_barrier) return false;
+    return timeslice <= progress.warp_began || (timeslice > progress.round_began && timeslice != progress.timeslice);
 }
 
-/* Just before the running thread makes an access within the page. */
+/* This runs just before the running thread makes an access within the page. */
 void note_cells(page &p, const char *address, size_t bytes, bool write);
 
-/* The same, and faster where the cells have one history and there is no race. */
+/* This is note_cells with a fast path for cells that have one history and no race. */
 template <size_t BYTES, bool WRITE>
 __attribute__((always_inline)) inline void note_access(page &p, const char *address) {
     constexpr size_t COUNT = BYTES / CELL_BYTES;
@@ -71,7 +72,7 @@ __attribute__((always_inline)) inline void note_access(page &p, const char *addr
     if (!is_plain || is_unordered(first.written, p.shared) || (WRITE && has_rival)) {
         note_cells(p, address, BYTES, WRITE);
     } else if (!has_rival) {
-        cell now = WRITE ? cell{progress.turn, 0} : cell{first.written, progress.turn};
+        cell now = WRITE ? cell{progress.timeslice, 0} : cell{first.written, progress.timeslice};
         for (size_t i = 0; i < COUNT; i++)
             __builtin_memcpy(cells + i, &now, sizeof now);
         if (!WRITE) __builtin_memcpy(p.seen + index, address, BYTES);

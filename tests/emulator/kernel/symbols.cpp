@@ -16,7 +16,7 @@
 
 #include "tests/emulator/machine/report.h"
 
-/* From the linker. */
+/* The linker defines these. */
 #pragma GCC visibility push(hidden)
 extern "C" char __ehdr_start[], _end[];
 #pragma GCC visibility pop
@@ -30,8 +30,8 @@ constexpr int NO_OP_BYTES = 4;
 #endif
 
 struct shared_variable {
-    std::string_view owner; /* the function's mangled name after _Z, then E and the variable's own */
-    region place;
+    std::string_view owner; /* This is the function's mangled name after _Z, then E and the variable's own. */
+    region extent;
 };
 
 struct symbol_table {
@@ -106,7 +106,7 @@ static bool owner_was_inlined(const symbol_table &table, const shared_variable &
     return true;
 }
 
-/* The run that begins after the start of the function before is this one's. */
+/* A kernel's run of no-ops is the one that begins after the start of the function before it. */
 static unsigned thread_bound_of(const symbol_table &table, const char *kernel) {
     auto run = table.no_op_runs.lower_bound(kernel);
     if (run == table.no_op_runs.begin()) return 0;
@@ -123,8 +123,8 @@ const kernel_facts *facts_of(const void *kernel) {
     kernel_facts facts = {short_name(function->second), thread_bound_of(table, function->first), 0, {}};
     for (const shared_variable &variable : table.shared) {
         bool own = owns(function->second, variable);
-        if (own) facts.static_shared_bytes += variable.place.bytes;
-        if (own || owner_was_inlined(table, variable)) facts.shared.push_back(variable.place);
+        if (own) facts.static_shared_bytes += variable.extent.bytes;
+        if (own || owner_was_inlined(table, variable)) facts.shared.push_back(variable.extent);
     }
     return &(table.kernels[kernel] = facts);
 }

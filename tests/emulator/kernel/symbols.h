@@ -1,4 +1,4 @@
-/* What the binary's own symbol table tells about a kernel. device_code.h leaves the marks. */
+/* The binary's own symbol table gives these facts about a kernel, from the marks that device_code.h leaves. */
 #pragma once
 
 #include <string>
@@ -18,15 +18,16 @@ struct region {
 
 struct kernel_facts {
     std::string name;
-    unsigned thread_bound;      /* 0 without __launch_bounds__ */
-    size_t static_shared_bytes; /* of the variables in its own body */
-    std::vector<region> shared; /* those, and the variables of every inlined function */
+    unsigned thread_bound;      /* This is 0 without __launch_bounds__. */
+    size_t static_shared_bytes; /* This counts the variables in the kernel's own body. */
+    std::vector<region> shared; /* These also include the variables of every inlined function. */
 };
 
-/* Null unless a function starts there. */
+/* The result is null unless a function starts at this address. */
 const kernel_facts *facts_of(const void *kernel);
 
-/* From the first byte of this binary to its last: constants, and __shared__ and __device__ variables. */
+/* The image runs from the first byte of this binary to its last. It holds constants, and __shared__ and __device__
+ * variables. */
 region own_image();
 
 } // namespace emulator

@@ -1,5 +1,5 @@
-/* ldmatrix and mma.m16n8k16, after the PTX ISA. A lane is place `lane % 4` of group `lane / 4`, and a register holds
- * two neighbouring elements, the first in its low half. */
+/* This file emulates ldmatrix and mma.m16n8k16, after the PTX ISA. A lane is thread t = lane % 4 of group g = lane / 4,
+ * and a register holds two neighbouring elements, the first in its low half. */
 #include "tests/emulator/kernel/accesses.h"
 #include "tests/emulator/kernel/block.h"
 #include "tests/emulator/kernel/ptx.h"
@@ -22,7 +22,7 @@ struct fragments {
 
 } // namespace
 
-/* Register i has elements 2 place and 2 place + 1 of row `group` of matrix i; transposed, of that column. */
+/* Register i has elements 2t and 2t + 1 of row g of matrix i, or if transposed, of column g. */
 template <bool TRANSPOSED> static void complete_load(void *const (&operands)[LANES], unsigned) {
     const uint16_t *rows[LANES];
     for (int lane = 0; lane < LANES; lane++)
@@ -41,16 +41,16 @@ template <bool TRANSPOSED> static void complete_load(void *const (&operands)[LAN
 
 void load_four_matrices(uint32_t (&fragment)[4], const void *row, bool transposed, source_line where) {
     static const warp_operation plain = {"load_matrices", true, complete_load<false>};
-    static const warp_operation turned = {"load_matrices_transposed", true, complete_load<true>};
-    const warp_operation &operation = transposed ? turned : plain;
+    static const warp_operation transposing = {"load_matrices_transposed", true, complete_load<true>};
+    const warp_operation &operation = transposed ? transposing : plain;
     check_shared_access(operation.name, row, 16, false);
     matrix_load mine = {fragment, static_cast<const uint16_t *>(row)};
     meet_warp(operation, WHOLE_WARP, &mine, where);
 }
 
-/* a0: row group, columns from 2 place.  a1: 8 rows down.  a2: 8 columns on.  a3: both.
- * b0: column group, rows from 2 place.  b1: 8 rows down.
- * c0, c1: row group, columns from 2 place.  c2, c3: 8 rows down. */
+/* a0 has row g, in the columns from 2t. a1 is 8 rows down, a2 is 8 columns on, and a3 is both.
+ * b0 has column g, in the rows from 2t. b1 is 8 rows down.
+ * c0 and c1 have row g, in the columns from 2t. c2 and c3 are 8 rows down. */
 EMULATOR_VECTORISED static void multiply(void *const (&operands)[LANES], bool is_bf16) {
     constexpr int A_COUNT = 16 * 16, B_COUNT = 16 * 8;
     uint16_t narrow[A_COUNT + B_COUNT]; /* a[16][16], then b[16][8] */
@@ -66,26 +66,26 @@ EMULATOR_VECTORISED static void multiply(void *const (&operands)[LANES], bool is
     for (int i = 0; i < A_COUNT + B_COUNT; i++)
         wide[i] = is_bf16 ? widen_bf16(narrow[i]) : widen_f16(narrow[i]);
 
-    eight_floats b[16], product[16] = {};
+    eight_floats b[16], result[16] = {};
     __builtin_memcpy(b, wide + A_COUNT, sizeof b);
     for (int row = 0; row < 16; row++)
         for (int k = 0; k < 16; k++)
-            product[row] += wide[row * 16 + k] * b[k];
+            result[row] += wide[row * 16 + k] * b[k];
     for (int lane = 0; lane < LANES; lane++) {
         float *c = static_cast<fragments *>(operands[lane])->c;
         for (int i = 0; i < 4; i++)
-            c[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+            c[i] += result[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
     }
 }
 
-template <bool IS_BF16> static void complete_product(void *const (&operands)[LANES], unsigned) {
+template <bool IS_BF16> static void complete_mma(void *const (&operands)[LANES], unsigned) {
     multiply(operands, IS_BF16);
 }
 
 void multiply_fragments(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, bool is_bf16,
                         source_line where) {
-    static const warp_operation bf16 = {"multiply_add<__nv_bfloat16>", true, complete_product<true>};
-    static const warp_operation f16 = {"multiply_add<__half>", true, complete_product<false>};
+    static const warp_operation bf16 = {"multiply_add<__nv_bfloat16>", true, complete_mma<true>};
+    static const warp_operation f16 = {"multiply_add<__half>", true, complete_mma<false>};
     fragments mine = {c, a, {b0, b1}};
     meet_warp(is_bf16 ? bf16 : f16, WHOLE_WARP, &mine, where);
 }

@@ -7,33 +7,33 @@ namespace emulator {
 
 namespace {
 
-struct exchange {
+struct lane_operands {
     uint64_t given, taken;
     int source;
 };
 
 } // namespace
 
-static exchange &exchange_of(void *operands) {
-    return *static_cast<exchange *>(operands);
+static lane_operands &operands_of(void *operands) {
+    return *static_cast<lane_operands *>(operands);
 }
 
 static void complete_shuffle(void *const (&operands)[LANES], unsigned mask) {
     for (unsigned rest = mask; rest; rest &= rest - 1) {
-        exchange &lane = exchange_of(operands[__builtin_ctz(rest)]);
-        lane.taken = exchange_of(operands[lane.source]).given;
+        lane_operands &lane = operands_of(operands[__builtin_ctz(rest)]);
+        lane.taken = operands_of(operands[lane.source]).given;
     }
 }
 
 static void complete_vote(void *const (&operands)[LANES], unsigned mask) {
     uint64_t ballot = 0;
     for (unsigned rest = mask; rest; rest &= rest - 1)
-        ballot |= exchange_of(operands[__builtin_ctz(rest)]).given << __builtin_ctz(rest);
+        ballot |= operands_of(operands[__builtin_ctz(rest)]).given << __builtin_ctz(rest);
     for (unsigned rest = mask; rest; rest &= rest - 1)
-        exchange_of(operands[__builtin_ctz(rest)]).taken = ballot;
+        operands_of(operands[__builtin_ctz(rest)]).taken = ballot;
 }
 
-/* As shfl.sync: five bits of the argument count, and a lane whose source is out of range keeps its own value. */
+/* As in shfl.sync, five bits of the argument count, and a lane whose source is out of range keeps its own value. */
 static int source_lane(shuffle_mode mode, int lane, int argument, int width) {
     int first = lane & ~(width - 1), last = first + width - 1;
     switch (mode) {
@@ -53,7 +53,7 @@ uint64_t shuffle_bits(shuffle_mode mode, unsigned mask, uint64_t bits, unsigned 
     const warp_operation &operation = shuffles[(int)mode];
     if (width < 1 || width > LANES || (width & (width - 1)))
         fail_in_kernel(format("%s with a width of %d", operation.name, width));
-    exchange mine = {bits, 0, source_lane(mode, progress.thread % LANES, (int)(argument % LANES), width)};
+    lane_operands mine = {bits, 0, source_lane(mode, progress.thread % LANES, (int)(argument % LANES), width)};
     if (!(mask >> mine.source & 1))
         fail_in_kernel(format("%s reads lane %d, which is outside mask 0x%08x", operation.name, mine.source, mask));
     meet_warp(operation, mask, &mine, where);
@@ -62,7 +62,7 @@ uint64_t shuffle_bits(shuffle_mode mode, unsigned mask, uint64_t bits, unsigned 
 
 unsigned vote(unsigned mask, bool yes, source_line where) {
     static const warp_operation operation = {"a vote", false, complete_vote};
-    exchange mine = {yes, 0, 0};
+    lane_operands mine = {yes, 0, 0};
     meet_warp(operation, mask, &mine, where);
     return (unsigned)mine.taken;
 }

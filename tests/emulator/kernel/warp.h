@@ -1,4 +1,4 @@
-/* Barriers, shuffles and votes. */
+/* This file emulates barriers, shuffles and votes. */
 #pragma once
 
 #include <stdint.h>
@@ -8,7 +8,7 @@
 
 namespace emulator {
 
-/* As a default argument, the caller's. */
+/* As a default argument, this is the caller's line. */
 struct source_line {
     const char *file;
     int line;

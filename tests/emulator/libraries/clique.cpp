@@ -18,13 +18,13 @@ namespace emulator {
 
 constexpr size_t CHUNK_BYTES = 256 << 10;
 
-/* Zeros until its process comes. Only that writes it. */
+/* A member is zeros until its process arrives, and only that process writes it. */
 struct clique::member {
     std::atomic<int> process;
-    std::atomic<int64_t> meetings; /* that it has come to */
+    std::atomic<int64_t> meetings; /* The process has arrived at this many barriers. */
     std::atomic<bool> has_left;
     int device, rank_count;
-    transfer asked;
+    collective_args asked;
     alignas(8) char chunk[CHUNK_BYTES];
 };
 
@@ -106,7 +106,7 @@ bool clique::is_awaited() const {
     return std::any_of(members, members + count, [&](const member &m) { return m.meetings > members[self].meetings; });
 }
 
-static std::string described(const transfer &what) {
+static std::string described(const collective_args &what) {
     return format("%s with count %zu, type %d, operation %d and root %d, in a group of %zu", name_of(what.kind),
                   what.count, what.type, what.operation, what.root, what.group_size);
 }
@@ -126,7 +126,7 @@ template <class T> static void combine_as(void *into, const void *from, size_t b
         a[i] = operation == ncclSum ? a[i] + b[i] : operation == ncclMax ? std::max(a[i], b[i]) : std::min(a[i], b[i]);
 }
 
-bool clique::run(const transfer &what) {
+bool clique::run(const collective_args &what) {
     auto *combine = what.type == ncclFloat32   ? combine_as<float>
                     : what.type == ncclFloat64 ? combine_as<double>
                     : what.type == ncclUint8   ? combine_as<uint8_t>

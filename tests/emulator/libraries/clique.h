@@ -1,4 +1,5 @@
-/* The processes of one communicator, which meet in a segment of shared memory. Waits sleep. */
+/* A clique is the processes of one communicator, which meet in a segment of shared memory. They sleep while they
+ * wait. */
 #pragma once
 
 #include <nccl.h>
@@ -11,10 +12,10 @@ namespace emulator {
 
 enum class pattern { all_reduce, reduce, broadcast };
 
-struct transfer {
+struct collective_args {
     pattern kind;
-    const void *from; /* null on a rank that gives nothing */
-    void *to;         /* null on one that gets nothing */
+    const void *from; /* This is null on a rank that sends nothing. */
+    void *to;         /* This is null on a rank that receives nothing. */
     size_t count;
     ncclDataType_t type;
     ncclRedOp_t operation;
@@ -23,27 +24,27 @@ struct transfer {
 };
 
 const char *name_of(pattern kind);
-/* 0 for a type that is not emulated. */
+/* The result is 0 for a type that is not emulated. */
 size_t bytes_of(ncclDataType_t type);
 
 class clique {
   public:
     static constexpr int MAX_RANKS = 16;
 
-    /* Returns once all have come. On an error, `problem` says why. */
+    /* This returns once all ranks have joined. On an error, `problem` says why. */
     ncclResult_t join(const char *name, int rank_count, int rank, int device);
     void leave();
 
-    /* False, with `problem` set, if another rank has left. */
-    bool run(const transfer &what);
+    /* This returns false, and sets `problem`, if another rank has left. */
+    bool run(const collective_args &what);
     bool is_awaited() const;
 
-    /* From any thread: makes `run` fail. */
+    /* Any thread may call this, to make `run` fail. */
     void abort() {
         is_aborted = true;
     }
 
-    /* False if the patience runs out first. */
+    /* This returns false if the patience runs out first. */
     bool await_abort() const;
 
     int size() const {
@@ -54,7 +55,7 @@ class clique {
         return self;
     }
 
-    /* Empty while all is well. */
+    /* This is empty while all is well. */
     const std::string &problem() const {
         return trouble;
     }

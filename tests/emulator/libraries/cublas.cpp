@@ -1,4 +1,4 @@
-/* cuBLAS: the batched matmul, and the fp64 product and triangular solve. */
+/* This stands in for cuBLAS's batched GEMM, and for its fp64 GEMM and triangular solve. */
 #include <cblas.h>
 #include <cublasLt.h>
 #include <cublas_v2.h>
@@ -127,12 +127,12 @@ cublasStatus_t cublasDtrsm(cublasHandle_t handle, cublasSideMode_t side, cublasF
 }
 
 /* The arrays of addresses are read when the work runs. The library cannot check them, so a wrong one is a fault. */
-static task batched_task(product p, const void *const *a, const void *const *b, void *const *c, int count,
+static task batched_task(gemm p, const void *const *a, const void *const *b, void *const *c, int count,
                          const dense_operand &workspace) {
     return [=](footprint &touched) mutable {
         for (const void *const *array : {a, b, const_cast<const void *const *>(c)})
             touched.read.add(array, count * sizeof *array);
-        std::vector<product> products;
+        std::vector<gemm> gemms;
         for (int i = 0; i < count; i++) {
             p.a.data = a[i], p.b.data = b[i], p.c.data = p.d.data = c[i];
             for (const stored_matrix &m : {p.a, p.b, p.d}) {
@@ -145,11 +145,11 @@ static task batched_task(product p, const void *const *a, const void *const *b, 
             p.a.add_to(touched.read);
             p.b.add_to(touched.read);
             p.d.add_to(touched.written);
-            products.push_back(p);
+            gemms.push_back(p);
         }
         touched.written.add(workspace.data, workspace.rows);
         if (touched.written.common_byte(touched.read)) fail("cuBLAS: a result or the workspace overlaps an input");
-        for (const product &one : products)
+        for (const gemm &one : gemms)
             compute(one);
         fill(const_cast<void *>(workspace.data), 0xff, workspace.rows);
         return true;
@@ -177,12 +177,12 @@ cublasStatus_t cublasGemmBatchedEx(cublasHandle_t handle, cublasOperation_t tran
     return status_of(with_dense_handle(LIBRARY, call, handle, [&](dense_handle &own) {
         if (context_status(call) || stream_status(call, own.stream)) return dense_status::execution_failed;
         stored_matrix c = {layout_of(Ctype, m, n, ldc, CUBLAS_OP_N), nullptr};
-        product p = {{layout_of(Atype, m, k, lda, transa), nullptr},
-                     {layout_of(Btype, k, n, ldb, transb), nullptr},
-                     c,
-                     c,
-                     transa != CUBLAS_OP_N,
-                     transb != CUBLAS_OP_N};
+        gemm p = {{layout_of(Atype, m, k, lda, transa), nullptr},
+                  {layout_of(Btype, k, n, ldb, transb), nullptr},
+                  c,
+                  c,
+                  transa != CUBLAS_OP_N,
+                  transb != CUBLAS_OP_N};
         for (const matrix_layout &layout : {p.a.layout, p.b.layout, c.layout})
             if (layout.rows < 1 || layout.cols < 1 || layout.ld < layout.rows || batchCount < 1)
                 return invalid_argument(call, "a size or a leading dimension is too small");
@@ -194,7 +194,7 @@ cublasStatus_t cublasGemmBatchedEx(cublasHandle_t handle, cublasOperation_t tran
         p.tf32 = tf32;
         p.algorithm = chosen().varied_sums ? batchCount : 0;
         p.rounds_partial_sums = !fp32_reducers().count(handle);
-        trace("product", R"("stream": %d, "m": %d, "n": %d, "k": %d, "leading": [%d, %d, %d], "tf32": %s, "batch": %d)",
+        trace("matmul", R"("stream": %d, "m": %d, "n": %d, "k": %d, "leading": [%d, %d, %d], "tf32": %s, "batch": %d)",
               number_of(own.stream), m, n, k, lda, ldb, ldc, tf32 ? "true" : "false", batchCount);
         enqueue(own.stream, call, batched_task(p, Aarray, Barray, Carray, batchCount, workspace_of(own, call)));
         return dense_status::success;

@@ -1,4 +1,5 @@
-/* cuBLASLt: descriptors and statuses. Like the real one, it leaves the checking of values to their use. */
+/* This stands in for cuBLASLt's descriptors and statuses. Like the real library, it checks values only when they are
+ * used. */
 #include "tests/emulator/libraries/cublaslt_descriptors.h"
 
 #include "tests/emulator/machine/report.h"

@@ -1,4 +1,4 @@
-/* What the stand-in keeps inside cuBLASLt's opaque structures. */
+/* The stand-in keeps these inside cuBLASLt's opaque structures. */
 #pragma once
 
 #include <cublasLt.h>
@@ -30,7 +30,7 @@ template <class Contents, class Opaque> void put_contents(Opaque *opaque, const 
     memcpy(opaque->data + 1, &contents, sizeof contents);
 }
 
-/* Nothing if it is null, destroyed or was never initialised. */
+/* The result is empty if the structure is null, destroyed or was never initialised. */
 template <class Contents, class Opaque> std::optional<Contents> contents_of(const Opaque *opaque) {
     if (!opaque || opaque->data[0] != INITIALISED) return {};
     Contents contents;

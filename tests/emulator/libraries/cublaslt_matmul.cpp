@@ -1,4 +1,5 @@
-/* cuBLASLt: the handle, the heuristic and the product. The algorithm it finds uses every freedom it was given. */
+/* This stands in for cuBLASLt's handle, heuristic and matmul. The algorithm that it finds uses every freedom that it
+ * was given. */
 #include <algorithm>
 #include <climits>
 #include <set>
@@ -60,7 +61,7 @@ static cublasStatus_t unsupported(const std::string &reason) {
     return refuse(CUBLAS_STATUS_NOT_SUPPORTED, "cuBLASLt: " + reason);
 }
 
-/* The rows of the manual's table that have fp32 sums and real floating-point data. */
+/* This accepts the rows of the manual's table that have fp32 sums and real floating-point data. */
 static cublasStatus_t types_status(const problem &p) {
     auto [a, b, c, d] = p.layouts;
     cublasComputeType_t compute = p.operation.compute_type;
@@ -70,7 +71,7 @@ static cublasStatus_t types_status(const problem &p) {
         compute == CUBLAS_COMPUTE_32F && (a.type == CUDA_R_16F || (a.type == CUDA_R_16BF && chosen().major >= 8));
     if (p.operation.scale_type != CUDA_R_32F || (a.type != CUDA_R_32F && !narrow) || b.type != a.type ||
         (c.type != a.type && c.type != CUDA_R_32F) || d.type != c.type)
-        return unsupported(format("no product has types %d, %d, %d and %d with compute type %d and scale type %d",
+        return unsupported(format("no matmul has types %d, %d, %d and %d with compute type %d and scale type %d",
                                   a.type, b.type, c.type, d.type, compute, p.operation.scale_type));
     return CUBLAS_STATUS_SUCCESS;
 }
@@ -153,7 +154,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t lightHandle, cubl
     return CUBLAS_STATUS_SUCCESS;
 }
 
-static cublasStatus_t memory_status(const product &p, const preference_settings &needs, const void *workspace,
+static cublasStatus_t memory_status(const gemm &p, const preference_settings &needs, const void *workspace,
                                     size_t workspace_bytes) {
     const stored_matrix *matrices[] = {&p.a, &p.b, &p.c, &p.d};
     for (int i = 0; i < 4; i++) {
@@ -176,7 +177,7 @@ static cublasStatus_t memory_status(const product &p, const preference_settings 
     return CUBLAS_STATUS_SUCCESS;
 }
 
-static task product_task(const product &p, void *workspace, size_t workspace_bytes) {
+static task gemm_task(const gemm &p, void *workspace, size_t workspace_bytes) {
     return [=](footprint &touched) {
         p.a.add_to(touched.read);
         p.b.add_to(touched.read);
@@ -210,7 +211,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
 
     constexpr uint32_t IN_OUTPUT_TYPE = CUBLASLT_REDUCTION_SCHEME_INPLACE | CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE;
     auto [a, b, c, d] = asked.layouts;
-    product p = {{a, A}, {b, B}, {c, C}, {d, D}, asked.operation.transpose_a != 0, asked.operation.transpose_b != 0};
+    gemm p = {{a, A}, {b, B}, {c, C}, {d, D}, asked.operation.transpose_a != 0, asked.operation.transpose_b != 0};
     p.alpha = *static_cast<const float *>(alpha);
     p.beta = *static_cast<const float *>(beta);
     p.tf32 = asked.operation.compute_type == CUBLAS_COMPUTE_32F_FAST_TF32;
@@ -218,9 +219,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     p.rounds_partial_sums = found->needs.reduction_schemes & IN_OUTPUT_TYPE;
     if (cublasStatus_t status = memory_status(p, found->needs, workspace, workspaceSizeInBytes)) return status;
 
-    trace("product", R"("stream": %d, "m": %ld, "n": %ld, "k": %ld, "leading": [%ld, %ld, %ld], "tf32": %s)",
+    trace("matmul", R"("stream": %d, "m": %ld, "n": %ld, "k": %ld, "leading": [%ld, %ld, %ld], "tf32": %s)",
           number_of(stream), d.rows, d.cols, p.transpose_a ? a.rows : a.cols, a.ld, b.ld, d.ld,
           p.tf32 ? "true" : "false");
-    enqueue(stream, __func__, product_task(p, workspace, workspaceSizeInBytes));
+    enqueue(stream, __func__, gemm_task(p, workspace, workspaceSizeInBytes));
     return CUBLAS_STATUS_SUCCESS;
 }

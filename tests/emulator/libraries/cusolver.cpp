@@ -1,4 +1,4 @@
-/* cuSOLVER: the eigendecomposition of a symmetric matrix, and Householder QR, in fp64. */
+/* This stands in for cuSOLVER's symmetric eigendecomposition and Householder QR, in fp64. */
 #include <cusolverDn.h>
 #include <lapacke.h>
 
@@ -45,13 +45,13 @@ cusolverStatus_t cusolverDnSetDeterministicMode(cusolverDnHandle_t handle, cusol
 
 namespace {
 
-/* What a call and its query for a length have in common. */
+/* A call and its query for a length have this request in common. */
 struct request {
     const char *call;
     cusolverDnHandle_t handle;
     int rows, cols, leading;
-    int copies;          /* of the matrix, in the workspace: each routine has its own count */
-    const char *refusal; /* null, or what is wrong with the other arguments */
+    int copies;          /* The routine's workspace holds this many copies of the matrix. */
+    const char *refusal; /* This is null, or says what is wrong with the other arguments. */
 
     /* Nothing says that a smaller matrix needs less, so the smallest need much. */
     int64_t work_length() const {
@@ -118,8 +118,9 @@ static request eigen_range_request(const char *call, cusolverDnHandle_t handle, 
     return asked;
 }
 
-/* Keeps `count` eigenpairs from the `first` on, and returns cuSOLVER's info. A vector's sign is not specified, so every
- * other one is negated. What was not asked for becomes NaN, and so does everything if the solver does not converge. */
+/* This keeps `count` eigenpairs from the `first` on, and returns cuSOLVER's info. A vector's sign is not specified, so
+ * every other one is negated. What was not asked for becomes NaN, and so does everything if the solver does not
+ * converge. */
 static int find_eigenpairs(double *A, double *W, cublasFillMode_t uplo, int n, int lda, int first, int count) {
     static int64_t calls = 0;
     int info = LAPACKE_dsyevd(LAPACK_COL_MAJOR, 'V', uplo == CUBLAS_FILL_MODE_LOWER ? 'L' : 'U', n, A, lda, W);

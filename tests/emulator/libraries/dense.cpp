@@ -20,7 +20,7 @@ constexpr char HELD[] = "cuBLAS and cuSOLVER handles";
 dense_status create_dense_handle(const char *library, dense_handle **handle) {
     auto held = enter();
     if (context_status(library)) return dense_status::not_initialized;
-    openblas_set_num_threads(1); /* its bits depend on the count */
+    openblas_set_num_threads(1); /* OpenBLAS's bits depend on the thread count. */
     *handle = new dense_handle{library};
     lasting<live_handles>().insert(*handle);
     count_held(HELD, 1);
@@ -89,7 +89,7 @@ dense_status enqueue_dense(const dense_handle &handle, const char *call, const s
     for (const dense_operand &m : operands)
         check_memory(call, m);
     check_overlaps(call, operands);
-    trace("algebra", R"("stream": %d, "call": "%s")", number_of(handle.stream), call);
+    trace("linalg", R"("stream": %d, "call": "%s")", number_of(handle.stream), call);
     enqueue(handle.stream, call, [=](footprint &touched) {
         compute();
         for (const dense_operand &m : operands) {

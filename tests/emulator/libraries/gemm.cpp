@@ -13,7 +13,7 @@ namespace emulator {
 
 constexpr int64_t TILE = 8;
 
-/* Ten bits of mantissa, to the nearest and away from zero, as cvt.rna.tf32 has it. */
+/* This rounds to ten bits of mantissa, to the nearest with ties away from zero, as cvt.rna.tf32 does. */
 static float to_tf32(float value) {
     return std::isnan(value) ? value : float_from_bits((bits_of(value) + 0x1000) & 0xffffe000);
 }
@@ -33,7 +33,8 @@ static void narrow(cudaDataType type, void *data, int64_t at, float value) {
         static_cast<uint16_t *>(data)[at] = __half_raw(__float2half_rn(value)).x;
 }
 
-/* [tiles][k][TILE] of a factor that is stored [side, k], or [k, side] if `k_first`; zeros pad the last tile. */
+/* This packs an operand that is stored [side, k], or [k, side] if `k_first`, as [tiles][k][TILE]. Zeros pad the last
+ * tile. */
 static std::vector<float> pack(const stored_matrix &m, bool k_first, bool tf32) {
     int64_t side = k_first ? m.layout.cols : m.layout.rows, k = k_first ? m.layout.rows : m.layout.cols;
     std::vector<float> tiles((side + TILE - 1) / TILE * TILE * k);
@@ -46,7 +47,7 @@ static std::vector<float> pack(const stored_matrix &m, bool k_first, bool tf32) 
     return tiles;
 }
 
-/* sums[col][row] */
+/* The result is indexed as sums[col][row]. */
 EMULATOR_VECTORISED static void multiply_tiles(float (&sums)[TILE][TILE], const float *a, const float *b, int64_t k) {
     eight_floats columns[TILE] = {};
     for (int64_t step = 0; step < k; step++) {
@@ -59,7 +60,7 @@ EMULATOR_VECTORISED static void multiply_tiles(float (&sums)[TILE][TILE], const 
     __builtin_memcpy(sums, columns, sizeof columns);
 }
 
-void compute(const product &p) {
+void compute(const gemm &p) {
     std::vector<float> a = pack(p.a, p.transpose_a, p.tf32), b = pack(p.b, !p.transpose_b, p.tf32);
     const matrix_layout &d = p.d.layout;
     void *out = const_cast<void *>(p.d.data);

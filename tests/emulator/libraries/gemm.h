@@ -1,4 +1,4 @@
-/* The arithmetic behind cublasLtMatmul. */
+/* This GEMM is the arithmetic behind cublasLtMatmul and the batched GEMM. */
 #pragma once
 
 #include <library_types.h>
@@ -9,7 +9,7 @@
 
 namespace emulator {
 
-/* Column-major. */
+/* A layout is column-major. */
 struct matrix_layout {
     cudaDataType type;
     int64_t rows, cols, ld;
@@ -36,16 +36,16 @@ struct stored_matrix {
     }
 };
 
-/* d = alpha op(a) op(b) + beta c. With beta 0, c is not read. */
-struct product {
+/* A GEMM sets d = alpha op(a) op(b) + beta c. If beta is 0, c is not read. */
+struct gemm {
     stored_matrix a, b, c, d;
     bool transpose_a, transpose_b;
     float alpha, beta;
     bool tf32;
-    uint64_t algorithm;       /* decides where k is split */
-    bool rounds_partial_sums; /* the first part passes through d's type */
+    uint64_t algorithm;       /* This decides where k is split. */
+    bool rounds_partial_sums; /* The first partial sum is rounded to d's type. */
 };
 
-void compute(const product &p);
+void compute(const gemm &p);
 
 } // namespace emulator

@@ -1,4 +1,4 @@
-/* NCCL: communicators, groups, and collectives as work on a stream. */
+/* This stands in for NCCL's communicators and groups. A collective is work on a stream. */
 #include <nccl.h>
 #include <unistd.h>
 
@@ -23,15 +23,15 @@ struct ncclComm {
     bool finalized = false;
     std::atomic<bool> closed = false, is_broken = false;
     std::thread::id maker = std::this_thread::get_id();
-    std::atomic<bool> is_watched = false; /* by another thread, which can then abort a wait */
-    std::deque<moment> unfinished;        /* the end of each collective */
+    std::atomic<bool> is_watched = false; /* Another thread polls the communicator, and can abort a wait. */
+    std::deque<moment> unfinished;        /* These are the moments at which the collectives end. */
 };
 
 namespace {
 
 struct collective {
     const char *name;
-    transfer what;
+    collective_args what;
     ncclComm_t comm;
     cudaStream_t stream;
 };
@@ -101,7 +101,7 @@ static void trace_settings() {
         return value && strcmp(value, "0") == 0 ? "false" : "true";
     };
     if (!std::exchange(done, true))
-        trace("nccl", R"("card": %d, "switch_sums": %s, "late_buffers": %s)", visible_devices().at(current_device()),
+        trace("nccl", R"("gpu": %d, "switch_sums": %s, "late_buffers": %s)", visible_devices().at(current_device()),
               is_on("NCCL_NVLS_ENABLE"), is_on("NCCL_RUNTIME_CONNECT"));
 }
 
@@ -138,7 +138,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId,
     return ncclSuccess;
 }
 
-static footprint footprint_of(const transfer &what) {
+static footprint footprint_of(const collective_args &what) {
     footprint touched;
     if (what.from) touched.read.add(what.from, what.count * bytes_of(what.type));
     if (what.to) touched.written.add(what.to, what.count * bytes_of(what.type));
@@ -164,7 +164,7 @@ static void issue(const collective &call) {
     }));
 }
 
-static void check_buffer(const void *buffer, const transfer &what) {
+static void check_buffer(const void *buffer, const collective_args &what) {
     if (space_of(buffer) == space::pageable) fail("NCCL: a buffer is a host pointer");
     if (!is_allocated(buffer, what.count * bytes_of(what.type)))
         fail("NCCL: a buffer is not inside one live allocation");
@@ -173,7 +173,7 @@ static void check_buffer(const void *buffer, const transfer &what) {
 
 /* Off the root, a broadcast's source and a reduction's target are not used. A broadcast in place only reads its
  * root's buffer. */
-static ncclResult_t ask_for(const char *call, transfer what, ncclComm_t comm, cudaStream_t stream) {
+static ncclResult_t ask_for(const char *call, collective_args what, ncclComm_t comm, cudaStream_t stream) {
     return communicator_call(call, comm, [&] {
         if (context_status(call) || stream_status(call, stream)) return ncclUnhandledCudaError;
         if (comm->finalized) return problem(ncclInvalidUsage, "a collective after ncclCommFinalize");
@@ -245,7 +245,7 @@ ncclResult_t ncclGroupEnd() {
     if (the().group_result) return std::exchange(the().group_result, ncclSuccess);
     check_independence(group);
     for (collective &asked : group) {
-        asked.what.group_size = group.size(); /* the division among channels depends on the whole group */
+        asked.what.group_size = group.size(); /* NCCL's division among channels depends on the whole group. */
         issue(asked);
     }
     return ncclSuccess;

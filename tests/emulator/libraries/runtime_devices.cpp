@@ -1,4 +1,4 @@
-/* The CUDA runtime: devices, versions and errors. */
+/* This stands in for the CUDA runtime's devices, versions and errors. */
 #include <cstdio>
 #include <cstring>
 

@@ -1,4 +1,4 @@
-/* The CUDA runtime: allocations, copies and fills. */
+/* This stands in for the CUDA runtime's allocations, copies and fills. */
 #include <algorithm>
 #include <climits>
 #include <cstring>
@@ -11,7 +11,7 @@
 
 using namespace emulator;
 
-constexpr size_t MAX_PITCH = INT_MAX; /* cudaDeviceProp::memPitch on every card */
+constexpr size_t MAX_PITCH = INT_MAX; /* cudaDeviceProp::memPitch on every GPU */
 
 static const char *name_of(space kind) {
     return kind == space::device ? "device" : kind == space::pinned ? "pinned" : "pageable";

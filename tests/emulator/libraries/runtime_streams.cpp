@@ -1,4 +1,4 @@
-/* The CUDA runtime: streams and events. */
+/* This stands in for the CUDA runtime's streams and events. */
 #include <algorithm>
 #include <deque>
 

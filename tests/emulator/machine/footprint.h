@@ -1,4 +1,4 @@
-/* The bytes that one piece of work reads and writes. */
+/* A footprint is the bytes that one piece of work reads and writes. */
 #pragma once
 
 #include <cstddef>
@@ -9,11 +9,11 @@ namespace emulator {
 
 class byte_ranges {
   public:
-    /* `rows` runs of `bytes`, `pitch` apart. */
+    /* This adds `rows` runs of `bytes`, which are `pitch` apart. */
     void add(const void *begin, size_t bytes, size_t rows = 1, size_t pitch = 0);
     /* Bytes that were added twice count twice. */
     size_t total() const;
-    /* A byte that both hold, or null. */
+    /* This returns a byte that both hold, or null. */
     const char *common_byte(byte_ranges &other);
 
   private:
@@ -26,7 +26,7 @@ class byte_ranges {
 struct footprint {
     byte_ranges read, written;
 
-    /* A byte that one writes and the other reads or writes, or null. */
+    /* This returns a byte that one writes and the other reads or writes, or null. */
     const char *conflict(footprint &other);
 };
 

@@ -14,7 +14,7 @@
 
 namespace emulator {
 
-constexpr size_t ARENA_BYTES = (size_t)1 << 42; /* of addresses, for each kind */
+constexpr size_t ARENA_BYTES = (size_t)1 << 42; /* Each kind of memory has this many addresses. */
 constexpr size_t GAP_BYTES = 16 << 20;
 constexpr size_t ALIGNMENT = 256;
 constexpr size_t NAN_FILE_BYTES = 4 << 20;
@@ -24,7 +24,7 @@ constexpr int ZEROS = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 using allocation_table = std::map<const char *, allocation>;
 
-static char *arenas; /* device, then pinned */
+static char *arenas; /* Device memory comes first, and then pinned memory. */
 static size_t device_used, pinned_used;
 static int64_t device_bytes;
 static bool device_mapped;
@@ -70,7 +70,8 @@ static void explain_segmentation_fault(int signal, siginfo_t *fault, void *) {
 
 static void reserve_arenas() {
     arenas = map(nullptr, 2 * ARENA_BYTES, PROT_NONE, ZEROS);
-    device_used = pinned_used = ARENA_BYTES / 64; /* so that an index that has wrapped round stays in the arena */
+    /* An index that has wrapped round then stays in the arena. */
+    device_used = pinned_used = ARENA_BYTES / 64;
     struct sigaction handler = {};
     handler.sa_sigaction = explain_segmentation_fault;
     handler.sa_flags = SA_SIGINFO | SA_ONSTACK;

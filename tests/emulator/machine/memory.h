@@ -1,4 +1,5 @@
-/* Device and pinned memory. An address is never used twice, and device memory is mapped only while work runs. */
+/* This allocator serves device and pinned memory. An address is never used twice, and device memory is mapped only
+ * while work runs. */
 #pragma once
 
 #include <cstddef>
@@ -15,23 +16,23 @@ struct allocation {
     size_t bytes;
 };
 
-/* Full of 0xff bytes, which are NaN in every type, and aligned to 256 bytes but not to 512. */
+/* New memory is full of 0xff bytes, which are NaN in every type, and is aligned to 256 bytes but not to 512. */
 void *allocate(space kind, size_t bytes);
 void release(const allocation &which);
 /* An allocation of over half a page takes whole ones. */
 size_t device_bytes_for(size_t bytes);
 int64_t device_bytes_held();
 
-/* The live allocation that holds this byte, or null. */
+/* This returns the live allocation that holds this byte, or null. */
 const allocation *allocation_at(const void *address);
-/* Where the address lies, whether or not it is allocated. */
+/* This says in which space the address lies, whether or not it is allocated. */
 space space_of(const void *address);
-/* Whether one live allocation holds the whole range. */
+/* This says whether one live allocation holds the whole range. */
 bool is_allocated(const void *begin, size_t bytes);
-/* Fails unless that is so, and the allocation is the device's. */
+/* This fails unless one live allocation of device memory holds the whole range. */
 void require_device_memory(const std::string &what, const void *begin, size_t bytes);
 
-/* memset, except that whole pages of a long range of 0 or 0xff cost nothing until they are touched. */
+/* This is memset, except that whole pages of a long range of 0 or 0xff cost nothing until they are touched. */
 void fill(void *begin, int value, size_t bytes);
 
 void set_device_memory_mapped(bool mapped);

@@ -1,4 +1,4 @@
-/* Fast conversions, and vector code for the processor at hand. */
+/* This file has fast conversions, and selects vector code for the processor at hand. */
 #pragma once
 
 #include <cstdint>
@@ -30,7 +30,7 @@ inline float widen_bf16(uint16_t bits) {
     return float_from_bits((uint32_t)bits << 16);
 }
 
-/* The product moves the exponent's bias from 15 to 127, and is exact for subnormals too. */
+/* The multiplication moves the exponent's bias from 15 to 127, and is exact for subnormals too. */
 inline float widen_f16(uint16_t bits) {
     uint32_t magnitude = (bits & 0x7fffu) << 13, sign = (bits & 0x8000u) << 16;
     bool finite = (bits & 0x7c00) != 0x7c00;

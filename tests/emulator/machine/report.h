@@ -1,4 +1,4 @@
-/* What the emulator says: faults, refusals, leaks and the trace. */
+/* These functions report faults, refusals and leaks, and write the trace. */
 #pragma once
 
 #include <string>
@@ -17,10 +17,10 @@ std::string format(const char *pattern, ...) EMULATOR_PRINTF(1);
 
 void say(const std::string &line);
 
-/* For what is undefined or would hang on a GPU: prints a line and exits with status 70. */
+/* This prints a line and exits with status 70. It is for what is undefined or would hang on a GPU. */
 [[noreturn]] void fail(const char *pattern, ...) EMULATOR_PRINTF(1);
 
-/* For misuse that NVIDIA's library answers with an error code: prints why, and gives that code. */
+/* This prints the reason and returns the code. It is for misuse that NVIDIA's library answers with an error code. */
 template <class Code> Code refuse(Code code, const std::string &reason) {
     say(reason);
     return code;
@@ -30,7 +30,7 @@ template <class Code> Code refuse(Code code, const std::string &reason) {
 void count_held(const char *what, int change);
 void forgive_leaks();
 
-/* Appends {"event": EVENT, fields} to the trace, if there is one. */
+/* This appends {"event": EVENT, fields} to the trace, if there is one. */
 void trace(const char *event, const char *fields, ...) EMULATOR_PRINTF(2);
 
 } // namespace emulator

@@ -14,7 +14,7 @@ struct work {
     task run;
     moment start;
     footprint touched;
-    int64_t place; /* in its stream, from 0 */
+    int64_t position; /* This counts from 0 within the stream. */
 };
 
 } // namespace emulator
@@ -25,7 +25,7 @@ struct CUstream_st {
     emulator::moment end;
     int64_t finished = 0;
     std::deque<emulator::work> waiting;
-    std::deque<emulator::work> recent; /* finished, but later work may yet turn out to be unordered with it */
+    std::deque<emulator::work> recent; /* This work has finished, but later work may yet be unordered with it. */
 };
 
 namespace emulator {
@@ -105,7 +105,7 @@ bool has_passed(const moment &when) {
 static void check_order(CUstream_st &stream, work &latest) {
     for (CUstream_st &other : the().streams)
         for (auto earlier = other.recent.rbegin();
-             earlier != other.recent.rend() && earlier->place >= count_at(latest.start, other.index); ++earlier)
+             earlier != other.recent.rend() && earlier->position >= count_at(latest.start, other.index); ++earlier)
             if (const char *byte = latest.touched.conflict(earlier->touched))
                 fail("race between streams: %s on stream %d and %s on stream %d both use %p, and nothing orders them",
                      earlier->name.c_str(), number_of(&other), latest.name.c_str(), number_of(&stream), byte);
@@ -125,7 +125,7 @@ static bool run_first(CUstream_st &stream) {
     return true;
 }
 
-/* The stream to advance so that `when` comes nearer, or null if it has passed. */
+/* This returns the stream to advance so that `when` comes nearer, or null if it has passed. */
 static CUstream_st *next_needed(const moment &when) {
     CUstream_st *needed = nullptr;
     for (const moment *goal = &when; !has_passed(*goal); goal = &needed->waiting.front().start)
@@ -148,7 +148,7 @@ void observe(const moment &when) {
         int64_t settled = the().host[s.index];
         for (const CUstream_st &other : the().streams)
             if (!other.waiting.empty()) settled = std::min(settled, count_at(other.waiting.front().start, s.index));
-        while (!s.recent.empty() && s.recent.front().place < settled)
+        while (!s.recent.empty() && s.recent.front().position < settled)
             s.recent.pop_front();
     }
 }
@@ -159,7 +159,7 @@ cudaError_t sticky_error() {
 
 void set_sticky_error(cudaError_t error) {
     the().sticky = error;
-    forgive_leaks(); /* nothing can be freed any more */
+    forgive_leaks(); /* Nothing can be freed any more. */
 }
 
 } // namespace emulator

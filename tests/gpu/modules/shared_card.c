@@ -10,7 +10,7 @@
 __attribute__((visibility("default"))) lm_cuda_module lm_cuda_exports;
 static const lm_cuda_module *real;
 
-static const char *open_as_own_card(lm_device *device, lm_cuda_uuid *card, const lm_comm *comm,
+static const char *open_as_own_card(lm_device *device, lm_cuda_uuid *uuid, const lm_comm *comm,
                                     lm_cuda_options options) {
     char host[32];
     snprintf(host, sizeof host, "host-%d", comm->rank);
@@ -18,8 +18,8 @@ static const char *open_as_own_card(lm_device *device, lm_cuda_uuid *card, const
     setenv("NCCL_NET", "Socket", 1);
     setenv("NCCL_IB_DISABLE", "1", 1);
     setenv("NCCL_SOCKET_IFNAME", "=lo", 1);
-    const char *problem = real->open(device, card, comm, options);
-    card->words[0] ^= comm->rank;
+    const char *problem = real->open(device, uuid, comm, options);
+    uuid->words[0] ^= comm->rank;
     return problem;
 }
 

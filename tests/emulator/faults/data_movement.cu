@@ -1,4 +1,4 @@
-/* Copies and collectives that are wrong, or that are not ordered with the work around them. */
+/* These faults make copies and collectives wrong, or leave them unordered with the work around them. */
 #include <vector>
 
 #include "tests/emulator/faults/faults.h"
@@ -49,30 +49,30 @@ static fault early_download("downloads_do_not_wait", [](lm_device *table) {
     };
 });
 
-static fault early_ticket("tickets_end_before_their_transfers", [](lm_device *table) {
-    table->start_collectives = [](lm_device *device, const lm_collective *transfers, int64_t count) {
-        int64_t ticket = real.start_collectives(device, nullptr, 0);
-        real.start_collectives(device, transfers, count);
-        return ticket;
+static fault early_handle("handles_end_before_their_collectives", [](lm_device *table) {
+    table->start_collectives = [](lm_device *device, const lm_collective *collectives, int64_t count) {
+        int64_t handle = real.start_collectives(device, nullptr, 0);
+        real.start_collectives(device, collectives, count);
+        return handle;
     };
 });
 
 static fault own_root("ranks_name_different_roots", [](lm_device *table) {
-    table->start_collectives = [](lm_device *device, const lm_collective *transfers, int64_t count) {
-        std::vector<lm_collective> changed(transfers, transfers + count);
-        for (lm_collective &transfer : changed)
-            transfer.root = device->comm->rank;
+    table->start_collectives = [](lm_device *device, const lm_collective *collectives, int64_t count) {
+        std::vector<lm_collective> changed(collectives, collectives + count);
+        for (lm_collective &collective : changed)
+            collective.root = device->comm->rank;
         return real.start_collectives(device, changed.data(), count);
     };
 });
 
 /* The rank takes part as the others do, so only its own result is wrong. */
 static fault wrong_sum("all_reduce_loses_its_last_element", [](lm_device *table) {
-    table->start_collectives = [](lm_device *device, const lm_collective *transfers, int64_t count) {
-        int64_t ticket = real.start_collectives(device, transfers, count);
-        real.wait_collectives(device, ticket);
-        for (const lm_collective *t = transfers; t < transfers + count; t++)
+    table->start_collectives = [](lm_device *device, const lm_collective *collectives, int64_t count) {
+        int64_t handle = real.start_collectives(device, collectives, count);
+        real.wait_collectives(device, handle);
+        for (const lm_collective *t = collectives; t < collectives + count; t++)
             if (t->kind == LM_ALL_REDUCE && t->x.cols > 0) real.fill(device, lm_cols(t->x, t->x.cols - 1, 1), 0);
-        return ticket;
+        return handle;
     };
 });
