@@ -61,9 +61,10 @@ static void print_model(FILE *card, const lm_model_source *source, const char *c
             strchr("AEIOU", class_name[0]) ? "An" : "A", class_name, values, c->num_hidden_layers, c->hidden_size,
             c->num_attention_heads, c->num_key_value_heads, c->vocab_size,
             c->tie_word_embeddings ? "a tied" : "an untied");
-    if (c->linear.form != LM_LAYERS_DENSE)
-        fprintf(card, "It was trained with `%s` layers of rank %" PRId64 ", which are merged into dense matrices.\n",
-                lm_layer_form_names[c->linear.form], c->linear.rank);
+    const lm_linear_form *form = lm_form_of(&c->linear);
+    if (!lm_linear_is_dense(&c->linear))
+        fprintf(card, "It was trained with `%s` layers%s, which are merged into dense matrices.\n", form->name,
+                form->has_rank ? lm_path_of(" of rank %" PRId64, c->linear.rank).text : "");
     fprintf(card,
             "\n```python\nfrom transformers import AutoModelForCausalLM%s\n\n"
             "model = AutoModelForCausalLM.from_pretrained(FOLDER)\n%s```\n",

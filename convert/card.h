@@ -1,7 +1,7 @@
 /* The model card, README.md. Its last line has a checksum of the rest, which tells a card that nobody has edited. */
 #pragma once
 
-#include "common/model/source.h"
+#include "common/model/loading/source.h"
 
 #define LM_CARD_FILE "README.md"
 

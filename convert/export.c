@@ -65,15 +65,15 @@ static lm_status write_folder(const char *folder, lm_model_source *source, const
                               lm_error *err) {
     lm_dtype dtype = (lm_dtype)options->dtype;
     lm_model_config config = stock_config(source);
-    lm_parameters dense;
+    lm_model dense;
     LM_TRY(lm_make_folders(folder, err));
     bool fits_qwen2;
     LM_TRY(lm_tokenizer_files_export(&source->tokenizer, folder, &fits_qwen2, err));
     if (lm_family_of(&config)->forces_qwen_tokenizer && !fits_qwen2) become_llama(&config);
-    lm_parameters_lay_out(&dense, &config, 1);
-    lm_status status = lm_card_write(folder, source, lm_model_class_name(&config), dense.values, dtype, err);
-    if (!status) status = lm_export_weights(folder, source, &dense, dtype, options->max_shard_size, err);
-    lm_parameters_free(&dense);
+    lm_model_declare(&dense, &config, NULL, LM_F32);
+    lm_status status = lm_card_write(folder, source, lm_model_class_name(&config), dense.parameters.values, dtype, err);
+    if (!status) status = lm_export_weights(folder, source, &dense.parameters, dtype, options->max_shard_size, err);
+    lm_model_free(&dense);
     LM_TRY(status);
     LM_TRY(write_generation_config(folder, source, err));
     return lm_model_config_save(&config, lm_path_join(folder, LM_CONFIG_FILE).text, lm_float_dtype_names[dtype], err);
@@ -175,6 +175,9 @@ lm_status lm_export(const char *output, const char *input, const lm_export_optio
     lm_path folder;
     LM_TRY(lm_model_source_find(&folder, input, LM_CHECKPOINT_WEIGHTS, lm_lone_reader, err));
     lm_status status = lm_model_source_open(&source, folder.text, err);
+    if (!status)
+        status = lm_model_source_check_mergeable(
+            &source, "no class of transformers can run them, so score and sample the model with lm-eval", err);
     if (!status) status = export_source(output, &source, options, err);
     lm_model_source_close(&source);
     return status;

@@ -20,7 +20,7 @@ bool lm_is_weights_name(const char *name) {
 }
 
 static int64_t bytes_of(const writer *w, int index) {
-    lm_region shape = w->dense->list[index].slice.region;
+    lm_region shape = w->dense->list[index].region;
     return shape.rows * shape.cols * lm_dtype_bytes(w->dtype);
 }
 
@@ -37,7 +37,7 @@ static int end_of_part(const writer *w, int first) {
 static lm_status read_values(const writer *w, const lm_parameter *parameter, lm_error *err) {
     if (w->source->config.output_bias || !lm_ends_with(parameter->name, "o_proj.bias"))
         return lm_model_source_read_merged(w->source, w->values, parameter, err);
-    memset(w->values, 0, (size_t)parameter->slice.region.cols * sizeof *w->values);
+    memset(w->values, 0, (size_t)parameter->region.cols * sizeof *w->values);
     return LM_OK;
 }
 

@@ -1,7 +1,7 @@
 /* An export's tensors: model.safetensors, or numbered parts with an index. */
 #pragma once
 
-#include "common/model/source.h"
+#include "common/model/loading/source.h"
 
 /* Writes the `dense` parameters, merged, with one of them in memory at a time. A part holds up to `max_part_bytes` of
  * tensors, or one tensor that is larger. */

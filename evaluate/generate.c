@@ -36,7 +36,6 @@ static const lm_option option_table[] = {
 typedef struct {
     generate_options options;
     lm_loading loading;
-    lm_pass pass;
     lm_kv_cache cache;
     lm_generator generator;
     lm_continuation continuation;
@@ -93,8 +92,8 @@ static lm_status plan(generation *g, lm_error *err) {
     if (positions > config->max_position_embeddings)
         lm_log("warning: the model is made for %" PRId64 " positions, and this text may reach %" PRId64,
                config->max_position_embeddings, positions);
-    lm_pass_plan(&g->pass, &loading->plan, &loading->model, g->prompt_tokens, positions, LM_RECOMPUTE_NOTHING);
-    lm_kv_cache_plan(&g->cache, &loading->plan, &loading->model, positions);
+    lm_model_plan_activations(&loading->model, &loading->plan, g->prompt_tokens, positions, LM_RECOMPUTE_NOTHING);
+    lm_kv_cache_plan(&g->cache, &loading->plan, &loading->model.config, loading->model.dtype, positions);
     return LM_OK;
 }
 
@@ -190,7 +189,6 @@ static lm_status run(generation *g, const lm_comm *comm, lm_error *err) {
     LM_TRY(lm_loading_plan(loading, o->checkpoint, comm, err));
     LM_TRY(lm_agree(comm, plan(g, err), err));
     LM_TRY(lm_loading_commit(loading, most_positions(g), err));
-    lm_pass_prepare(&g->pass);
     lm_device_log_choice(&loading->device_options);
     lm_log("%s: in %s, on %s%s", loading->source.folder.text, lm_float_dtype_names[loading->model.dtype],
            loading->device.description, comm->world_size > 1 ? "; only the first rank works" : "");
@@ -204,7 +202,7 @@ static lm_status run(generation *g, const lm_comm *comm, lm_error *err) {
 }
 
 lm_status lm_generate(const lm_comm *comm, int argc, char **argv, lm_error *err) {
-    generation g = {.loading = {.generates = true}, .generator = {.pass = &g.pass, .cache = &g.cache}};
+    generation g = {.loading = {.generates = true}, .generator = {.model = &g.loading.model, .cache = &g.cache}};
     lm_command command = {
         .program = "lm-eval generate",
         .summary = "Continues a prompt, and prints the text as it comes.",
@@ -223,7 +221,6 @@ lm_status lm_generate(const lm_comm *comm, int argc, char **argv, lm_error *err)
     lm_generator_free(&g.generator);
     lm_loading_close(&g.loading);
     lm_kv_cache_free(&g.cache);
-    lm_pass_free(&g.pass);
     if (!status) lm_command_log_ignored(&command);
     lm_command_free(&command);
     return status;

@@ -20,11 +20,10 @@ lm_status lm_loading_open_device(lm_loading *loading, const lm_comm *comm, lm_er
 }
 
 /* Factors that are merged give sums that 16 bits do not hold. */
-static lm_storage storage_of(const lm_loading *loading) {
+static lm_dtype weight_dtype(const lm_loading *loading) {
     bool stays_narrow = loading->generates && loading->device.widens_weights &&
-                        loading->device_options.dtype == LM_F32 &&
-                        loading->source.config.linear.form == LM_LAYERS_DENSE;
-    return (lm_storage){.narrow_type = stays_narrow ? loading->source.weights.narrow_type : LM_F32};
+                        loading->device_options.dtype == LM_F32 && lm_linear_is_dense(&loading->source.config.linear);
+    return stays_narrow ? loading->source.weights.narrow_type : (lm_dtype)loading->device_options.dtype;
 }
 
 lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_comm *comm, lm_error *err) {
@@ -34,10 +33,11 @@ lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_
     LM_TRY(lm_loading_open_device(loading, comm, err));
     LM_TRY(lm_agree(comm, lm_model_source_open(&loading->source, folder.text, err), err));
 
-    lm_model_config merged = loading->source.config;
-    merged.linear = (lm_linear_config){0};
-    lm_model_plan(&loading->model, &loading->plan, &loading->device, &merged, (lm_dtype)loading->device_options.dtype,
-                  storage_of(loading));
+    /* Linear layers are merged into dense ones where they can be, since those are the fastest. */
+    lm_model_config config = loading->source.config;
+    if (lm_linear_is_mergeable(&config.linear)) config.linear = (lm_linear_config){0};
+    lm_model_declare(&loading->model, &config, &loading->device, (lm_dtype)loading->device_options.dtype);
+    lm_model_plan_weights(&loading->model, &loading->plan, weight_dtype(loading), false);
     return LM_OK;
 }
 
@@ -56,10 +56,11 @@ lm_status lm_loading_open_tokenizer(lm_loading *loading, const char *path, const
 
 /* Formulas add biases and fill the KV cache. */
 static lm_status check_kernels(lm_loading *loading, int64_t max_seqlen, lm_error *err) {
-    bool has_factors = loading->source.config.linear.form != LM_LAYERS_DENSE;
+    bool has_factors = !lm_linear_is_dense(&loading->source.config.linear);
     lm_kernel_usage usage = {.config = &loading->model.config,
                              .dtype = loading->model.dtype,
-                             .weight_dtype = loading->model.storage.narrow_type,
+                             .weight_dtype =
+                                 weight_dtype(loading) == loading->model.dtype ? LM_F32 : weight_dtype(loading),
                              .tf32 = loading->device_options.tf32,
                              .max_seqlen = max_seqlen,
                              .groups = {.generation = loading->generates,
@@ -74,7 +75,8 @@ static lm_status check_kernels(lm_loading *loading, int64_t max_seqlen, lm_error
 lm_status lm_loading_commit(lm_loading *loading, int64_t max_seqlen, lm_error *err) {
     LM_TRY(check_kernels(loading, max_seqlen, err));
     lm_status status = lm_plan_commit(&loading->plan, &loading->device, err);
-    if (!status) status = lm_model_load(&loading->model, &loading->source, err);
+    if (!status) status = lm_model_load(&loading->model, &loading->source, NULL, err);
+    if (!status) lm_model_prepare(&loading->model);
     return lm_agree(loading->device.comm, status, err);
 }
 

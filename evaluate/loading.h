@@ -1,12 +1,12 @@
 /* A loading puts a model on a device, for any of lm-eval's subcommands. The calls come in this order:
  *
- *     lm_loading_plan;  add to loading.plan, with lm_pass_plan for one;  lm_loading_commit;  ...;  lm_loading_close
+ *     lm_loading_plan;  lm_model_plan_activations;  lm_loading_commit;  ...;  lm_loading_close
  *
  * Another model may follow on the same device, after lm_loading_unload. */
 #pragma once
 
 #include "common/base/command.h"
-#include "common/model/model.h"
+#include "common/model/loading/init.h"
 #include "common/runtime/watchdog.h"
 #include "common/text/tokenizer.h"
 

@@ -18,8 +18,8 @@ static void print_method(const char *kind, const char *name, const char *summary
 static void list_methods(void) {
     for (const lm_method *const *method = lm_methods; *method; method++)
         print_method("optimizer", (*method)->name, (*method)->summary);
-    for (const lm_peft_model *model = lm_peft_models; model->name; model++)
-        print_method("peft_model", model->name, model->summary);
+    for (const lm_peft_choice *choice = lm_peft_choices(); choice->model.name; choice++)
+        print_method("peft_model", choice->model.name, choice->model.summary);
 }
 
 /* A length in epochs is not known without the data. Printing the default would make it a bound in --config. */

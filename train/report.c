@@ -12,9 +12,9 @@
 /* The layers' factors and the optimizer's projection each have a rank, and a run may have both, one or neither. */
 static lm_path rank_text(const lm_run *run) {
     const lm_optimizer *optimizer = &run->trainer.optimizer;
-    int64_t rank = run->options.layers.rank;
+    int64_t rank = run->options.peft.rank;
     int64_t projected = optimizer->method->projection_rank ? optimizer->method->projection_rank(&optimizer->setup) : 0;
-    if (run->trainer.model.config.linear.form == LM_LAYERS_DENSE)
+    if (!lm_peft_form(&run->options.peft)->has_rank)
         return projected > 0 ? lm_path_of(", rank %" PRId64, projected) : (lm_path){0};
     if (projected == 0) return lm_path_of(", rank %" PRId64, rank);
     return lm_path_of(", rank %" PRId64 ", projected to rank %" PRId64, rank, projected);
@@ -23,12 +23,11 @@ static lm_path rank_text(const lm_run *run) {
 static void report_method(const lm_run *run) {
     const lm_train_options *o = &run->options;
     const lm_method *method = run->trainer.optimizer.method;
-    lm_periods periods = run->trainer.cycles.periods;
+    lm_periods periods = run->trainer.relora.periods;
     int64_t cycle = o->schedule.cycle_length;
-    lm_log("method: %s on %s layers%s; %s parameters are trained", method->name,
-           lm_peft_models[o->layers.peft_model].name, rank_text(run).text,
-           lm_count_text((double)run->trainer.model.parameters.trained_values).text);
-    lm_layers_log_notices(&o->layers, method, &o->schedule);
+    lm_log("method: %s on %s layers%s; %s parameters are trained", method->name, lm_peft_model_of(&o->peft)->name,
+           rank_text(run).text, lm_count_text((double)run->trainer.model.parameters.trained_values).text);
+    lm_peft_log_notices(&o->peft, method, &o->schedule);
     lm_optimizer_log_notices(&run->trainer.optimizer);
     lm_authors_log_notices(o);
     lm_schedule_log_notices(&o->schedule, cycle > 0 && (periods.reset == cycle || periods.restart == cycle),
@@ -51,7 +50,7 @@ static void report_start(const lm_run *run) {
                run->start.kind == LM_START_RESUMED ? "the run in save_dir is on this data" : "no run is continued");
     if (lm_model_merges_source(&run->trainer.model, &run->start.source))
         lm_log("its %s layers are not this run's, so their factors are merged into W",
-               lm_layer_form_names[run->start.source.config.linear.form]);
+               lm_form_of(&run->start.source.config.linear)->name);
     if (run->start.has_new_optimizer)
         lm_log("this is a warm start: that run's optimizer state is another method's, so it is left behind%s",
                o->schedule.origin == run->trainer.counts.step ? ", and the schedule starts here" : "");
@@ -78,7 +77,7 @@ void lm_report_setup(const lm_run *run, const lm_need *need) {
                lm_bytes_text((double)need->available).text);
     if (!lm_command_given(&o->command, "optimizer_batch_memory") &&
         o->memory.optimizer_batch_memory <
-            lm_memory_options_default_batch_memory(&run->device, run->trainer.model.storage.per_layer))
+            lm_memory_options_default_batch_memory(&run->device, run->trainer.shards.storage.per_layer))
         lm_log("--optimizer_batch_memory is lowered to %s, to fit the memory of this job or of the one before",
                lm_bytes_text((double)o->memory.optimizer_batch_memory).text);
     lm_log("data: %s sequences of length %" PRId64 " in the %s layout; %" PRId64 " steps of %" PRId64 " sequences",
@@ -92,7 +91,7 @@ void lm_report_setup(const lm_run *run, const lm_need *need) {
     lm_length_log_notices(o, run->trainer.last_step);
     lm_options_log_size_notices(&run->trainer.model.config, &o->sizes);
     report_method(run);
-    lm_memory_options_log_notices(&o->memory, &run->trainer.model);
+    lm_memory_options_log_notices(&o->memory, &run->trainer.optimizer);
     lm_loss_scale_log_notices(&run->trainer.loss_scale, &o->command);
     lm_tensorboard_log_how_to_view(o->save_dir, o->wandb_project_name, o->authors.entity,
                                    o->wandb_project_name || o->authors.entity || o->model_name || o->name || o->tags);

@@ -5,7 +5,6 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/model/totals.h"
 
 /* These are a step's totals over all ranks. */
 typedef struct {
@@ -26,13 +25,13 @@ static lm_status forward_backward(lm_trainer *trainer, lm_train_data *data, lm_s
     double scale = lm_loss_scale_factor(&trainer->loss_scale);
     lm_global_batch global = data->feed.global;
     LM_TRY(lm_agree(trainer->device->comm, lm_feed_status(&data->feed, err), err));
-    if (step->refreshes && trainer->model.storage.per_layer) lm_watchdog_allow_slow_work();
+    if (step->refreshes && trainer->shards.storage.per_layer) lm_watchdog_allow_slow_work();
     lm_status status = lm_parallel_run_passes(&trainer->parallel, &data->feed, step, scale, err);
     if (metrics->step < trainer->last_step)
         lm_feed_prefetch(&data->feed, &data->loader, trainer->counts.sequences_seen + sequences, sequences);
 
-    lm_pass_totals totals;
-    LM_TRY(lm_pass_take_totals(&trainer->pass, &totals, err));
+    lm_totals totals;
+    LM_TRY(lm_accumulator_take(&trainer->model.accumulator, &totals, err));
     metrics->loss = totals.loss / (double)lm_max(1, global.targets);
     metrics->gradnorm = sqrt(totals.gradient_squares) / scale;
     *done = (step_totals){global.tokens, totals.flops, totals.first_bad_gradient};
@@ -44,7 +43,7 @@ static void optimizer_step(lm_trainer *trainer, lm_step *step, lm_step_metrics *
     lm_optimizer *optimizer = &trainer->optimizer;
     double scale = lm_loss_scale_factor(&trainer->loss_scale);
     if (step->refreshes) lm_watchdog_allow_slow_work();
-    if (!trainer->model.storage.per_layer)
+    if (!trainer->shards.storage.per_layer)
         lm_optimizer_step(optimizer, step, lm_all_units(&trainer->model),
                           lm_optimizer_gradient_scale(optimizer, metrics->gradnorm, scale));
     lm_optimizer_end(optimizer, step);
@@ -82,7 +81,7 @@ static lm_status skip_step(lm_trainer *trainer, const lm_step_metrics *metrics, 
                    "%s; with %" PRId64
                    " such in a row (--max_bad_updates), the run has diverged; lower the learning rate%s%s",
                    fault.text, counts->consecutive_bad_steps,
-                   trainer->model.storage.per_layer || trainer->model.bases ? "" : " or set --grad_clipping",
+                   trainer->shards.storage.per_layer || trainer->optimizer.bases ? "" : " or set --grad_clipping",
                    trainer->loss_scale.scale > 0 ? ", or use --dtype bfloat16, whose range is wider" : "");
 }
 
@@ -104,15 +103,15 @@ lm_status lm_train_step(lm_trainer *trainer, lm_train_data *data, lm_step_metric
     lm_step step = lm_optimizer_begin(&trainer->optimizer, counts->step + 1);
     *metrics = (lm_step_metrics){
         .step = step.update, .lr = step.lr, .loss_scale = trainer->loss_scale.scale, .refresh_seconds = NAN};
-    metrics->gradnorm_is_projected = trainer->model.bases && !step.refreshes;
+    metrics->gradnorm_is_projected = trainer->optimizer.bases && !step.refreshes;
     LM_TRY(forward_backward(trainer, data, &step, metrics, &done, err));
     /* Every rank has the same loss and norm, and so takes the same branch. */
     if (isfinite(metrics->loss) && isfinite(metrics->gradnorm))
         optimizer_step(trainer, &step, metrics);
     else
         LM_TRY(skip_step(trainer, metrics, done.first_bad_gradient, err));
-    metrics->cycles = lm_cycles_after_update(&trainer->cycles, &step);
-    lm_parallel_publish_weights(&trainer->parallel, metrics->cycles.merged || trainer->model.dense_gradients);
+    metrics->cycles = lm_relora_after_step(&trainer->relora, &step);
+    lm_parallel_publish_weights(&trainer->parallel, metrics->cycles.merged || trainer->optimizer.requests_refresh);
     metrics->bytes_sent = lm_parallel_bytes_just_sent(&trainer->parallel, &step);
 
     counts->step++;

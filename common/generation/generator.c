@@ -6,7 +6,7 @@
 #include "kernels/random.h"
 
 static void run_pass(lm_generator *g) {
-    int64_t count = g->cache ? g->ids.count - g->cache->length : lm_min(g->ids.count, g->pass->cos_sin.rows);
+    int64_t count = g->cache ? g->ids.count - g->cache->length : lm_min(g->ids.count, g->model->pass.cos_sin.rows);
     int32_t *tokens = g->ids.data + g->ids.count - count, *positions = lm_ids_reserve(&g->positions, count);
     for (int64_t i = 0; i < count; i++)
         positions[i] = (int32_t)(i + (g->cache ? g->cache->length : 0));
@@ -16,12 +16,12 @@ static void run_pass(lm_generator *g) {
                       .targets = tokens,
                       .positions = positions,
                       .cu_seqlens = (int32_t[]){0, (int32_t)count}};
-    lm_pass_predict(g->pass, g->logits, &batch, g->cache);
+    lm_model_predict(g->model, g->logits, &batch, g->cache);
 }
 
 /* Draw n of a seed serves new token n, whatever came before. */
 static lm_status choose(int32_t *id, lm_generator *g, lm_error *err) {
-    const lm_model *model = g->pass->model;
+    const lm_model *model = g->model;
     if (!g->logits) {
         g->logits = lm_alloc(model->config.vocab_size, sizeof *g->logits);
         g->candidates = lm_alloc(model->config.vocab_size, sizeof *g->candidates);
@@ -37,10 +37,10 @@ static lm_status choose(int32_t *id, lm_generator *g, lm_error *err) {
 }
 
 lm_status lm_generator_step(lm_generator *g, lm_error *err) {
-    const lm_model *model = g->pass->model;
+    const lm_model *model = g->model;
     const lm_comm *comm = model->device->comm;
     int32_t id = -1;
-    if (comm->rank > 0) lm_pass_predict(g->pass, NULL, &(lm_batch){0}, NULL);
+    if (comm->rank > 0) lm_model_predict(g->model, NULL, &(lm_batch){0}, NULL);
     LM_TRY(lm_agree(comm, comm->rank == 0 ? choose(&id, g, err) : LM_OK, err));
     lm_comm_broadcast(comm, &id, sizeof id, 0);
     lm_ids_push(&g->ids, id);

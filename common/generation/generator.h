@@ -4,11 +4,11 @@
 
 #include "common/base/buffers.h"
 #include "common/generation/sampler.h"
-#include "common/model/pass.h"
+#include "common/model/llama.h"
 
 /* The caller sets the first group, and zeroes the rest. */
 typedef struct {
-    lm_pass *pass;
+    lm_model *model;
     /* Empty, with room for the whole sequence. Without one, each token takes a pass over as many of the last ids as a
      * row of the pass holds. */
     lm_kv_cache *cache;

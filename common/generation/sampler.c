@@ -9,7 +9,7 @@
 #include "common/base/paths.h"
 #include "common/data/loader.h"
 #include "common/model/config/config_keys.h"
-#include "common/model/source.h"
+#include "common/model/loading/source.h"
 
 #define OPTION(field, type) LM_OPTION(lm_sampling, field, type)
 

@@ -4,11 +4,11 @@
 
 #include "common/base/memory.h"
 
-void lm_kv_cache_plan(lm_kv_cache *cache, lm_plan *plan, const lm_model *model, int64_t capacity) {
-    const lm_model_config *config = &model->config;
+void lm_kv_cache_plan(lm_kv_cache *cache, lm_plan *plan, const lm_model_config *config, lm_dtype dtype,
+                      int64_t capacity) {
     *cache = (lm_kv_cache){.layers = lm_alloc(config->num_hidden_layers, sizeof *cache->layers)};
     for (int64_t layer = 0; layer < config->num_hidden_layers; layer++)
-        lm_plan_add(plan, &cache->layers[layer], LM_MEMORY_ACTIVATIONS, model->dtype, capacity,
+        lm_plan_add(plan, &cache->layers[layer], LM_MEMORY_ACTIVATIONS, dtype, capacity,
                     2 * config->num_key_value_heads * config->head_dim);
 }
 

@@ -1,31 +1,33 @@
 /* A run's evaluation: the summed loss of all targets over their count, so no batch size or rank count changes it. */
 #pragma once
 
-#include "common/model/pass.h"
+#include "common/model/llama.h"
 
 enum { LM_MICRO_BATCHES_A_ROUND = 8 };
 
 typedef struct {
     double loss, perplexity;
-    int64_t tokens; /* the targets scored */
+    int64_t tokens; /* This counts the targets. */
 } lm_score;
 
-/* Zeroed means closed. */
+/* Zeroed, it is closed. */
 typedef struct {
     lm_corpus corpus;
     lm_loader loader;
-    int64_t rows;    /* the fewest leading ones, in file order, that hold max_tokens targets */
-    int64_t targets; /* in those rows */
+    int64_t sequences; /* These are the fewest leading ones, in file order, that hold max_tokens targets. */
+    int64_t targets;
 
-    /* Optional: asked before each round of rows. If it is true on any rank, the scoring gives LM_STOPPED. */
+    /* If this is set, it is asked before each round of sequences. If it is true on any rank, the scoring gives
+     * LM_STOPPED. */
     bool (*gives_way)(void *context);
     void *context;
 } lm_scoring_data;
 
-/* Sets spec's shuffle and max_sequences itself. Reads the rows once, so that bad data is named before any work. */
+/* This sets spec's shuffle and max_sequences itself. It reads the data once, so that bad data is named before any work.
+ */
 LM_CHECKED lm_status lm_scoring_data_open(lm_scoring_data *data, const char *path, lm_loader_spec spec,
                                           int64_t max_tokens, lm_error *err);
 void lm_scoring_data_close(lm_scoring_data *data);
 
-/* Collective, with the same status on all ranks. */
-LM_CHECKED lm_status lm_score_model(lm_score *score, lm_pass *pass, lm_scoring_data *data, lm_error *err);
+/* This call is collective, with the same status on all ranks. */
+LM_CHECKED lm_status lm_score_model(lm_score *score, lm_model *model, lm_scoring_data *data, lm_error *err);

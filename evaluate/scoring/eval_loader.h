@@ -8,7 +8,7 @@
 
 #include "common/data/coverage.h"
 #include "common/data/loader.h"
-#include "common/model/source.h"
+#include "common/model/loading/source.h"
 #include "evaluate/scoring/requests.h"
 
 typedef struct {

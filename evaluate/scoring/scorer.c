@@ -5,7 +5,7 @@
 
 #include "common/base/log.h"
 #include "common/data/division.h"
-#include "common/model/head.h"
+#include "common/model/llama.h"
 #include "common/model/scoring.h"
 
 /* Rounds as in lm-train's evaluation give its micro-batches, and so its rounding. A round's losses are held at once,
@@ -30,16 +30,15 @@ lm_status lm_scorer_open(lm_scorer *scorer, lm_loading *loading, lm_workload wor
         .host_rows = lm_alloc(capacity, sizeof(int32_t)),
         .host_losses = lm_alloc(capacity, sizeof(float)),
     };
-    lm_pass_plan(&scorer->pass, &loading->plan, &loading->model, capacity, work.max_seqlen, LM_RECOMPUTE_NOTHING);
+    scorer->model = &loading->model;
+    lm_model_plan_activations(scorer->model, &loading->plan, capacity, work.max_seqlen, LM_RECOMPUTE_NOTHING);
     lm_plan_add(&loading->plan, &scorer->scored_rows, LM_MEMORY_ACTIVATIONS, LM_I32, 1, capacity);
     LM_TRY(lm_loading_commit(loading, work.max_seqlen, err));
-    lm_pass_prepare(&scorer->pass);
     scorer->started = lm_now();
     return LM_OK;
 }
 
 void lm_scorer_close(lm_scorer *scorer) {
-    lm_pass_free(&scorer->pass);
     lm_batch_free_arrays(&scorer->batch);
     free(scorer->host_rows);
     free(scorer->host_losses);
@@ -64,16 +63,16 @@ static int64_t append(lm_scorer *scorer, const lm_eval_request *request, const i
 
 /* Fills host_losses[targets]. */
 static void score_batch(lm_scorer *scorer, int64_t targets) {
-    lm_pass *pass = &scorer->pass;
-    lm_device *device = pass->model->device;
-    lm_tensor hidden = lm_pass_forward(pass, &scorer->batch);
+    lm_model *model = scorer->model;
+    lm_device *device = model->device;
+    lm_tensor hidden = lm_forward(model, &scorer->batch, LM_EVAL);
     if (targets < hidden.rows) {
-        lm_tensor rows = lm_cols(scorer->scored_rows, 0, targets), picked = lm_rows(pass->branch, 0, targets);
+        lm_tensor rows = lm_cols(scorer->scored_rows, 0, targets), picked = lm_rows(model->branch, 0, targets);
         device->upload(device, rows, scorer->host_rows);
         device->embed(device, picked, hidden, rows);
         hidden = picked;
     }
-    device->download(device, scorer->host_losses, lm_head_losses(pass, hidden, 0));
+    device->download(device, scorer->host_losses, lm_head_losses(&model->pass, &model->head, hidden));
 }
 
 static void show_progress(const lm_scorer *scorer, double positions_done) {
@@ -85,7 +84,7 @@ static void show_progress(const lm_scorer *scorer, double positions_done) {
 /* Request i has losses[offsets[i]] and on. */
 static void score_own_requests(lm_scorer *scorer, const lm_eval_request *requests, int64_t count, const int32_t *ids,
                                const int64_t *offsets) {
-    const lm_comm *comm = scorer->pass.model->device->comm;
+    const lm_comm *comm = scorer->model->device->comm;
     lm_division division;
     lm_division_open(
         &division, (lm_division_spec){count, scorer->work.max_seqlen, scorer->capacity, comm->rank, comm->world_size});
@@ -114,7 +113,7 @@ static void score_own_requests(lm_scorer *scorer, const lm_eval_request *request
 
 lm_status lm_scorer_run(const double **losses, lm_scorer *scorer, const lm_eval_request *requests, int64_t count,
                         const int32_t *ids, lm_error *err) {
-    const lm_device *device = scorer->pass.model->device;
+    const lm_device *device = scorer->model->device;
     int64_t *offsets = lm_alloc(count + 1, sizeof *offsets);
     for (int64_t i = 0; i < count; i++)
         offsets[i + 1] = offsets[i] + requests[i].scored;

@@ -2,7 +2,7 @@
  * whatever is summed from them is summed in one order. The head runs only on positions that have a target. */
 #pragma once
 
-#include "common/model/pass.h"
+#include "common/model/llama.h"
 #include "evaluate/loading.h"
 #include "evaluate/scoring/requests.h"
 
@@ -17,7 +17,7 @@ typedef struct {
     lm_workload work;
     int64_t capacity;       /* A micro-batch holds this many positions. */
     int64_t round_requests; /* A call with this many requests keeps all ranks busy. */
-    lm_pass pass;
+    lm_model *model;
     lm_tensor scored_rows; /* [1, capacity], int32: the positions that have a target */
     lm_batch batch;
     int32_t *host_rows;

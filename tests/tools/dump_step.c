@@ -3,7 +3,7 @@
 
 #include "common/base/command.h"
 #include "common/base/memory.h"
-#include "common/model/totals.h"
+#include "common/model/loading/init.h"
 #include "common/runtime/ranks_main.h"
 #include "common/runtime/runtime.h"
 
@@ -39,7 +39,6 @@ typedef struct {
     lm_loader loader;
     lm_plan plan;
     lm_model model;
-    lm_pass pass;
     lm_tensor logits;
 } dump;
 
@@ -54,9 +53,9 @@ static lm_status write_step(dump *d, int64_t count, float loss, lm_error *err) {
     tensors[1] = lm_cols(lm_rows(d->logits, 0, count), 0, vocabulary);
     int written = 2;
     for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++) {
-        if (!lm_model_needs_gradient(&d->model, p)) continue;
+        if (!p->requires_grad) continue;
         entries[written] = lm_parameter_safetensor(p);
-        tensors[written++] = lm_gradient(&d->model, p->slice);
+        tensors[written++] = lm_gradient(p);
     }
 
     lm_output out;
@@ -96,21 +95,25 @@ static lm_status take_step(dump *d, const lm_comm *comm, lm_error *err) {
 
     lm_model_config config = d->source.config;
     config.linear.dropout = o->lora_dropout;
-    config.linear.freeze_a = o->freeze_a;
-    lm_model_plan(&d->model, &d->plan, &d->device, &config, (lm_dtype)d->device_options.dtype,
-                  (lm_storage){.trains = true});
+    lm_model_declare(&d->model, &config, &d->device, (lm_dtype)d->device_options.dtype);
+    lm_model_plan_weights(&d->model, &d->plan, d->model.dtype, true);
     d->model.seed = (uint64_t)o->seed;
-    d->model.dense_gradients = o->dense_gradients;
-    lm_pass_plan(&d->pass, &d->plan, &d->model, spec.capacity, o->max_length, LM_RECOMPUTE_NOTHING);
-    lm_plan_add(&d->plan, &d->logits, LM_MEMORY_ACTIVATIONS, LM_F32, batch.count, d->model.parameters.head.region.rows);
+    for (lm_parameter *p = d->model.parameters.list; p < d->model.parameters.list + d->model.parameters.count; p++) {
+        if (o->freeze_a && p->part == LM_PART_A) p->requires_grad = false;
+        if (o->dense_gradients) p->requires_grad = p->part == LM_PART_WEIGHT;
+    }
+    lm_model_plan_activations(&d->model, &d->plan, spec.capacity, o->max_length, LM_RECOMPUTE_NOTHING);
+    lm_plan_add(&d->plan, &d->logits, LM_MEMORY_ACTIVATIONS, LM_F32, batch.count, d->model.head.logits.cols);
     LM_TRY(lm_plan_commit(&d->plan, &d->device, err));
-    lm_pass_prepare(&d->pass);
-    LM_TRY(lm_model_load(&d->model, &d->source, err));
+    lm_model_prepare(&d->model);
+    LM_TRY(lm_model_load(&d->model, &d->source, NULL, err));
 
-    lm_linear_forward(&d->model, d->logits, d->model.parameters.head, lm_pass_forward(&d->pass, &batch));
-    lm_pass_train(&d->pass, &batch, 1 / (float)batch.count);
-    lm_pass_totals totals;
-    LM_TRY(lm_pass_take_totals(&d->pass, &totals, err));
+    lm_tensor hidden = lm_forward(&d->model, &batch, LM_EVAL);
+    lm_head_logits(&d->model.pass, &d->model.head, d->logits, hidden);
+    lm_forward(&d->model, &batch, LM_TRAIN);
+    lm_backward(&d->model, 1 / (float)batch.count, true);
+    lm_totals totals;
+    LM_TRY(lm_accumulator_take(&d->model.accumulator, &totals, err));
     return write_step(d, batch.count, (float)(totals.loss / (double)batch.count), err);
 }
 
@@ -125,7 +128,6 @@ static lm_status dump_step(const lm_comm *comm, int argc, char **argv, lm_error 
     lm_status status = lm_command_parse(&command, argc, argv, err);
     if (!status && !command.answered) status = take_step(&d, comm, err);
     lm_plan_free(&d.plan);
-    lm_pass_free(&d.pass);
     lm_model_free(&d.model);
     lm_loader_close(&d.loader);
     lm_corpus_close(&d.corpus);

@@ -5,16 +5,17 @@
 #include "common/base/log.h"
 #include "common/runtime/ranks_main.h"
 #include "common/runtime/runtime.h"
-#include "train/layers/layers.h"
+#include "train/peft/peft_options.h"
 
 typedef struct {
     const char *model_config;
     lm_schedule schedule;
-    lm_layer_options layers;
+    lm_peft_options peft;
     lm_device_options device_options;
     lm_device device;
     lm_plan plan;
     lm_model model;
+    lm_shards shards;
     lm_optimizer optimizer;
 } bench;
 
@@ -39,8 +40,8 @@ static int64_t bytes_of(lm_tensor tensor) {
 static int64_t least_bytes(const bench *b) {
     int64_t bytes = 0;
     for (const lm_slot *slot = b->optimizer.slots; slot < b->optimizer.slots + b->model.parameters.count; slot++) {
-        if (slot->parameter->frozen) continue;
-        bytes += 3 * bytes_of(slot->weight) + (lm_model_has_masters(&b->model) ? bytes_of(slot->weight) / 2 : 0);
+        if (lm_is_frozen(slot->parameter)) continue;
+        bytes += 3 * bytes_of(slot->weight) + (lm_shards_have_masters(&b->shards) ? bytes_of(slot->weight) / 2 : 0);
         for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
             bytes += (state->is_moment ? 2 : 1) * bytes_of(*state->tensor);
     }
@@ -52,8 +53,7 @@ static void time_update(bench *b, int64_t update) {
     lm_step step = lm_optimizer_begin(&b->optimizer, update);
     for (int i = 0; i < b->model.parameters.count; i++) {
         const lm_parameter *p = &b->model.parameters.list[i];
-        if (lm_model_needs_gradient(&b->model, p))
-            device->fill_normal(device, lm_gradient(&b->model, p->slice), lm_update_key(0, 0, p->name, update), 1e-3f);
+        if (p->requires_grad) device->fill_normal(device, lm_gradient(p), lm_update_key(0, 0, p->name, update), 1e-3f);
     }
     device->wait(device);
     flops = 0;
@@ -65,27 +65,28 @@ static void time_update(bench *b, int64_t update) {
            step.refresh_seconds, flops);
 }
 
-static lm_status prepare(bench *b, const lm_comm *comm, lm_error *err) {
+static lm_status prepare(bench *b, const lm_command *command, const lm_comm *comm, lm_error *err) {
     lm_model_config config;
     LM_TRY(lm_optimizer_resolve(&b->optimizer, err));
-    LM_TRY(lm_layers_resolve(&b->layers, b->optimizer.method, &b->schedule, err));
+    LM_TRY(lm_peft_resolve(&b->peft, command, b->optimizer.method, err));
     LM_TRY(lm_model_config_load(&config, b->model_config, err));
-    LM_TRY(lm_layers_configure(&config, &b->layers, err));
+    LM_TRY(lm_peft_configure(&config, &b->peft, err));
     LM_TRY(lm_device_open(&b->device, comm, &b->device_options, err));
-    lm_model_plan(&b->model, &b->plan, &b->device, &config, (lm_dtype)b->device_options.dtype,
-                  (lm_storage){.trains = true});
-    lm_setup setup = {.schedule = &b->schedule, .rank = b->layers.rank};
-    LM_TRY(lm_optimizer_declare(&b->optimizer, &b->plan, &b->model, setup, err));
+    lm_model_declare(&b->model, &config, &b->device, (lm_dtype)b->device_options.dtype);
+    lm_shards_plan(&b->shards, &b->model, &b->plan, (lm_storage){0});
+    lm_setup setup = {.shards = &b->shards, .schedule = &b->schedule, .rank = b->peft.rank};
+    LM_TRY(lm_optimizer_declare(&b->optimizer, &b->plan, setup, err));
     LM_TRY(lm_optimizer_plan_batches(&b->optimizer, b->device.batch_bytes, err));
     LM_TRY(lm_plan_commit(&b->plan, &b->device, err));
-    lm_model_randomize(&b->model, 0);
+    lm_weight_sink sink = lm_shards_sink(&b->shards);
+    lm_model_initialize(&b->model, &sink);
     uncounted_matmul = b->device.matmul;
     b->device.matmul = counted_matmul;
     return LM_OK;
 }
 
-static lm_status measure(bench *b, const lm_comm *comm, lm_error *err) {
-    LM_TRY(prepare(b, comm, err));
+static lm_status measure(bench *b, const lm_command *command, const lm_comm *comm, lm_error *err) {
+    LM_TRY(prepare(b, command, comm, err));
     printf("{\"updates\": [");
     for (int64_t update = 1; update <= b->schedule.num_training_steps; update++)
         time_update(b, update);
@@ -102,12 +103,13 @@ static lm_status optimizer_speed(const lm_comm *comm, int argc, char **argv, lm_
                           .groups = {{"Model", option_table, &b},
                                      {"Length and rate", lm_schedule_option_table, &b.schedule},
                                      {"Device", lm_device_option_table, &b.device_options}}};
-    lm_layers_add_options(&b.layers, &command);
+    lm_peft_add_options(&b.peft, &command);
     lm_optimizer_add_options(&b.optimizer, &command);
     lm_status status = lm_command_parse(&command, argc, argv, err);
-    if (!status && !command.answered) status = measure(&b, comm, err);
+    if (!status && !command.answered) status = measure(&b, &command, comm, err);
     lm_plan_free(&b.plan);
     lm_optimizer_free(&b.optimizer);
+    lm_shards_free(&b.shards);
     lm_model_free(&b.model);
     lm_device_close(&b.device);
     lm_command_free(&command);

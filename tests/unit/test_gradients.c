@@ -1,11 +1,12 @@
-/* The backward pass against finite differences of the forward pass, for every value of a dense model, and for a sample
- * of every tensor's values in the other forms of layer and under dropout. */
+/* The backward pass against finite differences of the forward pass: for every value of a dense model, and for a sample
+ * of every tensor's values in each registered form of linear layer, in each kind of block and under dropout.
+ * Given a config.json, the program checks that model alone, shrunk to a tiny size. */
 #include "tests/support/testing.h"
 
 #include <math.h>
 
 #include "common/base/memory.h"
-#include "common/model/totals.h"
+#include "common/model/loading/init.h"
 #include "kernels/cpu/cpu.h"
 
 static const lm_comm ALONE = {.world_size = 1, .local_world_size = 1, .cores = 1};
@@ -16,9 +17,14 @@ static int64_t places[] = {0, 1, 2, 3, 4, 10, 5000000000, 5000000001, 5000000002
 static const lm_batch BATCH = {10, 3, tokens, targets, positions, starts, places};
 
 typedef struct {
-    bool reference, tied, scores_only, dense_gradients, biases;
-    lm_linear_config layers;
-    double dropout, attention_dropout;
+    bool reference, tied, scores_only, refreshes, biases, post_norm, skips_rope;
+    const char *form;           /* NULL is dense. */
+    const char *option, *value; /* This is one of the form's own. */
+    int64_t rank;
+    bool train_scaling;
+    lm_qk_norm_kind qk_norm;
+    double dropout, attention_dropout, lora_dropout;
+    lm_recompute recompute;
     int64_t more_capacity;
 } variant;
 
@@ -26,84 +32,128 @@ typedef struct {
     lm_device device;
     lm_plan plan;
     lm_model model;
-    lm_pass pass;
 } fixture;
+
+static lm_model_config given_config;
 
 static float *value_of(lm_tensor t, int64_t index) {
     return lm_element(t, index / t.cols, index % t.cols);
 }
 
+static lm_linear_config linear_of(variant v) {
+    const lm_linear_form *const *row = lm_linear_forms;
+    while (v.form && strcmp((*row)->name, v.form) != 0)
+        row++;
+    const lm_linear_form *form = *row;
+    lm_linear_config linear = lm_linear_config_of(form);
+    linear.rank = v.rank > 0 ? v.rank : 3;
+    linear.dropout = v.lora_dropout;
+    linear.train_scaling = v.train_scaling;
+    if (form->has_scale) linear.scale = 0.7;
+    for (const lm_option *option = form->options; option && option->name; option++) {
+        /* The default ratio would leave these tiny layers with no sparse entry. */
+        if (strcmp(option->name, "sp_ratio") == 0)
+            expect_ok(lm_option_set(option, &linear.options, "0.2", &test_error));
+        if (v.option && strcmp(option->name, v.option) == 0)
+            expect_ok(lm_option_set(option, &linear.options, v.value, &test_error));
+    }
+    return linear;
+}
+
 /* Small residual weights and a large epsilon keep the loss smooth on the scale of the step. */
+static lm_model_config config_of(variant v) {
+    lm_model_config c = given_config;
+    c.vocab_size = 11;
+    c.hidden_size = 13;
+    c.intermediate_size = 9;
+    c.num_hidden_layers = 2;
+    c.num_attention_heads = c.head_dim = 4;
+    c.num_key_value_heads = v.tied ? 4 : 2;
+    c.rms_norm_eps = 0.02;
+    c.rope_theta = 50;
+    c.initializer_range = 0.3;
+    c.residual_initializer_range = 0.1;
+    c.tie_word_embeddings |= v.tied;
+    c.qkv_bias |= v.biases;
+    c.output_bias |= v.biases;
+    c.mlp_bias |= v.biases;
+    c.post_norm |= v.post_norm;
+    c.skips_rope[1] |= v.skips_rope;
+    if (v.qk_norm != LM_QK_NORM_NONE) c.qk_norm = v.qk_norm;
+    c.linear = linear_of(v);
+    c.dropout = v.dropout;
+    c.attention_dropout = v.attention_dropout;
+    return c;
+}
+
+/* A factor of 0 or a weight of 1 would hide a slip, so no parameter stays as it starts. */
+static void perturb(lm_device *device, const lm_parameter *p, int index) {
+    lm_tensor weight = lm_weight(p);
+    if (p->part == LM_PART_A || p->part == LM_PART_B) {
+        double std = p->part == LM_PART_A ? sqrt(0.3 / (double)p->linear->rank) : p->linear->init_std;
+        device->fill_normal(device, weight, (uint64_t)index, (float)std);
+    } else if (p->init.kind == LM_FILL_CONSTANT) {
+        for (int i = 0; i < weight.rows * weight.cols; i++)
+            *value_of(weight, i) += 0.4f * sinf((float)(index + i));
+    }
+}
+
+/* At a refresh, layers that hold a basis give W's gradient alone. */
+static void request_gradients(lm_model *model, bool refreshes) {
+    for (lm_parameter *p = model->parameters.list; p < model->parameters.list + model->parameters.count; p++)
+        p->requires_grad = p->training == (refreshes && p->linear ? LM_FROZEN_WITH_GRADIENT : LM_TRAINED);
+}
+
 static void open_fixture(fixture *f, variant v) {
-    lm_model_config config = {.vocab_size = 11,
-                              .hidden_size = 13,
-                              .intermediate_size = 9,
-                              .num_hidden_layers = 2,
-                              .num_attention_heads = 4,
-                              .num_key_value_heads = v.tied ? 4 : 2,
-                              .head_dim = 4,
-                              .rms_norm_eps = 0.02,
-                              .rope_theta = 50,
-                              .tie_word_embeddings = v.tied,
-                              .qkv_bias = v.biases,
-                              .output_bias = v.biases,
-                              .mlp_bias = v.biases,
-                              .linear = v.layers,
-                              .dropout = v.dropout,
-                              .attention_dropout = v.attention_dropout,
-                              .initializer_range = 0.3,
-                              .residual_initializer_range = 0.1};
+    lm_model_config config = config_of(v);
     *f = (fixture){0};
     if (v.reference)
         lm_reference_open(&f->device, &ALONE);
     else
         assert_true(lm_cpu_open(&f->device, &ALONE, 1, lm_cpu_vector_level()));
-    lm_model_plan(&f->model, &f->plan, &f->device, &config, LM_F32, (lm_storage){.trains = !v.scores_only});
-    f->model.dense_gradients = v.dense_gradients;
-    lm_pass_plan(&f->pass, &f->plan, &f->model, 13 + v.more_capacity, 5, LM_RECOMPUTE_NOTHING);
+    lm_model_declare(&f->model, &config, &f->device, LM_F32);
+    lm_model_plan_weights(&f->model, &f->plan, LM_F32, !v.scores_only);
+    request_gradients(&f->model, v.refreshes);
+    lm_model_plan_activations(&f->model, &f->plan, 13 + v.more_capacity, 5, v.recompute);
     expect_ok(lm_plan_commit(&f->plan, &f->device, &test_error));
-    f->pass.logits.rows = 4; /* three chunks */
-    lm_pass_prepare(&f->pass);
-    lm_model_randomize(&f->model, 1);
-    for (int i = 0; i < f->model.parameters.count; i++) {
-        const lm_parameter *p = &f->model.parameters.list[i];
-        if (p->part == LM_PART_A || p->part == LM_PART_B) /* and so would a factor of 0 */
-            f->device.fill_normal(&f->device, lm_weight(&f->model, p->slice), (uint64_t)i,
-                                  (float)(p->part == LM_PART_A ? sqrt(0.3 / (double)p->linear->rank) : p->init_std));
-        for (int c = 0; (p->role == LM_ROLE_NORM || p->role == LM_ROLE_BIAS || p->part == LM_PART_SCALING) &&
-                        c < p->slice.region.cols;
-             c++)
-            *value_of(lm_weight(&f->model, p->slice), c) +=
-                0.4f * sinf((float)(i + c)); /* gains of 1 would hide a slip */
-    }
+    f->model.head.logits.rows = 4; /* The head takes three chunks. */
+    f->model.seed = 1;
+    lm_model_prepare(&f->model);
+    lm_model_initialize(&f->model, NULL);
+    for (int i = 0; i < f->model.parameters.count; i++)
+        perturb(&f->device, &f->model.parameters.list[i], i);
 }
 
 static void close_fixture(fixture *f) {
     lm_plan_free(&f->plan);
-    lm_pass_free(&f->pass);
     lm_model_free(&f->model);
     f->device.close(&f->device);
 }
 
-static lm_pass_totals take_totals(fixture *f) {
-    lm_pass_totals totals;
-    expect_ok(lm_pass_take_totals(&f->pass, &totals, &test_error));
+static lm_totals take_totals(fixture *f) {
+    lm_totals totals;
+    expect_ok(lm_accumulator_take(&f->model.accumulator, &totals, &test_error));
     return totals;
 }
 
+static void accumulate(fixture *f, const lm_batch *batch, float loss_scale) {
+    lm_forward(&f->model, batch, LM_TRAIN);
+    lm_backward(&f->model, loss_scale, true);
+}
+
 static double mean_loss(fixture *f) {
-    lm_pass_score(&f->pass, &BATCH);
+    lm_model_score(&f->model, &BATCH);
     return take_totals(f).loss / (double)BATCH.count;
 }
 
-/* Only training drops. */
+/* Only training has dropout. */
 static double training_loss(fixture *f) {
-    if (!f->pass.batch.drops) return mean_loss(f);
-    lm_pass_train(&f->pass, &BATCH, 1);
+    if (!f->model.pass.batch.has_dropout) return mean_loss(f);
+    accumulate(f, &BATCH, 1);
     return take_totals(f).loss / (double)BATCH.count;
 }
 
-/* The five-point stencil, whose error falls as step^4, so the step can stand well above fp32's noise. */
+/* The five-point stencil's error falls as step^4, so the step can stand well above fp32's noise. */
 static double slope(fixture *f, float *value) {
     static const double weights[] = {1, -8, 0, 8, -1}, step = 0x1p-7;
     float original = *value;
@@ -116,49 +166,77 @@ static double slope(fixture *f, float *value) {
     return sum / (12 * step);
 }
 
+/* Every gradient that backward claims not to read holds NaN. A tied head writes the embedding's before its unit comes.
+ */
 static void spoil_or_zero(void *context, int unit) {
     fixture *f = context;
-    const lm_unit *parameters = &f->model.parameters.units[unit];
-    for (const lm_parameter *p = parameters->first; p < parameters->end; p++)
-        if (lm_model_needs_gradient(&f->model, p))
-            f->device.fill(&f->device, lm_gradient(&f->model, p->slice), lm_pass_needs_zeros(&f->pass, unit) ? 0 : NAN);
+    const lm_parameters *parameters = &f->model.parameters;
+    if (unit != parameters->unit_count - 1) return;
+    for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++)
+        if (p->requires_grad)
+            f->device.fill(&f->device, lm_gradient(p), lm_backward_needs_zeros(&f->model, p->unit->index) ? 0 : NAN);
 }
 
-/* What the pass claims not to read holds NaN. */
 static void start_gradients(fixture *f, const lm_batch *batch, float loss_scale) {
-    f->pass.listener = (lm_pass_listener){f, .before_forward = spoil_or_zero};
-    f->pass.starts_gradients = true;
-    lm_pass_train(&f->pass, batch, loss_scale);
-    f->pass.starts_gradients = false;
-    f->pass.listener = (lm_pass_listener){0};
+    f->model.hooks = (lm_hooks){f, .before_backward = spoil_or_zero};
+    lm_forward(&f->model, batch, LM_TRAIN);
+    lm_backward(&f->model, loss_scale, false);
+    f->model.hooks = (lm_hooks){0};
 }
 
+/* The batch goes through in two halves, since gradients must add up over micro-batches. */
+static void compute_gradients(fixture *f, variant v) {
+    open_fixture(f, v);
+    start_gradients(f, &BATCH, 0.5f / (float)BATCH.count);
+    accumulate(f, &BATCH, 0.5f / (float)BATCH.count);
+    take_totals(f);
+}
+
+static void expect_equal_gradients(const fixture *a, const fixture *b) {
+    for (int unit = 0; unit < a->model.parameters.unit_count; unit++) {
+        lm_tensor got = a->model.parameters.units[unit].gradients, wanted = b->model.parameters.units[unit].gradients;
+        for (int64_t i = 0; i < got.cols; i++)
+            expect_near(*value_of(got, i), *value_of(wanted, i), 0);
+    }
+}
+
+/* Backward visits the parameters from the last to the first, so the one that is named is the nearest to a mistake. */
 static void check_gradients(variant v, int64_t every) {
     fixture f, probe;
-    open_fixture(&f, v);
+    compute_gradients(&f, v);
     open_fixture(&probe, v);
-    /* Two halves, since gradients must add up over micro-batches. */
-    start_gradients(&f, &BATCH, 0.5f / (float)BATCH.count);
-    lm_pass_train(&f.pass, &BATCH, 0.5f / (float)BATCH.count);
-    take_totals(&f);
+    const char *form = lm_form_of(&f.model.config.linear)->name;
     int64_t nonzero = 0;
-    for (const lm_parameter *p = f.model.parameters.list; p < f.model.parameters.list + f.model.parameters.count; p++) {
-        if (v.dense_gradients ? p->part != LM_PART_WEIGHT : p->frozen) continue;
-        lm_tensor weight = lm_weight(&probe.model, p->slice), gradient = lm_gradient(&f.model, p->slice);
+    for (int index = f.model.parameters.count - 1; index >= 0; index--) {
+        const lm_parameter *p = &f.model.parameters.list[index];
+        if (!p->requires_grad) continue;
+        lm_tensor weight = lm_weight(&probe.model.parameters.list[index]), gradient = lm_gradient(p);
         double largest = 0;
         for (int64_t i = 0; i < weight.rows * weight.cols; i++) {
-            if (i % every == 0) expect_near(*value_of(gradient, i), slope(&probe, value_of(weight, i)), 1e-4);
-            largest = fmax(largest, fabsf(*value_of(gradient, i)));
-            nonzero += *value_of(gradient, i) != 0;
+            double got = *value_of(gradient, i), wanted = i % every == 0 ? slope(&probe, value_of(weight, i)) : got;
+            if (!(fabs(got - wanted) <= 1e-4))
+                fail_msg("%s[%d] with %s layers: backward gives %g, and finite differences %g", p->name, (int)i, form,
+                         got, wanted);
+            largest = fmax(largest, fabs(got));
+            nonzero += got != 0;
         }
-        /* Or the tolerance would prove nothing. A scale is one value, which may happen to be small. */
-        assert_true(largest > (p->part == LM_PART_SCALING ? 0 : v.layers.form ? 1e-3 : 1e-2));
+        /* Otherwise the tolerance would prove nothing. A scalar may happen to have a small gradient, and softmax all
+         * but cancels that of the keys' bias. */
+        bool may_be_small = weight.rows * weight.cols == 1 || lm_ends_with(p->name, "k_proj.bias");
+        if (!may_be_small && !(largest > (v.form || given_config.vocab_size > 0 || v.qk_norm ? 1e-3 : 1e-2)))
+            fail_msg("%s with %s layers: its largest gradient, %g, is too small to check", p->name, form, largest);
     }
-    /* Nothing else is written, but for zeros. */
     for (int unit = 0; unit < f.model.parameters.unit_count; unit++)
-        for (int64_t i = 0; i < f.model.gradients[unit].cols; i++)
-            nonzero -= *value_of(f.model.gradients[unit], i) != 0;
-    assert_int_equal(nonzero, 0);
+        for (int64_t i = 0; i < f.model.parameters.units[unit].gradients.cols; i++)
+            nonzero -= *value_of(f.model.parameters.units[unit].gradients, i) != 0;
+    if (nonzero != 0) fail_msg("with %s layers, the padding or a frozen parameter has a gradient", form);
+
+    for (v.recompute = LM_RECOMPUTE_CHEAP; v.recompute <= LM_RECOMPUTE_BLOCKS; v.recompute++) {
+        fixture recomputing;
+        compute_gradients(&recomputing, v);
+        expect_equal_gradients(&recomputing, &f);
+        close_fixture(&recomputing);
+    }
     close_fixture(&f);
     close_fixture(&probe);
 }
@@ -175,37 +253,48 @@ static void tuned_gradients_equal_finite_differences(void **state) {
     check_gradients((variant){.tied = true}, 1);
 }
 
-enum { SAMPLE_STEP = 11 }; /* shares no factor with a width */
+enum { SAMPLE_STEP = 11 }; /* This shares no factor with a width. */
 
-/* Rank 10 is cut in GoLore's k, v and feed-forward layers, and there q has another basis than k and v. */
-static void each_form_s_gradients_equal_finite_differences(void **state) {
+static void each_kind_of_block_s_gradients_equal_finite_differences(void **state) {
     (void)state;
     static const variant variants[] = {
-        {.layers = {LM_LAYERS_LOW_RANK, 3, 1.5}},
-        {.layers = {LM_LAYERS_LOW_RANK, 17, .train_scaling = true}},
-        {.layers = {LM_LAYERS_LORA, 3, 0.7}},
-        {.layers = {LM_LAYERS_LORA, 3, .train_scaling = true, .freeze_a = true}},
-        {.layers = {LM_LAYERS_SLTRAIN, 3, 1.5, .sp_ratio = 0.2}},
-        {.layers = {LM_LAYERS_SLTRAIN, 3, .train_scaling = true, .sp_ratio = 0.2}},
-        {.layers = {LM_LAYERS_SLTRAIN, 3, 1.5, .sp_ratio = 0.2, .freeze_a = true}},
-        {.layers = {LM_LAYERS_LOW_RANK, 3, 1.5}, .biases = true},
-        {.layers = {LM_LAYERS_LORA, 3, 0.7}, .biases = true},
-        {.layers = {LM_LAYERS_SLTRAIN, 3, 1.5, .sp_ratio = 0.2}, .biases = true},
-        {.layers = {LM_LAYERS_GOLORE, 10, -1}, .dense_gradients = true, .biases = true},
-        {.layers = {LM_LAYERS_GOLORE, 10, -1}},
-        {.layers = {LM_LAYERS_GOLORE, 10, -1}, .dense_gradients = true},
+        {.qk_norm = LM_QK_NORM_PER_HEAD},
+        {.qk_norm = LM_QK_NORM_PER_HEAD, .reference = true, .biases = true, .skips_rope = true},
+        {.qk_norm = LM_QK_NORM_FULL_WIDTH, .post_norm = true},
+        {.qk_norm = LM_QK_NORM_FULL_WIDTH, .post_norm = true, .reference = true, .tied = true, .dropout = 0.2},
+        {.skips_rope = true},
     };
     for (int i = 0; i < LM_COUNT_OF(variants); i++)
-        check_gradients(variants[i], SAMPLE_STEP);
+        check_gradients(variants[i], 5);
+}
+
+/* Rank 10 is cut in GoLore's k, v and MLP, and there q has another basis than k and v. Rank 17 is padded twice over. */
+static void each_form_s_gradients_equal_finite_differences(void **state) {
+    (void)state;
+    for (const lm_linear_form *const *row = lm_linear_forms; *row; row++) {
+        const lm_linear_form *form = *row;
+        const char *name = form->name;
+        check_gradients((variant){.form = name}, SAMPLE_STEP);
+        check_gradients((variant){.form = name, .rank = 10, .biases = true}, SAMPLE_STEP);
+        if (form->has_scale) check_gradients((variant){.form = name, .rank = 17, .train_scaling = true}, SAMPLE_STEP);
+        if (form->basis_optimizer)
+            check_gradients((variant){.form = name, .rank = 10, .refreshes = true, .biases = true}, SAMPLE_STEP);
+        for (const lm_option *option = form->options; option && option->name; option++) {
+            if (option->type != LM_OPT_SWITCH) continue;
+            const char *other = option->fallback && strcmp(option->fallback, "true") == 0 ? "false" : "true";
+            check_gradients((variant){.form = name, .option = option->name, .value = other}, SAMPLE_STEP);
+        }
+        if (form->has_dropout) check_gradients((variant){.form = name, .lora_dropout = 0.2}, SAMPLE_STEP);
+    }
 }
 
 static const variant WITH_DROPOUT[] = {
     {.dropout = 0.2},
     {.attention_dropout = 0.3, .reference = true},
-    {.layers = {LM_LAYERS_LOW_RANK, 3, 1.5, .dropout = 0.2}},
-    {.layers = {LM_LAYERS_LORA, 3, .train_scaling = true, .dropout = 0.2}, .dropout = 0.1, .attention_dropout = 0.1},
-    {.layers = {LM_LAYERS_GOLORE, 10, -1, .dropout = 0.2}},
-    {.layers = {LM_LAYERS_GOLORE, 10, -1, .dropout = 0.2}, .dense_gradients = true},
+    {.form = "low-rank", .lora_dropout = 0.2},
+    {.form = "lora", .train_scaling = true, .lora_dropout = 0.2, .dropout = 0.1, .attention_dropout = 0.1},
+    {.form = "golore", .rank = 10, .lora_dropout = 0.2},
+    {.form = "golore", .rank = 10, .lora_dropout = 0.2, .refreshes = true},
 };
 
 static void gradients_under_dropout_equal_finite_differences(void **state) {
@@ -218,7 +307,7 @@ static void each_dropout_acts_in_training_alone(void **state) {
     (void)state;
     for (int i = 0; i < LM_COUNT_OF(WITH_DROPOUT); i++) {
         variant without = WITH_DROPOUT[i];
-        without.dropout = without.attention_dropout = without.layers.dropout = 0;
+        without.dropout = without.attention_dropout = without.lora_dropout = 0;
         fixture dropping, plain;
         open_fixture(&dropping, WITH_DROPOUT[i]);
         open_fixture(&plain, without);
@@ -229,23 +318,17 @@ static void each_dropout_acts_in_training_alone(void **state) {
     }
 }
 
-static double gradient_squares(fixture *f, bool dense_gradients) {
-    f->model.dense_gradients = dense_gradients;
-    start_gradients(f, &BATCH, 1);
-    lm_pass_add_gradient_squares(&f->pass, (lm_interval){0, f->model.parameters.unit_count});
-    return take_totals(f).gradient_squares;
-}
-
 static void golore_leaves_the_dense_gradient_alone_between_refreshes(void **state) {
     (void)state;
     fixture f;
-    open_fixture(&f, (variant){.layers = {LM_LAYERS_GOLORE, 3, -1}});
-    float *dense = value_of(lm_gradient(&f.model, f.model.parameters.linears->parts[LM_PART_WEIGHT]->slice), 0);
-    double between = gradient_squares(&f, false), refreshing = gradient_squares(&f, true), left = *dense;
-    assert_true(left != 0 && fabs(refreshing - between) > 1);
-    expect_near(gradient_squares(&f, false), between, 0);
+    open_fixture(&f, (variant){.form = "golore", .refreshes = true});
+    float *dense = value_of(lm_part_gradient(f.model.linears.list, LM_PART_WEIGHT), 0);
+    start_gradients(&f, &BATCH, 1);
+    float left = *dense;
+    assert_true(left != 0);
+    request_gradients(&f.model, false);
+    start_gradients(&f, &BATCH, 2);
     expect_near(*dense, left, 0);
-    expect_near(gradient_squares(&f, true), refreshing, 0);
     close_fixture(&f);
 }
 
@@ -280,17 +363,15 @@ static void padding_changes_no_loss_and_no_gradient(void **state) {
         open_fixture(&padded, v);
         open_fixture(&plain, v);
         padded.device.row_multiple = 128;
-        padded.pass.logits.rows = plain.pass.logits.rows = capacity;
+        padded.model.head.logits.rows = plain.model.head.logits.rows = capacity;
         start_gradients(&padded, &batch, 1);
         start_gradients(&plain, &batch, 1);
-        assert_int_equal(padded.pass.batch.count, lm_min(PADDED, capacity));
-        assert_int_equal(padded.pass.batch.cu_seqlens.cols, plain.pass.batch.cu_seqlens.cols + 2);
-        lm_pass_totals got = take_totals(&padded), wanted = take_totals(&plain);
+        assert_int_equal(padded.model.pass.batch.count, lm_min(PADDED, capacity));
+        assert_int_equal(padded.model.pass.batch.cu_seqlens.cols, plain.model.pass.batch.cu_seqlens.cols + 2);
+        lm_totals got = take_totals(&padded), wanted = take_totals(&plain);
         expect_near(got.loss, wanted.loss, 0);
         expect_near(got.flops, wanted.flops, 0);
-        for (int unit = 0; unit < plain.model.parameters.unit_count; unit++)
-            for (int64_t i = 0; i < plain.model.gradients[unit].cols; i++)
-                expect_near(*value_of(padded.model.gradients[unit], i), *value_of(plain.model.gradients[unit], i), 0);
+        expect_equal_gradients(&padded, &plain);
         close_fixture(&padded);
         close_fixture(&plain);
     }
@@ -300,43 +381,44 @@ static void padding_changes_no_loss_and_no_gradient(void **state) {
 static double flops_of(variant v) {
     fixture f;
     open_fixture(&f, v);
-    lm_pass_train(&f.pass, &BATCH, 1);
+    accumulate(&f, &BATCH, 1);
     double flops = take_totals(&f).flops;
     close_fixture(&f);
     return flops;
 }
 
-static void flops_count_each_form_s_products(void **state) {
+static void flops_count_each_form_s_matmuls(void **state) {
     (void)state;
     /* Values in two blocks at rank 3. GoLore's basis is A in q, and in down; B elsewhere. */
     double w = 2 * 13 * (16 + 8 + 8 + 16 + 3 * 9), a = 2 * 3 * (5 * 13 + 16 + 9),
            b = 2 * 3 * (16 + 8 + 8 + 13 + 9 + 9 + 13);
     double bases = 2 * 3 * (13 + 8 + 8 + 13 + 9 + 9 + 9), rest = flops_of((variant){0}) - 60 * w;
-    lm_linear_config golore = {LM_LAYERS_GOLORE, 3, -1};
-    expect_near(flops_of((variant){.layers = {LM_LAYERS_LOW_RANK, 3, 1}}), rest + 60 * (a + b), 0);
-    expect_near(flops_of((variant){.layers = {LM_LAYERS_LORA, 3, 1, .freeze_a = true}}), rest + 40 * (w + a) + 60 * b,
-                0);
-    expect_near(flops_of((variant){.layers = {LM_LAYERS_SLTRAIN, 3, 1, .sp_ratio = 0.2}}), rest + 60 * w + 6 * 3 * w,
-                0);
-    expect_near(flops_of((variant){.layers = golore}), rest + 40 * w + 60 * (a + b) - 20 * bases, 0);
-    expect_near(flops_of((variant){.layers = golore, .dense_gradients = true}), rest + 60 * w + 40 * (a + b), 0);
+    expect_near(flops_of((variant){.form = "low-rank"}), rest + 60 * (a + b), 0);
+    expect_near(flops_of((variant){.form = "cola"}), rest + 60 * (a + b), 0);
+    expect_near(flops_of((variant){.form = "lora"}), rest + 40 * w + 60 * (a + b), 0);
+    expect_near(flops_of((variant){.form = "sltrain"}), rest + 60 * w + 6 * 3 * w, 0);
+    expect_near(flops_of((variant){.form = "golore"}), rest + 40 * w + 60 * (a + b) - 20 * bases, 0);
+    expect_near(flops_of((variant){.form = "golore", .refreshes = true}), rest + 60 * w + 40 * (a + b), 0);
 }
 
 static void one_shared_set_of_activations_scores_the_same(void **state) {
     (void)state;
-    fixture training, scoring;
-    open_fixture(&training, (variant){0});
-    open_fixture(&scoring, (variant){.scores_only = true});
-    expect_near(mean_loss(&scoring), mean_loss(&training), 0);
-    close_fixture(&training);
-    close_fixture(&scoring);
+    for (const lm_linear_form *const *form = lm_linear_forms; *form; form++)
+        for (int post_norm = 0; post_norm < 2; post_norm++) {
+            fixture training, scoring;
+            open_fixture(&training, (variant){.form = (*form)->name, .post_norm = post_norm});
+            open_fixture(&scoring, (variant){.form = (*form)->name, .post_norm = post_norm, .scores_only = true});
+            expect_near(mean_loss(&scoring), mean_loss(&training), 0);
+            close_fixture(&training);
+            close_fixture(&scoring);
+        }
 }
 
 static void uniform_logits_score_the_log_of_the_true_vocabulary(void **state) {
     (void)state;
     fixture f;
     open_fixture(&f, (variant){.scores_only = true});
-    f.device.fill(&f.device, lm_weight(&f.model, f.model.parameters.head), 0);
+    f.device.fill(&f.device, lm_weight(f.model.head.weight), 0);
     expect_near(mean_loss(&f), log(11), 1e-6);
     close_fixture(&f);
 }
@@ -350,27 +432,38 @@ static void an_empty_batch_reports_the_same_units(void **state) {
     fixture f;
     open_fixture(&f, (variant){.tied = true});
     int empty = 0, full = 0;
-    f.pass.listener = (lm_pass_listener){&empty, note_unit, NULL, note_unit};
-    lm_pass_train(&f.pass, &(lm_batch){0}, 1);
+    f.model.hooks = (lm_hooks){&empty, note_unit, NULL, note_unit};
+    accumulate(&f, &(lm_batch){0}, 1);
     expect_near(take_totals(&f).loss, 0, 0);
-    f.pass.listener.context = &full;
-    lm_pass_train(&f.pass, &BATCH, 1);
+    f.model.hooks.context = &full;
+    accumulate(&f, &BATCH, 1);
     assert_int_equal(empty, 12344321);
     assert_int_equal(full, 12344321);
     close_fixture(&f);
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    if (argc > 1) {
+        const struct CMUnitTest of_config[] = {
+            cmocka_unit_test(tuned_gradients_equal_finite_differences),
+            cmocka_unit_test(each_form_s_gradients_equal_finite_differences),
+        };
+        if (!lm_model_config_load_strictly(&given_config, argv[1], NULL, &test_error))
+            return cmocka_run_group_tests(of_config, NULL, NULL);
+        print_error("%s\n", test_error.message);
+        return 2;
+    }
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reference_gradients_equal_finite_differences),
         cmocka_unit_test(tuned_gradients_equal_finite_differences),
         cmocka_unit_test(each_form_s_gradients_equal_finite_differences),
+        cmocka_unit_test(each_kind_of_block_s_gradients_equal_finite_differences),
         cmocka_unit_test(gradients_under_dropout_equal_finite_differences),
         cmocka_unit_test(each_dropout_acts_in_training_alone),
         cmocka_unit_test(golore_leaves_the_dense_gradient_alone_between_refreshes),
         cmocka_unit_test(rows_are_padded_to_few_counts),
         cmocka_unit_test(padding_changes_no_loss_and_no_gradient),
-        cmocka_unit_test(flops_count_each_form_s_products),
+        cmocka_unit_test(flops_count_each_form_s_matmuls),
         cmocka_unit_test(one_shared_set_of_activations_scores_the_same),
         cmocka_unit_test(uniform_logits_score_the_log_of_the_true_vocabulary),
         cmocka_unit_test(an_empty_batch_reports_the_same_units),

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "common/model/pass.h"
+#include "common/model/llama.h"
 #include "kernels/random.h"
 
 static lm_model_config config;
@@ -105,8 +105,8 @@ static void sizes_past_32_bits_are_exact(void **state) {
     lm_plan plan = {0};
     lm_model model;
     expect_ok(lm_model_config_load(&config, LM_SOURCE_DIR "/configs/llama_13b.json", &test_error));
-    lm_model_plan(&model, &plan, &(lm_device){.width_multiple = 16, .comm = &(lm_comm){.world_size = 1}}, &config,
-                  LM_F32, (lm_storage){.trains = true});
+    lm_model_declare(&model, &config, &(lm_device){.width_multiple = 16}, LM_F32);
+    lm_model_plan_weights(&model, &plan, LM_F32, true);
     assert_int_equal(model.parameters.values, 13015864320 + 2L * 100 * 5120);
     assert_int_equal(plan.bytes[LM_MEMORY_GRADIENTS], 4 * (13015864320 + 2L * 112 * 5120));
     lm_plan_free(&plan);
@@ -114,28 +114,25 @@ static void sizes_past_32_bits_are_exact(void **state) {
 }
 
 /* Tensor cores need every operand to start, and to have its rows and its transpose's, on 16 bytes of a 16-bit type. */
-static void expect_aligned(lm_param_slice place) {
-    lm_region r = place.region;
+static void expect_aligned(lm_region r) {
     assert_int_equal((r.offset | r.rows | r.cols | r.stride) % 8, 0);
 }
 
-static void every_config_s_products_are_aligned(void **state) {
+static void every_config_s_matmuls_are_aligned(void **state) {
     (void)state;
     glob_t paths;
     assert_int_equal(glob(LM_SOURCE_DIR "/configs/*.json", 0, NULL, &paths), 0);
     for (size_t i = 0; i < paths.gl_pathc; i++) {
-        lm_parameters parameters;
         expect_ok(lm_model_config_load(&config, paths.gl_pathv[i], &test_error));
-        config.linear = (lm_linear_config){LM_LAYERS_LORA, .rank = 5};
-        lm_parameters_lay_out(&parameters, &config, 16);
-        expect_aligned(parameters.head);
-        for (int group = 0; group < LM_GROUPS; group++)
-            expect_aligned(parameters.blocks->groups[group].weight);
-        for (int p = 0; p < parameters.linear_count; p++) {
-            expect_aligned(parameters.linears[p].a);
-            expect_aligned(parameters.linears[p].b);
+        for (const lm_linear_form *const *form = lm_linear_forms; *form; form++) {
+            lm_model model;
+            config.linear = lm_linear_config_of(*form);
+            config.linear.rank = 5;
+            lm_model_declare(&model, &config, &(lm_device){.width_multiple = 16}, LM_F32);
+            for (const lm_parameter *p = model.parameters.list; p < model.parameters.list + model.parameters.count; p++)
+                if (!p->is_vector && p->part < LM_PART_OWN) expect_aligned(p->padded);
+            lm_model_free(&model);
         }
-        lm_parameters_free(&parameters);
     }
     globfree(&paths);
 }
@@ -201,7 +198,7 @@ int main(void) {
         cmocka_unit_test(a_window_is_read_as_transformers_reads_it),
         cmocka_unit_test(another_function_is_refused_by_name),
         cmocka_unit_test(sizes_past_32_bits_are_exact),
-        cmocka_unit_test(every_config_s_products_are_aligned),
+        cmocka_unit_test(every_config_s_matmuls_are_aligned),
         cmocka_unit_test(safetensors_round_trip_in_each_type),
         cmocka_unit_test(a_cut_or_altered_safetensors_file_is_refused_or_read_in_bounds),
     };

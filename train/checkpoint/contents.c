@@ -18,10 +18,10 @@ static void add_weights(lm_file_contents *contents, const lm_parameters *paramet
     }
     for (int i = first; i < end; i++) {
         const lm_parameter *p = &parameters->list[i];
-        lm_h5_shape shape = {LM_I64, 1, {p->slice.region.cols}};
-        if (p->part == LM_PART_SPARSE_VALUES)
-            add(contents, (lm_saved_array){.shape = shape, .kind = LM_SAVED_SUPPORT, .parameter = i},
-                lm_linear_tensor_name(p->linear, LM_SUPPORT_NAME).text);
+        lm_h5_shape shape = {LM_I64, 1, {p->region.cols}};
+        if (p->buffer_kind)
+            add(contents, (lm_saved_array){.shape = shape, .kind = LM_SAVED_BUFFER, .parameter = i},
+                lm_buffer_name(p).text);
     }
 }
 
@@ -34,7 +34,7 @@ static lm_h5_shape state_shape(lm_tensor whole, const lm_parameter *owner) {
 static void add_slot(lm_file_contents *contents, const lm_optimizer *optimizer, int i) {
     const lm_parameter *p = &optimizer->model->parameters.list[i];
     const lm_slot *outline = &optimizer->whole_slots[i];
-    if (p->frozen) return;
+    if (lm_is_frozen(p)) return;
     for (int k = 0; k < outline->state_count; k++) {
         lm_h5_shape shape = state_shape(outline->states[k].stored, p);
         add(contents, (lm_saved_array){.shape = shape, .kind = LM_SAVED_STATE, .parameter = i, .state = k},
@@ -85,9 +85,9 @@ int64_t lm_contents_total_bytes(const lm_optimizer *optimizer) {
 
 lm_interval lm_contents_local_entries(const lm_optimizer *optimizer, const lm_saved_array *array, int rank) {
     const lm_parameter *p = &optimizer->model->parameters.list[array->parameter];
-    lm_interval rows = lm_held_rows(optimizer->model, p, rank);
+    lm_interval rows = lm_owned_rows(optimizer->setup.shards, p, rank);
     switch (array->kind) {
-    case LM_SAVED_WEIGHT: return (lm_interval){rows.first * p->slice.region.cols, rows.count * p->slice.region.cols};
+    case LM_SAVED_WEIGHT: return (lm_interval){rows.first * p->region.cols, rows.count * p->region.cols};
     case LM_SAVED_STATE: return lm_state_span(optimizer, array->parameter, array->state, rank);
     case LM_SAVED_COUNTER: return (lm_interval){0, rows.count > 0};
     default: return (lm_interval){0, lm_h5_entries(array->shape)};
@@ -98,8 +98,8 @@ static lm_tensor local_tensor(const lm_optimizer *optimizer, const lm_saved_arra
     const lm_model *model = optimizer->model;
     const lm_parameter *p = &model->parameters.list[array->parameter];
     switch (array->kind) {
-    case LM_SAVED_WEIGHT: return lm_stored(model, p);
-    case LM_SAVED_SUPPORT: return model->supports[p->linear->index];
+    case LM_SAVED_WEIGHT: return lm_local_stored_weight(optimizer->setup.shards, p);
+    case LM_SAVED_BUFFER: return p->buffer;
     default: return optimizer->slots[array->parameter].states[array->state].stored;
     }
 }

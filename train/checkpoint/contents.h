@@ -10,7 +10,7 @@ enum { LM_STAGED_BYTES = 8 << 20 };
 typedef struct {
     char *name;
     lm_h5_shape shape; /* This is the unsharded shape, with the file's type. */
-    enum { LM_SAVED_WEIGHT, LM_SAVED_SUPPORT, LM_SAVED_STATE, LM_SAVED_COUNTER } kind;
+    enum { LM_SAVED_WEIGHT, LM_SAVED_BUFFER, LM_SAVED_STATE, LM_SAVED_COUNTER } kind;
     int parameter, state; /* These index the model's parameters, and the states in that parameter's slot. */
 } lm_saved_array;
 

@@ -24,7 +24,7 @@ typedef struct {
 } state;
 
 static bool in_layers(const lm_setup *setup) {
-    return setup->model->config.linear.form == LM_LAYERS_GOLORE;
+    return lm_form_of(&setup->model->config.linear)->basis_optimizer;
 }
 
 static int64_t projection_rank(const lm_setup *setup) {
@@ -170,8 +170,8 @@ static void update_sgd(lm_slot *slot, lm_step *step) {
 
 #define GOLORE(own_group)                                                                                              \
     .option_groups = {&lm_projector_option_group, &lm_galore_scale_option_group, &option_group, own_group},            \
-    .moves_golore_layers = true, .projects_only = true, .own_bytes = sizeof(state),                                    \
-    .projection_rank = projection_rank, .refresh_is_due = lm_projector_is_due, .refresh = refresh
+    .projects_only = true, .own_bytes = sizeof(state), .projection_rank = projection_rank,                             \
+    .refresh_is_due = lm_projector_is_due, .refresh = refresh
 
 const lm_method lm_method_golore_adamw = {.name = "golore_adamw",
                                           .summary = "GaLore with random bases late in the run",

@@ -12,7 +12,10 @@ typedef struct {
 } state;
 
 static lm_status check(const lm_setup *setup, lm_error *err) {
-    if (setup->model->config.linear.form != LM_LAYERS_LOW_RANK)
+    const lm_linear *layer = setup->model->linears.list;
+    bool is_product = layer->parts[LM_PART_A] && layer->parts[LM_PART_B] && !layer->parts[LM_PART_WEIGHT] &&
+                      !layer->parts[LM_PART_OWN] && lm_linear_is_mergeable(layer->config);
+    if (!is_product)
         return lm_refuse(err,
                          "--optimizer loro_optimizer: it trains layers that have two factors and no dense weight; give "
                          "--peft_model low-rank");
@@ -113,7 +116,8 @@ static void update(lm_slot *slot, lm_step *step) {
 const lm_method lm_method_loro_optimizer = {.name = "loro_optimizer",
                                             .summary = "Riemannian steps for --peft_model low-rank",
                                             .default_eps = 1e-6,
-                                            .plain_factors = true,
+                                            .default_factor_scale = 1,
+                                            .default_factor_init = LM_FACTORS_XAVIER,
                                             .own_bytes = sizeof(state),
                                             .schedule_option = schedule_option,
                                             .check = check,

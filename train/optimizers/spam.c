@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "common/model/support.h"
+#include "common/model/core/sparse_mask.h"
 #include "kernels/random.h"
 #include "train/optimizers/parts/moments.h"
 
@@ -57,11 +57,11 @@ static lm_status spam_check(const lm_setup *setup, lm_error *err) {
     if (setup->resets_moments && spam.threshold != 0)
         return lm_refuse(err, "--optimizer spam_adamw: it would clip to 0 whatever ReLoRA's reset has cleared; give "
                               "--reset_optimizer_on_relora false with no pruning, or --threshold 0");
-    const lm_parameters *parameters = &setup->model->parameters;
-    for (int i = 0; i < parameters->linear_count && spam.density < 1; i++)
-        if (parameters->linears[i].outputs * parameters->linears[i].inputs > INT32_MAX)
+    const lm_linear_layers *linears = &setup->model->linears;
+    for (int i = 0; i < linears->count && spam.density < 1; i++)
+        if (linears->list[i].outputs * linears->list[i].inputs > INT32_MAX)
             return lm_refuse(err, "--density: a mask has at most %d entries, and %s has more; give 1", INT32_MAX,
-                             parameters->linears[i].name);
+                             linears->list[i].name);
     return LM_OK;
 }
 
@@ -92,9 +92,9 @@ static void spam_refresh(lm_slot *slot, lm_step *step) {
     int32_t *indices = lm_alloc(mask.cols, sizeof *indices);
     memset(indices, -1, (size_t)mask.cols * sizeof *indices);
     if (since_reset(slot->steps + 1) == 0)
-        lm_support_of_density(indices, mask.cols, size, spam.density, key);
+        lm_sparse_mask_of_density(indices, mask.cols, size, spam.density, key);
     else
-        lm_support_of_size(indices, (int64_t)(spam.density * (double)size), size, key);
+        lm_sparse_mask_of_count(indices, (int64_t)(spam.density * (double)size), size, key);
     step->device->upload(step->device, mask, indices);
     free(indices);
 }

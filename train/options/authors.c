@@ -255,7 +255,7 @@ static lm_status translate_golores_relora(const lm_train_options *o, lm_command 
     LM_TRY(set_for(command, "Relora", "peft_model", "relora", err));
     LM_TRY(pass_on(command, "update_proj_gap", "relora", err));
     LM_TRY(set_trainers_default(command, "reset_optimizer_on_relora", "false", err));
-    double alpha = lm_projector_settings.galore_scale * (double)o->layers.rank;
+    double alpha = lm_projector_settings.galore_scale * (double)o->peft.rank;
     lm_command_unset(command, "update_proj_gap");
     lm_command_unset(command, "galore_scale");
     return set_trainers_default(command, "lora_alpha", lm_path_of("%.17g", alpha).text, err);
@@ -298,7 +298,7 @@ static void drop_idle_defaults(const lm_train_options *o, const lm_method *metho
         lm_command_unset(command, "rank");
     if (lm_command_source(command, "factor_init") == LM_FROM_RECIPE && !has_factors)
         lm_command_unset(command, "factor_init");
-    if (lm_command_source(command, "rand_ratio") == LM_FROM_RECIPE && !method->moves_golore_layers)
+    if (lm_command_source(command, "rand_ratio") == LM_FROM_RECIPE && !lm_method_has_option(method, "rand_ratio"))
         lm_command_unset(command, "rand_ratio");
 }
 

@@ -54,16 +54,16 @@ static lm_status check_per_layer(const lm_train_options *o, int world_size, lm_e
 }
 
 static lm_status check_early_projection(const lm_train_options *o, lm_error *err) {
-    const lm_peft_model *layers = &lm_peft_models[o->layers.peft_model];
+    const lm_linear_form *form = lm_peft_form(&o->peft);
     if (!o->optimizer.method->projects_only)
         return lm_refuse(err,
                          "--project_early: --optimizer %s needs the whole gradient; leave it out, or use a galore or "
                          "golore optimizer",
                          o->optimizer.method->name);
-    if (layers->form == LM_LAYERS_GOLORE) return LM_OK;
-    if (layers->form != LM_LAYERS_DENSE)
+    if (form->basis_optimizer) return LM_OK;
+    if (form != lm_linear_forms[0])
         return lm_refuse(err, "--project_early: --peft_model %s trains factors, not dense matrices; leave one out",
-                         layers->name);
+                         lm_peft_model_of(&o->peft)->name);
     if (o->optimizer.options.grad_clipping == 0) return LM_OK;
     return lm_refuse(err, "--project_early: the whole gradient's norm is never computed, so clipping cannot be exact; "
                           "give --grad_clipping 0");
@@ -80,9 +80,10 @@ lm_status lm_memory_options_check(const lm_train_options *o, int world_size, lm_
     return memory->project_early ? check_early_projection(o, err) : LM_OK;
 }
 
-void lm_memory_options_log_notices(const lm_memory_options *memory, const lm_model *model) {
-    if (memory->sharding != model->storage.sharding)
+void lm_memory_options_log_notices(const lm_memory_options *memory, const lm_optimizer *optimizer) {
+    if (memory->sharding != optimizer->setup.shards->storage.sharding)
         lm_log("there is one rank, so --sharding %s has nothing to shard", shardings[memory->sharding]);
-    if (memory->project_early && !model->bases)
-        lm_log("--project_early has no effect under --peft_model golore, whose gradients are projected already");
+    if (memory->project_early && !optimizer->bases)
+        lm_log("--project_early has no effect under --peft_model %s, whose gradients are projected already",
+               lm_form_of(&optimizer->model->config.linear)->name);
 }

@@ -17,4 +17,4 @@ static inline int64_t lm_memory_options_default_batch_memory(const lm_device *de
 /* Refuses what could not be exact. The compute type must be known, and an unset batch_size is taken to fit. */
 LM_CHECKED lm_status lm_memory_options_check(const lm_train_options *options, int world_size, lm_error *err);
 
-void lm_memory_options_log_notices(const lm_memory_options *memory, const lm_model *model);
+void lm_memory_options_log_notices(const lm_memory_options *memory, const lm_optimizer *optimizer);

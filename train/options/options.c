@@ -137,7 +137,7 @@ static void declare(lm_train_options *o) {
         .takes_config = true,
     };
     lm_command_add_group(command, (lm_option_group){"Memory and ranks", lm_memory_option_table, &o->memory});
-    lm_layers_add_options(&o->layers, command);
+    lm_peft_add_options(&o->peft, command);
     lm_optimizer_add_options(&o->optimizer, command);
     lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &o->device});
     lm_command_add_group(command, (lm_option_group){"Dead or frozen ranks", lm_watchdog_option_table, &o->watchdog});
@@ -264,11 +264,11 @@ static lm_status resolve(lm_train_options *o, int world_size, lm_error *err) {
         return lm_refuse(err, "--init_from and --continue_from both name the first weights; leave one out");
     LM_TRY(resolve_batch(o, (int)o->ranks, err));
     LM_TRY(lm_optimizer_resolve(optimizer, err));
-    o->schedule.restart_period = lm_layers_periods(&o->layers, &o->schedule).restart;
-    LM_TRY(lm_layers_resolve(&o->layers, optimizer->method, &o->schedule, err));
+    o->schedule.restart_period = lm_peft_periods(&o->peft, &o->schedule).restart;
+    LM_TRY(lm_peft_resolve(&o->peft, command, optimizer->method, err));
     if (o->defaults_version < 2) return LM_OK;
     LM_TRY(lm_recipe_check_use(&o->recipe, command, err));
-    return lm_layers_check_name(&o->layers, optimizer->method, &o->schedule, err);
+    return lm_peft_check_name(&o->peft, optimizer->method, &o->schedule, err);
 }
 
 lm_status lm_options_parse(lm_train_options *o, const lm_comm *comm, int argc, char **argv, lm_error *err) {

@@ -3,11 +3,11 @@
 
 #include "common/data/loader.h"
 #include "common/generation/sampler.h"
-#include "common/model/pass.h"
+#include "common/model/llama.h"
 #include "common/runtime/runtime.h"
 #include "common/runtime/watchdog.h"
-#include "train/layers/layers.h"
 #include "train/options/recipe.h"
+#include "train/peft/peft_options.h"
 #include "train/step/loss_scale.h"
 #include "train/step/optimizer.h"
 #include "train/step/schedule.h"
@@ -20,7 +20,7 @@ typedef struct {
 /* These options fit a run into memory and shard it. docs/scaling.md says when to use which. */
 typedef struct {
     lm_sharding sharding;
-    lm_recomputing activation_checkpointing;
+    lm_recompute activation_checkpointing;
     bool per_layer, project_early, master_weights;
     int state_dtype; /* This is LM_F32 or LM_BF16. */
     int64_t optimizer_batch_memory;
@@ -82,7 +82,7 @@ typedef struct {
     lm_authors_options authors;
     lm_size_options sizes;
     lm_memory_options memory;
-    lm_layer_options layers;
+    lm_peft_options peft;
     lm_schedule schedule;
     lm_optimizer optimizer; /* This has only the method and its options. A trainer declares the state in a copy. */
     lm_loss_scale_options loss_scale;

@@ -224,7 +224,7 @@ static lm_status translate_peft(lm_train_options *o, lm_command *command, lm_err
                        : !from_scratch || o->foreign.force_keep_original ? "lora"
                                                                          : "low-rank";
     if (!factored) drop_recipes_factors(command);
-    if (factored && from_scratch && o->layers.factor_init < 0) o->layers.factor_init = LM_FACTORS_ALONE;
+    if (factored && from_scratch && o->peft.factor_init < 0) o->peft.factor_init = LM_FACTORS_ALONE;
     return lm_command_set(command, "peft_model", form, lm_command_source(command, "use_peft"), err);
 }
 

@@ -1,9 +1,9 @@
 #include "train/parallel/feed.h"
 
-void lm_feed_prefetch(lm_feed *feed, lm_loader *loader, int64_t first_row, int64_t rows) {
+void lm_feed_prefetch(lm_feed *feed, lm_loader *loader, int64_t first_sequence, int64_t sequences) {
     feed->loader = loader;
 
-    feed->status = lm_loader_select(loader, &feed->global, first_row, rows, &feed->error);
+    feed->status = lm_loader_select(loader, &feed->global, first_sequence, sequences, &feed->error);
     if (!feed->status) feed->status = lm_loader_read(loader, &feed->first, 0, &feed->error);
 }
 

@@ -1,46 +1,228 @@
+/* An owner's parameters are sent in place, in the unit's buffer. On a ring, a broadcast from each owner moves as many
+ * bytes as an all-gather of the unit, and a reduce to each owner as many as a reduce-scatter, but no matrix ever has to
+ * be put together for its step. */
+#include "train/parallel/parallel.h"
+
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "train/parallel/internal.h"
+#include "train/step/gradient_requests.h"
+
+/* The collectives of one unit. */
+
+typedef enum { GRADIENTS, TRAINED_WEIGHTS, ALL_WEIGHTS } contents;
+
+typedef struct {
+    const lm_collective *first;
+    int64_t count, payload;
+} collective_list;
+
+static bool is_sent(const lm_parameter *p, contents what) {
+    return what == GRADIENTS ? p->requires_grad : what == ALL_WEIGHTS || !lm_is_frozen(p);
+}
+
+/* Gradients are all-reduced without sharding, and otherwise reduced to their owner. */
+static lm_collective_kind kind_of(const lm_shards *shards, contents what) {
+    if (what != GRADIENTS) return LM_BROADCAST;
+    return shards->storage.sharding == LM_SHARD_NONE ? LM_ALL_REDUCE : LM_REDUCE;
+}
+
+/* Neighbours with one owner share a collective. The list lasts until the next is made. */
+static collective_list list_collectives(lm_parallel *parallel, int index, contents what) {
+    const lm_shards *shards = parallel->shards;
+    const lm_unit *unit = &parallel->model->parameters.units[index];
+    lm_tensor buffer = what == GRADIENTS ? unit->gradients : unit->weights;
+    lm_collective_kind kind = kind_of(shards, what);
+    lm_collective *list = parallel->collectives;
+    int64_t count = 0, end = -1, elements = 0;
+    for (const lm_parameter *p = unit->first; p < unit->end; p++) {
+        if (!is_sent(p, what)) continue;
+        lm_interval owners = lm_owning_ranks(shards, p);
+        for (int root = (int)owners.first; root < owners.first + owners.count; root++) {
+            lm_interval span = (what == GRADIENTS ? lm_owned_gradient_elements : lm_owned_elements)(shards, p, root);
+            if (span.count == 0) continue;
+            elements += span.count;
+            if (span.first == end && list[count - 1].root == root) {
+                int64_t before = list[--count].x.cols;
+                span = (lm_interval){span.first - before, span.count + before};
+            }
+            /* While a run is only planned, the buffer has no memory to point into. */
+            lm_tensor x = buffer.data ? lm_cols(buffer, span.first, span.count) : (lm_tensor){.cols = span.count};
+            list[count++] = (lm_collective){kind, root, x};
+            end = span.first + span.count;
+        }
+    }
+    return (collective_list){list, count, elements * lm_dtype_bytes(buffer.dtype) * (kind == LM_ALL_REDUCE ? 2 : 1)};
+}
+
+static int64_t start_collectives(lm_parallel *parallel, int unit, contents what) {
+    lm_device *device = parallel->model->device;
+    collective_list list = list_collectives(parallel, unit, what);
+    parallel->payload += list.payload;
+    return device->start_collectives(device, list.first, list.count);
+}
+
+/* The all-gather of weights: once a step under ZeRO-1, and under full sharding ahead of each use. */
+
+static void all_gather(lm_parallel *parallel, int index) {
+    const lm_shards *shards = parallel->shards;
+    lm_device *device = parallel->model->device;
+    const lm_unit *unit = &parallel->model->parameters.units[index];
+    int *gathered = &parallel->gathered[lm_shards_unit_buffer(shards, index)];
+    if (*gathered == index) return;
+    *gathered = index;
+    lm_formula_list copies = {.device = device};
+    for (const lm_parameter *p = unit->first; p < unit->end; p++) {
+        lm_interval span = lm_owned_elements(shards, p, device->comm->rank);
+        if (span.count == 0) continue;
+        lm_tensor in_unit = lm_cols(unit->weights, span.first, span.count),
+                  local = lm_local_shard_of(shards, p)->weight;
+        LM_LIST_FORMULA(&copies, "in_unit = local", in_unit, local);
+    }
+    lm_formula_list_run(&copies);
+    parallel->weight_handles[index] = start_collectives(parallel, index, ALL_WEIGHTS);
+}
+
+/* This makes the unit's weights ready for the pass, and prefetches those of `next`, unless that is -1. */
+static void wait_for_weights(lm_parallel *parallel, int unit, int next) {
+    const lm_shards *shards = parallel->shards;
+    lm_device *device = parallel->model->device;
+    if (shards->storage.sharding == LM_SHARD_FULL) {
+        all_gather(parallel, unit);
+        if (next >= 0 && lm_shards_unit_buffer(shards, next) != lm_shards_unit_buffer(shards, unit))
+            all_gather(parallel, next);
+    }
+    device->wait_collectives(device, parallel->weight_handles[unit]);
+    parallel->weight_handles[unit] = 0;
+}
+
+void lm_parallel_publish_weights(lm_parallel *parallel, bool frozen_too) {
+    if (parallel->shards->storage.sharding != LM_SHARD_OPTIMIZER) return;
+    for (int unit = 0; unit < parallel->model->parameters.unit_count; unit++)
+        parallel->weight_handles[unit] = start_collectives(parallel, unit, frozen_too ? ALL_WEIGHTS : TRAINED_WEIGHTS);
+}
+
+void lm_parallel_settle(lm_parallel *parallel) {
+    lm_device *device = parallel->model->device;
+    int64_t last = parallel->weight_handles[parallel->model->parameters.unit_count - 1];
+    if (last > 0) device->wait_collectives(device, last);
+}
+
+/* The reduction of gradients. A unit's is in flight while the next one's is computed. Where the model's whole gradient
+ * is kept, the micro-batches accumulate in place and only the last one is reduced. */
+
+static void add_to_local_shards(const lm_parallel *parallel, const lm_unit *unit) {
+    lm_device *device = parallel->model->device;
+    lm_formula_list formulas = {.device = device};
+    for (const lm_parameter *p = unit->first; p < unit->end; p++) {
+        lm_interval span = lm_owned_gradient_elements(parallel->shards, p, device->comm->rank);
+        lm_tensor local = lm_local_shard_of(parallel->shards, p)->gradient;
+        if (!local.data || !p->requires_grad) continue;
+        lm_tensor reduced = lm_cols(unit->gradients, span.first, span.count);
+        local = lm_cols(local, 0, span.count);
+        if (parallel->is_first_batch)
+            LM_LIST_FORMULA(&formulas, "local = reduced", local, reduced);
+        else
+            LM_LIST_FORMULA(&formulas, "local = local + reduced", local, reduced);
+    }
+    lm_formula_list_run(&formulas);
+}
+
+/* The blocks and the head are summed in one launch, while the embedding's gradient is in flight. */
+static void add_to_gradient_norm(const lm_parallel *parallel, const lm_unit *unit) {
+    const lm_model *model = parallel->model;
+    const lm_shards *shards = parallel->shards;
+    bool is_alone = shards->storage.per_layer || unit->index == 0;
+    if ((!is_alone && unit->index > 1) || (shards->storage.sharding == LM_SHARD_NONE && model->device->comm->rank > 0))
+        return;
+    const lm_parameter *end = is_alone ? unit->end : model->parameters.list + model->parameters.count;
+    int64_t count = 0;
+    for (const lm_parameter *p = unit->first; p < end; p++)
+        if (p->requires_grad && lm_local_rows(shards, p).count > 0)
+            parallel->sum_jobs[count++] =
+                lm_accumulator_gradient_job(&model->accumulator, p, lm_local_gradient(shards, p));
+    model->device->add_sums(model->device, parallel->sum_jobs, count);
+}
+
+/* This is the one wait for the device that a unit costs. A sum that is not finite stays so for the rest of the pass. */
+static void step_if_finite(lm_parallel *parallel, int unit) {
+    if (!lm_accumulator_is_finite(&parallel->model->accumulator)) return;
+    lm_optimizer_step(parallel->optimizer, parallel->step, (lm_interval){unit, 1}, 1);
+    parallel->stepped_units++;
+}
+
+static void finish_reductions(lm_parallel *parallel, int lowest) {
+    const lm_model *model = parallel->model;
+    while (parallel->unfinished > lowest) {
+        const lm_unit *unit = &model->parameters.units[--parallel->unfinished];
+        model->device->wait_collectives(model->device, parallel->gradient_handles[unit->index]);
+        add_to_local_shards(parallel, unit);
+        if (parallel->is_last_batch) add_to_gradient_norm(parallel, unit);
+        if (parallel->shards->storage.per_layer) step_if_finite(parallel, unit->index);
+    }
+}
+
+/* This frees the unit's gradient buffer from its last user, and zeroes it if backward needs that. */
+static void prepare_gradients(lm_parallel *parallel, int unit) {
+    const lm_shards *shards = parallel->shards;
+    lm_device *device = parallel->model->device;
+    for (int other = parallel->unstarted; lm_shards_reuse_gradient_buffers(shards) && other < parallel->unfinished;
+         other++)
+        if (lm_shards_unit_buffer(shards, other) == lm_shards_unit_buffer(shards, unit))
+            finish_reductions(parallel, other);
+    if (!lm_backward_needs_zeros(parallel->model, unit)) return;
+    collective_list list = list_collectives(parallel, unit, GRADIENTS);
+    for (int64_t i = 0; i < list.count; i++)
+        device->fill(device, list.first[i].x, 0);
+}
+
+/* The model's hooks. */
 
 static void before_forward(void *context, int unit) {
     lm_parallel *parallel = context;
-    if (unit == 0) lm_forget_gathered_weights(parallel);
-    lm_need_weights(parallel, unit, unit + 1 < parallel->model->parameters.unit_count ? unit + 1 : -1);
+    for (int buffer = 0; unit == 0 && buffer < LM_UNIT_BUFFERS; buffer++)
+        parallel->gathered[buffer] = -1;
+    wait_for_weights(parallel, unit, unit + 1 < parallel->model->parameters.unit_count ? unit + 1 : -1);
 }
 
-/* The embedding's backward pass reads no weight, and a tied head uses its gradient from the start. */
+/* The embedding's backward pass reads no weight, and a tied head uses the embedding's gradient from the start. */
 static void before_backward(void *context, int unit) {
     lm_parallel *parallel = context;
-    const lm_parameters *parameters = &parallel->model->parameters;
-    bool tied = parameters->head.unit == 0;
-    if (unit > 0) lm_need_weights(parallel, unit, unit > 1 ? unit - 1 : -1);
-    if (unit > 0 || !tied) lm_open_gradients(parallel, unit);
-    if (unit == parameters->final_norm.unit && tied) lm_open_gradients(parallel, 0);
+    bool tied = parallel->model->config.tie_word_embeddings;
+    if (unit > 0) wait_for_weights(parallel, unit, unit > 1 ? unit - 1 : -1);
+    if (unit > 0 || !tied) prepare_gradients(parallel, unit);
+    if (unit == parallel->model->parameters.unit_count - 1 && tied) prepare_gradients(parallel, 0);
 }
 
+/* The all-reduce of a unit's gradients, or under sharding their reduce-scatter, starts here. */
 static void after_backward(void *context, int unit) {
-    lm_send_gradients(context, unit);
+    lm_parallel *parallel = context;
+    if (!parallel->is_last_batch && !lm_shards_reuse_gradient_buffers(parallel->shards)) return;
+    parallel->gradient_handles[unit] = start_collectives(parallel, unit, GRADIENTS);
+    parallel->unstarted = unit;
 }
 
-void lm_parallel_open(lm_parallel *parallel, lm_pass *pass, lm_optimizer *optimizer) {
-    lm_model *model = pass->model;
-    int units = model->parameters.unit_count;
-    int64_t most_transfers = (int64_t)model->parameters.count + model->device->comm->world_size;
-    *parallel = (lm_parallel){.pass = pass,
-                              .model = model,
-                              .optimizer = optimizer,
-                              .transfers = lm_alloc(most_transfers, sizeof(lm_collective)),
-                              .weight_tickets = lm_alloc(units, sizeof(int64_t)),
-                              .gradient_tickets = lm_alloc(units, sizeof(int64_t))};
-    pass->listener = (lm_pass_listener){parallel, before_forward, before_backward, after_backward};
+void lm_parallel_open(lm_parallel *parallel, lm_optimizer *optimizer) {
+    const lm_shards *shards = optimizer->setup.shards;
+    lm_model *model = shards->model;
+    int units = model->parameters.unit_count, count = model->parameters.count;
+    *parallel =
+        (lm_parallel){.model = model,
+                      .shards = shards,
+                      .optimizer = optimizer,
+                      .collectives = lm_alloc((int64_t)count + model->device->comm->world_size, sizeof(lm_collective)),
+                      .sum_jobs = lm_alloc(count, sizeof(lm_sum_job)),
+                      .weight_handles = lm_alloc(units, sizeof(int64_t)),
+                      .gradient_handles = lm_alloc(units, sizeof(int64_t))};
+    model->hooks = (lm_hooks){parallel, before_forward, before_backward, after_backward};
 }
 
 void lm_parallel_close(lm_parallel *parallel) {
     if (parallel->model) lm_parallel_settle(parallel);
-    free(parallel->transfers);
-    free(parallel->weight_tickets);
-    free(parallel->gradient_tickets);
+    free(parallel->collectives);
+    free(parallel->sum_jobs);
+    free(parallel->weight_handles);
+    free(parallel->gradient_handles);
     *parallel = (lm_parallel){0};
 }
 
@@ -50,7 +232,7 @@ lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_
     /* Every target weighs the same, whichever rank and micro-batch it falls in. */
     float weight = (float)(loss_scale / (double)lm_max(1, global->targets));
     lm_status status = LM_OK;
-    assert(global->micro_batches == 1 || !parallel->model->storage.per_layer);
+    assert(global->micro_batches == 1 || !parallel->shards->storage.per_layer);
     parallel->step = step;
     parallel->payload = 0;
     parallel->stepped_units = 0;
@@ -59,11 +241,44 @@ lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_
         if (!status) status = lm_feed_read(feed, &batch, index, err);
         parallel->is_first_batch = index == 0;
         parallel->is_last_batch = index + 1 == global->micro_batches;
-        parallel->pass->starts_gradients = parallel->is_first_batch || lm_gradients_take_turns(parallel->model);
-        parallel->unsent = parallel->unreceived = parallel->model->parameters.unit_count;
-        lm_pass_train(parallel->pass, &batch, weight);
-        lm_receive_gradients(parallel);
+        parallel->unstarted = parallel->unfinished = parallel->model->parameters.unit_count;
+        lm_forward(parallel->model, &batch, LM_TRAIN);
+        lm_backward(parallel->model, weight, index > 0 && !lm_shards_reuse_gradient_buffers(parallel->shards));
+        finish_reductions(parallel, parallel->unstarted);
     }
     parallel->step = NULL;
     return status;
+}
+
+/* The traffic. */
+
+static int64_t sent_by_a_rank(const lm_parallel *parallel, int64_t payload) {
+    return payload - payload / parallel->model->device->comm->world_size;
+}
+
+int64_t lm_parallel_bytes_just_sent(const lm_parallel *parallel, const lm_step *step) {
+    return sent_by_a_rank(parallel, parallel->payload + step->shared_bytes);
+}
+
+/* Under full sharding a pass gathers each block twice, but for the last, which stays beside the head. */
+static int64_t unit_payload(lm_parallel *parallel, int unit, int64_t micro_batches) {
+    lm_sharding sharding = parallel->shards->storage.sharding;
+    int64_t gradients = list_collectives(parallel, unit, GRADIENTS).payload;
+    if (sharding == LM_SHARD_NONE) return gradients;
+    bool all = sharding == LM_SHARD_FULL || parallel->optimizer->requests_refresh;
+    int64_t weights = list_collectives(parallel, unit, all ? ALL_WEIGHTS : TRAINED_WEIGHTS).payload;
+    if (sharding == LM_SHARD_OPTIMIZER) return gradients + weights;
+    bool twice = unit > 0 && unit < parallel->model->config.num_hidden_layers;
+    return micro_batches * (gradients + weights * (twice ? 2 : 1));
+}
+
+int64_t lm_parallel_bytes_sent(lm_parallel *parallel, int64_t micro_batches, bool refreshes) {
+    lm_optimizer *optimizer = parallel->optimizer;
+    bool before = optimizer->requests_refresh;
+    int64_t payload = optimizer->shared_bytes;
+    lm_request_gradients(optimizer, refreshes);
+    for (int unit = 0; unit < parallel->model->parameters.unit_count; unit++)
+        payload += unit_payload(parallel, unit, micro_batches);
+    lm_request_gradients(optimizer, before);
+    return sent_by_a_rank(parallel, payload);
 }

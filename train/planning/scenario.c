@@ -38,16 +38,16 @@ static lm_status need_of_rank(lm_need *need, const lm_scenario *scenario, int ra
 }
 
 /* The hash is equal for ranks whose local shards have the same shapes, whichever blocks they come from. */
-static uint64_t local_shards_hash(const lm_model *model, int rank) {
-    const lm_parameters *parameters = &model->parameters;
+static uint64_t local_shards_hash(const lm_shards *shards, int rank) {
+    const lm_parameters *parameters = &shards->model->parameters;
     uint64_t hash = 0;
     for (const lm_unit *unit = parameters->units; unit < parameters->units + parameters->unit_count; unit++)
         for (const lm_parameter *p = unit->first; p < unit->end; p++) {
-            lm_interval rows = lm_held_rows(model, p, rank);
+            lm_interval rows = lm_owned_rows(shards, p, rank);
             if (rows.count == 0) continue;
             uint64_t kind = lm_random_bits(p->role, (uint64_t)(p - unit->first));
             hash += lm_random_bits(lm_random_bits(kind, (uint64_t)rows.count),
-                                   (uint64_t)lm_held_elements(model, p, rank).count);
+                                   (uint64_t)lm_owned_elements(shards, p, rank).count);
         }
     return hash;
 }
@@ -65,7 +65,7 @@ static lm_status list_unlike_ranks(rank_list *list, const lm_scenario *scenario,
     *list = (rank_list){lm_alloc(ranks, sizeof *list->ranks), 0};
     for (int rank = 0; rank < ranks; rank++) {
         int like = 0;
-        hashes[list->count] = local_shards_hash(&planned.trainer.model, rank);
+        hashes[list->count] = local_shards_hash(&planned.trainer.shards, rank);
         while (hashes[like] != hashes[list->count])
             like++;
         if (like == list->count) list->ranks[list->count++] = rank;

@@ -4,7 +4,7 @@
 
 #include "common/formats/run_record.h"
 #include "common/model/scoring.h"
-#include "train/layers/cycles.h"
+#include "train/peft/relora.h"
 #include "train/records/tensorboard.h"
 
 typedef struct {
@@ -20,7 +20,7 @@ typedef struct {
     double loss_scale;  /* This is 0 unless the loss is scaled. */
     int64_t skipped_steps;
     double refresh_seconds; /* This is NaN unless the optimizer had a refresh. */
-    lm_cycle_counts cycles;
+    lm_relora_counts cycles;
 } lm_step_metrics;
 
 /* Zeroed metrics are closed. */

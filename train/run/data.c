@@ -64,7 +64,7 @@ void lm_data_log_coverage(const lm_train_data *data, lm_layout layout) {
     lm_path cutting = lm_path_of("the %s layout", lm_layout_names[layout]);
     lm_coverage_log(&data->corpus, data->coverage, cutting.text, (lm_token_limit){0});
     if (!validation->corpus.path) return;
-    lm_token_limit limit = {validation->rows < validation->loader.sequences ? "--eval_max_tokens" : NULL,
+    lm_token_limit limit = {validation->sequences < validation->loader.sequences ? "--eval_max_tokens" : NULL,
                             validation->targets};
     lm_coverage_log(&validation->corpus, data->validation_coverage, cutting.text, limit);
 }

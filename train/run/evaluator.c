@@ -28,7 +28,7 @@ lm_status lm_evaluator_score(lm_evaluator *e, lm_clock_poll *must_stop, lm_error
     lm_watchdog_enter("the evaluation after step", step);
     e->validation->gives_way = must_stop;
     e->validation->context = e->clock;
-    LM_TRY(lm_score_model(&score, &e->trainer->pass, e->validation, err));
+    LM_TRY(lm_score_model(&score, &e->trainer->model, e->validation, err));
     lm_log("step %" PRId64 ": validation loss %.4f, perplexity %.2f, over %" PRId64 " tokens", step, score.loss,
            score.perplexity, score.tokens);
     lm_validation validation = validation_of(e->validation);
@@ -103,7 +103,7 @@ lm_status lm_evaluator_sample(lm_evaluator *e, lm_error *err) {
     const lm_train_options *o = e->trainer->options;
     const lm_ids *prompt = &e->prompt;
     int64_t step = e->trainer->counts.step;
-    lm_generator generator = {.pass = &e->trainer->pass, .sampling = o->sampling, .seed = (uint64_t)o->seed};
+    lm_generator generator = {.model = &e->trainer->model, .sampling = o->sampling, .seed = (uint64_t)o->seed};
     lm_continuation continuation = {0};
     lm_ids_reserve(&generator.ids, prompt->count);
     for (int64_t i = 0; i < prompt->count; i++)

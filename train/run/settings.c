@@ -76,7 +76,7 @@ static json_t *derived_defaults(const lm_trainer *trainer, const json_t *options
     for (int i = 0; i < LM_COUNT_OF(names); i++)
         if (!lm_command_given(command, names[i]))
             json_object_set(derived, names[i], json_object_get(options, names[i]));
-    if (trainer->model.storage.per_layer &&
+    if (trainer->shards.storage.per_layer &&
         (trainer->options->batch_size_was_auto || !lm_command_given(command, "batch_size")))
         json_object_set(derived, "batch_size", json_object_get(options, "batch_size"));
     return derived;

@@ -104,14 +104,14 @@ lm_status lm_start_choose_config(lm_model_config *config, const lm_start *start,
     }
     LM_TRY(lm_model_config_check_length(config, o->max_length, "--max_length", err));
     config->max_position_embeddings = lm_max(config->max_position_embeddings, o->max_length);
-    return lm_layers_configure(config, &o->layers, err);
+    return lm_peft_configure(config, &o->peft, err);
 }
 
 /* As in ReLoRA's own trainer, LoRA layers that are put on a trained model start a schedule of their own. */
 static int64_t schedule_origin(const lm_start *start, const lm_train_options *o, const lm_linear_config *linear) {
     if (start->kind != LM_START_CONTINUED) return start->saved.schedule_origin;
     bool same_layers = lm_model_source_has_layers(&start->source, linear);
-    if (o->reset_schedule || (!same_layers && linear->form == LM_LAYERS_LORA)) return start->saved.counts.step;
+    if (o->reset_schedule || (!same_layers && lm_form_of(linear)->is_adapter)) return start->saved.counts.step;
     return same_layers ? start->saved.schedule_origin : 0;
 }
 
@@ -220,11 +220,12 @@ static lm_status load_optimizer(lm_trainer *trainer, lm_start *start, lm_error *
 }
 
 lm_status lm_start_load_tensors(lm_trainer *trainer, lm_start *start, lm_error *err) {
+    lm_weight_sink sink = lm_shards_sink(&trainer->shards);
     trainer->model.seed = (uint64_t)trainer->options->seed;
     if (start->kind == LM_START_RANDOM)
-        lm_model_randomize(&trainer->model, trainer->model.seed);
+        lm_model_initialize(&trainer->model, &sink);
     else
-        LM_TRY(lm_model_load(&trainer->model, &start->source, err));
+        LM_TRY(lm_model_load(&trainer->model, &start->source, &sink, err));
     return has_state(start) ? load_optimizer(trainer, start, err) : LM_OK;
 }
 

@@ -2,14 +2,13 @@
 
 #include "common/self_test/startup_check.h"
 #include "train/options/memory_options.h"
-#include "train/step/early_projection.h"
+#include "train/step/gradient_requests.h"
 
 static lm_storage storage_of(const lm_train_options *o, int world_size) {
     const lm_memory_options *memory = &o->memory;
     const lm_method *method = o->optimizer.method;
-    bool splits = method->split_grain && !lm_cycles_need_whole_tensors(&o->layers);
-    return (lm_storage){.trains = true,
-                        .sharding = world_size > 1 ? memory->sharding : LM_SHARD_NONE,
+    bool splits = method->split_grain && !lm_relora_needs_whole_tensors(&o->peft);
+    return (lm_storage){.sharding = world_size > 1 ? memory->sharding : LM_SHARD_NONE,
                         .split_grain = splits ? method->split_grain() : 0,
                         .per_layer = lm_memory_options_per_layer(memory, method),
                         .without_masters = !memory->master_weights};
@@ -21,20 +20,20 @@ lm_status lm_trainer_plan(lm_trainer *trainer, const lm_train_options *o, lm_dev
     trainer->options = o;
     trainer->device = device;
     trainer->optimizer = o->optimizer;
-    lm_setup setup = {.schedule = &o->schedule,
-                      .rank = o->layers.rank,
-                      .resets_moments = lm_layers_periods(&o->layers, &o->schedule).reset > 0,
+    lm_setup setup = {.shards = &trainer->shards,
+                      .schedule = &o->schedule,
+                      .rank = o->peft.rank,
+                      .resets_moments = lm_peft_periods(&o->peft, &o->schedule).reset > 0,
                       .bf16_state = o->memory.state_dtype == LM_BF16};
-    lm_model_plan(&trainer->model, &trainer->plan, device, config, (lm_dtype)o->device.dtype,
-                  storage_of(o, device->comm->world_size));
-    LM_TRY(lm_optimizer_declare(&trainer->optimizer, &trainer->plan, &trainer->model, setup, err));
-    LM_TRY(lm_cycles_declare(&trainer->cycles, &o->layers, &trainer->optimizer, err));
+    lm_model_declare(&trainer->model, config, device, (lm_dtype)o->device.dtype);
+    lm_shards_plan(&trainer->shards, &trainer->model, &trainer->plan, storage_of(o, device->comm->world_size));
+    LM_TRY(lm_optimizer_declare(&trainer->optimizer, &trainer->plan, setup, err));
+    LM_TRY(lm_relora_declare(&trainer->relora, &o->peft, &trainer->optimizer, err));
     LM_TRY(lm_optimizer_plan_batches(&trainer->optimizer, o->memory.optimizer_batch_memory, err));
-    if (o->memory.project_early && config->linear.form == LM_LAYERS_DENSE)
-        lm_early_projection_plan(&trainer->optimizer);
-    lm_pass_plan(&trainer->pass, &trainer->plan, &trainer->model, capacity, o->max_length,
-                 o->memory.activation_checkpointing);
-    lm_parallel_open(&trainer->parallel, &trainer->pass, &trainer->optimizer);
+    if (o->memory.project_early && lm_linear_is_dense(&config->linear)) lm_early_projection_plan(&trainer->optimizer);
+    lm_model_plan_activations(&trainer->model, &trainer->plan, capacity, o->max_length,
+                              o->memory.activation_checkpointing);
+    lm_parallel_open(&trainer->parallel, &trainer->optimizer);
     return LM_OK;
 }
 
@@ -73,7 +72,7 @@ lm_status lm_trainer_check_kernels(lm_trainer *trainer, lm_error *err) {
 }
 
 void lm_trainer_prepare(lm_trainer *trainer) {
-    lm_pass_prepare(&trainer->pass);
+    lm_model_prepare(&trainer->model);
     lm_early_projection_publish(&trainer->optimizer);
     lm_parallel_publish_weights(&trainer->parallel, true);
 }
@@ -81,8 +80,8 @@ void lm_trainer_prepare(lm_trainer *trainer) {
 void lm_trainer_free(lm_trainer *trainer) {
     lm_parallel_close(&trainer->parallel);
     lm_plan_free(&trainer->plan);
-    lm_cycles_free(&trainer->cycles);
+    lm_relora_free(&trainer->relora);
     lm_optimizer_free(&trainer->optimizer);
-    lm_pass_free(&trainer->pass);
+    lm_shards_free(&trainer->shards);
     lm_model_free(&trainer->model);
 }

@@ -2,9 +2,9 @@
  * memory plan, and the run's progress. train/train_step.c takes the steps. */
 #pragma once
 
-#include "train/layers/cycles.h"
 #include "train/options/options.h"
 #include "train/parallel/parallel.h"
+#include "train/peft/relora.h"
 
 /* A zeroed trainer is empty. A planned one must not move. */
 typedef struct {
@@ -12,9 +12,9 @@ typedef struct {
     lm_device *device;
     lm_plan plan;
     lm_model model;
-    lm_pass pass;
+    lm_shards shards;
     lm_optimizer optimizer;
-    lm_cycles cycles;
+    lm_relora relora;
     lm_parallel parallel;
 
     lm_progress_counts counts;

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/base/command.h"
-#include "common/model/model.h"
+#include "train/sharding/shards.h"
 #include "train/step/schedule.h"
 #include "train/step/workspace.h"
 
@@ -21,6 +21,7 @@ typedef struct {
     const lm_optimizer_options *options;
     const lm_schedule *schedule;
     const lm_model *model;
+    const lm_shards *shards;
     int64_t rank;        /* This is --rank, the rank of factors and projections. */
     bool resets_moments; /* ReLoRA will zero or prune the moments. */
     bool bf16_state;     /* State that is declared in fp32 is stored in bf16. */
@@ -42,7 +43,7 @@ typedef struct {
 typedef struct {
     const lm_setup *setup;
     const lm_parameter *parameter;
-    bool is_target;   /* Low-rank methods act on it: it is a linear layer's trained W or factor, but not SLTrain's B. */
+    bool is_target;   /* Low-rank methods act on it: it is a trained matrix of a linear layer. */
     lm_tensor weight; /* The weight is fp32. While `declare` runs, it has a shape and no memory. */
     int64_t steps;    /* This is the counter t of bias correction. The method advances it, and checkpoints save it. */
     void *own;        /* The method has own_bytes here, which start as zeros. */
@@ -97,8 +98,10 @@ typedef struct {
     const lm_option_group *option_groups[LM_MAX_METHOD_GROUPS];
     double default_eps;                 /* This is the default of --adam_eps. At 0, no --adam option is read. */
     double (*choose_default_eps)(void); /* Its result replaces default_eps, once the options are parsed. */
-    bool plain_factors; /* its paper's layers are y = B A x from a Xavier start, so those are the defaults */
-    bool moves_golore_layers;
+    /* If the method's paper uses other factors than LoRA's, these set the defaults of --lora_alpha and --factor_init.
+     */
+    double default_factor_scale;
+    lm_factor_init default_factor_init;
     bool per_layer;         /* Choosing the method turns --per_layer on. */
     bool projects_only;     /* Between refreshes, only lm_projector_down reads a target's gradient. */
     bool quantizes_moments; /* Large tensors keep their moments as 8-bit codes. */

@@ -7,7 +7,7 @@
 #include "common/base/log.h"
 #include "kernels/random.h"
 #include "train/step/batching.h"
-#include "train/step/early_projection.h"
+#include "train/step/gradient_requests.h"
 
 typedef struct {
     const lm_module *first, *end;
@@ -15,9 +15,9 @@ typedef struct {
 
 static module_range modules_of(const lm_optimizer *optimizer, lm_interval units) {
     module_range range = {optimizer->modules, optimizer->modules + optimizer->module_count};
-    while (range.first < range.end && range.first->slots[0]->parameter->slice.unit < units.first)
+    while (range.first < range.end && range.first->slots[0]->parameter->unit->index < units.first)
         range.first++;
-    while (range.first < range.end && range.end[-1].slots[0]->parameter->slice.unit >= units.first + units.count)
+    while (range.first < range.end && range.end[-1].slots[0]->parameter->unit->index >= units.first + units.count)
         range.end--;
     return range;
 }
@@ -28,7 +28,7 @@ static lm_rounding stochastic_rounding(const lm_slot *slot, const lm_step *step,
     const lm_model *model = step->setup->model;
     if (stored.dtype != LM_BF16 && stored.dtype != LM_U8) return (lm_rounding){0};
     uint64_t key = lm_update_key(model->seed, LM_RANDOM_ROUNDING, slot->parameter->name, step->update);
-    int64_t first_row = lm_held_rows(model, slot->parameter, step->device->comm->rank).first;
+    int64_t first_row = lm_local_rows(step->setup->shards, slot->parameter).first;
     return (lm_rounding){true, lm_random_bits(lm_random_bits(key, step->phase), (uint64_t)stream),
                          first_row * stored.cols};
 }
@@ -40,16 +40,18 @@ typedef struct {
 /* A dry run comes before there is any memory, so it has only the shapes. */
 static model_tensors tensors_of(const lm_slot *slot, const lm_step *step) {
     const lm_model *model = step->setup->model;
+    const lm_shards *shards = step->setup->shards;
     const lm_parameter *p = slot->parameter;
     model_tensors t = {slot->weight, slot->weight, slot->weight};
     if (step->is_dry_run) {
-        t.weight.dtype = model->storage.without_masters ? model->dtype : LM_F32;
+        t.weight.dtype = shards->storage.without_masters ? model->dtype : LM_F32;
         t.rounded.dtype = model->dtype;
         t.weight.data = NULL;
     } else {
-        t = (model_tensors){lm_stored(model, p), lm_held_gradient(model, p), lm_held_weight(model, p)};
+        t = (model_tensors){lm_local_stored_weight(shards, p), lm_local_gradient(shards, p),
+                            lm_local_weight(shards, p)};
     }
-    if (!lm_model_has_masters(model)) t.rounded = (lm_tensor){0};
+    if (!lm_shards_have_masters(shards)) t.rounded = (lm_tensor){0};
     return t;
 }
 
@@ -62,7 +64,7 @@ static void bind_slot(lm_slot *slot, const lm_step *step) {
     slot->weight = lm_recorder_bind(recorder, buffer++, t.weight, LM_F32, stochastic_rounding(slot, step, t.weight, 0));
     slot->raw_gradient = lm_recorder_bind(recorder, buffer++, t.gradient, LM_F32, nearest);
     slot->stale_copy = lm_recorder_bind(recorder, buffer++, t.rounded, t.rounded.dtype, nearest);
-    slot->gradient_is_projected = lm_model_bases(step->setup->model, slot->parameter) != NULL;
+    slot->gradient_is_projected = slot->parameter->bases != NULL;
     for (int i = 0; i < slot->state_count; i++) {
         const lm_state *state = &slot->states[i];
         lm_rounding rounding = state->is_moment ? stochastic_rounding(slot, step, state->stored, i + 1) : nearest;
@@ -100,7 +102,7 @@ static void end_phase(module_range modules, lm_step *step) {
 }
 
 static bool refresh_is_due(const lm_method *method, const lm_slot *slot, const lm_step *step) {
-    return method->refresh && !slot->parameter->frozen && method->refresh_is_due(slot, step);
+    return method->refresh && !lm_is_frozen(slot->parameter) && method->refresh_is_due(slot, step);
 }
 
 static bool any_refresh_is_due(const lm_method *method, module_range modules, const lm_step *step) {
@@ -115,11 +117,11 @@ static void refresh_slot(lm_slot *slot, lm_step *step, const void *method) {
 }
 
 static void precondition_slot(lm_slot *slot, lm_step *step, const void *method) {
-    if (!slot->parameter->frozen) ((const lm_method *)method)->precondition(slot, step);
+    if (!lm_is_frozen(slot->parameter)) ((const lm_method *)method)->precondition(slot, step);
 }
 
 static void update_slot(lm_slot *slot, lm_step *step, const void *method) {
-    if (!slot->parameter->frozen) ((const lm_method *)method)->update(slot, step);
+    if (!lm_is_frozen(slot->parameter)) ((const lm_method *)method)->update(slot, step);
 }
 
 /* The device is idle before the first refresh, since the gradient norm has just been read from it. */
@@ -166,9 +168,9 @@ static module_range modules_that_fit(module_range modules, int64_t arena_bytes) 
 }
 
 /* Under sharding, each rank knows only about its own slots. */
-static double max_over_shards(const lm_model *model, double value) {
-    if (model->storage.sharding != LM_SHARD_NONE)
-        lm_comm_all_reduce(model->device->comm, &value, 1, LM_F64, LM_REDUCE_MAX);
+static double max_over_shards(const lm_shards *shards, double value) {
+    if (shards->storage.sharding != LM_SHARD_NONE)
+        lm_comm_all_reduce(shards->model->device->comm, &value, 1, LM_F64, LM_REDUCE_MAX);
     return value;
 }
 
@@ -190,8 +192,9 @@ lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update) {
     lm_model *model = optimizer->model;
     lm_step step = step_at(optimizer, update, lm_schedule_factor(optimizer->setup.schedule, update - 1));
     module_range all = modules_of(optimizer, lm_all_units(model));
-    step.refreshes = method->refresh && max_over_shards(model, any_refresh_is_due(method, all, &step)) > 0;
-    lm_model_expect_refresh(model, step.refreshes);
+    step.refreshes =
+        method->refresh && max_over_shards(optimizer->setup.shards, any_refresh_is_due(method, all, &step)) > 0;
+    lm_request_gradients(optimizer, step.refreshes);
     return step;
 }
 
@@ -206,7 +209,7 @@ double lm_optimizer_gradient_scale(const lm_optimizer *optimizer, double gradien
 void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units, double gradient_scale) {
     lm_recorder *recorder = &optimizer->workspace.recorder;
     module_range modules = modules_of(optimizer, units);
-    bool stores_bf16 = optimizer->setup.bf16_state || optimizer->model->storage.without_masters;
+    bool stores_bf16 = optimizer->setup.bf16_state || optimizer->setup.shards->storage.without_masters;
     bool keeps_batches_open = stores_bf16 && any_refresh_is_due(optimizer->method, modules, step);
     lm_range_push(optimizer->model->device, "optimizer", -1);
     for (const lm_module *module = modules.first; module < modules.end; module++)
@@ -223,8 +226,8 @@ void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units
 
 void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step) {
     if (step->refreshes) {
-        step->refresh_seconds = max_over_shards(optimizer->model, step->refresh_seconds);
-        step->discard_state = max_over_shards(optimizer->model, step->discard_state) > 0;
+        step->refresh_seconds = max_over_shards(optimizer->setup.shards, step->refresh_seconds);
+        step->discard_state = max_over_shards(optimizer->setup.shards, step->discard_state) > 0;
         lm_early_projection_publish(optimizer);
     }
     if (step->discard_state) lm_optimizer_discard_state(optimizer, step);

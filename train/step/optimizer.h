@@ -24,9 +24,12 @@ typedef struct {
     lm_module *modules;   /* The modules of the local shard are in the order of their units. */
     int module_count;
     int64_t shared_bytes; /* `precondition` broadcasts this many bytes in each step. */
+
+    lm_gradient_bases *bases; /* Each linear layer has these under early projection, and otherwise this is NULL. */
+    bool requests_refresh;    /* This step asks backward for other gradients than usual, for a refresh. */
 } lm_optimizer;
 
-/* The next four functions are in optimizer_options.c. */
+/* The next five functions are in optimizer_options.c. */
 
 /* This adds the common options and those of every method to the command line. */
 void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command);
@@ -34,15 +37,15 @@ void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command);
 LM_CHECKED lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err);
 /* A method can continue from the state of the method called `name` if it has the same `declare` and `update`. */
 bool lm_method_continues(const lm_method *method, const char *name);
+bool lm_method_has_option(const lm_method *method, const char *name);
 /* This logs the options that were given but belong to other methods. */
 void lm_optimizer_log_notices(const lm_optimizer *optimizer);
 
 /* The next five functions are in optimizer_state.c. */
 
-/* This adds the local shard's state to the plan. The caller fills in the setup's schedule, rank, resets_moments and
- * bf16_state. */
-LM_CHECKED lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model *model, lm_setup setup,
-                                          lm_error *err);
+/* This adds the local shard's state to the plan. The caller fills in the setup's shards, schedule, rank,
+ * resets_moments and bf16_state. */
+LM_CHECKED lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_setup setup, lm_error *err);
 /* The caller will bring work of its own to this slot through lm_optimizer_for_each, and has just declared the scratch
  * that the work needs. */
 void lm_optimizer_expect_rare_work(const lm_optimizer *optimizer, lm_slot *slot);

@@ -57,6 +57,13 @@ static bool has_group(const lm_method *method, const lm_option_group *group) {
     return false;
 }
 
+bool lm_method_has_option(const lm_method *method, const char *name) {
+    for (int i = 0; i < group_count(method); i++)
+        for (const lm_option *option = method->option_groups[i]->options; option->name; option++)
+            if (strcmp(option->name, name) == 0) return true;
+    return false;
+}
+
 bool lm_method_continues(const lm_method *method, const char *name) {
     for (const lm_method *const *other = lm_methods; *other; other++)
         if (strcmp((*other)->name, name) == 0)

@@ -6,19 +6,14 @@
 #include "train/step/batching.h"
 #include "train/step/optimizer.h"
 
-static bool is_target(const lm_parameter *p, const lm_linear_config *layers) {
-    bool regular_b = p->part == LM_PART_B && layers->form == LM_LAYERS_SLTRAIN;
-    return p->linear && p->part <= LM_PART_B && !regular_b && !p->frozen;
-}
-
 static void declare_slot(lm_slot *slot, const lm_method *method, const lm_setup *setup, const lm_parameter *p,
                          int64_t rows) {
-    lm_region region = p->slice.region;
+    lm_region region = p->region;
     *slot = (lm_slot){.setup = setup,
                       .parameter = p,
-                      .is_target = is_target(p, &setup->model->config.linear),
+                      .is_target = p->is_target,
                       .weight = {NULL, LM_F32, rows, region.cols, region.stride}};
-    if (p->frozen || rows == 0) return;
+    if (lm_is_frozen(p) || rows == 0) return;
     slot->own = lm_alloc(1, method->own_bytes);
     method->declare(slot);
     slot->scratch_bytes = lm_workspace_take_scratch_bytes(setup->workspace);
@@ -39,7 +34,7 @@ static void declare_whole_slots(lm_optimizer *optimizer) {
     setup.workspace = &workspace;
     for (int i = 0; i < parameters->count; i++) {
         declare_slot(&optimizer->whole_slots[i], optimizer->method, &setup, &parameters->list[i],
-                     parameters->list[i].slice.region.rows);
+                     parameters->list[i].region.rows);
         optimizer->whole_slots[i].setup = &optimizer->setup;
     }
     lm_workspace_close(&workspace);
@@ -65,7 +60,8 @@ static void add_module(lm_optimizer *optimizer, const lm_parameter *first) {
     }
 }
 
-lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model *model, lm_setup setup, lm_error *err) {
+lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_setup setup, lm_error *err) {
+    lm_model *model = setup.shards->model;
     const lm_method *method = optimizer->method;
     const lm_parameter *list = model->parameters.list;
     int count = model->parameters.count;
@@ -75,7 +71,7 @@ lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model 
     setup.workspace = &optimizer->workspace;
     optimizer->setup = setup;
     lm_workspace_open(&optimizer->workspace, model->device,
-                      model->storage.sharding == LM_SHARD_NONE && model->device->comm->world_size > 1);
+                      setup.shards->storage.sharding == LM_SHARD_NONE && model->device->comm->world_size > 1);
     if (method->check) LM_TRY(method->check(&optimizer->setup, err));
 
     optimizer->slots = lm_alloc(count, sizeof *optimizer->slots);
@@ -84,7 +80,7 @@ lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_model 
     declare_whole_slots(optimizer);
     for (int i = 0; i < count; i++)
         declare_slot(&optimizer->slots[i], method, &optimizer->setup, &list[i],
-                     lm_held_rows(model, &list[i], model->device->comm->rank).count);
+                     lm_local_rows(setup.shards, &list[i]).count);
     for (int i = 0; i < count; i++)
         if (optimizer->slots[i].weight.rows > 0 && lm_first_in_module(&list[i]) == &list[i])
             add_module(optimizer, &list[i]);
@@ -104,19 +100,20 @@ void lm_optimizer_free(lm_optimizer *optimizer) {
     free(optimizer->slots);
     free(optimizer->whole_slots);
     free(optimizer->modules);
+    free(optimizer->bases);
     lm_workspace_close(&optimizer->workspace);
     *optimizer = (lm_optimizer){.options = optimizer->options, .method = optimizer->method};
 }
 
 /* Where a parameter is split, a state has an entry for each of its elements, or one for each grain. */
 lm_interval lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank) {
-    const lm_model *model = optimizer->model;
+    const lm_shards *shards = optimizer->setup.shards;
     const lm_slot *whole_slot = &optimizer->whole_slots[parameter];
     lm_tensor weight = whole_slot->weight, whole = whole_slot->states[state].stored;
-    lm_interval rows = lm_held_rows(model, whole_slot->parameter, rank);
+    lm_interval rows = lm_owned_rows(shards, whole_slot->parameter, rank);
     int64_t entries = whole.rows * whole.cols;
     if (rows.count == 0 || rows.count == weight.rows) return (lm_interval){0, rows.count > 0 ? entries : 0};
-    int64_t grain = entries == weight.rows * weight.cols ? 1 : model->storage.split_grain;
+    int64_t grain = entries == weight.rows * weight.cols ? 1 : shards->storage.split_grain;
     assert(entries == lm_ceil_div(weight.rows * weight.cols, grain));
     return (lm_interval){rows.first * weight.cols / grain, lm_ceil_div(rows.count * weight.cols, grain)};
 }
@@ -161,7 +158,7 @@ static dry_run run_dry(lm_optimizer *optimizer, const lm_module *module) {
 }
 
 static int64_t index_in_unit(const lm_slot *slot) {
-    return slot->parameter - slot->setup->model->parameters.units[slot->parameter->slice.unit].first;
+    return slot->parameter - slot->parameter->unit->first;
 }
 
 /* One dry run serves all modules that are alike, such as the q_proj of every block. */
@@ -171,7 +168,7 @@ static bool are_alike(const lm_slot *a, const lm_slot *b) {
 }
 
 static int64_t bytes_of_all_copies(const lm_slot *slot) {
-    int64_t bytes = slot->setup->model->storage.without_masters ? lm_arena_bytes(slot->weight) : 0;
+    int64_t bytes = slot->setup->shards->storage.without_masters ? lm_arena_bytes(slot->weight) : 0;
     for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
         if (state->stored.dtype != state->tensor->dtype) bytes += lm_arena_bytes(*state->tensor);
     return bytes;
@@ -193,7 +190,7 @@ static int64_t arena_bytes_of(const lm_optimizer *optimizer, const lm_module *mo
  * ranks and threads busy. */
 static int64_t refreshes_at_once(const lm_optimizer *optimizer) {
     const lm_device *device = optimizer->model->device;
-    if (!optimizer->method->refresh || optimizer->model->storage.per_layer) return 1;
+    if (!optimizer->method->refresh || optimizer->setup.shards->storage.per_layer) return 1;
     return (int64_t)(optimizer->workspace.takes_turns ? device->comm->world_size : 1) *
            (device->batch_bytes > 0 ? 1 : device->threads);
 }
@@ -210,8 +207,8 @@ static int64_t measure_arena(lm_optimizer *optimizer, int64_t batch_bytes) {
         while (measured < runs_end && !are_alike(measured->first_slot, first))
             measured++;
         if (measured == runs_end) *runs_end++ = run_dry(optimizer, module);
-        if (optimizer->model->storage.per_layer && first->parameter->slice.unit != last_unit) together = 0;
-        last_unit = first->parameter->slice.unit;
+        if (optimizer->setup.shards->storage.per_layer && first->parameter->unit->index != last_unit) together = 0;
+        last_unit = first->parameter->unit->index;
         module->arena_bytes = arena_bytes_of(optimizer, module, measured);
         largest_copies = lm_max(largest_copies, bytes_of_all_copies(first));
         neediest = lm_max(neediest, module->arena_bytes);

@@ -8,6 +8,7 @@
 #include "common/formats/file_hash.h"
 #include "common/model/config/config_checks.h"
 #include "common/model/config/families.h"
+#include "common/model/config/layers_key.h"
 #include "kernels/device.h"
 
 const char *lm_model_class_name(const lm_model_config *config) {
@@ -167,7 +168,7 @@ static json_t *config_json(const lm_model_config *config, const char *dtype, con
     if (config->residual_initializer_range == config->initializer_range)
         json_object_del(file, "residual_initializer_range");
     if (config->dropout == 0) json_object_del(file, "dropout");
-    if (config->linear.form != LM_LAYERS_DENSE)
+    if (!lm_linear_is_dense(&config->linear))
         json_object_set_new(file, LM_LAYERS_KEY, lm_layers_key_json(&config->linear));
     json_object_set_new(file, "bos_token_id", id_json(config->bos_token_id));
     json_object_set_new(file, "eos_token_id", lm_model_config_eos_json(config));

@@ -3,8 +3,8 @@
 
 #include "common/base/json.h"
 #include "common/formats/tokenizer_files.h"
-#include "common/model/config/layers_key.h"
 #include "common/model/config/rope.h"
+#include "common/model/linear/linear.h"
 
 /* Every config.json that we write has the checksum of its other keys under this one. */
 #define LM_CHECKSUM_KEY "lmsuite_checksum"
@@ -23,7 +23,7 @@ enum { LM_MAX_VOCABULARY = 1 << 24, LM_MAX_WIDTH = 1 << 18, LM_MAX_LAYERS = 1024
 enum { LM_MAX_EOS_IDS = 32 };
 enum { LM_FAMILY_LLAMA = 0 };
 
-struct lm_model_config {
+typedef struct {
     int family; /* This is a row of the table in families.c. The model's code reads only the members below. */
     int64_t vocab_size, hidden_size, intermediate_size, num_hidden_layers;
     int64_t num_attention_heads, num_key_value_heads, head_dim;
@@ -54,7 +54,7 @@ struct lm_model_config {
     /* A run that began before --model_config's keys were checked resumes with them, and its checkpoints say so. */
     bool has_unchecked_keys;      /* This file was accepted without the checks. */
     bool may_have_unchecked_keys; /* This file belongs to a checkpoint of such a run. */
-};
+} lm_model_config;
 
 static inline bool lm_layer_has_rope(const lm_model_config *config, int64_t layer) {
     return !config->skips_rope[layer];

@@ -7,6 +7,7 @@
 #include "common/base/paths.h"
 #include "common/base/spelling.h"
 #include "common/model/config/families.h"
+#include "common/model/config/layers_key.h"
 #include "kernels/tensor.h"
 
 /* From v_norm on, these are keys of later Argonne models. */

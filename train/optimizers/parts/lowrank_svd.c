@@ -4,8 +4,8 @@
 
 lm_status lm_lowrank_svd_check(const lm_model *model, const char *user, lm_error *err) {
     int64_t narrowest = INT64_MAX;
-    for (int i = 0; i < model->parameters.linear_count; i++) {
-        const lm_linear *linear = &model->parameters.linears[i];
+    for (int i = 0; i < model->linears.count; i++) {
+        const lm_linear *linear = &model->linears.list[i];
         narrowest = lm_min(narrowest, lm_min(linear->outputs, linear->inputs));
     }
     if (model->config.linear.rank <= narrowest) return LM_OK;

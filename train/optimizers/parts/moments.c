@@ -51,7 +51,7 @@ void lm_moments_declare(lm_moments *moments, lm_slot *slot, lm_adam_form form, l
 
 void lm_moments_declare_8bit(lm_moments *moments, lm_slot *slot, lm_adam_form form, lm_tensor like) {
     int64_t elements = like.rows * like.cols;
-    lm_region whole = slot->parameter->slice.region;
+    lm_region whole = slot->parameter->region;
     int64_t unsplit = slot->is_target ? elements : whole.rows * whole.cols;
     lm_dtype dtype = unsplit >= FEWEST_8BIT_ELEMENTS ? LM_U8 : LM_F32;
     declare_pair(moments, slot, form, dtype, like);

@@ -145,8 +145,9 @@ void lm_projector_declare(lm_projector *p, lm_slot *slot) {
 }
 
 /* Per-layer updates are chosen for their memory, which should not grow with the threads. */
-static int64_t matrices_at_once(const lm_model *model) {
-    return model->storage.per_layer ? 1 : lm_ceil_div(model->parameters.linear_count, model->device->comm->world_size);
+static int64_t matrices_at_once(const lm_setup *setup) {
+    const lm_model *model = setup->model;
+    return setup->shards->storage.per_layer ? 1 : lm_ceil_div(model->linears.count, model->device->comm->world_size);
 }
 
 void lm_projector_declare_svd(lm_projector *p, const lm_setup *setup, int64_t rows, int64_t cols) {
@@ -154,8 +155,7 @@ void lm_projector_declare_svd(lm_projector *p, const lm_setup *setup, int64_t ro
         if (lm_projector_settings.svd_method == LM_SVD_RANDOMIZED)
             lm_sketch_declare(&p->sketches[i], setup, p->bases[i], rows, cols);
         else
-            lm_workspace_reserve_svd(setup->workspace, rows, cols, lm_basis_rank(p->bases[i]),
-                                     matrices_at_once(setup->model));
+            lm_workspace_reserve_svd(setup->workspace, rows, cols, lm_basis_rank(p->bases[i]), matrices_at_once(setup));
     }
 }
 

@@ -1,0 +1,245 @@
+#include "common/model/loading/source.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/spelling.h"
+#include "common/model/config/layers_key.h"
+#include "common/model/loading/hf_import.h"
+
+/* The reference trainers also call their folders model_<step>. */
+static bool is_another_trainers(const char *folder) {
+    return !lm_checkpoint_has(folder, LM_CHECKPOINT_WEIGHTS) &&
+           (lm_weight_files_exist(folder) || lm_path_exists(lm_path_join(folder, "pytorch_model.bin").text));
+}
+
+lm_status lm_model_source_find(lm_path *folder, const char *path, lm_checkpoint_part needs, lm_readers readers,
+                               lm_error *err) {
+    /* Checkpoints come first, since an export that lies beside them may be older. */
+    lm_status status = lm_save_dir_find(folder, path, needs, readers, err);
+    if (status && folder->text[0] && is_another_trainers(folder->text))
+        lm_error_set(err, "%s: holds another trainer's checkpoints; name one of them, such as %s", path, folder->text);
+    LM_TRY(status);
+    if (folder->text[0]) return LM_OK;
+    *folder = lm_path_of("%s", path);
+    bool is_model = lm_checkpoint_has(path, LM_CHECKPOINT_WEIGHTS) || lm_weight_files_exist(path);
+    LM_TRY(readers.agree(readers.comm, is_model ? LM_OK : lm_hf_import_refuse(path, err), err));
+    struct {
+        bool is_checkpoint;
+        lm_checkpoint_part needs;
+    } seen = {lm_checkpoint_has_state(path) && lm_checkpoint_has(path, LM_CHECKPOINT_WEIGHTS),
+              lm_checkpoint_has(path, needs) ? needs : LM_CHECKPOINT_WEIGHTS};
+    readers.broadcast(readers.comm, &seen, sizeof seen, 0);
+    return seen.is_checkpoint ? lm_checkpoint_verify(path, seen.needs, readers, err) : LM_OK;
+}
+
+lm_status lm_model_source_open(lm_model_source *source, const char *folder, lm_error *err) {
+    *source = (lm_model_source){.folder = lm_path_of("%s", folder)};
+    source->is_checkpoint = lm_checkpoint_has(folder, LM_CHECKPOINT_WEIGHTS);
+    LM_TRY(lm_model_config_load(&source->config, lm_path_join(folder, LM_CONFIG_FILE).text, err));
+    lm_path generation = lm_path_join(folder, LM_GENERATION_FILE);
+    if (lm_input_may_exist(generation.text))
+        LM_TRY(lm_model_config_add_generation(&source->config, generation.text, err));
+    if (lm_input_may_exist(lm_path_join(folder, "tokenizer.json").text))
+        LM_TRY(lm_tokenizer_files_load(&source->tokenizer, folder, NULL, err));
+    lm_model_declare(&source->model, &source->config, NULL, LM_F32);
+    source->states_form = source->is_checkpoint || !lm_linear_is_dense(&source->config.linear);
+    return source->is_checkpoint ? LM_OK : lm_hf_import_weights(source, err);
+}
+
+void lm_model_source_close(lm_model_source *source) {
+    lm_h5_close(&source->unit_file);
+    lm_weight_files_close(&source->weights);
+    lm_tokenizer_files_free(&source->tokenizer);
+    lm_model_free(&source->model);
+    *source = (lm_model_source){0};
+}
+
+lm_status lm_model_source_hash(uint64_t *hash, lm_model_source *source, lm_error *err) {
+    if (!source->is_checkpoint) return lm_weight_files_hash(hash, &source->weights, err);
+    return lm_checkpoint_weights_hash(hash, source->folder.text, source->model.parameters.unit_count, err);
+}
+
+void lm_model_source_compare_tokenizer(const lm_model_source *source, const lm_tokenizer_files *tokenizer,
+                                       const char *data_path) {
+    if (!lm_tokenizer_encodes_like(&source->tokenizer, tokenizer))
+        lm_log("warning: %s was made with another tokenizer than the one in %s; check that their ids agree", data_path,
+               source->folder.text);
+}
+
+static bool have_same_options(const lm_linear_config *a, const lm_linear_config *b) {
+    const lm_linear_form *form = lm_form_of(a);
+    bool same = true;
+    for (const lm_option *option = form->options; option && option->name; option++) {
+        if (!lm_form_states_option(form, option)) continue;
+        if (form->size_options && lm_is_listed(form->size_options, option->name)) continue;
+        json_t *first = lm_option_json(option, &a->options), *second = lm_option_json(option, &b->options);
+        same &= json_equal(first, second);
+        json_decref(first);
+        json_decref(second);
+    }
+    return same;
+}
+
+static bool has_same_tensors(const lm_model_source *source, const lm_linear_config *linear) {
+    const lm_parameters *stored = &source->model.parameters;
+    lm_model_config config = source->config;
+    lm_model wanted;
+    config.linear = *linear;
+    lm_model_declare(&wanted, &config, NULL, LM_F32);
+    bool same = wanted.parameters.count == stored->count;
+    for (int i = 0; i < stored->count && same; i++) {
+        const lm_parameter *a = &wanted.parameters.list[i], *b = &stored->list[i];
+        same = strcmp(a->name, b->name) == 0 && a->region.rows == b->region.rows && a->region.cols == b->region.cols;
+    }
+    lm_model_free(&wanted);
+    return same;
+}
+
+/* Two forms may have the same tensors. Files that state neither a form nor a scale suit any form without a scale. */
+bool lm_model_source_has_layers(const lm_model_source *source, const lm_linear_config *linear) {
+    const lm_linear_config *own = &source->config.linear;
+    bool has_scale = own->train_scaling || (lm_form_multiplies_by_scale(lm_form_of(own)) && !isnan(own->scale));
+    if (!source->states_form && !has_scale && !lm_form_multiplies_by_scale(lm_form_of(linear)))
+        return has_same_tensors(source, linear);
+    if (lm_form_of(own) != lm_form_of(linear) || own->train_scaling != linear->train_scaling) return false;
+    if (has_scale && !own->train_scaling && (float)own->scale != (float)linear->scale) return false;
+    return (!source->states_form || have_same_options(own, linear)) && has_same_tensors(source, linear);
+}
+
+lm_path lm_model_source_flags(const lm_model_source *source) {
+    const lm_linear_config *own = &source->config.linear;
+    const lm_linear_form *form = lm_form_of(own);
+    lm_path flags = lm_path_of("--peft_model %s", form->peft_models[0].name ? form->peft_models[0].name : form->name);
+    if (form->has_rank) flags = lm_path_of("%s --rank %" PRId64, flags.text, own->rank);
+    if (form->has_scale) flags = lm_path_of("%s --train_scaling %s", flags.text, own->train_scaling ? "true" : "false");
+    if (form->has_scale && own->scale > 0 && !own->train_scaling)
+        flags = lm_path_of("%s --lora_alpha %.15g", flags.text, own->scale * (double)own->rank);
+    for (const lm_option *option = form->options; option && option->name; option++) {
+        if (!lm_form_states_option(form, option)) continue;
+        json_t *value = lm_option_json(option, &own->options);
+        char *text = lm_json_text(value, 0);
+        flags = lm_path_of("%s --%s %s", flags.text, option->name, text);
+        free(text);
+        json_decref(value);
+    }
+    return flags;
+}
+
+/* This looks for the tensors of every other form, since a checkpoint whose config.json has lost its layers would
+ * otherwise load as another function. */
+static lm_status refuse_other_parts(lm_model_source *source, const lm_linear *layer, lm_error *err) {
+    for (const lm_linear_form *const *form = lm_linear_forms; *form; form++) {
+        lm_linear_config other = lm_linear_config_of(*form);
+        lm_part parts[LM_PARTS];
+        other.rank = 1;
+        other.train_scaling = (*form)->has_scale;
+        lm_linear_describe(parts, *layer, &other);
+        for (const lm_part *part = parts; part < parts + LM_PARTS; part++) {
+            if (!part->name) continue;
+            lm_tensor_name name = lm_linear_tensor_name(layer, part->name);
+            bool is_own = false;
+            for (int i = 0; i < LM_PARTS; i++)
+                is_own |= layer->parts[i] && strcmp(layer->parts[i]->name, name.text) == 0;
+            if (!is_own && lm_h5_has_array(&source->unit_file, name.text))
+                return lm_refuse(err,
+                                 "%s: %s is no part of the layers that config.json describes; restore the checkpoint's "
+                                 "own config.json",
+                                 source->unit_file.path, name.text);
+        }
+    }
+    return LM_OK;
+}
+
+static lm_status open_unit(lm_model_source *source, int unit, lm_error *err) {
+    if (source->unit_file.id > 0 && source->unit == unit) return LM_OK;
+    lm_h5_close(&source->unit_file);
+    source->unit = unit;
+    LM_TRY(lm_checkpoint_open_file(&source->unit_file, source->folder.text, LM_CHECKPOINT_WEIGHTS, unit, err));
+    const lm_unit *stored = &source->model.parameters.units[unit];
+    for (const lm_parameter *p = stored->first; p < stored->end; p++)
+        if (p->linear && p == lm_first_in_module(p)) LM_TRY(refuse_other_parts(source, p->linear, err));
+    return LM_OK;
+}
+
+lm_status lm_model_source_read(lm_model_source *source, float *values, const lm_parameter *p, lm_error *err) {
+    if (!source->is_checkpoint) return lm_weight_files_read(&source->weights, values, lm_parameter_safetensor(p), err);
+    LM_TRY(open_unit(source, p->unit->index, err));
+    return lm_h5_get_checked(&source->unit_file, p->name, lm_parameter_shape(p), values, err);
+}
+
+static lm_status read_integers(lm_model_source *source, int64_t *values, const char *name, const lm_parameter *owner,
+                               lm_error *err) {
+    int64_t count = owner->region.cols;
+    if (!source->is_checkpoint)
+        return lm_weight_files_read_integers(&source->weights, values, (lm_safetensor){name, 1, {count}}, err);
+    LM_TRY(open_unit(source, owner->unit->index, err));
+    return lm_h5_get_checked(&source->unit_file, name, (lm_h5_shape){LM_I64, 1, {count}}, values, err);
+}
+
+lm_status lm_model_source_read_buffer(lm_model_source *source, int32_t *values, const lm_parameter *owner,
+                                      lm_error *err) {
+    lm_tensor_name name = lm_buffer_name(owner);
+    int64_t *stored = lm_alloc(owner->region.cols, sizeof *stored);
+    lm_status status = read_integers(source, stored, name.text, owner, err);
+    if (!status && owner->buffer_kind->check(stored, owner, err))
+        status =
+            lm_refuse(err, "%s: %s: %s", source->is_checkpoint ? source->unit_file.path : source->weights.path.text,
+                      name.text, err->message);
+    for (int64_t i = 0; i < owner->region.cols; i++)
+        values[i] = (int32_t)stored[i];
+    free(stored);
+    return status;
+}
+
+lm_status lm_model_source_check_mergeable(const lm_model_source *source, const char *remedy, lm_error *err) {
+    const lm_linear_config *own = &source->config.linear;
+    const lm_linear_form *form = lm_form_of(own);
+    if (!lm_linear_is_mergeable(own))
+        return lm_refuse(err, "%s: its %s layers cannot be merged into dense matrices, as %s; %s", source->folder.text,
+                         form->name, form->why_unmergeable, remedy);
+    if (own->train_scaling || !isnan(own->scale)) return LM_OK;
+    json_t *key = lm_layers_key_json(own);
+    json_object_del(key, "scale");
+    char *text = lm_json_text(key, 0);
+    *strrchr(text, '}') = '\0';
+    lm_error_set(err,
+                 "%s: its factors cannot be merged, as it states no scale; train them as they are with lm-train %s, or "
+                 "add to its config.json \"" LM_LAYERS_KEY "\": %s, \"scale\": LORA_ALPHA_OVER_RANK}",
+                 source->folder.text, lm_model_source_flags(source).text, text);
+    free(text);
+    json_decref(key);
+    return LM_BAD_INPUT;
+}
+
+static lm_status read_part(lm_model_source *source, float **values, int32_t **buffer, const lm_parameter *p,
+                           lm_error *err) {
+    *values = lm_alloc(p->region.rows * p->region.cols, sizeof **values);
+    LM_TRY(lm_model_source_read(source, *values, p, err));
+    if (!p->buffer_kind) return LM_OK;
+    *buffer = lm_alloc(p->region.cols, sizeof **buffer);
+    return lm_model_source_read_buffer(source, *buffer, p, err);
+}
+
+lm_status lm_model_source_read_merged(lm_model_source *source, float *dense, const lm_parameter *p, lm_error *err) {
+    assert(p->part == LM_PART_WEIGHT);
+    if (!p->linear || lm_linear_is_dense(&source->config.linear)) return lm_model_source_read(source, dense, p, err);
+    const lm_linear *layer = &source->model.linears.list[p->linear->index];
+    if (layer->parts[LM_PART_WEIGHT])
+        LM_TRY(lm_model_source_read(source, dense, layer->parts[LM_PART_WEIGHT], err));
+    else
+        memset(dense, 0, (size_t)(layer->outputs * layer->inputs) * sizeof *dense);
+    lm_stored_linear stored = {layer};
+    lm_status status = LM_OK;
+    for (int i = LM_PART_WEIGHT + 1; i < LM_PARTS && !status; i++)
+        if (layer->parts[i]) status = read_part(source, &stored.parts[i], &stored.buffers[i], layer->parts[i], err);
+    if (!status) lm_form_of(layer->config)->merge(dense, &stored);
+    for (int i = 0; i < LM_PARTS; i++) {
+        free(stored.parts[i]);
+        free(stored.buffers[i]);
+    }
+    return status;
+}

@@ -1,0 +1,218 @@
+#include "train/peft/peft_options.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/model/config/layers_key.h"
+
+static const lm_peft_model optimizer_labels[] = {
+    {"galore", "full-rank, for the galore optimizers"},
+    {"fira", "full-rank, for the fira optimizers"},
+    {"apollo", "full-rank, for the apollo optimizers"},
+};
+
+enum { MAX_CHOICES = LM_MAX_FORMS * LM_MAX_PEFT_MODELS + LM_COUNT_OF(optimizer_labels) };
+
+static lm_peft_choice choices[MAX_CHOICES + 1];
+static const char *choice_names[MAX_CHOICES + 1];
+static const char *const factor_inits[] = {"usual", "xavier", "alone", NULL};
+static const char *const reset_scopes[] = {"factors", "all", NULL};
+
+#define OPTION(field, type) LM_OPTION(lm_peft_options, field, type), .shapes_result = true
+#define PROBABILITY .max = 0.999
+
+const lm_option lm_peft_option_table[] = {
+    {OPTION(peft_model, LM_OPT_CHOICE), .fallback = "full-rank", "the form of the blocks' linear layers",
+     .choices = choice_names},
+    {OPTION(rank, LM_OPT_COUNT), .fallback = "32",
+     "the rank of the layers' factors, and of an optimizer's projection; a form may have another default", .min = 1},
+    {OPTION(lora_alpha, LM_OPT_REAL),
+     .help = "the factors are scaled by this over the rank; by default 32, or the rank under LORO", .min = 1e-9,
+     .max = 1e9},
+    {OPTION(train_scaling, LM_OPT_SWITCH), .help = "the factors are scaled by tanh of a trained number instead"},
+    {OPTION(lora_dropout, LM_OPT_REAL), .fallback = "0", "the dropout of the factors' input", PROBABILITY},
+    {OPTION(factor_init, LM_OPT_CHOICE),
+     .help = "how the factors start; xavier is LORO's default, and alone draws both factors beside W = 0",
+     .choices = factor_inits},
+    {OPTION(restart_every, LM_OPT_COUNT), .help = "steps between refactorisations; by default none, or --cycle_length"},
+    {OPTION(relora, LM_OPT_COUNT), .fallback = "500", "relora: steps between merges", .min = 1},
+    {OPTION(reset_optimizer_on_relora, LM_OPT_SWITCH), .fallback = "true", "relora: zero the moments at a reset"},
+    {OPTION(optimizer_random_pruning, LM_OPT_REAL), .fallback = "0",
+     "relora: zero only this share of the moments, chosen at random", .max = 1},
+    {OPTION(optimizer_magnitude_pruning, LM_OPT_REAL), .fallback = "0",
+     "relora: zero only this share of the moments, the smallest", .max = 1},
+    {OPTION(relora_reset, LM_OPT_CHOICE), .fallback = "factors",
+     "relora: reset A and B, every --cycle_length if that is set; or all tensors, at each merge",
+     .choices = reset_scopes},
+    {LM_OPTION(lm_peft_options, max_lr_after_reset, LM_OPT_REAL), NULL,
+     "relora: warn of a higher learning rate after a reset; by default a tenth of --lr"},
+    {OPTION(dropout, LM_OPT_REAL),
+     .help = "the dropout of the embedding and of a block's two branches; by default the config's", PROBABILITY},
+    {OPTION(attn_dropout, LM_OPT_REAL), .help = "the dropout of the attention weights; by default the config's",
+     PROBABILITY},
+    {NULL},
+};
+
+const lm_peft_choice *lm_peft_choices(void) {
+    if (choices[0].model.name) return choices;
+    int count = 0;
+    for (int row = 0; lm_linear_forms[row]; row++) {
+        const lm_linear_form *form = lm_linear_forms[row];
+        assert(form->declare && ((form->forward && form->backward) || (form->group_forward && form->group_backward)));
+        assert((row == 0 || form->merge || form->why_unmergeable) && "a form can be merged, or says why not");
+        if (!form->peft_models[0].name) choices[count++] = (lm_peft_choice){{form->name, form->summary}, row};
+        for (int i = 0; i < LM_MAX_PEFT_MODELS && form->peft_models[i].name; i++)
+            choices[count++] = (lm_peft_choice){form->peft_models[i], row};
+    }
+    for (int i = 0; i < LM_COUNT_OF(optimizer_labels); i++)
+        choices[count++] = (lm_peft_choice){optimizer_labels[i], .names_optimizer = true};
+    return choices;
+}
+
+const lm_peft_model *lm_peft_model_of(const lm_peft_options *o) {
+    return &lm_peft_choices()[o->peft_model].model;
+}
+
+const lm_linear_form *lm_peft_form(const lm_peft_options *o) {
+    return lm_linear_forms[lm_peft_choices()[o->peft_model].form];
+}
+
+/* Forms that name the same table of options share the values of the first. */
+static int row_of_options(const lm_linear_form *form) {
+    int row = 0;
+    while (lm_linear_forms[row]->options != form->options)
+        row++;
+    return row;
+}
+
+void lm_peft_add_options(lm_peft_options *options, lm_command *command) {
+    static char titles[LM_MAX_FORMS][64];
+    for (int i = 0; lm_peft_choices()[i].model.name; i++)
+        choice_names[i] = choices[i].model.name;
+    lm_command_add_group(command, (lm_option_group){"Layers", lm_peft_option_table, options});
+    for (int row = 0; lm_linear_forms[row]; row++) {
+        const lm_linear_form *form = lm_linear_forms[row];
+        snprintf(titles[row], sizeof titles[row], "Layers of the form %s", form->name);
+        if (form->options)
+            lm_command_add_group(command, (lm_option_group){titles[row], form->options, &options->of_forms[row]});
+    }
+}
+
+lm_periods lm_peft_periods(const lm_peft_options *o, const lm_schedule *schedule) {
+    const lm_peft_model *model = lm_peft_model_of(o);
+    int64_t cycle = lm_max(0, schedule->cycle_length);
+    if (model->cycle == LM_STAYS) return (lm_periods){0};
+    if (model->cycle != LM_MERGES) {
+        int64_t fallback = model->cycle == LM_RESTARTS ? cycle : 0;
+        return (lm_periods){.restart = o->restart_every != LM_UNSET ? o->restart_every : fallback};
+    }
+    bool resets = o->reset_optimizer_on_relora || o->optimizer_random_pruning > 0 || o->optimizer_magnitude_pruning > 0;
+    int64_t period = o->relora_reset == LM_RESET_FACTORS && cycle > 0 ? cycle : o->relora;
+    return (lm_periods){.merge = o->relora, .reset = resets ? period : 0};
+}
+
+static bool begins_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static lm_status refuse_optimizer(const lm_linear_form *form, const lm_method *method, lm_error *err) {
+    lm_path names = {0};
+    for (const lm_method *const *other = lm_methods; *other; other++)
+        if (begins_with((*other)->name, form->basis_optimizer))
+            names = lm_path_of("%s%s%s", names.text, names.text[0] ? " or " : "", (*other)->name);
+    return lm_refuse(err, "--peft_model %s: --optimizer %s would never give it a basis; use %s", form->name,
+                     method->name, names.text);
+}
+
+lm_status lm_peft_resolve(lm_peft_options *o, const lm_command *command, const lm_method *method, lm_error *err) {
+    const lm_linear_form *form = lm_peft_form(o);
+    if (form->default_rank && !lm_command_given(command, "rank")) o->rank = LM_UNSET;
+    if (form->has_scale && isnan(o->lora_alpha) && !o->train_scaling)
+        o->lora_alpha = method->default_factor_scale > 0 ? method->default_factor_scale * (double)o->rank : 32;
+    if (form->has_scale && o->factor_init < 0) o->factor_init = (int)method->default_factor_init;
+    if (form->basis_optimizer && !begins_with(method->name, form->basis_optimizer))
+        return refuse_optimizer(form, method, err);
+    if (lm_peft_model_of(o)->cycle == LM_MERGES && o->optimizer_random_pruning > 0 &&
+        o->optimizer_magnitude_pruning > 0)
+        return lm_refuse(err, "--optimizer_random_pruning and --optimizer_magnitude_pruning are two kinds of reset; "
+                              "leave one out");
+    return LM_OK;
+}
+
+lm_status lm_peft_check_name(const lm_peft_options *o, const lm_method *method, const lm_schedule *schedule,
+                             lm_error *err) {
+    const char *name = lm_peft_model_of(o)->name;
+    if (lm_peft_choices()[o->peft_model].names_optimizer && !begins_with(method->name, name))
+        return lm_refuse(err,
+                         "--peft_model %s: that method is an optimizer, and this run would train with --optimizer %s; "
+                         "give --optimizer %s_adamw, or leave --peft_model out",
+                         name, method->name, name);
+    if (begins_with(name, "restart_") && lm_peft_periods(o, schedule).restart == 0)
+        return lm_refuse(err,
+                         "--peft_model %s: it would never restart; give --restart_every above 0, or --peft_model %s",
+                         name, name + strlen("restart_"));
+    return LM_OK;
+}
+
+lm_status lm_peft_configure(lm_model_config *config, lm_peft_options *o, lm_error *err) {
+    const lm_linear_form *form = lm_peft_form(o);
+    lm_linear_config *linear = &config->linear;
+    if (o->rank == LM_UNSET) o->rank = form->default_rank(config->hidden_size);
+    *linear = lm_linear_config_of(form);
+    if (form->options) linear->options = o->of_forms[row_of_options(form)];
+    if (form->has_rank) linear->rank = o->rank;
+    if (form->has_dropout) linear->dropout = o->lora_dropout;
+    if (form->has_scale) {
+        linear->scale = o->train_scaling ? 1 : o->lora_alpha / (double)o->rank;
+        linear->train_scaling = o->train_scaling;
+        linear->factor_init = (lm_factor_init)o->factor_init;
+    }
+    if (isnan(o->dropout)) o->dropout = config->dropout;
+    if (isnan(o->attn_dropout)) o->attn_dropout = config->attention_dropout;
+    config->dropout = o->dropout;
+    config->attention_dropout = o->attn_dropout;
+    return lm_model_config_check_layers(config, err) ? lm_refuse(err, "--%s", err->message) : LM_OK;
+}
+
+static void log_options_of_other_forms(const lm_peft_options *o) {
+    for (int row = 0; lm_linear_forms[row]; row++) {
+        const lm_option *options = lm_linear_forms[row]->options;
+        if (!options || options == lm_peft_form(o)->options || row != row_of_options(lm_linear_forms[row])) continue;
+        for (const lm_option *option = options; option->name; option++)
+            if (!lm_option_is_default(option, &o->of_forms[row]))
+                lm_log("--%s has no effect under --peft_model %s", option->name, lm_peft_model_of(o)->name);
+    }
+}
+
+void lm_peft_log_notices(const lm_peft_options *o, const lm_method *method, const lm_schedule *schedule) {
+    const lm_peft_model *model = lm_peft_model_of(o);
+    const lm_linear_form *form = lm_peft_form(o);
+    bool merges = model->cycle == LM_MERGES;
+    const lm_option_use uses[] = {
+        {"rank", form->has_rank || method->projection_rank},
+        {"lora_alpha", form->has_scale},
+        {"train_scaling", form->has_scale},
+        {"factor_init", form->has_scale},
+        {"lora_dropout", form->has_dropout},
+        {"restart_every", model->cycle >= LM_MAY_RESTART},
+        {"relora", merges},
+        {"reset_optimizer_on_relora", merges},
+        {"optimizer_random_pruning", merges},
+        {"optimizer_magnitude_pruning", merges},
+        {"relora_reset", merges},
+        {"max_lr_after_reset", merges},
+        {NULL},
+    };
+    lm_options_log_unused(lm_peft_option_table, o, uses, "peft_model", model->name);
+    log_options_of_other_forms(o);
+    lm_periods periods = lm_peft_periods(o, schedule);
+    if (form->has_scale && o->train_scaling && !isnan(o->lora_alpha))
+        lm_log("--lora_alpha has no effect under --train_scaling");
+    if (periods.reset > 0 && periods.reset != periods.merge)
+        lm_log("the optimizer is reset every --cycle_length steps, which is not every merge of --relora");
+    if (periods.merge >= schedule->num_training_steps - schedule->origin)
+        lm_log("--relora is %" PRId64 ", so the run ends before its first merge", periods.merge);
+}

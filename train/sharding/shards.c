@@ -1,0 +1,126 @@
+#include "train/sharding/shards.h"
+
+#include <stdlib.h>
+
+#include "common/base/memory.h"
+
+/* Neighbours alternate, so that one is in a collective while the other is in use, and the two large units have the same
+ * buffer. A tied embedding serves both ends of a pass, and has its own. */
+int lm_shards_unit_buffer(const lm_shards *shards, int unit) {
+    const lm_model *model = shards->model;
+    if (unit == 0) return model->config.tie_word_embeddings ? 2 : 0;
+    return model->device->comm->world_size > 1 ? (model->parameters.unit_count - 1 - unit) % 2 : 0;
+}
+
+/* A unit's tensor has memory of its own, unless it reuses `buffer`. */
+static void plan_unit(lm_plan *plan, lm_tensor *tensor, lm_memory_category category, lm_dtype dtype, int64_t elements,
+                      lm_arena *buffer) {
+    if (!buffer) {
+        lm_plan_add(plan, tensor, category, dtype, 1, elements);
+        return;
+    }
+    lm_arena_rewind(buffer);
+    lm_arena_add(plan, buffer, tensor, dtype, 1, elements);
+}
+
+static bool has_gradient_memory(const lm_parameter *p) {
+    return p->training != LM_FROZEN;
+}
+
+static void plan_local_shard(const lm_shards *shards, lm_plan *plan, const lm_parameter *p) {
+    const lm_model *model = shards->model;
+    lm_local_shard *local = lm_local_shard_of(shards, p);
+    int64_t rows = lm_local_rows(shards, p).count,
+            elements = lm_owned_elements(shards, p, model->device->comm->rank).count;
+    if (rows == 0) return;
+    if (lm_shards_have_masters(shards))
+        lm_plan_add(plan, &local->master, LM_MEMORY_WEIGHTS, LM_F32, rows, p->region.cols);
+    if (shards->storage.sharding != LM_SHARD_FULL) return;
+    lm_plan_add(plan, &local->weight, LM_MEMORY_WEIGHTS, model->dtype, 1, elements);
+    if (has_gradient_memory(p) && !shards->storage.per_layer)
+        lm_plan_add(plan, &local->gradient, LM_MEMORY_GRADIENTS, LM_F32, 1, elements);
+}
+
+void lm_shards_plan(lm_shards *shards, lm_model *model, lm_plan *plan, lm_storage storage) {
+    lm_parameters *parameters = &model->parameters;
+    *shards = (lm_shards){model, storage, .local = lm_alloc(parameters->count, sizeof(lm_local_shard))};
+    if (storage.sharding != LM_SHARD_NONE)
+        shards->owners = lm_assign_owners(parameters, model->device->comm->world_size, storage.split_grain);
+    for (lm_unit *unit = parameters->units; unit < parameters->units + parameters->unit_count; unit++) {
+        int buffer = lm_shards_unit_buffer(shards, unit->index);
+        plan_unit(plan, &unit->weights, LM_MEMORY_WEIGHTS, model->dtype, unit->elements,
+                  storage.sharding == LM_SHARD_FULL ? &shards->weight_buffers[buffer] : NULL);
+        plan_unit(plan, &unit->gradients, LM_MEMORY_GRADIENTS, LM_F32, unit->gradient_elements,
+                  lm_shards_reuse_gradient_buffers(shards) ? &shards->gradient_buffers[buffer] : NULL);
+    }
+    for (int i = 0; i < LM_UNIT_BUFFERS; i++) {
+        lm_plan_add_arena(plan, &shards->weight_buffers[i], LM_MEMORY_BUFFERS);
+        lm_plan_add_arena(plan, &shards->gradient_buffers[i],
+                          storage.per_layer ? LM_MEMORY_GRADIENTS : LM_MEMORY_BUFFERS);
+    }
+    for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++)
+        plan_local_shard(shards, plan, p);
+    lm_parameters_plan_buffers(parameters, plan);
+}
+
+void lm_shards_free(lm_shards *shards) {
+    free(shards->owners);
+    free(shards->local);
+    *shards = (lm_shards){0};
+}
+
+/* This gives this rank's rows of `region`: in `own`, or if that is absent, in the unit. */
+static lm_tensor local_view(const lm_shards *shards, const lm_parameter *p, lm_region region, lm_tensor own,
+                            lm_tensor unit) {
+    lm_interval rows = lm_local_rows(shards, p);
+    assert(rows.count > 0);
+    region.rows = lm_min(region.rows, rows.count);
+    region.offset = own.data ? 0 : region.offset + rows.first * region.stride;
+    return lm_view(own.data ? own : unit, region);
+}
+
+lm_tensor lm_local_weight(const lm_shards *shards, const lm_parameter *p) {
+    return local_view(shards, p, p->region, lm_local_shard_of(shards, p)->weight, p->unit->weights);
+}
+
+lm_tensor lm_local_gradient(const lm_shards *shards, const lm_parameter *p) {
+    if (!has_gradient_memory(p)) return (lm_tensor){0};
+    return local_view(shards, p, lm_gradient_region(p), lm_local_shard_of(shards, p)->gradient, p->unit->gradients);
+}
+
+lm_tensor lm_local_stored_weight(const lm_shards *shards, const lm_parameter *p) {
+    return lm_shards_have_masters(shards) ? lm_local_shard_of(shards, p)->master : lm_local_weight(shards, p);
+}
+
+static bool owns_rows(const void *context, const lm_parameter *p) {
+    return lm_local_rows(context, p).count > 0;
+}
+
+/* A parameter that is split is drawn whole, where its gradient will be. */
+static void draw(const void *context, const lm_parameter *p, lm_init init) {
+    const lm_shards *shards = context;
+    const lm_model *model = shards->model;
+    lm_interval rows = lm_local_rows(shards, p);
+    lm_tensor weight = lm_local_weight(shards, p), master = lm_local_shard_of(shards, p)->master;
+    if (rows.count == p->region.rows) {
+        lm_parameter_draw(model->device, weight, p, init, model->seed);
+        if (master.data) lm_parameter_draw(model->device, master, p, init, model->seed);
+        return;
+    }
+    lm_tensor whole = lm_gradient(p), drawn = lm_rows(whole, rows.first, rows.count);
+    lm_parameter_draw(model->device, whole, p, init, model->seed);
+    LM_COMPUTE(model->device, "weight = drawn;  master = drawn", weight, master, drawn);
+}
+
+static void upload(const void *context, const lm_parameter *p, float *values) {
+    const lm_shards *shards = context;
+    lm_device *device = shards->model->device;
+    lm_tensor master = lm_local_shard_of(shards, p)->master;
+    values += lm_local_rows(shards, p).first * p->region.cols;
+    if (master.data) device->upload(device, master, values);
+    lm_upload_weight(device, lm_local_weight(shards, p), values);
+}
+
+lm_weight_sink lm_shards_sink(const lm_shards *shards) {
+    return (lm_weight_sink){shards, owns_rows, draw, upload};
+}

@@ -1,0 +1,81 @@
+/* Sharding: which rank owns which rows of each parameter, and where a rank keeps its local shard.
+ *
+ * The model's passes see whole units. The optimizer and the checkpoints see this rank's local shards. A linear layer
+ * with all its parts has one owner, and so has a norm's weight. The embedding and the head are too large for that, and
+ * are split by rows where the optimizer allows. */
+#pragma once
+
+#include "common/model/loading/init.h"
+
+typedef enum {
+    LM_SHARD_NONE,      /* Every rank has everything, as under DDP. */
+    LM_SHARD_OPTIMIZER, /* Only the owner has the master weight and the optimizer's state, as under ZeRO-1. */
+    LM_SHARD_FULL,      /* Only the owner keeps the weight and its gradient too, as under FSDP. */
+} lm_sharding;
+
+typedef struct {
+    lm_sharding sharding;
+    int64_t split_grain;  /* A split falls after a multiple of so many elements. With 0, no parameter is split. */
+    bool per_layer;       /* A unit's gradient lasts only until another unit needs its buffer. */
+    bool without_masters; /* The bf16 weights are all that there is. */
+} lm_storage;
+
+/* This is what a rank has of a parameter outside the units. Each tensor is absent where the unit's own serves. */
+typedef struct {
+    lm_tensor master;           /* fp32: the 16-bit weight is rounded from this. */
+    lm_tensor weight, gradient; /* [1, lm_owned_elements] */
+} lm_local_shard;
+
+enum { LM_UNIT_BUFFERS = 3 };
+
+/* Zeroed, it is empty. Once planned, it must not move. */
+typedef struct {
+    lm_model *model;
+    lm_storage storage;
+    int *owners;           /* Each parameter has a rank here, or -1 if it is split. This is NULL without sharding. */
+    lm_local_shard *local; /* Each parameter has one. */
+    lm_arena weight_buffers[LM_UNIT_BUFFERS], gradient_buffers[LM_UNIT_BUFFERS];
+} lm_shards;
+
+/* shard_assignment.c has these. Every rank finds the same answers. */
+
+int *lm_assign_owners(const lm_parameters *parameters, int world_size, int64_t split_grain);
+/* This gives the ranks that may own rows of the parameter. Without sharding, that is rank 0. */
+lm_interval lm_owning_ranks(const lm_shards *shards, const lm_parameter *p);
+/* The count is 0 if the rank owns none of the rows. Without sharding, every rank owns all. */
+lm_interval lm_owned_rows(const lm_shards *shards, const lm_parameter *p, int rank);
+/* These say where those rows lie in the unit, with their padding, and where their gradient lies in this step. */
+lm_interval lm_owned_elements(const lm_shards *shards, const lm_parameter *p, int rank);
+lm_interval lm_owned_gradient_elements(const lm_shards *shards, const lm_parameter *p, int rank);
+
+/* shards.c has the rest. */
+
+/* This plans a declared model's weights and gradients, in place of lm_model_plan_weights. */
+void lm_shards_plan(lm_shards *shards, lm_model *model, lm_plan *plan, lm_storage storage);
+void lm_shards_free(lm_shards *shards);
+lm_weight_sink lm_shards_sink(const lm_shards *shards);
+
+static inline bool lm_shards_have_masters(const lm_shards *shards) {
+    return shards->model->dtype != LM_F32 && !shards->storage.without_masters;
+}
+
+static inline bool lm_shards_reuse_gradient_buffers(const lm_shards *shards) {
+    return shards->storage.sharding == LM_SHARD_FULL || shards->storage.per_layer;
+}
+
+/* Where the units reuse a few buffers, this says which one a unit has. */
+int lm_shards_unit_buffer(const lm_shards *shards, int unit);
+
+static inline lm_local_shard *lm_local_shard_of(const lm_shards *shards, const lm_parameter *p) {
+    return &shards->local[p - shards->model->parameters.list];
+}
+
+static inline lm_interval lm_local_rows(const lm_shards *shards, const lm_parameter *p) {
+    return lm_owned_rows(shards, p, shards->model->device->comm->rank);
+}
+
+/* These give this rank's rows, of which it must own some. A frozen parameter may have no gradient. */
+lm_tensor lm_local_weight(const lm_shards *shards, const lm_parameter *p);
+lm_tensor lm_local_gradient(const lm_shards *shards, const lm_parameter *p);
+/* This is what the optimizer updates and a checkpoint holds: the master weight, or else the weight. */
+lm_tensor lm_local_stored_weight(const lm_shards *shards, const lm_parameter *p);
