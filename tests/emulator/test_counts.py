@@ -25,6 +25,7 @@ PARAMETERS = LAYERS * (4 * HIDDEN * HIDDEN + 3 * HIDDEN * INNER + 2 * HIDDEN) + 
 
 # These are docs/gpu.md's launches for a layer, for a micro-batch with one chunk of logits, and for a step.
 A_LAYER, A_MICRO_BATCH, A_STEP = 24, 8 + 4, 9
+QK_NORM = 2  # more for a layer
 SPARE_LAUNCHES = 4  # each of the three may grow by this, so that a kernel can be split in two
 
 # These are the bytes that our kernels touch for a position, where a launch counts what it reads and writes once.
@@ -41,9 +42,9 @@ A_PARAMETER = 4 + 18  # for the gradient norm and for Adam
 SPARE_BYTES = 1.15
 
 
-def traced(small, folder, layers=LAYERS, fault=None, **options):
+def traced(small, folder, layers=LAYERS, fault=None, model=None, **options):
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIG | SHAPE | {"num_hidden_layers": layers}))
+    (folder / "config.json").write_text(json.dumps(CONFIG | SHAPE | {"num_hidden_layers": layers} | (model or {})))
     knobs = {"trace": folder / "trace", "streams": "early"}
     prefix = planted(fault, **knobs) if fault else emulated.prefix(**knobs)
     small.train(folder / "run", model_config=folder / "config.json", prefix=prefix, **options)
@@ -75,6 +76,13 @@ def bytes_a_position(small, folder, **options):
 def test_a_step_has_at_most_the_documented_launches(small, tmp_path, layers, micro_batches):
     step = a_step(small, tmp_path, layers=layers, micro_batches=micro_batches)
     assert layers * micro_batches <= traces.launches(step) <= most_launches(layers, micro_batches)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "olmo2"])
+def test_qk_norm_takes_no_launch_for_each_head(small, tmp_path, family):
+    model = {"model_type": family, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 32}
+    step = a_step(small, tmp_path, model=model)
+    assert LAYERS <= traces.launches(step) <= most_launches(LAYERS, 1) + LAYERS * QK_NORM
 
 
 def test_the_passes_touch_at_most_the_documented_bytes(small, tmp_path):
