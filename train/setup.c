@@ -79,8 +79,7 @@ static lm_status lease_new_save_dir(lm_run *run, lm_error *err) {
     return lm_agree(run->comm, first ? check_still_new(save_dir, err) : LM_OK, err);
 }
 
-/* Later checkpoints are set aside before their lines leave the metrics, so no job can resume beyond the metrics' end.
- */
+/* Later checkpoints are set aside before their lines leave the metrics, so no job can resume past those lines. */
 static lm_status open_save_dir_on_rank_0(lm_run *run, lm_error *err) {
     const lm_start *start = &run->start;
     lm_checkpointer *checkpointer = &run->checkpointer;

@@ -59,7 +59,7 @@ static json_t *folder_identity(const char *path) {
 
 typedef struct {
     bool is_known, is_exiting;
-    int64_t started; /* in clock ticks since the boot */
+    int64_t started; /* This is in clock ticks since the boot. */
 } process;
 
 /* The fields are numbered as in proc(5). The second is the name, in brackets, which may hold anything. */

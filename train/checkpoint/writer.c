@@ -188,7 +188,7 @@ static lm_status write_round(tensor_writer *w, const array_piece *first, const a
     return LM_OK;
 }
 
-/* Syncing comes after the rounds, where it would keep all other ranks waiting. */
+/* Syncing comes after the rounds, since within one it would keep all other ranks waiting. */
 static lm_status publish(tensor_writer *w, lm_error *err) {
     for (int f = 0; f < w->rounds.file_count; f++) {
         const lm_file_contents *file = &w->rounds.files[f];

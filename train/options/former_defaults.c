@@ -84,7 +84,7 @@ lm_status lm_former_defaults_complete(json_t *settings, const lm_command *comman
     json_object_foreach(defaults, name, value) {
         /* A default that is derived from other options has been filled in by now, so only a stated value counts. */
         bool is_comparable = !json_is_null(value) || lm_command_given(command, name);
-        bool is_idle = json_is_null(json_object_get(present, name)); /* --loss_scale is so outside float16. */
+        bool is_idle = json_is_null(json_object_get(present, name)); /* Outside float16, --loss_scale is idle. */
         if (is_comparable && !is_idle && !json_object_get(settings, name)) json_object_set(settings, name, value);
     }
     json_decref(present);

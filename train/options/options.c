@@ -162,8 +162,7 @@ static lm_status follow_periods(lm_command *command, lm_error *err) {
     return lm_command_set(command, "cycle_length", lm_command_text(command, "relora", source), source, err);
 }
 
-/* Precedence is the command line, then --config, then --recipe, also where they say one thing with different options.
- */
+/* Precedence is the command line, then --config, then --recipe, also between options that say one thing. */
 static void settle_rivals(lm_command *command) {
     static const char *const rivals[][2] = {
         {"init_from", "continue_from"},

@@ -79,7 +79,7 @@ lm_status lm_metrics_open(lm_metrics *metrics, const lm_lease *lease, int64_t re
 
 /* Takes over both objects. The label, which may be NULL, goes into the line, and to TensorBoard as text. */
 static lm_status add_line(lm_metrics *metrics, json_t *scalars, json_t *label, lm_error *err) {
-    assert(scalars); /* jansson takes finite numbers only */
+    assert(scalars); /* jansson takes only finite numbers. */
     json_t *line = json_copy(scalars);
     if (label) json_object_update(line, label);
     lm_status status = metrics->lines.lease ? lm_journal_append_line(&metrics->lines, line, err) : LM_OK;
