@@ -178,6 +178,7 @@ lm_status lm_export(const char *output, const char *input, const lm_export_optio
     if (!status)
         status = lm_model_source_check_mergeable(
             &source, "no class of transformers can run them, so score and sample the model with lm-eval", err);
+    if (!status) status = lm_model_config_check_stock(&source.config, folder.text, err);
     if (!status) status = export_source(output, &source, options, err);
     lm_model_source_close(&source);
     return status;

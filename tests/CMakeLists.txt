@@ -95,13 +95,13 @@ if(NVTX_INCLUDE_DIR)
   target_include_directories(nvtx_ranges SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
 endif()
 
-# lm_program_with(NAME STAGE REGISTRY SOURCE...): the program of STAGE, with one more row at the end of REGISTRY for each
+# lm_program_with(NAME MAIN LIBRARY REGISTRY SOURCE...): a program with one more row at the end of REGISTRY for each
 # source. A row is named as its file is. All paths start at the top of the checkout.
-function(lm_program_with name stage registry)
+function(lm_program_with name main library registry)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${registry})
   file(READ ${PROJECT_SOURCE_DIR}/${registry} text)
   set(rows "BUILT_IN(ROW)")
-  set(sources ${PROJECT_SOURCE_DIR}/${stage}/main.c ${CMAKE_CURRENT_BINARY_DIR}/registries/${name}.c)
+  set(sources ${PROJECT_SOURCE_DIR}/${main} ${CMAKE_CURRENT_BINARY_DIR}/registries/${name}.c)
   foreach(source ${ARGN})
     get_filename_component(row ${source} NAME_WE)
     string(APPEND rows " ROW(${row})")
@@ -110,12 +110,17 @@ function(lm_program_with name stage registry)
   string(REPLACE "#define REGISTRY(ROW)" "#define REGISTRY(ROW) ${rows}\n#define BUILT_IN(ROW)" text "${text}")
   file(GENERATE OUTPUT registries/${name}.c CONTENT "${text}")
   add_executable(${name} ${sources})
-  target_link_libraries(${name} PRIVATE lm_${stage})
+  target_link_libraries(${name} PRIVATE ${library})
 endfunction()
 
-lm_program_with(train_with_example train train/optimizers/registry.c examples/optimizers/rmsprop.c
+lm_program_with(train_with_example train/main.c lm_train train/optimizers/registry.c examples/optimizers/rmsprop.c
                 tests/methods/released_lion.c tests/methods/shampoo.c tests/methods/wrong_shape.c)
-lm_program_with(train_with_wrong_text train train/optimizers/registry.c tests/methods/wrong_text.c)
+lm_program_with(train_with_wrong_text train/main.c lm_train train/optimizers/registry.c tests/methods/wrong_text.c)
+set(added_form common/model/linear/registry.c examples/linear/row_scaled.c)
+lm_program_with(train_with_form train/main.c lm_train ${added_form})
+lm_program_with(eval_with_form evaluate/main.c lm_eval ${added_form})
+lm_program_with(convert_with_form convert/main.c lm_convert ${added_form})
+lm_program_with(gradients_with_form tests/unit/test_gradients.c lm_test_support ${added_form})
 
 lm_python_tests(pipeline pipeline)
 lm_python_tests(reference reference)

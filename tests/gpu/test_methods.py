@@ -14,7 +14,7 @@ SOME_METHODS = ["galore", "fira_adamw", "golore", "loro_optimizer", "muon", "res
 
 
 @on_targets(
-    "name", METHODS, ["galore_adamw8bit", "spam_adamw", "loro_optimizer", "relora", "golore"], both_orders=False
+    "name", METHODS, ["galore_adamw8bit", "spam_adamw", "loro_optimizer", "relora", "golore", "cola"], both_orders=False
 )
 def test_a_method_agrees_with_the_cpu_and_its_memory_never_grows(target, name, small, tmp_path):
     options = options_of(name, tmp_path, dtype="float32", **DROPOUT)

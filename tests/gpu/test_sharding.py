@@ -10,6 +10,7 @@ from support.sampling import pairwise
 
 CASES = [case for case in pairwise(METHODS, SHARDINGS, [1, 2, 3]) if case[1:] != ("none", 1)]
 SAMPLE = [("galore_adamw8bit", "full", 3), ("restart_sltrain", "optimizer", 2), ("fira_adamw", "none", 2)]
+SAMPLE += [("cola", "full", 2)]
 
 
 def check(runs, target, name, ranks, options, **changes):

@@ -47,6 +47,7 @@ LAYERS = {
     "sltrain": FACTORS,
     "restart_sltrain": RESTARTS,
     "golore": {"optimizer": "golore_adamw", "rank": 32, "rand_ratio": 0.5},
+    "cola": {"rank": 32},
 }
 METHODS = {name: {"optimizer": name} | options for name, options in OPTIMIZERS.items()}
 METHODS |= {name: {"peft_model": name} | options for name, options in LAYERS.items()}

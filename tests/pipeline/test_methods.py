@@ -17,6 +17,7 @@ from support.methods import (
     METHODS,
     OPTIMIZERS,
     PEFT_MODELS,
+    UNMERGEABLE,
     UPDATES,
     event_of,
     options_of,
@@ -120,7 +121,10 @@ def test_the_state_has_the_bytes_of_its_formula(name, dtype, straight):
     assert found == state_bytes(checkpoint_weights(save_dir, UPDATES), METHODS[name])
 
 
-@pytest.mark.parametrize("name", METHODS if FULL else ["loro_optimizer", "lora", "relora", "sltrain", "golore"])
+EXPORTED = [name for name in METHODS if name not in UNMERGEABLE]
+
+
+@pytest.mark.parametrize("name", EXPORTED if FULL else ["loro_optimizer", "lora", "relora", "sltrain", "golore"])
 def test_the_export_scores_as_the_run_did(name, straight, small, tmp_path):
     save_dir = straight(name, "float32").save_dir
     run("lm-convert", save_dir, tmp_path / "export")

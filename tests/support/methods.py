@@ -53,12 +53,14 @@ PEFT_MODELS = {
     "sltrain": FACTORS | {"sp_ratio": 0.05},
     "restart_sltrain": FACTORS | RESTARTS | {"sp_ratio": 0.05},
     "golore": {"optimizer": "golore_adamw"} | GOLORE,
+    "cola": {"rank": 5},
 }
 METHODS = {name: {"optimizer": name} | options for name, options in OPTIMIZERS.items()}
 METHODS |= {name: {"peft_model": name} | options for name, options in PEFT_MODELS.items()}
 LAST_EVENT = 5
 ALWAYS_PER_LAYER = [name for name in METHODS if name.endswith("_per_layer")]
-LAYER_FORMS = ["full-rank", "low-rank", "lora", "relora", "sltrain", "golore"]
+LAYER_FORMS = ["full-rank", "low-rank", "lora", "relora", "sltrain", "golore", "cola"]
+UNMERGEABLE = ["cola"]
 SHARDINGS = ["none", "optimizer", "full"]
 
 

@@ -213,18 +213,19 @@ static void check_gradients(variant v, int64_t every) {
         lm_tensor weight = lm_weight(&probe.model.parameters.list[index]), gradient = lm_gradient(p);
         double largest = 0;
         for (int64_t i = 0; i < weight.rows * weight.cols; i++) {
-            double got = *value_of(gradient, i), wanted = i % every == 0 ? slope(&probe, value_of(weight, i)) : got;
-            if (!(fabs(got - wanted) <= 1e-4))
+            largest = fmax(largest, fabsf(*value_of(gradient, i)));
+            nonzero += *value_of(gradient, i) != 0;
+        }
+        /* A small gradient gets a tighter tolerance, which would otherwise prove nothing. A scalar's may happen to be
+         * near 0, and softmax all but cancels that of the keys' bias. */
+        bool may_vanish = weight.rows * weight.cols == 1 || lm_ends_with(p->name, "k_proj.bias");
+        double tolerance = may_vanish ? 1e-4 : fmin(1e-4, largest / (v.form || f.model.config.qk_norm ? 10 : 100));
+        for (int64_t i = 0; i < weight.rows * weight.cols; i += every) {
+            double got = *value_of(gradient, i), wanted = slope(&probe, value_of(weight, i));
+            if (!(fabs(got - wanted) < tolerance))
                 fail_msg("%s[%d] with %s layers: backward gives %g, and finite differences %g", p->name, (int)i, form,
                          got, wanted);
-            largest = fmax(largest, fabs(got));
-            nonzero += got != 0;
         }
-        /* Otherwise the tolerance would prove nothing. A scalar may happen to have a small gradient, and softmax all
-         * but cancels that of the keys' bias. */
-        bool may_be_small = weight.rows * weight.cols == 1 || lm_ends_with(p->name, "k_proj.bias");
-        if (!may_be_small && !(largest > (v.form || given_config.vocab_size > 0 || v.qk_norm ? 1e-3 : 1e-2)))
-            fail_msg("%s with %s layers: its largest gradient, %g, is too small to check", p->name, form, largest);
     }
     for (int unit = 0; unit < f.model.parameters.unit_count; unit++)
         for (int64_t i = 0; i < f.model.parameters.units[unit].gradients.cols; i++)

@@ -164,10 +164,9 @@ static json_t *config_json(const lm_model_config *config, const char *dtype, con
     json_t *file = lm_family_json(config);
     lm_rope_write_keys(file, config->rope_theta, &config->rope_scaling);
     for (const lm_option *key = lm_config_common_keys; key->name; key++)
-        json_object_set_new(file, key->name, lm_option_json(key, config));
+        if (lm_config_states_key(config, key)) json_object_set_new(file, key->name, lm_option_json(key, config));
     if (config->residual_initializer_range == config->initializer_range)
         json_object_del(file, "residual_initializer_range");
-    if (config->dropout == 0) json_object_del(file, "dropout");
     if (!lm_linear_is_dense(&config->linear))
         json_object_set_new(file, LM_LAYERS_KEY, lm_layers_key_json(&config->linear));
     json_object_set_new(file, "bos_token_id", id_json(config->bos_token_id));
@@ -192,7 +191,8 @@ json_t *lm_model_config_identity(const lm_model_config *config) {
     json_t *identity = json_object(), *family = lm_family_json(config);
     lm_rope_write_keys(family, config->rope_theta, &config->rope_scaling);
     for (const lm_option *key = lm_config_common_keys; key->name; key++)
-        if (key->shapes_result) json_object_set_new(identity, key->name, lm_option_json(key, config));
+        if (key->shapes_result && lm_config_states_key(config, key))
+            json_object_set_new(identity, key->name, lm_option_json(key, config));
     json_object_set_new(identity, "initializer_range", json_real(config->initializer_range));
     if (config->residual_initializer_range != config->initializer_range)
         json_object_set_new(identity, "residual_initializer_range", json_real(config->residual_initializer_range));
@@ -200,6 +200,14 @@ json_t *lm_model_config_identity(const lm_model_config *config) {
     json_object_del(family, "rope_parameters");
     json_object_update_new(identity, family);
     return identity;
+}
+
+lm_status lm_model_config_check_stock(const lm_model_config *config, const char *folder, lm_error *err) {
+    for (const lm_option *key = lm_config_common_keys; key->name; key++)
+        if (key->help && key->shapes_result && lm_config_states_key(config, key))
+            return lm_refuse(err, "%s: it has %s (%s), which %s would leave out; score and sample it with lm-eval",
+                             folder, key->name, key->help, lm_model_class_name(config));
+    return LM_OK;
 }
 
 /* The first release wrote no checksum, so its files are known by having exactly the keys and values that it wrote. */

@@ -94,6 +94,9 @@ LM_CHECKED lm_status lm_model_config_save(const lm_model_config *config, const c
  * that load today. */
 json_t *lm_model_config_identity(const lm_model_config *config);
 
+/* This refuses a model whose function depends on a key that transformers does not have. */
+LM_CHECKED lm_status lm_model_config_check_stock(const lm_model_config *config, const char *folder, lm_error *err);
+
 /* This is true if lm_model_config_save wrote the file, and no value has been changed since. */
 bool lm_model_config_is_ours(const char *path);
 

@@ -21,9 +21,15 @@ const lm_option lm_config_common_keys[] = {
     {KEY(initializer_range, LM_OPT_REAL), "0.02", .max = 100},
     {KEY(residual_initializer_range, LM_OPT_REAL), .max = 100},
     {KEY(attention_dropout, LM_OPT_REAL), "0", .max = 0.999},
-    {KEY(dropout, LM_OPT_REAL), "0", .max = 0.999},
+    /* A key with a help text is one that transformers does not have, so files state it only if it is set. A change to
+     * the model goes here, with shapes_result, and lm-convert then refuses to export it as a stock model. */
+    {KEY(dropout, LM_OPT_REAL), "0", "dropout of the embedding and the branches", .max = 0.999},
     {NULL},
 };
+
+bool lm_config_states_key(const lm_model_config *config, const lm_option *key) {
+    return !key->help || !lm_option_is_default(key, config);
+}
 
 lm_status lm_config_read_key(void *values, const lm_option *key, const json_t *object, lm_error *err) {
     const json_t *value = lm_config_member(object, key->name);

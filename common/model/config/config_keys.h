@@ -10,6 +10,8 @@
 /* These keys are read like options into an lm_model_config, and shapes_result marks those that define the model's
  * function. The table ends with a NULL name. */
 extern const lm_option lm_config_common_keys[];
+/* This says whether a config.json that we write has this one of them. */
+bool lm_config_states_key(const lm_model_config *config, const lm_option *key);
 
 /* The value is JSON text. */
 typedef struct {

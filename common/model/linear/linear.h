@@ -242,14 +242,16 @@ void lm_linear_layers_open(lm_linear_layers *layers, const lm_linear_config *con
 void lm_linear_layers_free(lm_linear_layers *layers);
 
 typedef struct {
+    const char *name;
+    lm_width outputs;
+} lm_layer_spec;
+
+typedef struct {
     lm_role role;
     double init_std;
     bool has_bias;
     lm_width inputs;
-    struct {
-        const char *name; /* NULL ends the list. */
-        lm_width outputs;
-    } layers[LM_MAX_GROUP_LAYERS];
+    lm_layer_spec layers[LM_MAX_GROUP_LAYERS]; /* A NULL name ends the list. */
 } lm_linear_spec;
 
 /* This declares a group in `block`, whose `all` is set. Every block must declare the same shapes. */

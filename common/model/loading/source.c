@@ -121,7 +121,7 @@ lm_path lm_model_source_flags(const lm_model_source *source) {
     for (const lm_option *option = form->options; option && option->name; option++) {
         if (!lm_form_states_option(form, option)) continue;
         json_t *value = lm_option_json(option, &own->options);
-        char *text = lm_json_text(value, 0);
+        char *text = json_is_real(value) ? lm_format("%.12g", json_real_value(value)) : lm_json_text(value, 0);
         flags = lm_path_of("%s --%s %s", flags.text, option->name, text);
         free(text);
         json_decref(value);
@@ -204,7 +204,7 @@ lm_status lm_model_source_check_mergeable(const lm_model_source *source, const c
     if (own->train_scaling || !isnan(own->scale)) return LM_OK;
     json_t *key = lm_layers_key_json(own);
     json_object_del(key, "scale");
-    char *text = lm_json_text(key, 0);
+    char *text = json_dumps(key, JSON_REAL_PRECISION(12));
     *strrchr(text, '}') = '\0';
     lm_error_set(err,
                  "%s: its factors cannot be merged, as it states no scale; train them as they are with lm-train %s, or "
