@@ -99,7 +99,7 @@ def test_logits_and_gradients(name, saved, data, tmp_path):
     gradients = {key: parameter.grad.numpy() for key, parameter in model.named_parameters()}
     assert ours.keys() == {"logits", "loss", *gradients}
     assert np.abs(ours["logits"] - logits.detach().numpy()).max() <= LOGIT_TOLERANCE
-    for layer, has_rope in enumerate(getattr(model.config, "no_rope_layers", [])):
+    for layer, has_rope in enumerate(getattr(model.config, "no_rope_layers", None) or []):
         # Without RoPE, the softmax cancels a bias in the keys, so its exact gradient is 0.
         key = f"model.layers.{layer}.self_attn.k_proj.bias"
         if not has_rope and gradients.pop(key, None) is not None:
