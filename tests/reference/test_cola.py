@@ -46,7 +46,8 @@ def sample(tmp_path_factory):
     [
         (6, True, "llama", {}),
         (17, False, "llama", {"attention_bias": True, "mlp_bias": True, "rope_theta": 5, "tie_word_embeddings": True}),
-        (1, True, "qwen3", {"head_dim": 6}),
+        (1, True, "llama", {}),
+        (5, True, "qwen3", {"head_dim": 6}),
         (48, False, "olmo2", {"intermediate_size": 33}),
     ],
 )

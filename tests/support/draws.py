@@ -1,4 +1,4 @@
-"""The programs' random draws (kernels/random.h, common/model/support.h), in numpy."""
+"""The programs' random draws (kernels/random.h, common/model/core/sparse_mask.h), in numpy."""
 
 import ctypes
 
