@@ -1,7 +1,6 @@
 /* What all forms of linear layer share: their declaration, their biases, and the call of the form's passes. */
 #include "common/model/linear/linear.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "common/base/memory.h"
@@ -19,12 +18,6 @@ lm_linear_config lm_linear_config_of(const lm_linear_form *form) {
 
 bool lm_form_states_option(const lm_linear_form *form, const lm_option *option) {
     return !form->training_options || !lm_is_listed(form->training_options, option->name);
-}
-
-lm_tensor_name lm_linear_tensor_name(const lm_linear *layer, const char *last_word) {
-    lm_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s.%s", layer->name, last_word);
-    return name;
 }
 
 void lm_linear_describe(lm_part parts[LM_PARTS], lm_linear layer, const lm_linear_config *config) {

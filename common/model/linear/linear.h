@@ -5,6 +5,8 @@
  * an example. In the formulas, W is [outputs, inputs], A is [rank, inputs] and B is [outputs, rank]. */
 #pragma once
 
+#include <stdio.h>
+
 #include "common/base/option.h"
 #include "common/formats/weight_files.h"
 #include "common/model/core/pass.h"
@@ -167,7 +169,7 @@ struct lm_linear_form {
     bool is_adapter; /* Put on a trained model, the layers start a learning-rate schedule of their own. */
     /* If a factor is a basis that the optimizer must supply, the names of such optimizers begin with this. */
     const char *basis_optimizer;
-    const lm_linear_form *extends; /* With zeros in its other parts, this form is that one. */
+    const lm_linear_form *special_case_of; /* That form is this one, if the parts that this one lacks are zeros. */
 
     /* `plan` declares tensors in the scratch, which all blocks share. `begin_block` comes before a block's forward pass
      * and before its backward pass, and `end_block_backward` after the latter. */
@@ -227,7 +229,11 @@ static inline lm_tensor lm_saved_of(lm_tensor saved, const lm_linear *layer) {
     return lm_cols(saved, layer->saved_cols.first, layer->saved_cols.count);
 }
 
-lm_tensor_name lm_linear_tensor_name(const lm_linear *layer, const char *last_word);
+static inline lm_tensor_name lm_linear_tensor_name(const lm_linear *layer, const char *last_word) {
+    lm_tensor_name name;
+    snprintf(name.text, sizeof name.text, "%s.%s", layer->name, last_word);
+    return name;
+}
 
 /* This part is what the model and the programs see. */
 

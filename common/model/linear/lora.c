@@ -173,8 +173,6 @@ void lm_lora_merge(float *dense, const lm_stored_linear *stored) {
                 stored->parts[LM_PART_A], inputs, 1, dense, inputs);
 }
 
-extern const lm_linear_form lm_form_low_rank;
-
 const lm_linear_form lm_form_lora = {
     .name = "lora",
     .peft_models = {{"lora", "y = W x + scale B A x, with W frozen", LM_MAY_RESTART},
@@ -183,6 +181,5 @@ const lm_linear_form lm_form_lora = {
     .has_scale = true,
     .declare = declare,
     .is_adapter = true,
-    .extends = &lm_form_low_rank,
     .settings_file = "relora_config.json",
     LM_LORA_PASSES};

@@ -3,6 +3,8 @@
 
 #include "common/model/linear/linear.h"
 
+extern const lm_linear_form lm_form_lora;
+
 /* A form that uses the scale's functions starts its scratch with this. */
 typedef struct {
     /* Under a trained scale, these hold tanh(z) B, and in fp32 the gradients of that and of tanh(z). */

@@ -10,5 +10,6 @@ const lm_linear_form lm_form_low_rank = {.name = "low-rank",
                                          .peft_models = {{"low-rank", "y = scale B A x", LM_MAY_RESTART}},
                                          .has_scale = true,
                                          .declare = declare,
+                                         .special_case_of = &lm_form_lora,
                                          .settings_file = "relora_config.json",
                                          LM_LORA_PASSES};

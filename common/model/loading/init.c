@@ -34,7 +34,8 @@ void lm_model_initialize(const lm_model *model, const lm_weight_sink *sink) {
 
 static bool loads_as_stored(const lm_model *model, const lm_model_source *source) {
     lm_linear_config linear = model->config.linear;
-    if (lm_form_of(&linear)->extends == lm_form_of(&source->config.linear)) linear.form = lm_form_of(&linear)->extends;
+    const lm_linear_form *stored = lm_form_of(&source->config.linear);
+    if (stored->special_case_of == lm_form_of(&linear)) linear.form = stored;
     return lm_model_source_has_layers(source, &linear);
 }
 
