@@ -4,9 +4,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "common/base/memory.h"
-#include "common/data/file_pool.h"
 #include "kernels/counts.h"
 #include "kernels/random.h"
 
@@ -14,7 +14,8 @@ enum { BARE_HASH_BLOCKS = 256, WINDOW_DOCUMENTS = 512, INTERPOLATION_STEPS = 6 }
 
 struct lm_corpus_files {
     lm_documents_in_memory in_memory; /* in place of the files, if it has ids */
-    lm_file_pool shards;
+    lm_input *shards;                 /* [shards], closed for those that use `spare` */
+    lm_input spare;
     int64_t *shard_starts; /* [shards + 1] */
     lm_input index;        /* For bare files it is the one that was last needed, if any. */
     struct {
@@ -47,18 +48,22 @@ static lm_status add_to_hash(lm_corpus *corpus, const lm_listing *listing, int64
     return LM_OK;
 }
 
+/* A corpus takes a quarter of the descriptors that the process may have. The first shards stay open, and the rest reuse
+ * one descriptor. Under uniform or sequential access no other policy does better. */
+static bool may_stay_open(int64_t shard) {
+    struct rlimit limit;
+    return getrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)shard < limit.rlim_cur / 4;
+}
+
 static lm_status open_shards(lm_corpus *corpus, const lm_listing *listing, lm_error *err) {
     lm_corpus_files *files = corpus->files;
+    files->shards = lm_alloc(listing->files.count, sizeof *files->shards);
     files->shard_starts = lm_alloc(listing->files.count + 1, sizeof *files->shard_starts);
     for (int64_t shard = 0; shard < listing->files.count; shard++) {
-        const lm_token_file *file = &listing->files.items[shard].file;
-        lm_input in;
-        lm_status status = lm_listing_open(&in, listing, shard, err);
-        if (!status) status = add_to_hash(corpus, listing, shard, &in, err);
-        if (!status) lm_file_pool_add(&files->shards, &in, file->fingerprint);
-        lm_input_close(&in);
-        LM_TRY(status);
-        files->shard_starts[shard + 1] = files->shard_starts[shard] + file->tokens;
+        LM_TRY(lm_listing_open(&files->shards[shard], listing, shard, err));
+        LM_TRY(add_to_hash(corpus, listing, shard, &files->shards[shard], err));
+        if (!may_stay_open(shard)) lm_input_close(&files->shards[shard]);
+        files->shard_starts[shard + 1] = files->shard_starts[shard] + listing->files.items[shard].file.tokens;
     }
     return LM_OK;
 }
@@ -104,8 +109,11 @@ void lm_corpus_close(lm_corpus *corpus) {
         free(corpus->files->in_memory.ids);
         for (int kind = 0; kind < LM_OFFSET_KINDS; kind++)
             free(corpus->files->in_memory.offsets[kind]);
-        lm_file_pool_close(&corpus->files->shards);
+        for (int64_t shard = 0; corpus->files->shards && shard < corpus->listing.files.count; shard++)
+            lm_input_close(&corpus->files->shards[shard]);
+        lm_input_close(&corpus->files->spare);
         lm_input_close(&corpus->files->index);
+        free(corpus->files->shards);
         free(corpus->files->shard_starts);
     }
     lm_listing_free(&corpus->listing);
@@ -113,6 +121,22 @@ void lm_corpus_close(lm_corpus *corpus) {
     free(corpus->files);
     free(corpus->path);
     *corpus = (lm_corpus){0};
+}
+
+static lm_status refuse_changed(const char *path, lm_error *err) {
+    return lm_refuse(err, "%s: changed while in use; restore it, or start again on the new data", path);
+}
+
+/* Gives the spare descriptor to the shard, and refuses a file that has been replaced since the corpus was opened. */
+static lm_status reopen(lm_input *spare, const lm_shard *shard, lm_error *err) {
+    if (spare->path && strcmp(spare->path, shard->path) == 0) return LM_OK;
+    uint64_t fingerprint;
+    lm_input_close(spare);
+    lm_status status = lm_input_open(spare, shard->path, err);
+    if (!status) status = lm_file_fingerprint(&fingerprint, spare, err);
+    if (!status && fingerprint != shard->file.fingerprint) status = refuse_changed(shard->path, err);
+    if (status) lm_input_close(spare);
+    return status;
 }
 
 static lm_status open_dataset_of(lm_corpus_files *files, const lm_shard *shard, lm_error *err) {
@@ -129,12 +153,12 @@ lm_status lm_corpus_read(lm_corpus *corpus, int32_t *ids, int64_t first, int64_t
         memcpy(ids, files->in_memory.ids + first, (size_t)count * sizeof *ids);
         return LM_OK;
     }
-    int64_t shard = range_containing(files->shard_starts, files->shards.count, first);
+    int64_t shard = range_containing(files->shard_starts, corpus->listing.files.count, first);
     for (int64_t at = first, end = first + count; at < end; at = files->shard_starts[++shard]) {
-        const lm_input *in;
         int64_t length = lm_min(end, files->shard_starts[shard + 1]) - at, inside = at - files->shard_starts[shard];
-        LM_TRY(lm_file_pool_get(&files->shards, &in, shard, err));
         const lm_shard *listed = &corpus->listing.files.items[shard];
+        lm_input *in = files->shards[shard].path ? &files->shards[shard] : &files->spare;
+        if (in == &files->spare) LM_TRY(reopen(in, listed, err));
         LM_TRY(open_dataset_of(files, listed, err));
         LM_TRY(lm_token_file_read(ids + (at - first), in, &listed->file, &files->index, inside, length, err));
     }
@@ -174,8 +198,7 @@ static lm_status move_window(lm_corpus *corpus, int64_t position, boundary low, 
     LM_TRY(lm_corpus_document_starts(corpus, files->window.starts, first, documents + 1, err));
     if ((first == low.document && files->window.starts[0] != low.start) ||
         (first + documents == high.document && files->window.starts[documents] != high.start))
-        return lm_refuse(err, "%s: changed while in use; restore it, or start again on the new data",
-                         files->index.path);
+        return refuse_changed(files->index.path, err);
     files->window.first = first;
     files->window.documents = documents;
     return LM_OK;
