@@ -29,9 +29,8 @@ static lm_status publish(lm_conversion *conversion, lm_error *err) {
     origin.skipped_bytes = flaws.skipped_bytes;
     origin.cut_short = flaws.cut_files;
     origin.input_path = lm_recorded_input_path(conversion->file);
-    lm_token_writer_set_origin(conversion->writer, origin);
     LM_TRY(lm_check_tokens_replaceable(conversion->file, conversion->work, err)); /* Another may have arrived since. */
-    LM_TRY(lm_token_writer_publish(conversion->writer, err));
+    LM_TRY(lm_token_writer_publish(conversion->writer, &origin, err));
     conversion->file->counts =
         (lm_text_counts){1, conversion->found.documents, conversion->text_bytes, conversion->tokens, flaws};
     return LM_OK;

@@ -77,7 +77,7 @@ lm_status lm_dataset_writer_add(lm_dataset_writer *writer, const void *tokens, i
 lm_status lm_dataset_writer_end_document(lm_dataset_writer *writer, int64_t text_bytes, lm_error *err) {
     int64_t tokens = writer->document.tokens, highest_id = writer->document.highest_id;
     writer->document.tokens = writer->document.highest_id = 0;
-    return lm_document_writer_count(&writer->documents, tokens, highest_id, text_bytes, err);
+    return lm_document_writer_add(&writer->documents, tokens, highest_id, text_bytes, err);
 }
 
 lm_status lm_dataset_writer_finish(lm_dataset_writer *writer, const lm_source_files *source_files, lm_error *err) {

@@ -6,7 +6,6 @@
 
 #include "common/base/memory.h"
 #include "common/formats/file_hash.h"
-#include "common/formats/stored_tokens.h"
 #include "kernels/counts.h"
 
 enum { PENDING_ENTRIES = 1 << 13 };
@@ -16,21 +15,6 @@ static const int64_t OFFSET_BYTES = sizeof(int64_t);
 
 static const char *const array_names[LM_OFFSET_KINDS] = {"document_offsets", "text_offsets"};
 static const char *const block_array_names[LM_OFFSET_KINDS] = {"document_offset_blocks", "text_offset_blocks"};
-
-static const struct {
-    const char *name;
-    size_t offset;
-} attributes[] = {
-    {"tokens", offsetof(lm_document_table, tokens)},
-    {"documents", offsetof(lm_document_table, documents)},
-    {"text_bytes", offsetof(lm_document_table, text_bytes)},
-    {"highest_id", offsetof(lm_document_table, highest_id)},
-    {"highest_id_document", offsetof(lm_document_table, highest_id_document)},
-};
-
-static int64_t *attribute_field(lm_document_table *table, int attribute) {
-    return (int64_t *)((char *)table + attributes[attribute].offset);
-}
 
 static int64_t array_bytes(const lm_document_table *table) {
     return (table->documents + 1) * OFFSET_BYTES;
@@ -51,8 +35,11 @@ static lm_status locate_array(lm_document_table *table, lm_h5 *index, int kind, 
 
 lm_status lm_document_table_get(lm_document_table *table, lm_h5 *index, lm_error *err) {
     *table = (lm_document_table){0};
-    for (int i = 0; i < LM_COUNT_OF(attributes); i++)
-        LM_TRY(lm_h5_get_int(index, "/", attributes[i].name, attribute_field(table, i), err));
+    LM_TRY(lm_h5_get_int(index, "/", "tokens", &table->tokens, err));
+    LM_TRY(lm_h5_get_int(index, "/", "documents", &table->documents, err));
+    LM_TRY(lm_h5_get_int(index, "/", "text_bytes", &table->text_bytes, err));
+    LM_TRY(lm_h5_get_int(index, "/", "highest_id", &table->highest_id, err));
+    LM_TRY(lm_h5_get_int(index, "/", "highest_id_document", &table->highest_id_document, err));
     if (table->documents < 0 || table->tokens < table->documents || table->tokens > MAX_TOKENS ||
         table->text_bytes < 0 || table->highest_id > INT32_MAX)
         return lm_refuse(err,
@@ -111,13 +98,8 @@ static lm_status spool_pending(lm_document_writer *writer, lm_error *err) {
     return lm_output_append(&writer->spool, writer->pending, bytes, err);
 }
 
-lm_status lm_document_writer_add(lm_document_writer *writer, const int32_t *ids, int64_t count, int64_t text_bytes,
+lm_status lm_document_writer_add(lm_document_writer *writer, int64_t count, int64_t highest, int64_t text_bytes,
                                  lm_error *err) {
-    return lm_document_writer_count(writer, count, lm_highest_token(ids, sizeof *ids, count), text_bytes, err);
-}
-
-lm_status lm_document_writer_count(lm_document_writer *writer, int64_t count, int64_t highest, int64_t text_bytes,
-                                   lm_error *err) {
     assert(count > 0 && text_bytes >= 0);
     lm_document_table *table = &writer->table;
     if (highest > table->highest_id) {
@@ -136,30 +118,28 @@ lm_status lm_document_writer_count(lm_document_writer *writer, int64_t count, in
 }
 
 static lm_status put_array(lm_document_writer *writer, const lm_input *spooled, lm_h5 *index, int kind, lm_error *err) {
-    const char *name = array_names[kind];
     int64_t entries = writer->table.documents + 1, entry_bytes = sizeof *writer->pending;
-    LM_TRY(lm_h5_add_array(index, name, (lm_h5_shape){LM_I64, 1, {entries}}, err));
+    lm_h5_shape shape = {LM_I64, 1, {entries}};
     int64_t *column = lm_alloc(PENDING_ENTRIES, sizeof *column);
-    XXH3_state_t *checksum = lm_checksum_start();
     lm_status status = LM_OK;
     for (int64_t first = 0; first < entries && !status; first += PENDING_ENTRIES) {
         int64_t count = lm_min(entries - first, PENDING_ENTRIES);
         status = lm_input_read(spooled, writer->pending, first * entry_bytes, count * entry_bytes, err);
         for (int64_t i = 0; i < count; i++)
             column[i] = writer->pending[i][kind];
-        XXH3_64bits_update(checksum, column, (size_t)count * sizeof *column);
-        if (!status) status = lm_h5_write(index, name, first, count, column, err);
+        if (!status) status = lm_h5_put_piece(index, array_names[kind], shape, first, count, column, err);
         if (!status) status = lm_block_writer_add(&writer->blocks, column, count * OFFSET_BYTES, err);
     }
-    if (!status) status = lm_h5_put_hash(index, name, "checksum", XXH3_64bits_digest(checksum), err);
-    XXH3_freeState(checksum);
     free(column);
     return status ? status : lm_block_writer_put(&writer->blocks, index, block_array_names[kind], err);
 }
 
 lm_status lm_document_writer_put(lm_document_writer *writer, lm_h5 *index, lm_error *err) {
-    for (int i = 0; i < LM_COUNT_OF(attributes); i++)
-        LM_TRY(lm_h5_put_int(index, "/", attributes[i].name, *attribute_field(&writer->table, i), err));
+    LM_TRY(lm_h5_put_int(index, "/", "tokens", writer->table.tokens, err));
+    LM_TRY(lm_h5_put_int(index, "/", "documents", writer->table.documents, err));
+    LM_TRY(lm_h5_put_int(index, "/", "text_bytes", writer->table.text_bytes, err));
+    LM_TRY(lm_h5_put_int(index, "/", "highest_id", writer->table.highest_id, err));
+    LM_TRY(lm_h5_put_int(index, "/", "highest_id_document", writer->table.highest_id_document, err));
     LM_TRY(spool_pending(writer, err));
     lm_input spooled;
     lm_status status = lm_input_open(&spooled, writer->spool.temporary, err);

@@ -40,12 +40,9 @@ typedef struct {
 } lm_document_writer;
 
 LM_CHECKED lm_status lm_document_writer_open(lm_document_writer *writer, const char *index_path, lm_error *err);
-/* A document has at least one token. */
-LM_CHECKED lm_status lm_document_writer_add(lm_document_writer *writer, const int32_t *ids, int64_t count,
+/* A document has `count` tokens, at least one, and `highest` is the highest id among them. */
+LM_CHECKED lm_status lm_document_writer_add(lm_document_writer *writer, int64_t count, int64_t highest,
                                             int64_t text_bytes, lm_error *err);
-/* Adds a document as lm_document_writer_add does, for a caller that has found the highest id itself. */
-LM_CHECKED lm_status lm_document_writer_count(lm_document_writer *writer, int64_t count, int64_t highest,
-                                              int64_t text_bytes, lm_error *err);
 /* Puts the table into the index. No other function of the writer calls HDF5. */
 LM_CHECKED lm_status lm_document_writer_put(lm_document_writer *writer, lm_h5 *index, lm_error *err);
 void lm_document_writer_close(lm_document_writer *writer);

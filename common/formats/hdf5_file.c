@@ -13,6 +13,8 @@
 #include "common/formats/file_hash.h"
 #include "kernels/tensor.h"
 
+#define SIGNATURE "\211HDF\r\n\032\n"
+
 enum { MAX_TEXT_BYTES = 32 << 10, CHECKED_PIECE_BYTES = 1 << 20 };
 
 /* Any kind of handle, or the negative value of a call that failed. */
@@ -125,22 +127,12 @@ bool lm_h5_has_format(const char *path, lm_h5_format format) {
     return found;
 }
 
-static lm_status prove_signature(const char *path, lm_error *err) {
-    static const char signature[] = "\211HDF\r\n\032\n";
-    char found[sizeof signature] = "";
-    lm_input in;
-    LM_TRY(lm_input_open(&in, path, err));
-    lm_status status = lm_input_read(&in, found, 0, sizeof found - 1, err);
-    lm_input_close(&in);
-    return status ? status : lm_proved_if(strcmp(found, signature) == 0);
-}
-
 lm_status lm_h5_prove_format(const char *path, lm_h5_format format, bool may_be_cut, lm_error *err) {
     lm_h5 file;
     lm_status status = open_as(&file, path, format.name, err);
     bool opened = file.id > 0;
     lm_h5_close(&file);
-    return status == LM_BAD_INPUT && !opened && may_be_cut ? prove_signature(path, err) : status;
+    return status == LM_BAD_INPUT && !opened && may_be_cut ? lm_prove_by_opening(path, SIGNATURE "*", err) : status;
 }
 
 void lm_h5_close(lm_h5 *file) {
@@ -209,9 +201,7 @@ lm_status lm_h5_get_text(lm_h5 *file, const char *object, const char *name, char
 }
 
 lm_status lm_h5_put_hash(lm_h5 *file, const char *object, const char *name, uint64_t hash, lm_error *err) {
-    char digits[17];
-    snprintf(digits, sizeof digits, "%016" PRIx64, hash);
-    return lm_h5_put_text(file, object, name, digits, err);
+    return lm_h5_put_text(file, object, name, lm_path_of("%016" PRIx64, hash).text, err);
 }
 
 lm_status lm_h5_get_hash(lm_h5 *file, const char *object, const char *name, uint64_t *hash, lm_error *err) {
@@ -238,7 +228,7 @@ bool lm_h5_has_array(lm_h5 *file, const char *name) {
     return H5Lexists(file->id, name, H5P_DEFAULT) != 0;
 }
 
-lm_status lm_h5_add_array(lm_h5 *file, const char *name, lm_h5_shape shape, lm_error *err) {
+static lm_status add_array(lm_h5 *file, const char *name, lm_h5_shape shape, lm_error *err) {
     hsize_t dims[2] = {(hsize_t)shape.dims[0], (hsize_t)shape.dims[1]};
     hid_t space = H5Screate_simple(shape.ndim, dims, NULL), creation = H5Pcreate(H5P_DATASET_CREATE);
     H5Pset_obj_track_times(creation, false);
@@ -340,7 +330,7 @@ static bool add_to_checksum(lm_h5 *file, lm_h5_shape shape, int64_t first, int64
 
 lm_status lm_h5_put_piece(lm_h5 *file, const char *name, lm_h5_shape shape, int64_t first, int64_t count,
                           const void *data, lm_error *err) {
-    if (first == 0) LM_TRY(lm_h5_add_array(file, name, shape, err));
+    if (first == 0) LM_TRY(add_array(file, name, shape, err));
     LM_TRY(lm_h5_write(file, name, first, count, data, err));
     if (!add_to_checksum(file, shape, first, count, data)) return LM_OK;
     return lm_h5_put_hash(file, name, "checksum", XXH3_64bits_digest(file->checksum), err);

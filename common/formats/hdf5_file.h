@@ -61,7 +61,7 @@ LM_CHECKED lm_status lm_h5_get_hash(lm_h5 *file, const char *object, const char 
 
 /* Arrays are contiguous and little-endian, in the root group. `first` and `count` are in row-major entries. */
 bool lm_h5_has_array(lm_h5 *file, const char *name); /* It is true if the file cannot tell, so that a read says why. */
-LM_CHECKED lm_status lm_h5_add_array(lm_h5 *file, const char *name, lm_h5_shape shape, lm_error *err);
+/* Overwrites entries of an array that exists, and leaves its checksum as it is. */
 LM_CHECKED lm_status lm_h5_write(lm_h5 *file, const char *name, int64_t first, int64_t count, const void *data,
                                  lm_error *err);
 LM_CHECKED lm_status lm_h5_get_shape(lm_h5 *file, const char *name, lm_h5_shape *shape, lm_error *err);

@@ -42,32 +42,23 @@ lm_status lm_token_index_put(lm_h5 *h5, const lm_token_output *tokens, lm_docume
     return lm_document_writer_put(documents, h5, err);
 }
 
-static const struct {
-    const char *name;
-    size_t offset;
-} ORIGIN_COUNTS[] = {
-    {"input_bytes", offsetof(lm_token_origin, input_bytes)},
-    {"replaced", offsetof(lm_token_origin, replaced)},
-    {"skipped_records", offsetof(lm_token_origin, skipped_records)},
-    {"skipped_bytes", offsetof(lm_token_origin, skipped_bytes)},
-    {"cut_short", offsetof(lm_token_origin, cut_short)},
-};
-
-static int64_t *origin_count(lm_token_origin *origin, int row) {
-    return (int64_t *)((char *)origin + ORIGIN_COUNTS[row].offset);
-}
-
-lm_status lm_token_origin_put(lm_h5 *h5, lm_token_origin origin, lm_error *err) {
-    for (int i = 0; i < LM_COUNT_OF(ORIGIN_COUNTS); i++)
-        LM_TRY(lm_h5_put_int(h5, "/", ORIGIN_COUNTS[i].name, *origin_count(&origin, i), err));
-    LM_TRY(lm_h5_put_hash(h5, "/", "input_checksum", origin.input_checksum, err));
-    LM_TRY(lm_h5_put_text(h5, "/", "input_path", origin.input_path.text, err));
-    return lm_h5_put_hash(h5, "/", "settings", origin.settings, err);
+lm_status lm_token_origin_put(lm_h5 *h5, const lm_token_origin *origin, lm_error *err) {
+    LM_TRY(lm_h5_put_int(h5, "/", "input_bytes", origin->input_bytes, err));
+    LM_TRY(lm_h5_put_int(h5, "/", "replaced", origin->replaced, err));
+    LM_TRY(lm_h5_put_int(h5, "/", "skipped_records", origin->skipped_records, err));
+    LM_TRY(lm_h5_put_int(h5, "/", "skipped_bytes", origin->skipped_bytes, err));
+    LM_TRY(lm_h5_put_int(h5, "/", "cut_short", origin->cut_short, err));
+    LM_TRY(lm_h5_put_hash(h5, "/", "input_checksum", origin->input_checksum, err));
+    LM_TRY(lm_h5_put_text(h5, "/", "input_path", origin->input_path.text, err));
+    return lm_h5_put_hash(h5, "/", "settings", origin->settings, err);
 }
 
 lm_status lm_token_origin_get(lm_token_origin *origin, lm_h5 *h5, lm_error *err) {
-    for (int i = 0; i < LM_COUNT_OF(ORIGIN_COUNTS); i++)
-        LM_TRY(lm_h5_get_int(h5, "/", ORIGIN_COUNTS[i].name, origin_count(origin, i), err));
+    LM_TRY(lm_h5_get_int(h5, "/", "input_bytes", &origin->input_bytes, err));
+    LM_TRY(lm_h5_get_int(h5, "/", "replaced", &origin->replaced, err));
+    LM_TRY(lm_h5_get_int(h5, "/", "skipped_records", &origin->skipped_records, err));
+    LM_TRY(lm_h5_get_int(h5, "/", "skipped_bytes", &origin->skipped_bytes, err));
+    LM_TRY(lm_h5_get_int(h5, "/", "cut_short", &origin->cut_short, err));
     LM_TRY(lm_h5_get_hash(h5, "/", "input_checksum", &origin->input_checksum, err));
     char *input_path = NULL;
     if (h5->version > 1) LM_TRY(lm_h5_get_text(h5, "/", "input_path", &input_path, err));

@@ -36,5 +36,5 @@ typedef struct {
     lm_path input_path; /* It leads from the index's folder to the input, or is "-" for a pipe. Version 1 has none. */
 } lm_token_origin;
 
-LM_CHECKED lm_status lm_token_origin_put(lm_h5 *h5, lm_token_origin origin, lm_error *err);
+LM_CHECKED lm_status lm_token_origin_put(lm_h5 *h5, const lm_token_origin *origin, lm_error *err);
 LM_CHECKED lm_status lm_token_origin_get(lm_token_origin *origin, lm_h5 *h5, lm_error *err);

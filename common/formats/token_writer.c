@@ -19,8 +19,6 @@ struct lm_token_writer {
     lm_block_writer blocks;
     lm_document_writer documents;
     int64_t written_back;
-    bool has_origin;
-    lm_token_origin origin;
 };
 
 lm_status lm_token_writer_open(lm_token_writer **writer, const char *bin_path, int token_bytes,
@@ -49,28 +47,24 @@ lm_status lm_token_writer_add(lm_token_writer *writer, const int32_t *ids, int64
                               lm_error *err) {
     LM_TRY(lm_token_output_add(&writer->tokens, ids, count, err));
     start_writeback(writer);
-    return lm_document_writer_add(&writer->documents, ids, count, text_bytes, err);
+    return lm_document_writer_add(&writer->documents, count, lm_highest_token(ids, sizeof *ids, count), text_bytes,
+                                  err);
 }
 
-void lm_token_writer_set_origin(lm_token_writer *writer, lm_token_origin origin) {
-    writer->has_origin = true;
-    writer->origin = origin;
-}
-
-static lm_status write_index(lm_h5 *index, lm_token_writer *writer, lm_error *err) {
+static lm_status write_index(lm_h5 *index, lm_token_writer *writer, const lm_token_origin *origin, lm_error *err) {
     LM_TRY(lm_h5_create(index, writer->paths.index.text, lm_token_index_format, err));
-    if (writer->has_origin) LM_TRY(lm_token_origin_put(index, writer->origin, err));
+    if (origin) LM_TRY(lm_token_origin_put(index, origin, err));
     LM_TRY(lm_token_index_put(index, &writer->tokens, &writer->documents, writer->tokenizer, err));
     return lm_h5_finish(index, err);
 }
 
-lm_status lm_token_writer_publish(lm_token_writer *writer, lm_error *err) {
+lm_status lm_token_writer_publish(lm_token_writer *writer, const lm_token_origin *origin, lm_error *err) {
     /* The .bin arrives last, since without its index it would pass for a bare file. */
     const char *paths[] = {writer->paths.index.text, writer->paths.bin.text};
     LM_TRY(lm_token_output_finish(&writer->tokens, err));
     lm_h5 index;
     pthread_mutex_lock(&hdf5_lock);
-    lm_status status = write_index(&index, writer, err);
+    lm_status status = write_index(&index, writer, origin, err);
     if (status) lm_h5_close(&index);
     pthread_mutex_unlock(&hdf5_lock);
     if (!status) status = lm_sync_path(index.temporary, err);

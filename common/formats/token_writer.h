@@ -14,11 +14,8 @@ LM_CHECKED lm_status lm_token_writer_open(lm_token_writer **writer, const char *
 LM_CHECKED lm_status lm_token_writer_add(lm_token_writer *writer, const int32_t *ids, int64_t count, int64_t text_bytes,
                                          lm_error *err);
 
-/* Sets the origin that the index will record. */
-void lm_token_writer_set_origin(lm_token_writer *writer, lm_token_origin origin);
-
-/* Gives both files their names. */
-LM_CHECKED lm_status lm_token_writer_publish(lm_token_writer *writer, lm_error *err);
+/* Gives both files their names. The index records `origin`, unless that is NULL. */
+LM_CHECKED lm_status lm_token_writer_publish(lm_token_writer *writer, const lm_token_origin *origin, lm_error *err);
 
 /* Leaves nothing on disk unless it was published. Accepts NULL. */
 void lm_token_writer_close(lm_token_writer *writer);

@@ -41,7 +41,7 @@ lm_path token_data_write_file(const token_data *data, const char *name, int toke
         int64_t count = start[1] - start[0];
         expect_ok(lm_token_writer_add(writer, data->ids + *start, count, 3 * (count - 1), &test_error));
     }
-    expect_ok(lm_token_writer_publish(writer, &test_error));
+    expect_ok(lm_token_writer_publish(writer, NULL, &test_error));
     lm_token_writer_close(writer);
     return path;
 }

@@ -29,7 +29,7 @@ int main(int argc, char **argv) {
     lm_status status = lm_tokenizer_files_load(&tokenizer, LM_BYTE_TOKENIZER, argv[3], &err);
     if (!status) status = lm_token_writer_open(&writer, argv[1], argv[2][0] == '4' ? 4 : 2, &tokenizer, &err);
     if (!status) status = add_lines(writer, tokenizer.special[LM_TOKEN_EOS].id, &err);
-    if (!status) status = lm_token_writer_publish(writer, &err);
+    if (!status) status = lm_token_writer_publish(writer, NULL, &err);
     lm_token_writer_close(writer);
     lm_tokenizer_files_free(&tokenizer);
     return lm_report(status, &err);

@@ -209,8 +209,8 @@ static lm_path repeat_as_dataset(lm_path shard, int64_t copies) {
     for (int64_t i = 0; i < copies; i++) {
         shards.items[i] = (lm_shard){lm_format("%s", lm_path_name(shard.text).text), file};
         documents.table.tokens += file.tokens - 4;
-        expect_ok(lm_document_writer_add(&documents, (int32_t[]){13}, 1, 0, &test_error));
-        expect_ok(lm_document_writer_add(&documents, (int32_t[3]){0}, 3, 0, &test_error));
+        expect_ok(lm_document_writer_add(&documents, 1, 13, 0, &test_error));
+        expect_ok(lm_document_writer_add(&documents, 3, 0, 0, &test_error));
     }
     lm_h5 index;
     expect_ok(lm_h5_create(&index, path.text, (lm_h5_format){lm_dataset_format.name, 1}, &test_error));
