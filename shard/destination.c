@@ -6,7 +6,6 @@
 
 #include "common/base/log.h"
 #include "common/formats/dataset_handover.h"
-#include "common/formats/dataset_ownership.h"
 
 static lm_status check_spares_inputs(const char *path, const lm_shard_inputs *inputs, lm_error *err) {
     const char *input = lm_shard_inputs_find(inputs, path);

@@ -152,9 +152,7 @@ static lm_status consult_dataset(lm_listing *listing, lm_shard *file, consulted_
         inherit_from_shards(listing, dataset);
         lm_dataset_index_free(&dataset->index);
         dataset->path = path;
-        lm_status status = lm_dataset_index_load(&dataset->index, NULL, path.text, err);
-        if (status == LM_FAILED) return status;
-        if (status) lm_dataset_index_free(&dataset->index);
+        if (lm_dataset_index_load(&dataset->index, NULL, path.text, err) == LM_FAILED) return LM_FAILED;
     }
     const lm_shard_list *shards = &dataset->index.shards;
     if (number >= shards->count || strcmp(shards->items[number].path, lm_path_name(file->path).text) != 0) return LM_OK;

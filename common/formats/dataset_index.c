@@ -96,6 +96,7 @@ lm_status lm_dataset_index_load(lm_dataset_index *index, lm_tokenizer_files *tok
     if (!status) status = lm_source_files_get(&index->source_files, &h5, err);
     if (!status && tokenizer) status = lm_tokenizer_files_get(tokenizer, &h5, err);
     lm_h5_close(&h5);
+    if (status) lm_dataset_index_free(index);
     return status;
 }
 

@@ -30,7 +30,7 @@ typedef struct {
     lm_source_files source_files; /* It is empty in version 1. */
 } lm_dataset_index;
 
-/* The caller frees the index and the tokenizer, which may be NULL, in any case. */
+/* After a failure the index lists no shards. The caller frees the index and the tokenizer, which may be NULL. */
 LM_CHECKED lm_status lm_dataset_index_load(lm_dataset_index *index, lm_tokenizer_files *tokenizer, const char *path,
                                            lm_error *err);
 void lm_dataset_index_free(lm_dataset_index *index);

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "common/formats/dataset_ownership.h"
 #include "kernels/counts.h"
 
 struct lm_dataset_writer {
