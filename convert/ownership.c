@@ -18,13 +18,10 @@ lm_path lm_export_earlier_config(const char *draft) {
 }
 
 static lm_status checksum_of(json_t **checksum, const char *path, lm_error *err) {
-    lm_input in;
     uint64_t hash;
-    LM_TRY(lm_input_open(&in, path, err));
-    lm_status status = lm_file_checksum(&hash, &in, 0, in.bytes, err);
-    lm_input_close(&in);
-    if (!status) *checksum = lm_json_hash(hash);
-    return status;
+    LM_TRY(lm_whole_file_checksum(&hash, path, err));
+    *checksum = lm_json_hash(hash);
+    return LM_OK;
 }
 
 lm_status lm_export_list_files(const char *draft, lm_error *err) {

@@ -27,5 +27,9 @@ json_t *lm_json_hash(uint64_t hash);
 /* Reads a whole number, which may be written as 512 or as 512.0. */
 bool lm_json_whole_number(const json_t *value, int64_t *out);
 
+static inline bool lm_json_is_on(const json_t *object, const char *key) {
+    return json_is_true(json_object_get(object, key));
+}
+
 /* Compares as json_equal does, but 0.0 equals 0, as which an editor may have saved it. */
 bool lm_json_same_value(const json_t *a, const json_t *b);

@@ -47,21 +47,13 @@ lm_status lm_checkpoint_open_file(lm_h5 *file, const char *folder, lm_checkpoint
     return lm_h5_open(file, file_path(folder, part, unit).text, parts[part].format, err);
 }
 
-static lm_status checksum_of_bytes(uint64_t *checksum, const char *path, lm_error *err) {
-    lm_input in;
-    LM_TRY(lm_input_open(&in, path, err));
-    lm_status status = lm_file_checksum(checksum, &in, 0, in.bytes, err);
-    lm_input_close(&in);
-    return status;
-}
-
 static bool is_json(const char *name) {
     return lm_ends_with(name, ".json");
 }
 
 /* A JSON file's checksum is that of its values, since an editor may have saved it again. */
 static lm_status checksum_of(uint64_t *checksum, const char *path, lm_error *err) {
-    if (!is_json(path)) return checksum_of_bytes(checksum, path, err);
+    if (!is_json(path)) return lm_whole_file_checksum(checksum, path, err);
     char *text;
     int64_t bytes;
     json_t *root;
@@ -75,7 +67,7 @@ static lm_status checksum_of(uint64_t *checksum, const char *path, lm_error *err
 
 lm_status lm_checkpoint_publish_file(lm_h5 *file, uint64_t *checksum, lm_error *err) {
     LM_TRY(lm_h5_publish(file, err));
-    return checksum_of_bytes(checksum, file->path, err);
+    return lm_whole_file_checksum(checksum, file->path, err);
 }
 
 static lm_status list_file(json_t *file, const char *path, uint64_t checksum, lm_error *err) {
@@ -207,7 +199,7 @@ lm_status lm_checkpoint_weights_hash(uint64_t *hash, const char *folder, int uni
         const char *listed =
             json_string_value(json_object_get(json_object_get(file, CHECKSUMS), lm_path_name(path.text).text));
         uint64_t checksum = listed ? strtoull(listed, NULL, 16) : 0;
-        if (!listed) status = checksum_of_bytes(&checksum, path.text, err);
+        if (!listed) status = lm_whole_file_checksum(&checksum, path.text, err);
         *hash = XXH3_64bits_withSeed(&checksum, sizeof checksum, *hash);
     }
     json_decref(file);

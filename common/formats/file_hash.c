@@ -29,6 +29,14 @@ lm_status lm_file_checksum(uint64_t *checksum, const lm_input *in, int64_t offse
     return status;
 }
 
+lm_status lm_whole_file_checksum(uint64_t *checksum, const char *path, lm_error *err) {
+    lm_input in;
+    LM_TRY(lm_input_open(&in, path, err));
+    lm_status status = lm_file_checksum(checksum, &in, 0, in.bytes, err);
+    lm_input_close(&in);
+    return status;
+}
+
 lm_status lm_file_sample_hash(uint64_t *hash, const lm_input *in, int blocks, lm_error *err) {
     char block[SAMPLE_BYTES];
     int64_t bytes = lm_min(in->bytes, SAMPLE_BYTES);

@@ -12,6 +12,7 @@ XXH3_state_t *lm_checksum_start(void);
 /* Computes the XXH3 of `bytes` bytes from `offset`. */
 LM_CHECKED lm_status lm_file_checksum(uint64_t *checksum, const lm_input *in, int64_t offset, int64_t bytes,
                                       lm_error *err);
+LM_CHECKED lm_status lm_whole_file_checksum(uint64_t *checksum, const char *path, lm_error *err);
 
 /* The hash starts from h = the size, and takes h = XXH3(block, seed h) over `blocks` >= 2 evenly spaced blocks of 4
  * KiB, the first at the start of the file and the last at its end. A shorter file is its own block. */

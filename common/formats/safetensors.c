@@ -102,12 +102,11 @@ static lm_status check_shape(const json_t *shape, lm_safetensor tensor, const ch
     return status;
 }
 
-static lm_status float_type(lm_dtype *dtype, const char *type_name, const char *path, const char *name, lm_error *err) {
-    for (int type = 0; type < LM_COUNT_OF(dtype_names); type++) {
-        *dtype = (lm_dtype)type;
-        if (strcmp(dtype_names[type], type_name) == 0) return LM_OK;
-    }
-    return lm_refuse(err, "%s: %s has type %s; save it as F32, BF16 or F16", path, name, type_name);
+/* Returns -1 unless the name, which may be NULL, is that of a float type. */
+static int float_type(const char *name) {
+    for (int type = 0; name && type < LM_COUNT_OF(dtype_names); type++)
+        if (strcmp(dtype_names[type], name) == 0) return type;
+    return -1;
 }
 
 /* Unless *dtype is LM_I64, any float type will do, and *dtype becomes the one stored. */
@@ -120,10 +119,10 @@ static lm_status locate(const lm_safetensors *in, lm_dtype *dtype, int64_t *offs
     if (json_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &type_name, "shape", &shape, "data_offsets", &first, &end))
         return damaged_entry(in, tensor.name, err);
     LM_TRY(check_shape(shape, tensor, path, err));
-    if (*dtype != LM_I64)
-        LM_TRY(float_type(dtype, type_name, path, tensor.name, err));
-    else if (strcmp(type_name, "I64") != 0)
-        return lm_refuse(err, "%s: %s has type %s; save it as I64", path, tensor.name, type_name);
+    if (*dtype == LM_I64 ? strcmp(type_name, "I64") != 0 : float_type(type_name) < 0)
+        return lm_refuse(err, "%s: %s has type %s; save it as %s", path, tensor.name, type_name,
+                         *dtype == LM_I64 ? "I64" : "F32, BF16 or F16");
+    if (*dtype != LM_I64) *dtype = (lm_dtype)float_type(type_name);
     if (end - first != elements(tensor) * lm_dtype_bytes(*dtype))
         return lm_refuse(err, "%s: %s: its bytes do not fit its shape; copy the file again", path, tensor.name);
     *offset = in->data_start + first;
@@ -163,10 +162,8 @@ int64_t lm_safetensors_first_dim(const lm_safetensors *in, const char *name) {
 }
 
 lm_dtype lm_safetensors_narrow_type(const lm_safetensors *in, const char *name) {
-    const char *stored = json_string_value(json_object_get(json_object_get(in->header, name), "dtype"));
-    for (int type = LM_BF16; stored && type <= LM_F16; type++)
-        if (strcmp(stored, dtype_names[type]) == 0) return (lm_dtype)type;
-    return LM_F32;
+    int type = float_type(json_string_value(json_object_get(json_object_get(in->header, name), "dtype")));
+    return type < 0 ? LM_F32 : (lm_dtype)type;
 }
 
 void lm_safetensors_close(lm_safetensors *in) {

@@ -1,6 +1,5 @@
 #include "common/formats/save_dir.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -54,15 +53,13 @@ static int64_t step_in_name(const char *name, const char *suffix) {
  * be read, and the list is then empty. Clearing ignores that, since it can be left to a later time. */
 static int list_steps(lm_step_list *steps, const char *save_dir, const char *suffix, int64_t bound) {
     *steps = (lm_step_list){0};
-    struct dirent **entries;
-    int count = scandir(save_dir, &entries, NULL, NULL);
-    if (count < 0) return errno;
-    for (int i = 0; i < count; i++) {
-        int64_t step = step_in_name(entries[i]->d_name, suffix);
+    lm_path_list names;
+    if (!lm_list_folder(&names, save_dir, NULL)) return errno;
+    for (int64_t i = 0; i < names.count; i++) {
+        int64_t step = step_in_name(names.items[i], suffix);
         if (step >= 0 && step < bound) add_step(steps, step);
-        free(entries[i]);
     }
-    free((void *)entries);
+    lm_path_list_free(&names);
     if (steps->count > 0) qsort(steps->items, (size_t)steps->count, sizeof *steps->items, compare_descending);
     return 0;
 }

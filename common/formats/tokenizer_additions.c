@@ -16,11 +16,10 @@ static void put_token(json_t *tokens, json_t *entry, bool is_special) {
     json_t *token = json_pack("{si sO}", "id", 0, "content", content);
     static const char *const flags[] = {"single_word", "lstrip", "rstrip"};
     for (int i = 0; i < LM_COUNT_OF(flags); i++)
-        json_object_set_new(token, flags[i], json_boolean(json_is_true(json_object_get(entry, flags[i]))));
+        json_object_set_new(token, flags[i], json_boolean(lm_json_is_on(entry, flags[i])));
     json_object_set_new(token, "normalized", json_boolean(normalized ? json_is_true(normalized) : !is_special));
     json_t *earlier = json_object_get(tokens, json_string_value(content));
-    json_object_set_new(token, "special",
-                        json_boolean(is_special || json_is_true(json_object_get(earlier, "special"))));
+    json_object_set_new(token, "special", json_boolean(is_special || lm_json_is_on(earlier, "special")));
     json_object_set_new(tokens, json_string_value(content), token);
 }
 
@@ -105,7 +104,7 @@ static lm_status add_decoder(json_t *tokens, json_t *decoder, const char *path, 
             status = lm_refuse(err, "%s: added_tokens_decoder: '%.40s' needs to be an id with a content; mend it", path,
                                key);
         else
-            put_token(tokens, entry, json_is_true(json_object_get(entry, "special")));
+            put_token(tokens, entry, lm_json_is_on(entry, "special"));
     }
     free(list);
     return status;

@@ -20,10 +20,6 @@ static const char *text_at(const json_t *object, const char *key) {
     return text ? text : "";
 }
 
-static bool is_on(const json_t *object, const char *key) {
-    return json_is_true(json_object_get(object, key));
-}
-
 static json_t *pre_tokenizer_of(const json_t *root, const char *type) {
     return lm_tokenizer_json_step(json_object_get(root, "pre_tokenizer"), "pretokenizers", type);
 }
@@ -33,7 +29,7 @@ bool lm_tokenizer_adds_prefix_space(const json_t *root) {
     if (metaspace && strcmp(text_at(metaspace, "prepend_scheme"), "never") != 0 &&
         !json_is_false(json_object_get(metaspace, "add_prefix_space")))
         return true;
-    return is_on(pre_tokenizer_of(root, "ByteLevel"), "add_prefix_space") ||
+    return lm_json_is_on(pre_tokenizer_of(root, "ByteLevel"), "add_prefix_space") ||
            lm_tokenizer_json_step(json_object_get(root, "normalizer"), "normalizers", "Prepend");
 }
 
@@ -50,13 +46,13 @@ static json_t *split(const char *pattern) {
 /* The class alone replaces nothing. SmolLM2 and OLMo 2 name GPT2Tokenizer, but were trained with their files' own
  * steps. Takes over `steps`. */
 static json_t *if_prefix_differs(json_t *steps, const json_t *root, const json_t *config) {
-    if (is_on(config, "add_prefix_space") != lm_tokenizer_adds_prefix_space(root)) return steps;
+    if (lm_json_is_on(config, "add_prefix_space") != lm_tokenizer_adds_prefix_space(root)) return steps;
     json_decref(steps);
     return NULL;
 }
 
 static json_t *gpt2_steps(const json_t *root, const json_t *config) {
-    json_t *pre_tokenizer = byte_level(is_on(config, "add_prefix_space"), true);
+    json_t *pre_tokenizer = byte_level(lm_json_is_on(config, "add_prefix_space"), true);
     return if_prefix_differs(json_pack("{sn so}", "normalizer", "pre_tokenizer", pre_tokenizer), root, config);
 }
 
@@ -69,7 +65,7 @@ static json_t *neox_steps(const json_t *root, const json_t *config) {
 static json_t *qwen_steps(const json_t *root, const json_t *config) {
     json_t *steps =
         json_pack("{s{ss} s{ss s[oo]}}", "normalizer", "type", "NFC", "pre_tokenizer", "type", "Sequence",
-                  "pretokenizers", split(QWEN_PATTERN), byte_level(is_on(config, "add_prefix_space"), false));
+                  "pretokenizers", split(QWEN_PATTERN), byte_level(lm_json_is_on(config, "add_prefix_space"), false));
     return if_prefix_differs(steps, root, config);
 }
 
@@ -91,7 +87,7 @@ static json_t *byte_fallback_steps(const char *scheme, bool strips_prefix) {
 static json_t *llama_steps(const json_t *root, const json_t *config) {
     (void)root;
     bool prefix = !json_is_false(json_object_get(config, "add_prefix_space"));
-    return byte_fallback_steps(!prefix ? "never" : is_on(config, "legacy") ? "always" : "first", prefix);
+    return byte_fallback_steps(!prefix ? "never" : lm_json_is_on(config, "legacy") ? "always" : "first", prefix);
 }
 
 static json_t *code_llama_steps(const json_t *root, const json_t *config) {
@@ -143,13 +139,14 @@ bool lm_tokenizer_is_qwens(const json_t *root) {
     size_t index;
     /* The class adds each special token again, with none of these flags. */
     json_array_foreach(json_object_get(root, "added_tokens"), index, token) {
-        if (is_on(token, "special") && (is_on(token, "lstrip") || is_on(token, "rstrip") ||
-                                        is_on(token, "single_word") || is_on(token, "normalized")))
+        if (lm_json_is_on(token, "special") &&
+            (lm_json_is_on(token, "lstrip") || lm_json_is_on(token, "rstrip") || lm_json_is_on(token, "single_word") ||
+             lm_json_is_on(token, "normalized")))
             return false;
     }
     return has_qwens_steps(root) && strcmp(text_at(json_object_get(root, "decoder"), "type"), "ByteLevel") == 0 &&
-           json_object_get(model, "merges") && !is_on(model, "ignore_merges") && !is_on(model, "byte_fallback") &&
-           !*text_at(model, "unk_token");
+           json_object_get(model, "merges") && !lm_json_is_on(model, "ignore_merges") &&
+           !lm_json_is_on(model, "byte_fallback") && !*text_at(model, "unk_token");
 }
 
 /* The name has no suffix Fast. It is empty where transformers runs the file as it is. */
@@ -172,7 +169,8 @@ static bool fits(int kind, const json_t *root) {
     if (kind == T5) return json_is_array(json_object_get(model, "vocab"));
     if (!json_object_get(model, "merges")) return false;
     bool is_byte_level = pre_tokenizer_of(root, "ByteLevel") != NULL;
-    return kind == LLAMA || kind == CODE_LLAMA ? !is_byte_level && is_on(model, "byte_fallback") : is_byte_level;
+    return kind == LLAMA || kind == CODE_LLAMA ? !is_byte_level && lm_json_is_on(model, "byte_fallback")
+                                               : is_byte_level;
 }
 
 const lm_tokenizer_class *lm_tokenizer_class_of(const lm_tokenizer_folder *folder, const json_t *root) {
@@ -187,7 +185,7 @@ static void fix_mistral_regex(json_t *changes, const lm_tokenizer_folder *folder
     const char *version = text_at(folder->model, "transformers_version"), *type = text_at(folder->model, "model_type");
     bool is_mistral = !*type || lm_is_listed("mistral mistral3 voxtral ministral pixtral", type);
     const json_t *pre_tokenizer = json_object_get(root, "pre_tokenizer");
-    if (!is_on(folder->config, "fix_mistral_regex") || !folder->model ||
+    if (!lm_json_is_on(folder->config, "fix_mistral_regex") || !folder->model ||
         (*version && (*version >= '5' || !is_mistral)) || !json_object_get(pre_tokenizer, "pretokenizers") ||
         json_object_size(json_object_get(json_object_get(root, "model"), "vocab")) <= 100000)
         return;

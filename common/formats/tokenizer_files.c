@@ -121,7 +121,7 @@ static lm_status describe(lm_tokenizer_files *files, json_t **root, const lm_tok
     LM_TRY(follow_folder(files, root, folder, path, eos_token, err));
     LM_TRY(name_special_tokens(files, *root, folder, path, eos_token, err));
     files->settings = lm_tokenizer_folder_settings(folder);
-    files->splits_special_tokens = json_is_true(json_object_get(folder->config, "split_special_tokens"));
+    files->splits_special_tokens = lm_json_is_on(folder->config, "split_special_tokens");
     files->checksum += files->splits_special_tokens;
     files->hash = hash_with_end(files->checksum, files);
     return LM_OK;

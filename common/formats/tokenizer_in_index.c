@@ -78,7 +78,7 @@ static lm_status get_settings(lm_tokenizer_files *files, lm_h5 *index, lm_error 
     lm_status status = lm_h5_get_checked(index, SETTINGS, (lm_h5_shape){LM_U8, 1, {found.dims[0]}}, text, err);
     if (!status) status = lm_json_parse(&files->settings, text, found.dims[0], 0, index->path, err);
     free(text);
-    files->splits_special_tokens = json_is_true(json_object_get(files->settings, SPLITS));
+    files->splits_special_tokens = lm_json_is_on(files->settings, SPLITS);
     json_object_del(files->settings, SPLITS);
     return status;
 }

@@ -90,7 +90,7 @@ void lm_tokenizer_json_settle_added(json_t *root) {
         if (json_is_null(json_object_get(ids, key)))
             json_object_set_new(ids, key, in_model ? json_incref(in_model) : json_real((double)next_id++));
         json_object_set(token, "id", json_object_get(ids, key));
-        if (json_is_true(json_object_get(token, "special"))) json_object_set_new(specials, key, json_true());
+        if (lm_json_is_on(token, "special")) json_object_set_new(specials, key, json_true());
         json_object_set_new(token, "special", json_boolean(json_object_get(specials, key)));
         free(key);
     }

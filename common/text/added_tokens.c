@@ -15,11 +15,11 @@ static lm_status read_token(lm_added_tokens *added, const json_t *list, const lm
     lm_span text = content;
     if (text.bytes == 0) return lm_refuse(err, "its content " LM_DAMAGED);
     lm_added_token token = {.id = lm_tokenizer_json_id(json_object_get(json, "id")),
-                            .is_special = lm_setting_is_on(json, "special"),
-                            .is_normalized = lm_setting_is_on(json, "normalized"),
-                            .strips_left = lm_setting_is_on(json, "lstrip"),
-                            .strips_right = lm_setting_is_on(json, "rstrip"),
-                            .stands_alone = lm_setting_is_on(json, "single_word")};
+                            .is_special = lm_json_is_on(json, "special"),
+                            .is_normalized = lm_json_is_on(json, "normalized"),
+                            .strips_left = lm_json_is_on(json, "lstrip"),
+                            .strips_right = lm_json_is_on(json, "rstrip"),
+                            .stands_alone = lm_json_is_on(json, "single_word")};
     if (token.is_normalized && text.bytes <= MAX_TOKEN_BYTES) text = lm_normalize(memory, parts, text);
     if (text.bytes > MAX_TOKEN_BYTES)
         return lm_refuse(err, "a token of more than %d bytes " LM_UNSUPPORTED, MAX_TOKEN_BYTES);

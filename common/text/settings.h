@@ -13,10 +13,6 @@ static inline lm_span lm_json_span(const json_t *value) {
     return (lm_span){(const uint8_t *)(text ? text : ""), (int64_t)json_string_length(value)};
 }
 
-static inline bool lm_setting_is_on(const json_t *json, const char *name) {
-    return json_is_true(json_object_get(json, name));
-}
-
 /* Also of the models that early versions of the library saved without one. */
 const char *lm_component_type(const json_t *json);
 

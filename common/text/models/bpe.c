@@ -160,10 +160,10 @@ static lm_status load(void **state, json_t *json, const lm_vocabulary *vocabular
     bpe *model = *state = lm_alloc(1, sizeof *model);
     *model = (bpe){.vocabulary = vocabulary,
                    .unknown_id = json_is_string(unknown) ? lm_vocabulary_find(vocabulary, lm_json_span(unknown)) : -1,
-                   .falls_back_to_bytes = lm_setting_is_on(json, "byte_fallback"),
+                   .falls_back_to_bytes = lm_json_is_on(json, "byte_fallback"),
                    .names_unknown = json_is_string(unknown),
-                   .fuses_unknown = lm_setting_is_on(json, "fuse_unk"),
-                   .prefers_whole_words = lm_setting_is_on(json, "ignore_merges")};
+                   .fuses_unknown = lm_json_is_on(json, "fuse_unk"),
+                   .prefers_whole_words = lm_json_is_on(json, "ignore_merges")};
     find_ids_of_bytes(model);
     return read_merges(model, json_object_get(json, "merges"), err);
 }

@@ -168,7 +168,7 @@ static lm_status load(void **state, json_t *json, const lm_vocabulary *vocabular
     int64_t count = (int64_t)json_array_size(vocab);
     if (count == 0) return lm_refuse(err, "vocab " LM_DAMAGED);
     model->vocabulary = vocabulary;
-    model->falls_back_to_bytes = lm_setting_is_on(json, "byte_fallback");
+    model->falls_back_to_bytes = lm_json_is_on(json, "byte_fallback");
     model->unknown_id = lm_tokenizer_json_id(json_object_get(json, "unk_id"));
     if (model->unknown_id >= count) return lm_refuse(err, "unk_id " LM_DAMAGED);
     double *scores = lm_alloc(count, sizeof *scores);

@@ -25,7 +25,7 @@ typedef struct {
 static lm_status load_strip(void **state, json_t *json, lm_error *err) {
     (void)err;
     strip *self = *state = lm_alloc(1, sizeof *self);
-    *self = (strip){lm_setting_is_on(json, "strip_left"), lm_setting_is_on(json, "strip_right")};
+    *self = (strip){lm_json_is_on(json, "strip_left"), lm_json_is_on(json, "strip_right")};
     return LM_OK;
 }
 

@@ -11,7 +11,7 @@ typedef struct {
 static lm_status load(void **state, json_t *json, lm_error *err) {
     (void)err;
     byte_level *self = *state = lm_alloc(1, sizeof *self);
-    self->prepends_space = lm_setting_is_on(json, "add_prefix_space");
+    self->prepends_space = lm_json_is_on(json, "add_prefix_space");
     self->finds_words = !json_is_false(json_object_get(json, "use_regex")); /* old files do not have it */
     return LM_OK;
 }

@@ -62,7 +62,7 @@ static lm_status load_split(void **state, json_t *json, lm_error *err) {
     static const char *const written_out[LM_WORD_PATTERNS] = {LM_GPT2_PATTERN, LM_LLAMA3_PATTERN("{1,3}"),
                                                               LM_LLAMA3_PATTERN("")};
     splitter *self = *state = lm_alloc(1, sizeof *self);
-    self->inverts = lm_setting_is_on(json, "invert");
+    self->inverts = lm_json_is_on(json, "invert");
     LM_TRY(lm_read_choice_setting(&self->behavior, json, "behavior", BEHAVIORS, err));
     bool pieces_are_matches = self->behavior == ISOLATED || (self->behavior == REMOVED && self->inverts);
     lm_span regex = lm_json_span(json_object_get(json_object_get(json, "pattern"), "Regex"));
@@ -78,7 +78,7 @@ static lm_status load_fixed(void **state, lm_span pattern, bool is_regex, splitt
 }
 
 static lm_status load_digits(void **state, json_t *json, lm_error *err) {
-    int behavior = lm_setting_is_on(json, "individual_digits") ? ISOLATED : CONTIGUOUS;
+    int behavior = lm_json_is_on(json, "individual_digits") ? ISOLATED : CONTIGUOUS;
     return load_fixed(state, lm_span_of("\\p{_digit}"), true, (splitter){.behavior = behavior}, err);
 }
 
