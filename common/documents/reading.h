@@ -1,4 +1,4 @@
-/* The options that decide which documents an input holds. */
+/* This module has the options that decide which documents an input holds, and reads them on the calling thread. */
 #pragma once
 
 #include "common/base/buffers.h"
@@ -21,3 +21,8 @@ extern const lm_option lm_reading_options[];
 /* `text` is valid UTF-8, has LM_TEXT_SLACK after it, and lives for the call. LM_BAD_INPUT makes the record a bad one;
  * the message need not name a place. */
 typedef lm_status lm_document_use(void *context, lm_span text, lm_error *err);
+
+/* The operands are files, folders, pipes or "-". `use` may end the reading early, and well, with LM_STOPPED.
+ * What was skipped or replaced is logged. */
+LM_CHECKED lm_status lm_read_documents(const char *const *operands, int count, const lm_reading *reading,
+                                       lm_document_use *use, void *context, lm_error *err);

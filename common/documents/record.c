@@ -1,7 +1,5 @@
 #include "common/documents/record.h"
 
-#include <utf8proc.h>
-
 #include "common/documents/plain_run.h"
 #include "common/text/unicode/utf8.h"
 
@@ -107,16 +105,10 @@ static int32_t take_escape(scanner *s) {
     return high;
 }
 
-static void put_character(lm_text *out, int32_t point) {
-    uint8_t *end_of_text = lm_text_reserve(out, 4);
-    *end_of_text = (uint8_t)point;
-    out->bytes += point < 0x80 ? 1 : utf8proc_encode_char(point, end_of_text);
-}
-
 static void put_replacement(lm_text *out, repairs *made, const uint8_t *at) {
     if (made->count++ == 0) made->first = at;
     made->foreign += lm_ascii_end(lm_text_span(out), made->sound_from) == out->bytes;
-    put_character(out, REPLACEMENT_CHARACTER);
+    lm_text_append_point(out, REPLACEMENT_CHARACTER);
     made->sound_from = out->bytes;
 }
 
@@ -144,7 +136,7 @@ static lm_status read_string(scanner *s, repairs *made) {
         if (is_surrogate(point))
             put_replacement(&s->record->text, made, escape);
         else
-            put_character(&s->record->text, point);
+            lm_text_append_point(&s->record->text, point);
     }
 }
 
@@ -304,6 +296,6 @@ lm_status lm_decode_plain_text(lm_record *record, lm_span bytes, lm_error *err) 
     scanner s = start_scanning(record, bytes, err);
     record->blank = bytes.bytes == 0;
     for (copy_plain(&s, &s.field_repairs); s.at < s.end; copy_plain(&s, &s.field_repairs))
-        put_character(&record->text, *s.at++);
+        lm_text_append_point(&record->text, *s.at++);
     return count_repairs(&s);
 }

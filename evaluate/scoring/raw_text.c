@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "common/documents/documents.h"
 #include "common/documents/source.h"
 #include "evaluate/loading.h"
 

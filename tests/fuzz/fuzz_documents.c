@@ -1,5 +1,5 @@
 /* A whole input file: compression, sniffing, framing and records. Its first byte gives the options. */
-#include "common/documents/documents.h"
+#include "common/documents/reading.h"
 #include "tests/fuzz/fuzzing.h"
 
 /* It may also have a long input repeated until records cross the reader's chunks. Short runs make no input so long. */

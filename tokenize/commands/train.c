@@ -6,7 +6,7 @@
 #include "common/base/log.h"
 #include "common/base/output.h"
 #include "common/base/results.h"
-#include "common/documents/documents.h"
+#include "common/documents/reading.h"
 #include "common/text/word_patterns.h"
 #include "tokenize/commands/bpe_file.h"
 #include "tokenize/commands/commands.h"
