@@ -8,7 +8,6 @@
 #include "common/base/results.h"
 #include "common/generation/continuation.h"
 #include "common/generation/generator.h"
-#include "common/generation/prompt.h"
 #include "evaluate/commands.h"
 #include "evaluate/loading.h"
 

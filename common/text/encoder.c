@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "common/text/loaded.h"
-#include "common/text/long_words.h"
 
 /* Receives the pieces of one pre-tokenizer. */
 typedef struct {

@@ -71,3 +71,15 @@ lm_word_cache *lm_word_cache_new(void **memory) LM_NEVER_NULL;
 
 /* False if the word or its ids do not fit. `ids` has space for LM_SHORT_WORD_IDS. */
 bool lm_word_cache_put(lm_word_cache *cache, lm_span word, const int32_t *ids, int64_t count);
+
+/* Each thread has its own cache for the words that are too long for the shared one, or have too many ids. */
+typedef struct lm_long_words lm_long_words;
+
+/* It starts empty. Release it with free(). */
+lm_long_words *lm_long_words_new(void) LM_NEVER_NULL;
+
+/* Appends the word's ids if it has them. */
+bool lm_long_words_get(lm_ids *out, const lm_long_words *cache, lm_span word);
+
+/* Keeps them if they fit. */
+void lm_long_words_put(lm_long_words *cache, lm_span word, const int32_t *ids, int64_t count);

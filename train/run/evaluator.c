@@ -7,7 +7,6 @@
 #include "common/base/log.h"
 #include "common/generation/continuation.h"
 #include "common/generation/generator.h"
-#include "common/generation/prompt.h"
 
 bool lm_evaluator_is_due(const lm_evaluator *e) {
     const lm_train_options *o = e->trainer->options;

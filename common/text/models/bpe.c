@@ -1,7 +1,7 @@
 /* BPE: a word's characters, or its bytes, become symbols, and merges.c joins them. */
 #include <stdlib.h>
 
-#include "common/text/byte_spellings.h"
+#include "common/formats/byte_tokenizer.h"
 #include "common/text/models/merges.h"
 #include "common/text/unicode/utf8.h"
 

@@ -2,17 +2,29 @@
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
+#include <stdio.h>
 #include <stdlib.h>
 
-#include "common/text/patterns/alphabet.h"
 #include "common/text/patterns/syntax.h"
+#include "common/text/unicode/properties.h"
 #include "common/text/unicode/utf8.h"
 
 /* A match may backtrack this much. The stack is address space, apart from the thread's, and is touched only as used. */
 enum { STEPS = 10 * 1000 * 1000, STEPS_PER_CHARACTER = 32, FIRST_STACK_BYTES = 32 << 10, STACK_BYTES = 256 << 20 };
 
+enum { FIRST_WIDE = 0x80, WIDE_LETTERS = 128, LETTERS = FIRST_WIDE + WIDE_LETTERS };
+
+/* An alphabet has the characters that a pattern can tell apart, as bytes. ASCII stands for itself. Beyond it,
+ * characters that lie in the same ones of the pattern's sets share a letter, from 0x80 on. */
+typedef struct {
+    int32_t *starts;  /* [count]: ascending; no set begins or ends between one and the next */
+    uint8_t *letters; /* [count] */
+    int64_t count;
+    uint8_t *of_point; /* [LM_CODE_POINTS] */
+} pattern_alphabet;
+
 struct lm_pattern {
-    lm_alphabet alphabet;
+    pattern_alphabet alphabet;
     pcre2_code *code;
     bool is_machine_code;
 };
@@ -30,13 +42,88 @@ struct lm_matcher {
     int64_t extra_bytes;    /* of the characters before it, beyond one each */
 };
 
+/* Leaves its marks in of_point. */
+static void find_starts(pattern_alphabet *alphabet, const lm_character_set *sets, int64_t set_count) {
+    uint8_t *is_start = alphabet->of_point;
+    memset(is_start, true, FIRST_WIDE + 1);
+    for (int64_t set = 0; set < set_count; set++)
+        for (int64_t i = 0; i < sets[set].count; i++)
+            is_start[sets[set].ranges[i].first] = is_start[sets[set].ranges[i].end] = true;
+    int64_t capacity = 0;
+    for (const uint8_t *at = is_start; (at = memchr(at, true, (size_t)(is_start + LM_CODE_POINTS - at))); at++) {
+        alphabet->starts = lm_grow(alphabet->starts, &capacity, alphabet->count + 1, sizeof *alphabet->starts);
+        alphabet->starts[alphabet->count++] = (int32_t)(at - is_start);
+    }
+}
+
+/* For ascending points; *range starts at 0. */
+static bool has_next(const lm_character_set *set, int64_t *range, int32_t point) {
+    while (*range < set->count && set->ranges[*range].end <= point)
+        ++*range;
+    return *range < set->count && set->ranges[*range].first <= point;
+}
+
+/* Splits each letter into its part inside the set and its part outside. */
+static bool refine(pattern_alphabet *alphabet, const lm_character_set *set) {
+    uint8_t renamed[LETTERS][2] = {0};
+    int next = FIRST_WIDE;
+    for (int64_t i = FIRST_WIDE, range = 0; i < alphabet->count; i++) {
+        uint8_t *letter = &renamed[alphabet->letters[i]][has_next(set, &range, alphabet->starts[i])];
+        if (!*letter && next == LETTERS) return false;
+        if (!*letter) *letter = (uint8_t)next++;
+        alphabet->letters[i] = *letter;
+    }
+    return true;
+}
+
+/* Returns false if the sets, which are tidy, need more than WIDE_LETTERS. */
+static bool make_alphabet(pattern_alphabet *alphabet, const lm_character_set *sets, int64_t set_count) {
+    alphabet->of_point = lm_alloc(LM_CODE_POINTS + 1, 1);
+    find_starts(alphabet, sets, set_count);
+    alphabet->letters = lm_alloc(alphabet->count, 1);
+    for (int64_t i = 0; i < alphabet->count; i++)
+        alphabet->letters[i] = (uint8_t)(i < FIRST_WIDE ? i : FIRST_WIDE);
+    for (int64_t i = 0; i < set_count; i++)
+        if (!refine(alphabet, &sets[i])) return false;
+    for (int64_t i = 0; i < alphabet->count; i++) {
+        int32_t first = alphabet->starts[i], end = i + 1 < alphabet->count ? alphabet->starts[i + 1] : LM_CODE_POINTS;
+        memset(alphabet->of_point + first, alphabet->letters[i], (size_t)(end - first));
+    }
+    return true;
+}
+
+/* Appends a class in PCRE2's syntax that has the letters of one of the alphabet's sets. */
+static void write_class(lm_text *out, const pattern_alphabet *alphabet, const lm_character_set *set) {
+    bool has[LETTERS] = {0};
+    for (int64_t i = 0, range = 0; i < alphabet->count; i++)
+        has[alphabet->letters[i]] = has_next(set, &range, alphabet->starts[i]);
+    lm_text_append_span(out, lm_span_of(set->count > 0 ? "[" : "[^\\x00-\\xff"));
+    for (unsigned letter = 0; letter < LETTERS; letter++) {
+        char escape[sizeof "\\xff"];
+        if (has[letter]) lm_text_append(out, escape, snprintf(escape, sizeof escape, "\\x%02x", letter));
+    }
+    lm_text_append_span(out, lm_span_of("]"));
+}
+
+/* Appends a letter for each character. */
+static void spell(lm_text *out, const pattern_alphabet *alphabet, lm_span text) {
+    for (int64_t at = 0; at < text.bytes;) {
+        int64_t end = lm_ascii_end(text, at);
+        lm_text_append(out, text.data + at, end - at);
+        uint8_t *letters = lm_text_reserve(out, text.bytes - end);
+        for (at = end; at < text.bytes && text.data[at] >= FIRST_WIDE; at += lm_utf8_length(text.data[at]))
+            *letters++ = alphabet->of_point[lm_utf8_decode(text.data + at)];
+        out->bytes = letters - out->data;
+    }
+}
+
 static lm_status compile_outline(lm_pattern *pattern, lm_pattern_outline *outline, lm_error *err) {
-    if (!lm_alphabet_make(&pattern->alphabet, outline->sets, outline->set_count))
-        return lm_refuse(err, "telling more than %d groups of characters apart", LM_WIDE_LETTERS);
+    if (!make_alphabet(&pattern->alphabet, outline->sets, outline->set_count))
+        return lm_refuse(err, "telling more than %d groups of characters apart", WIDE_LETTERS);
     lm_text source = {0};
     for (int64_t at = 0, set = 0; at < outline->text.bytes; at++) {
         if (outline->text.data[at] == LM_SET_MARK)
-            lm_alphabet_write_class(&source, &pattern->alphabet, &outline->sets[set++]);
+            write_class(&source, &pattern->alphabet, &outline->sets[set++]);
         else
             lm_text_append(&source, outline->text.data + at, 1);
     }
@@ -67,16 +154,16 @@ lm_status lm_pattern_compile(lm_pattern **pattern, lm_span source, bool is_regex
         lm_outline_literal(&outline, source);
     if (!status) status = compile_outline(made, &outline, err);
     lm_outline_free(&outline);
-    if (status)
-        lm_pattern_free(made);
-    else
-        *pattern = made;
+    if (status) lm_pattern_free(made);
+    *pattern = status ? NULL : made;
     return status;
 }
 
 void lm_pattern_free(lm_pattern *pattern) {
     if (!pattern) return;
-    lm_alphabet_free(&pattern->alphabet);
+    free(pattern->alphabet.starts);
+    free(pattern->alphabet.letters);
+    free(pattern->alphabet.of_point);
     pcre2_code_free(pattern->code);
     free(pattern);
 }
@@ -113,7 +200,7 @@ void lm_search_begin(lm_search *search, const lm_pattern *pattern, lm_span text)
     self->next_wide = lm_ascii_end(text, 0);
     if (self->next_wide < text.bytes) {
         self->spelt.bytes = 0;
-        lm_alphabet_spell(&self->spelt, &pattern->alphabet, text);
+        spell(&self->spelt, &pattern->alphabet, text);
         self->letters = lm_text_span(&self->spelt);
     }
     int64_t steps = STEPS + STEPS_PER_CHARACTER * self->letters.bytes;

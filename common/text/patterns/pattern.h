@@ -1,4 +1,4 @@
-/* A tokenizer's patterns, run by PCRE2. It sees one byte for each character (alphabet.h), so it is fast on any script,
+/* A tokenizer's patterns, run by PCRE2. It sees one byte for each character, so it is fast on any script,
  * and the version of Unicode that it was built with plays no part. */
 #pragma once
 

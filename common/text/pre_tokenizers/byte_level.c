@@ -1,7 +1,7 @@
 /* ByteLevel, in two steps: GPT-2's pattern, and the spelling of bytes. */
 #include <stdlib.h>
 
-#include "common/text/byte_spellings.h"
+#include "common/formats/byte_tokenizer.h"
 #include "common/text/pre_tokenizers/words.h"
 
 typedef struct {
