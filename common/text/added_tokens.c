@@ -80,7 +80,6 @@ void lm_added_tokens_free(lm_added_tokens *added) {
     free(added->positions);
     free_finder(&added->in_raw);
     free_finder(&added->in_normalized);
-    *added = (lm_added_tokens){0};
 }
 
 /* Most tokenizers' added tokens all open with '<', and memchr then does the search. */

@@ -130,8 +130,8 @@ lm_status lm_components_load(lm_components *parts, json_t *root, int64_t vocab_s
     if (load_model(parts, json_object_get(root, "model"), vocab_size, err))
         return lm_refuse(err, "model: %s", err->message);
     for (int i = 0; i < LM_COUNT_OF(sections); i++) {
-        lm_step_list steps;
-        lm_status status = lm_list_steps(&steps, json_object_get(root, sections[i].name), sections[i].steps, err);
+        lm_component_list steps;
+        lm_status status = lm_list_components(&steps, json_object_get(root, sections[i].name), sections[i].steps, err);
         for (int step = 0; !status && step < steps.count; step++)
             status = sections[i].add(parts, steps.items[step], err);
         if (status) return lm_refuse(err, "%s: %s", sections[i].name, err->message);
@@ -153,7 +153,6 @@ void lm_components_free(lm_components *parts) {
     lm_vocabulary_free(&parts->vocabulary);
     free(parts->prefix.data);
     free(parts->suffix.data);
-    *parts = (lm_components){0};
 }
 
 lm_span lm_normalize(lm_normalizing *memory, const lm_components *parts, lm_span text) {
@@ -179,5 +178,4 @@ void lm_normalizing_free(lm_normalizing *memory) {
     free(memory->buffers[0].data);
     free(memory->buffers[1].data);
     lm_search_free(&memory->search);
-    *memory = (lm_normalizing){0};
 }

@@ -40,23 +40,14 @@ static lm_span text_at(const lm_text_list *list, int64_t index) {
     return (lm_span){list->joined.data + start, list->ends[index] - start};
 }
 
-static void join(lm_text_list *out, const lm_text_list *in, const char *separator) {
+/* Fuse joins the texts with nothing between them. Without a decoder, the library puts a space there. */
+static void join(lm_text_list *out, lm_search *search, const step *self, const lm_text_list *in) {
+    (void)search;
     for (int64_t i = 0; i < in->count; i++) {
-        if (i > 0) lm_text_append_span(&out->joined, lm_span_of(separator));
+        if (i > 0) lm_text_append_span(&out->joined, lm_setting_span(&self->content));
         lm_text_append_span(&out->joined, text_at(in, i));
     }
     lm_text_list_close(out);
-}
-
-static void fuse(lm_text_list *out, lm_search *search, const step *self, const lm_text_list *in) {
-    (void)search, (void)self;
-    join(out, in, "");
-}
-
-/* What the library does without a decoder. */
-static void join_with_spaces(lm_text_list *out, lm_search *search, const step *self, const lm_text_list *in) {
-    (void)search, (void)self;
-    join(out, in, " ");
 }
 
 /* A text with a character that stands for no byte, such as an added token's, stays as it is. */
@@ -170,7 +161,7 @@ static lm_status load_step(step *self, const json_t *json, lm_error *err) {
         step_function *run;
     } kinds[] = {{"ByteLevel", byte_level},
                  {"ByteFallback", byte_fallback},
-                 {"Fuse", fuse},
+                 {"Fuse", join},
                  {"Metaspace", metaspace},
                  {"Replace", replace},
                  {"Strip", strip}};
@@ -191,11 +182,11 @@ static lm_status load_step(step *self, const json_t *json, lm_error *err) {
 
 lm_status lm_decoder_load(lm_decoder **decoder, json_t *json, lm_error *err) {
     lm_decoder *made = lm_alloc(1, sizeof *made);
-    lm_step_list steps;
-    lm_status status = lm_list_steps(&steps, json, "decoders", err);
+    lm_component_list steps;
+    lm_status status = lm_list_components(&steps, json, "decoders", err);
     for (; !status && made->count < steps.count; made->count++)
         status = load_step(&made->steps[made->count], steps.items[made->count], err);
-    if (!json || json_is_null(json)) made->steps[made->count++].run = join_with_spaces;
+    if (!json || json_is_null(json)) made->steps[made->count++] = (step){join, .content = {" ", 1}};
     if (status) lm_decoder_free(made);
     *decoder = status ? NULL : made;
     return status;

@@ -11,8 +11,8 @@ const char *lm_component_type(const json_t *json) {
     return json_object_get(json, "vocab") ? "WordLevel" : "(no type)";
 }
 
-lm_status lm_list_steps(lm_step_list *steps, json_t *section, const char *member, lm_error *err) {
-    *steps = (lm_step_list){{section}, section && !json_is_null(section)};
+lm_status lm_list_components(lm_component_list *steps, json_t *section, const char *member, lm_error *err) {
+    *steps = (lm_component_list){{section}, section && !json_is_null(section)};
     for (int at = 0; at < steps->count;) {
         if (!lm_component_is(steps->items[at], "Sequence")) {
             at++;

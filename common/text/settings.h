@@ -34,10 +34,10 @@ static inline bool lm_is_overgrown(int64_t bytes, int64_t bytes_at_first) {
 typedef struct {
     json_t *items[LM_MAX_STEPS];
     int count;
-} lm_step_list;
+} lm_component_list;
 
 /* `member` holds a Sequence's steps. A null section has none. */
-LM_CHECKED lm_status lm_list_steps(lm_step_list *steps, json_t *section, const char *member, lm_error *err);
+LM_CHECKED lm_status lm_list_components(lm_component_list *steps, json_t *section, const char *member, lm_error *err);
 
 /* A short string. */
 typedef struct {

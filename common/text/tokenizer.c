@@ -8,9 +8,7 @@
 /* Gemma's tree is 200 MB of small blocks, which glibc would keep although no other thread can use them. */
 static void release_tree(json_t *root) {
     json_decref(root);
-#ifdef __GLIBC__
     malloc_trim(0);
-#endif
 }
 
 static lm_status load(lm_tokenizer **tokenizer, json_t *root, const lm_tokenizer_files *files, int64_t vocab_size,

@@ -106,7 +106,6 @@ bool lm_trie_build(lm_trie *trie, lm_trie_key *keys, int64_t count) {
 void lm_trie_free(lm_trie *trie) {
     free(trie->units);
     free(trie->values);
-    *trie = (lm_trie){0};
 }
 
 int32_t lm_trie_longest(const lm_trie *trie, lm_span text, int64_t *bytes) {

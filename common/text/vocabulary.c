@@ -92,5 +92,4 @@ void lm_vocabulary_free(lm_vocabulary *vocabulary) {
     free(vocabulary->spellings);
     free(vocabulary->texts.data);
     free(vocabulary->slots);
-    *vocabulary = (lm_vocabulary){0};
 }

@@ -36,7 +36,6 @@ void lm_merges_add(lm_merges *merges, int32_t left, int32_t right, int32_t merge
 void lm_merges_free(lm_merges *merges) {
     free(merges->buckets);
     free(merges->merged_ids);
-    *merges = (lm_merges){0};
 }
 
 static inline uint64_t least(uint64_t a, uint64_t b) {

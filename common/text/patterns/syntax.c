@@ -401,5 +401,4 @@ void lm_outline_free(lm_pattern_outline *outline) {
         free(outline->sets[i].ranges);
     free(outline->sets);
     free(outline->text.data);
-    *outline = (lm_pattern_outline){0};
 }

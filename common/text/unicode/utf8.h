@@ -88,15 +88,11 @@ static inline uint64_t lm_mark_equal(uint64_t word, uint8_t value) {
     return (difference - LM_EACH_BYTE(1)) & ~difference & LM_EACH_BYTE(0x80);
 }
 
-static inline int lm_first_marked(uint64_t marks) {
-    return __builtin_ctzll(marks) / 8;
-}
-
 /* Where the ASCII from `at` on ends. It reads nothing past the text. */
 static inline int64_t lm_ascii_end(lm_span text, int64_t at) {
     for (; at + 8 <= text.bytes; at += 8) {
         uint64_t marks = lm_load8(text.data + at) & LM_EACH_BYTE(0x80);
-        if (marks) return at + lm_first_marked(marks);
+        if (marks) return at + __builtin_ctzll(marks) / 8;
     }
     while (at < text.bytes && text.data[at] < 0x80)
         at++;
