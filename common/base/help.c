@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/base/program.h"
 
 enum { HELP_COLUMN = 32, LINE_WIDTH = 100 };
 

@@ -3,7 +3,6 @@
 
 #include <stdint.h>
 
-#include "common/base/error.h"
 #include "common/base/files.h"
 
 /* Makes the folder and those above it, as mkdir -p does. */

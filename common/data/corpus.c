@@ -1,7 +1,6 @@
 #include "common/data/corpus.h"
 
 #include <assert.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/documents/findings.h"
-#include "common/documents/record.h"
 
 /* An input that is not UTF-8 is refused once it has given this much text, which saves reading the rest. */
 enum { LM_ENCODING_SAMPLE_BYTES = 64 << 20 };

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "common/base/log.h"
-#include "common/base/paths.h"
 #include "common/text/unicode/utf8.h"
 
 enum {

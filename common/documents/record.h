@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/base/buffers.h"
-#include "common/base/error.h"
 
 enum { LM_MAX_RECORD_BYTES = 64 << 20, LM_MAX_RECORD_DEPTH = 1024 };
 

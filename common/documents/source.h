@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/base/buffers.h"
-#include "common/base/error.h"
 
 typedef struct lm_source lm_source;
 

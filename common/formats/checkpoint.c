@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
-#include "common/base/output.h"
 #include "common/formats/file_hash.h"
 #include "common/formats/run_record.h"
 #include "common/formats/tokenizer_json.h"

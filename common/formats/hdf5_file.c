@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <hdf5.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 

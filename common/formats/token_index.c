@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/base/memory.h"
 #include "common/formats/tokenizer_in_index.h"
 
 const lm_h5_format lm_token_index_format = {"lmsuite token index", 2};

@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/base/output.h"
 
 enum { WRITEBACK_BYTES = 1 << 20 };
 

@@ -2,7 +2,6 @@
  * hash, vocab_size, and for each special token its id (eos_token_id, -1 for none) and its text (eos_token). */
 #pragma once
 
-#include "common/formats/hdf5_file.h"
 #include "common/formats/tokenizer_files.h"
 
 /* Compresses the tokenizer, once for all the indexes that it is put in. The first put does it otherwise. */

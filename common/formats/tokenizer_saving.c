@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/base/memory.h"
 #include "common/base/output.h"
 #include "common/formats/tokenizer_files.h"
 #include "common/formats/tokenizer_folder.h"

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "common/base/files.h"
-#include "common/base/memory.h"
 #include "common/base/paths.h"
 #include "common/data/loader.h"
 #include "common/model/config/config_keys.h"

@@ -1,7 +1,6 @@
 /* The ranks agree on failures, so that they all stop together with one message. */
 #pragma once
 
-#include "common/base/error.h"
 #include "common/base/paths.h"
 #include "kernels/comm.h"
 

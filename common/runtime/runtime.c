@@ -4,7 +4,6 @@
 
 #include "common/base/launcher.h"
 #include "common/base/log.h"
-#include "common/base/memory.h"
 #include "common/runtime/gpu.h"
 #include "common/runtime/host_memory.h"
 #include "kernels/cpu/cpu.h"

@@ -9,10 +9,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "common/base/files.h"
 #include "common/base/log.h"
 #include "common/runtime/agreement.h"
-#include "kernels/counts.h"
 #include "kernels/heartbeat.h"
 
 #define TIMEOUT 600

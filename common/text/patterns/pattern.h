@@ -3,7 +3,6 @@
 #pragma once
 
 #include "common/base/buffers.h"
-#include "common/base/error.h"
 
 enum { LM_MAX_PATTERN_BYTES = 4096 };
 

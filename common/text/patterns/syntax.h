@@ -1,7 +1,6 @@
 /* Reads a pattern in Oniguruma's syntax, which tokenizer.json uses, and says the same in PCRE2's. */
 #pragma once
 
-#include "common/base/error.h"
 #include "common/text/patterns/character_set.h"
 
 enum { LM_SET_MARK = '@' };
