@@ -26,7 +26,7 @@ typedef struct {
     int64_t count, capacity;
 } lm_ids;
 
-/* Returns where the next `bytes` bytes can be written. The caller then raises text->bytes. */
+/* This returns where the next `bytes` bytes can be written. The caller then raises text->bytes. */
 static inline uint8_t *lm_text_reserve(lm_text *text, int64_t bytes) {
     int64_t needed = text->bytes + bytes + LM_TEXT_SLACK;
     if (!text->data || needed > text->capacity) text->data = lm_grow(text->data, &text->capacity, needed, 1);

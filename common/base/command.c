@@ -17,7 +17,7 @@ typedef struct {
     char text[LM_MAX_OPTION_NAME];
 } option_name;
 
-/* A position in the walk over all groups' options. */
+/* A cursor is a position in the walk over all groups' options. */
 typedef struct {
     const lm_option_group *group;
     const lm_option *option;
@@ -57,12 +57,13 @@ static lm_status find_option(option_cursor *found, const lm_command *command, co
     for (const lm_option_alias *alias = command->aliases; alias && alias->spelling; alias++) {
         int distance = lm_edit_distance(normal.text, alias->spelling);
         if (distance == 0) name = alias->name;
-        if (distance == 1) least = 2, nearest = alias->spelling; /* a proper name that is as near wins */
+        if (distance == 1) least = 2, nearest = alias->spelling; /* A proper name that is as near wins. */
     }
     for (*found = (option_cursor){0}; next_option(found, command);) {
         int distance = lm_edit_distance(name, found->option->name);
         if (distance == 0) return LM_OK;
-        if (*name && strstr(found->option->name, name) == found->option->name) distance = 1; /* an abbreviation */
+        /* It is an abbreviation. */
+        if (*name && strstr(found->option->name, name) == found->option->name) distance = 1;
         if (distance < least) least = distance, nearest = found->option->name;
     }
     int length = (int)strcspn(spelt, "=");
@@ -198,7 +199,7 @@ static lm_status read_configs(lm_command *command, const config_paths *configs, 
     return LM_OK;
 }
 
-/* The value of the option at argv[*index], which moves on if the value is a word of its own. */
+/* This takes the value of the option at argv[*index], which moves on if the value is a word of its own. */
 static lm_status take_value(const char **value, bool is_switch, int argc, char **argv, int *index, lm_error *err) {
     const char *word = argv[*index], *equals = strchr(word, '='), *next = *index + 1 < argc ? argv[*index + 1] : NULL;
     bool unused;

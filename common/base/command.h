@@ -41,12 +41,12 @@ typedef struct {
     bool reads_last_config_only;
 
     /* lm_command_parse fills the members from here on. */
-    bool answered; /* --help or --version was printed, and there is nothing to run */
+    bool answered; /* --help or --version was printed, and there is nothing to run. */
     const char **operands;
     int operand_count;
-    json_t *given;    /* name -> a text or null for each source; owns the text values */
-    json_t *defaults; /* name -> the text or null that lm_command_set_default gave */
-    json_t *replaced; /* name -> a value that a later word of the command line changed */
+    json_t *given;    /* It maps a name to a text or null for each source, and owns the text values. */
+    json_t *defaults; /* It maps a name to the text or null that lm_command_set_default gave. */
+    json_t *replaced; /* It maps a name to a value that a later word of the command line changed. */
     lm_config configs[LM_MAX_CONFIGS];
     int config_count;
 } lm_command;
@@ -54,21 +54,22 @@ typedef struct {
 /* Adding a table again does nothing, so several owners can share one. */
 void lm_command_add_group(lm_command *command, lm_option_group group);
 
-/* Calls lm_command_read, and then lm_command_check_required. */
+/* This calls lm_command_read, and then lm_command_check_required. */
 LM_CHECKED lm_status lm_command_parse(lm_command *command, int argc, char **argv, lm_error *err);
 
-/* Sets the options from their defaults, the command line and --config. */
+/* This sets the options from their defaults, the command line and --config. */
 LM_CHECKED lm_status lm_command_read(lm_command *command, int argc, char **argv, lm_error *err);
 LM_CHECKED lm_status lm_command_check_required(const lm_command *command, lm_error *err);
 
-/* Adds a config file that takes precedence over the earlier ones. The command owns config.file, after a failure too. */
+/* This adds a config file that takes precedence over the earlier ones. The command owns config.file, after a failure
+ * too. */
 LM_CHECKED lm_status lm_command_add_config(lm_command *command, lm_config config, lm_error *err);
 /* The result is zeroed if the source is no config file. */
 lm_config lm_command_config(const lm_command *command, lm_option_source source);
-/* Tells whether the config is the settings.json that a run wrote, which lists every option. */
+/* This tells whether the config is the settings.json that a run wrote, which lists every option. */
 bool lm_config_is_replay(lm_config config);
 
-/* Returns a file's options: its "options" member if it has one, else the whole object. */
+/* This returns a file's options: its "options" member if it has one, else the whole object. */
 json_t *lm_options_in_file(json_t *file);
 
 /* This member lies beside "options". An option that still has the value given there was derived from others, and is not
@@ -83,19 +84,20 @@ LM_CHECKED lm_status lm_command_set(lm_command *command, const char *spelt, cons
 LM_CHECKED lm_status lm_command_set_from_file(lm_command *command, json_t *file, lm_option_source source,
                                               lm_error *err);
 
-/* Returns the option to its default, as if no source had given it. */
+/* This returns the option to its default, as if no source had given it. */
 void lm_command_unset(lm_command *command, const char *name);
-/* Replaces the option's declared default. With NULL it has none. */
+/* This replaces the option's declared default. With NULL it has none. */
 void lm_command_set_default(lm_command *command, const char *name, const char *text);
 /* Of two options that answer one question, this unsets `loser` if `winner` has a later source. */
 void lm_command_overrule(lm_command *command, const char *winner, const char *loser);
 
-/* Returns the source of the present value. */
+/* This returns the source of the present value. */
 lm_option_source lm_command_source(const lm_command *command, const char *name);
-/* Returns the value as that source wrote it, or NULL. */
+/* This returns the value as that source wrote it, or NULL. */
 const char *lm_command_text(const lm_command *command, const char *name, lm_option_source source);
 
-/* Returns the present value as it was written, before an alias gave it a meaning, or NULL if no source gave one. */
+/* This returns the present value as it was written, before an alias gave it a meaning, or NULL if no source gave
+ * one. */
 static inline const char *lm_command_written(const lm_command *command, const char *name) {
     return lm_command_text(command, name, lm_command_source(command, name));
 }
@@ -108,14 +110,14 @@ static inline bool lm_command_typed(const lm_command *command, const char *name)
     return lm_command_source(command, name) == LM_FROM_WORDS;
 }
 
-/* Logs each LM_OPT_IGNORED option that was given, and each value that a later word replaced. */
+/* This logs each LM_OPT_IGNORED option that was given, and each value that a later word replaced. */
 void lm_command_log_ignored(const lm_command *command);
-/* Logs that each of these options which the command line has is without effect, "as `reason`". */
+/* This logs that each of these options which the command line has is without effect, "as `reason`". */
 void lm_command_log_idle(const lm_command *command, const lm_option *options, const char *reason);
 
-/* Returns the present values, as an object: all of them, or only those that shape the result. */
+/* This returns the present values, as an object: all of them, or only those that shape the result. */
 json_t *lm_command_json(const lm_command *command, bool only_shaping_result);
-/* Returns the defaults of the options that shape the result, as an object. */
+/* This returns the defaults of the options that shape the result, as an object. */
 json_t *lm_command_shaping_defaults(const lm_command *command);
 
 /* Text values die with the command. */

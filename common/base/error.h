@@ -28,5 +28,5 @@ void lm_error_set(lm_error *err, const char *format, ...) LM_PRINTF(2);
         if (tried_ != LM_OK) return tried_;                                                                            \
     } while (0)
 
-/* Prints the message of a failure, and returns the status for main to return. */
+/* This prints the message of a failure, and returns the status for main to return. */
 int lm_report(lm_status status, const lm_error *err);

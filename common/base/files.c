@@ -32,7 +32,7 @@ lm_status lm_read_failure(const char *path, int code, lm_error *err) {
 
 lm_status lm_input_open(lm_input *in, const char *path, lm_error *err) {
     *in = (lm_input){0};
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a named pipe must not hang the open */
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* A named pipe must not hang the open. */
     if (descriptor < 0) return lm_read_failure(path, errno, err);
     struct stat info = {0};
     int code = fstat(descriptor, &info) == 0 ? 0 : errno;

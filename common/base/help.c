@@ -70,12 +70,12 @@ static void print_escaped(const char *text, size_t length) {
     };
     for (size_t i = 0; i < length; i++) {
         unsigned char c = (unsigned char)text[i];
-        if (c == '.' && (i == 0 || text[i - 1] == '\n')) printf("\\&"); /* or the line would be a request */
+        if (c == '.' && (i == 0 || text[i - 1] == '\n')) printf("\\&"); /* The line would otherwise be a request. */
         if (c < 128 && escapes[c])
             printf("%s", escapes[c]);
         else
             putchar(c);
-        if (c == '|') printf("\\:"); /* a long list of choices may break here */
+        if (c == '|') printf("\\:"); /* A long list of choices may break here. */
     }
 }
 
@@ -204,8 +204,8 @@ static void print_man_page(const lm_command *command) {
     print_in_style(&man_page_style, command);
 }
 
-/* A line for each word that may follow: a subcommand, or "--option", "--option VALUE" or "--option VALUE a|b|c", with
- * tabs between. */
+/* The table has a line for each word that may follow: a subcommand, or "--option", "--option VALUE" or "--option VALUE
+ * a|b|c", with tabs between. */
 static void print_table(const lm_command *command) {
     for (const lm_subcommand *row = lm_subcommands(); row->word; row++)
         printf("%s\n", row->word);

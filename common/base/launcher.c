@@ -9,7 +9,7 @@
 
 enum { OPEN_MPI, PMI, SRUN };
 
-/* The innermost first: an mpiexec may use srun for one task a node. A batch script has no step. */
+/* The innermost launcher comes first, since an mpiexec may use srun for one task a node. A batch script has no step. */
 static const lm_launcher LAUNCHERS[] = {
     [OPEN_MPI] = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
     [PMI] = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"},

@@ -11,20 +11,21 @@ typedef struct {
     const char *rank, *world_size, *local_world_size;
 } lm_launcher;
 
-/* Returns the innermost launcher that has started this process as a rank, or NULL. */
+/* This returns the innermost launcher that has started this process as a rank, or NULL. */
 const lm_launcher *lm_launcher_find(void);
 
-/* Returns the count that the variable starts with, up to INT32_MAX. */
+/* This returns the count that the variable starts with, up to INT32_MAX. */
 int64_t lm_number_in_environment(const char *variable, int64_t fallback);
 
-/* Tells whether any launcher has started this process, even one that does not give the world size. */
+/* This tells whether any launcher has started this process, even one that does not give the world size. */
 bool lm_launcher_is_present(void);
 
-/* Refuses a world of `ranks` if the launcher has started more processes. */
+/* This refuses a world of `ranks` if the launcher has started more processes. */
 LM_CHECKED lm_status lm_launcher_check_count(int ranks, lm_error *err);
 
-/* Lowers `cores` to what SLURM has given each task, to which not every site confines it. */
+/* This lowers `cores` to what SLURM has given each task, to which not every site confines it. */
 int lm_launcher_limit_cores(int cores);
 
-/* Counts, without MPI, the cores that the job gives this process, or its part of those that ranks have in common. */
+/* This counts, without MPI, the cores that the job gives this process, or its part of those that ranks have in
+ * common. */
 int64_t lm_usable_cores(void);

@@ -57,7 +57,7 @@ void lm_log(const char *format, ...) {
     va_start(arguments, format);
     format_line(line, format, arguments);
     va_end(arguments);
-    flockfile(stderr); /* another thread may be drawing the bar */
+    flockfile(stderr); /* Another thread may be drawing the bar. */
     print_line(line);
     funlockfile(stderr);
 }

@@ -1,4 +1,4 @@
-/* Logs and progress go to stderr. Results go to stdout and do not pass through here. */
+/* This module logs and progress go to stderr. Results go to stdout and do not pass through here. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,13 +6,13 @@
 
 #include "common/base/error.h"
 
-/* Names the program in every line. Ranks other than the first are silent. */
+/* This names the program in every line. Ranks other than the first are silent. */
 void lm_log_start(const char *program, bool silent);
 bool lm_log_is_silent(void);
-/* Ends this rank's silence, for when it fails alone. */
+/* This ends this rank's silence, for when it fails alone. */
 void lm_log_speak_up(void);
 
-/* Leaves this text out of all later lines: a part of paths that means nothing to the reader. */
+/* This leaves this text out of all later lines: a part of paths that means nothing to the reader. */
 void lm_log_hide(const char *text);
 
 /* A log entry is always one line: control characters in file names and in quoted input become '?'. */
@@ -22,7 +22,7 @@ void lm_log(const char *format, ...) LM_PRINTF(1);
  * call and the last (fraction >= 1) always show. */
 void lm_progress(double fraction, const char *format, ...) LM_PRINTF(2);
 
-/* Returns seconds on a monotonic clock. */
+/* This returns seconds on a monotonic clock. */
 double lm_now(void);
 
 /* These write numbers as people read them. */

@@ -15,12 +15,12 @@
 void *lm_alloc(int64_t count, size_t item_bytes) LM_NEVER_NULL;
 char *lm_format(const char *format, ...) LM_PRINTF(1) LM_NEVER_NULL;
 
-/* Allocates a table that is read at random, in huge pages where the system has them, which spares the TLB. Every byte
- * is `fill`. */
+/* This allocates a table that is read at random, in huge pages where the system has them, which spares the TLB. Every
+ * byte is `fill`. */
 void *lm_alloc_table(size_t bytes, uint8_t fill) LM_NEVER_NULL;
 
-/* Grows the array to hold `needed` items, doubling *capacity. New items are not zeroed. */
+/* This grows the array to hold `needed` items, doubling *capacity. New items are not zeroed. */
 void *lm_grow(void *items, int64_t *capacity, int64_t needed, size_t item_bytes) LM_NEVER_NULL;
 
-/* Returns the most memory that this process has had resident. */
+/* This returns the most memory that this process has had resident. */
 int64_t lm_peak_resident_bytes(void);

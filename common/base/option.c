@@ -41,7 +41,7 @@ static bool parse_count(const char *text, int64_t *out) {
     if (strpbrk(digits, "xX")) return false;
 
     char *end;
-    long double value = strtold(digits, &end); /* holds every int64 exactly */
+    long double value = strtold(digits, &end); /* A long double holds every int64 exactly. */
     if (end == digits) return false;
     const char *units = "KMB", *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
     if (unit) value *= powl(1000, (long double)(unit - units + 1));

@@ -11,13 +11,14 @@
 /* Each type's comment gives the C type of its field, and what the field holds when there is neither a value nor a
  * default. */
 typedef enum {
-    LM_OPT_SWITCH,  /* bool, false */
-    LM_OPT_COUNT,   /* int64_t, LM_UNSET; takes K, M and B */
-    LM_OPT_BYTES,   /* int64_t, LM_UNSET; takes K, M, G and T, as powers of 1,024 */
-    LM_OPT_REAL,    /* double, NaN */
-    LM_OPT_TEXT,    /* const char *, NULL */
-    LM_OPT_CHOICE,  /* int or an enum, -1: the index in `choices`, matched in any letter case */
-    LM_OPT_IGNORED, /* no field: means something to PyTorch only, and gets a notice. `value_name` says if it has one */
+    LM_OPT_SWITCH, /* bool, false */
+    LM_OPT_COUNT,  /* int64_t, LM_UNSET; takes K, M and B */
+    LM_OPT_BYTES,  /* int64_t, LM_UNSET; takes K, M, G and T, as powers of 1,024 */
+    LM_OPT_REAL,   /* double, NaN */
+    LM_OPT_TEXT,   /* const char *, NULL */
+    LM_OPT_CHOICE, /* int or an enum, -1: the index in `choices`, matched in any letter case */
+    /* It has no field, means something to PyTorch only, and gets a notice. `value_name` says if it takes a value. */
+    LM_OPT_IGNORED,
 } lm_option_type;
 
 #define LM_UNSET INT64_MIN
@@ -42,11 +43,11 @@ typedef struct {
     bool shapes_result;  /* A run cannot be resumed under another value. */
 } lm_option;
 
-/* Opens a row whose option is named after its field: {LM_OPTION(my_options, seed, LM_OPT_COUNT), "42", "help"} */
+/* This opens a row whose option is named after its field: {LM_OPTION(my_options, seed, LM_OPT_COUNT), "42", "help"} */
 #define LM_OPTION(owner, field, option_type) #field, option_type, offsetof(owner, field)
 
 void lm_option_clear(const lm_option *option, void *values);
-/* Sets the option to its default, if it has one. */
+/* This sets the option to its default, if it has one. */
 void lm_option_reset(const lm_option *option, void *values);
 
 /* A text value is kept by reference. The message does not name the option: the caller knows how it was spelt. */
@@ -59,17 +60,17 @@ json_t *lm_option_default_json(const lm_option *option);
 bool lm_option_is_default(const lm_option *option, const void *values);
 
 typedef struct {
-    const char *name; /* NULL ends a list */
+    const char *name; /* NULL ends a list. */
     bool is_used;
 } lm_option_use;
 
-/* Says which of the table's listed options are set, but not used under --`chooser` `choice`. */
+/* This says which of the table's listed options are set, but not used under --`chooser` `choice`. */
 void lm_options_log_unused(const lm_option *table, const void *values, const lm_option_use *uses, const char *chooser,
                            const char *choice);
 
-/* Accepts "true", "false", "1" or "0", in any letter case. */
+/* This accepts "true", "false", "1" or "0", in any letter case. */
 bool lm_parse_switch(const char *text, bool *out);
 
-/* Returns the choices as "a|b|c". The caller frees the text. */
+/* This returns the choices as "a|b|c". The caller frees the text. */
 char *lm_option_choices_text(const lm_option *option);
 void lm_describe_bad_choice(const char *text, const char *const *choices, lm_error *err);

@@ -75,7 +75,7 @@ lm_path lm_temporary_path(const char *path) {
 lm_status lm_sync_path(const char *path, lm_error *err) {
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) return lm_write_failure(path, err);
-    /* EINVAL: some network file systems cannot sync a folder. */
+    /* Some network file systems cannot sync a folder, and give EINVAL. */
     lm_status status = fsync(descriptor) == 0 || errno == EINVAL ? LM_OK : lm_write_failure(path, err);
     close(descriptor);
     return status;

@@ -19,7 +19,7 @@ LM_CHECKED lm_status lm_check_replaceable(const char *path, lm_proof proof, lm_e
 /* This is the proof for a text that always begins alike. `pattern` is a shell pattern for its first 1,024 bytes. */
 LM_CHECKED lm_status lm_prove_by_opening(const char *path, const void *pattern, lm_error *err);
 
-/* Returns the result of a proof that comes down to a condition. */
+/* This returns the result of a proof that comes down to a condition. */
 static inline lm_status lm_proved_if(bool condition) {
     return condition ? LM_OK : LM_BAD_INPUT;
 }

@@ -18,7 +18,7 @@ lm_path lm_path_folder(const char *path); /* It gives "." for a bare name. */
 lm_path lm_path_name(const char *path);   /* It gives the last component. */
 lm_path lm_path_stem(const char *path);   /* It gives the last component without its extension. */
 
-/* Resolves a path in the folder above the running program's bin/: the build folder, or an install's prefix. */
+/* This resolves a path in the folder above the running program's bin/: the build folder, or an install's prefix. */
 lm_path lm_path_in_prefix(const char *relative);
 
 bool lm_ends_with(const char *text, const char *suffix);
@@ -36,14 +36,14 @@ typedef struct {
 void lm_path_list_add(lm_path_list *paths, const char *path);
 void lm_path_list_free(lm_path_list *paths);
 
-/* Lists the names in a folder that match a shell's pattern, or with NULL all but "." and "..", in the order of their
- * bytes. The folder may change while they are gone through. After a failure the list is empty, and errno has the
+/* This lists the names in a folder that match a shell's pattern, or with NULL all but "." and "..", in the order of
+ * their bytes. The folder may change while they are gone through. After a failure the list is empty, and errno has the
  * cause. */
 bool lm_list_folder(lm_path_list *names, const char *folder, const char *pattern);
 
-/* Quotes a user's text for a command that a message advises, so that a shell takes it as one word. A word too long for
- * an lm_path is cut. */
+/* This quotes a user's text for a command that a message advises, so that a shell takes it as one word. A word too long
+ * for an lm_path is cut. */
 lm_path lm_shell_word(const char *text);
 
-/* Quotes a path as lm_shell_word does, and keeps a program from taking it for an option. */
+/* This quotes a path as lm_shell_word does, and keeps a program from taking it for an option. */
 lm_path lm_shell_path(const char *path);

@@ -6,10 +6,11 @@
 
 const char *lm_version(void);
 
-/* Names the program in the log, and makes a file size limit a write error, which is reported and cleaned up after. */
+/* This names the program in the log, and makes a file size limit a write error, which is reported and cleaned up
+ * after. */
 void lm_program_start(const char *name);
 
-/* Reports the error, or a failure to write what is left of stdout, and gives the exit status. */
+/* This reports the error, or a failure to write what is left of stdout, and gives the exit status. */
 int lm_program_end(lm_status status, lm_error *err);
 
 /* A subcommand, such as `lm-shard info`, is a row that drives dispatch, --help, man pages and completion. A table ends
@@ -22,10 +23,10 @@ typedef struct {
     lm_status (*run_on_ranks)(const lm_comm *comm, int argc, char **argv, lm_error *err);
 } lm_subcommand;
 
-/* Runs the row that argv[1] names, or else the last. `comm` is NULL in a program without MPI. */
+/* This runs the row that argv[1] names, or else the last. `comm` is NULL in a program without MPI. */
 LM_CHECKED lm_status lm_subcommand_run(const lm_subcommand *table, const lm_comm *comm, int argc, char **argv,
                                        lm_error *err);
 
-/* Returns the subcommands that the running command could have been followed by. The table has no words unless the
+/* This returns the subcommands that the running command could have been followed by. The table has no words unless the
  * program's own command is running. */
 const lm_subcommand *lm_subcommands(void);

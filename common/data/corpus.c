@@ -12,19 +12,19 @@
 enum { BARE_HASH_BLOCKS = 256, WINDOW_DOCUMENTS = 512, INTERPOLATION_STEPS = 6 };
 
 struct lm_corpus_files {
-    lm_documents_in_memory in_memory; /* in place of the files, if it has ids */
-    lm_input *shards;                 /* [shards], closed for those that use `spare` */
+    lm_documents_in_memory in_memory; /* If it has ids, it is used instead of the files. */
+    lm_input *shards;                 /* [shards]; those that use `spare` are closed. */
     lm_input spare;
     int64_t *shard_starts; /* [shards + 1] */
     lm_input index;        /* For bare files it is the one that was last needed, if any. */
     struct {
         int64_t first, documents;
         int64_t starts[WINDOW_DOCUMENTS + 1];
-    } window; /* the offsets that the last search read */
+    } window; /* These are the offsets that the last search read. */
 };
 
-/* Returns the i with starts[i] <= value < starts[i + 1], given starts[0] <= value < starts[ranges] and starts in order.
- */
+/* This returns the i with starts[i] <= value < starts[i + 1], given starts[0] <= value < starts[ranges] and starts in
+ * order. */
 static int64_t range_containing(const int64_t *starts, int64_t ranges, int64_t value) {
     int64_t low = 0, high = ranges;
     while (high - low > 1) {
@@ -126,7 +126,8 @@ static lm_status refuse_changed(const char *path, lm_error *err) {
     return lm_refuse(err, "%s: changed while in use; restore it, or start again on the new data", path);
 }
 
-/* Gives the spare descriptor to the shard, and refuses a file that has been replaced since the corpus was opened. */
+/* This gives the spare descriptor to the shard, and refuses a file that has been replaced since the corpus was
+ * opened. */
 static lm_status reopen(lm_input *spare, const lm_shard *shard, lm_error *err) {
     if (spare->path && strcmp(spare->path, shard->path) == 0) return LM_OK;
     uint64_t fingerprint;
@@ -185,7 +186,7 @@ typedef struct {
     int64_t document, start;
 } boundary;
 
-/* Moves the window to a guess at the document of `position`, inside [low.document, high.document). */
+/* This moves the window to a guess at the document of `position`, inside [low.document, high.document). */
 static lm_status move_window(lm_corpus *corpus, int64_t position, boundary low, boundary high, bool interpolate,
                              lm_error *err) {
     lm_corpus_files *files = corpus->files;

@@ -20,17 +20,17 @@ typedef struct {
     lm_corpus_files *files;
 } lm_corpus;
 
-/* Checks every shard's presence, header and size, so that a missing or cut one is named before any work. */
+/* This checks every shard's presence, header and size, so that a missing or cut one is named before any work. */
 LM_CHECKED lm_status lm_corpus_open(lm_corpus *corpus, const char *path, lm_error *err);
 
 /* These documents are in no file. lm-eval makes them from raw text. */
 typedef struct {
     int64_t documents;
     int32_t *ids;
-    int64_t *offsets[LM_OFFSET_KINDS]; /* [documents + 1] running totals each */
+    int64_t *offsets[LM_OFFSET_KINDS]; /* Each has [documents + 1] running totals. */
 } lm_documents_in_memory;
 
-/* Takes over the arrays. Of the tokenizer it keeps the identity and the special ids. `name` is for messages. */
+/* This takes over the arrays. Of the tokenizer it keeps the identity and the special ids. `name` is for messages. */
 void lm_corpus_of_memory(lm_corpus *corpus, const char *name, lm_documents_in_memory in_memory,
                          const lm_tokenizer_files *tokenizer);
 
@@ -40,14 +40,15 @@ void lm_corpus_close(lm_corpus *corpus);
  * All that is read is verified by its block checksums. Data that has none needs lm_check_data_once first. */
 LM_CHECKED lm_status lm_corpus_read(lm_corpus *corpus, int32_t *ids, int64_t first, int64_t count, lm_error *err);
 
-/* Gives the starts of documents [first, first + count). Number corpus->documents stands for the end of the last one. */
+/* This gives the starts of documents [first, first + count). Number corpus->documents stands for the end of the last
+ * one. */
 LM_CHECKED lm_status lm_corpus_document_starts(lm_corpus *corpus, int64_t *starts, int64_t first, int64_t count,
                                                lm_error *err);
 
-/* Counts the bytes of text in the first `documents` documents. */
+/* This counts the bytes of text in the first `documents` documents. */
 LM_CHECKED lm_status lm_corpus_text_bytes(lm_corpus *corpus, int64_t *bytes, int64_t documents, lm_error *err);
 
-/* Finds the document that holds the token at `position`. */
+/* This finds the document that holds the token at `position`. */
 LM_CHECKED lm_status lm_corpus_find_document(lm_corpus *corpus, int64_t *document, int64_t position, lm_error *err);
 
 /* Two corpora overlap if the way they were made gives them documents in common. Texts that merely occur in the source
@@ -55,6 +56,6 @@ LM_CHECKED lm_status lm_corpus_find_document(lm_corpus *corpus, int64_t *documen
 
 typedef enum { LM_NO_OVERLAP, LM_SAME_DOCUMENTS, LM_SHARED_SOURCE_FILE } lm_overlap;
 
-/* Reads tokens only if both have the same counts of documents, tokens and text, and the source files show no
+/* This reads tokens only if both have the same counts of documents, tokens and text, and the source files show no
  * overlap. */
 LM_CHECKED lm_status lm_find_overlap(lm_overlap *overlap, lm_corpus *a, lm_corpus *b, lm_error *err);

@@ -9,14 +9,14 @@ typedef struct {
     bool is_estimate; /* The corpus has too many documents to read all their lengths. */
 } lm_coverage;
 
-/* Reads no tokens, and at most half a MiB of offsets. `layout` must be resolved. */
+/* This reads no tokens, and at most half a MiB of offsets. `layout` must be resolved. */
 LM_CHECKED lm_status lm_coverage_measure(lm_coverage *coverage, lm_corpus *corpus, lm_layout layout, int64_t max_length,
                                          lm_error *err);
 
-/* Tells whether the layout loses so much that it has to be asked for by name. */
+/* This tells whether the layout loses so much that it has to be asked for by name. */
 bool lm_loses_most_tokens(lm_layout layout, lm_coverage coverage);
 
-/* Names the layouts to choose from. `other_choice` is empty, or a phrase such as "--stride N to ..., ". */
+/* This names the layouts to choose from. `other_choice` is empty, or a phrase such as "--stride N to ..., ". */
 LM_CHECKED lm_status lm_refuse_padding(const lm_corpus *corpus, lm_coverage coverage, int64_t max_length,
                                        const char *other_choice, lm_error *err);
 
@@ -26,5 +26,5 @@ typedef struct {
     int64_t targets;
 } lm_token_limit;
 
-/* Logs how much of the corpus is used. `subject` names what uses it, as in "the pad layout". */
+/* This logs how much of the corpus is used. `subject` names what uses it, as in "the pad layout". */
 void lm_coverage_log(const lm_corpus *corpus, lm_coverage coverage, const char *subject, lm_token_limit limit);

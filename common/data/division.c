@@ -41,7 +41,8 @@ void lm_division_close(lm_division *division) {
     *division = (lm_division){0};
 }
 
-/* A stable counting sort of `sequences` (NULL for 0, 1, ...) by bin, into out[starts[bin] .. starts[bin + 1]). */
+/* This is a stable counting sort of `sequences` (NULL for 0, 1, ...) by bin, into out[starts[bin] .. starts[bin +
+ * 1]). */
 static void sort_by_bin(int32_t *out, int32_t *starts, const int32_t *bin_of, const int32_t *sequences, int64_t count,
                         int64_t bins) {
     memset(starts, 0, (size_t)(bins + 1) * sizeof *starts);
@@ -72,7 +73,7 @@ static void sink_top(lm_division_bin *heap, int64_t count) {
     heap[at] = top;
 }
 
-/* Gives each sequence in turn to the lightest bin, and returns the heaviest load. */
+/* This gives the sequences, in order, each to the lightest bin, and returns the heaviest load. */
 static int64_t deal(lm_division *division, const int32_t *sequences, int64_t count, int64_t bins) {
     lm_division_bin *heap = division->heap;
     int64_t used = lm_min(bins, count), heaviest = 0;

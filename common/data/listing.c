@@ -127,7 +127,7 @@ void lm_listing_join(lm_listing *listing, lm_listing *more) {
     lm_listing_free(more);
 }
 
-/* The index that was last consulted, and the consecutive shards of it that have been met since. */
+/* This holds the index that was last consulted, and the consecutive shards of it that have been met since. */
 typedef struct {
     lm_path path;
     lm_dataset_index index; /* It has no shards if the path holds no sound index. */

@@ -6,12 +6,12 @@
 #include "common/formats/dataset_index.h"
 
 typedef enum {
-    LM_DATASET,    /* NAME.h5 and its shards */
-    LM_TOKEN_FILE, /* NAME.bin with NAME.h5; either may be named */
-    LM_BARE_FILES, /* one .bin with no index, or a pattern such as train_*.bin for several */
+    LM_DATASET,    /* This is NAME.h5 and its shards. */
+    LM_TOKEN_FILE, /* This is NAME.bin with NAME.h5; either may be named. */
+    LM_BARE_FILES, /* This is one .bin with no index, or a pattern such as train_*.bin for several. */
 } lm_data_kind;
 
-/* Tells the kind of data that one file is. The file need not exist. */
+/* This tells the kind of data that one file is. The file need not exist. */
 lm_data_kind lm_data_kind_of(const char *path);
 
 /* A zeroed listing is empty. */
@@ -26,25 +26,26 @@ typedef struct {
 /* The description serves to compare tokenizers, and saves inflating the same one for each of many token files. */
 typedef enum { LM_WHOLE_TOKENIZER, LM_TOKENIZER_DESCRIPTION } lm_tokenizer_detail;
 
-/* Reads the index, or else the headers. The caller frees both results in any case. */
+/* This reads the index, or else the headers. The caller frees both results in any case. */
 LM_CHECKED lm_status lm_listing_load(lm_listing *listing, lm_tokenizer_files *tokenizer, const char *path,
                                      lm_tokenizer_detail detail, lm_error *err);
 void lm_listing_free(lm_listing *listing);
 
-/* Moves the bare files of `more` to the end of `listing`. */
+/* This moves the bare files of `more` to the end of `listing`. */
 void lm_listing_join(lm_listing *listing, lm_listing *more);
 
-/* Gives the bare files that are shards of a dataset beside them the checksums and the source files in its index. */
+/* This gives the bare files that are shards of a dataset beside them the checksums and the source files in its
+ * index. */
 LM_CHECKED lm_status lm_listing_consult_datasets(lm_listing *listing, lm_error *err);
 
-/* Returns the index that has the file's checksums, or NULL if there is none. */
+/* This returns the index that has the file's checksums, or NULL if there is none. */
 const char *lm_listing_index_of(const lm_listing *listing, int64_t file);
 
-/* Refuses a file other than the listed one. The caller closes `in` in any case. */
+/* This refuses a file other than the listed one. The caller closes `in` in any case. */
 LM_CHECKED lm_status lm_listing_open(lm_input *in, const lm_listing *listing, int64_t file, lm_error *err);
 
-/* Returns the bytes of a token in the widest of the files. */
+/* This returns the bytes of a token in the widest of the files. */
 int lm_listing_token_bytes(const lm_listing *listing);
 
-/* Tells whether `path` names nothing itself, but matches files as a pattern. If so, the caller calls globfree. */
+/* This tells whether `path` names nothing itself, but matches files as a pattern. If so, the caller calls globfree. */
 bool lm_match_pattern(glob_t *matches, const char *path);

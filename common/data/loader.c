@@ -14,9 +14,9 @@
 struct lm_loader_state {
     lm_sequence_reader reader;
     lm_sequence *selected;  /* [max_sequences] */
-    int64_t first_sequence; /* of the selection */
+    int64_t first_sequence; /* The selection starts at this sequence. */
     lm_division division;
-    lm_batch buffers; /* always empty */
+    lm_batch buffers; /* This batch is always empty. */
 };
 
 lm_batch lm_batch_alloc(int64_t capacity) {
@@ -83,7 +83,7 @@ void lm_loader_close(lm_loader *loader) {
     *loader = (lm_loader){0};
 }
 
-/* Finds sequence `index` of the endless order. */
+/* This finds sequence `index` of the endless order. */
 static lm_status locate(const lm_loader *loader, lm_sequence *sequence, int64_t index, lm_error *err) {
     int64_t epoch = index / loader->sequences, number = index % loader->sequences;
     if (loader->spec.shuffle) {
@@ -129,7 +129,7 @@ lm_status lm_loader_read(lm_loader *loader, lm_batch *batch, int64_t index, lm_e
 
 lm_status lm_loader_sequences_for(lm_loader *loader, int64_t *sequences, int64_t targets, lm_error *err) {
     int64_t length = loader->spec.max_length;
-    if (targets > (loader->sequences - 1) * length) { /* no sequence has more than `length` targets */
+    if (targets > (loader->sequences - 1) * length) { /* No sequence has more than `length` targets. */
         *sequences = loader->sequences;
         return LM_OK;
     }

@@ -1,6 +1,6 @@
-/* The data loader. A layout cuts the corpus into sequences, and epoch after epoch of them form one endless order, which
- * is a pure function of the data and the seed. A global batch is a range of that order. Data parallelism and gradient
- * accumulation only divide it, among ranks and into micro-batches. T is the sequence length, max_length. */
+/* In the data loader, a layout cuts the corpus into sequences, and epoch after epoch of them form one endless order,
+ * which is a pure function of the data and the seed. A global batch is a range of that order. Data parallelism and
+ * gradient accumulation only divide it, among ranks and into micro-batches. T is the sequence length, max_length. */
 #pragma once
 
 #include "common/data/corpus.h"
@@ -14,9 +14,9 @@ typedef enum {
 
 extern const char *const lm_layout_names[]; /* The list ends with NULL. */
 
-/* Returns the layout of this name, or LM_LAYOUT_DEFAULT if there is none or `name` is NULL. */
+/* This returns the layout of this name, or LM_LAYOUT_DEFAULT if there is none or `name` is NULL. */
 lm_layout lm_layout_named(const char *name);
-/* Turns LM_LAYOUT_DEFAULT into the layout that it means for this corpus. */
+/* This turns LM_LAYOUT_DEFAULT into the layout that it means for this corpus. */
 lm_layout lm_layout_resolve(lm_layout layout, const lm_corpus *corpus);
 
 typedef struct {
@@ -47,7 +47,7 @@ typedef struct {
     int64_t *token_index;
 } lm_batch;
 
-/* Returns an empty micro-batch that can hold `capacity` positions. */
+/* This returns an empty micro-batch that can hold `capacity` positions. */
 lm_batch lm_batch_alloc(int64_t capacity);
 void lm_batch_free_arrays(lm_batch *batch);
 
@@ -73,15 +73,15 @@ LM_CHECKED lm_status lm_loader_check_capacity(int64_t capacity, int64_t max_leng
 LM_CHECKED lm_status lm_loader_open(lm_loader *loader, lm_corpus *corpus, lm_loader_spec spec, lm_error *err);
 void lm_loader_close(lm_loader *loader);
 
-/* Selects the global batch of `sequences` sequences from first_sequence on, where sequence i belongs to epoch i /
+/* This selects the global batch of `sequences` sequences from first_sequence on, where sequence i belongs to epoch i /
  * loader->sequences. It is divided evenly by positions: among the ranks, and then into as few micro-batches as the
  * capacity allows. The call needs no communication, and takes the same time for any first_sequence. */
 LM_CHECKED lm_status lm_loader_select(lm_loader *loader, lm_global_batch *global, int64_t first_sequence,
                                       int64_t sequences, lm_error *err);
 
-/* Reads this rank's micro-batch `index` of the selection. The batch is valid until the next call, and is empty after a
- * failure. */
+/* This reads this rank's micro-batch `index` of the selection. The batch is valid until the next call, and is empty
+ * after a failure. */
 LM_CHECKED lm_status lm_loader_read(lm_loader *loader, lm_batch *batch, int64_t index, lm_error *err);
 
-/* Counts the fewest leading sequences that hold at least `targets` targets, or a whole epoch if it has fewer. */
+/* This counts the fewest leading sequences that hold at least `targets` targets, or a whole epoch if it has fewer. */
 LM_CHECKED lm_status lm_loader_sequences_for(lm_loader *loader, int64_t *sequences, int64_t targets, lm_error *err);

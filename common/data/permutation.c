@@ -8,7 +8,7 @@
 /* Narrower halves give so few round functions that some orders of a short list would be favoured. */
 enum { ROUNDS = 8, MIN_HALF_BITS = 3 };
 
-/* A balanced Feistel network: a bijection on 2 * half_bits bits, whatever the round function. */
+/* This is a balanced Feistel network: a bijection on 2 * half_bits bits, whatever the round function. */
 static uint64_t encipher(uint64_t value, int half_bits, uint64_t key) {
     uint64_t mask = (UINT64_C(1) << half_bits) - 1, left = value >> half_bits, right = value & mask;
     for (uint64_t round = 0; round < ROUNDS; round++) {
@@ -19,7 +19,7 @@ static uint64_t encipher(uint64_t value, int half_bits, uint64_t key) {
     return left << half_bits | right;
 }
 
-/* The same rounds, undone from the last. */
+/* This undoes the rounds of encipher, from the last. */
 static uint64_t decipher(uint64_t value, int half_bits, uint64_t key) {
     uint64_t mask = (UINT64_C(1) << half_bits) - 1, left = value >> half_bits, right = value & mask;
     for (uint64_t round = ROUNDS; round-- > 0;) {
@@ -35,7 +35,7 @@ static int64_t walk(int64_t index, int64_t count, uint64_t key, bool backward) {
     int half_bits = MIN_HALF_BITS;
     while ((uint64_t)(count - 1) >> half_bits >> half_bits)
         half_bits++;
-    /* Cycle walking: the cycle through `index` must return to [0, count), which is over a quarter of the domain
+    /* This is cycle walking. The cycle through `index` must return to [0, count), which is over a quarter of the domain
      * for all but short lists. */
     uint64_t value = (uint64_t)index;
     do

@@ -124,7 +124,7 @@ static void append_segment(lm_batch *batch, const int32_t *ids, int64_t tokens, 
 
 lm_status lm_sequence_append(lm_sequence_reader *reader, lm_batch *batch, const lm_sequence *sequence, int64_t index,
                              lm_error *err) {
-    int64_t *ends = reader->starts; /* of each piece */
+    int64_t *ends = reader->starts; /* Each piece ends at one of these. */
     LM_TRY(lm_sequence_read(reader, sequence, err));
     if (sequence->cuts > 0) {
         LM_TRY(lm_corpus_document_starts(reader->corpus, ends, sequence->document + 1, sequence->cuts, err));

@@ -21,12 +21,12 @@ typedef struct {
     int64_t *starts; /* [T + 1] */
 } lm_sequence_reader;
 
-/* Refuses a layout that the corpus cannot give, and an index whose highest id is beyond the vocabulary. */
+/* This refuses a layout that the corpus cannot give, and an index whose highest id is beyond the vocabulary. */
 LM_CHECKED lm_status lm_sequence_reader_open(lm_sequence_reader *reader, lm_corpus *corpus, const lm_loader_spec *spec,
                                              lm_error *err);
 void lm_sequence_reader_close(lm_sequence_reader *reader);
 
-/* Finds sequence `number` in file order. It reads offsets, but no tokens. */
+/* This finds sequence `number` in file order. It reads offsets, but no tokens. */
 LM_CHECKED lm_status lm_sequence_locate(lm_sequence_reader *reader, lm_sequence *sequence, int64_t number,
                                         lm_error *err);
 
@@ -34,10 +34,10 @@ static inline int64_t lm_sequence_positions(const lm_sequence *sequence) {
     return sequence->length - 1 - sequence->cuts;
 }
 
-/* Fills reader->ids, and refuses an id beyond the vocabulary. */
+/* This fills reader->ids, and refuses an id beyond the vocabulary. */
 LM_CHECKED lm_status lm_sequence_read(lm_sequence_reader *reader, const lm_sequence *sequence, lm_error *err);
 
-/* Reads the sequence, and appends its segments to a batch that can hold its positions. `index` is the sequence's index
- * in the endless order. */
+/* This reads the sequence, and appends its segments to a batch that can hold its positions. `index` is the sequence's
+ * index in the endless order. */
 LM_CHECKED lm_status lm_sequence_append(lm_sequence_reader *reader, lm_batch *batch, const lm_sequence *sequence,
                                         int64_t index, lm_error *err);

@@ -5,17 +5,17 @@
 
 #include "common/data/listing.h"
 
-/* Counts the files to check, or gives 0 if none needs it. They are numbered as in the listing, and the index's offsets
- * come last. */
+/* This counts the files to check, or gives 0 if none needs it. They are numbered as in the listing, and the index's
+ * offsets come last. */
 int64_t lm_whole_checksum_count(const lm_listing *listing);
 
 /* The identity is equal on two machines if they see the very same files, rather than a copy each. */
 uint64_t lm_stored_files_identity(const lm_listing *listing);
 
-/* Returns $XDG_CACHE_HOME/lmsuite/checked, or else the same folder under ~/.cache. */
+/* This returns $XDG_CACHE_HOME/lmsuite/checked, or else the same folder under ~/.cache. */
 lm_path lm_checked_files_folder(void);
 
-/* Reads file `number` unless it has block checksums or a record. Sets *is_unrecorded if the record cannot be
+/* This reads file `number` unless it has block checksums or a record. It sets *is_unrecorded if the record cannot be
  * written. */
 LM_CHECKED lm_status lm_check_whole_checksum(bool *is_unrecorded, const lm_listing *listing, int64_t number,
                                              lm_error *err);

@@ -9,7 +9,7 @@ static bool is_blank(uint8_t byte) {
     return byte == ' ' || byte == '\t' || byte == '\n';
 }
 
-/* Without a byte-order mark, and without the blank lines and the line ends at both ends. */
+/* This returns the text without a byte-order mark, and without the blank lines and the line ends at both ends. */
 static lm_span without_margins(lm_span text) {
     int64_t start = text.bytes >= 3 && memcmp(text.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0, end = text.bytes, at;
     for (at = start; at < end && is_blank(text.data[at]); at++)

@@ -1,4 +1,4 @@
-/* Tells text in another encoding from UTF-8 with stray bytes. Which encoding it is, only the user can say.
+/* This module tells text in another encoding from UTF-8 with stray bytes. Which encoding it is, only the user can say.
  *
  * A broken sequence counts as foreign unless a valid character beyond ASCII lies between it and the previous broken
  * sequence of its document, or the document's start. So UTF-8 that was cut inside a character has none, while in
@@ -8,28 +8,29 @@
 #include "common/base/paths.h"
 #include "common/documents/record.h"
 
-/* Start from zero. */
+/* The counts start zeroed. */
 typedef struct {
     int64_t text_bytes;
     int64_t foreign_sequences;
-    int64_t affected_bytes; /* of the documents that have a foreign sequence */
-    int64_t first_line;     /* of the first repair in those documents */
+    int64_t affected_bytes; /* The documents that have a foreign sequence have this many bytes. */
+    int64_t first_line;     /* The first repair in those documents lies in this line. */
     bool first_is_surrogate;
 } lm_encoding_counts;
 
-/* Adds the record that was decoded from `bytes`, which start in `line` of their file. */
+/* This adds the record that was decoded from `bytes`, which start in `line` of their file. */
 void lm_encoding_count(lm_encoding_counts *counts, const lm_record *record, lm_span bytes, int64_t line);
 /* `part` follows `sum` in the file. */
 void lm_encoding_counts_add(lm_encoding_counts *sum, const lm_encoding_counts *part);
 
 bool lm_is_misencoded(const lm_encoding_counts *counts);
-/* For text of which only the count of repairs and the repaired size are known. */
+/* This judges text of which only the count of repairs and the repaired size are known. */
 bool lm_may_be_misencoded(int64_t replaced, int64_t repaired_bytes);
 
-/* The remedy for an input that is not UTF-8. `path` may be "-". `compression` is "gzip", "zstd" or NULL. */
+/* This returns the remedy for an input that is not UTF-8. `path` may be "-". `compression` is "gzip", "zstd" or
+ * NULL. */
 lm_path lm_iconv_advice(const char *path, const char *compression);
 
-/* Refuses misencoded text. */
+/* This refuses misencoded text. */
 LM_CHECKED lm_status lm_check_encoding(const lm_encoding_counts *counts, const char *name, const char *iconv_advice,
                                        lm_error *err);
 

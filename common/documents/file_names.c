@@ -16,7 +16,7 @@ static const struct {
     {".text", LM_NAMED_TEXT}, {".csv", LM_NAMED_TABLE},  {".tsv", LM_NAMED_TABLE},
 };
 
-/* With one suffix or none. */
+/* These names may have one suffix or none. */
 static const char *const STRAY_STEMS[] = {
     "readme",        "license",      "licence",      "copying",  "notice",    "citation", "changelog",
     "dataset_infos", "dataset_info", "dataset_dict", "manifest", "checksums", "md5sums",  "sha256sums",
@@ -55,7 +55,7 @@ static const char *const STRAY_PATTERNS[] = {
     "*.bin",
     "*.h5",
     "*.partial-[0-9]*",
-    "*.replaced-[0-9]*", /* our own outputs */
+    "*.replaced-[0-9]*", /* These last four are our own outputs. */
 };
 
 static bool drop_suffix(lm_path *name, const char *suffix) {

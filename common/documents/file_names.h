@@ -1,4 +1,4 @@
-/* What the name of an input says of it. The content decides wherever it can. */
+/* This module tells what the name of an input says of it. The content decides wherever it can. */
 #pragma once
 
 #include "common/base/files.h"
@@ -7,8 +7,9 @@ typedef enum { LM_NAMED_OTHER, LM_NAMED_JSON, LM_NAMED_TEXT, LM_NAMED_TABLE } lm
 
 lm_named_kind lm_kind_by_name(const char *path);
 
-/* "x" for "dir/x.json.gz". Only the suffixes of compressions and of these kinds are dropped. */
+/* This returns "x" for "dir/x.json.gz". Only the suffixes of compressions and of these kinds are dropped. */
 lm_path lm_bare_name(const char *path);
 
-/* For what lies beside the data in a downloaded or cloned folder: a README, a script, checksums, a partial download. */
+/* This recognises what lies beside the data in a downloaded or cloned folder: a README, a script, checksums, a partial
+ * download. */
 bool lm_is_stray_name(const char *name);

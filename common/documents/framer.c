@@ -33,7 +33,7 @@ static void pass_newline(lm_framer *f) {
     f->line++;
 }
 
-/* Whether the line that ends at f->at holds just the separator, and perhaps blanks. */
+/* This tells whether the line that ends at f->at holds just the separator, and perhaps blanks. */
 static bool line_separates(const lm_framer *f, const lm_chunk *chunk) {
     if (f->split == LM_SPLIT_FILE || f->line_start < f->base) return false;
     const uint8_t *first = chunk->bytes.data + (f->line_start - f->base), *end = first + (f->at - f->line_start);
@@ -82,12 +82,13 @@ static void step_in_element(lm_framer *f, lm_chunk *chunk, uint8_t byte) {
     }
 }
 
-/* For a byte that is no white space. Arrays may follow one another, and have a comma after their last element. */
+/* This takes a byte that is no white space. Arrays may follow one another, and have a comma after their last
+ * element. */
 static void step(lm_framer *f, lm_chunk *chunk, uint8_t byte) {
     switch (f->state) {
     case LM_OUTSIDE_ARRAY:
         if (byte == '[') f->state = LM_BEFORE_ELEMENT;
-        if (byte != '[' && byte != 0xef && byte != 0xbb && byte != 0xbf) /* a byte-order mark */
+        if (byte != '[' && byte != 0xef && byte != 0xbb && byte != 0xbf) /* Those three bytes are a byte-order mark. */
             cut_array(
                 f, chunk,
                 "this is outside any JSON array; remove it, or put each record on a line of its own, with no array");
@@ -102,7 +103,7 @@ static void step(lm_framer *f, lm_chunk *chunk, uint8_t byte) {
     case LM_IN_ELEMENT: step_in_element(f, chunk, byte); break;
     case LM_IN_STRING:
         if (byte == '"') f->state = LM_IN_ELEMENT;
-        f->at += byte == '\\'; /* this may pass the chunk's end */
+        f->at += byte == '\\'; /* This may pass the chunk's end. */
         break;
     }
 }

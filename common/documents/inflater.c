@@ -31,7 +31,7 @@ static lm_inflate_result advance(lm_inflater *inflater) {
 #else
 #include <zlib.h>
 
-enum { GZIP_WRAPPER = 16 }; /* added to the window's bits */
+enum { GZIP_WRAPPER = 16 }; /* It is added to the window's bits. */
 
 struct lm_inflater {
     z_stream stream;
@@ -57,7 +57,7 @@ static lm_inflate_result advance(lm_inflater *inflater) {
     int code = inflate(&inflater->stream, Z_NO_FLUSH);
     if (code == Z_STREAM_END) return LM_INFLATE_MEMBER_ENDED;
     if (code == Z_OK || code == Z_BUF_ERROR) return LM_INFLATE_MORE;
-    const char *message = inflater->stream.msg; /* "incorrect data check", "incorrect length check" */
+    const char *message = inflater->stream.msg; /* It may be "incorrect data check" or "incorrect length check". */
     return message && strstr(message, " check") ? LM_INFLATE_BAD_CHECKSUM : LM_INFLATE_BAD_DATA;
 }
 #endif

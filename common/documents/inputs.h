@@ -1,4 +1,4 @@
-/* From the operands of a command line to a list of inputs. */
+/* This module turns the operands of a command line into a list of inputs. */
 #pragma once
 
 #include <stdint.h>
@@ -12,17 +12,17 @@ typedef struct {
 } lm_file_identity;
 
 typedef struct {
-    char *path;       /* "-" for standard input */
-    int64_t bytes;    /* -1 for a pipe, which can be read only once */
-    int folder_depth; /* how many folders lie between the operand and the file */
+    char *path;       /* It is "-" for standard input. */
+    int64_t bytes;    /* It is -1 for a pipe, which can be read only once. */
+    int folder_depth; /* This many folders lie between the operand and the file. */
     lm_file_identity identity;
 } lm_listed_input;
 
 typedef struct {
     lm_listed_input *items;
     int64_t count, capacity;
-    int64_t stray_count; /* files in folders that are taken for something other than data */
-    char *stray_names;   /* the first few */
+    int64_t stray_count; /* This many files in folders are taken for something other than data. */
+    char *stray_names;   /* These are the names of the first few strays. */
 } lm_inputs;
 
 /* A folder gives its files and its subfolders' in the order of their names' bytes, without hidden and stray ones.

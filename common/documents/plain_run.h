@@ -1,4 +1,5 @@
-/* The inner loop of both JSON scanners: sixteen bytes at a time, with SSE2 or NEON, which every build has. */
+/* This is the inner loop of both JSON scanners. It takes sixteen bytes at a time, with SSE2 or NEON, which every build
+ * has. */
 #pragma once
 
 #include "common/base/buffers.h"
@@ -11,7 +12,7 @@ enum { LM_LANES = 16 };
 typedef uint8_t lm_lanes __attribute__((vector_size(LM_LANES)));
 typedef int8_t lm_signed_lanes __attribute__((vector_size(LM_LANES)));
 
-/* Each lane is 0 or -1. LM_LANES if none is set. */
+/* Each lane is 0 or -1. The result is LM_LANES if none is set. */
 static inline int lm_first_set_lane(lm_signed_lanes marks) {
 #ifdef __SSE2__
     return __builtin_ctz((unsigned)_mm_movemask_epi8((__m128i)marks) | 1u << LM_LANES);
@@ -22,7 +23,7 @@ static inline int lm_first_set_lane(lm_signed_lanes marks) {
 #endif
 }
 
-/* The first quote, backslash or control, or with `only_ascii` also a byte from 0x80; else `end`. */
+/* This finds the first quote, backslash or control, or with `only_ascii` also a byte from 0x80; else `end`. */
 static inline const uint8_t *lm_plain_run_end(const uint8_t *at, const uint8_t *end, bool only_ascii) {
     for (; end - at >= LM_LANES; at += LM_LANES) {
         lm_lanes bytes;

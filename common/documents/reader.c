@@ -8,7 +8,7 @@
 
 enum {
     HEAD_BYTES = 64 << 10,
-    CHUNK_BYTES = 256 << 10, /* stays in the caches from inflation to ids */
+    CHUNK_BYTES = 256 << 10, /* A chunk stays in the caches from inflation to ids. */
     /* The open record of plain text may end in a line that turns out to be the separator. */
     MAX_OPEN_BYTES = LM_MAX_RECORD_BYTES + CHUNK_BYTES,
 };
@@ -33,7 +33,7 @@ static const struct {
     {{MAGIC("\xfe\xff")}, "is UTF-16 text; convert it with " ICONV("UTF-16")},
     {{MAGIC("PAR1")}, UNREADABLE},
     {{MAGIC("PK\x03\x04")}, UNREADABLE},
-    {{MAGIC("\x04\x22\x4d\x18")}, UNREADABLE}, /* lz4 */
+    {{MAGIC("\x04\x22\x4d\x18")}, UNREADABLE}, /* This is lz4's magic. */
     {{MAGIC("%PDF-")}, UNREADABLE},
     {{MAGIC("version https://git-lfs")}, "is a Git LFS pointer, not the data; run git lfs pull"},
 };
@@ -75,14 +75,14 @@ static lm_input_form form_of(lm_span text, lm_named_kind named) {
     return record_follows ? LM_FORM_JSON_LINES : LM_FORM_TEXT;
 }
 
-/* Says why the file cannot be read, or gives NULL. `head` is the start of the content, decompressed. *form is the
+/* This says why the file cannot be read, or gives NULL. `head` is the start of the content, decompressed. *form is the
  * reading's, unless that is LM_FORM_AUTO. A file that passes may still hold a broken record. */
 static const char *verdict_on(lm_input_form *form, lm_span head, lm_named_kind named, const lm_reading *reading) {
     for (int i = 0; i < LM_COUNT_OF(SIGNATURES); i++)
         if (lm_span_starts_with(head, SIGNATURES[i].magic)) return SIGNATURES[i].verdict;
     lm_span text = after_space(head, lm_span_starts_with(head, lm_span_of("\xef\xbb\xbf")) ? 3 : 0);
     *form = reading->format == LM_FORM_AUTO ? form_of(text, named) : reading->format;
-    /* In JSON that starts well, a damaged stretch costs only its records. */
+    /* In JSON that starts well, a damaged part costs only its records. */
     bool starts_well = (first_byte(text) == '{' || first_byte(text) == '[') && first_byte(after_space(text, 1)) != 0;
     if ((*form == LM_FORM_TEXT || !starts_well) && is_binary(head)) return UNREADABLE;
     bool is_table = reading->format == LM_FORM_AUTO && *form == LM_FORM_TEXT && named == LM_NAMED_TABLE;
@@ -156,7 +156,7 @@ static void abandon_record(lm_chunk *chunk, lm_reader *reader) {
         lm_framer_finish(&reader->framer, chunk);
         chunk->is_last = true;
     } else if (chunk->bytes.bytes > 2 * (int64_t)CHUNK_BYTES) {
-        int64_t dropped = chunk->bytes.bytes - CHUNK_BYTES; /* what stays may be the start of a separator */
+        int64_t dropped = chunk->bytes.bytes - CHUNK_BYTES; /* What stays may be the start of a separator. */
         memmove(chunk->bytes.data, chunk->bytes.data + dropped, CHUNK_BYTES);
         chunk->bytes.bytes = CHUNK_BYTES;
         reader->framer.base += dropped;

@@ -29,7 +29,7 @@ typedef struct {
     lm_record record;
 } visit;
 
-/* Gives LM_STOPPED if `use` does. */
+/* This gives LM_STOPPED if `use` does. */
 static lm_status read_chunks(lm_findings *found, visit *v, const char *path, lm_document_use *use, void *context,
                              lm_error *err) {
     lm_reader reader;

@@ -11,7 +11,7 @@ typedef struct {
     lm_input_form format;
     const char *text_field;
     lm_text_split split;
-    const char *separator; /* if not NULL, it decides in place of `split` */
+    const char *separator; /* If it is not NULL, it overrules `split`. */
     bool skip_bad, strict;
     bool wants_json; /* The caller has no --format, and refuses LM_FORM_TEXT in its own words. */
 } lm_reading;
@@ -19,7 +19,7 @@ typedef struct {
 extern const lm_option lm_reading_options[];
 
 /* `text` is valid UTF-8, has LM_TEXT_SLACK after it, and lives for the call. LM_BAD_INPUT makes the record a bad one;
- * the message need not name a place. */
+ * the message need not name a location. */
 typedef lm_status lm_document_use(void *context, lm_span text, lm_error *err);
 
 /* The operands are files, folders, pipes or "-". `use` may end the reading early, and well, with LM_STOPPED.

@@ -14,12 +14,12 @@ typedef struct {
 typedef struct {
     const uint8_t *start, *at, *end;
     lm_record *record;
-    const uint8_t *field_value; /* NULL until the field is seen */
+    const uint8_t *field_value; /* It is NULL until the field is seen. */
     repairs field_repairs;
-    lm_span likely_key; /* of the longest other string at the top level, as it is spelt */
+    lm_span likely_key; /* This is the key of the longest other string at the top level, as it is spelt. */
     int64_t likely_bytes;
     int depth;
-    char *closers; /* '}' or ']' for each open container */
+    char *closers; /* It has '}' or ']' for each open container. */
     lm_error *err;
 } scanner;
 
@@ -59,7 +59,7 @@ static lm_status broken(const scanner *s, const char *cause) {
                              "short, or put each record on one line, as with jq -c");
 }
 
-/* Moves over valid UTF-8, to the next quote, backslash, control or broken sequence. */
+/* This moves over valid UTF-8, to the next quote, backslash, control or broken sequence. */
 static void skip_plain(scanner *s) {
     const uint8_t *at = s->at;
     for (int length = 1; length > 0;) {
@@ -71,7 +71,7 @@ static void skip_plain(scanner *s) {
     s->at = at;
 }
 
-/* -1 unless four hexadecimal digits follow. */
+/* This returns -1 unless four hexadecimal digits follow. */
 static int32_t take_code_unit(scanner *s) {
     int32_t unit = 0;
     for (int i = 0; i < 4; i++, s->at++) {
@@ -90,7 +90,7 @@ static bool is_surrogate(int32_t point) {
     return point >= 0xd800 && point < 0xe000;
 }
 
-/* After a backslash: the code point, which may be a lone surrogate, or -1. */
+/* This reads what follows a backslash, and returns the code point, which may be a lone surrogate, or -1. */
 static int32_t take_escape(scanner *s) {
     static const char meanings[UINT8_MAX + 1] = {
         ['"'] = '"', ['\\'] = '\\', ['/'] = '/', ['b'] = '\b', ['f'] = '\f', ['n'] = '\n', ['r'] = '\r', ['t'] = '\t'};
@@ -112,7 +112,7 @@ static void put_replacement(lm_text *out, repairs *made, const uint8_t *at) {
     made->sound_from = out->bytes;
 }
 
-/* Appends to the record's text up to the next quote, backslash or control. */
+/* This appends to the record's text up to the next quote, backslash or control. */
 static void copy_plain(scanner *s, repairs *made) {
     for (;;) {
         const uint8_t *first = s->at;
@@ -124,7 +124,7 @@ static void copy_plain(scanner *s, repairs *made) {
     }
 }
 
-/* After the opening quote. Appends the string to the record's text. */
+/* This appends the string whose opening quote was just read to the record's text. */
 static lm_status read_string(scanner *s, repairs *made) {
     for (;;) {
         if (peek(s) != '\\') copy_plain(s, made);
@@ -140,7 +140,7 @@ static lm_status read_string(scanner *s, repairs *made) {
     }
 }
 
-/* Reads a string into the free space after the text, and leaves the text as it was. */
+/* This reads a string into the free space after the text, and leaves the text as it was. */
 static lm_status pass_string(scanner *s, bool *is_field) {
     lm_text *text = &s->record->text;
     int64_t kept = text->bytes;
@@ -272,7 +272,7 @@ lm_status lm_record_scan(lm_record *record, lm_span json, lm_error *err) {
     char closers[LM_MAX_RECORD_DEPTH];
     scanner s = start_scanning(record, json, err);
     s.closers = closers;
-    take_word(&s, "\xef\xbb\xbf"); /* on any line, since files get concatenated */
+    take_word(&s, "\xef\xbb\xbf"); /* Any line may have a byte-order mark, since files get concatenated. */
     skip_space(&s);
     record->blank = s.at == s.end && !record->in_array;
     if (record->blank) return LM_OK;

@@ -15,7 +15,7 @@
 
 enum {
     WINDOW_BYTES = 1 << 19,
-    /* ISA-L 2.30 loses its place in a gzip header that arrives in parts, so this much is kept ahead. */
+    /* ISA-L 2.30 loses track of a gzip header that arrives in parts, so this much is kept ahead. */
     HEADER_BYTES = 1 << 17,
     MAGIC_BYTES = 4,
     VERIFIED_BYTES = 1 << 30,
@@ -26,8 +26,8 @@ typedef struct {
     const char *name;
     bool (*starts_member)(lm_span bytes);
     lm_status (*start_member)(lm_source *source, lm_error *err);
-    /* Consumes from source->unread, appends at most `max_bytes` bytes, and clears source->in_member at the member's
-     * end. */
+    /* This consumes from source->unread, appends at most `max_bytes` bytes, and clears source->in_member at the
+     * member's end. */
     lm_status (*decompress)(lm_source *source, lm_text *out, int64_t max_bytes, lm_error *err);
 } compression;
 
@@ -36,13 +36,13 @@ struct lm_source {
     int descriptor;
     int64_t position;
     XXH3_state_t *checksum;
-    bool drained;                   /* the file has no more */
-    const compression *compression; /* NULL for a raw file */
+    bool drained;                   /* The file has no more. */
+    const compression *compression; /* It is NULL for a raw file. */
     lm_inflater *inflater;
     ZSTD_DStream *zstd;
     bool in_member;
     uint8_t *window;
-    lm_span unread; /* in `window` */
+    lm_span unread; /* It lies in `window`. */
 };
 
 static lm_status describe(const lm_source *source, const char *state, lm_error *err) {
@@ -107,7 +107,7 @@ static const compression COMPRESSIONS[] = {
     {"zstd", starts_zstd, start_zstd, decompress_zstd},
 };
 
-/* Fills `buffer`, which holds *bytes, up to `goal`. Waiting for all of it makes a pipe behave like a file. */
+/* This fills `buffer`, which holds *bytes, up to `goal`. Waiting for all of it makes a pipe behave like a file. */
 static lm_status read_file(lm_source *source, uint8_t *buffer, int64_t *bytes, int64_t goal, lm_error *err) {
     while (*bytes < goal && !source->drained) {
         ssize_t got = read(source->descriptor, buffer + *bytes, (size_t)(goal - *bytes));
@@ -170,7 +170,7 @@ static lm_status end_at_cut(lm_source_state *state, lm_source *source, const cha
     return LM_OK;
 }
 
-/* Between members: ends the stream, skips a zero of padding, or starts the next member. */
+/* Between members, this ends the stream, skips a zero of padding, or starts the next member. */
 static lm_status seek_member(lm_source_state *state, lm_source *source, lm_error *err) {
     lm_span *unread = &source->unread;
     if (unread->bytes == 0) {

@@ -15,7 +15,7 @@ static uint32_t checksum_at(const char *data, int64_t bytes, int64_t start) {
     return (uint32_t)XXH3_64bits(data + start, (size_t)lm_min(bytes - start, LM_BLOCK_BYTES));
 }
 
-/* Reads bytes [start, end) of the range, which are whole blocks. */
+/* This reads bytes [start, end) of the range, which are whole blocks. */
 static lm_status read_window(char *window, const lm_block_range *range, int64_t start, int64_t end, lm_error *err) {
     uint32_t checksums[WINDOW_BLOCKS];
     int64_t blocks = lm_block_count(end - start);

@@ -21,11 +21,11 @@ typedef struct {
     int64_t checksums_position; /* It is 0 if the index has none. The range is then read unchecked. */
 } lm_block_range;
 
-/* Reads `bytes` bytes from `offset` in the range, and refuses them if a block that they touch is damaged. */
+/* This reads `bytes` bytes from `offset` in the range, and refuses them if a block that they touch is damaged. */
 LM_CHECKED lm_status lm_block_range_read(void *out, const lm_block_range *range, int64_t offset, int64_t bytes,
                                          lm_error *err);
 
-/* Finds the array `name` of `blocks` checksums. *position is 0 in an index of version 1, and for no blocks. */
+/* This finds the array `name` of `blocks` checksums. *position is 0 in an index of version 1, and for no blocks. */
 LM_CHECKED lm_status lm_block_checksums_locate(int64_t *position, lm_h5 *index, const char *name, int64_t blocks,
                                                lm_error *err);
 
@@ -41,8 +41,8 @@ typedef struct {
 void lm_block_writer_open(lm_block_writer *writer, const char *index_path);
 /* Each call starts a block, so only the last call for a range may end inside one. */
 LM_CHECKED lm_status lm_block_writer_add(lm_block_writer *writer, const void *data, int64_t bytes, lm_error *err);
-/* Forgets all that was added. */
+/* This forgets all that was added. */
 void lm_block_writer_clear(lm_block_writer *writer);
-/* Moves the checksums into the array `name`, which is left out if there are none. */
+/* This moves the checksums into the array `name`, which is left out if there are none. */
 LM_CHECKED lm_status lm_block_writer_put(lm_block_writer *writer, lm_h5 *index, const char *name, lm_error *err);
 void lm_block_writer_close(lm_block_writer *writer);

@@ -10,10 +10,10 @@ typedef struct {
     char text[3];
 } lm_byte_spelling;
 
-/* Returns the visible character, in UTF-8, that stands for `byte` in a ByteLevel vocabulary. */
+/* This returns the visible character, in UTF-8, that stands for `byte` in a ByteLevel vocabulary. */
 lm_byte_spelling lm_byte_level_spelling(int byte);
 
-/* Spells each of the bytes so. `buffer` holds twice as many bytes as `bytes`. */
+/* This spells each of the bytes so. `buffer` holds twice as many bytes as `bytes`. */
 static inline lm_span lm_bytes_spelt(uint8_t *buffer, lm_span bytes) {
     int64_t length = 0;
     for (int64_t i = 0; i < bytes.bytes; i++) {
@@ -24,8 +24,8 @@ static inline lm_span lm_bytes_spelt(uint8_t *buffer, lm_span bytes) {
     return (lm_span){buffer, length};
 }
 
-/* Returns the byte that this code point stands for, or -1. */
+/* This returns the byte that this code point stands for, or -1. */
 int lm_byte_level_byte(int point);
 
-/* Returns the byte tokenizer's tokenizer.json, a ByteLevel BPE without merges. The caller frees it. */
+/* This returns the byte tokenizer's tokenizer.json, a ByteLevel BPE without merges. The caller frees it. */
 char *lm_byte_tokenizer_json(void);

@@ -35,7 +35,7 @@ typedef struct {
 
 bool lm_checkpoint_has(const char *folder, lm_checkpoint_part part);
 bool lm_checkpoint_has_state(const char *folder);
-/* Tells whether the folder is, or was, a checkpoint rather than a folder of the user's. */
+/* This tells whether the folder is, or was, a checkpoint rather than a folder of the user's. */
 bool lm_checkpoint_is_recognised(const char *folder);
 
 /* Each unit of the model has one file of each part. */
@@ -48,12 +48,12 @@ typedef struct {
     uint64_t of[LM_CHECKPOINT_PARTS];
 } lm_unit_checksums;
 
-/* Gives the file its final name, and reads it back for its checksum. */
+/* This gives the file its final name, and reads it back for its checksum. */
 LM_CHECKED lm_status lm_checkpoint_publish_file(lm_h5 *file, uint64_t *checksum, lm_error *err);
-/* Writes training_state.json. All the other files must be there already, since it lists them. */
+/* This writes training_state.json. All the other files must be there already, since it lists them. */
 LM_CHECKED lm_status lm_checkpoint_write_state(const char *folder, const lm_training_state *state,
                                                const lm_unit_checksums *checksums, int units, lm_error *err);
-/* Fails with the message for a file that one rank has written and another does not find. */
+/* This fails with the message for a file that one rank has written and another does not find. */
 LM_CHECKED lm_status lm_checkpoint_fail_unshared(const char *path, lm_error *err);
 
 /* The caller releases state->settings. */
@@ -65,7 +65,8 @@ LM_CHECKED lm_status lm_checkpoint_weights_hash(uint64_t *hash, const char *fold
 /* *source is JSON null for random weights, and NULL if the checkpoint does not say. The caller releases it. */
 LM_CHECKED lm_status lm_checkpoint_read_source(json_t **source, const char *folder, lm_error *err);
 
-/* Deletes the files that the state lists, and the state last, so that a second call can finish the first's work. */
+/* This deletes the files that the state lists, and the state last, so that a second call can finish the first's
+ * work. */
 void lm_checkpoint_remove_files(const char *folder);
 
 typedef struct {
@@ -73,12 +74,12 @@ typedef struct {
     lm_error cause;
 } lm_damage;
 
-/* Checks that the files of the parts up to `needs` have their sizes. It reads only the state, which must be of `step`
- * unless that is negative. Damage is reported in *damage. The call itself fails only where another checkpoint would be
- * no remedy, as for a newer format or a file that may not be opened. */
+/* This checks that the files of the parts up to `needs` have their sizes. It reads only the state, which must be of
+ * `step` unless that is negative. Damage is reported in *damage. The call itself fails only where another checkpoint
+ * would be no remedy, as for a newer format or a file that may not be opened. */
 LM_CHECKED lm_status lm_checkpoint_check_sizes(lm_damage *damage, const char *folder, int64_t step,
                                                lm_checkpoint_part needs, lm_error *err);
-/* Checks the checksums of the parts up to `needs`, and reports as lm_checkpoint_check_sizes does. The files are given
- * to the ranks round-robin, and this rank reads its own whole. */
+/* This checks the checksums of the parts up to `needs`, and reports as lm_checkpoint_check_sizes does. The files are
+ * given to the ranks round-robin, and this rank reads its own whole. */
 LM_CHECKED lm_status lm_checkpoint_check_contents(lm_damage *damage, const char *folder, lm_checkpoint_part needs,
-                                                  int share, int shares, lm_error *err);
+                                                  int rank, int world_size, lm_error *err);

@@ -35,7 +35,7 @@ LM_CHECKED lm_status lm_dataset_index_load(lm_dataset_index *index, lm_tokenizer
                                            lm_error *err);
 void lm_dataset_index_free(lm_dataset_index *index);
 
-/* Fills a file that was created with lm_dataset_format. */
+/* This fills a file that was created with lm_dataset_format. */
 LM_CHECKED lm_status lm_dataset_index_put(lm_h5 *h5, const lm_shard_list *shards, lm_block_writer *blocks,
                                           lm_document_writer *documents, const lm_tokenizer_files *tokenizer,
                                           lm_error *err);

@@ -16,9 +16,9 @@ struct lm_dataset_writer {
     struct {
         int64_t tokens;
         uint32_t highest_id;
-    } document;            /* the one under way */
-    lm_token_output shard; /* the same */
-    lm_shard_list shards;  /* those that are finished */
+    } document;            /* This document is under way. */
+    lm_token_output shard; /* This shard is under way. */
+    lm_shard_list shards;  /* These shards are finished. */
     int64_t shard_capacity;
     lm_h5 index;
 };

@@ -22,12 +22,12 @@ typedef struct {
 
 LM_CHECKED lm_status lm_document_table_get(lm_document_table *table, lm_h5 *index, lm_error *err);
 
-/* Reads entries [first, first + count) of an array from the index without HDF5, and checks them for damage, order and
- * range. */
+/* This reads entries [first, first + count) of an array from the index without HDF5, and checks them for damage, order
+ * and range. */
 LM_CHECKED lm_status lm_document_table_read(int64_t *offsets, const lm_document_table *table, const lm_input *index,
                                             lm_offset_kind kind, int64_t first, int64_t count, lm_error *err);
 
-/* Reads both arrays, and compares their checksums. */
+/* This reads both arrays, and compares their checksums. */
 LM_CHECKED lm_status lm_document_table_verify(const lm_document_table *table, const lm_input *index, lm_error *err);
 
 /* An HDF5 array needs its length first, so a writer's entries wait in a scratch file. A zeroed writer is closed. */
@@ -43,6 +43,6 @@ LM_CHECKED lm_status lm_document_writer_open(lm_document_writer *writer, const c
 /* A document has `count` tokens, at least one, and `highest` is the highest id among them. */
 LM_CHECKED lm_status lm_document_writer_add(lm_document_writer *writer, int64_t count, int64_t highest,
                                             int64_t text_bytes, lm_error *err);
-/* Puts the table into the index. No other function of the writer calls HDF5. */
+/* This puts the table into the index. No other function of the writer calls HDF5. */
 LM_CHECKED lm_status lm_document_writer_put(lm_document_writer *writer, lm_h5 *index, lm_error *err);
 void lm_document_writer_close(lm_document_writer *writer);

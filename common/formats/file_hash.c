@@ -10,7 +10,7 @@ enum { SAMPLE_BYTES = 4096, PIECE_BYTES = 1 << 20 };
 
 XXH3_state_t *lm_checksum_start(void) {
     XXH3_state_t *state = XXH3_createState();
-    if (XXH3_64bits_reset(state) != XXH_OK) abort(); /* not even 600 bytes of memory were left */
+    if (XXH3_64bits_reset(state) != XXH_OK) abort(); /* Not even 600 bytes of memory were left. */
     return state;
 }
 
@@ -55,11 +55,11 @@ lm_status lm_file_fingerprint(uint64_t *fingerprint, const lm_input *in, lm_erro
 static uint64_t hash_node(const json_t *value, uint64_t path_hash) {
     uint64_t seed = path_hash + (uint64_t)(json_is_number(value) ? JSON_REAL : json_typeof(value));
     if (json_is_string(value)) return XXH3_64bits_withSeed(json_string_value(value), json_string_length(value), seed);
-    double number = json_number_value(value) + 0.0; /* -0 is 0 */
+    double number = json_number_value(value) + 0.0; /* The sum turns -0 into 0. */
     return XXH3_64bits_withSeed(&number, sizeof number, seed);
 }
 
-/* The sum over all nodes of a hash of the node and the keys that lead to it. */
+/* The checksum is the sum over all nodes of a hash of the node and the keys that lead to it. */
 uint64_t lm_json_checksum(json_t *root) {
     struct visit {
         json_t *value;

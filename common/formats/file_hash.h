@@ -6,10 +6,10 @@
 #include "common/base/files.h"
 #include "common/base/json.h"
 
-/* Starts a checksum that is taken piece by piece. The caller releases it with XXH3_freeState. */
+/* This starts a checksum that is taken piece by piece. The caller releases it with XXH3_freeState. */
 XXH3_state_t *lm_checksum_start(void);
 
-/* Computes the XXH3 of `bytes` bytes from `offset`. */
+/* This computes the XXH3 of `bytes` bytes from `offset`. */
 LM_CHECKED lm_status lm_file_checksum(uint64_t *checksum, const lm_input *in, int64_t offset, int64_t bytes,
                                       lm_error *err);
 LM_CHECKED lm_status lm_whole_file_checksum(uint64_t *checksum, const char *path, lm_error *err);

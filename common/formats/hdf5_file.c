@@ -16,12 +16,12 @@
 
 enum { MAX_TEXT_BYTES = 32 << 10, CHECKED_PIECE_BYTES = 1 << 20 };
 
-/* Any kind of handle, or the negative value of a call that failed. */
+/* This takes any kind of handle, or the negative value of a call that failed. */
 static void release(hid_t handle) {
     if (handle > 0) H5Idec_ref(handle);
 }
 
-/* Before main, since the environment must not change under other threads. */
+/* This runs before main, since the environment must not change under other threads. */
 __attribute__((constructor)) static void start_library(void) {
     /* NFS and Lustre may have no locks, and one writer and a rename need none. The variable overrules the property for
      * this, which 1.12.0 lacks. */
@@ -39,7 +39,7 @@ __attribute__((constructor)) static void start_library(void) {
 }
 
 static hid_t file_access(void) {
-    H5Eset_auto2(H5E_DEFAULT, NULL, NULL); /* a thread-safe HDF5 keeps this for each thread */
+    H5Eset_auto2(H5E_DEFAULT, NULL, NULL); /* A thread-safe HDF5 keeps this for each thread. */
     hid_t access = H5Pcreate(H5P_FILE_ACCESS);
     H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_V18);
     return access;
@@ -154,7 +154,7 @@ static lm_status put_attribute(lm_h5 *file, const char *object, const char *name
     return status;
 }
 
-/* Reads a single value as `type`. */
+/* This reads a single value as `type`. */
 static lm_status get_attribute(lm_h5 *file, const char *object, const char *name, hid_t type, void *value,
                                lm_error *err) {
     errno = 0;
@@ -242,8 +242,10 @@ static lm_status add_array(lm_h5 *file, const char *name, lm_h5_shape shape, lm_
     return status;
 }
 
-/* Moves the row-major entries [first, first + count) from `source` to the file, or else from the file to `target`. */
-static bool transfer(lm_h5 *file, const char *name, int64_t first, int64_t count, const char *source, char *target) {
+/* This moves the row-major entries [first, first + count) from `source` to the file, or else from the file to
+ * `target`. */
+static bool read_or_write(lm_h5 *file, const char *name, int64_t first, int64_t count, const char *source,
+                          char *target) {
     errno = 0;
     hid_t array = H5Dopen2(file->id, name, H5P_DEFAULT), type = H5Dget_type(array), stored = H5Dget_space(array);
     int rank = H5Sget_simple_extent_ndims(stored);
@@ -262,11 +264,11 @@ static bool transfer(lm_h5 *file, const char *name, int64_t first, int64_t count
     }
     release(stored);
     release(type);
-    return H5Dclose(array) >= 0 && done; /* small writes reach the disk only here */
+    return H5Dclose(array) >= 0 && done; /* Small writes reach the disk only here. */
 }
 
 lm_status lm_h5_write(lm_h5 *file, const char *name, int64_t first, int64_t count, const void *data, lm_error *err) {
-    return transfer(file, name, first, count, data, NULL) ? LM_OK : write_failure(file, err);
+    return read_or_write(file, name, first, count, data, NULL) ? LM_OK : write_failure(file, err);
 }
 
 lm_status lm_h5_get_shape(lm_h5 *file, const char *name, lm_h5_shape *shape, lm_error *err) {
@@ -314,7 +316,7 @@ bool lm_h5_same_shape(lm_h5_shape a, lm_h5_shape b) {
     return a.dtype == b.dtype && a.ndim == b.ndim && a.dims[0] == b.dims[0] && columns(a) == columns(b);
 }
 
-/* Whether that was the array's last piece. */
+/* This tells whether that was the array's last piece. */
 static bool add_to_checksum(lm_h5 *file, lm_h5_shape shape, int64_t first, int64_t count, const void *data) {
     if (first == 0) {
         XXH3_freeState(file->checksum);
@@ -349,7 +351,7 @@ lm_status lm_h5_get_piece(lm_h5 *file, const char *name, lm_h5_shape shape, int6
                           lm_error *err) {
     uint64_t promised;
     if (first == 0) LM_TRY(check_shape(file, name, shape, err));
-    if (!transfer(file, name, first, count, NULL, data)) return damaged(file, name, err);
+    if (!read_or_write(file, name, first, count, NULL, data)) return damaged(file, name, err);
     if (!add_to_checksum(file, shape, first, count, data)) return LM_OK;
     LM_TRY(lm_h5_get_hash(file, name, "checksum", &promised, err));
     if (XXH3_64bits_digest(file->checksum) == promised) return LM_OK;

@@ -33,20 +33,20 @@ int64_t lm_h5_entries(lm_h5_shape shape);
 bool lm_h5_same_shape(lm_h5_shape a, lm_h5_shape b);
 
 LM_CHECKED lm_status lm_h5_create(lm_h5 *file, const char *path, lm_h5_format format, lm_error *err);
-/* Completes the file under its temporary name; lm_h5_publish does that too if it is still to do. */
+/* This completes the file under its temporary name; lm_h5_publish does that too if it is still to do. */
 LM_CHECKED lm_status lm_h5_finish(lm_h5 *file, lm_error *err);
 LM_CHECKED lm_status lm_h5_publish(lm_h5 *file, lm_error *err);
 
-/* Refuses a file of another format or of a newer version. */
+/* This refuses a file of another format or of a newer version. */
 LM_CHECKED lm_status lm_h5_open(lm_h5 *file, const char *path, lm_h5_format format, lm_error *err);
-/* Tells whether lm_h5_open would find this format's name there. */
+/* This tells whether lm_h5_open would find this format's name there. */
 bool lm_h5_has_format(const char *path, lm_h5_format format);
 
-/* Proves, in the sense of lm_proof, that the file has this format. With `may_be_cut`, an HDF5 file that is too damaged
- * to open passes too. */
+/* This proves, in the sense of lm_proof, that the file has this format. With `may_be_cut`, an HDF5 file that is too
+ * damaged to open passes too. */
 LM_CHECKED lm_status lm_h5_prove_format(const char *path, lm_h5_format format, bool may_be_cut, lm_error *err);
 
-/* Removes a created file unless it was published. */
+/* This removes a created file unless it was published. */
 void lm_h5_close(lm_h5 *file);
 
 /* These read and write attributes of `object`, which is "/" or an array's name. Text is at most 32 KiB; the caller
@@ -61,11 +61,11 @@ LM_CHECKED lm_status lm_h5_get_hash(lm_h5 *file, const char *object, const char 
 
 /* Arrays are contiguous and little-endian, in the root group. `first` and `count` are in row-major entries. */
 bool lm_h5_has_array(lm_h5 *file, const char *name); /* It is true if the file cannot tell, so that a read says why. */
-/* Overwrites entries of an array that exists, and leaves its checksum as it is. */
+/* This overwrites entries of an array that exists, and leaves its checksum as it is. */
 LM_CHECKED lm_status lm_h5_write(lm_h5 *file, const char *name, int64_t first, int64_t count, const void *data,
                                  lm_error *err);
 LM_CHECKED lm_status lm_h5_get_shape(lm_h5 *file, const char *name, lm_h5_shape *shape, lm_error *err);
-/* Finds where the array's bytes lie in the file, for readers that go past the library with pread. */
+/* This finds where the array's bytes lie in the file, for readers that go past the library with pread. */
 LM_CHECKED lm_status lm_h5_get_position(lm_h5 *file, const char *name, int64_t *offset, lm_error *err);
 
 /* A checked array has its XXH3 in the attribute "checksum". Reading refuses another shape or checksum. */
@@ -79,5 +79,5 @@ LM_CHECKED lm_status lm_h5_put_piece(lm_h5 *file, const char *name, lm_h5_shape 
                                      const void *data, lm_error *err);
 LM_CHECKED lm_status lm_h5_get_piece(lm_h5 *file, const char *name, lm_h5_shape shape, int64_t first, int64_t count,
                                      void *data, lm_error *err);
-/* Reads every array, and refuses one that does not match its checksum. */
+/* This reads every array, and refuses one that does not match its checksum. */
 LM_CHECKED lm_status lm_h5_check_arrays(lm_h5 *file, lm_error *err);

@@ -50,7 +50,8 @@ lm_status lm_record_lines_read(lm_line_reader *reader, const char *path, lm_erro
     lm_input in;
     LM_TRY(lm_input_open(&in, path, err));
     lm_input_close(&in);
-    FILE *file = fopen(path, "rbe"); /* a resume may shorten it meanwhile, so it is read to whatever end it has */
+    /* A resume may shorten the file meanwhile, so it is read to whatever end it has. */
+    FILE *file = fopen(path, "rbe");
     if (!file) return lm_read_failure(path, errno, err);
     char *text = NULL;
     int64_t bytes = 0, capacity = 0, number = 1;

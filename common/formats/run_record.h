@@ -32,7 +32,7 @@ enum { LM_SETTINGS_VERSION = 1 };
 #define LM_CONTINUED_KEY "continued" /* The run took over the step and the optimizer's state too. */
 #define LM_SOURCE_RUNS_KEY "runs"    /* These are the runs that the weights came through, the latest first. */
 
-/* Reads the settings.json beside a checkpoint whose own settings are `shaping`. *settings is NULL if that file is
+/* This reads the settings.json beside a checkpoint whose own settings are `shaping`. *settings is NULL if that file is
  * missing or damaged, or if it is another run's, as it is when the checkpoint was copied there. */
 LM_CHECKED lm_status lm_run_record_of_checkpoint(json_t **settings, const char *checkpoint, json_t *shaping,
                                                  lm_error *err);
@@ -61,9 +61,9 @@ typedef struct {
 } lm_validation;
 
 bool lm_same_validation(const lm_validation *a, const lm_validation *b);
-/* Returns the members that label a line: "val_data_hash", "layout" and "max_length". */
+/* This returns the members that label a line: "val_data_hash", "layout" and "max_length". */
 json_t *lm_validation_label(const lm_validation *validation);
-/* Returns the validation that the last job's settings.json asks for. It does not tell the number of targets. */
+/* This returns the validation that the last job's settings.json asks for. It does not tell the number of targets. */
 lm_validation lm_planned_validation(const json_t *settings);
 
 typedef struct {
@@ -73,15 +73,15 @@ typedef struct {
     bool is_labelled; /* The first release wrote no label, so its lines take theirs from settings.json. */
 } lm_evaluation;
 
-/* Returns false unless the line has a perplexity above zero. `settings` is the run's settings.json, or NULL. */
+/* This returns false unless the line has a perplexity above zero. `settings` is the run's settings.json, or NULL. */
 bool lm_evaluation_in_line(lm_evaluation *found, const json_t *line, int64_t step, const json_t *settings);
 
-/* Returns the label of the run's unlabelled lines, or JSON null if it has none. A job that replaces settings.json
+/* This returns the label of the run's unlabelled lines, or JSON null if it has none. A job that replaces settings.json
  * stores this under LM_UNLABELLED_KEY. The caller releases it. */
 json_t *lm_label_of_unlabelled(const json_t *settings);
 #define LM_UNLABELLED_KEY "unlabelled_evaluations"
 
-/* Lists the runs that a checkpoint's weights came through, as docs/formats.md describes under "source". The first is
- * the run that saved it, whose lm_model_config_identity is `model`. *runs is NULL if the checkpoint has no state, or if
- * it is not known how its run began. The caller releases it. */
+/* This lists the runs that a checkpoint's weights came through, as docs/formats.md describes under "source". The first
+ * is the run that saved it, whose lm_model_config_identity is `model`. *runs is NULL if the checkpoint has no state, or
+ * if it is not known how its run began. The caller releases it. */
 LM_CHECKED lm_status lm_source_runs_read(json_t **runs, const char *checkpoint, json_t *model, lm_error *err);

@@ -102,7 +102,7 @@ static lm_status check_shape(const json_t *shape, lm_safetensor tensor, const ch
     return status;
 }
 
-/* Returns -1 unless the name, which may be NULL, is that of a float type. */
+/* This returns -1 unless the name, which may be NULL, is that of a float type. */
 static int float_type(const char *name) {
     for (int type = 0; name && type < LM_COUNT_OF(dtype_names); type++)
         if (strcmp(dtype_names[type], name) == 0) return type;
@@ -185,7 +185,7 @@ lm_status lm_safetensors_begin(lm_output *out, const lm_safetensor *tensors, int
         offset = end;
     }
     char *text = lm_json_text(header, JSON_COMPACT);
-    int64_t length = lm_ceil_div((int64_t)strlen(text), 8) * 8; /* spaces keep the data aligned */
+    int64_t length = lm_ceil_div((int64_t)strlen(text), 8) * 8; /* Spaces keep the data aligned. */
     char *padded = lm_format("%-*s", (int)length, text);
     lm_status status = lm_output_append(out, &length, LENGTH_BYTES, err);
     if (!status) status = lm_output_append(out, padded, length, err);

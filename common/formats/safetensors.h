@@ -14,27 +14,27 @@ typedef struct {
 /* A zeroed file is closed. */
 typedef struct {
     lm_input file;
-    json_t *header; /* name -> entry */
+    json_t *header; /* It maps a name to its entry. */
     int64_t data_start;
 } lm_safetensors;
 
 LM_CHECKED lm_status lm_safetensors_open(lm_safetensors *in, const char *path, lm_error *err);
-/* Reads F32, BF16 or F16 as fp32. Refuses another shape. */
+/* This reads F32, BF16 or F16 as fp32. It refuses another shape. */
 LM_CHECKED lm_status lm_safetensors_read(const lm_safetensors *in, float *values, lm_safetensor tensor, lm_error *err);
-/* Refuses what lm_safetensors_read would refuse, without reading the values. */
+/* This refuses what lm_safetensors_read would refuse, without reading the values. */
 LM_CHECKED lm_status lm_safetensors_check(const lm_safetensors *in, lm_safetensor tensor, lm_error *err);
-/* Reads an I64 tensor, and refuses any other type. */
+/* This reads an I64 tensor, and refuses any other type. */
 LM_CHECKED lm_status lm_safetensors_read_integers(const lm_safetensors *in, int64_t *values, lm_safetensor tensor,
                                                   lm_error *err);
-/* Returns the first dimension of a tensor, unchecked, or 0 if there is none. */
+/* This returns the first dimension of a tensor, unchecked, or 0 if there is none. */
 int64_t lm_safetensors_first_dim(const lm_safetensors *in, const char *name);
-/* Returns BF16 or F16 if the tensor is stored so, and otherwise F32. */
+/* This returns BF16 or F16 if the tensor is stored so, and otherwise F32. */
 lm_dtype lm_safetensors_narrow_type(const lm_safetensors *in, const char *name);
 void lm_safetensors_close(lm_safetensors *in);
 
-/* Writes the header for tensors of one type. Each tensor is then appended, in this order. */
+/* This writes the header for tensors of one type. Each tensor is then appended, in this order. */
 LM_CHECKED lm_status lm_safetensors_begin(lm_output *out, const lm_safetensor *tensors, int64_t count, lm_dtype dtype,
                                           lm_error *err);
-/* Refuses a value that is not finite in `dtype`. */
+/* This refuses a value that is not finite in `dtype`. */
 LM_CHECKED lm_status lm_safetensors_append(lm_output *out, const float *values, lm_safetensor tensor, lm_dtype dtype,
                                            lm_error *err);

@@ -40,7 +40,7 @@ static void add_step(lm_step_list *steps, int64_t step) {
     steps->items[steps->count++] = step;
 }
 
-/* The step of "model_<step><suffix>", or -1. */
+/* This returns the step of "model_<step><suffix>", or -1. */
 static int64_t step_in_name(const char *name, const char *suffix) {
     if (strncmp(name, PREFIX, strlen(PREFIX)) != 0) return -1;
     const char *digits = name + strlen(PREFIX);
@@ -49,8 +49,8 @@ static int64_t step_in_name(const char *name, const char *suffix) {
     return is_plain && strcmp(digits + length, suffix) == 0 ? strtoll(digits, NULL, 10) : -1;
 }
 
-/* Lists the steps below `bound` for which save_dir has "model_<step><suffix>". It gives errno for a folder that cannot
- * be read, and the list is then empty. Clearing ignores that, since it can be left to a later time. */
+/* This lists the steps below `bound` for which save_dir has "model_<step><suffix>". It gives errno for a folder that
+ * cannot be read, and the list is then empty. Clearing ignores that, since it can be left to a later time. */
 static int list_steps(lm_step_list *steps, const char *save_dir, const char *suffix, int64_t bound) {
     *steps = (lm_step_list){0};
     lm_path_list names;
@@ -123,7 +123,7 @@ lm_status lm_save_dir_step_below(int64_t *step, const char *save_dir, lm_readers
 lm_status lm_save_dir_find(lm_path *found, const char *save_dir, lm_checkpoint_part needs, lm_readers readers,
                            lm_error *err) {
     int64_t step = INT64_MAX;
-    lm_damage unread = {0}; /* the newest checkpoint that may yet be whole */
+    lm_damage unread = {0}; /* This is the newest checkpoint that may yet be whole. */
     *found = (lm_path){0};
     LM_TRY(lm_save_dir_step_below(&step, save_dir, readers, err));
     while (step >= 0) {

@@ -9,7 +9,7 @@ lm_path lm_checkpoint_path(const char *save_dir, int64_t step);
 /* A checkpoint is written in this folder. */
 lm_path lm_checkpoint_draft_path(const char *save_dir, int64_t step);
 
-/* Finds the highest step that a model_<step> is named after, whole or not, or -1. */
+/* This finds the highest step that a model_<step> is named after, whole or not, or -1. */
 LM_CHECKED lm_status lm_save_dir_newest_step(int64_t *step, const char *save_dir, lm_error *err);
 
 /* Readers are the processes that look for a checkpoint together, and divide the reading of it. The caller supplies the
@@ -37,13 +37,14 @@ LM_CHECKED lm_status lm_checkpoint_verify(const char *folder, lm_checkpoint_part
 
 /* Only the one process that holds the lease on the save_dir may call the functions from here on. */
 
-/* Gives the draft its name. What has that name already is moved aside. */
+/* This gives the draft its name. What has that name already is moved aside. */
 LM_CHECKED lm_status lm_save_dir_publish(const char *save_dir, int64_t step, lm_error *err);
 
-/* Moves aside the checkpoints after the one that a run resumes from, so that no clearing counts or deletes them. */
+/* This moves aside the checkpoints after the one that a run resumes from, so that no clearing counts or deletes
+ * them. */
 LM_CHECKED lm_status lm_save_dir_set_aside_after(const char *save_dir, int64_t step, lm_error *err);
 
-/* Removes the drafts and finishes the deletions that killed runs left. */
+/* This removes the drafts and finishes the deletions that killed runs left. */
 void lm_save_dir_clear_leftovers(const char *save_dir);
 
 /* The steps are in descending order. A zeroed list is empty. */
@@ -52,7 +53,8 @@ typedef struct {
     int64_t count, capacity;
 } lm_step_list;
 
-/* Keeps the checkpoint of `step`, which must be safe, and the `count` - 1 before it, and deletes the older ones. Links,
- * folders that are no whole checkpoint, and files that a checkpoint does not list are neither counted nor deleted.
- * `kept` carries the checkpoints that were found whole from one call to the next, and the caller frees its items. */
+/* This keeps the checkpoint of `step`, which must be safe, and the `count` - 1 before it, and deletes the older ones.
+ * Links, folders that are no whole checkpoint, and files that a checkpoint does not list are neither counted nor
+ * deleted. `kept` carries the checkpoints that were found whole from one call to the next, and the caller frees its
+ * items. */
 void lm_save_dir_keep_newest(lm_step_list *kept, const char *save_dir, int64_t step, int64_t count);

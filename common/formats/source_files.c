@@ -8,7 +8,7 @@
 static const char ARRAY[] = "source_files";
 enum { MAX_WORDS = 1 << 27 };
 
-/* The words of a record, and of each side that follows them. */
+/* These index the words of a record, and of each side that follows them. */
 enum { HASH, REPEATS, SPLITS, HEAD_WORDS };
 enum { ORDER, FIRST, END, SIDE_WORDS };
 

@@ -19,16 +19,16 @@ typedef struct {
     int64_t count, capacity;
 } lm_source_files;
 
-/* Adds a file whose documents are all there, once each. */
+/* This adds a file whose documents are all there, once each. */
 void lm_source_files_add(lm_source_files *files, uint64_t hash);
 
-/* Adds the files of `parent`, as they are after taking `side` of it, or all of it if that is NULL, and then repeating
- * its documents if `repeats`. A split does not separate a file that was repeated before, since copies of one document
- * fall on both sides. */
+/* This adds the files of `parent`, as they are after taking `side` of it, or all of it if that is NULL, and then
+ * repeating its documents if `repeats`. A split does not separate a file that was repeated before, since copies of one
+ * document fall on both sides. */
 void lm_source_files_inherit(lm_source_files *files, const lm_source_files *parent, const lm_split_side *side,
                              bool repeats);
 
-/* Tells whether both have a file in common that no split has divided between them. */
+/* This tells whether both have a file in common that no split has divided between them. */
 bool lm_source_files_overlap(const lm_source_files *a, const lm_source_files *b);
 
 LM_CHECKED lm_status lm_source_files_put(const lm_source_files *files, lm_h5 *index, lm_error *err);

@@ -188,7 +188,7 @@ static lm_status widen(lm_token_output *out, lm_error *err) {
     int64_t tokens = narrow.tokens, max_counted = out->max_counted;
     lm_log("%s: more tokens than a uint16 file can count, so it becomes uint32", path.text);
 
-    lm_token_output_close(out); /* `written` outlives its name */
+    lm_token_output_close(out); /* `written` stays open after its name is gone. */
     lm_block_writer_clear(blocks);
     lm_status status = lm_token_output_open(out, path.text, 4, blocks, err);
     out->max_counted = max_counted;

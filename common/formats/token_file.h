@@ -17,7 +17,7 @@ enum { LM_TOKEN_HEADER_BYTES = 1024 };
 typedef struct {
     int64_t tokens;
     int token_bytes;                  /* 2 or 4 */
-    uint64_t fingerprint;             /* lm_file_fingerprint */
+    uint64_t fingerprint;             /* This is lm_file_fingerprint's. */
     uint64_t checksum;                /* It covers all that follows the header. */
     int64_t block_checksums_position; /* It is 0 where there are none, as in version 1. */
 } lm_token_file;
@@ -26,21 +26,21 @@ static inline int64_t lm_token_file_blocks(const lm_token_file *file) {
     return lm_block_count(file->tokens * file->token_bytes);
 }
 
-/* Checks the header against the size, and fills in all but the checksum. The caller closes `in` in any case. */
+/* This checks the header against the size, and fills in all but the checksum. The caller closes `in` in any case. */
 LM_CHECKED lm_status lm_token_file_open(lm_input *in, lm_token_file *file, const char *path, lm_error *err);
 
-/* Opens the file as lm_token_file_open does, and refuses a file other than the one that the index at `index_path`
+/* This opens the file as lm_token_file_open does, and refuses a file other than the one that the index at `index_path`
  * lists. */
 LM_CHECKED lm_status lm_token_file_open_listed(lm_input *in, const char *path, const lm_token_file *listed,
                                                const char *index_path, lm_error *err);
 
-/* Reads the whole file, and compares its checksum. */
+/* This reads the whole file, and compares its checksum. */
 LM_CHECKED lm_status lm_token_file_verify(const lm_input *in, const lm_token_file *listed, lm_error *err);
-/* Compares a checksum that the caller has taken on its own way through the file. */
+/* This compares a checksum that the caller has taken on its own way through the file. */
 LM_CHECKED lm_status lm_token_file_compare(const lm_token_file *listed, uint64_t checksum, const char *path,
                                            lm_error *err);
 
-/* Proves, in the sense of lm_proof, that `path` is the listed file, even if it is damaged or cut short. */
+/* This proves, in the sense of lm_proof, that `path` is the listed file, even if it is damaged or cut short. */
 LM_CHECKED lm_status lm_token_file_prove_listed(const char *path, const lm_token_file *listed, const char *index_path,
                                                 lm_error *err);
 
@@ -65,9 +65,9 @@ LM_CHECKED lm_status lm_token_output_open(lm_token_output *out, const char *path
 /* A uint16 file that outgrows its header is rewritten as uint32, the only width that needs no count.
  * Its block writer then starts again, so that must serve no other file. */
 LM_CHECKED lm_status lm_token_output_add(lm_token_output *out, const int32_t *ids, int64_t count, lm_error *err);
-/* Tokens that have the file's width. The caller keeps a uint16 file within what its header can count. */
+/* This adds tokens that have the file's width. The caller keeps a uint16 file within what its header can count. */
 LM_CHECKED lm_status lm_token_output_add_stored(lm_token_output *out, const void *tokens, int64_t count, lm_error *err);
-/* Syncs the file, and gives up the descriptor and the buffer. */
+/* This syncs the file, and gives up the descriptor and the buffer. */
 LM_CHECKED lm_status lm_token_output_finish(lm_token_output *out, lm_error *err);
-/* Removes the temporary file. */
+/* This removes the temporary file. */
 void lm_token_output_close(lm_token_output *out);

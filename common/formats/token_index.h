@@ -11,7 +11,7 @@ typedef struct {
     lm_path bin, index;
 } lm_token_paths;
 
-/* Returns the paths of the .bin and of the index, given either one. */
+/* This returns the paths of the .bin and of the index, given either one. */
 lm_token_paths lm_token_paths_of(const char *path);
 
 typedef struct {
@@ -19,10 +19,10 @@ typedef struct {
     lm_document_table table;
 } lm_token_index;
 
-/* Reads the index without its tokenizer. lm_token_file_open_listed tells whether a .bin belongs to the index. */
+/* This reads the index without its tokenizer. lm_token_file_open_listed tells whether a .bin belongs to the index. */
 LM_CHECKED lm_status lm_token_index_get(lm_token_index *index, lm_h5 *h5, lm_error *err);
 
-/* Fills a file that was created with lm_token_index_format. */
+/* This fills a file that was created with lm_token_index_format. */
 LM_CHECKED lm_status lm_token_index_put(lm_h5 *h5, const lm_token_output *tokens, lm_document_writer *documents,
                                         const lm_tokenizer_files *tokenizer, lm_error *err);
 

@@ -10,19 +10,19 @@ typedef struct lm_token_writer lm_token_writer;
 LM_CHECKED lm_status lm_token_writer_open(lm_token_writer **writer, const char *bin_path, int token_bytes,
                                           const lm_tokenizer_files *tokenizer, lm_error *err);
 
-/* Buffers one whole document, with its end token. text_bytes is the length of its UTF-8 text. */
+/* This buffers one whole document, with its end token. text_bytes is the length of its UTF-8 text. */
 LM_CHECKED lm_status lm_token_writer_add(lm_token_writer *writer, const int32_t *ids, int64_t count, int64_t text_bytes,
                                          lm_error *err);
 
-/* Gives both files their names. The index records `origin`, unless that is NULL. */
+/* This gives both files their names. The index records `origin`, unless that is NULL. */
 LM_CHECKED lm_status lm_token_writer_publish(lm_token_writer *writer, const lm_token_origin *origin, lm_error *err);
 
-/* Leaves nothing on disk unless it was published. Accepts NULL. */
+/* This leaves nothing on disk unless it was published. It accepts NULL. */
 void lm_token_writer_close(lm_token_writer *writer);
 
-/* Reads what an earlier writer recorded. It refuses an index that is missing or damaged, or has no origin. */
+/* This reads what an earlier writer recorded. It refuses an index that is missing or damaged, or has no origin. */
 LM_CHECKED lm_status lm_token_writer_recall(lm_token_index *index, lm_token_origin *origin, const char *bin_path,
                                             lm_error *err);
 
-/* Tells whether `name` is that of a temporary file of a writer, whose .bin's name and process are then given. */
+/* This tells whether `name` is that of a temporary file of a writer, whose .bin's name and process are then given. */
 bool lm_is_token_temporary(lm_path *bin_name, int *process, const char *name);

@@ -1,4 +1,4 @@
-/* The tokens that transformers 5 adds to a tokenizer.json because the files beside it name them. */
+/* This file finds the tokens that transformers 5 adds to a tokenizer.json because the files beside it name them. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -43,8 +43,8 @@ static void name_sentinels(json_t *named, const json_t *config) {
     }
 }
 
-/* Gives an object of text: entry, for each special token that the settings name, in transformers' order.
- * `map` is special_tokens_map.json, where that counts. */
+/* This gives an object of text: entry, for each special token that the settings name, in transformers' order. `map` is
+ * special_tokens_map.json, where that counts. */
 static json_t *named_tokens(const json_t *config, json_t *map, const lm_tokenizer_class *known) {
     static const char *const roles[] = {"bos_token", "eos_token", "unk_token", "sep_token",
                                         "pad_token", "cls_token", "mask_token"};

@@ -1,4 +1,5 @@
-/* The normalizer, pre-tokenizer and decoder that each class of transformers 5 builds from tokenizer_config.json. */
+/* This file has the normalizer, pre-tokenizer and decoder that each class of transformers 5 builds from
+ * tokenizer_config.json. */
 #include <string.h>
 
 #include "common/base/paths.h"
@@ -44,7 +45,7 @@ static json_t *split(const char *pattern) {
 }
 
 /* The class alone replaces nothing. SmolLM2 and OLMo 2 name GPT2Tokenizer, but were trained with their files' own
- * steps. Takes over `steps`. */
+ * steps. This takes over `steps`. */
 static json_t *if_prefix_differs(json_t *steps, const json_t *root, const json_t *config) {
     if (lm_json_is_on(config, "add_prefix_space") != lm_tokenizer_adds_prefix_space(root)) return steps;
     json_decref(steps);

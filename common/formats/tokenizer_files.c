@@ -163,7 +163,7 @@ lm_status lm_tokenizer_files_load(lm_tokenizer_files *files, const char *path, c
     json_t *root;
     lm_status status = lm_tokenizer_files_parse(files, &root, path, eos_token, err);
     json_decref(root);
-    malloc_trim(0); /* a large vocabulary leaves 100 MB of small blocks, which no tensor would reuse */
+    malloc_trim(0); /* A large vocabulary leaves 100 MB of small blocks, which no tensor would reuse. */
     return status;
 }
 

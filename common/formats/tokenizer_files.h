@@ -11,7 +11,7 @@
 typedef enum { LM_TOKEN_EOS, LM_TOKEN_BOS, LM_TOKEN_PAD, LM_TOKEN_UNK, LM_SPECIAL_TOKENS } lm_special_token;
 
 typedef struct {
-    const char *text, *id; /* as in eos_token and eos_token_id */
+    const char *text, *id; /* The keys read like eos_token and eos_token_id. */
 } lm_special_keys;
 
 extern const lm_special_keys lm_special_token_keys[LM_SPECIAL_TOKENS];
@@ -55,36 +55,36 @@ static inline const lm_named_token *lm_tokenizer_model_eos(const lm_tokenizer_fi
 LM_CHECKED lm_status lm_tokenizer_files_load(lm_tokenizer_files *files, const char *path, const char *eos_token,
                                              lm_error *err);
 
-/* Loads as lm_tokenizer_files_load does, and gives the parsed file too. The caller releases *root, also after a
+/* This loads as lm_tokenizer_files_load does, and gives the parsed file too. The caller releases *root, also after a
  * failure. */
 LM_CHECKED lm_status lm_tokenizer_files_parse(lm_tokenizer_files *files, json_t **root, const char *path,
                                               const char *eos_token, lm_error *err);
 
 void lm_tokenizer_files_copy(lm_tokenizer_files *copy, const lm_tokenizer_files *files);
 
-/* Takes the settings and special tokens of `other`, which must describe `files`. The ids and the hash stay. */
+/* This takes the settings and special tokens of `other`, which must describe `files`. The ids and the hash stay. */
 void lm_tokenizer_files_overlay(lm_tokenizer_files *files, const lm_tokenizer_files *other);
 
-/* Writes tokenizer.json, and a tokenizer_config.json under which transformers runs that file as it is.
- * Loading the folder gives the same hash. */
+/* This writes tokenizer.json, and a tokenizer_config.json under which transformers runs that file as it is. Loading the
+ * folder gives the same hash. */
 LM_CHECKED lm_status lm_tokenizer_files_save(const lm_tokenizer_files *files, const char *folder, lm_error *err);
 
-/* Saves as lm_tokenizer_files_save does, but so that transformers appends nothing to a prompt. *fits_qwen2 is false if
- * a qwen2 model in that folder would make transformers give other ids. */
+/* This saves as lm_tokenizer_files_save does, but so that transformers appends nothing to a prompt. *fits_qwen2 is
+ * false if a qwen2 model in that folder would make transformers give other ids. */
 LM_CHECKED lm_status lm_tokenizer_files_export(const lm_tokenizer_files *files, const char *folder, bool *fits_qwen2,
                                                lm_error *err);
 
-/* Tells whether documents get other ids, the end token included. An absent tokenizer differs from none. */
+/* This tells whether documents get other ids, the end token included. An absent tokenizer differs from none. */
 static inline bool lm_tokenizers_differ(const lm_tokenizer_files *a, const lm_tokenizer_files *b) {
     return a->vocab_size > 0 && b->vocab_size > 0 && a->hash != b->hash;
 }
 
-/* Tells whether a text gets the same ids, whichever token ends it. `loaded` is not from an index. Either may be
+/* This tells whether a text gets the same ids, whichever token ends it. `loaded` is not from an index. Either may be
  * absent. */
 bool lm_tokenizer_encodes_like(const lm_tokenizer_files *loaded, const lm_tokenizer_files *other);
 
-/* Tells whether the two encode alike, or `other` is the tokenizer.json of `loaded` without the files beside it, as the
- * first release read it. */
+/* This tells whether the two encode alike, or `other` is the tokenizer.json of `loaded` without the files beside it, as
+ * the first release read it. */
 bool lm_tokenizer_describes(const lm_tokenizer_files *loaded, const lm_tokenizer_files *other);
 
 void lm_tokenizer_files_free(lm_tokenizer_files *files);

@@ -79,7 +79,7 @@ static void add_settings(json_t *settings, json_t *file) {
     json_t *value;
     json_object_foreach(file, key, value) {
         if (json_is_null(value) || lm_is_listed(NOT_CARRIED, key) || lm_ends_with(key, "_file")) continue;
-        if (json_is_real(value) && strcmp(key, "model_max_length") == 0) continue; /* 10^30 means no limit */
+        if (json_is_real(value) && strcmp(key, "model_max_length") == 0) continue; /* A limit of 10^30 means none. */
         /* transformers 5 reads the list under either name, and 4 only under the older. */
         bool is_list = json_is_array(value) && strcmp(key, "extra_special_tokens") == 0;
         const char *name = is_list ? "additional_special_tokens" : key;

@@ -9,7 +9,7 @@
 
 static const char ARRAY[] = "tokenizer", SETTINGS[] = "tokenizer_config", SPLITS[] = "split_special_tokens";
 
-/* At the fastest level, since a short run waits for it. */
+/* This compresses at the fastest level, since a short run waits for it. */
 lm_status lm_tokenizer_files_pack(const lm_tokenizer_files *files, lm_error *err) {
     lm_packed_tokenizer *packed = files->packed;
     if (packed->bytes > 0) return LM_OK;

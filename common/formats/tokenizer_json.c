@@ -7,14 +7,14 @@
 
 static const char ESCAPED_NUL[] = "\\u0000";
 
-/* Where the string that opens at `at` ends, past its quote. */
+/* This returns where the string that opens at `at` ends, past its quote. */
 static int64_t string_end(const char *text, int64_t bytes, int64_t at) {
     for (at++; at < bytes && text[at] != '"';)
         at += text[at] == '\\' ? 2 : 1;
     return at < bytes ? at + 1 : bytes;
 }
 
-/* Copies the text with LM_NUL_IN_KEY in its keys, and returns the new length. */
+/* This copies the text with LM_NUL_IN_KEY in its keys, and returns the new length. */
 static int64_t rewrite_keys(char *out, const char *text, int64_t bytes) {
     const int64_t escape_bytes = sizeof ESCAPED_NUL - 1, stand_in_bytes = sizeof LM_NUL_IN_KEY - 1;
     int64_t length = 0;
@@ -41,12 +41,12 @@ lm_status lm_tokenizer_json_parse(json_t **root, const char *text, int64_t bytes
     return status;
 }
 
-/* Unigram's is a list of [text, score] in id order; every other model's is an object of text: id. */
+/* Unigram's vocabulary is a list of [text, score] in id order; every other model's is an object of text: id. */
 static json_t *vocab_of(const json_t *root) {
     return json_object_get(json_object_get(root, "model"), "vocab");
 }
 
-/* A string as a key spells it. The caller frees it. */
+/* This returns a string as a key spells it. The caller frees it. */
 static char *key_of(const json_t *string) {
     size_t bytes = json_string_length(string);
     char *key = lm_alloc((int64_t)bytes + 1, sizeof LM_NUL_IN_KEY), *end = key;
@@ -59,7 +59,7 @@ static char *key_of(const json_t *string) {
     return key;
 }
 
-/* An object of text: id, for those added tokens that a Unigram model has too. Others have null. */
+/* This returns an object of text: id, for those added tokens that a Unigram model has too. Others have null. */
 static json_t *find_among_pieces(const json_t *tokens, const json_t *vocab) {
     json_t *ids = json_object(), *item;
     size_t index;
@@ -140,7 +140,7 @@ int32_t lm_tokenizer_json_find(const json_t *root, const char *text) {
     json_array_foreach(json_object_get(root, "added_tokens"), index, token) {
         if (is_text(json_object_get(token, "content"), text)) return lm_tokenizer_json_id(json_object_get(token, "id"));
     }
-    for (index = json_array_size(vocab); index-- > 0;) /* of equal pieces, the last counts */
+    for (index = json_array_size(vocab); index-- > 0;) /* Of equal pieces, the last counts. */
         if (is_text(json_array_get(json_array_get(vocab, index), 0), text)) return (int32_t)index;
     return lm_tokenizer_json_id(json_object_get(vocab, text));
 }
@@ -150,7 +150,7 @@ static json_t *last_item(const json_t *array) {
 }
 
 static const char *appended_by(const json_t *processor) {
-    json_t *separator = json_object_get(processor, "sep"); /* BertProcessing and RobertaProcessing */
+    json_t *separator = json_object_get(processor, "sep"); /* BertProcessing and RobertaProcessing have it. */
     if (separator) return json_string_value(json_array_get(separator, 0));
     json_t *last = json_object_get(last_item(json_object_get(processor, "single")), "SpecialToken");
     const char *name = json_string_value(json_object_get(last, "id"));
@@ -189,7 +189,7 @@ json_t *lm_tokenizer_json_step(json_t *section, const char *member, const char *
     return found;
 }
 
-/* Gives whether anything came after the last text. */
+/* This gives whether anything came after the last text. */
 static bool cut_template(json_t *items) {
     size_t before = json_array_size(items);
     while (json_object_get(last_item(items), "SpecialToken"))
@@ -225,7 +225,7 @@ json_t *lm_post_processor_without_suffix(const json_t *processor) {
     return NULL;
 }
 
-/* Gives the offset of the comma or bracket that follows the value at `at`. */
+/* This gives the offset of the comma or bracket that follows the value at `at`. */
 static int64_t value_end(const char *text, int64_t bytes, int64_t at) {
     for (int depth = 0; at < bytes && (depth > 0 || !strchr(",}]", text[at]));) {
         depth += (text[at] == '{' || text[at] == '[') - (text[at] == '}' || text[at] == ']');
@@ -254,7 +254,7 @@ char *lm_tokenizer_json_replace(const char *text, const char *key, const json_t 
     return result;
 }
 
-/* Gives the integer that is to replace a value, or else queues the value. */
+/* This gives the integer that is to replace a value, or else queues the value. */
 static json_t *integer_for(json_t *value, json_t *pending) {
     int64_t whole;
     if (lm_json_whole_number(value, &whole)) return json_integer(whole);

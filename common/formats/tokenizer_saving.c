@@ -1,4 +1,5 @@
-/* Writes a tokenizer into a checkpoint or an export, so that transformers gives the ids that lmsuite gives. */
+/* This file writes a tokenizer into a checkpoint or an export, so that transformers gives the ids that lmsuite
+ * gives. */
 #include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,7 +15,7 @@ static bool is_added(const json_t *added, json_t *entry) {
     return text && json_object_get(added, text);
 }
 
-/* `value` names a token, or is a list or an object of such. Gives NULL if none of them is an added token. */
+/* `value` names a token, or is a list or an object of such. This gives NULL if none of them is an added token. */
 static json_t *added_among(json_t *value, const json_t *added) {
     if (json_is_string(lm_token_content(value)))
         return is_added(added, value) ? json_incref(lm_token_content(value)) : NULL;
@@ -89,7 +90,7 @@ static json_t *transformers_config(const lm_tokenizer_files *files, const json_t
     return config;
 }
 
-/* Gives the text of a tokenizer.json that appends nothing to a prompt, or NULL if the file is such. */
+/* This gives the text of a tokenizer.json that appends nothing to a prompt, or NULL if the file is such. */
 static char *fit_for_prompts(json_t *config, const lm_tokenizer_files *files, const json_t *root) {
     /* Qwen2Tokenizer would add a default for each role that is not stated. */
     for (int role = 0; role < LM_SPECIAL_TOKENS && lm_tokenizer_is_qwens(root); role++)
@@ -133,6 +134,6 @@ lm_status lm_tokenizer_files_export(const lm_tokenizer_files *files, const char 
     *fits_qwen2 = true;
     if (!files->json) return LM_OK;
     lm_status status = save(files, folder, true, fits_qwen2, err);
-    malloc_trim(0); /* the parsed vocabulary leaves small blocks, which no tensor would reuse */
+    malloc_trim(0); /* The parsed vocabulary leaves small blocks, which no tensor would reuse. */
     return status;
 }

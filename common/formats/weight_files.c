@@ -5,7 +5,7 @@
 #include "common/base/memory.h"
 #include "common/formats/file_hash.h"
 
-/* Of DDP, torch.compile, FSDP, activation checkpointing, and ReLoRA and SLTrain. */
+/* These come from DDP, torch.compile, FSDP, activation checkpointing, and ReLoRA and SLTrain. */
 static const char *const wrappers[] = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module",
                                        "wrapped_model"};
 
@@ -14,7 +14,7 @@ static const char *const argonne_words[][2] = {{"blocks", "layers"},
                                                {"input_norm", "input_layernorm"},
                                                {"post_norm", "post_attention_layernorm"}};
 
-/* NULL for a word that the usual name lacks. */
+/* This returns NULL for a word that the usual name lacks. */
 static const char *usual_word(const char *word, const char *name_so_far) {
     for (int i = 0; i < LM_COUNT_OF(wrappers); i++)
         if (strcmp(word, wrappers[i]) == 0) return NULL;
@@ -146,7 +146,7 @@ int64_t lm_weight_files_first_dim(const lm_weight_files *files, const char *name
     return json_integer_value(fact_of(files, name, "first_dim"));
 }
 
-/* Opens its part, and gives it the name that it has there. */
+/* This opens the tensor's part, and gives the tensor the name that it has there. */
 static lm_status find(lm_weight_files *files, lm_safetensor *tensor, lm_error *err) {
     const char *part = json_string_value(fact_of(files, tensor->name, "part"));
     if (!part)

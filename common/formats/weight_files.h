@@ -27,9 +27,9 @@ void lm_weight_files_close(lm_weight_files *files);
 /* The hash is the sum of the parts' checksums, so their names and their order do not change it. */
 LM_CHECKED lm_status lm_weight_files_hash(uint64_t *hash, lm_weight_files *files, lm_error *err);
 
-/* Returns the name under which the tensor is stored, or NULL if there is no such tensor. */
+/* This returns the name under which the tensor is stored, or NULL if there is no such tensor. */
 const char *lm_weight_files_stored_name(const lm_weight_files *files, const char *name);
-/* Returns the tensor's first dimension, unchecked, or 0 if there is no such tensor. */
+/* This returns the tensor's first dimension, unchecked, or 0 if there is no such tensor. */
 int64_t lm_weight_files_first_dim(const lm_weight_files *files, const char *name);
 
 /* These three act as their namesakes in safetensors.h do, on the part that has the tensor. */

@@ -18,7 +18,8 @@ static bool ends_broken(lm_span text) {
     return text.bytes >= mark.bytes && lm_spans_equal(lm_span_part(text, text.bytes - mark.bytes, text.bytes), mark);
 }
 
-/* What the ids that are held back add. Where they would change the text before them, they are decoded alone. */
+/* This finds the text that the held-back ids add. Where they would change the text before them, they are decoded
+ * alone. */
 static lm_status decode_rest(lm_span *rest, lm_text *before, lm_text *whole, const lm_continuation *c, lm_error *err) {
     const lm_ids *ids = &c->window;
     LM_TRY(lm_decode(before, c->tokenizer, ids->data, c->decoded, false, err));

@@ -16,6 +16,6 @@ typedef struct {
 /* An id that the tokenizer lacks has no text. */
 void lm_continuation_start(lm_continuation *continuation, const lm_tokenizer *tokenizer, const lm_ids *prompt);
 LM_CHECKED lm_status lm_continuation_add(lm_continuation *continuation, int32_t id, lm_error *err);
-/* Adds what is held back. */
+/* This adds what is held back. */
 LM_CHECKED lm_status lm_continuation_finish(lm_continuation *continuation, lm_error *err);
 void lm_continuation_free(lm_continuation *continuation);

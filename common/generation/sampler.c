@@ -36,8 +36,8 @@ static void sift_down(lm_candidate *heap, int64_t count, int64_t at) {
     heap[at] = moving;
 }
 
-/* A heap sort that stops early. It leaves the best at the end of the array, and gives how many: `most`, or fewer once
- * their scores come to `mass`. */
+/* This is a heap sort that stops early. It leaves the best at the end of the array, and gives how many: `most`, or
+ * fewer once their scores come to `mass`. */
 static int64_t take_best(lm_candidate *heap, int64_t count, int64_t most, double mass) {
     for (int64_t at = count / 2 - 1; at >= 0; at--)
         sift_down(heap, count, at);

@@ -19,8 +19,8 @@ typedef struct {
     int32_t id;
 } lm_candidate;
 
-/* Gives an id, or -1 if a logit is NaN or +inf, or none is finite. `uniform` is in [0, 1). Of equal logits the lower id
- * comes first. `candidates` is a workspace of `count` entries. */
+/* This gives an id, or -1 if a logit is NaN or +inf, or none is finite. `uniform` is in [0, 1). Of equal logits the
+ * lower id comes first. `candidates` is a workspace of `count` entries. */
 int32_t lm_sample(const lm_sampling *sampling, const float *logits, int64_t count, double uniform,
                   lm_candidate *candidates);
 
@@ -33,7 +33,7 @@ typedef struct {
 
 extern const lm_option lm_penalty_option_table[];
 
-/* Takes each penalty that no option has set from the generation_config.json in `folder`, if there is one. */
+/* This takes each penalty that no option has set from the generation_config.json in `folder`, if there is one. */
 LM_CHECKED lm_status lm_penalties_complete(lm_penalties *penalties, const char *folder, lm_error *err);
 
 /* `logits` are those of the token that follows `ids`. */

@@ -5,9 +5,9 @@
 #include "common/text/unicode/properties.h"
 #include "common/text/unicode/utf8.h"
 
-enum { MAX_TOKEN_BYTES = 1024 }; /* bounds the work for each byte of text */
+enum { MAX_TOKEN_BYTES = 1024 }; /* It bounds the work for each byte of text. */
 
-/* As in the library, a token takes the place of an earlier one with its id. */
+/* As in the library, a token replaces an earlier one with its id. */
 static lm_status read_token(lm_added_tokens *added, const json_t *list, const lm_components *parts,
                             lm_normalizing *memory, lm_error *err) {
     json_t *json = json_array_get(list, (size_t)added->count);

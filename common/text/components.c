@@ -100,7 +100,7 @@ static lm_status add_template(lm_components *parts, json_t *json, lm_error *err)
 }
 
 static lm_status add_post_processor(lm_components *parts, json_t *json, lm_error *err) {
-    if (lm_component_is(json, "ByteLevel")) return LM_OK; /* it moves offsets and leaves ids alone */
+    if (lm_component_is(json, "ByteLevel")) return LM_OK; /* It moves offsets and leaves ids alone. */
     if (parts->prefix.count + parts->suffix.count > 0) return lm_refuse(err, "a second template " LM_UNSUPPORTED);
     if (lm_component_is(json, "TemplateProcessing")) return add_template(parts, json, err);
     if (!lm_component_is(json, "RobertaProcessing") && !lm_component_is(json, "BertProcessing"))
@@ -109,7 +109,8 @@ static lm_status add_post_processor(lm_components *parts, json_t *json, lm_error
     return add_special_id(&parts->suffix, parts, json_array_get(json_object_get(json, "sep"), 1), err);
 }
 
-/* Neither changes an id: one saves a copy of each word, and the other gives the cache words where there were none. */
+/* Neither shortcut changes an id: one saves a copy of each word, and the other gives the cache words where there were
+ * none. */
 static void shorten_the_way_to_bpe(lm_components *parts) {
     int last = parts->pre_tokenizer_count - 1;
     if (last >= 0 && parts->pre_tokenizers[last].is == &lm_spell_bytes) {

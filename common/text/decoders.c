@@ -16,7 +16,7 @@ struct step {
     lm_metaspace_settings metaspace;
     lm_pattern *pattern;
     lm_setting content;
-    int32_t leading, trailing; /* how many characters Strip takes at most */
+    int32_t leading, trailing; /* Strip takes at most this many characters. */
 };
 
 struct lm_decoder {
@@ -77,7 +77,7 @@ static void byte_level(lm_text_list *out, lm_search *search, const step *self, c
     free(bytes.data);
 }
 
-/* The byte of <0xNN>, or -1. */
+/* This returns the byte of <0xNN>, or -1. */
 static int fallback_byte(lm_span text) {
     bool fits = text.bytes == 6 && lm_span_starts_with(text, lm_span_of("<0x")) && isxdigit(text.data[3]) &&
                 isxdigit(text.data[4]) && text.data[5] == '>';

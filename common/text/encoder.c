@@ -1,14 +1,15 @@
-/* text -> raw added tokens -> normalizers -> normalized added tokens -> pre-tokenizers -> model -> template */
+/* A text passes through the raw added tokens, the normalizers, the normalized added tokens, the pre-tokenizers, the
+ * model and the template. */
 #include <stdlib.h>
 
 #include "common/text/loaded.h"
 
-/* Receives the pieces of one pre-tokenizer. */
+/* A stage receives the pieces of one pre-tokenizer. */
 typedef struct {
     lm_piece_sink sink;
     lm_encoder *encoder;
     int next_step;
-    const uint8_t *opening; /* where a piece that opens the document would start, or NULL */
+    const uint8_t *opening; /* A piece that opens the document would start here. It may be NULL. */
 } stage;
 
 struct lm_encoder {
@@ -21,7 +22,7 @@ struct lm_encoder {
     lm_long_words *long_words;
 };
 
-/* Sends `text` through the pre-tokenizers from `step` on, and their pieces through the model. */
+/* This sends `text` through the pre-tokenizers from `step` on, and their pieces through the model. */
 static void run_from(lm_encoder *encoder, int step, lm_span text, bool opens_document) {
     const lm_components *parts = &encoder->tokenizer->parts;
     if (step == parts->pre_tokenizer_count) {
@@ -43,7 +44,7 @@ static void take_pieces(lm_piece_sink *sink) {
     sink->count = 0;
 }
 
-/* The ids that were made since are then not to be trusted. */
+/* After a failure, the ids that were made since are not to be trusted. */
 static bool has_failed(const lm_encoder *encoder) {
     bool failed = encoder->met_huge_word || encoder->model_scratch.lacks_unknown || encoder->normalizing.overgrown ||
                   encoder->normalizing.search.gave_up;

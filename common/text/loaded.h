@@ -1,4 +1,4 @@
-/* What tokenizer.c loads and encoder.c runs. */
+/* This is what tokenizer.c loads and encoder.c runs. */
 #pragma once
 
 #include "common/text/added_tokens.h"
@@ -9,9 +9,9 @@
 struct lm_tokenizer {
     lm_components parts;
     lm_added_tokens added;
-    bool splits_special_tokens, is_export; /* as in lm_tokenizer_files */
-    lm_word_cache *cache;                  /* inside cache_memory */
+    bool splits_special_tokens, is_export; /* These are copied from lm_tokenizer_files. */
+    lm_word_cache *cache;                  /* It lies inside cache_memory. */
     void *cache_memory;
     lm_decoder *decoder;
-    lm_error why_no_decoder; /* encoding does without one */
+    lm_error why_no_decoder; /* Encoding works without a decoder. */
 };

@@ -72,7 +72,7 @@ lm_status lm_read_metaspace(lm_metaspace_settings *out, const json_t *json, lm_e
     int scheme;
     LM_TRY(lm_read_character_setting(&out->mark, json, "replacement", err));
     LM_TRY(lm_read_choice_setting(&scheme, json, "prepend_scheme", schemes, err));
-    bool never = json_is_false(json_object_get(json, "add_prefix_space")); /* the old spelling */
+    bool never = json_is_false(json_object_get(json, "add_prefix_space")); /* This is the old spelling. */
     out->scheme = never ? LM_PREPEND_NEVER : scheme;
     out->splits = !json_is_false(json_object_get(json, "split"));
     return LM_OK;

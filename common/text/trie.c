@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { FAN_OUT = 256, SEARCH_WINDOW = 2 * FAN_OUT, FREE = FAN_OUT /* as a label */ };
+enum { FAN_OUT = 256, SEARCH_WINDOW = 2 * FAN_OUT, FREE = FAN_OUT /* FREE is the label of an unused node. */ };
 
 /* keys[first, end) share `depth` bytes, which lead to `node`. */
 typedef struct {
@@ -38,14 +38,14 @@ static void extend(builder *b, int64_t node_count) {
         b->nodes[b->node_count++] = (draft_node){FREE, -1};
 }
 
-/* First fit, and never 0, the base of a node without children. Gaps far behind the end are given up, which keeps the
- * build linear. */
+/* This takes the first fit, but never 0, the base of a node without children. Gaps far behind the end are given up,
+ * which keeps the build linear. */
 static int32_t find_base(builder *b, const uint8_t *labels, int count) {
     if (b->search_start < b->node_count - SEARCH_WINDOW) b->search_start = b->node_count - SEARCH_WINDOW;
     while (b->search_start < b->node_count && b->nodes[b->search_start].unit != FREE)
         b->search_start++;
     for (int64_t base = b->search_start > labels[0] ? b->search_start - labels[0] : 1;; base++) {
-        if (base + FAN_OUT > b->node_count) extend(b, base + FAN_OUT); /* so that a step needs no bounds check */
+        if (base + FAN_OUT > b->node_count) extend(b, base + FAN_OUT); /* A step then needs no bounds check. */
         if (b->nodes[base].is_base) continue;
         int fitted = 0;
         while (fitted < count && b->nodes[base + labels[fitted]].unit == FREE)
@@ -84,7 +84,7 @@ static void lay_out_children(builder *b, subtree tree, const lm_trie_key *keys) 
     }
 }
 
-/* Depth first, so that the nodes along a word lie close together. */
+/* The build goes depth first, so that the nodes along a word lie close together. */
 bool lm_trie_build(lm_trie *trie, lm_trie_key *keys, int64_t count) {
     qsort(keys, (size_t)count, sizeof *keys, compare_keys);
     builder b = {.search_start = 1};

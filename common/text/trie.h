@@ -1,4 +1,4 @@
-/* A set of byte strings with values, as a double array: a step is one addition and one comparison. */
+/* A trie maps byte strings to values. It is a double array, so a step is one addition and one comparison. */
 #pragma once
 
 #include "common/base/buffers.h"
@@ -12,24 +12,25 @@ enum { LM_MAX_TRIE_NODES = 1 << (32 - LM_TRIE_BASE_SHIFT) };
 /* Node 0 is the root. */
 typedef struct {
     uint32_t *units;
-    int32_t *values; /* -1 where no key ends */
+    int32_t *values; /* It is -1 where no key ends. */
     int64_t node_count;
 } lm_trie;
 
 typedef struct {
     lm_span text;
-    int32_t value; /* not negative */
+    int32_t value; /* It is not negative. */
 } lm_trie_key;
 
-/* Reorders the keys. Of equal keys, the highest value counts. False if they need more than LM_MAX_TRIE_NODES. */
+/* This reorders the keys. Of equal keys, the highest value counts. It returns false if they need more than
+ * LM_MAX_TRIE_NODES. */
 LM_CHECKED bool lm_trie_build(lm_trie *trie, lm_trie_key *keys, int64_t count);
 void lm_trie_free(lm_trie *trie);
 
-/* The child of `node`, or -1. */
+/* This returns the child of `node`, or -1. */
 static inline int32_t lm_trie_step(const lm_trie *trie, int32_t node, uint8_t byte) {
     int32_t child = (int32_t)(trie->units[node] >> LM_TRIE_BASE_SHIFT) + byte;
     return (trie->units[child] & LM_TRIE_LABEL) == byte ? child : -1;
 }
 
-/* The value of the longest key, not empty, that `text` starts with, or -1. *bytes is its length, or 0. */
+/* This returns the value of the longest key, not empty, that `text` starts with, or -1. *bytes is its length, or 0. */
 int32_t lm_trie_longest(const lm_trie *trie, lm_span text, int64_t *bytes);

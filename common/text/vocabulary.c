@@ -54,7 +54,7 @@ static void keep_spellings(lm_vocabulary *vocabulary) {
     int64_t bytes = 0;
     for (int64_t id = 0; id < vocabulary->size; id++)
         bytes += vocabulary->spellings[id].bytes;
-    lm_text_reserve(&vocabulary->texts, bytes); /* so it does not move */
+    lm_text_reserve(&vocabulary->texts, bytes); /* The texts then never move. */
     for (int32_t id = 0; id < vocabulary->size; id++) {
         lm_span *spelling = &vocabulary->spellings[id];
         if (!spelling->data) continue;

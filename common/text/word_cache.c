@@ -7,7 +7,7 @@ lm_word_cache *lm_word_cache_new(void **memory) {
     const size_t huge_page = 2 << 20;
     *memory = lm_alloc(1, sizeof(lm_word_cache) + huge_page);
     lm_word_cache *cache = (lm_word_cache *)((char *)*memory + -(uintptr_t)*memory % huge_page);
-    madvise(cache, sizeof *cache, MADV_HUGEPAGE); /* or most lookups would also miss the TLB */
+    madvise(cache, sizeof *cache, MADV_HUGEPAGE); /* Most lookups would otherwise also miss the TLB. */
     return cache;
 }
 
@@ -39,7 +39,7 @@ bool lm_word_cache_put(lm_word_cache *cache, lm_span word, const int32_t *ids, i
     return true;
 }
 
-enum { SLOTS = 16000, LONGEST = 46, MOST_IDS = 20 }; /* within one huge page */
+enum { SLOTS = 16000, LONGEST = 46, MOST_IDS = 20 }; /* The cache fits within one huge page. */
 
 typedef struct {
     uint8_t bytes, count, text[LONGEST];
@@ -48,7 +48,7 @@ typedef struct {
 
 struct lm_long_words {
     long_word words[SLOTS];
-    uint8_t tags[SLOTS]; /* a byte of each one's hash, so that a miss stays near the processor */
+    uint8_t tags[SLOTS]; /* A tag is a byte of a word's hash, so that a miss stays near the processor. */
 };
 
 lm_long_words *lm_long_words_new(void) {

@@ -1,6 +1,6 @@
-/* The ids of recent short words, for all threads: what one has worked out, the others find. Its size is fixed, so no
- * input can make it grow or slow down. A word lies in one of the two slots of a cache line. Readers write nothing, and
- * nobody waits: a slot that is being changed counts as a miss. */
+/* The word cache has the ids of recent short words, for all threads: what one has worked out, the others find. Its size
+ * is fixed, so no input can make it grow or slow down. A word lies in one of the two slots of a cache line. Readers
+ * write nothing, and nobody waits: a slot that is being changed counts as a miss. */
 #pragma once
 
 #include <stdatomic.h>
@@ -10,7 +10,7 @@
 
 enum { LM_SHORT_WORD_BYTES = 15, LM_SHORT_WORD_IDS = 4, LM_WORD_LINE_BITS = 18 };
 
-/* The word, padded with zeros, and its length in the last byte. */
+/* A key is the word, padded with zeros, and its length in the last byte. */
 typedef struct {
     uint64_t low, high;
 } lm_word_key;
@@ -44,13 +44,14 @@ static inline lm_word_slot *lm_word_line(lm_word_cache *cache, lm_word_key key) 
     return cache->lines[lm_word_hash(key) >> (64 - LM_WORD_LINE_BITS)];
 }
 
-/* 0 if the slot has the key. */
+/* This returns 0 if the slot has the key. */
 static inline uint64_t lm_slot_difference(lm_word_slot *slot, lm_word_key key) {
     return (atomic_load_explicit(&slot->low, memory_order_relaxed) ^ key.low) |
            (atomic_load_explicit(&slot->high, memory_order_relaxed) ^ key.high);
 }
 
-/* Writes LM_SHORT_WORD_IDS ids and returns how many count, or -1. Nothing but a miss is left to branch prediction. */
+/* This writes LM_SHORT_WORD_IDS ids and returns how many count, or -1. Nothing but a miss is left to branch
+ * prediction. */
 static inline int lm_word_cache_get(int32_t *ids, lm_word_slot *line, lm_word_key key) {
     lm_word_slot *slot = &line[lm_slot_difference(&line[1], key) == 0];
     uint64_t state = atomic_load_explicit(&slot->state, memory_order_acquire);
@@ -66,20 +67,20 @@ static inline int lm_word_cache_get(int32_t *ids, lm_word_slot *line, lm_word_ke
     return (int)((uint32_t)state >> LM_ID_BITS);
 }
 
-/* It starts empty, and takes memory only where it is used. Release it by freeing *memory. */
+/* The cache starts empty, and takes memory only where it is used. The caller releases it by freeing *memory. */
 lm_word_cache *lm_word_cache_new(void **memory) LM_NEVER_NULL;
 
-/* False if the word or its ids do not fit. `ids` has space for LM_SHORT_WORD_IDS. */
+/* This returns false if the word or its ids do not fit. `ids` has space for LM_SHORT_WORD_IDS. */
 bool lm_word_cache_put(lm_word_cache *cache, lm_span word, const int32_t *ids, int64_t count);
 
 /* Each thread has its own cache for the words that are too long for the shared one, or have too many ids. */
 typedef struct lm_long_words lm_long_words;
 
-/* It starts empty. Release it with free(). */
+/* The cache starts empty. The caller releases it with free(). */
 lm_long_words *lm_long_words_new(void) LM_NEVER_NULL;
 
-/* Appends the word's ids if it has them. */
+/* This appends the word's ids if the cache has them. */
 bool lm_long_words_get(lm_ids *out, const lm_long_words *cache, lm_span word);
 
-/* Keeps them if they fit. */
+/* This keeps the word's ids if they fit. */
 void lm_long_words_put(lm_long_words *cache, lm_span word, const int32_t *ids, int64_t count);

@@ -32,7 +32,8 @@ static inline int64_t run_end(lm_span text, int64_t at, kind wanted) {
     return at;
 }
 
-/* Of 's|'t|'re|'ve|'m|'ll|'d, or `start` if none is there. Without regard to case, U+017F is an s. */
+/* This returns the end of 's|'t|'re|'ve|'m|'ll|'d, or `start` if none is there. Without regard to case, U+017F is an
+ * s. */
 static int64_t contraction_end(lm_span text, int64_t start, bool ignores_case) {
     if (text.data[start] != '\'') return start;
     int fold = ignores_case ? 0x20 : 0;
@@ -51,7 +52,7 @@ static int64_t contraction_end(lm_span text, int64_t start, bool ignores_case) {
     }
 }
 
-/* \s+(?!\S)|\s+ on the whitespace [start, end): its last character is left for the next word. */
+/* This matches \s+(?!\S)|\s+ on the whitespace [start, end): its last character is left for the next word. */
 static int64_t spaces_end(lm_span text, int64_t start, int64_t end) {
     int64_t last = lm_utf8_previous(text, end);
     return end < text.bytes && last > start ? last : end;

@@ -1,5 +1,5 @@
-/* The patterns of the most used tokenizers, written out: several times faster than through PCRE2.
- * Each matches everywhere, so it cuts a text into words. The text has LM_TEXT_SLACK after it. */
+/* The patterns of the most used tokenizers are written out here, and run several times faster than through PCRE2. Each
+ * matches everywhere, so it cuts a text into words. The text has LM_TEXT_SLACK after it. */
 #pragma once
 
 #include "common/base/buffers.h"
@@ -11,6 +11,6 @@
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}" digits                                         \
     "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
-/* The end of the word that begins at `start`, which is below text.bytes. */
+/* These return the end of the word that begins at `start`, which is below text.bytes. */
 int64_t lm_gpt2_word_end(lm_span text, int64_t start);
 int64_t lm_llama3_word_end(lm_span text, int64_t start, int most_digits);

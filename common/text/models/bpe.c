@@ -1,4 +1,4 @@
-/* BPE: a word's characters, or its bytes, become symbols, and merges.c joins them. */
+/* In BPE a word's characters, or its bytes, become symbols, and merges.c joins them. */
 #include <stdlib.h>
 
 #include "common/formats/byte_tokenizer.h"
@@ -10,11 +10,11 @@ enum { SYMBOLS = 0 };
 typedef struct {
     const lm_vocabulary *vocabulary;
     lm_merges merges;
-    int32_t ids_of_bytes[LM_BYTE_VALUES]; /* of the symbols that are one byte of a word, or -1 */
+    int32_t ids_of_bytes[LM_BYTE_VALUES]; /* These are the ids of the symbols that are one byte of a word, or -1. */
     int32_t unknown_id;
     bool takes_bytes, falls_back_to_bytes, names_unknown, fuses_unknown, prefers_whole_words;
-    bool merges_stand_ins;                           /* tokens that stand for other text than their spelling */
-    bool are_joined[LM_BYTE_VALUES][LM_BYTE_VALUES]; /* whether these two bytes of a word must stay together */
+    bool merges_stand_ins; /* Some merge joins a token that stands for other text than its spelling. */
+    bool are_joined[LM_BYTE_VALUES][LM_BYTE_VALUES]; /* These two bytes of a word must stay together. */
 } bpe;
 
 /* `unit` has no token. As in the library, byte tokens overtake an unknown token that is still waiting. */
@@ -29,7 +29,7 @@ static int32_t *append_unknown(int32_t *symbols, bool *waits, lm_model_scratch *
         if (*waits && !model->fuses_unknown) *symbols++ = model->unknown_id;
         *waits = true;
     } else {
-        scratch->lacks_unknown |= model->names_unknown; /* otherwise it is dropped */
+        scratch->lacks_unknown |= model->names_unknown; /* Without an unk_token the character is dropped. */
     }
     return symbols;
 }
@@ -134,13 +134,15 @@ void lm_bpe_take_bytes(void *state) {
     find_ids_of_bytes(model);
 }
 
-/* Beside what a merge joins: the bytes of a character, and two characters that may both be unknown, which can fuse. */
+/* Bytes stay together if a merge joins them, if they are of one character, or if they are of two characters that may
+ * both be unknown, which can fuse. */
 bool lm_bpe_find_cuts(void *state) {
     bpe *model = state;
     bool knows_all = model->falls_back_to_bytes;
     for (int byte = 0; byte < LM_BYTE_VALUES; byte++)
         knows_all &= model->vocabulary->byte_ids[byte] >= 0;
-    bool drops_characters = !knows_all && model->unknown_id < 0; /* then the symbols on their two sides meet */
+    /* The symbols on a dropped character's two sides meet. */
+    bool drops_characters = !knows_all && model->unknown_id < 0;
     for (int left = 0; left < LM_BYTE_VALUES; left++)
         for (int right = 0; right < LM_BYTE_VALUES; right++)
             model->are_joined[left][right] |=

@@ -100,7 +100,7 @@ static const token *merge_window(lm_model_scratch *scratch, const lm_merges *mer
     return tokens;
 }
 
-/* A row of tokens is the result for its symbols exactly if every two neighbours are the result for theirs: the first
+/* A run of tokens is the result for its symbols exactly if every two neighbours are the result for theirs: the first
  * merge across a border would also be made with those two alone. So a long word is merged a window at a time. Each
  * window starts a few tokens back, and fits if it finds the first of those tokens again. */
 static void merge_long_word(lm_ids *out, lm_model_scratch *scratch, const lm_merges *merges, const int32_t *symbols,

@@ -1,5 +1,6 @@
-/* Unigram: the segmentation with the highest sum of scores. Ties between segmentations are common, and Hugging Face
- * settles them by rounding and by order, so both are kept: double sums from the left, and the earliest start wins. */
+/* Unigram finds the segmentation with the highest sum of scores. Ties between segmentations are common, and Hugging
+ * Face settles them by rounding and by order, so both are kept: double sums from the left, and the earliest start
+ * wins. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,9 +9,9 @@
 #include "common/text/trie.h"
 #include "common/text/unicode/utf8.h"
 
-enum { MAX_PIECE_BYTES = 1024 }; /* bounds the work for each byte of text */
+enum { MAX_PIECE_BYTES = 1024 }; /* It bounds the work for each byte of text. */
 enum { LONGEST_CHARACTER = 4 };
-static const double UNKNOWN_PENALTY = 10, MAX_SCORE = 1e100; /* sums stay finite */
+static const double UNKNOWN_PENALTY = 10, MAX_SCORE = 1e100; /* The bound on scores keeps sums finite. */
 
 typedef struct {
     double score;
@@ -20,23 +21,24 @@ typedef struct {
 typedef struct {
     const lm_vocabulary *vocabulary;
     lm_trie spellings;
-    piece *pieces;      /* by the node of the spelling. Before them, at -n, an unknown character of n bytes */
-    int32_t unknown_id; /* -1 if there is none */
+    piece *pieces;      /* They are indexed by the spelling's node. Index -n is an unknown character of n bytes. */
+    int32_t unknown_id; /* It is -1 if there is none. */
     bool falls_back_to_bytes;
 } unigram;
 
-/* A piece at a position in the word. */
+/* An edge is a piece at a position in the word. */
 typedef struct {
     int32_t start, node;
 } edge;
 
-/* The best path to a position, by the node of its last piece. */
+/* This is the best path to a position, given by the node of its last piece. */
 typedef struct {
     double score;
     int32_t node;
 } path_end;
 
-/* Appends the edges that begin at `start`. Whether a key ends at a node is as good as random, so that is no branch. */
+/* This appends the edges that begin at `start`. Whether a key ends at a node is as good as random, so that is no
+ * branch. */
 static inline edge *find_edges(edge *next, const unigram *model, lm_span word, int32_t start) {
     const uint32_t *units = model->spellings.units;
     int character = lm_utf8_length(word.data[start]);
@@ -55,7 +57,7 @@ static inline edge *find_edges(edge *next, const unigram *model, lm_span word, i
     return next + !known;
 }
 
-/* Says whether an unknown character was ever the best. */
+/* This says whether an unknown character was ever the best. */
 static bool follow_edges(path_end *best, const piece *pieces, const edge *edges, const edge *end) {
     int32_t winners = 0;
     for (const edge *e = edges; e < end; e++) {
@@ -83,7 +85,7 @@ static void find_best_paths(path_end *best, lm_model_scratch *scratch, const uni
     }
 }
 
-/* Unknown pieces in a row become one, which is then looked up like any other. Writes backwards from `ids`. */
+/* Consecutive unknown pieces become one, which is then looked up like any other. This writes backwards from `ids`. */
 static int32_t *prepend_unknown(int32_t *ids, const unigram *model, lm_span run) {
     int32_t id = lm_vocabulary_find(model->vocabulary, run);
     if (id < 0 && model->falls_back_to_bytes && lm_vocabulary_has_bytes(model->vocabulary, run)) {
@@ -101,7 +103,7 @@ static void encode(lm_ids *out, lm_model_scratch *scratch, const void *state, lm
     find_best_paths(best, scratch, model, word);
 
     int32_t *buffer = lm_ids_reserve(out, word.bytes);
-    int32_t *first = buffer + word.bytes; /* the path is read from its end, into the end of the buffer */
+    int32_t *first = buffer + word.bytes; /* The path is read from its end, into the end of the buffer. */
     for (int64_t end = word.bytes, start; end > 0; end = start) {
         const piece *last = &model->pieces[best[end].node];
         start = end - last->bytes;
@@ -129,8 +131,8 @@ static double as_reference_reads(double score) {
         char *exponent;
         text[1] = text[0];
         uint64_t digits = strtoull(text + 1, &exponent, 10);
-        long places = decimals - strtol(exponent + 1, NULL, 10);
-        return places > 0 && places <= 22 ? copysign((double)digits / pow(10, (double)places), score) : score;
+        long scale = decimals - strtol(exponent + 1, NULL, 10);
+        return scale > 0 && scale <= 22 ? copysign((double)digits / pow(10, (double)scale), score) : score;
     }
     return score;
 }

@@ -1,4 +1,4 @@
-/* The normalizers that take each character by itself: Lowercase, StripAccents and Nmt. */
+/* The normalizers Lowercase, StripAccents and Nmt take each character by itself. */
 #include "common/text/components.h"
 #include "common/text/unicode/properties.h"
 #include "common/text/unicode/utf8.h"
@@ -15,7 +15,7 @@ static inline bool map_characters(lm_text *out, lm_span text, void (*map)(lm_tex
 
 static void lower(lm_text *out, int32_t point) {
     lm_text_append_point(out, lm_lower_case(point));
-    if (point == 0x130) lm_text_append_point(out, 0x307); /* the dot of a dotted I */
+    if (point == 0x130) lm_text_append_point(out, 0x307); /* This is the dot of a dotted I. */
 }
 
 static void keep_unless_accent(lm_text *out, int32_t point) {

@@ -1,4 +1,4 @@
-/* The normalizers that edit the text: Prepend, Strip and Replace. */
+/* The normalizers Prepend, Strip and Replace edit the text. */
 #include <stdlib.h>
 
 #include "common/text/components.h"
@@ -43,7 +43,7 @@ const lm_normalizer_kind lm_strip = {{"Strip", load_strip, free}, apply_strip};
 typedef struct {
     lm_pattern *pattern;
     lm_setting content;
-    bool marks_spaces; /* the usual case, which needs no matcher */
+    bool marks_spaces; /* This is the usual case, which needs no matcher. */
 } replace;
 
 static lm_status load_replace(void **state, json_t *json, lm_error *err) {

@@ -1,5 +1,5 @@
-/* NFC, NFD, NFKC and NFKD, as of Unicode 9: the library leaves later characters alone. utf8proc has the mappings, which
- * never change once made. Its own normalizer knows more characters, and takes quadratic time to order marks. */
+/* NFC, NFD, NFKC and NFKD follow Unicode 9, since the library leaves later characters alone. utf8proc has the mappings,
+ * which never change once made. Its own normalizer knows more characters, and takes quadratic time to order marks. */
 #include <stdlib.h>
 #include <utf8proc.h>
 
@@ -9,7 +9,7 @@
 
 enum { LONGEST_DECOMPOSITION = 18, POINT_BITS = 21, POINT_MASK = (1 << POINT_BITS) - 1, CLASSES = 256 };
 
-/* Decomposed characters, each as its combining class << POINT_BITS | its code point. */
+/* Each decomposed character is its combining class << POINT_BITS | its code point. */
 typedef lm_ids decomposed;
 
 static int class_of(int32_t item) {
@@ -29,7 +29,7 @@ static void decompose(decomposed *out, const uint16_t *properties, int32_t point
     out->count += count;
 }
 
-/* By counting, so it is stable and linear. */
+/* This is a counting sort, so it is stable and linear. */
 static void sort_marks(int32_t *marks, int64_t count) {
     int64_t next[CLASSES + 1] = {0};
     int32_t *unsorted = memcpy(lm_alloc(count, sizeof *marks), marks, (size_t)count * sizeof *marks);
@@ -78,7 +78,8 @@ static void compose(decomposed *text, const uint16_t *properties) {
     text->count = kept;
 }
 
-/* The start of the first character from `at` on that a normal form may change, or that may change the one before. */
+/* This returns the start of the first character from `at` on that a normal form may change, or that may change the one
+ * before. */
 static int64_t inert_end(const uint16_t *properties, lm_span text, int64_t at) {
     while ((at = lm_ascii_end(text, at)) < text.bytes) {
         int32_t point = lm_utf8_decode(text.data + at);

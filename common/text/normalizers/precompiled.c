@@ -1,5 +1,5 @@
-/* SentencePiece's character map, applied as Hugging Face applies it.
- * The map is base64 of: a uint32 size, a Darts-clone trie of that many bytes, and NUL-terminated replacements. */
+/* SentencePiece's character map is applied as Hugging Face applies it. The map is base64 of: a uint32 size, a
+ * Darts-clone trie of that many bytes, and NUL-terminated replacements. */
 #include <stdlib.h>
 
 #include "common/text/components.h"
@@ -7,7 +7,7 @@
 #include "common/text/unicode/utf8.h"
 
 enum {
-    MAX_WHOLE_CLUSTER_BYTES = 5, /* a longer grapheme cluster is mapped a character at a time */
+    MAX_WHOLE_CLUSTER_BYTES = 5, /* A longer grapheme cluster is mapped a character at a time. */
     MAX_REPLACEMENT_BYTES = 255,
 };
 
@@ -33,8 +33,8 @@ static uint32_t children_of(uint32_t index, uint32_t unit) {
     return index ^ (unit >> 10 << (unit & LONG_OFFSET_BIT ? 8 : 0));
 }
 
-/* The replacement for the shortest key that `text` starts with, or NULL. It then stands for all of `text`, which is
- * how Hugging Face comes to drop the accent after a character that is itself mapped. */
+/* This returns the replacement for the shortest key that `text` starts with, or NULL. It then stands for all of `text`,
+ * which is how Hugging Face comes to drop the accent after a character that is itself mapped. */
 static const char *look_up(const character_map *map, lm_span text) {
     if (map->unit_count == 0) return NULL;
     uint32_t index = children_of(0, unit_at(map, 0));
@@ -65,7 +65,8 @@ static void map_cluster(lm_text *out, const character_map *map, lm_span cluster)
     }
 }
 
-/* The end of the printable ASCII from `start`, less a last character that a combining mark might follow. */
+/* This returns the end of the printable ASCII from `start`, less a last character that a combining mark might
+ * follow. */
 static int64_t plain_end(lm_span text, int64_t start) {
     int64_t end = start;
     for (; end + 8 <= text.bytes; end += 8) {
@@ -89,7 +90,7 @@ static bool apply(lm_text *out, lm_search *search, const void *state, lm_span te
             map_cluster(out, map, lm_span_part(text, at, end));
         }
     }
-    return true; /* the library takes no note of what the map deletes at the start */
+    return true; /* The library takes no note of what the map deletes at the start. */
 }
 
 static bool decode_base64(lm_text *out, lm_span text) {
@@ -107,7 +108,7 @@ static bool decode_base64(lm_text *out, lm_span text) {
         bit_count -= 8;
         bytes[out->bytes++] = (uint8_t)(bits >> bit_count);
     }
-    bytes[out->bytes] = '\0'; /* ends the last replacement, whatever the file holds */
+    bytes[out->bytes] = '\0'; /* It ends the last replacement, whatever the file holds. */
     return true;
 }
 
@@ -136,7 +137,7 @@ static bool keys_are_sound(const character_map *map) {
 static bool unpack(character_map *map, lm_span base64) {
     uint32_t trie_bytes;
     if (!decode_base64(&map->blob, base64)) return false;
-    if (map->blob.bytes == 0) return true; /* SentencePiece's "identity" rule */
+    if (map->blob.bytes == 0) return true; /* This is SentencePiece's "identity" rule. */
     if (map->blob.bytes < 4) return false;
     memcpy(&trie_bytes, map->blob.data, sizeof trie_bytes);
     if (trie_bytes % 4 != 0 || trie_bytes > map->blob.bytes - 4) return false;

@@ -22,7 +22,7 @@ static bool is_named(lm_span name, const char *wanted, size_t bytes) {
     return name.bytes == (int64_t)bytes && strncasecmp((const char *)name.data, wanted, bytes) == 0;
 }
 
-/* A bit for each category that `name` covers. */
+/* The result has a bit for each category that `name` covers. */
 static uint32_t categories_named(lm_span name) {
     static const char *const groups[] = {"Letter", "Mark", "Number", "Punctuation", "Symbol"};
     for (int i = 0; i < LM_COUNT_OF(groups); i++)

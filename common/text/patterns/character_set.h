@@ -1,4 +1,4 @@
-/* Sets of code points, as ranges. */
+/* A character set holds code points, as ranges. */
 #pragma once
 
 #include "common/base/buffers.h"
@@ -7,7 +7,7 @@ typedef struct {
     int32_t first, end;
 } lm_range;
 
-/* Zeroed is empty; free() its `ranges`. They may overlap and are in no order, until lm_set_tidy. */
+/* A zeroed set is empty, and the owner frees its `ranges`. They may overlap and are in no order, until lm_set_tidy. */
 typedef struct {
     lm_range *ranges;
     int64_t count, capacity;
@@ -15,15 +15,15 @@ typedef struct {
 
 void lm_set_add(lm_character_set *set, int32_t first, int32_t last);
 void lm_set_add_whitespace(lm_character_set *set);
-/* Adds what \p{name} matches; false if the name is not known. Beside the general categories and Han there are the sets
- * of the pre-tokenizers: _digit, _punctuation and _word. */
+/* This adds what \p{name} matches, and returns false if the name is not known. Beside the general categories and Han
+ * there are the sets of the pre-tokenizers: _digit, _punctuation and _word. */
 bool lm_set_add_property(lm_character_set *set, lm_span name);
 
-/* Sorts and joins the ranges. */
+/* This sorts and joins the ranges. */
 void lm_set_tidy(lm_character_set *set);
 void lm_set_invert(lm_character_set *set);
 
-/* Both leave `other` empty. */
+/* These two leave `other` empty. */
 void lm_set_unite(lm_character_set *set, lm_character_set *other);
 void lm_set_intersect(lm_character_set *set, lm_character_set *other);
 

@@ -17,7 +17,7 @@ enum { FIRST_WIDE = 0x80, WIDE_LETTERS = 128, LETTERS = FIRST_WIDE + WIDE_LETTER
 /* An alphabet has the characters that a pattern can tell apart, as bytes. ASCII stands for itself. Beyond it,
  * characters that lie in the same ones of the pattern's sets share a letter, from 0x80 on. */
 typedef struct {
-    int32_t *starts;  /* [count]: ascending; no set begins or ends between one and the next */
+    int32_t *starts;  /* [count] ascend, and no set begins or ends between one and the next. */
     uint8_t *letters; /* [count] */
     int64_t count;
     uint8_t *of_point; /* [LM_CODE_POINTS] */
@@ -37,12 +37,12 @@ struct lm_matcher {
 
     const lm_pattern *pattern;
     lm_span text, letters;
-    int64_t from, last_end; /* in letters */
-    int64_t next_wide;      /* the first letter beyond ASCII that extra_bytes does not cover */
-    int64_t extra_bytes;    /* of the characters before it, beyond one each */
+    int64_t from, last_end; /* These count letters. */
+    int64_t next_wide;      /* This is the first letter beyond ASCII that extra_bytes does not cover. */
+    int64_t extra_bytes;    /* The characters before next_wide have this many bytes beyond one each. */
 };
 
-/* Leaves its marks in of_point. */
+/* This leaves its marks in of_point. */
 static void find_starts(pattern_alphabet *alphabet, const lm_character_set *sets, int64_t set_count) {
     uint8_t *is_start = alphabet->of_point;
     memset(is_start, true, FIRST_WIDE + 1);
@@ -56,14 +56,14 @@ static void find_starts(pattern_alphabet *alphabet, const lm_character_set *sets
     }
 }
 
-/* For ascending points; *range starts at 0. */
+/* The points of successive calls must ascend, and *range starts at 0. */
 static bool has_next(const lm_character_set *set, int64_t *range, int32_t point) {
     while (*range < set->count && set->ranges[*range].end <= point)
         ++*range;
     return *range < set->count && set->ranges[*range].first <= point;
 }
 
-/* Splits each letter into its part inside the set and its part outside. */
+/* This splits each letter into its part inside the set and its part outside. */
 static bool refine(pattern_alphabet *alphabet, const lm_character_set *set) {
     uint8_t renamed[LETTERS][2] = {0};
     int next = FIRST_WIDE;
@@ -76,7 +76,7 @@ static bool refine(pattern_alphabet *alphabet, const lm_character_set *set) {
     return true;
 }
 
-/* Returns false if the sets, which are tidy, need more than WIDE_LETTERS. */
+/* This returns false if the sets, which are tidy, need more than WIDE_LETTERS. */
 static bool make_alphabet(pattern_alphabet *alphabet, const lm_character_set *sets, int64_t set_count) {
     alphabet->of_point = lm_alloc(LM_CODE_POINTS + 1, 1);
     find_starts(alphabet, sets, set_count);
@@ -92,7 +92,7 @@ static bool make_alphabet(pattern_alphabet *alphabet, const lm_character_set *se
     return true;
 }
 
-/* Appends a class in PCRE2's syntax that has the letters of one of the alphabet's sets. */
+/* This appends a class in PCRE2's syntax that has the letters of one of the alphabet's sets. */
 static void write_class(lm_text *out, const pattern_alphabet *alphabet, const lm_character_set *set) {
     bool has[LETTERS] = {0};
     for (int64_t i = 0, range = 0; i < alphabet->count; i++)
@@ -105,7 +105,7 @@ static void write_class(lm_text *out, const pattern_alphabet *alphabet, const lm
     lm_text_append_span(out, lm_span_of("]"));
 }
 
-/* Appends a letter for each character. */
+/* This appends a letter for each character. */
 static void spell(lm_text *out, const pattern_alphabet *alphabet, lm_span text) {
     for (int64_t at = 0; at < text.bytes;) {
         int64_t end = lm_ascii_end(text, at);
@@ -183,7 +183,8 @@ static struct lm_matcher *new_matcher(void) {
     pcre2_general_context *memory = pcre2_general_context_create(allocate, release, NULL);
     matcher->match = pcre2_match_data_create(1, memory);
     matcher->context = pcre2_match_context_create(memory);
-    matcher->stack = pcre2_jit_stack_create(FIRST_STACK_BYTES, STACK_BYTES, memory); /* NULL leaves a small one */
+    /* If it is NULL, the matcher keeps a small stack. */
+    matcher->stack = pcre2_jit_stack_create(FIRST_STACK_BYTES, STACK_BYTES, memory);
     pcre2_jit_stack_assign(matcher->context, NULL, matcher->stack);
     pcre2_set_heap_limit(matcher->context, STACK_BYTES >> 10);
     pcre2_general_context_free(memory);
@@ -207,7 +208,7 @@ void lm_search_begin(lm_search *search, const lm_pattern *pattern, lm_span text)
     pcre2_set_match_limit(self->context, steps < INT32_MAX ? (uint32_t)steps : INT32_MAX);
 }
 
-/* For ascending positions. */
+/* The letters of successive calls must ascend. */
 static int64_t byte_of_letter(struct lm_matcher *self, int64_t letter) {
     while (self->next_wide < letter) {
         self->extra_bytes += lm_utf8_length(self->text.data[self->next_wide + self->extra_bytes]) - 1;

@@ -7,14 +7,14 @@
 #include "common/text/unicode/properties.h"
 #include "common/text/unicode/utf8.h"
 
-enum { MAX_DEPTH = 32 }; /* of groups, and of classes */
+enum { MAX_DEPTH = 32 }; /* Groups may nest this deep, and so may classes. */
 
 /* These move `rest`, the unread part of a pattern, past what they read. */
 static void skip(lm_span *rest, int64_t bytes) {
     *rest = lm_span_part(*rest, bytes, rest->bytes);
 }
 
-static bool accept(lm_span *rest, const char *text) {
+static bool consume(lm_span *rest, const char *text) {
     bool found = lm_span_starts_with(*rest, lm_span_of(text));
     if (found) skip(rest, (int64_t)strlen(text));
     return found;
@@ -38,22 +38,22 @@ static int32_t read_hexadecimal(lm_span *rest, int fewest, int most) {
     return digits >= fewest && value < LM_CODE_POINTS ? value : NO_POINT;
 }
 
-/* The character that a backslash, `letter` and what follows stand for, or NO_POINT. */
+/* This returns the character that a backslash, `letter` and what follows stand for, or NO_POINT. */
 static int32_t read_escaped_point(lm_span *rest, int32_t letter) {
     static const char letters[] = "tnrfvae", controls[] = "\t\n\r\f\v\a\x1b";
     if (letter >= 0x80 || !isalnum(letter)) return letter;
     if (strchr(letters, letter)) return controls[strchr(letters, letter) - letters];
     if (letter == 'u') return read_hexadecimal(rest, 4, 4);
     if (letter != 'x') return NO_POINT;
-    bool braced = accept(rest, "{");
+    bool braced = consume(rest, "{");
     int32_t point = read_hexadecimal(rest, 1, braced ? 7 : 2);
-    return (braced ? accept(rest, "}") : point < 0x80) ? point : NO_POINT; /* \x80 is a byte, not a character */
+    return (braced ? consume(rest, "}") : point < 0x80) ? point : NO_POINT; /* \x80 is a byte, not a character. */
 }
 
 static lm_status read_property(lm_character_set *set, lm_span *rest, lm_error *err) {
-    const uint8_t *close = accept(rest, "{") ? memchr(rest->data, '}', (size_t)rest->bytes) : NULL;
+    const uint8_t *close = consume(rest, "{") ? memchr(rest->data, '}', (size_t)rest->bytes) : NULL;
     if (!close) return lm_refuse(err, "\\p without braces");
-    bool negated = accept(rest, "^");
+    bool negated = consume(rest, "^");
     lm_span name = {rest->data, close - rest->data};
     skip(rest, name.bytes + 1);
     if (!lm_set_add_property(set, name)) return lm_refuse(err, "\\p{%.*s}", (int)name.bytes, name.data);
@@ -73,7 +73,7 @@ static void add_word_characters(lm_character_set *set, bool in_class) {
     lm_set_add(set, 0xbc, 0xbe);
 }
 
-/* Reads one character into *point, or else an escape such as \s into the empty `set`. */
+/* This reads one character into *point, or else an escape such as \s into the empty `set`. */
 static lm_status read_item(int32_t *point, lm_character_set *set, lm_span *rest, bool in_class, lm_error *err) {
     *point = read_character(rest);
     if (*point != '\\') return LM_OK;
@@ -93,7 +93,7 @@ static lm_status read_item(int32_t *point, lm_character_set *set, lm_span *rest,
     return LM_OK;
 }
 
-/* Only for ASCII letters, which the long s and the Kelvin sign fold to as well. */
+/* This handles only ASCII letters, which the long s and the Kelvin sign fold to as well. */
 static lm_status add_other_cases(lm_character_set *set, lm_error *err) {
     const uint16_t *properties = lm_character_properties();
     for (int64_t i = 0; i < set->count; i++)
@@ -109,24 +109,24 @@ static lm_status add_other_cases(lm_character_set *set, lm_error *err) {
     return LM_OK;
 }
 
-/* A class whose ']' is still to come: [^before&&members */
+/* This is a class whose ']' is still to come: [^before&&members */
 typedef struct {
     lm_character_set before, members;
     bool negated, is_empty;
 } open_class;
 
 static void begin_class(open_class *inner, lm_span *rest) {
-    *inner = (open_class){.negated = accept(rest, "^"), .is_empty = true};
+    *inner = (open_class){.negated = consume(rest, "^"), .is_empty = true};
     lm_set_invert(&inner->before);
 }
 
-/* A character, a range or an escape. */
+/* This reads a character, a range or an escape. */
 static lm_status read_member(lm_character_set *members, lm_span *rest, lm_error *err) {
     lm_character_set escaped = {0};
     int32_t first, last;
     lm_status status = read_item(&first, &escaped, rest, true, err);
     last = first;
-    if (!status && first != NO_POINT && rest->bytes > 1 && rest->data[1] != ']' && accept(rest, "-")) {
+    if (!status && first != NO_POINT && rest->bytes > 1 && rest->data[1] != ']' && consume(rest, "-")) {
         bool is_plain = rest->data[0] != '[' && !lm_span_starts_with(*rest, lm_span_of("&&"));
         status = read_item(&last, &escaped, rest, true, err);
         if (!status && (last < first || !is_plain)) status = lm_refuse(err, "a range without a proper end");
@@ -143,17 +143,17 @@ static lm_status read_classes(open_class *classes, lm_span *rest, bool ignores_c
     while (rest->bytes > 0) {
         bool is_first = inner->is_empty;
         inner->is_empty = false;
-        if (!is_first && accept(rest, "]")) {
+        if (!is_first && consume(rest, "]")) {
             lm_set_intersect(&inner->before, &inner->members);
             if (inner == classes && ignores_case) LM_TRY(add_other_cases(&inner->before, err));
             if (inner->negated) lm_set_invert(&inner->before);
             if (inner == classes) return LM_OK;
             lm_set_unite(&inner[-1].members, &inner->before);
             inner--;
-        } else if (accept(rest, "&&")) {
+        } else if (consume(rest, "&&")) {
             lm_set_intersect(&inner->before, &inner->members);
-        } else if (accept(rest, "[")) {
-            if (accept(rest, ":")) return lm_refuse(err, "a POSIX class such as [:alpha:]");
+        } else if (consume(rest, "[")) {
+            if (consume(rest, ":")) return lm_refuse(err, "a POSIX class such as [:alpha:]");
             if (++inner == classes + MAX_DEPTH) return lm_refuse(err, "nesting deeper than %d", MAX_DEPTH);
             begin_class(inner, rest);
         } else {
@@ -163,14 +163,14 @@ static lm_status read_classes(open_class *classes, lm_span *rest, bool ignores_c
     return lm_refuse(err, "a '[' without its ']'");
 }
 
-/* Reads what stands for one character: a literal, an escape or a class. `rest` is not empty, and `set` is. */
+/* This reads what stands for one character: a literal, an escape or a class. `rest` is not empty, and `set` is. */
 static lm_status read_set(lm_character_set *set, lm_span *rest, bool ignores_case, lm_error *err) {
-    if (accept(rest, ".")) {
+    if (consume(rest, ".")) {
         lm_set_add(set, '\n', '\n');
         lm_set_invert(set);
         return LM_OK;
     }
-    if (accept(rest, "[")) {
+    if (consume(rest, "[")) {
         open_class classes[MAX_DEPTH] = {0};
         lm_status status = read_classes(classes, rest, ignores_case, err);
         lm_set_unite(set, &classes[0].before);
@@ -191,22 +191,22 @@ static lm_status read_set(lm_character_set *set, lm_span *rest, bool ignores_cas
 enum { NO_ATOM = -1, MAX_REPEATS = 65535 };
 
 typedef struct {
-    int64_t start; /* in the outline's text */
+    int64_t start; /* The group starts at this offset in the outline's text. */
     bool ignores_case;
-    bool is_implied; /* opened by (?i), which lasts until the group round it ends */
+    bool is_implied; /* (?i) has opened it, and it lasts until the group round it ends. */
     bool is_lookaround;
-    bool may_be_empty;      /* in one of its finished branches */
-    bool branch_takes_text; /* before the last atom */
+    bool may_be_empty;      /* One of its finished branches can match the empty text. */
+    bool branch_takes_text; /* The branch takes text before its last atom. */
 } group;
 
 typedef struct {
     lm_pattern_outline *outline;
     lm_span rest;
-    group groups[MAX_DEPTH + 1]; /* groups[0] is the whole pattern */
+    group groups[MAX_DEPTH + 1]; /* groups[0] is the whole pattern. */
     int depth;
-    int64_t atom;         /* where what a quantifier would repeat starts */
-    bool repeated;        /* the atom ends in a quantifier */
-    bool atom_takes_text; /* it cannot match the empty text */
+    int64_t atom;         /* What a quantifier would repeat starts here. */
+    bool repeated;        /* The atom ends in a quantifier. */
+    bool atom_takes_text; /* The atom cannot match the empty text. */
 } reader;
 
 static void emit(lm_pattern_outline *outline, const char *text) {
@@ -220,7 +220,7 @@ static lm_character_set *emit_set(lm_pattern_outline *outline) {
     return &outline->sets[outline->set_count++];
 }
 
-/* Says false, and reads nothing, unless an anchor comes next. ^ and $ are those of a line. */
+/* This returns false, and reads nothing, unless an anchor comes next. ^ and $ are those of a line. */
 static bool read_anchor(reader *in, lm_status *status, lm_error *err) {
     static const char *const anchors[][2] = {{"^", "(?:\\A|(?<=\\n)(?!\\z))"},
                                              {"$", "(?=\\n|\\z)"},
@@ -231,7 +231,7 @@ static bool read_anchor(reader *in, lm_status *status, lm_error *err) {
                                              {"\\b", "(?:(?<=@)(?!@)|(?<!@)(?=@))"},
                                              {"\\B", "(?:(?<=@)(?=@)|(?<!@)(?!@))"}};
     for (int i = 0; i < LM_COUNT_OF(anchors); i++) {
-        if (!accept(&in->rest, anchors[i][0])) continue;
+        if (!consume(&in->rest, anchors[i][0])) continue;
         for (const char *at = anchors[i][1]; *at && !*status; at++) {
             lm_span word = lm_span_of("\\w");
             if (*at == LM_SET_MARK)
@@ -248,15 +248,15 @@ static lm_status open_group(reader *in, lm_error *err) {
     static const char *const same_in_both[] = {"?:", "?=", "?!", "?<=", "?<!", "?>"};
     if (in->depth == MAX_DEPTH) return lm_refuse(err, "nesting deeper than %d", MAX_DEPTH);
     group *opened = &in->groups[++in->depth];
-    *opened = (group){in->outline->text.bytes, opened[-1].ignores_case, accept(&in->rest, "?i)")};
+    *opened = (group){in->outline->text.bytes, opened[-1].ignores_case, consume(&in->rest, "?i)")};
     const char *kind = NULL;
-    if (opened->is_implied || accept(&in->rest, "?i:")) {
+    if (opened->is_implied || consume(&in->rest, "?i:")) {
         opened->ignores_case = true;
         kind = "?:";
     }
     for (int i = 0; i < LM_COUNT_OF(same_in_both) && !kind; i++)
-        if (accept(&in->rest, same_in_both[i])) kind = same_in_both[i];
-    if (!kind && accept(&in->rest, "?"))
+        if (consume(&in->rest, same_in_both[i])) kind = same_in_both[i];
+    if (!kind && consume(&in->rest, "?"))
         return lm_refuse(err, "the group (?%.*s", in->rest.bytes ? lm_utf8_length(in->rest.data[0]) : 0, in->rest.data);
     opened->is_lookaround = kind && strpbrk(kind, "=!");
     emit(in->outline, "(");
@@ -277,7 +277,7 @@ static void end_branch(reader *in) {
     inner->branch_takes_text = false;
 }
 
-/* It becomes the atom. */
+/* The group that ends becomes the atom. */
 static void end_group(reader *in) {
     end_branch(in);
     emit(in->outline, ")");
@@ -298,7 +298,7 @@ static lm_status close_group(reader *in, lm_error *err) {
     return LM_OK;
 }
 
-/* -1 without digits. */
+/* This returns -1 if there are no digits. */
 static int read_count(lm_span *rest) {
     int count = -1;
     for (; rest->bytes > 0 && isdigit(rest->data[0]); skip(rest, 1))
@@ -313,12 +313,12 @@ typedef struct {
 /* A '{' that opens no interval is a literal. After an interval '+' is a further quantifier, and so is '?' after {n}. */
 static bool read_interval(quantifier *out, lm_span *rest) {
     lm_span after = *rest;
-    if (!accept(&after, "{")) return false;
+    if (!consume(&after, "{")) return false;
     int fewest = read_count(&after);
-    bool has_comma = accept(&after, ",");
+    bool has_comma = consume(&after, ",");
     int most = has_comma ? read_count(&after) : fewest;
-    if ((fewest < 0 && most < 0) || !accept(&after, "}")) return false;
-    const char *lazy = has_comma && accept(&after, "?") ? "?" : "";
+    if ((fewest < 0 && most < 0) || !consume(&after, "}")) return false;
+    const char *lazy = has_comma && consume(&after, "?") ? "?" : "";
     if (most < 0)
         snprintf(out->text, sizeof out->text, "{%d,}%s", fewest, lazy);
     else
@@ -331,7 +331,7 @@ static bool read_quantifier(quantifier *out, lm_span *rest) {
     static const quantifier signs[] = {{"*?"}, {"*+"}, {"*"}, {"+?"}, {"++"}, {"+"}, {"??"}, {"?+"}, {"?"}};
     for (int i = 0; i < LM_COUNT_OF(signs); i++) {
         *out = signs[i];
-        if (accept(rest, out->text)) return true;
+        if (consume(rest, out->text)) return true;
     }
     return read_interval(out, rest);
 }
@@ -367,9 +367,9 @@ static lm_status read_element(reader *in, lm_error *err) {
     end_atom(in);
     lm_status status = LM_OK;
     if (read_anchor(in, &status, err)) return status;
-    if (accept(&in->rest, "(")) return open_group(in, err);
-    if (accept(&in->rest, ")")) return close_group(in, err);
-    if (accept(&in->rest, "|")) {
+    if (consume(&in->rest, "(")) return open_group(in, err);
+    if (consume(&in->rest, ")")) return close_group(in, err);
+    if (consume(&in->rest, "|")) {
         end_branch(in);
         emit(in->outline, "|");
         return LM_OK;

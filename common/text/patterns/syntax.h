@@ -1,11 +1,11 @@
-/* Reads a pattern in Oniguruma's syntax, which tokenizer.json uses, and says the same in PCRE2's. */
+/* This module reads a pattern in Oniguruma's syntax, which tokenizer.json uses, and says the same in PCRE2's. */
 #pragma once
 
 #include "common/text/patterns/character_set.h"
 
 enum { LM_SET_MARK = '@' };
 
-/* Start from zero. In `text`, each LM_SET_MARK stands for the next of `sets`, which are tidy. */
+/* An outline starts zeroed. In `text`, each LM_SET_MARK stands for the next of `sets`, which are tidy. */
 typedef struct {
     lm_text text;
     lm_character_set *sets;

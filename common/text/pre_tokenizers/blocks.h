@@ -1,4 +1,4 @@
-/* The kinds of 64 bytes of text at once, with a bit for each. */
+/* This classifies 64 bytes of text at once, with a bit for each. */
 #pragma once
 
 #ifdef __SSE2__
@@ -10,9 +10,9 @@
 enum { LM_BLOCK = 64, LM_LANES = 16 };
 _Static_assert((int)LM_BLOCK <= (int)LM_TEXT_SLACK, "a block may start at the last byte");
 
-typedef int8_t lm_lanes __attribute__((vector_size(LM_LANES))); /* bytes beyond ASCII are negative */
+typedef int8_t lm_lanes __attribute__((vector_size(LM_LANES))); /* Bytes beyond ASCII are negative. */
 
-/* The sign of each lane. */
+/* This returns the sign of each lane. */
 static inline uint64_t lm_bits_of(lm_lanes signs) {
 #ifdef __SSE2__
     return (uint64_t)_mm_movemask_epi8((__m128i)signs);

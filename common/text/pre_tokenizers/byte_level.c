@@ -1,4 +1,4 @@
-/* ByteLevel, in two steps: GPT-2's pattern, and the spelling of bytes. */
+/* ByteLevel takes two steps: GPT-2's pattern, and the spelling of bytes. */
 #include <stdlib.h>
 
 #include "common/formats/byte_tokenizer.h"
@@ -12,7 +12,7 @@ static lm_status load(void **state, json_t *json, lm_error *err) {
     (void)err;
     byte_level *self = *state = lm_alloc(1, sizeof *self);
     self->prepends_space = lm_json_is_on(json, "add_prefix_space");
-    self->finds_words = !json_is_false(json_object_get(json, "use_regex")); /* old files do not have it */
+    self->finds_words = !json_is_false(json_object_get(json, "use_regex")); /* Old files do not have this key. */
     return LM_OK;
 }
 

@@ -1,11 +1,12 @@
-/* WhitespaceSplit and Metaspace. */
+/* This file has the pre-tokenizers WhitespaceSplit and Metaspace. */
 #include <stdlib.h>
 
 #include "common/text/components.h"
 #include "common/text/pre_tokenizers/blocks.h"
 #include "common/text/unicode/utf8.h"
 
-/* The bytes of the block that are whitespace, or past the end. *spill is what a character leaves for the next block. */
+/* This marks the bytes of the block that are whitespace, or past the end. *spill is what a character leaves for the
+ * next block. */
 static uint64_t white_bytes(lm_span text, int64_t block, uint64_t *spill) {
     lm_classes is = lm_classify(text.data + block);
     uint64_t past_end = text.bytes - block < LM_BLOCK ? UINT64_MAX << (text.bytes - block) : 0;
@@ -24,7 +25,7 @@ static uint64_t white_bytes(lm_span text, int64_t block, uint64_t *spill) {
 
 static void split_at_whitespace(lm_piece_sink *sink, const void *state, lm_span text, bool opens_document) {
     (void)state, (void)opens_document;
-    int64_t start = -1; /* of a word that is under way */
+    int64_t start = -1; /* A word that is under way starts here. */
     uint64_t spill = 0;
     for (int64_t block = 0; block <= text.bytes; block += LM_BLOCK) {
         uint64_t white = white_bytes(text, block, &spill), after_white = white << 1 | (start < 0);

@@ -1,4 +1,4 @@
-/* Split, and the pre-tokenizers that are a Split with a fixed pattern. */
+/* This file has Split, and the pre-tokenizers that are a Split with a fixed pattern. */
 #include <stdlib.h>
 
 #include "common/text/pre_tokenizers/words.h"
@@ -9,13 +9,13 @@ static const char *const BEHAVIORS[] = {"Isolated",       "Removed",    "MergedW
                                         "MergedWithNext", "Contiguous", NULL};
 
 typedef struct {
-    lm_pattern *pattern; /* or NULL, and then `words` */
+    lm_pattern *pattern; /* If it is NULL, `words` applies. */
     lm_word_pattern words;
-    int behavior; /* what becomes of a delimiter */
-    bool inverts; /* the delimiters are what lies between the matches */
+    int behavior; /* It tells what becomes of a delimiter. */
+    bool inverts; /* The delimiters are what lies between the matches. */
 } splitter;
 
-/* The piece that later parts of the text may still join. */
+/* This is the piece that later parts of the text may still join. */
 typedef struct {
     int64_t start, end;
     bool ends_in_delimiter;

@@ -1,4 +1,4 @@
-/* Cuts a text by one of the patterns of word_patterns.h. */
+/* This module cuts a text by one of the patterns of word_patterns.h. */
 #pragma once
 
 #include "common/text/components.h"

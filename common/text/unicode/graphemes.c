@@ -10,11 +10,11 @@ enum {
     CONTROL = 1 << 0,
     JOINS_PREVIOUS = 1 << 1,
     JOINS_NEXT = 1 << 2,
-    CONSONANT = 1 << 3, /* of an Indic conjunct: consonant, linker, consonant */
+    CONSONANT = 1 << 3, /* It is part of an Indic conjunct: consonant, linker, consonant. */
     LINKER = 1 << 4,
-    WITHIN_CONJUNCT = 1 << 5, /* may stand on either side of the linker */
-    PICTOGRAPH = 1 << 6,      /* of an emoji: pictograph, zero width joiner, pictograph */
-    WITHIN_EMOJI = 1 << 7,    /* may stand before the joiner */
+    WITHIN_CONJUNCT = 1 << 5, /* It may stand on either side of the linker. */
+    PICTOGRAPH = 1 << 6,      /* It is part of an emoji: pictograph, zero width joiner, pictograph. */
+    WITHIN_EMOJI = 1 << 7,    /* It may stand before the joiner. */
     JAMO_LEADING = 1 << 8,
     JAMO_VOWEL = 1 << 9,
     JAMO_TRAILING = 1 << 10,
@@ -40,7 +40,7 @@ static bool continue_hangul(int32_t previous, int32_t next) {
     return ending & classes[next] & JAMO_TRAILING;
 }
 
-/* What the cluster ends in so far. */
+/* This tells what the cluster ends in so far. */
 typedef struct {
     int32_t last;
     bool consonant, linked_consonant, pictograph, joined_pictograph, half_a_flag;

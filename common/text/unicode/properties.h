@@ -1,4 +1,4 @@
-/* A character's properties: its general category in the low bits, and flags. */
+/* A character's properties are its general category in the low bits, and flags. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,7 +6,7 @@
 
 enum { LM_CODE_POINTS = 0x110000 };
 
-/* The two-letter names of the categories, in the order of their numbers. */
+/* These are the two-letter names of the categories, in the order of their numbers. */
 #define LM_CATEGORY_NAMES "CsCnCoCcCfLuLlLtLmLoMnMcMeNdNlNoPcPdPsPePiPfPoSmScSkSoZsZlZp"
 
 enum {
@@ -16,19 +16,19 @@ enum {
     LM_FIRST_NUMBER = 13,
     LM_FIRST_PUNCTUATION = 16,
 
-    LM_IS_DIGIT = 1 << 5,       /* to the Digits pre-tokenizer */
-    LM_IS_PUNCTUATION = 1 << 6, /* to the Punctuation pre-tokenizer */
-    LM_IS_WORD = 1 << 7,        /* to the Whitespace pre-tokenizer, and to single_word */
-    LM_IS_NORMALIZED = 1 << 8,  /* has a decomposition or a combining class in Unicode 9 */
-    LM_IS_ACCENT = 1 << 9,      /* to StripAccents */
+    LM_IS_DIGIT = 1 << 5,       /* The Digits pre-tokenizer tests this. */
+    LM_IS_PUNCTUATION = 1 << 6, /* The Punctuation pre-tokenizer tests this. */
+    LM_IS_WORD = 1 << 7,        /* The Whitespace pre-tokenizer and single_word test this. */
+    LM_IS_NORMALIZED = 1 << 8,  /* It has a decomposition or a combining class in Unicode 9. */
+    LM_IS_ACCENT = 1 << 9,      /* StripAccents tests this. */
 };
 
-/* Indexed by code point. The first call fills it. */
+/* The table is indexed by code point. The first call fills it. */
 const uint16_t *lm_character_properties(void);
 
 static inline bool lm_category_in(unsigned properties, unsigned first, unsigned end) {
     return (properties & LM_CATEGORY_BITS) - first < end - first;
 }
 
-/* The first character of the lower case. Only U+0130 has a second. */
+/* This returns the first character of the lower case. Only U+0130 has a second. */
 int32_t lm_lower_case(int32_t point);

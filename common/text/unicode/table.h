@@ -1,5 +1,6 @@
-/* What Hugging Face's library knows of each character. Its parts follow several versions of Unicode, from 8 to 17, and
- * the libraries of a machine follow yet others; with this table the ids are the same on every machine. */
+/* These tables hold what Hugging Face's library knows of each character. Its parts follow several versions of Unicode,
+ * from 8 to 17, and the libraries of a machine follow yet others; with this table the ids are the same on every
+ * machine. */
 #pragma once
 
 #include "common/text/unicode/properties.h"
@@ -11,12 +12,13 @@ typedef struct {
     int count;
 } lm_run_table;
 
-extern const lm_run_table lm_property_table; /* as properties.h has them */
-extern const lm_run_table lm_grapheme_table; /* of graphemes.c's classes */
-extern const lm_run_table lm_script_table;   /* of positions in lm_script_names, from 1; 0 for any other script */
-extern const char *const lm_script_names[];  /* ends in NULL */
+extern const lm_run_table lm_property_table; /* Its values are those of properties.h. */
+extern const lm_run_table lm_grapheme_table; /* Its values are graphemes.c's classes. */
+/* Its values are 1 + the index in lm_script_names, or 0 for any other script. */
+extern const lm_run_table lm_script_table;
+extern const char *const lm_script_names[]; /* The list ends with NULL. */
 
-/* The code points from `first` up to `end`. */
+/* A run has the code points from `first` up to `end`. */
 typedef struct {
     int32_t first, end;
     unsigned value;
@@ -28,7 +30,7 @@ static inline lm_run lm_run_at(lm_run_table table, int index) {
                     table.runs[index] & ((1u << LM_RUN_VALUE_BITS) - 1)};
 }
 
-/* Fills values[LM_CODE_POINTS]. */
+/* This fills values[LM_CODE_POINTS]. */
 void lm_expand_runs(uint16_t *values, lm_run_table table);
 
 /* The lower case of first, first + stride, ... last is `shift` code points further on. */

@@ -1,4 +1,4 @@
-/* UTF-8, and tests on eight bytes at once. */
+/* This header decodes UTF-8, and tests eight bytes at once. */
 #pragma once
 
 #include "common/base/buffers.h"
@@ -7,12 +7,12 @@ static inline bool lm_utf8_continues(uint8_t byte) {
     return (byte & 0xc0) == 0x80;
 }
 
-/* Of valid text. */
+/* The text must be valid UTF-8. */
 static inline int lm_utf8_length(uint8_t lead) {
     return 1 + (lead >= 0xc0) + (lead >= 0xe0) + (lead >= 0xf0);
 }
 
-/* Of valid text. */
+/* The text must be valid UTF-8. */
 static inline int32_t lm_utf8_decode(const uint8_t *at) {
     int length = lm_utf8_length(at[0]);
     int32_t point = length == 1 ? at[0] : at[0] & (0x7f >> length);
@@ -21,7 +21,7 @@ static inline int32_t lm_utf8_decode(const uint8_t *at) {
     return point;
 }
 
-/* Where the character that ends at `end` starts. */
+/* This returns where the character that ends at `end` starts. */
 static inline int64_t lm_utf8_previous(lm_span text, int64_t end) {
     while (lm_utf8_continues(text.data[--end])) {
     }
@@ -37,7 +37,8 @@ static inline void lm_text_append_point(lm_text *text, int32_t point) {
     text->bytes += length;
 }
 
-/* The length of the character at `at`; or, negated, of the broken sequence there that one U+FFFD stands for. */
+/* This returns the length of the character at `at`; or, negated, of the broken sequence there that one U+FFFD stands
+ * for. */
 static inline int lm_utf8_check(const uint8_t *at, const uint8_t *end) {
     if (at[0] < 0x80) return 1;
     if (at[0] < 0xc2 || at[0] > 0xf4) return -1;
@@ -50,14 +51,14 @@ static inline int lm_utf8_check(const uint8_t *at, const uint8_t *end) {
     return length;
 }
 
-/* Unicode's White_Space property. */
+/* This tests unicode's White_Space property. */
 static inline bool lm_is_whitespace(int32_t point) {
     if (point < 0x80) return point == ' ' || (point >= '\t' && point <= '\r');
     return point == 0x85 || point == 0xa0 || point == 0x1680 || (point >= 0x2000 && point <= 0x200a) ||
            point == 0x2028 || point == 0x2029 || point == 0x202f || point == 0x205f || point == 0x3000;
 }
 
-/* Where the whitespace from `at` on ends, and where that before `end` starts. */
+/* These two return where the whitespace from `at` on ends, and where that before `end` starts. */
 static inline int64_t lm_whitespace_end(lm_span text, int64_t at) {
     while (at < text.bytes && lm_is_whitespace(lm_utf8_decode(text.data + at)))
         at += lm_utf8_length(text.data[at]);
@@ -88,7 +89,7 @@ static inline uint64_t lm_mark_equal(uint64_t word, uint8_t value) {
     return (difference - LM_EACH_BYTE(1)) & ~difference & LM_EACH_BYTE(0x80);
 }
 
-/* Where the ASCII from `at` on ends. It reads nothing past the text. */
+/* This returns where the ASCII from `at` on ends. It reads nothing past the text. */
 static inline int64_t lm_ascii_end(lm_span text, int64_t at) {
     for (; at + 8 <= text.bytes; at += 8) {
         uint64_t marks = lm_load8(text.data + at) & LM_EACH_BYTE(0x80);
