@@ -109,7 +109,7 @@ def test_a_downloaded_folder(tmp_path):
 
     result = tokenize_bytes(tmp_path, "set/", output="set/tokens")
     assert texts_in(tmp_path / "set/tokens") == wanted
-    assert "passed over by name: 7 (LICENSE, README.md, dataset_infos.json, _SUCCESS, state.json," in result.stderr
+    assert "passed over by name: 8 (LICENSE, README.md, dataset_infos.json, desktop.ini, _SUCCESS," in result.stderr
     assert "5 already finished" in tokenize_bytes(tmp_path / "set", ".", output="tokens").stdout
 
     (tmp_path / "blobs/5f3a").unlink()

@@ -1,4 +1,4 @@
-/* These tables hold what Hugging Face's library knows of each character. Its parts follow several versions of Unicode,
+/* This table holds what Hugging Face's library knows of each character. Its parts follow several versions of Unicode,
  * from 8 to 17, and the libraries of a machine follow yet others; with this table the ids are the same on every
  * machine. */
 #pragma once
