@@ -7,8 +7,8 @@
 #include <xxhash.h>
 
 #include "common/base/memory.h"
+#include "common/formats/checkpoint.h"
 #include "common/formats/run_record.h"
-#include "convert/provenance.h"
 
 enum { MAX_CARD_BYTES = 4 << 20 };
 
@@ -72,7 +72,40 @@ static void print_model(FILE *card, const lm_model_source *source, const char *c
             source->tokenizer.json ? "tokenizer = AutoTokenizer.from_pretrained(FOLDER)\n" : "");
 }
 
-static void print_evaluation(FILE *card, const lm_provenance *run) {
+/* This is what is known of the run that saved a checkpoint. The last two members are zero unless the checkpoint still
+ * lies in its own run's save_dir. */
+typedef struct {
+    lm_training_state state;
+    json_t *settings;    /* This is settings.json. */
+    lm_evaluation score; /* This is the last in metrics.jsonl, up to the checkpoint's step. */
+} provenance;
+
+/* The first release kept only its last job's hash. A later score over another number of tokens shows that an earlier
+ * job was scored differently, so that job's hash is not known. */
+static bool take_score(void *context, json_t *line, int64_t step) {
+    provenance *run = context;
+    lm_evaluation found;
+    if (!lm_evaluation_in_line(&found, line, step, run->settings)) return false;
+    if (step <= run->state.counts.step)
+        run->score = found;
+    else if (!run->score.is_labelled && !found.is_labelled && found.validation.targets != run->score.validation.targets)
+        run->score.validation.data_hash[0] = '\0';
+    return true;
+}
+
+/* A checkpoint that was copied into another run's folder does not get that run's perplexity. A record that is missing
+ * or unfit costs the card some lines, and does not stop the export. */
+static lm_status read_provenance(provenance *run, const char *checkpoint, lm_error *err) {
+    LM_TRY(lm_checkpoint_read_state(&run->state, checkpoint, err));
+    lm_line_reader reader = {.take = take_score, .context = run, .only_with = LM_PERPLEXITY_KEY};
+    lm_status status = lm_run_record_of_checkpoint(&run->settings, checkpoint, run->state.settings, err);
+    if (!status && run->settings)
+        status = lm_record_lines_read(&reader, lm_path_join(checkpoint, "../" LM_METRICS_FILE).text, err);
+    if (status) run->score = (lm_evaluation){0};
+    return status == LM_BAD_INPUT ? LM_OK : status;
+}
+
+static void print_evaluation(FILE *card, const provenance *run) {
     fputs("\n## Perplexity\n\n", card);
     if (run->score.perplexity == 0) {
         fputs("None was recorded for this checkpoint. `lm-eval --checkpoint FOLDER --data_path DATA` measures it.\n",
@@ -85,7 +118,7 @@ static void print_evaluation(FILE *card, const lm_provenance *run) {
             step == run->state.counts.step ? "" : ", the last that was scored before this checkpoint");
 }
 
-static void print_training(FILE *card, const lm_provenance *run) {
+static void print_training(FILE *card, const provenance *run) {
     static const char *const main_settings[] = {
         "peft_model",       "optimizer", "lr",         "scheduler", "weight_decay",
         "total_batch_size", "layout",    "max_length", "dtype",     "seed"};
@@ -126,11 +159,12 @@ static lm_status print_body(FILE *card, const lm_model_source *source, const cha
     if (!source->is_checkpoint && lm_input_may_exist(own.text)) return print_own_card(card, own.text, err);
     print_model(card, source, class_name, values);
     if (!source->is_checkpoint || !lm_checkpoint_has_state(folder)) return LM_OK;
-    lm_provenance run;
-    lm_status status = lm_provenance_read(&run, folder, err);
+    provenance run = {0};
+    lm_status status = read_provenance(&run, folder, err);
     if (!status) print_evaluation(card, &run);
     if (!status) print_training(card, &run);
-    lm_provenance_free(&run);
+    json_decref(run.state.settings);
+    json_decref(run.settings);
     return status;
 }
 

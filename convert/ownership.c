@@ -1,5 +1,6 @@
 #include "convert/ownership.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
 #include "common/base/output.h"
@@ -7,7 +8,11 @@
 #include "common/formats/file_hash.h"
 #include "common/model/config/config.h"
 #include "convert/card.h"
-#include "convert/weights.h"
+
+bool lm_is_weights_name(const char *name) {
+    return strcmp(name, LM_WEIGHTS_FILE) == 0 || strcmp(name, LM_WEIGHTS_INDEX) == 0 ||
+           fnmatch("model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors", name, 0) == 0;
+}
 
 lm_path lm_export_draft_stem(const char *output) {
     return lm_path_join(output, "export");

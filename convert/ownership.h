@@ -4,6 +4,9 @@
 
 #include "common/base/paths.h"
 
+/* This tells whether an export, of any size, has a file of weights by this name. */
+bool lm_is_weights_name(const char *name);
+
 /* An export into a folder that exists is drafted under a temporary name of this path. */
 lm_path lm_export_draft_stem(const char *output);
 

@@ -147,10 +147,7 @@ static void print_json(generation *g) {
         g->loading.tokenizer ? json_stringn((const char *)text.data, (size_t)text.bytes) : json_null(), "stopped_by",
         generator->met_eos ? "eos" : "max_new_tokens", "prompt_ids", json_of_ids(generator->ids.data, g->prompt_tokens),
         "prompt_tokens", (json_int_t)g->prompt_tokens, "prompt_seconds", g->prompt_seconds, "seconds", g->seconds);
-    char *line = lm_json_text(object, JSON_ENSURE_ASCII);
-    fputs(line, stdout);
-    free(line);
-    json_decref(object);
+    lm_print_json(object, JSON_ENSURE_ASCII);
 }
 
 static lm_status generate(generation *g, const lm_comm *comm, lm_error *err) {
@@ -169,7 +166,7 @@ static lm_status generate(generation *g, const lm_comm *comm, lm_error *err) {
     g->seconds = lm_now() - began;
     if (!prints || (status && g->options.json)) return status;
     if (g->options.json) print_json(g);
-    putchar('\n');
+    if (!g->options.json) putchar('\n');
     return status ? status : lm_flush_results(err);
 }
 

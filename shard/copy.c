@@ -1,7 +1,7 @@
 #include "shard/copy.h"
 
 #include "common/formats/dataset_writer.h"
-#include "shard/lengths.h"
+#include "shard/inputs.h"
 
 typedef struct {
     lm_dataset_writer *writers[LM_SPLITS];
@@ -53,7 +53,7 @@ static lm_status read_source(reading *from, lm_error *err) {
     for (int64_t i = source->first_part; i < source->end_part && !status; i++) {
         const lm_listing *listing = &inputs->parts[i].listing;
         lm_token_stream_open(&from->stream, listing, from->token_bytes, &from->meter);
-        status = lm_visit_lengths(listing, &inputs->found_offsets, (lm_length_visitor){read_document, from}, err);
+        status = lm_visit_lengths(listing, &inputs->found_offsets, read_document, from, err);
         lm_token_stream_close(&from->stream);
     }
     return status;

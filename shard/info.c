@@ -60,11 +60,10 @@ static void print_table(json_t *facts) {
     json_decref(facts);
 }
 
-static lm_status print_facts(const char *path, bool as_json, bool *is_first, lm_error *err) {
+static lm_status print_facts(const char *path, bool as_json, bool is_first, lm_error *err) {
     lm_corpus corpus;
     LM_TRY(lm_corpus_open(&corpus, path, err));
-    if (!*is_first && !as_json) putchar('\n');
-    *is_first = false;
+    if (!is_first && !as_json) putchar('\n');
     if (as_json)
         lm_print_json(describe(&corpus), 0);
     else
@@ -84,22 +83,20 @@ static bool is_one_path(const char *operand) {
     return bare;
 }
 
-static lm_status describe_operand(const char *operand, bool as_json, bool *is_first, lm_error *err) {
-    if (is_one_path(operand)) return print_facts(operand, as_json, is_first, err);
-    lm_path_list paths = {0};
-    lm_status status = lm_expand_operand(&paths, operand, LM_ALL_DATA, err);
-    for (int64_t i = 0; i < paths.count && !status; i++)
-        status = print_facts(paths.items[i], as_json, is_first, err);
-    lm_path_list_free(&paths);
-    return status;
-}
-
 static lm_status describe_all(const lm_command *command, bool as_json, lm_error *err) {
     if (command->operand_count == 0) return lm_refuse(err, "info: no path; name a .h5, a .bin or a folder");
-    bool is_first = true;
-    for (int i = 0; i < command->operand_count; i++)
-        LM_TRY(describe_operand(command->operands[i], as_json, &is_first, err));
-    return LM_OK;
+    lm_path_list paths = {0};
+    lm_status status = LM_OK;
+    for (int64_t i = 0, printed = 0; i < command->operand_count && !status; i++) {
+        if (is_one_path(command->operands[i]))
+            lm_path_list_add(&paths, command->operands[i]);
+        else
+            status = lm_expand_operand(&paths, command->operands[i], LM_ALL_DATA, err);
+        for (; printed < paths.count && !status; printed++)
+            status = print_facts(paths.items[printed], as_json, printed == 0, err);
+    }
+    lm_path_list_free(&paths);
+    return status;
 }
 
 lm_status lm_info_command(int argc, char **argv, lm_error *err) {

@@ -10,7 +10,7 @@
 #include "common/data/permutation.h"
 #include "kernels/random.h"
 #include "kernels/tensor.h"
-#include "shard/lengths.h"
+#include "shard/inputs.h"
 
 enum { BIN_BITS = 16, BINS = 1 << BIN_BITS };
 
@@ -64,16 +64,20 @@ static lm_status fill_bins(histogram *sums, lm_error *err) {
     sums->number = 0;
     sums->meter = lm_meter_start("choosing documents", source->tokens);
     for (int64_t i = source->first_part; i < source->end_part; i++)
-        LM_TRY(lm_visit_lengths(&inputs->parts[i].listing, &inputs->found_offsets,
-                                (lm_length_visitor){add_to_bin, sums}, err));
+        LM_TRY(lm_visit_lengths(&inputs->parts[i].listing, &inputs->found_offsets, add_to_bin, sums, err));
     return LM_OK;
 }
 
-/* Finds the fewest leading documents of the shuffle that hold `tokens`, from 1 to all that the source has. Each pass
- * over the lengths finds 16 more bits of the last index, so two serve up to 2^32 documents. */
-static lm_status find_leading(lm_amount *leading, const lm_mix *mix, int source, int64_t tokens, lm_error *err) {
-    histogram sums = {mix, source, .bins = lm_alloc(BINS, sizeof *sums.bins)};
-    while ((mix->inputs->sources[source].documents - 1) >> sums.shift >= BINS)
+/* This finds the fewest leading documents of the shuffle that have `tokens`, up to all that the source has, or without
+ * `exact` estimates them. Each pass over the lengths finds 16 more bits of the last index, so two serve up to 2^32
+ * documents. */
+static lm_status leading_documents(lm_amount *leading, const lm_mix *mix, int number, int64_t tokens, bool exact,
+                                   lm_error *err) {
+    const lm_shard_source *source = &mix->inputs->sources[number];
+    *leading = (lm_amount){(int64_t)((double)source->documents * (double)tokens / (double)source->tokens), tokens};
+    if (!exact || tokens == 0) return LM_OK;
+    histogram sums = {mix, number, .bins = lm_alloc(BINS, sizeof *sums.bins)};
+    while ((source->documents - 1) >> sums.shift >= BINS)
         sums.shift += BIN_BITS;
     lm_status status = LM_OK;
     for (int64_t before = 0; sums.shift >= 0 && !status; sums.shift -= BIN_BITS) {
@@ -86,14 +90,6 @@ static lm_status find_leading(lm_amount *leading, const lm_mix *mix, int source,
     }
     free(sums.bins);
     return status;
-}
-
-static lm_status leading_documents(lm_amount *leading, const lm_mix *mix, int number, int64_t tokens, bool exact,
-                                   lm_error *err) {
-    const lm_shard_source *source = &mix->inputs->sources[number];
-    if (exact && tokens > 0) return find_leading(leading, mix, number, tokens, err);
-    *leading = (lm_amount){(int64_t)((double)source->documents * (double)tokens / (double)source->tokens), tokens};
-    return LM_OK;
 }
 
 static lm_status hold_out(lm_mix *mix, int number, bool exact, lm_error *err) {

@@ -4,16 +4,18 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
 
 #include "common/base/command.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/results.h"
+#include "common/formats/dataset_handover.h"
 #include "kernels/tensor.h"
 #include "shard/commands.h"
 #include "shard/copy.h"
-#include "shard/destination.h"
-#include "shard/lengths.h"
+#include "shard/inputs.h"
 
 /* Memory beside the sorter's: the buffers of one reader and two writers, and code that has not run yet. */
 enum { MIB = 1 << 20, BUFFER_BYTES = 6 * MIB, BYTES_FOR_A_SHARD = 256, LEAST_SORTER_BYTES = MIB };
@@ -137,6 +139,60 @@ static lm_status divide_memory(shard_run *run, lm_error *err) {
     return LM_OK;
 }
 
+static lm_status check_spares_inputs(const char *path, const lm_shard_inputs *inputs, lm_error *err) {
+    const char *input = lm_shard_inputs_find(inputs, path);
+    return input ? lm_refuse(err, "%s: would overwrite the input %s; choose another --output", path, input) : LM_OK;
+}
+
+/* The split's index and shards may overwrite no input, and nothing but the dataset of that name. This also tidies up
+ * after a writer of that dataset that was killed. */
+static lm_status check_destination(const shard_run *run, int split, lm_error *err) {
+    const char *index_path = run->copy.outputs[split];
+    int64_t shards = count_shards(run, split);
+    if (shards > LM_MAX_SHARDS)
+        return lm_refuse(err, "%s: %" PRId64 " shards, but the limit is %d; set --shard_tokens to at least %" PRId64,
+                         index_path, shards, LM_MAX_SHARDS, lm_ceil_div(run->mix.total[split].tokens, LM_MAX_SHARDS));
+    LM_TRY(check_spares_inputs(index_path, &run->inputs, err));
+    /* Past the new shards lie those of an older dataset, which are removed. */
+    for (int64_t shard = 0;; shard++) {
+        lm_path path = lm_dataset_shard_path(index_path, shard);
+        if (shard >= shards && !lm_path_exists(path.text)) break;
+        LM_TRY(check_spares_inputs(path.text, &run->inputs, err));
+    }
+    LM_TRY(lm_dataset_check_index_replaceable(index_path, err));
+    LM_TRY(lm_dataset_tidy_up(index_path, err));
+    return lm_dataset_check_replaceable(index_path, shards, err);
+}
+
+/* The file system of the index's folder must have `bytes` free. `temporary` is the part that is given back. */
+static lm_status check_free_space(const char *index_path, int64_t bytes, int64_t temporary, lm_error *err) {
+    lm_path folder = lm_path_folder(index_path);
+    struct statvfs disk;
+    /* Some file systems give no size. A write that fails there is still cleaned up after. */
+    if (statvfs(folder.text, &disk) != 0 || disk.f_blocks == 0) return LM_OK;
+    double free_bytes = (double)disk.f_bavail * (double)disk.f_frsize;
+    if ((double)bytes <= free_bytes) return LM_OK;
+    return lm_fail(err,
+                   "%s: needs %s of free space, %s of it for temporary files, but %s has %s; free some space or "
+                   "choose another place",
+                   index_path, lm_bytes_text((double)bytes).text, lm_bytes_text((double)temporary).text, folder.text,
+                   lm_bytes_text(free_bytes).text);
+}
+
+static int count_missing_folders(const char *index_path) {
+    int count = 0;
+    for (lm_path folder = lm_path_folder(index_path); !lm_path_exists(folder.text) && strcmp(folder.text, ".") != 0;
+         folder = lm_path_folder(folder.text))
+        count++;
+    return count;
+}
+
+/* This removes `count` folders above the index, as far as they are empty. */
+static void remove_made_folders(const char *index_path, int count) {
+    for (lm_path folder = lm_path_folder(index_path); count-- > 0; folder = lm_path_folder(folder.text))
+        rmdir(folder.text);
+}
+
 /* The scratch lies beside the training dataset and holds both. The offsets and the block checksums are spooled
  * before the index takes them. */
 static lm_status check_space(const shard_run *run, lm_error *err) {
@@ -152,16 +208,9 @@ static lm_status check_space(const shard_run *run, lm_error *err) {
             data + checksums + source_files_bytes(&run->inputs) + run->inputs.tokenizer.json_bytes + INDEX_SLACK_BYTES;
         temporary +=
             offsets + checksums + (split == LM_TRAINING && run->copy.sorter ? lm_sorter_extra_disk(&sorter) : 0);
-        LM_TRY(lm_check_free_space(run->copy.outputs[split], kept + temporary, temporary, err));
+        LM_TRY(check_free_space(run->copy.outputs[split], kept + temporary, temporary, err));
     }
     return LM_OK;
-}
-
-static lm_status check_shard_count(const shard_run *run, int split, lm_error *err) {
-    if (count_shards(run, split) <= LM_MAX_SHARDS) return LM_OK;
-    return lm_refuse(err, "%s: %" PRId64 " shards, but the limit is %d; set --shard_tokens to at least %" PRId64,
-                     run->copy.outputs[split], count_shards(run, split), LM_MAX_SHARDS,
-                     lm_ceil_div(run->mix.total[split].tokens, LM_MAX_SHARDS));
 }
 
 static lm_status check_outputs_differ(const char *a, const char *b, lm_error *err) {
@@ -173,10 +222,8 @@ static lm_status check_outputs_differ(const char *a, const char *b, lm_error *er
 /* Runs twice: on the estimate, which takes no time to make, and on the exact amounts. */
 static lm_status prepare(shard_run *run, lm_error *err) {
     LM_TRY(choose_width(run, err));
-    for (int split = 0; split < run->splits; split++) {
-        LM_TRY(check_shard_count(run, split, err));
-        LM_TRY(lm_check_destination(run->copy.outputs[split], count_shards(run, split), &run->inputs, err));
-    }
+    for (int split = 0; split < run->splits; split++)
+        LM_TRY(check_destination(run, split, err));
     for (int split = 0; split < run->splits; split++)
         LM_TRY(lm_make_folders(lm_path_folder(run->copy.outputs[split]).text, err));
     LM_TRY(check_outputs_differ(run->options->output, run->options->val_output, err));
@@ -266,12 +313,12 @@ static lm_status run_with(const shard_options *options, const lm_command *comman
                      .copy = {{options->output, options->val_output}, options->shard_tokens}};
     int missing_folders[LM_SPLITS] = {0};
     for (int split = 0; split < run.splits; split++)
-        missing_folders[split] = lm_count_missing_folders(run.copy.outputs[split]);
+        missing_folders[split] = count_missing_folders(run.copy.outputs[split]);
     lm_status status = make_datasets(&run, command, err);
     lm_mix_free(&run.mix);
     lm_shard_inputs_close(&run.inputs);
     for (int split = 0; split < run.splits && status; split++)
-        lm_remove_made_folders(run.copy.outputs[split], missing_folders[split]);
+        remove_made_folders(run.copy.outputs[split], missing_folders[split]);
     return status;
 }
 

@@ -58,15 +58,6 @@ static lm_status open_viewer(viewer *view, const char *path, lm_error *err) {
     return lm_tokenizer_load(&view->decoder, files, view->named.json ? options->bare.tokenizer : path, err);
 }
 
-static void close_viewer(viewer *view) {
-    lm_splitter_close(&view->splitter);
-    lm_tokenizer_free(view->decoder);
-    lm_tokenizer_files_free(&view->named);
-    lm_corpus_close(&view->corpus);
-    free(view->ids.data);
-    free(view->text.data);
-}
-
 /* Sets view->found to no more than `number` if there is no such document. */
 static lm_status locate(viewer *view, int64_t bounds[2], int64_t number, lm_error *err) {
     if (view->corpus.listing.kind != LM_BARE_FILES) {
@@ -139,7 +130,12 @@ static lm_status show(lm_command *command, const show_options *options, lm_error
     viewer view = {options};
     lm_status status = open_viewer(&view, command->operands[0], err);
     if (!status) status = show_documents(&view, err);
-    close_viewer(&view);
+    lm_splitter_close(&view.splitter);
+    lm_tokenizer_free(view.decoder);
+    lm_tokenizer_files_free(&view.named);
+    lm_corpus_close(&view.corpus);
+    free(view.ids.data);
+    free(view.text.data);
     return status;
 }
 

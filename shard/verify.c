@@ -6,7 +6,7 @@
 #include "common/formats/token_index.h"
 #include "kernels/counts.h"
 #include "shard/commands.h"
-#include "shard/lengths.h"
+#include "shard/inputs.h"
 #include "shard/operands.h"
 
 typedef struct {
@@ -61,12 +61,6 @@ static void read_files(inspection *data) {
     lm_meter_stop(&meter);
 }
 
-/* Reading the lengths checks their order. */
-static lm_status accept_length(void *context, int64_t tokens, int64_t text_bytes, lm_error *err) {
-    (void)context, (void)tokens, (void)text_bytes, (void)err;
-    return LM_OK;
-}
-
 static lm_status check_index(const lm_listing *listing, lm_error *err) {
     lm_h5 index;
     lm_h5_format format = listing->kind == LM_DATASET ? lm_dataset_format : lm_token_index_format;
@@ -74,7 +68,7 @@ static lm_status check_index(const lm_listing *listing, lm_error *err) {
     if (!status) status = lm_h5_check_arrays(&index, err);
     lm_h5_close(&index);
     LM_TRY(status);
-    return lm_visit_lengths(listing, NULL, (lm_length_visitor){accept_length}, err);
+    return lm_visit_lengths(listing, NULL, NULL, NULL, err);
 }
 
 static lm_status check_ids(const inspection *data, const lm_tokenizer_files *named, const char *named_path,

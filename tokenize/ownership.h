@@ -1,5 +1,10 @@
-/* What lm-tokenize may replace: a token file that it made from the same input. The index records the input's path, so
- * the inputs of separate commands, such as en/train.json and de/train.json, do not overwrite each other's output. */
+/* This module decides what becomes of the files that earlier runs left in the output folder.
+ *
+ * lm-tokenize may replace a token file that it made from the same input. The index records the input's path, so the
+ * inputs of separate commands, such as en/train.json and de/train.json, do not overwrite each other's output.
+ *
+ * An output is finished, and is kept, if its index names these settings and the checksums of the input and the tokens
+ * as they are now. No time stamp counts, so copies of both stay finished. */
 #pragma once
 
 #include "common/formats/token_index.h"
@@ -8,12 +13,18 @@
 /* This gives the origin's input_path. The output's folder must exist. */
 lm_path lm_recorded_input_path(const lm_planned_file *file);
 
-/* Whether the input has the bytes that the origin records. */
-bool lm_input_is_unchanged(const lm_planned_file *file, const lm_token_origin *origin);
-
 /* The index can be checked without the tokenizer. Only one thread may run meanwhile. */
 LM_CHECKED lm_status lm_check_index_replaceable(const lm_planned_file *file, lm_error *err);
 
 /* With work->overwrites, the token file of another input may be replaced too. */
 LM_CHECKED lm_status lm_check_tokens_replaceable(const lm_planned_file *file, const lm_tokenize_work *work,
                                                  lm_error *err);
+
+uint64_t lm_settings_hash(const lm_tokenize_work *work, lm_input_form form);
+
+/* Marks the plan's files that are finished, with their counts, and those that replace an output. Refuses if one that
+ * is to be made may not replace what has its name. With work->overwrites none counts as finished. */
+LM_CHECKED lm_status lm_examine_earlier_outputs(const lm_tokenize_work *work, lm_error *err);
+
+/* Removes the temporary files that killed runs left of the plan's outputs. */
+void lm_remove_leftovers(const lm_tokenize_plan *plan);

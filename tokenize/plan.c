@@ -3,17 +3,20 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base/buffers.h"
 #include "common/base/launcher.h"
 #include "common/base/log.h"
+#include "common/base/memory.h"
 #include "common/base/output.h"
+#include "common/documents/file_names.h"
+#include "common/documents/inputs.h"
 #include "common/documents/reader.h"
 #include "common/formats/token_index.h"
 #include "kernels/counts.h"
-#include "tokenize/output_names.h"
 #include "tokenize/ownership.h"
 #include "tokenize/threads.h"
 
@@ -101,12 +104,111 @@ lm_status lm_partition_find(lm_partition *partition, bool has_common_inputs, int
     return LM_OK;
 }
 
-void lm_text_counts_add(lm_text_counts *sum, const lm_text_counts *part) {
-    sum->files += part->files;
-    sum->documents += part->documents;
-    sum->text_bytes += part->text_bytes;
-    sum->tokens += part->tokens;
-    lm_flaws_add(&sum->flaws, &part->flaws);
+/* Each input gets a name of its own in the output folder, whatever their order and however their paths are spelt.
+ *   x.json.gz                          x
+ *   en/x.json inside a given folder    en-x
+ *   a/x.json and b/x.json              a-x and b-x, with as many folders as it takes
+ *   x.json and x.txt                   x.json and x.txt */
+typedef struct {
+    const lm_listed_input *input;
+    char *file;   /* the last part of the path */
+    char *folder; /* the rest; absolute once it is resolved */
+    bool resolved;
+    int folders; /* how many of them the name begins with */
+    bool keeps_suffixes;
+    char **name;
+} naming;
+
+/* The slash before the last `count` parts of `folder`, or its start if it has no more. */
+static const char *last_folders(const char *folder, int count) {
+    const char *at = folder + strlen(folder);
+    while (count > 0 && at > folder)
+        count -= *--at == '/';
+    return at;
+}
+
+static void make_name(naming *n) {
+    const char *folders = last_folders(n->folder, n->folders);
+    folders += *folders == '/';
+    free(*n->name);
+    *n->name =
+        lm_format("%s%s%s", folders, *folders ? "/" : "", n->keeps_suffixes ? n->file : lm_bare_name(n->file).text);
+    for (char *slash = *n->name; (slash = strchr(slash, '/'));)
+        *slash = '-';
+}
+
+/* Links that were met inside a given folder keep their own names. */
+static void resolve(naming *n) {
+    if (n->resolved) return;
+    const char *inner = last_folders(n->folder, n->input->folder_depth);
+    char *outer = realpath(lm_path_of("%.*s/", (int)(inner - n->folder), n->folder).text, NULL);
+    char *folder = outer ? lm_format("%s%s", outer, inner) : lm_format("%s", n->folder);
+    free(outer);
+    free(n->folder);
+    n->folder = folder;
+    n->resolved = true;
+}
+
+static bool can_lengthen(const naming *n) {
+    return last_folders(n->folder, n->folders) > n->folder;
+}
+
+static lm_status tell_apart(naming *group, int64_t count, lm_error *err) {
+    bool one_folder = true, changed = false;
+    for (naming *n = group; n < group + count; n++) {
+        resolve(n);
+        one_folder &= strcmp(n->folder, group->folder) == 0;
+    }
+    bool one_file = one_folder && strcmp(group[0].file, group[count - 1].file) == 0;
+    for (naming *n = group; n < group + count && !one_file; n++) {
+        bool lengthens = !one_folder && can_lengthen(n);
+        changed |= lengthens || !n->keeps_suffixes;
+        n->folders += lengthens;
+        n->keeps_suffixes |= !lengthens;
+        make_name(n);
+    }
+    if (changed) return LM_OK;
+    return lm_refuse(err, "%s and %s would both become %s.bin; name a file only once, or rename one",
+                     group[0].input->path, group[1].input->path, *group->name);
+}
+
+static int compare_namings(const void *left, const void *right) {
+    const naming *a = left, *b = right;
+    int order = strcmp(*a->name, *b->name);
+    return order ? order : strcmp(a->file, b->file);
+}
+
+/* A longer name may meet another, so this goes round until none is shared. */
+static lm_status make_distinct(naming *all, int64_t count, lm_error *err) {
+    for (bool distinct = false; !distinct;) {
+        distinct = true;
+        qsort(all, (size_t)count, sizeof *all, compare_namings);
+        for (int64_t first = 0, end; first < count; first = end) {
+            for (end = first + 1; end < count && strcmp(*all[first].name, *all[end].name) == 0; end++)
+                distinct = false;
+            if (end > first + 1) LM_TRY(tell_apart(all + first, end - first, err));
+        }
+    }
+    return LM_OK;
+}
+
+/* This sets names[i], without ".bin", for each input. The caller frees them in any case. */
+static lm_status name_outputs(char **names, const lm_inputs *inputs, const char *stdin_name, lm_error *err) {
+    naming *all = lm_alloc(inputs->count, sizeof *all);
+    for (int64_t i = 0; i < inputs->count; i++) {
+        const lm_listed_input *input = &inputs->items[i];
+        const char *path = strcmp(input->path, "-") == 0 ? stdin_name : input->path;
+        all[i] = (naming){input, lm_format("%s", lm_path_name(path).text), lm_format("%s", lm_path_folder(path).text),
+                          .folders = input->folder_depth, .name = &names[i]};
+        make_name(&all[i]);
+    }
+    lm_status status = make_distinct(all, inputs->count, err);
+    for (int64_t i = 0; i < inputs->count; i++) {
+        free(all[i].file);
+        free(all[i].folder);
+    }
+    free(all);
+    return status;
 }
 
 static int compare_identities(const void *left, const void *right) {
@@ -145,7 +247,7 @@ lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const lm_inputs *inputs,
                                 const char *folder, const char *stdin_name, lm_error *err) {
     *plan = (lm_tokenize_plan){folder, lm_alloc(inputs->count, sizeof *plan->files)};
     char **names = lm_alloc(inputs->count, sizeof *names);
-    lm_status status = lm_name_outputs(names, inputs, stdin_name, err);
+    lm_status status = name_outputs(names, inputs, stdin_name, err);
     for (int64_t i = 0; i < inputs->count; i++) {
         const lm_listed_input *input = &inputs->items[i];
         int64_t owner = strcmp(input->path, "-") == 0 ? 0 : i % partition.count; /* mpiexec feeds only the first rank */
@@ -156,26 +258,6 @@ lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const lm_inputs *inputs,
     }
     free(names);
     return status ? status : check_outputs(plan, inputs, err);
-}
-
-typedef struct {
-    lm_tokenize_plan *plan;
-    const lm_reading *reading;
-} sniffing;
-
-static lm_status sniff_file(void *context, int64_t number, lm_error *err) {
-    const sniffing *job = context;
-    lm_planned_file *file = &job->plan->files[number];
-    if (file->input->bytes < 0) return LM_OK;
-    lm_reader reader;
-    lm_status status = lm_reader_open(&reader, file->input->path, job->reading, err);
-    file->form = reader.framer.form;
-    lm_reader_close(&reader);
-    return status == LM_BAD_INPUT && job->reading->skip_bad ? LM_OK : status;
-}
-
-lm_status lm_tokenize_plan_sniff(lm_tokenize_plan *plan, const lm_reading *reading, int threads, lm_error *err) {
-    return lm_for_each_file(threads, plan->count, sniff_file, &(sniffing){plan, reading}, NULL, err);
 }
 
 void lm_tokenize_plan_free(lm_tokenize_plan *plan) {

@@ -10,8 +10,8 @@
 #include "common/text/tokenizer.h"
 
 /* A partition has the files that this process tokenizes, among the ranks of a launcher and the tasks of a SLURM job
- * array. The processes do not communicate, so any MPI's launcher serves, and so does srun without one. */
-/* File i is this process's if i mod count is index. */
+ * array. The processes do not communicate, so any MPI's launcher serves, and so does srun without one. File i is this
+ * process's if i mod count is index. */
 typedef struct {
     int64_t index, count;
     bool is_first_rank; /* the one that shows progress in the job's log */
@@ -25,8 +25,6 @@ typedef struct {
     int64_t files, documents, text_bytes, tokens;
     lm_flaws flaws;
 } lm_text_counts;
-
-void lm_text_counts_add(lm_text_counts *sum, const lm_text_counts *part);
 
 typedef struct {
     const lm_listed_input *input;
@@ -48,19 +46,14 @@ typedef struct {
 LM_CHECKED lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const lm_inputs *inputs, lm_partition partition,
                                            const char *folder, const char *stdin_name, lm_error *err);
 
-/* Finds each file's form, and without skip_bad refuses one that cannot be read. */
-LM_CHECKED lm_status lm_tokenize_plan_sniff(lm_tokenize_plan *plan, const lm_reading *reading, int threads,
-                                            lm_error *err);
-
 void lm_tokenize_plan_free(lm_tokenize_plan *plan);
 
 /* This is all that the threads need to know of a run. */
-
 typedef struct {
     lm_tokenize_plan *plan;
     const lm_reading *reading;
     const lm_tokenizer_files *files;
-    const lm_tokenizer *tokenizer;
+    lm_tokenizer *tokenizer;
     lm_special_spellings specials;
     int token_bytes;
     int threads;

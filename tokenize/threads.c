@@ -20,10 +20,9 @@ void lm_run_threads(int threads, void *(*body)(void *), void *argument) {
 }
 
 typedef struct {
-    lm_file_step *step;
-    void *context;
+    const lm_tokenize_work *work;
+    lm_file_visitor *visit;
     const char *doing;
-    int64_t count;
     double start_time;
     pthread_mutex_t lock; /* guards the rest */
     int64_t next, limit;  /* the limit is the first file that failed, or the count */
@@ -31,17 +30,18 @@ typedef struct {
     lm_error *err;
 } file_loop;
 
-static void *run_steps(void *argument) {
+static void *visit_files(void *argument) {
     file_loop *loop = argument;
+    const lm_tokenize_plan *plan = loop->work->plan;
     pthread_mutex_lock(&loop->lock);
     while (loop->next < loop->limit) {
         int64_t file = loop->next++;
         if (loop->doing && lm_now() - loop->start_time > LM_SECONDS_BEFORE_PROGRESS)
-            lm_progress((double)file / (double)loop->count, "%s: file %" PRId64 " of %" PRId64, loop->doing, file + 1,
-                        loop->count);
+            lm_progress((double)file / (double)plan->count, "%s: file %" PRId64 " of %" PRId64, loop->doing, file + 1,
+                        plan->count);
         pthread_mutex_unlock(&loop->lock);
         lm_error err;
-        lm_status status = loop->step(loop->context, file, &err);
+        lm_status status = loop->visit(loop->work, &plan->files[file], &err);
         pthread_mutex_lock(&loop->lock);
         if (!status || file >= loop->limit) continue;
         loop->limit = file;
@@ -52,9 +52,8 @@ static void *run_steps(void *argument) {
     return NULL;
 }
 
-lm_status lm_for_each_file(int threads, int64_t count, lm_file_step *step, void *context, const char *doing,
-                           lm_error *err) {
-    file_loop loop = {step, context, doing, count, lm_now(), PTHREAD_MUTEX_INITIALIZER, .limit = count, .err = err};
-    lm_run_threads((int)lm_min(threads, count), run_steps, &loop);
+lm_status lm_for_each_file(const lm_tokenize_work *work, lm_file_visitor *visit, const char *doing, lm_error *err) {
+    file_loop loop = {work, visit, doing, lm_now(), PTHREAD_MUTEX_INITIALIZER, .limit = work->plan->count, .err = err};
+    lm_run_threads((int)lm_min(work->threads, work->plan->count), visit_files, &loop);
     return loop.status;
 }

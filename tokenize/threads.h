@@ -1,17 +1,17 @@
-/* The calling thread is one of them. If the system grants fewer, those that started do all the work. */
+/* These functions run work on several threads, of which the caller's is one. If the system grants fewer, those that
+ * started do all the work. */
 #pragma once
 
-#include <stdint.h>
+#include "tokenize/plan.h"
 
-#include "common/base/error.h"
-
-/* So that a refusal of bad input is normally the only line. */
+/* Progress waits this long, so that a refusal of bad input is normally the only line. */
 enum { LM_SECONDS_BEFORE_PROGRESS = 2 };
 
 void lm_run_threads(int threads, void *(*body)(void *), void *argument);
 
-typedef lm_status lm_file_step(void *context, int64_t file, lm_error *err);
+typedef lm_status lm_file_visitor(const lm_tokenize_work *work, lm_planned_file *file, lm_error *err);
 
-/* For each file below `count`. A failure is that of the lowest. `doing` words the progress; NULL shows none. */
-LM_CHECKED lm_status lm_for_each_file(int threads, int64_t count, lm_file_step *step, void *context, const char *doing,
+/* This visits each planned file, and returns the failure of the first in the plan's order. `doing` words the progress,
+ * and NULL shows none. */
+LM_CHECKED lm_status lm_for_each_file(const lm_tokenize_work *work, lm_file_visitor *visit, const char *doing,
                                       lm_error *err);

@@ -10,8 +10,10 @@
 #include <sys/queue.h>
 
 #include "common/base/log.h"
+#include "common/documents/reader.h"
 #include "kernels/counts.h"
-#include "tokenize/conversion.h"
+#include "tokenize/batch.h"
+#include "tokenize/ownership.h"
 #include "tokenize/threads.h"
 
 enum {
@@ -27,7 +29,8 @@ typedef struct file_state file_state;
 typedef struct job {
     lm_tokenize_batch batch;
     file_state *file;
-    int64_t number, file_bytes;
+    int64_t number;
+    int64_t file_bytes; /* The batch took this much of the stored file. */
     bool is_last;
     bool has_bad_record; /* other than an overlong one, which is refused without reading on */
     lm_status status;
@@ -37,14 +40,84 @@ typedef struct job {
 
 typedef TAILQ_HEAD(, job) job_list;
 
+/* This is one input on its way to a token file. One thread may read a batch of it while another writes an earlier one.
+ */
 struct file_state {
-    lm_conversion conversion;
-    int64_t number; /* in the plan */
+    lm_planned_file *planned;
+    int64_t number; /* This is its index in the plan. */
+    /* The reading thread has these two. The origin is for the writer of the last batch. */
+    lm_reader reader;
+    lm_token_origin origin;
+    /* The writing thread has these. */
+    lm_token_writer *writer;
+    lm_findings found;
+    int64_t text_bytes, tokens;
+    /* The pool's lock guards the rest. */
     bool being_read;
     int64_t jobs_read, jobs_written;
     job_list encoded;
     TAILQ_ENTRY(file_state) link;
 };
+
+/* The last batch, or a failure, closes the input. */
+static lm_status read_batch(job *j, const lm_tokenize_work *work, lm_error *err) {
+    file_state *file = j->file;
+    lm_chunk *chunk = &j->batch.chunk;
+    lm_reader *reader = &file->reader;
+    lm_token_origin *origin = &file->origin;
+    lm_status status = reader->source ? LM_OK : lm_reader_open(reader, file->planned->input->path, work->reading, err);
+    if (!status) status = lm_reader_next(chunk, reader, err);
+    j->file_bytes = status ? 0 : lm_source_position(reader->source) - origin->input_bytes;
+    origin->input_bytes += j->file_bytes;
+    if (!status && chunk->is_last) {
+        origin->input_checksum = lm_source_checksum(reader->source);
+        origin->settings = lm_settings_hash(work, chunk->form);
+        file->planned->form = chunk->form;
+    }
+    if (status || chunk->is_last) lm_reader_close(reader);
+    return status;
+}
+
+static lm_status publish(file_state *file, const lm_tokenize_work *work, lm_error *err) {
+    lm_flaws flaws = file->found.flaws;
+    lm_token_origin origin = file->origin;
+    origin.replaced = flaws.replaced;
+    origin.skipped_records = flaws.skipped_records;
+    origin.skipped_bytes = flaws.skipped_bytes;
+    origin.cut_short = flaws.cut_files;
+    origin.input_path = lm_recorded_input_path(file->planned);
+    LM_TRY(lm_check_tokens_replaceable(file->planned, work, err)); /* Another may have arrived since. */
+    LM_TRY(lm_token_writer_publish(file->writer, &origin, err));
+    file->planned->counts = (lm_text_counts){1, file->found.documents, file->text_bytes, file->tokens, flaws};
+    return LM_OK;
+}
+
+/* The batches come in the order read. `status` is that of the batch's reading and encoding, with its message in `err`.
+ * After the last batch the output is published, or the input is skipped, and the planned file has its counts. */
+static lm_status write_batch(file_state *file, const lm_tokenize_work *work, const lm_tokenize_batch *batch,
+                             lm_status status, lm_error *err) {
+    const lm_chunk *chunk = &batch->chunk;
+    if (!status) {
+        lm_findings_add(&file->found, &batch->found);
+        file->text_bytes += batch->text_bytes;
+        file->tokens += batch->ids.count;
+        status = lm_chunk_check_encoding(chunk, &file->found, chunk->is_last, err);
+        if (!status && chunk->is_last)
+            status = lm_findings_conclude(&file->found, chunk->name, chunk->is_cut ? &chunk->cut : NULL, err);
+    }
+    if (status) return lm_drop_input(&file->planned->counts.flaws, status, work->reading, err);
+
+    if (!file->writer)
+        LM_TRY(lm_token_writer_open(&file->writer, file->planned->bin, work->token_bytes, work->files, err));
+    LM_TRY(lm_tokenize_batch_write(batch, file->writer, err));
+    return chunk->is_last ? publish(file, work, err) : LM_OK;
+}
+
+/* This leaves nothing on disk that was not published. */
+static void close_file(file_state *file) {
+    lm_reader_close(&file->reader);
+    lm_token_writer_close(file->writer);
+}
 
 /* The functions below are called with the lock, and let go of it while they work. */
 typedef struct {
@@ -90,7 +163,7 @@ static file_state *choose_file(worker_pool *pool) {
     if (pool->open_count > pool->work->threads / WORKERS_PER_OPEN_FILE || !has_unopened(pool)) return NULL;
     file = lm_alloc(1, sizeof *file);
     file->number = pool->next_file++;
-    file->conversion = (lm_conversion){pool->work, &pool->work->plan->files[file->number]};
+    file->planned = &pool->work->plan->files[file->number];
     TAILQ_INIT(&file->encoded);
     TAILQ_INSERT_TAIL(&pool->open, file, link);
     pool->open_count++;
@@ -125,7 +198,7 @@ static void read_job(worker_pool *pool, file_state *file) {
     pool->bytes_under_way += expected_bytes;
 
     unlock_and_wake(pool);
-    j->status = lm_conversion_read(&j->batch, &j->file_bytes, &file->conversion, &j->error);
+    j->status = read_batch(j, pool->work, &j->error);
     j->is_last = j->status || j->batch.chunk.is_last;
     pthread_mutex_lock(&pool->lock);
 
@@ -174,8 +247,8 @@ static void write_job(worker_pool *pool, job *j) {
     bool is_wanted = j->file->number < pool->file_limit, had_tokens = !j->status;
     int64_t bytes = j->batch.chunk.bytes.bytes;
     unlock_and_wake(pool);
-    if (is_wanted) j->status = lm_conversion_write(&j->file->conversion, &j->batch, j->status, &j->error);
-    if (j->is_last) lm_conversion_close(&j->file->conversion);
+    if (is_wanted) j->status = write_batch(j->file, pool->work, &j->batch, j->status, &j->error);
+    if (j->is_last) close_file(j->file);
     pthread_mutex_lock(&pool->lock);
 
     note_outcome(pool, j, had_tokens);
@@ -263,7 +336,7 @@ static int64_t bytes_to_do(const lm_tokenize_plan *plan) {
 static void free_pool(worker_pool *pool) {
     for (file_state *file = TAILQ_FIRST(&pool->open), *next; file; file = next) {
         next = TAILQ_NEXT(file, link);
-        lm_conversion_close(&file->conversion);
+        close_file(file);
         free(file);
     }
     for (job *j = TAILQ_FIRST(&pool->spare), *next; j; j = next) {

@@ -1,9 +1,114 @@
 #include "evaluate/choices/forms.h"
 
+#include <ctype.h>
+#include <jansson.h>
+#include <stdbool.h>
 #include <stdlib.h>
 
-#include "evaluate/choices/labels.h"
+#include "common/base/error.h"
+#include "common/base/json.h"
 #include "evaluate/choices/wording.h"
+
+enum { NONE = -1, QUOTED_BYTES = 40 };
+
+static const char *const LABEL_KEYS[] = {"label", "gold", "answerKey", "answer", NULL};
+
+/* This returns the first of these members that the record has and that is not null, or NULL. `keys` ends with NULL. */
+static json_t *first_member(const char **key, json_t *record, const char *const *keys) {
+    for (; *keys; keys++) {
+        json_t *value = json_object_get(record, *keys);
+        *key = *keys;
+        if (value && !json_is_null(value)) return value;
+    }
+    return NULL;
+}
+
+static lm_span stripped(json_t *string) {
+    return lm_without_outer_space(
+        (lm_span){(const uint8_t *)json_string_value(string), (int64_t)json_string_length(string)});
+}
+
+static bool reads_as(json_t *value, lm_span text) {
+    return json_is_string(value) && lm_spans_equal(stripped(value), text);
+}
+
+static int64_t index_of(json_t *array, json_t *label) {
+    for (size_t i = 0; i < json_array_size(array); i++) {
+        json_t *item = json_array_get(array, i);
+        if (json_equal(item, label) || (json_is_string(label) && reads_as(item, stripped(label)))) return (int64_t)i;
+    }
+    return NONE;
+}
+
+/* The choice whose label is this number in quotes. */
+static int64_t index_of_quoted(json_t *names, json_t *number) {
+    json_t *quoted = json_sprintf("%.17g", json_number_value(number));
+    int64_t index = index_of(names, quoted);
+    json_decref(quoted);
+    return index;
+}
+
+static int64_t number_or_letter(lm_span text) {
+    if (text.bytes == 1 && text.data[0] < 0x80 && isalpha(text.data[0])) return toupper(text.data[0]) - 'A';
+    char *end;
+    int64_t number = strtoll((const char *)text.data, &end, 10);
+    return end == (const char *)text.data + text.bytes ? number : NONE;
+}
+
+static lm_status refuse_label(const char *key, json_t *value, const char *cause, lm_error *err) {
+    char *text = lm_json_text(value, JSON_ENCODE_ANY | JSON_ENSURE_ASCII);
+    lm_error_set(err, "\"%s\" is %.*s, %s", key, QUOTED_BYTES, text, cause);
+    free(text);
+    return LM_BAD_INPUT;
+}
+
+bool lm_has_answer(json_t *record) {
+    const char *key;
+    json_t *value = first_member(&key, record, LABEL_KEYS);
+    return value && !reads_as(value, lm_span_of("")) && !(json_is_number(value) && json_number_value(value) == -1);
+}
+
+/* This finds the choice that a record calls right. `texts` is the array of the choices, as strings. `names`, if not
+ * NULL, is the array of what the record calls them, and then the label is one of those. Otherwise it is a number from
+ * 0, a letter from A, or a choice's text; a string that can be read in two ways is refused. */
+static lm_status find_label(int *label, json_t *record, json_t *texts, json_t *names, lm_error *err) {
+    const char *key;
+    json_t *value = first_member(&key, record, LABEL_KEYS);
+    int64_t count = (int64_t)json_array_size(texts), index = NONE;
+    if (!lm_has_answer(record))
+        return lm_refuse(err, "the question has no answer in \"label\", \"gold\", \"answerKey\" or \"answer\"; if the "
+                              "answers come apart, put them beside NAME.jsonl as NAME-labels.lst, one a line, and if "
+                              "this is a test split, use the validation split");
+    if (names) index = index_of(names, value);
+    if (index == NONE && json_is_number(value)) {
+        int64_t named = index_of_quoted(names, value);
+        bool is_index = lm_json_whole_number(value, &index) && index >= 0 && index < count;
+        if (named != NONE && is_index && named != index)
+            return refuse_label(key, value,
+                                "which is the index of one choice and the label of another; give the right choice's "
+                                "label, in quotes",
+                                err);
+        if (!is_index) index = named;
+    }
+    if (!names && json_is_string(value)) {
+        int64_t quoted = index_of(texts, value);
+        index = number_or_letter(stripped(value));
+        if (index < 0 || index >= count) index = quoted;
+        if (quoted != NONE && !reads_as(json_array_get(texts, (size_t)index), stripped(value)))
+            return refuse_label(
+                key, value,
+                "which is the index of one choice and the text of another; write it as a number from 0, "
+                "without quotes",
+                err);
+    }
+    *label = (int)index;
+    if (index >= 0 && index < count) return LM_OK;
+    return refuse_label(key, value,
+                        names
+                            ? "which is not among the labels of the choices; give one of those"
+                            : "which names no choice; count the choices from 0 or from A, or give the right one's text",
+                        err);
+}
 
 static const char *const CONTEXT_KEYS[] = {"ctx", "context", "query", "prompt", "question_stem", NULL};
 static const char *const QUESTION_KEYS[] = {"question", "goal", NULL};
@@ -50,8 +155,8 @@ static lm_status write_hellaswag_context(lm_text *out, json_t *record, lm_error 
 static lm_status write_context(lm_question_text *question, json_t *record, bool verbatim, lm_error *err) {
     lm_text *out = &question->choices[0].context;
     const char *context_key, *question_key;
-    json_t *context = lm_first_member(&context_key, record, CONTEXT_KEYS);
-    json_t *asked = lm_first_member(&question_key, record, QUESTION_KEYS);
+    json_t *context = first_member(&context_key, record, CONTEXT_KEYS);
+    json_t *asked = first_member(&question_key, record, QUESTION_KEYS);
     lm_span text;
     if (!context && !asked)
         return lm_refuse(
@@ -75,7 +180,7 @@ static lm_status write_context(lm_question_text *question, json_t *record, bool 
 /* Both are new arrays. `names` stays empty unless the record names its choices. */
 static void gather_choices(json_t *texts, json_t *names, json_t *record) {
     const char *key, *name;
-    json_t *choices = lm_first_member(&key, record, CHOICE_KEYS), *item;
+    json_t *choices = first_member(&key, record, CHOICE_KEYS), *item;
     size_t i;
     if (!choices) choices = json_object_get(json_object_get(record, "question"), "choices");
     if (json_is_array(json_object_get(choices, "text"))) { /* {"text": [...], "label": [...]} */
@@ -113,7 +218,7 @@ static lm_status read_choices(lm_question_text *question, json_t *record, json_t
             return lm_refuse(err, "choice %zu (counting from 0) is not a string; put it in quotes", i);
         set_text(&question->choices[i].ending, text);
     }
-    return lm_find_label(&question->label, record, texts, json_array_size(names) > 0 ? names : NULL, err);
+    return find_label(&question->label, record, texts, json_array_size(names) > 0 ? names : NULL, err);
 }
 
 /* The answers of WinoGrande and SIQA count from 1, with or without quotes. */
@@ -125,7 +230,7 @@ static lm_status find_label_from_one(int *label, json_t *record, json_t *texts, 
         json_t *answer = json_object_get(record, keys[i]);
         if (json_is_number(answer)) json_object_set_new(record, keys[i], json_sprintf("%g", json_number_value(answer)));
     }
-    return lm_find_label(label, record, texts, names, err);
+    return find_label(label, record, texts, names, err);
 }
 
 static lm_status read_siqa(lm_question_text *question, json_t *record, bool verbatim, json_t *texts, json_t *names,

@@ -20,6 +20,9 @@ typedef struct {
     lm_choice_text choices[LM_MAX_CHOICES];
 } lm_question_text;
 
+/* A test split's record has no answer, or an empty one, or -1. */
+bool lm_has_answer(json_t *record);
+
 /* With `verbatim`, nothing is added to the context or cleaned from any text. The message names no place. */
 LM_CHECKED lm_status lm_question_from_json(lm_question_text *question, json_t *record, bool verbatim, lm_error *err);
 void lm_question_text_free(lm_question_text *question);

@@ -1,13 +1,66 @@
 #include "evaluate/choices/questions.h"
 
 #include <inttypes.h>
+#include <jansson.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "common/base/json.h"
+#include "common/base/paths.h"
+#include "common/documents/file_names.h"
 #include "common/documents/reader.h"
 #include "evaluate/choices/forms.h"
-#include "evaluate/choices/label_file.h"
 #include "evaluate/choices/wording.h"
 #include "evaluate/loading.h"
+
+/* Some answers are published beside their questions, one a line, as PIQA's valid-labels.lst is beside valid.jsonl. */
+typedef struct {
+    lm_path path;   /* It is empty for questions from standard input. */
+    json_t *labels; /* This array of strings is NULL until a question needs it. */
+} label_file;
+
+enum { MAX_LABEL_FILE_BYTES = 16 << 20 };
+
+static const char LABEL_REMEDY[] = "download both files again";
+
+static label_file label_file_beside(const char *questions_path) {
+    if (strcmp(questions_path, "-") == 0) return (label_file){0};
+    int folder_bytes = (int)(strlen(questions_path) - strlen(lm_path_name(questions_path).text));
+    return (label_file){
+        lm_path_of("%.*s%s-labels.lst", folder_bytes, questions_path, lm_bare_name(questions_path).text)};
+}
+
+static lm_status read_labels(label_file *file, lm_error *err) {
+    char *text, *rest;
+    int64_t bytes;
+    LM_TRY(lm_read_text(&text, &bytes, file->path.text, MAX_LABEL_FILE_BYTES, err));
+    file->labels = json_array();
+    for (char *line = strtok_r(text, "\r\n", &rest); line; line = strtok_r(NULL, "\r\n", &rest))
+        if (line[strspn(line, " \t")]) json_array_append_new(file->labels, lm_json_string(line));
+    free(text);
+    return LM_OK;
+}
+
+/* The record of question `number`, counting from 0, gets its label from the file, unless it has an answer itself. */
+static lm_status fill_label(label_file *file, json_t *record, int64_t number, lm_error *err) {
+    if (!json_is_object(record) || lm_has_answer(record)) return LM_OK;
+    if (!file->labels && !lm_path_exists(file->path.text)) return LM_OK;
+    if (!file->labels) LM_TRY(read_labels(file, err));
+    json_t *label = json_array_get(file->labels, (size_t)number);
+    if (!label)
+        return lm_refuse(err, "%s ends after %zu labels, before this question's; %s", file->path.text,
+                         json_array_size(file->labels), LABEL_REMEDY);
+    json_object_set(record, "label", label);
+    return LM_OK;
+}
+
+/* A file that was used may not have more labels than there are questions. */
+static lm_status check_label_count(const label_file *file, int64_t questions, lm_error *err) {
+    int64_t labels = (int64_t)json_array_size(file->labels);
+    if (labels <= questions) return LM_OK;
+    return lm_refuse(err, "%s: has %" PRId64 " labels for %" PRId64 " questions; %s", file->path.text, labels,
+                     questions, LABEL_REMEDY);
+}
 
 typedef struct {
     lm_questions *questions;
@@ -18,7 +71,7 @@ typedef struct {
     lm_text record, joined;
     lm_ids context, whole;
     lm_chunk chunk;
-    lm_label_file label_file;
+    label_file label_file;
 } parser;
 
 static lm_status encode(lm_ids *ids, parser *p, lm_span text, lm_error *err) {
@@ -138,7 +191,7 @@ static lm_status add_record(parser *p, const lm_frame *frame, lm_error *err) {
     if (!record && json_error_code(&fault) == json_error_invalid_utf8)
         return lm_refuse(err, "the text is not UTF-8; %s", lm_iconv_advice(p->chunk.path, p->chunk.compression).text);
     if (!record) return lm_refuse(err, "%s; write one JSON object a line", fault.text);
-    lm_status status = lm_label_file_fill(&p->label_file, record, p->questions->count, err);
+    lm_status status = fill_label(&p->label_file, record, p->questions->count, err);
     if (!status) status = lm_question_from_json(&p->text, record, p->reading->verbatim, err);
     json_decref(record);
     return status ? status : add_question(p, frame->line, err);
@@ -161,7 +214,7 @@ static lm_status read_records(parser *p, lm_reader *reader, lm_error *err) {
         if (chunk->is_cut) return lm_refuse(err, "%s", chunk->cut.message);
     }
     if (p->questions->count == 0) return lm_refuse(err, "%s: holds no question; name another file", chunk->name);
-    return lm_label_file_check_count(&p->label_file, p->questions->count, err);
+    return check_label_count(&p->label_file, p->questions->count, err);
 }
 
 static lm_status read_file(lm_questions *questions, const lm_question_reading *reading, const lm_loading *loading,
@@ -172,12 +225,12 @@ static lm_status read_file(lm_questions *questions, const lm_question_reading *r
     lm_reader reader;
     parser *p = lm_alloc(1, sizeof *p);
     *p = (parser){questions, reading, loading, lm_encoder_new(loading->tokenizer, LM_SPECIALS_PARSED)};
-    p->label_file = lm_label_file_beside(reading->path);
+    p->label_file = label_file_beside(reading->path);
     lm_status status = lm_reader_open(&reader, reading->path, &any_json, err);
     if (!status) status = read_records(p, &reader, err);
     lm_reader_close(&reader);
     lm_chunk_free(&p->chunk);
-    lm_label_file_close(&p->label_file);
+    json_decref(p->label_file.labels);
     lm_question_text_free(&p->text);
     lm_encoder_free(p->encoder);
     free(p->record.data);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "evaluate/loading.h"
-#include "evaluate/scoring/requests.h"
+#include "evaluate/scoring/scorer.h"
 
 enum { LM_MAX_QUESTION_BYTES = 1 << 20 };
 

@@ -35,7 +35,7 @@ static lm_path tokenizer(const lm_record *run) {
     return lm_path_of("%s", lm_text_in(run->settings, LM_TOKENIZER_HASH_KEY));
 }
 
-static lm_path row_shape(const lm_record *run) {
+static lm_path sequence_shape(const lm_record *run) {
     return lm_path_of("%s sequences of %.0f", lm_text_in(run->options, "layout"),
                       lm_number_in(run->options, "max_length"));
 }
@@ -57,8 +57,8 @@ static const struct {
     const char *subject;
     lm_path (*of)(const lm_record *);
 } SHARED[] = {
-    {"training data", training_data}, {"validation data", validation_data},  {"tokenizer", tokenizer},
-    {"layout or length", row_shape},  {"validation tokens", scored_targets}, {"first weights", first_weights},
+    {"training data", training_data},     {"validation data", validation_data},  {"tokenizer", tokenizer},
+    {"layout or length", sequence_shape}, {"validation tokens", scored_targets}, {"first weights", first_weights},
 };
 
 static void compare_texts(lm_comparison *c, const char *subject, lm_path (*of)(const lm_record *)) {
@@ -107,12 +107,6 @@ static lm_path describe(const lm_evaluation *evaluation) {
                       v->targets, v->data_hash[0] ? v->data_hash : "unknown data", v->layout, v->max_length);
 }
 
-static void warn_of_other_scores(lm_comparison *c, const lm_record *run) {
-    lm_comparison_warn(
-        c, "%s: %" PRId64 " of its scores cannot be compared with its last, and are left out: %s, but %s", run->name,
-        run->other_evaluations, describe(&run->last_other).text, describe(lm_last_evaluation(run)).text);
-}
-
 void lm_comparison_find_warnings(lm_comparison *c) {
     for (int i = 0; i < LM_COUNT_OF(SHARED); i++)
         compare_texts(c, SHARED[i].subject, SHARED[i].of);
@@ -132,7 +126,11 @@ void lm_comparison_find_warnings(lm_comparison *c) {
                                row->name, option_known_by_path(row));
     }
     for (const lm_record *run = c->runs; run < c->runs + c->run_count; run++) {
-        if (run->other_evaluations > 0) warn_of_other_scores(c, run);
+        if (run->other_evaluations > 0)
+            lm_comparison_warn(
+                c, "%s: %" PRId64 " of its scores cannot be compared with its last, and are left out: %s, but %s",
+                run->name, run->other_evaluations, describe(&run->last_other).text,
+                describe(lm_last_evaluation(run)).text);
         if (run->damaged_lines > 0)
             lm_comparison_warn(c, "%s: line %" PRId64 ": damaged or out of order, so left out (%" PRId64 " in all)",
                                lm_path_join(run->path, LM_METRICS_FILE).text, run->first_damaged_line,

@@ -7,63 +7,47 @@
 #include "common/formats/run_record.h"
 #include "kernels/counts.h"
 
-typedef struct {
-    int64_t sequence;
-    int64_t documents;   /* that have been begun */
-    bool has_unscored;   /* tokens of those documents, other than a start token */
-    int64_t first, last; /* the text that windows go over, in the corpus */
-    int64_t given;       /* 1 if the end token is put before it, else 0 */
-    int64_t reached;     /* the last token that has been a target */
-} cursor;
-
-struct lm_eval_loader_state {
-    lm_sequence_reader reader;
-    lm_batch segments; /* the segments of the current sequence */
-    int32_t start_id, end_id;
-    cursor at;
-};
-
 static bool reads_by_document(const lm_eval_loader *loader) {
     return loader->spec.layout == LM_LAYOUT_PAD;
 }
 
-static bool is_inside_text(const cursor *at) {
+static bool is_inside_text(const lm_eval_cursor *at) {
     return at->reached < at->last;
 }
 
 static bool has_ended(const lm_eval_loader *loader) {
-    const cursor *at = &loader->state->at;
-    if (!loader->spec.stride) return at->sequence == loader->state->reader.count;
+    const lm_eval_cursor *at = &loader->at;
+    if (!loader->spec.stride) return at->sequence == loader->reader.count;
     return !is_inside_text(at) && at->documents == (reads_by_document(loader) ? loader->corpus->documents : 1);
 }
 
-static lm_status add_sequence(lm_eval_requests *requests, lm_eval_loader_state *state, lm_error *err) {
-    lm_batch *batch = &state->segments;
+static lm_status add_sequence(lm_eval_requests *requests, lm_eval_loader *loader, lm_error *err) {
+    lm_batch *batch = &loader->segments;
     lm_sequence sequence;
     batch->count = batch->sequences = 0;
-    LM_TRY(lm_sequence_locate(&state->reader, &sequence, state->at.sequence, err));
-    LM_TRY(lm_sequence_append(&state->reader, batch, &sequence, 0, err));
-    state->at.documents++;
-    state->at.has_unscored |=
-        sequence.last != sequence.first + sequence.length - 1 || state->reader.ids[0] != state->start_id;
+    LM_TRY(lm_sequence_locate(&loader->reader, &sequence, loader->at.sequence, err));
+    LM_TRY(lm_sequence_append(&loader->reader, batch, &sequence, 0, err));
+    loader->at.documents++;
+    loader->at.has_unscored |=
+        sequence.last != sequence.first + sequence.length - 1 || loader->reader.ids[0] != loader->start_id;
     for (const int32_t *start = batch->cu_seqlens; start < batch->cu_seqlens + batch->sequences; start++) {
         int32_t positions = start[1] - start[0];
         int64_t offset = batch->token_index[*start];
-        lm_eval_request request = {0, positions, positions, state->at.sequence, sequence.first + offset + 1};
-        memcpy(lm_eval_requests_add(requests, request), state->reader.ids + offset,
+        lm_eval_request request = {0, positions, positions, loader->at.sequence, sequence.first + offset + 1};
+        memcpy(lm_eval_requests_add(requests, request), loader->reader.ids + offset,
                (size_t)(positions + 1) * sizeof(int32_t));
     }
     return LM_OK;
 }
 
 static lm_status begin_text(lm_eval_loader *loader, lm_error *err) {
-    cursor *at = &loader->state->at;
+    lm_eval_cursor *at = &loader->at;
     int64_t bounds[2] = {0, loader->corpus->tokens};
     if (reads_by_document(loader)) {
         int32_t opening;
         LM_TRY(lm_corpus_document_starts(loader->corpus, bounds, at->documents, 2, err));
         LM_TRY(lm_corpus_read(loader->corpus, &opening, bounds[0], 1, err));
-        at->given = opening != loader->state->start_id || bounds[1] - bounds[0] == 1;
+        at->given = opening != loader->start_id || bounds[1] - bounds[0] == 1;
     }
     at->documents++;
     at->reached = at->first = bounds[0] - at->given;
@@ -72,24 +56,23 @@ static lm_status begin_text(lm_eval_loader *loader, lm_error *err) {
 }
 
 static lm_status add_window(lm_eval_requests *requests, lm_eval_loader *loader, lm_error *err) {
-    lm_eval_loader_state *state = loader->state;
-    cursor *at = &state->at;
+    lm_eval_cursor *at = &loader->at;
     if (!is_inside_text(at)) LM_TRY(begin_text(loader, err));
     int64_t last = lm_min(at->last, lm_max(at->first + loader->spec.max_length, at->reached + loader->spec.stride));
     int64_t first = lm_max(at->first, last - loader->spec.max_length), given = first == at->first ? at->given : 0;
     lm_sequence stored = {first + given, last + 1 - first - given, last};
-    LM_TRY(lm_sequence_read(&state->reader, &stored, err));
+    LM_TRY(lm_sequence_read(&loader->reader, &stored, err));
     lm_eval_request window = {0, (int32_t)(last - first), (int32_t)(last - at->reached), at->sequence, at->reached + 1};
     int32_t *ids = lm_eval_requests_add(requests, window);
-    ids[0] = state->end_id;
-    memcpy(ids + given, state->reader.ids, (size_t)stored.length * sizeof *ids);
+    ids[0] = loader->end_id;
+    memcpy(ids + given, loader->reader.ids, (size_t)stored.length * sizeof *ids);
     at->reached = last;
     return LM_OK;
 }
 
 static lm_status add_next(lm_eval_requests *requests, lm_eval_loader *loader, lm_error *err) {
-    LM_TRY(loader->spec.stride ? add_window(requests, loader, err) : add_sequence(requests, loader->state, err));
-    loader->state->at.sequence++;
+    LM_TRY(loader->spec.stride ? add_window(requests, loader, err) : add_sequence(requests, loader, err));
+    loader->at.sequence++;
     return LM_OK;
 }
 
@@ -100,7 +83,7 @@ static bool legacy_goes_on(const lm_eval_spec *spec, int64_t sequences, int64_t 
 }
 
 static lm_status survey(lm_eval_loader *loader, lm_eval_requests *scratch, lm_error *err) {
-    const cursor *at = &loader->state->at;
+    const lm_eval_cursor *at = &loader->at;
     int64_t targets = 0, whole_documents = 0;
     while (!has_ended(loader)) {
         bool counts = targets < loader->spec.max_tokens || (reads_by_document(loader) && is_inside_text(at));
@@ -128,14 +111,13 @@ static lm_status survey(lm_eval_loader *loader, lm_eval_requests *scratch, lm_er
 
 /* The end token is read off the first document, since data may have documents and no tokenizer. */
 static lm_status find_special_ids(lm_eval_loader *loader, lm_error *err) {
-    lm_eval_loader_state *state = loader->state;
     const lm_tokenizer_files *tokenizer = &loader->corpus->tokenizer;
-    state->start_id = tokenizer->vocab_size > 0 ? tokenizer->special[LM_TOKEN_BOS].id : -1;
+    loader->start_id = tokenizer->vocab_size > 0 ? tokenizer->special[LM_TOKEN_BOS].id : -1;
     if (!loader->spec.stride || !reads_by_document(loader)) return LM_OK;
     int64_t end;
     LM_TRY(lm_corpus_document_starts(loader->corpus, &end, 1, 1, err));
-    LM_TRY(lm_sequence_read(&state->reader, &(lm_sequence){end - 1, 1, end - 1}, err));
-    state->end_id = state->reader.ids[0];
+    LM_TRY(lm_sequence_read(&loader->reader, &(lm_sequence){end - 1, 1, end - 1}, err));
+    loader->end_id = loader->reader.ids[0];
     return LM_OK;
 }
 
@@ -152,36 +134,30 @@ static lm_status open_reader(lm_eval_loader *loader, lm_error *err) {
     if (spec->stride && reads_by_document(loader)) reading.max_length++;
     if (spec->stride && !reads_by_document(loader))
         reading.max_length = lm_max(1, lm_min(reading.max_length, corpus->tokens - 1));
-    return lm_sequence_reader_open(&loader->state->reader, corpus, &reading, err);
+    return lm_sequence_reader_open(&loader->reader, corpus, &reading, err);
 }
 
 lm_status lm_eval_loader_open(lm_eval_loader *loader, lm_corpus *corpus, lm_eval_spec spec, lm_error *err) {
-    lm_eval_loader_state *state = lm_alloc(1, sizeof *state);
-    *loader = (lm_eval_loader){.spec = spec, .corpus = corpus, .state = state};
-    state->segments = lm_batch_alloc(spec.max_length);
+    *loader = (lm_eval_loader){.spec = spec, .corpus = corpus, .segments = lm_batch_alloc(spec.max_length)};
     LM_TRY(open_reader(loader, err));
     LM_TRY(find_special_ids(loader, err));
     lm_eval_requests scratch = {0};
     lm_status status = survey(loader, &scratch, err);
     lm_eval_requests_free(&scratch);
-    state->at = (cursor){0};
+    loader->at = (lm_eval_cursor){0};
     return status;
 }
 
 void lm_eval_loader_close(lm_eval_loader *loader) {
-    lm_eval_loader_state *state = loader->state;
-    if (state) {
-        lm_sequence_reader_close(&state->reader);
-        lm_batch_free_arrays(&state->segments);
-    }
-    free(state);
+    lm_sequence_reader_close(&loader->reader);
+    lm_batch_free_arrays(&loader->segments);
     *loader = (lm_eval_loader){0};
 }
 
 lm_status lm_eval_loader_next(lm_eval_requests *requests, lm_eval_loader *loader, int64_t sequences, lm_error *err) {
     int64_t end = lm_max(loader->sequences, loader->legacy_end);
     lm_eval_requests_clear(requests);
-    for (; loader->state->at.sequence < end && (sequences > 0 || requests->count == 0); sequences--)
+    for (; loader->at.sequence < end && (sequences > 0 || requests->count == 0); sequences--)
         LM_TRY(add_next(requests, loader, err));
     return LM_OK;
 }

@@ -7,9 +7,9 @@
 #pragma once
 
 #include "common/data/coverage.h"
-#include "common/data/loader.h"
+#include "common/data/sequences.h"
 #include "common/model/loading/source.h"
-#include "evaluate/scoring/requests.h"
+#include "evaluate/scoring/scorer.h"
 
 typedef struct {
     lm_layout layout; /* A loader needs it resolved. Pad stands for windows over documents too. */
@@ -20,7 +20,14 @@ typedef struct {
     int64_t vocab_size;
 } lm_eval_spec;
 
-typedef struct lm_eval_loader_state lm_eval_loader_state;
+typedef struct {
+    int64_t sequence;
+    int64_t documents;   /* This many have been begun. */
+    bool has_unscored;   /* Those documents have an unscored token other than a start token. */
+    int64_t first, last; /* The windows go over these tokens of the corpus. */
+    int64_t given;       /* It is 1 if the end token is put before that text, and otherwise 0. */
+    int64_t reached;     /* This is the last token that has been a target. */
+} lm_eval_cursor;
 
 /* A zeroed loader is closed. A window counts as a sequence. */
 typedef struct {
@@ -35,7 +42,11 @@ typedef struct {
     /* The scored documents have this many bytes. It is 0 unless every token of their text is a target. */
     int64_t text_bytes;
     int64_t positions, max_seqlen; /* These cover all requests. */
-    lm_eval_loader_state *state;
+
+    lm_sequence_reader reader;
+    lm_batch segments; /* These are the segments of the current sequence. */
+    int32_t start_id, end_id;
+    lm_eval_cursor at;
 } lm_eval_loader;
 
 /* Reads the sequences once, so that bad data is named before any work. The caller closes it in any case. */

@@ -22,8 +22,7 @@ static const lm_option option_table[] = {
      "PATH", .required = true},
     {LM_OPTION(eval_options, layout, LM_OPT_CHOICE), NULL,
      "how tokens are cut into sequences; by default pad, which must be named if it uses under a tenth of the tokens, "
-     "or stream for a "
-     "bare .bin",
+     "or stream for a bare .bin",
      .choices = lm_layout_names},
     {LM_OPTION(eval_options, max_length, LM_OPT_COUNT), "256", "the sequence length, in tokens", .min = 1,
      .max = LM_MAX_LENGTH},
@@ -76,14 +75,6 @@ static lm_status check_options(const eval_options *o, lm_error *err) {
     return LM_OK;
 }
 
-static lm_eval_spec spec_of(const eval_options *o) {
-    return (lm_eval_spec){.layout = o->layout,
-                          .max_length = o->max_length,
-                          .stride = lm_max(o->stride, 0),
-                          .max_tokens = o->max_tokens,
-                          .legacy_rows = lm_max(o->legacy_rows, 0)};
-}
-
 static lm_status open_corpus(evaluation *e, lm_error *err) {
     const eval_options *o = &e->options;
     const lm_comm *comm = e->loading.device.comm;
@@ -99,7 +90,12 @@ static lm_status open_corpus(evaluation *e, lm_error *err) {
 
 static lm_status open_data(void *context, lm_error *err) {
     evaluation *e = context;
-    e->spec = spec_of(&e->options);
+    const eval_options *o = &e->options;
+    e->spec = (lm_eval_spec){.layout = o->layout,
+                             .max_length = o->max_length,
+                             .stride = lm_max(o->stride, 0),
+                             .max_tokens = o->max_tokens,
+                             .legacy_rows = lm_max(o->legacy_rows, 0)};
     LM_TRY(open_corpus(e, err));
     lm_status status = lm_eval_spec_choose_layout(&e->spec, &e->coverage, &e->corpus, &e->loading.source, err);
     return lm_agree(e->loading.device.comm, status, err);

@@ -1,5 +1,6 @@
 #include "evaluate/scoring/scorer.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -7,6 +8,30 @@
 #include "common/data/division.h"
 #include "common/model/llama.h"
 #include "common/model/scoring.h"
+#include "kernels/counts.h"
+
+int32_t *lm_eval_requests_add(lm_eval_requests *requests, lm_eval_request request) {
+    assert(request.scored > 0 && request.scored <= request.positions);
+    int32_t *ids = lm_ids_reserve(&requests->ids, request.positions + 1);
+    request.first = requests->ids.count;
+    requests->ids.count += request.positions + 1;
+    requests->items = lm_grow(requests->items, &requests->capacity, requests->count + 1, sizeof *requests->items);
+    requests->items[requests->count++] = request;
+    requests->positions += request.positions;
+    requests->targets += request.scored;
+    requests->max_seqlen = lm_max(requests->max_seqlen, request.positions);
+    return ids;
+}
+
+void lm_eval_requests_clear(lm_eval_requests *requests) {
+    requests->ids.count = requests->count = requests->positions = requests->targets = requests->max_seqlen = 0;
+}
+
+void lm_eval_requests_free(lm_eval_requests *requests) {
+    free(requests->ids.data);
+    free(requests->items);
+    *requests = (lm_eval_requests){0};
+}
 
 /* Rounds as in lm-train's evaluation give its micro-batches, and so its rounding. A round's losses are held at once,
  * which is the reason for an upper bound. */

@@ -2,9 +2,33 @@
  * whatever is summed from them is summed in one order. The head runs only on positions that have a target. */
 #pragma once
 
+#include "common/base/buffers.h"
 #include "common/model/llama.h"
 #include "evaluate/loading.h"
-#include "evaluate/scoring/requests.h"
+
+/* A request asks for the losses of some targets after some context, like a loglikelihood request of
+ * lm-evaluation-harness, and is scored on its own. Its positions + 1 ids start at `first`. The last `scored` are
+ * targets, and the others only context. */
+typedef struct {
+    int64_t first;
+    int32_t positions, scored;
+    int64_t sequence, first_target; /* These locate a request of lm_eval_loader in its corpus. */
+} lm_eval_request;
+
+/* A list starts zeroed. */
+typedef struct {
+    lm_ids ids;
+    lm_eval_request *items;
+    int64_t count, capacity;
+    int64_t positions, targets, max_seqlen; /* These cover all the requests. */
+} lm_eval_requests;
+
+/* Appends a request and sets its `first`. The caller writes its ids to the array that is returned. */
+int32_t *lm_eval_requests_add(lm_eval_requests *requests, lm_eval_request request);
+
+/* Empties the list, and keeps its memory. */
+void lm_eval_requests_clear(lm_eval_requests *requests);
+void lm_eval_requests_free(lm_eval_requests *requests);
 
 /* A workload describes all the requests that a scorer will be given. */
 typedef struct {

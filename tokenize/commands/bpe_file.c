@@ -94,13 +94,10 @@ static lm_status prove_tokenizer(json_t *root) {
 }
 
 /* Any other key, such as a chat template, is the user's. */
-static lm_status prove_config(const json_t *config) {
-    static const char *const keys[] = {"tokenizer_class", "clean_up_tokenization_spaces", "model_input_names",
-                                       "eos_token"};
-    size_t found = 0;
-    for (int i = 0; i < LM_COUNT_OF(keys); i++)
-        found += json_object_get(config, keys[i]) != NULL;
-    return lm_proved_if(found == (size_t)LM_COUNT_OF(keys) && json_object_size(config) == found);
+static lm_status prove_config(json_t *config) {
+    return lm_proved_if(json_unpack_ex(config, NULL, JSON_VALIDATE_ONLY | JSON_STRICT, "{so so so so}",
+                                       "tokenizer_class", "clean_up_tokenization_spaces", "model_input_names",
+                                       "eos_token") == 0);
 }
 
 /* Beside weights, even a tokenizer that was trained here is that model's copy. */

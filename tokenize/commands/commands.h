@@ -3,6 +3,7 @@
 
 #include "common/base/error.h"
 
+LM_CHECKED lm_status lm_tokenize_command(int argc, char **argv, lm_error *err);
 LM_CHECKED lm_status lm_train_command(int argc, char **argv, lm_error *err);
 LM_CHECKED lm_status lm_encode_command(int argc, char **argv, lm_error *err);
 LM_CHECKED lm_status lm_decode_command(int argc, char **argv, lm_error *err);

@@ -42,17 +42,14 @@ static const lm_option DECODE_OPTIONS[] = {
 
 /* A text and its ids. One is given, and a direction finds the other. */
 typedef struct {
+    bool decodes;
     look_options options;
+    lm_tokenizer_files files;
     lm_tokenizer *tokenizer;
     const char *input_name;
     lm_text text;
     lm_ids ids;
 } look;
-
-typedef struct {
-    lm_status (*convert)(look *, lm_span input, lm_error *);
-    void (*print)(look *);
-} direction;
 
 static json_t *json_of_span(lm_span text) {
     return json_stringn((const char *)text.data, (size_t)text.bytes);
@@ -145,19 +142,12 @@ static lm_status read_input(lm_text *input, const lm_command *command, lm_error 
     return LM_OK;
 }
 
-static lm_status load_tokenizer(look *l, lm_error *err) {
-    lm_tokenizer_files files;
-    lm_status status = lm_tokenizer_open(&l->tokenizer, &files, l->options.tokenizer, NULL, err);
-    lm_tokenizer_files_free(&files);
-    return status;
-}
-
-static lm_status convert_and_print(look *l, direction way, const lm_command *command, lm_error *err) {
-    LM_TRY(load_tokenizer(l, err));
+static lm_status convert_and_print(look *l, const lm_command *command, lm_error *err) {
+    LM_TRY(lm_tokenizer_open(&l->tokenizer, &l->files, l->options.tokenizer, NULL, err));
     lm_text input = {0};
     l->input_name = reads_standard_input(command) ? "standard input" : "the command line";
     lm_status status = read_input(&input, command, err);
-    if (!status) status = way.convert(l, lm_text_span(&input), err);
+    if (!status) status = (l->decodes ? decode : encode)(l, lm_text_span(&input), err);
     free(input.data);
     LM_TRY(status);
     if (l->options.json)
@@ -165,19 +155,20 @@ static lm_status convert_and_print(look *l, direction way, const lm_command *com
     else if (l->options.tokens)
         print_tokens(l);
     else
-        way.print(l);
+        (l->decodes ? print_decoded : print_ids)(l);
     return lm_flush_results(err);
 }
 
-static lm_status run(lm_command command, lm_option_group own, direction way, int argc, char **argv, lm_error *err) {
-    look l = {0};
-    own.values = &l.options;
+static lm_status run(lm_command command, bool decodes, int argc, char **argv, lm_error *err) {
+    look l = {.decodes = decodes};
     lm_command_add_group(&command, (lm_option_group){"Options", SHARED_OPTIONS, &l.options});
-    lm_command_add_group(&command, own);
+    lm_command_add_group(&command,
+                         (lm_option_group){"Special tokens", decodes ? DECODE_OPTIONS : ENCODE_OPTIONS, &l.options});
     command.takes_operands = command.operands_may_be_numbers = true;
     lm_status status = lm_command_parse(&command, argc, argv, err);
-    if (!status && !command.answered) status = convert_and_print(&l, way, &command, err);
+    if (!status && !command.answered) status = convert_and_print(&l, &command, err);
     lm_tokenizer_free(l.tokenizer);
+    lm_tokenizer_files_free(&l.files);
     free(l.text.data);
     free(l.ids.data);
     lm_command_free(&command);
@@ -192,8 +183,7 @@ lm_status lm_encode_command(int argc, char **argv, lm_error *err) {
         .examples = "  lm-tokenize encode --tokenizer gpt2 'Hello, world'\n"
                     "  lm-tokenize encode --tokenizer gpt2 --tokens < notes.txt\n",
     };
-    lm_option_group own = {"Special tokens", ENCODE_OPTIONS};
-    return run(command, own, (direction){encode, print_ids}, argc, argv, err);
+    return run(command, false, argc, argv, err);
 }
 
 lm_status lm_decode_command(int argc, char **argv, lm_error *err) {
@@ -205,6 +195,5 @@ lm_status lm_decode_command(int argc, char **argv, lm_error *err) {
             "  lm-tokenize decode --tokenizer gpt2 15496 11 995\n"
             "  lm-tokenize encode --tokenizer t5-base 'Hello, world' | lm-tokenize decode --tokenizer t5-base\n",
     };
-    lm_option_group own = {"Special tokens", DECODE_OPTIONS};
-    return run(command, own, (direction){decode, print_decoded}, argc, argv, err);
+    return run(command, true, argc, argv, err);
 }

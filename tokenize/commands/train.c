@@ -161,7 +161,6 @@ static lm_status learn_and_save(const char *folder, const corpus *c, const train
 
 /* As for --tokenizer, the file's own path stands for its folder. */
 static lm_status choose_folder(lm_path *folder, const char *output, lm_error *err) {
-    if (!output[0]) return lm_refuse(err, "--output: is empty; name a folder");
     bool names_file = strcmp(lm_path_name(output).text, "tokenizer.json") == 0;
     if (!names_file && lm_ends_with(output, ".json"))
         return lm_refuse(err, "--output %s: the tokenizer is two files with fixed names; name a folder", output);
