@@ -7,7 +7,6 @@
 #include <xxhash.h>
 
 #include "common/base/memory.h"
-#include "common/formats/checkpoint.h"
 #include "common/formats/run_record.h"
 
 enum { MAX_CARD_BYTES = 4 << 20 };

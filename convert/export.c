@@ -9,7 +9,6 @@
 #include "common/base/memory.h"
 #include "common/base/spelling.h"
 #include "common/model/config/families.h"
-#include "common/model/loading/source.h"
 #include "convert/card.h"
 #include "convert/ownership.h"
 

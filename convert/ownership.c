@@ -3,10 +3,7 @@
 #include <fnmatch.h>
 #include <string.h>
 
-#include "common/base/output.h"
 #include "common/base/ownership.h"
-#include "common/formats/file_hash.h"
-#include "common/model/config/config.h"
 #include "convert/card.h"
 
 bool lm_is_weights_name(const char *name) {

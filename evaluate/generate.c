@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/results.h"
 #include "common/generation/continuation.h"

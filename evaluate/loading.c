@@ -1,9 +1,7 @@
 #include "evaluate/loading.h"
 
 #include "common/base/log.h"
-#include "common/base/memory.h"
 #include "common/self_test/startup_check.h"
-#include "kernels/counts.h"
 
 void lm_loading_add_options(lm_command *command, lm_loading *loading) {
     lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &loading->device_options});

@@ -1,7 +1,6 @@
 #include "shard/copy.h"
 
 #include "common/formats/dataset_writer.h"
-#include "shard/inputs.h"
 
 typedef struct {
     lm_dataset_writer *writers[LM_SPLITS];

@@ -2,7 +2,6 @@
  * a dataset, or bare files that follow one another. */
 #pragma once
 
-#include "common/base/output.h"
 #include "shard/bare.h"
 
 typedef struct {

@@ -10,7 +10,6 @@
 #include "common/data/permutation.h"
 #include "kernels/random.h"
 #include "kernels/tensor.h"
-#include "shard/inputs.h"
 
 enum { BIN_BITS = 16, BINS = 1 << BIN_BITS };
 

@@ -1,10 +1,7 @@
 #include "shard/operands.h"
 
 #include <errno.h>
-#include <stdlib.h>
-#include <string.h>
 
-#include "common/base/memory.h"
 #include "common/formats/dataset_handover.h"
 #include "common/formats/token_index.h"
 

@@ -12,10 +12,9 @@
 #include "common/base/memory.h"
 #include "common/base/results.h"
 #include "common/formats/dataset_handover.h"
-#include "kernels/tensor.h"
+#include "common/formats/dataset_ownership.h"
 #include "shard/commands.h"
 #include "shard/copy.h"
-#include "shard/inputs.h"
 
 /* Memory beside the sorter's: the buffers of one reader and two writers, and code that has not run yet. */
 enum { MIB = 1 << 20, BUFFER_BYTES = 6 * MIB, BYTES_FOR_A_SHARD = 256, LEAST_SORTER_BYTES = MIB };

@@ -8,8 +8,6 @@
 
 #include "common/base/ownership.h"
 #include "common/documents/reader.h"
-#include "common/formats/file_hash.h"
-#include "common/formats/token_writer.h"
 #include "tokenize/batch.h"
 #include "tokenize/threads.h"
 

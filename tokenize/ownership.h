@@ -7,7 +7,6 @@
  * as they are now. No time stamp counts, so copies of both stay finished. */
 #pragma once
 
-#include "common/formats/token_index.h"
 #include "tokenize/plan.h"
 
 /* This gives the origin's input_path. The output's folder must exist. */

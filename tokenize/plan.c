@@ -7,18 +7,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/base/buffers.h"
 #include "common/base/launcher.h"
 #include "common/base/log.h"
-#include "common/base/memory.h"
-#include "common/base/output.h"
 #include "common/documents/file_names.h"
-#include "common/documents/inputs.h"
-#include "common/documents/reader.h"
 #include "common/formats/token_index.h"
 #include "kernels/counts.h"
 #include "tokenize/ownership.h"
-#include "tokenize/threads.h"
 
 #define HOW_TO_DIVIDE "if the others get the same ones, give --divide"
 

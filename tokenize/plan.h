@@ -1,9 +1,6 @@
 /* The plan says which of this process's inputs becomes which token file. It is checked before any work starts. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
-
 #include "common/base/error.h"
 #include "common/documents/findings.h"
 #include "common/documents/inputs.h"

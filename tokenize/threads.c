@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "common/base/log.h"
-#include "common/base/memory.h"
 #include "kernels/counts.h"
 
 void lm_run_threads(int threads, void *(*body)(void *), void *argument) {

@@ -13,7 +13,6 @@
 #include "kernels/counts.h"
 #include "tokenize/commands/commands.h"
 #include "tokenize/ownership.h"
-#include "tokenize/plan.h"
 #include "tokenize/threads.h"
 #include "tokenize/workers.h"
 

@@ -7,7 +7,6 @@
 #include "common/base/results.h"
 #include "evaluate/choices/questions.h"
 #include "evaluate/commands.h"
-#include "evaluate/scoring/scorer.h"
 #include "evaluate/scoring/series.h"
 
 typedef struct {

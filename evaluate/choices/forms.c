@@ -1,11 +1,9 @@
 #include "evaluate/choices/forms.h"
 
 #include <ctype.h>
-#include <jansson.h>
 #include <stdbool.h>
 #include <stdlib.h>
 
-#include "common/base/error.h"
 #include "common/base/json.h"
 #include "evaluate/choices/wording.h"
 

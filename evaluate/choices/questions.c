@@ -5,13 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/base/json.h"
-#include "common/base/paths.h"
 #include "common/documents/file_names.h"
 #include "common/documents/reader.h"
 #include "evaluate/choices/forms.h"
 #include "evaluate/choices/wording.h"
-#include "evaluate/loading.h"
 
 /* Some answers are published beside their questions, one a line, as PIQA's valid-labels.lst is beside valid.jsonl. */
 typedef struct {

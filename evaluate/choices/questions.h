@@ -2,7 +2,6 @@
  * ending's tokens. */
 #pragma once
 
-#include "evaluate/loading.h"
 #include "evaluate/scoring/scorer.h"
 
 enum { LM_MAX_QUESTION_BYTES = 1 << 20 };

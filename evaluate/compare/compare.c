@@ -1,6 +1,5 @@
 /* lm-eval compare: its command line. */
 #include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 
 #include "common/base/command.h"
@@ -9,7 +8,6 @@
 #include "common/base/output.h"
 #include "common/base/ownership.h"
 #include "common/base/results.h"
-#include "common/formats/run_record.h"
 #include "common/runtime/runtime.h"
 #include "evaluate/commands.h"
 #include "evaluate/compare/comparison.h"

@@ -3,7 +3,6 @@
 
 #include <stdio.h>
 
-#include "common/base/files.h"
 #include "evaluate/compare/record.h"
 
 /* What is not known is NaN. */

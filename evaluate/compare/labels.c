@@ -4,7 +4,6 @@
 
 #include "common/base/memory.h"
 #include "common/formats/file_hash.h"
-#include "common/formats/run_record.h"
 #include "evaluate/compare/setting.h"
 
 enum { MAX_NAMED_DIFFERENCES = 3 };

@@ -1,5 +1,4 @@
 /* The HTML page and the SVG picture. Neither loads anything, and the page is whole without its script. */
-#include "common/base/files.h"
 #include "common/base/memory.h"
 #include "evaluate/compare/chart.h"
 

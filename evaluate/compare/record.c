@@ -6,7 +6,6 @@
 
 #include "common/base/memory.h"
 #include "common/formats/file_hash.h"
-#include "common/formats/run_record.h"
 #include "common/formats/save_dir.h"
 #include "common/model/config/config.h"
 

@@ -4,9 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/base/files.h"
 #include "common/base/memory.h"
-#include "common/formats/run_record.h"
 #include "common/formats/save_dir.h"
 
 /* These options change no figure of a row, or are counted by the content that they lead to. */

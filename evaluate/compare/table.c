@@ -1,10 +1,8 @@
 /* The table, and users' text in each of its formats. */
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
 
-#include "common/base/files.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "evaluate/compare/chart.h"

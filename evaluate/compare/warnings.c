@@ -5,9 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/base/files.h"
 #include "common/base/memory.h"
-#include "common/formats/run_record.h"
 #include "evaluate/compare/comparison.h"
 
 void lm_comparison_warn(lm_comparison *c, const char *format, ...) {

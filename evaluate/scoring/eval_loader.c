@@ -1,11 +1,6 @@
 #include "evaluate/scoring/eval_loader.h"
 
-#include <stdlib.h>
-
-#include "common/base/json.h"
-#include "common/data/sequences.h"
 #include "common/formats/run_record.h"
-#include "kernels/counts.h"
 
 static bool reads_by_document(const lm_eval_loader *loader) {
     return loader->spec.layout == LM_LAYOUT_PAD;

@@ -8,7 +8,6 @@
 
 #include "common/data/coverage.h"
 #include "common/data/sequences.h"
-#include "common/model/loading/source.h"
 #include "evaluate/scoring/scorer.h"
 
 typedef struct {

@@ -3,8 +3,6 @@
 #include <float.h>
 #include <math.h>
 
-#include "kernels/counts.h"
-
 static void add(lm_loss_sum *sum, const double *losses, int64_t count) {
     for (int64_t i = 0; i < count; i++)
         sum->loss += losses[i];

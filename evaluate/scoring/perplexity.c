@@ -4,10 +4,8 @@
 #include "common/base/log.h"
 #include "common/model/data_check.h"
 #include "evaluate/commands.h"
-#include "evaluate/scoring/eval_loader.h"
 #include "evaluate/scoring/loss_stats.h"
 #include "evaluate/scoring/raw_text.h"
-#include "evaluate/scoring/scorer.h"
 #include "evaluate/scoring/series.h"
 
 typedef struct {

@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 
 #include "common/documents/source.h"
-#include "evaluate/loading.h"
 
 /* A path that names nothing counts as token data, which needs no tokenizer to say so. */
 static bool file_is_raw_text(const char *path) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/documents/reading.h"
-#include "evaluate/loading.h"
 #include "evaluate/scoring/eval_loader.h"
 
 /* Tells whether the path, or the first match of a pattern, is something other than token data, as "-" is. */

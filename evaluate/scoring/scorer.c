@@ -6,9 +6,7 @@
 
 #include "common/base/log.h"
 #include "common/data/division.h"
-#include "common/model/llama.h"
 #include "common/model/scoring.h"
-#include "kernels/counts.h"
 
 int32_t *lm_eval_requests_add(lm_eval_requests *requests, lm_eval_request request) {
     assert(request.scored > 0 && request.scored <= request.positions);

@@ -2,8 +2,6 @@
  * whatever is summed from them is summed in one order. The head runs only on positions that have a target. */
 #pragma once
 
-#include "common/base/buffers.h"
-#include "common/model/llama.h"
 #include "evaluate/loading.h"
 
 /* A request asks for the losses of some targets after some context, like a loglikelihood request of

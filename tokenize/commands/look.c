@@ -6,7 +6,6 @@
 
 #include "common/base/command.h"
 #include "common/base/files.h"
-#include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/results.h"
 #include "common/documents/encoding.h"
