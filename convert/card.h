@@ -1,4 +1,4 @@
-/* The model card, README.md. Its last line has a checksum of the rest, which tells a card that nobody has edited. */
+/* The model card is README.md. Its last line has a checksum of the rest, which tells a card that nobody has edited. */
 #pragma once
 
 #include "common/model/loading/source.h"
@@ -10,5 +10,5 @@
 LM_CHECKED lm_status lm_card_write(const char *folder, const lm_model_source *source, const char *class_name,
                                    int64_t values, lm_dtype dtype, lm_error *err);
 
-/* Whether the file is just as lm_card_write left it. */
+/* This tells whether the file is just as lm_card_write left it. */
 bool lm_card_is_untouched(const char *path);

@@ -15,10 +15,10 @@
 typedef struct {
     lm_model_source *source;
     const lm_parameters *dense;
-    lm_safetensor *tensors; /* for each parameter */
+    lm_safetensor *tensors; /* [dense->count] */
     lm_dtype dtype;
     int64_t max_part_bytes;
-    float *values; /* sized for the largest tensor */
+    float *values; /* It can take the largest tensor. */
 } writer;
 
 static int64_t bytes_of(const writer *w, int index) {
@@ -35,7 +35,7 @@ static int end_of_part(const writer *w, int first) {
     return end;
 }
 
-/* A model with biases only in q, k and v that is exported as a LLaMA gains a bias in o_proj, which is 0. */
+/* A model with biases only in q, k and v that is exported as a LLaMA gets a bias in o_proj, which is 0. */
 static lm_status read_values(const writer *w, const lm_parameter *parameter, lm_error *err) {
     if (w->source->config.output_bias || !lm_ends_with(parameter->name, "o_proj.bias"))
         return lm_model_source_read_merged(w->source, w->values, parameter, err);
@@ -94,7 +94,7 @@ static lm_status write_weights(const char *folder, lm_model_source *source, cons
     return status;
 }
 
-/* Dense, and with none of our own keys. */
+/* The stock config is dense, and has none of our own keys. */
 static lm_model_config stock_config(const lm_model_source *source) {
     lm_model_config config = source->config;
     config.linear = (lm_linear_config){0};
@@ -165,7 +165,7 @@ static lm_status write_folder(const char *folder, lm_model_source *source, const
 static const char READ_BY_TRANSFORMERS[] =
     "tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json chat_template.jinja";
 
-/* For a file that the output had. An earlier model.safetensors would be loaded in place of new parts. */
+/* `name` is a file that the output had. An earlier model.safetensors would be loaded in place of new parts. */
 static lm_status clear_name(const char *output, const char *draft, const char *name, lm_error *err) {
     lm_path path = lm_path_join(output, name);
     if (lm_path_exists(lm_path_join(draft, name).text)) return LM_OK;

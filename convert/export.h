@@ -1,4 +1,5 @@
-/* A model as a Hugging Face folder: config.json, generation_config.json, the weights, the tokenizer and a card. */
+/* An export is a model as a Hugging Face folder: config.json, generation_config.json, the weights, the tokenizer and a
+ * card. */
 #pragma once
 
 #include <stdint.h>
@@ -6,8 +7,8 @@
 #include "common/base/error.h"
 
 typedef struct {
-    int dtype;              /* LM_F32, LM_BF16 or LM_F16 */
-    int64_t max_shard_size; /* bytes */
+    int dtype;              /* It is LM_F32, LM_BF16 or LM_F16. */
+    int64_t max_shard_size; /* It is in bytes. */
     const char *tokenizer_path;
 } lm_export_options;
 

@@ -1,4 +1,4 @@
-/* What lm-convert may replace: the files of an earlier export, as it left them. An export's config.json lists their
+/* lm-convert may replace only the files of an earlier export, as it left them. An export's config.json lists their
  * checksums, and has one of its own. */
 #pragma once
 
@@ -14,8 +14,8 @@ lm_path lm_export_draft_stem(const char *output);
  * both exports after a kill. */
 lm_path lm_export_earlier_config(const char *draft);
 
-/* Adds the list to the config.json of a draft that is otherwise complete. */
+/* This adds the list to the config.json of a draft that is otherwise complete. */
 LM_CHECKED lm_status lm_export_list_files(const char *draft, lm_error *err);
 
-/* Checks every file that an export would overwrite or delete. The model card is neither if it was edited. */
+/* This checks every file that an export would overwrite or delete. The model card is neither if it was edited. */
 LM_CHECKED lm_status lm_export_check_replaceable(const char *output, bool has_tokenizer, lm_error *err);

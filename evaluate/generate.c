@@ -1,4 +1,4 @@
-/* lm-eval generate */
+/* lm-eval generate continues a prompt, and prints the text as it comes. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -41,7 +41,7 @@ typedef struct {
     double prompt_seconds, seconds;
 } generation;
 
-/* Also as Python prints a list. */
+/* The ids may also be written as Python prints a list. */
 static lm_status read_ids(lm_ids *ids, const char *text, int64_t vocab_size, lm_error *err) {
     static const char separators[] = ", \t\r\n[]";
     for (text += strspn(text, separators); *text; text += strspn(text, separators)) {

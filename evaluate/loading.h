@@ -30,7 +30,7 @@ typedef struct {
     lm_tokenizer_files tokenizer_files;
 } lm_loading;
 
-/* Adds the options of the device and of the watchdog. */
+/* This adds the options of the device and of the watchdog. */
 void lm_loading_add_options(lm_command *command, lm_loading *loading);
 
 /* This collective opens the device, and returns the same status on all ranks. A second call does nothing. */
@@ -40,7 +40,7 @@ LM_CHECKED lm_status lm_loading_open_device(lm_loading *loading, const lm_comm *
  * and plans the weights. */
 LM_CHECKED lm_status lm_loading_plan(lm_loading *loading, const char *checkpoint, const lm_comm *comm, lm_error *err);
 
-/* Opens the tokenizer at `path`, or if that is NULL, the planned model's own. It outlasts lm_loading_unload. */
+/* This opens the tokenizer at `path`, or if that is NULL, the planned model's own. It outlasts lm_loading_unload. */
 LM_CHECKED lm_status lm_loading_open_tokenizer(lm_loading *loading, const char *path, const char *eos_token,
                                                lm_error *err);
 

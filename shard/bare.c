@@ -6,7 +6,7 @@
 
 enum { SAMPLE_TOKENS = 1 << 20 };
 
-const lm_option lm_bare_option_rows[] = {
+const lm_option lm_bare_option_table[] = {
     {LM_OPTION(lm_bare_options, tokenizer, LM_OPT_TEXT), NULL,
      "the tokenizer that made them; its end or start token divides the documents", "FILE|DIR"},
     {LM_OPTION(lm_bare_options, eos_token, LM_OPT_TEXT), NULL, "its end token, where its files name none"},

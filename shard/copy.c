@@ -6,7 +6,7 @@ typedef struct {
     lm_dataset_writer *writers[LM_SPLITS];
     int64_t training_documents;
     int token_bytes;
-    lm_meter *meter; /* NULL while the reader's shows the progress */
+    lm_meter *meter; /* It is NULL while the reader's meter shows the progress. */
 } writing;
 
 static lm_status write_piece(void *context, const lm_document *document, int64_t done, const void *data, int64_t bytes,
@@ -93,7 +93,7 @@ static lm_status fill_and_publish(writing *to, const lm_mix *mix, const lm_copy_
         lm_source_files_free(&source_files);
         LM_TRY(status);
     }
-    /* Training's comes last, so that a script which finds it finds both. */
+    /* The training dataset comes last, so that a script which finds it finds both. */
     for (int i = splits - 1; i >= 0; i--)
         LM_TRY(lm_dataset_writer_publish(to->writers[i], err));
     return LM_OK;

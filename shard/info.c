@@ -1,4 +1,4 @@
-/* lm-shard info: what a data path holds, from its index and headers. */
+/* lm-shard info tells what a data path holds, from its index and headers. */
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -100,7 +100,8 @@ static lm_status describe_all(const lm_command *command, bool as_json, lm_error 
 }
 
 lm_status lm_info_command(int argc, char **argv, lm_error *err) {
-    static const lm_option rows[] = {{"json", LM_OPT_SWITCH, 0, NULL, "print a line of JSON for each path"}, {0}};
+    static const lm_option option_table[] = {{"json", LM_OPT_SWITCH, 0, NULL, "print a line of JSON for each path"},
+                                             {0}};
     bool as_json;
     lm_command command = {
         .program = "lm-shard info",
@@ -108,7 +109,7 @@ lm_status lm_info_command(int argc, char **argv, lm_error *err) {
                    "A PATH is a .h5, a .bin, a folder of them, or a pattern in quotes.",
         .usage = "[--json] PATH...",
         .examples = "  lm-shard info data/train.h5\n",
-        .groups = {{"Options", rows, &as_json}},
+        .groups = {{"Options", option_table, &as_json}},
         .takes_operands = true,
     };
     lm_status status = lm_command_parse(&command, argc, argv, err);

@@ -14,11 +14,11 @@ struct lm_input_file {
     const char *path;
 };
 
-/* While the operands are read. */
+/* This state lasts while the operands are read. */
 typedef struct {
     lm_shard_inputs *inputs;
     const lm_bare_options *options;
-    const char *with_tokenizer, *without_tokenizer; /* the first of each kind */
+    const char *with_tokenizer, *without_tokenizer; /* Each names the first input of its kind. */
 } opening;
 
 static const char *name_of(const lm_listing *listing) {
@@ -82,7 +82,7 @@ static lm_status check_part(lm_part *part, const opening *state, lm_error *err) 
     LM_TRY(lm_listing_consult_datasets(&part->listing, err));
     inputs->token_bytes = (int)lm_max(inputs->token_bytes, lm_listing_token_bytes(listing));
     inputs->highest_id = lm_max(inputs->highest_id, table->highest_id);
-    /* Bare files do not say, nor does a dataset that was made of them. */
+    /* Bare files do not tell the size of their text, nor does a dataset that was made of them. */
     if (table->text_bytes == 0 && table->tokens > table->documents && listing->kind != LM_TOKEN_FILE)
         inputs->knows_text_bytes = false;
     if (listing->kind != LM_BARE_FILES && table->documents == 0 && table->tokens > 0)
@@ -171,7 +171,7 @@ void lm_shard_inputs_close(lm_shard_inputs *inputs) {
 enum { WINDOW_DOCUMENTS = 1 << 13 };
 
 static lm_status write_offsets(lm_document_table *table, lm_splitter *splitter, lm_output *out, lm_error *err) {
-    int64_t window[WINDOW_DOCUMENTS] = {0}, buffered = 1; /* the leading zero */
+    int64_t window[WINDOW_DOCUMENTS] = {0}, buffered = 1; /* The window starts with the leading zero. */
     table->offsets[LM_TOKEN_OFFSETS].position = out->bytes;
     while (splitter->end < table->tokens) {
         LM_TRY(lm_splitter_next(splitter, err));

@@ -39,7 +39,7 @@ int64_t lm_mix_position(const lm_mix *mix, int source, int64_t pass, int64_t num
     return split == LM_VALIDATION ? mix->total[LM_TRAINING].documents + position : position;
 }
 
-/* Sums the tokens of the shuffled indices from `first` on, 2^shift indices to a bin. */
+/* A histogram sums the tokens of the shuffled indices from `first` on, 2^shift indices to a bin. */
 typedef struct {
     const lm_mix *mix;
     int source, shift;
@@ -112,7 +112,7 @@ static int64_t tokens_left(const lm_mix *mix, int number) {
     return mix->inputs->sources[number].tokens - mix->contributions[number].taken[LM_VALIDATION].tokens;
 }
 
-/* The largest mix for which this source suffices. */
+/* This returns the size of the largest mix for which this source suffices. */
 static double reach_of(const lm_mix *mix, int number) {
     return (double)tokens_left(mix, number) * mix->options->max_epochs / mix->contributions[number].weight;
 }

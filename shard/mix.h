@@ -1,4 +1,4 @@
-/* Which documents go to which dataset, how often, and at what position.
+/* A mix decides which documents go to which dataset, how often, and at what position.
  *
  * The seed shuffles each source's documents. The first ones are held out for validation. The others go to training as
  * many whole times as the source's weight asks for, and the first of them once more for the remainder.
@@ -26,14 +26,14 @@ typedef struct {
 
 /* A contribution is what one source gives to the datasets. */
 typedef struct {
-    double weight; /* they sum to 1 */
+    double weight; /* The weights sum to 1. */
     lm_amount taken[LM_SPLITS];
-    int64_t first_item[LM_SPLITS]; /* the documents that the sources before it give */
-    int64_t passes;                /* over the source, each giving a document at most once */
-    bool is_shuffled;              /* false where all of its documents are treated alike */
+    int64_t first_item[LM_SPLITS]; /* The sources before it give this many documents. */
+    int64_t passes;                /* Each pass over the source gives a document at most once. */
+    bool is_shuffled;              /* It is false where all of its documents are treated alike. */
 } lm_contribution;
 
-/* Zeroed means empty. */
+/* A zeroed mix is empty. */
 typedef struct {
     const lm_mix_options *options;
     const lm_shard_inputs *inputs;
@@ -41,15 +41,17 @@ typedef struct {
     lm_amount total[LM_SPLITS];
 } lm_mix;
 
-/* Reads the weights, and estimates the amounts from the sources' totals alone. Free `mix` in any case. */
+/* This reads the weights, and estimates the amounts from the sources' totals alone. The caller frees `mix` in any
+ * case. */
 LM_CHECKED lm_status lm_mix_estimate(lm_mix *mix, const lm_mix_options *options, const lm_shard_inputs *inputs,
                                      lm_error *err);
-/* After the survey: makes the amounts exact. It reads the lengths of a source that is not taken whole. */
+/* This makes the amounts exact, after the survey. It reads the lengths of a source that is not taken whole. */
 LM_CHECKED lm_status lm_mix_settle(lm_mix *mix, lm_error *err);
 void lm_mix_free(lm_mix *mix);
 
-/* What that dataset is made from, once the mix is settled. The caller frees it. */
+/* This returns what that dataset is made from, once the mix is settled. The caller frees it. */
 lm_source_files lm_mix_source_files(const lm_mix *mix, lm_split split);
 
-/* Where that pass puts the source's document `number`, or -1. Validation's positions follow training's. */
+/* This returns the position at which that pass puts the source's document `number`, or -1. Validation's positions
+ * follow training's. */
 int64_t lm_mix_position(const lm_mix *mix, int source, int64_t pass, int64_t number);

@@ -5,7 +5,7 @@
 #include "common/formats/dataset_handover.h"
 #include "common/formats/token_index.h"
 
-/* One that cannot be opened is known by its first shard, so that the damage is reported. */
+/* A dataset that cannot be opened is known by its first shard, so that the damage is reported. */
 static bool is_dataset(const char *index_path) {
     if (lm_h5_has_format(index_path, lm_dataset_format)) return true;
     return lm_path_exists(index_path) && !lm_path_exists(lm_token_paths_of(index_path).bin.text) &&

@@ -1,4 +1,4 @@
-/* The main command: its options, the checks that come before any token is read, and the summary. */
+/* This is the main command: its options, the checks that come before any token is read, and the summary. */
 #include <inttypes.h>
 #include <math.h>
 #include <signal.h>
@@ -12,13 +12,12 @@
 #include "common/base/memory.h"
 #include "common/base/results.h"
 #include "common/formats/dataset_handover.h"
-#include "common/formats/dataset_ownership.h"
 #include "shard/commands.h"
 #include "shard/copy.h"
 
-/* Memory beside the sorter's: the buffers of one reader and two writers, and code that has not run yet. */
+/* Memory beside the sorter's goes to the buffers of one reader and two writers, and to code that has not run yet. */
 enum { MIB = 1 << 20, BUFFER_BYTES = 6 * MIB, BYTES_FOR_A_SHARD = 256, LEAST_SORTER_BYTES = MIB };
-/* Disk: both offsets of a document, a file's last block, and all else that an index holds but the tokenizer. */
+/* Disk space goes to both offsets of a document, a file's last block, and all else in an index but the tokenizer. */
 enum { INDEX_BYTES_FOR_A_DOCUMENT = 16, FILE_SLACK_BYTES = 4096, INDEX_SLACK_BYTES = 64 << 10 };
 
 typedef enum { WIDEST_INPUT, UINT16, UINT32 } dtype_choice;
@@ -35,7 +34,7 @@ typedef struct {
 
 #define MIX_OPTION(field, type) #field, type, offsetof(shard_options, mix.field)
 
-static const lm_option output_rows[] = {
+static const lm_option output_options[] = {
     {LM_OPTION(shard_options, output, LM_OPT_TEXT), NULL, "the dataset's index; its shards go beside it", "DIR/NAME.h5",
      .required = true},
     {LM_OPTION(shard_options, shard_tokens, LM_OPT_COUNT), "100M", "tokens in each shard but the last", .min = 1},
@@ -48,7 +47,7 @@ static const lm_option output_rows[] = {
     {0},
 };
 
-static const lm_option validation_rows[] = {
+static const lm_option validation_options[] = {
     {LM_OPTION(shard_options, val_output, LM_OPT_TEXT), NULL, "a dataset of documents that training does not get",
      "DIR/NAME.h5"},
     {MIX_OPTION(val_share, LM_OPT_REAL), NULL, "its size, as a fraction of each source's tokens", .max = 1},
@@ -56,7 +55,7 @@ static const lm_option validation_rows[] = {
     {0},
 };
 
-static const lm_option mixing_rows[] = {
+static const lm_option mixing_options[] = {
     {MIX_OPTION(weights, LM_OPT_TEXT), NULL, "makes each INPUT a source, with this fraction of the dataset's tokens",
      "W1,W2,..."},
     {MIX_OPTION(tokens, LM_OPT_COUNT), NULL, "the dataset's size; by default, as much as the scarcest source allows",
@@ -71,7 +70,7 @@ typedef struct {
     int splits;
     lm_shard_inputs inputs;
     lm_mix mix;
-    int64_t resident_bytes; /* once the inputs are open */
+    int64_t resident_bytes; /* This is measured once the inputs are open. */
     lm_copy_spec copy;
     lm_sorter_spec sorter;
 } shard_run;
@@ -196,7 +195,8 @@ static void remove_made_folders(const char *index_path, int count) {
  * before the index takes them. */
 static lm_status check_space(const shard_run *run, lm_error *err) {
     lm_sorter_spec sorter = run->sorter;
-    if (sorter.documents == 0) sorter.documents = lm_ceil_div(sorter.bytes, FILE_SLACK_BYTES); /* before the survey */
+    /* The survey has not counted them yet. */
+    if (sorter.documents == 0) sorter.documents = lm_ceil_div(sorter.bytes, FILE_SLACK_BYTES);
     int64_t kept = 0, temporary = 0;
     for (int split = run->splits - 1; split >= 0; split--) {
         const lm_amount *total = &run->mix.total[split];
@@ -218,7 +218,7 @@ static lm_status check_outputs_differ(const char *a, const char *b, lm_error *er
     return same ? lm_refuse(err, "--val_output %s: is also --output; choose another name", b) : LM_OK;
 }
 
-/* Runs twice: on the estimate, which takes no time to make, and on the exact amounts. */
+/* This runs twice: on the estimate, which takes no time to make, and on the exact amounts. */
 static lm_status prepare(shard_run *run, lm_error *err) {
     LM_TRY(choose_width(run, err));
     for (int split = 0; split < run->splits; split++)
@@ -295,7 +295,7 @@ static lm_status make_datasets(shard_run *run, const lm_command *command, lm_err
     LM_TRY(lm_mix_estimate(&run->mix, &options->mix, &run->inputs, err));
     run->resident_bytes = lm_peak_resident_bytes();
     lm_catch_stop_signals();
-    signal(SIGPIPE, SIG_IGN); /* the log's reader may go */
+    signal(SIGPIPE, SIG_IGN); /* The log's reader may go. */
     LM_TRY(prepare(run, err));
     LM_TRY(lm_survey_documents(&run->inputs, options->output, err));
     LM_TRY(lm_mix_settle(&run->mix, err));
@@ -333,10 +333,10 @@ lm_status lm_shard_command(int argc, char **argv, lm_error *err) {
                     "  lm-shard --output data/train.h5 --val_output data/val.h5 --val_tokens 10M \\\n"
                     "      --weights 0.8,0.2 tokens/web tokens/code\n"
                     "  lm-shard --output data/train.h5 --bos_token_id 50256 fineweb_train_*.bin\n",
-        .groups = {{"Options", output_rows, &options},
-                   {"Validation split", validation_rows, &options},
-                   {"Mixing", mixing_rows, &options},
-                   {"Bare .bin files", lm_bare_option_rows, &options.bare}},
+        .groups = {{"Options", output_options, &options},
+                   {"Validation split", validation_options, &options},
+                   {"Mixing", mixing_options, &options},
+                   {"Bare .bin files", lm_bare_option_table, &options.bare}},
         .takes_operands = true,
     };
     lm_status status = lm_command_parse(&command, argc, argv, err);

@@ -1,4 +1,4 @@
-/* lm-shard show: documents as text or as ids. */
+/* lm-shard show prints documents as text or as ids. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,7 +18,7 @@ typedef struct {
     lm_bare_options bare;
 } show_options;
 
-static const lm_option option_rows[] = {
+static const lm_option option_table[] = {
     {LM_OPTION(show_options, document, LM_OPT_COUNT), "0", "the first to show, counting from 0; may also follow PATH"},
     {LM_OPTION(show_options, count, LM_OPT_COUNT), "1", "how many, as far as there are any", .min = 1},
     {LM_OPTION(show_options, max_tokens, LM_OPT_COUNT), "1M", "of each document", .min = 1, .max = 1e9},
@@ -33,9 +33,9 @@ typedef struct {
     const show_options *options;
     lm_corpus corpus;
     lm_tokenizer_files named;
-    lm_tokenizer *decoder; /* NULL for ids alone */
+    lm_tokenizer *decoder; /* It is NULL for ids alone. */
     lm_meter meter;
-    lm_splitter splitter; /* of bare files, which has passed `found` documents */
+    lm_splitter splitter; /* It divides bare files, and has passed `found` documents. */
     int64_t found;
     lm_ids ids;
     lm_text text;
@@ -58,7 +58,7 @@ static lm_status open_viewer(viewer *view, const char *path, lm_error *err) {
     return lm_tokenizer_load(&view->decoder, files, view->named.json ? options->bare.tokenizer : path, err);
 }
 
-/* Sets view->found to no more than `number` if there is no such document. */
+/* This sets view->found to no more than `number` if there is no such document. */
 static lm_status locate(viewer *view, int64_t bounds[2], int64_t number, lm_error *err) {
     if (view->corpus.listing.kind != LM_BARE_FILES) {
         view->found = view->corpus.documents;
@@ -147,7 +147,7 @@ lm_status lm_show_command(int argc, char **argv, lm_error *err) {
         .usage = "[options] PATH [DOCUMENT]",
         .examples = "  lm-shard show data/train.h5 12345\n"
                     "  lm-shard show --tokenizer gpt2 --count 3 fineweb_val_000000.bin\n",
-        .groups = {{"Options", option_rows, &options}, {"Bare .bin files", lm_bare_option_rows, &options.bare}},
+        .groups = {{"Options", option_table, &options}, {"Bare .bin files", lm_bare_option_table, &options.bare}},
         .takes_operands = true,
         .operands_may_be_numbers = true,
     };

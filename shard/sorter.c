@@ -13,32 +13,35 @@
 
 enum { SMALLEST_BLOCK = 256 << 10, LARGEST_BLOCK = 4 << 20, PAGE = 4096, REPLAY_BYTES = 256 << 10 };
 enum { HEADER_BYTES = sizeof(lm_document), LINK_BYTES = sizeof(int64_t), PREFETCH_DISTANCE = 4 };
-static const double BUCKET_FILL = 0.8; /* of the memory, on average: buckets differ as their documents do */
+/* An average bucket fills this much of the memory. Buckets differ as their documents do. */
+static const double BUCKET_FILL = 0.8;
 
 typedef struct {
-    int64_t bytes;                  /* of its records */
-    int64_t first_block, own_block; /* offsets in its file: of the chain, and of the block being filled */
-    int64_t filled;                 /* bytes of that block */
+    int64_t bytes; /* This is the size of its records. */
+    /* The chain, and the block being filled, start at these offsets in its file. */
+    int64_t first_block, own_block;
+    int64_t filled; /* That block has this many bytes. */
 } bucket;
 
 typedef struct {
     int64_t buckets;
     int64_t bucket_documents, block_bytes;
-    int files; /* 0 if all fits in memory, as one block of one bucket */
+    int files; /* It is 0 if all fits in memory, as one block of one bucket. */
 } layout;
 
 struct lm_sorter {
     lm_sorter_spec spec;
     layout layout;
     int64_t first_position;
-    char *memory; /* a block for each bucket while dealing; then one bucket's records, and where each starts */
+    /* It has a block for each bucket while dealing, and then one bucket's records and where each starts. */
+    char *memory;
     bool owns_memory;
     bucket *buckets;
     lm_scratch files[LM_SORTER_FILES];
     int64_t file_ends[LM_SORTER_FILES];
 };
 
-/* The records, space for the link of the last block read, and an aligned pointer for each. */
+/* Ordering takes the records, space for the link of the last block read, and an aligned pointer for each. */
 static int64_t memory_to_order(int64_t documents, int64_t record_bytes) {
     return lm_ceil_div(record_bytes + LINK_BYTES, 8) * 8 + documents * (int64_t)sizeof(char *);
 }
@@ -59,8 +62,8 @@ static layout choose_layout(const lm_sorter_spec *spec) {
     return (layout){buckets, bucket_documents, block_bytes, (int)lm_min(spec->files, buckets)};
 }
 
-/* One file's share, since a file goes only when all of it is in the output; a bucket that is dealt out again; and the
- * unused ends of the last blocks. */
+/* The extra space is one file's share, since a file goes only when all of it is in the output; a bucket that is dealt
+ * out again; and the unused ends of the last blocks. */
 int64_t lm_sorter_extra_disk(const lm_sorter_spec *spec) {
     layout chosen = choose_layout(spec);
     if (chosen.files == 0) return 0;
@@ -98,7 +101,7 @@ lm_status lm_sorter_open(lm_sorter **sorter, const lm_sorter_spec *spec, lm_erro
     made->spec.memory_bytes = bytes;
     made->memory = lm_alloc(bytes, 1);
     made->owns_memory = true;
-    /* Documents are fetched from all over it. */
+    /* Documents are fetched from all over the memory. */
     size_t to_page = -(uintptr_t)made->memory % PAGE;
     if (bytes > LARGEST_BLOCK) madvise(made->memory + to_page, (size_t)bytes - PAGE, MADV_HUGEPAGE);
     return start(made, err);
@@ -164,7 +167,7 @@ lm_document_sink lm_sorter_sink(lm_sorter *sorter) {
     return (lm_document_sink){deal, sorter};
 }
 
-/* A bucket on its way back. */
+/* A chain is a bucket on its way back. */
 typedef struct {
     const lm_sorter *sorter;
     int64_t first_position, documents;
@@ -253,7 +256,7 @@ static lm_status replay_through(char *buffer, chain *from, lm_document_sink sink
     return LM_OK;
 }
 
-/* Gives a bucket's documents in the order in which they came, without using the sorter's memory. */
+/* This gives a bucket's documents in the order in which they came, without using the sorter's memory. */
 static lm_status replay(chain *from, lm_document_sink sink, lm_error *err) {
     char *buffer = lm_alloc(HEADER_BYTES + REPLAY_BYTES + LINK_BYTES, 1);
     lm_status status = replay_through(buffer, from, sink, err);

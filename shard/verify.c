@@ -1,4 +1,4 @@
-/* lm-shard verify: reads all of a data path, and names every file that is not what its index says. */
+/* lm-shard verify reads all of a data path, and names every file that is not what its index says. */
 #include <inttypes.h>
 
 #include "common/base/command.h"
@@ -14,7 +14,7 @@ typedef struct {
     bool json;
 } verify_options;
 
-static const lm_option option_rows[] = {
+static const lm_option option_table[] = {
     {LM_OPTION(verify_options, tokenizer, LM_OPT_TEXT), NULL, "also check that the data fits this one", "FILE|DIR"},
     {LM_OPTION(verify_options, eos_token, LM_OPT_TEXT), NULL, "its end token, where its files name none"},
     {LM_OPTION(verify_options, json, LM_OPT_SWITCH), NULL, "print a line of JSON for each path"},
@@ -25,11 +25,11 @@ typedef struct {
     const char *path;
     lm_listing listing;
     lm_tokenizer_files tokenizer;
-    int64_t first_file, end_file, tokens; /* of the listing's that the path names */
+    int64_t first_file, end_file, tokens; /* The path names this part of the listing. */
     bool is_shard;
     int64_t highest_id;
     json_t *problems;
-    lm_error error; /* of the check under way */
+    lm_error error; /* This belongs to the check under way. */
 } inspection;
 
 static void note(inspection *data, lm_status status) {
@@ -38,7 +38,8 @@ static void note(inspection *data, lm_status status) {
 
 static lm_status read_file(inspection *data, lm_token_stream *stream, int64_t file) {
     lm_input in;
-    lm_status status = lm_listing_open(&in, &data->listing, file, &data->error); /* it may have no token to read */
+    /* The file may have no token for the stream to read. */
+    lm_status status = lm_listing_open(&in, &data->listing, file, &data->error);
     lm_input_close(&in);
     LM_TRY(status);
     lm_token_stream_choose_file(stream, file);
@@ -169,7 +170,7 @@ lm_status lm_verify_command(int argc, char **argv, lm_error *err) {
                    "A PATH is a .h5, a .bin, a folder of them, or a pattern in quotes.",
         .usage = "[options] PATH...",
         .examples = "  lm-shard verify data/train.h5 tokens\n",
-        .groups = {{"Options", option_rows, &options}},
+        .groups = {{"Options", option_table, &options}},
         .takes_operands = true,
     };
     lm_status status = lm_command_parse(&command, argc, argv, err);

@@ -1,4 +1,4 @@
-/* The unit of work: a chunk of one input, and the tokens that it becomes. */
+/* A batch is the unit of work: a chunk of one input, and the tokens that it becomes. */
 #pragma once
 
 #include "common/documents/chunk.h"
@@ -9,7 +9,7 @@ typedef struct {
     int64_t tokens, text_bytes;
 } lm_document_size;
 
-/* Start from zero; one batch is used over and over. */
+/* A batch starts zeroed, and is reused. */
 typedef struct {
     lm_chunk chunk;
     lm_findings found;

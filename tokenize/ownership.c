@@ -36,7 +36,7 @@ lm_path lm_recorded_input_path(const lm_planned_file *file) {
     return lm_path_of("%s%s%s", climb.text, to.text + shared, lm_path_name(file->input->path).text);
 }
 
-/* Text may have been appended since. */
+/* Text may have been appended to the input since the output was made. */
 static bool starts_as_recorded(const lm_planned_file *file, const lm_token_origin *origin) {
     lm_input in;
     lm_error ignored;
@@ -64,7 +64,7 @@ typedef struct {
     const lm_token_index *index; /* It is NULL if the index is missing or damaged. */
 } earlier_output;
 
-/* Tokenizes the input without writing, up to the first batch that differs from the stored tokens. */
+/* This tokenizes the input without writing, up to the first batch that differs from the stored tokens. */
 static lm_status compare_with_input(const lm_input *in, const lm_token_file *stored, const earlier_output *earlier,
                                     lm_error *err) {
     const lm_tokenize_work *work = earlier->work;
@@ -93,7 +93,7 @@ static lm_status compare_with_input(const lm_input *in, const lm_token_file *sto
     return status ? status : lm_proved_if(compared == stored->tokens);
 }
 
-/* Without its index, a .bin is known only by being exactly what would be written in its place. */
+/* Without its index, a .bin is known only by being exactly what would be written over it. */
 static lm_status prove_tokens(const char *path, const void *context, lm_error *err) {
     const earlier_output *earlier = context;
     if (earlier->index)
@@ -165,7 +165,7 @@ static bool has_tokens(const char *path, const lm_token_file *listed) {
     return same;
 }
 
-/* For make and the job scripts, which go by time stamps. */
+/* make and the job scripts go by time stamps, so a finished output may not look older than its input. */
 static void keep_newer(const char *output, const char *input) {
     struct stat made, source;
     if (stat(output, &made) != 0 || stat(input, &source) != 0) return;
@@ -195,7 +195,7 @@ lm_status lm_examine_earlier_outputs(const lm_tokenize_work *work, lm_error *err
     return lm_for_each_file(work, examine, work->shows_progress ? "checking earlier outputs" : NULL, err);
 }
 
-/* One pass over the folder, since one for each of C4's files would list a million names. */
+/* The folder is listed once, since a pass for each of C4's files would list a million names. */
 void lm_remove_leftovers(const lm_tokenize_plan *plan) {
     lm_path_list names;
     if (!lm_list_folder(&names, plan->folder, NULL)) return;

@@ -16,7 +16,8 @@
 
 #define HOW_TO_DIVIDE "if the others get the same ones, give --divide"
 
-/* A file of /proc whose items each end in NUL, with one more NUL in front. It has no items if it cannot be read. */
+/* This reads a file of /proc whose items each end in NUL, and puts one more NUL in front. There are no items if it
+ * cannot be read. */
 static lm_text read_items(pid_t process, const char *name) {
     lm_text items = {0};
     lm_text_append(&items, "", 1);
@@ -37,7 +38,7 @@ static bool parent_has_same(const char *variable) {
     return has;
 }
 
-/* As `time` or `apptainer exec` does. */
+/* A wrapper such as `time` or `apptainer exec` passes its arguments on. */
 static bool parent_passed_arguments_on(void) {
     lm_text own = read_items(getpid(), "cmdline"), parent = read_items(getppid(), "cmdline");
     int64_t bytes = own.bytes > 1 ? own.bytes - 1 - (int64_t)strlen((const char *)own.data + 1) : 0;
@@ -48,7 +49,7 @@ static bool parent_passed_arguments_on(void) {
     return same;
 }
 
-/* Then the launcher's rank is a script or a shell, which may run this alone, or with inputs of its own. */
+/* An inherited rank belongs to a script or a shell, which may run this alone, or with inputs of its own. */
 static bool is_rank_inherited(const lm_launcher *launcher) {
     return parent_has_same(launcher->rank) && parent_has_same(launcher->world_size) && !parent_passed_arguments_on();
 }
@@ -105,15 +106,15 @@ lm_status lm_partition_find(lm_partition *partition, bool has_common_inputs, int
  *   x.json and x.txt                   x.json and x.txt */
 typedef struct {
     const lm_listed_input *input;
-    char *file;   /* the last part of the path */
-    char *folder; /* the rest; absolute once it is resolved */
+    char *file;   /* This is the last part of the path. */
+    char *folder; /* This is the rest of the path, which is absolute once it is resolved. */
     bool resolved;
-    int folders; /* how many of them the name begins with */
+    int folders; /* The name begins with this many folders. */
     bool keeps_suffixes;
     char **name;
 } naming;
 
-/* The slash before the last `count` parts of `folder`, or its start if it has no more. */
+/* This returns the slash before the last `count` parts of `folder`, or its start if it has no more. */
 static const char *last_folders(const char *folder, int count) {
     const char *at = folder + strlen(folder);
     while (count > 0 && at > folder)
@@ -244,7 +245,8 @@ lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const lm_inputs *inputs,
     lm_status status = name_outputs(names, inputs, stdin_name, err);
     for (int64_t i = 0; i < inputs->count; i++) {
         const lm_listed_input *input = &inputs->items[i];
-        int64_t owner = strcmp(input->path, "-") == 0 ? 0 : i % partition.count; /* mpiexec feeds only the first rank */
+        /* mpiexec feeds only the first rank. */
+        int64_t owner = strcmp(input->path, "-") == 0 ? 0 : i % partition.count;
         if (owner == partition.index)
             plan->files[plan->count++] =
                 (lm_planned_file){input, lm_format("%s.bin", lm_path_join(folder, names[i]).text)};

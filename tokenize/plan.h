@@ -11,11 +11,12 @@
  * process's if i mod count is index. */
 typedef struct {
     int64_t index, count;
-    bool is_first_rank; /* the one that shows progress in the job's log */
+    bool is_first_rank; /* This rank shows progress in the job's log. */
 } lm_partition;
 
-/* Finds the partition from the environment. Dividing inputs that no other process has would lose the rest, so without
- * the user's word that they are common, only ranks that have their command line from the launcher divide them. */
+/* This finds the partition from the environment. Dividing inputs that no other process has would lose the rest, so
+ * without the user's word that they are common, only ranks that have their command line from the launcher divide
+ * them. */
 LM_CHECKED lm_status lm_partition_find(lm_partition *partition, bool has_common_inputs, int64_t files, lm_error *err);
 
 typedef struct {
@@ -26,10 +27,11 @@ typedef struct {
 typedef struct {
     const lm_listed_input *input;
     char *bin;
-    lm_input_form form;    /* LM_FORM_AUTO for a pipe until it is read, and for a file of an unreadable kind */
-    bool is_finished;      /* by an earlier run */
-    bool replaces;         /* an earlier run's output */
-    lm_text_counts counts; /* of the output, once there is one */
+    /* It is LM_FORM_AUTO for a pipe until it is read, and for a file of an unreadable kind. */
+    lm_input_form form;
+    bool is_finished;      /* An earlier run has finished it. */
+    bool replaces;         /* It replaces an earlier run's output. */
+    lm_text_counts counts; /* These describe the output, once there is one. */
 } lm_planned_file;
 
 typedef struct {
@@ -38,7 +40,7 @@ typedef struct {
     int64_t count;
 } lm_tokenize_plan;
 
-/* Refuses a file that is named twice, and an output that would overwrite an input or a .h5 that is no token index.
+/* This refuses a file that is named twice, and an output that would overwrite an input or a .h5 that is no token index.
  * The inputs must outlive the plan, which the caller frees in any case. */
 LM_CHECKED lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const lm_inputs *inputs, lm_partition partition,
                                            const char *folder, const char *stdin_name, lm_error *err);
@@ -54,6 +56,6 @@ typedef struct {
     lm_special_spellings specials;
     int token_bytes;
     int threads;
-    bool overwrites; /* also the output of another input */
+    bool overwrites; /* Even the output of another input is replaced. */
     bool shows_progress;
 } lm_tokenize_work;

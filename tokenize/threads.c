@@ -23,8 +23,8 @@ typedef struct {
     lm_file_visitor *visit;
     const char *doing;
     double start_time;
-    pthread_mutex_t lock; /* guards the rest */
-    int64_t next, limit;  /* the limit is the first file that failed, or the count */
+    pthread_mutex_t lock; /* It guards the rest. */
+    int64_t next, limit;  /* The limit is the first file that failed, or the count. */
     lm_status status;
     lm_error *err;
 } file_loop;

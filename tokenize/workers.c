@@ -1,7 +1,7 @@
 /* A batch is read, encoded and written. A file is read by one worker at a time, and so is it written, in the order
- * read, but no worker waits for its turn at either: reading keeps a short queue ahead of the encoding, and a batch that
- * is encoded early is left for the worker that writes the one before. Inflating one file can feed only a few workers,
- * so one that finds every open file being read opens the next. */
+ * read, but no worker waits to do either: reading keeps a short queue ahead of the encoding, and a batch that is
+ * encoded early is left for the worker that writes the one before. Inflating one file can feed only a few workers, so
+ * one that finds every open file being read opens the next. */
 #include "tokenize/workers.h"
 
 #include <malloc.h>
@@ -32,7 +32,7 @@ typedef struct job {
     int64_t number;
     int64_t file_bytes; /* The batch took this much of the stored file. */
     bool is_last;
-    bool has_bad_record; /* other than an overlong one, which is refused without reading on */
+    bool has_bad_record; /* An overlong record does not count, as it is refused without reading on. */
     lm_status status;
     lm_error error;
     TAILQ_ENTRY(job) link;
@@ -86,7 +86,8 @@ static lm_status publish(file_state *file, const lm_tokenize_work *work, lm_erro
     origin.skipped_bytes = flaws.skipped_bytes;
     origin.cut_short = flaws.cut_files;
     origin.input_path = lm_recorded_input_path(file->planned);
-    LM_TRY(lm_check_tokens_replaceable(file->planned, work, err)); /* Another may have arrived since. */
+    /* Another file may have taken the name since the first check. */
+    LM_TRY(lm_check_tokens_replaceable(file->planned, work, err));
     LM_TRY(lm_token_writer_publish(file->writer, &origin, err));
     file->planned->counts = (lm_text_counts){1, file->found.documents, file->text_bytes, file->tokens, flaws};
     return LM_OK;
@@ -123,18 +124,18 @@ static void close_file(file_state *file) {
 typedef struct {
     const lm_tokenize_work *work;
     double start_time;
-    int64_t input_bytes; /* of all the files to do; -1 with a pipe among them */
+    int64_t input_bytes; /* All the files to do have this size, which is -1 with a pipe among them. */
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    TAILQ_HEAD(, file_state) open; /* those with more to read */
+    TAILQ_HEAD(, file_state) open; /* These have more to read. */
     int open_count;
     int64_t next_file;
-    int64_t file_limit; /* files from here on are given up: the first that failed, or the count */
+    int64_t file_limit; /* Files from here on are given up. It is the first that failed, or the count. */
     job_list spare, to_encode;
-    int64_t jobs_ahead; /* being read, or waiting to be encoded */
+    int64_t jobs_ahead; /* These are being read, or waiting to be encoded. */
     int64_t jobs_under_way, bytes_under_way, byte_limit;
-    int64_t last_job_bytes;                            /* stands for those of a job that is being read */
-    int64_t file_bytes, documents, text_bytes, tokens; /* written so far */
+    int64_t last_job_bytes;                            /* This stands for those of a job that is being read. */
+    int64_t file_bytes, documents, text_bytes, tokens; /* These have been written so far. */
     bool showed_progress;
     lm_status status;
     lm_error error;
@@ -153,7 +154,7 @@ static bool may_read_ahead(const worker_pool *pool) {
            pool->bytes_under_way < pool->byte_limit;
 }
 
-/* NULL if none is to be read now. */
+/* The result is NULL if none is to be read now. */
 static file_state *choose_file(worker_pool *pool) {
     if (!may_read_ahead(pool)) return NULL;
     file_state *file;
@@ -180,7 +181,8 @@ static job *take_first(job_list *list) {
     return first;
 }
 
-/* Wakes one worker, which does the same if it finds work. Waking all would crowd the lock when reading is the limit. */
+/* This wakes one worker, which does the same if it finds work. Waking all would crowd the lock when reading is the
+ * limit. */
 static void unlock_and_wake(worker_pool *pool) {
     pthread_cond_signal(&pool->changed);
     pthread_mutex_unlock(&pool->lock);
@@ -259,7 +261,7 @@ static void write_job(worker_pool *pool, job *j) {
     TAILQ_INSERT_HEAD(&pool->spare, j, link);
 }
 
-/* NULL if that job is not encoded yet, or is being written. */
+/* The result is NULL if the next job is not encoded yet, or is being written. */
 static job *take_next_to_write(file_state *file) {
     job *j;
     TAILQ_FOREACH(j, &file->encoded, link) {
@@ -269,7 +271,7 @@ static job *take_next_to_write(file_state *file) {
     return j;
 }
 
-/* A worker's buffers, made when they are needed. */
+/* A worker's buffers are made when they are needed. */
 typedef struct {
     lm_encoder *encoder;
     lm_record record;
@@ -360,7 +362,7 @@ lm_status lm_tokenize_files(const lm_tokenize_work *work, lm_error *err) {
                         .last_job_bytes = LEAST_BYTES};
     /* Else glibc raises this threshold as long records are freed, and each thread's arena keeps their memory. */
     mallopt(M_MMAP_THRESHOLD, BYTES_PER_WORKER);
-    malloc_trim(0); /* what the parse of the tokenizer left */
+    malloc_trim(0); /* This gives back what the parse of the tokenizer left. */
     lm_run_threads(work->threads, run_worker, &pool);
     free_pool(&pool);
     if (!pool.status) show_progress(&pool, true);

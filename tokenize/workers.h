@@ -1,4 +1,5 @@
-/* Tokenizes the planned files that are not finished, on several threads. The output does not depend on their number. */
+/* This module tokenizes the planned files that are not finished, on several threads. The output does not depend on
+ * their number. */
 #pragma once
 
 #include "tokenize/plan.h"

@@ -1,4 +1,4 @@
-/* lm-eval choices: the fraction of questions whose right ending the model finds likeliest. */
+/* lm-eval choices prints the fraction of questions whose right ending the model finds likeliest. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -33,7 +33,7 @@ static const lm_option option_table[] = {
     {NULL},
 };
 
-/* What an ending's log-likelihood is divided by. */
+/* An ending's log-likelihood is divided by one of these. */
 typedef enum { BY_NOTHING, BY_CHARACTERS, BY_BYTES, BY_TOKENS, NORMALIZATIONS } normalization;
 
 static const char *const ACCURACY_NAMES[NORMALIZATIONS] = {"acc", "acc_norm", "acc_bytes", "acc_tokens"};
@@ -44,7 +44,7 @@ typedef struct {
     lm_loading loading;
     lm_questions questions;
     lm_scorer scorer;
-    double *log_likelihoods; /* of each choice */
+    double *log_likelihoods; /* [questions.choices.count] */
     bool has_scored;
 } examination;
 
@@ -96,7 +96,7 @@ static void equalize_repeats(examination *e, const lm_question *question) {
                 e->log_likelihoods[later] = e->log_likelihoods[earlier];
 }
 
-/* Of equals, the first. */
+/* The first of equal choices wins. */
 static int pick(const examination *e, const lm_question *question, normalization by) {
     int best = 0;
     for (int i = 1; i < question->count; i++)

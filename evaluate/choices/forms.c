@@ -38,7 +38,7 @@ static int64_t index_of(json_t *array, json_t *label) {
     return NONE;
 }
 
-/* The choice whose label is this number in quotes. */
+/* This finds the choice whose label is this number in quotes. */
 static int64_t index_of_quoted(json_t *names, json_t *number) {
     json_t *quoted = json_sprintf("%.17g", json_number_value(number));
     int64_t index = index_of(names, quoted);
@@ -181,16 +181,16 @@ static void gather_choices(json_t *texts, json_t *names, json_t *record) {
     json_t *choices = first_member(&key, record, CHOICE_KEYS), *item;
     size_t i;
     if (!choices) choices = json_object_get(json_object_get(record, "question"), "choices");
-    if (json_is_array(json_object_get(choices, "text"))) { /* {"text": [...], "label": [...]} */
+    if (json_is_array(json_object_get(choices, "text"))) { /* The form is {"text": [...], "label": [...]}. */
         json_array_extend(texts, json_object_get(choices, "text"));
         json_array_extend(names, json_object_get(choices, "label"));
         return;
     }
-    json_object_foreach(choices, name, item) { /* {"A": ..., "B": ...} */
+    json_object_foreach(choices, name, item) { /* The form is {"A": ..., "B": ...}. */
         json_array_append(texts, item);
         json_array_append_new(names, json_string(name));
     }
-    json_array_foreach(choices, i, item) { /* strings, or [{"text": ..., "label": ...}, ...] */
+    json_array_foreach(choices, i, item) { /* The items are strings, or [{"text": ..., "label": ...}, ...]. */
         json_array_append(texts, json_object_get(item, "text") ? json_object_get(item, "text") : item);
         json_array_append(names, json_object_get(item, "label"));
     }

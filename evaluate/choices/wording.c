@@ -29,7 +29,7 @@ void lm_append_capitalized(lm_text *out, lm_span text) {
     }
 }
 
-/* In place, so `to` is no longer than `from`. */
+/* The text is edited in place, so `to` may be no longer than `from`. */
 static void replace_all(lm_text *text, const char *from, const char *to) {
     lm_span whole = lm_text_span(text), old = lm_span_of(from);
     text->bytes = 0;
@@ -42,7 +42,7 @@ static void replace_all(lm_text *text, const char *from, const char *to) {
     }
 }
 
-/* From a '[' to the first ']' on its line. */
+/* This removes all from a '[' to the first ']' on its line. */
 static void remove_brackets(lm_text *text) {
     int64_t kept = 0, opening = -1;
     for (int64_t at = 0; at < text->bytes; at++) {

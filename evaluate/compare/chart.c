@@ -8,7 +8,7 @@
 #include "kernels/counts.h"
 
 enum { LEFT = 58, RIGHT = LM_CHART_WIDTH - 18, TOP = 30, BOTTOM = LM_CHART_HEIGHT - 42 };
-enum { UNCROWDED_RUNS = 4, CROWDED_POINTS = 64 }; /* many noisy losses hide each other */
+enum { UNCROWDED_RUNS = 4, CROWDED_POINTS = 64 }; /* Many noisy losses hide each other. */
 enum { NEARBY_ROWS = 32 };
 
 static const char *const COLOURS[] = {"#2f6fd0", "#e8710a", "#1e9e57", "#d83a4a", "#8e5bd0",
@@ -41,10 +41,10 @@ void lm_write_swatch(FILE *out, int row, int x, int y) {
 
 typedef struct {
     double low, high;
-    double from, to; /* in pixels */
+    double from, to; /* These are in pixels. */
     bool is_log;
-    double unit;        /* that ticks are counted in */
-    const char *suffix; /* of a tick */
+    double unit;        /* Ticks are counted in this unit. */
+    const char *suffix; /* It follows a tick's number. */
 } axis;
 
 static axis new_axis(double from, double to) {
@@ -53,7 +53,7 @@ static axis new_axis(double from, double to) {
 
 static void include(axis *a, double value) {
     if (!isfinite(value)) return;
-    value = fmin(value, 1e300); /* leaves space for margins */
+    value = fmin(value, 1e300); /* This leaves space for margins. */
     a->low = fmin(a->low, value);
     a->high = fmax(a->high, value);
 }
@@ -95,7 +95,7 @@ static void write_tick(FILE *out, const axis *a, double value) {
     fprintf(out, "%g%s</text>\n", value / a->unit, value > 0 ? a->suffix : "");
 }
 
-/* At round numbers: steps of 1, 2 or 5 times a power of ten. */
+/* Ticks lie at round numbers, which are 1, 2 or 5 times a power of ten apart. */
 static void write_ticks(FILE *out, const axis *a) {
     if (a->is_log) {
         double decades = log10(a->high / a->low), stride = ceil(decades / 7);
@@ -112,7 +112,7 @@ static void write_ticks(FILE *out, const axis *a) {
         write_tick(out, a, (ceil(a->low / step) + i) * step);
 }
 
-/* Gives false, and a closed chart, if there is nothing to draw. */
+/* This gives false, and a closed chart, if there is nothing to draw. */
 static bool open_chart(FILE *out, const char *title, const axis *x, const char *x_name, const axis *y) {
     fprintf(out,
             "<svg class=\"chart\" role=\"img\" aria-label=\"%s\" width=\"%d\" height=\"%d\" viewBox=\"0 0 %d %d\" "
@@ -238,7 +238,8 @@ void lm_write_memory_chart(FILE *out, const lm_comparison *c) {
         include(&y, r->perplexity - fmin(fmax(r->spread, 0), r->perplexity / 2));
         include(&y, r->perplexity + fmax(r->spread, 0));
     }
-    if (x.high - x.low < 0.05 * x.high) x.low *= 0.975, x.high *= 1.025; /* or noise would fill the axis */
+    /* Noise would otherwise fill the axis. */
+    if (x.high - x.low < 0.05 * x.high) x.low *= 0.975, x.high *= 1.025;
     add_margins(&x, 0.1);
     settle_values(&y, 0.08);
     x.unit = x.high > 0x1p31 ? 0x1p30 : 0x1p20;

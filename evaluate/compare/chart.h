@@ -12,10 +12,10 @@ typedef struct {
     bool fits_late_part; /* The value axis leaves out the steep first fifth. */
 } lm_chart_view;
 
-/* Escapes text for HTML and SVG, in elements and in attributes. */
+/* This escapes text for HTML and SVG, in elements and in attributes. */
 void lm_write_escaped(FILE *out, const char *text);
 
 void lm_write_curves(FILE *out, const lm_comparison *c, lm_chart_view view);
 void lm_write_memory_chart(FILE *out, const lm_comparison *c);
-/* Draws a short piece of a row's line, from (x, y). */
+/* This draws a short piece of a row's line, from (x, y). */
 void lm_write_swatch(FILE *out, int row, int x, int y);

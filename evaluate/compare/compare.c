@@ -1,4 +1,4 @@
-/* lm-eval compare: its command line. */
+/* This file has the command line of lm-eval compare. */
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -30,7 +30,7 @@ static const lm_option option_table[] = {
     {NULL},
 };
 
-/* Returns false if `seen` has the folder already, under any path. */
+/* This returns false if `seen` has the folder already, under any path. */
 static bool add_folder(json_t *seen, const char *path) {
     struct stat info;
     if (stat(path, &info) != 0) return true; /* Reading the run will say why. */

@@ -21,7 +21,7 @@ typedef struct {
     lm_record *runs;
     lm_table_row *rows; /* The lowest perplexity comes first. */
     int run_count, row_count;
-    json_t *warnings; /* strings */
+    json_t *warnings; /* These are strings. */
 } lm_comparison;
 
 /* These three are called in this order, once the runs are read. */
@@ -54,5 +54,5 @@ void lm_write_picture(FILE *out, const lm_comparison *c);
 /* The page and the picture of every release start as these shell patterns say, and are known by that. */
 extern const char lm_page_opening[], lm_picture_opening[];
 
-/* Returns one line of valid UTF-8, with '?' for what a terminal would obey. The caller frees it. */
+/* This returns one line of valid UTF-8, with '?' for what a terminal would obey. The caller frees it. */
 char *lm_printable(const char *text);

@@ -1,4 +1,4 @@
-/* The Method column: a row's layers, optimizer and rank, and then the settings that tell it from other rows. */
+/* The Method column gives a row's layers, optimizer and rank, and then the settings that tell it from other rows. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,11 +9,11 @@
 enum { MAX_NAMED_DIFFERENCES = 3 };
 
 typedef struct {
-    const lm_record *run; /* the row's first */
-    json_t *setting;      /* the run's, with a name in place of the model's keys where names will do */
+    const lm_record *run; /* This is the row's first. */
+    json_t *setting;      /* This is the run's, with a name in place of the model's keys where names will do */
     char *text;
     int differences, named;
-    int group[3]; /* for each of `grouping`: the first row that this one shares a group with */
+    int group[3]; /* For each `grouping`, this is the first row that this one shares a group with. */
 } label;
 
 /* Rows are grouped all together, by their method, and by their learning rate and their label so far. */
@@ -44,7 +44,8 @@ static void group_by_text(label *labels, int count, grouping by) {
 
 /* A name such as llama_60m.json is shorter than the keys that differ, but serves only if each name means one model. */
 static void name_models(label *labels, int count) {
-    json_t *models = json_object(), *names = json_object(); /* name -> model, and lm_json_key(model) -> name */
+    /* The first maps a name to its model, and the second lm_json_key(model) to its name. */
+    json_t *models = json_object(), *names = json_object();
     bool names_serve = true;
     for (int i = 0; i < count && names_serve; i++) {
         const lm_record *run = labels[i].run;

@@ -1,4 +1,5 @@
-/* The HTML page and the SVG picture. Neither loads anything, and the page is whole without its script. */
+/* This file writes the HTML page and the SVG picture. Neither loads anything, and the page is whole without its
+ * script. */
 #include "common/base/memory.h"
 #include "evaluate/compare/chart.h"
 
@@ -132,7 +133,7 @@ static void write_key(FILE *out, const lm_comparison *c, int top) {
     }
 }
 
-/* It has no figure of speed, so the same runs give much the same picture on a busy machine. */
+/* The picture has no figure of speed, so the same runs give much the same picture on a busy machine. */
 void lm_write_picture(FILE *out, const lm_comparison *c) {
     int warnings = (int)json_array_size(c->warnings), top = LM_CHART_HEIGHT + 10;
     int width = 2 * LM_CHART_WIDTH + 20, height = top + (c->row_count + warnings + 2) * LINE_HEIGHT;

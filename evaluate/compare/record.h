@@ -59,11 +59,11 @@ void lm_record_free(lm_record *record);
 
 /* This is NULL if the run has no score yet. */
 const lm_evaluation *lm_last_evaluation(const lm_record *record);
-/* Returns what the last score measured. Before the first score, it is what the options ask for, with no count of
+/* This returns what the last score measured. Before the first score, it is what the options ask for, with no count of
  * targets. */
 lm_validation lm_record_validation(const lm_record *record);
 
-/* Returns a hash of the value, as the key of a JSON object that serves as a map. */
+/* This returns a hash of the value, as the key of a JSON object that serves as a map. */
 lm_path lm_json_key(json_t *value);
 
 /* These two give NaN, or "", if the object has no such member. */

@@ -1,4 +1,4 @@
-/* Naming the runs, and gathering seeds into rows. */
+/* This file names the runs, and gathers seeds into rows. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +15,7 @@ static size_t shared_length(const char *a, const char *b, size_t limit) {
     return length;
 }
 
-/* Of the ends of two names, leaving their first `start` bytes alone. */
+/* This counts the bytes that two names share at their ends, leaving their first `start` bytes alone. */
 static size_t shared_ending(const char *a, const char *b, size_t start, size_t limit) {
     size_t ours = strlen(a), theirs = strlen(b), length = 0;
     while (length < limit && start + length < ours && start + length < theirs &&
@@ -26,7 +26,7 @@ static size_t shared_ending(const char *a, const char *b, size_t start, size_t l
     return length;
 }
 
-/* A pattern such as "seed*-adamw". */
+/* The name of several runs is a pattern such as "seed*-adamw". */
 static char *name_of_row(const lm_table_row *row) {
     const char *name = row->first->name;
     if (row->runs == 1) return lm_format("%s", name);
@@ -64,7 +64,7 @@ static const lm_evaluation *evaluation_at(const lm_record *run, int64_t step) {
 static void score(lm_table_row *row) {
     for (const lm_record *run = row->first; run; run = run->next_in_row)
         if (run->evaluation_count > 0) row->scored_step = fmin(row->scored_step, (double)lm_last_evaluation(run)->step);
-    double mean = 0, squares = 0; /* Welford's */
+    double mean = 0, squares = 0; /* These are the sums of Welford's algorithm. */
     for (const lm_record *run = row->first; run && !isnan(row->scored_step); run = run->next_in_row) {
         const lm_evaluation *found = evaluation_at(run, (int64_t)row->scored_step);
         if (!found) continue;

@@ -48,9 +48,9 @@ static const char *const SIZE_FLAGS[] = {"embeddings_dims", "no_of_heads", "no_k
 
 /* What one run's record lacks, another's may tell. */
 typedef struct {
-    json_t *defaults;    /* option -> the value that it has in a run that is older than the option */
-    json_t *source_runs; /* hash of weights -> the runs that they came through */
-    json_t *targets;     /* planned_validation() -> the number of targets that it comes to */
+    json_t *defaults;    /* This maps an option to the value that it has in a run that is older than the option. */
+    json_t *source_runs; /* This maps a hash of weights to the runs that they came through. */
+    json_t *targets;     /* This maps planned_validation() to the number of targets that it comes to. */
 } shared_facts;
 
 bool lm_has_size_flags(const json_t *options) {

@@ -1,4 +1,5 @@
-/* Decides which runs are seeds of one setting. Whatever a command gives by a path or a name counts by its content. */
+/* This module decides which runs are seeds of one setting. Whatever a command gives by a path or a name counts by its
+ * content. */
 #pragma once
 
 #include "evaluate/compare/comparison.h"
@@ -10,12 +11,12 @@
 #define LM_OPTIONS_SECTION "options"
 #define LM_INPUTS_SECTION "inputs"
 
-/* Sets each run's `setting`, `seeds` and `known_by_path`. */
+/* This sets each run's `setting`, `seeds` and `known_by_path`. */
 void lm_comparison_find_settings(lm_comparison *c);
 
-/* The --peft_model that a run's layers amount to. galore, fira and apollo are full-rank, and the first release took
- * them under any optimizer. It also took restart_lora and restart_sltrain without a period. */
+/* This returns the --peft_model that a run's layers amount to. galore, fira and apollo are full-rank, and the first
+ * release took them under any optimizer. It also took restart_lora and restart_sltrain without a period. */
 const char *lm_layers_in(const json_t *options);
 
-/* Whether the command changed the sizes that its --model_config states. */
+/* This tells whether the command changed the sizes that its --model_config states. */
 bool lm_has_size_flags(const json_t *options);

@@ -1,4 +1,4 @@
-/* The table, and users' text in each of its formats. */
+/* This file writes the table, and users' text in each of its formats. */
 #include <math.h>
 #include <string.h>
 #include <utf8proc.h>
@@ -9,10 +9,10 @@
 
 static int next_character(int32_t *character, const char *text) {
     int bytes = (int)utf8proc_iterate((const uint8_t *)text, (utf8proc_ssize_t)strnlen(text, 4), character);
-    return bytes > 0 ? bytes : 1; /* and the character is then -1 */
+    return bytes > 0 ? bytes : 1; /* The character of an invalid byte is -1. */
 }
 
-/* Controls, those that reorder a line, and what XML forbids. */
+/* The unprintable characters are the controls, those that reorder a line, and those that XML forbids. */
 static bool is_unprintable(int32_t c) {
     return c < ' ' || (c >= 0x7f && c < 0xa0) || (c >= 0x2028 && c <= 0x202e) || (c >= 0x2066 && c <= 0x2069) ||
            c == 0xfffe || c == 0xffff;

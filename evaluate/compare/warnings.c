@@ -1,4 +1,4 @@
-/* What makes a comparison unfair. */
+/* This file finds what makes a comparison unfair. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdarg.h>
@@ -19,7 +19,7 @@ void lm_comparison_warn(lm_comparison *c, const char *format, ...) {
     free(line);
 }
 
-/* Each gives a text that fair runs share, or an empty one where the run does not say. */
+/* Each of the next functions gives a text that fair runs share, or an empty one where the run does not say. */
 
 static lm_path training_data(const lm_record *run) {
     return lm_path_of("%s", lm_text_in(run->settings, LM_DATA_HASH_KEY));

@@ -48,16 +48,16 @@ typedef struct {
     lm_eval_cursor at;
 } lm_eval_loader;
 
-/* Reads the sequences once, so that bad data is named before any work. The caller closes it in any case. */
+/* This reads the sequences once, so that bad data is named before any work. The caller closes it in any case. */
 LM_CHECKED lm_status lm_eval_loader_open(lm_eval_loader *loader, lm_corpus *corpus, lm_eval_spec spec, lm_error *err);
 void lm_eval_loader_close(lm_eval_loader *loader);
 
-/* Replaces the requests by those of the next `sequences` sequences, or of more if they have no target.
- * There are none after the last. */
+/* This replaces the requests by those of the next `sequences` sequences, or of more if they have no target. There are
+ * none after the last. */
 LM_CHECKED lm_status lm_eval_loader_next(lm_eval_requests *requests, lm_eval_loader *loader, int64_t sequences,
                                          lm_error *err);
 
-/* Resolves spec->layout, and measures the fraction of the corpus that it uses. Where the default layout would lose most
- * of the tokens, the run that made the model decides. If it does not, the default is refused. */
+/* This resolves spec->layout, and measures the fraction of the corpus that it uses. Where the default layout would lose
+ * most of the tokens, the run that made the model decides. If it does not, the default is refused. */
 LM_CHECKED lm_status lm_eval_spec_choose_layout(lm_eval_spec *spec, lm_coverage *coverage, lm_corpus *corpus,
                                                 const lm_model_source *model, lm_error *err);

@@ -71,7 +71,7 @@ lm_status lm_loss_stats_add(lm_loss_stats *stats, const lm_eval_requests *reques
     return LM_OK;
 }
 
-/* Of a ratio of sums over D units: sqrt(D / (D - 1) * sum (loss - mean * n)^2) / sum n. */
+/* The standard error of a ratio of sums over D units is sqrt(D / (D - 1) * sum (loss - mean * n)^2) / sum n. */
 static double standard_error(const lm_loss_stats *stats) {
     double offset = mean_of(stats->total) - stats->shift, units = (double)stats->units;
     double squares = stats->sum_rr - 2 * offset * stats->sum_rn + offset * offset * stats->sum_nn;
@@ -79,7 +79,7 @@ static double standard_error(const lm_loss_stats *stats) {
 }
 
 static void set_real(json_t *figures, const char *name, double value) {
-    json_object_set_new(figures, name, json_real(fmin(value, DBL_MAX))); /* JSON has no infinity */
+    json_object_set_new(figures, name, json_real(fmin(value, DBL_MAX))); /* JSON has no infinity. */
 }
 
 static void set_count(json_t *figures, const char *name, int64_t value) {
@@ -105,7 +105,8 @@ json_t *lm_loss_stats_finish(lm_loss_stats *stats) {
         set_count(figures, "bytes", loader->text_bytes);
     }
     if (loader->spec.legacy_rows) {
-        double legacy_loss = stats->batch_means / (double)(stats->batches + 1); /* their count starts at 1 */
+        /* The papers' count starts at 1. */
+        double legacy_loss = stats->batch_means / (double)(stats->batches + 1);
         set_real(figures, "legacy_loss", legacy_loss);
         set_real(figures, "legacy_perplexity", exp(legacy_loss));
         set_count(figures, "legacy_batches", stats->batches);

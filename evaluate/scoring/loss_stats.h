@@ -30,5 +30,5 @@ typedef struct {
 LM_CHECKED lm_status lm_loss_stats_add(lm_loss_stats *stats, const lm_eval_requests *requests, const double *losses,
                                        lm_error *err);
 
-/* Returns the figures, once the last request is added. A figure that the data does not give is left out. */
+/* This returns the figures, once the last request is added. A figure that the data does not give is left out. */
 json_t *lm_loss_stats_finish(lm_loss_stats *stats);

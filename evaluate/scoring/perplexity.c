@@ -1,4 +1,4 @@
-/* lm-eval's own command: loss and perplexity, on token data or on text. */
+/* lm-eval's own command prints loss and perplexity, on token data or on text. */
 #include <inttypes.h>
 
 #include "common/base/log.h"
@@ -50,7 +50,7 @@ typedef struct {
     lm_coverage coverage;
     bool has_scored;
 
-    /* For one model. */
+    /* These are opened anew for each model. */
     lm_eval_loader loader;
     lm_scorer scorer;
     lm_eval_requests requests;

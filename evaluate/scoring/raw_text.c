@@ -34,8 +34,8 @@ typedef struct {
     lm_ids ids;
     lm_documents_in_memory in_memory;
     int64_t capacities[LM_OFFSET_KINDS];
-    int64_t targets;         /* that any spec finds in them, if it has whole sequences */
-    int64_t spare_documents; /* read after there were enough targets */
+    int64_t targets;         /* Any spec finds this many in the documents, if it has whole sequences. */
+    int64_t spare_documents; /* This many were read after there were enough targets. */
 } collection;
 
 static void add_offsets(collection *c, int64_t entry, int64_t tokens, int64_t text_bytes) {

@@ -4,7 +4,7 @@
 #include "common/documents/reading.h"
 #include "evaluate/scoring/eval_loader.h"
 
-/* Tells whether the path, or the first match of a pattern, is something other than token data, as "-" is. */
+/* This tells whether the path, or the first match of a pattern, is something other than token data, as "-" is. */
 bool lm_is_raw_text(const char *path);
 
 /* This collective, with one status on all ranks, needs the loading's tokenizer. It stops reading once it has all the

@@ -31,8 +31,8 @@ void lm_eval_requests_free(lm_eval_requests *requests) {
     *requests = (lm_eval_requests){0};
 }
 
-/* Rounds as in lm-train's evaluation give its micro-batches, and so its rounding. A round's losses are held at once,
- * which is the reason for an upper bound. */
+/* A round has the size that it has in lm-train's evaluation, which gives the same micro-batches, and so the same
+ * rounding. All of a round's losses are in memory at once, which is the reason for an upper bound. */
 enum { MAX_ROUND_POSITIONS = 1 << 26 };
 
 lm_status lm_scorer_open(lm_scorer *scorer, lm_loading *loading, lm_workload work, int64_t batch_positions,
@@ -69,7 +69,7 @@ void lm_scorer_close(lm_scorer *scorer) {
     *scorer = (lm_scorer){0};
 }
 
-/* The batch's targets are only the scored ones, without gaps. Gives their new count. */
+/* The batch's targets are only the scored ones, without gaps. The result is their new count. */
 static int64_t append(lm_scorer *scorer, const lm_eval_request *request, const int32_t *ids, int64_t targets) {
     lm_batch *batch = &scorer->batch;
     ids += request->first;
@@ -84,7 +84,7 @@ static int64_t append(lm_scorer *scorer, const lm_eval_request *request, const i
     return targets;
 }
 
-/* Fills host_losses[targets]. */
+/* This fills host_losses[targets]. */
 static void score_batch(lm_scorer *scorer, int64_t targets) {
     lm_model *model = scorer->model;
     lm_device *device = model->device;

@@ -21,10 +21,10 @@ typedef struct {
     int64_t positions, targets, max_seqlen; /* These cover all the requests. */
 } lm_eval_requests;
 
-/* Appends a request and sets its `first`. The caller writes its ids to the array that is returned. */
+/* This appends a request and sets its `first`. The caller writes its ids to the array that is returned. */
 int32_t *lm_eval_requests_add(lm_eval_requests *requests, lm_eval_request request);
 
-/* Empties the list, and keeps its memory. */
+/* This empties the list, and keeps its memory. */
 void lm_eval_requests_clear(lm_eval_requests *requests);
 void lm_eval_requests_free(lm_eval_requests *requests);
 

@@ -30,7 +30,7 @@ static void print_numbers(json_t *figures) {
     putchar('\n');
 }
 
-/* Takes over the figures. */
+/* This takes over the figures. */
 static lm_status print(json_t *figures, bool as_json, const lm_comm *comm, lm_error *err) {
     if (comm->rank == 0 && as_json) lm_print_json(json_incref(figures), 0);
     if (comm->rank == 0 && !as_json) print_numbers(figures);
@@ -47,7 +47,7 @@ static lm_status run_one(const lm_series_options *options, lm_series_task task, 
     return print(figures, options->json, comm, err);
 }
 
-/* Newest first. */
+/* The newest step comes first. */
 typedef struct {
     int64_t *items;
     int64_t count, capacity;

@@ -11,7 +11,7 @@
 #include "common/formats/tokenizer_json.h"
 #include "common/formats/weight_files.h"
 
-/* What transformers reads from a folder. The first is the tokenizer itself, and we write the first two. */
+/* transformers reads these from a folder. The first is the tokenizer itself, and we write the first two. */
 static const char *const FILES[] = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
                                     "added_tokens.json"};
 
@@ -79,7 +79,7 @@ static lm_status check_specials_kept_their_ids(const json_t *model, const json_t
     return LM_OK;
 }
 
-/* It is ours if building a tokenizer around its model and its special tokens gives the very same one. */
+/* A tokenizer is ours if building a tokenizer around its model and its special tokens gives the very same one. */
 static lm_status prove_tokenizer(json_t *root) {
     json_t *model = json_object_get(root, "model"), *specials = json_array(), *token;
     size_t index;

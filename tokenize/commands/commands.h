@@ -1,4 +1,4 @@
-/* lm-tokenize's commands. argv[0] is the command's word; each reads its own options and answers --help. */
+/* These are lm-tokenize's commands. argv[0] is the command's word; each reads its own options and answers --help. */
 #pragma once
 
 #include "common/base/error.h"

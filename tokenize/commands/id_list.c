@@ -36,13 +36,14 @@ static lm_status parse_numbers(lm_ids *ids, lm_span text, lm_error *err) {
         if (end == start) continue;
         LM_TRY(take_id(ids, lm_span_part(text, start, end), err));
         if (!starts_with(lm_span_part(text, end, text.bytes), "\t\"")) continue;
-        while (end < text.bytes && text.data[end] != '\n') /* the spelling that encode --tokens shows */
+        /* This skips the spelling that encode --tokens shows. */
+        while (end < text.bytes && text.data[end] != '\n')
             end++;
     }
     return LM_OK;
 }
 
-/* array([12, 7], dtype=uint16) or tensor([12, 7], device='cuda:0') */
+/* The text is like array([12, 7], dtype=uint16) or tensor([12, 7], device='cuda:0'). */
 static lm_status parse_printed_array(lm_ids *ids, lm_span text, lm_error *err) {
     const uint8_t *open = memchr(text.data, '[', (size_t)text.bytes);
     const uint8_t *close = memrchr(text.data, ']', (size_t)text.bytes);
@@ -50,7 +51,8 @@ static lm_status parse_printed_array(lm_ids *ids, lm_span text, lm_error *err) {
     return parse_numbers(ids, (lm_span){open, close - open}, err);
 }
 
-/* What a tokenizer of transformers returns, as Python prints it. No quote comes before the end of the ids. */
+/* The text is what a tokenizer of transformers returns, as Python prints it. No quote comes before the end of the
+ * ids. */
 static lm_status parse_printed_encoding(lm_ids *ids, lm_span text, lm_error *err) {
     text = lm_span_part(text, (int64_t)strlen(PRINTED_ENCODING), text.bytes);
     const uint8_t *quote = memchr(text.data, '\'', (size_t)text.bytes);

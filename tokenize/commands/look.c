@@ -1,4 +1,4 @@
-/* lm-tokenize encode and decode: a quick look at one text or one list of ids. Each reads what the other writes. */
+/* lm-tokenize encode and decode give a quick look at one text or one list of ids. Each reads what the other writes. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -39,7 +39,7 @@ static const lm_option DECODE_OPTIONS[] = {
     {0},
 };
 
-/* A text and its ids. One is given, and a direction finds the other. */
+/* A look has a text and its ids. One is given, and the other is found. */
 typedef struct {
     bool decodes;
     look_options options;
@@ -54,7 +54,7 @@ static json_t *json_of_span(lm_span text) {
     return json_stringn((const char *)text.data, (size_t)text.bytes);
 }
 
-/* Takes over `value`. */
+/* This takes over `value`. */
 static void print_json_line(const char *prefix, json_t *value) {
     char *json = json_dumps(value, JSON_ENCODE_ANY);
     fputs(prefix, stdout);
@@ -124,7 +124,7 @@ static bool reads_standard_input(const lm_command *command) {
     return command->operand_count == 0 || (command->operand_count == 1 && strcmp(command->operands[0], "-") == 0);
 }
 
-/* The operands with a space between each two, as echo joins them, or else all of standard input. */
+/* The input is the operands with a space between each two, as echo joins them, or else all of standard input. */
 static lm_status read_input(lm_text *input, const lm_command *command, lm_error *err) {
     if (reads_standard_input(command)) {
         if (isatty(STDIN_FILENO)) lm_log("reading from the terminal; end with Ctrl-D");

@@ -1,4 +1,4 @@
-/* A junction is the place between two neighbouring tokens of a word. It is on two lists: its word's and its pair's.
+/* A junction is the boundary between two neighbouring tokens of a word. It is on two lists: its word's and its pair's.
  * A merge walks its pair's list, removes each junction, and moves the one on either side to a pair with the new token.
  * Each junction is removed at most once, so the work is linear in the words' bytes, however long a word is.
  *
@@ -12,24 +12,26 @@ enum { NONE = -1 };
 
 typedef struct {
     int32_t word, pair;
-    int32_t previous, next; /* in the word */
-    int32_t earlier, later; /* of the same pair, in the order of the text, so that "aaa" becomes "aa" and "a" */
+    int32_t previous, next; /* These are its neighbours in the word. */
+    /* These are its neighbours among the pair's junctions, in the order of the text, so that "aaa" becomes "aa" and
+     * "a". */
+    int32_t earlier, later;
 } junction;
 
 typedef struct {
     lm_merge tokens;
-    int32_t first, last; /* junctions */
+    int32_t first, last; /* These are junctions. */
     int64_t count;
 } token_pair;
 
 typedef struct {
-    int64_t count; /* at least the pair's */
+    int64_t count; /* It is at least the pair's count. */
     int32_t pair;
 } heap_entry;
 
 typedef struct {
     int64_t bytes;
-    int32_t pair_before_newest, pair_after_newest; /* left from an earlier merge if below `first_new_pair` */
+    int32_t pair_before_newest, pair_after_newest; /* One below `first_new_pair` is left from an earlier merge. */
 } token;
 
 typedef struct {
@@ -39,7 +41,7 @@ typedef struct {
     junction *junctions;
     token_pair *pairs;
     int64_t pair_count, pair_capacity;
-    int64_t first_new_pair; /* from here on, pairs have not been offered to the heap */
+    int64_t first_new_pair; /* Pairs from here on have not been offered to the heap. */
     heap_entry *heap;
     int64_t heap_count, heap_capacity;
 } learner;
@@ -118,7 +120,7 @@ static void join_new_pair(learner *l, int32_t index, int32_t *remembered, lm_mer
     join_pair(l, index, *remembered);
 }
 
-/* Returns the number of tokens that the text loses. */
+/* This returns the number of tokens that the text loses. */
 static int64_t merge(learner *l, int32_t pair, int32_t newest) {
     int64_t saved = 0;
     while (l->pairs[pair].first != NONE) {
@@ -139,7 +141,7 @@ static int64_t merge(learner *l, int32_t pair, int32_t newest) {
     return saved;
 }
 
-/* Returns the number of tokens in the text. */
+/* This returns the number of tokens in the text. */
 static int64_t start_from_bytes(learner *l, const lm_word_counts *words, const uint8_t *token_of_byte) {
     for (int32_t left = 0; left < LM_BYTE_TOKENS; left++) {
         l->tokens[left].bytes = 1;

@@ -1,5 +1,5 @@
-/* Byte-pair encoding: the most frequent pair of neighbouring tokens becomes a new token, again and again.
- * Of equally frequent pairs, the one with the lower left token wins, and then the one with the lower right token. */
+/* In byte-pair encoding, the most frequent pair of neighbouring tokens becomes a new token, again and again. Of equally
+ * frequent pairs, the one with the lower left token wins, and then the one with the lower right token. */
 #pragma once
 
 #include "tokenize/commands/word_counts.h"
@@ -13,14 +13,14 @@ typedef struct {
 
 typedef struct {
     int64_t max_merges;
-    int64_t min_frequency; /* at least 1 */
+    int64_t min_frequency; /* It is at least 1. */
     int64_t max_token_bytes;
 } lm_merge_limits;
 
 typedef struct {
-    lm_merge *merges; /* the caller frees them */
+    lm_merge *merges; /* The caller frees them. */
     int64_t count;
-    int64_t tokens; /* of all the counted words, after the last merge */
+    int64_t tokens; /* All the counted words have this many after the last merge. */
 } lm_learnt_merges;
 
 /* A byte starts as token_of_byte[byte]. */

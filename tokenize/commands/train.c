@@ -1,4 +1,4 @@
-/* lm-tokenize train: counts the words of a corpus, learns merges from them, and saves the tokenizer. */
+/* lm-tokenize train counts the words of a corpus, learns merges from them, and saves the tokenizer. */
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -53,10 +53,11 @@ static json_t *split_list(const char *text) {
     return list;
 }
 
-/* In the order of their ids: as listed, and the end token first unless it is listed. The caller releases them. */
+/* The special tokens come in the order of their ids: as listed, and the end token first unless it is listed. The caller
+ * releases them. */
 static lm_status list_specials(json_t **specials, const train_options *options, lm_error *err) {
     const char *text = options->special_tokens ? options->special_tokens : "";
-    bool is_json = text[0] == '[' && strchr(text, '"'); /* [PAD] is a token */
+    bool is_json = text[0] == '[' && strchr(text, '"'); /* [PAD] is a token. */
     *specials = is_json ? json_loads(text, 0, NULL) : split_list(text);
     if (!*specials) return lm_refuse(err, "--special_tokens: is no JSON list; write it as [\"<pad>\", \"<s>\"]");
     json_t *end = json_string(options->eos_token);
@@ -88,7 +89,7 @@ typedef struct {
     lm_word_counts words;
 } corpus;
 
-/* The length of the longest special token that starts at `at`, or 0. */
+/* This returns the length of the longest special token that starts at `at`, or 0. */
 static int64_t special_at(const corpus *c, lm_span text, int64_t at) {
     int64_t longest = 0;
     for (size_t i = 0; c->opens_special[text.data[at]] && i < json_array_size(c->specials); i++) {

@@ -9,7 +9,7 @@ enum { FIRST_SLOT_COUNT = 1 << 12 };
 
 struct lm_word_slot {
     uint32_t hash;
-    int32_t word_plus_one; /* 0 in a free slot */
+    int32_t word_plus_one; /* It is 0 in a free slot. */
 };
 
 static void grow_table(lm_word_counts *counts) {
