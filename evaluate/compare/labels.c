@@ -4,6 +4,7 @@
 
 #include "common/base/memory.h"
 #include "common/formats/file_hash.h"
+#include "common/model/linear/linear.h"
 #include "evaluate/compare/setting.h"
 
 enum { MAX_NAMED_DIFFERENCES = 3 };
@@ -19,14 +20,21 @@ typedef struct {
 /* Rows are grouped all together, by their method, and by their learning rate and their label so far. */
 typedef enum { ALL_ROWS, SAME_METHOD, SAME_LABEL } grouping;
 
+/* A name that is no form's, such as restart_lora, stands for a method on factors. */
+static bool layers_have_rank(const char *layers) {
+    for (int i = 0; lm_linear_forms[i]; i++)
+        if (strcmp(layers, lm_linear_forms[i]->name) == 0) return lm_linear_forms[i]->has_rank;
+    return strcmp(layers, "full-rank") != 0;
+}
+
 static char *method_of(const json_t *options) {
     const char *optimizer = lm_text_in(options, "optimizer"), *layers = lm_layers_in(options);
-    bool is_dense = strcmp(layers, "full-rank") == 0;
+    bool is_dense = strcmp(layers, "full-rank") == 0, has_rank = layers_have_rank(layers);
     bool projects = strstr(optimizer, "lore") || strstr(optimizer, "fira") || strstr(optimizer, "apollo");
     double rank = lm_number_in(options, "rank");
-    if (is_dense && lm_number_in(options, "opt_rank") > 0) rank = lm_number_in(options, "opt_rank");
+    if (!has_rank && lm_number_in(options, "opt_rank") > 0) rank = lm_number_in(options, "opt_rank");
     lm_path method = is_dense ? lm_path_of("%s", optimizer) : lm_path_of("%s + %s", layers, optimizer);
-    if ((projects || !is_dense) && rank > 0) method = lm_path_of("%s, rank %.0f", method.text, rank);
+    if ((projects || has_rank) && rank > 0) method = lm_path_of("%s, rank %.0f", method.text, rank);
     return lm_format("%s", method.text);
 }
 

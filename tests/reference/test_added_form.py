@@ -107,6 +107,12 @@ def test_it_is_merged_for_scoring_and_export(train, small, tmp_path):
     refused("lm-convert", save_dir, tmp_path / "other", saying=["row_scaled"])
 
 
+def test_a_comparison_gives_it_no_rank(train, tmp_path):
+    train(tmp_path / "run")
+    table = run("eval_with_form", "compare", tmp_path / "run", "--format", "csv").stdout
+    assert '"run","row_scaled + adamw",' in table
+
+
 def test_on_a_dense_model_it_starts_with_the_same_function(train, tmp_path):
     dense = save_with_form(tmp_path / "dense", model_with_form(lambda layer: layer), None)
     train(tmp_path / "scaled", init_from=dense)
