@@ -120,19 +120,12 @@ static void copy(const lm_optimizer *optimizer, const lm_saved_array *array, lm_
     }
 }
 
-/* Widens bf16 to fp32, or int32 to int64. It goes backwards, so that no entry is overwritten before it is read. */
-static void widen_in_place(char *values, lm_dtype from, int64_t count) {
-    assert(from == LM_BF16 || from == LM_I32);
+/* This widens int32 to int64. It goes backwards, so that no entry is overwritten before it is read. */
+static void widen_indices(char *values, int64_t count) {
     for (int64_t i = count - 1; i >= 0; i--) {
-        if (from == LM_BF16) {
-            uint16_t narrow;
-            memcpy(&narrow, values + 2 * i, sizeof narrow);
-            memcpy(values + 4 * i, &(float){lm_bf16_to_f32(narrow)}, sizeof(float));
-        } else {
-            int32_t narrow;
-            memcpy(&narrow, values + 4 * i, sizeof narrow);
-            memcpy(values + 8 * i, &(int64_t){narrow}, sizeof(int64_t));
-        }
+        int32_t narrow;
+        memcpy(&narrow, values + 4 * i, sizeof narrow);
+        memcpy(values + 8 * i, &(int64_t){narrow}, sizeof(int64_t));
     }
 }
 
@@ -143,7 +136,8 @@ void lm_contents_fetch(const lm_optimizer *optimizer, void *host, const lm_saved
     }
     lm_dtype local = local_tensor(optimizer, array).dtype;
     copy(optimizer, array, entries, host, false);
-    if (local != array->shape.dtype) widen_in_place(host, local, entries.count);
+    if (array->shape.dtype == LM_F32) lm_widen_in_place(host, local, entries.count);
+    if (array->shape.dtype == LM_I64 && local == LM_I32) widen_indices(host, entries.count);
 }
 
 /* `host` has the file's type, and is overwritten. */

@@ -8,56 +8,47 @@ enum {
     TRAINED_COST = 4, /* A trained weight has a gradient and two moments beside it. */
 };
 
-typedef struct {
-    const lm_parameter *first;
-    int64_t cost;
-} module;
-
-static int64_t cost_of(const lm_parameter *p) {
-    return p ? lm_extent(p) * (lm_is_frozen(p) ? 1 : TRAINED_COST) : 0;
-}
-
-static module module_of(const lm_parameter *p) {
-    module m = {p, p->linear ? 0 : cost_of(p)};
-    for (int part = 0; p->linear && part < LM_PARTS; part++)
-        m.cost += cost_of(p->linear->parts[part]);
-    return m;
-}
-
 static int costliest_first(const void *left, const void *right) {
-    const module *a = left, *b = right;
-    if (a->cost != b->cost) return a->cost > b->cost ? -1 : 1;
-    return a->first < b->first ? -1 : a->first > b->first;
+    const int64_t *a = *(const int64_t *const *)left, *b = *(const int64_t *const *)right;
+    if (*a != *b) return *a > *b ? -1 : 1;
+    return a < b ? -1 : a > b;
 }
 
-static int least_loaded(const int64_t *loads, int world_size) {
-    int found = 0;
-    for (int rank = 1; rank < world_size; rank++)
-        if (loads[rank] < loads[found]) found = rank;
-    return found;
+int *lm_balance_over_ranks(const int64_t *costs, int count, int world_size) {
+    int *ranks = lm_alloc(count, sizeof *ranks);
+    int64_t *loads = lm_alloc(world_size, sizeof *loads);
+    const int64_t **order = lm_alloc(count, sizeof *order);
+    for (int i = 0; i < count; i++)
+        order[i] = &costs[i];
+    qsort((void *)order, (size_t)count, sizeof *order, costliest_first);
+    for (int i = 0; i < count; i++) {
+        int idlest = 0;
+        for (int rank = 1; rank < world_size; rank++)
+            if (loads[rank] < loads[idlest]) idlest = rank;
+        ranks[order[i] - costs] = idlest;
+        loads[idlest] += *order[i];
+    }
+    free((void *)order);
+    free(loads);
+    return ranks;
 }
 
-/* Each module goes to the least loaded rank, which also spreads a block's matrices over the ranks. */
+static bool is_split(const lm_parameter *p, int64_t split_grain) {
+    return split_grain > 0 && (p->role == LM_ROLE_EMBEDDING || p->role == LM_ROLE_HEAD);
+}
+
+/* A module's first parameter bears the cost of all its parts, which then follow it to its rank. Balancing the modules
+ * also spreads a block's matrices over the ranks. */
 int *lm_assign_owners(const lm_parameters *parameters, int world_size, int64_t split_grain) {
     const lm_parameter *list = parameters->list, *end = list + parameters->count;
-    int *owners = lm_alloc(parameters->count, sizeof *owners);
-    int64_t *loads = lm_alloc(world_size, sizeof *loads), count = 0;
-    module *modules = lm_alloc(parameters->count, sizeof *modules);
-    for (const lm_parameter *p = list; p < end; p++) {
-        if (split_grain > 0 && (p->role == LM_ROLE_EMBEDDING || p->role == LM_ROLE_HEAD))
-            owners[p - list] = SPLIT;
-        else if (p == lm_first_in_module(p))
-            modules[count++] = module_of(p);
-    }
-    qsort(modules, (size_t)count, sizeof *modules, costliest_first);
-    for (const module *m = modules; m < modules + count; m++) {
-        owners[m->first - list] = least_loaded(loads, world_size);
-        loads[owners[m->first - list]] += m->cost;
-    }
+    int64_t *costs = lm_alloc(parameters->count, sizeof *costs);
     for (const lm_parameter *p = list; p < end; p++)
-        owners[p - list] = owners[lm_first_in_module(p) - list];
-    free(modules);
-    free(loads);
+        if (!is_split(p, split_grain))
+            costs[lm_first_in_module(p) - list] += lm_extent(p) * (lm_is_frozen(p) ? 1 : TRAINED_COST);
+    int *owners = lm_balance_over_ranks(costs, parameters->count, world_size);
+    for (const lm_parameter *p = list; p < end; p++)
+        owners[p - list] = is_split(p, split_grain) ? SPLIT : owners[lm_first_in_module(p) - list];
+    free(costs);
     return owners;
 }
 

@@ -40,6 +40,9 @@ typedef struct {
 /* shard_assignment.c has these. Every rank finds the same answers. */
 
 int *lm_assign_owners(const lm_parameters *parameters, int world_size, int64_t split_grain);
+/* This returns a rank for each item, in an array that the caller frees. The costliest item that is left goes to the
+ * least loaded rank, and ties go to the lower index. */
+int *lm_balance_over_ranks(const int64_t *costs, int count, int world_size);
 /* This gives the ranks that may own rows of the parameter. Without sharding, that is rank 0. */
 lm_interval lm_owning_ranks(const lm_shards *shards, const lm_parameter *p);
 /* The count is 0 if the rank owns none of the rows. Without sharding, every rank owns all. */
