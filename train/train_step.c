@@ -41,11 +41,12 @@ static lm_status forward_backward(lm_trainer *trainer, lm_train_data *data, lm_s
 /* The gradient scale undoes the loss scale and applies gradient clipping. */
 static void optimizer_step(lm_trainer *trainer, lm_step *step, lm_step_metrics *metrics) {
     lm_optimizer *optimizer = &trainer->optimizer;
-    double scale = lm_loss_scale_factor(&trainer->loss_scale);
+    double bound = optimizer->options.grad_clipping;
+    double clipping = bound > 0 ? fmin(1, bound / (metrics->gradnorm + 1e-6)) : 1;
     if (step->refreshes) lm_watchdog_allow_slow_work();
     if (!trainer->shards.storage.per_layer)
         lm_optimizer_step(optimizer, step, lm_all_units(&trainer->model),
-                          lm_optimizer_gradient_scale(optimizer, metrics->gradnorm, scale));
+                          clipping / lm_loss_scale_factor(&trainer->loss_scale));
     lm_optimizer_end(optimizer, step);
     if (step->refreshes) metrics->refresh_seconds = step->refresh_seconds;
     lm_loss_scale_advance(&trainer->loss_scale, &trainer->options->loss_scale);

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "train/step/gradient_requests.h"
 
 /* The collectives of one unit. */
 

@@ -195,7 +195,7 @@ static void carry_out(const events *due, lm_step *step) {
     const lm_optimizer *optimizer = due->relora->optimizer;
     lm_watchdog_allow_slow_work();
     lm_range_push(optimizer->model->device, "merge and reset", -1);
-    lm_optimizer_for_each(optimizer, step, lm_all_units(optimizer->model), LM_PHASE_CYCLES, carry_out_for_slot, due);
+    lm_optimizer_for_each(optimizer, step, LM_PHASE_CYCLES, carry_out_for_slot, due);
     if (due->restart) lm_optimizer_discard_state(optimizer, step);
     lm_range_pop(optimizer->model->device);
     if (due->reset) warn_of_high_lr(due->relora->options, step->setup->schedule, step->update);

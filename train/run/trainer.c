@@ -2,7 +2,6 @@
 
 #include "common/self_test/startup_check.h"
 #include "train/options/memory_options.h"
-#include "train/step/gradient_requests.h"
 
 static lm_storage storage_of(const lm_train_options *o, int world_size) {
     const lm_memory_options *memory = &o->memory;

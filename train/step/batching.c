@@ -76,11 +76,10 @@ static lm_tensor resolve(const lm_recorder *r, lm_tensor t) {
 }
 
 static void resolve_call(const lm_recorder *r, lm_recorded_call *call) {
-    char *job = (char *)&call->job;
     for (const lm_tensor_use *use = call->uses; use < call->uses + call->use_count; use++) {
-        lm_tensor *tensor = (lm_tensor *)(job + use->tensor_offset), real = resolve(r, *tensor);
-        if (real.dtype != LM_F32 && use->rounding_offset >= 0)
-            *(lm_rounding *)(job + use->rounding_offset) = r->buffers[use->buffer].rounding;
+        lm_tensor *tensor = (lm_tensor *)((char *)call + use->tensor_offset), real = resolve(r, *tensor);
+        if (real.dtype != LM_F32 && use->rounding_offset > 0)
+            *(lm_rounding *)((char *)call + use->rounding_offset) = r->buffers[use->buffer].rounding;
         *tensor = real;
     }
 }

@@ -54,11 +54,11 @@ typedef enum {
     LM_CALL_ADAM_8BIT,
 } lm_call_kind;
 
-/* A use describes one tensor of a call. Its offsets are in bytes from the start of the call's job. */
+/* A use describes one tensor of a call. Its offsets are in bytes from the start of the call. */
 typedef struct {
     int buffer;
     int16_t tensor_offset;
-    int16_t rounding_offset; /* This is negative if the job has no rounding for the tensor. */
+    int16_t rounding_offset; /* This is 0 if the job has no rounding for the tensor. */
     bool reads, writes;
     bool writes_zeros;   /* The call writes only zeros, which every type holds exactly. */
     bool works_in_place; /* The operation can take this view of a bf16 buffer as it is stored. */

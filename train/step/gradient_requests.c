@@ -1,4 +1,9 @@
-#include "train/step/gradient_requests.h"
+/* The optimizer tells the model which gradients backward must compute in a step.
+ *
+ * Under --project_early, a target's gradient is projected by the optimizer's bases on its way, except at a refresh. A
+ * linear layer that has a part which is LM_FROZEN_WITH_GRADIENT gives that part's gradient at a refresh, in place of
+ * the others'. */
+#include "train/step/optimizer.h"
 
 #include <stdlib.h>
 
@@ -48,41 +53,31 @@ void lm_early_projection_plan(lm_optimizer *optimizer) {
 }
 
 /* All bases are converted in one launch, and broadcast in one collective. */
-typedef struct {
-    lm_formula *copies;
-    lm_collective *broadcasts;
-    int64_t copy_count, broadcast_count;
-} publication;
-
-static void add_basis(publication *list, const lm_optimizer *optimizer, int parameter, int state) {
-    const lm_shards *shards = optimizer->setup.shards;
-    const lm_slot *whole = &optimizer->whole_slots[parameter];
-    lm_tensor *basis = basis_of(optimizer, whole, &whole->states[state]);
-    lm_tensor stored = optimizer->slots[parameter].states[state].stored;
-    if (!basis) return;
-    if (!needs_copy(optimizer, &whole->states[state])) {
-        *basis = stored;
-        return;
-    }
-    if (stored.data) list->copies[list->copy_count++] = lm_copy_formula(*basis, stored, (lm_rounding){0});
-    if (shards->storage.sharding == LM_SHARD_NONE) return;
-    int owner = (int)lm_owning_ranks(shards, whole->parameter).first;
-    list->broadcasts[list->broadcast_count++] = (lm_collective){LM_BROADCAST, owner, lm_flattened(*basis)};
-}
-
 void lm_early_projection_publish(const lm_optimizer *optimizer) {
-    const lm_model *model = optimizer->model;
-    lm_device *device = model->device;
+    const lm_shards *shards = optimizer->setup.shards;
+    lm_device *device = optimizer->model->device;
     if (!optimizer->bases) return;
-    int64_t most = 2 * (int64_t)model->linears.count;
-    publication list = {.copies = lm_alloc(most, sizeof(lm_formula)),
-                        .broadcasts = lm_alloc(most, sizeof(lm_collective))};
-    for (int i = 0; i < model->parameters.count; i++)
-        for (int state = 0; state < optimizer->whole_slots[i].state_count; state++)
-            add_basis(&list, optimizer, i, state);
-    device->compute(device, list.copies, list.copy_count);
-    if (list.broadcast_count > 0)
-        device->wait_collectives(device, device->start_collectives(device, list.broadcasts, list.broadcast_count));
-    free(list.copies);
-    free(list.broadcasts);
+    int64_t most = 2 * (int64_t)optimizer->model->linears.count, copy_count = 0, broadcast_count = 0;
+    lm_formula *copies = lm_alloc(most, sizeof *copies);
+    lm_collective *broadcasts = lm_alloc(most, sizeof *broadcasts);
+    for (int i = 0; i < optimizer->model->parameters.count; i++) {
+        const lm_slot *whole = &optimizer->whole_slots[i];
+        for (int k = 0; k < whole->state_count; k++) {
+            lm_tensor *basis = basis_of(optimizer, whole, &whole->states[k]);
+            lm_tensor stored = optimizer->slots[i].states[k].stored;
+            if (!basis) continue;
+            if (!needs_copy(optimizer, &whole->states[k]))
+                *basis = stored;
+            else if (stored.data)
+                copies[copy_count++] = lm_copy_formula(*basis, stored, (lm_rounding){0});
+            if (shards->storage.sharding == LM_SHARD_NONE) continue;
+            int owner = (int)lm_owning_ranks(shards, whole->parameter).first;
+            broadcasts[broadcast_count++] = (lm_collective){LM_BROADCAST, owner, lm_flattened(*basis)};
+        }
+    }
+    device->compute(device, copies, copy_count);
+    if (broadcast_count > 0)
+        device->wait_collectives(device, device->start_collectives(device, broadcasts, broadcast_count));
+    free(copies);
+    free(broadcasts);
 }

@@ -7,7 +7,6 @@
 #include "common/base/log.h"
 #include "kernels/random.h"
 #include "train/step/batching.h"
-#include "train/step/gradient_requests.h"
 
 typedef struct {
     const lm_module *first, *end;
@@ -198,11 +197,6 @@ lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update) {
     return step;
 }
 
-double lm_optimizer_gradient_scale(const lm_optimizer *optimizer, double gradient_norm, double loss_scale) {
-    double bound = optimizer->options.grad_clipping;
-    return (bound > 0 ? fmin(1, bound / (gradient_norm + 1e-6)) : 1) / loss_scale;
-}
-
 /* A refreshed tensor must reach `update` before it is rounded to bf16. Otherwise two-sided GaLore's projection of that
  * step's gradient, which is diagonal, would have noise beside its diagonal, and Adam would scale that up to full steps.
  * So each batch stays open from its refresh to its update. */
@@ -233,14 +227,13 @@ void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step) {
     if (step->discard_state) lm_optimizer_discard_state(optimizer, step);
 }
 
-int64_t lm_optimizer_for_each(const lm_optimizer *optimizer, lm_step *step, lm_interval units, lm_phase phase,
-                              lm_slot_work *work, const void *context) {
-    module_range modules = modules_of(optimizer, units);
+void lm_optimizer_for_each(const lm_optimizer *optimizer, lm_step *step, lm_phase phase, lm_slot_work *work,
+                           const void *context) {
+    module_range modules = modules_of(optimizer, lm_all_units(optimizer->model));
     begin_phase(modules, step, phase);
     record(modules, step, work, context);
-    int64_t shared_bytes = lm_workspace_finish(step->workspace);
+    lm_workspace_finish(step->workspace);
     end_phase(modules, step);
-    return shared_bytes;
 }
 
 static void discard_slot_state(lm_slot *slot, lm_step *step, const void *unused) {
@@ -251,7 +244,7 @@ static void discard_slot_state(lm_slot *slot, lm_step *step, const void *unused)
 }
 
 void lm_optimizer_discard_state(const lm_optimizer *optimizer, lm_step *step) {
-    lm_optimizer_for_each(optimizer, step, lm_all_units(optimizer->model), step->phase, discard_slot_state, NULL);
+    lm_optimizer_for_each(optimizer, step, step->phase, discard_slot_state, NULL);
 }
 
 void lm_optimizer_record_dry_run(lm_optimizer *optimizer, const lm_module *module, int64_t update, lm_phase phase) {

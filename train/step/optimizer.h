@@ -57,6 +57,16 @@ void lm_optimizer_free(lm_optimizer *optimizer);
 /* This returns the entries of a parameter's unsharded state, in row-major order, that are in the shard of `rank`. */
 lm_interval lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank);
 
+/* The next three functions are in gradient_requests.c. */
+
+/* This tells the model which gradients the backward pass of a step must compute. */
+void lm_request_gradients(lm_optimizer *optimizer, bool refreshes);
+
+/* This comes after lm_optimizer_declare, and before the model plans its activations. */
+void lm_early_projection_plan(lm_optimizer *optimizer);
+/* This collective call gives every rank's backward pass the present bases. It does nothing without early projection. */
+void lm_early_projection_publish(const lm_optimizer *optimizer);
+
 /* The remaining functions are in optimizer.c. */
 
 /* A step is begun before its forward pass, so that the model learns which gradients it will need. lm_optimizer_step
@@ -66,15 +76,12 @@ lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update);
 void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units, double gradient_scale);
 void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step);
 
-/* This returns the factor that applies gradient clipping and undoes the loss scale. The norm is the unscaled one. */
-double lm_optimizer_gradient_scale(const lm_optimizer *optimizer, double gradient_norm, double loss_scale);
-
 typedef void lm_slot_work(lm_slot *slot, lm_step *step, const void *context);
 
-/* This collective calls `work` for every local slot of the units, frozen ones too. It then broadcasts the results that
- * were named to lm_share, and renews the 16-bit copies of changed weights. It returns the bytes that it broadcast. */
-int64_t lm_optimizer_for_each(const lm_optimizer *optimizer, lm_step *step, lm_interval units, lm_phase phase,
-                              lm_slot_work *work, const void *context);
+/* This collective calls `work` for every local slot, frozen ones too. It then broadcasts the results that were named to
+ * lm_share, and renews the 16-bit copies of changed weights. */
+void lm_optimizer_for_each(const lm_optimizer *optimizer, lm_step *step, lm_phase phase, lm_slot_work *work,
+                           const void *context);
 /* This zeroes every slot's state and counter. */
 void lm_optimizer_discard_state(const lm_optimizer *optimizer, lm_step *step);
 

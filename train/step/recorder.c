@@ -17,164 +17,139 @@ enum {
     TAKES_BF16 = TAKES_NEAREST | TAKES_STOCHASTIC,
 };
 
-static lm_recorded_call *begin_call(lm_device *device, lm_call_kind kind, const void *job, size_t job_bytes) {
-    lm_recorder *r = device->state;
-    r->calls = lm_grow(r->calls, &r->call_capacity, r->call_count + 1, sizeof *r->calls);
-    lm_recorded_call *call = &r->calls[r->call_count++];
-    call->kind = kind;
-    call->job_bytes = (int)job_bytes;
-    call->use_count = 0;
-    call->is_own_turn = r->is_own_turn;
-    memcpy(&call->job, job, job_bytes);
-    return call;
-}
+/* An operand is one tensor of a job. The offsets are those of lm_tensor_use. */
+typedef struct {
+    size_t tensor_offset;
+    unsigned how;
+    size_t rounding_offset;
+} operand;
 
-/* `tensor` and `rounding` lie in the last call's job. A part of a buffer is not written in place, since its elements
- * would take other draws than they do in the whole. */
-static void use_rounded(lm_device *device, const lm_tensor *tensor, unsigned how, const lm_rounding *rounding) {
-    const lm_recorder *r = device->state;
-    lm_recorded_call *call = &r->calls[r->call_count - 1];
+#define AT(member) offsetof(lm_recorded_call, job.member)
+/* An lm_adam_8bit_job begins with an lm_adam_job, so these offsets serve for both. */
+#define ADAM_OPERANDS                                                                                                  \
+    {AT(adam.weight), READS | WRITES | TAKES_STOCHASTIC, AT(adam.weight_rounding)},                                    \
+        {AT(adam.m), READS | WRITES | TAKES_STOCHASTIC, AT(adam.m_rounding)},                                          \
+        {AT(adam.v), READS | WRITES | TAKES_STOCHASTIC, AT(adam.v_rounding)}, {AT(adam.gradient), READS}, {            \
+        AT(adam.rounded), WRITES                                                                                       \
+    }
+_Static_assert(AT(adam_8bit.adam) == AT(adam), "the two kinds of Adam share their offsets");
+
+/* Each list ends with a zeroed operand. What a fill or a formula does to its tensors depends on the job. */
+static const operand operands[][LM_FORMULA_TENSORS + 1] = {
+    [LM_CALL_SUMMARY] = {{AT(summary.out), WRITES}, {AT(summary.x), READS | TAKES_BF16}},
+    [LM_CALL_SUM] = {{AT(sum.total), READS | WRITES}, {AT(sum.x), READS}},
+    [LM_CALL_GATHER] = {{AT(sparse.values), READS | WRITES}, {AT(sparse.dense), READS}, {AT(sparse.indices), READS}},
+    [LM_CALL_SCATTER_ADD] = {{AT(sparse.values), READS},
+                             {AT(sparse.dense), READS | WRITES},
+                             {AT(sparse.indices), READS}},
+    [LM_CALL_MATMUL] = {{AT(matmul.c), READS | WRITES}, {AT(matmul.a), READS}, {AT(matmul.b), READS}},
+    [LM_CALL_SVD] = {{AT(svd.left), WRITES}, {AT(svd.right), WRITES}, {AT(svd.x), READS}},
+    [LM_CALL_EIGH] = {{AT(eigh.vectors), WRITES}, {AT(eigh.values), WRITES}, {AT(eigh.x), READS}},
+    [LM_CALL_QR] = {{AT(qr.q), WRITES}, {AT(qr.r), WRITES}, {AT(qr.r_inverse), WRITES}, {AT(qr.x), READS}},
+    [LM_CALL_ADAM] = {ADAM_OPERANDS},
+    [LM_CALL_ADAM_8BIT] = {ADAM_OPERANDS,
+                           {AT(adam_8bit.m_scales), READS | WRITES},
+                           {AT(adam_8bit.v_scales), READS | WRITES}},
+};
+
+/* A part of a buffer is not written in place, since its elements would take other draws than they do in the whole. */
+static void use(const lm_recorder *r, lm_recorded_call *call, operand o) {
+    const lm_tensor *tensor = (const lm_tensor *)((const char *)call + o.tensor_offset);
     if (!tensor->data) return;
     const lm_recorded_buffer *buffer = &r->buffers[lm_buffer_index(*tensor)];
     bool is_whole = tensor->rows * tensor->cols == buffer->handle.rows * buffer->handle.cols;
-    bool takes_buffer = how & (buffer->rounding.stochastic ? TAKES_STOCHASTIC : TAKES_NEAREST);
-    const char *job = (const char *)&call->job;
+    bool takes_buffer = o.how & (buffer->rounding.stochastic ? TAKES_STOCHASTIC : TAKES_NEAREST);
     call->uses[call->use_count++] =
         (lm_tensor_use){.buffer = lm_buffer_index(*tensor),
-                        .tensor_offset = (int16_t)((const char *)tensor - job),
-                        .rounding_offset = (int16_t)(rounding ? (const char *)rounding - job : -1),
-                        .reads = how & READS,
-                        .writes = how & WRITES,
-                        .writes_zeros = how & WRITES_ZEROS,
-                        .works_in_place = takes_buffer && tensor->dtype == LM_F32 && (is_whole || !(how & WRITES))};
+                        .tensor_offset = (int16_t)o.tensor_offset,
+                        .rounding_offset = (int16_t)o.rounding_offset,
+                        .reads = o.how & READS,
+                        .writes = o.how & WRITES,
+                        .writes_zeros = o.how & WRITES_ZEROS,
+                        .works_in_place = takes_buffer && tensor->dtype == LM_F32 && (is_whole || !(o.how & WRITES))};
 }
 
-static void use(lm_device *device, const lm_tensor *tensor, unsigned how) {
-    use_rounded(device, tensor, how, NULL);
-}
-
-static void multi_fill(lm_device *device, const lm_fill_job *jobs, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        const lm_fill_job *job = &begin_call(device, LM_CALL_FILL, &jobs[i], sizeof *job)->job.fill;
-        bool zeros = job->kind == LM_FILL_CONSTANT && job->offset == 0;
-        use(device, &job->x, WRITES | (zeros ? WRITES_ZEROS | TAKES_BF16 : TAKES_NEAREST));
-        lm_batching_add_last_call(device->state);
-    }
-}
-
-static void compute(lm_device *device, const lm_formula *formulas, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        const lm_formula *f = &begin_call(device, LM_CALL_FORMULA, &formulas[i], sizeof *f)->job.formula;
+static void use_tensors(const lm_recorder *r, lm_recorded_call *call) {
+    if (call->kind == LM_CALL_FILL) {
+        bool zeros = call->job.fill.kind == LM_FILL_CONSTANT && call->job.fill.offset == 0;
+        use(r, call, (operand){AT(fill.x), WRITES | (zeros ? WRITES_ZEROS | TAKES_BF16 : TAKES_NEAREST)});
+    } else if (call->kind == LM_CALL_FORMULA) {
+        const lm_formula *f = &call->job.formula;
         unsigned how[LM_FORMULA_TENSORS] = {0};
         for (const lm_instruction *next = f->instructions; next < f->instructions + f->instruction_count; next++)
             if (next->operation <= LM_OP_STORE) how[next->tensor] |= next->operation == LM_OP_LOAD ? READS : WRITES;
         for (int t = 0; t < LM_FORMULA_TENSORS; t++)
-            if (how[t]) use_rounded(device, &f->tensors[t], how[t] | TAKES_BF16, &f->roundings[t]);
-        lm_batching_add_last_call(device->state);
+            if (how[t]) use(r, call, (operand){AT(formula.tensors[t]), how[t] | TAKES_BF16, AT(formula.roundings[t])});
     }
+    for (const operand *o = operands[call->kind]; o->how; o++)
+        use(r, call, *o);
+}
+
+static void record(lm_device *device, lm_call_kind kind, const void *jobs, size_t job_bytes, int64_t count) {
+    lm_recorder *r = device->state;
+    for (int64_t i = 0; i < count; i++) {
+        r->calls = lm_grow(r->calls, &r->call_capacity, r->call_count + 1, sizeof *r->calls);
+        lm_recorded_call *call = &r->calls[r->call_count++];
+        call->kind = kind;
+        call->job_bytes = (int)job_bytes;
+        call->use_count = 0;
+        call->is_own_turn = r->is_own_turn;
+        memcpy(&call->job, (const char *)jobs + i * job_bytes, job_bytes);
+        use_tensors(r, call);
+        lm_batching_add_last_call(r);
+    }
+}
+
+static void multi_fill(lm_device *device, const lm_fill_job *jobs, int64_t count) {
+    record(device, LM_CALL_FILL, jobs, sizeof *jobs, count);
+}
+
+static void compute(lm_device *device, const lm_formula *jobs, int64_t count) {
+    record(device, LM_CALL_FORMULA, jobs, sizeof *jobs, count);
 }
 
 static void multi_summarize(lm_device *device, const lm_summary_job *jobs, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        const lm_summary_job *job = &begin_call(device, LM_CALL_SUMMARY, &jobs[i], sizeof *job)->job.summary;
-        use(device, &job->out, WRITES);
-        use(device, &job->x, READS | TAKES_BF16);
-        lm_batching_add_last_call(device->state);
-    }
+    record(device, LM_CALL_SUMMARY, jobs, sizeof *jobs, count);
 }
 
 static void add_sums(lm_device *device, const lm_sum_job *jobs, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        const lm_sum_job *job = &begin_call(device, LM_CALL_SUM, &jobs[i], sizeof *job)->job.sum;
-        use(device, &job->total, READS | WRITES);
-        use(device, &job->x, READS);
-        lm_batching_add_last_call(device->state);
-    }
-}
-
-static void record_sparse(lm_device *device, lm_call_kind kind, const lm_sparse_job *jobs, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        const lm_sparse_job *job = &begin_call(device, kind, &jobs[i], sizeof *job)->job.sparse;
-        use(device, &job->values, kind == LM_CALL_GATHER ? READS | WRITES : READS);
-        use(device, &job->dense, kind == LM_CALL_GATHER ? READS : READS | WRITES);
-        use(device, &job->indices, READS);
-        lm_batching_add_last_call(device->state);
-    }
+    record(device, LM_CALL_SUM, jobs, sizeof *jobs, count);
 }
 
 static void gather(lm_device *device, const lm_sparse_job *jobs, int64_t count) {
-    record_sparse(device, LM_CALL_GATHER, jobs, count);
+    record(device, LM_CALL_GATHER, jobs, sizeof *jobs, count);
 }
 
 static void scatter_add(lm_device *device, const lm_sparse_job *jobs, int64_t count) {
-    record_sparse(device, LM_CALL_SCATTER_ADD, jobs, count);
+    record(device, LM_CALL_SCATTER_ADD, jobs, sizeof *jobs, count);
+}
+
+static void adam(lm_device *device, const lm_adam_job *jobs, int64_t count) {
+    record(device, LM_CALL_ADAM, jobs, sizeof *jobs, count);
+}
+
+static void adam_8bit(lm_device *device, const lm_adam_8bit_job *jobs, int64_t count) {
+    record(device, LM_CALL_ADAM_8BIT, jobs, sizeof *jobs, count);
 }
 
 static void matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product) {
-    const lm_matmul_job *job =
-        &begin_call(device, LM_CALL_MATMUL, &(lm_matmul_job){c, a, b, product}, sizeof *job)->job.matmul;
-    use(device, &job->c, READS | WRITES);
-    use(device, &job->a, READS);
-    use(device, &job->b, READS);
-    lm_batching_add_last_call(device->state);
+    record(device, LM_CALL_MATMUL, &(lm_matmul_job){c, a, b, product}, sizeof(lm_matmul_job), 1);
 }
 
 /* SVD, eigh and QR ignore the caller's workspace, since a batch runs in the recorder's own. */
 static void singular_vectors(lm_device *device, const lm_svd_job *jobs, int64_t count, lm_tensor workspace) {
     (void)workspace;
-    for (int64_t i = 0; i < count; i++) {
-        const lm_svd_job *job = &begin_call(device, LM_CALL_SVD, &jobs[i], sizeof *job)->job.svd;
-        use(device, &job->left, WRITES);
-        use(device, &job->right, WRITES);
-        use(device, &job->x, READS);
-        lm_batching_add_last_call(device->state);
-    }
+    record(device, LM_CALL_SVD, jobs, sizeof *jobs, count);
 }
 
 static void eigh(lm_device *device, const lm_eigh_job *jobs, int64_t count, lm_tensor workspace) {
     (void)workspace;
-    for (int64_t i = 0; i < count; i++) {
-        const lm_eigh_job *job = &begin_call(device, LM_CALL_EIGH, &jobs[i], sizeof *job)->job.eigh;
-        use(device, &job->vectors, WRITES);
-        use(device, &job->values, WRITES);
-        use(device, &job->x, READS);
-        lm_batching_add_last_call(device->state);
-    }
+    record(device, LM_CALL_EIGH, jobs, sizeof *jobs, count);
 }
 
-static void qr(lm_device *device, const lm_qr_job *given, lm_tensor workspace) {
+static void qr(lm_device *device, const lm_qr_job *job, lm_tensor workspace) {
     (void)workspace;
-    const lm_qr_job *job = &begin_call(device, LM_CALL_QR, given, sizeof *job)->job.qr;
-    use(device, &job->q, WRITES);
-    use(device, &job->r, WRITES);
-    use(device, &job->r_inverse, WRITES);
-    use(device, &job->x, READS);
-    lm_batching_add_last_call(device->state);
-}
-
-static void use_adam_tensors(lm_device *device, const lm_adam_job *job) {
-    use_rounded(device, &job->weight, READS | WRITES | TAKES_STOCHASTIC, &job->weight_rounding);
-    use_rounded(device, &job->m, READS | WRITES | TAKES_STOCHASTIC, &job->m_rounding);
-    use_rounded(device, &job->v, READS | WRITES | TAKES_STOCHASTIC, &job->v_rounding);
-    use(device, &job->gradient, READS);
-    use(device, &job->rounded, WRITES);
-}
-
-static void adam(lm_device *device, const lm_adam_job *jobs, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        use_adam_tensors(device, &begin_call(device, LM_CALL_ADAM, &jobs[i], sizeof *jobs)->job.adam);
-        lm_batching_add_last_call(device->state);
-    }
-}
-
-static void adam_8bit(lm_device *device, const lm_adam_8bit_job *jobs, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        const lm_adam_8bit_job *job = &begin_call(device, LM_CALL_ADAM_8BIT, &jobs[i], sizeof *job)->job.adam_8bit;
-        use_adam_tensors(device, &job->adam);
-        use(device, &job->m_scales, READS | WRITES);
-        use(device, &job->v_scales, READS | WRITES);
-        lm_batching_add_last_call(device->state);
-    }
+    record(device, LM_CALL_QR, job, sizeof *job, 1);
 }
 
 static void upload(lm_device *device, lm_tensor to, const void *host) {
