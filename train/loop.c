@@ -2,7 +2,6 @@
 #include "train/run.h"
 
 #include "common/base/log.h"
-#include "train/report.h"
 #include "train/train_step.h"
 
 static bool must_stop(const lm_run *run) {
@@ -37,15 +36,16 @@ static lm_status train(lm_run *run, lm_error *err) {
     LM_TRY(lm_evaluator_score_at_start(evaluator, is_resumed, err));
     if (is_resumed && lm_clock_agree(&run->clock).signal && !lm_trainer_is_finished(trainer)) return LM_STOPPED;
 
-    lm_train_step_prefetch(trainer, &run->data);
-    for (lm_pace pace = {lm_now(), trainer->counts.step}; !lm_trainer_is_finished(trainer);) {
+    lm_train_step_prefetch(trainer, &run->data, 0);
+    double started = lm_now();
+    for (int64_t steps = 1; !lm_trainer_is_finished(trainer); steps++) {
         lm_step_metrics metrics;
         lm_range_push(&run->device, "step", trainer->counts.step + 1);
         lm_status stepping = lm_train_step(trainer, &run->data, &metrics, err);
         lm_range_pop(&run->device);
         LM_TRY(stepping);
         LM_TRY(lm_agree(run->comm, lm_metrics_add_step(&run->metrics, &metrics, err), err));
-        lm_report_step(run, &metrics, pace);
+        lm_report_step(run, &metrics, (lm_now() - started) / (double)steps);
 
         lm_status scoring =
             lm_evaluator_is_due(evaluator) ? lm_evaluator_score(evaluator, lm_clock_poll_any_stop, err) : LM_OK;

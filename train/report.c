@@ -1,4 +1,5 @@
-#include "train/report.h"
+/* The report is what the log says about a run: before its first step, as it goes, and when the job ends. */
+#include "train/run.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -92,13 +93,14 @@ void lm_report_setup(const lm_run *run, const lm_need *need) {
     lm_options_log_size_notices(&run->trainer.model.config, &o->sizes);
     report_method(run);
     lm_memory_options_log_notices(&o->memory, &run->trainer.optimizer);
-    lm_loss_scale_log_notices(&run->trainer.loss_scale, &o->command);
+    for (const char *const *name = (const char *const[]){"loss_scale", "loss_scale_window", NULL}; *name; name++)
+        if (o->device.dtype != LM_F16 && lm_command_typed(&o->command, *name))
+            lm_log("--%s has no effect unless --dtype is float16", *name);
     lm_tensorboard_log_how_to_view(o->save_dir, o->wandb_project_name, o->authors.entity,
                                    o->wandb_project_name || o->authors.entity || o->model_name || o->name || o->tags);
 }
 
-void lm_report_step(const lm_run *run, const lm_step_metrics *metrics, lm_pace pace) {
-    double seconds_per_step = (lm_now() - pace.started) / (double)(metrics->step - pace.steps_before);
+void lm_report_step(const lm_run *run, const lm_step_metrics *metrics, double seconds_per_step) {
     int64_t sequences = run->trainer.counts.sequences_seen,
             sequences_before = sequences - run->options.total_batch_size;
     if (sequences_before <= run->data.loader.sequences && sequences > run->data.loader.sequences)
@@ -120,20 +122,16 @@ void lm_report_stop(const lm_run *run, lm_clock_verdict verdict) {
            run->start.new_save_dir.text[0] ? ", with --save_dir " : "", run->start.new_save_dir.text);
 }
 
-/* Papers count either real or padded tokens. The padded count of a run that began on other data is not known. */
-static void log_exact_tokens(const lm_run *run) {
+void lm_report_finish(const lm_run *run, bool was_finished) {
     const lm_progress_counts *counts = &run->trainer.counts;
+    if (counts->consecutive_bad_steps > 0)
+        lm_log("warning: the last %" PRId64
+               " steps were not finite, so the model may have diverged; check it with lm-eval",
+               counts->consecutive_bad_steps);
+    lm_log("%sfinished %" PRId64 " steps and %s tokens", was_finished ? "the run had already " : "", counts->step,
+           lm_count_text((double)counts->tokens_seen).text);
+    /* Papers count either real or padded tokens. The padded count of a run that began on other data is not known. */
     if (counts->sequences_seen == counts->step * run->options.total_batch_size)
         lm_log("exactly %" PRId64 " real tokens, or %" PRId64 " with the padding", counts->tokens_seen,
                counts->sequences_seen * run->options.max_length);
-}
-
-void lm_report_finish(const lm_run *run, bool was_finished) {
-    if (run->trainer.counts.consecutive_bad_steps > 0)
-        lm_log("warning: the last %" PRId64
-               " steps were not finite, so the model may have diverged; check it with lm-eval",
-               run->trainer.counts.consecutive_bad_steps);
-    lm_log("%sfinished %" PRId64 " steps and %s tokens", was_finished ? "the run had already " : "",
-           run->trainer.counts.step, lm_count_text((double)run->trainer.counts.tokens_seen).text);
-    log_exact_tokens(run);
 }

@@ -32,3 +32,10 @@ LM_CHECKED lm_status lm_run_loop(lm_run *run, lm_error *err);
 
 /* This undoes the setup, however far it came, and frees the options. */
 void lm_run_teardown(lm_run *run);
+
+/* This describes the run, and each setting that will not do what it seems to. `need` is the fullest rank's memory. */
+void lm_report_setup(const lm_run *run, const lm_need *need);
+/* The time that is left is estimated from `seconds_per_step`. */
+void lm_report_step(const lm_run *run, const lm_step_metrics *metrics, double seconds_per_step);
+void lm_report_stop(const lm_run *run, lm_clock_verdict verdict);
+void lm_report_finish(const lm_run *run, bool was_finished);

@@ -6,7 +6,6 @@
 #include "common/model/data_check.h"
 #include "train/checkpoint/contents.h"
 #include "train/planning/sizing.h"
-#include "train/report.h"
 #include "train/run/provenance.h"
 #include "train/run/settings.h"
 

@@ -13,22 +13,37 @@ typedef struct {
     const lm_parameter *first_bad_gradient;
 } step_totals;
 
-void lm_train_step_prefetch(const lm_trainer *trainer, lm_train_data *data) {
-    lm_feed_prefetch(&data->feed, &data->loader, trainer->counts.sequences_seen, trainer->options->total_batch_size);
+void lm_train_step_prefetch(const lm_trainer *trainer, lm_train_data *data, int steps_ahead) {
+    lm_feed *feed = &data->feed;
+    int64_t sequences = trainer->options->total_batch_size;
+    int64_t first = trainer->counts.sequences_seen + steps_ahead * sequences;
+    feed->loader = &data->loader;
+    feed->status = lm_loader_select(feed->loader, &feed->global, first, sequences, &feed->error);
+    if (!feed->status) feed->status = lm_loader_read(feed->loader, &feed->first, 0, &feed->error);
+}
+
+/* Dynamic loss scaling keeps small gradients from underflowing in fp16. The backward pass runs on this multiple of the
+ * loss, which is halved after a step that overflows, and doubled after a window of steps that do not. */
+static double loss_scale_of(const lm_trainer *trainer) {
+    return trainer->loss_scale.scale > 0 ? trainer->loss_scale.scale : 1;
+}
+
+static void multiply_loss_scale(lm_loss_scale *state, double factor) {
+    state->scale = fmax(1, fmin(LM_HIGHEST_LOSS_SCALE, factor * state->scale));
+    state->clean_steps = 0;
 }
 
 /* Runs the forward and backward passes with gradient accumulation over the micro-batches, during which train/parallel/
  * all-reduces the gradients and takes any per-layer steps. It fills in the loss and the gradient norm. */
 static lm_status forward_backward(lm_trainer *trainer, lm_train_data *data, lm_step *step, lm_step_metrics *metrics,
                                   step_totals *done, lm_error *err) {
-    int64_t sequences = trainer->options->total_batch_size;
-    double scale = lm_loss_scale_factor(&trainer->loss_scale);
+    double scale = loss_scale_of(trainer);
     lm_global_batch global = data->feed.global;
-    LM_TRY(lm_agree(trainer->device->comm, lm_feed_status(&data->feed, err), err));
+    if (data->feed.status) *err = data->feed.error;
+    LM_TRY(lm_agree(trainer->device->comm, data->feed.status, err));
     if (step->refreshes && trainer->shards.storage.per_layer) lm_watchdog_allow_slow_work();
     lm_status status = lm_parallel_run_passes(&trainer->parallel, &data->feed, step, scale, err);
-    if (metrics->step < trainer->last_step)
-        lm_feed_prefetch(&data->feed, &data->loader, trainer->counts.sequences_seen + sequences, sequences);
+    if (metrics->step < trainer->last_step) lm_train_step_prefetch(trainer, data, 1);
 
     lm_totals totals;
     LM_TRY(lm_accumulator_take(&trainer->model.accumulator, &totals, err));
@@ -45,11 +60,11 @@ static void optimizer_step(lm_trainer *trainer, lm_step *step, lm_step_metrics *
     double clipping = bound > 0 ? fmin(1, bound / (metrics->gradnorm + 1e-6)) : 1;
     if (step->refreshes) lm_watchdog_allow_slow_work();
     if (!trainer->shards.storage.per_layer)
-        lm_optimizer_step(optimizer, step, lm_all_units(&trainer->model),
-                          clipping / lm_loss_scale_factor(&trainer->loss_scale));
+        lm_optimizer_step(optimizer, step, lm_all_units(&trainer->model), clipping / loss_scale_of(trainer));
     lm_optimizer_end(optimizer, step);
     if (step->refreshes) metrics->refresh_seconds = step->refresh_seconds;
-    lm_loss_scale_advance(&trainer->loss_scale, &trainer->options->loss_scale);
+    if (trainer->loss_scale.scale > 0 && ++trainer->loss_scale.clean_steps >= trainer->options->loss_scale_window)
+        multiply_loss_scale(&trainer->loss_scale, 2);
     trainer->counts.consecutive_bad_steps = 0;
 }
 
@@ -59,7 +74,8 @@ static lm_status skip_step(lm_trainer *trainer, const lm_step_metrics *metrics, 
                            lm_error *err) {
     lm_progress_counts *counts = &trainer->counts;
     counts->skipped_steps++;
-    if (isfinite(metrics->loss) && lm_loss_scale_back_off(&trainer->loss_scale)) {
+    if (isfinite(metrics->loss) && trainer->loss_scale.scale > 1) {
+        multiply_loss_scale(&trainer->loss_scale, 0.5);
         lm_log("step %" PRId64 ": skipped, as a gradient overflowed; the loss scale is now %.0f (%" PRId64
                " skipped so far)",
                metrics->step, trainer->loss_scale.scale, counts->skipped_steps);

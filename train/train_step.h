@@ -5,8 +5,9 @@
 #include "train/records/metrics.h"
 #include "train/run/data.h"
 
-/* Starts reading the batch of the job's first step. Each step then prefetches the next one's. */
-void lm_train_step_prefetch(const lm_trainer *trainer, lm_train_data *data);
+/* This reads the first micro-batch of the step that comes `steps_ahead` after the next. A job calls it with 0 before
+ * its first step, and each step then prefetches for the one after it. */
+void lm_train_step_prefetch(const lm_trainer *trainer, lm_train_data *data, int steps_ahead);
 
 /* The call is collective, and advances trainer->counts. After LM_BAD_INPUT, the weights and the optimizer's state are
  * unchanged. */

@@ -50,7 +50,7 @@ static double flops_of_a_token(char *peft_model) {
     lm_step_metrics metrics;
     expect_ok(lm_options_parse(&run.options, &alone, LM_COUNT_OF(words), words, &test_error));
     expect_ok(lm_run_setup(&run, 0, &test_error));
-    lm_train_step_prefetch(&run.trainer, &run.data);
+    lm_train_step_prefetch(&run.trainer, &run.data, 0);
     expect_ok(lm_train_step(&run.trainer, &run.data, &metrics, &test_error));
     assert_true(isnan(metrics.mfu));
 

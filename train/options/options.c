@@ -43,8 +43,7 @@ static const lm_option data_options[] = {
     {OPTION(tokenizer_path, LM_OPT_TEXT), NULL, "the tokenizer of a bare .bin, for the export", "FILE|DIR"},
     {OPTION(layout, LM_OPT_CHOICE), NULL,
      "how sequences are cut; by default pad, which must be named if it uses under a tenth of the tokens, or stream for "
-     "a "
-     "bare .bin",
+     "a bare .bin",
      .choices = lm_layout_names, .shapes_result = true},
     {OPTION(max_length, LM_OPT_COUNT), "256", "the sequence length, in tokens", .min = 1, .max = LM_MAX_LENGTH,
      .shapes_result = true},
@@ -89,6 +88,14 @@ static const lm_option run_options[] = {
     {OPTION(eval_at_begining, LM_OPT_SWITCH), NULL, "evaluate before the first step too"},
     {OPTION(prompt, LM_OPT_TEXT), NULL, "log how the model continues this text at each checkpoint",
      .may_be_empty = true},
+    {NULL},
+};
+
+static const lm_option loss_scale_options[] = {
+    {OPTION(loss_scale, LM_OPT_REAL), "65536", "the initial loss scale", .min = 1, .max = LM_HIGHEST_LOSS_SCALE,
+     .shapes_result = true},
+    {OPTION(loss_scale_window, LM_OPT_COUNT), "2000",
+     "the loss scale doubles after this many steps without an overflow", .min = 1, .shapes_result = true},
     {NULL},
 };
 
@@ -141,8 +148,7 @@ static void declare(lm_train_options *o) {
     lm_optimizer_add_options(&o->optimizer, command);
     lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &o->device});
     lm_command_add_group(command, (lm_option_group){"Dead or frozen ranks", lm_watchdog_option_table, &o->watchdog});
-    lm_command_add_group(command,
-                         (lm_option_group){"Loss scaling, in float16", lm_loss_scale_option_table, &o->loss_scale});
+    lm_command_add_group(command, (lm_option_group){"Loss scaling, in float16", loss_scale_options, o});
     lm_command_add_group(command, (lm_option_group){"Samples, with --prompt", lm_sampling_option_table, &o->sampling});
     lm_command_add_group(command, (lm_option_group){"Labels", label_options, o});
     lm_command_add_group(command, (lm_option_group){"Instead of training", question_options, o, .is_unsaved = true});

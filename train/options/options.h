@@ -8,9 +8,10 @@
 #include "common/runtime/watchdog.h"
 #include "train/options/recipe.h"
 #include "train/peft/peft_options.h"
-#include "train/step/loss_scale.h"
 #include "train/step/optimizer.h"
 #include "train/step/schedule.h"
+
+#define LM_HIGHEST_LOSS_SCALE 0x1p40
 
 /* These sizes, under SmolLlama's names, replace those of the model's config. */
 typedef struct {
@@ -60,7 +61,9 @@ typedef struct {
 
     int64_t max_train_tokens, stop_after, max_bad_updates;
     double max_epochs;
-    const char *length_from; /* This names the one of these two that set num_training_steps, or is NULL. */
+    const char *length_from; /* This is "max_train_tokens" or "max_epochs" if that set num_training_steps. */
+    double loss_scale;
+    int64_t loss_scale_window;
 
     const char *save_dir;
     int64_t save_every, keep_checkpoints, eval_every, eval_max_tokens;
@@ -85,7 +88,6 @@ typedef struct {
     lm_peft_options peft;
     lm_schedule schedule;
     lm_optimizer optimizer; /* This has only the method and its options. A trainer declares the state in a copy. */
-    lm_loss_scale_options loss_scale;
     lm_device_options device;
     lm_watchdog_options watchdog;
 } lm_train_options;

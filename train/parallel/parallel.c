@@ -236,8 +236,8 @@ lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_
     parallel->payload = 0;
     parallel->stepped_units = 0;
     for (int64_t index = 0; index < global->micro_batches; index++) {
-        lm_batch batch = {0};
-        if (!status) status = lm_feed_read(feed, &batch, index, err);
+        lm_batch batch = index == 0 ? feed->first : (lm_batch){0};
+        if (index > 0 && !status) status = lm_loader_read(feed->loader, &batch, index, err);
         parallel->is_first_batch = index == 0;
         parallel->is_last_batch = index + 1 == global->micro_batches;
         parallel->unstarted = parallel->unfinished = parallel->model->parameters.unit_count;

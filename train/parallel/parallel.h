@@ -3,10 +3,21 @@
  */
 #pragma once
 
-#include "train/parallel/feed.h"
+#include "common/data/loader.h"
 #include "train/step/optimizer.h"
 
-/* Zeroed, it is closed. */
+/* A feed has the micro-batches of a step. Its sequences are chosen, and its first micro-batch is prefetched, while the
+ * device still works on the step before. The later micro-batches need no such help, since the host is ahead of the
+ * device by then. */
+typedef struct {
+    lm_loader *loader;
+    lm_global_batch global;
+    lm_batch first;
+    lm_status status; /* A failure waits here for the step that it belongs to. */
+    lm_error error;
+} lm_feed;
+
+/* A zeroed lm_parallel is closed. */
 typedef struct {
     lm_model *model;
     const lm_shards *shards;

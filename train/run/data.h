@@ -4,7 +4,6 @@
 
 #include "common/data/coverage.h"
 #include "common/model/scoring.h"
-#include "train/parallel/feed.h"
 #include "train/run/start.h"
 
 /* Zeroed data is closed. */

@@ -1,6 +1,7 @@
 #include "train/run/start.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
@@ -192,8 +193,14 @@ lm_status lm_start_set_progress(lm_trainer *trainer, lm_start *start, lm_train_o
     bool is_continued = start->kind == LM_START_CONTINUED;
     trainer->counts = start->saved.counts;
     trainer->loss_scale = start->saved.loss_scale;
-    lm_loss_scale_start(&trainer->loss_scale, &o->loss_scale, (lm_dtype)o->device.dtype,
-                        is_continued && lm_command_typed(&o->command, "loss_scale"));
+    if (o->device.dtype != LM_F16) { /* The options are cleared too, so that a resume need not repeat them. */
+        trainer->loss_scale = (lm_loss_scale){0};
+        o->loss_scale = NAN;
+        o->loss_scale_window = LM_UNSET;
+    } else if (trainer->loss_scale.scale == 0 || (is_continued && lm_command_typed(&o->command, "loss_scale"))) {
+        trainer->loss_scale.scale = o->loss_scale;
+        trainer->loss_scale.clean_steps = 0;
+    }
     if (is_continued && (o->reset_schedule || !has_same_sequences(start, o, corpus)))
         trainer->counts.sequences_seen = 0;
     LM_TRY(lm_length_resolve(o, &trainer->last_step, epoch_sequences, trainer->counts, err));
