@@ -5,7 +5,7 @@
 #include "common/formats/run_record.h"
 #include "common/model/data_check.h"
 #include "train/checkpoint/contents.h"
-#include "train/planning/sizing.h"
+#include "train/planning/scenario.h"
 #include "train/run/provenance.h"
 #include "train/run/settings.h"
 
@@ -110,7 +110,7 @@ lm_status lm_run_setup(lm_run *run, double launched, lm_error *err) {
     LM_TRY(lm_provenance_check(&run->start, o, run->comm, err));
     LM_TRY(lm_device_open(&run->device, run->comm, &o->device, err));
     LM_TRY(lm_agree(run->comm, choose_model(run, &config, err), err));
-    LM_TRY(lm_sizing_fit(&need, o, &run->device, &config, &run->start, err));
+    LM_TRY(lm_scenario_fit(&need, o, &run->device, &config, &run->start, err));
     LM_TRY(lm_agree(run->comm, plan(run, &config, err), err));
     LM_TRY(check_data(run, err));
     LM_TRY(lm_trainer_check_kernels(&run->trainer, err));

@@ -80,11 +80,7 @@ static bool is_written_as(const lm_command *command, const char *name, const cha
 
 static lm_status read_training_config(lm_command *command, const char *path, lm_error *err) {
     lm_config config = {path};
-    lm_status status = lm_yaml_config_load(&config.file, path, err);
-    if (status) {
-        json_decref(config.file);
-        return status;
-    }
+    LM_TRY(lm_yaml_config_load(&config.file, path, err));
     json_object_del(config.file, "training_config"); /* The copy that ReLoRA's trainer saves names its original. */
     return lm_command_add_config(command, config, err);
 }

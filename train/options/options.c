@@ -156,18 +156,6 @@ static void declare(lm_train_options *o) {
     lm_translation_add_options(&o->foreign, command);
 }
 
-/* A recipe's period that equals another of its periods, or stands in for it, follows the user's value of that one. */
-static lm_status follow_periods(lm_command *command, lm_error *err) {
-    if (lm_command_source(command, "loro_period") == LM_FROM_RECIPE)
-        lm_command_overrule(command, "cycle_length", "loro_period");
-    const char *cycle = lm_command_text(command, "cycle_length", LM_FROM_RECIPE);
-    const char *merges = lm_command_text(command, "relora", LM_FROM_RECIPE);
-    if (!cycle || !merges || strcmp(cycle, merges) != 0) return LM_OK;
-    lm_option_source source = lm_command_source(command, "relora");
-    if (source <= lm_command_source(command, "cycle_length")) return LM_OK;
-    return lm_command_set(command, "cycle_length", lm_command_text(command, "relora", source), source, err);
-}
-
 /* Precedence is the command line, then --config, then --recipe, also between options that say one thing. */
 static void settle_rivals(lm_command *command) {
     static const char *const rivals[][2] = {
@@ -258,7 +246,7 @@ static lm_status resolve(lm_train_options *o, int world_size, lm_error *err) {
     LM_TRY(lm_command_check_required(command, err));
     LM_TRY(lm_length_restate(command, err));
     settle_rivals(command);
-    LM_TRY(follow_periods(command, err));
+    LM_TRY(lm_peft_follow_periods(command, err));
     LM_TRY(lm_translation_apply(o, world_size, err));
     if (o->self_test) return LM_OK;
     if (o->self_test_only) return lm_refuse(err, "--self_test_only narrows --self_test; give that too");

@@ -27,17 +27,12 @@ static int by_version(const void *a, const void *b) {
     return strverscmp(*(char *const *)a, *(char *const *)b);
 }
 
-/* The names come as a JSON list, with galore_60m before galore_130m. */
-static lm_status stock_names(json_t **names, lm_error *err) {
-    lm_path_list files;
-    if (!lm_list_folder(&files, stock_folder().text, lm_path_of("*%s", SUFFIX).text))
+/* This lists the stock recipes' files, with galore_60m before galore_130m. */
+static lm_status list_stock_files(lm_path_list *files, lm_error *err) {
+    if (!lm_list_folder(files, stock_folder().text, lm_path_of("*%s", SUFFIX).text))
         return lm_refuse(err, "%s: %s; copy lmsuite's configs folder there, or give --recipe a file's path",
                          stock_folder().text, strerror(errno));
-    if (files.count > 0) qsort((void *)files.items, (size_t)files.count, sizeof *files.items, by_version);
-    *names = json_array();
-    for (int64_t i = 0; i < files.count; i++)
-        json_array_append_new(*names, lm_json_string(lm_path_stem(files.items[i]).text));
-    lm_path_list_free(&files);
+    if (files->count > 0) qsort((void *)files->items, (size_t)files->count, sizeof *files->items, by_version);
     return LM_OK;
 }
 
@@ -46,22 +41,20 @@ static lm_path stock_path(const char *name) {
 }
 
 static lm_status refuse_name(const char *name, lm_error *err) {
-    json_t *names, *entry;
-    LM_TRY(stock_names(&names, err));
-    const char *nearest = NULL;
+    lm_path_list files;
+    LM_TRY(list_stock_files(&files, err));
+    lm_path nearest = {0};
     int least = INT_MAX;
-    size_t i;
-    json_array_foreach(names, i, entry) {
-        const char *stock = json_string_value(entry);
-        int distance = strstr(stock, name) == stock ? 1 : lm_edit_distance(name, stock);
+    for (int64_t i = 0; i < files.count; i++) {
+        lm_path stock = lm_path_stem(files.items[i]);
+        int distance = strstr(stock.text, name) == stock.text ? 1 : lm_edit_distance(name, stock.text);
         if (distance < least) least = distance, nearest = stock;
     }
-    if (nearest && lm_is_slip(name, least))
-        lm_error_set(err, "--recipe %s: there is none; did you mean %s? (--list_recipes lists them)", name, nearest);
-    else
-        lm_error_set(err, "--recipe %s: there is none; --list_recipes lists them", name);
-    json_decref(names);
-    return LM_BAD_INPUT;
+    lm_path_list_free(&files);
+    if (nearest.text[0] && lm_is_slip(name, least))
+        return lm_refuse(err, "--recipe %s: there is none; did you mean %s? (--list_recipes lists them)", name,
+                         nearest.text);
+    return lm_refuse(err, "--recipe %s: there is none; --list_recipes lists them", name);
 }
 
 static lm_status find(lm_path *path, const char *name, lm_error *err) {
@@ -197,11 +190,10 @@ static lm_status print_recipe(const char *name, lm_error *err) {
 }
 
 lm_status lm_recipe_print_list(lm_error *err) {
-    json_t *names;
-    LM_TRY(stock_names(&names, err));
-    lm_status status = LM_OK;
-    for (size_t i = 0; i < json_array_size(names) && !status; i++)
-        status = print_recipe(json_string_value(json_array_get(names, i)), err);
-    json_decref(names);
+    lm_path_list files;
+    lm_status status = list_stock_files(&files, err);
+    for (int64_t i = 0; i < files.count && !status; i++)
+        status = print_recipe(lm_path_stem(files.items[i]).text, err);
+    lm_path_list_free(&files);
     return status;
 }

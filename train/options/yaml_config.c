@@ -104,14 +104,15 @@ static lm_status read_file(json_t *options, reader *in, lm_error *err) {
 lm_status lm_yaml_config_load(json_t **options, const char *path, lm_error *err) {
     char *text;
     int64_t bytes;
-    *options = json_object();
     LM_TRY(lm_read_text(&text, &bytes, path, LM_SMALL_JSON_BYTES, err));
+    *options = json_object();
     reader in = {.path = path};
     lm_status status = yaml_parser_initialize(&in.parser) ? LM_OK : lm_fail(err, "%s: no memory to read it", path);
     if (!status) {
         yaml_parser_set_input_string(&in.parser, (const unsigned char *)text, (size_t)bytes);
         status = read_file(*options, &in, err);
     }
+    if (status) json_decref(*options);
     yaml_event_delete(&in.event);
     yaml_parser_delete(&in.parser);
     free(text);

@@ -4,5 +4,5 @@
 #include "common/base/json.h"
 
 /* The file is one mapping, of at most LM_SMALL_JSON_BYTES, and *options becomes an object of texts and nulls. A value
- * is a scalar, or a list of scalars, which are joined by commas. The caller releases *options, after a failure too. */
+ * is a scalar, or a list of scalars, which are joined by commas. After a success, the caller releases *options. */
 LM_CHECKED lm_status lm_yaml_config_load(json_t **options, const char *path, lm_error *err);

@@ -24,7 +24,7 @@ static const char *const reset_scopes[] = {"factors", "all", NULL};
 #define OPTION(field, type) LM_OPTION(lm_peft_options, field, type), .shapes_result = true
 #define PROBABILITY .max = 0.999
 
-const lm_option lm_peft_option_table[] = {
+static const lm_option option_table[] = {
     {OPTION(peft_model, LM_OPT_CHOICE), .fallback = "full-rank", "the form of the blocks' linear layers",
      .choices = choice_names},
     {OPTION(rank, LM_OPT_COUNT), .fallback = "32",
@@ -92,13 +92,24 @@ void lm_peft_add_options(lm_peft_options *options, lm_command *command) {
     static char titles[LM_MAX_FORMS][64];
     for (int i = 0; lm_peft_choices()[i].model.name; i++)
         choice_names[i] = choices[i].model.name;
-    lm_command_add_group(command, (lm_option_group){"Layers", lm_peft_option_table, options});
+    lm_command_add_group(command, (lm_option_group){"Layers", option_table, options});
     for (int row = 0; lm_linear_forms[row]; row++) {
         const lm_linear_form *form = lm_linear_forms[row];
         snprintf(titles[row], sizeof titles[row], "Layers of the form %s", form->name);
         if (form->options)
             lm_command_add_group(command, (lm_option_group){titles[row], form->options, &options->of_forms[row]});
     }
+}
+
+lm_status lm_peft_follow_periods(lm_command *command, lm_error *err) {
+    if (lm_command_source(command, "loro_period") == LM_FROM_RECIPE)
+        lm_command_overrule(command, "cycle_length", "loro_period");
+    const char *cycle = lm_command_text(command, "cycle_length", LM_FROM_RECIPE);
+    const char *merges = lm_command_text(command, "relora", LM_FROM_RECIPE);
+    if (!cycle || !merges || strcmp(cycle, merges) != 0) return LM_OK;
+    lm_option_source source = lm_command_source(command, "relora");
+    if (source <= lm_command_source(command, "cycle_length")) return LM_OK;
+    return lm_command_set(command, "cycle_length", lm_command_text(command, "relora", source), source, err);
 }
 
 lm_periods lm_peft_periods(const lm_peft_options *o, const lm_schedule *schedule) {
@@ -206,7 +217,7 @@ void lm_peft_log_notices(const lm_peft_options *o, const lm_method *method, cons
         {"max_lr_after_reset", merges},
         {NULL},
     };
-    lm_options_log_unused(lm_peft_option_table, o, uses, "peft_model", model->name);
+    lm_options_log_unused(option_table, o, uses, "peft_model", model->name);
     log_options_of_other_forms(o);
     lm_periods periods = lm_peft_periods(o, schedule);
     if (form->has_scale && o->train_scaling && !isnan(o->lora_alpha))

@@ -19,8 +19,6 @@ typedef struct {
     double optimizer_random_pruning, optimizer_magnitude_pruning, max_lr_after_reset;
 } lm_peft_options;
 
-extern const lm_option lm_peft_option_table[];
-
 /* These count steps, and 0 means never. */
 typedef struct {
     int64_t merge, reset, restart;
@@ -39,6 +37,8 @@ const lm_linear_form *lm_peft_form(const lm_peft_options *options);
 
 void lm_peft_add_options(lm_peft_options *options, lm_command *command);
 
+/* A recipe's period that equals another of its periods, or stands in for it, follows the user's value of that one. */
+LM_CHECKED lm_status lm_peft_follow_periods(lm_command *command, lm_error *err);
 /* After parsing, this fills in the defaults that depend on the method, and refuses what cannot go together. */
 LM_CHECKED lm_status lm_peft_resolve(lm_peft_options *options, const lm_command *command, const lm_method *method,
                                      lm_error *err);

@@ -16,11 +16,6 @@ static const lm_tensor *moment_named(const lm_slot *slot, const char *name) {
     return NULL;
 }
 
-/* This gives the first moment if the slot has both in fp32, and else NULL. */
-static const lm_tensor *prunable_moment(const lm_slot *slot) {
-    return moment_named(slot, LM_SECOND_MOMENT_NAME) ? moment_named(slot, LM_FIRST_MOMENT_NAME) : NULL;
-}
-
 /* One mask serves both moments, so that no first moment survives beside a zero second one. */
 static void prune_at_random(const lm_slot *slot, lm_device *device, double share, lm_tensor draws, uint64_t key) {
     lm_tensor m = *moment_named(slot, LM_FIRST_MOMENT_NAME), v = *moment_named(slot, LM_SECOND_MOMENT_NAME);
@@ -72,9 +67,10 @@ static lm_status declare_pruning(lm_relora *relora, const lm_optimizer *optimize
     int count = optimizer->model->parameters.count;
     if (random) relora->draws = lm_alloc(count, sizeof *relora->draws);
     for (int i = 0; i < count; i++) {
-        if (!is_reset(relora, &optimizer->whole_slots[i])) continue;
-        const lm_tensor *moment = prunable_moment(&optimizer->whole_slots[i]);
-        if (!moment || optimizer->method->quantizes_moments)
+        const lm_slot *whole = &optimizer->whole_slots[i];
+        if (!is_reset(relora, whole)) continue;
+        const lm_tensor *moment = moment_named(whole, LM_FIRST_MOMENT_NAME);
+        if (!moment || !moment_named(whole, LM_SECOND_MOMENT_NAME) || optimizer->method->quantizes_moments)
             return lm_refuse(err,
                              "--optimizer_%s_pruning: it needs Adam's two moments in fp32, which %s does not keep; "
                              "leave it out, and the reset zeroes the state",

@@ -7,7 +7,7 @@
 #include "common/base/results.h"
 #include "common/runtime/gpu.h"
 #include "train/checkpoint/contents.h"
-#include "train/planning/sizing.h"
+#include "train/planning/scenario.h"
 #include "train/run/data.h"
 #include "train/run/provenance.h"
 
@@ -26,6 +26,10 @@ static bool has_limit(const forecast *f) {
     return f->scenario.memory_bytes < LM_UNKNOWN_MEMORY;
 }
 
+static bool fits(const forecast *f) {
+    return f->need.total <= f->need.available;
+}
+
 static lm_status count_traffic(forecast *f, lm_trainer *trainer, lm_error *err) {
     int64_t most_a_micro_batch = lm_parallel_bytes_sent(&trainer->parallel, 1, true);
     if (most_a_micro_batch > INT64_MAX / 4 / f->micro_batches)
@@ -40,7 +44,7 @@ static lm_status make_forecast(forecast *f, lm_scenario scenario, lm_error *err)
     *f = (forecast){scenario, .micro_batches = lm_ceil_div(lm_scenario_local_batch(&scenario), scenario.batch_size)};
     LM_TRY(lm_scenario_need(&f->need, &scenario, err));
     if (has_limit(f)) f->largest_batch_size = lm_scenario_largest_batch(&scenario, 1, LM_MAX_BATCH_SEQUENCES);
-    if (f->need.total > f->need.available) f->advice = lm_scenario_advise(&scenario);
+    if (!fits(f)) f->advice = lm_scenario_advise(&scenario);
 
     lm_planned_rank planned;
     LM_TRY(lm_scenario_plan_rank(&planned, &scenario, 0, err));
@@ -50,10 +54,6 @@ static lm_status make_forecast(forecast *f, lm_scenario scenario, lm_error *err)
     lm_status status = count_traffic(f, &planned.trainer, err);
     lm_trainer_free(&planned.trainer);
     return status;
-}
-
-static bool fits(const forecast *f) {
-    return f->need.total <= f->need.available;
 }
 
 static void set_count(json_t *object, const char *key, int64_t count) {
@@ -84,7 +84,7 @@ static json_t *forecast_json(const forecast *f) {
     json_object_set_new(object, "advice",
                         f->advice.world_size == 0
                             ? json_null()
-                            : json_pack("{s:i, s:s, s:b}", "ranks", f->advice.world_size, "flags", f->advice.flags,
+                            : json_pack("{s:i, s:s, s:b}", "ranks", f->advice.world_size, "flags", f->advice.flags.text,
                                         "changes_result", f->advice.changes_result));
     set_count(object, "bytes_sent", f->bytes_sent);
     set_count(object, "bytes_sent_at_refresh", f->bytes_sent_at_refresh);
@@ -98,10 +98,6 @@ static void print_row(const char *label, const char *value, const char *note) {
 
 static void print_bytes(const char *label, int64_t bytes, const char *note) {
     print_row(label, lm_bytes_text((double)bytes).text, note);
-}
-
-static void print_count(const char *label, int64_t count) {
-    print_row(label, lm_count_text((double)count).text, "");
 }
 
 static lm_path origin_of_limit(const lm_scenario *s) {
@@ -141,8 +137,8 @@ static void print_table(const forecast *f) {
            " micro-batch%s of %" PRId64 "\n\n",
            s->total_batch_size, s->options->max_length, f->micro_batches, f->micro_batches == 1 ? "" : "es",
            s->batch_size);
-    print_count("parameters", f->parameters);
-    print_count("trainable parameters", f->trained_parameters);
+    print_row("parameters", lm_count_text((double)f->parameters).text, "");
+    print_row("trainable parameters", lm_count_text((double)f->trained_parameters).text, "");
     print_memory(f);
     print_bytes("sent per step", f->bytes_sent, s->world_size > 1 ? "by each rank" : "");
     if (f->bytes_sent_at_refresh != f->bytes_sent) print_bytes("sent at a refresh", f->bytes_sent_at_refresh, "");
@@ -162,7 +158,7 @@ static lm_status print_forecast(lm_train_options *o, const lm_start *start, lm_t
     if (o->sizes.vocab_size == 0 && o->data_path) LM_TRY(lm_corpus_open(&data->corpus, o->data_path, err));
     LM_TRY(lm_data_choose_tokenizer(data, o, start, err));
     LM_TRY(lm_start_choose_config(&config, start, o, data->tokenizer, err));
-    LM_TRY(make_forecast(&f, lm_sizing_choose(o, device, &config, start, (int)o->ranks), err));
+    LM_TRY(make_forecast(&f, lm_scenario_choose(o, device, &config, start, (int)o->ranks), err));
     LM_TRY(lm_data_preview(data, o, start, err));
     if (o->json)
         lm_print_json(forecast_json(&f), JSON_INDENT(2));

@@ -1,5 +1,6 @@
 /* A scenario is a run, as it is given or with other settings, whose memory can be worked out without a device or data.
- * No call here is collective or allocates a tensor. */
+ * That serves to choose the micro-batch size and --optimizer_batch_memory, and to refuse a run that cannot fit. No call
+ * here allocates a tensor, and only lm_scenario_fit is collective. */
 #pragma once
 
 #include "train/options/memory_options.h"
@@ -49,8 +50,8 @@ LM_CHECKED lm_status lm_scenario_need(lm_need *need, const lm_scenario *scenario
 int64_t lm_scenario_largest_batch(const lm_scenario *scenario, int64_t least, int64_t most);
 
 typedef struct {
-    int world_size;  /* This is the scenario's or more, or 0 if nothing helps. */
-    char flags[256]; /* The user adds these to the command line. */
+    int world_size; /* This is the scenario's or more, or 0 if nothing helps. */
+    lm_path flags;  /* The user adds these to the command line. */
     bool changes_result;
 } lm_advice;
 
@@ -60,3 +61,14 @@ lm_advice lm_scenario_advise(const lm_scenario *scenario);
 
 /* Returns a clause such as "it would fit with --batch_size 4". */
 lm_path lm_scenario_advice_text(const lm_scenario *scenario, const lm_advice *advice);
+
+/* Returns the scenario that the options give, for this world size. A batch_size that is unset or auto is chosen, and is
+ * 1 where none fits. The optimizer's batches are then as wide as the rest of the memory allows. --plan may leave
+ * total_batch_size unset, which then becomes one default micro-batch for each rank. */
+lm_scenario lm_scenario_choose(lm_train_options *options, const lm_device *device, const lm_model_config *config,
+                               const lm_start *start, int world_size);
+
+/* The call is collective. It resolves batch_size and optimizer_batch_memory in the options, to the same values on all
+ * ranks, and gives the memory that the fullest rank needs. */
+LM_CHECKED lm_status lm_scenario_fit(lm_need *need, lm_train_options *options, const lm_device *device,
+                                     const lm_model_config *config, const lm_start *start, lm_error *err);

@@ -96,14 +96,11 @@ static lm_status add_line(lm_metrics *metrics, json_t *scalars, json_t *label, l
     return status;
 }
 
-static json_t *real_or_null(double value) {
-    return isfinite(value) ? json_real(value) : json_null();
-}
-
+/* json_real gives NULL for a loss or a norm that is not finite, which "o?" writes as null. */
 lm_status lm_metrics_add_step(lm_metrics *metrics, const lm_step_metrics *m, lm_error *err) {
     json_t *line = json_pack(
-        "{s:I, s:o, s:f, s:o, s:I, s:f, s:I}", "update_step", (json_int_t)m->step, "loss", real_or_null(m->loss), "lr",
-        m->lr, m->gradnorm_is_projected ? "projected_gradnorm" : "gradnorm", real_or_null(m->gradnorm), "tokens_seen",
+        "{s:I, s:o?, s:f, s:o?, s:I, s:f, s:I}", "update_step", (json_int_t)m->step, "loss", json_real(m->loss), "lr",
+        m->lr, m->gradnorm_is_projected ? "projected_gradnorm" : "gradnorm", json_real(m->gradnorm), "tokens_seen",
         (json_int_t)m->tokens_seen, "throughput_tokens", m->throughput_tokens, "max_memory", (json_int_t)m->max_memory);
     if (m->bytes_sent > 0) json_object_set_new(line, "bytes_sent", json_integer(m->bytes_sent));
     if (!isnan(m->mfu)) json_object_set_new(line, "mfu", json_real(m->mfu));

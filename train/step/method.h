@@ -95,7 +95,7 @@ typedef struct {
 typedef struct {
     const char *name, *summary;
     /* The method's options are parsed into static structs. Methods that have options in common name the same group. */
-    const lm_option_group *option_groups[LM_MAX_METHOD_GROUPS];
+    const lm_option_group *option_groups[LM_MAX_METHOD_GROUPS + 1];
     double default_eps;                 /* This is the default of --adam_eps. At 0, no --adam option is read. */
     double (*choose_default_eps)(void); /* Its result replaces default_eps, once the options are parsed. */
     /* If the method's paper uses other factors than LoRA's, these set the defaults of --lora_alpha and --factor_init.

@@ -20,21 +20,15 @@ static const lm_option option_table[] = {
     {NULL},
 };
 
-static int group_count(const lm_method *method) {
-    int count = 0;
-    while (count < LM_MAX_METHOD_GROUPS && method->option_groups[count])
-        count++;
-    return count;
-}
-
 void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command) {
     lm_command_add_group(command, (lm_option_group){"Optimizer", option_table, &optimizer->options});
     for (int row = 0; lm_methods[row]; row++) {
         assert(row < LM_MAX_METHODS);
         assert(lm_methods[row]->declare && lm_methods[row]->update && "a method needs both");
         assert(!lm_methods[row]->refresh == !lm_methods[row]->refresh_is_due && "a method has both or neither");
+        assert(!lm_methods[row]->option_groups[LM_MAX_METHOD_GROUPS] && "the list of groups ends with NULL");
         method_names[row] = lm_methods[row]->name;
-        for (int i = 0; i < group_count(lm_methods[row]); i++)
+        for (int i = 0; lm_methods[row]->option_groups[i]; i++)
             lm_command_add_group(command, *lm_methods[row]->option_groups[i]);
     }
 }
@@ -52,13 +46,13 @@ lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err) {
 }
 
 static bool has_group(const lm_method *method, const lm_option_group *group) {
-    for (int i = 0; i < group_count(method); i++)
+    for (int i = 0; method->option_groups[i]; i++)
         if (method->option_groups[i] == group) return true;
     return false;
 }
 
 bool lm_method_has_option(const lm_method *method, const char *name) {
-    for (int i = 0; i < group_count(method); i++)
+    for (int i = 0; method->option_groups[i]; i++)
         for (const lm_option *option = method->option_groups[i]->options; option->name; option++)
             if (strcmp(option->name, name) == 0) return true;
     return false;
@@ -84,7 +78,7 @@ void lm_optimizer_log_notices(const lm_optimizer *optimizer) {
     const lm_option_use uses[] = {{"adam_beta1", adam}, {"adam_beta2", adam}, {"adam_eps", adam}, {NULL}};
     lm_options_log_unused(option_table, &optimizer->options, uses, "optimizer", optimizer->method->name);
     for (const lm_method *const *other = lm_methods; *other; other++)
-        for (int i = 0; i < group_count(*other); i++) {
+        for (int i = 0; (*other)->option_groups[i]; i++) {
             const lm_option_group *group = (*other)->option_groups[i];
             if (first_user(group) != *other || has_group(optimizer->method, group)) continue;
             for (const lm_option *option = group->options; option->name; option++)
