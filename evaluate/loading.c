@@ -61,10 +61,7 @@ static lm_status check_kernels(lm_loading *loading, int64_t max_seqlen, lm_error
                                  weight_dtype(loading) == loading->model.dtype ? LM_F32 : weight_dtype(loading),
                              .tf32 = loading->device_options.tf32,
                              .max_seqlen = max_seqlen,
-                             .groups = {.generation = loading->generates,
-                                        .formulas = true,
-                                        .batched_matmul = has_factors,
-                                        .gather_scatter = has_factors}};
+                             .groups = {.generation = loading->generates, .factors = has_factors}};
     lm_status status = lm_startup_check(&loading->device, &usage, err);
     loading->device_is_faulty = status != LM_OK;
     return status;

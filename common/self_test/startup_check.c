@@ -169,30 +169,29 @@ static lm_status check_attention(checker *k, lm_error *err) {
  * argument and a long one by an upload, so an operation's rows have one of each where its cases allow. */
 static lm_status check_tensor_ops(checker *k, lm_error *err) {
     const lm_kernel_groups *uses = &k->usage->groups;
-    bool steps_by_formulas = uses->formulas && uses->training;
     const selection list[] = {
-        {uses->formulas, "compute, odd", {13, 173}, .in_fp32_too = uses->training},
-        {uses->formulas, "compute, repeated operands", {5, 48}},
-        {uses->formulas, "compute, copies", {3, 48}},
-        {steps_by_formulas, "compute, every operation", {1, 67}},
-        {steps_by_formulas, "compute, tanh", {1, 67}},
-        {steps_by_formulas, "compute, exp, log and pow", {1, 67}},
-        {steps_by_formulas, "multi-tensor compute, uploaded", {15, 2, 37}},
-        {steps_by_formulas, "summarize, odd", {67, 37}, .in_fp32_too = true},
-        {steps_by_formulas, "multi-tensor summarize, many", {29, 5, 37}},
+        {true, "compute, odd", {13, 173}, .in_fp32_too = uses->training},
+        {true, "compute, repeated operands", {5, 48}},
+        {true, "compute, copies", {3, 48}},
+        {uses->training, "compute, every operation", {1, 67}},
+        {uses->training, "compute, tanh", {1, 67}},
+        {uses->training, "compute, exp, log and pow", {1, 67}},
+        {uses->training, "multi-tensor compute, uploaded", {15, 2, 37}},
+        {uses->training, "summarize, odd", {67, 37}, .in_fp32_too = true},
+        {uses->training, "multi-tensor summarize, many", {29, 5, 37}},
         {uses->training, "multi-tensor fill, many", {41, 2, 37}},
-        {uses->batched_matmul, "matmul, odd", .in_fp32_too = true},
-        {uses->batched_matmul, "batched matmul, aligned", {7, 16, 8, 16}, .in_fp32_too = true},
-        {uses->adam, "adam, vectors"},
-        {uses->adam, "adam, bf16 weights and moments, many", {19, 2, 37}},
-        {uses->adam, "adam, stochastic rounding"},
+        {uses->factors, "matmul, odd", .in_fp32_too = true},
+        {uses->factors, "batched matmul, aligned", {7, 16, 8, 16}, .in_fp32_too = true},
+        {uses->training, "adam, vectors"},
+        {uses->training, "adam, bf16 weights and moments, many", {19, 2, 37}},
+        {uses->training, "adam, stochastic rounding"},
         {uses->adam_8bit, "adam_8bit, odd", {7, 131, 256}},
         {uses->adam_8bit, "adam_8bit, bf16 weights, few"},
         {uses->adam_8bit, "adam_8bit, stochastic rounding"},
-        {uses->gather_scatter, "gather and scatter_add, odd", {19, 37, 301}},
-        {uses->svd, "linalg, singular vectors, odd"},
-        {uses->qr, "linalg, qr, square"},
-        {uses->eigh, "linalg, eigh, odd"},
+        {uses->factors, "gather and scatter_add, odd", {19, 37, 301}},
+        {uses->linalg, "linalg, singular vectors, odd"},
+        {uses->linalg, "linalg, qr, square"},
+        {uses->linalg, "linalg, eigh, odd"},
     };
     return check_selections(k, list, LM_COUNT_OF(list), err);
 }

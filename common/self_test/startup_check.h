@@ -6,16 +6,14 @@
 #include "common/model/config/config.h"
 #include "kernels/device.h"
 
-/* A run may use these kernels beside those of the model's forward pass, which is always checked. */
+/* A run may use these kernels beside formulas and those of the model's forward pass, which are always checked. */
 typedef struct {
-    bool training;   /* The model's backward pass runs, and sums give the loss and the gradient norm. */
+    bool training;   /* The backward pass runs, with the sums of the loss and the gradient norm, and the optimizer. */
     bool generation; /* Attention decodes one position over a KV cache. */
     bool dropout, attention_dropout;
-    bool formulas;       /* In training, these include the reductions and stochastic rounding. */
-    bool batched_matmul; /* This includes matmuls in fp32, whatever the compute type. */
-    bool adam, adam_8bit;
-    bool gather_scatter;
-    bool svd, qr, eigh;
+    bool factors; /* Low-rank layers or an optimizer use batched matmuls, also in fp32, gather and scatter-add. */
+    bool adam_8bit;
+    bool linalg; /* The optimizer uses the SVD, QR or eigh. */
 } lm_kernel_groups;
 
 /* These settings decide which kernels a run launches. */

@@ -73,7 +73,6 @@ bool lm_cpu_open(lm_device *device, const lm_comm *comm, int threads, lm_vector_
     lm_cpu_install_linalg(device);
     lm_cpu_install_model_ops(device);
     lm_cpu_install_attention(device);
-    lm_cpu_install_qk_norm(device);
     lm_cpu_install_tensor_ops(device);
     return true;
 }

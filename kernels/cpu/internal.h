@@ -52,7 +52,6 @@ void lm_cpu_install_matmul(lm_device *device);
 void lm_cpu_install_linalg(lm_device *device);
 void lm_cpu_install_model_ops(lm_device *device);
 void lm_cpu_install_attention(lm_device *device);
-void lm_cpu_install_qk_norm(lm_device *device);
 void lm_cpu_install_tensor_ops(lm_device *device);
 
 static inline float *floats(lm_tensor t, int64_t row) {

@@ -45,28 +45,18 @@ static bool has_8bit_state(const lm_trainer *trainer) {
 
 /* A group counts as used unless the planned run rules it out, so a new optimizer is covered as it stands.
  * Samples are drawn without a KV cache. */
-static lm_kernel_groups kernels_used_by(const lm_trainer *trainer) {
-    const lm_model_config *config = &trainer->model.config;
-    bool uses_linalg = trainer->optimizer.workspace.linalg_bytes > 0;
-    return (lm_kernel_groups){.training = true,
-                              .dropout = config->dropout > 0 || config->linear.dropout > 0,
-                              .attention_dropout = config->attention_dropout > 0,
-                              .formulas = true,
-                              .batched_matmul = true,
-                              .adam = true,
-                              .adam_8bit = has_8bit_state(trainer),
-                              .gather_scatter = true,
-                              .svd = uses_linalg,
-                              .qr = uses_linalg,
-                              .eigh = uses_linalg};
-}
-
 lm_status lm_trainer_check_kernels(lm_trainer *trainer, lm_error *err) {
-    lm_kernel_usage usage = {.config = &trainer->model.config,
+    const lm_model_config *config = &trainer->model.config;
+    lm_kernel_usage usage = {.config = config,
                              .dtype = trainer->model.dtype,
                              .tf32 = trainer->options->device.tf32,
                              .max_seqlen = trainer->options->max_length,
-                             .groups = kernels_used_by(trainer)};
+                             .groups = {.training = true,
+                                        .dropout = config->dropout > 0 || config->linear.dropout > 0,
+                                        .attention_dropout = config->attention_dropout > 0,
+                                        .factors = true,
+                                        .adam_8bit = has_8bit_state(trainer),
+                                        .linalg = trainer->optimizer.workspace.linalg_bytes > 0}};
     return lm_startup_check(trainer->device, &usage, err);
 }
 
