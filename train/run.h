@@ -27,7 +27,7 @@ typedef struct {
  * the time, by lm_now, from which --wall_time counts. */
 LM_CHECKED lm_status lm_run_setup(lm_run *run, double launched, lm_error *err);
 
-/* Trains up to the last step, or returns LM_STOPPED. */
+/* This trains up to the last step, or returns LM_STOPPED. */
 LM_CHECKED lm_status lm_run_loop(lm_run *run, lm_error *err);
 
 /* This undoes the setup, however far it came, and frees the options. */

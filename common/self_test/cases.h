@@ -8,7 +8,7 @@
 
 enum { LM_MAX_CASE_TENSORS = 20 };
 
-/* The start-up check varies a case in these ways, to follow a run. Zeroed means the case as it is listed. */
+/* The start-up check varies a case in these ways, to follow a run. A zeroed variant is the case as it is listed. */
 typedef struct {
     bool forward_only;     /* A case of the model leaves out its backward pass. */
     bool tf32_inputs;      /* Seeded fp32 inputs have 11 significant bits, which TF32 holds exactly. */
@@ -18,7 +18,7 @@ typedef struct {
 /* A bench holds a case's tensors. Each lies in a frame of NaN, which shows both a write and a read outside it. */
 typedef struct {
     lm_device *device;
-    lm_dtype dtype; /* the compute type */
+    lm_dtype dtype; /* This is the compute type. */
     int64_t reach;
     lm_case_variant variant;
     int count;

@@ -94,7 +94,7 @@ static void equal_values(lm_bench *b, const int64_t *n) {
     svd.right = lm_bench_scratch(b, n[1], n[1]);
     b->device->singular_vectors(b->device, &svd, 1, w);
     gram_matrix(b, svd.left, true);
-    gram_matrix(b, svd.left, false); /* the projector onto x's columns */
+    gram_matrix(b, svd.left, false); /* This is the projector onto x's columns. */
     gram_matrix(b, svd.right, false);
 }
 

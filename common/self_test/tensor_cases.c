@@ -59,7 +59,7 @@ static void sums(lm_bench *b, const int64_t *n) {
     lm_tensor x = input(b, n[0], n[1], 3), huge = input(b, n[0], n[1], 1e30);
     const lm_sum_job jobs[] = {{lm_bench_total(b, 1000), x, false},
                                {lm_bench_total(b, 2), x, true},
-                               {lm_bench_total(b, 0), huge, true}}; /* squares beyond fp32 */
+                               {lm_bench_total(b, 0), huge, true}}; /* Its squares overflow fp32. */
     b->device->add_sums(b->device, jobs, LM_COUNT_OF(jobs));
 }
 
@@ -406,7 +406,7 @@ const lm_case lm_tensor_cases[] = {
     {"summarize, unaligned", summaries, {13, 1101, 1}, 2e-7},
     {"summarize, tall and narrow", summaries, {4099, 3}, 2e-7},
     {"summarize, long rows", summaries, {2, 17011}, 2e-7},
-    {"summarize, squares beyond fp32", extreme_norms, {37, 45}, 2e-7, .fp32_only = true},
+    {"summarize, Its squares overflow fp32.", extreme_norms, {37, 45}, 2e-7, .fp32_only = true},
     {"gather and scatter_add, one value", gather_and_scatter, {1, 1, 1}, 2e-7, .fp32_only = true},
     {"gather and scatter_add, odd", gather_and_scatter, {131, 173, 17001}, 2e-7, .fp32_only = true},
     {"matmul, one value", matmul, {1, 1, 1}, 1e-6},

@@ -13,9 +13,9 @@
 
 typedef struct {
     int threads;
-    const lm_row_kernels *const *row; /* indexed by element type */
+    const lm_row_kernels *const *row; /* Each element type has a table. */
     const lm_tile_kernels *tiles;
-    lm_scratch *scratch; /* indexed by thread */
+    lm_scratch *scratch; /* Each thread has its own. */
     lm_gemm_library library;
 } lm_cpu;
 

@@ -30,7 +30,7 @@ static reflector_workspace carve_reflectors(lm_carver *from, int64_t reflectors)
 typedef struct {
     int side, other_side, count;
     double *gram, *panel, *vectors, *other_vectors;
-    double *diagonal, *off_diagonal, *gram_tau; /* the Gram matrix in tridiagonal form */
+    double *diagonal, *off_diagonal, *gram_tau; /* These hold the Gram matrix in tridiagonal form. */
     double *values, *pivots;
     lapack_int *blocks, *failures, *integer_work;
     reflector_workspace reflectors;

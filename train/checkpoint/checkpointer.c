@@ -62,7 +62,8 @@ typedef struct {
     char *incoming, *outgoing;
 } tensor_writer;
 
-/* Finds a rank whose local shard has the entries from `first`. The writer is preferred, since then nothing is sent. */
+/* This finds a rank whose local shard has the entries from `first`. The writer is preferred, since then nothing is
+ * sent. */
 static void choose_sender(array_piece *piece, const lm_optimizer *optimizer, int world_size, int64_t first) {
     piece->sender = piece->writer;
     piece->entries = (lm_interval){first, 0};

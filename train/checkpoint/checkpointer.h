@@ -22,7 +22,7 @@ typedef struct {
 LM_CHECKED lm_status lm_checkpointer_tidy(lm_checkpointer *checkpointer, bool starts_in_save_dir,
                                           lm_progress_counts counts, lm_error *err);
 
-/* Returns whether --save_every or --checkpoint_interval asks for a checkpoint now. */
+/* This returns whether --save_every or --checkpoint_interval asks for a checkpoint now. */
 bool lm_checkpointer_is_due(const lm_checkpointer *checkpointer, lm_progress_counts counts, bool interval_has_passed);
 
 /* The call is collective. The ranks share out the files, and the folder gets its name once all are safe on disk. */

@@ -13,7 +13,7 @@
 void lm_clock_block_signals(void);
 /* Work that has nothing to save calls this. The signals then act as before, also one that is already pending. */
 void lm_clock_unblock_signals(void);
-/* Returns the number of a signal that this process has received since they were blocked, or 0. */
+/* This returns the number of a signal that this process has received since they were blocked, or 0. */
 int lm_clock_signal(void);
 const char *lm_clock_signal_name(int number);
 
@@ -45,11 +45,11 @@ typedef struct {
 
 lm_clock lm_clock_start(const lm_comm *comm, lm_time_limits limits, int64_t checkpoint_bytes);
 
-/* All-reduces the ranks' readings, so that all act at the same step. It does not wait for the device. The time is up
- * once the next reading and a save after it might not be over before --wall_time. */
+/* This all-reduces the ranks' readings, so that all act at the same step. It does not wait for the device. The time is
+ * up once the next reading and a save after it might not be over before --wall_time. */
 lm_clock_verdict lm_clock_agree(lm_clock *clock);
 
-/* Notes the end of a save that began at the last reading. */
+/* This notes the end of a save that began at the last reading. */
 void lm_clock_note_save(lm_clock *clock);
 
 /* Long work asks one of these between its parts whether it must stop. Each reads the lm_clock on this rank alone. */

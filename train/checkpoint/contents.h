@@ -1,4 +1,4 @@
-/* The contents of a checkpoint's tensor files: which arrays each has, which ranks have their entries, and how the
+/* The contents of a checkpoint's tensor files say which arrays each has, which ranks have their entries, and how the
  * entries move between the device and the host. No call here is collective. */
 #pragma once
 
@@ -29,15 +29,15 @@ void lm_contents_free(lm_file_contents *contents);
 int64_t lm_contents_bytes(const lm_file_contents *file);
 int64_t lm_contents_total_bytes(const lm_optimizer *optimizer);
 
-/* Returns a rank's local shard of the array, in row-major entries. Each entry is on at least one rank. */
+/* This returns a rank's local shard of the array, in row-major entries. Each entry is on at least one rank. */
 lm_interval lm_contents_local_entries(const lm_optimizer *optimizer, const lm_saved_array *array, int rank);
 
-/* Copies entries of this rank's local shard to `host`, in the file's type. */
+/* This copies entries of this rank's local shard to `host`, in the file's type. */
 void lm_contents_fetch(const lm_optimizer *optimizer, void *host, const lm_saved_array *array, lm_interval entries);
 
-/* Finds whether the checkpoint has every one of the optimizer's states, in its shape. Each rank looks at all shapes,
- * not only at its local shards, so that all ranks give one answer. */
+/* This finds whether the checkpoint has every one of the optimizer's states, in its shape. Each rank looks at all
+ * shapes, not only at its local shards, so that all ranks give one answer. */
 LM_CHECKED lm_status lm_contents_match_optimizer(bool *matches, const lm_optimizer *optimizer, const char *folder,
                                                  lm_error *err);
-/* Reads the optimizer's state back. A rank opens only the files of which it has a shard. */
+/* This reads the optimizer's state back. A rank opens only the files of which it has a shard. */
 LM_CHECKED lm_status lm_contents_load_optimizer(lm_optimizer *optimizer, const char *folder, lm_error *err);

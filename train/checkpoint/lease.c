@@ -15,7 +15,7 @@
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/output.h"
-#include "common/runtime/runtime.h"
+#include "common/runtime/agreement.h"
 #include "kernels/random.h"
 #include "train/checkpoint/clock.h"
 
@@ -31,7 +31,7 @@ static const char HOST[] = "host", PID[] = "pid", PID_SPACE[] = "pid_space", STA
 static const char CLUSTER[] = "slurm_cluster", JOB[] = "slurm_job", RESTARTS[] = "slurm_restarts";
 static const char FOLDER[] = "folder", TIMEOUT[] = "timeout";
 
-/* Returns the text of a file in /proc, which the caller frees, or NULL if it cannot be read. */
+/* This returns the text of a file in /proc, which the caller frees, or NULL if it cannot be read. */
 static char *kernel_text(const char *path) {
     char *text;
     int64_t bytes;
@@ -81,7 +81,7 @@ static json_t *variable(const char *name) {
     return value && *value ? lm_json_string(value) : NULL;
 }
 
-/* Returns this process's record. It may be silent for `timeout` seconds before it counts as dead. */
+/* This returns this process's record. It may be silent for `timeout` seconds before it counts as dead. */
 static json_t *describe_self(const char *save_dir, double timeout) {
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host - 1);
@@ -141,7 +141,7 @@ static job_relation owner_relation(const json_t *owner, const json_t *self) {
     return number(owner, RESTARTS) < number(self, RESTARTS) ? BEFORE_REQUEUE : SAME_JOB;
 }
 
-/* Returns the token folder of the present lease, or an empty path if there is no lease. */
+/* This returns the token folder of the present lease, or an empty path if there is no lease. */
 static lm_path find_lease(const char *save_dir) {
     lm_path found = {0}, leases = lm_path_join(save_dir, LEASE_FOLDER);
     lm_path_list names;
@@ -151,8 +151,8 @@ static lm_path find_lease(const char *save_dir) {
     return found;
 }
 
-/* Returns the time of the last heartbeat, or NaN once the lease is gone. NFS asks its server at an open, where a stat
- * may answer from a cache. */
+/* This returns the time of the last heartbeat, or NaN once the lease is gone. NFS asks its server at an open, where a
+ * stat may answer from a cache. */
 static double last_heartbeat(const char *token_folder) {
     struct stat info;
     int descriptor = open(token_folder, O_RDONLY | O_CLOEXEC | O_NONBLOCK);

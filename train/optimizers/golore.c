@@ -89,12 +89,13 @@ static lm_slot *dense_slot(const lm_slot *slot, const lm_step *step) {
     return lm_slot_of(step, slot->parameter->linear->parts[LM_PART_WEIGHT]);
 }
 
-/* The rank whose turn it is merges the layer, W = W - B A, and the trained factor is zeroed. This returns W's slot. */
-static const lm_slot *merge_layer(lm_slot *slot, const lm_step *step, bool own_turn) {
+/* The rank that does the work merges the layer, W = W - B A, and the trained factor is zeroed. This returns W's slot.
+ */
+static const lm_slot *merge_layer(lm_slot *slot, const lm_step *step, bool does_work) {
     const lm_slot *w = dense_slot(slot, step);
     lm_basis *basis = &((state *)slot->own)->projector.bases[0];
     basis->vectors = lm_slot_of(step, basis_factor(slot))->weight;
-    if (own_turn) lm_basis_up(*basis, step->device, w->weight, slot->weight, -1, 1);
+    if (does_work) lm_basis_up(*basis, step->device, w->weight, slot->weight, -1, 1);
     step->device->fill(step->device, slot->weight, 0);
     return w;
 }
@@ -117,10 +118,10 @@ static void refresh(lm_slot *slot, lm_step *step) {
     const lm_projector *p = &s->projector;
     bool random = (double)(step->update - 1) >= options.rand_ratio * (double)step->setup->schedule->num_training_steps;
     lm_tensor carried = s->carries_first_moment ? s->moments.m : random ? s->momentum : (lm_tensor){0};
-    bool own_turn = lm_take_turn(step->workspace);
-    const lm_slot *matrix = in_layers(step->setup) ? merge_layer(slot, step, own_turn) : slot;
-    if (own_turn) renew_bases(s, matrix, step, random);
-    for (int i = 0; i < p->count && own_turn && carried.data; i++)
+    bool does_work = lm_take_turn(step->workspace);
+    const lm_slot *matrix = in_layers(step->setup) ? merge_layer(slot, step, does_work) : slot;
+    if (does_work) renew_bases(s, matrix, step, random);
+    for (int i = 0; i < p->count && does_work && carried.data; i++)
         lm_basis_carry(p->bases[i], &s->scratch[i], step->device, carried, p->reduced);
     for (int i = 0; i < p->count; i++)
         lm_share(step->workspace, p->bases[i].vectors);

@@ -13,9 +13,9 @@ typedef struct {
 
 static lm_status check(const lm_setup *setup, lm_error *err) {
     const lm_linear *layer = setup->model->linears.list;
-    bool is_product = layer->parts[LM_PART_A] && layer->parts[LM_PART_B] && !layer->parts[LM_PART_WEIGHT] &&
-                      !layer->parts[LM_PART_OWN] && lm_linear_is_mergeable(layer->config);
-    if (!is_product)
+    bool is_two_factors = layer->parts[LM_PART_A] && layer->parts[LM_PART_B] && !layer->parts[LM_PART_WEIGHT] &&
+                          !layer->parts[LM_PART_OWN] && lm_linear_is_mergeable(layer->config);
+    if (!is_two_factors)
         return lm_refuse(err,
                          "--optimizer loro_optimizer: it trains layers that have two factors and no dense weight; give "
                          "--peft_model low-rank");

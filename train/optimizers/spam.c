@@ -19,8 +19,8 @@ static const lm_option gap_table[] = {
 static const lm_option_group gap_group = {"SPAM and Stable-SPAM", gap_table, &gap};
 
 /* This returns the steps since the last reset of the moments, which is 0 at a reset. */
-static int64_t since_reset(int64_t update) {
-    return gap.update_gap > 0 ? update % gap.update_gap : update;
+static int64_t since_reset(int64_t step_number) {
+    return gap.update_gap > 0 ? step_number % gap.update_gap : step_number;
 }
 
 /* SPAM clips spikes against the second moment. A target may keep moments for a random part of its entries, and only

@@ -102,7 +102,7 @@ lm_status lm_authors_add_sources(const lm_authors_options *a, lm_command *comman
     return lm_command_set(command, "recipe", trainer, LM_FROM_RECIPE, err);
 }
 
-/* Gives our option this value, with the strength of their flag. One source cannot give it two values. */
+/* This gives our option this value, with the strength of their flag. One source cannot give it two values. */
 static lm_status set_for(lm_command *command, const char *theirs, const char *ours, const char *value, lm_error *err) {
     lm_option_source source = lm_command_source(command, theirs);
     if (source == lm_command_source(command, ours) && !is_written_as(command, ours, value))

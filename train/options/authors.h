@@ -7,10 +7,11 @@
 
 void lm_authors_add_options(lm_authors_options *options, lm_command *command);
 
-/* Reads --training_config, and names the recipe of a trainer that the flags identify. The recipe is applied later. */
+/* This reads --training_config, and names the recipe of a trainer that the flags identify. The recipe is applied later.
+ */
 LM_CHECKED lm_status lm_authors_add_sources(const lm_authors_options *options, lm_command *command, lm_error *err);
 
-/* Sets our own options from theirs. Each takes the source of the flag that it stands for. */
+/* This sets our own options from theirs. Each takes the source of the flag that it stands for. */
 LM_CHECKED lm_status lm_authors_translate(lm_train_options *options, lm_error *err);
 
 /* APOLLO's scripts give one folder as both --continue_from and --save_dir, in their first job too. This collective call

@@ -15,15 +15,15 @@ enum { LM_DEFAULTS_VERSION = 2 };
  * run. */
 int lm_former_defaults_version(const char *save_dir, const lm_comm *comm);
 
-/* Puts back the defaults and the stock recipe's values of `version`. What the user stated stays as it is. */
+/* This puts back the defaults and the stock recipe's values of `version`. What the user stated stays as it is. */
 LM_CHECKED lm_status lm_former_defaults_restore(lm_command *command, const lm_recipe *recipe, int version,
                                                 lm_error *err);
 
-/* Adds the options that are newer than a checkpoint to its settings, each with the default of the run's version. Fails
- * if the checkpoint is not of the version that the command was read with. */
+/* This adds the options that are newer than a checkpoint to its settings, each with the default of the run's version.
+ * It fails if the checkpoint is not of the version that the command was read with. */
 LM_CHECKED lm_status lm_former_defaults_complete(json_t *settings, const lm_command *command, int version,
                                                  const char *folder, lm_error *err);
 
-/* Returns the names of the saved options whose values are not version 1's defaults. A run that is older than an option
- * had that default, so lm-eval compare learns from this which newer runs are like it. */
+/* This returns the names of the saved options whose values are not version 1's defaults. A run that is older than an
+ * option had that default, so lm-eval compare learns from this which newer runs are like it. */
 json_t *lm_former_defaults_changed_options(const lm_command *command);

@@ -4,7 +4,6 @@
 #include <math.h>
 
 #include "common/base/log.h"
-#include "common/base/memory.h"
 
 static const char STEPS[] = "num_training_steps", TOKENS[] = "max_train_tokens", EPOCHS[] = "max_epochs";
 

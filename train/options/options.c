@@ -193,16 +193,16 @@ static lm_status resolve_batch(lm_train_options *o, int world_size, lm_error *er
     if (o->batch_size == LM_UNSET && ((o->total_batch_size == LM_UNSET && !o->plan) || accumulation_given))
         return lm_refuse(err, "--batch_size is missing; give it, or --total_batch_size alone");
     if (o->batch_size < 1) return LM_OK;
-    double product = (double)o->batch_size * (double)(accumulation_given ? o->gradient_accumulation : 1) * world_size;
-    if (o->total_batch_size == LM_UNSET && product > LM_MAX_BATCH_SEQUENCES)
+    double sequences = (double)o->batch_size * (double)(accumulation_given ? o->gradient_accumulation : 1) * world_size;
+    if (o->total_batch_size == LM_UNSET && sequences > LM_MAX_BATCH_SEQUENCES)
         return lm_refuse(err, "--batch_size: a global batch of %.0f sequences is over the limit of %d; lower it",
-                         product, LM_MAX_BATCH_SEQUENCES);
-    if (o->total_batch_size == LM_UNSET) o->total_batch_size = (int64_t)product;
-    if (accumulation_given && product != (double)o->total_batch_size)
+                         sequences, LM_MAX_BATCH_SEQUENCES);
+    if (o->total_batch_size == LM_UNSET) o->total_batch_size = (int64_t)sequences;
+    if (accumulation_given && sequences != (double)o->total_batch_size)
         return lm_refuse(err,
                          "--gradient_accumulation: with --batch_size and %d ranks it gives %.0f sequences, but "
                          "--total_batch_size is %" PRId64 "; leave one out",
-                         world_size, product, o->total_batch_size);
+                         world_size, sequences, o->total_batch_size);
     o->gradient_accumulation = LM_UNSET;
     return LM_OK;
 }
@@ -219,7 +219,7 @@ static lm_status read_sources(lm_train_options *o, int argc, char **argv, lm_err
     return lm_recipe_apply(&o->recipe, command, err);
 }
 
-/* Of several --config files, version 1 read only the last, which therefore describes such a run by itself. */
+/* Version 1 read only the last of several --config files, which therefore describes such a run by itself. */
 static bool began_with_last_config_only(const lm_train_options *o) {
     return o->defaults_version < 2 && o->command.config_count > 1 && !o->authors.training_config &&
            !lm_config_is_replay(o->command.configs[0]);

@@ -97,7 +97,7 @@ LM_CHECKED lm_status lm_options_parse(lm_train_options *options, const lm_comm *
                                       lm_error *err);
 void lm_options_free(lm_train_options *options);
 
-/* Returns the settings that shape the result, which a checkpoint records. The caller releases them. */
+/* This returns the settings that shape the result, which a checkpoint records. The caller releases them. */
 json_t *lm_options_shaping_result(const lm_train_options *options, uint64_t data_hash);
 
 LM_CHECKED lm_status lm_options_apply_sizes(lm_model_config *config, const lm_size_options *options,

@@ -12,17 +12,17 @@ typedef struct {
 
 extern const lm_option lm_recipe_option_table[];
 
-/* Fills in what the command line and --config left unset, and turns a stock model's name into its path. */
+/* This fills in what the command line and --config left unset, and turns a stock model's name into its path. */
 LM_CHECKED lm_status lm_recipe_apply(lm_recipe *recipe, lm_command *command, lm_error *err);
 
-/* Returns the name of the stock recipe that this is, also if it was given by its path or as an unchanged copy. The name
- * is empty for any other recipe. */
+/* This returns the name of the stock recipe that this is, also if it was given by its path or as an unchanged copy. The
+ * name is empty for any other recipe. */
 lm_path lm_recipe_stock_name(const lm_recipe *recipe);
 
-/* Refuses a recipe that the command names, but that the run would not follow. */
+/* This refuses a recipe that the command names, but that the run would not follow. */
 LM_CHECKED lm_status lm_recipe_check_use(const lm_recipe *recipe, const lm_command *command, lm_error *err);
 
-/* Returns the recipe's name, its source, and the guesses that the run uses. */
+/* This returns the recipe's name, its source, and the guesses that the run uses. */
 json_t *lm_recipe_json(const lm_recipe *recipe, const lm_command *command);
 void lm_recipe_log(const lm_recipe *recipe, const lm_command *command);
 

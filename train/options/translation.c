@@ -145,7 +145,7 @@ void lm_translation_add_options(lm_foreign_options *options, lm_command *command
     lm_command_add_group(command, (lm_option_group){"Accepted with a notice", ignored_options, NULL, true});
 }
 
-/* Finds whether their flag is given and beats ours. One source cannot give both. */
+/* This finds whether their flag is given and beats ours. One source cannot give both. */
 static lm_status decides(bool *theirs_decides, lm_command *command, const char *theirs, const char *ours,
                          lm_error *err) {
     lm_option_source source = lm_command_source(command, theirs);

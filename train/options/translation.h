@@ -6,5 +6,5 @@
 
 void lm_translation_add_options(lm_foreign_options *options, lm_command *command);
 
-/* Folds those flags into our own options, which alone are saved. */
+/* This folds those flags into our own options, which alone are saved. */
 LM_CHECKED lm_status lm_translation_apply(lm_train_options *options, int world_size, lm_error *err);

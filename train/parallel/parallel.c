@@ -7,7 +7,7 @@
 
 #include "common/base/memory.h"
 
-/* The collectives of one unit. */
+/* The next functions list and start the collectives of one unit. */
 
 typedef enum { GRADIENTS, TRAINED_WEIGHTS, ALL_WEIGHTS } contents;
 
@@ -61,7 +61,7 @@ static int64_t start_collectives(lm_parallel *parallel, int unit, contents what)
     return device->start_collectives(device, list.first, list.count);
 }
 
-/* The all-gather of weights: once a step under ZeRO-1, and under full sharding ahead of each use. */
+/* The weights are all-gathered once a step under ZeRO-1, and under full sharding ahead of each use. */
 
 static void all_gather(lm_parallel *parallel, int index) {
     const lm_shards *shards = parallel->shards;
@@ -107,7 +107,7 @@ void lm_parallel_settle(lm_parallel *parallel) {
     if (last > 0) device->wait_collectives(device, last);
 }
 
-/* The reduction of gradients. A unit's is in flight while the next one's is computed. Where the model's whole gradient
+/* One unit's gradient is reduced while the next one's is computed. Where the model's whole gradient
  * is kept, the micro-batches accumulate in place and only the last one is reduced. */
 
 static void add_to_local_shards(const lm_parallel *parallel, const lm_unit *unit) {
@@ -175,7 +175,7 @@ static void prepare_gradients(lm_parallel *parallel, int unit) {
         device->fill(device, list.first[i].x, 0);
 }
 
-/* The model's hooks. */
+/* The model calls the next three functions as its hooks. */
 
 static void before_forward(void *context, int unit) {
     lm_parallel *parallel = context;
@@ -249,7 +249,7 @@ lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_
     return status;
 }
 
-/* The traffic. */
+/* The remaining functions count the bytes that the collectives send. */
 
 static int64_t sent_by_a_rank(const lm_parallel *parallel, int64_t payload) {
     return payload - payload / parallel->model->device->comm->world_size;

@@ -1,5 +1,6 @@
-/* Data parallelism in every sharding mode: gradient accumulation, the all-reduce or reduce-scatter of gradients, and
- * the all-gather of weights, overlapped with the passes. Per-layer steps are taken here too. Every call is collective.
+/* This is data parallelism in every sharding mode: gradient accumulation, the all-reduce or reduce-scatter of
+ * gradients, and the all-gather of weights, overlapped with the passes. Per-layer steps are taken here too. Every call
+ * is collective.
  */
 #pragma once
 
@@ -22,8 +23,8 @@ typedef struct {
     lm_model *model;
     const lm_shards *shards;
     lm_optimizer *optimizer;
-    lm_collective *collectives; /* This can hold one unit's. */
-    lm_sum_job *sum_jobs;       /* This can hold one for each parameter. */
+    lm_collective *collectives; /* This can hold the collectives of one unit. */
+    lm_sum_job *sum_jobs;       /* This can hold a job for each parameter. */
     int64_t payload;            /* These bytes have had to cross the ring once in this step. */
 
     int64_t *weight_handles, *gradient_handles; /* Each unit has those of its collectives in flight. */

@@ -1,5 +1,5 @@
-/* --peft_model and its flags: the form of the linear layers, and how often their factors are merged or factored anew.
- * The values of --peft_model, and each form's own flags, come from common/model/linear/registry.c. */
+/* --peft_model and its flags choose the form of the linear layers, and how often their factors are merged or factored
+ * anew. The values of --peft_model, and each form's own flags, come from common/model/linear/registry.c. */
 #pragma once
 
 #include "train/step/optimizer.h"

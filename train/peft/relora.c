@@ -140,14 +140,14 @@ static void merge(const lm_linear *p, const lm_step *step) {
     device->fill(device, b, 0);
 }
 
-static void warn_of_high_lr(const lm_peft_options *o, const lm_schedule *schedule, int64_t update) {
-    double next = schedule->lr * lm_schedule_factor(schedule, update);
+static void warn_of_high_lr(const lm_peft_options *o, const lm_schedule *schedule, int64_t step_number) {
+    double next = schedule->lr * lm_schedule_factor(schedule, step_number);
     double bound = isnan(o->max_lr_after_reset) ? schedule->lr / 10 : o->max_lr_after_reset;
-    if (next > bound && update < schedule->num_training_steps)
+    if (next > bound && step_number < schedule->num_training_steps)
         lm_log("warning: the learning rate after the reset at step %" PRId64
                " is %.3g, above the %.3g of --max_lr_after_reset, and the loss may spike; use --scheduler "
                "cosine_restarts with the resets' --cycle_length",
-               update, next, bound);
+               step_number, next, bound);
 }
 
 static void reset(const lm_relora *relora, const lm_slot *slot, const lm_step *step) {

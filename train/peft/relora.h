@@ -1,11 +1,11 @@
-/* What happens to the factors between steps: ReLoRA's merges and optimizer resets, and restarts by an SVD. Each is a
+/* Between steps, the factors undergo ReLoRA's merges and optimizer resets, and restarts by an SVD. Each is a
  * function of the step's number, counted from the schedule's origin, so a resumed run needs no record of them. */
 #pragma once
 
 #include "train/optimizers/parts/lowrank_svd.h"
 #include "train/peft/peft_options.h"
 
-/* Zeroed, it is empty. */
+/* A zeroed lm_relora is empty. */
 typedef struct {
     const lm_peft_options *options;
     const lm_optimizer *optimizer;

@@ -54,7 +54,7 @@ typedef struct {
     int *ranks, count;
 } rank_list;
 
-/* Lists one rank of each kind. A thousand ranks come in a few kinds, and planning each would take seconds. */
+/* This lists one rank of each kind. A thousand ranks come in a few kinds, and planning each would take seconds. */
 static lm_status list_unlike_ranks(rank_list *list, const lm_scenario *scenario, lm_error *err) {
     lm_planned_rank planned;
     LM_TRY(lm_scenario_plan_rank(&planned, scenario, 0, err));
@@ -141,7 +141,8 @@ static int64_t cost_of(unsigned remedies, int64_t sequences_lost) {
     return 256 * sequences_lost + 16L * __builtin_popcount(remedies & CHANGE_RESULT) + __builtin_popcount(remedies);
 }
 
-/* Returns the remedies that the scenario does not have already. A run that is resumed keeps what shapes its result. */
+/* This returns the remedies that the scenario does not have already. A run that is resumed keeps what shapes its
+ * result. */
 static unsigned open_remedies(const lm_scenario *s) {
     const lm_memory_options *f = &s->memory;
     unsigned closed = s->start->kind == LM_START_RESUMED ? CHANGE_RESULT : 0;
@@ -155,12 +156,12 @@ static unsigned open_remedies(const lm_scenario *s) {
     return ALL_REMEDIES & ~closed;
 }
 
-/* Returns whether the global batch is a multiple of batch_size, so that another batch_size must divide it. */
+/* This returns whether the global batch is a multiple of batch_size, so that another batch_size must divide it. */
 static bool accumulation_counts(const lm_command *command) {
     return lm_command_given(command, "gradient_accumulation") || !lm_command_given(command, "total_batch_size");
 }
 
-/* Applies the remedies, and returns whether the scenario then fits. */
+/* This applies the remedies, and returns whether the scenario then fits. */
 static bool apply(lm_scenario *s, unsigned remedies) {
     lm_memory_options *f = &s->memory;
     if (remedies & RECOMPUTE_CHEAP) f->activation_checkpointing = LM_RECOMPUTE_CHEAP;
@@ -296,7 +297,7 @@ static lm_scenario as_given(const lm_train_options *o, const lm_device *device, 
                          o->memory};
 }
 
-/* Returns an option of a resumed run's last job, or NULL. */
+/* This returns an option of a resumed run's last job, or NULL. */
 static const json_t *last_option(const lm_scenario *s, const char *name) {
     return json_object_get(json_object_get(s->start->last_settings, "options"), name);
 }

@@ -21,7 +21,7 @@ typedef struct {
     lm_memory_options memory;
 } lm_scenario;
 
-/* Returns the number of sequences that a rank takes in a step. */
+/* This returns the number of sequences that a rank takes in a step. */
 static inline int64_t lm_scenario_local_batch(const lm_scenario *scenario) {
     return lm_ceil_div(scenario->total_batch_size, scenario->world_size);
 }
@@ -38,15 +38,15 @@ typedef struct {
     lm_trainer trainer;
 } lm_planned_rank;
 
-/* Refuses what the run would refuse. After a success, the caller frees planned->trainer. */
+/* This refuses what the run would refuse. After a success, the caller frees planned->trainer. */
 LM_CHECKED lm_status lm_scenario_plan_rank(lm_planned_rank *planned, const lm_scenario *scenario, int rank,
                                            lm_error *err);
 
-/* Gives the memory that the fullest rank needs. */
+/* This gives the memory that the fullest rank needs. */
 LM_CHECKED lm_status lm_scenario_need(lm_need *need, const lm_scenario *scenario, lm_error *err);
 
-/* Returns the largest batch_size from `least` to `most` that fits on every rank. It returns 0 if there is none, or if
- * the run would be refused. Under per-layer updates, total_batch_size follows batch_size. */
+/* This returns the largest batch_size from `least` to `most` that fits on every rank. It returns 0 if there is none, or
+ * if the run would be refused. Under per-layer updates, total_batch_size follows batch_size. */
 int64_t lm_scenario_largest_batch(const lm_scenario *scenario, int64_t least, int64_t most);
 
 typedef struct {
@@ -55,15 +55,15 @@ typedef struct {
     bool changes_result;
 } lm_advice;
 
-/* Finds what would make the scenario fit: the fewest flags that change the result, and among those the fewest flags.
- * More ranks are the last resort. */
+/* This finds what would make the scenario fit: the fewest flags that change the result, and among those the fewest
+ * flags. More ranks are the last resort. */
 lm_advice lm_scenario_advise(const lm_scenario *scenario);
 
-/* Returns a clause such as "it would fit with --batch_size 4". */
+/* This returns a clause such as "it would fit with --batch_size 4". */
 lm_path lm_scenario_advice_text(const lm_scenario *scenario, const lm_advice *advice);
 
-/* Returns the scenario that the options give, for this world size. A batch_size that is unset or auto is chosen, and is
- * 1 where none fits. The optimizer's batches are then as wide as the rest of the memory allows. --plan may leave
+/* This returns the scenario that the options give, for this world size. A batch_size that is unset or auto is chosen,
+ * and is 1 where none fits. The optimizer's batches are then as wide as the rest of the memory allows. --plan may leave
  * total_batch_size unset, which then becomes one default micro-batch for each rank. */
 lm_scenario lm_scenario_choose(lm_train_options *options, const lm_device *device, const lm_model_config *config,
                                const lm_start *start, int world_size);

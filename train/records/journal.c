@@ -36,7 +36,7 @@ lm_status lm_journal_replace_by_copy(const char *path, lm_error *err) {
     return status;
 }
 
-/* Finds the start of the line whose last byte is before `end`. */
+/* This finds the start of the line whose last byte is before `end`. */
 static lm_status find_line_start(int64_t *start, const lm_input *file, int64_t end, lm_error *err) {
     char window[WINDOW_BYTES];
     for (*start = end - 1; *start > 0;) {

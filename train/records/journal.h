@@ -12,10 +12,11 @@ typedef struct {
     int descriptor;
 } lm_journal;
 
-/* Replaces the file by a copy, so that nobody sees what an ousted job still writes to the file that it has open. */
+/* This replaces the file by a copy, so that nobody sees what an ousted job still writes to the file that it has open.
+ */
 LM_CHECKED lm_status lm_journal_replace_by_copy(const char *path, lm_error *err);
 
-/* Drops the JSON lines at the file's end that are torn or have an "update_step" after `step`, in a time that
+/* This drops the JSON lines at the file's end that are torn or have an "update_step" after `step`, in a time that
  * depends on those lines only. *last is the last line kept, or NULL; the caller releases it. */
 LM_CHECKED lm_status lm_journal_drop_lines_after(json_t **last, const char *path, int64_t step, lm_error *err);
 

@@ -7,7 +7,6 @@
 #include "common/base/memory.h"
 #include "common/base/output.h"
 #include "common/base/ownership.h"
-#include "common/formats/run_record.h"
 #include "kernels/counts.h"
 
 static bool note_line(void *found, json_t *line, int64_t step) {
@@ -77,7 +76,7 @@ lm_status lm_metrics_open(lm_metrics *metrics, const lm_lease *lease, int64_t re
     return status;
 }
 
-/* Takes over both objects. The label, which may be NULL, goes into the line, and to TensorBoard as text. */
+/* This takes over both objects. The label, which may be NULL, goes into the line, and to TensorBoard as text. */
 static lm_status add_line(lm_metrics *metrics, json_t *scalars, json_t *label, lm_error *err) {
     assert(scalars); /* jansson takes only finite numbers. */
     json_t *line = json_copy(scalars);

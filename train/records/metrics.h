@@ -30,10 +30,11 @@ typedef struct {
     lm_validation resumed_score; /* The last line kept has scored this data. It is zeroed if that is no evaluation. */
 } lm_metrics;
 
-/* Refuses a file in save_dir that has the name of one of these records, but that lm-train did not write. */
+/* This refuses a file in save_dir that has the name of one of these records, but that lm-train did not write. */
 LM_CHECKED lm_status lm_metrics_check_replaceable(const char *save_dir, lm_error *err);
 
-/* Replaces the files by copies before they are opened, so that nobody sees what an ousted job still writes to them. */
+/* This replaces the files by copies before they are opened, so that nobody sees what an ousted job still writes to
+ * them. */
 LM_CHECKED lm_status lm_metrics_replace_by_copy(const lm_lease *lease, lm_error *err);
 
 /* settings.json must have been saved. A resumed run drops the lines after `resumed_step`, whose steps will run again,

@@ -263,7 +263,7 @@ void lm_tensorboard_sync(lm_tensorboard *events) {
     if (lm_journal_sync(&events->file, &cause)) give_up(events, &cause);
 }
 
-/* Sets *end to the end of the record with this head, at `start`, if that record is whole and not after `step`. */
+/* This sets *end to the end of the record with this head, at `start`, if that record is whole and not after `step`. */
 static lm_status judge_record(int64_t *end, const lm_input *file, int64_t start, const uint8_t *head, int64_t step,
                               lm_error *err) {
     uint64_t length;
@@ -279,7 +279,7 @@ static lm_status judge_record(int64_t *end, const lm_input *file, int64_t start,
     return status;
 }
 
-/* Searches backwards for records' heads, so it reads little more than what goes. *end is 0 if all of it does. */
+/* This searches backwards for records' heads, so it reads little more than what goes. *end is 0 if all of it does. */
 static lm_status find_end(int64_t *end, const lm_input *file, int64_t step, lm_error *err) {
     uint8_t window[WINDOW_BYTES + RECORD_HEAD_BYTES];
     *end = 0;

@@ -18,13 +18,13 @@ typedef struct {
 void lm_tensorboard_replace_by_copy(const lm_lease *lease);
 void lm_tensorboard_open(lm_tensorboard *events, const lm_lease *lease, int64_t resumed_step, json_t *settings);
 
-/* Adds a scalar for each key of a line of metrics.jsonl. */
+/* This adds a scalar for each key of a line of metrics.jsonl. */
 void lm_tensorboard_add_scalars(lm_tensorboard *events, json_t *line);
 /* TensorBoard shows the text as it is, not as Markdown. */
 void lm_tensorboard_add_text(lm_tensorboard *events, int64_t step, const char *tag, const char *text);
 void lm_tensorboard_sync(lm_tensorboard *events);
 void lm_tensorboard_close(lm_tensorboard *events);
 
-/* Logs how to see the run in TensorBoard and, if `has_labels`, how to upload it to wandb. `project` and `entity` may be
- * NULL. */
+/* This logs how to see the run in TensorBoard and, if `has_labels`, how to upload it to wandb. `project` and `entity`
+ * may be NULL. */
 void lm_tensorboard_log_how_to_view(const char *save_dir, const char *project, const char *entity, bool has_labels);

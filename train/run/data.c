@@ -37,7 +37,7 @@ lm_status lm_data_choose_tokenizer(lm_train_data *data, const lm_train_options *
     return status;
 }
 
-/* Resolves o->layout, and returns whether an option or the resumed run named it. */
+/* This resolves o->layout, and returns whether an option or the resumed run named it. */
 static bool choose_layout(const lm_corpus *corpus, lm_train_options *o, const lm_start *start) {
     /* The stock recipes pad as their papers did, but a bare .bin has no documents to pad. */
     if (o->layout == LM_LAYOUT_PAD && corpus->documents == 0 &&

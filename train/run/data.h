@@ -17,12 +17,13 @@ typedef struct {
     lm_tokenizer_files combined_tokenizer; /* This is the corpus's or --tokenizer_path's, with all settings. */
 } lm_train_data;
 
-/* Sets data->tokenizer from those of the corpus, of --tokenizer_path and of the start. The corpus may be closed. */
+/* This sets data->tokenizer from those of the corpus, of --tokenizer_path and of the start. The corpus may be closed.
+ */
 LM_CHECKED lm_status lm_data_choose_tokenizer(lm_train_data *data, const lm_train_options *options,
                                               const lm_start *start, lm_error *err);
 
-/* Resolves options->layout, and opens the loader and the validation data. The corpus must be open, and the micro-batch
- * size chosen. */
+/* This resolves options->layout, and opens the loader and the validation data. The corpus must be open, and the
+ * micro-batch size chosen. */
 LM_CHECKED lm_status lm_data_open_loaders(lm_train_data *data, lm_train_options *options, const lm_start *start,
                                           const lm_comm *comm, int64_t vocab_size, lm_error *err);
 
@@ -31,11 +32,11 @@ LM_CHECKED lm_status lm_data_open_loaders(lm_train_data *data, lm_train_options 
 LM_CHECKED lm_status lm_data_preview(lm_train_data *data, lm_train_options *options, const lm_start *start,
                                      lm_error *err);
 
-/* Reads the global batch that starts at this sequence. A bare .bin has no index to say what its highest id is, and the
- * wrong vocabulary shows in its first sequences. */
+/* This reads the global batch that starts at this sequence. A bare .bin has no index to say what its highest id is, and
+ * the wrong vocabulary shows in its first sequences. */
 LM_CHECKED lm_status lm_data_try_batch(lm_train_data *data, int64_t first_sequence, int64_t sequences, lm_error *err);
 
-/* Logs the share of each corpus's tokens that the layout uses. */
+/* This logs the share of each corpus's tokens that the layout uses. */
 void lm_data_log_coverage(const lm_train_data *data, lm_layout layout);
 
 void lm_data_close(lm_train_data *data);

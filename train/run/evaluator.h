@@ -29,9 +29,9 @@ LM_CHECKED lm_status lm_evaluator_score_at_start(lm_evaluator *evaluator, bool i
 /* A prompt that cannot be used costs a warning and not the run. */
 void lm_evaluator_read_prompt(lm_evaluator *evaluator, const lm_tokenizer_files *files);
 
-/* Continues the prompt, which the evaluator must have. A sample that fails, or that a stop interrupts, costs a warning.
- * Sampling has no KV cache, and runs a forward pass over the whole text for each token, because more device memory
- * could change --batch_size auto and so the run. */
+/* This continues the prompt, which the evaluator must have. A sample that fails, or that a stop interrupts, costs a
+ * warning. Sampling has no KV cache, and runs a forward pass over the whole text for each token, because more device
+ * memory could change --batch_size auto and so the run. */
 LM_CHECKED lm_status lm_evaluator_sample(lm_evaluator *evaluator, lm_error *err);
 
 void lm_evaluator_close(lm_evaluator *evaluator);

@@ -109,7 +109,7 @@ static lm_status check_same_source(const lm_start *start, const char *save_dir, 
     return same ? LM_OK : refuse_other_source(start, save_dir, began, err);
 }
 
-/* Adds to the source's identity the run that saved it, and the runs before that one. */
+/* This adds to the source's identity the run that saved it, and the runs before that one. */
 static lm_status read_source_runs(lm_start *start, lm_error *err) {
     if (!start->source.is_checkpoint) return LM_OK;
     json_t *model = lm_model_config_identity(&start->source.config), *runs;

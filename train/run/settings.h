@@ -4,13 +4,13 @@
 
 #include "train/run/data.h"
 
-/* Refuses a settings.json in save_dir that is not the record of a run in that folder. */
+/* This refuses a settings.json in save_dir that is not the record of a run in that folder. */
 LM_CHECKED lm_status lm_settings_check_replaceable(const char *save_dir, const lm_start *start, lm_error *err);
 
-/* Refuses to move a run from GPUs to the CPU, unless --device cpu asks for it. */
+/* This refuses to move a run from GPUs to the CPU, unless --device cpu asks for it. */
 LM_CHECKED lm_status lm_settings_check_device(const lm_train_options *options, lm_error *err);
 
-/* Writes the settings in `folder`, which is save_dir by way of the lease. A finished run keeps those that it ended
+/* This writes the settings in `folder`, which is save_dir by way of the lease. A finished run keeps those that it ended
  * with. */
 LM_CHECKED lm_status lm_settings_save(const char *folder, const lm_trainer *trainer, const lm_start *start,
                                       const lm_train_data *data, lm_error *err);

@@ -116,7 +116,7 @@ static int64_t schedule_origin(const lm_start *start, const lm_train_options *o,
     return same_layers ? start->saved.schedule_origin : 0;
 }
 
-/* Names the options that a setting came from, where the user gave it under another name. */
+/* This names the options that a setting came from, where the user gave it under another name. */
 static const char *cause_of(const lm_command *command, const char *name) {
     if (lm_command_given(command, name)) return "";
     if (strcmp(name, "total_batch_size") == 0) return " (from --batch_size, --gradient_accumulation and the ranks)";
@@ -167,7 +167,7 @@ static lm_status check_unchanged(const lm_start *start, const lm_train_options *
     return status ? status : check_reset_not_added(start, o, err);
 }
 
-/* Returns whether this job draws the same sequences, in the same order, as the run that it continues. */
+/* This returns whether this job draws the same sequences, in the same order, as the run that it continues. */
 static bool has_same_sequences(const lm_start *start, const lm_train_options *o, const lm_corpus *corpus) {
     static const char *const names[] = {LM_DATA_HASH_KEY, "layout", "max_length", "shuffle", "seed"};
     json_t *present = lm_options_shaping_result(o, corpus->hash);

@@ -35,20 +35,20 @@ lm_named_source lm_start_named_source(const char *init_from, const char *continu
 /* The call is collective. It names a save_dir if there is none, decides the kind of start, and opens the source. */
 LM_CHECKED lm_status lm_start_find(lm_start *start, lm_train_options *options, const lm_comm *comm, lm_error *err);
 
-/* Returns whether the checkpoint that the job starts from was trained on this corpus. */
+/* This returns whether the checkpoint that the job starts from was trained on this corpus. */
 bool lm_start_has_same_data(const lm_start *start, const lm_corpus *corpus);
 
 LM_CHECKED lm_status lm_start_choose_config(lm_model_config *config, const lm_start *start, lm_train_options *options,
                                             const lm_tokenizer_files *tokenizer, lm_error *err);
 
-/* Sets the trainer's counts, loss scale and last step, and the schedule's origin. It refuses, by name, an option of a
- * resumed run that differs from the checkpoint's. */
+/* This sets the trainer's counts, loss scale and last step, and the schedule's origin. It refuses, by name, an option
+ * of a resumed run that differs from the checkpoint's. */
 LM_CHECKED lm_status lm_start_set_progress(lm_trainer *trainer, lm_start *start, lm_train_options *options,
                                            const lm_corpus *corpus, int64_t epoch_sequences,
                                            const lm_tokenizer_files *tokenizer, const lm_linear_config *linear,
                                            lm_error *err);
 
-/* Initialises or loads the weights and the optimizer's state, once the trainer's plan is committed. */
+/* This initialises or loads the weights and the optimizer's state, once the trainer's plan is committed. */
 LM_CHECKED lm_status lm_start_load_tensors(lm_trainer *trainer, lm_start *start, lm_error *err);
 
 void lm_start_close(lm_start *start);

@@ -22,13 +22,13 @@ typedef struct {
     int64_t last_step;
 } lm_trainer;
 
-/* Declares in trainer->plan every tensor that this rank needs for micro-batches of `capacity` tokens. It runs no
+/* This declares in trainer->plan every tensor that this rank needs for micro-batches of `capacity` tokens. It runs no
  * collective, logs nothing and allocates no device memory, so it also serves for a device that is only outlined. */
 LM_CHECKED lm_status lm_trainer_plan(lm_trainer *trainer, const lm_train_options *options, lm_device *device,
                                      const lm_model_config *config, int64_t capacity, lm_error *err);
 
-/* Runs the start-up check on the kernels that this trainer uses. The call is collective, with the same status on all
- * ranks, and comes after planning but before the plan is committed. */
+/* This runs the start-up check on the kernels that this trainer uses. The call is collective, with the same status on
+ * all ranks, and comes after planning but before the plan is committed. */
 LM_CHECKED lm_status lm_trainer_check_kernels(lm_trainer *trainer, lm_error *err);
 
 /* This collective call comes once the plan is committed, and every rank has its weights and optimizer state. */

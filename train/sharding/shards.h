@@ -1,4 +1,4 @@
-/* Sharding: which rank owns which rows of each parameter, and where a rank keeps its local shard.
+/* Sharding decides which rank owns which rows of each parameter, and where a rank keeps its local shard.
  *
  * The model's passes see whole units. The optimizer and the checkpoints see this rank's local shards. A linear layer
  * with all its parts has one owner, and so has a norm's weight. The embedding and the head are too large for that, and
@@ -22,13 +22,13 @@ typedef struct {
 
 /* This is what a rank has of a parameter outside the units. Each tensor is absent where the unit's own serves. */
 typedef struct {
-    lm_tensor master;           /* fp32: the 16-bit weight is rounded from this. */
+    lm_tensor master;           /* The 16-bit weight is rounded from this fp32 one. */
     lm_tensor weight, gradient; /* [1, lm_owned_elements] */
 } lm_local_shard;
 
 enum { LM_UNIT_BUFFERS = 3 };
 
-/* Zeroed, it is empty. Once planned, it must not move. */
+/* Zeroed shards are empty. Planned ones must not move. */
 typedef struct {
     lm_model *model;
     lm_storage storage;

@@ -155,7 +155,7 @@ static bool share_a_launch(launch_key a, launch_key b) {
 /* Calls of one kind and level share a list only if their variants are equal too. */
 static int variant_of(const lm_recorder *r, int index) {
     const lm_recorded_call *call = &r->calls[index];
-    bool runs_alone = r->splits_matmuls || (r->ranks_differ && !call->is_own_turn);
+    bool runs_alone = r->splits_matmuls || (r->ranks_differ && !call->is_own_work);
     if (call->kind == LM_CALL_MATMUL) return runs_alone ? 1 + index : 0;
     return call->kind == LM_CALL_ADAM_8BIT ? (int)call->job.adam_8bit.block : 0;
 }
@@ -277,7 +277,7 @@ static bool module_gains_from_lists(const lm_recorder *r) {
 }
 
 void lm_batching_end_module(lm_recorder *r) {
-    r->is_own_turn = false;
+    r->is_own_work = false;
     if (r->keeps_batch_open || (r->call_count == r->calls_before_module && !r->has_started)) return;
     if (r->needed_bytes > r->arena.cols) run_earlier_modules(r);
     if (r->has_started || (r->prefers_cache && !module_gains_from_lists(r))) lm_batching_flush(r);

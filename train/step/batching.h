@@ -67,7 +67,7 @@ typedef struct {
 struct lm_recorded_call {
     lm_call_kind kind;
     int job_bytes, use_count;
-    bool is_own_turn; /* No other rank makes this call. */
+    bool is_own_work; /* No other rank makes this call. */
     lm_tensor_use uses[LM_FORMULA_TENSORS];
     union {
         lm_fill_job fill;

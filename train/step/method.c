@@ -56,6 +56,6 @@ int64_t lm_any_split(void) {
     return 1;
 }
 
-uint64_t lm_update_key(uint64_t seed, int purpose, const char *name, int64_t update) {
-    return lm_random_bits(lm_named_key(seed, purpose, name), (uint64_t)update);
+uint64_t lm_update_key(uint64_t seed, int purpose, const char *name, int64_t step_number) {
+    return lm_random_bits(lm_named_key(seed, purpose, name), (uint64_t)step_number);
 }

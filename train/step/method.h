@@ -1,6 +1,6 @@
-/* The interface of an optimizer. A method is one file that fills an lm_method, and one row in the registry, both in
- * train/optimizers/. It declares its options and its state, and gets help, saved settings, memory, checkpoints and
- * sharding from those. docs/add-an-optimizer.md walks through examples/optimizers/rmsprop.c. */
+/* This is the interface of an optimizer. A method is one file that fills an lm_method, and one row in the registry,
+ * both in train/optimizers/. It declares its options and its state, and gets help, saved settings, memory, checkpoints
+ * and sharding from those. docs/add-an-optimizer.md walks through examples/optimizers/rmsprop.c. */
 #pragma once
 
 #include "common/base/command.h"
@@ -165,4 +165,4 @@ lm_slot *lm_slot_of(const lm_step *step, const lm_parameter *parameter);
 int64_t lm_any_split(void);
 
 /* This returns the key of the random draws for one purpose (kernels/random.h), one name and one step. */
-uint64_t lm_update_key(uint64_t seed, int purpose, const char *name, int64_t update);
+uint64_t lm_update_key(uint64_t seed, int purpose, const char *name, int64_t step_number);

@@ -1,5 +1,5 @@
-/* One optimizer step. It binds the slots' tensors to the recorder, calls the method's hooks for each slot, and has the
- * recorded calls run in batches. step_modules is the heart of it. */
+/* This file takes one optimizer step. It binds the slots' tensors to the recorder, calls the method's hooks for each
+ * slot, and has the recorded calls run in batches. step_modules is the heart of it. */
 #include "train/step/optimizer.h"
 
 #include <math.h>
@@ -173,23 +173,23 @@ static double max_over_shards(const lm_shards *shards, double value) {
     return value;
 }
 
-static lm_step step_at(lm_optimizer *optimizer, int64_t update, double schedule_factor) {
+static lm_step step_at(lm_optimizer *optimizer, int64_t step_number, double schedule_factor) {
     double lr = optimizer->setup.schedule->lr * schedule_factor;
     return (lm_step){.device = optimizer->workspace.device,
                      .options = &optimizer->options,
                      .setup = &optimizer->setup,
                      .workspace = &optimizer->workspace,
                      .slots = optimizer->slots,
-                     .update = update,
+                     .update = step_number,
                      .schedule_factor = schedule_factor,
                      .lr = lr,
                      .decay = 1 - lr * optimizer->options.weight_decay};
 }
 
-lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update) {
+lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t step_number) {
     const lm_method *method = optimizer->method;
     lm_model *model = optimizer->model;
-    lm_step step = step_at(optimizer, update, lm_schedule_factor(optimizer->setup.schedule, update - 1));
+    lm_step step = step_at(optimizer, step_number, lm_schedule_factor(optimizer->setup.schedule, step_number - 1));
     module_range all = modules_of(optimizer, lm_all_units(model));
     step.refreshes =
         method->refresh && max_over_shards(optimizer->setup.shards, any_refresh_is_due(method, all, &step)) > 0;
@@ -199,7 +199,7 @@ lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update) {
 
 /* A refreshed tensor must reach `update` before it is rounded to bf16. Otherwise two-sided GaLore's projection of that
  * step's gradient, which is diagonal, would have noise beside its diagonal, and Adam would scale that up to full steps.
- * So each batch stays open from its refresh to its update. */
+ * So each batch stays open from its `refresh` to its `update`. */
 void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units, double gradient_scale) {
     lm_recorder *recorder = &optimizer->workspace.recorder;
     module_range modules = modules_of(optimizer, units);
@@ -247,9 +247,10 @@ void lm_optimizer_discard_state(const lm_optimizer *optimizer, lm_step *step) {
     lm_optimizer_for_each(optimizer, step, step->phase, discard_slot_state, NULL);
 }
 
-void lm_optimizer_record_dry_run(lm_optimizer *optimizer, const lm_module *module, int64_t update, lm_phase phase) {
+void lm_optimizer_record_dry_run(lm_optimizer *optimizer, const lm_module *module, int64_t step_number,
+                                 lm_phase phase) {
     const lm_method *method = optimizer->method;
-    lm_step step = step_at(optimizer, update, 1);
+    lm_step step = step_at(optimizer, step_number, 1);
     step.is_dry_run = true;
     begin_phase((module_range){module, module + 1}, &step, phase);
     for (int i = 0; i < module->slot_count; i++) {

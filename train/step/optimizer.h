@@ -72,7 +72,7 @@ void lm_early_projection_publish(const lm_optimizer *optimizer);
 /* A step is begun before its forward pass, so that the model learns which gradients it will need. lm_optimizer_step
  * then covers all units, in one call or in several, and lm_optimizer_end closes the step. All three are collective.
  * The method sees the units' gradients times `gradient_scale`. */
-lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t update);
+lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t step_number);
 void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units, double gradient_scale);
 void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step);
 
@@ -85,9 +85,9 @@ void lm_optimizer_for_each(const lm_optimizer *optimizer, lm_step *step, lm_phas
 /* This zeroes every slot's state and counter. */
 void lm_optimizer_discard_state(const lm_optimizer *optimizer, lm_step *step);
 
-/* This records the calls that the method makes for one module, in one phase of step number `update`. It serves the dry
- * run, so the slots need no memory. */
-void lm_optimizer_record_dry_run(lm_optimizer *optimizer, const lm_module *module, int64_t update, lm_phase phase);
+/* This records the calls that the method makes for one module, in one phase of the step with this number. It serves the
+ * dry run, so the slots need no memory. */
+void lm_optimizer_record_dry_run(lm_optimizer *optimizer, const lm_module *module, int64_t step_number, lm_phase phase);
 
 static inline lm_dtype lm_stored_dtype(const lm_state *state, const lm_setup *setup) {
     return setup->bf16_state && !state->keeps_dtype ? LM_BF16 : state->tensor->dtype;

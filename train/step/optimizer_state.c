@@ -142,9 +142,9 @@ static dry_run run_dry(lm_optimizer *optimizer, const lm_module *module) {
         module->slots[i]->gradient_scale = 1;
     }
     dry_run result = {.first_slot = module->slots[0]};
-    for (int update = 1; update <= DRY_RUN_STEPS; update++)
+    for (int step = 1; step <= DRY_RUN_STEPS; step++)
         for (size_t i = 0; i < sizeof phases / sizeof *phases; i++) {
-            lm_optimizer_record_dry_run(optimizer, module, optimizer->setup.schedule->origin + update, phases[i]);
+            lm_optimizer_record_dry_run(optimizer, module, optimizer->setup.schedule->origin + step, phases[i]);
             result.copy_bytes = lm_max(result.copy_bytes, lm_batching_discard_module(&optimizer->workspace.recorder));
             int64_t shared_bytes = lm_workspace_finish(&optimizer->workspace);
             if (phases[i] == LM_PHASE_PRECONDITION) result.shared_bytes = shared_bytes;
@@ -191,7 +191,7 @@ static int64_t arena_bytes_of(const lm_optimizer *optimizer, const lm_module *mo
 static int64_t refreshes_at_once(const lm_optimizer *optimizer) {
     const lm_device *device = optimizer->model->device;
     if (!optimizer->method->refresh || optimizer->setup.shards->storage.per_layer) return 1;
-    return (int64_t)(optimizer->workspace.takes_turns ? device->comm->world_size : 1) *
+    return (int64_t)(optimizer->workspace.divides_work ? device->comm->world_size : 1) *
            (device->batch_bytes > 0 ? 1 : device->threads);
 }
 

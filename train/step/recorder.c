@@ -93,7 +93,7 @@ static void record(lm_device *device, lm_call_kind kind, const void *jobs, size_
         call->kind = kind;
         call->job_bytes = (int)job_bytes;
         call->use_count = 0;
-        call->is_own_turn = r->is_own_turn;
+        call->is_own_work = r->is_own_work;
         memcpy(&call->job, (const char *)jobs + i * job_bytes, job_bytes);
         use_tensors(r, call);
         lm_batching_add_last_call(r);

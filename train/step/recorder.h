@@ -29,9 +29,9 @@ typedef struct {
     bool is_dry_run;            /* Nothing runs, and `download` gives zeros. */
     bool has_overflowed;        /* A module has needed more than the arena, and that has been logged. */
 
-    /* While the ranks take turns (lm_take_turn), their batches differ. A matmul that all of them repeat then runs
+    /* While the ranks divide the work (lm_take_turn), their batches differ. A matmul that all of them repeat then runs
      * alone, or it could round differently on each and their weights would drift apart. */
-    bool ranks_differ, is_own_turn;
+    bool ranks_differ, is_own_work;
 
     lm_recorded_buffer *buffers;
     int64_t buffer_count, buffer_capacity;

@@ -5,8 +5,8 @@
 #include "common/base/memory.h"
 #include "train/step/batching.h"
 
-void lm_workspace_open(lm_workspace *w, lm_device *device, bool takes_turns) {
-    *w = (lm_workspace){.device = &w->recorder.device, .takes_turns = takes_turns};
+void lm_workspace_open(lm_workspace *w, lm_device *device, bool divides_work) {
+    *w = (lm_workspace){.device = &w->recorder.device, .divides_work = divides_work};
     lm_recorder_open(&w->recorder, device);
 }
 
@@ -66,18 +66,18 @@ void lm_qr(const lm_workspace *w, lm_qr_job job) {
 
 bool lm_take_turn(lm_workspace *w) {
     const lm_comm *comm = w->device->comm;
-    if (!w->takes_turns) return true;
+    if (!w->divides_work) return true;
     w->recorder.ranks_differ = true;
-    w->recorder.is_own_turn = w->turns++ % comm->world_size == comm->rank;
-    return w->recorder.is_own_turn || w->recorder.is_dry_run;
+    w->recorder.is_own_work = w->assignments++ % comm->world_size == comm->rank;
+    return w->recorder.is_own_work || w->recorder.is_dry_run;
 }
 
 void lm_share(lm_workspace *w, lm_tensor result) {
-    if (!w->takes_turns) return;
-    w->recorder.is_own_turn = false;
+    if (!w->divides_work) return;
+    w->recorder.is_own_work = false;
     w->broadcasts = lm_grow(w->broadcasts, &w->broadcast_capacity, w->broadcast_count + 1, sizeof *w->broadcasts);
     w->broadcasts[w->broadcast_count++] =
-        (lm_collective){LM_BROADCAST, (int)((w->turns - 1) % w->device->comm->world_size), result};
+        (lm_collective){LM_BROADCAST, (int)((w->assignments - 1) % w->device->comm->world_size), result};
 }
 
 int64_t lm_workspace_finish(lm_workspace *w) {
@@ -93,7 +93,7 @@ int64_t lm_workspace_finish(lm_workspace *w) {
     }
     if (w->broadcast_count > 0 && !w->recorder.is_dry_run)
         device->wait_collectives(device, device->start_collectives(device, w->broadcasts, w->broadcast_count));
-    w->turns = w->broadcast_count = 0;
+    w->assignments = w->broadcast_count = 0;
     w->recorder.ranks_differ = false;
     return bytes;
 }

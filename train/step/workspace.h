@@ -12,13 +12,13 @@ typedef struct {
     lm_recorder recorder;
     int64_t new_scratch_bytes, linalg_bytes;
 
-    bool takes_turns; /* There are several ranks and no sharding, so each has every slot. */
-    int64_t turns;    /* lm_take_turn has been called this often since lm_workspace_finish. */
+    bool divides_work;   /* There are several ranks and no sharding, so each has every slot. */
+    int64_t assignments; /* lm_take_turn has been called this often since lm_workspace_finish. */
     lm_collective *broadcasts;
     int64_t broadcast_count, broadcast_capacity;
 } lm_workspace;
 
-void lm_workspace_open(lm_workspace *workspace, lm_device *device, bool takes_turns);
+void lm_workspace_open(lm_workspace *workspace, lm_device *device, bool divides_work);
 void lm_workspace_close(lm_workspace *workspace);
 
 /* This is lm_declare_scratch for any type. */
@@ -43,8 +43,8 @@ void lm_qr(const lm_workspace *workspace, lm_qr_job job);
  * singular vectors. Every rank that has the slot calls it, and the one that gets true does the work. The others must
  * record no matmul until they have called lm_share. */
 bool lm_take_turn(lm_workspace *workspace);
-/* Every rank calls this for each result of the last turn: a whole state or weight, or the gradient's memory. The rank
- * that took the turn broadcasts it, once the present hook has been called for the whole batch of slots. */
+/* Every rank calls this for each result of the last piece of work: a whole state or weight, or the gradient's memory.
+ * The rank that did the work broadcasts it, once the present hook has been called for the whole batch of slots. */
 void lm_share(lm_workspace *workspace, lm_tensor result);
 /* This collective runs what has been recorded, broadcasts the shared results, and returns their bytes. */
 int64_t lm_workspace_finish(lm_workspace *workspace);
