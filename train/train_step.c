@@ -34,8 +34,8 @@ static void multiply_loss_scale(lm_loss_scale *state, double factor) {
 }
 
 /* This runs the forward and backward passes with gradient accumulation over the micro-batches, during which
- * train/parallel/ all-reduces the gradients and takes any per-layer steps. It fills in the loss and the gradient norm.
- */
+ * train/parallel/ all-reduces the gradients and takes any per-layer steps. It fills in the loss and the
+ * gradient norm. */
 static lm_status forward_backward(lm_trainer *trainer, lm_train_data *data, lm_step *step, lm_step_metrics *metrics,
                                   step_totals *done, lm_error *err) {
     double scale = loss_scale_of(trainer);

@@ -138,6 +138,9 @@ static void adam_in_bf16(lm_bench *b, const int64_t *n) {
     free(jobs);
 }
 
+static const lm_adam_job ADAM_SETTINGS = {
+    .gradient_scale = 1, .beta1 = 0.8, .beta2 = 0.6, .decay = 0.99, .step_size = 0.05, .root_scale = 3, .eps = 0.03};
+
 /* The sizes are jobs, rows, cols and block. One step starts from zero moments, with gradients of 1 and -1 so that no
  * code is near a tie. Every other weight is bf16, and the last is not read. */
 static void adam_8bit_in_bf16(lm_bench *b, const int64_t *n) {
@@ -149,20 +152,15 @@ static void adam_8bit_in_bf16(lm_bench *b, const int64_t *n) {
     LM_COMPUTE(b->device, "gradient = gradient > 0 ? 1 : -1", gradient);
     lm_adam_8bit_job *jobs = lm_alloc(n[0], sizeof *jobs);
     for (int64_t i = 0; i < n[0]; i++) {
-        lm_adam_job adam = {.weight = slice_of(weight[i % 2], i, n[1]),
-                            .m = slice_of(m, i, n[1]),
-                            .v = slice_of(v, i, n[1]),
-                            .gradient = slice_of(gradient, i, n[1]),
-                            .gradient_scale = 1,
-                            .beta1 = 0.8,
-                            .beta2 = 0.6,
-                            .decay = i + 1 < n[0] ? 0.99 : 0,
-                            .step_size = 0.05,
-                            .root_scale = 3,
-                            .eps = 0.03,
-                            .weight_rounding = {i % 2, (uint64_t)i, i}};
+        lm_adam_job adam = ADAM_SETTINGS;
+        adam.weight = slice_of(weight[i % 2], i, n[1]);
+        adam.m = slice_of(m, i, n[1]);
+        adam.v = slice_of(v, i, n[1]);
+        adam.gradient = slice_of(gradient, i, n[1]);
+        adam.weight_rounding = (lm_rounding){i % 2, (uint64_t)i, i};
         jobs[i] = (lm_adam_8bit_job){adam, lm_rows(scales, 2 * i, 1), lm_rows(scales, 2 * i + 1, 1), n[3]};
     }
+    jobs[n[0] - 1].adam.decay = 0;
     b->device->fill(b->device, jobs[n[0] - 1].adam.weight, NAN);
     b->device->adam_8bit(b->device, jobs, n[0]);
     free(jobs);
@@ -185,14 +183,8 @@ static void dropouts(lm_bench *b, const int64_t *n) {
 /* A wrong stochastic rounding moves a quarter of the elements or more by one unit, and a
  * comparison allows that of one in eight, so each case rounds every element of its tensors. */
 static lm_adam_job job_with_bf16_weight(lm_bench *b, int64_t rows, int64_t cols) {
-    lm_adam_job job = {.gradient_scale = 1,
-                       .beta1 = 0.8,
-                       .beta2 = 0.6,
-                       .decay = 0.99,
-                       .step_size = 0.05,
-                       .root_scale = 3,
-                       .eps = 0.03,
-                       .weight_rounding = {true, 1, 7}};
+    lm_adam_job job = ADAM_SETTINGS;
+    job.weight_rounding = (lm_rounding){true, 1, 7};
     job.weight = lm_bench_input(b, LM_BF16, rows, cols, 1);
     job.gradient = input(b, rows, cols, 1);
     return job;

@@ -227,11 +227,6 @@ static lm_status save_tensors(lm_unit_checksums *checksums, const lm_optimizer *
     return status;
 }
 
-/* The folders above the draft are not made, since that would bring a lost lease back. */
-static lm_status make_draft(const char *draft, lm_error *err) {
-    return mkdir(draft, 0777) == 0 ? LM_OK : lm_write_failure(draft, err);
-}
-
 static lm_status complete_draft(const lm_checkpointer *c, const lm_model *model, const lm_training_state *state,
                                 const lm_unit_checksums *checksums, const char *draft, lm_error *err) {
     LM_TRY(lm_model_config_save(&model->config, lm_path_join(draft, LM_CONFIG_FILE).text, lm_float_dtype_names[LM_F32],
@@ -252,7 +247,9 @@ lm_status lm_checkpointer_save(lm_checkpointer *c, const lm_optimizer *optimizer
     lm_watchdog_allow_slow_work();
 
     lm_unit_checksums *checksums = lm_alloc(model->parameters.unit_count, sizeof *checksums);
-    lm_status status = lm_agree(comm, comm->rank == 0 ? make_draft(draft.text, err) : LM_OK, err);
+    /* The folders above the draft are not made, since that would bring a lost lease back. */
+    lm_status status = comm->rank == 0 && mkdir(draft.text, 0777) != 0 ? lm_write_failure(draft.text, err) : LM_OK;
+    status = lm_agree(comm, status, err);
     if (!status) status = save_tensors(checksums, optimizer, draft.text, err);
     if (!status && comm->rank == 0) status = complete_draft(c, model, &state, checksums, draft.text, err);
     free(checksums);

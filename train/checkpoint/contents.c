@@ -150,15 +150,6 @@ static void store_entries(lm_optimizer *optimizer, const lm_saved_array *array, 
     copy(optimizer, array, entries, host, true);
 }
 
-static lm_status array_matches(bool *matches, lm_h5 *file, const lm_saved_array *array, lm_error *err) {
-    lm_h5_shape found;
-    *matches = lm_h5_has_array(file, array->name);
-    if (!*matches) return LM_OK;
-    LM_TRY(lm_h5_get_shape(file, array->name, &found, err));
-    *matches = lm_h5_same_shape(found, array->shape);
-    return LM_OK;
-}
-
 lm_status lm_contents_match_optimizer(bool *matches, const lm_optimizer *optimizer, const char *folder, lm_error *err) {
     lm_status status = LM_OK;
     *matches = true;
@@ -166,8 +157,12 @@ lm_status lm_contents_match_optimizer(bool *matches, const lm_optimizer *optimiz
         lm_file_contents contents = lm_contents_of(optimizer, LM_CHECKPOINT_OPTIMIZER, unit);
         lm_h5 file = {0};
         status = lm_checkpoint_open_file(&file, folder, LM_CHECKPOINT_OPTIMIZER, unit, err);
-        for (int i = 0; i < contents.count && *matches && !status; i++)
-            status = array_matches(matches, &file, &contents.arrays[i], err);
+        for (int i = 0; i < contents.count && *matches && !status; i++) {
+            lm_h5_shape found;
+            *matches = lm_h5_has_array(&file, contents.arrays[i].name);
+            if (*matches) status = lm_h5_get_shape(&file, contents.arrays[i].name, &found, err);
+            if (*matches && !status) *matches = lm_h5_same_shape(found, contents.arrays[i].shape);
+        }
         lm_h5_close(&file);
         lm_contents_free(&contents);
     }

@@ -33,8 +33,8 @@ static inline bool lm_lease_is_held(const lm_lease *lease) {
 LM_CHECKED lm_status lm_lease_acquire(lm_lease *lease, const char *save_dir, double timeout, const lm_comm *comm,
                                       lm_error *err);
 
-/* This returns `status`, unless the lease is lost. That loss is then the failure, since it is the cause of any other.
- */
+/* This returns `status`, unless the lease is lost. That loss is then the failure, since it is the cause of
+ * any other. */
 LM_CHECKED lm_status lm_lease_check(const lm_lease *lease, lm_status status, lm_error *err);
 
 /* Each rank releases the lease by itself. */

@@ -89,8 +89,8 @@ static lm_slot *dense_slot(const lm_slot *slot, const lm_step *step) {
     return lm_slot_of(step, slot->parameter->linear->parts[LM_PART_WEIGHT]);
 }
 
-/* The rank that does the work merges the layer, W = W - B A, and the trained factor is zeroed. This returns W's slot.
- */
+/* The rank that does the work merges the layer, W = W - B A, and the trained factor is zeroed. This returns
+ * W's slot. */
 static const lm_slot *merge_layer(lm_slot *slot, const lm_step *step, bool does_work) {
     const lm_slot *w = dense_slot(slot, step);
     lm_basis *basis = &((state *)slot->own)->projector.bases[0];

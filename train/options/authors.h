@@ -7,8 +7,8 @@
 
 void lm_authors_add_options(lm_authors_options *options, lm_command *command);
 
-/* This reads --training_config, and names the recipe of a trainer that the flags identify. The recipe is applied later.
- */
+/* This reads --training_config, and names the recipe of a trainer that the flags identify. The recipe is
+ * applied later. */
 LM_CHECKED lm_status lm_authors_add_sources(const lm_authors_options *options, lm_command *command, lm_error *err);
 
 /* This sets our own options from theirs. Each takes the source of the flag that it stands for. */

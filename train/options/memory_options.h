@@ -9,8 +9,8 @@ static inline bool lm_memory_options_per_layer(const lm_memory_options *memory, 
     return memory->per_layer || method->per_layer;
 }
 
-/* This returns the default of --optimizer_batch_memory. Per-layer updates are chosen to save memory, so they get less.
- */
+/* This returns the default of --optimizer_batch_memory. Per-layer updates are chosen to save memory, so they
+ * get less. */
 static inline int64_t lm_memory_options_default_batch_memory(const lm_device *device, bool per_layer) {
     return device->batch_bytes / (per_layer ? 8 : 1);
 }

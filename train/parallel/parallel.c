@@ -20,18 +20,14 @@ static bool is_sent(const lm_parameter *p, contents what) {
     return what == GRADIENTS ? p->requires_grad : what == ALL_WEIGHTS || !lm_is_frozen(p);
 }
 
-/* Gradients are all-reduced without sharding, and otherwise reduced to their owner. */
-static lm_collective_kind kind_of(const lm_shards *shards, contents what) {
-    if (what != GRADIENTS) return LM_BROADCAST;
-    return shards->storage.sharding == LM_SHARD_NONE ? LM_ALL_REDUCE : LM_REDUCE;
-}
-
 /* Neighbours with one owner share a collective. The list lasts until the next is made. */
 static collective_list list_collectives(lm_parallel *parallel, int index, contents what) {
     const lm_shards *shards = parallel->shards;
     const lm_unit *unit = &parallel->model->parameters.units[index];
     lm_tensor buffer = what == GRADIENTS ? unit->gradients : unit->weights;
-    lm_collective_kind kind = kind_of(shards, what);
+    /* Gradients are all-reduced without sharding, and otherwise reduced to their owner. */
+    lm_collective_kind reduction = shards->storage.sharding == LM_SHARD_NONE ? LM_ALL_REDUCE : LM_REDUCE;
+    lm_collective_kind kind = what == GRADIENTS ? reduction : LM_BROADCAST;
     lm_collective *list = parallel->collectives;
     int64_t count = 0, end = -1, elements = 0;
     for (const lm_parameter *p = unit->first; p < unit->end; p++) {

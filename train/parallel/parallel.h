@@ -1,7 +1,7 @@
 /* This is data parallelism in every sharding mode: gradient accumulation, the all-reduce or reduce-scatter of
  * gradients, and the all-gather of weights, overlapped with the passes. Per-layer steps are taken here too. Every call
- * is collective.
- */
+ *
+ * is collective. */
 #pragma once
 
 #include "common/data/loader.h"

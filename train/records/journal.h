@@ -12,8 +12,8 @@ typedef struct {
     int descriptor;
 } lm_journal;
 
-/* This replaces the file by a copy, so that nobody sees what an ousted job still writes to the file that it has open.
- */
+/* This replaces the file by a copy, so that nobody sees what an ousted job still writes to the file that it
+ * has open. */
 LM_CHECKED lm_status lm_journal_replace_by_copy(const char *path, lm_error *err);
 
 /* This drops the JSON lines at the file's end that are torn or have an "update_step" after `step`, in a time that

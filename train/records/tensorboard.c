@@ -15,8 +15,8 @@
 #include "common/base/paths.h"
 #include "kernels/counts.h"
 
-/* An event file has two encodings: the fields of protocol buffers, inside TFRecord's frames. A zeroed buffer is empty.
- */
+/* An event file has two encodings: the fields of protocol buffers, inside TFRecord's frames. A zeroed buffer
+ * is empty. */
 typedef struct {
     uint8_t *data;
     int64_t bytes, capacity;

@@ -17,8 +17,8 @@ typedef struct {
     lm_tokenizer_files combined_tokenizer; /* This is the corpus's or --tokenizer_path's, with all settings. */
 } lm_train_data;
 
-/* This sets data->tokenizer from those of the corpus, of --tokenizer_path and of the start. The corpus may be closed.
- */
+/* This sets data->tokenizer from those of the corpus, of --tokenizer_path and of the start. The corpus may
+ * be closed. */
 LM_CHECKED lm_status lm_data_choose_tokenizer(lm_train_data *data, const lm_train_options *options,
                                               const lm_start *start, lm_error *err);
 

@@ -41,8 +41,8 @@ static bool evaluation_is_missing(const lm_evaluator *e) {
     return !lm_same_validation(&wanted, &e->metrics->resumed_score);
 }
 
-/* A new run has no checkpoint to stop at yet. A resumed job ignores --wall_time here, so that every job makes progress.
- */
+/* A new run has no checkpoint to stop at yet. A resumed job ignores --wall_time here, so that every job
+ * makes progress. */
 lm_status lm_evaluator_score_at_start(lm_evaluator *e, bool is_resumed, lm_error *err) {
     const lm_train_options *o = e->trainer->options;
     if (!is_resumed)

@@ -60,8 +60,8 @@ void lm_batching_add_last_call(lm_recorder *r) {
     add_uses(r, call->uses, call->use_count);
 }
 
-/* This turns a handle into the real tensor: in the arena if its buffer has memory there, and else where it is stored.
- */
+/* This turns a handle into the real tensor: in the arena if its buffer has memory there, and else where it
+ * is stored. */
 static lm_tensor resolve(const lm_recorder *r, lm_tensor t) {
     const lm_recorded_buffer *buffer = &r->buffers[lm_buffer_index(t)];
     int64_t offset = lm_handle_offset(t);

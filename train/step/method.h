@@ -98,8 +98,8 @@ typedef struct {
     const lm_option_group *option_groups[LM_MAX_METHOD_GROUPS + 1];
     double default_eps;                 /* This is the default of --adam_eps. At 0, no --adam option is read. */
     double (*choose_default_eps)(void); /* Its result replaces default_eps, once the options are parsed. */
-    /* If the method's paper uses other factors than LoRA's, these set the defaults of --lora_alpha and --factor_init.
-     */
+    /* If the method's paper uses other factors than LoRA's, these set the defaults of --lora_alpha
+     * and --factor_init. */
     double default_factor_scale;
     lm_factor_init default_factor_init;
     bool per_layer;         /* Choosing the method turns --per_layer on. */

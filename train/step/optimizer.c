@@ -78,8 +78,8 @@ static void begin_phase(module_range modules, lm_step *step, lm_phase phase) {
             bind_slot(module->slots[i], step);
 }
 
-/* This records `work` for every slot. The calls run when the arena is full, and at the latest in lm_workspace_finish.
- */
+/* This records `work` for every slot. The calls run when the arena is full, and at the latest
+ * in lm_workspace_finish. */
 static void record(module_range modules, lm_step *step, lm_slot_work *work, const void *context) {
     for (const lm_module *module = modules.first; module < modules.end; module++) {
         for (int i = 0; i < module->slot_count; i++)

@@ -56,8 +56,8 @@ lm_tensor lm_recorder_add_scratch(lm_recorder *recorder, lm_dtype dtype, int64_t
 /* This adds `count` buffers for lm_recorder_bind, and returns the index of the first. */
 int lm_recorder_add_buffers(lm_recorder *recorder, int count);
 /* This makes a buffer stand for `stored`, and returns its handle, which is absent if `stored` has no rows. If `dtype`
- * is fp32 and `stored` is bf16, the calls of one batch see fp32 values, and the last of those are stored by `rounding`.
- */
+ * is fp32 and `stored` is bf16, the calls of one batch see fp32 values, and the last of those are stored
+ * by `rounding`. */
 lm_tensor lm_recorder_bind(lm_recorder *recorder, int buffer, lm_tensor stored, lm_dtype dtype, lm_rounding rounding);
 /* This says whether a call has written the handle's buffer since it was bound. */
 bool lm_recorder_was_written(const lm_recorder *recorder, lm_tensor handle);

@@ -1,6 +1,6 @@
 /* The SVD of a low-rank matrix B A can be found without forming it. Written as left[m, w] core[w, w] right[w, n], with
- * orthonormal `left` and `right`, the matrix has the singular values of its small core. LORO and the restarts use this.
- */
+ * orthonormal `left` and `right`, the matrix has the singular values of its small core. LORO and the restarts
+ * use this. */
 #pragma once
 
 #include "train/step/method.h"

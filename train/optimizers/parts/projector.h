@@ -1,6 +1,6 @@
 /* GaLore, Fira, APOLLO and GoLore project a target's gradient G[m, n] down to rank r, and their update back up. A basis
- * is r directions on one side of G. A projector is a basis on one side or on both, with the options that choose them.
- */
+ * is r directions on one side of G. A projector is a basis on one side or on both, with the options that
+ * choose them. */
 #pragma once
 
 #include "train/step/method.h"
