@@ -50,8 +50,8 @@ static void report_start(const lm_run *run) {
         lm_log("--reset_schedule has no effect, as %s",
                run->start.kind == LM_START_RESUMED ? "the run in save_dir is on this data" : "no run is continued");
     if (lm_model_merges_source(&run->trainer.model, &run->start.source))
-        lm_log("its %s layers are not this run's, so their factors are merged into W",
-               lm_form_of(&run->start.source.config.linear)->name);
+        lm_log("its %s layers (%s) are not this run's, so their factors are merged into W",
+               lm_form_of(&run->start.source.config.linear)->name, lm_model_source_flags(&run->start.source).text);
     if (run->start.has_new_optimizer)
         lm_log("this is a warm start: that run's optimizer state is another method's, so it is left behind%s",
                o->schedule.origin == run->trainer.counts.step ? ", and the schedule starts here" : "");

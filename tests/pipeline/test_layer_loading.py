@@ -19,6 +19,7 @@ def first_weights(small, save_dir, layers, source=None, merges=False):
     origin = {"model_config": None, "init_from": source} if source else {}
     log = small.train(save_dir, **origin, **layer_options(layers), seed=SEED, stop_after=1, status=75).stderr
     assert ("merged into W" in log) == merges
+    assert ("layers (--peft_model " in log) == merges
     return checkpoint_weights(save_dir, 1)
 
 
