@@ -7,18 +7,18 @@
 void lm_attention_declare(lm_attention *attention, lm_parameters *parameters, lm_linear_block *linears,
                           const lm_model_config *config, int64_t layer) {
     lm_width hidden = lm_exact_width(config->hidden_size);
-    lm_width queries = lm_exact_width(config->num_attention_heads * config->head_dim);
-    lm_width keys = lm_exact_width(config->num_key_value_heads * config->head_dim);
+    lm_width q_width = lm_exact_width(config->num_attention_heads * config->head_dim);
+    lm_width kv_width = lm_exact_width(config->num_key_value_heads * config->head_dim);
     lm_linear_spec qkv = {
         .role = LM_ROLE_ATTENTION,
         .init_std = config->initializer_range,
         .has_bias = config->qkv_bias,
         .inputs = hidden,
-        .layers = {{"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}}};
+        .layers = {{"self_attn.q_proj", q_width}, {"self_attn.k_proj", kv_width}, {"self_attn.v_proj", kv_width}}};
     lm_linear_spec output = {.role = LM_ROLE_ATTENTION,
                              .init_std = config->residual_initializer_range,
                              .has_bias = config->output_bias,
-                             .inputs = queries,
+                             .inputs = q_width,
                              .layers = {{"self_attn.o_proj", hidden}}};
     *attention = (lm_attention){.config = config, .layer = layer};
     snprintf(attention->name, sizeof attention->name, "%sself_attn", parameters->prefix);
@@ -27,9 +27,9 @@ void lm_attention_declare(lm_attention *attention, lm_parameters *parameters, lm
     if (config->qk_norm == LM_QK_NORM_NONE) return;
     bool per_head = config->qk_norm == LM_QK_NORM_PER_HEAD;
     attention->q_norm = lm_declare_vector(parameters, "self_attn.q_norm.weight", LM_ROLE_NORM,
-                                          per_head ? config->head_dim : queries.size, lm_init_constant(1));
+                                          per_head ? config->head_dim : q_width.size, lm_init_constant(1));
     attention->k_norm = lm_declare_vector(parameters, "self_attn.k_norm.weight", LM_ROLE_NORM,
-                                          per_head ? config->head_dim : keys.size, lm_init_constant(1));
+                                          per_head ? config->head_dim : kv_width.size, lm_init_constant(1));
 }
 
 void lm_attention_plan(lm_attention *attention, const lm_planner *planner) {
@@ -90,7 +90,7 @@ void lm_attention_forward(const lm_pass *pass, const lm_attention *attention, lm
     lm_attention_args args = attention_args(pass, attention);
     lm_linear_forward(pass, attention->qkv_proj, lm_in_use(pass, attention->qkv), x);
 
-    /* RoPE is applied to q and k here, in place. The QK-norm kernel does it on its way. */
+    /* Rotary position embeddings (RoPE) are applied to q and k here, in place. With QK-norm, one kernel does both. */
     if (attention->q_norm) {
         lm_qk_norm_args norm = qk_norm_args(pass, attention, &args);
         device->qk_norm(device, &norm);

@@ -13,7 +13,7 @@ typedef struct {
 
     lm_tensor qkv, d_qkv;           /* [capacity, (heads + 2 * kv_heads) * head_dim]: q and k after RoPE, then v */
     lm_tensor attended, d_attended; /* [capacity, heads * head_dim] */
-    lm_tensor log_sum_exp, scratch; /* [capacity, heads], fp32 */
+    lm_tensor log_sum_exp, scratch; /* [capacity, heads], fp32: flash attention's backward pass uses both. */
     lm_tensor raw_qk, qk_inv_rms;   /* QK-norm saves these for backward. */
 } lm_attention;
 

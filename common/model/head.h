@@ -5,7 +5,7 @@
 #include "common/model/embedding.h"
 
 typedef struct {
-    const lm_parameter *weight; /* [vocab_size, hidden_size]: this is the embedding's, if the two are tied. */
+    const lm_parameter *weight; /* [vocab_size, hidden_size]: under weight tying, this is the embedding's. */
     lm_tensor logits;           /* [a chunk's tokens, padded vocab_size] */
     lm_tensor losses;           /* [1, capacity], fp32 */
 } lm_head;

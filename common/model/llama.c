@@ -5,7 +5,9 @@
  *     loss = cross_entropy(head(norm(stream)))
  *
  * With post_norm, as in OLMo 2, a block is  stream += norm(attention(stream));  stream += norm(mlp(stream)).
- * In training, dropout may act on each branch before it joins the stream. docs/change-the-model.md has a walk-through.
+ * lm_forward ends at the final norm. The head and the loss run in lm_backward, a chunk of tokens at a time, so that the
+ * logits are never stored. In training, dropout may act on each branch before it joins the stream.
+ * docs/change-the-model.md has a walk-through.
  */
 #include "common/model/llama.h"
 
@@ -14,7 +16,8 @@
 
 #include "common/base/memory.h"
 
-/* The parameters. The units are the embedding, then each block, then the final norm with the head. */
+/* The parameters. They come in units, which are sharded as FSDP's are: the embedding, then each block, then the final
+ * norm with the head. */
 
 static void declare_block(lm_model *model, lm_block *block, int64_t layer) {
     const lm_model_config *c = &model->config;
@@ -88,11 +91,12 @@ static void plan_block(lm_block *block, const lm_planner *planner, const lm_mode
     lm_linear_plan_block(&block->linears, planner);
 }
 
-static int64_t widest_activation(const lm_linear_block *linears) {
-    int64_t widest = 0;
-    for (int i = 0; i < linears->group_count; i++)
-        widest = lm_max(widest, lm_max(linears->groups[i].inputs, linears->groups[i].outputs));
-    return widest;
+/* A vector that has a buffer, such as SLTrain's sparse values, is long, and gets its gradient by other means. */
+static int64_t longest_vector(const lm_parameters *parameters) {
+    int64_t longest = 0;
+    for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++)
+        if (p->is_vector && !p->buffer_kind) longest = lm_max(longest, p->region.cols);
+    return longest;
 }
 
 void lm_model_plan_activations(lm_model *model, lm_plan *plan, int64_t capacity, int64_t max_length,
@@ -119,7 +123,7 @@ void lm_model_plan_activations(lm_model *model, lm_plan *plan, int64_t capacity,
     if (!trains) return;
     lm_plan_activation(&planner, &model->d_stream, LM_KEPT, config->hidden_size);
     lm_plan_fp32_activation(&planner, &model->pass.token_sums, LM_KEPT, 1,
-                            widest_activation(&model->blocks[0].linears));
+                            LM_MAX_VECTOR_GRADIENTS * longest_vector(&model->parameters));
 }
 
 void lm_model_prepare(lm_model *model) {
@@ -132,8 +136,11 @@ void lm_model_prepare(lm_model *model) {
     lm_device_batch_prepare(&model->pass.batch);
 }
 
-/* One block, forward and backward. In backward, d_stream is the gradient of the residual stream. */
+/* One block, forward and backward. A block leaves its last branch for the next norm to add to the residual stream, so a
+ * zeroed lm_residual says that the block's input is already in place. In backward, d_stream is the gradient of the
+ * stream, and model->branch is scratch for the gradients of a branch's output and of its input. */
 
+/* This gives dropout(x), for which it may use y. */
 static lm_tensor branch_dropout(const lm_model *model, const lm_block *block, const char *site, lm_tensor y,
                                 lm_tensor x) {
     const lm_pass *pass = &model->pass;
@@ -145,12 +152,12 @@ static lm_residual pre_norm_forward(const lm_model *model, const lm_block *block
     const lm_pass *pass = &model->pass;
     lm_tensor branch = lm_in_use(pass, model->branch);
 
-    lm_tensor x = lm_norm_add_forward(pass, &block->attention_norm, residual);
+    lm_tensor x = lm_add_and_norm_forward(pass, &block->attention_norm, residual);
     lm_attention_forward(pass, &block->attention, branch, x);
     branch_dropout(model, block, "self_attn", branch, branch);
     residual = (lm_residual){lm_in_use(pass, block->attention_norm.input), branch};
 
-    x = lm_norm_add_forward(pass, &block->mlp_norm, residual);
+    x = lm_add_and_norm_forward(pass, &block->mlp_norm, residual);
     if (recomputes) {
         lm_mlp_recompute(pass, &block->mlp, branch, x);
     } else {
@@ -172,11 +179,11 @@ static void pre_norm_backward(const lm_model *model, const lm_block *block) {
 
     lm_tensor d_branch = branch_dropout(model, block, "mlp", d_x, d_stream);
     lm_mlp_backward(pass, &block->mlp, d_x, d_branch, lm_in_use(pass, block->mlp_norm.output));
-    lm_norm_add_backward(pass, &block->mlp_norm, d_stream, d_x);
+    lm_add_and_norm_backward(pass, &block->mlp_norm, d_stream, d_x);
 
     d_branch = branch_dropout(model, block, "self_attn", d_x, d_stream);
     lm_attention_backward(pass, &block->attention, d_x, d_branch, lm_in_use(pass, block->attention_norm.output));
-    lm_norm_add_backward(pass, &block->attention_norm, d_stream, d_x);
+    lm_add_and_norm_backward(pass, &block->attention_norm, d_stream, d_x);
 }
 
 static void add(const lm_pass *pass, lm_tensor sum, lm_tensor a, lm_tensor b) {
@@ -244,9 +251,9 @@ static double training_flops(const lm_model *model, const lm_batch *batch) {
         int64_t length = batch->cu_seqlens[i + 1] - batch->cu_seqlens[i];
         pairs += length * (length + 1) / 2;
     }
-    double a_pair = (double)(2 * config->num_hidden_layers * config->num_attention_heads * config->head_dim);
+    double per_pair = (double)(2 * config->num_hidden_layers * config->num_attention_heads * config->head_dim);
     double head = (double)(config->vocab_size * config->hidden_size);
-    double total = 3 * (head * (double)batch->count + a_pair * (double)pairs);
+    double total = 3 * (head * (double)batch->count + per_pair * (double)pairs);
     for (int i = 0; i < model->linears.count && batch->count > 0; i++)
         total += lm_linear_multiplications(&model->linears.list[i], (double)batch->count);
     return 2 * total;
@@ -281,7 +288,7 @@ lm_tensor lm_forward(lm_model *model, const lm_batch *batch, lm_mode mode) {
 
     lm_tensor hidden = {0};
     if (begin_unit(model, hooks->before_forward, 1 + layers, "forward final norm", -1))
-        hidden = lm_norm_add_forward(pass, &model->final_norm, residual);
+        hidden = lm_add_and_norm_forward(pass, &model->final_norm, residual);
     end_unit(model, NULL, 1 + layers);
     return hidden;
 }
@@ -317,7 +324,8 @@ void lm_backward(lm_model *model, float loss_scale, bool accumulates) {
     end_unit(model, hooks->after_backward, 0);
 }
 
-/* The embedding's backward pass only adds, but a tied head has overwritten all of that gradient before. */
+/* The embedding's backward pass adds to its gradient, which must therefore start as zeros. With weight tying it need
+ * not, since the head's backward pass comes first and overwrites that gradient. */
 bool lm_backward_needs_zeros(const lm_model *model, int unit) {
     if (model->pass.accumulates) return false;
     return model->pass.batch.count == 0 || (unit == 0 && !model->config.tie_word_embeddings);

@@ -26,7 +26,7 @@ void lm_mlp_plan(lm_mlp *mlp, const lm_planner *planner) {
     lm_plan_activation(planner, &mlp->d_gated, LM_BACKWARD, mlp->down_proj->inputs);
 }
 
-static lm_tensor half(lm_tensor gate_up, int which) {
+static lm_tensor gate_or_up(lm_tensor gate_up, int which) {
     return lm_cols(gate_up, which * (gate_up.cols / 2), gate_up.cols / 2);
 }
 
@@ -37,7 +37,7 @@ static void activation_forward(const lm_pass *pass, const lm_mlp *mlp) {
         pass->device->swiglu(pass->device, gated, gate_up);
         return;
     }
-    lm_tensor gate = half(gate_up, 0), up = half(gate_up, 1);
+    lm_tensor gate = gate_or_up(gate_up, 0), up = gate_or_up(gate_up, 1);
     LM_COMPUTE(pass->device, "gated = gate * up", gated, gate, up);
 }
 
@@ -48,10 +48,12 @@ static void activation_backward(const lm_pass *pass, const lm_mlp *mlp) {
         pass->device->swiglu_backward(pass->device, d_gate_up, d_gated, gate_up);
         return;
     }
-    lm_tensor gate = half(gate_up, 0), up = half(gate_up, 1), d_gate = half(d_gate_up, 0), d_up = half(d_gate_up, 1);
+    lm_tensor gate = gate_or_up(gate_up, 0), up = gate_or_up(gate_up, 1), d_gate = gate_or_up(d_gate_up, 0),
+              d_up = gate_or_up(d_gate_up, 1);
     LM_COMPUTE(pass->device, "d_gate = d_gated * up;  d_up = d_gated * gate", d_gate, d_up, d_gated, gate, up);
 }
 
+/* Without y, this stops before down_proj. */
 void lm_mlp_forward(const lm_pass *pass, const lm_mlp *mlp, lm_tensor y, lm_tensor x) {
     lm_linear_forward(pass, mlp->gate_up_proj, lm_in_use(pass, mlp->gate_up), x);
     activation_forward(pass, mlp);

@@ -5,7 +5,7 @@
 
 typedef struct {
     const lm_linear_group *gate_up_proj, *down_proj;
-    bool has_silu;
+    bool has_silu;                /* A form of linear layer that has its own nonlinearity may drop this one. */
     lm_tensor gate_up, d_gate_up; /* [capacity, 2 * padded intermediate_size]: the gate, then up */
     lm_tensor gated, d_gated;     /* [capacity, padded intermediate_size] */
 } lm_mlp;

@@ -12,10 +12,10 @@ void lm_norm_plan(lm_norm *norm, const lm_planner *planner, lm_lifetime input, l
 }
 
 lm_tensor lm_norm_forward(const lm_pass *pass, const lm_norm *norm) {
-    return lm_norm_add_forward(pass, norm, (lm_residual){0});
+    return lm_add_and_norm_forward(pass, norm, (lm_residual){0});
 }
 
-lm_tensor lm_norm_add_forward(const lm_pass *pass, const lm_norm *norm, lm_residual residual) {
+lm_tensor lm_add_and_norm_forward(const lm_pass *pass, const lm_norm *norm, lm_residual residual) {
     lm_rmsnorm_args args = {.y = lm_in_use(pass, norm->output),
                             .inv_rms = lm_cols(norm->inv_rms, 0, pass->batch.count),
                             .x = lm_in_use(pass, norm->input),
@@ -46,6 +46,6 @@ void lm_norm_backward(const lm_pass *pass, const lm_norm *norm, lm_tensor d_inpu
     backward(pass, norm, d_input, d_output, false);
 }
 
-void lm_norm_add_backward(const lm_pass *pass, const lm_norm *norm, lm_tensor d_input, lm_tensor d_output) {
+void lm_add_and_norm_backward(const lm_pass *pass, const lm_norm *norm, lm_tensor d_input, lm_tensor d_output) {
     backward(pass, norm, d_input, d_output, true);
 }

@@ -22,8 +22,8 @@ void lm_norm_plan(lm_norm *norm, const lm_planner *planner, lm_lifetime input, l
 lm_tensor lm_norm_forward(const lm_pass *pass, const lm_norm *norm);
 /* This first sets norm->input to the residual stream, in the same kernel. Without a branch, it must be there already.
  */
-lm_tensor lm_norm_add_forward(const lm_pass *pass, const lm_norm *norm, lm_residual residual);
+lm_tensor lm_add_and_norm_forward(const lm_pass *pass, const lm_norm *norm, lm_residual residual);
 
-/* The first overwrites d_input, and the second adds to it. */
+/* The first overwrites d_input. The second adds to it, since there it is the gradient of the residual stream. */
 void lm_norm_backward(const lm_pass *pass, const lm_norm *norm, lm_tensor d_input, lm_tensor d_output);
-void lm_norm_add_backward(const lm_pass *pass, const lm_norm *norm, lm_tensor d_input, lm_tensor d_output);
+void lm_add_and_norm_backward(const lm_pass *pass, const lm_norm *norm, lm_tensor d_input, lm_tensor d_output);

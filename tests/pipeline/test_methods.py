@@ -269,4 +269,4 @@ def test_a_high_rate_after_a_reset_gets_a_warning(ramp, small, tmp_path):
     schedule = {"scheduler": "cosine_restarts", "cycle_length": 4, "restart_warmup_steps": 3} if ramp else {}
     changes = schedule | {"num_training_steps": 8, "max_lr_after_reset": 1e-3}
     log = small.train(tmp_path / "run", **options_of("relora", tmp_path, **changes)).stderr
-    assert ("the rate after the reset at update 5" in log) != ramp
+    assert ("the learning rate after the reset at step 5" in log) != ramp

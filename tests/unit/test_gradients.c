@@ -4,10 +4,12 @@
 #include "tests/support/testing.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "common/base/memory.h"
 #include "common/model/loading/init.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/random.h"
 
 static const lm_comm ALONE = {.world_size = 1, .local_world_size = 1, .cores = 1};
 
@@ -18,8 +20,8 @@ static const lm_batch BATCH = {10, 3, tokens, targets, positions, starts, places
 
 typedef struct {
     bool reference, tied, scores_only, refreshes, biases, post_norm, skips_rope;
-    const char *form;           /* NULL is dense. */
-    const char *option, *value; /* This is one of the form's own. */
+    const char *form;         /* NULL is dense. */
+    const lm_option *changed; /* This option of the form's own does not have its default. */
     int64_t rank;
     bool train_scaling;
     lm_qk_norm_kind qk_norm;
@@ -40,6 +42,17 @@ static float *value_of(lm_tensor t, int64_t index) {
     return lm_element(t, index / t.cols, index % t.cols);
 }
 
+/* A default such as 1 would hide a factor that backward has left out. */
+static void change_option(const lm_option *option, void *values) {
+    void *field = (char *)values + option->offset;
+    if (option->type == LM_OPT_SWITCH) *(bool *)field = !*(bool *)field;
+    if (option->type == LM_OPT_COUNT)
+        *(int64_t *)field += *(int64_t *)field - 1 >= lm_max(1, (int64_t)option->min) ? -1 : 1;
+    if (option->type == LM_OPT_CHOICE) *(int *)field = option->choices[*(int *)field + 1] ? *(int *)field + 1 : 0;
+    if (option->type == LM_OPT_REAL)
+        *(double *)field = fmax(option->min, *(double *)field != 0 ? 0.7 * *(double *)field : 0.3);
+}
+
 static lm_linear_config linear_of(variant v) {
     const lm_linear_form *const *row = lm_linear_forms;
     while (v.form && strcmp((*row)->name, v.form) != 0)
@@ -54,9 +67,8 @@ static lm_linear_config linear_of(variant v) {
         /* The default ratio would leave these tiny layers with no sparse entry. */
         if (strcmp(option->name, "sp_ratio") == 0)
             expect_ok(lm_option_set(option, &linear.options, "0.2", &test_error));
-        if (v.option && strcmp(option->name, v.option) == 0)
-            expect_ok(lm_option_set(option, &linear.options, v.value, &test_error));
     }
+    if (v.changed) change_option(v.changed, &linear.options);
     return linear;
 }
 
@@ -192,15 +204,66 @@ static void compute_gradients(fixture *f, variant v) {
     take_totals(f);
 }
 
-static void expect_equal_gradients(const fixture *a, const fixture *b) {
-    for (int unit = 0; unit < a->model.parameters.unit_count; unit++) {
-        lm_tensor got = a->model.parameters.units[unit].gradients, wanted = b->model.parameters.units[unit].gradients;
-        for (int64_t i = 0; i < got.cols; i++)
-            expect_near(*value_of(got, i), *value_of(wanted, i), 0);
+static void expect_equal_gradients(const fixture *a, const fixture *b, const char *cause) {
+    for (int index = a->model.parameters.count - 1; index >= 0; index--) {
+        const lm_parameter *p = &a->model.parameters.list[index];
+        if (!p->requires_grad) continue;
+        lm_tensor got = lm_padded_gradient(p), wanted = lm_padded_gradient(&b->model.parameters.list[index]);
+        for (int64_t i = 0; i < got.rows * got.cols; i++)
+            if (*value_of(got, i) != *value_of(wanted, i))
+                fail_msg("%s with %s layers: its gradient differs %s", p->name,
+                         lm_form_of(&a->model.config.linear)->name, cause);
     }
 }
 
-/* Backward visits the parameters from the last to the first, so the one that is named is the nearest to a mistake. */
+static void *download(fixture *f, lm_tensor tensor) {
+    void *values = lm_alloc(tensor.rows * tensor.cols, sizeof(float));
+    f->device.download(&f->device, values, tensor);
+    return values;
+}
+
+static float *merged_weight(fixture *f, const lm_linear *layer) {
+    lm_stored_linear stored = {layer};
+    float *dense = layer->parts[LM_PART_WEIGHT] ? download(f, lm_part_weight(layer, LM_PART_WEIGHT))
+                                                : lm_alloc(layer->outputs * layer->inputs, sizeof *dense);
+    for (int i = LM_PART_WEIGHT + 1; i < LM_PARTS; i++) {
+        if (layer->parts[i]) stored.parts[i] = download(f, lm_part_weight(layer, i));
+        if (layer->parts[i] && layer->parts[i]->buffer_kind) stored.buffers[i] = download(f, layer->parts[i]->buffer);
+    }
+    lm_form_of(layer->config)->merge(dense, &stored);
+    for (int i = 0; i < LM_PARTS; i++) {
+        free(stored.parts[i]);
+        free(stored.buffers[i]);
+    }
+    return dense;
+}
+
+/* The dense model that lm-eval and lm-convert make must have the same loss. */
+static void check_merge(fixture *f, variant v) {
+    fixture dense;
+    v.form = NULL;
+    v.changed = NULL;
+    open_fixture(&dense, v);
+    const lm_parameter *own = f->model.parameters.list, *list = dense.model.parameters.list;
+    for (const lm_parameter *p = list; p < list + dense.model.parameters.count; p++) {
+        while (!p->linear && strcmp(own->name, p->name) != 0)
+            own++;
+        float *values =
+            p->linear ? merged_weight(f, &f->model.linears.list[p->linear->index]) : download(f, lm_weight(own));
+        dense.device.upload(&dense.device, lm_weight(p), values);
+        free(values);
+    }
+    double merged = mean_loss(&dense), unmerged = mean_loss(f);
+    if (!(fabs(merged - unmerged) <= 1e-5))
+        fail_msg("%s layers give a loss of %.7g, but %.7g once merged", lm_form_of(&f->model.config.linear)->name,
+                 unmerged, merged);
+    close_fixture(&dense);
+}
+
+enum { FEWEST_SAMPLES = 9 };
+
+/* This checks one value in `every`, chosen at random, and all of a tiny tensor. Backward visits the parameters from the
+ * last to the first, so the one that is named is the nearest to a mistake. */
 static void check_gradients(variant v, int64_t every) {
     fixture f, probe;
     compute_gradients(&f, v);
@@ -220,7 +283,8 @@ static void check_gradients(variant v, int64_t every) {
          * near 0, and softmax all but cancels that of the keys' bias. */
         bool may_vanish = weight.rows * weight.cols == 1 || lm_ends_with(p->name, "k_proj.bias");
         double tolerance = may_vanish ? 1e-4 : fmin(1e-4, largest / (v.form || f.model.config.qk_norm ? 10 : 100));
-        for (int64_t i = 0; i < weight.rows * weight.cols; i += every) {
+        for (int64_t i = 0, size = weight.rows * weight.cols; i < size; i++) {
+            if (lm_uniform((uint64_t)index, i) >= fmax(1 / (double)every, FEWEST_SAMPLES / (double)size)) continue;
             double got = *value_of(gradient, i), wanted = slope(&probe, value_of(weight, i));
             if (!(fabs(got - wanted) < tolerance))
                 fail_msg("%s[%d] with %s layers: backward gives %g, and finite differences %g", p->name, (int)i, form,
@@ -235,9 +299,12 @@ static void check_gradients(variant v, int64_t every) {
     for (v.recompute = LM_RECOMPUTE_CHEAP; v.recompute <= LM_RECOMPUTE_BLOCKS; v.recompute++) {
         fixture recomputing;
         compute_gradients(&recomputing, v);
-        expect_equal_gradients(&recomputing, &f);
+        expect_equal_gradients(
+            &recomputing, &f,
+            "under activation checkpointing, so backward reads an activation that is neither kept nor recomputed");
         close_fixture(&recomputing);
     }
+    if (lm_form_of(&f.model.config.linear)->merge) check_merge(&f, v);
     close_fixture(&f);
     close_fixture(&probe);
 }
@@ -254,7 +321,7 @@ static void tuned_gradients_equal_finite_differences(void **state) {
     check_gradients((variant){.tied = true}, 1);
 }
 
-enum { SAMPLE_STEP = 11 }; /* This shares no factor with a width. */
+enum { SAMPLE_STEP = 16 };
 
 static void each_kind_of_block_s_gradients_equal_finite_differences(void **state) {
     (void)state;
@@ -280,11 +347,8 @@ static void each_form_s_gradients_equal_finite_differences(void **state) {
         if (form->has_scale) check_gradients((variant){.form = name, .rank = 17, .train_scaling = true}, SAMPLE_STEP);
         if (form->basis_optimizer)
             check_gradients((variant){.form = name, .rank = 10, .refreshes = true, .biases = true}, SAMPLE_STEP);
-        for (const lm_option *option = form->options; option && option->name; option++) {
-            if (option->type != LM_OPT_SWITCH) continue;
-            const char *other = option->fallback && strcmp(option->fallback, "true") == 0 ? "false" : "true";
-            check_gradients((variant){.form = name, .option = option->name, .value = other}, SAMPLE_STEP);
-        }
+        for (const lm_option *option = form->options; option && option->name; option++)
+            check_gradients((variant){.form = name, .changed = option}, SAMPLE_STEP);
         if (form->has_dropout) check_gradients((variant){.form = name, .lora_dropout = 0.2}, SAMPLE_STEP);
     }
 }
@@ -372,7 +436,7 @@ static void padding_changes_no_loss_and_no_gradient(void **state) {
         lm_totals got = take_totals(&padded), wanted = take_totals(&plain);
         expect_near(got.loss, wanted.loss, 0);
         expect_near(got.flops, wanted.flops, 0);
-        expect_equal_gradients(&padded, &plain);
+        expect_equal_gradients(&padded, &plain, "in a padded batch");
         close_fixture(&padded);
         close_fixture(&plain);
     }

@@ -115,7 +115,7 @@ lm_status lm_peft_follow_periods(lm_command *command, lm_error *err) {
 lm_periods lm_peft_periods(const lm_peft_options *o, const lm_schedule *schedule) {
     const lm_peft_model *model = lm_peft_model_of(o);
     int64_t cycle = lm_max(0, schedule->cycle_length);
-    if (model->cycle == LM_STAYS) return (lm_periods){0};
+    if (model->cycle == LM_NO_CYCLE) return (lm_periods){0};
     if (model->cycle != LM_MERGES) {
         int64_t fallback = model->cycle == LM_RESTARTS ? cycle : 0;
         return (lm_periods){.restart = o->restart_every != LM_UNSET ? o->restart_every : fallback};

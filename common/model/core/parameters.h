@@ -12,6 +12,7 @@
 #include "common/formats/safetensors.h"
 #include "common/runtime/plan.h"
 
+/* An optimizer may choose its rule by the role, and sharding splits the embedding and the head. */
 typedef enum { LM_ROLE_EMBEDDING, LM_ROLE_HEAD, LM_ROLE_NORM, LM_ROLE_ATTENTION, LM_ROLE_MLP, LM_ROLE_BIAS } lm_role;
 
 typedef enum { LM_TRAINED, LM_FROZEN_WITH_GRADIENT, LM_FROZEN } lm_training;
@@ -154,6 +155,7 @@ static inline lm_tensor lm_weight(const lm_parameter *p) {
 }
 
 static inline lm_tensor lm_gradient(const lm_parameter *p) {
+    assert(p->training != LM_FROZEN && "a frozen parameter has no gradient, so backward must leave it out");
     return lm_view(p->unit->gradients, lm_gradient_region(p));
 }
 

@@ -43,7 +43,7 @@ typedef struct {
     bool accumulates;                   /* Backward adds to the parameters' gradients. Otherwise it overwrites them. */
     lm_tensor cos_sin;                  /* [max_length, head_dim], fp32: RoPE's table */
     const struct lm_kv_cache *kv_cache; /* This is NULL unless the batch continues a cached sequence. */
-    lm_tensor token_sums;               /* [1, the block's widest activation], fp32 */
+    lm_tensor token_sums;               /* [1, .], fp32: lm_vector_backward's scratch */
 } lm_pass;
 
 /* This gives the rows of an activation that the micro-batch uses. An absent one stays absent. */

@@ -44,7 +44,7 @@ struct lm_linear {
     int64_t outputs, inputs;
     double init_std;                     /* A dense W would start with this standard deviation. */
     const lm_parameter *parts[LM_PARTS]; /* A part that the form lacks is NULL. */
-    const lm_parameter *bias;            /* This is NULL, or is trained and added for the form. */
+    const lm_parameter *bias;            /* This may be NULL. A form ignores it, since linear.c adds it. */
 
     /* A form's `declare` may set these. */
     int64_t rank;            /* It starts as the config's. */
@@ -82,9 +82,10 @@ typedef struct lm_linear_layers {
     void *scratch; /* This has the form's scratch_bytes, zeroed. */
 } lm_linear_layers;
 
-/* The rest of this header is in two parts. This one is what a form sees. */
+/* A form fills the table below, and uses the types and the inline functions around it. */
 
-/* A form describes each of its tensors so. The shapes of W, A and B are known, and need no rows and cols. */
+/* A part is one tensor of a layer, as the form describes it. The shapes of W, A and B are known, and need no rows and
+ * cols. */
 typedef struct {
     const char *name; /* Files have the tensor under the module's name, a dot and this. */
     lm_init init;
@@ -117,7 +118,7 @@ typedef struct {
 /* This is a value of --peft_model: a form, and what lm-train does to its factors between steps. */
 typedef struct {
     const char *name, *summary;
-    enum { LM_STAYS, LM_MERGES, LM_MAY_RESTART, LM_RESTARTS } cycle; /* LM_RESTARTS defaults to --cycle_length. */
+    enum { LM_NO_CYCLE, LM_MERGES, LM_MAY_RESTART, LM_RESTARTS } cycle; /* LM_RESTARTS defaults to --cycle_length. */
 } lm_peft_model;
 
 enum { LM_MAX_FORMS = 16, LM_MAX_PEFT_MODELS = 3 };
@@ -139,7 +140,7 @@ struct lm_linear_form {
 
     /* This fills in the parts that the layer has, and may set the layer's rank and widths. */
     void (*declare)(lm_part parts[LM_PARTS], lm_linear *layer);
-    int temporaries; /* The passes use so many of call->temporaries. */
+    int temporaries; /* This is the number of call->temporaries that the passes use. */
 
     /* These take one layer at a time, and see no padding. Backward sets d_x [tokens, inputs], and the gradient of every
      * part that has requires_grad. */
@@ -150,10 +151,11 @@ struct lm_linear_form {
     void (*group_forward)(lm_tensor y, const lm_linear_call *call);
     void (*group_backward)(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call);
 
-    /* This makes dense [outputs, inputs], which comes as W or as zeros, the matrix that the layer multiplies by.
-     * lm-eval and lm-convert merge. Without it, lm-eval runs the form's own passes and lm-convert gives the reason. */
+    /* This overwrites dense [outputs, inputs] with the one matrix that the layer multiplies by. On entry, `dense` holds
+     * W, or zeros if there is none. lm-eval and lm-convert merge. Without it, lm-eval runs the form's own passes and
+     * lm-convert gives the reason. */
     void (*merge)(float *dense, const lm_stored_linear *stored);
-    const char *why_unmergeable;
+    const char *why_unmergeable; /* This completes "its layers cannot be merged into dense matrices, as". */
 
     /* Few forms need what follows. */
 
@@ -169,7 +171,7 @@ struct lm_linear_form {
     bool is_adapter; /* Put on a trained model, the layers start a learning-rate schedule of their own. */
     /* If a factor is a basis that the optimizer must supply, the names of such optimizers begin with this. */
     const char *basis_optimizer;
-    const lm_linear_form *special_case_of; /* That form is this one, if the parts that this one lacks are zeros. */
+    const lm_linear_form *special_case_of; /* That form becomes this one when its further parts are zeros. */
 
     /* `plan` declares tensors in the scratch, which all blocks share. `begin_block` comes before a block's forward pass
      * and before its backward pass, and `end_block_backward` after the latter. */
@@ -235,7 +237,7 @@ static inline lm_tensor_name lm_linear_tensor_name(const lm_linear *layer, const
     return name;
 }
 
-/* This part is what the model and the programs see. */
+/* The rest serves the model and the programs, and a form does not need it. */
 
 /* This gives a config of the form in which the form's own options have their defaults. */
 lm_linear_config lm_linear_config_of(const lm_linear_form *form);
