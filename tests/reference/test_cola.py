@@ -142,6 +142,14 @@ def test_factors_whose_files_state_nothing_start_as_they_are(small, sample, tmp_
     assert metrics(tmp_path / "run")[0]["loss"] == pytest.approx(mean_loss(model, sequences_of(rows)), abs=1e-5)
 
 
+def test_a_remedy_for_files_that_state_nothing_names_both_forms_that_fit(small, sample, tmp_path):
+    _, folder = cola_model(tmp_path / "model", rank=10, is_stated=False)
+    keys = ['{"form": "low-rank", "rank": 10, "scale"', '{"form": "cola", "rank": 10, "cola_only_lr_act": true}']
+    refused("lm-eval", "--checkpoint", folder, "--data_path", sample.path, saying=keys)
+    flags = ["--peft_model low-rank --rank 10", "--peft_model cola --rank 10"]
+    small.refuse(tmp_path / "run", flags, model_config=None, init_from=folder, peft_model="cola", rank=5)
+
+
 def test_its_flag_is_reported_as_unused_by_other_forms(small, tmp_path):
     log = small.train(tmp_path, cola_only_lr_act="false", num_training_steps=3).stderr
     assert "--cola_only_lr_act has no effect under --peft_model full-rank" in log

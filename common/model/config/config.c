@@ -79,8 +79,11 @@ lm_status lm_model_config_derive(lm_model_config *c, lm_error *err) {
                          c->num_attention_heads, c->hidden_size);
     if (c->head_dim == LM_UNSET) c->head_dim = c->hidden_size / c->num_attention_heads;
     if (c->head_dim == 0 || c->head_dim % 2 != 0 || c->head_dim > LM_WIDEST_HEAD)
-        return lm_refuse(err, "head_dim: is %" PRId64 "; RoPE needs an even number from 2 to %d", c->head_dim,
-                         LM_WIDEST_HEAD);
+        return lm_refuse(
+            err,
+            "head_dim: is %" PRId64
+            "; RoPE needs an even number from 2 to %d, so choose other sizes or state head_dim in a config.json",
+            c->head_dim, LM_WIDEST_HEAD);
     return LM_OK;
 }
 

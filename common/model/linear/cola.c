@@ -64,7 +64,7 @@ static void backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) {
 }
 
 const lm_linear_form lm_form_cola = {.name = "cola",
-                                     .summary = "y = B silu(A x)",
+                                     .summary = "y = B silu(A x), by default with a rank of hidden_size / 4",
                                      .has_rank = true,
                                      .default_rank = default_rank,
                                      .options = options,

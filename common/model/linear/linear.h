@@ -92,6 +92,9 @@ typedef struct {
     lm_training training;
     int64_t rows, cols; /* A vector has no rows. */
     bool is_not_target; /* Methods such as GaLore and Muon treat this matrix as they treat a vector. */
+    /* Where W is loaded from a model of another form, this part starts at 0 in place of `init`, so that the layer
+     * starts as that model's. */
+    bool is_zero_beside_loaded_weight;
     const lm_buffer_kind *buffer;
 } lm_part;
 

@@ -14,7 +14,7 @@ void lm_lora_declare_factors(lm_part parts[LM_PARTS], const lm_linear *layer, lm
         b = lm_init_kaiming(layer->rank);
     }
     parts[LM_PART_A] = (lm_part){"lora_A", a};
-    parts[LM_PART_B] = (lm_part){"lora_B", b};
+    parts[LM_PART_B] = (lm_part){"lora_B", b, .is_zero_beside_loaded_weight = true};
     if (layer->config->train_scaling) parts[LM_PART_SCALING] = (lm_part){"scaling", lm_init_constant(1), .cols = 1};
 }
 

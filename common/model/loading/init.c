@@ -65,7 +65,9 @@ static lm_status load_parameter(const lm_model *model, lm_model_source *source, 
         return LM_OK;
     }
     if (!as_stored && p->part != LM_PART_WEIGHT) {
-        draw(model, sink, p, p->part == LM_PART_B ? lm_init_constant(0) : p->init);
+        lm_part parts[LM_PARTS];
+        lm_linear_describe(parts, *p->linear, p->linear->config);
+        draw(model, sink, p, parts[p->part].is_zero_beside_loaded_weight ? lm_init_constant(0) : p->init);
         draw_buffer(model, p);
         return LM_OK;
     }

@@ -15,7 +15,7 @@ typedef struct {
 /* In these two, the sink may be NULL. Draws follow from model->seed. */
 void lm_model_initialize(const lm_model *model, const lm_weight_sink *sink);
 /* The source's tensors are taken as they are if it has the model's linear layers, or a special case of
- * them. Otherwise W takes the source's merged matrix, B starts at 0, and a form without W is refused. */
+ * them. Otherwise W takes the source's merged matrix, the other parts start anew, and a form without W is refused. */
 LM_CHECKED lm_status lm_model_load(const lm_model *model, lm_model_source *source, const lm_weight_sink *sink,
                                    lm_error *err);
 /* This says whether loading the source merges its linear layers. */

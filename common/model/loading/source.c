@@ -110,8 +110,7 @@ bool lm_model_source_has_layers(const lm_model_source *source, const lm_linear_c
     return (!source->states_form || have_same_options(own, linear)) && has_same_tensors(source, linear);
 }
 
-lm_path lm_model_source_flags(const lm_model_source *source) {
-    const lm_linear_config *own = &source->config.linear;
+static lm_path flags_of(const lm_linear_config *own) {
     const lm_linear_form *form = lm_form_of(own);
     lm_path flags = lm_path_of("--peft_model %s", form->peft_models[0].name ? form->peft_models[0].name : form->name);
     if (form->has_rank) flags = lm_path_of("%s --rank %" PRId64, flags.text, own->rank);
@@ -127,6 +126,36 @@ lm_path lm_model_source_flags(const lm_model_source *source) {
         json_decref(value);
     }
     return flags;
+}
+
+static lm_path key_of(const lm_linear_config *linear) {
+    json_t *key = lm_layers_key_json(linear);
+    bool lacks_scale = isnan(linear->scale);
+    if (lacks_scale) json_object_del(key, "scale");
+    char *text = json_dumps(key, JSON_REAL_PRECISION(12));
+    lm_path result =
+        lm_path_of("%.*s%s}", (int)strlen(text) - 1, text, lacks_scale ? ", \"scale\": LORA_ALPHA_OVER_RANK" : "");
+    free(text);
+    json_decref(key);
+    return result;
+}
+
+/* Files that state no form may fit several, which only their user can tell apart, so a remedy names them all. */
+static lm_path describe_fitting_forms(const lm_model_source *source, lm_path (*describe)(const lm_linear_config *)) {
+    const lm_linear_config *own = &source->config.linear;
+    lm_path text = describe(own);
+    for (const lm_linear_form *const *form = lm_linear_forms; *form; form++) {
+        lm_linear_config other = lm_linear_config_of(*form);
+        other.rank = own->rank;
+        if (*form != lm_form_of(own) && (*form)->has_rank == lm_form_of(own)->has_rank &&
+            lm_model_source_has_layers(source, &other))
+            text = lm_path_of("%s (or %s, if they are %s layers)", text.text, describe(&other).text, (*form)->name);
+    }
+    return text;
+}
+
+lm_path lm_model_source_flags(const lm_model_source *source) {
+    return describe_fitting_forms(source, flags_of);
 }
 
 /* This looks for the tensors of every other form, since a checkpoint whose config.json has lost its layers would
@@ -202,17 +231,11 @@ lm_status lm_model_source_check_mergeable(const lm_model_source *source, const c
         return lm_refuse(err, "%s: its %s layers cannot be merged into dense matrices, as %s; %s", source->folder.text,
                          form->name, form->why_unmergeable, remedy);
     if (own->train_scaling || !isnan(own->scale)) return LM_OK;
-    json_t *key = lm_layers_key_json(own);
-    json_object_del(key, "scale");
-    char *text = json_dumps(key, JSON_REAL_PRECISION(12));
-    *strrchr(text, '}') = '\0';
-    lm_error_set(err,
-                 "%s: its factors cannot be merged, as it states no scale; train them as they are with lm-train %s, or "
-                 "add to its config.json \"" LM_LAYERS_KEY "\": %s, \"scale\": LORA_ALPHA_OVER_RANK}",
-                 source->folder.text, lm_model_source_flags(source).text, text);
-    free(text);
-    json_decref(key);
-    return LM_BAD_INPUT;
+    return lm_refuse(
+        err,
+        "%s: its factors cannot be merged, as it states no scale; train them as they are with lm-train %s, "
+        "or add to its config.json \"" LM_LAYERS_KEY "\": %s",
+        source->folder.text, lm_model_source_flags(source).text, describe_fitting_forms(source, key_of).text);
 }
 
 static lm_status read_part(lm_model_source *source, float **values, int32_t **buffer, const lm_parameter *p,
