@@ -16,7 +16,7 @@
 /* Each purpose derives its own key from the seed, so that two uses of one seed are independent. */
 enum {
     LM_RANDOM_SHARD_ORDER = 1,
-    LM_RANDOM_ROW_ORDER = 2,
+    LM_RANDOM_SEQUENCE_ORDER = 2,
     LM_RANDOM_INITIAL_WEIGHTS = 3,
     LM_RANDOM_DROPOUT = 4,
     LM_RANDOM_SUPPORT = 5, /* This chooses the entries of a sparse matrix or of a mask. */

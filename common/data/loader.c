@@ -87,7 +87,7 @@ void lm_loader_close(lm_loader *loader) {
 static lm_status locate(const lm_loader *loader, lm_sequence *sequence, int64_t index, lm_error *err) {
     int64_t epoch = index / loader->sequences, number = index % loader->sequences;
     if (loader->spec.shuffle) {
-        uint64_t key = lm_random_bits(lm_random_bits(loader->spec.seed, LM_RANDOM_ROW_ORDER), (uint64_t)epoch);
+        uint64_t key = lm_random_bits(lm_random_bits(loader->spec.seed, LM_RANDOM_SEQUENCE_ORDER), (uint64_t)epoch);
         number = lm_permute(number, loader->sequences, key);
     }
     return lm_sequence_locate(&loader->state->reader, sequence, number, err);

@@ -80,8 +80,10 @@ static int tiles_down(lm_tensor c, int tiles) {
 
 static void matmul(lm_device *device, lm_tensor c, lm_tensor a, lm_tensor b, lm_product product) {
     const lm_cpu *cpu = device->state;
-    assert(c.rows == (product.transpose_a ? a.cols : a.rows) && c.cols == (product.transpose_b ? b.rows : b.cols));
-    assert(lm_gemm_depth(a, product) == (product.transpose_b ? b.cols : b.rows) && lm_gemm_depth(a, product) > 0);
+    assert(c.rows == (product.transpose_a ? a.cols : a.rows) && c.cols == (product.transpose_b ? b.rows : b.cols) &&
+           "matmul: c is not the shape of a b; check transpose_a and transpose_b");
+    assert(lm_gemm_depth(a, product) == (product.transpose_b ? b.cols : b.rows) && lm_gemm_depth(a, product) > 0 &&
+           "matmul: the inner sizes of a and b differ; check transpose_a and transpose_b");
     assert((a.dtype == b.dtype || a.dtype == LM_F32) && (c.dtype == a.dtype || c.dtype == LM_F32));
     int64_t multiplications = a.rows * a.cols * c.cols;
     bool is_thin =

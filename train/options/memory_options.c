@@ -62,8 +62,9 @@ static lm_status check_early_projection(const lm_train_options *o, lm_error *err
                          o->optimizer.method->name);
     if (form->basis_optimizer) return LM_OK;
     if (form != lm_linear_forms[0])
-        return lm_refuse(err, "--project_early: --peft_model %s trains factors, not dense matrices; leave one out",
-                         lm_peft_model_of(&o->peft)->name);
+        return lm_refuse(
+            err, "--project_early: it needs plain dense layers, and not those of --peft_model %s; leave one out",
+            lm_peft_model_of(&o->peft)->name);
     if (o->optimizer.options.grad_clipping == 0) return LM_OK;
     return lm_refuse(err, "--project_early: the whole gradient's norm is never computed, so clipping cannot be exact; "
                           "give --grad_clipping 0");

@@ -261,7 +261,7 @@ static lm_status resolve(lm_train_options *o, int world_size, lm_error *err) {
     LM_TRY(lm_peft_resolve(&o->peft, command, optimizer->method, err));
     if (o->defaults_version < 2) return LM_OK;
     LM_TRY(lm_recipe_check_use(&o->recipe, command, err));
-    return lm_peft_check_name(&o->peft, optimizer->method, &o->schedule, err);
+    return lm_peft_check(&o->peft, optimizer->method, &o->schedule, err);
 }
 
 lm_status lm_options_parse(lm_train_options *o, const lm_comm *comm, int argc, char **argv, lm_error *err) {

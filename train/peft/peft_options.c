@@ -28,7 +28,9 @@ static const lm_option option_table[] = {
     {OPTION(peft_model, LM_OPT_CHOICE), .fallback = "full-rank", "the form of the blocks' linear layers",
      .choices = choice_names},
     {OPTION(rank, LM_OPT_COUNT), .fallback = "32",
-     "the rank of the layers' factors, and of an optimizer's projection; a form may have another default", .min = 1},
+     "the rank of the layers' factors, and of an optimizer's projection; --list_methods names the forms that have "
+     "another default",
+     .min = 1},
     {OPTION(lora_alpha, LM_OPT_REAL),
      .help = "the factors are scaled by this over the rank; by default 32, or the rank under LORO", .min = 1e-9,
      .max = 1e9},
@@ -92,10 +94,10 @@ void lm_peft_add_options(lm_peft_options *options, lm_command *command) {
     static char titles[LM_MAX_FORMS][64];
     for (int i = 0; lm_peft_choices()[i].model.name; i++)
         choice_names[i] = choices[i].model.name;
-    lm_command_add_group(command, (lm_option_group){"Layers", option_table, options});
+    lm_command_add_group(command, (lm_option_group){"Linear layers", option_table, options});
     for (int row = 0; lm_linear_forms[row]; row++) {
         const lm_linear_form *form = lm_linear_forms[row];
-        snprintf(titles[row], sizeof titles[row], "Layers of the form %s", form->name);
+        snprintf(titles[row], sizeof titles[row], "Linear layers of the form %s", form->name);
         if (form->options)
             lm_command_add_group(command, (lm_option_group){titles[row], form->options, &options->of_forms[row]});
     }
@@ -138,11 +140,16 @@ static lm_status refuse_optimizer(const lm_linear_form *form, const lm_method *m
                      method->name, names.text);
 }
 
+static void derive_lora_alpha(lm_peft_options *o) {
+    if (lm_peft_form(o)->has_scale && isnan(o->lora_alpha) && !o->train_scaling)
+        o->lora_alpha = o->default_scale > 0 ? o->default_scale * (double)o->rank : 32;
+}
+
 lm_status lm_peft_resolve(lm_peft_options *o, const lm_command *command, const lm_method *method, lm_error *err) {
     const lm_linear_form *form = lm_peft_form(o);
     if (form->default_rank && !lm_command_given(command, "rank")) o->rank = LM_UNSET;
-    if (form->has_scale && isnan(o->lora_alpha) && !o->train_scaling)
-        o->lora_alpha = method->default_factor_scale > 0 ? method->default_factor_scale * (double)o->rank : 32;
+    o->default_scale = method->default_factor_scale;
+    if (o->rank != LM_UNSET) derive_lora_alpha(o);
     if (form->has_scale && o->factor_init < 0) o->factor_init = (int)method->default_factor_init;
     if (form->basis_optimizer && !begins_with(method->name, form->basis_optimizer))
         return refuse_optimizer(form, method, err);
@@ -153,8 +160,28 @@ lm_status lm_peft_resolve(lm_peft_options *o, const lm_command *command, const l
     return LM_OK;
 }
 
-lm_status lm_peft_check_name(const lm_peft_options *o, const lm_method *method, const lm_schedule *schedule,
-                             lm_error *err) {
+static lm_linear_config with_own_options(const lm_peft_options *o) {
+    const lm_linear_form *form = lm_peft_form(o);
+    lm_linear_config linear = lm_linear_config_of(form);
+    if (form->options) linear.options = o->of_forms[row_of_options(form)];
+    return linear;
+}
+
+/* The option to blame is the first that was set and that changes only how the layers are trained. */
+static lm_status check_restarts(const lm_peft_options *o, lm_error *err) {
+    lm_linear_config linear = with_own_options(o);
+    lm_part parts[LM_PARTS];
+    lm_linear_describe(parts, (lm_linear){.outputs = 1, .inputs = 1}, &linear);
+    if (parts[LM_PART_A].training == LM_TRAINED) return LM_OK;
+    const lm_option *option = linear.form->options;
+    while (option && option->name &&
+           (lm_form_states_option(linear.form, option) || lm_option_is_default(option, &linear.options)))
+        option++;
+    return lm_refuse(err, "--%s: a restart would change the frozen A; give --restart_every 0",
+                     option && option->name ? option->name : "peft_model");
+}
+
+lm_status lm_peft_check(const lm_peft_options *o, const lm_method *method, const lm_schedule *schedule, lm_error *err) {
     const char *name = lm_peft_model_of(o)->name;
     if (lm_peft_choices()[o->peft_model].names_optimizer && !begins_with(method->name, name))
         return lm_refuse(err,
@@ -165,15 +192,15 @@ lm_status lm_peft_check_name(const lm_peft_options *o, const lm_method *method, 
         return lm_refuse(err,
                          "--peft_model %s: it would never restart; give --restart_every above 0, or --peft_model %s",
                          name, name + strlen("restart_"));
-    return LM_OK;
+    return lm_peft_periods(o, schedule).restart > 0 ? check_restarts(o, err) : LM_OK;
 }
 
 lm_status lm_peft_configure(lm_model_config *config, lm_peft_options *o, lm_error *err) {
     const lm_linear_form *form = lm_peft_form(o);
     lm_linear_config *linear = &config->linear;
     if (o->rank == LM_UNSET) o->rank = form->default_rank(config->hidden_size);
-    *linear = lm_linear_config_of(form);
-    if (form->options) linear->options = o->of_forms[row_of_options(form)];
+    derive_lora_alpha(o);
+    *linear = with_own_options(o);
     if (form->has_rank) linear->rank = o->rank;
     if (form->has_dropout) linear->dropout = o->lora_dropout;
     if (form->has_scale) {
@@ -185,7 +212,7 @@ lm_status lm_peft_configure(lm_model_config *config, lm_peft_options *o, lm_erro
     if (isnan(o->attn_dropout)) o->attn_dropout = config->attention_dropout;
     config->dropout = o->dropout;
     config->attention_dropout = o->attn_dropout;
-    return lm_model_config_check_layers(config, err) ? lm_refuse(err, "--%s", err->message) : LM_OK;
+    return lm_model_config_check_linear(config, err) ? lm_refuse(err, "--%s", err->message) : LM_OK;
 }
 
 static void log_options_of_other_forms(const lm_peft_options *o) {

@@ -11,6 +11,7 @@ typedef struct {
     int64_t rank;
     double lora_alpha, lora_dropout, dropout, attn_dropout;
     bool train_scaling;
+    double default_scale; /* This is the method's default_factor_scale. */
     lm_form_options of_forms[LM_MAX_FORMS];
 
     int64_t relora, restart_every;
@@ -43,9 +44,9 @@ LM_CHECKED lm_status lm_peft_follow_periods(lm_command *command, lm_error *err);
 LM_CHECKED lm_status lm_peft_resolve(lm_peft_options *options, const lm_command *command, const lm_method *method,
                                      lm_error *err);
 
-/* This refuses a --peft_model that names a method which the run would not use. */
-LM_CHECKED lm_status lm_peft_check_name(const lm_peft_options *options, const lm_method *method,
-                                        const lm_schedule *schedule, lm_error *err);
+/* This refuses a --peft_model that names a method which the run would not use, or that cannot restart. */
+LM_CHECKED lm_status lm_peft_check(const lm_peft_options *options, const lm_method *method, const lm_schedule *schedule,
+                                   lm_error *err);
 
 /* This gives the config its linear layers and its dropout, and fills in the defaults that depend on the model. */
 LM_CHECKED lm_status lm_peft_configure(lm_model_config *config, lm_peft_options *options, lm_error *err);

@@ -86,11 +86,6 @@ static lm_status declare_pruning(lm_relora *relora, const lm_optimizer *optimize
 static lm_status declare_layers(lm_relora *relora, const lm_optimizer *optimizer, lm_error *err) {
     const lm_model *model = optimizer->model;
     if (relora->periods.restart > 0) {
-        if (lm_is_frozen(model->linears.list->parts[LM_PART_A]))
-            return lm_refuse(err,
-                             "--peft_model %s: these flags freeze A, which a restart would change; give "
-                             "--restart_every 0",
-                             lm_peft_model_of(relora->options)->name);
         LM_TRY(lm_lowrank_svd_check(optimizer->model, "a restart", err));
         relora->svds = lm_alloc(model->linears.count, sizeof *relora->svds);
     }

@@ -111,9 +111,9 @@ lm_status lm_start_choose_config(lm_model_config *config, const lm_start *start,
 /* As in ReLoRA's own trainer, LoRA layers that are put on a trained model start a schedule of their own. */
 static int64_t schedule_origin(const lm_start *start, const lm_train_options *o, const lm_linear_config *linear) {
     if (start->kind != LM_START_CONTINUED) return start->saved.schedule_origin;
-    bool same_layers = lm_model_source_has_layers(&start->source, linear);
-    if (o->reset_schedule || (!same_layers && lm_form_of(linear)->is_adapter)) return start->saved.counts.step;
-    return same_layers ? start->saved.schedule_origin : 0;
+    bool same_linear = lm_model_source_has_linear(&start->source, linear);
+    if (o->reset_schedule || (!same_linear && lm_form_of(linear)->is_adapter)) return start->saved.counts.step;
+    return same_linear ? start->saved.schedule_origin : 0;
 }
 
 /* This names the options that a setting came from, where the user gave it under another name. */
@@ -219,7 +219,7 @@ static lm_status load_optimizer(lm_trainer *trainer, lm_start *start, lm_error *
     if (start->kind == LM_START_CONTINUED) {
         const char *name = json_string_value(json_object_get(start->saved.settings, "optimizer"));
         bool fits = name && lm_method_continues(trainer->optimizer.method, name) &&
-                    lm_model_source_has_layers(&start->source, &trainer->model.config.linear);
+                    lm_model_source_has_linear(&start->source, &trainer->model.config.linear);
         if (fits) LM_TRY(lm_contents_match_optimizer(&fits, &trainer->optimizer, folder, err));
         start->has_new_optimizer = !fits;
     }

@@ -11,7 +11,7 @@ static const lm_option rank_key = {KEY(rank, LM_OPT_COUNT), .min = 1, .max = LM_
 static const lm_option train_scaling_key = {KEY(train_scaling, LM_OPT_SWITCH), "false"};
 static const lm_option scale_key = {KEY(scale, LM_OPT_REAL), .min = -1e30, .max = 1e30};
 
-lm_status lm_model_config_check_layers(const lm_model_config *c, lm_error *err) {
+lm_status lm_model_config_check_linear(const lm_model_config *c, lm_error *err) {
     const lm_linear_form *form = lm_form_of(&c->linear);
     if (form->has_rank && (c->linear.rank < 1 || c->linear.rank > LM_MAX_WIDTH))
         return lm_refuse(err, "rank: is %" PRId64 "; keep it from 1 to %d", c->linear.rank, LM_MAX_WIDTH);
@@ -53,7 +53,7 @@ lm_status lm_layers_key_read(lm_model_config *config, json_t *object, lm_error *
         return lm_refuse(err, "%.60s: unknown key; mend its spelling, or use a newer version",
                          json_object_iter_key(json_object_iter(object)));
     if (isnan(linear->scale) && !linear->train_scaling) return lm_refuse(err, "scale: missing; add it");
-    return lm_model_config_check_layers(config, err);
+    return lm_model_config_check_linear(config, err);
 }
 
 static void put_key(json_t *object, const lm_option *key, const void *values) {

@@ -6,7 +6,7 @@
 #define LM_LAYERS_KEY "lmsuite_layers"
 
 /* This refuses linear layers that do not fit this model. The message starts with an option's name. */
-LM_CHECKED lm_status lm_model_config_check_layers(const lm_model_config *config, lm_error *err);
+LM_CHECKED lm_status lm_model_config_check_linear(const lm_model_config *config, lm_error *err);
 
 /* This sets config->linear from the object under LM_LAYERS_KEY, and removes the members that it has read. */
 LM_CHECKED lm_status lm_layers_key_read(lm_model_config *config, json_t *object, lm_error *err);

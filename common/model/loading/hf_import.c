@@ -163,7 +163,7 @@ static lm_status infer_form(lm_model_source *source, lm_error *err) {
     const lm_linear_form *form = lm_form_of(linear);
     LM_TRY(read_trainers_scale(linear, source->folder.text, err));
     if ((form->infer_options && form->infer_options(&linear->options, &source->model.linears, &source->weights, err)) ||
-        lm_model_config_check_layers(&source->config, err))
+        lm_model_config_check_linear(&source->config, err))
         return lm_refuse(err, "%s: %s", source->weights.path.text, err->message);
     lm_model_free(&source->model);
     lm_model_declare(&source->model, &source->config, NULL, LM_F32);

@@ -36,7 +36,7 @@ static bool loads_as_stored(const lm_model *model, const lm_model_source *source
     lm_linear_config linear = model->config.linear;
     const lm_linear_form *stored = lm_form_of(&source->config.linear);
     if (stored->special_case_of == lm_form_of(&linear)) linear.form = stored;
-    return lm_model_source_has_layers(source, &linear);
+    return lm_model_source_has_linear(source, &linear);
 }
 
 bool lm_model_merges_source(const lm_model *model, const lm_model_source *source) {

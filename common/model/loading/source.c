@@ -100,7 +100,7 @@ static bool has_same_tensors(const lm_model_source *source, const lm_linear_conf
 }
 
 /* Two forms may have the same tensors. Files that state neither a form nor a scale suit any form without a scale. */
-bool lm_model_source_has_layers(const lm_model_source *source, const lm_linear_config *linear) {
+bool lm_model_source_has_linear(const lm_model_source *source, const lm_linear_config *linear) {
     const lm_linear_config *own = &source->config.linear;
     bool has_scale = own->train_scaling || (lm_form_multiplies_by_scale(lm_form_of(own)) && !isnan(own->scale));
     if (!source->states_form && !has_scale && !lm_form_multiplies_by_scale(lm_form_of(linear)))
@@ -148,7 +148,7 @@ static lm_path describe_fitting_forms(const lm_model_source *source, lm_path (*d
         lm_linear_config other = lm_linear_config_of(*form);
         other.rank = own->rank;
         if (*form != lm_form_of(own) && (*form)->has_rank == lm_form_of(own)->has_rank &&
-            lm_model_source_has_layers(source, &other))
+            lm_model_source_has_linear(source, &other))
             text = lm_path_of("%s (or %s, if they are %s layers)", text.text, describe(&other).text, (*form)->name);
     }
     return text;

@@ -41,7 +41,7 @@ void lm_model_source_compare_tokenizer(const lm_model_source *source, const lm_t
                                        const char *data_path);
 
 /* This says whether the source's linear layers are these, in their tensors and in all that the source states. */
-bool lm_model_source_has_layers(const lm_model_source *source, const lm_linear_config *linear);
+bool lm_model_source_has_linear(const lm_model_source *source, const lm_linear_config *linear);
 /* This gives lm-train's flags for the source's linear layers. */
 lm_path lm_model_source_flags(const lm_model_source *source);
 
