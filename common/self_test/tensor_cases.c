@@ -406,7 +406,7 @@ const lm_case lm_tensor_cases[] = {
     {"summarize, unaligned", summaries, {13, 1101, 1}, 2e-7},
     {"summarize, tall and narrow", summaries, {4099, 3}, 2e-7},
     {"summarize, long rows", summaries, {2, 17011}, 2e-7},
-    {"summarize, Its squares overflow fp32.", extreme_norms, {37, 45}, 2e-7, .fp32_only = true},
+    {"summarize, squares beyond fp32", extreme_norms, {37, 45}, 2e-7, .fp32_only = true},
     {"gather and scatter_add, one value", gather_and_scatter, {1, 1, 1}, 2e-7, .fp32_only = true},
     {"gather and scatter_add, odd", gather_and_scatter, {131, 173, 17001}, 2e-7, .fp32_only = true},
     {"matmul, one value", matmul, {1, 1, 1}, 1e-6},
