@@ -116,7 +116,7 @@ endfunction()
 lm_program_with(train_with_example train/main.c lm_train train/optimizers/registry.c examples/optimizers/rmsprop.c
                 tests/methods/released_lion.c tests/methods/shampoo.c tests/methods/wrong_shape.c)
 lm_program_with(train_with_wrong_text train/main.c lm_train train/optimizers/registry.c tests/methods/wrong_text.c)
-set(added_form common/model/linear/registry.c examples/linear/row_scaled.c)
+set(added_form common/model/linear/registry.c examples/linear/row_scaled.c tests/methods/vera.c)
 lm_program_with(train_with_form train/main.c lm_train ${added_form})
 lm_program_with(eval_with_form evaluate/main.c lm_eval ${added_form})
 lm_program_with(convert_with_form convert/main.c lm_convert ${added_form})

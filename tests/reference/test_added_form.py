@@ -62,8 +62,28 @@ def pytorch_losses(small):
     return losses
 
 
-def test_the_gradient_check_covers_it(small):
-    assert "PASSED" in run("gradients_with_form", small.config).stderr
+def test_the_gradient_check_passes_it(small):
+    run("gradients_with_form", small.config)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "saying"),
+    [("flag", "finite differences"), ("one value", "vera_d[1] with vera"), ("merge", "once merged")],
+)
+def test_the_gradient_check_finds_a_mistake_in_an_added_form(mistake, saying, small):
+    result = run("gradients_with_form", small.config, env={"PLANTED_MISTAKE": mistake}, status=1)
+    assert saying in result.stdout + result.stderr
+
+
+def test_frozen_factors_keep_their_draws_beside_a_loaded_weight_and_a_vector_may_be_long(train, tmp_path):
+    dense = save_with_form(tmp_path / "dense", model_with_form(lambda layer: layer), None)
+    train(tmp_path / "run", init_from=dense, peft_model="vera", rank=700)
+    weights, layer = checkpoint_weights(tmp_path / "run", STEPS), "model.layers.0.mlp.up_proj"
+    assert (
+        weights[f"{layer}.vera_B"].all()
+        and weights[f"{layer}.vera_b"].all()
+        and (weights[f"{layer}.vera_d"] != 1).all()
+    )
 
 
 @pytest.mark.parametrize(
