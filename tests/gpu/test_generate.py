@@ -37,6 +37,6 @@ def test_a_family_continues_a_text_as_on_the_cpu(target, family, small, tmp_path
     model = family_model(family, tie_word_embeddings=False, initializer_range=0.3)
     small.train(tmp_path / "run", **options_of("adamw", tmp_path, model=model))
     words = ["generate", "--checkpoint", tmp_path / "run", "--prompt", "each rank waits", "--max_new_tokens", 8]
-    words += ["--json", "--ignore_eos"]
+    words += ["--json", "--ignore_eos", "--dtype", "float32"]
     found = json.loads(run("lm-eval", *words, "--device", "cuda", prefix=target.prefix()).stdout)["ids"]
     assert len(set(found)) > 1 and found == json.loads(run("lm-eval", *words).stdout)["ids"]
