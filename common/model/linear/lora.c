@@ -75,6 +75,7 @@ static a_spans spans_of(const lm_linear_call *call) {
                 lm_cols(lm_in_use(call->pass, scratch->dropped), spans.count * lm_aligned(span.x.cols), span.x.cols);
         spans.list[spans.count++] = span;
     }
+    assert(spans.count > 0);
     if (!spans.drops && a_factors_are_stacked(group)) {
         spans.list[0].cols.count = call->saved.cols;
         spans.count = 1;
