@@ -18,7 +18,7 @@ from support.tokenizing import json_lines
 
 EARLY, LATE, BEYOND_ANY_REPLAY = 10, 10**6 + 2, 10**11 + 2  # each is 2 past the methods' period of 4
 SCHEDULERS = ["linear", "wsd", "cosine", "cosine_restarts", "cosine_quick_recovery"]
-SCHEDULERS += ["cosine_floor", "cosine_nanogpt", "cosine_loro"]
+SCHEDULERS += ["cosine_floor", "cosine_nanogpt", "cosine_loro", "constant"]
 
 
 def test_each_row_comes_once_an_epoch_across_restarts(small, tmp_path):

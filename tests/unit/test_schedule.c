@@ -52,6 +52,10 @@ static void factors_follow_the_formulas(void **state) {
         {"cosine --cycle_length 65000", 60, c(0.5)},
         {"cosine --warmup_steps 0", 0, 1},
         {"cosine --warmup_steps 1000", 99, 0.099},
+        {"constant", 0, 0},
+        {"constant", 19, 0.95},
+        {"constant", 20, 1},
+        {"constant --cooldown 50 --cycle_length 50", 99, 1},
         {"wsd", 99, 1},
         {"wsd --cooldown 200", 70, 1 - 0.9 * 0.25},
         {"linear --min_lr_ratio 0.5", 99, 1.0 / 80},
@@ -73,7 +77,7 @@ static void any_accepted_setting_stays_between_0_and_1(void **state) {
         for (int f = 0; f < LM_COUNT_OF(fields); f++)
             *fields[f] = (int64_t)(lm_random_bits(i, f) % 9);
         s.num_training_steps++;
-        s.scheduler = (int)(i % 8);
+        s.scheduler = (int)(i % 9);
         if (lm_schedule_check(&s, &test_error)) continue;
         accepted++;
         for (int64_t step = 0; step < s.num_training_steps; step++)

@@ -6,7 +6,7 @@
 
 #include "common/base/log.h"
 
-enum { LINEAR, COSINE, RESTARTS, QUICK_RECOVERY, WSD, FLOOR, NANOGPT, LORO, SCHEDULERS };
+enum { LINEAR, COSINE, RESTARTS, QUICK_RECOVERY, WSD, FLOOR, NANOGPT, LORO, CONSTANT, SCHEDULERS };
 
 static const char *const names[SCHEDULERS + 1] = {
     [LINEAR] = "linear",
@@ -17,6 +17,7 @@ static const char *const names[SCHEDULERS + 1] = {
     [FLOOR] = "cosine_floor",
     [NANOGPT] = "cosine_nanogpt",
     [LORO] = "cosine_loro",
+    [CONSTANT] = "constant",
 };
 
 #define OPTION(field, type) LM_OPTION(lm_schedule, field, type)
@@ -79,6 +80,10 @@ static int64_t cycle(const lm_schedule *o) {
 
 int64_t lm_schedule_loro_period(const lm_schedule *schedule) {
     return schedule->loro_period != LM_UNSET ? schedule->loro_period : schedule->cycle_length;
+}
+
+static double constant(const lm_schedule *o, int64_t s) {
+    return warmup_or(o, s, 1);
 }
 
 static double linear(const lm_schedule *o, int64_t s) {
@@ -146,6 +151,7 @@ double lm_schedule_factor(const lm_schedule *schedule, int64_t s) {
     static double (*const formulas[SCHEDULERS])(const lm_schedule *, int64_t) = {
         [LINEAR] = linear,           [COSINE] = cosine, [RESTARTS] = restarts, [QUICK_RECOVERY] = quick_recovery,
         [WSD] = warmup_stable_decay, [FLOOR] = floored, [NANOGPT] = nanogpt,   [LORO] = loro,
+        [CONSTANT] = constant,
     };
     lm_schedule o = from_origin(schedule);
     s -= o.origin;
@@ -159,7 +165,7 @@ void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length
     int is = o.scheduler;
     bool cycling = is == COSINE || is == RESTARTS || is == QUICK_RECOVERY, restarting = o.restart_period > 0;
     lm_option_use uses[] = {
-        {"min_lr_ratio", is != LINEAR || restarting},
+        {"min_lr_ratio", (is != LINEAR && is != CONSTANT) || restarting},
         {"cycle_length", cycling || is == LORO || uses_cycle_length},
         {"restart_warmup_steps", is == RESTARTS},
         {"adjust_step", is == RESTARTS},
