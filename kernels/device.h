@@ -314,10 +314,11 @@ struct lm_device {
     void (*swiglu_backward)(lm_device *device, lm_tensor d_gate_up, lm_tensor d_y, lm_tensor gate_up);
 
     /* `cross_entropy` sets the fp32 losses[0, i] = -log softmax(logits[i, :classes])[targets[i]]. Unless gradient_scale
-     * is 0, the logits become their gradient, gradient_scale * (softmax - one-hot), with zeros in the padding past
-     * `classes`. Finite logits whose target is LM_NO_TARGET have a loss and a gradient of 0. */
+     * is 0, the logits become the gradient of gradient_scale * (loss + z_loss * lse^2), where lse is their log-sum-exp.
+     * That is gradient_scale * ((1 + 2 z_loss lse) softmax - one-hot), with zeros in the padding past `classes`.
+     * `losses` never include the z-loss. Finite logits whose target is LM_NO_TARGET have a loss and a gradient of 0. */
     void (*cross_entropy)(lm_device *device, lm_tensor losses, lm_tensor logits, lm_tensor targets, int64_t classes,
-                          float gradient_scale);
+                          float gradient_scale, float z_loss);
 
     void (*adam)(lm_device *device, const lm_adam_job *jobs, int64_t count);
     void (*adam_8bit)(lm_device *device, const lm_adam_8bit_job *jobs, int64_t count);

@@ -40,7 +40,8 @@ lm_tensor lm_head_losses_backward(const lm_pass *pass, const lm_head *head, lm_t
         lm_tensor logits = lm_rows(head->logits, 0, tokens), chunk = lm_rows(x, first, tokens);
         lm_head_logits(pass, head, logits, chunk);
         device->cross_entropy(device, lm_cols(head->losses, first, tokens), logits,
-                              lm_cols(pass->batch.targets, first, tokens), head->weight->region.rows, loss_scale);
+                              lm_cols(pass->batch.targets, first, tokens), head->weight->region.rows, loss_scale,
+                              head->z_loss);
         if (!d_x.data) continue;
         device->matmul(device, lm_rows(d_x, first, tokens), logits, lm_padded_weight(head->weight),
                        (lm_product){.alpha = 1});

@@ -8,6 +8,7 @@ typedef struct {
     const lm_parameter *weight; /* [vocab_size, hidden_size]: under weight tying, this is the embedding's. */
     lm_tensor logits;           /* [a chunk's tokens, padded vocab_size] */
     lm_tensor losses;           /* [1, capacity], fp32 */
+    float z_loss; /* Backward adds z_loss * logsumexp(logits)^2 to each token's loss. The losses leave it out. */
 } lm_head;
 
 void lm_head_declare(lm_head *head, lm_parameters *parameters, const lm_model_config *config,

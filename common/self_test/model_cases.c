@@ -192,15 +192,15 @@ static void swiglu(lm_bench *b, const int64_t *n) {
     if (!b->variant.forward_only) b->device->swiglu_backward(b->device, output(b, n[0], 2 * n[1]), d_y, gate_up);
 }
 
-/* The sizes are rows, classes and spread. The loss runs without and with the gradient. Targets and losses start off any
- * vector boundary, as a later chunk's do. The second row has no target. */
+/* The sizes are rows, classes, spread and the z-loss in thousandths. The loss runs without and with the gradient.
+ * Targets and losses start off any vector boundary, as a later chunk's do. The second row has no target. */
 static void cross_entropy(lm_bench *b, const int64_t *n) {
     lm_tensor targets = lm_cols(lm_bench_indices(b, NULL, n[0] + 1, n[1]), 1, n[0]);
     b->device->upload(b->device, lm_cols(targets, 1, 1), &(int32_t){LM_NO_TARGET});
     for (int i = 0; i < (b->variant.forward_only ? 1 : 2); i++) {
         lm_tensor logits = input(b, n[0], lm_aligned(n[1]), (double)n[2]);
         lm_tensor losses = lm_cols(lm_bench_input(b, LM_F32, 1, n[0] + 1, 0), 1, n[0]);
-        b->device->cross_entropy(b->device, losses, logits, targets, n[1], 0.3f * (float)i);
+        b->device->cross_entropy(b->device, losses, logits, targets, n[1], 0.3f * (float)i, (float)n[3] / 1000);
     }
 }
 
@@ -279,5 +279,8 @@ const lm_case lm_model_cases[] = {
     {"cross_entropy, two classes", cross_entropy, {4, 2, 1}, 1e-6},
     {"cross_entropy, T5's vocabulary", cross_entropy, {3, 32100, 8}, 1e-6},
     {"cross_entropy, logits beyond exp's range", cross_entropy, {11, 259, 300}, 2e-6},
+    {"cross_entropy with z-loss, two classes", cross_entropy, {9, 2, 4, 300}, 1e-6},
+    {"cross_entropy with z-loss, T5's vocabulary", cross_entropy, {3, 32100, 8, 50}, 1e-6},
+    {"cross_entropy with z-loss, large logits", cross_entropy, {11, 259, 300, 1}, 2e-6},
     {NULL},
 };

@@ -118,7 +118,7 @@ static lm_status check_model_ops(checker *k, lm_error *err) {
     int64_t hidden = clamp(config->hidden_size, 32, 8203), inner = lm_aligned(lm_min(config->intermediate_size, 1376));
     int64_t outputs = lm_aligned(lm_min(hidden, 144)), inputs = lm_aligned(lm_min(hidden, 64));
     int64_t head_dim = config->head_dim, heads = lm_min(config->num_attention_heads, lm_ceil_div(8203, head_dim));
-    int64_t kv_heads = lm_min(config->num_key_value_heads, heads);
+    int64_t kv_heads = lm_min(config->num_key_value_heads, heads), classes = clamp(config->vocab_size, 259, 32100);
     const selection list[] = {
         {true, "fill, odd", {3, 173}, .in_fp32_too = true},
         {true, "embed, repeated tokens", {11, hidden, 5}},
@@ -130,7 +130,8 @@ static lm_status check_model_ops(checker *k, lm_error *err) {
          "qk_norm, per head, head of 52",
          {9, heads, kv_heads, head_dim, config->qk_norm == LM_QK_NORM_PER_HEAD}},
         {true, "swiglu, aligned", {5, inner, 4}},
-        {true, "cross_entropy, T5's vocabulary", {3, clamp(config->vocab_size, 259, 32100), 8}},
+        {true, "cross_entropy, T5's vocabulary", {3, classes, 8}},
+        {u->groups.z_loss, "cross_entropy with z-loss, T5's vocabulary", {3, classes, 8, 50}},
         {u->groups.dropout, "dropout, odd", {5, hidden, 30}},
         {u->groups.dropout, "multi-tensor dropout, odd", {5, 53}},
         {u->groups.training, "sums, small", {3, 1003}},

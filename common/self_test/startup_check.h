@@ -10,7 +10,7 @@
 typedef struct {
     bool training;   /* The backward pass runs, with the sums of the loss and the gradient norm, and the optimizer. */
     bool generation; /* Attention decodes one position over a KV cache. */
-    bool dropout, attention_dropout;
+    bool dropout, attention_dropout, z_loss;
     bool factors; /* Low-rank layers or an optimizer use batched matmuls, also in fp32, gather and scatter-add. */
     bool adam_8bit;
     bool linalg; /* The optimizer uses the SVD, QR or eigh. */

@@ -158,14 +158,16 @@ static void swiglu_backward(lm_device *device, lm_tensor d_gate_up, lm_tensor d_
 }
 
 static void cross_entropy(lm_device *device, lm_tensor losses, lm_tensor logits, lm_tensor targets, int64_t classes,
-                          float gradient_scale) {
+                          float gradient_scale, float z_loss) {
     const lm_cpu *cpu = device->state;
 #pragma omp parallel for num_threads(cpu->threads) if (logits.rows > 1)
     for (int64_t r = 0; r < logits.rows; r++) {
         int32_t target = indices(targets)[r];
         int64_t scored = target == LM_NO_TARGET ? 0 : classes;
         floats(losses, 0)[r] =
-            scored > 0 ? kernels_for(cpu, logits)->cross_entropy(row_of(logits, r), target, gradient_scale, scored) : 0;
+            scored > 0
+                ? kernels_for(cpu, logits)->cross_entropy(row_of(logits, r), target, gradient_scale, z_loss, scored)
+                : 0;
         if (gradient_scale != 0) set_to_zero(lm_cols(lm_rows(logits, r, 1), scored, logits.cols - scored));
     }
 }

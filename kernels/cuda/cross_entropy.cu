@@ -51,7 +51,7 @@ static __device__ __forceinline__ void load_group(pack<T> (&group)[IN_FLIGHT<T>]
 template <class T>
 static __global__ void __launch_bounds__(MOST_THREADS, 2)
     cross_entropy_kernel(float *losses, matrix<T> logits, const int32_t *targets, int classes, int cols,
-                         float gradient_scale) {
+                         float gradient_scale, float z_loss) {
     T *row = logits[blockIdx.x];
     int target = targets[blockIdx.x], step = (int)blockDim.x * PACK, col = (int)threadIdx.x * PACK;
     bool counts = target != LM_NO_TARGET;
@@ -68,7 +68,9 @@ static __global__ void __launch_bounds__(MOST_THREADS, 2)
     if (threadIdx.x == 0) losses[blockIdx.x] = counts ? logf(s.sum) + (s.row_max - at_target) : 0;
     if (gradient_scale == 0) return;
 
-    float factor = counts ? gradient_scale / s.sum : 0;
+    /* The gradient of z_loss * lse^2 is 2 z_loss lse times the softmax, so it only changes the softmax's weight. */
+    float softmax_weight = 1 + 2 * z_loss * (logf(s.sum) + s.row_max);
+    float factor = counts ? gradient_scale * softmax_weight / s.sum : 0;
     while ((col -= IN_FLIGHT<T> * step) >= 0) {
         load_group(group, row, col, step, classes);
 #pragma unroll
@@ -81,18 +83,18 @@ static __global__ void __launch_bounds__(MOST_THREADS, 2)
     }
     /* The thread that has just written the target's gradient also subtracts the one-hot term. */
     if (counts && target / PACK % blockDim.x == threadIdx.x)
-        row[target] = (T)(gradient_scale * (exp_for<T>(at_target - s.row_max) / s.sum - 1));
+        row[target] = (T)(gradient_scale * (softmax_weight * exp_for<T>(at_target - s.row_max) / s.sum - 1));
 }
 
 static void cross_entropy(lm_device *device, lm_tensor losses, lm_tensor logits, lm_tensor targets, int64_t classes,
-                          float gradient_scale) {
+                          float gradient_scale, float z_loss) {
     assert(logits.cols <= INT32_MAX / 2);
     unsigned threads = (unsigned)lm_min(MOST_THREADS, lm_ceil_div(logits.cols, (int64_t)PACK * WARP) * WARP);
     with_compute_type(logits.dtype, [&](auto zero) {
         using T = decltype(zero);
         launch(device, "cross_entropy", cross_entropy_kernel<T>, {grid_size(logits.rows), threads},
                vector_of<float>(losses), matrix_of<T>(logits), vector_of<int32_t>(targets), (int)classes,
-               (int)logits.cols, gradient_scale);
+               (int)logits.cols, gradient_scale, z_loss);
     });
 }
 

@@ -91,6 +91,12 @@ def test_qk_norm_is_checked_where_the_model_has_it(small, tmp_path, family, faul
     assert_trains(small, tmp_path, fault)
 
 
+def test_z_loss_is_checked_where_the_run_has_it(small, tmp_path):
+    fault, saying = "cross_entropy_ignores_z_loss", "cross_entropy with z-loss (backward) in bfloat16"
+    assert_stops(small, tmp_path, fault, saying, z_loss=1e-4)
+    assert_trains(small, tmp_path, fault)
+
+
 def test_matmul_is_checked_in_the_run_s_type(small, tmp_path):
     assert_stops(small, tmp_path, "matmul_in_float16", "matmul in float16", dtype="float16")
     assert_trains(small, tmp_path, "matmul_in_float16", dtype="bfloat16")

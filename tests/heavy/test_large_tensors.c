@@ -163,8 +163,8 @@ static void the_last_of_512_x_256_rows_of_logits_match_a_small_run(void **state)
     lm_tensor targets = folded(LM_I32, 1, ROWS), losses = folded(LM_F32, 1, ROWS), few_losses = folded(LM_F32, 1, 3);
     for (int i = 0; i < ROWS; i++)
         ((int32_t *)targets.data)[i] = i % CLASSES;
-    device.cross_entropy(&device, losses, logits, targets, CLASSES, 0.5f);
-    device.cross_entropy(&device, few_losses, small, lm_cols(targets, ROWS - 3, 3), CLASSES, 0.5f);
+    device.cross_entropy(&device, losses, logits, targets, CLASSES, 0.5f, 0);
+    device.cross_entropy(&device, few_losses, small, lm_cols(targets, ROWS - 3, 3), CLASSES, 0.5f, 0);
     expect_close(lm_cols(losses, ROWS - 3, 3), few_losses, 0);
     expect_equal(tail_of(logits), small);
 }

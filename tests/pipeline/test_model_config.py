@@ -60,6 +60,7 @@ REFUSED_FOR_TRAINING = [
     ({"attention": {"qk_norm": True}}, "attention"),
     ({"rope_interleaved": True}, "rope_interleaved"),
     ({"hidden_dropout": 0.1}, "hidden_dropout"),
+    ({"z_loss_weight": 1e-4}, "--z_loss"),
     ({"resid_pdrop": 0.1}, "resid_pdrop"),
     ({"n_layer": 3}, "num_hidden_layers"),
     ({"use_sliding_window": True}, "use_sliding_window"),

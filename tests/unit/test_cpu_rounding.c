@@ -65,9 +65,9 @@ static void attention_backward_in_fp32(lm_device *device, lm_tensor d_qkv, lm_te
 }
 
 static void cross_entropy_in_fp32(lm_device *device, lm_tensor losses, lm_tensor logits, lm_tensor targets,
-                                  int64_t classes, float gradient_scale) {
+                                  int64_t classes, float gradient_scale, float z_loss) {
     lm_tensor wide = wide_copy(logits);
-    cpu.cross_entropy(device, losses, wide, targets, classes, gradient_scale);
+    cpu.cross_entropy(device, losses, wide, targets, classes, gradient_scale, z_loss);
     copy_back(logits, wide);
 }
 
@@ -162,7 +162,7 @@ static void attention_crosses_its_windows(void **state) {
 static void cross_entropy(lm_bench *b, const int64_t *n) {
     lm_tensor logits = lm_bench_input(b, b->dtype, n[0], lm_aligned(n[1]), (double)n[2]);
     lm_tensor targets = lm_bench_indices(b, NULL, n[0], n[1]);
-    b->device->cross_entropy(b->device, lm_bench_output(b, LM_F32, 1, n[0]), logits, targets, n[1], 30000);
+    b->device->cross_entropy(b->device, lm_bench_output(b, LM_F32, 1, n[0]), logits, targets, n[1], 30000, 0.01f);
 }
 
 static void the_gradient_of_the_loss_is_rounded_once(void **state) {

@@ -91,6 +91,13 @@ static const lm_option run_options[] = {
     {NULL},
 };
 
+static const lm_option loss_options[] = {
+    {OPTION(z_loss, LM_OPT_REAL), "0",
+     "the weight of logsumexp(logits)^2 in each token's objective; reported losses leave it out", .max = 1,
+     .shapes_result = true},
+    {NULL},
+};
+
 static const lm_option loss_scale_options[] = {
     {OPTION(loss_scale, LM_OPT_REAL), "65536", "the initial loss scale", .min = 1, .max = LM_HIGHEST_LOSS_SCALE,
      .shapes_result = true},
@@ -145,6 +152,7 @@ static void declare(lm_train_options *o) {
     };
     lm_command_add_group(command, (lm_option_group){"Memory and ranks", lm_memory_option_table, &o->memory});
     lm_peft_add_options(&o->peft, command);
+    lm_command_add_group(command, (lm_option_group){"Loss", loss_options, o});
     lm_optimizer_add_options(&o->optimizer, command);
     lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &o->device});
     lm_command_add_group(command, (lm_option_group){"Dead or frozen ranks", lm_watchdog_option_table, &o->watchdog});

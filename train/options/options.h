@@ -62,7 +62,7 @@ typedef struct {
     int64_t max_train_tokens, stop_after, max_bad_updates;
     double max_epochs;
     const char *length_from; /* This is "max_train_tokens" or "max_epochs" if that set num_training_steps. */
-    double loss_scale;
+    double z_loss, loss_scale;
     int64_t loss_scale_window;
 
     const char *save_dir;

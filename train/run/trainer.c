@@ -25,6 +25,7 @@ lm_status lm_trainer_plan(lm_trainer *trainer, const lm_train_options *o, lm_dev
                       .resets_moments = lm_peft_periods(&o->peft, &o->schedule).reset > 0,
                       .bf16_state = o->memory.state_dtype == LM_BF16};
     lm_model_declare(&trainer->model, config, device, (lm_dtype)o->device.dtype);
+    trainer->model.head.z_loss = (float)o->z_loss;
     lm_shards_plan(&trainer->shards, &trainer->model, &trainer->plan, storage_of(o, device->comm->world_size));
     LM_TRY(lm_optimizer_declare(&trainer->optimizer, &trainer->plan, setup, err));
     LM_TRY(lm_relora_declare(&trainer->relora, &o->peft, &trainer->optimizer, err));
@@ -54,6 +55,7 @@ lm_status lm_trainer_check_kernels(lm_trainer *trainer, lm_error *err) {
                              .groups = {.training = true,
                                         .dropout = config->dropout > 0 || config->linear.dropout > 0,
                                         .attention_dropout = config->attention_dropout > 0,
+                                        .z_loss = trainer->model.head.z_loss > 0,
                                         .factors = true,
                                         .adam_8bit = has_8bit_state(trainer),
                                         .linalg = trainer->optimizer.workspace.linalg_bytes > 0}};

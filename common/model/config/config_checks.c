@@ -37,7 +37,6 @@ static const lm_key_value harmless_values[] = {
     {"pruned_heads", "{}"},
     {"bias", "false"},
     {"hidden_dropout", "0"},
-    {"z_loss_weight", "0"},
     {"mtp_loss_weight", "0"},
     {"mtp_horizon", "1"},
     {"hidden_dropout_prob", "0"},
@@ -46,6 +45,9 @@ static const lm_key_value harmless_values[] = {
     {"resid_pdrop", "0"},
     {NULL},
 };
+
+/* The z-loss belongs to a run and not to its model, so it is an option of lm-train. */
+static const lm_key_value z_loss_keys[] = {{"z_loss_weight", "0"}, {NULL}};
 
 /* Every family accepts these keys beside the common ones, if only to check that they repeat what it does anyway. */
 static const char ACCEPTED_KEYS[] =
@@ -190,7 +192,8 @@ static bool is_known(const lm_model_config *config, const char *key) {
     for (int i = 0; i < LM_COUNT_OF(aliases); i++)
         if (strcmp(key, aliases[i][0]) == 0) return true;
     return key[0] == '_' || is_top_level_key(config, key) || lm_is_listed(HARMLESS_KEYS, key) ||
-           lm_config_find_key(read_by_transformers, key) || lm_config_find_key(harmless_values, key);
+           lm_config_find_key(read_by_transformers, key) || lm_config_find_key(harmless_values, key) ||
+           lm_config_find_key(z_loss_keys, key);
 }
 
 /* The message names all unknown keys at once, since a config of another code base has several. */
@@ -234,6 +237,8 @@ static lm_status check_other_families_keys(const lm_model_config *c, const json_
 lm_status lm_config_check_unread(const lm_model_config *config, const json_t *file, lm_error *err) {
     LM_TRY(refuse_unknown_keys(config, file, err));
     LM_TRY(lm_config_check_fixed(file, harmless_values, err));
+    if (lm_config_check_fixed(file, z_loss_keys, err))
+        return lm_refuse(err, "%s, so remove it and give the value to lm-train as --z_loss", err->message);
     LM_TRY(check_other_families_keys(config, file, err));
     for (int i = 0; i < LM_COUNT_OF(aliases); i++) {
         const json_t *alias = lm_config_member(file, aliases[i][0]), *value = json_object_get(file, aliases[i][1]);

@@ -260,7 +260,7 @@ static void swiglu_backward(lm_device *device, lm_tensor d_gate_up, lm_tensor d_
 }
 
 static void cross_entropy(lm_device *device, lm_tensor losses, lm_tensor logits, lm_tensor targets, int64_t classes,
-                          float gradient_scale) {
+                          float gradient_scale, float z_loss) {
     (void)device;
     for (int64_t r = 0; r < logits.rows; r++) {
         int32_t target = indices(targets)[r];
@@ -269,9 +269,12 @@ static void cross_entropy(lm_device *device, lm_tensor losses, lm_tensor logits,
             total = log_add_exp(total, get(logits, r, c));
         bool counts = target != LM_NO_TARGET;
         set(losses, 0, r, counts ? total - get(logits, r, target) : 0);
+        double softmax_weight = 1 + 2 * total * z_loss;
         for (int64_t c = 0; gradient_scale != 0 && c < logits.cols; c++)
             set(logits, r, c,
-                counts && c < classes ? gradient_scale * (exp(get(logits, r, c) - total) - (c == target)) : 0);
+                counts && c < classes
+                    ? gradient_scale * (softmax_weight * exp(get(logits, r, c) - total) - (c == target))
+                    : 0);
     }
 }
 

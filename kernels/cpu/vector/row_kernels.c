@@ -121,19 +121,20 @@ static double exp_sum(float *out, const void *x, float shift, int64_t n) {
     return total;
 }
 
-static float cross_entropy(void *logits, int64_t target, float gradient_scale, int64_t n) {
+static float cross_entropy(void *logits, int64_t target, float gradient_scale, float z_loss, int64_t n) {
     /* An fp32 row holds the terms between the two passes. A 16-bit one would round them, so they are formed again. */
     bool holds_terms = ELEMENT == LM_F32 && gradient_scale != 0;
     float highest = max(logits, n);
     vec target_score = get(logits, target, 1) - highest;
     double sum = exp_sum(holds_terms ? logits : NULL, logits, highest, n);
     if (gradient_scale != 0) {
-        float factor = (float)(gradient_scale / sum);
+        double softmax_weight = 1 + 2 * (log(sum) + highest) * z_loss;
+        float factor = (float)(gradient_scale * softmax_weight / sum);
         for (int64_t i = 0; i < n; i += LANES) {
             vec x = get(logits, i, n - i);
             put(logits, i, (holds_terms ? x : vec_exp(x - highest)) * factor, n - i);
         }
-        put(logits, target, splat((float)(gradient_scale * (vec_exp(target_score)[0] / sum - 1))), 1);
+        put(logits, target, splat((float)(gradient_scale * (softmax_weight * vec_exp(target_score)[0] / sum - 1))), 1);
     }
     return (float)(log(sum) - target_score[0]);
 }

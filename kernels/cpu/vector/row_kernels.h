@@ -35,8 +35,8 @@ typedef struct {
     void (*fill_uniform)(void *x, uint64_t key, int64_t first_draw, double offset, double scale, int64_t n);
     /* This returns the sum of exp(x - shift), and stores the terms in `out` unless that is NULL. */
     double (*exp_sum)(float *out, const void *x, float shift, int64_t n);
-    /* This returns the loss. Unless gradient_scale is 0, the logits become gradient_scale * (softmax - one-hot). */
-    float (*cross_entropy)(void *logits, int64_t target, float gradient_scale, int64_t n);
+    /* This returns the loss. Unless gradient_scale is 0, the logits become the gradient that device.h states. */
+    float (*cross_entropy)(void *logits, int64_t target, float gradient_scale, float z_loss, int64_t n);
 
     /* Element i has the index first_index + i. y may be x. */
     void (*dropout)(void *y, const void *x, float rate, uint64_t row_key, uint32_t first_index, bool adds, int64_t n);

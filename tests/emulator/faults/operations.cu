@@ -64,6 +64,13 @@ template <int LENGTH> static void attention_from_length(lm_device *device, const
 static fault second_tile("attention_from_length_129", [](lm_device *t) { t->attention = attention_from_length<129>; });
 static fault long_kernel("attention_from_length_512", [](lm_device *t) { t->attention = attention_from_length<512>; });
 
+static fault without_z_loss("cross_entropy_ignores_z_loss", [](lm_device *table) {
+    table->cross_entropy = [](lm_device *device, lm_tensor losses, lm_tensor logits, lm_tensor targets, int64_t classes,
+                              float gradient_scale, float) {
+        real.cross_entropy(device, losses, logits, targets, classes, gradient_scale, 0);
+    };
+});
+
 static fault attention_without_dropout("attention_ignores_dropout", [](lm_device *table) {
     table->attention = [](lm_device *device, const lm_attention_args *a) {
         lm_attention_args changed = *a;
