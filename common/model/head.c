@@ -4,11 +4,13 @@ enum { MIN_CHUNK_TOKENS = 256 };
 
 void lm_head_declare(lm_head *head, lm_parameters *parameters, const lm_model_config *config,
                      const lm_embedding *embedding) {
-    head->weight = config->tie_word_embeddings ? embedding->weight
-                                               : lm_declare_matrix(parameters, "lm_head.weight", LM_ROLE_HEAD,
-                                                                   lm_padded_width(parameters, config->vocab_size),
-                                                                   lm_exact_width(config->hidden_size),
-                                                                   lm_init_normal(config->initializer_range));
+    head->weight = embedding->weight;
+    if (config->tie_word_embeddings) return;
+    lm_parameter *own =
+        lm_declare_matrix(parameters, "lm_head.weight", LM_ROLE_HEAD, lm_padded_width(parameters, config->vocab_size),
+                          lm_exact_width(config->hidden_size), lm_init_normal(config->initializer_range));
+    own->backward_may_skip = true;
+    head->weight = own;
 }
 
 /* The logits share their memory with the blocks' temporaries. */
@@ -45,6 +47,7 @@ lm_tensor lm_head_losses_backward(const lm_pass *pass, const lm_head *head, lm_t
         if (!d_x.data) continue;
         device->matmul(device, lm_rows(d_x, first, tokens), logits, lm_padded_weight(head->weight),
                        (lm_product){.alpha = 1});
+        if (!head->weight->requires_grad) continue;
         device->matmul(device, lm_padded_gradient(head->weight), logits, chunk,
                        (lm_product){.transpose_a = true, .alpha = 1, .beta = first > 0 ? 1 : lm_gradient_beta(pass)});
     }

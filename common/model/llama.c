@@ -37,11 +37,16 @@ static void declare_block(lm_model *model, lm_block *block, int64_t layer) {
 }
 
 void lm_model_declare(lm_model *model, const lm_model_config *config, lm_device *device, lm_dtype dtype) {
+    lm_model_declare_frozen(model, config, device, dtype, (lm_freezer){0});
+}
+
+void lm_model_declare_frozen(lm_model *model, const lm_model_config *config, lm_device *device, lm_dtype dtype,
+                             lm_freezer freezer) {
     int64_t layers = config->num_hidden_layers;
     *model =
         (lm_model){.config = *config, .blocks = lm_alloc(layers, sizeof(lm_block)), .device = device, .dtype = dtype};
     lm_parameters *parameters = &model->parameters;
-    lm_parameters_open(parameters, (int)layers + 2, device ? device->width_multiple : 1);
+    lm_parameters_open(parameters, (int)layers + 2, device ? device->width_multiple : 1, freezer);
     lm_linear_layers_open(&model->linears, &config->linear, layers);
 
     lm_parameters_begin_unit(parameters, "");
@@ -121,6 +126,13 @@ void lm_model_plan_activations(lm_model *model, lm_plan *plan, int64_t capacity,
     lm_plan_activation(&planner, &model->branch, LM_KEPT, config->hidden_size);
     lm_accumulator_plan(&model->accumulator, plan, model->device, &model->parameters);
     if (!trains) return;
+    for (lm_unit *unit = model->parameters.units; unit < model->parameters.units + model->parameters.unit_count;
+         unit++) {
+        lm_arena_rewind(&model->discard_arena);
+        if (unit->discarded_elements > 0)
+            lm_arena_add(plan, &model->discard_arena, &unit->discarded, LM_F32, 1, unit->discarded_elements);
+    }
+    lm_plan_add_arena(plan, &model->discard_arena, LM_MEMORY_ACTIVATIONS);
     lm_plan_activation(&planner, &model->d_stream, LM_KEPT, config->hidden_size);
     lm_plan_fp32_activation(&planner, &model->pass.token_sums, LM_KEPT, 1,
                             LM_MAX_VECTOR_GRADIENTS * longest_vector(&model->parameters));

@@ -52,12 +52,15 @@ typedef struct {
 
     /* [capacity, hidden_size]: `branch` is a branch's output on its way into the residual stream, or its gradient. */
     lm_tensor branch, d_stream;
-    lm_arena block_arena; /* In a model that does not train, all blocks have their activations here. */
+    lm_arena discard_arena; /* This holds every unit's `discarded`. */
+    lm_arena block_arena;   /* In a model that does not train, all blocks have their activations here. */
 } lm_model;
 
 /* This lays the parameters out, with no memory behind them. Without a device, as for reading files, no width is padded.
  */
 void lm_model_declare(lm_model *model, const lm_model_config *config, lm_device *device, lm_dtype dtype);
+void lm_model_declare_frozen(lm_model *model, const lm_model_config *config, lm_device *device, lm_dtype dtype,
+                             lm_freezer freezer);
 void lm_model_free(lm_model *model);
 
 /* This gives every unit its own weights, and its own gradients if the model trains. weight_dtype is the compute type,

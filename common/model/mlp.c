@@ -1,7 +1,6 @@
 #include "common/model/mlp.h"
 
 void lm_mlp_declare(lm_mlp *mlp, lm_parameters *parameters, lm_linear_block *linears, const lm_model_config *config) {
-    const lm_linear_form *form = lm_form_of(&config->linear);
     lm_width hidden = lm_exact_width(config->hidden_size);
     lm_width intermediate = lm_padded_width(parameters, config->intermediate_size);
     lm_linear_spec gate_up = {.role = LM_ROLE_MLP,
@@ -16,7 +15,8 @@ void lm_mlp_declare(lm_mlp *mlp, lm_parameters *parameters, lm_linear_block *lin
                            .layers = {{"mlp.down_proj", hidden}}};
     mlp->gate_up_proj = lm_linear_declare(linears, parameters, gate_up);
     mlp->down_proj = lm_linear_declare(linears, parameters, down);
-    mlp->has_silu = !form->drops_mlp_activation || !form->drops_mlp_activation(&config->linear);
+    const lm_linear_config *of_gate = mlp->gate_up_proj->first->config;
+    mlp->has_silu = !lm_form_of(of_gate)->drops_mlp_activation || !lm_form_of(of_gate)->drops_mlp_activation(of_gate);
 }
 
 void lm_mlp_plan(lm_mlp *mlp, const lm_planner *planner) {
@@ -62,7 +62,7 @@ void lm_mlp_forward(const lm_pass *pass, const lm_mlp *mlp, lm_tensor y, lm_tens
 
 /* Backward does not read the MLP's output, so down_proj runs only if its form saves something. */
 void lm_mlp_recompute(const lm_pass *pass, const lm_mlp *mlp, lm_tensor scratch, lm_tensor x) {
-    lm_mlp_forward(pass, mlp, mlp->down_proj->saved.data ? scratch : (lm_tensor){0}, x);
+    lm_mlp_forward(pass, mlp, mlp->down_proj->first->saved_width > 0 ? scratch : (lm_tensor){0}, x);
 }
 
 void lm_mlp_recompute_cheap(const lm_pass *pass, const lm_mlp *mlp) {

@@ -22,6 +22,8 @@ typedef struct {
     bool reference, tied, scores_only, refreshes, biases, post_norm, skips_rope;
     const char *form;         /* NULL is dense. */
     const lm_option *changed; /* This option of the form's own does not have its default. */
+    const char *target_modules;
+    const char *frozen; /* A parameter is frozen if its name contains this. */
     int64_t rank;
     bool train_scaling;
     lm_qk_norm_kind qk_norm;
@@ -60,6 +62,7 @@ static lm_linear_config linear_of(variant v) {
     const lm_linear_form *form = *row;
     lm_linear_config linear = lm_linear_config_of(form);
     linear.rank = v.rank > 0 ? v.rank : 3;
+    if (v.target_modules) snprintf(linear.target_modules, sizeof linear.target_modules, "%s", v.target_modules);
     linear.dropout = v.lora_dropout;
     linear.train_scaling = v.train_scaling;
     if (form->has_scale) linear.scale = 0.7;
@@ -116,6 +119,10 @@ static void request_gradients(lm_model *model, bool refreshes) {
         p->requires_grad = p->training == (refreshes && p->linear ? LM_FROZEN_WITH_GRADIENT : LM_TRAINED);
 }
 
+static bool contains(const void *word, const char *name) {
+    return word && strstr(name, word);
+}
+
 static void open_fixture(fixture *f, variant v) {
     lm_model_config config = config_of(v);
     *f = (fixture){0};
@@ -123,7 +130,7 @@ static void open_fixture(fixture *f, variant v) {
         lm_reference_open(&f->device, &ALONE);
     else
         assert_true(lm_cpu_open(&f->device, &ALONE, 1, lm_cpu_vector_level()));
-    lm_model_declare(&f->model, &config, &f->device, LM_F32);
+    lm_model_declare_frozen(&f->model, &config, &f->device, LM_F32, (lm_freezer){contains, v.frozen});
     lm_model_plan_weights(&f->model, &f->plan, LM_F32, !v.scores_only);
     request_gradients(&f->model, v.refreshes);
     lm_model_plan_activations(&f->model, &f->plan, 13 + v.more_capacity, 5, v.recompute);
@@ -230,7 +237,7 @@ static float *merged_weight(fixture *f, const lm_linear *layer) {
         if (layer->parts[i]) stored.parts[i] = download(f, lm_part_weight(layer, i));
         if (layer->parts[i] && layer->parts[i]->buffer_kind) stored.buffers[i] = download(f, layer->parts[i]->buffer);
     }
-    lm_form_of(layer->config)->merge(dense, &stored);
+    if (!lm_linear_is_dense(layer->config)) lm_form_of(layer->config)->merge(dense, &stored);
     for (int i = 0; i < LM_PARTS; i++) {
         free(stored.parts[i]);
         free(stored.buffers[i]);
@@ -351,6 +358,25 @@ static void each_form_s_gradients_equal_finite_differences(void **state) {
             check_gradients((variant){.form = name, .changed = option}, SAMPLE_STEP);
         if (form->has_dropout) check_gradients((variant){.form = name, .lora_dropout = 0.2}, SAMPLE_STEP);
     }
+}
+
+/* Each case splits q, k and v into subgroups, or makes the two blocks differ. */
+static void gradients_are_right_beside_frozen_parameters_and_dense_layers(void **state) {
+    (void)state;
+    static const char *const frozen[] = {"norm", "embed", "lm_head", "layers.1.", "k_proj", "bias"};
+    for (int i = 0; i < LM_COUNT_OF(frozen); i++)
+        check_gradients((variant){.frozen = frozen[i], .biases = true, .qk_norm = LM_QK_NORM_PER_HEAD, .tied = i == 1},
+                        4 * SAMPLE_STEP);
+    for (const lm_linear_form *const *form = lm_linear_forms + 1; *form; form++) {
+        variant v = {
+            .form = (*form)->name, .train_scaling = (*form)->has_scale, .lora_dropout = (*form)->has_dropout ? 0.1 : 0};
+        v.target_modules = "1.self_attn.k_proj,v_proj,up_proj";
+        check_gradients(v, 4 * SAMPLE_STEP);
+        v.target_modules = NULL;
+        v.frozen = "k_proj";
+        check_gradients(v, 4 * SAMPLE_STEP);
+    }
+    check_gradients((variant){.form = "lora", .train_scaling = true, .frozen = "lora_B"}, SAMPLE_STEP);
 }
 
 static const variant WITH_DROPOUT[] = {
@@ -523,6 +549,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(tuned_gradients_equal_finite_differences),
         cmocka_unit_test(each_form_s_gradients_equal_finite_differences),
         cmocka_unit_test(each_kind_of_block_s_gradients_equal_finite_differences),
+        cmocka_unit_test(gradients_are_right_beside_frozen_parameters_and_dense_layers),
         cmocka_unit_test(gradients_under_dropout_equal_finite_differences),
         cmocka_unit_test(each_dropout_acts_in_training_alone),
         cmocka_unit_test(golore_leaves_the_dense_gradient_alone_between_refreshes),

@@ -32,6 +32,16 @@ static lm_status take_key(void *values, const lm_option *key, json_t *object, lm
     return LM_OK;
 }
 
+static lm_status take_target_modules(lm_linear_config *linear, json_t *object, lm_error *err) {
+    const json_t *words = lm_config_member(object, "target_modules");
+    if (words && (!json_is_string(words) || json_string_length(words) >= sizeof linear->target_modules))
+        return lm_refuse(err, "target_modules: must be one text of under %zu bytes, such as \"q_proj,v_proj\"",
+                         sizeof linear->target_modules);
+    if (words) snprintf(linear->target_modules, sizeof linear->target_modules, "%s", json_string_value(words));
+    json_object_del(object, "target_modules");
+    return LM_OK;
+}
+
 /* Every key here changes the function, so an unknown one is refused. */
 lm_status lm_layers_key_read(lm_model_config *config, json_t *object, lm_error *err) {
     const char *names[LM_MAX_FORMS + 1] = {NULL};
@@ -44,6 +54,7 @@ lm_status lm_layers_key_read(lm_model_config *config, json_t *object, lm_error *
     lm_linear_config *linear = &config->linear;
     *linear = lm_linear_config_of(form);
     if (lm_linear_is_dense(linear)) return LM_OK;
+    LM_TRY(take_target_modules(linear, object, err));
     if (form->has_rank) LM_TRY(take_key(linear, &rank_key, object, err));
     if (form->has_scale) LM_TRY(take_key(linear, &train_scaling_key, object, err));
     if (lm_form_multiplies_by_scale(form)) LM_TRY(take_key(linear, &scale_key, object, err));
@@ -68,5 +79,7 @@ json_t *lm_layers_key_json(const lm_linear_config *linear) {
         put_key(object, linear->train_scaling ? &train_scaling_key : &scale_key, linear);
     for (const lm_option *option = form->options; option && option->name; option++)
         if (lm_form_states_option(form, option)) put_key(object, option, &linear->options);
+    if (linear->target_modules[0])
+        json_object_set_new(object, "target_modules", lm_json_string(linear->target_modules));
     return object;
 }

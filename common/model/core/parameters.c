@@ -8,10 +8,11 @@
 #include "common/base/memory.h"
 #include "kernels/random.h"
 
-void lm_parameters_open(lm_parameters *parameters, int units, int64_t width_multiple) {
+void lm_parameters_open(lm_parameters *parameters, int units, int64_t width_multiple, lm_freezer freezer) {
     *parameters = (lm_parameters){.list = lm_alloc((int64_t)units * LM_MAX_UNIT_PARAMETERS, sizeof(lm_parameter)),
                                   .units = lm_alloc(units, sizeof(lm_unit)),
-                                  .width_multiple = width_multiple};
+                                  .width_multiple = width_multiple,
+                                  .freezer = freezer};
 }
 
 void lm_parameters_free(lm_parameters *parameters) {
@@ -57,11 +58,26 @@ static void lay_out_section(lm_unit *unit, lm_training section) {
     }
 }
 
+bool lm_parameters_freezes(const lm_parameters *parameters, const char *full_name) {
+    return parameters->freezer.is_frozen && parameters->freezer.is_frozen(parameters->freezer.context, full_name);
+}
+
+static void freeze(lm_unit *unit, lm_parameter *p) {
+    p->training = LM_FROZEN;
+    p->is_target = false;
+    p->discards_gradient = !p->backward_may_skip;
+    p->discarded_offset = unit->discarded_elements;
+    if (p->discards_gradient) unit->discarded_elements += lm_extent(p);
+}
+
+/* A unit that is frozen whole keeps one element of gradient, since no tensor is empty. */
 void lm_parameters_end_unit(lm_parameters *parameters) {
     lm_unit *unit = &parameters->units[parameters->unit_count++];
+    for (lm_parameter *p = unit->first; p < unit->end; p++)
+        if (p->training != LM_FROZEN && lm_parameters_freezes(parameters, p->name)) freeze(unit, p);
     lay_out_section(unit, LM_TRAINED);
     lay_out_section(unit, LM_FROZEN_WITH_GRADIENT);
-    unit->gradient_elements = unit->elements;
+    unit->gradient_elements = lm_max(1, unit->elements);
     lay_out_section(unit, LM_FROZEN);
     for (lm_parameter *p = unit->first; p < unit->end; p++) {
         int64_t values = p->region.rows * p->region.cols;
@@ -86,6 +102,13 @@ lm_region lm_gradient_region(const lm_parameter *p) {
     return region;
 }
 
+lm_tensor lm_gradient_view(const lm_parameter *p, lm_region region) {
+    if (p->training != LM_FROZEN) return lm_view(p->unit->gradients, region);
+    assert(p->discards_gradient && "a frozen parameter has no gradient, so backward must leave it out");
+    region.offset = p->discarded_offset;
+    return lm_view(p->unit->discarded, region);
+}
+
 static lm_region stacked(const lm_parameter *first, int64_t rows) {
     return (lm_region){first->padded.offset, rows, first->padded.cols, first->padded.stride};
 }
@@ -95,7 +118,7 @@ lm_tensor lm_stacked_weight(const lm_parameter *first, int64_t rows) {
 }
 
 lm_tensor lm_stacked_gradient(const lm_parameter *first, int64_t rows) {
-    return lm_view(first->unit->gradients, stacked(first, rows));
+    return lm_gradient_view(first, stacked(first, rows));
 }
 
 lm_h5_shape lm_parameter_shape(const lm_parameter *p) {

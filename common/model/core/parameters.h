@@ -68,7 +68,17 @@ typedef struct {
     int64_t gradient_elements, elements;
     lm_tensor weights;   /* [1, elements], in the compute type */
     lm_tensor gradients; /* [1, gradient_elements], fp32; absent unless the model trains */
+    /* Backward may write the gradients of parameters that the user has frozen to this scratch, which all units share.
+     */
+    int64_t discarded_elements;
+    lm_tensor discarded;
 } lm_unit;
+
+/* This says which parameters the user has frozen. Zeroed, it freezes none. */
+typedef struct {
+    bool (*is_frozen)(const void *context, const char *name);
+    const void *context;
+} lm_freezer;
 
 typedef struct {
     char text[96];
@@ -93,6 +103,11 @@ struct lm_parameter {
     /* These say what backward computes. At first, that is the whole gradient of everything that is trained. */
     bool requires_grad;
     const lm_gradient_bases *bases;
+
+    /* If the user freezes a parameter, its gradient goes to the unit's `discarded`, unless backward promises to skip it
+     * without requires_grad. So a module needs no code for freezing. */
+    bool backward_may_skip, discards_gradient;
+    int64_t discarded_offset;
 };
 
 /* Zeroed, the list is empty. */
@@ -105,6 +120,7 @@ typedef struct {
     int64_t largest; /* This counts the values of the largest parameter, or of a merged linear layer. */
 
     int64_t width_multiple;
+    lm_freezer freezer;
     char prefix[32]; /* This starts the names in the unit that is being declared. */
 } lm_parameters;
 
@@ -123,7 +139,7 @@ static inline lm_width lm_padded_width(const lm_parameters *parameters, int64_t 
     return (lm_width){size, lm_ceil_div(size, parameters->width_multiple) * parameters->width_multiple};
 }
 
-void lm_parameters_open(lm_parameters *parameters, int units, int64_t width_multiple);
+void lm_parameters_open(lm_parameters *parameters, int units, int64_t width_multiple, lm_freezer freezer);
 void lm_parameters_free(lm_parameters *parameters);
 
 /* Parameters are declared between these two calls, and lie in the order of their declaration. */
@@ -135,6 +151,8 @@ lm_parameter *lm_declare_matrix(lm_parameters *parameters, const char *name, lm_
                                 lm_init init);
 lm_parameter *lm_declare_vector(lm_parameters *parameters, const char *name, lm_role role, int64_t length,
                                 lm_init init);
+
+bool lm_parameters_freezes(const lm_parameters *parameters, const char *full_name);
 
 void lm_parameters_plan_buffers(lm_parameters *parameters, lm_plan *plan);
 
@@ -150,13 +168,15 @@ static inline int64_t lm_extent(const lm_parameter *p) {
 /* A gradient has its parameter's region, or if it is projected, the start of that. */
 lm_region lm_gradient_region(const lm_parameter *p);
 
+/* This gives `region`, which starts where the parameter does, in the memory of its gradient. */
+lm_tensor lm_gradient_view(const lm_parameter *p, lm_region region);
+
 static inline lm_tensor lm_weight(const lm_parameter *p) {
     return lm_view(p->unit->weights, p->region);
 }
 
 static inline lm_tensor lm_gradient(const lm_parameter *p) {
-    assert(p->training != LM_FROZEN && "a frozen parameter has no gradient, so backward must leave it out");
-    return lm_view(p->unit->gradients, lm_gradient_region(p));
+    return lm_gradient_view(p, lm_gradient_region(p));
 }
 
 static inline lm_tensor lm_padded_weight(const lm_parameter *p) {
@@ -164,7 +184,7 @@ static inline lm_tensor lm_padded_weight(const lm_parameter *p) {
 }
 
 static inline lm_tensor lm_padded_gradient(const lm_parameter *p) {
-    return lm_view(p->unit->gradients, p->padded);
+    return lm_gradient_view(p, p->padded);
 }
 
 /* Matrices of one width that were declared in a row form one taller matrix, as q, k and v do. These give its first

@@ -60,7 +60,7 @@ static void backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) {
                        lm_saved_of(h, layer), to_gradient);
     lm_matmul_list_run(&matmuls);
     device->matmul(device, lm_stacked_gradient(a, z.cols), d_z, call->x, to_gradient);
-    device->matmul(device, d_x, d_z, lm_stacked_weight(a, z.cols), (lm_product){.alpha = 1});
+    device->matmul(device, d_x, d_z, lm_stacked_weight(a, z.cols), (lm_product){.alpha = 1, .beta = call->d_x_beta});
 }
 
 const lm_linear_form lm_form_cola = {.name = "cola",

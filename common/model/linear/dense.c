@@ -7,13 +7,13 @@ typedef struct {
 } dense_scratch;
 
 static void declare(lm_part parts[LM_PARTS], lm_linear *layer) {
-    parts[LM_PART_WEIGHT] = (lm_part){"weight", lm_init_normal(layer->init_std)};
+    parts[LM_PART_WEIGHT] = (lm_part){"weight", lm_init_normal(layer->init_std), .backward_may_skip = true};
 }
 
 static void plan(const lm_linear_block *block, const lm_planner *planner) {
     dense_scratch *scratch = block->all->scratch;
     int64_t widest = 0;
-    for (const lm_linear *layer = block->first; layer < block->end; layer++) {
+    for (const lm_linear *layer = block->all->list; layer < block->all->list + block->all->count; layer++) {
         const lm_gradient_bases *bases = layer->parts[LM_PART_WEIGHT]->bases;
         if (bases) widest = lm_max(widest, lm_max(bases->left.cols, bases->right.rows));
     }
@@ -33,12 +33,12 @@ static void projected_backward(const lm_linear *layer, lm_tensor d_y, const lm_l
     const dense_scratch *scratch = call->scratch;
     lm_device *device = call->device;
     lm_tensor left = lm_cols(d_y, layer->output_cols.first, layer->outputs), right = lm_cols(call->x, 0, layer->inputs);
-    if (bases->left.data) {
+    if (bases && bases->left.data) {
         lm_tensor projected = lm_cols(lm_in_use(call->pass, scratch->projected_d_y), 0, bases->left.cols);
         device->matmul(device, projected, left, bases->left, (lm_product){.alpha = 1});
         left = projected;
     }
-    if (bases->right.data) {
+    if (bases && bases->right.data) {
         lm_tensor projected = lm_cols(lm_in_use(call->pass, scratch->projected_x), 0, bases->right.rows);
         device->matmul(device, projected, right, bases->right, (lm_product){.transpose_b = true, .alpha = 1});
         right = projected;
@@ -51,8 +51,13 @@ static void projected_backward(const lm_linear *layer, lm_tensor d_y, const lm_l
 static void backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) {
     const lm_parameter *first = call->group->first->parts[LM_PART_WEIGHT];
     lm_device *device = call->device;
-    device->matmul(device, d_x, d_y, lm_stacked_weight(first, d_y.cols), (lm_product){.alpha = 1});
-    if (first->bases) {
+    device->matmul(device, d_x, d_y, lm_stacked_weight(first, d_y.cols),
+                   (lm_product){.alpha = 1, .beta = call->d_x_beta});
+    if (!first->requires_grad) return;
+    bool projects = false;
+    for (const lm_linear *layer = call->group->first; layer < call->group->end; layer++)
+        projects |= layer->parts[LM_PART_WEIGHT]->bases != NULL;
+    if (projects) {
         for (const lm_linear *layer = call->group->first; layer < call->group->end; layer++)
             projected_backward(layer, d_y, call);
     } else {
@@ -64,7 +69,7 @@ static void backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) {
 static double multiplications(const lm_linear *layer, double tokens) {
     const lm_parameter *w = layer->parts[LM_PART_WEIGHT];
     lm_region gradient = lm_gradient_region(w);
-    int64_t count = 2 * layer->outputs * layer->inputs + gradient.rows * gradient.cols;
+    int64_t count = 2 * layer->outputs * layer->inputs + (w->requires_grad ? gradient.rows * gradient.cols : 0);
     if (w->bases) count += w->bases->left.rows * w->bases->left.cols + w->bases->right.rows * w->bases->right.cols;
     return tokens * (double)count;
 }

@@ -69,39 +69,76 @@ static void declare_part(lm_parameters *parameters, const lm_linear_spec *spec, 
     p->linear = layer;
     p->part = kind;
     p->buffer_kind = part->buffer;
+    p->backward_may_skip = part->backward_may_skip;
     layer->parts[kind] = p;
 }
 
+static bool is_target_module(const char *words, const char *module) {
+    if (!words[0]) return true;
+    for (size_t length; *words; words += length + (words[length] == ',')) {
+        length = strcspn(words, ",");
+        if (length > 0 && memmem(module, strlen(module), words, length)) return true;
+    }
+    return false;
+}
+
+static void start_layer(lm_linear *layer, lm_part parts[LM_PARTS], lm_linear_layers *all, const char *prefix,
+                        const lm_linear_spec *spec, int member) {
+    static const lm_linear_config dense;
+    *layer = (lm_linear){.index = all->count++,
+                         .outputs = spec->layers[member].outputs.size,
+                         .inputs = spec->inputs.size,
+                         .init_std = spec->init_std};
+    snprintf(layer->name, sizeof layer->name, "%s%s", prefix, spec->layers[member].name);
+    bool has_form = lm_linear_is_dense(&all->config) || is_target_module(all->config.target_modules, layer->name);
+    layer->config = has_form ? &all->config : &dense;
+    layer->rank = layer->config->rank;
+    lm_form_of(layer->config)->declare(parts, layer);
+}
+
+/* This has a bit for each part that the user has frozen. */
+static unsigned frozen_parts(const lm_parameters *parameters, const lm_linear *layer, const lm_part parts[LM_PARTS]) {
+    unsigned bits = 0;
+    for (int i = 0; i < LM_PARTS; i++)
+        if (parts[i].name && lm_parameters_freezes(parameters, lm_linear_tensor_name(layer, parts[i].name).text))
+            bits |= 1U << i;
+    return bits;
+}
+
 const lm_linear_group *lm_linear_declare(lm_linear_block *block, lm_parameters *parameters, lm_linear_spec spec) {
-    lm_linear_layers *all = block->all;
-    lm_linear *first = all->list + all->count;
+    lm_linear *first = block->all->list + block->all->count;
     if (block->group_count == 0) block->first = first;
     assert(block->group_count < LM_MAX_BLOCK_GROUPS);
-    lm_linear_group *group = &block->groups[block->group_count++];
-    *group = (lm_linear_group){.block = block, .first = first, .inputs = spec.inputs.padded};
+    lm_linear_group *group = &block->groups[block->group_count++], *sub = NULL;
+    *group = (lm_linear_group){.block = block,
+                               .first = first,
+                               .inputs = spec.inputs.padded,
+                               .subgroups = block->subgroups + block->subgroup_count};
 
     lm_part parts[LM_MAX_GROUP_LAYERS][LM_PARTS] = {0};
     int count = 0;
     for (; count < LM_MAX_GROUP_LAYERS && spec.layers[count].name; count++) {
         lm_linear *layer = &first[count];
         assert(layer - block->first < LM_MAX_BLOCK_LAYERS);
-        *layer = (lm_linear){.index = all->count++,
-                             .config = &all->config,
-                             .outputs = spec.layers[count].outputs.size,
-                             .inputs = spec.inputs.size,
-                             .init_std = spec.init_std,
-                             .rank = all->config.rank,
-                             .output_cols = {group->outputs, spec.layers[count].outputs.padded}};
-        snprintf(layer->name, sizeof layer->name, "%s%s", parameters->prefix, spec.layers[count].name);
-        lm_form_of(&all->config)->declare(parts[count], layer);
-        layer->saved_cols = (lm_interval){group->saved.cols, lm_aligned(layer->saved_width)};
+        start_layer(layer, parts[count], block->all, parameters->prefix, &spec, count);
+        if (!sub || layer->config != layer[-1].config ||
+            frozen_parts(parameters, layer, parts[count]) != frozen_parts(parameters, layer - 1, parts[count - 1])) {
+            sub = &block->subgroups[block->subgroup_count++];
+            *sub = (lm_linear_group){.block = block, .first = layer, .inputs = group->inputs, .whole = group};
+        }
+        layer->first_output = group->outputs;
+        layer->output_cols = (lm_interval){sub->outputs, spec.layers[count].outputs.padded};
+        layer->saved_cols = (lm_interval){sub->saved.cols, lm_aligned(layer->saved_width)};
+        sub->end = layer + 1;
+        sub->outputs += layer->output_cols.count;
+        sub->saved.cols += layer->saved_cols.count;
         group->outputs += layer->output_cols.count;
-        group->saved.cols += layer->saved_cols.count;
         parameters->largest = lm_max(parameters->largest, layer->outputs * layer->inputs);
     }
     block->end = group->end = first + count;
+    group->subgroups_end = block->subgroups + block->subgroup_count;
 
-    /* The declaration goes part by part, so that the layers' W form one matrix, and so do their A. */
+    /* The declaration goes part by part, so that the W of a subgroup form one matrix, and so do its A. */
     for (lm_part_kind kind = 0; kind < LM_PARTS; kind++)
         for (int i = 0; i < count; i++)
             if (parts[i][kind].name) declare_part(parameters, &spec, i, &first[i], kind, &parts[i][kind]);
@@ -115,24 +152,28 @@ static const lm_linear_form *form_of_block(const lm_linear_block *block) {
     return lm_form_of(&block->all->config);
 }
 
-/* A group's temporaries have its layers' side by side, if the form takes the layers together. */
-static int64_t temporary_width(const lm_linear_group *group) {
+static const lm_linear_form *form_of_subgroup(const lm_linear_group *sub) {
+    return lm_form_of(sub->first->config);
+}
+
+/* A subgroup's temporaries have its layers' side by side, if the form takes the layers together. */
+static int64_t temporary_width(const lm_linear_group *sub) {
     int64_t sum = 0, widest = 0;
-    for (const lm_linear *layer = group->first; layer < group->end; layer++) {
+    for (const lm_linear *layer = sub->first; layer < sub->end; layer++) {
         sum += lm_aligned(layer->temporary_width);
         widest = lm_max(widest, layer->temporary_width);
     }
-    return form_of_block(group->block)->group_forward ? sum : widest;
+    assert(form_of_subgroup(sub)->temporaries <= (widest > 0 ? LM_MAX_TEMPORARIES : 0) && "set temporary_width");
+    return form_of_subgroup(sub)->group_forward ? sum : widest;
 }
 
 void lm_linear_plan_block(lm_linear_block *block, const lm_planner *planner) {
     int64_t widest = 0;
-    for (lm_linear_group *group = block->groups; group < block->groups + block->group_count; group++) {
-        if (group->saved.cols > 0) lm_plan_activation(planner, &group->saved, LM_COSTLY, group->saved.cols);
-        widest = lm_max(widest, temporary_width(group));
+    for (lm_linear_group *sub = block->subgroups; sub < block->subgroups + block->subgroup_count; sub++) {
+        if (sub->saved.cols > 0) lm_plan_activation(planner, &sub->saved, LM_COSTLY, sub->saved.cols);
+        widest = lm_max(widest, temporary_width(sub));
     }
-    assert(form_of_block(block)->temporaries <= (widest > 0 ? LM_MAX_TEMPORARIES : 0) && "set temporary_width");
-    for (int i = 0; i < form_of_block(block)->temporaries; i++)
+    for (int i = 0; i < form_of_block(block)->temporaries && widest > 0; i++)
         lm_plan_activation(planner, &block->temporaries[i], LM_TEMPORARY, widest);
 }
 
@@ -155,8 +196,9 @@ static lm_linear_call group_call(const lm_pass *pass, const lm_linear_group *gro
                            .x = x,
                            .saved = lm_in_use(pass, group->saved),
                            .scratch = group->block->all->scratch,
-                           .gradient_beta = lm_gradient_beta(pass)};
-    for (int i = 0; i < form_of_block(group->block)->temporaries; i++)
+                           .gradient_beta = lm_gradient_beta(pass),
+                           .d_x_beta = group == group->whole->subgroups ? 0 : 1};
+    for (int i = 0; i < form_of_subgroup(group)->temporaries; i++)
         call.temporaries[i] = lm_cols(lm_in_use(pass, group->block->temporaries[i]), 0, temporary_width(group));
     return call;
 }
@@ -167,7 +209,7 @@ static lm_linear_call layer_call(lm_linear_call call, const lm_linear *layer) {
     if (call.saved.data) call.saved = lm_cols(call.saved, layer->saved_cols.first, layer->saved_width);
     for (int i = 0; i < LM_MAX_TEMPORARIES && call.temporaries[i].data; i++)
         call.temporaries[i] = lm_cols(call.temporaries[i], 0, layer->temporary_width);
-    call.d_x_beta = layer == call.group->first ? 0 : 1;
+    if (layer != call.group->first) call.d_x_beta = 1;
     return call;
 }
 
@@ -182,7 +224,7 @@ static void zero_padding(lm_device *device, lm_tensor padded, int64_t width) {
 static void add_biases(lm_device *device, const lm_linear_group *group, lm_tensor group_y) {
     lm_formula_list formulas = {.device = device};
     for (const lm_linear *layer = group->first; layer < group->end; layer++) {
-        lm_tensor y = true_outputs(group_y, layer), bias = lm_weight(layer->bias);
+        lm_tensor y = lm_cols(group_y, layer->first_output, layer->outputs), bias = lm_weight(layer->bias);
         LM_LIST_FORMULA(&formulas, "y = y + bias", y, bias);
     }
     lm_formula_list_run(&formulas);
@@ -192,38 +234,53 @@ static void biases_backward(const lm_pass *pass, const lm_linear_group *group, l
     lm_vector_gradient gradients[LM_MAX_GROUP_LAYERS];
     int count = 0;
     for (const lm_linear *layer = group->first; layer < group->end; layer++)
-        gradients[count++] = (lm_vector_gradient){layer->bias, true_outputs(d_y, layer)};
+        gradients[count++] = (lm_vector_gradient){layer->bias, lm_cols(d_y, layer->first_output, layer->outputs)};
     lm_vector_backward(pass, gradients, count);
 }
 
-void lm_linear_forward(const lm_pass *pass, const lm_linear_group *group, lm_tensor y, lm_tensor x) {
-    const lm_linear_form *form = form_of_block(group->block);
-    lm_linear_call call = group_call(pass, group, x);
+static void subgroup_forward(const lm_pass *pass, const lm_linear_group *sub, lm_tensor y, lm_tensor x) {
+    const lm_linear_form *form = form_of_subgroup(sub);
+    lm_linear_call call = group_call(pass, sub, x);
     if (form->group_forward) {
         form->group_forward(y, &call);
-    } else {
-        for (const lm_linear *layer = group->first; layer < group->end; layer++) {
-            lm_linear_call own = layer_call(call, layer);
-            form->forward(true_outputs(y, layer), &own);
-            zero_padding(pass->device, lm_outputs_of(y, layer), layer->outputs);
-        }
+        return;
     }
-    if (group->first->bias) add_biases(pass->device, group, y);
+    for (const lm_linear *layer = sub->first; layer < sub->end; layer++) {
+        lm_linear_call own = layer_call(call, layer);
+        form->forward(true_outputs(y, layer), &own);
+        zero_padding(pass->device, lm_outputs_of(y, layer), layer->outputs);
+    }
 }
 
-void lm_linear_backward(const lm_pass *pass, const lm_linear_group *group, lm_tensor d_x, lm_tensor d_y, lm_tensor x) {
-    const lm_linear_form *form = form_of_block(group->block);
-    lm_linear_call call = group_call(pass, group, x);
-    if (group->first->bias) biases_backward(pass, group, d_y);
+static void subgroup_backward(const lm_pass *pass, const lm_linear_group *sub, lm_tensor d_x, lm_tensor d_y,
+                              lm_tensor x) {
+    const lm_linear_form *form = form_of_subgroup(sub);
+    lm_linear_call call = group_call(pass, sub, x);
     if (form->group_backward) {
         form->group_backward(d_x, d_y, &call);
         return;
     }
-    for (const lm_linear *layer = group->first; layer < group->end; layer++) {
+    for (const lm_linear *layer = sub->first; layer < sub->end; layer++) {
         lm_linear_call own = layer_call(call, layer);
         form->backward(lm_cols(d_x, 0, layer->inputs), true_outputs(d_y, layer), &own);
     }
-    zero_padding(pass->device, d_x, group->first->inputs);
+    zero_padding(pass->device, d_x, sub->first->inputs);
+}
+
+void lm_linear_forward(const lm_pass *pass, const lm_linear_group *group, lm_tensor y, lm_tensor x) {
+    for (const lm_linear_group *sub = group->subgroups; sub < group->subgroups_end; sub++)
+        subgroup_forward(pass, sub, lm_cols(y, sub->first->first_output, sub->outputs), x);
+    if (group->first->bias) add_biases(pass->device, group, y);
+}
+
+void lm_linear_backward(const lm_pass *pass, const lm_linear_group *group, lm_tensor d_x, lm_tensor d_y, lm_tensor x) {
+    if (group->first->bias) biases_backward(pass, group, d_y);
+    for (const lm_linear_group *sub = group->subgroups; sub < group->subgroups_end; sub++)
+        subgroup_backward(pass, sub, d_x, lm_cols(d_y, sub->first->first_output, sub->outputs), x);
+}
+
+lm_tensor lm_group_outputs(const lm_linear_group *group, int member, lm_tensor y) {
+    return lm_cols(y, group->first[member].first_output, group->first[member].output_cols.count);
 }
 
 double lm_linear_multiplications(const lm_linear *layer, double tokens) {

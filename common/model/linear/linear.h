@@ -24,13 +24,16 @@ typedef struct {
     _Alignas(8) char bytes[64];
 } lm_form_options;
 
-/* This says what all linear layers of a model are made of. Zeroed, it means dense. */
+/* This says what the linear layers of a model are made of. Zeroed, it means dense. */
 typedef struct {
     const lm_linear_form *form; /* Read it with lm_form_of. */
     int64_t rank;
     double scale;       /* This multiplies B A. It is NaN where a model's files do not state it. */
     bool train_scaling; /* The scale is tanh(z) instead, with one trained z in each layer that starts at 1. */
     lm_form_options options;
+    /* Only the layers whose names contain one of these comma-separated words have the form, and the others are dense.
+     * Empty, it chooses all. */
+    char target_modules[256];
 
     /* These two leave the model's function alone. */
     lm_factor_init factor_init;
@@ -38,9 +41,9 @@ typedef struct {
 } lm_linear_config;
 
 struct lm_linear {
-    char name[64]; /* This is the module's, such as model.layers.0.self_attn.q_proj. */
-    int index;     /* This is its place in lm_linear_layers.list. */
-    const lm_linear_config *config;
+    char name[64];                  /* This is the module's, such as model.layers.0.self_attn.q_proj. */
+    int index;                      /* This is its place in lm_linear_layers.list. */
+    const lm_linear_config *config; /* This is a dense one if target_modules leaves the layer out. */
     int64_t outputs, inputs;
     double init_std;                     /* A dense W would start with this standard deviation. */
     const lm_parameter *parts[LM_PARTS]; /* A part that the form lacks is NULL. */
@@ -53,24 +56,27 @@ struct lm_linear {
 
     /* These are its columns in the group's y and `saved`, with their padding. */
     lm_interval output_cols, saved_cols;
+    int64_t first_output; /* This is its first column in the y of the whole group, where a form sees a subgroup. */
 };
 
 enum { LM_MAX_GROUP_LAYERS = 4, LM_MAX_BLOCK_GROUPS = 6, LM_MAX_BLOCK_LAYERS = 12, LM_MAX_TEMPORARIES = 2 };
 
-/* A group is the layers that share an input, with their outputs side by side, such as q, k and v. */
-typedef struct {
+/* A group is the layers that share an input, with their outputs side by side, such as q, k and v. It runs as subgroups
+ * of neighbours that have the same form and the same frozen parts. Usually there is one. A form sees a subgroup. */
+typedef struct lm_linear_group {
     const struct lm_linear_block *block;
     const lm_linear *first, *end;
     int64_t outputs, inputs; /* These include the padding. */
     lm_tensor saved;
+    const struct lm_linear_group *whole, *subgroups, *subgroups_end;
 } lm_linear_group;
 
 /* These are the linear layers of one block. */
 typedef struct lm_linear_block {
     struct lm_linear_layers *all;
     const lm_linear *first, *end;
-    lm_linear_group groups[LM_MAX_BLOCK_GROUPS];
-    int group_count;
+    lm_linear_group groups[LM_MAX_BLOCK_GROUPS], subgroups[LM_MAX_BLOCK_LAYERS];
+    int group_count, subgroup_count;
     lm_tensor temporaries[LM_MAX_TEMPORARIES];
 } lm_linear_block;
 
@@ -95,6 +101,7 @@ typedef struct {
     /* Where W is loaded from a model of another form, this part starts at 0 in place of `init`, so that the layer
      * starts as that model's. */
     bool is_zero_beside_loaded_weight;
+    bool backward_may_skip; /* Backward leaves out the gradient without requires_grad, which saves scratch. */
     const lm_buffer_kind *buffer;
 } lm_part;
 
@@ -150,7 +157,7 @@ struct lm_linear_form {
     void (*forward)(lm_tensor y, const lm_linear_call *call);
     void (*backward)(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call);
     /* These may take their place, to serve a whole group in fewer launches. Their tensors are the group's, padding
-     * included, and the padding of y and d_x must come out as zeros. */
+     * included, and the padding of y and d_x must come out as zeros. They too heed d_x_beta. */
     void (*group_forward)(lm_tensor y, const lm_linear_call *call);
     void (*group_backward)(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call);
 
@@ -213,6 +220,19 @@ static inline bool lm_form_multiplies_by_scale(const lm_linear_form *form) {
     return form->has_scale || form->fixed_scale != 0;
 }
 
+/* A hook for a whole block must pass over the layers for which this is false. */
+static inline bool lm_has_form(const lm_linear_block *block, const lm_linear *layer) {
+    return layer->config == &block->all->config;
+}
+
+/* For planning, this gives a layer of any block that has the form and lies where `layer` does in the first, or NULL. */
+static inline const lm_linear *lm_like_in_any_block(const lm_linear_block *first_block, const lm_linear *layer) {
+    const lm_linear_layers *all = first_block->all;
+    for (int64_t i = layer->index; i < all->count; i += first_block->end - first_block->first)
+        if (lm_has_form(first_block, &all->list[i])) return &all->list[i];
+    return NULL;
+}
+
 static inline const void *lm_options_of(const lm_linear_config *config) {
     return &config->options;
 }
@@ -241,6 +261,9 @@ static inline lm_tensor_name lm_linear_tensor_name(const lm_linear *layer, const
 }
 
 /* The rest serves the model and the programs, and a form does not need it. */
+
+/* This gives the columns of the group's layer number `member` in a tensor of the group's outputs. */
+lm_tensor lm_group_outputs(const lm_linear_group *group, int member, lm_tensor y);
 
 /* This gives a config of the form in which the form's own options have their defaults. */
 lm_linear_config lm_linear_config_of(const lm_linear_form *form);

@@ -147,7 +147,9 @@ void lm_lora_backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) 
     lm_tensor d_inner = call->temporaries[0];
     a_spans spans = spans_of(call);
     lm_matmul_list matmuls = {.device = device};
-    if (w) device->matmul(device, d_x, d_y, lm_stacked_weight(w, d_y.cols), (lm_product){.alpha = 1});
+    if (w)
+        device->matmul(device, d_x, d_y, lm_stacked_weight(w, d_y.cols),
+                       (lm_product){.alpha = 1, .beta = call->d_x_beta});
     if (w && w->requires_grad) device->matmul(device, lm_stacked_gradient(w, d_y.cols), d_y, call->x, to_gradient);
     for (const lm_linear *layer = group->first; layer < group->end; layer++) {
         lm_scaled_b b = lm_lora_scaled_b(group->block, layer);
@@ -163,7 +165,7 @@ void lm_lora_backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) 
                            span->x, to_gradient);
     if (matmuls.count > 0) drop_inputs(&spans, call);
     lm_matmul_list_run(&matmuls);
-    input_backward(device, d_x, w != NULL, d_inner, &spans);
+    input_backward(device, d_x, w || call->d_x_beta != 0, d_inner, &spans);
 }
 
 void lm_lora_merge(float *dense, const lm_stored_linear *stored) {

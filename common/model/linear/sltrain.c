@@ -120,20 +120,27 @@ static void plan(const lm_linear_block *block, const lm_planner *planner) {
         lm_arena_add(planner->plan, &s->arena, &s->formed_16_bit[i], planner->dtype, group->outputs, group->inputs);
     }
     lm_plan_add_arena(planner->plan, &s->arena, LM_MEMORY_ACTIVATIONS);
-    for (const lm_linear *layer = block->first; layer < block->end && planner->dtype != LM_F32; layer++)
-        lm_plan_fp32_activation(planner, &s->fp32_values[layer - block->first], LM_KEPT, 1,
-                                layer->parts[SPARSE_VALUES]->region.cols);
+    for (const lm_linear *layer = block->first; layer < block->end && planner->dtype != LM_F32; layer++) {
+        const lm_linear *like = lm_like_in_any_block(block, layer);
+        if (like)
+            lm_plan_fp32_activation(planner, &s->fp32_values[layer - block->first], LM_KEPT, 1,
+                                    like->parts[SPARSE_VALUES]->region.cols);
+    }
     lm_lora_scale_plan(block, planner);
+}
+
+static lm_tensor rows_of_subgroup(const lm_tensor *of_groups, const lm_linear_group *sub) {
+    return lm_rows(of_groups[sub->whole - sub->block->groups], sub->first->first_output, sub->outputs);
 }
 
 static lm_tensor formed_in_fp32(const lm_linear_group *group) {
     const sltrain_scratch *s = group->block->all->scratch;
-    return s->formed[group - group->block->groups];
+    return rows_of_subgroup(s->formed, group);
 }
 
 static lm_tensor formed_in_compute_type(const lm_linear_group *group) {
     const sltrain_scratch *s = group->block->all->scratch;
-    return s->formed_16_bit[0].data ? s->formed_16_bit[group - group->block->groups] : formed_in_fp32(group);
+    return rows_of_subgroup(s->formed_16_bit[0].data ? s->formed_16_bit : s->formed, group);
 }
 
 static lm_tensor rows_of(lm_tensor formed, const lm_linear *layer) {
@@ -150,7 +157,8 @@ static void round_to_compute_type(lm_device *device, const lm_linear_group *firs
     lm_formula_list formulas = {.device = device};
     for (const lm_linear_group *group = first; group < end; group++) {
         lm_tensor rounded = formed_in_compute_type(group), formed = formed_in_fp32(group);
-        if (rounded.dtype != LM_F32) LM_LIST_FORMULA(&formulas, "rounded = formed", rounded, formed);
+        if (rounded.dtype != LM_F32 && lm_has_form(group->block, group->first))
+            LM_LIST_FORMULA(&formulas, "rounded = formed", rounded, formed);
     }
     lm_formula_list_run(&formulas);
 }
@@ -162,7 +170,7 @@ static void form_weights(lm_device *device, const lm_linear_group *first, const 
     lm_sparse_job sparse[LM_MAX_BLOCK_LAYERS];
     int count = 0;
     for (const lm_linear_group *group = first; group < end; group++)
-        for (const lm_linear *layer = group->first; layer < group->end; layer++) {
+        for (const lm_linear *layer = group->first; layer < group->end && lm_has_form(group->block, layer); layer++) {
             lm_scaled_b b = lm_lora_scaled_b(block, layer);
             lm_tensor values = s->fp32_values[layer - block->first];
             lm_list_matmul(&matmuls, rows_of(formed_in_fp32(group), layer), b.matrix,
@@ -181,7 +189,7 @@ static void parts_backward(const lm_pass *pass, const lm_linear_group *first, co
     int count = 0;
     round_to_compute_type(pass->device, first, end);
     for (const lm_linear_group *group = first; group < end; group++)
-        for (const lm_linear *layer = group->first; layer < group->end; layer++) {
+        for (const lm_linear *layer = group->first; layer < group->end && lm_has_form(group->block, layer); layer++) {
             const lm_parameter *a = layer->parts[LM_PART_A];
             lm_tensor g = rows_of(formed_in_compute_type(group), layer);
             lm_scaled_b b = lm_lora_scaled_b(group->block, layer);
@@ -202,11 +210,12 @@ static void begin_block(const lm_linear_block *block, const lm_pass *pass) {
     lm_formula_list formulas = {.device = pass->device};
     lm_lora_scale_prepare(&formulas, block);
     for (const lm_linear *layer = block->first; layer < block->end; layer++) {
+        if (!lm_has_form(block, layer)) continue;
         lm_tensor widened = s->fp32_values[layer - block->first], values = lm_part_weight(layer, SPARSE_VALUES);
         if (widened.data) LM_LIST_FORMULA(&formulas, "widened = values", widened, values);
     }
     lm_formula_list_run(&formulas);
-    if (s->forms_whole_blocks) form_weights(pass->device, block->groups, block->groups + block->group_count);
+    if (s->forms_whole_blocks) form_weights(pass->device, block->subgroups, block->subgroups + block->subgroup_count);
 }
 
 static void forward(lm_tensor y, const lm_linear_call *call) {
@@ -222,14 +231,14 @@ static void backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) {
     const lm_linear_group *group = call->group;
     lm_device *device = call->device;
     if (!s->forms_whole_blocks) form_weights(device, group, group + 1);
-    device->matmul(device, d_x, d_y, formed_in_compute_type(group), (lm_product){.alpha = 1});
+    device->matmul(device, d_x, d_y, formed_in_compute_type(group), (lm_product){.alpha = 1, .beta = call->d_x_beta});
     device->matmul(device, formed_in_fp32(group), d_y, call->x, (lm_product){.transpose_a = true, .alpha = 1});
     if (!s->forms_whole_blocks) parts_backward(call->pass, group, group + 1);
 }
 
 static void end_block_backward(const lm_linear_block *block, const lm_pass *pass) {
     const sltrain_scratch *s = block->all->scratch;
-    if (s->forms_whole_blocks) parts_backward(pass, block->groups, block->groups + block->group_count);
+    if (s->forms_whole_blocks) parts_backward(pass, block->subgroups, block->subgroups + block->subgroup_count);
     lm_lora_scale_backward(block, pass);
 }
 

@@ -46,7 +46,10 @@ bool lm_model_merges_source(const lm_model *model, const lm_model_source *source
 static lm_status check_merge(const lm_model *model, const lm_model_source *source, lm_error *err) {
     const char *folder = source->folder.text, *form = lm_form_of(&model->config.linear)->name;
     lm_path remedy = lm_path_of("use %s", lm_model_source_flags(source).text);
-    if (model->linears.list->parts[LM_PART_WEIGHT]) return lm_model_source_check_mergeable(source, remedy.text, err);
+    bool have_weights = true;
+    for (int i = 0; i < model->linears.count; i++)
+        have_weights &= model->linears.list[i].parts[LM_PART_WEIGHT] != NULL;
+    if (have_weights) return lm_model_source_check_mergeable(source, remedy.text, err);
     if (lm_linear_is_dense(&source->config.linear))
         return lm_refuse(err,
                          "%s: its layers are dense, and %s layers have no W to hold them; leave --peft_model out, or "

@@ -113,6 +113,7 @@ bool lm_model_source_has_linear(const lm_model_source *source, const lm_linear_c
 static lm_path flags_of(const lm_linear_config *own) {
     const lm_linear_form *form = lm_form_of(own);
     lm_path flags = lm_path_of("--peft_model %s", form->peft_models[0].name ? form->peft_models[0].name : form->name);
+    if (own->target_modules[0]) flags = lm_path_of("%s --target_modules %s", flags.text, own->target_modules);
     if (form->has_rank) flags = lm_path_of("%s --rank %" PRId64, flags.text, own->rank);
     if (form->has_scale) flags = lm_path_of("%s --train_scaling %s", flags.text, own->train_scaling ? "true" : "false");
     if (form->has_scale && own->scale > 0 && !own->train_scaling)
@@ -249,8 +250,8 @@ static lm_status read_part(lm_model_source *source, float **values, int32_t **bu
 
 lm_status lm_model_source_read_merged(lm_model_source *source, float *dense, const lm_parameter *p, lm_error *err) {
     assert(p->part == LM_PART_WEIGHT);
-    if (!p->linear || lm_linear_is_dense(&source->config.linear)) return lm_model_source_read(source, dense, p, err);
-    const lm_linear *layer = &source->model.linears.list[p->linear->index];
+    const lm_linear *layer = p->linear ? &source->model.linears.list[p->linear->index] : NULL;
+    if (!layer || lm_linear_is_dense(layer->config)) return lm_model_source_read(source, dense, p, err);
     if (layer->parts[LM_PART_WEIGHT])
         LM_TRY(lm_model_source_read(source, dense, layer->parts[LM_PART_WEIGHT], err));
     else
