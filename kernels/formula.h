@@ -68,7 +68,7 @@ double lm_operation_value(lm_operation operation, const double inputs[3]);
 /* This returns the formula "to = from", for tensors of one shape that is not empty. */
 lm_formula lm_copy_formula(lm_tensor to, lm_tensor from, lm_rounding rounding);
 
-enum { LM_FORMULA_OPERANDS = 12, LM_FORMULA_NODES = 255, LM_FORMULA_LITERALS = 64 };
+enum { LM_FORMULA_OPERANDS = 16, LM_FORMULA_NODES = 255, LM_FORMULA_LITERALS = 64 };
 
 /* This tells the parser the name and the kind of a C variable. A NULL name ends a list. */
 typedef struct {
@@ -147,10 +147,15 @@ static inline lm_operand lm_number_operand(double number) {
 #define LM_EACH_10(f, x, ...) f(x), LM_EACH_9(f, __VA_ARGS__)
 #define LM_EACH_11(f, x, ...) f(x), LM_EACH_10(f, __VA_ARGS__)
 #define LM_EACH_12(f, x, ...) f(x), LM_EACH_11(f, __VA_ARGS__)
-#define LM_THIRTEENTH(a, b, c, d, e, f, g, h, i, j, k, l, m, ...) m
+#define LM_EACH_13(f, x, ...) f(x), LM_EACH_12(f, __VA_ARGS__)
+#define LM_EACH_14(f, x, ...) f(x), LM_EACH_13(f, __VA_ARGS__)
+#define LM_EACH_15(f, x, ...) f(x), LM_EACH_14(f, __VA_ARGS__)
+#define LM_EACH_16(f, x, ...) f(x), LM_EACH_15(f, __VA_ARGS__)
+#define LM_SEVENTEENTH(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, ...) q
 #define LM_EACH(f, ...)                                                                                                \
-    LM_THIRTEENTH(__VA_ARGS__, LM_EACH_12, LM_EACH_11, LM_EACH_10, LM_EACH_9, LM_EACH_8, LM_EACH_7, LM_EACH_6,         \
-                  LM_EACH_5, LM_EACH_4, LM_EACH_3, LM_EACH_2, LM_EACH_1, )(f, __VA_ARGS__)
+    LM_SEVENTEENTH(__VA_ARGS__, LM_EACH_16, LM_EACH_15, LM_EACH_14, LM_EACH_13, LM_EACH_12, LM_EACH_11, LM_EACH_10,    \
+                   LM_EACH_9, LM_EACH_8, LM_EACH_7, LM_EACH_6, LM_EACH_5, LM_EACH_4, LM_EACH_3, LM_EACH_2,             \
+                   LM_EACH_1, )(f, __VA_ARGS__)
 #define LM_OPERAND_NAME(x) {#x, _Generic((x), lm_tensor: true, default: false)}
 #define LM_OPERAND(x) _Generic((x), lm_tensor: lm_tensor_operand, default: lm_number_operand)(x)
 
@@ -166,7 +171,7 @@ static inline lm_operand lm_number_operand(double number) {
     })
 /* clang-format on */
 
-/* Each of these macros takes up to twelve variables. */
+/* Each of these macros takes up to sixteen variables. */
 #define LM_COMPUTE(device, text, ...) LM_FORMULA_SITE(lm_compute, device, text, __VA_ARGS__)
 #define LM_LIST_FORMULA(list, text, ...) LM_FORMULA_SITE(lm_formula_list_add, list, text, __VA_ARGS__)
 #endif

@@ -96,8 +96,11 @@ typedef struct {
     const char *name, *summary;
     /* The method's options are parsed into static structs. Methods that have options in common name the same group. */
     const lm_option_group *option_groups[LM_MAX_METHOD_GROUPS + 1];
-    double default_eps;                 /* This is the default of --adam_eps. At 0, no --adam option is read. */
+    double default_eps;                 /* This is the default of --adam_eps. At 0, that option is not read. */
     double (*choose_default_eps)(void); /* Its result replaces default_eps, once the options are parsed. */
+    /* Unless they are 0, these are the defaults of --adam_beta1 and --adam_beta2. A method reads each of those options
+     * if it sets this default for it, or default_eps. */
+    double default_beta1, default_beta2;
     /* If the method's paper uses other factors than LoRA's, these set the defaults of --lora_alpha
      * and --factor_init. */
     double default_factor_scale;

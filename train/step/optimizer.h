@@ -14,6 +14,7 @@ typedef struct {
 /* A zeroed optimizer is empty. */
 typedef struct {
     lm_optimizer_options options;
+    lm_command *command; /* The options have been added to this. */
     const lm_method *method;
     lm_model *model;
     lm_setup setup;

@@ -13,14 +13,17 @@ static const lm_option option_table[] = {
     {OPTION(weight_decay, LM_OPT_REAL), "0", "the weight decay of every trained tensor", .shapes_result = true},
     {OPTION(grad_clipping, LM_OPT_REAL), "0", "gradients are clipped to this global norm; 0 is off",
      .shapes_result = true},
-    {OPTION(adam_beta1, LM_OPT_REAL), "0.9", "the decay of the first moment", .shapes_result = true},
-    {OPTION(adam_beta2, LM_OPT_REAL), "0.999", "the decay of the second moment", .shapes_result = true},
+    {OPTION(adam_beta1, LM_OPT_REAL), "0.9", "the decay of the first moment; some optimizers have their own default",
+     .shapes_result = true},
+    {OPTION(adam_beta2, LM_OPT_REAL), "0.999", "the decay of the second moment; some optimizers have their own default",
+     .shapes_result = true},
     {OPTION(adam_eps, LM_OPT_REAL), NULL, "Adam's epsilon; by default the optimizer's own, 1e-8 or 1e-6", .min = 1e-30,
      .shapes_result = true},
     {NULL},
 };
 
 void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command) {
+    optimizer->command = command;
     lm_command_add_group(command, (lm_option_group){"Optimizer", option_table, &optimizer->options});
     for (int row = 0; lm_methods[row]; row++) {
         assert(row < LM_MAX_METHODS);
@@ -33,11 +36,17 @@ void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command) {
     }
 }
 
+static void set_default(lm_command *command, const char *name, double value) {
+    if (value > 0) lm_command_set_default(command, name, lm_path_of("%.15g", value).text);
+}
+
 lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err) {
     lm_optimizer_options *options = &optimizer->options;
     const lm_method *method = optimizer->method = lm_methods[options->optimizer];
     const char *wrong_formula = lm_formulas_check();
     if (wrong_formula) return lm_refuse(err, "%s", wrong_formula);
+    set_default(optimizer->command, "adam_beta1", method->default_beta1);
+    set_default(optimizer->command, "adam_beta2", method->default_beta2);
     if (isnan(options->adam_eps) && method->default_eps > 0)
         options->adam_eps = method->choose_default_eps ? method->choose_default_eps() : method->default_eps;
     if (options->adam_beta1 >= 1 || options->adam_beta2 >= 1)
@@ -75,7 +84,10 @@ static const lm_method *first_user(const lm_option_group *group) {
 void lm_optimizer_log_notices(const lm_optimizer *optimizer) {
     if (optimizer->method->log_notices) optimizer->method->log_notices(&optimizer->setup);
     bool adam = optimizer->method->default_eps > 0;
-    const lm_option_use uses[] = {{"adam_beta1", adam}, {"adam_beta2", adam}, {"adam_eps", adam}, {NULL}};
+    const lm_option_use uses[] = {{"adam_beta1", adam || optimizer->method->default_beta1 > 0},
+                                  {"adam_beta2", adam || optimizer->method->default_beta2 > 0},
+                                  {"adam_eps", adam},
+                                  {NULL}};
     lm_options_log_unused(option_table, &optimizer->options, uses, "optimizer", optimizer->method->name);
     for (const lm_method *const *other = lm_methods; *other; other++)
         for (int i = 0; (*other)->option_groups[i]; i++) {
