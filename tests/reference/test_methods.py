@@ -66,6 +66,8 @@ SAMPLED_CASES = {
     "galore_adamw8bit_256": projecting(
         "galore_adamw8bit", **EIGHT_BIT, rank=15, galore_scale=0.5, adam8bit_block_size=256
     ),
+    "ademamix_without_momentum": case("ademamix", adam_beta1=0, ademamix_beta3=0.9, ademamix_beta3_warmup=5),
+    "came_sltrain": case("came", "sltrain", rank=5, sp_ratio=0.1, train_scaling=True, came_eps=1e-2, lr=1e-3),
     "muon": case("muon", model="tied", muon_lr=0.03),
     "galore_above_the_smaller_side": projecting("galore_adamw", rank=13, galore_use_nl=True),
     "fira_reverse": projecting("fira_adamw", proj_type="reverse_std", galore_scale=0.25),
@@ -86,6 +88,10 @@ SAMPLED_CASES = {
 }
 OTHER_CASES = {
     "adam": case("adam", model="tied", adam_beta1=0.8, adam_beta2=0.95, adam_eps=1e-6),
+    "lion": case("lion", model="tied", adam_beta1=0.8, adam_beta2=0.95, lr=1e-3),
+    "cautious_adamw": case("cautious_adamw", adam_beta1=0.8),
+    "ademamix": case("ademamix", model="tied", ademamix_beta3=0.9, ademamix_alpha=5, ademamix_alpha_warmup=4),
+    "came": case("came", model="tied", adam_beta1=0.8, came_beta3=0.99, lr=1e-3),
     "sgd": case("sgd", lr=0.2),
     "adafactor_sltrain": case("adafactor", "sltrain", rank=1, sp_ratio=0.1, beta1=0.5, train_scaling=True),
     "adam8bit_256": case("adam8bit", **EIGHT_BIT, adam8bit_block_size=256),

@@ -13,6 +13,10 @@ def moments(shape, o):
         return 2 * (count + FLOAT * math.ceil(count / o.get("adam8bit_block_size", 2048)))
     if optimizer.endswith("adafactor"):
         return FLOAT * sum(shape) + momentum
+    if optimizer == "came":
+        return FLOAT * (count + (2 * sum(shape) if len(shape) == 2 else count))
+    if optimizer in ("lion", "ademamix"):
+        return FLOAT * count * (1 if optimizer == "lion" else 3)
     if optimizer == "sgd":
         return momentum
     if optimizer == "golore_sgd":

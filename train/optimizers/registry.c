@@ -7,6 +7,10 @@
     ROW(adam)                      \
     ROW(sgd)                       \
     ROW(adafactor)                 \
+    ROW(lion)                      \
+    ROW(cautious_adamw)            \
+    ROW(ademamix)                  \
+    ROW(came)                      \
     ROW(adam8bit)                  \
     ROW(adam8bit_per_layer)        \
     ROW(muon)                      \

@@ -31,6 +31,12 @@ class Options:
     adam8bit_block_size: int = 2048
     bitsandbytes_eps: bool = False
     beta1: float = 0
+    ademamix_beta3: float = 0.9999
+    ademamix_alpha: float = 2
+    ademamix_beta3_warmup: int = 0
+    ademamix_alpha_warmup: int = 0
+    came_beta3: float = 0.9999
+    came_eps: float = 1e-16
     muon_lr: float = 0.02
     muon_momentum: float = 0.95
     muon_nesterov: bool = True
