@@ -149,3 +149,16 @@ def test_help_and_version(program):
     text = run(program, "--help").stdout
     assert text.startswith(f"Usage: {program} ") and f"Examples:\n  {program} " in text.replace("mpiexec -n 4 ", "")
     assert run(program, "--version").stdout.startswith(f"{program} (lmsuite) ")
+
+
+def test_z_loss_changes_the_gradient_but_no_reported_loss_and_binds_a_resume(small, tmp_path):
+    """The learning rate is 0, so both runs have the same weights throughout."""
+    options = {"lr": 0, "num_training_steps": 2, "val_data_path": small.validation}
+    small.train(tmp_path / "plain", **options)
+    small.train(tmp_path / "z", **options, z_loss=0.1, stop_after=1, status=75)
+    small.refuse(tmp_path / "z", ["--z_loss 0.1, not 0.0"], **options)
+    small.train(tmp_path / "z", **options, z_loss=0.1)
+    plain, z = metrics(tmp_path / "plain"), metrics(tmp_path / "z")
+    for step in range(2):
+        assert z[step].pop("gradnorm") != plain[step].pop("gradnorm")
+    assert z == plain and "eval_loss" in z[-1]

@@ -454,6 +454,7 @@ static void padding_changes_no_loss_and_no_gradient(void **state) {
         open_fixture(&padded, v);
         open_fixture(&plain, v);
         padded.device.row_multiple = 128;
+        padded.model.head.z_loss = plain.model.head.z_loss = 0.1f;
         padded.model.head.logits.rows = plain.model.head.logits.rows = capacity;
         start_gradients(&padded, &batch, 1);
         start_gradients(&plain, &batch, 1);
