@@ -1,6 +1,6 @@
 """Every recipe plans and trains, follows the setup that its paper shares with the others, and yields to other options.
 
-test_former_defaults.py is what notices a change to any value of a recipe.
+test_former_defaults.py is what notices a change to any value of a released recipe.
 """
 
 import functools
@@ -52,6 +52,10 @@ def test_a_recipe_cites_its_source_and_plans_a_model_of_its_size(name):
         ("galore_60m", {"lr": 0.01, "rank": 128, "galore_scale": 0.25, "update_proj_gap": 200, "warmup_steps": 1000}),
         ("galore_7b", {"lr": 0.005, "rank": 1024, "num_training_steps": 150_000, "grad_clipping": 1}),
         ("apollo_mini_60m", {"rank": 1, "scale_type": "tensor", "apollo_scale": 128}),
+        ("adamw_350m", {"lr": 1e-3, "adam_beta2": 0.99, "num_training_steps": 60_000, "grad_clipping": 0}),
+        ("muon_1b", {"lr": 6e-3, "muon_lr": 6e-3, "muon_scaling": "original", "adam_beta2": 0.95}),
+        ("cola_60m", {"lr": 6e-3, "rank": 128, "warmup_steps": 2000, "cola_only_lr_act": False}),
+        ("cola_1b", {"lr": 2e-3, "rank": 512, "grad_clipping": 0.5, "cola_only_lr_act": True}),
         ("sltrain_1b", {"rank": 512, "lora_alpha": 8, "sp_ratio": 0.03}),
         ("relora_250m", {"relora": 5000, "cycle_length": 5000, "max_length": 512, "total_batch_size": 1152}),
         ("smollama", {"total_batch_size": 1024, "max_length": 512, "eval_max_tokens": 100 * 64 * 512}),
@@ -63,9 +67,24 @@ def test_some_published_values(name, published):
 
 def test_the_papers_share_one_batch_so_that_their_methods_can_be_compared():
     """Only ReLoRA's two recipes at 250M come from another setup."""
-    shared = {"layout": "pad", "max_length": 256, "total_batch_size": 512, "min_lr_ratio": 0.1, "weight_decay": 0}
+    shared = {"layout": "pad", "max_length": 256, "total_batch_size": 512, "min_lr_ratio": 0.1}
     others = {name for name in SIZED if subset(options_of(name), shared) != shared}
     assert others == {"relora_250m", "relora_warm_start_250m"}
+
+
+def test_weight_decay_spares_norms_and_embeddings_unless_the_authors_decay_them():
+    decaying = {name for name in SIZED if options_of(name)["weight_decay"] > 0}
+    everywhere = {name for name in decaying if "param_group" not in FILES[name]["options"]}
+    assert {SIZED[name][0] for name in everywhere} == {"cola"}
+    for name in decaying - everywhere:
+        assert options_of(name)["param_group"] == ["norm|embed_tokens weight_decay=0"], name
+
+
+def test_a_recipe_that_borrows_from_another_size_says_that_its_learning_rates_are_guesses():
+    borrowing = [file for name, file in FILES.items() if "350M" in file["source"] and not name.endswith("_350m")]
+    assert borrowing
+    for file in borrowing:
+        assert {"lr", "muon_lr", "lr_1d"} & set(file["options"]) <= set(file["guessed"]), file["summary"]
 
 
 def test_a_larger_model_keeps_the_method_and_has_no_lower_rank_or_higher_learning_rate():
