@@ -4,7 +4,8 @@
 
 typedef struct {
     lm_moments moments;
-    lm_tensor mask, kept; /* These are scratch. bf16 holds the mask's zeros and ones exactly, and `kept` is their sum. */
+    lm_tensor mask,
+        kept; /* These are scratch. bf16 holds the mask's zeros and ones exactly, and `kept` is their sum. */
 } state;
 
 static void declare(lm_slot *slot) {
@@ -29,7 +30,8 @@ static void update(lm_slot *slot, lm_step *step) {
     lm_tensor step_size = kept;
     LM_COMPUTE(device, "step_size = h / max(kept / count, 1e-3)", step_size, kept, h, count);
     LM_COMPUTE(device,
-               "g = scale * raw;" LM_MOMENTS_FORMULA "w = decay * w - (m * g > 0 ? step_size * m / (sqrt(v) + eps) : 0);"
+               "g = scale * raw;" LM_MOMENTS_FORMULA
+               "w = decay * w - (m * g > 0 ? step_size * m / (sqrt(v) + eps) : 0);"
                "rounded = w",
                w, rounded, raw, m, v, step_size, scale, beta1, beta2, eps, decay);
 }

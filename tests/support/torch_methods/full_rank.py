@@ -2,7 +2,13 @@
 
 import math
 
-from support.torch_methods.moments import adafactor_step, direction_and_size, eight_bit_step, hugging_face_step, torch_step
+from support.torch_methods.moments import (
+    adafactor_step,
+    direction_and_size,
+    eight_bit_step,
+    hugging_face_step,
+    torch_step,
+)
 
 
 def adamw(u, p):
