@@ -1,6 +1,6 @@
 """Times each optimizer's step and its refresh alone, in fp32, on random gradients.
 
-AdamW, GaLore and APOLLO stand beside their PyTorch forms, and every method beside its floor: the longer of moving its
+Many methods stand beside their PyTorch forms, and every method beside its floor: the longer of moving its
 tensors once, at the best bandwidth that any step reached, and its products, at the machine's rate. Each ratio is taken
 within a round.
 """
@@ -33,7 +33,8 @@ VARIANTS = {
     "golore_adamw": {"golore_adamw": {**PROJECTED, "rand_ratio": 1}, "golore_adamw, random": PROJECTED},
     "loro_optimizer": {"loro_optimizer": {"peft_model": "low-rank", "loro_period": GAP}},
 }
-WITH_PEER = {"adamw", "galore_adamw", "apollo_adamw", "apollo_adamw, Mini"}
+PLAIN = {"lion", "cautious_adamw", "ademamix", "came", "schedule_free_adamw"}  # plain_optimizers.py has these.
+WITH_PEER = {"adamw", "galore_adamw", "apollo_adamw", "apollo_adamw, Mini", *PLAIN}
 
 
 def all_cases():
@@ -56,7 +57,8 @@ def time_ours(flags):
 
 
 def time_peer(flags):
-    peers = None if flags["optimizer"] == "adamw" else str(install_peers("optimizers", PEER_PACKAGES, "--no-deps"))
+    is_packaged = flags["optimizer"] not in {"adamw", *PLAIN}
+    peers = str(install_peers("optimizers", PEER_PACKAGES, "--no-deps")) if is_packaged else None
     job = {"flags": flags, "peers": peers}
     script = Path(__file__).with_name("pytorch_optimizers.py")
     seconds = json.loads(subprocess.check_output([sys.executable, script, json.dumps(job)]))

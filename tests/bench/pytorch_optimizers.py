@@ -8,6 +8,7 @@ import types
 from pathlib import Path
 
 import torch
+from plain_optimizers import STEPS, PlainOptimizer
 from transformers import LlamaConfig, LlamaForCausalLM
 
 
@@ -22,6 +23,8 @@ def make_optimizer(job, model):
     flags = job["flags"]
     if flags["optimizer"] == "adamw":
         return torch.optim.AdamW(model.parameters(), lr=flags["lr"], weight_decay=flags["weight_decay"])
+    if flags["optimizer"] in STEPS:
+        return PlainOptimizer(model, flags)
     named = dict(model.named_parameters())
     targets = {"params": [named.pop(name) for name in list(named) if name.endswith("_proj.weight")]}
     targets |= {"rank": flags["rank"], "update_proj_gap": flags["update_proj_gap"], "proj_type": "std"}
