@@ -21,6 +21,7 @@ from support.programs import ROOT
 WARM_UP = 2
 BASELINE = "full_rank"
 RANK = 128  # The recipes have this rank at llama_60m.
+LENGTH = 256  # Tokens a second compare only at one sequence length, and one recipe has another than the baseline.
 # On an H100, an optimizer must reach this share of AdamW's tokens a second.
 TARGET, OTHER_TARGETS = 0.95, {"muon": 0.90}
 
@@ -37,7 +38,7 @@ def all_methods():
     for path in sorted(ROOT.glob("configs/recipes/*_60m.json")):
         optimizer = json.loads(path.read_text())["options"].get("optimizer", "adamw")
         target = None if optimizer in ("adam", "adamw") else OTHER_TARGETS.get(optimizer, TARGET)
-        methods[path.stem.removesuffix("_60m")] = Method(["--recipe", path.stem], target)
+        methods[path.stem.removesuffix("_60m")] = Method(["--recipe", path.stem, f"--max_length={LENGTH}"], target)
         covered |= {optimizer} if target else set()
     for optimizer in registered("optimizer"):
         if optimizer not in covered | {"adamw"}:

@@ -54,6 +54,7 @@ def test_a_recipe_cites_its_source_and_plans_a_model_of_its_size(name):
         ("apollo_mini_60m", {"rank": 1, "scale_type": "tensor", "apollo_scale": 128}),
         ("adamw_350m", {"lr": 1e-3, "adam_beta2": 0.99, "num_training_steps": 60_000, "grad_clipping": 0}),
         ("muon_1b", {"lr": 6e-3, "muon_lr": 6e-3, "muon_scaling": "original", "adam_beta2": 0.95}),
+        ("came_350m", {"lr": 5e-4, "came_eps": 1e-6}),
         ("cola_60m", {"lr": 6e-3, "rank": 128, "warmup_steps": 2000, "cola_only_lr_act": False}),
         ("cola_1b", {"lr": 2e-3, "rank": 512, "grad_clipping": 0.5, "cola_only_lr_act": True}),
         ("sltrain_1b", {"rank": 512, "lora_alpha": 8, "sp_ratio": 0.03}),
@@ -66,10 +67,10 @@ def test_some_published_values(name, published):
 
 
 def test_the_papers_share_one_batch_so_that_their_methods_can_be_compared():
-    """Only ReLoRA's two recipes at 250M come from another setup."""
+    """Only ReLoRA's two recipes at 250M and Cautious AdamW's example come from another setup."""
     shared = {"layout": "pad", "max_length": 256, "total_batch_size": 512, "min_lr_ratio": 0.1}
     others = {name for name in SIZED if subset(options_of(name), shared) != shared}
-    assert others == {"relora_250m", "relora_warm_start_250m"}
+    assert others == {"relora_250m", "relora_warm_start_250m", "cautious_60m"}
 
 
 def test_weight_decay_spares_norms_and_embeddings_unless_the_authors_decay_them():
