@@ -59,6 +59,7 @@ def restarting(optimizer, peft_model, **options):
 
 EIGHT_BIT = {"model": "wide", "num_training_steps": 5}
 PROJECTED_FACTORS = {"opt_rank": 3, "update_proj_gap": 3}
+BETAS = {"adam_beta1": 0.85, "adam_beta2": 0.98}
 RAMPS = {"scheduler": "cosine_restarts", "num_training_steps": 12, "cycle_length": 4, "restart_warmup_steps": 2}
 
 SAMPLED_CASES = {
@@ -69,6 +70,8 @@ SAMPLED_CASES = {
     "ademamix_without_momentum": case("ademamix", adam_beta1=0, ademamix_beta3=0.9, ademamix_beta3_warmup=5),
     "came_sltrain": case("came", "sltrain", rank=5, sp_ratio=0.1, train_scaling=True, came_eps=1e-2, lr=1e-3),
     "muon": case("muon", model="tied", muon_lr=0.03),
+    "adam_mini_low_rank": case("adam_mini", "low-rank", rank=5, lora_alpha=10),
+    "ldadam": case("ldadam", rank=5, **BETAS),
     "galore_above_the_smaller_side": projecting("galore_adamw", rank=13, galore_use_nl=True),
     "fira_reverse": projecting("fira_adamw", proj_type="reverse_std", galore_scale=0.25),
     "apollo_channel": projecting("apollo_adamw", scale_type="channel"),
@@ -96,6 +99,15 @@ OTHER_CASES = {
     "adafactor_sltrain": case("adafactor", "sltrain", rank=1, sp_ratio=0.1, beta1=0.5, train_scaling=True),
     "adam8bit_256": case("adam8bit", **EIGHT_BIT, adam8bit_block_size=256),
     "muon_plain_momentum": case("muon", muon_momentum=0.8, muon_nesterov=False, muon_scaling="match_rms_adamw"),
+    "adam_mini": case("adam_mini", model="tied"),
+    "adam_mini_sltrain": case("adam_mini", "sltrain", rank=5, sp_ratio=0.1, train_scaling=True),
+    "mars": case("mars", **BETAS, mars_gamma=0.5),
+    "mars_relora": relora("mars", **BETAS, model="tied", lr_1d=0.02, weight_decay_1d=0.3),
+    "scale": case("scale", beta1=0.8),
+    "scale_tied_lora": case("scale", "lora", model="tied", rank=5, beta1=0.8, lr_1d=0.01),
+    "normuon": case("normuon", **BETAS, adam_eps=1e-10, normuon_beta2=0.8),
+    "normuon_low_rank": case("normuon", "low-rank", **BETAS, adam_eps=1e-10, rank=5, muon_scaling="match_rms_adamw"),
+    "ldadam_low_rank": case("ldadam", "low-rank", model="tied", **BETAS, rank=7, opt_rank=3, ldadam_rho=0.5),
     "muon_low_rank": case("muon", "low-rank", rank=5, lora_alpha=10),
     "galore_adamw8bit": projecting("galore_adamw8bit", **EIGHT_BIT, rank=15),
     "galore_adamw8bit_as_published": projecting("galore_adamw8bit", **EIGHT_BIT, rank=15, bitsandbytes_eps=True),

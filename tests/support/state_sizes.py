@@ -2,6 +2,8 @@
 
 import math
 
+from support.small_run import CONFIG
+
 FLOAT = INDEX = 4
 
 
@@ -38,12 +40,27 @@ def target(shape, o):
     count, optimizer = math.prod(shape), o["optimizer"]
     if optimizer == "muon":
         return FLOAT * count
+    if optimizer == "normuon":
+        return FLOAT * (count + shape[0])
+    if optimizer == "ldadam":
+        return FLOAT * (count + o["rank"] * (2 * max(shape) + min(shape)))
     if optimizer == "spam_adamw" and (density := o.get("density", 1)) < 1:
         capacity = min(count, math.ceil(density * count + 8 * math.sqrt(density * (1 - density) * count)))
         return (2 * FLOAT + INDEX) * capacity
     if optimizer.startswith(("galore", "fira", "apollo", "golore")) and o["peft_model"] != "golore":
         return projected(shape, o)
     return moments(shape, o)
+
+
+def every_matrix(name, shape, o):
+    """Adam-mini, MARS and SCALE have a rule for the embedding and the head too. Their layers are dense here."""
+    count = math.prod(shape)
+    if o["optimizer"] == "adam_mini":
+        heads = {"q_proj": CONFIG["num_attention_heads"], "k_proj": CONFIG["num_key_value_heads"]}
+        return FLOAT * (count + heads.get(name.split(".")[-2], count // shape[-1]))
+    if len(shape) == 1:
+        return moments(shape, o)
+    return FLOAT * count * (3 if o["optimizer"] == "mars" else name == "lm_head.weight")
 
 
 def state_bytes(weights, options):
@@ -57,6 +74,8 @@ def state_bytes(weights, options):
             if o["peft_model"] == "golore":
                 m, n = weights[f"{module}.weight"].shape
                 frozen.append("lora_A" if m >= n else "lora_B")
-        if part not in frozen:
+        if o["optimizer"] in ("adam_mini", "mars", "scale"):
+            sizes[name] = every_matrix(name, array.shape, o)
+        elif part not in frozen:
             sizes[name] = (target if part in targets else moments)(array.shape, o)
     return sizes

@@ -13,13 +13,18 @@
     ROW(came)                      \
     ROW(adam8bit)                  \
     ROW(adam8bit_per_layer)        \
+    ROW(adam_mini)                 \
+    ROW(mars)                      \
+    ROW(scale)                     \
     ROW(muon)                      \
+    ROW(normuon)                   \
     ROW(galore_adamw)              \
     ROW(galore_adamw8bit)          \
     ROW(galore_adamw8bit_per_layer)\
     ROW(galore_adafactor)          \
     ROW(fira_adamw)                \
     ROW(apollo_adamw)              \
+    ROW(ldadam)                    \
     ROW(spam_adamw)                \
     ROW(stable_spam_adamw)         \
     ROW(golore_adamw)              \

@@ -43,6 +43,7 @@ static void plan_local_shard(const lm_shards *shards, lm_plan *plan, const lm_pa
 
 void lm_shards_plan(lm_shards *shards, lm_model *model, lm_plan *plan, lm_storage storage) {
     lm_parameters *parameters = &model->parameters;
+    if (storage.split_grain == LM_ROW_GRAIN) storage.split_grain = model->config.hidden_size;
     *shards = (lm_shards){model, storage, .local = lm_alloc(parameters->count, sizeof(lm_local_shard))};
     if (storage.sharding != LM_SHARD_NONE)
         shards->owners = lm_assign_owners(parameters, model->device->comm->world_size, storage.split_grain);

@@ -13,6 +13,9 @@ typedef enum {
     LM_SHARD_FULL,      /* Only the owner keeps the weight and its gradient too, as under FSDP. */
 } lm_sharding;
 
+/* As a split_grain, this stands for the length of a row of the embedding and the head. */
+enum { LM_ROW_GRAIN = -1 };
+
 typedef struct {
     lm_sharding sharding;
     int64_t split_grain;  /* A split falls after a multiple of so many elements. With 0, no parameter is split. */

@@ -101,6 +101,7 @@ typedef struct {
     /* Unless they are 0, these are the defaults of --adam_beta1 and --adam_beta2. A method reads each of those options
      * if it sets this default for it, or default_eps. */
     double default_beta1, default_beta2;
+    double default_momentum; /* This is the default of --beta1. */
     /* If the method's paper uses other factors than LoRA's, these set the defaults of --lora_alpha
      * and --factor_init. */
     double default_factor_scale;
@@ -111,7 +112,8 @@ typedef struct {
     size_t own_bytes;       /* Each trained slot gets this many bytes at slot->own. */
 
     /* A method returns n if it steps each run of n elements of the embedding and the head on its own, with state that
-     * has the tensor's shape or one entry for each run. Sharding can then split those two among the ranks. */
+     * has the tensor's shape or one entry for each run. Sharding can then split those two among the ranks. A method
+     * that steps each row on its own returns LM_ROW_GRAIN. */
     int64_t (*split_grain)(void);
     /* A method that projects gradients returns the rank of its projection, or 0 if this run has none. */
     int64_t (*projection_rank)(const lm_setup *setup);

@@ -47,6 +47,7 @@ lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err) {
     if (wrong_formula) return lm_refuse(err, "%s", wrong_formula);
     set_default(optimizer->command, "adam_beta1", method->default_beta1);
     set_default(optimizer->command, "adam_beta2", method->default_beta2);
+    set_default(optimizer->command, "beta1", method->default_momentum);
     if (isnan(options->adam_eps) && method->default_eps > 0)
         options->adam_eps = method->choose_default_eps ? method->choose_default_eps() : method->default_eps;
     if (options->adam_beta1 >= 1 || options->adam_beta2 >= 1)

@@ -28,7 +28,7 @@ def read_state(save_dir, step, weights):
     states = {}
     for name, state in checkpoint_state(save_dir, step).items():
         count = state.pop("step").item()
-        state |= {key: state[key].ravel() for key in state if key.endswith(("_scales", "_row", "_col"))}
+        state |= {key: state[key].ravel() for key in state if key.endswith(("_scales", "_row", "_col", "_mean"))}
         if "mask_index" in state:
             spread_over_mask(state, weights[name].shape)
         states[name] = {key: tensor_of(array) for key, array in state.items()} | {"step": count}

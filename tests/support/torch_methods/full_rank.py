@@ -89,7 +89,7 @@ def sgd(u, p):
     p.value = p.value - u.rate * step
 
 
-def muon(u, p):
+def muon(u, p, reshape=lambda u, p, x: x):
     if not p.is_target:
         return adamw(u, p)
     p.count_step()
@@ -103,4 +103,14 @@ def muon(u, p):
     rate = u.rate * o.muon_lr / o.lr
     size = math.sqrt(max(1, rows / columns)) if o.muon_scaling == "original" else 0.2 * math.sqrt(max(rows, columns))
     p.decay(u, rate)
-    p.value -= rate * size * (x.T if rows > columns else x)
+    p.value -= rate * size * reshape(u, p, x.T if rows > columns else x)
+
+
+def even_rows(u, p, x):
+    mean_squares = p.average("exp_avg_sq_row", u.options.normuon_beta2, x.square().mean(1))
+    y = x / (mean_squares.sqrt()[:, None] + 1e-10)
+    return y * x.norm() / (y.norm() + 1e-10)
+
+
+def normuon(u, p):
+    muon(u, p, even_rows)

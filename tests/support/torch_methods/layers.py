@@ -88,6 +88,8 @@ class Layer:
 def prune(u, p):
     """ReLoRA's reset of one parameter's moments."""
     o = u.options
+    if not (o.optimizer_random_pruning or o.optimizer_magnitude_pruning):
+        p.state.pop("last_grad", None)
     for key in p.state.keys() & {"exp_avg", "exp_avg_sq"}:
         moment = p.state.pop(key)
         p.state.pop(f"{key}_scales", None)

@@ -41,6 +41,10 @@ class Options:
     muon_momentum: float = 0.95
     muon_nesterov: bool = True
     muon_scaling: str = "original"
+    normuon_beta2: float = 0.95
+    mars_gamma: float = 0.025
+    lr_1d: float | None = None
+    weight_decay_1d: float = 0.1
 
     rank: int = 32
     opt_rank: int = -1
@@ -54,6 +58,7 @@ class Options:
     scale_type: str = "tensor"
     apollo_scale: float = 1
     scale_front: bool = False
+    ldadam_rho: float = 0.908
 
     update_gap: int = 500
     warmup_epoch: int = 150
@@ -83,6 +88,7 @@ class Update:
     options: Options
     number: int  # from 1
     rate: float
+    head_dim: int
 
 
 @dataclass

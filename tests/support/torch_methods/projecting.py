@@ -1,9 +1,13 @@
-"""GaLore, Fira, APOLLO and GoLore's optimizer form. A regular tensor has no basis, so `down` and `up` pass it on."""
+"""GaLore, Fira, APOLLO, GoLore's optimizer form and LDAdam.
+
+A regular tensor has no basis, so `down` and `up` pass it on."""
 
 import math
 
+import torch
+
 from support.torch_methods.bases import down, gaussian_basis, polar_factor, sides, singular_basis, up
-from support.torch_methods.full_rank import hugging_face_adamw
+from support.torch_methods.full_rank import adamw, hugging_face_adamw
 from support.torch_methods.moments import (
     adafactor_step,
     direction_and_size,
@@ -118,3 +122,28 @@ def golore_sgd(u, p):
     projected = project(u, p, golore_basis, carried="momentum_buffer" if is_late(u) else None)
     momentum = p.average("momentum_buffer", 0 if p.count_step() == 1 else 0.9, projected)
     p.value = p.value - u.rate * up(p.state, momentum)
+
+
+def ldadam(u, p):
+    """The formulas are for the left side, so a tall matrix and its state are transposed."""
+    if not p.is_target:
+        return adamw(u, p)
+    o, t, is_tall = u.options, p.state.get("step", 0), p.value.shape[0] > p.value.shape[1]
+    side, flip = ("right_basis", torch.t) if is_tall else ("left_basis", lambda x: x)
+    a = flip(p.gradient + p.state.get("error", 0))
+    if t == 0:
+        new, lost = singular_basis("left_basis", a, o.rank if o.opt_rank == -1 else o.opt_rank), 0
+    else:
+        old, m, v = (flip(p.state[key]) for key in (side, "exp_avg", "exp_avg_sq"))
+        b1, b2 = 1 - o.adam_beta1**t, 1 - o.adam_beta2**t
+        b = o.ldadam_rho * old @ m / b1 + (1 - o.ldadam_rho) * a
+        q, r = torch.linalg.qr(b @ (b.T @ old))
+        new = q * r.diagonal().sign()
+        change = new.T @ old
+        carried = change @ m
+        lost = o.adam_beta1 / (1 - o.adam_beta1) * (old @ m - new @ carried)
+        v = b2 * (change.square() @ (v / b2 - (m / b1).square()) + (carried / b1).square()).abs()
+        p.state |= {"exp_avg": flip(carried), "exp_avg_sq": flip(v)}
+    p.state |= {side: flip(new), "error": flip(a - new @ new.T @ a + lost)}
+    p.decay(u)
+    p.value -= up(p.state, torch_step(u, p, flip(new.T @ a)))

@@ -2,7 +2,7 @@
 
 import torch
 
-from support.torch_methods import full_rank, projecting, spikes
+from support.torch_methods import full_rank, normalising, projecting, spikes
 from support.torch_methods.layers import Layer, prune
 from support.torch_methods.parts import Parameter, Update
 from support.torch_methods.schedules import multiplier
@@ -23,12 +23,17 @@ RULES = {
     "ademamix": full_rank.ademamix,
     "came": full_rank.came,
     "adam8bit": full_rank.adam8bit,
+    "adam_mini": normalising.adam_mini,
+    "mars": normalising.mars,
+    "scale": normalising.scale,
     "muon": full_rank.muon,
+    "normuon": full_rank.normuon,
     "galore_adamw": projecting.galore_adamw,
     "galore_adamw8bit": projecting.galore_adamw8bit,
     "galore_adafactor": projecting.galore_adafactor,
     "fira_adamw": projecting.fira_adamw,
     "apollo_adamw": projecting.apollo_adamw,
+    "ldadam": projecting.ldadam,
     "golore_adamw": projecting.golore_adamw,
     "golore_adamw8bit": projecting.golore_adamw8bit,
     "golore_sgd": projecting.golore_sgd,
@@ -85,7 +90,7 @@ class Trainer:
 
     def update(self, number, rows):
         """Gives what metrics.jsonl records."""
-        o, u = self.options, Update(self.options, number, self.rate(number))
+        o, u = self.options, Update(self.options, number, self.rate(number), self.model.config.head_dim)
         if o.peft_model == "golore" and all(p.state.get("step", 0) % o.update_proj_gap == 0 for p in self.trained):
             loss, norm = self.find_gradients(rows, self.regular() + [layer.w for layer in self.layers])
             for layer in self.layers:

@@ -4,10 +4,6 @@
 
 enum { EXTRA_VECTORS = 16, POWER_ITERATIONS = 2 };
 
-static lm_side other_side(lm_side side) {
-    return side == LM_LEFT ? LM_RIGHT : LM_LEFT;
-}
-
 lm_basis lm_basis_shape(lm_side side, int64_t rows, int64_t cols, int64_t rank) {
     return (lm_basis){side, {.rows = side == LM_LEFT ? rows : rank, .cols = side == LM_LEFT ? rank : cols}};
 }
@@ -25,13 +21,12 @@ void lm_basis_up(lm_basis basis, lm_device *device, lm_tensor out, lm_tensor x, 
                    (lm_product){.alpha = (float)alpha, .beta = (float)beta});
 }
 
-/* This returns the job that sets the basis to the leading singular vectors of x. */
-static lm_svd_job svd_job(lm_basis basis, lm_tensor x) {
-    return basis.side == LM_LEFT ? (lm_svd_job){.left = basis.vectors, .x = x}
-                                 : (lm_svd_job){.right = basis.vectors, .x = x};
+void lm_basis_find(lm_basis basis, const lm_workspace *workspace, lm_tensor x) {
+    lm_svd(workspace, basis.side == LM_LEFT ? (lm_svd_job){.left = basis.vectors, .x = x}
+                                            : (lm_svd_job){.right = basis.vectors, .x = x});
 }
 
-static void orthonormalize(lm_basis basis, const lm_workspace *workspace) {
+void lm_basis_orthonormalize(lm_basis basis, const lm_workspace *workspace) {
     lm_qr(workspace, (lm_qr_job){.q = basis.vectors, .x = basis.vectors, .transposed = basis.side == LM_RIGHT});
 }
 
@@ -44,7 +39,7 @@ static void declare_like(const lm_setup *setup, lm_tensor *tensor, lm_basis like
 void lm_sketch_declare(lm_sketch *sketch, const lm_setup *setup, lm_basis basis, int64_t rows, int64_t cols) {
     int64_t width = lm_min(lm_basis_rank(basis) + EXTRA_VECTORS, lm_min(rows, cols));
     sketch->near = lm_basis_shape(basis.side, rows, cols, width);
-    sketch->far = lm_basis_shape(other_side(basis.side), rows, cols, width);
+    sketch->far = lm_basis_shape(lm_other_side(basis.side), rows, cols, width);
     declare_like(setup, &sketch->near.vectors, sketch->near);
     declare_like(setup, &sketch->far.vectors, sketch->far);
 }
@@ -55,10 +50,10 @@ void lm_basis_sketch(lm_basis basis, const lm_sketch *sketch, const lm_workspace
     device->fill_normal(device, sketch->near.vectors, key, 1);
     for (int i = 0; i <= POWER_ITERATIONS; i++) {
         lm_basis_down(sketch->near, device, sketch->far.vectors, x, 1);
-        orthonormalize(sketch->far, workspace);
+        lm_basis_orthonormalize(sketch->far, workspace);
         lm_basis_down(sketch->far, device, sketch->near.vectors, x, 1);
     }
-    lm_svd(workspace, svd_job(basis, sketch->near.vectors));
+    lm_basis_find(basis, workspace, sketch->near.vectors);
 }
 
 void lm_basis_scratch_declare(lm_basis_scratch *scratch, const lm_setup *setup, lm_basis basis) {
@@ -70,11 +65,11 @@ void lm_basis_scratch_declare(lm_basis_scratch *scratch, const lm_setup *setup, 
 /* The polar factor of Z = U S V^T is U V^T, and U is Z V with its columns made unit. */
 void lm_basis_randomize(lm_basis basis, const lm_basis_scratch *scratch, const lm_workspace *workspace, uint64_t key) {
     lm_device *device = workspace->device;
-    lm_basis short_vectors = {other_side(basis.side), scratch->square};
+    lm_basis short_vectors = {lm_other_side(basis.side), scratch->square};
     device->fill_normal(device, basis.vectors, key, 1);
-    lm_svd(workspace, svd_job(short_vectors, basis.vectors));
+    lm_basis_find(short_vectors, workspace, basis.vectors);
     lm_basis_down(short_vectors, device, scratch->spare, basis.vectors, 1);
-    orthonormalize((lm_basis){basis.side, scratch->spare}, workspace);
+    lm_basis_orthonormalize((lm_basis){basis.side, scratch->spare}, workspace);
     lm_basis_up(short_vectors, device, basis.vectors, scratch->spare, 1, 0);
 }
 
@@ -107,7 +102,7 @@ static const lm_option scale_options[] = {
 };
 
 lm_projector_options lm_projector_settings;
-const lm_option_group lm_projector_option_group = {"GaLore, Fira, APOLLO and GoLore", projector_options,
+const lm_option_group lm_projector_option_group = {"GaLore, Fira, APOLLO, GoLore and LDAdam", projector_options,
                                                    &lm_projector_settings};
 const lm_option_group lm_galore_scale_option_group = {"GaLore, Fira and GoLore", scale_options, &lm_projector_settings};
 
@@ -177,7 +172,7 @@ void lm_projector_find(const lm_projector *p, const lm_slot *slot, const lm_step
             lm_basis_sketch(p->bases[i], &p->sketches[i], step->workspace, gradient,
                             lm_projector_key(model->seed, slot->parameter->name, step, p->bases[i]));
         else
-            lm_svd(step->workspace, svd_job(p->bases[i], gradient));
+            lm_basis_find(p->bases[i], step->workspace, gradient);
     }
 }
 

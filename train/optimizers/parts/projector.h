@@ -7,6 +7,10 @@
 
 typedef enum { LM_LEFT, LM_RIGHT } lm_side;
 
+static inline lm_side lm_other_side(lm_side side) {
+    return side == LM_LEFT ? LM_RIGHT : LM_LEFT;
+}
+
 typedef struct {
     lm_side side;
     lm_tensor vectors; /* These are P[m, r] on the left, and Q[r, n] on the right. */
@@ -23,6 +27,11 @@ static inline int64_t lm_basis_rank(lm_basis basis) {
 void lm_basis_down(lm_basis basis, lm_device *device, lm_tensor out, lm_tensor x, double alpha);
 /* This sets out = alpha P x + beta out on the left, or out = alpha x Q + beta out on the right. */
 void lm_basis_up(lm_basis basis, lm_device *device, lm_tensor out, lm_tensor x, double alpha, double beta);
+
+/* This sets the basis to the leading singular vectors of x, in memory that lm_workspace_reserve_svd has reserved. */
+void lm_basis_find(lm_basis basis, const lm_workspace *workspace, lm_tensor x);
+/* This replaces the vectors by their QR's orthonormal factor, in memory that lm_workspace_reserve_qr has reserved. */
+void lm_basis_orthonormalize(lm_basis basis, const lm_workspace *workspace);
 
 /* A sketch is the scratch of the randomized SVD. */
 typedef struct {
