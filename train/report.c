@@ -21,6 +21,10 @@ static lm_path rank_text(const lm_run *run) {
     return lm_path_of(", rank %" PRId64 ", projected to rank %" PRId64, rank, projected);
 }
 
+static void log_line(const char *line) {
+    lm_log("%s", line);
+}
+
 static void report_method(const lm_run *run) {
     const lm_train_options *o = &run->options;
     const lm_method *method = run->trainer.optimizer.method;
@@ -28,11 +32,21 @@ static void report_method(const lm_run *run) {
     int64_t cycle = o->schedule.cycle_length;
     lm_log("method: %s on %s layers%s; %s parameters are trained", method->name, lm_peft_model_of(&o->peft)->name,
            rank_text(run).text, lm_count_text((double)run->trainer.model.parameters.trained_values).text);
+    json_t *groups = lm_param_groups_json(&run->trainer.groups, &run->trainer.model);
+    lm_param_groups_describe(groups, log_line);
+    json_decref(groups);
     lm_peft_log_notices(&o->peft, method, &o->schedule);
     lm_optimizer_log_notices(&run->trainer.optimizer);
     lm_authors_log_notices(o);
     lm_schedule_log_notices(&o->schedule, cycle > 0 && (periods.reset == cycle || periods.restart == cycle),
                             method->schedule_option ? method->schedule_option(&o->schedule) : NULL);
+}
+
+static bool has_groups(const lm_run *run) {
+    const json_t *saved = run->start.saved.settings;
+    return run->trainer.groups.count > 0 || run->options.peft.target_modules ||
+           json_is_array(json_object_get(saved, "param_group")) ||
+           json_is_string(json_object_get(saved, "target_modules"));
 }
 
 static void report_start(const lm_run *run) {
@@ -53,7 +67,8 @@ static void report_start(const lm_run *run) {
         lm_log("its %s layers (%s) are not this run's, so their factors are merged into W",
                lm_form_of(&run->start.source.config.linear)->name, lm_model_source_flags(&run->start.source).text);
     if (run->start.has_new_optimizer)
-        lm_log("this is a warm start: that run's optimizer state is another method's, so it is left behind%s",
+        lm_log("this is a warm start: that run's optimizer state is another method's%s, so it is left behind%s",
+               has_groups(run) ? " or other parameter groups'" : "",
                o->schedule.origin == run->trainer.counts.step ? ", and the schedule starts here" : "");
     if (run->start.kind == LM_START_RESUMED)
         lm_log("resuming from %s%s", from,

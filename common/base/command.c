@@ -102,9 +102,55 @@ static void record_text(lm_command *command, const char *name, const char *text,
     json_array_set_new(texts, (size_t)source, json_string_nocheck(text));
 }
 
+/* This frees `list`, which may be NULL, and returns it with the item added. */
+static char *joined(char *list, const char *separator, const char *item) {
+    char *longer = lm_format("%s%s%s", list ? list : "", list ? separator : "", item);
+    free(list);
+    return longer;
+}
+
+/* A repeated item counts only where it comes last, so that a replay beside the run's own flags has the run's list. */
+static json_t *items_of_all_sources(const lm_command *command, const char *name) {
+    json_t *items = json_object(); /* The keys keep their order. */
+    for (lm_option_source source = LM_FROM_DEFAULT; source <= LM_FROM_WORDS; source++) {
+        const char *text = lm_command_text(command, name, source);
+        char *lines = lm_format("%s", text ? text : ""), *rest;
+        for (char *item = strtok_r(lines, "\n", &rest); item; item = strtok_r(NULL, "\n", &rest)) {
+            json_object_del(items, item);
+            if (strcmp(item, "none") == 0)
+                json_object_clear(items);
+            else
+                json_object_set_new_nocheck(items, item, json_null());
+        }
+        free(lines);
+    }
+    return items;
+}
+
+static lm_status add_item(lm_command *command, option_cursor at, const char *item, lm_option_source source,
+                          lm_error *err) {
+    const char *name = at.option->name, *earlier = lm_command_text(command, name, source), *key;
+    if (!*item) return lm_refuse(err, "--%s: the value is empty; check the shell variable behind it", name);
+    if (strchr(item, '\n')) return lm_refuse(err, "--%s: the value has several lines; give the option for each", name);
+    char *own = joined(earlier ? lm_format("%s", earlier) : NULL, "\n", item), *all = NULL;
+    record_text(command, name, own, source);
+    json_t *items = items_of_all_sources(command, name), *unused;
+    json_object_foreach(items, key, unused) {
+        all = joined(all, "\n", key);
+    }
+    json_object_set_new(command->lists, name, all ? json_string_nocheck(all) : json_null());
+    json_decref(items);
+    free(all);
+    free(own);
+    const char *list = json_string_value(json_object_get(command->lists, name));
+    lm_option_clear(at.option, at.group->values);
+    return list ? lm_option_set(at.option, at.group->values, list, err) : LM_OK;
+}
+
 static lm_status set_option(lm_command *command, option_cursor at, const char *spelt, const char *text,
                             lm_option_source source, lm_error *err) {
     const char *name = at.option->name;
+    if (at.option->is_repeatable) return add_item(command, at, text, source, err);
     record_text(command, name, text, source);
     if (lm_command_source(command, name) > source) return LM_OK;
     option_name spelling = normal_name(spelt);
@@ -125,6 +171,24 @@ lm_status lm_command_set(lm_command *command, const char *spelt, const char *tex
     return set_option(command, at, spelt, text, source, err);
 }
 
+static lm_status set_from_list(lm_command *command, option_cursor at, const char *key, const json_t *list,
+                               lm_option_source source, lm_error *err) {
+    lm_status status = LM_OK;
+    char *words = NULL;
+    for (size_t i = 0; i < json_array_size(list) && !status; i++) {
+        const char *item = json_string_value(json_array_get(list, i));
+        if (!item)
+            status = lm_refuse(err, "--%s: item %zu of the list is not a string; write it in quotes", key, i + 1);
+        else if (at.option->is_repeatable)
+            status = add_item(command, at, item, source, err);
+        else
+            words = joined(words, ",", item);
+    }
+    if (words && !status) status = set_option(command, at, key, words, source, err);
+    free(words);
+    return status;
+}
+
 static lm_status set_from_json(lm_command *command, const char *key, const json_t *value, lm_option_source source,
                                lm_error *err) {
     option_cursor at;
@@ -133,6 +197,8 @@ static lm_status set_from_json(lm_command *command, const char *key, const json_
     if (lm_command_text(command, at.option->name, source))
         return lm_refuse(err, "%s: is --%s, which the file sets twice; keep one spelling", key, at.option->name);
     if (json_is_string(value)) return set_option(command, at, key, json_string_value(value), source, err);
+    if (json_is_array(value) && (at.option->is_repeatable || at.option->takes_words))
+        return set_from_list(command, at, key, value, source, err);
     if (json_is_array(value) || json_is_object(value))
         return lm_refuse(err, "--%s: the value is a list or an object; give one number, string or switch", key);
     char *text = lm_json_text(value, 0);
@@ -214,6 +280,20 @@ static lm_status take_value(const char **value, bool is_switch, int argc, char *
     return LM_OK;
 }
 
+/* `first` is the value that argv[*index] holds. An option that takes several words moves *index to the last. */
+static lm_status set_from_words(lm_command *command, option_cursor at, const char *spelt, const char *first, int argc,
+                                char **argv, int *index, lm_error *err) {
+    char *value = lm_format("%s", first);
+    while (at.option->takes_words && *index + 1 < argc && argv[*index + 1][0] != '-')
+        value = joined(value, ",", argv[++*index]);
+    const char *earlier = lm_command_text(command, at.option->name, LM_FROM_WORDS);
+    if (earlier && !at.option->is_repeatable && strcmp(earlier, value) != 0)
+        json_object_set_new(command->replaced, at.option->name, json_string_nocheck(earlier));
+    lm_status status = set_option(command, at, spelt, value, LM_FROM_WORDS, err);
+    free(value);
+    return status;
+}
+
 static lm_status read_words(lm_command *command, config_paths *configs, int argc, char **argv, lm_error *err) {
     bool only_operands = false;
     for (int i = 1; i < argc; i++) {
@@ -237,10 +317,7 @@ static lm_status read_words(lm_command *command, config_paths *configs, int argc
             bool operand_follows =
                 is_switch && command->operands_may_be_numbers && i + 1 < argc && isdigit((unsigned char)argv[i + 1][0]);
             LM_TRY(take_value(&value, is_switch, operand_follows ? i + 1 : argc, argv, &i, err));
-            const char *earlier = lm_command_text(command, at.option->name, LM_FROM_WORDS);
-            if (earlier && strcmp(earlier, value) != 0)
-                json_object_set_new(command->replaced, at.option->name, json_string_nocheck(earlier));
-            LM_TRY(set_option(command, at, word, value, LM_FROM_WORDS, err));
+            LM_TRY(set_from_words(command, at, word, value, argc, argv, &i, err));
         }
     }
     return LM_OK;
@@ -277,6 +354,7 @@ static option_cursor declared(const lm_command *command, const char *name) {
 
 lm_status lm_command_read(lm_command *command, int argc, char **argv, lm_error *err) {
     command->given = json_object();
+    command->lists = json_object();
     command->defaults = json_object();
     command->replaced = json_object();
     command->operands = lm_alloc(argc, sizeof *command->operands);
@@ -379,11 +457,12 @@ json_t *lm_command_json(const lm_command *command, bool only_shaping_result) {
 
 void lm_command_free(lm_command *command) {
     json_decref(command->given);
+    json_decref(command->lists);
     json_decref(command->defaults);
     json_decref(command->replaced);
     while (command->config_count > 0)
         json_decref(command->configs[--command->config_count].file);
     free(command->operands);
-    command->given = command->defaults = command->replaced = NULL;
+    command->given = command->lists = command->defaults = command->replaced = NULL;
     command->operands = NULL;
 }

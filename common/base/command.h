@@ -45,6 +45,7 @@ typedef struct {
     const char **operands;
     int operand_count;
     json_t *given;    /* It maps a name to a text or null for each source, and owns the text values. */
+    json_t *lists;    /* It maps a repeatable option's name to the items of all sources, and owns that text. */
     json_t *defaults; /* It maps a name to the text or null that lm_command_set_default gave. */
     json_t *replaced; /* It maps a name to a value that a later word of the command line changed. */
     lm_config configs[LM_MAX_CONFIGS];

@@ -140,6 +140,17 @@ lm_status lm_option_set(const lm_option *option, void *values, const char *text,
     }
 }
 
+static json_t *text_json(const lm_option *option, const char *text) {
+    if (!text) return json_null();
+    if (!option->is_repeatable) return lm_json_string(text);
+    json_t *items = json_array();
+    char *lines = lm_format("%s", text), *rest;
+    for (char *line = strtok_r(lines, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
+        json_array_append_new(items, lm_json_string(line));
+    free(lines);
+    return items;
+}
+
 json_t *lm_option_json(const lm_option *option, const void *values) {
     if (option->type == LM_OPT_IGNORED) return json_null();
     const void *field = (const char *)values + option->offset;
@@ -150,7 +161,7 @@ json_t *lm_option_json(const lm_option *option, const void *values) {
         if (*(const int64_t *)field == LM_AUTO) return json_string("auto");
         return *(const int64_t *)field == LM_UNSET ? json_null() : json_integer(*(const int64_t *)field);
     case LM_OPT_REAL: return isnan(*(const double *)field) ? json_null() : json_real(*(const double *)field);
-    case LM_OPT_TEXT: return *(const char *const *)field ? lm_json_string(*(const char *const *)field) : json_null();
+    case LM_OPT_TEXT: return text_json(option, *(const char *const *)field);
     default: return *(const int *)field < 0 ? json_null() : json_string(option->choices[*(const int *)field]);
     }
 }

@@ -40,7 +40,11 @@ typedef struct {
     bool acts_as_switch; /* The first choice is also false, and the last is also true or no value. */
     bool stands_alone;   /* When this switch is on, no option is required. */
     bool is_refused;     /* This LM_OPT_IGNORED option is taken only as false or 0. Its help is the reason. */
-    bool shapes_result;  /* A run cannot be resumed under another value. */
+    /* The text may be given many times, or as a JSON list. The field has one item a line, from the earliest source to
+     * the latest. An item that comes again moves to the end, and the item "none" drops those before it. */
+    bool is_repeatable;
+    bool takes_words;   /* The text may be several words, or a JSON list, which are joined by commas. */
+    bool shapes_result; /* A run cannot be resumed under another value. */
 } lm_option;
 
 /* This opens a row whose option is named after its field: {LM_OPTION(my_options, seed, LM_OPT_COUNT), "42", "help"} */

@@ -27,6 +27,32 @@ static bool in_layers(const lm_setup *setup) {
     return lm_form_of(&setup->model->config.linear)->basis_optimizer;
 }
 
+/* Beside GoLore's layers, a parameter group may make a dense matrix a target. */
+static bool is_factor(const lm_slot *slot) {
+    const lm_linear *layer = slot->parameter->linear;
+    return layer && lm_form_of(layer->config)->basis_optimizer;
+}
+
+/* A refresh merges the trained factor into W, and takes its basis from W's gradient, so neither works alone. */
+static lm_status check(const lm_setup *setup, lm_error *err) {
+    const lm_linear_layers *linears = &setup->model->linears;
+    for (const lm_linear *layer = linears->list; layer < linears->list + linears->count; layer++) {
+        if (!lm_form_of(layer->config)->basis_optimizer) continue;
+        const lm_parameter *a = layer->parts[LM_PART_A], *factor = lm_is_frozen(a) ? layer->parts[LM_PART_B] : a;
+        if (layer->parts[LM_PART_WEIGHT]->training == LM_FROZEN ? lm_is_frozen(factor) : factor->is_target) continue;
+        return lm_refuse(err,
+                         "--param_group: the GoLore layer %s needs its weight and its factor as a target; freeze "
+                         "all of it or none, or keep it dense with --target_modules",
+                         layer->name);
+    }
+    return LM_OK;
+}
+
+static lm_status check_8bit(const lm_setup *setup, lm_error *err) {
+    LM_TRY(lm_8bit_check(setup, err));
+    return check(setup, err);
+}
+
 static int64_t projection_rank(const lm_setup *setup) {
     return in_layers(setup) ? 0 : lm_projector_rank(setup);
 }
@@ -49,7 +75,7 @@ static lm_tensor declare_projector(lm_slot *slot) {
     lm_projector *p = &s->projector;
     lm_tensor matrix = slot->weight;
     if (!slot->is_target) return matrix;
-    if (in_layers(slot->setup)) {
+    if (is_factor(slot)) {
         const lm_linear *layer = slot->parameter->linear;
         matrix = (lm_tensor){.rows = layer->outputs, .cols = layer->inputs};
         p->bases[p->count++] = lm_basis_shape(slot->parameter->part == LM_PART_B ? LM_RIGHT : LM_LEFT, matrix.rows,
@@ -78,7 +104,8 @@ static void declare_8bit(lm_slot *slot) {
 static void declare_sgd(lm_slot *slot) {
     state *s = slot->own;
     lm_tensor like = declare_projector(slot);
-    if (!in_layers(slot->setup)) lm_declare_moment(slot, &s->momentum, LM_MOMENTUM_NAME, LM_F32, like.rows, like.cols);
+    if (!in_layers(slot->setup) || (slot->is_target && !is_factor(slot)))
+        lm_declare_moment(slot, &s->momentum, LM_MOMENTUM_NAME, LM_F32, like.rows, like.cols);
 }
 
 static const lm_parameter *basis_factor(const lm_slot *slot) {
@@ -119,7 +146,7 @@ static void refresh(lm_slot *slot, lm_step *step) {
     bool random = (double)(step->update - 1) >= options.rand_ratio * (double)step->setup->schedule->num_training_steps;
     lm_tensor carried = s->carries_first_moment ? s->moments.m : random ? s->momentum : (lm_tensor){0};
     bool does_work = lm_take_turn(step->workspace);
-    const lm_slot *matrix = in_layers(step->setup) ? merge_layer(slot, step, does_work) : slot;
+    const lm_slot *matrix = is_factor(slot) ? merge_layer(slot, step, does_work) : slot;
     if (does_work) renew_bases(s, matrix, step, random);
     for (int i = 0; i < p->count && does_work && carried.data; i++)
         lm_basis_carry(p->bases[i], &s->scratch[i], step->device, carried, p->reduced);
@@ -133,7 +160,7 @@ static void refresh(lm_slot *slot, lm_step *step) {
  * refresh it derives the trained factor's gradient from W's. */
 static bool project(lm_slot *slot, const lm_step *step) {
     const lm_projector *p = &((const state *)slot->own)->projector;
-    if (!in_layers(step->setup)) {
+    if (!is_factor(slot)) {
         if (slot->is_target) lm_projector_down(p, slot, step->device);
         return slot->is_target;
     }
@@ -178,6 +205,7 @@ const lm_method lm_method_golore_adamw = {.name = "golore_adamw",
                                           .summary = "GaLore with random bases late in the run",
                                           .default_eps = 1e-6,
                                           .split_grain = lm_any_split,
+                                          .check = check,
                                           .log_notices = log_notices,
                                           .declare = declare_adamw,
                                           .update = update_adam,
@@ -189,7 +217,7 @@ const lm_method lm_method_golore_adamw8bit = {.name = "golore_adamw8bit",
                                               .choose_default_eps = lm_8bit_projected_eps,
                                               .split_grain = lm_8bit_split_grain,
                                               .quantizes_moments = true,
-                                              .check = lm_8bit_check,
+                                              .check = check_8bit,
                                               .log_notices = log_notices,
                                               .declare = declare_8bit,
                                               .update = update_adam,
@@ -198,6 +226,7 @@ const lm_method lm_method_golore_adamw8bit = {.name = "golore_adamw8bit",
 const lm_method lm_method_golore_sgd = {.name = "golore_sgd",
                                         .summary = "GoLore with gradient descent",
                                         .split_grain = lm_any_split,
+                                        .check = check,
                                         .log_notices = log_sgd_notices,
                                         .declare = declare_sgd,
                                         .update = update_sgd,

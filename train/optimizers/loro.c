@@ -1,5 +1,7 @@
 /* LORO (Mo et al., 2025) takes small Adam steps on the two factors of a low-rank layer, and now and then an exact step
  * on the manifold of rank-r matrices, after which all state starts again. */
+#include <math.h>
+
 #include "common/base/log.h"
 #include "train/optimizers/parts/lowrank_svd.h"
 #include "train/optimizers/parts/moments.h"
@@ -11,14 +13,36 @@ typedef struct {
     lm_tensor z_b, z_a, b_inverse, a_inverse, overlap;
 } state;
 
+static double lr_scale_of(const lm_setup *setup, const lm_parameter *p) {
+    double scale = lm_param_groups_settings(setup->groups, p->name).lr_scale;
+    return isnan(scale) ? 1 : scale;
+}
+
+/* The exact step moves a layer's two factors as one. */
+static lm_status check_target(const lm_setup *setup, const lm_parameter *p, lm_error *err) {
+    if (!p->linear || (p->part != LM_PART_A && p->part != LM_PART_B))
+        return lm_refuse(err, "--param_group: LORO's targets are factors, and %s is none; leave target=true out",
+                         p->name);
+    const lm_parameter *other = p->linear->parts[p->part == LM_PART_A ? LM_PART_B : LM_PART_A];
+    if (other->is_target && lr_scale_of(setup, other) == lr_scale_of(setup, p)) return LM_OK;
+    return lm_refuse(
+        err, "--param_group: LORO steps both factors of %s as one; give them the same lr_scale, frozen and target",
+        p->linear->name);
+}
+
 static lm_status check(const lm_setup *setup, lm_error *err) {
-    const lm_linear *layer = setup->model->linears.list;
+    const lm_model *model = setup->model;
+    const lm_linear *layer = model->linears.list;
+    while (lm_linear_is_dense(layer->config) && layer + 1 < model->linears.list + model->linears.count)
+        layer++;
     bool is_two_factors = layer->parts[LM_PART_A] && layer->parts[LM_PART_B] && !layer->parts[LM_PART_WEIGHT] &&
                           !layer->parts[LM_PART_OWN] && lm_linear_is_mergeable(layer->config);
     if (!is_two_factors)
         return lm_refuse(err,
                          "--optimizer loro_optimizer: it trains layers that have two factors and no dense weight; give "
                          "--peft_model low-rank");
+    for (const lm_parameter *p = model->parameters.list; p < model->parameters.list + model->parameters.count; p++)
+        if (p->is_target) LM_TRY(check_target(setup, p, err));
     return lm_lowrank_svd_check(setup->model, "LORO", err);
 }
 
@@ -34,7 +58,7 @@ static void declare(lm_slot *slot) {
     state *s = slot->own;
     const lm_linear *p = slot->parameter->linear;
     lm_moments_declare(&s->moments, slot, LM_ADAM_HUGGING_FACE, slot->weight);
-    if (slot->parameter->part != LM_PART_B) return;
+    if (!slot->is_target || slot->parameter->part != LM_PART_B) return;
     lm_lowrank_svd_declare(&s->svd, slot->setup, p, 2 * p->rank);
     lm_declare_scratch(slot->setup, &s->z_b, p->outputs, p->rank);
     lm_declare_scratch(slot->setup, &s->z_a, p->rank, p->inputs);
@@ -49,7 +73,7 @@ static bool is_exact(const lm_step *step) {
 }
 
 static bool refresh_is_due(const lm_slot *slot, const lm_step *step) {
-    return slot->parameter->part == LM_PART_B && is_exact(step);
+    return slot->is_target && slot->parameter->part == LM_PART_B && is_exact(step);
 }
 
 /* This replaces the gradient by Adam's direction D, and returns the step size h. */

@@ -57,11 +57,11 @@ static lm_status spam_check(const lm_setup *setup, lm_error *err) {
     if (setup->resets_moments && spam.threshold != 0)
         return lm_refuse(err, "--optimizer spam_adamw: it would clip to 0 whatever ReLoRA's reset has cleared; give "
                               "--reset_optimizer_on_relora false with no pruning, or --threshold 0");
-    const lm_linear_layers *linears = &setup->model->linears;
-    for (int i = 0; i < linears->count && spam.density < 1; i++)
-        if (linears->list[i].outputs * linears->list[i].inputs > INT32_MAX)
+    const lm_parameters *parameters = &setup->model->parameters;
+    for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count && spam.density < 1; p++)
+        if (p->is_target && p->region.rows * p->region.cols > INT32_MAX)
             return lm_refuse(err, "--density: a mask has at most %d entries, and %s has more; give 1", INT32_MAX,
-                             linears->list[i].name);
+                             p->linear ? p->linear->name : p->name);
     return LM_OK;
 }
 

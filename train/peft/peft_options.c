@@ -27,6 +27,10 @@ static const char *const reset_scopes[] = {"factors", "all", NULL};
 static const lm_option option_table[] = {
     {OPTION(peft_model, LM_OPT_CHOICE), .fallback = "full-rank", "the form of the blocks' linear layers",
      .choices = choice_names},
+    {OPTION(target_modules, LM_OPT_TEXT),
+     .help = "only the linear layers with one of these in their names, such as attn or q_proj,v_proj, get the form and "
+             "are the optimizer's targets; by default all of the blocks'",
+     .value_name = "WORDS", .takes_words = true},
     {OPTION(rank, LM_OPT_COUNT), .fallback = "32",
      "the rank of the layers' factors, and of an optimizer's projection; --list_methods names the forms that have "
      "another default",
@@ -195,12 +199,27 @@ lm_status lm_peft_check(const lm_peft_options *o, const lm_method *method, const
     return lm_peft_periods(o, schedule).restart > 0 ? check_restarts(o, err) : LM_OK;
 }
 
+/* The config has the words with one comma between them. */
+static lm_status choose_layers(lm_linear_config *linear, const char *words, lm_error *err) {
+    if (strlen(words) >= sizeof linear->target_modules)
+        return lm_refuse(err, "--target_modules: the list is too long; give at most %zu bytes",
+                         sizeof linear->target_modules - 1);
+    char *out = linear->target_modules;
+    for (const char *c = words; *c && !lm_linear_is_dense(linear); c++) {
+        if (strchr(", ", *c)) continue;
+        if (out > linear->target_modules && strchr(", ", c[-1])) *out++ = ',';
+        *out++ = *c;
+    }
+    return LM_OK;
+}
+
 lm_status lm_peft_configure(lm_model_config *config, lm_peft_options *o, lm_error *err) {
     const lm_linear_form *form = lm_peft_form(o);
     lm_linear_config *linear = &config->linear;
     if (o->rank == LM_UNSET) o->rank = form->default_rank(config->hidden_size);
     derive_lora_alpha(o);
     *linear = with_own_options(o);
+    if (o->target_modules) LM_TRY(choose_layers(linear, o->target_modules, err));
     if (form->has_rank) linear->rank = o->rank;
     if (form->has_dropout) linear->dropout = o->lora_dropout;
     if (form->has_scale) {

@@ -8,6 +8,7 @@ typedef enum { LM_RESET_FACTORS, LM_RESET_ALL } lm_reset_scope;
 
 typedef struct {
     int peft_model, factor_init;
+    const char *target_modules;
     int64_t rank;
     double lora_alpha, lora_dropout, dropout, attn_dropout;
     bool train_scaling;

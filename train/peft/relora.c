@@ -82,6 +82,24 @@ static lm_status declare_pruning(lm_relora *relora, const lm_optimizer *optimize
     return LM_OK;
 }
 
+/* A layer that is dense, or whose factors are both frozen, is neither merged nor restarted. */
+static bool has_cycles(const lm_linear *p) {
+    return p->parts[LM_PART_B] && !(lm_is_frozen(p->parts[LM_PART_A]) && lm_is_frozen(p->parts[LM_PART_B]));
+}
+
+static lm_status check_not_frozen(const lm_relora *relora, const lm_linear *p, lm_error *err) {
+    bool merges = relora->periods.merge > 0;
+    const lm_parameter *changed[] = {p->parts[LM_PART_A], p->parts[LM_PART_B],
+                                     merges ? p->parts[LM_PART_SCALING] : NULL};
+    for (int i = 0; i < LM_COUNT_OF(changed); i++)
+        if (changed[i] && lm_param_groups_settings(relora->optimizer->setup.groups, changed[i]->name).frozen == 1)
+            return lm_refuse(
+                err,
+                "--param_group: a %s would change the frozen %s; freeze both factors of its layer, or nothing there",
+                merges ? "merge" : "restart", changed[i]->name);
+    return LM_OK;
+}
+
 /* B's slot does the work of a merge or a restart for its whole layer. */
 static lm_status declare_layers(lm_relora *relora, const lm_optimizer *optimizer, lm_error *err) {
     const lm_model *model = optimizer->model;
@@ -91,6 +109,8 @@ static lm_status declare_layers(lm_relora *relora, const lm_optimizer *optimizer
     }
     for (int i = 0; i < model->linears.count; i++) {
         const lm_linear *p = &model->linears.list[i];
+        if (!has_cycles(p)) continue;
+        LM_TRY(check_not_frozen(relora, p, err));
         if (relora->svds) lm_lowrank_svd_declare(&relora->svds[i], &optimizer->setup, p, p->rank);
         lm_optimizer_expect_rare_work(optimizer, &optimizer->slots[p->parts[LM_PART_B] - model->parameters.list]);
     }
@@ -119,7 +139,7 @@ static void merge(const lm_linear *p, const lm_step *step) {
     const lm_model *model = step->setup->model;
     lm_device *device = step->device;
     lm_tensor a = weight_of(step, p, LM_PART_A), b = weight_of(step, p, LM_PART_B);
-    float scale = (float)model->config.linear.scale, bound = (float)(1 / sqrt((double)a.cols));
+    float scale = (float)p->config->scale, bound = (float)(1 / sqrt((double)a.cols));
     if (p->parts[LM_PART_SCALING]) {
         lm_tensor z = weight_of(step, p, LM_PART_SCALING);
         LM_COMPUTE(device, "b = tanh(z) * b", b, z);
@@ -177,6 +197,7 @@ typedef struct {
 static void carry_out_for_slot(lm_slot *slot, lm_step *step, const void *context) {
     const events *due = context;
     const lm_linear *p = slot->parameter->part == LM_PART_B ? slot->parameter->linear : NULL;
+    if (p && !has_cycles(p)) p = NULL;
     if (due->merge && p) merge(p, step);
     if (due->reset && is_reset(due->relora, slot)) reset(due->relora, slot, step);
     if (due->restart && p) restart(&due->relora->svds[p->index], p, step);

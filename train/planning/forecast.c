@@ -20,6 +20,7 @@ typedef struct {
     lm_advice advice;           /* There is advice only if the scenario does not fit. */
     int64_t bytes_sent, bytes_sent_at_refresh;
     int64_t checkpoint_bytes;
+    json_t *groups; /* The forecast owns this list from lm_param_groups_json. */
 } forecast;
 
 static bool has_limit(const forecast *f) {
@@ -51,6 +52,7 @@ static lm_status make_forecast(forecast *f, lm_scenario scenario, lm_error *err)
     f->parameters = planned.trainer.model.parameters.values;
     f->trained_parameters = planned.trainer.model.parameters.trained_values;
     f->checkpoint_bytes = lm_contents_total_bytes(&planned.trainer.optimizer);
+    f->groups = lm_param_groups_json(&planned.trainer.groups, &planned.trainer.model);
     lm_status status = count_traffic(f, &planned.trainer, err);
     lm_trainer_free(&planned.trainer);
     return status;
@@ -89,6 +91,7 @@ static json_t *forecast_json(const forecast *f) {
     set_count(object, "bytes_sent", f->bytes_sent);
     set_count(object, "bytes_sent_at_refresh", f->bytes_sent_at_refresh);
     set_count(object, "checkpoint_bytes", f->checkpoint_bytes);
+    if (json_array_size(f->groups) > 0) json_object_set(object, "param_groups", f->groups);
     return object;
 }
 
@@ -129,6 +132,10 @@ static void print_memory(const forecast *f) {
               f->largest_batch_size ? lm_path_of("%" PRId64, f->largest_batch_size).text : "none", "");
 }
 
+static void print_line(const char *line) {
+    puts(line);
+}
+
 static void print_table(const forecast *f) {
     const lm_scenario *s = &f->scenario;
     printf("plan for %d x %s in %s, with --optimizer %s\n", s->world_size, s->device->description,
@@ -143,6 +150,8 @@ static void print_table(const forecast *f) {
     print_bytes("sent per step", f->bytes_sent, s->world_size > 1 ? "by each rank" : "");
     if (f->bytes_sent_at_refresh != f->bytes_sent) print_bytes("sent at a refresh", f->bytes_sent_at_refresh, "");
     print_bytes("checkpoint", f->checkpoint_bytes, "");
+    if (json_array_size(f->groups) > 0) putchar('\n');
+    lm_param_groups_describe(f->groups, print_line);
     if (!fits(f))
         printf("\nThe run does not fit; %s.\n", lm_scenario_advice_text(s, &f->advice).text);
     else if (has_limit(f))
@@ -158,13 +167,12 @@ static lm_status print_forecast(lm_train_options *o, const lm_start *start, lm_t
     if (o->sizes.vocab_size == 0 && o->data_path) LM_TRY(lm_corpus_open(&data->corpus, o->data_path, err));
     LM_TRY(lm_data_choose_tokenizer(data, o, start, err));
     LM_TRY(lm_start_choose_config(&config, start, o, data->tokenizer, err));
-    LM_TRY(make_forecast(&f, lm_scenario_choose(o, device, &config, start, (int)o->ranks), err));
-    LM_TRY(lm_data_preview(data, o, start, err));
-    if (o->json)
-        lm_print_json(forecast_json(&f), JSON_INDENT(2));
-    else
-        print_table(&f);
-    return lm_flush_results(err);
+    lm_status status = make_forecast(&f, lm_scenario_choose(o, device, &config, start, (int)o->ranks), err);
+    if (!status) status = lm_data_preview(data, o, start, err);
+    if (!status && o->json) lm_print_json(forecast_json(&f), JSON_INDENT(2));
+    if (!status && !o->json) print_table(&f);
+    json_decref(f.groups);
+    return status ? status : lm_flush_results(err);
 }
 
 lm_status lm_forecast_print(lm_train_options *o, const lm_comm *comm, lm_error *err) {

@@ -20,11 +20,16 @@ lm_status lm_trainer_plan(lm_trainer *trainer, const lm_train_options *o, lm_dev
     trainer->device = device;
     trainer->optimizer = o->optimizer;
     lm_setup setup = {.shards = &trainer->shards,
+                      .groups = &trainer->groups,
                       .schedule = &o->schedule,
                       .rank = o->peft.rank,
                       .resets_moments = lm_peft_periods(&o->peft, &o->schedule).reset > 0,
                       .bf16_state = o->memory.state_dtype == LM_BF16};
-    lm_model_declare(&trainer->model, config, device, (lm_dtype)o->device.dtype);
+    LM_TRY(lm_param_groups_parse(&trainer->groups, o->optimizer.options.param_group, err));
+    lm_model_declare_frozen(&trainer->model, config, device, (lm_dtype)o->device.dtype,
+                            lm_param_groups_freezer(&trainer->groups));
+    trainer->groups.target_modules = o->peft.target_modules;
+    LM_TRY(lm_param_groups_apply(&trainer->groups, &trainer->model, err));
     trainer->model.head.z_loss = (float)o->z_loss;
     lm_shards_plan(&trainer->shards, &trainer->model, &trainer->plan, storage_of(o, device->comm->world_size));
     LM_TRY(lm_optimizer_declare(&trainer->optimizer, &trainer->plan, setup, err));
@@ -75,4 +80,5 @@ void lm_trainer_free(lm_trainer *trainer) {
     lm_optimizer_free(&trainer->optimizer);
     lm_shards_free(&trainer->shards);
     lm_model_free(&trainer->model);
+    lm_param_groups_free(&trainer->groups);
 }

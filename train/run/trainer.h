@@ -11,6 +11,7 @@ typedef struct {
     const lm_train_options *options;
     lm_device *device;
     lm_plan plan;
+    lm_param_groups groups;
     lm_model model;
     lm_shards shards;
     lm_optimizer optimizer;

@@ -33,7 +33,9 @@ int *lm_balance_over_ranks(const int64_t *costs, int count, int world_size) {
     return ranks;
 }
 
+/* A matrix rule needs its target whole. A frozen tensor has no gradient memory in which all its rows could be drawn. */
 static bool is_split(const lm_parameter *p, int64_t split_grain) {
+    if (p->is_target || lm_is_frozen(p)) return false;
     return split_grain > 0 && (p->role == LM_ROLE_EMBEDDING || p->role == LM_ROLE_HEAD);
 }
 

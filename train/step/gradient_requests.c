@@ -17,12 +17,14 @@ static bool has_gradient_for_refresh(const lm_linear *layer) {
 
 void lm_request_gradients(lm_optimizer *optimizer, bool refreshes) {
     const lm_model *model = optimizer->model;
-    optimizer->requests_refresh = refreshes && (optimizer->bases || has_gradient_for_refresh(model->linears.list));
+    optimizer->requests_refresh = refreshes && optimizer->bases;
+    for (int i = 0; refreshes && i < model->linears.count; i++)
+        optimizer->requests_refresh |= has_gradient_for_refresh(&model->linears.list[i]);
     for (lm_parameter *p = model->parameters.list; p < model->parameters.list + model->parameters.count; p++) {
         if (!p->linear) continue;
         p->requires_grad =
             p->training == (refreshes && has_gradient_for_refresh(p->linear) ? LM_FROZEN_WITH_GRADIENT : LM_TRAINED);
-        p->bases = optimizer->bases && !refreshes ? &optimizer->bases[p->linear->index] : NULL;
+        p->bases = optimizer->bases && p->is_target && !refreshes ? &optimizer->bases[p->linear->index] : NULL;
     }
 }
 

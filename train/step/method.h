@@ -5,6 +5,7 @@
 
 #include "common/base/command.h"
 #include "train/sharding/shards.h"
+#include "train/step/param_groups.h"
 #include "train/step/schedule.h"
 #include "train/step/workspace.h"
 
@@ -12,6 +13,7 @@
 typedef struct {
     int optimizer; /* This is the chosen method's index in lm_methods. */
     double weight_decay, grad_clipping, adam_beta1, adam_beta2, adam_eps;
+    const char *param_group; /* This has one group a line, or is NULL. */
 } lm_optimizer_options;
 
 enum { LM_MAX_STATES = 8, LM_MAX_METHOD_GROUPS = 6, LM_MAX_METHODS = 64 };
@@ -22,6 +24,7 @@ typedef struct {
     const lm_schedule *schedule;
     const lm_model *model;
     const lm_shards *shards;
+    const lm_param_groups *groups;
     int64_t rank;        /* This is --rank, the rank of factors and projections. */
     bool resets_moments; /* ReLoRA will zero or prune the moments. */
     bool bf16_state;     /* State that is declared in fp32 is stored in bf16. */
@@ -43,7 +46,8 @@ typedef struct {
 typedef struct {
     const lm_setup *setup;
     const lm_parameter *parameter;
-    bool is_target;   /* Low-rank methods act on it: it is a trained matrix of a linear layer. */
+    bool is_target;   /* The method's matrix rule applies. A group may make the embedding or the head a target. */
+    bool is_excluded; /* The user has turned the rule off, which matters where a rule covers more than the targets. */
     lm_tensor weight; /* The weight is fp32. While `declare` runs, it has a shape and no memory. */
     int64_t steps;    /* This is the counter t of bias correction. The method advances it, and checkpoints save it. */
     void *own;        /* The method has own_bytes here, which start as zeros. */
@@ -58,6 +62,7 @@ typedef struct {
     bool gradient_is_projected; /* Under --project_early, raw_gradient is already in the bases. */
 
     /* The optimizer keeps the rest, and a method does not change it. */
+    double lr_scale, weight_decay; /* A method sees these through the step. */
     lm_state states[LM_MAX_STATES];
     int state_count;
     lm_tensor stale_copy;  /* This is the model's 16-bit weight, until lm_slot_take_rounded hands it out. */
@@ -70,7 +75,8 @@ typedef struct {
  * and they are not the order in which the phases run. */
 typedef enum { LM_PHASE_UPDATE, LM_PHASE_CYCLES, LM_PHASE_REFRESH, LM_PHASE_PRECONDITION } lm_phase;
 
-/* This is one optimizer step, as a method sees it. */
+/* This is one optimizer step, as a method sees it. During a call for a slot, schedule_factor and lr include the
+ * lr_scale of its parameter groups, and decay and options->weight_decay follow their weight_decay. */
 typedef struct {
     lm_device *device; /* It records the calls, and runs those of many slots together, as recorder.h describes. */
     const lm_optimizer_options *options;

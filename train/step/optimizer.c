@@ -78,12 +78,30 @@ static void begin_phase(module_range modules, lm_step *step, lm_phase phase) {
             bind_slot(module->slots[i], step);
 }
 
+static void set_learning_rate(lm_step *step, const lm_optimizer_options *options, double schedule_factor) {
+    step->options = options;
+    step->schedule_factor = schedule_factor;
+    step->lr = step->setup->schedule->lr * schedule_factor;
+    step->decay = 1 - step->lr * options->weight_decay;
+}
+
+/* During the call, the step has the learning rate and the weight decay of the slot's parameter groups. */
+static void call_for_slot(lm_slot_work *work, lm_slot *slot, lm_step *step, const void *context) {
+    const lm_optimizer_options *common = step->options;
+    double schedule_factor = step->schedule_factor;
+    lm_optimizer_options own = *common;
+    own.weight_decay = slot->weight_decay;
+    set_learning_rate(step, &own, schedule_factor * slot->lr_scale);
+    work(slot, step, context);
+    set_learning_rate(step, common, schedule_factor);
+}
+
 /* This records `work` for every slot. The calls run when the arena is full, and at the latest
  * in lm_workspace_finish. */
 static void record(module_range modules, lm_step *step, lm_slot_work *work, const void *context) {
     for (const lm_module *module = modules.first; module < modules.end; module++) {
         for (int i = 0; i < module->slot_count; i++)
-            work(module->slots[i], step, context);
+            call_for_slot(work, module->slots[i], step, context);
         lm_batching_end_module(&step->workspace->recorder);
     }
 }
@@ -174,16 +192,13 @@ static double max_over_shards(const lm_shards *shards, double value) {
 }
 
 static lm_step step_at(lm_optimizer *optimizer, int64_t step_number, double schedule_factor) {
-    double lr = optimizer->setup.schedule->lr * schedule_factor;
-    return (lm_step){.device = optimizer->workspace.device,
-                     .options = &optimizer->options,
-                     .setup = &optimizer->setup,
-                     .workspace = &optimizer->workspace,
-                     .slots = optimizer->slots,
-                     .update = step_number,
-                     .schedule_factor = schedule_factor,
-                     .lr = lr,
-                     .decay = 1 - lr * optimizer->options.weight_decay};
+    lm_step step = {.device = optimizer->workspace.device,
+                    .setup = &optimizer->setup,
+                    .workspace = &optimizer->workspace,
+                    .slots = optimizer->slots,
+                    .update = step_number};
+    set_learning_rate(&step, &optimizer->options, schedule_factor);
+    return step;
 }
 
 lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t step_number) {
@@ -254,8 +269,9 @@ void lm_optimizer_record_dry_run(lm_optimizer *optimizer, const lm_module *modul
     step.is_dry_run = true;
     begin_phase((module_range){module, module + 1}, &step, phase);
     for (int i = 0; i < module->slot_count; i++) {
-        if (phase == LM_PHASE_REFRESH) refresh_slot(module->slots[i], &step, method);
-        if (phase == LM_PHASE_PRECONDITION && method->precondition) precondition_slot(module->slots[i], &step, method);
-        if (phase == LM_PHASE_UPDATE) update_slot(module->slots[i], &step, method);
+        if (phase == LM_PHASE_REFRESH) call_for_slot(refresh_slot, module->slots[i], &step, method);
+        if (phase == LM_PHASE_PRECONDITION && method->precondition)
+            call_for_slot(precondition_slot, module->slots[i], &step, method);
+        if (phase == LM_PHASE_UPDATE) call_for_slot(update_slot, module->slots[i], &step, method);
     }
 }

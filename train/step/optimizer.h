@@ -44,7 +44,7 @@ void lm_optimizer_log_notices(const lm_optimizer *optimizer);
 
 /* The next five functions are in optimizer_state.c. */
 
-/* This adds the local shard's state to the plan. The caller fills in the setup's shards, schedule, rank,
+/* This adds the local shard's state to the plan. The caller fills in the setup's shards, groups, schedule, rank,
  * resets_moments and bf16_state. */
 LM_CHECKED lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_setup setup, lm_error *err);
 /* The caller will bring work of its own to this slot through lm_optimizer_for_each, and has just declared the scratch

@@ -10,7 +10,12 @@ static const char *method_names[LM_MAX_METHODS + 1];
 
 static const lm_option option_table[] = {
     {OPTION(optimizer, LM_OPT_CHOICE), "adamw", "the optimizer", .choices = method_names, .shapes_result = true},
-    {OPTION(weight_decay, LM_OPT_REAL), "0", "the weight decay of every trained tensor", .shapes_result = true},
+    {OPTION(weight_decay, LM_OPT_REAL), "0", "the weight decay of every trained tensor that no group gives another",
+     .shapes_result = true},
+    {OPTION(param_group, LM_OPT_TEXT), NULL,
+     "'REGEX key=value ...' sets lr_scale, weight_decay, frozen or target for the tensors whose names match. It may be "
+     "repeated, later groups win, and none drops the earlier ones",
+     "GROUP", .is_repeatable = true, .shapes_result = true},
     {OPTION(grad_clipping, LM_OPT_REAL), "0", "gradients are clipped to this global norm; 0 is off",
      .shapes_result = true},
     {OPTION(adam_beta1, LM_OPT_REAL), "0.9", "the decay of the first moment; some optimizers have their own default",
@@ -52,7 +57,10 @@ lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err) {
         options->adam_eps = method->choose_default_eps ? method->choose_default_eps() : method->default_eps;
     if (options->adam_beta1 >= 1 || options->adam_beta2 >= 1)
         return lm_refuse(err, "--adam_beta%d: it is too large; give less than 1", options->adam_beta1 >= 1 ? 1 : 2);
-    return LM_OK;
+    lm_param_groups groups;
+    lm_status status = lm_param_groups_parse(&groups, options->param_group, err);
+    lm_param_groups_free(&groups);
+    return status;
 }
 
 static bool has_group(const lm_method *method, const lm_option_group *group) {

@@ -1,5 +1,6 @@
 /* This file plans the optimizer's memory. What the method declares becomes the state of this rank's shard, and a dry
  * run of the method sizes the arena that holds its scratch. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "common/base/memory.h"
@@ -9,9 +10,13 @@
 static void declare_slot(lm_slot *slot, const lm_method *method, const lm_setup *setup, const lm_parameter *p,
                          int64_t rows) {
     lm_region region = p->region;
+    lm_group_settings own = lm_param_groups_settings(setup->groups, p->name);
     *slot = (lm_slot){.setup = setup,
                       .parameter = p,
                       .is_target = p->is_target,
+                      .is_excluded = lm_param_groups_exclude(setup->groups, p),
+                      .lr_scale = isnan(own.lr_scale) ? 1 : own.lr_scale,
+                      .weight_decay = isnan(own.weight_decay) ? setup->options->weight_decay : own.weight_decay,
                       .weight = {NULL, LM_F32, rows, region.cols, region.stride}};
     if (lm_is_frozen(p) || rows == 0) return;
     slot->own = lm_alloc(1, method->own_bytes);
@@ -121,7 +126,7 @@ lm_interval lm_state_span(const lm_optimizer *optimizer, int parameter, int stat
 /* A dry run calls the method for one module, before any memory exists and with nothing run. That finds mistakes in the
  * method's calls, and measures these figures. */
 typedef struct {
-    const lm_slot *first_slot;
+    const lm_module *module;
     int64_t copy_bytes;   /* The module's fp32 copies of bf16 tensors take this much. */
     int64_t shared_bytes; /* `precondition` broadcasts this much. */
 } dry_run;
@@ -141,7 +146,7 @@ static dry_run run_dry(lm_optimizer *optimizer, const lm_module *module) {
         if (saved[i].own) memcpy(saved_own + i * own_bytes, saved[i].own, own_bytes);
         module->slots[i]->gradient_scale = 1;
     }
-    dry_run result = {.first_slot = module->slots[0]};
+    dry_run result = {.module = module};
     for (int step = 1; step <= DRY_RUN_STEPS; step++)
         for (size_t i = 0; i < sizeof phases / sizeof *phases; i++) {
             lm_optimizer_record_dry_run(optimizer, module, optimizer->setup.schedule->origin + step, phases[i]);
@@ -161,10 +166,19 @@ static int64_t index_in_unit(const lm_slot *slot) {
     return slot->parameter - slot->parameter->unit->first;
 }
 
-/* One dry run serves all modules that are alike, such as the q_proj of every block. */
-static bool are_alike(const lm_slot *a, const lm_slot *b) {
+static bool slots_are_alike(const lm_slot *a, const lm_slot *b) {
     return a->parameter->role == b->parameter->role && index_in_unit(a) == index_in_unit(b) &&
-           a->weight.rows == b->weight.rows && a->weight.cols == b->weight.cols;
+           a->weight.rows == b->weight.rows && a->weight.cols == b->weight.cols && a->is_target == b->is_target &&
+           a->parameter->training == b->parameter->training && a->lr_scale == b->lr_scale &&
+           a->weight_decay == b->weight_decay;
+}
+
+/* One dry run serves all modules that are alike, such as the q_proj of every block. */
+static bool are_alike(const lm_module *a, const lm_module *b) {
+    bool alike = a->slot_count == b->slot_count;
+    for (int i = 0; alike && i < a->slot_count; i++)
+        alike = slots_are_alike(a->slots[i], b->slots[i]);
+    return alike;
 }
 
 static int64_t bytes_of_all_copies(const lm_slot *slot) {
@@ -176,7 +190,8 @@ static int64_t bytes_of_all_copies(const lm_slot *slot) {
 
 /* A dry run does not show the rare work of a refresh or a merge, so a module that has some may copy all its tensors. */
 static int64_t arena_bytes_of(const lm_optimizer *optimizer, const lm_module *module, const dry_run *measured) {
-    bool has_rare_work = optimizer->method->refresh && module->slots[0]->parameter->linear;
+    bool has_rare_work =
+        optimizer->method->refresh && (module->slots[0]->parameter->linear || module->slots[0]->is_target);
     int64_t scratch = 0, all_copies = 0;
     for (int i = 0; i < module->slot_count; i++) {
         scratch += module->slots[i]->scratch_bytes;
@@ -204,7 +219,7 @@ static int64_t measure_arena(lm_optimizer *optimizer, int64_t batch_bytes) {
     for (lm_module *module = optimizer->modules; module < optimizer->modules + optimizer->module_count; module++) {
         const lm_slot *first = module->slots[0];
         dry_run *measured = runs;
-        while (measured < runs_end && !are_alike(measured->first_slot, first))
+        while (measured < runs_end && !are_alike(measured->module, module))
             measured++;
         if (measured == runs_end) *runs_end++ = run_dry(optimizer, module);
         if (optimizer->setup.shards->storage.per_layer && first->parameter->unit->index != last_unit) together = 0;

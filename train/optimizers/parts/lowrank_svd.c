@@ -6,7 +6,7 @@ lm_status lm_lowrank_svd_check(const lm_model *model, const char *user, lm_error
     int64_t narrowest = INT64_MAX;
     for (int i = 0; i < model->linears.count; i++) {
         const lm_linear *linear = &model->linears.list[i];
-        narrowest = lm_min(narrowest, lm_min(linear->outputs, linear->inputs));
+        if (linear->parts[LM_PART_B]) narrowest = lm_min(narrowest, lm_min(linear->outputs, linear->inputs));
     }
     if (model->config.linear.rank <= narrowest) return LM_OK;
     return lm_refuse(err, "--rank: %s needs factors no wider than their matrix; give at most %" PRId64, user,
