@@ -39,7 +39,7 @@ class SmallRun:
         self.config.write_text(json.dumps(CONFIG))
 
     def arguments(self, save_dir, changes):
-        """An option that is set to None is left out."""
+        """An option that is set to None is left out, and one that is set to a list is repeated."""
         options = {
             "model_config": self.config,
             "data_path": self.dataset,
@@ -55,7 +55,8 @@ class SmallRun:
             "threads": 1,
             **changes,
         }
-        return [f"--{name}={value}" for name, value in options.items() if value is not None]
+        listed = {name: value if isinstance(value, list) else [value] for name, value in options.items()}
+        return [f"--{name}={value}" for name, values in listed.items() for value in values if value is not None]
 
     def train(self, save_dir, ranks=1, status=0, env=None, prefix=(), **changes):
         return run("lm-train", *self.arguments(save_dir, changes), ranks=ranks, status=status, env=env, prefix=prefix)
