@@ -34,6 +34,7 @@ VARIANTS = {
     "loro_optimizer": {"loro_optimizer": {"peft_model": "low-rank", "loro_period": GAP}},
 }
 PLAIN = {"lion", "cautious_adamw", "ademamix", "came", "schedule_free_adamw"}  # plain_optimizers.py has these.
+PLAIN |= {"adam_mini", "mars", "scale", "normuon", "ldadam"}
 WITH_PEER = {"adamw", "galore_adamw", "apollo_adamw", "apollo_adamw, Mini", *PLAIN}
 
 

@@ -1,7 +1,8 @@
 """Plain PyTorch steps of the optimizers that neither torch.optim nor a released package has, at their defaults.
 
 Each is written as its authors write theirs: one tensor at a time, and in place wherever an operation allows. A step
-takes the weight, its gradient, its state, the step's number and the learning rate."""
+takes the weight, its gradient, its state, the step's number and the learning rate. The state starts with the
+tensor's name, the model's head_dim and the rank."""
 
 import math
 
@@ -61,13 +62,84 @@ def schedule_free_adamw(w, g, state, t, lr):
     state["z"].add_(direction, alpha=-lr)
 
 
+def adam(w, g, state, t, lr, beta1=0.9, beta2=0.999):
+    root = second_moment(state, g, beta2).sqrt().div_(math.sqrt(1 - beta2**t)).add_(1e-8)
+    w.addcdiv_(zeros(state, "m", g).lerp_(g, 1 - beta1), root, value=-lr / (1 - beta1**t))
+
+
+def is_target(state):
+    return state["name"].endswith("_proj.weight")
+
+
+def adam_mini(w, g, state, t, lr):
+    by_heads = state["name"].endswith(("q_proj.weight", "k_proj.weight"))
+    w, g = (x.view(-1, g.shape[-1] * (state["head_dim"] if by_heads else 1)) for x in (w, g))
+    v = zeros(state, "v", g[:, :1]).lerp_(g.square().mean(1, keepdim=True), 0.001)
+    root = v.sqrt().div_(math.sqrt(1 - 0.999**t)).add_(1e-8)
+    w.addcdiv_(zeros(state, "m", g).lerp_(g, 0.1), root, value=-lr / (1 - 0.9**t))
+
+
+def mars(w, g, state, t, lr):
+    if g.dim() == 1:
+        return adam(w, g, state, t, 3e-3, 0.9, 0.95)
+    corrected = (g - zeros(state, "last", g)).mul_(0.475).add_(g)
+    state["last"].copy_(g)
+    adam(w, corrected.div_(corrected.norm().clamp_(min=1)), state, t, lr, 0.95, 0.99)
+
+
+def scale(w, g, state, t, lr):
+    if g.dim() == 1:
+        return adam(w, g, state, t, 0.02)
+    x = zeros(state, "m", g).lerp_(g, 0.1) if "lm_head" in state["name"] else g
+    rms = x.square().mean(0 if "embed_tokens" in state["name"] else 1, keepdim=True).sqrt_()
+    w.addcdiv_(x, rms.clamp_(min=1e-8), value=-lr)
+
+
+def normuon(w, g, state, t, lr):
+    if not is_target(state):
+        return adam(w, g, state, t, lr, beta2=0.95)
+    x, is_tall = g.lerp(zeros(state, "m", g).lerp_(g, 0.05), 0.95), len(g) > len(g.T)
+    x = (x.T if is_tall else x).div_(x.norm() + 1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    x, norm = x.T if is_tall else x, x.norm()
+    x.div_(zeros(state, "v", x[:, :1]).lerp_(x.square().mean(1, keepdim=True), 0.05).sqrt().add_(1e-10))
+    w.add_(x.mul_(norm / (x.norm() + 1e-10)), alpha=-0.02 * math.sqrt(max(1, len(g) / len(g.T))))
+
+
+def ldadam(w, g, state, t, lr, beta1=0.908, beta2=0.99, rho=0.908):
+    if not is_target(state):
+        return adam(w, g, state, t, lr, beta1, beta2)
+    a = zeros(state, "error", g).add_(g)
+    w, a = (w.T, a.T) if len(g) > len(g.T) else (w, a)
+    if t == 1:
+        new = torch.linalg.svd(a, full_matrices=False).U[:, : state["rank"]]
+    else:
+        old, m, v, b1, b2 = state["basis"], state["m"], state["v"], 1 - beta1 ** (t - 1), 1 - beta2 ** (t - 1)
+        b = a.addmm(old, m, beta=1 - rho, alpha=rho / b1)
+        new = torch.linalg.qr(b @ (b.T @ old)).Q
+        change = new.T @ old
+        state["m"] = change @ m
+        state["v"] = (change.square() @ (v - b2 / b1**2 * m.square())).add_(b2 / b1**2 * state["m"].square()).abs_()
+    reduced, state["basis"] = new.T @ a, new
+    a.addmm_(new, reduced, alpha=-1)
+    if t > 1:
+        a.addmm_(old, m, alpha=beta1 / (1 - beta1)).addmm_(new, state["m"], alpha=-beta1 / (1 - beta1))
+    step = torch.zeros_like(reduced)
+    adam(step, reduced, state, t, lr, beta1, beta2)
+    w.addmm_(new, step)
+
+
 STEPS = {step.__name__: step for step in (lion, cautious_adamw, ademamix, came, schedule_free_adamw)}
+STEPS |= {step.__name__: step for step in (adam_mini, mars, scale, normuon, ldadam)}
 
 
 class PlainOptimizer:
     def __init__(self, model, flags):
         self.take_step, self.lr, self.t = STEPS[flags["optimizer"]], flags["lr"], 0
-        self.states = {weight: {} for weight in model.parameters()}
+        sizes = {"head_dim": model.config.head_dim, "rank": flags["rank"]}
+        self.states = {weight: {"name": name} | sizes for name, weight in model.named_parameters()}
 
     @torch.no_grad()
     def step(self):
