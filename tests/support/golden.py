@@ -10,7 +10,7 @@ from support.results import evaluate, update_metrics
 # The fallback keeps a missing folder visible, as a skip or a failure, where an empty list would hide it.
 GOLDEN_CASES = sorted(path.stem for path in SHARED.glob("golden/cases/*.json")) or ["adamw"]
 # These are the cases of golden/next that lm-train implements.
-NEXT_CASES = ["lion", "cautious_adamw", "ademamix", "came", "z_loss", "qwen3", "cola", "cola_silu"]
+NEXT_CASES = ["lion", "cautious_adamw", "ademamix", "came", "param_groups", "z_loss", "qwen3", "cola", "cola_silu"]
 NEXT_CASES += ["adam_mini", "mars", "normuon", "ldadam", "scale"]
 
 
