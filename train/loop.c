@@ -15,7 +15,11 @@ static lm_status save(lm_run *run, lm_error *err) {
     lm_watchdog_allow_slow_work();
     lm_parallel_settle(&trainer->parallel);
     LM_TRY(lm_agree(run->comm, lm_metrics_sync(&run->metrics, err), err));
-    LM_TRY(lm_checkpointer_save(&run->checkpointer, &trainer->optimizer, trainer->counts, trainer->loss_scale, err));
+    lm_trainer_swap_weights(trainer);
+    lm_status status =
+        lm_checkpointer_save(&run->checkpointer, &trainer->optimizer, trainer->counts, trainer->loss_scale, err);
+    lm_trainer_swap_weights(trainer);
+    LM_TRY(status);
     lm_clock_note_save(&run->clock);
     return LM_OK;
 }

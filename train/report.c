@@ -38,6 +38,7 @@ static void report_method(const lm_run *run) {
     lm_peft_log_notices(&o->peft, method, &o->schedule);
     lm_optimizer_log_notices(&run->trainer.optimizer);
     lm_authors_log_notices(o);
+    if (method->schedule_factor) return;
     lm_schedule_log_notices(&o->schedule, cycle > 0 && (periods.reset == cycle || periods.restart == cycle),
                             method->schedule_option ? method->schedule_option(&o->schedule) : NULL);
 }

@@ -31,6 +31,7 @@ OPTIMIZERS = {
     "lion": {"lr": 6e-4},
     "cautious_adamw": {},
     "ademamix": {"ademamix_beta3": 0.99, "ademamix_beta3_warmup": STEPS, "ademamix_alpha_warmup": STEPS},
+    "schedule_free_adamw": {"lr": 1e-2},
     "came": {"lr": 1e-3},
     "adam_mini": {},
     "mars": {},
@@ -73,6 +74,7 @@ NARROW = {
     "bf16_storage": ("adamw", BF16_STORAGE),
     "galore_bf16_storage": ("galore_adamw", BF16_STORAGE),
     "galore_8bit_bf16_storage": ("galore_adamw", BF16_STORAGE | {"optimizer": "galore_adamw8bit"}),
+    "schedule_free_bf16_storage": ("schedule_free_adamw", BF16_STORAGE),
     "muon_bf16_storage": ("muon", BF16_STORAGE),
     "adafactor_bf16_storage": ("adafactor", BF16_STORAGE),
 }

@@ -177,6 +177,8 @@ def is_refused(optimizer, peft_model):
         return peft_model != "low-rank"
     if peft_model in ("golore", "galore", "fira", "apollo"):
         return not optimizer.startswith(peft_model)
+    if optimizer == "schedule_free_adamw":
+        return bool(PEFT_MODELS[peft_model].keys() & {"relora", "restart_every"})
     return (optimizer, peft_model) == ("spam_adamw", "relora")
 
 
@@ -262,6 +264,16 @@ def test_a_merge_keeps_the_function_and_a_reset_prunes_its_share(changes, share,
         assert whole.all() and np.mean(pruned == 0) == pytest.approx(share, abs=spread)
         assert (pruned == whole)[pruned != 0].all()
         assert all((reset[p][key] == kept[p][key]).all() for p in reset if ".lora_" not in p)
+
+
+@pytest.mark.parametrize("pruning", ["optimizer_random_pruning", "optimizer_magnitude_pruning"])
+def test_a_reset_prunes_the_slow_average_of_ademamix(pruning, small, tmp_path):
+    changes = {"optimizer": "ademamix", "optimizer_random_pruning": None} | {pruning: 0.6}
+    small.train(tmp_path / "run", **options_of("relora", tmp_path, **changes), stop_after=5, status=75)
+    factors = [arrays for p, arrays in checkpoint_state(tmp_path / "run", 5).items() if ".lora_" in p]
+    slow, second = (np.concatenate([s[key].ravel() for s in factors]) for key in ("exp_avg_slow", "exp_avg_sq"))
+    assert np.mean(slow == 0) == pytest.approx(0.6, abs=0.03)
+    assert "magnitude" in pruning or ((slow == 0) == (second == 0)).all()
 
 
 @pytest.mark.parametrize("ramp", [False, True])

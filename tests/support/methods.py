@@ -28,6 +28,7 @@ OPTIMIZERS = {
     "lion": {},
     "cautious_adamw": {},
     "ademamix": {"ademamix_beta3": 0.99, "ademamix_beta3_warmup": 5, "ademamix_alpha_warmup": 5},
+    "schedule_free_adamw": {},
     "came": {"lr": 1e-3},
     "adam8bit": EIGHT_BIT,
     "adam8bit_per_layer": ONE_PASS | EIGHT_BIT | {"adam8bit_block_size": 256},

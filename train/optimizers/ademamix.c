@@ -35,7 +35,7 @@ static void declare(lm_slot *slot) {
     int64_t rows = slot->weight.rows, cols = slot->weight.cols;
     if (slot->setup->options->adam_beta1 != 0) lm_declare_moment(slot, &s->m, LM_FIRST_MOMENT_NAME, LM_F32, rows, cols);
     lm_declare_moment(slot, &s->v, LM_SECOND_MOMENT_NAME, LM_F32, rows, cols);
-    lm_declare_moment(slot, &s->slow, "exp_avg_slow", LM_F32, rows, cols);
+    lm_declare_moment(slot, &s->slow, LM_SLOW_MOMENT_NAME, LM_F32, rows, cols);
 }
 
 static double warmup_progress(int64_t t, int64_t warmup) {

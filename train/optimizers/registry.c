@@ -11,6 +11,7 @@
     ROW(cautious_adamw)            \
     ROW(ademamix)                  \
     ROW(came)                      \
+    ROW(schedule_free_adamw)       \
     ROW(adam8bit)                  \
     ROW(adam8bit_per_layer)        \
     ROW(adam_mini)                 \

@@ -16,11 +16,14 @@ static const lm_tensor *moment_named(const lm_slot *slot, const char *name) {
     return NULL;
 }
 
-/* One mask serves both moments, so that no first moment survives beside a zero second one. */
+/* One mask serves all moments, so that no first moment survives beside a zero second one. */
 static void prune_at_random(const lm_slot *slot, lm_device *device, double share, lm_tensor draws, uint64_t key) {
     lm_tensor m = *moment_named(slot, LM_FIRST_MOMENT_NAME), v = *moment_named(slot, LM_SECOND_MOMENT_NAME);
     device->fill_uniform(device, draws, key, 0, 1);
     LM_COMPUTE(device, "m = draws > share ? m : 0;  v = draws > share ? v : 0", m, v, draws, share);
+    if (!moment_named(slot, LM_SLOW_MOMENT_NAME)) return;
+    lm_tensor slow = *moment_named(slot, LM_SLOW_MOMENT_NAME);
+    LM_COMPUTE(device, "slow = draws > share ? slow : 0", slow, draws, share);
 }
 
 /* Magnitudes are ordered as their bits are, so the one with `order` others before it is found a bit at a time. */
@@ -110,6 +113,11 @@ static lm_status declare_layers(lm_relora *relora, const lm_optimizer *optimizer
     for (int i = 0; i < model->linears.count; i++) {
         const lm_linear *p = &model->linears.list[i];
         if (!has_cycles(p)) continue;
+        if (optimizer->has_evaluation_weights)
+            return lm_refuse(
+                err, "--optimizer %s: a %s would replace the factors that it averages; use another optimizer, or %s",
+                optimizer->method->name, relora->periods.merge > 0 ? "merge" : "restart",
+                relora->periods.merge > 0 ? "--peft_model lora" : "layers without restarts");
         LM_TRY(check_not_frozen(relora, p, err));
         if (relora->svds) lm_lowrank_svd_declare(&relora->svds[i], &optimizer->setup, p, p->rank);
         lm_optimizer_expect_rare_work(optimizer, &optimizer->slots[p->parts[LM_PART_B] - model->parameters.list]);
@@ -171,8 +179,11 @@ static void reset(const lm_relora *relora, const lm_slot *slot, const lm_step *s
     if (o->optimizer_random_pruning > 0) {
         prune_at_random(slot, step->device, o->optimizer_random_pruning, relora->draws[slot - step->slots], key);
     } else if (o->optimizer_magnitude_pruning > 0) {
-        prune_smallest(step->device, *moment_named(slot, LM_FIRST_MOMENT_NAME), o->optimizer_magnitude_pruning);
-        prune_smallest(step->device, *moment_named(slot, LM_SECOND_MOMENT_NAME), o->optimizer_magnitude_pruning);
+        static const char *const names[] = {LM_FIRST_MOMENT_NAME, LM_SECOND_MOMENT_NAME, LM_SLOW_MOMENT_NAME};
+        for (int i = 0; i < LM_COUNT_OF(names); i++) {
+            const lm_tensor *moment = moment_named(slot, names[i]);
+            if (moment) prune_smallest(step->device, *moment, o->optimizer_magnitude_pruning);
+        }
     } else {
         lm_slot_zero_moments(slot, step->device);
     }

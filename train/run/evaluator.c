@@ -27,7 +27,10 @@ lm_status lm_evaluator_score(lm_evaluator *e, lm_clock_poll *must_stop, lm_error
     lm_watchdog_enter("the evaluation after step", step);
     e->validation->gives_way = must_stop;
     e->validation->context = e->clock;
-    LM_TRY(lm_score_model(&score, &e->trainer->model, e->validation, err));
+    lm_trainer_swap_weights(e->trainer);
+    lm_status status = lm_score_model(&score, &e->trainer->model, e->validation, err);
+    lm_trainer_swap_weights(e->trainer);
+    LM_TRY(status);
     lm_log("step %" PRId64 ": validation loss %.4f, perplexity %.2f, over %" PRId64 " tokens", step, score.loss,
            score.perplexity, score.tokens);
     lm_validation validation = validation_of(e->validation);
@@ -110,9 +113,10 @@ lm_status lm_evaluator_sample(lm_evaluator *e, lm_error *err) {
 
     lm_watchdog_enter("the sample after step", step);
     lm_error cause;
-    lm_status status = LM_OK;
-    if (generate(&generator, e->clock, &cause) ||
-        (e->clock->comm->rank == 0 && decode(&continuation, e, &generator, &cause))) {
+    lm_trainer_swap_weights(e->trainer);
+    lm_status generating = generate(&generator, e->clock, &cause), status = LM_OK;
+    lm_trainer_swap_weights(e->trainer);
+    if (generating || (e->clock->comm->rank == 0 && decode(&continuation, e, &generator, &cause))) {
         lm_log("warning: step %" PRId64 " has no sample: %s", step, cause.message);
     } else if (e->clock->comm->rank == 0) {
         log_sample(step, o->prompt, (const char *)continuation.text.data);

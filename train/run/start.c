@@ -233,7 +233,11 @@ lm_status lm_start_load_tensors(lm_trainer *trainer, lm_start *start, lm_error *
         lm_model_initialize(&trainer->model, &sink);
     else
         LM_TRY(lm_model_load(&trainer->model, &start->source, &sink, err));
-    return has_state(start) ? load_optimizer(trainer, start, err) : LM_OK;
+    lm_optimizer_init_evaluation_weights(&trainer->optimizer);
+    if (has_state(start)) LM_TRY(load_optimizer(trainer, start, err));
+    /* A checkpoint is saved while the evaluation weights are in the model. */
+    if (has_state(start) && !start->has_new_optimizer) lm_optimizer_swap_weights(&trainer->optimizer);
+    return LM_OK;
 }
 
 void lm_start_close(lm_start *start) {

@@ -73,6 +73,14 @@ void lm_trainer_prepare(lm_trainer *trainer) {
     lm_parallel_publish_weights(&trainer->parallel, true);
 }
 
+void lm_trainer_swap_weights(lm_trainer *trainer) {
+    if (!trainer->optimizer.has_evaluation_weights) return;
+    lm_parallel_settle(&trainer->parallel);
+    lm_optimizer_swap_weights(&trainer->optimizer);
+    lm_parallel_publish_weights(&trainer->parallel, false);
+    lm_parallel_settle(&trainer->parallel);
+}
+
 void lm_trainer_free(lm_trainer *trainer) {
     lm_parallel_close(&trainer->parallel);
     lm_plan_free(&trainer->plan);

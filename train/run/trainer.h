@@ -35,6 +35,10 @@ LM_CHECKED lm_status lm_trainer_check_kernels(lm_trainer *trainer, lm_error *err
 /* This collective call comes once the plan is committed, and every rank has its weights and optimizer state. */
 void lm_trainer_prepare(lm_trainer *trainer);
 
+/* Under a method that has evaluation weights, this collective call puts them in the model, and a second one brings back
+ * every bit of the training weights. */
+void lm_trainer_swap_weights(lm_trainer *trainer);
+
 void lm_trainer_free(lm_trainer *trainer);
 
 static inline bool lm_trainer_is_finished(const lm_trainer *trainer) {

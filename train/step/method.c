@@ -20,6 +20,11 @@ void lm_declare_scales(lm_slot *slot, lm_tensor *tensor, const char *name, int64
     slot->states[slot->state_count - 1].keeps_dtype = true;
 }
 
+void lm_declare_evaluation_weight(lm_slot *slot, lm_tensor *tensor) {
+    lm_declare_state(slot, tensor, "training_weight", LM_F32, slot->weight.rows, slot->weight.cols);
+    slot->states[slot->state_count - 1].is_evaluation_weight = true;
+}
+
 void lm_declare_scratch(const lm_setup *setup, lm_tensor *tensor, int64_t rows, int64_t cols) {
     lm_workspace_add(setup->workspace, tensor, LM_F32, rows, cols);
 }

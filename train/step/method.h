@@ -35,10 +35,11 @@ typedef struct {
 /* A state is one tensor that a method keeps from step to step, as an entry of PyTorch's optimizer.state[p] is. */
 typedef struct {
     const char *name;
-    lm_tensor *tensor; /* The method sees the state through this, in the type that it declared. */
-    lm_tensor stored;  /* This is the memory that holds the state between steps, which may be bf16. */
-    bool is_moment;    /* ReLoRA's resets clear it, and it is rounded stochastically. */
-    bool keeps_dtype;  /* --state_dtype does not apply to it. */
+    lm_tensor *tensor;         /* The method sees the state through this, in the type that it declared. */
+    lm_tensor stored;          /* This is the memory that holds the state between steps, which may be bf16. */
+    bool is_moment;            /* ReLoRA's resets clear it, and it is rounded stochastically. */
+    bool keeps_dtype;          /* --state_dtype does not apply to it. */
+    bool is_evaluation_weight; /* It is stored as the weight is, so that the two can be swapped exactly. */
 } lm_state;
 
 /* A slot is one parameter with its optimizer state. Sharding gives a rank all of it or none, except that the embedding
@@ -123,6 +124,8 @@ typedef struct {
     int64_t (*split_grain)(void);
     /* A method that projects gradients returns the rank of its projection, or 0 if this run has none. */
     int64_t (*projection_rank)(const lm_setup *setup);
+    /* A method with a learning rate schedule of its own returns that step's factor, and --scheduler is not read. */
+    double (*schedule_factor)(const lm_schedule *schedule, int64_t step_number);
     /* A method that reads one of the schedule's options returns its name, so that it is not reported as unused. */
     const char *(*schedule_option)(const lm_schedule *schedule);
 
@@ -151,6 +154,9 @@ void lm_declare_state(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dty
 void lm_declare_moment(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dtype dtype, int64_t rows, int64_t cols);
 /* Quantization scales are a [1, count] moment that stays fp32 under --state_dtype. */
 void lm_declare_scales(lm_slot *slot, lm_tensor *tensor, const char *name, int64_t count);
+/* This makes *tensor a state that starts as a copy of the weight, and that stands in for the weight in evaluations,
+ * samples and checkpoints. A checkpoint has the weight itself in the optimizer's state, as "training_weight". */
+void lm_declare_evaluation_weight(lm_slot *slot, lm_tensor *tensor);
 /* This makes *tensor fp32 scratch. Its content lasts for one call of `refresh`, `precondition` or `update`, and a
  * method that reads it before writing it in that call is refused. */
 void lm_declare_scratch(const lm_setup *setup, lm_tensor *tensor, int64_t rows, int64_t cols);

@@ -66,7 +66,8 @@ static void bind_slot(lm_slot *slot, const lm_step *step) {
     slot->gradient_is_projected = slot->parameter->bases != NULL;
     for (int i = 0; i < slot->state_count; i++) {
         const lm_state *state = &slot->states[i];
-        lm_rounding rounding = state->is_moment ? stochastic_rounding(slot, step, state->stored, i + 1) : nearest;
+        bool takes_small_steps = state->is_moment || state->is_evaluation_weight;
+        lm_rounding rounding = takes_small_steps ? stochastic_rounding(slot, step, state->stored, i + 1) : nearest;
         *state->tensor = lm_recorder_bind(recorder, buffer++, state->stored, state->tensor->dtype, rounding);
     }
 }
@@ -204,7 +205,10 @@ static lm_step step_at(lm_optimizer *optimizer, int64_t step_number, double sche
 lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t step_number) {
     const lm_method *method = optimizer->method;
     lm_model *model = optimizer->model;
-    lm_step step = step_at(optimizer, step_number, lm_schedule_factor(optimizer->setup.schedule, step_number - 1));
+    const lm_schedule *schedule = optimizer->setup.schedule;
+    double factor = method->schedule_factor ? method->schedule_factor(schedule, step_number)
+                                            : lm_schedule_factor(schedule, step_number - 1);
+    lm_step step = step_at(optimizer, step_number, factor);
     module_range all = modules_of(optimizer, lm_all_units(model));
     step.refreshes =
         method->refresh && max_over_shards(optimizer->setup.shards, any_refresh_is_due(method, all, &step)) > 0;
@@ -251,10 +255,42 @@ void lm_optimizer_for_each(const lm_optimizer *optimizer, lm_step *step, lm_phas
     end_phase(modules, step);
 }
 
-static void discard_slot_state(lm_slot *slot, lm_step *step, const void *unused) {
+static lm_tensor evaluation_weight_of(const lm_slot *slot) {
+    for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
+        if (state->is_evaluation_weight) return *state->tensor;
+    return (lm_tensor){0};
+}
+
+static void init_evaluation_weight(lm_slot *slot, lm_step *step, const void *unused) {
     (void)unused;
+    lm_tensor w = slot->weight, x = evaluation_weight_of(slot);
+    if (x.data) LM_COMPUTE(step->device, "x = w", x, w);
+}
+
+/* The two have one stored type, and rounding, stochastic or not, leaves a value of that type as it is. */
+static void swap_weight(lm_slot *slot, lm_step *step, const void *unused) {
+    (void)unused;
+    lm_tensor w = slot->weight, rounded = lm_slot_take_rounded(slot), x = evaluation_weight_of(slot);
+    if (x.data) LM_COMPUTE(step->device, "old = w;  w = x;  x = old;  rounded = w", w, rounded, x);
+}
+
+static void for_evaluation_weights(lm_optimizer *optimizer, lm_slot_work *work) {
+    lm_step step = step_at(optimizer, 0, 0);
+    if (optimizer->has_evaluation_weights) lm_optimizer_for_each(optimizer, &step, LM_PHASE_CYCLES, work, NULL);
+}
+
+void lm_optimizer_init_evaluation_weights(lm_optimizer *optimizer) {
+    for_evaluation_weights(optimizer, init_evaluation_weight);
+}
+
+void lm_optimizer_swap_weights(lm_optimizer *optimizer) {
+    for_evaluation_weights(optimizer, swap_weight);
+}
+
+static void discard_slot_state(lm_slot *slot, lm_step *step, const void *unused) {
     for (int i = 0; i < slot->state_count; i++)
         step->device->fill(step->device, *slot->states[i].tensor, 0);
+    init_evaluation_weight(slot, step, unused);
     slot->steps = 0;
 }
 

@@ -24,7 +24,8 @@ typedef struct {
     lm_slot *whole_slots; /* A slot here has the unsharded shapes and the types that checkpoints have, and no memory. */
     lm_module *modules;   /* The modules of the local shard are in the order of their units. */
     int module_count;
-    int64_t shared_bytes; /* `precondition` broadcasts this many bytes in each step. */
+    int64_t shared_bytes;        /* `precondition` broadcasts this many bytes in each step. */
+    bool has_evaluation_weights; /* Some slot, on some rank, has declared an evaluation weight. */
 
     lm_gradient_bases *bases; /* Each linear layer has these under early projection, and otherwise this is NULL. */
     bool requests_refresh;    /* This step asks backward for other gradients than usual, for a refresh. */
@@ -83,14 +84,20 @@ typedef void lm_slot_work(lm_slot *slot, lm_step *step, const void *context);
  * lm_share, and renews the 16-bit copies of changed weights. */
 void lm_optimizer_for_each(const lm_optimizer *optimizer, lm_step *step, lm_phase phase, lm_slot_work *work,
                            const void *context);
-/* This zeroes every slot's state and counter. */
+/* This returns every slot's state and counter to their start. */
 void lm_optimizer_discard_state(const lm_optimizer *optimizer, lm_step *step);
+
+/* Where the method has evaluation weights, these copy the local shard's weights to them, and swap the two exactly.
+ * Neither call is collective. */
+void lm_optimizer_init_evaluation_weights(lm_optimizer *optimizer);
+void lm_optimizer_swap_weights(lm_optimizer *optimizer);
 
 /* This records the calls that the method makes for one module, in one phase of the step with this number. It serves the
  * dry run, so the slots need no memory. */
 void lm_optimizer_record_dry_run(lm_optimizer *optimizer, const lm_module *module, int64_t step_number, lm_phase phase);
 
 static inline lm_dtype lm_stored_dtype(const lm_state *state, const lm_setup *setup) {
+    if (state->is_evaluation_weight) return setup->shards->storage.without_masters ? setup->model->dtype : LM_F32;
     return setup->bf16_state && !state->keeps_dtype ? LM_BF16 : state->tensor->dtype;
 }
 

@@ -41,6 +41,8 @@ static void declare_whole_slots(lm_optimizer *optimizer) {
         declare_slot(&optimizer->whole_slots[i], optimizer->method, &setup, &parameters->list[i],
                      parameters->list[i].region.rows);
         optimizer->whole_slots[i].setup = &optimizer->setup;
+        for (int state = 0; state < optimizer->whole_slots[i].state_count; state++)
+            optimizer->has_evaluation_weights |= optimizer->whole_slots[i].states[state].is_evaluation_weight;
     }
     lm_workspace_close(&workspace);
     lm_plan_free(&unused);

@@ -23,6 +23,7 @@ typedef struct {
 /* Checkpoints have PyTorch's names for the states. */
 #define LM_FIRST_MOMENT_NAME "exp_avg"
 #define LM_SECOND_MOMENT_NAME "exp_avg_sq"
+#define LM_SLOW_MOMENT_NAME "exp_avg_slow"
 #define LM_MOMENTUM_NAME "momentum_buffer"
 
 /* This declares fp32 moments with the shape of `like`. */

@@ -1,0 +1,75 @@
+/* Schedule-Free AdamW (Defazio et al., 2024) takes RMSprop's steps at a constant learning rate on a sequence z, and
+ * averages z into the evaluation weights x. Gradients are taken at the training weights y = (1 - beta1) z + beta1 x.
+ *
+ * Any two of the three give the third. The authors keep y and z, so their change to x and back loses bits. This file
+ * keeps y and x, which can be swapped exactly, and uses z - x = (y - x) / (1 - beta1). */
+#include <math.h>
+
+#include "common/base/log.h"
+#include "train/optimizers/parts/moments.h"
+
+typedef struct {
+    lm_tensor x, v;
+} state;
+
+static void declare(lm_slot *slot) {
+    state *s = slot->own;
+    lm_declare_evaluation_weight(slot, &s->x);
+    lm_declare_moment(slot, &s->v, LM_SECOND_MOMENT_NAME, LM_F32, slot->weight.rows, slot->weight.cols);
+}
+
+static double schedule_factor(const lm_schedule *schedule, int64_t step_number) {
+    int64_t k = step_number - schedule->origin;
+    return k < schedule->warmup_steps ? (double)k / (double)schedule->warmup_steps : 1;
+}
+
+/* This returns the sum of min(1, j / warmup)^2 for j from 1 to k. */
+static double sum_of_squared_factors(int64_t k, int64_t warmup) {
+    double n = (double)lm_min(k, warmup), w = (double)lm_max(1, warmup);
+    return n * (n + 1) * (2 * n + 1) / (6 * w * w) + ((double)k - n);
+}
+
+/* This returns the newest z's share c of the average, in which each z weighs as the square of the largest learning rate
+ * so far. The slot's t steps count as the schedule's last t, so the sum of the weights needs no state. If they began
+ * under an earlier schedule, the largest learning rate has been reached, and all weigh the same. */
+static double share_of_average(const lm_slot *slot, const lm_step *step) {
+    const lm_schedule *schedule = step->setup->schedule;
+    int64_t k = step->update - schedule->origin, t = slot->steps, warmup = schedule->warmup_steps;
+    if (t == 1 || t > k) return 1 / (double)t;
+    double factor = schedule_factor(schedule, step->update);
+    return factor * factor / (sum_of_squared_factors(k, warmup) - sum_of_squared_factors(k - t, warmup));
+}
+
+static void update(lm_slot *slot, lm_step *step) {
+    const state *s = slot->own;
+    lm_tensor y = slot->weight, rounded = lm_slot_take_rounded(slot), raw = slot->raw_gradient, x = s->x, v = s->v;
+    double beta1 = step->options->adam_beta1, beta2 = step->options->adam_beta2, eps = step->options->adam_eps;
+    double scale = slot->gradient_scale, lr = step->lr, weight_decay = step->options->weight_decay;
+    double root_scale = 1 / sqrt(1 - pow(beta2, (double)++slot->steps));
+    double c = share_of_average(slot, step);
+    LM_COMPUTE(step->device,
+               "g = scale * raw;"
+               "v = beta2 * v + (1 - beta2) * g * g;"
+               "dz = -lr * (g / (root_scale * sqrt(v) + eps) + weight_decay * y);"
+               "dx = c / (1 - beta1) * (y - x) + c * dz;"
+               "x = x + dx;"
+               "y = y + ((1 - beta1) * dz + beta1 * dx);"
+               "rounded = y",
+               y, rounded, raw, x, v, scale, beta1, beta2, root_scale, eps, lr, weight_decay, c);
+}
+
+static void log_notices(const lm_setup *setup) {
+    (void)setup;
+    lm_log("the learning rate stays at --lr after --warmup_steps, whatever --scheduler says; evaluations, samples and "
+           "checkpoints have the averaged weights");
+}
+
+const lm_method lm_method_schedule_free_adamw = {.name = "schedule_free_adamw",
+                                                 .summary = "AdamW with averaged weights in place of a decay of --lr",
+                                                 .default_eps = 1e-8,
+                                                 .own_bytes = sizeof(state),
+                                                 .split_grain = lm_any_split,
+                                                 .schedule_factor = schedule_factor,
+                                                 .log_notices = log_notices,
+                                                 .declare = declare,
+                                                 .update = update};
