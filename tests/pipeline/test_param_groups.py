@@ -116,17 +116,12 @@ def test_bad_groups_are_refused_by_a_run_and_by_its_plan(name, changes, saying, 
     assert not (tmp_path / "run").exists()
 
 
-def own_learning_rates(name, tmp_path, small):
-    options = resolved_options(*small.arguments("run", options_of(name, tmp_path)))
-    return {key: options[key] for key in ("lr", "muon_lr", "lr_1d") if options.get(key) is not None}
-
-
 @pytest.mark.parametrize("name", sample(METHODS, 8, first=1))
-def test_a_group_of_all_tensors_equals_the_flags(name, small, runs, tmp_path):
+def test_a_group_of_all_tensors_equals_the_flags(name, runs):
     """Halving is exact, so the bits are equal."""
-    halved = {key: value / 2 for key, value in own_learning_rates(name, tmp_path, small).items()}
-    found = runs.train(name, param_group=". lr_scale=0.5 weight_decay=0.03")
-    expected = runs.train(name, **halved, weight_decay=0.03)
+    rates = {"lr": METHODS[name].get("lr", 3e-3), "muon_lr": 0.01, "lr_1d": 2e-3}
+    found = runs.train(name, **rates, param_group=". lr_scale=0.5 weight_decay=0.03")
+    expected = runs.train(name, **{key: value / 2 for key, value in rates.items()}, weight_decay=0.03)
     ours, theirs = (checkpoint_weights(save_dir, UPDATES) for save_dir in (found, expected))
     assert [key for key in theirs if not np.array_equal(ours[key], theirs[key])] == []
 
@@ -139,6 +134,13 @@ def test_tensors_that_are_no_targets_take_the_plain_rule(runs):
     assert projected == {"q_proj", "down_proj", "lm_head"}
 
 
+@pytest.mark.parametrize("name", ["scale", "adam_mini"])
+def test_target_false_reaches_a_head_that_takes_the_matrix_rule_by_default(name, runs):
+    plain, usual = (runs.train(name, param_group=group) for group in ("lm_head target=false", None))
+    assert "exp_avg_sq" in checkpoint_state(plain, UPDATES)["lm_head.weight"]
+    assert "exp_avg_sq" not in checkpoint_state(usual, UPDATES)["lm_head.weight"]
+
+
 def mixed(name):
     """The second block is frozen and k is left out. The embedding is frozen or, where it can be, a target."""
     is_target = name != "loro_optimizer" and list(METHODS).index(name) % 3 != 1
@@ -148,7 +150,7 @@ def mixed(name):
 
 
 SPECIAL = ["golore", "relora", "loro_optimizer", "restart_sltrain", "muon", "galore_adamw", "adamw"]
-MIXED = sample(SPECIAL + [name for name in METHODS if name not in SPECIAL], 9, first=len(SPECIAL))
+MIXED = SPECIAL + sample([name for name in METHODS if name not in SPECIAL], 17)
 
 
 @pytest.mark.parametrize(("name", "sharding"), in_turn(MIXED, *SHARDINGS[::-1]))

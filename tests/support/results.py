@@ -47,7 +47,8 @@ def weight_errors(save_dir, expected_dir, step):
         checkpoint_weights(*at) for at in ((save_dir, step), (expected_dir, step), (expected_dir, 1))
     )
     moved = {name: np.linalg.norm(theirs[name] - first[name]) or 1e-4 * np.linalg.norm(first[name]) for name in first}
-    return {name: np.linalg.norm(ours[name] - theirs[name]) / moved[name] for name in first}
+    errors = {name: np.linalg.norm(ours[name] - theirs[name]) for name in first}
+    return {name: error / moved[name] if error != 0 else 0 for name, error in errors.items()}
 
 
 def evaluate(checkpoint, data_path, layout, length, targets, *options, **launch):

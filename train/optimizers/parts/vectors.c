@@ -14,6 +14,7 @@ static const lm_option option_table[] = {
 const lm_option_group lm_vector_option_group = {"MARS and SCALE", option_table, &vectors};
 
 bool lm_takes_matrix_rule(const lm_slot *slot) {
+    if (slot->is_excluded) return false;
     return slot->is_target || slot->parameter->role == LM_ROLE_EMBEDDING || slot->parameter->role == LM_ROLE_HEAD;
 }
 

@@ -4,7 +4,7 @@
 
 #include "train/step/method.h"
 
-/* This is true of the targets, the embedding and the head. */
+/* This is true of the targets, and of the embedding and the head unless a group gives them target=false. */
 bool lm_takes_matrix_rule(const lm_slot *slot);
 
 extern const lm_option_group lm_vector_option_group;
