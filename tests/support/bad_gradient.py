@@ -10,14 +10,15 @@ from support.small_run import folder_bytes
 
 def spoil_the_gradient_of_up_proj(checkpoint):
     """With a huge input and weights of zero, the output is zero and only the weights' own gradient overflows."""
-    with h5py.File(checkpoint / "weights-00001.h5", "r+") as file:
-        for name, array in file.items():
-            if "post_attention_layernorm" in name:
-                array[...] = 1e25
-            elif "up_proj" in name and name.endswith(("weight", "lora_B", "sparse_value")):
-                array[...] = 0
-            data = array[()].tobytes()
-            array.attrs.modify("checksum", f"{XXHASH.XXH3_64bits(data, len(data)):016x}")
+    for kind, suffix in (("weights", ""), ("optimizer", ".training_weight")):
+        with h5py.File(checkpoint / f"{kind}-00001.h5", "r+") as file:
+            for name, array in ((key.removesuffix(suffix), file[key]) for key in file if key.endswith(suffix)):
+                if "post_attention_layernorm" in name:
+                    array[...] = 1e25
+                elif "up_proj" in name and name.endswith(("weight", "lora_B", "sparse_value")):
+                    array[...] = 0
+                data = array[()].tobytes()
+                array.attrs.modify("checksum", f"{XXHASH.XXH3_64bits(data, len(data)):016x}")
     reseal(checkpoint)
 
 

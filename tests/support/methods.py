@@ -26,7 +26,9 @@ OPTIMIZERS = {
     "sgd": {"beta1": 0.9, "lr": 0.1},
     "adafactor": {},
     "lion": {},
-    "cautious_adamw": {},
+    # A gradient at rounding level can flip an entry of the mask, and runs that round differently then part. At the
+    # default beta1, one does so in test_sharding.py.
+    "cautious_adamw": {"adam_beta1": 0.8},
     "ademamix": {"ademamix_beta3": 0.99, "ademamix_beta3_warmup": 5, "ademamix_alpha_warmup": 5},
     "schedule_free_adamw": {},
     "came": {"lr": 1e-3},
