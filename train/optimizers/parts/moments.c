@@ -123,12 +123,13 @@ void lm_moments_update(const lm_moments *moments, lm_slot *slot, const lm_step *
 static struct momentum_options { double beta1; } momentum;
 
 static const lm_option momentum_table[] = {
-    {LM_OPTION(struct momentum_options, beta1, LM_OPT_REAL), "0", "the decay of the momentum; 0 keeps none",
-     .max = 0.999999, .shapes_result = true},
+    {LM_OPTION(struct momentum_options, beta1, LM_OPT_REAL), "0",
+     "the decay of the momentum; 0 keeps none; SCALE has 0.9 by default", .max = 0.999999, .shapes_result = true},
     {NULL},
 };
 
-const lm_option_group lm_momentum_option_group = {"sgd, adafactor and galore_adafactor", momentum_table, &momentum};
+const lm_option_group lm_momentum_option_group = {"sgd, adafactor, galore_adafactor and scale", momentum_table,
+                                                  &momentum};
 
 double lm_momentum(void) {
     return momentum.beta1;

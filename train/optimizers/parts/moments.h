@@ -53,6 +53,6 @@ int64_t lm_8bit_split_grain(void);
 lm_adam_form lm_8bit_projected_form(void);
 double lm_8bit_projected_eps(void);
 
-/* SGD and Adafactor share --beta1. lm_momentum returns it, and at 0 they keep no momentum. */
+/* SGD, Adafactor and SCALE share --beta1. lm_momentum returns it, and at 0 they keep no momentum. */
 extern const lm_option_group lm_momentum_option_group;
 double lm_momentum(void);
