@@ -32,9 +32,10 @@ VARIANTS = {
     "spam_adamw": {"spam_adamw": {"update_gap": GAP}, "spam_adamw, density 0.25": {"update_gap": GAP, "density": 0.25}},
     "golore_adamw": {"golore_adamw": {**PROJECTED, "rand_ratio": 1}, "golore_adamw, random": PROJECTED},
     "loro_optimizer": {"loro_optimizer": {"peft_model": "low-rank", "loro_period": GAP}},
+    "soap": {"soap": {"precondition_frequency": GAP - 1}},
 }
 PLAIN = {"lion", "cautious_adamw", "ademamix", "came", "schedule_free_adamw"}  # plain_optimizers.py has these.
-PLAIN |= {"adam_mini", "mars", "scale", "normuon", "ldadam"}
+PLAIN |= {"adam_mini", "mars", "scale", "normuon", "ldadam", "soap"}
 WITH_PEER = {"adamw", "galore_adamw", "apollo_adamw", "apollo_adamw, Mini", *PLAIN}
 
 

@@ -131,8 +131,38 @@ def ldadam(w, g, state, t, lr, beta1=0.908, beta2=0.99, rho=0.908):
     w.addmm_(new, step)
 
 
+def soap(w, g, state, t, lr):
+    """The period is the benchmark's, which puts a refresh in step 7. Unlike the authors, it rotates m only then."""
+    sides = [side for side in range(2) if g.dim() == 2 and g.shape[side] <= 10000]
+
+    def rotated(x, back=False):
+        for side in sides:
+            basis = state["basis", side].T if back else state["basis", side]
+            x = basis.T @ x if side == 0 else x @ basis
+        return x
+
+    if t > 2 and (t - 2) % 5 == 0:
+        momentum = rotated(state["m"], back=True)
+        for side in sides:
+            power = state["gram", side] @ state["basis", side]
+            order = (state["basis", side] * power).sum(0).argsort(descending=True)
+            state["v"], state["basis", side] = state["v"].index_select(side, order), torch.linalg.qr(power[:, order]).Q
+        state["m"] = rotated(momentum)
+    for side in sides:
+        x = g if side == 0 else g.T
+        if t == 1:
+            state["gram", side] = 0.05 * x @ x.T
+            state["basis", side] = torch.linalg.eigh(state["gram", side]).eigenvectors.flip(1)
+        else:
+            state["gram", side].addmm_(x, x.T, beta=0.95, alpha=0.05)
+    if t > 1:
+        g = rotated(g)
+        direction = zeros(state, "m", g).lerp_(g, 0.05) / second_moment(state, g, 0.95).sqrt().add_(1e-8)
+        w.add_(rotated(direction, back=True), alpha=-lr / math.sqrt(1 - 0.95 ** (t - 1)))
+
+
 STEPS = {step.__name__: step for step in (lion, cautious_adamw, ademamix, came, schedule_free_adamw)}
-STEPS |= {step.__name__: step for step in (adam_mini, mars, scale, normuon, ldadam)}
+STEPS |= {step.__name__: step for step in (adam_mini, mars, scale, normuon, ldadam, soap)}
 
 
 class PlainOptimizer:

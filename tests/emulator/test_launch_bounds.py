@@ -19,7 +19,7 @@ SHAPE |= {"num_key_value_heads": 1}
 EIGHT_BIT = {"rank": 64, "model": {"hidden_size": 64, "intermediate_size": 80}}
 ONE_ROW = {"layout": "stream", "max_length": 4, "total_batch_size": 1, "batch_size": 1, "dtype": "bfloat16"}
 ALL_BF16 = {"master_weights": "false", "state_dtype": "bfloat16"}
-PERIODS = ("update_proj_gap", "update_gap", "loro_period", "relora", "restart_every")
+PERIODS = ("precondition_frequency", "update_proj_gap", "update_gap", "loro_period", "relora", "restart_every")
 UNBATCHED_QR = pytest.mark.xfail(strict=True, reason="it adds 385, of which 336 serve its 56 QRs, which run one by one")
 
 

@@ -37,6 +37,7 @@ OPTIMIZERS = {
     "mars": {},
     "scale": {},
     "muon": {},
+    "soap": {},
     "normuon": {},
     "galore_adamw": PROJECTION,
     "galore_adafactor": PROJECTION,
@@ -76,6 +77,7 @@ NARROW = {
     "galore_8bit_bf16_storage": ("galore_adamw", BF16_STORAGE | {"optimizer": "galore_adamw8bit"}),
     "schedule_free_bf16_storage": ("schedule_free_adamw", BF16_STORAGE),
     "muon_bf16_storage": ("muon", BF16_STORAGE),
+    "soap_bf16_storage": ("soap", BF16_STORAGE),
     "adafactor_bf16_storage": ("adafactor", BF16_STORAGE),
 }
 

@@ -58,6 +58,7 @@ def restarting(optimizer, peft_model, **options):
 
 
 EIGHT_BIT = {"model": "wide", "num_training_steps": 5}
+SOAP = {"precondition_frequency": 3, "adam_beta1": 0.9, "adam_beta2": 0.99, "adam_eps": 1e-5}
 PROJECTED_FACTORS = {"opt_rank": 3, "update_proj_gap": 3}
 BETAS = {"adam_beta1": 0.85, "adam_beta2": 0.98}
 RAMPS = {"scheduler": "cosine_restarts", "num_training_steps": 12, "cycle_length": 4, "restart_warmup_steps": 2}
@@ -70,6 +71,7 @@ SAMPLED_CASES = {
     "ademamix_without_momentum": case("ademamix", adam_beta1=0, ademamix_beta3=0.9, ademamix_beta3_warmup=5),
     "came_sltrain": case("came", "sltrain", rank=5, sp_ratio=0.1, train_scaling=True, came_eps=1e-2, lr=1e-3),
     "muon": case("muon", model="tied", muon_lr=0.03),
+    "soap": case("soap", **SOAP, max_precond_dim=53),
     "adam_mini_low_rank": case("adam_mini", "low-rank", rank=5, lora_alpha=10),
     "ldadam": case("ldadam", rank=5, **BETAS),
     "galore_above_the_smaller_side": projecting("galore_adamw", rank=13, galore_use_nl=True),
@@ -109,6 +111,8 @@ OTHER_CASES = {
     "normuon_low_rank": case("normuon", "low-rank", **BETAS, adam_eps=1e-10, rank=5, muon_scaling="match_rms_adamw"),
     "ldadam_low_rank": case("ldadam", "low-rank", model="tied", **BETAS, rank=7, opt_rank=3, ldadam_rho=0.5),
     "muon_low_rank": case("muon", "low-rank", rank=5, lora_alpha=10),
+    "soap_one_side": case("soap", **SOAP, max_precond_dim=10, shampoo_beta=0.8),
+    "soap_low_rank": case("soap", "low-rank", **SOAP, max_precond_dim=10, rank=5, lora_alpha=10),
     "galore_adamw8bit": projecting("galore_adamw8bit", **EIGHT_BIT, rank=15),
     "galore_adamw8bit_as_published": projecting("galore_adamw8bit", **EIGHT_BIT, rank=15, bitsandbytes_eps=True),
     "golore_adamw8bit_as_published": projecting("golore_adamw8bit", **EIGHT_BIT, rank=15, bitsandbytes_eps=True),

@@ -11,7 +11,7 @@ from support.results import evaluate, update_metrics
 GOLDEN_CASES = sorted(path.stem for path in SHARED.glob("golden/cases/*.json")) or ["adamw"]
 # These are the cases of golden/next that lm-train implements.
 NEXT_CASES = ["lion", "cautious_adamw", "ademamix", "came", "param_groups", "z_loss", "qwen3", "cola", "cola_silu"]
-NEXT_CASES += ["adam_mini", "mars", "normuon", "ldadam", "scale", "schedule_free_adamw"]
+NEXT_CASES += ["adam_mini", "mars", "normuon", "ldadam", "scale", "soap", "schedule_free_adamw"]
 
 
 def read_case(name, shared):

@@ -1,4 +1,4 @@
-"""The options under which the tests run each name of `lm-train --list_methods`. Every period is 4."""
+"""The options under which the tests run each name of `lm-train --list_methods`. Every period is 4, but SOAP's."""
 
 import json
 
@@ -38,6 +38,8 @@ OPTIMIZERS = {
     "mars": {},
     "scale": {"lr_1d": 0.01},
     "muon": {"muon_lr": 0.01},
+    # In a Gram matrix's null space the rotated gradient is only rounding, which the default eps would scale up.
+    "soap": {"precondition_frequency": 3, "adam_eps": 1e-5, "lr": 5e-3},
     "normuon": {"muon_lr": 0.01},
     "galore_adamw": PROJECTION,
     "galore_adafactor": PROJECTION | {"beta1": 0.9},
@@ -81,7 +83,7 @@ def event_of(name):
     keys = METHODS[name].keys()
     return (
         5
-        if keys & {"update_proj_gap", "relora"}
+        if keys & {"update_proj_gap", "precondition_frequency", "relora"}
         else 4
         if keys & {"restart_every", "loro_period", "update_gap"}
         else None

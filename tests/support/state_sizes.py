@@ -19,6 +19,8 @@ def moments(shape, o):
         return FLOAT * (count + (2 * sum(shape) if len(shape) == 2 else count))
     if optimizer in ("lion", "ademamix"):
         return FLOAT * count * (1 if optimizer == "lion" else 3)
+    if optimizer == "soap" and len(shape) == 2:
+        return 2 * FLOAT * (count + sum(side**2 for side in shape))
     if optimizer == "sgd":
         return momentum
     if optimizer == "golore_sgd":

@@ -34,7 +34,8 @@ static void declare(lm_slot *slot) {
     int64_t rows = slot->weight.rows, runs = rows / rows_in_a_run(slot);
     s->moments.form = LM_ADAM_TORCH;
     lm_declare_moment(slot, &s->moments.m, LM_FIRST_MOMENT_NAME, LM_F32, rows, slot->weight.cols);
-    lm_declare_scales(slot, &s->mean_squares, LM_SECOND_MOMENT_NAME "_mean", runs);
+    lm_declare_moment(slot, &s->mean_squares, LM_SECOND_MOMENT_NAME "_mean", LM_F32, 1, runs);
+    lm_keep_fp32(slot, &s->mean_squares);
     lm_declare_scratch(slot->setup, &s->of_rows, 1, rows);
     if (runs < rows) lm_declare_scratch(slot->setup, &s->of_runs, 1, runs);
 }

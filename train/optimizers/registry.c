@@ -18,6 +18,7 @@
     ROW(mars)                      \
     ROW(scale)                     \
     ROW(muon)                      \
+    ROW(soap)                      \
     ROW(normuon)                   \
     ROW(galore_adamw)              \
     ROW(galore_adamw8bit)          \

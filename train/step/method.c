@@ -15,9 +15,12 @@ void lm_declare_moment(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dt
     slot->states[slot->state_count - 1].is_moment = true;
 }
 
-void lm_declare_scales(lm_slot *slot, lm_tensor *tensor, const char *name, int64_t count) {
-    lm_declare_moment(slot, tensor, name, LM_F32, 1, count);
-    slot->states[slot->state_count - 1].keeps_dtype = true;
+void lm_keep_fp32(lm_slot *slot, const lm_tensor *tensor) {
+    lm_state *state = slot->states, *end = state + slot->state_count;
+    while (state < end && state->tensor != tensor)
+        state++;
+    assert(state < end && "the tensor has been declared as a state of this slot");
+    state->keeps_dtype = true;
 }
 
 void lm_declare_evaluation_weight(lm_slot *slot, lm_tensor *tensor) {

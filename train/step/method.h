@@ -152,8 +152,8 @@ extern const lm_method *const lm_methods[];
 void lm_declare_state(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dtype dtype, int64_t rows, int64_t cols);
 /* A moment is a state that is a running average of the gradient, so ReLoRA's resets clear it. */
 void lm_declare_moment(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dtype dtype, int64_t rows, int64_t cols);
-/* Quantization scales are a [1, count] moment that stays fp32 under --state_dtype. */
-void lm_declare_scales(lm_slot *slot, lm_tensor *tensor, const char *name, int64_t count);
+/* This exempts a declared state or moment from --state_dtype, as an orthogonal basis or quantization scales need. */
+void lm_keep_fp32(lm_slot *slot, const lm_tensor *tensor);
 /* This makes *tensor a state that starts as a copy of the weight, and that stands in for the weight in evaluations,
  * samples and checkpoints. A checkpoint has the weight itself in the optimizer's state, as "training_weight". */
 void lm_declare_evaluation_weight(lm_slot *slot, lm_tensor *tensor);

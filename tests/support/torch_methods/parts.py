@@ -41,6 +41,9 @@ class Options:
     muon_momentum: float = 0.95
     muon_nesterov: bool = True
     muon_scaling: str = "original"
+    precondition_frequency: int = 10
+    max_precond_dim: int = 10000
+    shampoo_beta: float = -1
     normuon_beta2: float = 0.95
     mars_gamma: float = 0.025
     lr_1d: float | None = None

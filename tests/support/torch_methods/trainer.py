@@ -6,6 +6,7 @@ from support.torch_methods import full_rank, normalising, projecting, spikes
 from support.torch_methods.layers import Layer, prune
 from support.torch_methods.parts import Parameter, Update
 from support.torch_methods.schedules import multiplier
+from support.torch_methods.soap import soap
 
 
 def plain_sgd(u, p):
@@ -27,6 +28,7 @@ RULES = {
     "mars": normalising.mars,
     "scale": normalising.scale,
     "muon": full_rank.muon,
+    "soap": soap,
     "normuon": full_rank.normuon,
     "galore_adamw": projecting.galore_adamw,
     "galore_adamw8bit": projecting.galore_adamw8bit,

@@ -57,8 +57,10 @@ void lm_moments_declare_8bit(lm_moments *moments, lm_slot *slot, lm_adam_form fo
     declare_pair(moments, slot, form, dtype, like);
     if (dtype == LM_F32) return;
     int64_t blocks = lm_ceil_div(elements, eight_bit.adam8bit_block_size);
-    lm_declare_scales(slot, &moments->m_scales, LM_FIRST_MOMENT_NAME "_scales", blocks);
-    lm_declare_scales(slot, &moments->v_scales, LM_SECOND_MOMENT_NAME "_scales", blocks);
+    lm_declare_moment(slot, &moments->m_scales, LM_FIRST_MOMENT_NAME "_scales", LM_F32, 1, blocks);
+    lm_declare_moment(slot, &moments->v_scales, LM_SECOND_MOMENT_NAME "_scales", LM_F32, 1, blocks);
+    lm_keep_fp32(slot, &moments->m_scales);
+    lm_keep_fp32(slot, &moments->v_scales);
 }
 
 static double root_of_b2(const lm_slot *slot, const lm_step *step) {
