@@ -124,10 +124,12 @@ def matmuls_of(events, **sides):
         ({"optimizer": "muon"}, {"m": 32, "n": 32, "k": 32}, 2 * 2 * (7 * 5 + 4 * 10)),
         # Only a merge sums over exactly the rank, since the passes pad it.
         ({"peft_model": "relora", "rank": 5, "relora": 1}, {"k": 5}, 2 * 7),
+        # Only SOAP's refresh, in step 3, multiplies 48 x 48 matrices, which it does twice for each of the MLP's 3 x 2.
+        ({"optimizer": "soap", "precondition_frequency": 1, "num_training_steps": 3}, dict.fromkeys("mnk", 48), 12),
     ],
-    ids=["muon", "relora"],
+    ids=["muon", "relora", "soap"],
 )
 def test_costly_work_on_a_matrix_is_done_by_one_rank(trace, options, sides, expected):
     two_layers = {"model": {"num_hidden_layers": 2}, "num_training_steps": 2, "total_batch_size": 2}
-    counts = [matmuls_of(events, **sides) for events in trace(ranks=2, **two_layers, **options)]
+    counts = [matmuls_of(events, **sides) for events in trace(ranks=2, **two_layers | options)]
     assert sum(counts) == expected and max(counts) <= 0.6 * expected
