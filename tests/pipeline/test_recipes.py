@@ -54,6 +54,7 @@ def test_a_recipe_cites_its_source_and_plans_a_model_of_its_size(name):
         ("apollo_mini_60m", {"rank": 1, "scale_type": "tensor", "apollo_scale": 128}),
         ("adamw_350m", {"lr": 1e-3, "adam_beta2": 0.99, "num_training_steps": 60_000, "grad_clipping": 0}),
         ("muon_1b", {"lr": 6e-3, "muon_lr": 6e-3, "muon_scaling": "original", "adam_beta2": 0.95}),
+        ("soap_60m", {"lr": 2e-3, "adam_beta1": 0.9, "adam_beta2": 0.99, "precondition_frequency": 10}),
         ("came_350m", {"lr": 5e-4, "came_eps": 1e-6}),
         ("mars_350m", {"lr": 5e-3, "lr_1d": 5e-3, "adam_beta1": 0.95, "mars_gamma": 0.025}),
         ("scale_60m", {"lr": 1e-3, "lr_1d": 0.02, "num_training_steps": 11_000}),
