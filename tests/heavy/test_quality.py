@@ -31,7 +31,7 @@ OPTIMIZERS = {
     "lion": {"lr": 6e-4},
     "cautious_adamw": {},
     "ademamix": {"ademamix_beta3": 0.99, "ademamix_beta3_warmup": STEPS, "ademamix_alpha_warmup": STEPS},
-    "schedule_free_adamw": {"lr": 1e-2},
+    "schedule_free_adamw": {},
     "came": {"lr": 1e-3},
     "adam_mini": {},
     "mars": {},
