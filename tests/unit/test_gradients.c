@@ -328,7 +328,7 @@ static void tuned_gradients_equal_finite_differences(void **state) {
     check_gradients((variant){.tied = true}, 1);
 }
 
-enum { SAMPLE_STEP = 16 };
+enum { SAMPLE_STEP = 16, SPARSE_STEP = 64 };
 
 static void each_kind_of_block_s_gradients_equal_finite_differences(void **state) {
     (void)state;
@@ -366,15 +366,15 @@ static void gradients_are_right_beside_frozen_parameters_and_dense_layers(void *
     static const char *const frozen[] = {"norm", "embed", "lm_head", "layers.1.", "k_proj", "bias"};
     for (int i = 0; i < LM_COUNT_OF(frozen); i++)
         check_gradients((variant){.frozen = frozen[i], .biases = true, .qk_norm = LM_QK_NORM_PER_HEAD, .tied = i == 1},
-                        4 * SAMPLE_STEP);
+                        SPARSE_STEP);
     for (const lm_linear_form *const *form = lm_linear_forms + 1; *form; form++) {
         variant v = {
             .form = (*form)->name, .train_scaling = (*form)->has_scale, .lora_dropout = (*form)->has_dropout ? 0.1 : 0};
         v.target_modules = "1.self_attn.k_proj,v_proj,up_proj";
-        check_gradients(v, 4 * SAMPLE_STEP);
+        check_gradients(v, SPARSE_STEP);
         v.target_modules = NULL;
         v.frozen = "k_proj";
-        check_gradients(v, 4 * SAMPLE_STEP);
+        check_gradients(v, SPARSE_STEP);
     }
     check_gradients((variant){.form = "lora", .train_scaling = true, .frozen = "lora_B"}, SAMPLE_STEP);
 }
