@@ -206,8 +206,8 @@ static lm_status choose_layers(lm_linear_config *linear, const char *words, lm_e
                          sizeof linear->target_modules - 1);
     char *out = linear->target_modules;
     for (const char *c = words; *c && !lm_linear_is_dense(linear); c++) {
-        if (strchr(", ", *c)) continue;
-        if (out > linear->target_modules && strchr(", ", c[-1])) *out++ = ',';
+        if (strchr(LM_MODULE_SEPARATORS, *c)) continue;
+        if (out > linear->target_modules && strchr(LM_MODULE_SEPARATORS, c[-1])) *out++ = ',';
         *out++ = *c;
     }
     return LM_OK;

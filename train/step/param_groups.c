@@ -125,16 +125,9 @@ lm_freezer lm_param_groups_freezer(const lm_param_groups *groups) {
 /* The next functions serve --target_modules. As in the reference trainers, a word is a substring of the name of an
  * nn.Linear, which the head is too. */
 
-static const char SEPARATORS[] = ", ";
-
 static bool is_in_modules(const lm_parameter *p, const char *words) {
     const char *module = p->linear ? p->linear->name : p->role == LM_ROLE_HEAD ? "lm_head" : "";
-    char *copy = lm_format("%s", words), *rest, *word = strtok_r(copy, SEPARATORS, &rest);
-    while (word && !strstr(module, word))
-        word = strtok_r(NULL, SEPARATORS, &rest);
-    bool is_found = word != NULL;
-    free(copy);
-    return is_found;
+    return lm_is_target_module(words, module);
 }
 
 static lm_status check_modules(const lm_model *model, const char *words, lm_error *err) {
@@ -150,7 +143,8 @@ static lm_status check_modules(const lm_model *model, const char *words, lm_erro
 static lm_status choose_modules(lm_model *model, const char *words, lm_error *err) {
     lm_status status = check_modules(model, words, err);
     char *copy = lm_format("%s", words), *rest;
-    for (char *word = strtok_r(copy, SEPARATORS, &rest); word && !status; word = strtok_r(NULL, SEPARATORS, &rest))
+    for (char *word = strtok_r(copy, LM_MODULE_SEPARATORS, &rest); word && !status;
+         word = strtok_r(NULL, LM_MODULE_SEPARATORS, &rest))
         if (strcmp(word, "attention") != 0) status = check_modules(model, word, err);
     free(copy);
     bool is_dense = lm_linear_is_dense(&model->config.linear);

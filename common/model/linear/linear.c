@@ -73,10 +73,9 @@ static void declare_part(lm_parameters *parameters, const lm_linear_spec *spec, 
     layer->parts[kind] = p;
 }
 
-static bool is_target_module(const char *words, const char *module) {
-    if (!words[0]) return true;
-    for (size_t length; *words; words += length + (words[length] == ',')) {
-        length = strcspn(words, ",");
+bool lm_is_target_module(const char *words, const char *module) {
+    for (size_t length; *words; words += length + (words[length] != '\0')) {
+        length = strcspn(words, LM_MODULE_SEPARATORS);
         if (length > 0 && memmem(module, strlen(module), words, length)) return true;
     }
     return false;
@@ -90,7 +89,8 @@ static void start_layer(lm_linear *layer, lm_part parts[LM_PARTS], lm_linear_lay
                          .inputs = spec->inputs.size,
                          .init_std = spec->init_std};
     snprintf(layer->name, sizeof layer->name, "%s%s", prefix, spec->layers[member].name);
-    bool has_form = lm_linear_is_dense(&all->config) || is_target_module(all->config.target_modules, layer->name);
+    const char *words = all->config.target_modules;
+    bool has_form = lm_linear_is_dense(&all->config) || !words[0] || lm_is_target_module(words, layer->name);
     layer->config = has_form ? &all->config : &dense;
     layer->rank = layer->config->rank;
     lm_form_of(layer->config)->declare(parts, layer);

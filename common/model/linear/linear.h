@@ -265,6 +265,10 @@ static inline lm_tensor_name lm_linear_tensor_name(const lm_linear *layer, const
 /* This gives the columns of the group's layer number `member` in a tensor of the group's outputs. */
 lm_tensor lm_group_outputs(const lm_linear_group *group, int member, lm_tensor y);
 
+#define LM_MODULE_SEPARATORS ", "
+/* This says whether one of the words of a --target_modules is part of the module's name. */
+bool lm_is_target_module(const char *words, const char *module);
+
 /* This gives a config of the form in which the form's own options have their defaults. */
 lm_linear_config lm_linear_config_of(const lm_linear_form *form);
 /* This says whether config.json states the option. */
