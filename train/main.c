@@ -11,15 +11,16 @@
 /* This runs before the libraries' constructors, some of which start threads. */
 __attribute__((section(".preinit_array"), used)) static void (*const block_signals)(void) = lm_clock_block_signals;
 
-static void print_method(const char *kind, const char *name, const char *summary) {
-    lm_print_json(json_pack("{s:s, s:s, s:s?}", "kind", kind, "name", name, "summary", summary), 0);
+static void print_method(const char *kind, const char *name, const char *summary, const char *main_lr) {
+    lm_print_json(
+        json_pack("{s:s, s:s, s:s?, s:s*}", "kind", kind, "name", name, "summary", summary, "main_lr", main_lr), 0);
 }
 
 static void list_methods(void) {
     for (const lm_method *const *method = lm_methods; *method; method++)
-        print_method("optimizer", (*method)->name, (*method)->summary);
+        print_method("optimizer", (*method)->name, (*method)->summary, lm_method_main_lr(*method));
     for (const lm_peft_choice *choice = lm_peft_choices(); choice->model.name; choice++)
-        print_method("peft_model", choice->model.name, choice->model.summary);
+        print_method("peft_model", choice->model.name, choice->model.summary, NULL);
 }
 
 /* A length in epochs is not known without the data. Printing the default would make it a bound in --config. */

@@ -26,6 +26,8 @@ enum { LM_SETTINGS_VERSION = 1 };
 #define LM_CHANGED_OPTIONS_KEY "changed_options"
 /* This member of settings.json and of a checkpoint's settings is absent in the first release, whose version is 1. */
 #define LM_DEFAULTS_VERSION_KEY "defaults_version"
+/* This names the option that is the optimizer's main learning rate. In the first release, only Muon's was not "lr". */
+#define LM_MAIN_LR_KEY "main_lr"
 
 /* These are members of the source. */
 #define LM_WEIGHTS_HASH_KEY "weights_hash"

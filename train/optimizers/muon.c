@@ -35,6 +35,7 @@ static void update(lm_slot *slot, lm_step *step) {
 
 const lm_method lm_method_muon = {.name = "muon",
                                   .summary = "orthogonalised momentum for the blocks' matrices, AdamW for the rest",
+                                  .main_lr = "muon_lr",
                                   .default_eps = 1e-8,
                                   .option_groups = {&lm_muon_option_group},
                                   .own_bytes = sizeof(state),

@@ -105,6 +105,7 @@ lm_status lm_settings_save(const char *folder, const lm_trainer *trainer, const 
     lm_provenance_record(file, start, o);
     lm_length_record(file, o);
     json_object_set_new(file, LM_DEFAULTS_VERSION_KEY, json_integer(o->defaults_version));
+    json_object_set_new(file, LM_MAIN_LR_KEY, json_string(lm_method_main_lr(trainer->optimizer.method)));
     json_object_set_new(file, LM_MODEL_KEY, lm_model_config_identity(&trainer->model.config));
     json_object_set_new(file, LM_CHANGED_OPTIONS_KEY, lm_former_defaults_changed_options(&o->command));
     json_object_set_new(file, LM_UNLABELLED_KEY, lm_label_of_unlabelled(earlier));

@@ -103,6 +103,8 @@ typedef struct {
     const char *name, *summary;
     /* The method's options are parsed into static structs. Methods that have options in common name the same group. */
     const lm_option_group *option_groups[LM_MAX_METHOD_GROUPS + 1];
+    /* If another option than --lr is the learning rate of most weights, this is its name, and sweeps vary that one. */
+    const char *main_lr;
     double default_eps;                 /* This is the default of --adam_eps. At 0, that option is not read. */
     double (*choose_default_eps)(void); /* Its result replaces default_eps, once the options are parsed. */
     /* Unless they are 0, these are the defaults of --adam_beta1 and --adam_beta2. A method reads each of those options

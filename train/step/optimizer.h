@@ -40,6 +40,8 @@ LM_CHECKED lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err
 /* A method can continue from the state of the method called `name` if it has the same `declare` and `update`. */
 bool lm_method_continues(const lm_method *method, const char *name);
 bool lm_method_has_option(const lm_method *method, const char *name);
+/* This returns the name of the option that is the method's main learning rate. */
+const char *lm_method_main_lr(const lm_method *method);
 /* This logs the options that were given but belong to other methods. */
 void lm_optimizer_log_notices(const lm_optimizer *optimizer);
 

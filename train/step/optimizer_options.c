@@ -35,6 +35,7 @@ void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command) {
         assert(lm_methods[row]->declare && lm_methods[row]->update && "a method needs both");
         assert(!lm_methods[row]->refresh == !lm_methods[row]->refresh_is_due && "a method has both or neither");
         assert(!lm_methods[row]->option_groups[LM_MAX_METHOD_GROUPS] && "the list of groups ends with NULL");
+        assert(!lm_methods[row]->main_lr || lm_method_has_option(lm_methods[row], lm_methods[row]->main_lr));
         method_names[row] = lm_methods[row]->name;
         for (int i = 0; lm_methods[row]->option_groups[i]; i++)
             lm_command_add_group(command, *lm_methods[row]->option_groups[i]);
@@ -74,6 +75,10 @@ bool lm_method_has_option(const lm_method *method, const char *name) {
         for (const lm_option *option = method->option_groups[i]->options; option->name; option++)
             if (strcmp(option->name, name) == 0) return true;
     return false;
+}
+
+const char *lm_method_main_lr(const lm_method *method) {
+    return method->main_lr ? method->main_lr : "lr";
 }
 
 bool lm_method_continues(const lm_method *method, const char *name) {
