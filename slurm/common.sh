@@ -139,16 +139,23 @@ is_sharded() {
 
 readonly SCORE_LINE='^\{"loss": .*"perplexity": .*\}$'
 
-# option NAME: prints a value of `options`, or nothing for null. printf's %b knows all of JSON's escapes but \".
+# option NAME: prints a value of `options`, a list's items on a line each, or nothing for null. printf's %b knows all of
+# JSON's escapes but \".
 option() {
     local value
-    value=$(sed -n "s/^  \"$1\": //p" <<<"$options" | sed 's/,$//; /^null$/d; s/^"\(.*\)"$/\1/')
+    value=$(sed -n "/^  \"$1\": \[\$/,/^  ]/{s/^    //p; d}; s/^  \"$1\": //p" <<<"$options" |
+        sed 's/,$//; /^null$/d; s/^"\(.*\)"$/\1/')
     printf '%b\n' "${value//\\\"/\"}"
 }
 
 # saved_option SAVE_DIR NAME: other members of settings.json have keys of the same names.
 saved_option() {
-    options=$(sed -n '/^  "options": {/,/^  }/s/^  \(  "\)/\1/p' "$1/settings.json" 2>/dev/null) option "$2"
+    options=$(sed -n '/^  "options": {/,/^  }/s/^    /  /p' "$1/settings.json" 2>/dev/null) option "$2"
+}
+
+# validation_paths option | saved_option SAVE_DIR: prints each validation set's path. The first is that of eval_loss.
+validation_paths() {
+    { "$@" val_data_path && "$@" val_set | sed 's/^[^=]*=//'; } | sed '/^$/d'
 }
 
 # lm-train would resume what is in the folder, so one that the scripts name must not hold a run from other weights.
@@ -214,7 +221,8 @@ require_run_data() {
 
 # Prints the command, the options that its recipe and config give, and the size and time of the files that it reads.
 describe_run() {
-    local files=("$(option model_config)" "$(option data_path)" "$(option val_data_path)")
+    local files=("$(option model_config)" "$(option data_path)")
+    mapfile -t -O 2 files < <(validation_paths option)
     [[ -z ${uses_site_data:-} ]] || files+=("$DATA"/{train,validation}.h5)
     quoted "${train[@]}"
     echo "$options"

@@ -74,8 +74,9 @@ check_evaluation() {
 evaluate_run() {
     local pair value result arguments=()
     check_evaluation "$@"
-    [[ -n $(saved_option "$1" val_data_path) ]] || arguments=("--data_path=$DATA/validation.h5")
-    for pair in val_data_path:data_path eval_max_tokens:max_tokens layout max_length dtype; do
+    value=$(validation_paths saved_option "$1" | sed -n 1p)
+    arguments=("--data_path=${value:-$DATA/validation.h5}")
+    for pair in eval_max_tokens:max_tokens layout max_length dtype; do
         value=$(saved_option "$1" "${pair%:*}")
         [[ $pair != layout ]] || ! is_given stride || continue # Windows replace the run's rows.
         [[ -z $value ]] || arguments+=("--${pair#*:}=$value")

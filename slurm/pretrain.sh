@@ -63,7 +63,8 @@ train_evaluate_export() {
     description=$(describe_run) seconds=$(seconds_in TimeLeft)
     [[ -z $seconds || -n $states_wall_time ]] || limit=(--wall_time "$seconds")
     run_ranks "${train[@]}" "${limit[@]}" || return
-    [[ -z ${uses_site_data:-}$(option val_data_path) ]] || evaluate_run "$save_dir" "--device=$(option device)" || return
+    [[ -z ${uses_site_data:-}$(validation_paths option) ]] ||
+        evaluate_run "$save_dir" "--device=$(option device)" || return
     supervise lm-convert "$save_dir" "$save_dir/export" || return
     printf '%s\n' "$description" >"$save_dir/finished"
 }

@@ -103,7 +103,7 @@ void lm_report_setup(const lm_run *run, const lm_need *need) {
     lm_data_log_coverage(&run->data, o->layout);
     report_start(run);
     lm_model_source_compare_tokenizer(&run->start.source, &run->data.corpus.tokenizer, o->data_path);
-    if (!o->val_data_path) lm_log("there is no --val_data_path, so nothing is evaluated");
+    if (o->validation.count == 0) lm_log("there is no --val_data_path, so nothing is evaluated");
     if (!o->prompt) lm_command_log_idle(&o->command, lm_sampling_option_table, "there is no --prompt");
     lm_length_log_notices(o, run->trainer.last_step);
     lm_options_log_size_notices(&run->trainer.model.config, &o->sizes);

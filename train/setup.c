@@ -54,7 +54,9 @@ static lm_status plan(lm_run *run, lm_model_config *config, lm_error *err) {
 static lm_status check_data(lm_run *run, lm_error *err) {
     if (!lm_trainer_is_finished(&run->trainer))
         LM_TRY(lm_check_data_once(&run->data.corpus, run->comm, lm_clock_signal, err));
-    return lm_check_data_once(&run->data.validation.corpus, run->comm, lm_clock_signal, err);
+    for (int i = 0; i < run->options.validation.count; i++)
+        LM_TRY(lm_check_data_once(&run->data.validation[i].corpus, run->comm, lm_clock_signal, err));
+    return LM_OK;
 }
 
 static lm_status allocate(lm_run *run, lm_error *err) {
@@ -96,9 +98,7 @@ static lm_status open_save_dir(lm_run *run, lm_error *err) {
                                           .tokenizer = run->data.tokenizer};
     lm_status status =
         run->comm->rank == 0 ? lm_lease_check(&run->lease, open_save_dir_on_rank_0(run, err), err) : LM_OK;
-    LM_TRY(lm_agree(run->comm, status, err));
-    lm_comm_broadcast(run->comm, &run->metrics.resumed_score, sizeof run->metrics.resumed_score, 0);
-    return LM_OK;
+    return lm_agree(run->comm, status, err);
 }
 
 lm_status lm_run_setup(lm_run *run, double launched, lm_error *err) {
@@ -121,7 +121,7 @@ lm_status lm_run_setup(lm_run *run, double launched, lm_error *err) {
 
     lm_time_limits limits = {launched, o->wall_time, o->checkpoint_interval};
     run->clock = lm_clock_start(run->comm, limits, lm_contents_total_bytes(&run->trainer.optimizer));
-    run->evaluator = (lm_evaluator){&run->trainer, &run->data.validation, &run->metrics, .clock = &run->clock};
+    run->evaluator = (lm_evaluator){&run->trainer, run->data.validation, &run->metrics, .clock = &run->clock};
     lm_evaluator_read_prompt(&run->evaluator, run->data.tokenizer);
     return LM_OK;
 }

@@ -147,8 +147,14 @@ static lm_status add_item(lm_command *command, option_cursor at, const char *ite
     return list ? lm_option_set(at.option, at.group->values, list, err) : LM_OK;
 }
 
+static const char *diverted_to(const lm_option *option, const char *text) {
+    return option->diverted_to ? option->diverted_to(text) : NULL;
+}
+
 static lm_status set_option(lm_command *command, option_cursor at, const char *spelt, const char *text,
                             lm_option_source source, lm_error *err) {
+    const char *other = diverted_to(at.option, text);
+    if (other) LM_TRY(find_option(&at, command, other, err));
     const char *name = at.option->name;
     if (at.option->is_repeatable) return add_item(command, at, text, source, err);
     record_text(command, name, text, source);
@@ -179,8 +185,10 @@ static lm_status set_from_list(lm_command *command, option_cursor at, const char
         const char *item = json_string_value(json_array_get(list, i));
         if (!item)
             status = lm_refuse(err, "--%s: item %zu of the list is not a string; write it in quotes", key, i + 1);
-        else if (at.option->is_repeatable)
-            status = add_item(command, at, item, source, err);
+        else if (at.option->is_repeatable || diverted_to(at.option, item))
+            status = set_option(command, at, key, item, source, err);
+        else if (words && !at.option->takes_words)
+            status = lm_refuse(err, "--%s: %s and %s both lack a name; write one as NAME=%s", key, words, item, item);
         else
             words = joined(words, ",", item);
     }
@@ -197,7 +205,7 @@ static lm_status set_from_json(lm_command *command, const char *key, const json_
     if (lm_command_text(command, at.option->name, source))
         return lm_refuse(err, "%s: is --%s, which the file sets twice; keep one spelling", key, at.option->name);
     if (json_is_string(value)) return set_option(command, at, key, json_string_value(value), source, err);
-    if (json_is_array(value) && (at.option->is_repeatable || at.option->takes_words))
+    if (json_is_array(value) && (at.option->is_repeatable || at.option->takes_words || at.option->diverted_to))
         return set_from_list(command, at, key, value, source, err);
     if (json_is_array(value) || json_is_object(value))
         return lm_refuse(err, "--%s: the value is a list or an object; give one number, string or switch", key);
@@ -287,7 +295,7 @@ static lm_status set_from_words(lm_command *command, option_cursor at, const cha
     while (at.option->takes_words && *index + 1 < argc && argv[*index + 1][0] != '-')
         value = joined(value, ",", argv[++*index]);
     const char *earlier = lm_command_text(command, at.option->name, LM_FROM_WORDS);
-    if (earlier && !at.option->is_repeatable && strcmp(earlier, value) != 0)
+    if (earlier && !at.option->is_repeatable && !diverted_to(at.option, value) && strcmp(earlier, value) != 0)
         json_object_set_new(command->replaced, at.option->name, json_string_nocheck(earlier));
     lm_status status = set_option(command, at, spelt, value, LM_FROM_WORDS, err);
     free(value);

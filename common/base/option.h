@@ -45,6 +45,9 @@ typedef struct {
     bool is_repeatable;
     bool takes_words;   /* The text may be several words, or a JSON list, which are joined by commas. */
     bool shapes_result; /* A run cannot be resumed under another value. */
+    /* If this returns a name for a text, the text is an item of that repeatable option instead. A JSON list may then
+     * hold such items, and one value of the option's own. */
+    const char *(*diverted_to)(const char *text);
 } lm_option;
 
 /* This opens a row whose option is named after its field: {LM_OPTION(my_options, seed, LM_OPT_COUNT), "42", "help"} */

@@ -30,6 +30,17 @@ lm_status lm_run_record_of_checkpoint(json_t **settings, const char *checkpoint,
     return status == LM_BAD_INPUT ? LM_OK : status;
 }
 
+bool lm_run_record_validates_on(const json_t *settings, uint64_t data_hash) {
+    json_t *hash = lm_json_hash(data_hash), *named;
+    bool found = json_equal(json_object_get(settings, LM_VAL_DATA_HASH_KEY), hash);
+    const char *name;
+    json_object_foreach(json_object_get(settings, LM_VAL_SET_HASHES_KEY), name, named) {
+        found |= json_equal(named, hash);
+    }
+    json_decref(hash);
+    return found;
+}
+
 enum { MAX_LINE_BYTES = 16 << 20 };
 
 /* A last line without its newline may be half written, which is no damage. */
@@ -74,6 +85,10 @@ lm_status lm_record_lines_read(lm_line_reader *reader, const char *path, lm_erro
 
 static const char LAYOUT[] = "layout", MAX_LENGTH[] = "max_length";
 
+lm_path lm_key_of_set(const char *key, const char *name) {
+    return lm_path_of("%s%s%s", key, name[0] ? "/" : "", name);
+}
+
 bool lm_same_validation(const lm_validation *a, const lm_validation *b) {
     return strcmp(a->data_hash, b->data_hash) == 0 && strcmp(a->layout, b->layout) == 0 &&
            a->max_length == b->max_length && a->targets == b->targets;
@@ -109,6 +124,15 @@ static lm_validation read_label(const json_t *label) {
     return validation;
 }
 
+bool lm_line_has_set(const json_t *line, const char *name, const lm_validation *validation) {
+    lm_validation found = read_label(line);
+    found.data_hash[0] = '\0';
+    read_text(found.data_hash, sizeof found.data_hash,
+              json_object_get(line, lm_key_of_set(LM_VAL_DATA_HASH_KEY, name).text));
+    lm_json_whole_number(json_object_get(line, lm_key_of_set(LM_EVAL_TOKENS_KEY, name).text), &found.targets);
+    return lm_same_validation(&found, validation);
+}
+
 lm_validation lm_planned_validation(const json_t *settings) {
     json_t *label = label_in_settings(settings);
     lm_validation validation = read_label(label);
@@ -122,7 +146,7 @@ bool lm_evaluation_in_line(lm_evaluation *found, const json_t *line, int64_t ste
     *found = (lm_evaluation){step, json_number_value(json_object_get(line, LM_PERPLEXITY_KEY)),
                              read_label(is_labelled ? line : inherited), is_labelled};
     json_decref(inherited);
-    lm_json_whole_number(json_object_get(line, "eval_tokens"), &found->validation.targets);
+    lm_json_whole_number(json_object_get(line, LM_EVAL_TOKENS_KEY), &found->validation.targets);
     return found->perplexity > 0;
 }
 

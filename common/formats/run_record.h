@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/base/json.h"
+#include "common/base/paths.h"
 
 #define LM_SETTINGS_FILE "settings.json"
 #define LM_METRICS_FILE "metrics.jsonl"
@@ -20,8 +21,9 @@ enum { LM_SETTINGS_VERSION = 1 };
 #define LM_HARDWARE_KEY "hardware" /* [{"from_update", "ranks", "device"}], with an entry for each change */
 
 /* The first release did not write these members. */
-#define LM_MODEL_KEY "model"   /* This is lm_model_config_identity. */
-#define LM_SOURCE_KEY "source" /* This object identifies the first weights, unless they were random. */
+#define LM_MODEL_KEY "model"                   /* This is lm_model_config_identity. */
+#define LM_SOURCE_KEY "source"                 /* This object identifies the first weights, unless they were random. */
+#define LM_VAL_SET_HASHES_KEY "val_set_hashes" /* This maps each named validation set, if any, to its hash. */
 /* This lists the options whose values are not those that a run had before the option existed. */
 #define LM_CHANGED_OPTIONS_KEY "changed_options"
 /* This member of settings.json and of a checkpoint's settings is absent in the first release, whose version is 1. */
@@ -39,6 +41,9 @@ enum { LM_SETTINGS_VERSION = 1 };
 LM_CHECKED lm_status lm_run_record_of_checkpoint(json_t **settings, const char *checkpoint, json_t *shaping,
                                                  lm_error *err);
 
+/* This returns whether a settings.json, which may be NULL, has this data among its validation sets. */
+bool lm_run_record_validates_on(const json_t *settings, uint64_t data_hash);
+
 /* A line reader goes through a run's metrics.jsonl or samples.jsonl, which may still be growing. */
 
 typedef struct {
@@ -55,6 +60,10 @@ LM_CHECKED lm_status lm_record_lines_read(lm_line_reader *reader, const char *pa
 /* A resume may change the validation data, so each evaluation in metrics.jsonl has a label that names its own. */
 
 #define LM_PERPLEXITY_KEY "eval_perplexity"
+#define LM_EVAL_TOKENS_KEY "eval_tokens"
+
+/* This returns a named validation set's KEY/NAME, or for an empty name the key itself. */
+lm_path lm_key_of_set(const char *key, const char *name);
 
 /* Two scores can be compared only if all of these are equal. What is not known is empty or 0. */
 typedef struct {
@@ -63,6 +72,8 @@ typedef struct {
 } lm_validation;
 
 bool lm_same_validation(const lm_validation *a, const lm_validation *b);
+/* This returns whether an evaluation's line, which may be NULL, has scored this data under this name. */
+bool lm_line_has_set(const json_t *line, const char *name, const lm_validation *validation);
 /* This returns the members that label a line: "val_data_hash", "layout" and "max_length". */
 json_t *lm_validation_label(const lm_validation *validation);
 /* This returns the validation that the last job's settings.json asks for. It does not tell the number of targets. */

@@ -16,6 +16,7 @@ static const char *const INCIDENTAL[] = {
     "reset_schedule",
     "data_path",
     "val_data_path",
+    "val_set",
     "allow_val_overlap",
     "tokenizer_path",
     "save_every",

@@ -168,7 +168,7 @@ static bool is_validation_data(const lm_corpus *corpus, const char *checkpoint) 
     json_t *settings = NULL;
     lm_error unused;
     bool same = lm_json_load(&settings, lm_path_join(checkpoint, "../" LM_SETTINGS_FILE).text, 0, &unused) == LM_OK &&
-                has_hash(settings, LM_VAL_DATA_HASH_KEY, corpus);
+                lm_run_record_validates_on(settings, corpus->hash);
     json_decref(settings);
     return same;
 }

@@ -79,7 +79,12 @@ static const lm_option run_options[] = {
     {OPTION(max_train_tokens, LM_OPT_COUNT), NULL,
      "sets num_training_steps to this value divided by total_batch_size x max_length", .min = 1},
     {OPTION(max_epochs, LM_OPT_REAL), NULL, "bounds the run, and sets its length when nothing else does", .max = 1e6},
-    {OPTION(val_data_path, LM_OPT_TEXT), NULL, "data to evaluate on, periodically and at the end", "PATH"},
+    {OPTION(val_data_path, LM_OPT_TEXT), NULL,
+     "data to evaluate on, periodically and at the end. Each NAME=PATH adds a set, up to 16 in all", "[NAME=]PATH",
+     .diverted_to = lm_val_sets_divert},
+    {OPTION(val_set, LM_OPT_TEXT), NULL,
+     "a named set, even if a file is called NAME=PATH; none drops the named sets of a --config", "NAME=PATH",
+     .is_repeatable = true},
     {OPTION(allow_val_overlap, LM_OPT_SWITCH), NULL,
      "accept a --val_data_path that is the training data, or shares a source file with it"},
     {OPTION(eval_every, LM_OPT_COUNT), "5000", "steps between evaluations; 0 evaluates only at the end"},
@@ -263,6 +268,7 @@ static lm_status resolve(lm_train_options *o, int world_size, lm_error *err) {
         return lm_refuse(err, "there is no model; give --recipe, --model_config, --init_from or --continue_from");
     if (o->init_from && o->continue_from)
         return lm_refuse(err, "--init_from and --continue_from both name the first weights; leave one out");
+    LM_TRY(lm_val_sets_resolve(&o->validation, command, err));
     LM_TRY(resolve_batch(o, (int)o->ranks, err));
     LM_TRY(lm_optimizer_resolve(optimizer, err));
     o->schedule.restart_period = lm_peft_periods(&o->peft, &o->schedule).restart;
@@ -283,6 +289,7 @@ lm_status lm_options_parse(lm_train_options *o, const lm_comm *comm, int argc, c
 }
 
 void lm_options_free(lm_train_options *o) {
+    lm_val_sets_free(&o->validation);
     lm_recipe_free(&o->recipe);
     lm_command_free(&o->command);
 }

@@ -7,6 +7,7 @@
 #include "common/runtime/runtime.h"
 #include "common/runtime/watchdog.h"
 #include "train/options/recipe.h"
+#include "train/options/val_sets.h"
 #include "train/peft/peft_options.h"
 #include "train/step/optimizer.h"
 #include "train/step/schedule.h"
@@ -53,7 +54,8 @@ typedef struct {
     const char *model_config, *init_from, *continue_from;
     bool reset_schedule;
 
-    const char *data_path, *val_data_path, *tokenizer_path;
+    const char *data_path, *val_data_path, *val_set, *tokenizer_path;
+    lm_val_sets validation; /* These are the sets of val_data_path and val_set together. */
     lm_layout layout;
     int64_t max_length, batch_size, total_batch_size, gradient_accumulation, seed;
     bool shuffle;

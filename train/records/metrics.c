@@ -53,7 +53,7 @@ static lm_status rewind_files(lm_metrics *metrics, int64_t resumed_step, const j
     lm_evaluation score;
     LM_TRY(rewind_lines(&last, metrics->lines.path.text, resumed_step, err));
     if (lm_evaluation_in_line(&score, last, resumed_step, settings)) metrics->resumed_score = score.validation;
-    json_decref(last);
+    metrics->resumed_line = last;
     LM_TRY(rewind_lines(&last, metrics->samples.path.text, resumed_step, err));
     json_decref(last);
     return lm_journal_append(&metrics->lines, "", 0, err);
@@ -114,12 +114,23 @@ lm_status lm_metrics_add_step(lm_metrics *metrics, const lm_step_metrics *m, lm_
     return add_line(metrics, line, NULL, err);
 }
 
-lm_status lm_metrics_add_score(lm_metrics *metrics, int64_t step, const lm_score *score,
-                               const lm_validation *validation, lm_error *err) {
-    LM_TRY(add_line(metrics,
-                    json_pack("{s:I, s:f, s:f, s:I}", "update_step", (json_int_t)step, "eval_loss", score->loss,
-                              LM_PERPLEXITY_KEY, score->perplexity, "eval_tokens", (json_int_t)score->tokens),
-                    lm_validation_label(validation), err));
+static void put_score(json_t *scalars, const char *name, lm_score score) {
+    json_object_set_new(scalars, lm_key_of_set("eval_loss", name).text, json_real(score.loss));
+    json_object_set_new(scalars, lm_key_of_set(LM_PERPLEXITY_KEY, name).text, json_real(score.perplexity));
+    json_object_set_new(scalars, lm_key_of_set(LM_EVAL_TOKENS_KEY, name).text, json_integer(score.tokens));
+}
+
+lm_status lm_metrics_add_scores(lm_metrics *metrics, int64_t step, const lm_set_score *sets, int count, lm_error *err) {
+    json_t *scalars = json_pack("{s:I}", "update_step", (json_int_t)step),
+           *label = lm_validation_label(&sets->validation);
+    put_score(scalars, "", sets->score);
+    for (const lm_set_score *set = sets; set < sets + count; set++) {
+        if (!set->name[0]) continue;
+        put_score(scalars, set->name, set->score);
+        json_object_set_new(label, lm_key_of_set(LM_VAL_DATA_HASH_KEY, set->name).text,
+                            json_string(set->validation.data_hash));
+    }
+    LM_TRY(add_line(metrics, scalars, label, err));
     return lm_metrics_sync(metrics, err); /* No checkpoint follows an evaluation that a resumed job makes up. */
 }
 
@@ -149,5 +160,7 @@ void lm_metrics_close(lm_metrics *metrics) {
     lm_journal_close(&metrics->lines);
     lm_journal_close(&metrics->samples);
     lm_tensorboard_close(&metrics->events);
+    json_decref(metrics->resumed_line);
+    metrics->resumed_line = NULL;
     metrics->lines.lease = NULL;
 }

@@ -23,11 +23,18 @@ typedef struct {
     lm_relora_counts cycles;
 } lm_step_metrics;
 
+typedef struct {
+    const char *name; /* The name is empty for the unnamed validation set. */
+    lm_validation validation;
+    lm_score score;
+} lm_set_score;
+
 /* Zeroed metrics are closed. */
 typedef struct {
     lm_journal lines, samples;
     lm_tensorboard events;
-    lm_validation resumed_score; /* The last line kept has scored this data. It is zeroed if that is no evaluation. */
+    json_t *resumed_line;        /* This is the last line that a resume kept, or NULL. */
+    lm_validation resumed_score; /* That line's first set is this data. It is zeroed if the line is no evaluation. */
 } lm_metrics;
 
 /* This refuses a file in save_dir that has the name of one of these records, but that lm-train did not write. */
@@ -41,8 +48,9 @@ LM_CHECKED lm_status lm_metrics_replace_by_copy(const lm_lease *lease, lm_error 
  * in a time that depends on those lines only. A new run gives a negative step, and earlier files are moved aside. */
 LM_CHECKED lm_status lm_metrics_open(lm_metrics *metrics, const lm_lease *lease, int64_t resumed_step, lm_error *err);
 LM_CHECKED lm_status lm_metrics_add_step(lm_metrics *metrics, const lm_step_metrics *m, lm_error *err);
-LM_CHECKED lm_status lm_metrics_add_score(lm_metrics *metrics, int64_t step, const lm_score *score,
-                                          const lm_validation *validation, lm_error *err);
+/* All sets share one line. The first has the plain keys, and each named one has KEY/NAME. */
+LM_CHECKED lm_status lm_metrics_add_scores(lm_metrics *metrics, int64_t step, const lm_set_score *sets, int count,
+                                           lm_error *err);
 /* `text` is what the model added to `prompt`. */
 LM_CHECKED lm_status lm_metrics_add_sample(lm_metrics *metrics, int64_t step, const char *prompt, const char *text,
                                            lm_error *err);

@@ -59,48 +59,70 @@ static lm_status measure_coverage(lm_coverage *coverage, lm_corpus *corpus, cons
     return lm_refuse_padding(corpus, *coverage, o->max_length, "", err);
 }
 
+static lm_status measure_all_coverage(lm_train_data *data, const lm_train_options *o, bool layout_is_named,
+                                      lm_error *err) {
+    LM_TRY(measure_coverage(&data->coverage, &data->corpus, o, layout_is_named, err));
+    for (int i = 0; i < o->validation.count; i++)
+        LM_TRY(measure_coverage(&data->validation_coverage[i], &data->validation[i].corpus, o, layout_is_named, err));
+    return LM_OK;
+}
+
 void lm_data_log_coverage(const lm_train_data *data, lm_layout layout) {
-    const lm_scoring_data *validation = &data->validation;
     lm_path cutting = lm_path_of("the %s layout", lm_layout_names[layout]);
     lm_coverage_log(&data->corpus, data->coverage, cutting.text, (lm_token_limit){0});
-    if (!validation->corpus.path) return;
-    lm_token_limit limit = {validation->sequences < validation->loader.sequences ? "--eval_max_tokens" : NULL,
-                            validation->targets};
-    lm_coverage_log(&validation->corpus, data->validation_coverage, cutting.text, limit);
+    for (int i = 0; i < LM_MAX_VAL_SETS; i++) {
+        const lm_scoring_data *set = &data->validation[i];
+        lm_token_limit limit = {set->sequences < set->loader.sequences ? "--eval_max_tokens" : NULL, set->targets};
+        if (set->corpus.path) lm_coverage_log(&set->corpus, data->validation_coverage[i], cutting.text, limit);
+    }
 }
 
 /* A run that already scores itself on this data keeps doing so, as one from before this check must. Without its
  * settings nothing shows that the data is new to it. */
-static bool began_with_both(const lm_train_data *data, const lm_start *start) {
-    if (start->kind != LM_START_RESUMED || !lm_start_has_same_data(start, &data->corpus)) return false;
-    json_t *hash = lm_json_hash(data->validation.corpus.hash);
-    bool began = !start->last_settings || json_equal(json_object_get(start->last_settings, LM_VAL_DATA_HASH_KEY), hash);
-    json_decref(hash);
-    return began;
+static bool began_with_both(const lm_corpus *training, const lm_corpus *validation, const lm_start *start) {
+    if (start->kind != LM_START_RESUMED || !lm_start_has_same_data(start, training)) return false;
+    return !start->last_settings || lm_run_record_validates_on(start->last_settings, validation->hash);
 }
 
-static lm_status check_held_out(lm_train_data *data, const lm_train_options *o, const lm_start *start, lm_error *err) {
+static lm_status check_held_out(lm_train_data *data, const lm_train_options *o, const lm_start *start, int index,
+                                lm_error *err) {
+    lm_corpus *validation = &data->validation[index].corpus;
     lm_overlap overlap;
-    LM_TRY(lm_find_overlap(&overlap, &data->corpus, &data->validation.corpus, err));
+    LM_TRY(lm_find_overlap(&overlap, &data->corpus, validation, err));
     if (overlap == LM_NO_OVERLAP) return LM_OK;
     const char *relation = overlap == LM_SAME_DOCUMENTS ? "is the same data as" : "shares a source file with";
-    if (!began_with_both(data, start))
+    lm_path typed = lm_val_sets_text(&o->validation.list[index]);
+    if (!began_with_both(&data->corpus, validation, start))
         return lm_refuse(err,
                          "--val_data_path %s: %s --data_path %s, so the model would be scored on what it trains on; "
                          "make both in one lm-shard command with --val_output, or give --allow_val_overlap",
-                         o->val_data_path, relation, o->data_path);
-    lm_log("warning: --val_data_path %s %s --data_path %s, so its loss is too low", o->val_data_path, relation,
-           o->data_path);
+                         typed.text, relation, o->data_path);
+    lm_log("warning: --val_data_path %s %s --data_path %s, so its loss is too low", typed.text, relation, o->data_path);
     return LM_OK;
 }
 
-static lm_status open_validation(lm_train_data *data, const lm_train_options *o, const lm_start *start,
-                                 lm_loader_spec spec, lm_error *err) {
-    LM_TRY(lm_scoring_data_open(&data->validation, o->val_data_path, spec, o->eval_max_tokens, err));
+/* Beside a bare .bin, the sets' own tokenizers are all that can be compared. */
+static lm_status check_validation_tokenizer(const lm_train_data *data, const lm_train_options *o, int index,
+                                            lm_error *err) {
     const lm_tokenizer_files *own = data->corpus.tokenizer.json ? &data->corpus.tokenizer : &data->combined_tokenizer;
-    if (lm_tokenizers_differ(&data->validation.corpus.tokenizer, own))
-        return refuse_other_tokenizer(o->val_data_path, o->data_path, err);
-    return spec.rank == 0 && !o->allow_val_overlap ? check_held_out(data, o, start, err) : LM_OK;
+    const lm_corpus *validation = &data->validation[index].corpus;
+    if (lm_tokenizers_differ(&validation->tokenizer, own))
+        return refuse_other_tokenizer(validation->path, o->data_path, err);
+    for (int i = 0; i < index; i++)
+        if (lm_tokenizers_differ(&validation->tokenizer, &data->validation[i].corpus.tokenizer))
+            return refuse_other_tokenizer(validation->path, data->validation[i].corpus.path, err);
+    return LM_OK;
+}
+
+/* What reads as NAME=PATH may have been meant as one path, so a refusal shows how it was read. */
+static lm_status open_validation(lm_train_data *data, const lm_train_options *o, const lm_start *start, int index,
+                                 lm_loader_spec spec, lm_error *err) {
+    const lm_val_set *set = &o->validation.list[index];
+    lm_status status = lm_scoring_data_open(&data->validation[index], set->path, spec, o->eval_max_tokens, err);
+    if (status && set->name[0]) lm_error_set(err, "the validation set %s=%s: %s", set->name, set->path, err->message);
+    LM_TRY(status);
+    LM_TRY(check_validation_tokenizer(data, o, index, err));
+    return spec.rank == 0 && !o->allow_val_overlap ? check_held_out(data, o, start, index, err) : LM_OK;
 }
 
 lm_status lm_data_open_loaders(lm_train_data *data, lm_train_options *o, const lm_start *start, const lm_comm *comm,
@@ -117,19 +139,19 @@ lm_status lm_data_open_loaders(lm_train_data *data, lm_train_options *o, const l
                            .rank = comm->rank,
                            .world_size = comm->world_size};
     LM_TRY(lm_loader_open(&data->loader, &data->corpus, spec, err));
-    if (o->val_data_path) LM_TRY(open_validation(data, o, start, spec, err));
-    LM_TRY(measure_coverage(&data->coverage, &data->corpus, o, is_named, err));
-    return measure_coverage(&data->validation_coverage, &data->validation.corpus, o, is_named, err);
+    for (int i = 0; i < o->validation.count; i++)
+        LM_TRY(open_validation(data, o, start, i, spec, err));
+    return measure_all_coverage(data, o, is_named, err);
 }
 
 lm_status lm_data_preview(lm_train_data *data, lm_train_options *o, const lm_start *start, lm_error *err) {
     lm_error unused;
-    lm_corpus *validation = &data->validation.corpus;
     if (!o->data_path || (!data->corpus.path && lm_corpus_open(&data->corpus, o->data_path, &unused))) return LM_OK;
-    if (o->val_data_path && lm_corpus_open(validation, o->val_data_path, &unused)) lm_corpus_close(validation);
-    bool is_named = choose_layout(&data->corpus, o, start);
-    LM_TRY(measure_coverage(&data->coverage, &data->corpus, o, is_named, err));
-    LM_TRY(measure_coverage(&data->validation_coverage, validation, o, is_named, err));
+    for (int i = 0; i < o->validation.count; i++) {
+        lm_corpus *validation = &data->validation[i].corpus;
+        if (lm_corpus_open(validation, o->validation.list[i].path, &unused)) lm_corpus_close(validation);
+    }
+    LM_TRY(measure_all_coverage(data, o, choose_layout(&data->corpus, o, start), err));
     lm_data_log_coverage(data, o->layout);
     return LM_OK;
 }
@@ -145,7 +167,8 @@ lm_status lm_data_try_batch(lm_train_data *data, int64_t first_sequence, int64_t
 
 void lm_data_close(lm_train_data *data) {
     lm_tokenizer_files_free(&data->combined_tokenizer);
-    lm_scoring_data_close(&data->validation);
+    for (int i = 0; i < LM_MAX_VAL_SETS; i++)
+        lm_scoring_data_close(&data->validation[i]);
     lm_loader_close(&data->loader);
     lm_corpus_close(&data->corpus);
 }

@@ -11,8 +11,8 @@ typedef struct {
     lm_corpus corpus;
     lm_loader loader;
     lm_feed feed;
-    lm_scoring_data validation;
-    lm_coverage coverage, validation_coverage;
+    lm_scoring_data validation[LM_MAX_VAL_SETS]; /* These are in the order of the options' sets. */
+    lm_coverage coverage, validation_coverage[LM_MAX_VAL_SETS];
     const lm_tokenizer_files *tokenizer;   /* Checkpoints carry this tokenizer, whose json is NULL if there is none. */
     lm_tokenizer_files combined_tokenizer; /* This is the corpus's or --tokenizer_path's, with all settings. */
 } lm_train_data;

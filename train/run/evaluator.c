@@ -11,37 +11,51 @@
 bool lm_evaluator_is_due(const lm_evaluator *e) {
     const lm_train_options *o = e->trainer->options;
     int64_t step = e->trainer->counts.step;
-    return o->val_data_path && (step == e->trainer->last_step || (o->eval_every > 0 && step % o->eval_every == 0));
+    return o->validation.count > 0 &&
+           (step == e->trainer->last_step || (o->eval_every > 0 && step % o->eval_every == 0));
 }
 
-static lm_validation validation_of(const lm_scoring_data *data) {
+/* The result has no score yet. */
+static lm_set_score describe_set(const lm_evaluator *e, int index) {
+    const lm_scoring_data *data = &e->validation[index];
     lm_validation validation = {.max_length = data->loader.spec.max_length, .targets = data->targets};
     snprintf(validation.data_hash, sizeof validation.data_hash, "%016" PRIx64, data->corpus.hash);
     snprintf(validation.layout, sizeof validation.layout, "%s", lm_layout_names[data->loader.spec.layout]);
-    return validation;
+    return (lm_set_score){e->trainer->options->validation.list[index].name, validation};
 }
 
 lm_status lm_evaluator_score(lm_evaluator *e, lm_clock_poll *must_stop, lm_error *err) {
     int64_t step = e->trainer->counts.step;
-    lm_score score;
+    int count = e->trainer->options->validation.count;
+    lm_set_score sets[LM_MAX_VAL_SETS];
+    lm_status status = LM_OK;
     lm_watchdog_enter("the evaluation after step", step);
-    e->validation->gives_way = must_stop;
-    e->validation->context = e->clock;
     lm_trainer_swap_weights(e->trainer);
-    lm_status status = lm_score_model(&score, &e->trainer->model, e->validation, err);
+    for (int i = 0; i < count && !status; i++) {
+        sets[i] = describe_set(e, i);
+        e->validation[i].gives_way = must_stop;
+        e->validation[i].context = e->clock;
+        status = lm_score_model(&sets[i].score, &e->trainer->model, &e->validation[i], err);
+    }
     lm_trainer_swap_weights(e->trainer);
     LM_TRY(status);
-    lm_log("step %" PRId64 ": validation loss %.4f, perplexity %.2f, over %" PRId64 " tokens", step, score.loss,
-           score.perplexity, score.tokens);
-    lm_validation validation = validation_of(e->validation);
-    return lm_agree(e->clock->comm, lm_metrics_add_score(e->metrics, step, &score, &validation, err), err);
+    for (const lm_set_score *set = sets; set < sets + count; set++)
+        lm_log("step %" PRId64 ": validation loss %.4f, perplexity %.2f, over %" PRId64 " tokens%s%s", step,
+               set->score.loss, set->score.perplexity, set->score.tokens, set->name[0] ? " of " : "", set->name);
+    return lm_agree(e->clock->comm, lm_metrics_add_scores(e->metrics, step, sets, count, err), err);
 }
 
 /* A score of other data does not stand in for the one that this command asks for, even in a finished run. */
 static bool evaluation_is_missing(const lm_evaluator *e) {
     if (!lm_evaluator_is_due(e)) return false;
-    lm_validation wanted = validation_of(e->validation);
-    return !lm_same_validation(&wanted, &e->metrics->resumed_score);
+    bool is_missing = false;
+    for (int i = 0; i < e->trainer->options->validation.count; i++) {
+        lm_set_score wanted = describe_set(e, i);
+        if (i == 0) is_missing = !lm_same_validation(&wanted.validation, &e->metrics->resumed_score);
+        if (wanted.name[0]) is_missing |= !lm_line_has_set(e->metrics->resumed_line, wanted.name, &wanted.validation);
+    }
+    lm_comm_broadcast(e->clock->comm, &is_missing, sizeof is_missing, 0);
+    return is_missing;
 }
 
 /* A new run has no checkpoint to stop at yet. A resumed job ignores --wall_time here, so that every job
@@ -49,7 +63,8 @@ static bool evaluation_is_missing(const lm_evaluator *e) {
 lm_status lm_evaluator_score_at_start(lm_evaluator *e, bool is_resumed, lm_error *err) {
     const lm_train_options *o = e->trainer->options;
     if (!is_resumed)
-        return o->val_data_path && o->eval_at_begining ? lm_evaluator_score(e, lm_clock_poll_never_stop, err) : LM_OK;
+        return o->validation.count > 0 && o->eval_at_begining ? lm_evaluator_score(e, lm_clock_poll_never_stop, err)
+                                                              : LM_OK;
     return evaluation_is_missing(e) ? lm_evaluator_score(e, lm_clock_poll_signal, err) : LM_OK;
 }
 

@@ -9,7 +9,7 @@
 
 typedef struct {
     lm_trainer *trainer;
-    lm_scoring_data *validation;
+    lm_scoring_data *validation; /* [options->validation.count] */
     lm_metrics *metrics;
     lm_clock *clock;
 

@@ -82,6 +82,15 @@ static json_t *derived_defaults(const lm_trainer *trainer, const json_t *options
     return derived;
 }
 
+static void record_named_sets(json_t *file, const lm_val_sets *sets, const lm_train_data *data) {
+    json_t *hashes = json_object();
+    for (int i = 0; i < sets->count; i++)
+        if (sets->list[i].name[0])
+            json_object_set_new(hashes, sets->list[i].name, lm_json_hash(data->validation[i].corpus.hash));
+    if (json_object_size(hashes) > 0) json_object_set(file, LM_VAL_SET_HASHES_KEY, hashes);
+    json_decref(hashes);
+}
+
 lm_status lm_settings_save(const char *folder, const lm_trainer *trainer, const lm_start *start,
                            const lm_train_data *data, lm_error *err) {
     const lm_train_options *o = trainer->options;
@@ -93,7 +102,7 @@ lm_status lm_settings_save(const char *folder, const lm_trainer *trainer, const 
     json_t *file = json_pack("{s:i, s:s, s:i, s:o, s:o?, s:o?, s:o}", "format_version", LM_SETTINGS_VERSION, "version",
                              lm_version(), LM_RANKS_KEY, trainer->device->comm->world_size, LM_DATA_HASH_KEY,
                              lm_json_hash(data->corpus.hash), LM_VAL_DATA_HASH_KEY,
-                             o->val_data_path ? lm_json_hash(data->validation.corpus.hash) : NULL,
+                             o->validation.count > 0 ? lm_json_hash(data->validation[0].corpus.hash) : NULL,
                              LM_TOKENIZER_HASH_KEY, data->tokenizer->json ? lm_json_hash(data->tokenizer->hash) : NULL,
                              "options", lm_command_json(&o->command, false));
     json_object_set_new(file, LM_DERIVED_KEY, derived_defaults(trainer, json_object_get(file, "options")));
@@ -104,6 +113,7 @@ lm_status lm_settings_save(const char *folder, const lm_trainer *trainer, const 
         json_object_set(file, RECIPE, json_object_get(earlier, RECIPE));
     lm_provenance_record(file, start, o);
     lm_length_record(file, o);
+    record_named_sets(file, &o->validation, data);
     json_object_set_new(file, LM_DEFAULTS_VERSION_KEY, json_integer(o->defaults_version));
     json_object_set_new(file, LM_MAIN_LR_KEY, json_string(lm_method_main_lr(trainer->optimizer.method)));
     json_object_set_new(file, LM_MODEL_KEY, lm_model_config_identity(&trainer->model.config));
