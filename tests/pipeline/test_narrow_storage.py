@@ -16,12 +16,18 @@ NARROW["both"] = NARROW["weights"] | NARROW["optimizer"]
 
 
 def wider_than_bf16(save_dir, kind):
-    """Single values, the scales of 8-bit codes, and Gram matrices with their bases stay in fp32."""
+    """Single values, scales, Adam-mini's shared moments, and Gram matrices and their bases stay in fp32.
+    Schedule-Free's training weights lie in the optimizer's files, and are stored as weights are."""
     arrays = checkpoint_arrays(save_dir, UPDATES, kind)
+    arrays = {name: array for name, array in arrays.items() if not name.endswith("training_weight")}
     floats = {name: a for name, a in arrays.items() if a.dtype == np.float32 and (a.size > 1 or kind == "weights")}
     kept = {name.replace("_gram", part) for name in floats if name.endswith("_gram") for part in ("_gram", "_basis")}
     floats = {name: a for name, a in floats.items() if name not in kept}
-    return [name for name, a in floats.items() if (a.view(np.uint32) & 0xFFFF).any() and not name.endswith("scales")]
+    return [
+        name
+        for name, a in floats.items()
+        if (a.view(np.uint32) & 0xFFFF).any() and not name.endswith(("scales", "_mean"))
+    ]
 
 
 @pytest.mark.parametrize(("name", "narrow"), in_turn(sample(METHODS, 3, first=2), *NARROW))

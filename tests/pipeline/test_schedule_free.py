@@ -46,6 +46,18 @@ def test_evaluations_samples_saves_and_stops_change_no_bit(storage, small, tmp_p
     assert score["loss"] == pytest.approx(metrics(tmp_path / "busy")[-1]["eval_loss"], abs=1e-5)
 
 
+def test_bf16_weights_are_no_noisier_than_one_rounding_a_step(runs):
+    """A stochastic rounding near 1 has a variance of at most a quarter of the squared spacing, 2^-7. The first steps'
+    errors are magnified most if z is worked out from the two sets of weights."""
+    steps, model = 60, {"hidden_size": 128, "intermediate_size": 16, "num_hidden_layers": 3}
+
+    def norm_weights(storage):
+        weights = checkpoint_weights(runs.train(NAME, **storage, model=model, num_training_steps=steps), steps)
+        return np.concatenate([array for name, array in weights.items() if "norm" in name])
+
+    assert np.std(norm_weights(NO_MASTERS) - norm_weights(BF16)) < np.sqrt(steps) * 2**-8
+
+
 @pytest.fixture(scope="module")
 def trained(small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("schedule_free")

@@ -2,7 +2,8 @@
  * averages z into the evaluation weights x. Gradients are taken at the training weights y = (1 - beta1) z + beta1 x.
  *
  * Any two of the three give the third. The authors keep y and z, so their change to x and back loses bits. This file
- * keeps y and x, which can be swapped exactly, and uses z - x = (y - x) / (1 - beta1). */
+ * keeps y and x, which can be swapped exactly, and uses z - x = (y - x) / (1 - beta1). That division would magnify the
+ * rounding errors of bf16 weights tenfold in every step, so with those z - x is a state of its own. */
 #include <math.h>
 
 #include "common/base/log.h"
@@ -10,12 +11,18 @@
 
 typedef struct {
     lm_tensor x, v;
+    lm_tensor offset; /* This is z - x, and is absent beside fp32 weights. */
 } state;
+
+static bool keeps_offset(const lm_slot *slot) {
+    return slot->setup->shards->storage.without_masters;
+}
 
 static void declare(lm_slot *slot) {
     state *s = slot->own;
     lm_declare_evaluation_weight(slot, &s->x);
     lm_declare_moment(slot, &s->v, LM_SECOND_MOMENT_NAME, LM_F32, slot->weight.rows, slot->weight.cols);
+    if (keeps_offset(slot)) lm_declare_moment(slot, &s->offset, "z_offset", LM_F32, s->v.rows, s->v.cols);
 }
 
 static double schedule_factor(const lm_schedule *schedule, int64_t step_number) {
@@ -40,6 +47,11 @@ static double share_of_average(const lm_slot *slot, const lm_step *step) {
     return factor * factor / (sum_of_squared_factors(k, warmup) - sum_of_squared_factors(k - t, warmup));
 }
 
+#define STEP_OF_Z                                                                                                      \
+    "g = scale * raw;"                                                                                                 \
+    "v = beta2 * v + (1 - beta2) * g * g;"                                                                             \
+    "dz = -lr * (g / (root_scale * sqrt(v) + eps) + weight_decay * y);"
+
 static void update(lm_slot *slot, lm_step *step) {
     const state *s = slot->own;
     lm_tensor y = slot->weight, rounded = lm_slot_take_rounded(slot), raw = slot->raw_gradient, x = s->x, v = s->v;
@@ -47,15 +59,17 @@ static void update(lm_slot *slot, lm_step *step) {
     double scale = slot->gradient_scale, lr = step->lr, weight_decay = step->options->weight_decay;
     double root_scale = 1 / sqrt(1 - pow(beta2, (double)++slot->steps));
     double c = share_of_average(slot, step);
-    LM_COMPUTE(step->device,
-               "g = scale * raw;"
-               "v = beta2 * v + (1 - beta2) * g * g;"
-               "dz = -lr * (g / (root_scale * sqrt(v) + eps) + weight_decay * y);"
-               "dx = c / (1 - beta1) * (y - x) + c * dz;"
-               "x = x + dx;"
-               "y = y + ((1 - beta1) * dz + beta1 * dx);"
-               "rounded = y",
-               y, rounded, raw, x, v, scale, beta1, beta2, root_scale, eps, lr, weight_decay, c);
+    lm_tensor offset = s->offset;
+    if (keeps_offset(slot))
+        LM_COMPUTE(step->device,
+                   STEP_OF_Z "ahead = offset + dz;  x = x + c * ahead;  offset = (1 - c) * ahead;"
+                             "y = x + (1 - beta1) * offset",
+                   y, raw, x, v, offset, scale, beta1, beta2, root_scale, eps, lr, weight_decay, c);
+    else
+        LM_COMPUTE(step->device,
+                   STEP_OF_Z "dx = c / (1 - beta1) * (y - x) + c * dz;  x = x + dx;"
+                             "y = y + ((1 - beta1) * dz + beta1 * dx);  rounded = y",
+                   y, rounded, raw, x, v, scale, beta1, beta2, root_scale, eps, lr, weight_decay, c);
 }
 
 static void log_notices(const lm_setup *setup) {
