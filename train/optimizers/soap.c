@@ -14,6 +14,9 @@
  * near fp32's rounding to determine their vectors. */
 #define NEGLIGIBLE_SINGULAR_VALUE 1e-4
 #define NEGLIGIBLE_EIGENVALUE 1e-5
+/* Below this fraction an eigenvalue is rounding alone. Until two are, the authors' refresh has one result, and no
+ * vector counts as negligible. */
+#define NULL_EIGENVALUE 1e-6
 
 static struct soap_options {
     int64_t precondition_frequency, max_precond_dim;
@@ -155,7 +158,10 @@ static int64_t download_dots(const state *s, lm_device *device, float *dots, lm_
     float largest = 0;
     for (int64_t i = 0; i < n; i++)
         largest = fmaxf(largest, dots[i]);
+    int64_t nullity = 0;
     for (int64_t i = 0; i < n; i++)
+        nullity += !(dots[i] >= (float)NULL_EIGENVALUE * largest);
+    for (int64_t i = 0; i < n && nullity >= 2; i++)
         if (!(dots[i] >= (float)NEGLIGIBLE_EIGENVALUE * largest)) {
             dots[i] = 0;
             negligible++;

@@ -31,15 +31,20 @@ def first_basis(u, p, side, length):
     return completed(u, p, side, columns, torch.nn.functional.pad(values, padding) < 1e-4 * values.max())
 
 
+def undetermined(values):
+    """Without a null space of two dimensions, the refresh is the authors' own."""
+    return (values < 1e-5 * values.max()) & ((values < 1e-6 * values.max()).sum() >= 2)
+
+
 def next_basis(u, p, side):
     """Sorts the second moment too."""
     columns = as_columns(side, p.state[side])
     power = p.state[GRAMS[side]] @ columns
     values = (columns * power).sum(0)
-    order = values.masked_fill(values < 1e-5 * values.max(), 0).argsort(descending=True, stable=True)
+    order = values.masked_fill(undetermined(values), 0).argsort(descending=True, stable=True)
     p.state["exp_avg_sq"] = p.state["exp_avg_sq"].index_select(SIDES.index(side), order)
     residuals = torch.linalg.qr(power[:, order]).R.diagonal().abs()
-    return completed(u, p, side, power[:, order], residuals < 1e-5 * residuals.max())
+    return completed(u, p, side, power[:, order], undetermined(residuals))
 
 
 def soap(u, p):
