@@ -227,6 +227,23 @@ bool lm_h5_has_array(lm_h5 *file, const char *name) {
     return H5Lexists(file->id, name, H5P_DEFAULT) != 0;
 }
 
+static bool get_array_name(lm_path *name, lm_h5 *file, hsize_t index) {
+    return H5Lget_name_by_idx(file->id, "/", H5_INDEX_NAME, H5_ITER_INC, index, name->text, sizeof name->text,
+                              H5P_DEFAULT) > 0;
+}
+
+int lm_h5_count_arrays(lm_h5 *file, const char *prefix) {
+    H5G_info_t root;
+    if (H5Gget_info(file->id, &root) < 0) return -1;
+    int count = 0;
+    for (hsize_t i = 0; i < root.nlinks; i++) {
+        lm_path name;
+        if (!get_array_name(&name, file, i)) return -1;
+        count += strncmp(name.text, prefix, strlen(prefix)) == 0;
+    }
+    return count;
+}
+
 static lm_status add_array(lm_h5 *file, const char *name, lm_h5_shape shape, lm_error *err) {
     hsize_t dims[2] = {(hsize_t)shape.dims[0], (hsize_t)shape.dims[1]};
     hid_t space = H5Screate_simple(shape.ndim, dims, NULL), creation = H5Pcreate(H5P_DATASET_CREATE);
@@ -385,9 +402,7 @@ lm_status lm_h5_check_arrays(lm_h5 *file, lm_error *err) {
     for (hsize_t i = 0; i < root.nlinks && !status; i++) {
         lm_path name;
         errno = 0;
-        bool named = H5Lget_name_by_idx(file->id, "/", H5_INDEX_NAME, H5_ITER_INC, i, name.text, sizeof name.text,
-                                        H5P_DEFAULT) > 0;
-        status = named ? check_array(file, name.text, piece, err) : damaged(file, "/", err);
+        status = get_array_name(&name, file, i) ? check_array(file, name.text, piece, err) : damaged(file, "/", err);
     }
     free(piece);
     return status;

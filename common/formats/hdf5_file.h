@@ -61,6 +61,8 @@ LM_CHECKED lm_status lm_h5_get_hash(lm_h5 *file, const char *object, const char 
 
 /* Arrays are contiguous and little-endian, in the root group. `first` and `count` are in row-major entries. */
 bool lm_h5_has_array(lm_h5 *file, const char *name); /* It is true if the file cannot tell, so that a read says why. */
+/* This counts the arrays whose names begin with `prefix`, or returns -1 if the file cannot tell. */
+int lm_h5_count_arrays(lm_h5 *file, const char *prefix);
 /* This overwrites entries of an array that exists, and leaves its checksum as it is. */
 LM_CHECKED lm_status lm_h5_write(lm_h5 *file, const char *name, int64_t first, int64_t count, const void *data,
                                  lm_error *err);

@@ -66,6 +66,25 @@ def test_a_continued_run_keeps_the_state_unless_a_tensor_lacks_it(group, keeps_s
     assert steps == (UPDATES + 1 if keeps_state else 1)
 
 
+def test_a_tensor_that_leaves_the_matrix_rule_does_not_keep_its_rotated_moments(small, runs, tmp_path):
+    options = options_of("soap", tmp_path, param_group="up_proj target=false", num_training_steps=UPDATES + 1)
+    log = small.train(tmp_path / "run", continue_from=runs.train("soap"), **options).stderr
+    assert "other parameter groups'" in log
+    state = checkpoint_state(tmp_path / "run", UPDATES + 1)["model.layers.0.mlp.up_proj.weight"]
+    assert state.keys() == {"exp_avg", "exp_avg_sq", "step"} and state["step"] == 1
+
+
+@pytest.mark.parametrize("name", ["adam_mini", "mars"])
+def test_a_groups_decay_wins_over_a_methods_own_for_norm_weights(name, runs):
+    """The two runs share their first step's gradient, so the weights differ by that step's decay of ones."""
+    common = {"scheduler": "constant", "warmup_steps": 0, "lr": 0.01, "lr_1d": 0.01, "save_every": 1}
+    with_decay, without = (runs.train(name, **common, param_group=f"norm weight_decay={decay}") for decay in (0.5, 0))
+    difference = (
+        checkpoint_weights(without, 1)["model.norm.weight"] - checkpoint_weights(with_decay, 1)["model.norm.weight"]
+    )
+    assert difference == pytest.approx(0.005, abs=1e-6)
+
+
 def test_the_log_and_the_plan_show_each_group(small, tmp_path):
     groups = {"param_group": [r"layers\.1\.mlp\.up frozen=true", "input_layernorm weight_decay=0"]}
     plan, plain = (json.loads(small.train(tmp_path, plan=1, json=1, **changes).stdout) for changes in (groups, {}))
@@ -120,7 +139,8 @@ def test_bad_groups_are_refused_by_a_run_and_by_its_plan(name, changes, saying, 
 def test_a_group_of_all_tensors_equals_the_flags(name, runs):
     """Halving is exact, so the bits are equal."""
     rates = {"lr": METHODS[name].get("lr", 3e-3), "muon_lr": 0.01, "lr_1d": 2e-3}
-    found = runs.train(name, **rates, param_group=". lr_scale=0.5 weight_decay=0.03")
+    exempt = ["norm weight_decay=0"] if name == "adam_mini" else []
+    found = runs.train(name, **rates, param_group=[". lr_scale=0.5 weight_decay=0.03", *exempt])
     expected = runs.train(name, **{key: value / 2 for key, value in rates.items()}, weight_decay=0.03)
     ours, theirs = (checkpoint_weights(save_dir, UPDATES) for save_dir in (found, expected))
     assert [key for key in theirs if not np.array_equal(ours[key], theirs[key])] == []

@@ -150,6 +150,13 @@ static void store_entries(lm_optimizer *optimizer, const lm_saved_array *array, 
     copy(optimizer, array, entries, host, true);
 }
 
+/* Further state shows that the tensor was under another rule, whose moments mean something else although they have the
+ * same names and shapes. SOAP's, for example, are in the coordinates of its bases. */
+static bool has_further_state(const lm_optimizer *optimizer, lm_h5 *file, int parameter) {
+    lm_path prefix = lm_path_of("%s.", optimizer->model->parameters.list[parameter].name);
+    return lm_h5_count_arrays(file, prefix.text) > optimizer->whole_slots[parameter].state_count + 1;
+}
+
 lm_status lm_contents_match_optimizer(bool *matches, const lm_optimizer *optimizer, const char *folder, lm_error *err) {
     lm_status status = LM_OK;
     *matches = true;
@@ -162,6 +169,8 @@ lm_status lm_contents_match_optimizer(bool *matches, const lm_optimizer *optimiz
             *matches = lm_h5_has_array(&file, contents.arrays[i].name);
             if (*matches) status = lm_h5_get_shape(&file, contents.arrays[i].name, &found, err);
             if (*matches && !status) *matches = lm_h5_same_shape(found, contents.arrays[i].shape);
+            if (*matches && !status && contents.arrays[i].kind == LM_SAVED_COUNTER)
+                *matches = !has_further_state(optimizer, &file, contents.arrays[i].parameter);
         }
         lm_h5_close(&file);
         lm_contents_free(&contents);

@@ -1,6 +1,6 @@
 /* Adam-mini (Zhang et al., 2024) is AdamW with one second moment for each run of rows: an attention head's rows in
  * q_proj and k_proj, and one row in any other matrix. A norm weight is one row. The remaining tensors, such as biases,
- * keep a second moment for each entry. Norm weights and biases do not decay. */
+ * keep a second moment for each entry. Norm weights and biases decay only if a parameter group says so. */
 #include <math.h>
 
 #include "train/optimizers/parts/moments.h"
@@ -62,7 +62,8 @@ static lm_tensor row_factors(const state *s, const lm_slot *slot, const lm_step 
 static void update(lm_slot *slot, lm_step *step) {
     const state *s = slot->own;
     lm_role role = slot->parameter->role;
-    double decay = role == LM_ROLE_NORM || role == LM_ROLE_BIAS ? 1 : step->decay;
+    bool is_exempt = (role == LM_ROLE_NORM || role == LM_ROLE_BIAS) && !slot->has_group_decay;
+    double decay = is_exempt ? 1 : step->decay;
     double h = lm_moments_advance(&s->moments, slot, step);
     if (!shares_second_moments(slot)) {
         lm_moments_move(&s->moments, slot, step, decay, h);

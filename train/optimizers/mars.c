@@ -23,15 +23,13 @@ static const lm_option_group option_group = {"MARS", option_table, &options};
 typedef struct {
     lm_moments moments;
     lm_tensor last_gradient;
-    lm_tensor norm;       /* This is [1, 1] scratch. */
-    bool has_group_decay; /* A parameter group sets its weight decay, which then replaces --weight_decay_1d. */
+    lm_tensor norm; /* This is [1, 1] scratch. */
 } state;
 
 /* The last gradient counts as a moment, so that ReLoRA's resets clear that of factors which have been drawn anew. */
 static void declare(lm_slot *slot) {
     state *s = slot->own;
     lm_moments_declare(&s->moments, slot, LM_ADAM_TORCH, slot->weight);
-    s->has_group_decay = !isnan(lm_param_groups_settings(slot->setup->groups, slot->parameter->name).weight_decay);
     if (!lm_takes_matrix_rule(slot)) return;
     lm_declare_moment(slot, &s->last_gradient, "last_grad", LM_F32, slot->weight.rows, slot->weight.cols);
     lm_declare_scratch(slot->setup, &s->norm, 1, 1);
@@ -41,7 +39,7 @@ static void update_vector(const state *s, lm_slot *slot, const lm_step *step) {
     lm_optimizer_options settings = *step->options;
     settings.adam_beta1 = VECTOR_BETA1;
     settings.adam_beta2 = VECTOR_BETA2;
-    if (!s->has_group_decay) settings.weight_decay = options.weight_decay_1d;
+    if (!slot->has_group_decay) settings.weight_decay = options.weight_decay_1d;
     lm_step vector_step = lm_vector_step(step, &settings, VECTOR_LR);
     lm_moments_update(&s->moments, slot, &vector_step);
 }

@@ -49,6 +49,8 @@ typedef struct {
     const lm_parameter *parameter;
     bool is_target;   /* The method's matrix rule applies. A group may make the embedding or the head a target. */
     bool is_excluded; /* The user has turned the rule off, which matters where a rule covers more than the targets. */
+    /* A group sets the tensor's weight decay, which wins over a method's own rule for such tensors. */
+    bool has_group_decay;
     lm_tensor weight; /* The weight is fp32. While `declare` runs, it has a shape and no memory. */
     int64_t steps;    /* This is the counter t of bias correction. The method advances it, and checkpoints save it. */
     void *own;        /* The method has own_bytes here, which start as zeros. */

@@ -15,6 +15,7 @@ static void declare_slot(lm_slot *slot, const lm_method *method, const lm_setup 
                       .parameter = p,
                       .is_target = p->is_target,
                       .is_excluded = lm_param_groups_exclude(setup->groups, p),
+                      .has_group_decay = !isnan(own.weight_decay),
                       .lr_scale = isnan(own.lr_scale) ? 1 : own.lr_scale,
                       .weight_decay = isnan(own.weight_decay) ? setup->options->weight_decay : own.weight_decay,
                       .weight = {NULL, LM_F32, rows, region.cols, region.stride}};
@@ -172,7 +173,7 @@ static bool slots_are_alike(const lm_slot *a, const lm_slot *b) {
     return a->parameter->role == b->parameter->role && index_in_unit(a) == index_in_unit(b) &&
            a->weight.rows == b->weight.rows && a->weight.cols == b->weight.cols && a->is_target == b->is_target &&
            a->parameter->training == b->parameter->training && a->lr_scale == b->lr_scale &&
-           a->weight_decay == b->weight_decay;
+           a->weight_decay == b->weight_decay && a->is_excluded == b->is_excluded;
 }
 
 /* One dry run serves all modules that are alike, such as the q_proj of every block. */
