@@ -229,9 +229,14 @@ describe_run() {
     stat -L -c '%n %s %.9Y' -- "${files[@]}" 2>/dev/null || true
 }
 
-# pretrain.sh leaves that description in `finished`. After any change, it is for lm-train to judge the folder.
+# Prints the step at which the folder's run is to end, which another command may have raised.
+describe_end() {
+    grep -s '^  "last_update": ' "$save_dir/settings.json" || true
+}
+
+# pretrain.sh leaves both descriptions in `finished`. After any change, it is for lm-train to judge the folder.
 is_finished() {
-    [[ -e $save_dir/export/config.json ]] && cmp -s <(describe_run) "$save_dir/finished"
+    [[ -e $save_dir/export/config.json ]] && cmp -s <(describe_run && describe_end) "$save_dir/finished"
 }
 
 say_finished() {

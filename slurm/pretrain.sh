@@ -66,7 +66,7 @@ train_evaluate_export() {
     [[ -z ${uses_site_data:-}$(validation_paths option) ]] ||
         evaluate_run "$save_dir" "--device=$(option device)" || return
     supervise lm-convert "$save_dir" "$save_dir/export" || return
-    printf '%s\n' "$description" >"$save_dir/finished"
+    printf '%s\n' "$description" "$(describe_end)" >"$save_dir/finished"
 }
 
 successor=("$self" "$@")

@@ -9,6 +9,7 @@
 #include "train/options/former_defaults.h"
 #include "train/options/length.h"
 #include "train/options/memory_options.h"
+#include "train/run/extension.h"
 
 /* The layers' factors and the optimizer's projection each have a rank, and a run may have both, one or neither. */
 static lm_path rank_text(const lm_run *run) {
@@ -74,6 +75,10 @@ static void report_start(const lm_run *run) {
     if (run->start.kind == LM_START_RESUMED)
         lm_log("resuming from %s%s", from,
                lm_command_given(&o->command, "dtype") ? "" : ", in the --dtype that the run began with");
+    if (run->start.kind == LM_START_RESUMED && lm_extension_is_asked(&run->start.saved, o))
+        lm_log("the run is extended to %" PRId64 " steps, as none so far depends on its length",
+               lm_schedule_steps(&o->schedule));
+    if (run->start.kind == LM_START_CONTINUED) lm_extension_log_jump(&run->start.saved, o);
     if (run->start.is_in_save_dir && o->defaults_version < LM_DEFAULTS_VERSION)
         lm_log("an earlier release began this run, so it keeps that release's defaults and recipes");
 }

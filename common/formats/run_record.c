@@ -11,15 +11,27 @@
 #include "common/base/paths.h"
 #include "common/formats/checkpoint.h"
 
-static bool is_same_run(const json_t *file, json_t *shaping) {
+/* The values of `extension`, which may be NULL, stand in for the file's. */
+static bool has_settings(const json_t *file, const json_t *extension, json_t *shaping) {
     const json_t *options = json_object_get(file, "options");
     const char *name;
     json_t *value;
     json_object_foreach(shaping, name, value) {
-        const json_t *saved = json_object_get(strcmp(name, LM_DATA_HASH_KEY) == 0 ? file : options, name);
+        const json_t *saved = json_object_get(extension, name);
+        if (!saved) saved = json_object_get(strcmp(name, LM_DATA_HASH_KEY) == 0 ? file : options, name);
         if (saved && !lm_json_same_value(saved, value)) return false;
     }
     return options != NULL;
+}
+
+/* A checkpoint from before an extension has the length that the run had then. */
+static bool is_same_run(const json_t *file, json_t *shaping) {
+    json_t *extension;
+    size_t index;
+    json_array_foreach(json_object_get(file, LM_EXTENSIONS_KEY), index, extension) {
+        if (has_settings(file, extension, shaping)) return true;
+    }
+    return has_settings(file, NULL, shaping);
 }
 
 lm_status lm_run_record_of_checkpoint(json_t **settings, const char *checkpoint, json_t *shaping, lm_error *err) {

@@ -24,6 +24,8 @@ enum { LM_SETTINGS_VERSION = 1 };
 #define LM_MODEL_KEY "model"                   /* This is lm_model_config_identity. */
 #define LM_SOURCE_KEY "source"                 /* This object identifies the first weights, unless they were random. */
 #define LM_VAL_SET_HASHES_KEY "val_set_hashes" /* This maps each named validation set, if any, to its hash. */
+/* This lists each extension in place, if any: its "update_step", and the values that the options of length had. */
+#define LM_EXTENSIONS_KEY "extensions"
 /* This lists the options whose values are not those that a run had before the option existed. */
 #define LM_CHANGED_OPTIONS_KEY "changed_options"
 /* This member of settings.json and of a checkpoint's settings is absent in the first release, whose version is 1. */

@@ -139,11 +139,20 @@ static void renew_bases(const state *s, const lm_slot *matrix, const lm_step *st
     if (!random) lm_projector_find(p, matrix, step);
 }
 
+static bool takes_random_bases(const lm_schedule *schedule, int64_t step_number) {
+    return (double)(step_number - 1) >= options.rand_ratio * (double)schedule->num_training_steps;
+}
+
+static const char *length_dependence(const lm_schedule *former, const lm_schedule *longer, int64_t step_number) {
+    bool is_same = takes_random_bases(former, step_number) == takes_random_bases(longer, step_number);
+    return is_same ? NULL : "GoLore's switch to random bases at --rand_ratio";
+}
+
 /* As in the authors' programs, SGD carries its momentum only to a random basis, and 8-bit Adam carries nothing. */
 static void refresh(lm_slot *slot, lm_step *step) {
     const state *s = slot->own;
     const lm_projector *p = &s->projector;
-    bool random = (double)(step->update - 1) >= options.rand_ratio * (double)step->setup->schedule->num_training_steps;
+    bool random = takes_random_bases(step->setup->schedule, step->update);
     lm_tensor carried = s->carries_first_moment ? s->moments.m : random ? s->momentum : (lm_tensor){0};
     bool does_work = lm_take_turn(step->workspace);
     const lm_slot *matrix = is_factor(slot) ? merge_layer(slot, step, does_work) : slot;
@@ -199,7 +208,7 @@ static void update_sgd(lm_slot *slot, lm_step *step) {
 #define GOLORE(own_group)                                                                                              \
     .option_groups = {&lm_projector_option_group, &lm_galore_scale_option_group, &option_group, own_group},            \
     .projects_only = true, .own_bytes = sizeof(state), .projection_rank = projection_rank,                             \
-    .refresh_is_due = lm_projector_is_due, .refresh = refresh
+    .length_dependence = length_dependence, .refresh_is_due = lm_projector_is_due, .refresh = refresh
 
 const lm_method lm_method_golore_adamw = {.name = "golore_adamw",
                                           .summary = "GaLore with random bases late in the run",

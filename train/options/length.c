@@ -41,10 +41,6 @@ static lm_status last_step_within_epochs(int64_t *last, const lm_train_options *
     return LM_OK;
 }
 
-static int64_t scheduled_steps(const lm_schedule *schedule) {
-    return schedule->num_training_steps + schedule->num_extra_training_steps;
-}
-
 /* The first release took --max_epochs beside a replay for a bound, so a run that it began may have one in its command.
  * The run's own settings then hold that bound too. */
 static bool may_be_former_bound(const lm_train_options *o, lm_config replayed) {
@@ -59,12 +55,12 @@ static lm_status check_epochs_beside_replay(const lm_train_options *o, const lm_
     lm_option_source source = lm_command_source(command, lm_command_given(command, TOKENS) ? TOKENS : STEPS);
     lm_config replayed = lm_command_config(command, source);
     if (!lm_config_is_replay(replayed) || lm_command_source(command, EPOCHS) <= source ||
-        within_epochs <= scheduled_steps(&o->schedule) || may_be_former_bound(o, replayed))
+        within_epochs <= lm_schedule_steps(&o->schedule) || may_be_former_bound(o, replayed))
         return LM_OK;
     return lm_refuse(err,
                      "%s: ends the run at step %" PRId64 ", but --max_epochs %g would take %" PRId64
                      "; give --num_training_steps %" PRId64 " too, or leave --max_epochs out",
-                     replayed.path, scheduled_steps(&o->schedule), o->max_epochs, within_epochs, within_epochs);
+                     replayed.path, lm_schedule_steps(&o->schedule), o->max_epochs, within_epochs, within_epochs);
 }
 
 lm_status lm_length_resolve(lm_train_options *o, int64_t *last_step, int64_t epoch_sequences, lm_progress_counts start,
@@ -84,8 +80,14 @@ lm_status lm_length_resolve(lm_train_options *o, int64_t *last_step, int64_t epo
         o->length_from = EPOCHS;
         o->max_epochs = NAN;
     }
-    *last_step = lm_min(scheduled_steps(&o->schedule), within_epochs);
+    *last_step = lm_min(lm_schedule_steps(&o->schedule), within_epochs);
     return check_epochs_beside_replay(o, command, within_epochs, err);
+}
+
+const char *lm_length_cause(const lm_command *command, const char *name) {
+    if (strcmp(name, STEPS) != 0 || lm_command_given(command, STEPS)) return "";
+    if (lm_command_given(command, TOKENS)) return " (from --max_train_tokens)";
+    return lm_command_given(command, EPOCHS) ? " (from --max_epochs)" : "";
 }
 
 void lm_length_record(json_t *settings, const lm_train_options *o) {
@@ -98,7 +100,7 @@ void lm_length_record(json_t *settings, const lm_train_options *o) {
 
 void lm_length_log_notices(const lm_train_options *o, int64_t last_step) {
     const lm_command *command = &o->command;
-    int64_t steps = scheduled_steps(&o->schedule);
+    int64_t steps = lm_schedule_steps(&o->schedule);
     if (last_step < steps)
         lm_log("--max_epochs ends the run before the schedule's %" PRId64 " steps", steps);
     else if (!isnan(o->max_epochs))

@@ -14,6 +14,9 @@ bool lm_length_is_in_epochs(const lm_command *command);
 LM_CHECKED lm_status lm_length_resolve(lm_train_options *options, int64_t *last_step, int64_t epoch_sequences,
                                        lm_progress_counts start, lm_error *err);
 
+/* If `name` is num_training_steps and another option set it, this returns " (from --OPTION)", and otherwise "". */
+const char *lm_length_cause(const lm_command *command, const char *name);
+
 /* This adds to a run's settings what lm_length_restate reads. */
 void lm_length_record(json_t *settings, const lm_train_options *options);
 

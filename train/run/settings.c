@@ -6,6 +6,7 @@
 #include "common/formats/run_record.h"
 #include "train/options/former_defaults.h"
 #include "train/options/length.h"
+#include "train/run/extension.h"
 #include "train/run/provenance.h"
 
 static const char RECIPE[] = "recipe";
@@ -97,7 +98,9 @@ lm_status lm_settings_save(const char *folder, const lm_trainer *trainer, const 
     json_t *earlier = start->last_settings;
     lm_path path = lm_path_join(folder, LM_SETTINGS_FILE);
     lm_remove_temporaries(path.text);
-    if (lm_trainer_is_finished(trainer) && lm_path_exists(path.text)) return LM_OK;
+    if (lm_trainer_is_finished(trainer) && lm_path_exists(path.text) &&
+        !lm_extension_is_withdrawn(earlier, &start->saved, o))
+        return LM_OK;
     if (start->is_in_save_dir && !earlier && lm_file_bytes(path.text) > 0) LM_TRY(lm_move_aside(path.text, err));
     json_t *file = json_pack("{s:i, s:s, s:i, s:o, s:o?, s:o?, s:o}", "format_version", LM_SETTINGS_VERSION, "version",
                              lm_version(), LM_RANKS_KEY, trainer->device->comm->world_size, LM_DATA_HASH_KEY,
@@ -113,6 +116,7 @@ lm_status lm_settings_save(const char *folder, const lm_trainer *trainer, const 
         json_object_set(file, RECIPE, json_object_get(earlier, RECIPE));
     lm_provenance_record(file, start, o);
     lm_length_record(file, o);
+    if (start->kind == LM_START_RESUMED) lm_extension_record(file, earlier, &start->saved, o);
     record_named_sets(file, &o->validation, data);
     json_object_set_new(file, LM_DEFAULTS_VERSION_KEY, json_integer(o->defaults_version));
     json_object_set_new(file, LM_MAIN_LR_KEY, json_string(lm_method_main_lr(trainer->optimizer.method)));

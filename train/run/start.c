@@ -12,6 +12,7 @@
 #include "train/checkpoint/contents.h"
 #include "train/options/former_defaults.h"
 #include "train/options/length.h"
+#include "train/run/extension.h"
 
 static const char REMEDY[] = "or go on with --continue_from in a new --save_dir";
 
@@ -120,9 +121,7 @@ static int64_t schedule_origin(const lm_start *start, const lm_train_options *o,
 static const char *cause_of(const lm_command *command, const char *name) {
     if (lm_command_given(command, name)) return "";
     if (strcmp(name, "total_batch_size") == 0) return " (from --batch_size, --gradient_accumulation and the ranks)";
-    if (strcmp(name, "num_training_steps") != 0) return "";
-    if (lm_command_given(command, "max_train_tokens")) return " (from --max_train_tokens)";
-    return lm_command_given(command, "max_epochs") ? " (from --max_epochs)" : "";
+    return lm_length_cause(command, name);
 }
 
 static lm_status refuse_change(const lm_start *start, const lm_command *command, const char *name, const json_t *was,
@@ -157,14 +156,19 @@ static lm_status check_unchanged(const lm_start *start, const lm_train_options *
         return lm_refuse(err, "%s: was trained with another tokenizer than that of --data_path %s; name that data, %s",
                          folder, o->data_path, REMEDY);
     json_t *present = lm_options_shaping_result(o, corpus->hash), *was;
+    bool extends = lm_extension_is_asked(&start->saved, o);
     lm_status status = LM_OK;
     json_object_foreach(start->saved.settings, name, was) {
+        if (extends && lm_extension_may_change(name)) continue;
         json_t *is = json_object_get(present, name);
         if (!status && is && !lm_json_same_value(was, is))
             status = refuse_change(start, &o->command, name, was, is, err);
     }
     json_decref(present);
-    return status ? status : check_reset_not_added(start, o, err);
+    LM_TRY(status);
+    LM_TRY(check_reset_not_added(start, o, err));
+    LM_TRY(lm_schedule_check(&o->schedule, err));
+    return extends ? lm_extension_check(&start->saved, o, folder, err) : LM_OK;
 }
 
 /* This returns whether this job draws the same sequences, in the same order, as the run that it continues. */
@@ -204,10 +208,9 @@ lm_status lm_start_set_progress(lm_trainer *trainer, lm_start *start, lm_train_o
     if (is_continued && (o->reset_schedule || !has_same_sequences(start, o, corpus)))
         trainer->counts.sequences_seen = 0;
     LM_TRY(lm_length_resolve(o, &trainer->last_step, epoch_sequences, trainer->counts, err));
-    if (start->kind == LM_START_RESUMED) LM_TRY(check_unchanged(start, o, corpus, tokenizer, err));
     o->schedule.origin = schedule_origin(start, o, linear);
-    if (start->kind == LM_START_RESUMED || !lm_trainer_is_finished(trainer))
-        return lm_schedule_check(&o->schedule, err);
+    if (start->kind == LM_START_RESUMED) return check_unchanged(start, o, corpus, tokenizer, err);
+    if (!lm_trainer_is_finished(trainer)) return lm_schedule_check(&o->schedule, err);
     return lm_refuse(err,
                      "%s: is already at step %" PRId64
                      ", where this run would end; make the run longer, or use --init_from to count from 0",

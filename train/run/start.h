@@ -42,7 +42,7 @@ LM_CHECKED lm_status lm_start_choose_config(lm_model_config *config, const lm_st
                                             const lm_tokenizer_files *tokenizer, lm_error *err);
 
 /* This sets the trainer's counts, loss scale and last step, and the schedule's origin. It refuses, by name, an option
- * of a resumed run that differs from the checkpoint's. */
+ * of a resumed run that differs from the checkpoint's, except in an extension that changes no step so far. */
 LM_CHECKED lm_status lm_start_set_progress(lm_trainer *trainer, lm_start *start, lm_train_options *options,
                                            const lm_corpus *corpus, int64_t epoch_sequences,
                                            const lm_tokenizer_files *tokenizer, const lm_linear_config *linear,

@@ -132,6 +132,9 @@ typedef struct {
     double (*schedule_factor)(const lm_schedule *schedule, int64_t step_number);
     /* A method that reads one of the schedule's options returns its name, so that it is not reported as unused. */
     const char *(*schedule_option)(const lm_schedule *schedule);
+    /* A method that reads num_training_steps names what makes this step differ between the two schedules, or returns
+     * NULL if nothing does. A run is extended in place only if no step so far differs. */
+    const char *(*length_dependence)(const lm_schedule *former, const lm_schedule *longer, int64_t step_number);
 
     /* `check` refuses settings that cannot work, and `log_notices` logs those that have no effect. */
     lm_status (*check)(const lm_setup *setup, lm_error *err);

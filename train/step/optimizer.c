@@ -206,8 +206,7 @@ lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t step_number) {
     const lm_method *method = optimizer->method;
     lm_model *model = optimizer->model;
     const lm_schedule *schedule = optimizer->setup.schedule;
-    double factor = method->schedule_factor ? method->schedule_factor(schedule, step_number)
-                                            : lm_schedule_factor(schedule, step_number - 1);
+    double factor = lm_method_schedule_factor(method, schedule, step_number);
     lm_step step = step_at(optimizer, step_number, factor);
     module_range all = modules_of(optimizer, lm_all_units(model));
     step.refreshes =

@@ -42,6 +42,8 @@ bool lm_method_continues(const lm_method *method, const char *name);
 bool lm_method_has_option(const lm_method *method, const char *name);
 /* This returns the name of the option that is the method's main learning rate. */
 const char *lm_method_main_lr(const lm_method *method);
+/* This returns what multiplies the peak learning rate in this step, under the method's own schedule if it has one. */
+double lm_method_schedule_factor(const lm_method *method, const lm_schedule *schedule, int64_t step_number);
 /* This logs the options that were given but belong to other methods. */
 void lm_optimizer_log_notices(const lm_optimizer *optimizer);
 

@@ -77,6 +77,11 @@ bool lm_method_has_option(const lm_method *method, const char *name) {
     return false;
 }
 
+double lm_method_schedule_factor(const lm_method *method, const lm_schedule *schedule, int64_t step_number) {
+    return method->schedule_factor ? method->schedule_factor(schedule, step_number)
+                                   : lm_schedule_factor(schedule, step_number - 1);
+}
+
 const char *lm_method_main_lr(const lm_method *method) {
     return method->main_lr ? method->main_lr : "lr";
 }

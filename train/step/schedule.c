@@ -160,6 +160,12 @@ double lm_schedule_factor(const lm_schedule *schedule, int64_t s) {
     return restarted ? recovering(&o, s, o.restart_period) : formulas[o.scheduler](&o, s);
 }
 
+const char *lm_schedule_decay_name(const lm_schedule *schedule, int64_t s) {
+    if (schedule->restart_period > 0 && s - schedule->origin >= schedule->restart_period)
+        return "the learning rate's decay after the layers' first restart";
+    return schedule->scheduler == WSD ? "the cooldown" : "the learning rate's decay under --scheduler";
+}
+
 void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length, const char *method_option) {
     lm_schedule o = from_origin(schedule);
     int is = o.scheduler;

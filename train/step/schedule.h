@@ -26,5 +26,12 @@ void lm_schedule_log_notices(const lm_schedule *schedule, bool uses_cycle_length
 /* cosine_loro's period is --loro_period, or else --cycle_length. The result is not positive if neither is set. */
 int64_t lm_schedule_loro_period(const lm_schedule *schedule);
 
+static inline int64_t lm_schedule_steps(const lm_schedule *schedule) {
+    return schedule->num_training_steps + schedule->num_extra_training_steps;
+}
+
+/* This names, for a message, the part of the schedule through which f(s) may depend on num_training_steps. */
+const char *lm_schedule_decay_name(const lm_schedule *schedule, int64_t s);
+
 /* This returns f(s), where s counts the finished steps. */
 double lm_schedule_factor(const lm_schedule *schedule, int64_t s);
