@@ -19,7 +19,7 @@ set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "Programs that tokenize and shard text, tra
 memory-efficient methods, alone or on MPI ranks, evaluate and compare the
 runs, and export Hugging Face models. With published recipes, and job scripts
 for SLURM.")
-set(CPACK_DEBIAN_PACKAGE_SUGGESTS "bash-completion, curl, slurm-client")
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "bash-completion, curl, python3, slurm-client")
 
 # For DebianDepends.cmake. Only variables that start with CPACK_ reach it.
 set(CPACK_PROJECT_CONFIG_FILE ${PROJECT_SOURCE_DIR}/cmake/DebianDepends.cmake)

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # usage: scripts/lint.sh [--full] [BUILD_FOLDER]
 #
-# Runs clang-format, shellcheck, ruff and clang-tidy on every file that git does not ignore, checks the direction
-# of the includes, and changes no file.
+# Runs clang-format, shellcheck, ruff and clang-tidy on every file that git does not ignore, and mypy on lm-wandb's
+# Python. It checks the direction of the includes, and changes no file.
 # clang-tidy takes the compiler's flags from BUILD_FOLDER (default: build), and sees the kernels as the emulator does.
 #   --full   its analyzer follows about twenty times as many steps through each function, and the vector kernels are
 #            checked for every pair of instruction set and type, in place of each of them once
@@ -52,6 +52,10 @@ check_ruff() {
     "$python" -m ruff check --quiet . && "$python" -m ruff format --quiet --check .
 }
 
+check_mypy() {
+    "$python" -m mypy --strict --no-error-summary --cache-dir "$folder/mypy" upload
+}
+
 # The build's commands, less nvcc's, which clang cannot read, and less the emulator's second copies of C files.
 write_clang_commands() {
     jq --arg left_out "$left_out" 'map(select(.command | contains(" -x cu ") or test($left_out) | not))' \
@@ -84,7 +88,7 @@ check_clang_tidy() {
 }
 
 failed=()
-for tool in clang-format includes shellcheck ruff clang-tidy; do
+for tool in clang-format includes shellcheck ruff mypy clang-tidy; do
     say "$tool"
     "check_${tool//-/_}" || failed+=("$tool")
 done

@@ -41,7 +41,9 @@ if [[ ! -f $stamp || $(<"$stamp") != "$recipe" ]]; then
     "$environment/bin/python" -c 'import h5py, pytest; from transformers import LlamaForCausalLM' >&2
     echo "$recipe" >"$stamp"
 fi
-# From PyPI either way: conda-forge's needs another protobuf library than its PyTorch does.
-compgen -G "$environment/lib/python*/site-packages/tensorboard" >/dev/null ||
-    "$environment/bin/python" -m pip install --quiet tensorboard >&2
+# From PyPI either way: conda-forge's tensorboard and wandb need another protobuf library than its PyTorch does.
+for package in tensorboard "wandb>=0.32" mypy; do
+    compgen -G "$environment/lib/python*/site-packages/${package%%>*}" >/dev/null ||
+        "$environment/bin/python" -m pip install --quiet "$package" >&2
+done
 echo "$environment/bin/python"

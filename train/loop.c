@@ -49,6 +49,7 @@ static lm_status train(lm_run *run, lm_error *err) {
         lm_range_pop(&run->device);
         LM_TRY(stepping);
         LM_TRY(lm_agree(run->comm, lm_metrics_add_step(&run->metrics, &metrics, err), err));
+        lm_wandb_poll(&run->wandb);
         lm_report_step(run, &metrics, (lm_now() - started) / (double)steps);
 
         lm_status scoring =

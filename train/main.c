@@ -58,7 +58,7 @@ static lm_status start(lm_run *run, int argc, char **argv, lm_error *err) {
 static lm_status train(const lm_comm *comm, int argc, char **argv, lm_error *err) {
     lm_run run = {.comm = comm};
     lm_status status = start(&run, argc, argv, err);
-    lm_run_teardown(&run);
+    lm_run_teardown(&run, status);
     return status;
 }
 

@@ -83,6 +83,14 @@ static void report_start(const lm_run *run) {
         lm_log("an earlier release began this run, so it keeps that release's defaults and recipes");
 }
 
+static void report_how_to_watch(const lm_train_options *o) {
+    lm_log("to watch the run, give its save_dir to tensorboard --logdir");
+    if (o->report_to == LM_REPORT_TO_NONE &&
+        (o->wandb_project_name || o->entity || o->model_name || o->name || o->tags))
+        lm_log("nothing is sent to wandb without --report_to wandb; to upload the run: lm-wandb %s",
+               lm_shell_path(o->save_dir).text);
+}
+
 void lm_report_setup(const lm_run *run, const lm_need *need) {
     const lm_train_options *o = &run->options;
     lm_recipe_log(&o->recipe, &o->command);
@@ -117,8 +125,7 @@ void lm_report_setup(const lm_run *run, const lm_need *need) {
     for (const char *const *name = (const char *const[]){"loss_scale", "loss_scale_window", NULL}; *name; name++)
         if (o->device.dtype != LM_F16 && lm_command_typed(&o->command, *name))
             lm_log("--%s has no effect unless --dtype is float16", *name);
-    lm_tensorboard_log_how_to_view(o->save_dir, o->wandb_project_name, o->authors.entity,
-                                   o->wandb_project_name || o->authors.entity || o->model_name || o->name || o->tags);
+    report_how_to_watch(o);
 }
 
 void lm_report_step(const lm_run *run, const lm_step_metrics *metrics, double seconds_per_step) {

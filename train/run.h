@@ -3,6 +3,7 @@
 #pragma once
 
 #include "train/checkpoint/checkpointer.h"
+#include "train/records/wandb.h"
 #include "train/run/data.h"
 #include "train/run/evaluator.h"
 
@@ -19,6 +20,8 @@ typedef struct {
     lm_checkpointer checkpointer;
     lm_metrics metrics;
     lm_clock clock;
+    bool reports_to_wandb; /* All ranks know this, and rank 0 has the companion. */
+    lm_wandb wandb;
 } lm_run;
 
 /* These three calls are collective, and give the same status on every rank. */
@@ -30,8 +33,8 @@ LM_CHECKED lm_status lm_run_setup(lm_run *run, double launched, lm_error *err);
 /* This trains up to the last step, or returns LM_STOPPED. */
 LM_CHECKED lm_status lm_run_loop(lm_run *run, lm_error *err);
 
-/* This undoes the setup, however far it came, and frees the options. */
-void lm_run_teardown(lm_run *run);
+/* This undoes the setup, however far it came, and frees the options. The job ends with `status`. */
+void lm_run_teardown(lm_run *run, lm_status status);
 
 /* This describes the run, and each setting that will not do what it seems to. `need` is the fullest rank's memory. */
 void lm_report_setup(const lm_run *run, const lm_need *need);

@@ -1,6 +1,9 @@
 /* The setup opens a run's parts in order. lm_run_setup, near the end, is the outline. */
 #include "train/run.h"
 
+#include <math.h>
+
+#include "common/base/log.h"
 #include "common/base/output.h"
 #include "common/formats/run_record.h"
 #include "common/model/data_check.h"
@@ -118,6 +121,8 @@ lm_status lm_run_setup(lm_run *run, double launched, lm_error *err) {
     lm_trainer_prepare(&run->trainer);
     LM_TRY(open_save_dir(run, err));
     lm_report_setup(run, &need);
+    run->reports_to_wandb = o->report_to == LM_REPORT_TO_WANDB;
+    if (run->reports_to_wandb && run->comm->rank == 0) lm_wandb_start(&run->wandb, o->save_dir, o->report_timeout);
 
     lm_time_limits limits = {launched, o->wall_time, o->checkpoint_interval};
     run->clock = lm_clock_start(run->comm, limits, lm_contents_total_bytes(&run->trainer.optimizer));
@@ -126,7 +131,18 @@ lm_status lm_run_setup(lm_run *run, double launched, lm_error *err) {
     return LM_OK;
 }
 
-void lm_run_teardown(lm_run *run) {
+/* The wait must end before the job's time limit, and before the other ranks take rank 0 for dead. */
+static void wait_for_wandb(lm_run *run, lm_status status) {
+    lm_time_limits limits = run->clock.limits;
+    double seconds = run->options.report_timeout, slow_timeout = run->options.watchdog.watchdog_slow_timeout;
+    if (limits.wall_time > 0) seconds = fmin(seconds, fmax(1, (limits.launched + limits.wall_time - lm_now()) / 2));
+    if (slow_timeout > 0) seconds = fmin(seconds, slow_timeout / 2);
+    lm_watchdog_enter("the wait for wandb", -1);
+    lm_watchdog_allow_slow_work();
+    lm_wandb_finish(&run->wandb, status, seconds);
+}
+
+void lm_run_teardown(lm_run *run, lm_status status) {
     lm_evaluator_close(&run->evaluator);
     lm_metrics_close(&run->metrics);
     lm_checkpointer_close(&run->checkpointer);
@@ -135,5 +151,6 @@ void lm_run_teardown(lm_run *run) {
     lm_start_close(&run->start);
     lm_data_close(&run->data);
     lm_device_close(&run->device);
+    if (run->reports_to_wandb) wait_for_wandb(run, status);
     lm_options_free(&run->options);
 }

@@ -34,6 +34,7 @@ static const char *const INCIDENTAL[] = {
     "watchdog_timeout",
     "watchdog_slow_timeout",
     "wandb_project_name",
+    "entity",
     "model_name",
     "name",
     "tags",

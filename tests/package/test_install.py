@@ -55,6 +55,7 @@ def test_it_holds_these_files_and_no_others(copy):
     expected = {f"{folder}/{name}" for folder in ("bin", "share/bash-completion/completions") for name in PROGRAMS}
     expected |= {f"share/man/man1/{command.replace(' ', '-')}.1" for command in every_command()}
     expected |= {f"share/lmsuite/{name}" for name in files_in(ROOT, "configs/**/*.json") | files_in(ROOT, "slurm/*.sh")}
+    expected |= {f"share/lmsuite/{name}" for name in files_in(ROOT, "upload/*.py")}
     documents = {"README.md", "CHANGELOG.md", "LICENSE"} | files_in(ROOT, "docs/**/*") | files_in(ROOT, "examples/**/*")
     expected |= {f"share/doc/lmsuite/{name}" for name in documents}
     assert files_in(prefix) == expected | {"share/man/man7/lmsuite.7"} | ({MODULE} if has_module else set())

@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import random
-import shlex
 import shutil
 
 import numpy as np
@@ -47,10 +46,10 @@ def evaluated(small):
     return {"val_data_path": small.validation, "eval_max_tokens": 60, "eval_every": 3, "save_every": 6}
 
 
-def test_scalars_samples_settings_and_the_command_for_wandb(small, tmp_path):
+def test_scalars_samples_and_settings(small, tmp_path):
     save_dir, prompt = tmp_path / "it's $a run", "<b>é</b>\n\n# *the*"
     labels = {"wandb_project_name": "c4; `x`", "model_name": "tiny", "tags": "a,b"}
-    log = small.train(save_dir, ranks=2, prompt=prompt, eval_at_begining=True, **evaluated(small), **labels).stderr
+    small.train(save_dir, ranks=2, prompt=prompt, eval_at_begining=True, **evaluated(small), **labels)
     events = reader(save_dir)
     check_scalars(events, save_dir)
 
@@ -68,10 +67,6 @@ def test_scalars_samples_settings_and_the_command_for_wandb(small, tmp_path):
     assert [step for step, _ in series(events, "samples")] == [6, 12]
     shown = markdown_to_safe_html(series(events, "samples")[0][1])
     assert shown.startswith("<pre><code>&lt;b&gt;é&lt;/b&gt;\n\n# *the*") and shown.count("<pre>") == 1
-
-    (line,) = (line for line in log.splitlines() if "wandb sync" in line)
-    words = shlex.split(line[line.index("wandb sync") :])
-    assert words == ["wandb", "sync", "--sync-tensorboard", "--project", "c4; `x`", str(save_dir / "tensorboard")]
 
 
 def test_a_reader_that_saw_undone_updates_forgets_them(small, tmp_path):

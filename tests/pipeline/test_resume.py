@@ -103,7 +103,7 @@ def test_every_option_is_compared_on_resume_or_known_to_leave_the_result_alone(f
     watching = "max_lr_after_reset val_data_path val_set allow_val_overlap eval_every eval_max_tokens eval_at_begining"
     samples = "prompt max_new_tokens temperature top_k top_p"
     giving_up = "claim_timeout max_bad_updates watchdog_timeout watchdog_slow_timeout"
-    labels = "wandb_project_name model_name name tags"
+    labels = "wandb_project_name entity model_name name tags"
     groups = [
         by_the_model,
         by_hashes,

@@ -56,7 +56,7 @@ static double flops_of_a_token(char *peft_model) {
 
     run.device.peak_flops = 1e12;
     expect_ok(lm_train_step(&run.trainer, &run.data, &metrics, &test_error));
-    lm_run_teardown(&run);
+    lm_run_teardown(&run, LM_OK);
     token_data_free(&data);
     return metrics.mfu * 1e12 / metrics.throughput_tokens;
 }

@@ -28,7 +28,6 @@ static const lm_option option_table[] = {
      "FILE"},
     {OPTION(resume_step, LM_OPT_COUNT), "APOLLO: take this step's checkpoint from the folder of --continue_from"},
     {OPTION(beta2, LM_OPT_REAL), "APOLLO: --adam_beta2; beside it, --beta1 is --adam_beta1"},
-    {OPTION(entity, LM_OPT_TEXT), "APOLLO: the entity in the wandb sync command that the log gives"},
     {OPTION(model_type, LM_OPT_CHOICE), "SPAM: the architecture", ONLY("llama")},
     {OPTION(Golore, LM_OPT_SWITCH), "GoLore: with --use_peft, --peft_model golore under the matching optimizer"},
     {OPTION(Relora, LM_OPT_SWITCH), "GoLore: with --use_peft, LoRA layers that merge every --update_proj_gap steps"},

@@ -128,11 +128,20 @@ static const lm_option question_options[] = {
 };
 
 static const lm_option label_options[] = {
-    {OPTION(wandb_project_name, LM_OPT_TEXT), NULL,
-     "the project in the wandb sync command that the log gives; nothing is sent"},
-    {OPTION(model_name, LM_OPT_TEXT), NULL, "recorded in settings.json and in TensorBoard's events"},
-    {OPTION(name, LM_OPT_TEXT), NULL, "recorded in settings.json and in TensorBoard's events"},
-    {OPTION(tags, LM_OPT_TEXT), NULL, "recorded in settings.json and in TensorBoard's events"},
+    {OPTION(wandb_project_name, LM_OPT_TEXT), NULL, "the project in wandb; by default WANDB_PROJECT, or lmsuite"},
+    {OPTION(entity, LM_OPT_TEXT), NULL, "the team in wandb; by default WANDB_ENTITY, or the account's own"},
+    {OPTION(model_name, LM_OPT_TEXT), NULL, "the run's name in wandb, unless --name or WANDB_NAME gives one"},
+    {OPTION(name, LM_OPT_TEXT), NULL, "the run's name in wandb; by default that of its save_dir"},
+    {OPTION(tags, LM_OPT_TEXT), NULL, "the run's tags in wandb, with commas between them"},
+    {NULL},
+};
+
+/* These are not saved, so that a replay of somebody's settings.json sends nothing. */
+static const lm_option reporting_options[] = {
+    {OPTION(report_to, LM_OPT_CHOICE), "none", "wandb sends the settings and the metrics live, through lm-wandb",
+     .choices = (const char *const[]){[LM_REPORT_TO_NONE] = "none", [LM_REPORT_TO_WANDB] = "wandb", NULL}},
+    {OPTION(report_timeout, LM_OPT_REAL), "30", "how long the end of a job waits for the last steps to be sent",
+     "SECONDS", .min = 1, .max = 1e6},
     {NULL},
 };
 
@@ -164,6 +173,7 @@ static void declare(lm_train_options *o) {
     lm_command_add_group(command, (lm_option_group){"Loss scaling, in float16", loss_scale_options, o});
     lm_command_add_group(command, (lm_option_group){"Samples, with --prompt", lm_sampling_option_table, &o->sampling});
     lm_command_add_group(command, (lm_option_group){"Labels", label_options, o});
+    lm_command_add_group(command, (lm_option_group){"Weights & Biases", reporting_options, o, .is_unsaved = true});
     lm_command_add_group(command, (lm_option_group){"Instead of training", question_options, o, .is_unsaved = true});
     lm_authors_add_options(&o->authors, command);
     lm_translation_add_options(&o->foreign, command);

@@ -37,7 +37,7 @@ typedef struct {
 
 /* authors.c folds these flags of the methods' own trainers into our own options. */
 typedef struct {
-    const char *training_config, *model_name_or_path, *model_revision, *megatron_dataset_config, *entity;
+    const char *training_config, *model_name_or_path, *model_revision, *megatron_dataset_config;
     int64_t resume_step;
     double beta2, momentum, dampening;
     int model_type;
@@ -75,7 +75,9 @@ typedef struct {
     const char *prompt;
     lm_sampling sampling;
 
-    const char *wandb_project_name, *model_name, *name, *tags;
+    const char *wandb_project_name, *entity, *model_name, *name, *tags;
+    enum { LM_REPORT_TO_NONE, LM_REPORT_TO_WANDB } report_to;
+    double report_timeout;
 
     bool self_test, list_methods, list_recipes, print_options, plan, json;
     int64_t ranks; /* The run has this world size, or --plan plans for it. */

@@ -86,7 +86,7 @@ static const lm_option translated_options[] = {
 #define IGNORED(name, value, reason) #name, LM_OPT_IGNORED, .help = (reason), .value_name = (value)
 
 static const char NEVER_READ[] = "the trainer that has this flag never uses it";
-static const char NO_WANDB[] = "nothing is sent to wandb";
+static const char NO_WANDB[] = "--report_to alone decides whether a run is sent to wandb";
 static const char NO_QUANTIZATION[] = "it tunes quantization, which is off";
 static const char RESTORED[] = "--continue_from always takes the optimizer's state";
 

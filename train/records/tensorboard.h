@@ -24,7 +24,3 @@ void lm_tensorboard_add_scalars(lm_tensorboard *events, json_t *line);
 void lm_tensorboard_add_text(lm_tensorboard *events, int64_t step, const char *tag, const char *text);
 void lm_tensorboard_sync(lm_tensorboard *events);
 void lm_tensorboard_close(lm_tensorboard *events);
-
-/* This logs how to see the run in TensorBoard and, if `has_labels`, how to upload it to wandb. `project` and `entity`
- * may be NULL. */
-void lm_tensorboard_log_how_to_view(const char *save_dir, const char *project, const char *entity, bool has_labels);
