@@ -16,17 +16,32 @@ enum { MAX_RUNS = 1000 };
 
 typedef struct {
     lm_table_format format;
-    const char *html, *svg;
+    const char *columns, *html, *svg;
 } compare_options;
 
-static const char *const format_names[] = {"text", "markdown", "csv", NULL};
+static const char *const format_names[] = {"text", "markdown", "csv", "latex", NULL};
 
 static const lm_option option_table[] = {
     {LM_OPTION(compare_options, format, LM_OPT_CHOICE), "text", "of the table on stdout", .choices = format_names},
+    {LM_OPTION(compare_options, columns, LM_OPT_TEXT), NULL,
+     "show only these, of run, method, lr, seeds, trainable, tokens, perplexity, published, state, memory, speed and "
+     "hours",
+     "A,B"},
     {LM_OPTION(compare_options, html, LM_OPT_TEXT), NULL, "write one page with the table, the curves and the samples",
      "FILE"},
     {LM_OPTION(compare_options, svg, LM_OPT_TEXT), NULL, "write a picture of perplexity by tokens and by memory",
      "FILE"},
+    {NULL},
+};
+
+static const lm_option comparison_table[] = {
+    {LM_OPTION(lm_comparison_options, best, LM_OPT_SWITCH), NULL,
+     "keep each method's best setting at each model size, and warn if it is on the edge of its grid"},
+    {LM_OPTION(lm_comparison_options, by_size, LM_OPT_SWITCH), NULL, "show methods as rows and model sizes as columns"},
+    {LM_OPTION(lm_comparison_options, legacy_rows, LM_OPT_COUNT), NULL,
+     "the sequences in a batch of the papers' loop, for the published-style perplexity; by default a run's global "
+     "batch",
+     .min = 1},
     {NULL},
 };
 
@@ -84,16 +99,20 @@ static lm_status compare(lm_comparison *c, const lm_command *command, const comp
         return lm_refuse(err, "%d runs are over the limit of %d; name fewer", command->operand_count, MAX_RUNS);
     LM_TRY(check_output(o->html, "a page from lm-eval compare", lm_page_opening, err));
     LM_TRY(check_output(o->svg, "a picture from lm-eval compare", lm_picture_opening, err));
+    lm_table_columns columns;
+    LM_TRY(lm_table_columns_parse(&columns, o->columns, err));
     LM_TRY(read_runs(c, command, err));
     if (c->run_count == 0)
         return lm_refuse(err, "%s: has no " LM_SETTINGS_FILE "; name the --save_dir of each run, as in runs/*",
                          command->operands[0]);
     lm_comparison_make_rows(c);
     lm_comparison_label_rows(c);
+    lm_comparison_find_sizes(c);
+    lm_comparison_find_best(c);
     lm_comparison_find_warnings(c);
     LM_TRY(save(o->html, lm_write_page, c, err));
     LM_TRY(save(o->svg, lm_write_picture, c, err));
-    lm_write_table(stdout, c, o->format);
+    lm_table_print(stdout, c, o->format, columns);
     LM_TRY(lm_flush_results(err));
     for (size_t i = 0; i < json_array_size(c->warnings); i++)
         lm_log("warning: %s", json_string_value(json_array_get(c->warnings, i)));
@@ -102,19 +121,23 @@ static lm_status compare(lm_comparison *c, const lm_command *command, const comp
 
 lm_status lm_compare(const lm_comm *comm, int argc, char **argv, lm_error *err) {
     compare_options options = {0};
+    lm_comparison c = {.warnings = json_array()};
     lm_command command = {
         .program = "lm-eval compare",
         .summary = "Prints a table of runs, finished or not, and draws their curves. Seeds of one setting share a row.",
         .usage = "RUN... [options]",
         .examples = "  lm-eval compare runs/adamw runs/galore\n"
+                    "  lm-eval compare runs/* --best --by_size --format latex\n"
                     "  lm-eval compare runs/* --format markdown --html comparison.html\n",
-        .groups = {{"Results", option_table, &options}},
+        .groups = {{"What is compared", comparison_table, &c.options}, {"Results", option_table, &options}},
         .takes_operands = true,
     };
-    lm_comparison c = {.warnings = json_array()};
     lm_status status = lm_command_parse(&command, argc, argv, err);
     if (!status && !command.answered && comm->rank == 0) status = compare(&c, &command, &options, err);
-    for (int i = 0; i < c.row_count; i++) {
+    for (int i = 0; i < c.all_row_count; i++) {
+        json_decref(c.rows[i].fixed);
+        json_decref(c.rows[i].tuned);
+        free(c.rows[i].bare_method);
         free(c.rows[i].name);
         free(c.rows[i].method);
     }
@@ -122,6 +145,7 @@ lm_status lm_compare(const lm_comm *comm, int argc, char **argv, lm_error *err) 
         lm_record_free(&c.runs[i]);
     free(c.rows);
     free(c.runs);
+    json_decref(c.sizes);
     json_decref(c.warnings);
     lm_command_free(&command);
     return lm_agree(comm, status, err);

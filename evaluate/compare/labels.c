@@ -1,4 +1,5 @@
 /* The Method column gives a row's layers, optimizer and rank, and then the settings that tell it from other rows. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,6 +14,7 @@ typedef struct {
     const lm_record *run; /* This is the row's first. */
     json_t *setting;      /* This is the run's, with a name in place of the model's keys where names will do */
     char *text;
+    double lr;
     int differences, named;
     int group[3]; /* For each `grouping`, this is the first row that this one shares a group with. */
 } label;
@@ -27,21 +29,33 @@ static bool layers_have_rank(const char *layers) {
     return strcmp(layers, "full-rank") != 0;
 }
 
-static char *method_of(const json_t *options) {
+/* This sets the row's `bare_method` and `rank`, and returns the start of its label. */
+static char *name_method(lm_table_row *row) {
+    const json_t *options = row->first->options;
     const char *optimizer = lm_text_in(options, "optimizer"), *layers = lm_layers_in(options);
     bool is_dense = strcmp(layers, "full-rank") == 0, has_rank = layers_have_rank(layers);
-    bool projects = strstr(optimizer, "lore") || strstr(optimizer, "fira") || strstr(optimizer, "apollo");
+    bool projects = strstr(optimizer, "lore") || strstr(optimizer, "fira") || strstr(optimizer, "apollo") ||
+                    strstr(optimizer, "ldadam");
     double rank = lm_number_in(options, "rank");
     if (!has_rank && lm_number_in(options, "opt_rank") > 0) rank = lm_number_in(options, "opt_rank");
-    lm_path method = is_dense ? lm_path_of("%s", optimizer) : lm_path_of("%s + %s", layers, optimizer);
-    if ((projects || has_rank) && rank > 0) method = lm_path_of("%s, rank %.0f", method.text, rank);
-    return lm_format("%s", method.text);
+    row->bare_method = is_dense ? lm_format("%s", optimizer) : lm_format("%s + %s", layers, optimizer);
+    row->rank = (projects || has_rank) && rank > 0 ? rank : NAN;
+    return lm_format(row->rank > 0 ? "%s, rank %.0f" : "%s", row->bare_method, rank);
+}
+
+/* The main learning rate has a column of its own. */
+static json_t *setting_without_lr(const lm_table_row *row) {
+    json_t *setting = json_copy(row->first->setting);
+    json_t *options = json_copy(json_object_get(setting, LM_OPTIONS_SECTION));
+    json_object_del(options, row->lr_option);
+    json_object_set_new(setting, LM_OPTIONS_SECTION, options);
+    return setting;
 }
 
 static void group_by_text(label *labels, int count, grouping by) {
     json_t *firsts = json_object();
     for (int i = 0; i < count; i++) {
-        double lr = by == SAME_LABEL ? lm_number_in(labels[i].run->options, "lr") : 0;
+        double lr = by == SAME_LABEL ? labels[i].lr : 0;
         char *key = lm_format("%g %s", lr, labels[i].text);
         if (!json_object_get(firsts, key)) json_object_set_new_nocheck(firsts, key, json_integer(i));
         labels[i].group[by] = (int)json_integer_value(json_object_get(firsts, key));
@@ -144,7 +158,6 @@ static json_t *all_keys(const label *labels, int count) {
             json_object_update_missing(is_inputs ? inputs : json_object_get(sections, section), values);
         }
     json_object_set_new(sections, LM_INPUTS_SECTION, inputs);
-    json_object_del(json_object_get(sections, LM_OPTIONS_SECTION), "lr"); /* It has a column of its own. */
     return sections;
 }
 
@@ -152,8 +165,8 @@ void lm_comparison_label_rows(lm_comparison *c) {
     int count = c->row_count;
     label *labels = lm_alloc(count, sizeof *labels);
     for (int i = 0; i < count; i++) {
-        const lm_record *run = c->rows[i].first;
-        labels[i] = (label){.run = run, .setting = json_copy(run->setting), .text = method_of(run->options)};
+        lm_table_row *row = &c->rows[i];
+        labels[i] = (label){row->first, setting_without_lr(row), name_method(row), row->lr};
     }
     name_models(labels, count);
     group_by_text(labels, count, SAME_METHOD);

@@ -52,6 +52,13 @@ static double ranks_at(const lm_record *r, int64_t step) {
     return NAN;
 }
 
+/* In float16, a gradient that overflows only lowers the loss scale. */
+static bool is_bad_step(const json_t *line) {
+    bool has_bad_gradient =
+        json_is_null(json_object_get(line, "gradnorm")) || json_is_null(json_object_get(line, "projected_gradnorm"));
+    return json_is_null(json_object_get(line, "loss")) || (has_bad_gradient && !(lm_number_in(line, "loss_scale") > 1));
+}
+
 /* A step took its tokens over its throughput. A continued run's first line counts the other run's tokens too, so
  * it is given an average step's. */
 static bool take_step(lm_record *r, json_t *line, int64_t step) {
@@ -66,6 +73,7 @@ static bool take_step(lm_record *r, json_t *line, int64_t step) {
     }
     if (r->step == 0) r->first_step = step;
     r->step = step;
+    r->has_diverged = is_bad_step(line) && (double)step < r->last_step;
     r->tokens = tokens;
     r->peak_memory = fmax(r->peak_memory, lm_number_in(line, "max_memory"));
     add_point(&r->curves[LM_CURVE_LOSS], r->tokens, r->seconds, lm_number_in(line, "loss"));
@@ -86,6 +94,12 @@ static bool take_metrics(void *record, json_t *line, int64_t step) {
 
 const lm_evaluation *lm_last_evaluation(const lm_record *r) {
     return r->evaluation_count > 0 ? &r->evaluations[r->evaluation_count - 1].evaluation : NULL;
+}
+
+const lm_evaluation *lm_evaluation_at(const lm_record *r, double step) {
+    for (int64_t i = r->evaluation_count - 1; i >= 0 && (double)r->evaluations[i].evaluation.step >= step; i--)
+        if ((double)r->evaluations[i].evaluation.step == step) return &r->evaluations[i].evaluation;
+    return NULL;
 }
 
 lm_validation lm_record_validation(const lm_record *r) {

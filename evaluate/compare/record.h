@@ -38,6 +38,7 @@ typedef struct lm_record {
     double last_step; /* The run is to end at this step. */
 
     int64_t first_step, step; /* The metrics cover these steps. */
+    bool has_diverged;        /* The run ended early, on steps that were not finite. */
     double tokens, peak_memory;
     double timed_tokens, seconds, device_seconds; /* These cover the steps, without evaluations and saves. */
     lm_curve curves[LM_CURVES];
@@ -59,6 +60,8 @@ void lm_record_free(lm_record *record);
 
 /* This is NULL if the run has no score yet. */
 const lm_evaluation *lm_last_evaluation(const lm_record *record);
+/* This is NULL if the run has no score of that step. */
+const lm_evaluation *lm_evaluation_at(const lm_record *record, double step);
 /* This returns what the last score measured. Before the first score, it is what the options ask for, with no count of
  * targets. */
 lm_validation lm_record_validation(const lm_record *record);

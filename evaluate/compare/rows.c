@@ -54,33 +54,52 @@ static void name_runs(lm_comparison *c) {
         memmove(c->runs[i].name, c->runs[i].name + shared, strlen(c->runs[i].name + shared) + 1);
 }
 
-static const lm_evaluation *evaluation_at(const lm_record *run, int64_t step) {
-    for (int64_t i = run->evaluation_count - 1; i >= 0 && run->evaluations[i].evaluation.step >= step; i--)
-        if (run->evaluations[i].evaluation.step == step) return &run->evaluations[i].evaluation;
-    return NULL;
+/* The papers' loop divides the sum of n batch means by n + 1. It takes batches of pad sequences until they hold more
+ * than max_tokens tokens. A record counts only targets, so n is estimated from the training sequences' mean length. */
+static double published_perplexity(const lm_record *run, const lm_evaluation *score, int64_t legacy_rows) {
+    double batch = lm_number_in(run->options, "total_batch_size"), length = run->tokens / ((double)run->step * batch);
+    if (strcmp(score->validation.layout, "pad") != 0 || !(length > 1) || score->validation.targets < 1) return NAN;
+    double sequences = fmin((double)score->validation.targets / (length - 1),
+                            floor(lm_number_in(run->options, "eval_max_tokens") / length) + 1);
+    double batches = ceil(sequences / (legacy_rows > 0 ? (double)legacy_rows : batch));
+    return pow(score->perplexity, batches / (batches + 1));
 }
 
-/* Seeds are compared at one step, so a run that is behind holds its row back. */
-static void score(lm_table_row *row) {
+/* Seeds are compared at one step, so a run that is behind holds its row back. One that has diverged has no score. */
+static void score(lm_table_row *row, int64_t legacy_rows) {
     for (const lm_record *run = row->first; run; run = run->next_in_row)
-        if (run->evaluation_count > 0) row->scored_step = fmin(row->scored_step, (double)lm_last_evaluation(run)->step);
+        if (run->evaluation_count > 0 && !run->has_diverged)
+            row->scored_step = fmin(row->scored_step, (double)lm_last_evaluation(run)->step);
     double mean = 0, squares = 0; /* These are the sums of Welford's algorithm. */
-    for (const lm_record *run = row->first; run && !isnan(row->scored_step); run = run->next_in_row) {
-        const lm_evaluation *found = evaluation_at(run, (int64_t)row->scored_step);
-        if (!found) continue;
+    double published = 0;
+    for (const lm_record *run = row->first; run; run = run->next_in_row) {
+        const lm_evaluation *found = lm_evaluation_at(run, row->scored_step);
+        if (!found || run->has_diverged) continue;
         double delta = found->perplexity - mean;
         mean += delta / ++row->scored_runs;
         squares += delta * (found->perplexity - mean);
+        published += published_perplexity(run, found, legacy_rows);
     }
     row->perplexity = row->scored_runs > 0 ? mean : NAN;
+    row->published_perplexity = row->scored_runs > 0 ? published / row->scored_runs : NAN;
     row->spread = row->scored_runs > 1 ? sqrt(squares / (row->scored_runs - 1)) : NAN;
 }
 
-static lm_table_row make_row(const lm_record *first) {
-    lm_table_row row = {.first = first, .scored_step = NAN, .peak_memory = NAN, .progress = 1};
+/* The first release did not name the option, and only Muon's was another than --lr. */
+static const char *lr_option_of(const lm_record *run) {
+    const char *name = lm_text_in(run->settings, LM_MAIN_LR_KEY);
+    return name[0] ? name : lm_ends_with(lm_text_in(run->options, "optimizer"), "muon") ? "muon_lr" : "lr";
+}
+
+static lm_table_row make_row(const lm_record *first, int64_t legacy_rows) {
+    lm_table_row row = {.first = first, .scored_step = NAN, .peak_memory = NAN, .optimizer_bytes = NAN, .progress = 1};
+    row.lr_option = lr_option_of(first);
+    row.lr = lm_number_in(first->options, row.lr_option);
     double timed_tokens = 0, seconds = 0;
     for (const lm_record *run = first; run; run = run->next_in_row) {
         row.runs++;
+        row.diverged_runs += run->has_diverged;
+        row.optimizer_bytes = fmax(row.optimizer_bytes, lm_number_in(run->settings, "optimizer_state_bytes"));
         row.tokens += run->tokens;
         row.padded_tokens += (double)run->step * lm_number_in(run->options, "total_batch_size") *
                              lm_number_in(run->options, "max_length");
@@ -93,7 +112,7 @@ static lm_table_row make_row(const lm_record *first) {
     row.tokens /= row.runs, row.padded_tokens /= row.runs, row.device_hours /= row.runs;
     row.speed = timed_tokens / seconds;
     row.name = name_of_row(&row);
-    score(&row);
+    score(&row, legacy_rows);
     return row;
 }
 
@@ -131,6 +150,7 @@ void lm_comparison_make_rows(lm_comparison *c) {
     c->rows = lm_alloc(c->run_count, sizeof *c->rows);
     gather_seeds(c);
     for (int i = 0; i < c->row_count; i++)
-        c->rows[i] = make_row(c->rows[i].first);
+        c->rows[i] = make_row(c->rows[i].first, c->options.legacy_rows);
+    c->all_row_count = c->row_count;
     qsort(c->rows, (size_t)c->row_count, sizeof *c->rows, by_perplexity);
 }

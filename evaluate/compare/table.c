@@ -1,134 +1,244 @@
-/* This file writes the table, and users' text in each of its formats. */
+/* This file says what the table's columns show, and lays them out by row or by model size. */
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
-#include <utf8proc.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "evaluate/compare/by_size.h"
 #include "evaluate/compare/chart.h"
 
-static int next_character(int32_t *character, const char *text) {
-    int bytes = (int)utf8proc_iterate((const uint8_t *)text, (utf8proc_ssize_t)strnlen(text, 4), character);
-    return bytes > 0 ? bytes : 1; /* The character of an invalid byte is -1. */
+/* `name` is for --columns, and `short_heading` stands under a model size. */
+static const struct {
+    const char *name, *heading, *short_heading;
+} COLUMNS[LM_COLUMNS] = {
+    {"run", "Run", "run"},
+    {"method", "Method", "setting"},
+    {"lr", "LR", "LR"},
+    {"seeds", "Seeds", "seeds"},
+    {"trainable", "Trainable", "trainable"},
+    {"tokens", "Tokens", "tokens"},
+    {"perplexity", "Perplexity", "perplexity"},
+    {"published", "Published-style", "published-style"},
+    {"state", "Optimizer state", "optimizer state"},
+    {"memory", "Peak memory", "peak memory"},
+    {"speed", "Tokens/s", "tokens/s"},
+    {"hours", "Device-hours", "device-hours"},
+};
+
+static bool has_column(const lm_table_columns *columns, int column) {
+    for (int i = 0; i < columns->count; i++)
+        if ((int)columns->list[i] == column) return true;
+    return false;
 }
 
-/* The unprintable characters are the controls, those that reorder a line, and those that XML forbids. */
-static bool is_unprintable(int32_t c) {
-    return c < ' ' || (c >= 0x7f && c < 0xa0) || (c >= 0x2028 && c <= 0x202e) || (c >= 0x2066 && c <= 0x2069) ||
-           c == 0xfffe || c == 0xffff;
-}
-
-char *lm_printable(const char *text) {
-    char *line = lm_alloc((int64_t)strlen(text) + 1, 1), *end = line;
-    for (int32_t character, bytes; *text; text += bytes) {
-        bytes = next_character(&character, text);
-        end = is_unprintable(character) ? stpcpy(end, "?") : mempcpy(end, text, (size_t)bytes);
+lm_status lm_table_columns_parse(lm_table_columns *columns, const char *names, lm_error *err) {
+    *columns = (lm_table_columns){0};
+    for (const char *at = names; at;) {
+        lm_path name = lm_path_of("%.*s", (int)strcspn(at, ","), at), known = {""};
+        int column = 0;
+        for (; column < LM_COLUMNS && strcmp(name.text, COLUMNS[column].name) != 0; column++)
+            known = lm_path_of("%s %s", known.text, COLUMNS[column].name);
+        if (column == LM_COLUMNS)
+            return lm_refuse(err, "--columns: '%s' is no column; choose from%s", name.text, known.text);
+        if (!has_column(columns, column)) columns->list[columns->count++] = (lm_table_column)column;
+        at = strchr(at, ',') ? strchr(at, ',') + 1 : NULL;
     }
-    return line;
+    return LM_OK;
 }
-
-/* The width is in a terminal's cells. */
-static int text_width(const char *text) {
-    int width = 0;
-    for (int32_t character; *text; width += utf8proc_charwidth(character))
-        text += next_character(&character, text);
-    return width;
-}
-
-/* A spreadsheet would run a cell that begins like a formula; after an apostrophe it is text. */
-static void write_csv_text(FILE *out, const char *text) {
-    char first = text[strspn(text, " ")];
-    fputs(first && strchr("=+-@", first) ? "\"'" : "\"", out);
-    for (; *text; text++)
-        fprintf(out, *text == '"' ? "%c\"" : "%c", *text);
-    fputs("\",", out);
-}
-
-static void write_csv(FILE *out, const lm_comparison *c) {
-    fputs("run,method,lr,seeds,trainable_parameters,tokens,slots,progress,eval_update,perplexity,perplexity_std,"
-          "peak_memory_bytes,tokens_per_second,device_hours\n",
-          out);
-    for (const lm_table_row *r = c->rows; r < c->rows + c->row_count; r++) {
-        double numbers[] = {lm_number_in(r->first->options, "lr"),
-                            r->runs,
-                            r->first->trainable,
-                            r->tokens,
-                            r->padded_tokens,
-                            r->progress,
-                            r->scored_step,
-                            r->perplexity,
-                            r->spread,
-                            r->peak_memory,
-                            r->speed,
-                            r->device_hours};
-        write_csv_text(out, r->name);
-        write_csv_text(out, r->method);
-        for (int i = 0; i < LM_COUNT_OF(numbers); i++) {
-            if (isfinite(numbers[i])) fprintf(out, "%.15g", numbers[i]);
-            fputc(i + 1 < LM_COUNT_OF(numbers) ? ',' : '\n', out);
-        }
-    }
-}
-
-static const char *const HEADINGS[LM_COLUMNS] = {"Run",    "Method",     "LR",          "Seeds",    "Trainable",
-                                                 "Tokens", "Perplexity", "Peak memory", "Tokens/s", "Device-hours"};
 
 static lm_path known(double value, const char *text) {
     return lm_path_of("%s", isfinite(value) ? text : "-");
 }
 
-lm_path lm_table_cell(const lm_comparison *c, int row, int column) {
-    if (row < 0) return lm_path_of("%s", HEADINGS[column]);
-    const lm_table_row *r = &c->rows[row];
-    double lr = lm_number_in(r->first->options, "lr"), hours = r->device_hours;
+static lm_path perplexity_text(double mean, double spread) {
+    if (mean >= 1e6) return lm_path_of("%.2e", mean);
+    return known(mean, lm_path_of(isnan(spread) ? "%.2f" : "%.2f ± %.2f", mean, spread).text);
+}
+
+static lm_path cell_text(const lm_table_row *r, int column) {
+    double hours = r->device_hours;
     switch (column) {
     case LM_COLUMN_RUN: return lm_path_of("%s", r->name);
     case LM_COLUMN_METHOD: return lm_path_of("%s", r->method);
-    case LM_COLUMN_LR: return known(lr, lm_path_of("%g", lr).text);
+    case LM_COLUMN_LR: return known(r->lr, lm_path_of("%g", r->lr).text);
     case LM_COLUMN_SEEDS: return lm_path_of("%d", r->runs);
     case LM_COLUMN_TRAINABLE: return known(r->first->trainable, lm_count_text(r->first->trainable).text);
     case LM_COLUMN_TOKENS:
         return lm_path_of(r->progress < 1 ? "%s (%.0f%%)" : "%s", lm_count_text(r->tokens).text,
                           floor(100 * r->progress));
     case LM_COLUMN_PERPLEXITY:
-        if (r->perplexity >= 1e6) return lm_path_of("%.2e", r->perplexity);
-        return known(r->perplexity,
-                     lm_path_of(isnan(r->spread) ? "%.2f" : "%.2f ± %.2f", r->perplexity, r->spread).text);
+        if (r->diverged_runs == r->runs) return lm_path_of("diverged");
+        return lm_path_of(r->diverged_runs > 0 ? "%s (%d diverged)" : "%s",
+                          perplexity_text(r->perplexity, r->spread).text, r->diverged_runs);
+    case LM_COLUMN_PUBLISHED: return perplexity_text(r->published_perplexity, NAN);
+    case LM_COLUMN_STATE: return known(r->optimizer_bytes, lm_bytes_text(r->optimizer_bytes).text);
     case LM_COLUMN_MEMORY: return known(r->peak_memory, lm_bytes_text(r->peak_memory).text);
     case LM_COLUMN_SPEED: return known(r->speed, lm_count_text(r->speed).text);
     default: return known(hours, lm_path_of(hours < 100 ? "%.3g" : "%.0f", hours).text);
     }
 }
 
-static void write_aligned(FILE *out, const lm_comparison *c) {
-    int widths[LM_COLUMNS] = {0};
-    for (int row = -1; row < c->row_count; row++)
-        for (int column = 0; column < LM_COLUMNS; column++)
-            widths[column] = (int)fmax(widths[column], text_width(lm_table_cell(c, row, column).text));
-    for (int row = -1; row < c->row_count; row++)
-        for (int column = 0; column < LM_COLUMNS; column++) {
-            lm_path text = lm_table_cell(c, row, column);
-            int gap = widths[column] - text_width(text.text), before = column > LM_COLUMN_METHOD ? gap : 0;
-            fprintf(out, "%*s%s%*s%s", before, "", text.text, gap - before, "", column + 1 < LM_COLUMNS ? "  " : "\n");
-        }
+lm_path lm_table_cell(const lm_comparison *c, int row, int column) {
+    return row < 0 ? lm_path_of("%s", COLUMNS[column].heading) : cell_text(&c->rows[row], column);
 }
 
-static void write_markdown(FILE *out, const lm_comparison *c) {
-    for (int row = -1; row < c->row_count; row++) {
-        for (int column = 0; column < LM_COLUMNS; column++) {
-            lm_path text = lm_table_cell(c, row, column);
-            fputs("| ", out);
-            for (const char *at = text.text; *at; at++)
-                fprintf(out, strchr("\\`*_[]<>|&~$:@#", *at) ? "\\%c" : "%c", *at);
-            fputc(' ', out);
-        }
-        fputs("|\n", out);
-        for (int column = 0; row < 0 && column <= LM_COLUMNS; column++)
-            fputs(column == LM_COLUMNS ? "|\n" : column > LM_COLUMN_METHOD ? "|--:" : "|---", out);
+/* A column may have several fields in CSV. Programs read them by position, so a new one goes last. */
+typedef struct {
+    const char *name;
+    lm_table_column column;
+    double number;
+    const char *text; /* A field with a text has no number. */
+} csv_field;
+
+enum { CSV_FIELDS = 18 };
+
+static csv_field csv_field_of(const lm_table_row *r, int index) {
+    const csv_field fields[CSV_FIELDS] = {
+        {"run", LM_COLUMN_RUN, .text = r->name},
+        {"method", LM_COLUMN_METHOD, .text = r->method},
+        {"lr", LM_COLUMN_LR, r->lr},
+        {"seeds", LM_COLUMN_SEEDS, r->runs},
+        {"trainable_parameters", LM_COLUMN_TRAINABLE, r->first->trainable},
+        {"tokens", LM_COLUMN_TOKENS, r->tokens},
+        {"slots", LM_COLUMN_TOKENS, r->padded_tokens},
+        {"progress", LM_COLUMN_TOKENS, r->progress},
+        {"eval_update", LM_COLUMN_PERPLEXITY, r->scored_step},
+        {"perplexity", LM_COLUMN_PERPLEXITY, r->perplexity},
+        {"perplexity_std", LM_COLUMN_PERPLEXITY, r->spread},
+        {"peak_memory_bytes", LM_COLUMN_MEMORY, r->peak_memory},
+        {"tokens_per_second", LM_COLUMN_SPEED, r->speed},
+        {"device_hours", LM_COLUMN_HOURS, r->device_hours},
+        {"optimizer_state_bytes", LM_COLUMN_STATE, r->optimizer_bytes},
+        {"published_perplexity", LM_COLUMN_PUBLISHED, r->published_perplexity},
+        {"diverged_seeds", LM_COLUMN_PERPLEXITY, r->diverged_runs},
+        {"lr_option", LM_COLUMN_LR, .text = r->lr_option},
+    };
+    return fields[index];
+}
+
+/* A block is a set of columns for a list of rows: the whole table, or one model size's part of it. */
+typedef struct {
+    const lm_comparison *comparison;
+    const char *size;
+    const int *rows; /* Each line of the sheet has the index of a row, or -1. */
+    lm_table_columns columns;
+} block;
+
+static const lm_table_row *row_in(const block *b, int line) {
+    return b->rows[line] < 0 ? NULL : &b->comparison->rows[b->rows[line]];
+}
+
+static void add_csv_field(lm_sheet *sheet, const block *b, int index) {
+    csv_field field = csv_field_of(b->comparison->rows, index);
+    if (!has_column(&b->columns, field.column)) return;
+    lm_sheet_cell *cells = lm_sheet_add_column(sheet, b->size, field.name, field.text != NULL);
+    for (int i = 0; i < sheet->rows; i++) {
+        field = row_in(b, i) ? csv_field_of(row_in(b, i), index) : (csv_field){.text = ""};
+        cells[i].text = field.text
+                            ? lm_printable(field.text)
+                            : lm_format("%s", isfinite(field.number) ? lm_path_of("%.15g", field.number).text : "");
     }
 }
 
-static void write_html(FILE *out, const lm_comparison *c) {
+static bool is_early(const lm_table_row *row) {
+    return row->scored_step < row->first->last_step;
+}
+
+/* The lowest of these figures is the best of its column. A row without a final score from every seed has none. */
+static double contested_figure(const lm_table_row *row, int column) {
+    if (!row || is_early(row) || row->diverged_runs > 0) return NAN;
+    return column == LM_COLUMN_PERPLEXITY  ? row->perplexity
+           : column == LM_COLUMN_PUBLISHED ? row->published_perplexity
+           : column == LM_COLUMN_STATE     ? row->optimizer_bytes
+                                           : NAN;
+}
+
+static void add_column(lm_sheet *sheet, const block *b, int column) {
+    lm_sheet_cell *cells = lm_sheet_add_column(
+        sheet, b->size, b->size ? COLUMNS[column].short_heading : COLUMNS[column].heading, column <= LM_COLUMN_METHOD);
+    double lowest = NAN, highest = NAN;
+    for (int i = 0; i < sheet->rows; i++) {
+        lowest = fmin(lowest, contested_figure(row_in(b, i), column));
+        highest = fmax(highest, contested_figure(row_in(b, i), column));
+    }
+    /* An early score must not pass for a final one where no other column shows the progress. */
+    bool marks_early = column == LM_COLUMN_PERPLEXITY && !has_column(&b->columns, LM_COLUMN_TOKENS);
+    for (int i = 0; i < sheet->rows; i++) {
+        const lm_table_row *row = row_in(b, i);
+        cells[i].text = row && marks_early && is_early(row)
+                            ? lm_format("%s (step %.0f)", cell_text(row, column).text, row->scored_step)
+                            : lm_format("%s", row ? cell_text(row, column).text : "-");
+        cells[i].is_bold = lowest < highest && contested_figure(row, column) == lowest;
+    }
+}
+
+static void add_block(lm_sheet *sheet, const block *b, lm_table_format format) {
+    for (int i = 0; format == LM_TABLE_CSV && i < CSV_FIELDS; i++)
+        add_csv_field(sheet, b, i);
+    for (int i = 0; format != LM_TABLE_CSV && i < b->columns.count; i++)
+        add_column(sheet, b, b->columns.list[i]);
+}
+
+/* A table for a paper has few columns, since a page is narrow. */
+static lm_table_columns default_columns(const lm_comparison *c, lm_table_format format) {
+    bool has_published = false, lacks_state = false;
+    for (int i = 0; i < c->row_count; i++) {
+        has_published |= !isnan(c->rows[i].published_perplexity);
+        lacks_state |= isnan(c->rows[i].optimizer_bytes);
+    }
+    bool is_latex = format == LM_TABLE_LATEX, is_short = c->options.by_size || (c->options.best && is_latex);
+    lm_table_columns columns = {0};
+    for (int column = 0; column < LM_COLUMNS; column++) {
+        bool is_shown = !is_short;
+        switch (column) {
+        case LM_COLUMN_METHOD:
+        case LM_COLUMN_LR:
+        case LM_COLUMN_SEEDS: is_shown = !c->options.by_size; break;
+        case LM_COLUMN_PERPLEXITY:
+        case LM_COLUMN_STATE: is_shown = true; break;
+        case LM_COLUMN_PUBLISHED: is_shown = format == LM_TABLE_CSV || (has_published && !c->options.by_size); break;
+        case LM_COLUMN_MEMORY: is_shown = !c->options.by_size || !is_latex || lacks_state; break;
+        default: break;
+        }
+        if (is_shown) columns.list[columns.count++] = (lm_table_column)column;
+    }
+    return columns;
+}
+
+static lm_sheet sheet_by_row(const lm_comparison *c, lm_table_format format, lm_table_columns columns) {
+    lm_sheet sheet = {.rows = c->row_count};
+    int *rows = lm_alloc(c->row_count, sizeof *rows);
+    for (int i = 0; i < c->row_count; i++)
+        rows[i] = i;
+    add_block(&sheet, &(block){c, NULL, rows, columns}, format);
+    free(rows);
+    return sheet;
+}
+
+static lm_sheet sheet_by_size(const lm_comparison *c, lm_table_format format, lm_table_columns columns) {
+    lm_size_lines lines = lm_size_lines_match(c);
+    lm_sheet sheet = {.rows = lines.count};
+    lm_sheet_cell *labels = lm_sheet_add_column(&sheet, NULL, format == LM_TABLE_CSV ? "method" : "Method", true);
+    for (int i = 0; i < lines.count; i++)
+        labels[i].text = lm_size_line_label(&lines, i);
+    for (int size = 0; size < lines.sizes; size++) {
+        const char *name = json_string_value(json_array_get(c->sizes, (size_t)size));
+        add_block(&sheet, &(block){c, name, lm_size_lines_rows(&lines, size), columns}, format);
+    }
+    lm_size_lines_free(&lines);
+    return sheet;
+}
+
+void lm_table_print(FILE *out, const lm_comparison *c, lm_table_format format, lm_table_columns columns) {
+    if (columns.count == 0) columns = default_columns(c, format);
+    lm_sheet sheet = (c->options.by_size ? sheet_by_size : sheet_by_row)(c, format, columns);
+    lm_sheet_write(out, &sheet, format);
+    lm_sheet_free(&sheet);
+}
+
+void lm_write_table(FILE *out, const lm_comparison *c, lm_table_format format) {
+    (void)format;
     fputs("<table>\n", out);
     for (int row = -1; row < c->row_count; row++) {
         fprintf(out, row < 0 ? "<tr>" : "<tr data-row=\"%d\" tabindex=\"0\">", row);
@@ -145,10 +255,4 @@ static void write_html(FILE *out, const lm_comparison *c) {
         fputs("</tr>\n", out);
     }
     fputs("</table>\n", out);
-}
-
-void lm_write_table(FILE *out, const lm_comparison *c, lm_table_format format) {
-    static void (*const writers[])(FILE *, const lm_comparison *) = {write_aligned, write_markdown, write_csv,
-                                                                     write_html};
-    writers[format](out, c);
 }

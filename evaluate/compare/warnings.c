@@ -80,14 +80,18 @@ static double budget(const lm_record *run) {
     return run->last_step * padded_tokens_per_step(run);
 }
 
-/* One budget gives lengths that differ by less than a step, when the batches differ. */
-static void compare_budgets(lm_comparison *c) {
-    const lm_record *least = c->runs, *most = c->runs;
-    for (const lm_record *run = c->runs; run < c->runs + c->run_count; run++) {
-        if (budget(run) < budget(least) || isnan(budget(least))) least = run;
-        if (budget(run) > budget(most) || isnan(budget(most))) most = run;
+/* One budget gives lengths that differ by less than a step, when the batches differ. Under --by_size, each size has its
+ * own budget. */
+static void compare_budgets(lm_comparison *c, int size) {
+    const lm_record *least = NULL, *most = NULL;
+    for (const lm_table_row *row = c->rows; row < c->rows + c->row_count; row++) {
+        const lm_record *run = row->first;
+        if (c->options.by_size && row->size != size) continue;
+        if (!least || budget(run) < budget(least) || isnan(budget(least))) least = run;
+        if (!most || budget(run) > budget(most) || isnan(budget(most))) most = run;
     }
-    if (budget(most) - budget(least) >= fmax(padded_tokens_per_step(most), padded_tokens_per_step(least)))
+    if (least && most &&
+        budget(most) - budget(least) >= fmax(padded_tokens_per_step(most), padded_tokens_per_step(least)))
         lm_comparison_warn(
             c, "the runs differ in token budget: %s has %.0f padded tokens, but %s has %.0f, or %.1f%% more",
             least->name, budget(least), most->name, budget(most), 100 * (budget(most) / budget(least) - 1));
@@ -108,7 +112,8 @@ static lm_path describe(const lm_evaluation *evaluation) {
 void lm_comparison_find_warnings(lm_comparison *c) {
     for (int i = 0; i < LM_COUNT_OF(SHARED); i++)
         compare_texts(c, SHARED[i].subject, SHARED[i].of);
-    compare_budgets(c);
+    for (int size = 0; size < (c->options.by_size ? (int)json_array_size(c->sizes) : 1); size++)
+        compare_budgets(c, size);
     for (const lm_table_row *row = c->rows; row < c->rows + c->row_count; row++) {
         if (row->scored_step < row->first->last_step)
             lm_comparison_warn(c, "%s: its perplexity is that of step %.0f of %.0f", row->name, row->scored_step,
@@ -116,7 +121,10 @@ void lm_comparison_find_warnings(lm_comparison *c) {
         if (row->first->first_step > 1 && lm_text_in(row->first->options, "continue_from")[0])
             lm_comparison_warn(c, "%s: continues another run, so its time and memory leave out steps 1 to %" PRId64,
                                row->name, row->first->first_step - 1);
-        if (row->scored_runs > 0 && row->scored_runs < row->runs)
+        if (row->diverged_runs > 0 && row->diverged_runs < row->runs)
+            lm_comparison_warn(c, "%s: %d of its %d seeds diverged, and its perplexity is that of the others",
+                               row->name, row->diverged_runs, row->runs);
+        if (row->scored_runs > 0 && row->scored_runs + row->diverged_runs < row->runs)
             lm_comparison_warn(c, "%s: only %d of its %d seeds were evaluated at step %.0f", row->name,
                                row->scored_runs, row->runs, row->scored_step);
         if (row->runs > 1 && option_known_by_path(row))
