@@ -32,6 +32,11 @@ enum { LM_SETTINGS_VERSION = 1 };
 #define LM_DEFAULTS_VERSION_KEY "defaults_version"
 /* This names the option that is the optimizer's main learning rate. In the first release, only Muon's was not "lr". */
 #define LM_MAIN_LR_KEY "main_lr"
+/* This is the size of the optimizer's state for the whole model, without padding. */
+#define LM_OPTIMIZER_BYTES_KEY "optimizer_state_bytes"
+/* Only a run whose last job ended on a loss or a gradient that was not finite has this. It is the number of steps done.
+ */
+#define LM_DIVERGED_KEY "diverged_after"
 
 /* These are members of the source. */
 #define LM_WEIGHTS_HASH_KEY "weights_hash"

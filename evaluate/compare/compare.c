@@ -38,6 +38,8 @@ static const lm_option comparison_table[] = {
     {LM_OPTION(lm_comparison_options, best, LM_OPT_SWITCH), NULL,
      "keep each method's best setting at each model size, and warn if it is on the edge of its grid"},
     {LM_OPTION(lm_comparison_options, by_size, LM_OPT_SWITCH), NULL, "show methods as rows and model sizes as columns"},
+    {LM_OPTION(lm_comparison_options, val_set, LM_OPT_TEXT), NULL,
+     "use the scores on this named validation set; by default those on a run's first or unnamed one", "NAME"},
     {LM_OPTION(lm_comparison_options, legacy_rows, LM_OPT_COUNT), NULL,
      "the sequences in a batch of the papers' loop, for the published-style perplexity; by default a run's global "
      "batch",
@@ -60,7 +62,31 @@ static lm_status add_run(lm_comparison *c, json_t *seen, const char *path, lm_er
         lm_comparison_warn(c, "%s: has no " LM_SETTINGS_FILE ", so it is left out", path);
         return LM_OK;
     }
-    return add_folder(seen, path) ? lm_record_read(&c->runs[c->run_count++], path, err) : LM_OK;
+    return add_folder(seen, path) ? lm_record_read(&c->runs[c->run_count++], path, c->options.val_set, err) : LM_OK;
+}
+
+/* Another set's score must not stand in for the one that --val_set names. */
+static lm_status keep_runs_with_set(lm_comparison *c, lm_error *err) {
+    const char *name;
+    json_t *names = json_object(), *hash;
+    int kept = 0;
+    for (lm_record *run = c->runs; run < c->runs + c->run_count; run++) {
+        json_t *hashes = json_object_get(run->settings, LM_VAL_SET_HASHES_KEY);
+        json_object_update(names, hashes);
+        if (run->evaluation_count > 0 || json_object_get(hashes, run->val_set)) {
+            c->runs[kept++] = *run;
+        } else {
+            lm_comparison_warn(c, "%s: has no validation set called %s, so it is left out", run->path, run->val_set);
+            lm_record_free(run);
+        }
+    }
+    c->run_count = kept;
+    lm_path list = {""};
+    json_object_foreach(names, name, hash) list = lm_path_of("%s %s", list.text, name);
+    json_decref(names);
+    if (kept > 0) return LM_OK;
+    return lm_refuse(err, "--val_set %s: no run has a validation set of that name; %s%s", c->options.val_set,
+                     list.text[0] ? "choose from" : "name one with lm-train --val_data_path NAME=PATH", list.text);
 }
 
 static lm_status read_runs(lm_comparison *c, const lm_command *command, lm_error *err) {
@@ -99,12 +125,12 @@ static lm_status compare(lm_comparison *c, const lm_command *command, const comp
         return lm_refuse(err, "%d runs are over the limit of %d; name fewer", command->operand_count, MAX_RUNS);
     LM_TRY(check_output(o->html, "a page from lm-eval compare", lm_page_opening, err));
     LM_TRY(check_output(o->svg, "a picture from lm-eval compare", lm_picture_opening, err));
-    lm_table_columns columns;
-    LM_TRY(lm_table_columns_parse(&columns, o->columns, err));
+    LM_TRY(lm_table_columns_parse(&c->columns, o->columns, err));
     LM_TRY(read_runs(c, command, err));
     if (c->run_count == 0)
         return lm_refuse(err, "%s: has no " LM_SETTINGS_FILE "; name the --save_dir of each run, as in runs/*",
                          command->operands[0]);
+    if (c->options.val_set) LM_TRY(keep_runs_with_set(c, err));
     lm_comparison_make_rows(c);
     lm_comparison_label_rows(c);
     lm_comparison_find_sizes(c);
@@ -112,7 +138,7 @@ static lm_status compare(lm_comparison *c, const lm_command *command, const comp
     lm_comparison_find_warnings(c);
     LM_TRY(save(o->html, lm_write_page, c, err));
     LM_TRY(save(o->svg, lm_write_picture, c, err));
-    lm_table_print(stdout, c, o->format, columns);
+    lm_write_table(stdout, c, o->format);
     LM_TRY(lm_flush_results(err));
     for (size_t i = 0; i < json_array_size(c->warnings); i++)
         lm_log("warning: %s", json_string_value(json_array_get(c->warnings, i)));

@@ -33,30 +33,6 @@ typedef struct {
     int size;     /* This is an index into the comparison's `sizes`. */
 } lm_table_row;
 
-typedef struct {
-    bool best, by_size;
-    const char *val_set;
-    int64_t legacy_rows;
-} lm_comparison_options;
-
-typedef struct {
-    lm_comparison_options options;
-    lm_record *runs;
-    /* The first `row_count` rows are shown, with the lowest perplexity first. Those that --best drops follow them. */
-    lm_table_row *rows;
-    int run_count, row_count, all_row_count;
-    json_t *sizes;    /* These strings name the model sizes, the smallest first. */
-    json_t *warnings; /* These are strings. */
-} lm_comparison;
-
-/* These five are called in this order, once the runs are read. */
-void lm_comparison_make_rows(lm_comparison *c);
-void lm_comparison_label_rows(lm_comparison *c);
-void lm_comparison_find_sizes(lm_comparison *c);
-void lm_comparison_find_best(lm_comparison *c);
-void lm_comparison_find_warnings(lm_comparison *c);
-void lm_comparison_warn(lm_comparison *c, const char *format, ...) LM_PRINTF(2);
-
 typedef enum {
     LM_COLUMN_RUN,
     LM_COLUMN_METHOD,
@@ -78,14 +54,37 @@ typedef struct {
     int count; /* With none, a table takes those that suit its format. */
 } lm_table_columns;
 
+typedef struct {
+    bool best, by_size;
+    const char *val_set;
+    int64_t legacy_rows;
+} lm_comparison_options;
+
+typedef struct {
+    lm_comparison_options options;
+    lm_table_columns columns;
+    lm_record *runs;
+    /* The first `row_count` rows are shown, with the lowest perplexity first. Those that --best drops follow them. */
+    lm_table_row *rows;
+    int run_count, row_count, all_row_count;
+    json_t *sizes;    /* These strings name the model sizes, the smallest first. */
+    json_t *warnings; /* These are strings. */
+} lm_comparison;
+
+/* These five are called in this order, once the runs are read. */
+void lm_comparison_make_rows(lm_comparison *c);
+void lm_comparison_label_rows(lm_comparison *c);
+void lm_comparison_find_sizes(lm_comparison *c);
+void lm_comparison_find_best(lm_comparison *c);
+void lm_comparison_find_warnings(lm_comparison *c);
+void lm_comparison_warn(lm_comparison *c, const char *format, ...) LM_PRINTF(2);
+
 /* This reads the names that --columns gives, which commas separate. */
 LM_CHECKED lm_status lm_table_columns_parse(lm_table_columns *columns, const char *names, lm_error *err);
 
 /* Row -1 has the headings. */
 lm_path lm_table_cell(const lm_comparison *c, int row, int column);
-/* This writes the table for the page. */
 void lm_write_table(FILE *out, const lm_comparison *c, lm_table_format format);
-void lm_table_print(FILE *out, const lm_comparison *c, lm_table_format format, lm_table_columns columns);
 void lm_write_page(FILE *out, const lm_comparison *c);
 void lm_write_picture(FILE *out, const lm_comparison *c);
 /* The page and the picture of every release start as these shell patterns say, and are known by that. */

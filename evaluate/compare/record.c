@@ -82,11 +82,24 @@ static bool take_step(lm_record *r, json_t *line, int64_t step) {
     return true;
 }
 
+bool lm_record_evaluation_in(const lm_record *r, json_t *line, int64_t step, lm_evaluation *found) {
+    static const char *const keys[] = {LM_PERPLEXITY_KEY, LM_EVAL_TOKENS_KEY, LM_VAL_DATA_HASH_KEY};
+    json_t *as_first = json_copy(line);
+    for (int i = 0; i < LM_COUNT_OF(keys); i++) {
+        json_t *value = json_object_get(line, lm_key_of_set(keys[i], r->val_set).text);
+        if (json_object_set(as_first, keys[i], value) != 0) json_object_del(as_first, keys[i]);
+    }
+    bool has_score = lm_evaluation_in_line(found, as_first, step, r->settings);
+    json_decref(as_first);
+    return has_score;
+}
+
 static bool take_metrics(void *record, json_t *line, int64_t step) {
     lm_record *r = record;
     if (!json_object_get(line, LM_PERPLEXITY_KEY)) return take_step(r, line, step);
+    if (!json_object_get(line, lm_key_of_set(LM_PERPLEXITY_KEY, r->val_set).text)) return true;
     lm_timed_evaluation found = {.tokens = r->step > 0 || step == 0 ? r->tokens : NAN, .seconds = r->seconds};
-    if (!lm_evaluation_in_line(&found.evaluation, line, step, r->settings)) return false;
+    if (!lm_record_evaluation_in(r, line, step, &found.evaluation)) return false;
     r->evaluations = lm_grow(r->evaluations, &r->evaluation_capacity, r->evaluation_count + 1, sizeof found);
     r->evaluations[r->evaluation_count++] = found;
     return true;
@@ -142,8 +155,8 @@ static void read_checkpoint_config(lm_record *r) {
     if (lm_model_config_load(&config, path.text, &unused) == LM_OK) r->model = lm_model_config_identity(&config);
 }
 
-lm_status lm_record_read(lm_record *r, const char *path, lm_error *err) {
-    *r = (lm_record){.path = path, .samples = json_array(), .peak_memory = NAN};
+lm_status lm_record_read(lm_record *r, const char *path, const char *val_set, lm_error *err) {
+    *r = (lm_record){.path = path, .val_set = val_set ? val_set : "", .samples = json_array(), .peak_memory = NAN};
     lm_path settings = lm_path_join(path, LM_SETTINGS_FILE);
     LM_TRY(lm_json_load(&r->settings, settings.text, 0, err));
     r->options = json_object_get(r->settings, "options");
@@ -152,6 +165,9 @@ lm_status lm_record_read(lm_record *r, const char *path, lm_error *err) {
                          settings.text);
     if (lm_number_in(r->settings, "format_version") > LM_SETTINGS_VERSION)
         return lm_refuse(err, "%s: is in a newer format; use a newer lm-eval", settings.text);
+    /* The chosen set takes the first one's part from here on. */
+    json_t *set_hash = json_object_get(json_object_get(r->settings, LM_VAL_SET_HASHES_KEY), r->val_set);
+    if (set_hash) json_object_set(r->settings, LM_VAL_DATA_HASH_KEY, set_hash);
     r->parameters = lm_number_in(r->settings, LM_PARAMETERS_KEY);
     r->trainable = lm_number_in(r->settings, LM_TRAINED_KEY);
     json_t *model = json_object_get(r->settings, LM_MODEL_KEY);
@@ -165,6 +181,7 @@ lm_status lm_record_read(lm_record *r, const char *path, lm_error *err) {
     lm_line_reader reader = {.take = take_metrics, .context = r};
     LM_TRY(lm_record_lines_read(&reader, metrics.text, err));
     keep_comparable_evaluations(r);
+    r->has_diverged |= json_object_get(r->settings, LM_DIVERGED_KEY) != NULL;
     r->damaged_lines = reader.damaged_lines;
     r->first_damaged_line = reader.first_damaged_line;
     if (r->damaged_lines > 0 && r->step == 0 && r->evaluation_count == 0)

@@ -30,6 +30,7 @@ typedef struct {
 /* A zeroed record is empty. What is not known is NaN. */
 typedef struct lm_record {
     const char *path;
+    const char *val_set; /* The scores are this named validation set's, or if it is empty the first set's. */
     char *name;
     json_t *settings, *options;
     json_t *model;   /* This is lm_model_config_identity, or NULL if it is not known. */
@@ -55,9 +56,12 @@ typedef struct lm_record {
     const struct lm_record *next_in_row;
 } lm_record;
 
-LM_CHECKED lm_status lm_record_read(lm_record *record, const char *path, lm_error *err);
+/* `val_set` may be NULL. */
+LM_CHECKED lm_status lm_record_read(lm_record *record, const char *path, const char *val_set, lm_error *err);
 void lm_record_free(lm_record *record);
 
+/* This returns false unless the line of metrics has a score on the record's validation set. */
+bool lm_record_evaluation_in(const lm_record *record, json_t *line, int64_t step, lm_evaluation *found);
 /* This is NULL if the run has no score yet. */
 const lm_evaluation *lm_last_evaluation(const lm_record *record);
 /* This is NULL if the run has no score of that step. */

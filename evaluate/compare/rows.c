@@ -99,7 +99,7 @@ static lm_table_row make_row(const lm_record *first, int64_t legacy_rows) {
     for (const lm_record *run = first; run; run = run->next_in_row) {
         row.runs++;
         row.diverged_runs += run->has_diverged;
-        row.optimizer_bytes = fmax(row.optimizer_bytes, lm_number_in(run->settings, "optimizer_state_bytes"));
+        row.optimizer_bytes = fmax(row.optimizer_bytes, lm_number_in(run->settings, LM_OPTIMIZER_BYTES_KEY));
         row.tokens += run->tokens;
         row.padded_tokens += (double)run->step * lm_number_in(run->options, "total_batch_size") *
                              lm_number_in(run->options, "max_length");

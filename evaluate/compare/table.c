@@ -180,13 +180,17 @@ static void add_block(lm_sheet *sheet, const block *b, lm_table_format format) {
         add_column(sheet, b, b->columns.list[i]);
 }
 
+static bool has_published(const lm_comparison *c) {
+    for (int i = 0; i < c->row_count; i++)
+        if (!isnan(c->rows[i].published_perplexity)) return true;
+    return false;
+}
+
 /* A table for a paper has few columns, since a page is narrow. */
 static lm_table_columns default_columns(const lm_comparison *c, lm_table_format format) {
-    bool has_published = false, lacks_state = false;
-    for (int i = 0; i < c->row_count; i++) {
-        has_published |= !isnan(c->rows[i].published_perplexity);
+    bool lacks_state = false;
+    for (int i = 0; i < c->row_count; i++)
         lacks_state |= isnan(c->rows[i].optimizer_bytes);
-    }
     bool is_latex = format == LM_TABLE_LATEX, is_short = c->options.by_size || (c->options.best && is_latex);
     lm_table_columns columns = {0};
     for (int column = 0; column < LM_COLUMNS; column++) {
@@ -197,7 +201,7 @@ static lm_table_columns default_columns(const lm_comparison *c, lm_table_format 
         case LM_COLUMN_SEEDS: is_shown = !c->options.by_size; break;
         case LM_COLUMN_PERPLEXITY:
         case LM_COLUMN_STATE: is_shown = true; break;
-        case LM_COLUMN_PUBLISHED: is_shown = format == LM_TABLE_CSV || (has_published && !c->options.by_size); break;
+        case LM_COLUMN_PUBLISHED: is_shown = format == LM_TABLE_CSV || (has_published(c) && !c->options.by_size); break;
         case LM_COLUMN_MEMORY: is_shown = !c->options.by_size || !is_latex || lacks_state; break;
         default: break;
         }
@@ -230,19 +234,13 @@ static lm_sheet sheet_by_size(const lm_comparison *c, lm_table_format format, lm
     return sheet;
 }
 
-void lm_table_print(FILE *out, const lm_comparison *c, lm_table_format format, lm_table_columns columns) {
-    if (columns.count == 0) columns = default_columns(c, format);
-    lm_sheet sheet = (c->options.by_size ? sheet_by_size : sheet_by_row)(c, format, columns);
-    lm_sheet_write(out, &sheet, format);
-    lm_sheet_free(&sheet);
-}
-
-void lm_write_table(FILE *out, const lm_comparison *c, lm_table_format format) {
-    (void)format;
+/* The page lists every row with its curves, whatever the printed table shows. */
+static void write_html(FILE *out, const lm_comparison *c) {
     fputs("<table>\n", out);
     for (int row = -1; row < c->row_count; row++) {
         fprintf(out, row < 0 ? "<tr>" : "<tr data-row=\"%d\" tabindex=\"0\">", row);
         for (int column = 0; column < LM_COLUMNS; column++) {
+            if (column == LM_COLUMN_PUBLISHED && !has_published(c)) continue;
             fputs(row < 0 ? "<th>" : "<td>", out);
             if (row >= 0 && column == LM_COLUMN_RUN) {
                 fputs("<svg width=\"30\" height=\"10\">", out);
@@ -255,4 +253,15 @@ void lm_write_table(FILE *out, const lm_comparison *c, lm_table_format format) {
         fputs("</tr>\n", out);
     }
     fputs("</table>\n", out);
+}
+
+void lm_write_table(FILE *out, const lm_comparison *c, lm_table_format format) {
+    if (format == LM_TABLE_HTML) {
+        write_html(out, c);
+        return;
+    }
+    lm_table_columns columns = c->columns.count > 0 ? c->columns : default_columns(c, format);
+    lm_sheet sheet = (c->options.by_size ? sheet_by_size : sheet_by_row)(c, format, columns);
+    lm_sheet_write(out, &sheet, format);
+    lm_sheet_free(&sheet);
 }

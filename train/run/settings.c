@@ -92,6 +92,17 @@ static void record_named_sets(json_t *file, const lm_val_sets *sets, const lm_tr
     json_decref(hashes);
 }
 
+static json_int_t optimizer_state_bytes(const lm_optimizer *optimizer) {
+    int64_t bytes = 0;
+    for (int i = 0; i < optimizer->model->parameters.count; i++) {
+        const lm_slot *slot = &optimizer->whole_slots[i];
+        for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
+            bytes +=
+                state->stored.rows * state->stored.cols * lm_dtype_bytes(lm_stored_dtype(state, &optimizer->setup));
+    }
+    return bytes;
+}
+
 lm_status lm_settings_save(const char *folder, const lm_trainer *trainer, const lm_start *start,
                            const lm_train_data *data, lm_error *err) {
     const lm_train_options *o = trainer->options;
@@ -125,6 +136,7 @@ lm_status lm_settings_save(const char *folder, const lm_trainer *trainer, const 
     json_object_set_new(file, LM_UNLABELLED_KEY, lm_label_of_unlabelled(earlier));
     json_object_set_new(file, LM_PARAMETERS_KEY, json_integer(trainer->model.parameters.values));
     json_object_set_new(file, LM_TRAINED_KEY, json_integer(trainer->model.parameters.trained_values));
+    json_object_set_new(file, LM_OPTIMIZER_BYTES_KEY, json_integer(optimizer_state_bytes(&trainer->optimizer)));
     json_object_set_new(file, LM_LAST_UPDATE_KEY, json_integer(trainer->last_step));
     json_object_set_new(file, LM_HARDWARE_KEY, hardware_history(trainer, earlier));
     lm_status status = lm_json_save(path.text, file, err);
