@@ -9,6 +9,7 @@
 #include "common/model/data_check.h"
 #include "train/checkpoint/contents.h"
 #include "train/planning/scenario.h"
+#include "train/records/parent_metrics.h"
 #include "train/run/provenance.h"
 #include "train/run/settings.h"
 
@@ -91,6 +92,8 @@ static lm_status open_save_dir_on_rank_0(lm_run *run, lm_error *err) {
     json_object_set_new(checkpointer->settings, LM_DEFAULTS_VERSION_KEY, json_integer(run->options.defaults_version));
     checkpointer->source = lm_provenance_of_checkpoints(start, &run->options, checkpointer->settings);
     LM_TRY(lm_checkpointer_tidy(checkpointer, start->is_in_save_dir, run->trainer.counts, err));
+    const char *parent = start->kind == LM_START_CONTINUED ? start->source.folder.text : NULL;
+    if (!start->is_in_save_dir) LM_TRY(lm_parent_metrics_save(run->lease.folder.text, parent, err));
     LM_TRY(lm_settings_save(run->lease.folder.text, &run->trainer, start, &run->data, err));
     return lm_metrics_open(&run->metrics, &run->lease, start->is_in_save_dir ? checkpointer->saved_step : -1, err);
 }

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/formats/save_dir.h"
+#include "common/formats/run_history.h"
 
 /* These options change no figure of a row, or are counted by the content that they lead to. */
 static const char *const INCIDENTAL[] = {
@@ -138,38 +138,14 @@ static json_t *first_weights(const json_t *source, bool run_is_known) {
     return start_json(option, weights.text, source);
 }
 
-enum { MAX_SAVE_DIR_DEPTH = 16 };
-
-/* A relative path starts at the job's working directory, which is the folder from which --save_dir leads to the run. */
-static lm_path as_the_job_saw(const lm_record *run, const char *path) {
-    const char *save_dir = lm_text_in(run->options, "save_dir");
-    lm_path base = lm_path_of("%s", run->path);
-    for (int i = 0; i < MAX_SAVE_DIR_DEPTH && path[0] != '/' && save_dir[0] != '/'; i++) {
-        if (lm_same_file(lm_path_join(base.text, save_dir).text, run->path)) return lm_path_join(base.text, path);
-        base = lm_path_join(base.text, "..");
-    }
-    return lm_path_of("%s", path);
-}
-
-static bool is_checkpoint_of_step(const char *folder, int64_t step) {
-    lm_training_state state;
-    if (!lm_checkpoint_has_state(folder) || lm_checkpoint_read_state(&state, folder, &(lm_error){0})) return false;
-    json_decref(state.settings);
-    return state.counts.step == step;
-}
-
 /* The first release recorded only the path of --continue_from. A checkpoint that is still there tells the rest, and the
  * run's first line of metrics tells its step. The result is the "source" that lm-train would record today, without its
  * hash, or NULL. */
 static json_t *trace_source(const lm_record *run) {
-    const char *path = lm_text_in(run->options, "continue_from");
     int64_t step = run->first_step - 1;
-    if (!path[0] || step < 1) return NULL;
-    lm_path checkpoint = as_the_job_saw(run, path);
-    if (!lm_checkpoint_has_state(checkpoint.text)) checkpoint = lm_checkpoint_path(checkpoint.text, step);
+    lm_path checkpoint = lm_history_find_parent(run->path, run->options, step);
     json_t *runs;
-    if (!is_checkpoint_of_step(checkpoint.text, step) ||
-        lm_source_runs_read(&runs, checkpoint.text, run->model, &(lm_error){0}) || !runs)
+    if (!checkpoint.text[0] || lm_source_runs_read(&runs, checkpoint.text, run->model, &(lm_error){0}) || !runs)
         return NULL;
     return json_pack("{s:I, s:b, s:b, s:o}", "update_step", (json_int_t)step, LM_CONTINUED_KEY, true, "reset_schedule",
                      json_is_true(json_object_get(run->options, "reset_schedule")), LM_SOURCE_RUNS_KEY, runs);

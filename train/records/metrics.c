@@ -7,6 +7,7 @@
 #include "common/base/memory.h"
 #include "common/base/output.h"
 #include "common/base/ownership.h"
+#include "common/formats/run_history.h"
 #include "kernels/counts.h"
 
 static bool note_line(void *found, json_t *line, int64_t step) {
@@ -30,6 +31,7 @@ static lm_status prove_lines(const char *path, const void *context, lm_error *er
 lm_status lm_metrics_check_replaceable(const char *save_dir, lm_error *err) {
     lm_proof proof = {"the record of a run in this folder", "choose another --save_dir", prove_lines, NULL};
     LM_TRY(lm_check_replaceable(lm_path_join(save_dir, LM_METRICS_FILE).text, proof, err));
+    LM_TRY(lm_check_replaceable(lm_path_join(save_dir, LM_PARENT_METRICS_FILE).text, proof, err));
     return lm_check_replaceable(lm_path_join(save_dir, LM_SAMPLES_FILE).text, proof, err);
 }
 
