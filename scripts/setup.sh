@@ -18,7 +18,7 @@ esac
 for group in "$@"; do
     case $group in
         demo) required+=(fortunes hdf5-tools) ;;
-        test) required+=(libcmocka-dev curl bash-completion man-db groff-base texlive-latex-recommended) ;;
+        test) required+=(libcmocka-dev curl bash-completion man-db groff-base fonts-dejavu-core texlive-latex-recommended) ;;
         lint) required+=(git jq clang-format clang-tidy shellcheck libomp-dev) ;;
         # Older releases have libFuzzer in clang's own packages. llvm gives a report its function names.
         fuzz) required+=(clang libomp-dev python3) optional+=(libclang-rt-dev llvm) ;;

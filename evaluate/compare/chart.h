@@ -1,21 +1,22 @@
-/* Charts are SVG elements, for the page and the picture. They take their text's colour and font from what holds
- * them. */
+/* A chart is a plot of a comparison, for the page, the picture or a figure. */
 #pragma once
 
-#include "evaluate/compare/comparison.h"
+#include "evaluate/compare/curves.h"
+#include "evaluate/compare/plot/style.h"
 
+/* The charts of curves come first, under their lm_curve_kind. */
+enum { LM_CHART_BY_MEMORY = LM_CURVES, LM_CHART_BY_LR, LM_CHARTS };
 enum { LM_CHART_WIDTH = 480, LM_CHART_HEIGHT = 320 };
 
 typedef struct {
-    lm_curve_kind kind;
-    bool by_time;
+    int chart;
+    lm_x_axis x;
     bool fits_late_part; /* The value axis leaves out the steep first fifth. */
+    bool pools_seeds;    /* A row has one line in a band, and not a line for each seed. */
+    /* A figure has a legend and no title, and its value axis leaves out the rows that are far behind the best. */
+    bool is_figure;
+    const lm_limits *x_limits, *y_limits; /* Either may be NULL. */
 } lm_chart_view;
 
-/* This escapes text for HTML and SVG, in elements and in attributes. */
-void lm_write_escaped(FILE *out, const char *text);
-
-void lm_write_curves(FILE *out, const lm_comparison *c, lm_chart_view view);
-void lm_write_memory_chart(FILE *out, const lm_comparison *c);
-/* This draws a short piece of a row's line, from (x, y). */
-void lm_write_swatch(FILE *out, int row, int x, int y);
+/* A series has its row's index as its style. In the chart by learning rate, that is the best of its rows. */
+lm_plot lm_chart_make(const lm_comparison *c, lm_chart_view view);

@@ -5,18 +5,17 @@
 #include "common/base/command.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/base/output.h"
-#include "common/base/ownership.h"
 #include "common/base/results.h"
 #include "common/runtime/runtime.h"
 #include "evaluate/commands.h"
-#include "evaluate/compare/comparison.h"
+#include "evaluate/compare/exports.h"
 
 enum { MAX_RUNS = 1000 };
 
 typedef struct {
     lm_table_format format;
-    const char *columns, *html, *svg;
+    const char *columns;
+    lm_export_options exports;
 } compare_options;
 
 static const char *const format_names[] = {"text", "markdown", "csv", "latex", NULL};
@@ -27,10 +26,6 @@ static const lm_option option_table[] = {
      "show only these, of run, method, lr, seeds, trainable, tokens, perplexity, published, state, memory, speed and "
      "hours",
      "A,B"},
-    {LM_OPTION(compare_options, html, LM_OPT_TEXT), NULL, "write one page with the table, the curves and the samples",
-     "FILE"},
-    {LM_OPTION(compare_options, svg, LM_OPT_TEXT), NULL, "write a picture of perplexity by tokens and by memory",
-     "FILE"},
     {NULL},
 };
 
@@ -99,32 +94,12 @@ static lm_status read_runs(lm_comparison *c, const lm_command *command, lm_error
     return status;
 }
 
-static lm_status check_output(const char *path, const char *what, const char *opening, lm_error *err) {
-    return path ? lm_check_replaceable(path, (lm_proof){what, "give another name", lm_prove_by_opening, opening}, err)
-                : LM_OK;
-}
-
-static lm_status save(const char *path, void (*write)(FILE *, const lm_comparison *), const lm_comparison *c,
-                      lm_error *err) {
-    if (!path) return LM_OK;
-    char *text = NULL;
-    size_t bytes = 0;
-    FILE *out = open_memstream(&text, &bytes);
-    if (!out) return lm_write_failure(path, err);
-    write(out, c);
-    lm_status status = fclose(out) == 0 ? lm_make_folders(lm_path_folder(path).text, err) : lm_write_failure(path, err);
-    if (!status) status = lm_write_file(path, text, (int64_t)bytes, err);
-    if (!status) lm_log("wrote %s", path);
-    free(text);
-    return status;
-}
-
 static lm_status compare(lm_comparison *c, const lm_command *command, const compare_options *o, lm_error *err) {
     if (command->operand_count == 0) return lm_refuse(err, "no run is named; give the --save_dir of each");
     if (command->operand_count > MAX_RUNS)
         return lm_refuse(err, "%d runs are over the limit of %d; name fewer", command->operand_count, MAX_RUNS);
-    LM_TRY(check_output(o->html, "a page from lm-eval compare", lm_page_opening, err));
-    LM_TRY(check_output(o->svg, "a picture from lm-eval compare", lm_picture_opening, err));
+    LM_TRY(lm_exports_check(&o->exports, err));
+    if (!o->exports.figures) lm_command_log_idle(command, lm_figure_option_table, "there is no --figures");
     LM_TRY(lm_table_columns_parse(&c->columns, o->columns, err));
     LM_TRY(read_runs(c, command, err));
     if (c->run_count == 0)
@@ -136,8 +111,7 @@ static lm_status compare(lm_comparison *c, const lm_command *command, const comp
     lm_comparison_find_sizes(c);
     lm_comparison_find_best(c);
     lm_comparison_find_warnings(c);
-    LM_TRY(save(o->html, lm_write_page, c, err));
-    LM_TRY(save(o->svg, lm_write_picture, c, err));
+    LM_TRY(lm_exports_write(&o->exports, c, err));
     lm_write_table(stdout, c, o->format);
     LM_TRY(lm_flush_results(err));
     for (size_t i = 0; i < json_array_size(c->warnings); i++)
@@ -154,8 +128,12 @@ lm_status lm_compare(const lm_comm *comm, int argc, char **argv, lm_error *err) 
         .usage = "RUN... [options]",
         .examples = "  lm-eval compare runs/adamw runs/galore\n"
                     "  lm-eval compare runs/* --best --by_size --format latex\n"
-                    "  lm-eval compare runs/* --format markdown --html comparison.html\n",
-        .groups = {{"What is compared", comparison_table, &c.options}, {"Results", option_table, &options}},
+                    "  lm-eval compare runs/* --format markdown --html comparison.html\n"
+                    "  lm-eval compare runs/* --best --figures paper --label galore_adamw=GaLore --ylim 25:60\n",
+        .groups = {{"What is compared", comparison_table, &c.options},
+                   {"Results", option_table, &options},
+                   {"Files", lm_export_option_table, &options.exports},
+                   {"Figures", lm_figure_option_table, &options.exports.of_figures}},
         .takes_operands = true,
     };
     lm_status status = lm_command_parse(&command, argc, argv, err);

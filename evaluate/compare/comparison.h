@@ -85,7 +85,3 @@ LM_CHECKED lm_status lm_table_columns_parse(lm_table_columns *columns, const cha
 /* Row -1 has the headings. */
 lm_path lm_table_cell(const lm_comparison *c, int row, int column);
 void lm_write_table(FILE *out, const lm_comparison *c, lm_table_format format);
-void lm_write_page(FILE *out, const lm_comparison *c);
-void lm_write_picture(FILE *out, const lm_comparison *c);
-/* The page and the picture of every release start as these shell patterns say, and are known by that. */
-extern const char lm_page_opening[], lm_picture_opening[];

@@ -1,5 +1,7 @@
-/* This file writes the HTML page and the SVG picture. Neither loads anything, and the page is whole without its
- * script. */
+#include "evaluate/compare/page.h"
+
+#include <math.h>
+
 #include "common/base/memory.h"
 #include "evaluate/compare/chart.h"
 
@@ -79,6 +81,17 @@ static void write_samples(FILE *out, const lm_comparison *c) {
     }
 }
 
+static void write_chart(FILE *out, const lm_comparison *c, lm_chart_view view) {
+    lm_plot plot = lm_chart_make(c, view);
+    bool has_line = view.chart != LM_CHART_BY_LR; /* Without a sweep, that chart would only repeat the table. */
+    for (int i = 0; i < plot.count; i++)
+        has_line |= plot.series[i].count > 1;
+    /* The table is the key of the other charts, and it lacks the rows that --best left out. */
+    plot.has_legend = view.chart == LM_CHART_BY_LR;
+    if (has_line) lm_plot_write(out, &plot);
+    lm_plot_free(&plot);
+}
+
 void lm_write_page(FILE *out, const lm_comparison *c) {
     fputs(HEAD, out);
     fprintf(out, "<h1>Comparison of %d run%s</h1>\n", c->run_count, c->run_count == 1 ? "" : "s");
@@ -93,68 +106,78 @@ void lm_write_page(FILE *out, const lm_comparison *c) {
     lm_write_table(out, c, LM_TABLE_HTML);
     fprintf(out, "</div>\n%s<div class=\"charts\">\n", CONTROLS);
     for (int i = 0; i < 4; i++) {
-        lm_chart_view view = {.by_time = i / 2, .fits_late_part = i % 2};
-        fprintf(out, "<div class=\"view %s %s\">\n", view.by_time ? "time" : "tokens",
-                view.fits_late_part ? "late" : "all");
-        for (; view.kind < LM_CURVES; view.kind++)
-            lm_write_curves(out, c, view);
+        lm_chart_view view = {.x = i / 2 ? LM_BY_TIME : LM_BY_TOKENS, .fits_late_part = i % 2};
+        fprintf(out, "<div class=\"view %s %s\">\n", i / 2 ? "time" : "tokens", view.fits_late_part ? "late" : "all");
+        for (; view.chart < LM_CURVES; view.chart++)
+            write_chart(out, c, view);
         fputs("</div>\n", out);
     }
-    lm_write_memory_chart(out, c);
+    write_chart(out, c, (lm_chart_view){LM_CHART_BY_MEMORY});
+    write_chart(out, c, (lm_chart_view){LM_CHART_BY_LR});
     fputs("</div>\n", out);
     write_samples(out, c);
     fprintf(out, "%s</body></html>\n", SCRIPT);
 }
 
-enum { LINE_HEIGHT = 20, KEY_CHARACTERS = 56, WARNING_CHARACTERS = 150 };
-
-static void write_label(FILE *out, int x, int y, const char *text, int most_bytes) {
-    int bytes = 0;
-    while (text[bytes] && (bytes < most_bytes || (text[bytes] & 0xc0) == 0x80))
-        bytes++;
-    fprintf(out, "<text x=\"%d\" y=\"%d\">", x, y);
-    write_between(out, "", lm_path_of("%.*s", bytes, text).text, text[bytes] ? "…</text>\n" : "</text>\n");
+void lm_open_picture(FILE *out, double width, double height, bool is_for_print) {
+    double scale = is_for_print ? 0.75 : 1;
+    const char *unit = is_for_print ? "pt" : "";
+    fprintf(out,
+            "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"%g%s\" height=\"%g%s\" viewBox=\"0 0 %g %g\" "
+            "color=\"#1f2328\" fill=\"#1f2328\" font-family=\"Helvetica,Arial,sans-serif\" font-size=\"%d\">\n"
+            "<rect width=\"100%%\" height=\"100%%\" fill=\"#fff\"/>\n",
+            scale * width, unit, scale * height, unit, width, height, LM_FONT_SIZE);
 }
 
-static void write_key(FILE *out, const lm_comparison *c, int top) {
-    static const struct {
-        int x;
-        lm_table_column column;
-    } columns[] = {{96, LM_COLUMN_METHOD},     {450, LM_COLUMN_LR},         {530, LM_COLUMN_SEEDS},
-                   {610, LM_COLUMN_TRAINABLE}, {710, LM_COLUMN_PERPLEXITY}, {850, LM_COLUMN_MEMORY}};
-    for (int row = -1; row < c->row_count; row++) {
-        int y = top + (row + 2) * LINE_HEIGHT;
-        fputs(row < 0 ? "<g font-weight=\"600\">" : "<g>", out);
-        if (row >= 0) lm_write_swatch(out, row, 40, y - 4);
-        if (row >= 0) fprintf(out, "<text x=\"72\" y=\"%d\">%d</text>", y, row + 1);
-        for (int i = 0; i < LM_COUNT_OF(columns); i++)
-            write_label(out, columns[i].x, y, lm_table_cell(c, row, columns[i].column).text, KEY_CHARACTERS);
-        fputs("</g>\n", out);
+enum { MARGIN = 10, PICTURE_WIDTH = 2 * (LM_CHART_WIDTH + MARGIN), KEY_LEFT = 100, KEY_GAP = 18 };
+static const lm_table_column KEY_COLUMNS[] = {LM_COLUMN_METHOD,    LM_COLUMN_LR,         LM_COLUMN_SEEDS,
+                                              LM_COLUMN_TRAINABLE, LM_COLUMN_PERPLEXITY, LM_COLUMN_MEMORY};
+
+/* A column is as wide as its widest cell, but the methods wrap in what the others leave. This returns the key's bottom,
+ * and only measures if `out` is NULL. */
+static double write_key(FILE *out, const lm_comparison *c, double top) {
+    double widths[LM_COUNT_OF(KEY_COLUMNS)] = {0}, space = PICTURE_WIDTH - KEY_LEFT - MARGIN;
+    for (int i = LM_COUNT_OF(KEY_COLUMNS) - 1; i >= 0; i--) {
+        for (int row = -1; row < c->row_count; row++)
+            widths[i] = fmax(widths[i], lm_text_width(lm_table_cell(c, row, KEY_COLUMNS[i]).text) + 1);
+        widths[i] = fmin(widths[i], i == 0 ? space : 130);
+        space -= widths[i] + KEY_GAP;
     }
+    for (int row = -1; row < c->row_count; row++) {
+        double x = KEY_LEFT, height = LM_LINE_HEIGHT;
+        if (out) fputs(row < 0 ? "<g font-weight=\"600\">" : "<g>", out);
+        if (out && row >= 0) {
+            lm_write_swatch(out, row, KEY_LEFT - 66, (int)top + 7);
+            fprintf(out, "<text x=\"%d\" y=\"%g\" text-anchor=\"end\">%d</text>", KEY_LEFT - 10, top + 11, row + 1);
+        }
+        for (int i = 0; i < LM_COUNT_OF(KEY_COLUMNS); i++) {
+            lm_path cell = lm_table_cell(c, row, KEY_COLUMNS[i]);
+            if (out) lm_write_text(out, cell.text, x, top + 11, widths[i], false);
+            height = fmax(height, lm_text_height(cell.text, widths[i]));
+            x += widths[i] + KEY_GAP;
+        }
+        if (out) fputs("</g>\n", out);
+        top += height + 5;
+    }
+    return top;
 }
 
 /* The picture has no figure of speed, so the same runs give much the same picture on a busy machine. */
 void lm_write_picture(FILE *out, const lm_comparison *c) {
-    int warnings = (int)json_array_size(c->warnings), top = LM_CHART_HEIGHT + 10;
-    int width = 2 * LM_CHART_WIDTH + 20, height = top + (c->row_count + warnings + 2) * LINE_HEIGHT;
-    fprintf(
-        out,
-        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"%d\" height=\"%d\" viewBox=\"0 0 %d %d\" color=\"#1f2328\" "
-        "fill=\"#1f2328\" font-family=\"Helvetica,Arial,sans-serif\" font-size=\"13\">\n"
-        "<rect width=\"100%%\" height=\"100%%\" fill=\"#fff\"/>\n<g transform=\"translate(10 8)\">\n",
-        width, height, width, height);
     bool has_validation = false;
     for (int i = 0; i < c->run_count; i++)
         has_validation |= c->runs[i].evaluation_count > 1;
-    lm_write_curves(out, c,
-                    (lm_chart_view){has_validation ? LM_CURVE_VALIDATION : LM_CURVE_LOSS, .fits_late_part = true});
-    fprintf(out, "</g>\n<g transform=\"translate(%d 8)\">\n", LM_CHART_WIDTH + 10);
-    lm_write_memory_chart(out, c);
-    fputs("</g>\n", out);
+    lm_chart_view curves = {has_validation ? LM_CURVE_VALIDATION : LM_CURVE_LOSS, LM_BY_TOKENS, .fits_late_part = true,
+                            .pools_seeds = true};
+    lm_plot plots[] = {lm_chart_make(c, curves), lm_chart_make(c, (lm_chart_view){LM_CHART_BY_MEMORY})};
+    double top = fmax(lm_plot_height(&plots[0]), lm_plot_height(&plots[1])) + 2 * MARGIN;
+    lm_open_picture(out, PICTURE_WIDTH, write_key(NULL, c, top) + MARGIN, false);
+    for (int i = 0; i < LM_COUNT_OF(plots); i++) {
+        fprintf(out, "<g transform=\"translate(%d %d)\">\n", MARGIN + i * LM_CHART_WIDTH, MARGIN);
+        lm_plot_write(out, &plots[i]);
+        fputs("</g>\n", out);
+        lm_plot_free(&plots[i]);
+    }
     write_key(out, c, top);
-    for (int i = 0; i < warnings; i++)
-        write_label(out, 40, top + (c->row_count + i + 2) * LINE_HEIGHT,
-                    lm_path_of("Warning: %s", json_string_value(json_array_get(c->warnings, (size_t)i))).text,
-                    WARNING_CHARACTERS);
     fputs("</svg>\n", out);
 }

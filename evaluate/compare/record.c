@@ -23,27 +23,6 @@ lm_path lm_json_key(json_t *value) {
     return lm_path_of("%016" PRIx64, lm_json_checksum(value));
 }
 
-lm_curve_point lm_curve_merged(lm_curve_point a, lm_curve_point b) {
-    return (lm_curve_point){a.tokens + b.tokens, a.seconds + b.seconds, a.value + b.value, fmax(a.highest, b.highest),
-                            a.count + b.count};
-}
-
-static void add_point(lm_curve *curve, double tokens, double seconds, double value) {
-    if (!isfinite(value) || isnan(tokens)) return;
-    lm_curve_point point = {tokens, seconds, value, value, 1}, *points = curve->points;
-    if (curve->count > 0 && points[curve->count - 1].count >> curve->halvings == 0) {
-        points[curve->count - 1] = lm_curve_merged(points[curve->count - 1], point);
-        return;
-    }
-    if (curve->count == LM_CURVE_POINTS) {
-        curve->count /= 2;
-        curve->halvings++;
-        for (int64_t i = 0; i < curve->count; i++)
-            points[i] = lm_curve_merged(points[2 * i], points[2 * i + 1]);
-    }
-    points[curve->count++] = point;
-}
-
 static double ranks_at(const lm_record *r, int64_t step) {
     const json_t *history = json_object_get(r->settings, LM_HARDWARE_KEY);
     for (size_t i = json_array_size(history); i-- > 0;)
@@ -76,9 +55,6 @@ static bool take_step(lm_record *r, json_t *line, int64_t step) {
     r->has_diverged = is_bad_step(line) && (double)step < r->last_step;
     r->tokens = tokens;
     r->peak_memory = fmax(r->peak_memory, lm_number_in(line, "max_memory"));
-    add_point(&r->curves[LM_CURVE_LOSS], r->tokens, r->seconds, lm_number_in(line, "loss"));
-    add_point(&r->curves[LM_CURVE_LR], r->tokens, r->seconds, lm_number_in(line, "lr"));
-    add_point(&r->curves[LM_CURVE_GRADNORM], r->tokens, r->seconds, lm_number_in(line, "gradnorm"));
     return true;
 }
 
@@ -127,7 +103,6 @@ static void keep_comparable_evaluations(lm_record *r) {
         lm_timed_evaluation at = r->evaluations[i];
         if (lm_same_validation(&at.evaluation.validation, &last)) {
             r->evaluations[kept++] = at;
-            add_point(&r->curves[LM_CURVE_VALIDATION], at.tokens, at.seconds, at.evaluation.perplexity);
         } else {
             r->last_other = at.evaluation;
         }
@@ -194,6 +169,7 @@ lm_status lm_record_read(lm_record *r, const char *path, const char *val_set, lm
 void lm_record_free(lm_record *r) {
     free(r->name);
     free(r->evaluations);
+    free(r->curves);
     json_decref(r->settings);
     json_decref(r->model);
     json_decref(r->samples);

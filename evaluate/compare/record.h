@@ -4,24 +4,6 @@
 #include "common/base/paths.h"
 #include "common/formats/run_record.h"
 
-typedef enum { LM_CURVE_LOSS, LM_CURVE_VALIDATION, LM_CURVE_LR, LM_CURVE_GRADNORM, LM_CURVES } lm_curve_kind;
-
-enum { LM_CURVE_POINTS = 256 };
-
-typedef struct {
-    double tokens, seconds, value; /* These are sums over `count` steps. */
-    double highest;
-    int64_t count;
-} lm_curve_point;
-
-lm_curve_point lm_curve_merged(lm_curve_point a, lm_curve_point b);
-
-/* When a curve is full, neighbours merge, and a point takes twice as many steps from then on. */
-typedef struct {
-    lm_curve_point points[LM_CURVE_POINTS];
-    int count, halvings;
-} lm_curve;
-
 typedef struct {
     lm_evaluation evaluation;
     double tokens, seconds; /* The tokens are NaN for a continued run's score from before its first step. */
@@ -42,8 +24,8 @@ typedef struct lm_record {
     bool has_diverged;        /* The run ended early, on steps that were not finite. */
     double tokens, peak_memory;
     double timed_tokens, seconds, device_seconds; /* These cover the steps, without evaluations and saves. */
-    lm_curve curves[LM_CURVES];
-    lm_timed_evaluation *evaluations; /* Only those that can be compared with the last one are kept. */
+    struct lm_curve *curves;                      /* They are NULL until lm_curves_read. */
+    lm_timed_evaluation *evaluations;             /* Only those that can be compared with the last one are kept. */
     int64_t evaluation_count, evaluation_capacity;
     int64_t other_evaluations; /* This many were left out. */
     lm_evaluation last_other;  /* This is the latest of those that were left out. */

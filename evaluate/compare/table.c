@@ -6,7 +6,9 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "evaluate/compare/by_size.h"
-#include "evaluate/compare/chart.h"
+#include "evaluate/compare/comparison.h"
+#include "evaluate/compare/plot/lettering.h"
+#include "evaluate/compare/plot/style.h"
 
 /* `name` is for --columns, and `short_heading` stands under a model size. */
 static const struct {
