@@ -41,16 +41,24 @@ bool lm_card_is_untouched(const char *path) {
 }
 
 /* Text from a run's files stays text: in a code span, without what would end the span, the cell or the line. */
+static void print_cell(FILE *card, const char *text) {
+    fputs(" `", card);
+    for (const char *c = text; *c; c++)
+        fputc(*c == '`' || *c == '|' || iscntrl((unsigned char)*c) ? '?' : *c, card);
+    fputs("` |", card);
+}
+
 static void print_row(FILE *card, const char *title, const json_t *value) {
     if (!value || json_is_null(value)) return;
     char *text = json_is_string(value) ? lm_format("%s", json_string_value(value)) : lm_json_text(value, 0);
-    for (char *c = text; *c; c++)
-        if (*c == '`' || *c == '|' || iscntrl((unsigned char)*c)) *c = '?';
-    fprintf(card, "| %s | `%s` |\n", title, text);
+    fprintf(card, "| %s |", title);
+    print_cell(card, text);
+    fputc('\n', card);
     free(text);
 }
 
-static void print_model(FILE *card, const lm_model_source *source, const char *class_name, int64_t values) {
+static void print_model(FILE *card, const lm_average *inputs, const char *class_name, int64_t values) {
+    const lm_model_source *source = inputs->list;
     const lm_model_config *c = &source->config;
     fprintf(card,
             "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- lmsuite\n---\n\n"
@@ -61,7 +69,7 @@ static void print_model(FILE *card, const lm_model_source *source, const char *c
             c->num_attention_heads, c->num_key_value_heads, c->vocab_size,
             c->tie_word_embeddings ? "a tied" : "an untied");
     const lm_linear_form *form = lm_form_of(&c->linear);
-    if (!lm_linear_is_dense(&c->linear))
+    if (inputs->count == 1 && !lm_linear_is_dense(&c->linear))
         fprintf(card, "It was trained with `%s` layers%s, which are merged into dense matrices.\n", form->name,
                 form->has_rank ? lm_path_of(" of rank %" PRId64, c->linear.rank).text : "");
     fprintf(card,
@@ -151,12 +159,59 @@ static lm_status print_own_card(FILE *card, const char *path, lm_error *err) {
     return LM_OK;
 }
 
-static lm_status print_body(FILE *card, const lm_model_source *source, const char *class_name, int64_t values,
-                            lm_error *err) {
+/* A card may be published, so of an input's path it has only the folder's name and, for a checkpoint, its run's. */
+static void print_input_name(FILE *card, const lm_model_source *source) {
+    char resolved[PATH_MAX];
+    const char *path = realpath(source->folder.text, resolved) ? resolved : source->folder.text;
+    lm_path name = lm_path_name(path);
+    if (source->is_checkpoint) name = lm_path_join(lm_path_name(lm_path_folder(path).text).text, name.text);
+    json_t *text = lm_json_string(name.text);
+    print_cell(card, json_string_value(text));
+    json_decref(text);
+}
+
+static lm_status print_input(FILE *card, lm_model_source *source, lm_error *err) {
+    uint64_t hash;
+    LM_TRY(lm_model_source_hash(&hash, source, err));
+    provenance run = {0};
+    bool has_run = source->is_checkpoint && lm_checkpoint_has_state(source->folder.text);
+    lm_status status = has_run ? read_provenance(&run, source->folder.text, err) : LM_OK;
+    lm_progress_counts counts = run.state.counts;
+    fputc('|', card);
+    print_input_name(card, source);
+    fprintf(card, " `%016" PRIx64 "` | `%s` | %s | %s |\n", hash, lm_form_of(&source->config.linear)->name,
+            has_run ? lm_path_of("%" PRId64 " | %" PRId64, counts.step, counts.tokens_seen).text : "|",
+            run.score.perplexity > 0 && run.score.step == counts.step ? lm_path_of("%.6g", run.score.perplexity).text
+                                                                      : "");
+    json_decref(run.state.settings);
+    json_decref(run.settings);
+    return status;
+}
+
+static lm_status print_average(FILE *card, lm_average *inputs, lm_error *err) {
+    fprintf(
+        card,
+        "\n## Average\n\nThe weights are the mean of these %d checkpoints', each with its layers merged into dense "
+        "matrices.\nThe mean itself has not been scored. `lm-eval --checkpoint FOLDER --data_path DATA` does that.\n\n"
+        "| Checkpoint | Weights hash | Layers | Step | Tokens | Its own perplexity |\n|---|---|---|---|---|---|\n",
+        inputs->count);
+    bool has_cards = false;
+    for (lm_model_source *source = inputs->list; source < inputs->list + inputs->count; source++) {
+        LM_TRY(print_input(card, source, err));
+        has_cards |= !source->is_checkpoint && lm_path_exists(lm_path_join(source->folder.text, LM_CARD_FILE).text);
+    }
+    if (has_cards) fputs("\nThe inputs' own model cards have any licence and credit that apply.\n", card);
+    return LM_OK;
+}
+
+static lm_status print_body(FILE *card, lm_average *inputs, const char *class_name, int64_t values, lm_error *err) {
+    const lm_model_source *source = inputs->list;
     const char *folder = source->folder.text;
     lm_path own = lm_path_join(folder, LM_CARD_FILE);
-    if (!source->is_checkpoint && lm_input_may_exist(own.text)) return print_own_card(card, own.text, err);
-    print_model(card, source, class_name, values);
+    if (inputs->count == 1 && !source->is_checkpoint && lm_input_may_exist(own.text))
+        return print_own_card(card, own.text, err);
+    print_model(card, inputs, class_name, values);
+    if (inputs->count > 1) return print_average(card, inputs, err);
     if (!source->is_checkpoint || !lm_checkpoint_has_state(folder)) return LM_OK;
     provenance run = {0};
     lm_status status = read_provenance(&run, folder, err);
@@ -167,14 +222,14 @@ static lm_status print_body(FILE *card, const lm_model_source *source, const cha
     return status;
 }
 
-lm_status lm_card_write(const char *folder, const lm_model_source *source, const char *class_name, int64_t values,
-                        lm_dtype dtype, lm_error *err) {
+lm_status lm_card_write(const char *folder, lm_average *inputs, const char *class_name, int64_t values, lm_dtype dtype,
+                        lm_error *err) {
     lm_path path = lm_path_join(folder, LM_CARD_FILE);
     char *text = NULL;
     size_t bytes = 0;
     FILE *card = open_memstream(&text, &bytes);
     if (!card) return lm_write_failure(path.text, err);
-    lm_status status = print_body(card, source, class_name, values, err);
+    lm_status status = print_body(card, inputs, class_name, values, err);
     fprintf(card, "%s%s.\n\n", FOOTER, lm_float_dtype_names[dtype]);
     if (fflush(card) == 0) fputs(stamp_of(text, bytes).text, card);
     if (fclose(card) != 0 && !status) status = lm_write_failure(path.text, err);

@@ -13,13 +13,17 @@
 #include "convert/ownership.h"
 
 typedef struct {
-    lm_model_source *source;
+    lm_average *inputs;
     const lm_parameters *dense;
     lm_safetensor *tensors; /* [dense->count] */
     lm_dtype dtype;
     int64_t max_part_bytes;
     float *values; /* It can take the largest tensor. */
 } writer;
+
+static lm_path name_of(const lm_average *inputs) {
+    return inputs->count == 1 ? inputs->list->folder : lm_path_of("the mean of %d checkpoints", inputs->count);
+}
 
 static int64_t bytes_of(const writer *w, int index) {
     lm_region shape = w->dense->list[index].region;
@@ -37,8 +41,8 @@ static int end_of_part(const writer *w, int first) {
 
 /* A model with biases only in q, k and v that is exported as a LLaMA gets a bias in o_proj, which is 0. */
 static lm_status read_values(const writer *w, const lm_parameter *parameter, lm_error *err) {
-    if (w->source->config.output_bias || !lm_ends_with(parameter->name, "o_proj.bias"))
-        return lm_model_source_read_merged(w->source, w->values, parameter, err);
+    if (w->inputs->list->config.output_bias || !lm_ends_with(parameter->name, "o_proj.bias"))
+        return lm_average_read(w->inputs, w->values, parameter, w->dtype, err);
     memset(w->values, 0, (size_t)parameter->region.cols * sizeof *w->values);
     return LM_OK;
 }
@@ -51,7 +55,7 @@ static lm_status write_part(const writer *w, const char *path, int first, int en
         status = read_values(w, &w->dense->list[i], err);
         if (status) break;
         status = lm_safetensors_append(&out, w->values, w->tensors[i], w->dtype, err);
-        if (status == LM_BAD_INPUT) lm_error_set(err, "%s: %s", w->source->folder.text, err->message);
+        if (status == LM_BAD_INPUT) lm_error_set(err, "%s: %s", name_of(w->inputs).text, err->message);
     }
     if (!status) status = lm_output_publish(&out, err);
     lm_output_close(&out);
@@ -82,9 +86,9 @@ static lm_status write_parts(const writer *w, const char *folder, lm_error *err)
 
 /* This writes the `dense` parameters, merged, with one of them in memory at a time: as model.safetensors, or as
  * numbered parts with an index. A part has up to `max_part_bytes` of tensors, or one tensor that is larger. */
-static lm_status write_weights(const char *folder, lm_model_source *source, const lm_parameters *dense, lm_dtype dtype,
+static lm_status write_weights(const char *folder, lm_average *inputs, const lm_parameters *dense, lm_dtype dtype,
                                int64_t max_part_bytes, lm_error *err) {
-    writer w = {source, dense,          lm_alloc(dense->count, sizeof *w.tensors),
+    writer w = {inputs, dense,          lm_alloc(dense->count, sizeof *w.tensors),
                 dtype,  max_part_bytes, lm_alloc(dense->largest, sizeof *w.values)};
     for (int i = 0; i < dense->count; i++)
         w.tensors[i] = lm_parameter_safetensor(&dense->list[i]);
@@ -144,8 +148,8 @@ static lm_status write_generation_config(const char *folder, const lm_model_sour
     return status;
 }
 
-static lm_status write_folder(const char *folder, lm_model_source *source, const lm_export_options *options,
-                              lm_error *err) {
+static lm_status write_folder(const char *folder, lm_average *inputs, const lm_export_options *options, lm_error *err) {
+    const lm_model_source *source = inputs->list;
     lm_dtype dtype = (lm_dtype)options->dtype;
     lm_model_config config = stock_config(source);
     lm_model dense;
@@ -154,8 +158,8 @@ static lm_status write_folder(const char *folder, lm_model_source *source, const
     LM_TRY(lm_tokenizer_files_export(&source->tokenizer, folder, &fits_qwen2, err));
     if (lm_family_of(&config)->forces_qwen_tokenizer && !fits_qwen2) become_llama(&config);
     lm_model_declare(&dense, &config, NULL, LM_F32);
-    lm_status status = lm_card_write(folder, source, lm_model_class_name(&config), dense.parameters.values, dtype, err);
-    if (!status) status = write_weights(folder, source, &dense.parameters, dtype, options->max_shard_size, err);
+    lm_status status = lm_card_write(folder, inputs, lm_model_class_name(&config), dense.parameters.values, dtype, err);
+    if (!status) status = write_weights(folder, inputs, &dense.parameters, dtype, options->max_shard_size, err);
     lm_model_free(&dense);
     LM_TRY(status);
     LM_TRY(write_generation_config(folder, source, err));
@@ -218,9 +222,24 @@ static lm_status add_tokenizer(lm_model_source *source, const char *path, lm_err
                      source->folder.text);
 }
 
-static lm_status export_source(const char *output, lm_model_source *source, const lm_export_options *options,
+/* Without OUTPUT_DIR, the last input stands in its place. An export there may be replaced only if the inputs are
+ * checkpoints, since among other exports it is likely to be one more input. */
+static lm_status check_not_an_input(const char *output, const lm_average *inputs, lm_error *err) {
+    int64_t step = -1;
+    if (lm_is_folder(output)) LM_TRY(lm_save_dir_newest_step(&step, output, err));
+    const char *content = step >= 0 ? "checkpoints" : lm_checkpoint_is_recognised(output) ? "a checkpoint" : NULL;
+    for (int i = 0; i < inputs->count && !content; i++)
+        if (!inputs->list[i].is_checkpoint && lm_weight_files_exist(output)) content = "a model";
+    if (!content) return LM_OK;
+    return lm_refuse(err, "%s: holds %s, but the last folder is OUTPUT_DIR; add a new folder for the mean", output,
+                     content);
+}
+
+static lm_status export_inputs(const char *output, lm_average *inputs, const lm_export_options *options,
                                lm_error *err) {
+    lm_model_source *source = inputs->list;
     if (!lm_path_exists(output)) LM_TRY(lm_check_file_system(output, errno, err));
+    if (options->average) LM_TRY(check_not_an_input(output, inputs, err));
     if (lm_same_file(output, source->folder.text) || lm_checkpoint_has(output, LM_CHECKPOINT_WEIGHTS))
         return lm_refuse(err, "%s: is the input or a checkpoint, which the export would overwrite; name another folder",
                          output);
@@ -233,7 +252,7 @@ static lm_status export_source(const char *output, lm_model_source *source, cons
 
     lm_path stem = exists ? lm_export_draft_stem(output) : lm_path_of("%s", output),
             draft = lm_temporary_path(stem.text);
-    lm_status status = write_folder(draft.text, source, options, err);
+    lm_status status = write_folder(draft.text, inputs, options, err);
     if (!status) status = lm_export_list_files(draft.text, err);
     if (!status && exists) {
         LM_TRY(move_files(output, draft.text, err)); /* After a failure, the draft proves the files that have moved. */
@@ -242,21 +261,16 @@ static lm_status export_source(const char *output, lm_model_source *source, cons
     if (!status && !exists) status = lm_publish(draft.text, output, err);
     lm_remove_tree(draft.text);
     if (!status)
-        lm_log("exported %s to %s in %s, %s", source->folder.text, output, lm_float_dtype_names[options->dtype],
+        lm_log("exported %s to %s in %s, %s", name_of(inputs).text, output, lm_float_dtype_names[options->dtype],
                source->tokenizer.json ? "with its tokenizer" : "with no tokenizer (--tokenizer_path adds one)");
     return status;
 }
 
-lm_status lm_export(const char *output, const char *input, const lm_export_options *options, lm_error *err) {
-    lm_model_source source;
-    lm_path folder;
-    LM_TRY(lm_model_source_find(&folder, input, LM_CHECKPOINT_WEIGHTS, lm_lone_reader, err));
-    lm_status status = lm_model_source_open(&source, folder.text, err);
-    if (!status)
-        status = lm_model_source_check_mergeable(
-            &source, "no class of transformers can run them, so score and sample the model with lm-eval", err);
-    if (!status) status = lm_model_config_check_stock(&source.config, folder.text, err);
-    if (!status) status = export_source(output, &source, options, err);
-    lm_model_source_close(&source);
+lm_status lm_export(const char *output, const char *const *paths, int count, const lm_export_options *options,
+                    lm_error *err) {
+    lm_average inputs;
+    lm_status status = lm_average_open(&inputs, paths, count, err);
+    if (!status) status = export_inputs(output, &inputs, options, err);
+    lm_average_close(&inputs);
     return status;
 }

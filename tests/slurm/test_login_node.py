@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from support.slurm_site import DATA, RUNS, Site
+from support.small_run import metrics
 
 SCRIPTS = ["convert", "download", "evaluate", "pipeline", "pretrain", "shard", "sweep", "tokenize"]
 
@@ -69,6 +70,27 @@ def test_a_step_that_slurm_will_not_start_is_tried_twice_and_then_requeued(in_jo
     first, second = (in_job.folder / "steps").read_text().splitlines()
     assert first == second and "--immediate=300 --wait=300 --immediate=900" in first
     assert (in_job.folder / "requeued").exists()
+
+
+def test_a_run_with_named_sets_is_scored_on_the_first_and_finishes_again_when_extended(in_job, small):
+    def is_finished(*length):
+        return "finished: " in in_job.run("pipeline.sh", *command, *length).stderr
+
+    in_job.replace_program("srun", 'while [[ $1 == -* ]]; do shift; done; unset "${!SLURM@}"; exec "$@"')
+    in_job.replace_program("scontrol", "exit 127")
+    save_dir, sets = in_job.runs / "small", [f"a={DATA}/validation.h5", f"b={small.tokens}"]
+    command = ["--data_path", small.dataset, "--scheduler=constant", "--allow_val_overlap", "--eval_max_tokens=99"]
+    command += [f"--val_data_path={text}" for text in sets]
+    in_job.run("pretrain.sh", *command)
+    assert is_finished() and not is_finished("--num_training_steps=9")
+    in_job.run("pretrain.sh", *command, "--num_training_steps=9", "--stop_after=7", status=75)
+    assert not is_finished()
+    in_job.run("pretrain.sh", *command, "--num_training_steps=9")
+    assert is_finished("--num_training_steps=9") and "made 9 steps" in (save_dir / "export/README.md").read_text()
+    score, last = json.loads((save_dir / "evaluation.json").read_text()), metrics(save_dir)[-1]
+    assert score["loss"] == pytest.approx(last["eval_loss/a"], abs=1e-5) != last["eval_loss/b"]
+    (in_job.data / "validation.h5").touch()
+    assert not is_finished("--num_training_steps=9")
 
 
 def test_a_job_without_slurm_ntasks_counts_its_ranks(in_job):
