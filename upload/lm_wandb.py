@@ -12,6 +12,7 @@ import fcntl
 import json
 import math
 import os
+import re
 import select
 import shlex
 import shutil
@@ -42,7 +43,7 @@ CLIENT_ENVIRONMENT = {
     "WANDB_X_DISABLE_STATS": "true",
     "WANDB_X_DISABLE_MACHINE_INFO": "true",
     "WANDB_X_SAVE_REQUIREMENTS": "false",
-    "WANDB_STOP_ON_FATAL_ERROR": "true",
+    "WANDB_STOP_ON_FATAL_ERROR": "true",  # The client then sends us SIGINT, which ends a --follow that is in vain.
 }
 
 
@@ -93,8 +94,7 @@ class Ending:
         self._wakeup, self._waker = os.pipe()
         if options.with_job is not None:
             threading.Thread(target=self._await_job, args=(terminal.input, options.with_job), daemon=True).start()
-        # Under lm-train the signals that stop a job stay blocked, since the job still saves and logs after them. The
-        # client also calls SIGINT's handler itself, for the web page's Stop button and when it cannot upload any more.
+        # Under lm-train the signals that stop a job stay blocked, since the job still saves and logs after them.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._interrupt)
 
@@ -131,7 +131,7 @@ class Ledger:
     project: str | None = None
     entity: str | None = None
     next_step: int = 0  # Sessions that ended in good order have sent the steps before this one.
-    open_segment: str | None = None  # This offline folder may lack any of the steps that it was given.
+    open_segment: str | None = None  # The offline folder of this name may lack any of the steps that it was given.
 
     @staticmethod
     def load(path: Path, record: RunRecord, beginning: str) -> Ledger:
@@ -160,11 +160,11 @@ class Ledger:
             self.next_step = 0
         self.run_id, self.project, self.entity = run_id, project, entity
 
-    def drop_open_segment(self) -> None:
-        """Its steps are written again, so they would be there twice."""
-        if self.open_segment and Path(self.open_segment).name.startswith("offline-run-"):
-            shutil.rmtree(self.open_segment, ignore_errors=True)
-        self.open_segment = None
+    def replace_open_segment(self, folder: Path, segment: str | None) -> None:
+        """The steps of a segment that was left open are written again, so they would be there twice."""
+        if self.open_segment != segment and re.fullmatch(r"offline-run-[^/]+", self.open_segment or ""):
+            shutil.rmtree(folder / str(self.open_segment), ignore_errors=True)
+        self.open_segment = segment
 
 
 def command_for(folder: Path) -> str:
@@ -188,6 +188,21 @@ def summary_of(error: BaseException) -> str:
     text = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
     key = os.environ.get("WANDB_API_KEY", "").strip()
     return text.replace(key, "...") if key else text
+
+
+def next_step_on_server(run: wandb.Run) -> int:
+    """The client learns a resumed run's step at its first `log`. It ignores a row for a step that is past."""
+    run.log({}, step=-1, commit=False)
+    return run.step
+
+
+def upload_error(run: wandb.Run) -> str | None:
+    """When the server refuses the steps for good, `finish` raises nothing, and only the service's log has the cause."""
+    with contextlib.suppress(OSError), open(run.settings.log_internal, errors="replace") as log:
+        for line in log:
+            if found := re.search(r'filestream: fatal error: ([^"]{1,200})', line):
+                return found[1]
+    return None
 
 
 class Upload:
@@ -229,7 +244,7 @@ class Upload:
 
     def _explain(self, error: Exception, client_folder: Path) -> str:
         cause = summary_of(error)
-        if "api key" in cause.lower().replace("_", " ") or type(error).__name__ == "AuthenticationError":
+        if re.search(r"api.key|error 401", cause, re.IGNORECASE) or type(error).__name__ == "AuthenticationError":
             return f"wandb is not logged in ({cause}); run wandb login or set WANDB_API_KEY, and then {self.command}"
         if type(error).__name__ in ("UsageError", "ValidationError"):
             return f"wandb refuses a setting ({cause}); give another, as in {self.command} --project NAME"
@@ -308,16 +323,15 @@ class Upload:
     def _send_in_one_session(self, record: RunRecord, beginning: str, ledger_path: Path) -> bool:
         """The result is False if the save_dir has begun anew meanwhile."""
         ledger = Ledger.load(ledger_path, record, beginning)
-        ledger.drop_open_segment()
         run = self._open(record, ledger)
         if run.disabled:
             self.terminal.say("nothing is sent, as wandb is disabled; set WANDB_MODE to online or offline")
             return True
         self.is_open = True
         segment = Path(run.dir).parent
-        ledger.open_segment = str(segment) if run.offline else None
+        ledger.replace_open_segment(segment.parent, segment.name if run.offline else None)
         ledger.save(ledger_path)
-        first_step = ledger.next_step if run.offline else run.step
+        first_step = ledger.next_step if run.offline else next_step_on_server(run)
         destination = str(segment) if run.offline else run.url
         if self.ending.follows:
             self.terminal.say(f"{'writing' if run.offline else 'sending'} the run to {destination}")
@@ -325,6 +339,10 @@ class Upload:
         sent, is_same_start = self._follow(run, record, beginning, first_step)
         run.summary.update(record.late_evaluation)
         run.finish(exit_code=int(self.ending.job_has_failed))
+        if cause := upload_error(run):
+            raise Failure(
+                f"wandb refused the steps ({cause}); check your access to the project, and run {self.command}"
+            )
         ledger.next_step, ledger.open_segment = max(first_step, sent.stop), None
         if ledger_path.exists():
             ledger.save(ledger_path)
@@ -369,7 +387,6 @@ class Upload:
 def send(folder: Path, options: Options, terminal: Terminal, ending: Ending) -> int:
     """The result is an exit status, and each but 0 comes with one line."""
     try:
-        import_client()
         Upload(folder, options, terminal, ending).send()
         return 0
     except (BadInput, Failure) as error:
@@ -384,6 +401,11 @@ def send(folder: Path, options: Options, terminal: Terminal, ending: Ending) -> 
 def main(arguments: list[str]) -> int:
     terminal, options = Terminal(), Options(**json.loads(arguments[0]))
     ending = Ending(options, terminal)
+    try:
+        import_client()
+    except Failure as failure:
+        terminal.say(str(failure))
+        return 0 if ending.is_with_job else 1
     status = 0
     for folder in arguments[1:]:
         status = max(status, send(Path(folder), options, terminal, ending))

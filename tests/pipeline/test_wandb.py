@@ -1,4 +1,4 @@
-"""--report_to wandb and lm-wandb, by what the real client writes offline."""
+"""--report_to wandb and lm-wandb, by what the real client writes offline, or sends to a stand-in for its server."""
 
 import contextlib
 import json
@@ -13,10 +13,11 @@ import time
 from pathlib import Path
 
 import pytest
-from support.programs import BUILD, ENVIRONMENT, ROOT, command, refused, run
+from support.programs import BUILD, ENVIRONMENT, FULL, ROOT, command, refused, run
 from support.results import saved_settings
 from support.small_run import metrics
 from support.wandb_files import OFFLINE, segments
+from support.wandb_server import wandb_server
 
 ENDLESS = {"num_training_steps": 10**6, "max_length": 8, "total_batch_size": 1, "batch_size": 1}
 
@@ -45,8 +46,8 @@ def sent_rows(folder):
     return [row for segment in found for row in segment.rows]
 
 
-def sent_steps(folder):
-    return [row["_step"] for row in sent_rows(folder)]
+def losses(rows):
+    return [(row["_step"], row["loss"]) for row in rows]
 
 
 def evaluated(small):
@@ -122,25 +123,21 @@ def test_nothing_starts_without_the_flag(small, tmp_path):
     assert not (tmp_path / "started").exists()
 
 
-def test_each_step_is_there_once_through_stops_undone_steps_and_uploads(small, tmp_path):
-    options = {"report_to": "wandb", "save_every": 2, **evaluated(small)}
-    small.train(tmp_path, status=75, stop_after=5, project="c4", **options)
+def test_each_step_is_there_once_through_undone_steps_an_extension_and_another_score(small, tmp_path):
+    options = {"report_to": "wandb", "save_every": 2, "scheduler": "constant", **evaluated(small)}
+    small.train(tmp_path, num_training_steps=5, project="c4", **options)
     for name in ("model_4", "model_5"):
         shutil.rmtree(tmp_path / name)
-    small.train(tmp_path, status=75, stop_after=7, **options | {"report_to": None})
+    small.train(tmp_path, num_training_steps=7, **options | {"report_to": None})
     small.train(tmp_path, **options)
-    assert "no new step" in run("lm-wandb", tmp_path).stderr
-    assert [len(segment.rows) for segment in segments(tmp_path)] == [5, 7, 0]
-    assert {segment.run.project for segment in segments(tmp_path)} == {"c4"}
-    for sent, recorded in zip(sent_rows(tmp_path), recorded_rows(tmp_path), strict=True):
-        assert [sent.get(key) for key in ("_step", "loss", "eval_loss")] == [
-            recorded.get(key) for key in ("_step", "loss", "eval_loss")
-        ]
-
+    scored = metrics(tmp_path)[-1]["eval_loss"]
     small.train(tmp_path, **options | {"val_data_path": small.tokens, "allow_val_overlap": True})
-    assert sent_steps(tmp_path) == list(range(1, 13))
-    assert segments(tmp_path)[-1].summary["eval_loss"] == metrics(tmp_path)[-1]["eval_loss"]
-    assert metrics(tmp_path)[-1]["eval_loss"] != metrics(tmp_path)[-2]["eval_loss"]
+
+    first, extended, rescored = segments(tmp_path)
+    assert (len(first.rows), extended.run.project, extended.config["num_training_steps"]) == (5, "c4", 12)
+    assert losses(sent_rows(tmp_path)) == losses(recorded_rows(tmp_path))
+    assert extended.rows[-1]["eval_loss"] == scored
+    assert rescored.summary["eval_loss"] == metrics(tmp_path)[-1]["eval_loss"] != scored
 
 
 def test_a_start_from_nothing_is_the_same_run_only_with_the_same_settings_and_folder(small, tmp_path):
@@ -174,7 +171,7 @@ def test_signals_to_every_process_of_the_job_lose_no_step(small, tmp_path):
     assert sent_rows(tmp_path) == recorded_rows(tmp_path)
 
 
-@pytest.mark.parametrize("with_companion", [False, True])
+@pytest.mark.parametrize("with_companion", [False, True] if FULL else [True])
 def test_a_killed_job(small, tmp_path, with_companion):
     with started("lm-train", *small.arguments(tmp_path, {"report_to": "wandb", **ENDLESS})) as job:
         read_up_to(job, "wandb: writing the run")
@@ -199,9 +196,7 @@ def test_a_follower_waits_for_the_run_and_outlasts_its_jobs(small, tmp_path):
         small.train(save_dir, **evaluated(small))
         assert follower.wait(120) == 0
     (segment,) = segments(save_dir)
-    assert [(row["_step"], row["loss"]) for row in segment.rows] == [
-        (row["_step"], row["loss"]) for row in recorded_rows(save_dir)
-    ]
+    assert losses(segment.rows) == losses(recorded_rows(save_dir))
     assert segment.run.display_name == "mine" and segment.config["val_data_path"] == str(small.validation)
     assert segment.rows[-1]["eval_loss"] == metrics(save_dir)[-1]["eval_loss"]
 
@@ -237,6 +232,24 @@ def test_odd_lines_and_a_step_that_awaits_its_evaluation(small, tmp_path):
     assert sent_rows(tmp_path)[2:] == [{"_step": 3, "update_step": 3, "loss": 1, "eval_loss": 4}]
 
 
+def test_online_the_server_says_which_step_is_next(small, tmp_path):
+    with wandb_server() as server:
+        log = small.train(tmp_path, status=75, stop_after=5, report_to="wandb", env=server.environment).stderr
+        (line,) = (line for line in log.splitlines() if "wandb" in line)
+        assert "run wandb login" in line and not server.history
+
+        env = server.environment | {"WANDB_API_KEY": "0123456789" * 4}
+        assert "sent steps 1 to 5" in run("lm-wandb", tmp_path, env=env).stderr
+        small.train(tmp_path)
+        server.refuses_steps = True
+        assert "403" in run("lm-wandb", tmp_path, status=1, env=env).stderr
+        server.refuses_steps = False
+        shutil.rmtree(tmp_path / "wandb")
+        assert "sent steps 6 to 12" in run("lm-wandb", tmp_path, env=env).stderr
+    assert losses(map(json.loads, server.history)) == losses(recorded_rows(tmp_path))
+    assert server.files == {"config.yaml", "wandb-summary.json"}
+
+
 def test_bad_folders_are_refused(finished, tmp_path):
     refused("lm-wandb", saying=["give the save_dir"])
     refused("lm-wandb", finished, finished, "--follow", saying=["one run"])
@@ -257,7 +270,6 @@ FAULTS = {
     "no client": (lambda folder: with_client(folder, "import absent"), "pip install"),
     "crash": (lambda folder: with_client(folder, "import os; print('noise'); os.abort()"), "was killed"),
     "hang": (lambda folder: stand_in(folder, "exec sleep 1000"), "--report_timeout"),
-    "no key": (lambda folder: {"WANDB_MODE": "online", "WANDB_BASE_URL": "http://127.0.0.1:1"}, "wandb login"),
     "bad project": (lambda folder: {"WANDB_PROJECT": "a/b"}, "a/b"),
 }
 
