@@ -1,7 +1,10 @@
 /* The training loop takes a step, reports it, evaluates and saves when those are due, and stops when it is asked to. */
 #include "train/run.h"
 
+#include <math.h>
+
 #include "common/base/log.h"
+#include "train/run/settings.h"
 #include "train/train_step.h"
 
 static bool must_stop(const lm_run *run) {
@@ -33,6 +36,13 @@ static lm_status save_and_sample(lm_run *run, lm_error *err) {
     return LM_OK;
 }
 
+/* Without this, the records of a run that has diverged could be those of one that is still going. */
+static void record_divergence(const lm_run *run) {
+    lm_error cause;
+    if (run->comm->rank == 0 && lm_settings_mark_diverged(run->lease.folder.text, run->trainer.counts.step, &cause))
+        lm_log("warning: the divergence is not recorded: %s", cause.message);
+}
+
 static lm_status train(lm_run *run, lm_error *err) {
     lm_trainer *trainer = &run->trainer;
     lm_evaluator *evaluator = &run->evaluator;
@@ -47,7 +57,9 @@ static lm_status train(lm_run *run, lm_error *err) {
         lm_range_push(&run->device, "step", trainer->counts.step + 1);
         lm_status stepping = lm_train_step(trainer, &run->data, &metrics, err);
         lm_range_pop(&run->device);
+        if (stepping == LM_FAILED && !isfinite(metrics.loss + metrics.gradnorm)) record_divergence(run);
         LM_TRY(stepping);
+        metrics.max_memory = lm_memory_meter_read(&run->memory, &run->device);
         LM_TRY(lm_agree(run->comm, lm_metrics_add_step(&run->metrics, &metrics, err), err));
         lm_wandb_poll(&run->wandb);
         lm_report_step(run, &metrics, (lm_now() - started) / (double)steps);
@@ -57,7 +69,11 @@ static lm_status train(lm_run *run, lm_error *err) {
         if (scoring != LM_STOPPED) LM_TRY(scoring);
 
         bool is_due = lm_checkpointer_is_due(&run->checkpointer, trainer->counts, lm_clock_agree(&run->clock).save);
-        if (is_due || must_stop(run) || lm_trainer_is_finished(trainer)) LM_TRY(save_and_sample(run, err));
+        if (is_due || must_stop(run) || lm_trainer_is_finished(trainer)) {
+            lm_memory_meter_pause(&run->memory, &run->device);
+            LM_TRY(save_and_sample(run, err));
+            lm_memory_meter_resume(&run->memory, &run->device);
+        }
         if (must_stop(run) || scoring == LM_STOPPED) return LM_STOPPED;
     }
     return LM_OK;
@@ -66,6 +82,7 @@ static lm_status train(lm_run *run, lm_error *err) {
 lm_status lm_run_loop(lm_run *run, lm_error *err) {
     bool was_finished = lm_trainer_is_finished(&run->trainer);
     lm_status status = train(run, err);
+    if (run->evaluator.has_diverged) record_divergence(run);
     lm_error unsaved; /* Bad data that is met on the way does not cost the steps before it. */
     if (status == LM_BAD_INPUT && run->trainer.counts.step > run->checkpointer.saved_step && save(run, &unsaved))
         lm_log("cannot save the steps so far: %s", unsaved.message);

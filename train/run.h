@@ -6,6 +6,7 @@
 #include "train/records/wandb.h"
 #include "train/run/data.h"
 #include "train/run/evaluator.h"
+#include "train/run/memory_meter.h"
 
 /* A zeroed run is closed. The parts point to each other, so a run must not move. */
 typedef struct {
@@ -20,6 +21,7 @@ typedef struct {
     lm_checkpointer checkpointer;
     lm_metrics metrics;
     lm_clock clock;
+    lm_memory_meter memory;
     bool reports_to_wandb; /* All ranks know this, and rank 0 has the companion. */
     lm_wandb wandb;
 } lm_run;

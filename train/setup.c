@@ -65,7 +65,9 @@ static lm_status check_data(lm_run *run, lm_error *err) {
 
 static lm_status allocate(lm_run *run, lm_error *err) {
     LM_TRY(lm_plan_commit(&run->trainer.plan, &run->device, err));
+    lm_memory_meter_pause(&run->memory, &run->device);
     LM_TRY(lm_start_load_tensors(&run->trainer, &run->start, err));
+    lm_memory_meter_resume_with_tensors(&run->memory);
     return lm_device_check(&run->device, err);
 }
 

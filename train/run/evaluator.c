@@ -1,6 +1,7 @@
 #include "train/run/evaluator.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -36,6 +37,7 @@ lm_status lm_evaluator_score(lm_evaluator *e, lm_clock_poll *must_stop, lm_error
         e->validation[i].gives_way = must_stop;
         e->validation[i].context = e->clock;
         status = lm_score_model(&sets[i].score, &e->trainer->model, &e->validation[i], err);
+        e->has_diverged = !isfinite(sets[i].score.loss);
     }
     lm_trainer_swap_weights(e->trainer);
     LM_TRY(status);

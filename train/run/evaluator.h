@@ -16,6 +16,7 @@ typedef struct {
     bool has_prompt;
     lm_tokenizer *tokenizer; /* Only rank 0 has the tokenizer and the prompt's tokens. */
     lm_ids prompt;
+    bool has_diverged; /* The last validation loss was not finite. */
 } lm_evaluator;
 
 bool lm_evaluator_is_due(const lm_evaluator *evaluator);

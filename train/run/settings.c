@@ -143,3 +143,13 @@ lm_status lm_settings_save(const char *folder, const lm_trainer *trainer, const 
     json_decref(file);
     return status;
 }
+
+lm_status lm_settings_mark_diverged(const char *folder, int64_t step, lm_error *err) {
+    lm_path path = lm_path_join(folder, LM_SETTINGS_FILE);
+    json_t *file;
+    LM_TRY(lm_json_load(&file, path.text, 0, err));
+    json_object_set_new(file, LM_DIVERGED_KEY, json_integer(step));
+    lm_status status = lm_json_save(path.text, file, err);
+    json_decref(file);
+    return status;
+}

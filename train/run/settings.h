@@ -14,3 +14,6 @@ LM_CHECKED lm_status lm_settings_check_device(const lm_train_options *options, l
  * with. */
 LM_CHECKED lm_status lm_settings_save(const char *folder, const lm_trainer *trainer, const lm_start *start,
                                       const lm_train_data *data, lm_error *err);
+
+/* This adds to the settings in `folder` that the run has diverged. A job that trains on writes them without it. */
+LM_CHECKED lm_status lm_settings_mark_diverged(const char *folder, int64_t step, lm_error *err);
