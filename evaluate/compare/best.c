@@ -109,7 +109,7 @@ static bool differ_only_in(const lm_table_row *a, const lm_table_row *b, const c
 
 typedef struct {
     double lowest, highest;
-    bool matters; /* Some other value gave another score. */
+    bool has_tie; /* Another value gave the very same score, as it does for an option that the method ignores. */
 } grid;
 
 static grid grid_of(const contest *t, const entrant *best, const char *option, bool others_are_equal) {
@@ -119,7 +119,7 @@ static grid grid_of(const contest *t, const entrant *best, const char *option, b
         double value = lm_number_in(e->row->tuned, option);
         if (isnan(e->score + value) || value == own) continue;
         if (others_are_equal && !differ_only_in(best->row, e->row, option)) continue;
-        g = (grid){fmin(g.lowest, value), fmax(g.highest, value), g.matters || e->score != best->score};
+        g = (grid){fmin(g.lowest, value), fmax(g.highest, value), g.has_tie || e->score == best->score};
     }
     return g;
 }
@@ -133,7 +133,7 @@ static void check_edge(lm_comparison *c, const contest *t, const entrant *best, 
     if (g.lowest == g.highest) g = grid_of(t, best, option, false);
     if (g.lowest == g.highest && strcmp(option, best->row->lr_option) == 0)
         lm_comparison_warn(c, "%s: only --%s %g has a result, so the method is not tuned", title, option, value);
-    if (g.matters && (value == g.lowest || value == g.highest))
+    if (g.lowest < g.highest && !g.has_tie && (value == g.lowest || value == g.highest))
         lm_comparison_warn(c, "%s: the best --%s, %g, is on the edge of its grid, %g to %g%s", title, option, value,
                            g.lowest, g.highest,
                            value == g.highest ? "; try a higher one"
