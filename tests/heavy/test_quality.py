@@ -69,8 +69,8 @@ METHODS |= {name: {"peft_model": name} | options for name, options in LAYERS.ite
 SLOW_STARTERS = {"sgd", "golore_sgd", *LAYERS} - {"golore"}
 
 DENSE = {"model_config": ROOT / "scripts/demo-model.json", "total_batch_size": 32}
-# Cautious AdamW and SCALE divide by a mean over the vocabulary. SOAP and CAME divide a rare token's momentum by a second
-# moment that is not its own. Each name has its options at the recipes' density.
+# Cautious AdamW and SCALE divide by a mean over the vocabulary. SOAP and CAME divide a rare token's momentum by a
+# second moment that is not its own. Each name has its options at the recipes' density.
 NEED_DENSE_GRADIENTS = {
     "cautious_adamw": {},
     "scale": {},
