@@ -85,13 +85,14 @@ static void add_curves(lm_plot *plot, const lm_comparison *c, lm_chart_view view
     }
 }
 
-/* Chosen limits of x take the place of the late part. A figure's late part also leaves out what lies above `ceiling`,
+/* Chosen limits of x take the place of the late part. The leaders' late part also leaves out what lies above `ceiling`,
  * as in a run that blew up and recovered. */
 static void include_curve(lm_axis *y, const lm_series *s, lm_chart_view view, double ceiling) {
     lm_limits x = limits_of(view.x_limits);
     bool is_late = view.fits_late_part && isnan(x.low) && isnan(x.high);
     for (const lm_plot_point *point = s->points; point < s->points + s->count; point++) {
-        if (is_late && (point->x < s->points[s->count - 1].x / 5 || (view.is_figure && point->y > ceiling))) continue;
+        if (is_late && (point->x < s->points[s->count - 1].x / 5 || (view.fits_leaders && point->y > ceiling)))
+            continue;
         if (is_within(x, point->x) && point->y > 0) include_point(y, *point);
     }
 }
@@ -106,7 +107,7 @@ static void include_values(lm_plot *plot, const lm_comparison *c, lm_chart_view 
         for (int i = 0; i < s->count && is_outlier; i++)
             if (s->points[i].spread > s->points[i].y / 2) s->points[i].spread = 0;
         include_curve(&all, s, view, NAN);
-        if (!is_outlier || !view.is_figure) include_curve(&plot->y, s, view, ceiling);
+        if (!is_outlier || !view.fits_leaders) include_curve(&plot->y, s, view, ceiling);
     }
     if (plot->y.low > plot->y.high) plot->y = all;
 }
@@ -139,7 +140,7 @@ static void make_curves(lm_plot *plot, const lm_comparison *c, lm_chart_view vie
 }
 
 static void include_scores(lm_plot *plot, const lm_comparison *c, lm_chart_view view) {
-    double ceiling = view.is_figure || view.chart == LM_CHART_BY_LR ? FAR_BEHIND * lowest_perplexity(c) : NAN;
+    double ceiling = view.fits_leaders ? FAR_BEHIND * lowest_perplexity(c) : NAN;
     for (const lm_series *s = plot->series; s < plot->series + plot->count; s++)
         for (const lm_plot_point *point = s->points; point < s->points + s->count; point++) {
             lm_axis_include(&plot->x, point->x);

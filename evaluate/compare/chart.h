@@ -11,10 +11,10 @@ enum { LM_CHART_WIDTH = 480, LM_CHART_HEIGHT = 320 };
 typedef struct {
     int chart;
     lm_x_axis x;
-    bool fits_late_part; /* The value axis leaves out the steep first fifth. */
-    bool pools_seeds;    /* A row has one line in a band, and not a line for each seed. */
-    /* A figure has a legend and no title, and its value axis leaves out the rows that are far behind the best. */
-    bool is_figure;
+    bool fits_late_part;                  /* The value axis leaves out the steep first fifth. */
+    bool pools_seeds;                     /* A row has one line in a band, and not a line for each seed. */
+    bool fits_leaders;                    /* The value axis leaves out what diverged, or is far behind the best row. */
+    bool is_figure;                       /* A figure has a legend and a named value axis in place of a title. */
     const lm_limits *x_limits, *y_limits; /* Either may be NULL. */
 } lm_chart_view;
 

@@ -181,41 +181,70 @@ static int by_style(const void *first, const void *second) {
     return a->style != b->style ? a->style - b->style : a->row - b->row;
 }
 
-static void append(lm_series *s, const char *text) {
-    char *longer = lm_format("%s%s", s->name, text);
-    free(s->name);
-    s->name = longer;
+static void append(char **name, const char *text) {
+    char *longer = lm_format("%s%s", *name, text);
+    free(*name);
+    *name = longer;
 }
 
-/* Series of one name get their learning rates, where those differ, or else their runs' names. */
-static void tell_apart(lm_plot *plot, const lm_comparison *c, bool by_lr) {
-    bool *is_ambiguous = lm_alloc(plot->count, sizeof *is_ambiguous);
-    for (int i = 0; i < plot->count; i++)
-        for (const lm_series *other = plot->series, *own = other + i; other < plot->series + plot->count; other++)
-            is_ambiguous[i] |= other != own && strcmp(own->name, other->name) == 0 &&
-                               (!by_lr || c->rows[own->row].lr != c->rows[other->row].lr);
+/* Each of these lists what may tell two rows apart, with ", " before each part. */
+
+static lm_path method_parts(const lm_table_row *row) {
+    return lm_path_of(", %s", row->method);
+}
+
+static lm_path lr_part(const lm_table_row *row) {
+    return lm_path_of(", LR %g", row->lr);
+}
+
+static lm_path name_part(const lm_table_row *row) {
+    return lm_path_of(", %s", row->name);
+}
+
+static bool has_part(const char *parts, const char *part, size_t length) {
+    for (; parts; parts = strstr(parts + 1, ", "))
+        if (strncmp(parts, part, length) == 0 && (!parts[length] || parts[length] == ',')) return true;
+    return false;
+}
+
+/* A series gets each of its parts that another series of the same name lacks. */
+static void tell_apart(lm_plot *plot, const lm_comparison *c, lm_path (*parts_of)(const lm_table_row *)) {
+    lm_path *parts = lm_alloc(plot->count, sizeof *parts);
+    char **names = (char **)lm_alloc(plot->count, sizeof(char *));
     for (int i = 0; i < plot->count; i++) {
-        const lm_table_row *row = &c->rows[plot->series[i].row];
-        if (is_ambiguous[i])
-            append(&plot->series[i], (by_lr ? lm_path_of(", LR %g", row->lr) : lm_path_of(" (%s)", row->name)).text);
+        parts[i] = parts_of(&c->rows[plot->series[i].row]);
+        names[i] = lm_format("%s", plot->series[i].name);
     }
-    free(is_ambiguous);
+    for (int i = 0; i < plot->count; i++)
+        for (const char *part = parts[i].text, *next; part; part = next) {
+            next = strstr(part + 1, ", ");
+            size_t length = next ? (size_t)(next - part) : strlen(part);
+            bool is_needed = false;
+            for (int other = 0; other < plot->count && !is_needed; other++)
+                is_needed = strcmp(names[i], names[other]) == 0 && !has_part(parts[other].text, part, length);
+            if (is_needed) append(&plot->series[i].name, lm_path_of("%.*s", (int)length, part).text);
+        }
+    for (int i = 0; i < plot->count; i++)
+        free(names[i]);
+    free((void *)names);
+    free(parts);
 }
 
 static void name_series(lm_plot *plot, const lm_comparison *c, const char *labels, int chart) {
     for (int i = 0; i < plot->count; i++)
         label_series(&plot->series[i], c, labels);
     qsort(plot->series, (size_t)plot->count, sizeof *plot->series, by_style);
-    if (chart != LM_CHART_BY_LR) tell_apart(plot, c, true);
-    tell_apart(plot, c, false);
+    tell_apart(plot, c, method_parts);
+    if (chart != LM_CHART_BY_LR) tell_apart(plot, c, lr_part);
+    tell_apart(plot, c, name_part);
     for (int i = 0; i < plot->count; i++) {
         lm_series *s = &plot->series[i];
         const lm_table_row *row = &c->rows[s->row];
         s->style = i;
         if (chart == LM_CHART_BY_LR || row->diverged_runs == 0) continue;
-        append(s, row->diverged_runs == row->runs
-                      ? " (diverged)"
-                      : lm_path_of(" (%d of %d diverged)", row->diverged_runs, row->runs).text);
+        append(&s->name, row->diverged_runs == row->runs
+                             ? " (diverged)"
+                             : lm_path_of(" (%d of %d diverged)", row->diverged_runs, row->runs).text);
     }
 }
 
@@ -233,8 +262,9 @@ static char *find_axis_label(const char *items, int chart, bool is_x, const char
 
 void lm_write_figure(FILE *out, const lm_comparison *c, const lm_figure_options *o, int chart) {
     lm_limits x = find_limits(o->xlim, chart, true), y = find_limits(o->ylim, chart, false);
-    lm_plot plot = lm_chart_make(c, (lm_chart_view){chart, (lm_x_axis)o->x_axis, .fits_late_part = true,
-                                                    .pools_seeds = true, .is_figure = true, &x, &y});
+    lm_plot plot =
+        lm_chart_make(c, (lm_chart_view){chart, (lm_x_axis)o->x_axis, .fits_late_part = true, .pools_seeds = true,
+                                         .fits_leaders = true, .is_figure = true, &x, &y});
     name_series(&plot, c, o->label, chart);
     char *x_label = find_axis_label(o->xlabel, chart, true, plot.x.label);
     char *y_label = find_axis_label(o->ylabel, chart, false, plot.y.label);

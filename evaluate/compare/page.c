@@ -38,7 +38,8 @@ static const char HEAD[] =
 static const char CONTROLS[] =
     "<input type=\"radio\" name=\"x\" id=\"tokens\" checked><label for=\"tokens\">by tokens</label>\n"
     "<input type=\"radio\" name=\"x\" id=\"time\"><label for=\"time\">by time</label>\n"
-    "<input type=\"checkbox\" id=\"late\" checked><label for=\"late\">fit the last four fifths</label>\n";
+    "<input type=\"checkbox\" id=\"late\" checked><label for=\"late\">fit the last four fifths of the better "
+    "runs</label>\n";
 
 static const char SCRIPT[] =
     "<script>\n"
@@ -106,14 +107,14 @@ void lm_write_page(FILE *out, const lm_comparison *c) {
     lm_write_table(out, c, LM_TABLE_HTML);
     fprintf(out, "</div>\n%s<div class=\"charts\">\n", CONTROLS);
     for (int i = 0; i < 4; i++) {
-        lm_chart_view view = {.x = i / 2 ? LM_BY_TIME : LM_BY_TOKENS, .fits_late_part = i % 2};
+        lm_chart_view view = {.x = i / 2 ? LM_BY_TIME : LM_BY_TOKENS, .fits_late_part = i % 2, .fits_leaders = i % 2};
         fprintf(out, "<div class=\"view %s %s\">\n", i / 2 ? "time" : "tokens", view.fits_late_part ? "late" : "all");
         for (; view.chart < LM_CURVES; view.chart++)
             write_chart(out, c, view);
         fputs("</div>\n", out);
     }
-    write_chart(out, c, (lm_chart_view){LM_CHART_BY_MEMORY});
-    write_chart(out, c, (lm_chart_view){LM_CHART_BY_LR});
+    write_chart(out, c, (lm_chart_view){LM_CHART_BY_MEMORY, .fits_leaders = true});
+    write_chart(out, c, (lm_chart_view){LM_CHART_BY_LR, .fits_leaders = true});
     fputs("</div>\n", out);
     write_samples(out, c);
     fprintf(out, "%s</body></html>\n", SCRIPT);

@@ -93,6 +93,15 @@ def test_labels_limits_and_size_are_as_chosen(tmp_path):
     assert all(figure.keys() == keys and figure.root.get("width") == "360pt" for figure in figures.values())
 
 
+def test_rows_under_one_label_are_told_apart_by_what_differs(tmp_path):
+    settings = {"a": (8, 0.01), "b": (16, 0.02), "c": (16, 0.03), "d": (16, 0.03)}
+    runs = [
+        record(tmp_path / name, optimizer="galore_adamw", rank=rank, lr=lr) for name, (rank, lr) in settings.items()
+    ]
+    names = list(draw(tmp_path, *runs, "--label=galore_adamw=G")["loss"].keys())
+    assert names == ["G, rank 8", "G, rank 16, LR 0.02", "G, rank 16, LR 0.03, c", "G, rank 16, LR 0.03, d"]
+
+
 @pytest.mark.parametrize("best", [[], ["--best"]])
 def test_perplexity_against_learning_rate_has_every_setting(tmp_path, best):
     finals = {("adamw", 1e-4): 30, ("adamw", 1e-3): 20, ("adamw", 1e-2): 1e5, ("lion", 1e-4): 25, ("lion", 1e-3): 28}
