@@ -26,11 +26,11 @@ static lm_path config_name(const lm_record *run) {
     return lm_has_size_flags(run->options) ? (lm_path){""} : name;
 }
 
-/* A run of the first release whose checkpoints are gone is taken to have the model of a run with its config's name. */
-static const json_t *model_of(const lm_comparison *c, const lm_record *run) {
-    if (run->model || !config_name(run).text[0]) return run->model;
+/* A run of the first release that has no checkpoint, as after a divergence, does not tell its model. */
+static json_t *model_of(const lm_comparison *c, const lm_record *run) {
+    if (run->model || !lm_text_in(run->options, "model_config")[0]) return run->model;
     for (const lm_record *other = c->runs; other < c->runs + c->run_count; other++)
-        if (other->model && strcmp(config_name(other).text, config_name(run).text) == 0) return other->model;
+        if (other->model && lm_same_model_flags(other->options, run->options)) return other->model;
     return NULL;
 }
 
@@ -53,8 +53,7 @@ typedef struct {
 } model_size;
 
 /* Other differences between models, such as their heads or their norms, make rows and not columns. */
-static model_size size_of(const lm_comparison *c, const lm_record *run) {
-    const json_t *model = model_of(c, run);
+static model_size size_of(const lm_record *run, const json_t *model) {
     int unused;
     lm_path config = config_name(run), name = size_in_name(config.text, &unused);
     double parameters = model ? dense_parameters(model) : run->parameters;
@@ -76,7 +75,8 @@ void lm_comparison_find_sizes(lm_comparison *c) {
     model_size *sizes = lm_alloc(c->row_count, sizeof *sizes);
     int count = 0;
     for (lm_table_row *row = c->rows; row < c->rows + c->row_count; row++) {
-        model_size own = size_of(c, row->first);
+        row->model = model_of(c, row->first);
+        model_size own = size_of(row->first, row->model);
         while (row->size < count && strcmp(sizes[row->size].shape, own.shape) != 0)
             row->size++;
         own.found_as = row->size;
@@ -155,7 +155,7 @@ static double object_distance(json_t *a, json_t *b) {
  * the same share of the width. */
 static double rank_distance(const lm_table_row *a, const lm_table_row *b, rank_order ours, rank_order theirs) {
     if (ours.count == theirs.count) return abs(ours.index - theirs.index);
-    double widths = lm_number_in(a->first->model, "hidden_size") / lm_number_in(b->first->model, "hidden_size");
+    double widths = lm_number_in(a->model, "hidden_size") / lm_number_in(b->model, "hidden_size");
     return fmin(fmin(fabs(log(a->rank / b->rank)), fabs(log(a->rank / b->rank / widths))), 10);
 }
 

@@ -12,6 +12,7 @@ typedef struct {
     char *bare_method;      /* This names the layers and the optimizer alone. */
     double rank;            /* It is NaN if neither the layers nor the optimizer have one. */
     const lm_record *first; /* The others follow by `next_in_row`. */
+    json_t *model;          /* This is the first run's, or else that of a run with the same flags. It may be NULL. */
     int runs, scored_runs, diverged_runs;
     const char *lr_option; /* This option is the method's main learning rate, and `lr` is its value. */
     double lr;
@@ -25,6 +26,7 @@ typedef struct {
     /* These two objects hold the setting, with keys such as "lr" and "source lr". Rows of one method share the first,
      * and --best chooses among the values of the second. */
     json_t *fixed, *tuned;
+    uint64_t fixed_hash, hash_without_lr; /* The second is that of the other tuned values. */
     int lr_series; /* Rows that differ only in their learning rate have the index of the first of them. */
     /* This is the final score on the seeds that the series shares. It is infinite if one of those diverged, and NaN if
      * the row has not finished. */

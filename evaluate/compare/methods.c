@@ -5,48 +5,24 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/formats/file_hash.h"
 #include "evaluate/compare/setting.h"
 
+/* clang-format off */
 /* A method keeps these options at every model size. */
-static const char *const VARIANTS[] = {"target_modules", "random_subspace", "proj_type",     "proj", "scale_type",
-                                       "state_dtype",    "master_weights",  "first_release", NULL};
+static const char *const VARIANTS[] = {
+    "target_modules", "random_subspace", "proj_type", "proj", "scale_type", "state_dtype", "master_weights",
+    "first_release", NULL};
 /* A method keeps these options within one model size. */
-static const char *const COSTS[] = {"optimizer",
-                                    "peft_model",
-                                    "rank",
-                                    "opt_rank",
-                                    "sp_ratio",
-                                    "density",
-                                    "max_precond_dim",
-                                    "adam8bit_block_size",
-                                    "cola_only_lr_act",
-                                    "dtype",
-                                    "sharding",
-                                    "activation_checkpointing",
-                                    "per_layer",
-                                    "project_early",
-                                    "init_from",
-                                    "continue_from",
-                                    "reset_schedule",
-                                    "layout",
-                                    "max_length",
-                                    "model_config",
-                                    "embeddings_dims",
-                                    "no_of_heads",
-                                    "no_kv_heads",
-                                    "no_of_decoder_layers",
-                                    "vocab_size",
-                                    NULL};
+static const char *const COSTS[] = {
+    "optimizer", "peft_model", "rank", "opt_rank", "sp_ratio", "density", "max_precond_dim", "adam8bit_block_size",
+    "cola_only_lr_act", "dtype", "sharding", "activation_checkpointing", "per_layer", "project_early", "init_from",
+    "continue_from", "reset_schedule", "layout", "max_length", NULL};
 /* These options only divide the work, or follow from the batch and the token budget. */
-static const char *const WITHOUT_GRID[] = {"batch_size",
-                                           "gradient_accumulation",
-                                           "threads",
-                                           "device_memory",
-                                           "optimizer_batch_memory",
-                                           "num_training_steps",
-                                           "max_train_tokens",
-                                           "max_epochs",
-                                           NULL};
+static const char *const WITHOUT_GRID[] = {
+    "batch_size", "gradient_accumulation", "threads", "device_memory", "optimizer_batch_memory", "num_training_steps",
+    "max_train_tokens", "max_epochs", NULL};
+/* clang-format on */
 
 static bool is_listed(const char *const *list, const char *key) {
     while (*list && strcmp(*list, key) != 0)
@@ -54,22 +30,38 @@ static bool is_listed(const char *const *list, const char *key) {
     return *list != NULL;
 }
 
+static bool is_fixed(const lm_table_row *row, const char *section, const char *key) {
+    if (strcmp(section, LM_MODEL_SECTION) == 0 || strcmp(section, LM_INPUTS_SECTION) == 0) return true;
+    /* A sweep may give --rank to a method that ignores it. */
+    if (strcmp(key, "rank") == 0 && strcmp(section, LM_OPTIONS_SECTION) == 0) return row->rank > 0;
+    return is_listed(VARIANTS, key) || is_listed(COSTS, key) || lm_is_model_flag(key);
+}
+
+/* A series may vary the learning rate of the runs that it continues too. */
+static void add_section(lm_table_row *row, json_t *without_lr, const char *section, json_t *values) {
+    bool is_own = strcmp(section, LM_OPTIONS_SECTION) == 0, is_bare = is_own || strcmp(section, LM_INPUTS_SECTION) == 0;
+    const char *key;
+    json_t *value;
+    json_object_foreach(values, key, value) {
+        if (is_own && row->model && lm_is_model_flag(key)) continue;
+        char *name = lm_format("%s%s%s", is_bare ? "" : section, is_bare ? "" : " ", key);
+        bool fixed = is_fixed(row, section, key);
+        json_object_set(fixed ? row->fixed : row->tuned, name, value);
+        if (!fixed && strcmp(key, row->lr_option) != 0) json_object_set(without_lr, name, value);
+        free(name);
+    }
+}
+
 void lm_row_split_setting(lm_table_row *row) {
     row->fixed = json_object();
     row->tuned = json_object();
-    const char *section, *key;
-    json_t *values, *value;
-    json_object_foreach(row->first->setting, section, values) {
-        bool is_inputs = strcmp(section, LM_INPUTS_SECTION) == 0, is_own = strcmp(section, LM_OPTIONS_SECTION) == 0;
-        bool is_model = strcmp(section, LM_MODEL_SECTION) == 0;
-        json_object_foreach(values, key, value) {
-            bool is_fixed = is_model || is_inputs || is_listed(VARIANTS, key) || is_listed(COSTS, key);
-            /* A sweep may give --rank to a method that ignores it. */
-            if (is_own && strcmp(key, "rank") == 0 && !(row->rank > 0)) is_fixed = false;
-            json_object_set(is_fixed ? row->fixed : row->tuned,
-                            is_own || is_inputs ? key : lm_path_of("%s %s", section, key).text, value);
-        }
-    }
+    json_t *without_lr = json_object(), *values;
+    const char *section;
+    if (!row->first->model) add_section(row, without_lr, LM_MODEL_SECTION, row->model);
+    json_object_foreach(row->first->setting, section, values) add_section(row, without_lr, section, values);
+    row->fixed_hash = lm_json_checksum(row->fixed);
+    row->hash_without_lr = lm_json_checksum(without_lr);
+    json_decref(without_lr);
 }
 
 json_t *lm_row_setting(const lm_table_row *row, const char *key) {
@@ -94,31 +86,18 @@ static double tokens_per_step(const lm_table_row *row) {
     return lm_number_in(row->first->options, "total_batch_size") * lm_number_in(row->first->options, "max_length");
 }
 
-/* A key that ends in `except`, as "source lr" does in "lr", is not compared. */
-static bool same_members(json_t *a, json_t *b, const char *except) {
-    const char *key;
-    json_t *value;
-    json_object_foreach(a, key, value) {
-        const char *option = strrchr(key, ' ') ? strrchr(key, ' ') + 1 : key;
-        const json_t *theirs = json_object_get(b, key);
-        if (!theirs || (strcmp(option, except) != 0 && !lm_json_same_value(value, theirs))) return false;
-    }
-    return json_object_size(a) == json_object_size(b);
-}
-
 /* The counts catch what the lists cannot know, such as frozen groups and the options of an added optimizer. */
 bool lm_same_method(const lm_table_row *a, const lm_table_row *b) {
-    if (strcmp(a->bare_method, b->bare_method) != 0 || a->size != b->size || known_to_differ(a->rank, b->rank) ||
+    if (a->fixed_hash != b->fixed_hash || a->size != b->size ||
         known_to_differ(a->optimizer_bytes, b->optimizer_bytes) ||
         known_to_differ(a->first->trainable, b->first->trainable))
         return false;
     double ours = tokens_per_step(a), theirs = tokens_per_step(b);
-    if (fabs(a->first->last_step * ours - b->first->last_step * theirs) >= fmax(ours, theirs)) return false;
-    return same_members(a->fixed, b->fixed, "");
+    return !(fabs(a->first->last_step * ours - b->first->last_step * theirs) >= fmax(ours, theirs));
 }
 
 bool lm_differ_only_in_lr(const lm_table_row *a, const lm_table_row *b) {
-    return lm_same_method(a, b) && same_members(a->tuned, b->tuned, a->lr_option);
+    return a->hash_without_lr == b->hash_without_lr && lm_same_method(a, b);
 }
 
 const char *lm_variant_difference(const lm_table_row *a, const lm_table_row *b) {

@@ -4,7 +4,7 @@
 
 #include "evaluate/compare/comparison.h"
 
-/* This sets the row's `fixed` and `tuned`, once its rank is known. */
+/* This sets the row's `fixed` and `tuned`, and their hashes, once its rank and its model are known. */
 void lm_row_split_setting(lm_table_row *row);
 /* This looks in both, and gives NULL for an option that is unset. */
 json_t *lm_row_setting(const lm_table_row *row, const char *key);

@@ -61,6 +61,18 @@ bool lm_has_size_flags(const json_t *options) {
     return false;
 }
 
+bool lm_same_model_flags(const json_t *a, const json_t *b) {
+    for (int i = 0; i < LM_COUNT_OF(SIZE_FLAGS); i++)
+        if (fmax(lm_number_in(a, SIZE_FLAGS[i]), -1) != fmax(lm_number_in(b, SIZE_FLAGS[i]), -1)) return false;
+    return strcmp(lm_text_in(a, "model_config"), lm_text_in(b, "model_config")) == 0;
+}
+
+bool lm_is_model_flag(const char *name) {
+    for (int i = 0; i < LM_COUNT_OF(SIZE_FLAGS); i++)
+        if (strcmp(name, SIZE_FLAGS[i]) == 0) return true;
+    return strcmp(name, "model_config") == 0;
+}
+
 const char *lm_layers_in(const json_t *options) {
     static const char *const dense[] = {"", "galore", "fira", "apollo"};
     static const char restart[] = "restart_";

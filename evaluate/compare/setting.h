@@ -20,3 +20,7 @@ const char *lm_layers_in(const json_t *options);
 
 /* This tells whether the command changed the sizes that its --model_config states. */
 bool lm_has_size_flags(const json_t *options);
+/* This tells whether two commands give the same --model_config, by its path, and the same sizes. */
+bool lm_same_model_flags(const json_t *a, const json_t *b);
+/* This tells whether the option is --model_config or one of the size flags. */
+bool lm_is_model_flag(const char *name);

@@ -122,7 +122,7 @@ static const char *latex_symbol(int32_t character) {
         const char *latex;
     } symbols[] = {
         {'#', "\\#"},
-        {'$', "\\$"},
+        {'$', "$\\$$"},
         {'%', "\\%"},
         {'&', "\\&"},
         {'_', "\\_"},
@@ -206,6 +206,20 @@ static void write_latex_text(FILE *out, const char *text) {
     free(composed);
 }
 
+/* A heading takes two lines where it can, since a page is narrow. */
+static void write_latex_heading(FILE *out, const lm_sheet_column *column) {
+    const char *gap = strpbrk(column->heading, " -");
+    if (!gap) {
+        write_latex_text(out, column->heading);
+        return;
+    }
+    fputs("\\shortstack[r]{", out);
+    write_latex_text(out, lm_path_of("%.*s", (int)(gap - column->heading) + (*gap == '-'), column->heading).text);
+    fputs("\\\\", out);
+    write_latex_text(out, gap + 1);
+    fputc('}', out);
+}
+
 static int group_width(const lm_sheet *sheet, int first) {
     int end = first + 1;
     while (end < sheet->column_count && sheet->columns[end].group == sheet->columns[first].group)
@@ -237,7 +251,10 @@ static void write_latex(FILE *out, const lm_sheet *sheet) {
             const lm_sheet_column *column = &sheet->columns[i];
             bool is_bold = row >= 0 && column->cells[row].is_bold;
             if (is_bold) fputs("\\textbf{", out);
-            write_latex_text(out, row < 0 ? column->heading : column->cells[row].text);
+            if (row < 0)
+                write_latex_heading(out, column);
+            else
+                write_latex_text(out, column->cells[row].text);
             fprintf(out, "%s%s", is_bold ? "}" : "", i + 1 < sheet->column_count ? " & " : " \\\\\n");
         }
         if (row < 0) fputs("\\midrule\n", out);

@@ -232,3 +232,8 @@ def test_peak_memory_does_not_depend_on_saves_or_resumes(small, tmp_path, ranks)
     small.train(tmp_path / "resumed", **options)
     peaks = {row["run"]: int(row["peak_memory_bytes"]) for row in compare(*tmp_path.iterdir())[0]}
     assert len(peaks) == 3 and max(peaks.values()) - min(peaks.values()) < 3 * MIB, peaks
+
+
+def test_a_diverged_run_of_the_first_release_is_a_grid_point_without_its_model(record):
+    runs = [record(score, lr=lr, model_config="m.json", settings={"model": CONFIG}) for score, lr in ((22, 1), (21, 2))]
+    assert best(*runs, record(DIVERGED, lr=3, model_config="m.json")) == ([("adamw", 2)], "")
