@@ -260,14 +260,11 @@ static void append_values(lm_path *label, const lm_size_lines *lines, int line, 
         *label = lm_path_of("%s, %s %s", label->text, key, changes ? list.text + 1 : last.text);
 }
 
-/* Under --best, each size has its own tuned values, which tell no lines apart. */
-static void add_differences(json_t *keys, const lm_table_row *row, const lm_table_row *other, bool is_best) {
-    for (int i = 0; i < (is_best ? 1 : 2); i++) {
-        const char *key;
-        json_t *value;
-        json_object_foreach(i == 0 ? row->fixed : row->tuned, key, value) {
-            if (value_distance(value, lm_row_setting(other, key)) > 0) json_object_set_new(keys, key, json_true());
-        }
+static void add_differences(json_t *keys, json_t *ours, const json_t *theirs) {
+    const char *key;
+    json_t *value;
+    json_object_foreach(ours, key, value) {
+        if (value_distance(value, json_object_get(theirs, key)) > 0) json_object_set_new(keys, key, json_true());
     }
 }
 
@@ -285,8 +282,10 @@ static void tell_apart(json_t *keys, const lm_size_lines *lines, int line, int o
     for (int size = 0; size < lines->sizes; size++) {
         const lm_table_row *a = row_at(lines, line, size), *b = row_at(lines, other, size);
         if (!a || !b || (a->rank > 0 && a->rank != b->rank)) continue;
-        bool is_fixed_alike = object_distance(a->fixed, b->fixed) == 0;
-        add_differences(keys, a, b, c->options.best && !is_fixed_alike);
+        bool is_fixed_alike = a->fixed_hash == b->fixed_hash;
+        if (!is_fixed_alike) add_differences(keys, a->fixed, b->fixed);
+        /* Under --best, the tuned values are results, and name a line only if nothing else can. */
+        if (is_fixed_alike || !c->options.best) add_differences(keys, a->tuned, b->tuned);
     }
 }
 

@@ -213,9 +213,9 @@ static void write_latex_heading(FILE *out, const lm_sheet_column *column) {
         write_latex_text(out, column->heading);
         return;
     }
-    fputs("\\shortstack[r]{", out);
+    fputs("\\shortstack[r]{\\strut ", out);
     write_latex_text(out, lm_path_of("%.*s", (int)(gap - column->heading) + (*gap == '-'), column->heading).text);
-    fputs("\\\\", out);
+    fputs("\\cr\\vphantom{l}", out);
     write_latex_text(out, gap + 1);
     fputc('}', out);
 }
