@@ -43,6 +43,12 @@ static void record_divergence(const lm_run *run) {
         lm_log("warning: the divergence is not recorded: %s", cause.message);
 }
 
+static lm_status record_step(lm_run *run, const lm_step_metrics *metrics, lm_error *err) {
+    LM_TRY(lm_metrics_add_step(&run->metrics, metrics, err));
+    lm_status status = lm_inspector_publish(&run->trainer.inspector, err);
+    return status ? lm_lease_check(&run->lease, status, err) : LM_OK;
+}
+
 static lm_status train(lm_run *run, lm_error *err) {
     lm_trainer *trainer = &run->trainer;
     lm_evaluator *evaluator = &run->evaluator;
@@ -60,7 +66,7 @@ static lm_status train(lm_run *run, lm_error *err) {
         if (stepping == LM_FAILED && !isfinite(metrics.loss + metrics.gradnorm)) record_divergence(run);
         LM_TRY(stepping);
         metrics.max_memory = lm_memory_meter_read(&run->memory, &run->device);
-        LM_TRY(lm_agree(run->comm, lm_metrics_add_step(&run->metrics, &metrics, err), err));
+        LM_TRY(lm_agree(run->comm, record_step(run, &metrics, err), err));
         lm_wandb_poll(&run->wandb);
         lm_report_step(run, &metrics, (lm_now() - started) / (double)steps);
 

@@ -97,7 +97,9 @@ static lm_status open_save_dir_on_rank_0(lm_run *run, lm_error *err) {
     const char *parent = start->kind == LM_START_CONTINUED ? start->source.folder.text : NULL;
     if (!start->is_in_save_dir) LM_TRY(lm_parent_metrics_save(run->lease.folder.text, parent, err));
     LM_TRY(lm_settings_save(run->lease.folder.text, &run->trainer, start, &run->data, err));
-    return lm_metrics_open(&run->metrics, &run->lease, start->is_in_save_dir ? checkpointer->saved_step : -1, err);
+    int64_t resumed_step = start->is_in_save_dir ? checkpointer->saved_step : -1;
+    LM_TRY(lm_inspector_rewind_files(run->lease.folder.text, resumed_step, err));
+    return lm_metrics_open(&run->metrics, &run->lease, resumed_step, err);
 }
 
 static lm_status open_save_dir(lm_run *run, lm_error *err) {
@@ -107,6 +109,13 @@ static lm_status open_save_dir(lm_run *run, lm_error *err) {
     lm_status status =
         run->comm->rank == 0 ? lm_lease_check(&run->lease, open_save_dir_on_rank_0(run, err), err) : LM_OK;
     return lm_agree(run->comm, status, err);
+}
+
+static lm_status open_inspector(lm_run *run, lm_error *err) {
+    lm_trainer *trainer = &run->trainer;
+    if (lm_trainer_is_finished(trainer)) return LM_OK;
+    if (run->options.inspection.log_spectra_every > 0) lm_parallel_settle(&trainer->parallel);
+    return lm_inspector_open(&trainer->inspector, run->lease.folder.text, trainer->counts.step, err);
 }
 
 lm_status lm_run_setup(lm_run *run, double launched, lm_error *err) {
@@ -125,6 +134,7 @@ lm_status lm_run_setup(lm_run *run, double launched, lm_error *err) {
     LM_TRY(lm_agree(run->comm, allocate(run, err), err));
     lm_trainer_prepare(&run->trainer);
     LM_TRY(open_save_dir(run, err));
+    LM_TRY(open_inspector(run, err));
     lm_report_setup(run, &need);
     run->reports_to_wandb = o->report_to == LM_REPORT_TO_WANDB;
     if (run->reports_to_wandb && run->comm->rank == 0) lm_wandb_start(&run->wandb, o->save_dir, o->report_timeout);
@@ -151,6 +161,7 @@ void lm_run_teardown(lm_run *run, lm_status status) {
     lm_evaluator_close(&run->evaluator);
     lm_metrics_close(&run->metrics);
     lm_checkpointer_close(&run->checkpointer);
+    lm_inspector_free(&run->trainer.inspector); /* Only the lease leads to an unfinished gradient file. */
     lm_lease_release(&run->lease);
     lm_trainer_free(&run->trainer);
     lm_start_close(&run->start);

@@ -33,6 +33,17 @@ static void multiply_loss_scale(lm_loss_scale *state, double factor) {
     state->clean_steps = 0;
 }
 
+/* Early projection and GoLore's layers leave out gradients that the inspector must see. It then gets passes of its own
+ * over the same batch, with the same dropout masks, so that the step's passes compute what they always do. */
+static lm_status run_passes_for_inspector(lm_trainer *trainer, lm_feed *feed, const lm_step *step, lm_error *err) {
+    if (!trainer->inspector.awaits_gradients || !lm_request_whole_gradients(&trainer->optimizer)) return LM_OK;
+    lm_status status = lm_parallel_run_passes(&trainer->parallel, feed, NULL, loss_scale_of(trainer), err);
+    lm_request_gradients(&trainer->optimizer, step->refreshes);
+    LM_TRY(lm_accumulator_take(&trainer->model.accumulator, &(lm_totals){0}, err));
+    if (!status) status = lm_loader_read(feed->loader, &feed->first, 0, err);
+    return lm_agree(trainer->device->comm, status, err);
+}
+
 /* This runs the forward and backward passes with gradient accumulation over the micro-batches, during which
  * train/parallel/ all-reduces the gradients and takes any per-layer steps. It fills in the loss and the
  * gradient norm. */
@@ -42,6 +53,7 @@ static lm_status forward_backward(lm_trainer *trainer, lm_train_data *data, lm_s
     lm_global_batch global = data->feed.global;
     if (data->feed.status) *err = data->feed.error;
     LM_TRY(lm_agree(trainer->device->comm, data->feed.status, err));
+    LM_TRY(run_passes_for_inspector(trainer, &data->feed, step, err));
     if (step->refreshes && trainer->shards.storage.per_layer) lm_watchdog_allow_slow_work();
     lm_status status = lm_parallel_run_passes(&trainer->parallel, &data->feed, step, scale, err);
     if (metrics->step < trainer->last_step) lm_train_step_prefetch(trainer, data, 1);
@@ -61,7 +73,7 @@ static void optimizer_step(lm_trainer *trainer, lm_step *step, lm_step_metrics *
     double clipping = bound > 0 ? fmin(1, bound / (metrics->gradnorm + 1e-6)) : 1;
     if (step->refreshes) lm_watchdog_allow_slow_work();
     if (!trainer->shards.storage.per_layer)
-        lm_optimizer_step(optimizer, step, lm_all_units(&trainer->model), clipping / loss_scale_of(trainer));
+        lm_parallel_step(&trainer->parallel, step, lm_all_units(&trainer->model), clipping / loss_scale_of(trainer));
     lm_optimizer_end(optimizer, step);
     if (step->refreshes) metrics->refresh_seconds = step->refresh_seconds;
     if (trainer->loss_scale.scale > 0 && ++trainer->loss_scale.clean_steps >= trainer->options->loss_scale_window)
@@ -122,6 +134,7 @@ lm_status lm_train_step(lm_trainer *trainer, lm_train_data *data, lm_step_metric
     *metrics = (lm_step_metrics){
         .step = step.update, .lr = step.lr, .loss_scale = trainer->loss_scale.scale, .refresh_seconds = NAN};
     metrics->gradnorm_is_projected = trainer->optimizer.bases && !step.refreshes;
+    lm_inspector_begin_step(&trainer->inspector, &step, loss_scale_of(trainer));
     LM_TRY(forward_backward(trainer, data, &step, metrics, &done, err));
     /* Every rank has the same loss and norm, and so takes the same branch. */
     if (isfinite(metrics->loss) && isfinite(metrics->gradnorm))
@@ -129,6 +142,7 @@ lm_status lm_train_step(lm_trainer *trainer, lm_train_data *data, lm_step_metric
     else
         LM_TRY(skip_step(trainer, metrics, done.first_bad_gradient, err));
     metrics->cycles = lm_relora_after_step(&trainer->relora, &step);
+    metrics->inspection = lm_inspector_end_step(&trainer->inspector);
     lm_parallel_publish_weights(&trainer->parallel, metrics->cycles.merged || trainer->optimizer.requests_refresh);
     metrics->bytes_sent = lm_parallel_bytes_just_sent(&trainer->parallel, &step);
 

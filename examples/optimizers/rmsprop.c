@@ -40,6 +40,7 @@ static void update(lm_slot *slot, lm_step *step) {
                "b = mu * b + g / (sqrt(v) + eps);"
                "w = w - lr * b",
                w, gradient, v, b, alpha, mu, eps, lr, weight_decay);
+    lm_log_norm(slot, step, "momentum_norm", b);
 }
 
 const lm_method lm_method_rmsprop = {.name = "rmsprop",

@@ -1,5 +1,5 @@
 /* One-sided Shampoo, written as a user would, for the parts of the interface that no shipped method uses: an
- * eigendecomposition, pow, exp and log, and a number that is read back in the middle of a step.
+ * eigendecomposition, pow, exp and log, logged means and numbers, and a number that is read back in mid-step.
  * L = beta L + G G^T, and W -= lr (L + eps)^(-1/4) G / |G|. Other tensors take SGD's step. */
 #include "train/step/method.h"
 
@@ -40,6 +40,7 @@ static void precondition(lm_slot *slot, lm_step *step) {
         device->summarize(device, s->norm, g, LM_NORM);
         lm_eigh(step->workspace, (lm_eigh_job){s->vectors, s->values, s->statistics});
         device->matmul(device, rotated, s->vectors, g, (lm_product){.transpose_a = true, .alpha = 1});
+        lm_log_mean(slot, step, "mean_eigenvalue", values);
         if (options.shampoo_download) device->download(device, &norm, s->norm);
         LM_COMPUTE(device, "shifted = values + 1e-3;  rotated = rotated * pow(shifted, -0.125) / exp(log(shifted) / 8)",
                    rotated, values);
@@ -52,6 +53,7 @@ static void update(lm_slot *slot, lm_step *step) {
     lm_tensor w = slot->weight, g = lm_slot_gradient(slot, step);
     double lr = step->lr;
     LM_COMPUTE(step->device, "w = w - lr * g", w, g, lr);
+    lm_log_number(slot, step, "rows", (double)w.rows);
 }
 
 const lm_method lm_method_shampoo = {.name = "shampoo",

@@ -3,11 +3,13 @@ docs/add-an-optimizer.md promises."""
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from support import emulated, traces
+from support.inspecting import tensor_lines
 from support.programs import refused, run
-from support.results import update_metrics
+from support.results import checkpoint_state, update_metrics
 from support.small_run import CONFIG, SmallRun, folder_bytes
 from support.torch_llama import logits_and_loss, random_llama
 
@@ -129,6 +131,29 @@ def test_it_resumes_bit_for_bit_in_16_bits(train, tmp_path):
         tmp_path / "whole" / f"model_{UPDATES}"
     )
     assert json.loads((tmp_path / "parts/settings.json").read_text())["options"]["rmsprop_alpha"] == 0.95
+
+
+@pytest.mark.parametrize("sharding", ["none", "full"])
+def test_a_logged_norm_is_the_whole_tensor_s(train, tmp_path, sharding):
+    """Sharding splits the embedding and the head between the ranks."""
+    train(tmp_path, ranks=2, sharding=sharding, log_tensors_every=UPDATES, **RMSPROP)
+    norms = {
+        name: np.linalg.norm(state["momentum_buffer"]) for name, state in checkpoint_state(tmp_path, UPDATES).items()
+    }
+    assert {name: line["momentum_norm"] for name, line in tensor_lines(tmp_path)[UPDATES].items()} == pytest.approx(
+        norms, rel=1e-5
+    )
+    means = [line.get("optimizer/momentum_norm") for line in update_metrics(tmp_path)]
+    assert means == [None] * (UPDATES - 1) + [pytest.approx(np.mean(list(norms.values())), rel=1e-5)]
+
+
+def test_it_logs_host_numbers_and_the_scratch_of_divided_work(train, tmp_path):
+    train(tmp_path, ranks=3, log_tensors_every=UPDATES, **SHAMPOO)
+    lines = tensor_lines(tmp_path)[UPDATES]
+    statistics = {name: s["statistics"] for name, s in checkpoint_state(tmp_path, UPDATES).items() if "_proj" in name}
+    means = {name: line["mean_eigenvalue"] for name, line in lines.items() if "mean_eigenvalue" in line}
+    assert means == pytest.approx({name: matrix.diagonal().mean() for name, matrix in statistics.items()}, rel=1e-5)
+    assert (lines["lm_head.weight"]["rows"], lines["model.norm.weight"]["rows"]) == (CONFIG["vocab_size"], 1)
 
 
 def test_it_is_in_the_help():

@@ -100,6 +100,8 @@ static void update(lm_slot *slot, lm_step *step) {
     double root = sqrt(options.apollo_scale), decay = step->decay;
     double size = decay * lm_moments_advance(&s->moments, slot, step) * (options.scale_front ? 1 : root);
     if (projects()) lm_projector_down(p, slot, device);
+    /* A Gaussian projector is not orthonormal, and keeps all the energy on average whatever the gradient is. */
+    if (options.proj == SVD) lm_log_gradient_share(slot, step, LM_KEPT_ENERGY, p->reduced);
     lm_moments_direction(&s->moments, slot, step, p->direction, reduced);
     lm_tensor factors =
         lm_channel_factors(&s->channels, device, p->direction, reduced, g, options.scale_front ? root : 1);

@@ -41,6 +41,7 @@ static void update(lm_slot *slot, lm_step *step) {
     lm_device *device = step->device;
     double scale = lm_projector_settings.galore_scale, h = lm_moments_advance(&s->moments, slot, step);
     lm_projector_down(p, slot, device);
+    lm_log_gradient_share(slot, step, LM_KEPT_ENERGY, p->reduced);
     lm_moments_direction(&s->moments, slot, step, p->direction, p->reduced);
 
     /* The scale is inside the residual, as in the authors' program. */

@@ -60,6 +60,7 @@ static void update_adam(lm_slot *slot, lm_step *step) {
     }
     double scale = lm_projector_settings.galore_scale, h = lm_moments_advance(&s->moments, slot, step);
     lm_projector_down(p, slot, step->device);
+    lm_log_gradient_share(slot, step, LM_KEPT_ENERGY, p->reduced);
     lm_moments_direction(&s->moments, slot, step, p->direction, p->reduced);
     /* The bases are orthonormal, so the step has the norm of its projection. */
     if (s->limiter.last_norm.data) lm_limit(&s->limiter, step->device, p->direction, p->direction, scale);
@@ -74,6 +75,7 @@ static void update_adafactor(lm_slot *slot, lm_step *step) {
         return;
     }
     lm_projector_down(p, slot, step->device);
+    lm_log_gradient_share(slot, step, LM_KEPT_ENERGY, p->reduced);
     lm_adafactor_direction(&s->adafactor, slot, step, p->reduced);
     lm_projector_up(p, step->device, slot->weight, p->reduced, -lm_projector_settings.galore_scale, step->decay);
 }

@@ -169,13 +169,13 @@ static void refresh(lm_slot *slot, lm_step *step) {
  * refresh it derives the trained factor's gradient from W's. */
 static bool project(lm_slot *slot, const lm_step *step) {
     const lm_projector *p = &((const state *)slot->own)->projector;
-    if (!is_factor(slot)) {
-        if (slot->is_target) lm_projector_down(p, slot, step->device);
-        return slot->is_target;
-    }
-    if (lm_projector_is_due(slot, step))
+    if (!slot->is_target) return false;
+    if (!is_factor(slot))
+        lm_projector_down(p, slot, step->device);
+    else if (lm_projector_is_due(slot, step))
         lm_basis_down(p->bases[0], step->device, slot->raw_gradient, dense_slot(slot, step)->raw_gradient, -1);
-    return false;
+    lm_log_gradient_share(slot, step, LM_KEPT_ENERGY, is_factor(slot) ? slot->raw_gradient : p->reduced);
+    return !is_factor(slot);
 }
 
 static void update_adam(lm_slot *slot, lm_step *step) {

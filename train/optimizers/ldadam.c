@@ -159,6 +159,7 @@ static void update(lm_slot *slot, lm_step *step) {
     double over_b1 = inverse_bias_correction(beta1, slot->steps), b2 = 1 - pow(beta2, (double)slot->steps);
     carry_moments(s, device, next, over_b1, inverse_bias_correction(beta2, slot->steps));
     lm_basis_down(next, device, s->reduced, s->error, 1);
+    lm_log_energy_share(slot, step, LM_KEPT_ENERGY, s->reduced, s->error);
 
     lm_tensor g = s->reduced, m = s->moments.m, v = s->moments.v, carried = s->carried, variance = s->carried_variance;
     lm_tensor of_p = half_of(s->coefficients, lm_other_side(next.side), 0);

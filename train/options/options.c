@@ -171,6 +171,8 @@ static void declare(lm_train_options *o) {
     lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &o->device});
     lm_command_add_group(command, (lm_option_group){"Dead or frozen ranks", lm_watchdog_option_table, &o->watchdog});
     lm_command_add_group(command, (lm_option_group){"Loss scaling, in float16", loss_scale_options, o});
+    lm_command_add_group(command,
+                         (lm_option_group){"Seeing inside the run", lm_inspection_option_table, &o->inspection});
     lm_command_add_group(command, (lm_option_group){"Samples, with --prompt", lm_sampling_option_table, &o->sampling});
     lm_command_add_group(command, (lm_option_group){"Labels", label_options, o});
     lm_command_add_group(command, (lm_option_group){"Weights & Biases", reporting_options, o, .is_unsaved = true});

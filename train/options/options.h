@@ -6,6 +6,7 @@
 #include "common/model/llama.h"
 #include "common/runtime/runtime.h"
 #include "common/runtime/watchdog.h"
+#include "train/inspection/inspector.h"
 #include "train/options/recipe.h"
 #include "train/options/val_sets.h"
 #include "train/peft/peft_options.h"
@@ -89,6 +90,7 @@ typedef struct {
     lm_authors_options authors;
     lm_size_options sizes;
     lm_memory_options memory;
+    lm_inspection_options inspection;
     lm_peft_options peft;
     lm_schedule schedule;
     lm_optimizer optimizer; /* This has only the method and its options. A trainer declares the state in a copy. */

@@ -139,10 +139,16 @@ static void add_to_gradient_norm(const lm_parallel *parallel, const lm_unit *uni
     model->device->add_sums(model->device, parallel->sum_jobs, count);
 }
 
+void lm_parallel_step(lm_parallel *parallel, lm_step *step, lm_interval units, double gradient_scale) {
+    lm_inspector_before_update(parallel->inspector, units);
+    lm_optimizer_step(parallel->optimizer, step, units, gradient_scale);
+    lm_inspector_after_update(parallel->inspector, units);
+}
+
 /* This is the one wait for the device that a unit costs. A sum that is not finite stays so for the rest of the pass. */
 static void step_if_finite(lm_parallel *parallel, int unit) {
     if (!lm_accumulator_is_finite(&parallel->model->accumulator)) return;
-    lm_optimizer_step(parallel->optimizer, parallel->step, (lm_interval){unit, 1}, 1);
+    lm_parallel_step(parallel, parallel->step, (lm_interval){unit, 1}, 1);
     parallel->stepped_units++;
 }
 
@@ -153,7 +159,8 @@ static void finish_reductions(lm_parallel *parallel, int lowest) {
         model->device->wait_collectives(model->device, parallel->gradient_handles[unit->index]);
         add_to_local_shards(parallel, unit);
         if (parallel->is_last_batch) add_to_gradient_norm(parallel, unit);
-        if (parallel->shards->storage.per_layer) step_if_finite(parallel, unit->index);
+        if (parallel->is_last_batch) lm_inspector_see_gradients(parallel->inspector, unit);
+        if (parallel->shards->storage.per_layer && parallel->step) step_if_finite(parallel, unit->index);
     }
 }
 
@@ -197,7 +204,7 @@ static void after_backward(void *context, int unit) {
     parallel->unstarted = unit;
 }
 
-void lm_parallel_open(lm_parallel *parallel, lm_optimizer *optimizer) {
+void lm_parallel_open(lm_parallel *parallel, lm_optimizer *optimizer, lm_inspector *inspector) {
     const lm_shards *shards = optimizer->setup.shards;
     lm_model *model = shards->model;
     int units = model->parameters.unit_count, count = model->parameters.count;
@@ -205,6 +212,7 @@ void lm_parallel_open(lm_parallel *parallel, lm_optimizer *optimizer) {
         (lm_parallel){.model = model,
                       .shards = shards,
                       .optimizer = optimizer,
+                      .inspector = inspector,
                       .collectives = lm_alloc((int64_t)count + model->device->comm->world_size, sizeof(lm_collective)),
                       .sum_jobs = lm_alloc(count, sizeof(lm_sum_job)),
                       .weight_handles = lm_alloc(units, sizeof(int64_t)),

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/data/loader.h"
+#include "train/inspection/inspector.h"
 #include "train/step/optimizer.h"
 
 /* A feed has the micro-batches of a step. Its sequences are chosen, and its first micro-batch is prefetched, while the
@@ -23,6 +24,7 @@ typedef struct {
     lm_model *model;
     const lm_shards *shards;
     lm_optimizer *optimizer;
+    lm_inspector *inspector;
     lm_collective *collectives; /* This can hold the collectives of one unit. */
     lm_sum_job *sum_jobs;       /* This can hold a job for each parameter. */
     int64_t payload;            /* These bytes have had to cross the ring once in this step. */
@@ -30,7 +32,7 @@ typedef struct {
     int64_t *weight_handles, *gradient_handles; /* Each unit has those of its collectives in flight. */
     int gathered[LM_UNIT_BUFFERS];              /* This is the unit in each buffer of weights, or -1. */
 
-    lm_step *step; /* This is NULL outside a step's passes. */
+    lm_step *step; /* This is NULL outside a step's passes, and in passes that take no step. */
     bool is_first_batch, is_last_batch;
     /* Backward counts down, so the units below these have not yet started, or finished, their reduction. */
     int unstarted, unfinished;
@@ -38,15 +40,18 @@ typedef struct {
 } lm_parallel;
 
 /* This installs the model's hooks. */
-void lm_parallel_open(lm_parallel *parallel, lm_optimizer *optimizer);
+void lm_parallel_open(lm_parallel *parallel, lm_optimizer *optimizer, lm_inspector *inspector);
 void lm_parallel_close(lm_parallel *parallel);
 
 /* This runs every micro-batch of the feed forward and backward. Each owner is left with the gradient of loss_scale
  * times the mean loss, or under --per_layer has stepped by it, as long as all is finite. The losses and the gradients'
  * squares go to the model's accumulator. A rank that fails to read still joins every collective, and then returns its
- * own failure. */
+ * own failure. With a NULL `step`, no layer is stepped. */
 LM_CHECKED lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_step *step,
                                             double loss_scale, lm_error *err);
+
+/* This is lm_optimizer_step, as the inspector sees it. */
+void lm_parallel_step(lm_parallel *parallel, lm_step *step, lm_interval units, double gradient_scale);
 
 /* This comes after the owners have changed their weights. Its collectives may last into the next pass. */
 void lm_parallel_publish_weights(lm_parallel *parallel, bool frozen_too);

@@ -10,6 +10,8 @@
 #include "common/formats/run_history.h"
 #include "kernels/counts.h"
 
+#define TENSORS_FILE "tensors.jsonl"
+
 static bool note_line(void *found, json_t *line, int64_t step) {
     (void)line, (void)step;
     return *(bool *)found = true;
@@ -32,12 +34,14 @@ lm_status lm_metrics_check_replaceable(const char *save_dir, lm_error *err) {
     lm_proof proof = {"the record of a run in this folder", "choose another --save_dir", prove_lines, NULL};
     LM_TRY(lm_check_replaceable(lm_path_join(save_dir, LM_METRICS_FILE).text, proof, err));
     LM_TRY(lm_check_replaceable(lm_path_join(save_dir, LM_PARENT_METRICS_FILE).text, proof, err));
+    LM_TRY(lm_check_replaceable(lm_path_join(save_dir, TENSORS_FILE).text, proof, err));
     return lm_check_replaceable(lm_path_join(save_dir, LM_SAMPLES_FILE).text, proof, err);
 }
 
 lm_status lm_metrics_replace_by_copy(const lm_lease *lease, lm_error *err) {
     LM_TRY(lm_journal_replace_by_copy(lm_path_join(lease->folder.text, LM_METRICS_FILE).text, err));
     LM_TRY(lm_journal_replace_by_copy(lm_path_join(lease->folder.text, LM_SAMPLES_FILE).text, err));
+    LM_TRY(lm_journal_replace_by_copy(lm_path_join(lease->folder.text, TENSORS_FILE).text, err));
     lm_tensorboard_replace_by_copy(lease);
     return LM_OK;
 }
@@ -58,13 +62,16 @@ static lm_status rewind_files(lm_metrics *metrics, int64_t resumed_step, const j
     metrics->resumed_line = last;
     LM_TRY(rewind_lines(&last, metrics->samples.path.text, resumed_step, err));
     json_decref(last);
+    LM_TRY(rewind_lines(&last, metrics->tensors.path.text, resumed_step, err));
+    json_decref(last);
     return lm_journal_append(&metrics->lines, "", 0, err);
 }
 
 lm_status lm_metrics_open(lm_metrics *metrics, const lm_lease *lease, int64_t resumed_step, lm_error *err) {
     const char *folder = lease->folder.text;
     *metrics = (lm_metrics){.lines = {lease, lm_path_join(folder, LM_METRICS_FILE)},
-                            .samples = {lease, lm_path_join(folder, LM_SAMPLES_FILE)}};
+                            .samples = {lease, lm_path_join(folder, LM_SAMPLES_FILE)},
+                            .tensors = {lease, lm_path_join(folder, TENSORS_FILE)}};
     const char *path = metrics->lines.path.text;
     if (lm_file_bytes(path) > 0 && resumed_step < 0)
         lm_log("%s has steps that no checkpoint holds, so the run starts from its beginning", path);
@@ -97,8 +104,27 @@ static lm_status add_line(lm_metrics *metrics, json_t *scalars, json_t *label, l
     return status;
 }
 
+/* TensorBoard gets each number of a tensor as KEY/TENSOR, so that it shows the tensors of one key side by side. */
+static lm_status add_tensors(lm_metrics *metrics, int64_t step, const json_t *lines, lm_error *err) {
+    json_t *scalars = json_pack("{s:I}", "update_step", (json_int_t)step), *value;
+    lm_status status = LM_OK;
+    for (size_t i = 0; i < json_array_size(lines) && !status; i++) {
+        json_t *line = json_array_get(lines, i);
+        const char *key, *tensor = json_string_value(json_object_get(line, "tensor"));
+        status = lm_journal_append_line(&metrics->tensors, line, err);
+        json_object_foreach(line, key, value) {
+            if (json_is_real(value) || json_is_null(value))
+                json_object_set(scalars, lm_path_of("%s/%s", key, tensor).text, value);
+        }
+    }
+    if (!status) lm_tensorboard_add_scalars(&metrics->events, scalars);
+    json_decref(scalars);
+    return status;
+}
+
 /* json_real gives NULL for a loss or a norm that is not finite, which "o?" writes as null. */
 lm_status lm_metrics_add_step(lm_metrics *metrics, const lm_step_metrics *m, lm_error *err) {
+    if (m->inspection.lines) LM_TRY(add_tensors(metrics, m->step, m->inspection.lines, err));
     json_t *line = json_pack(
         "{s:I, s:o?, s:f, s:o?, s:I, s:f, s:I}", "update_step", (json_int_t)m->step, "loss", json_real(m->loss), "lr",
         m->lr, m->gradnorm_is_projected ? "projected_gradnorm" : "gradnorm", json_real(m->gradnorm), "tokens_seen",
@@ -112,6 +138,11 @@ lm_status lm_metrics_add_step(lm_metrics *metrics, const lm_step_metrics *m, lm_
     if (m->cycles.restarts >= 0) {
         json_object_set_new(line, "n_lora_restarts", json_integer(m->cycles.restarts));
         json_object_set_new(line, "n_optimizer_resets", json_integer(m->cycles.resets));
+    }
+    const char *name;
+    json_t *mean;
+    json_object_foreach(m->inspection.means, name, mean) {
+        json_object_set(line, lm_path_of("optimizer/%s", name).text, mean);
     }
     return add_line(metrics, line, NULL, err);
 }
@@ -154,6 +185,7 @@ lm_status lm_metrics_sync(lm_metrics *metrics, lm_error *err) {
     if (!metrics->lines.lease) return LM_OK;
     lm_status status = lm_journal_sync(&metrics->lines, err);
     if (!status) status = lm_journal_sync(&metrics->samples, err);
+    if (!status) status = lm_journal_sync(&metrics->tensors, err);
     if (!status) lm_tensorboard_sync(&metrics->events);
     return lm_lease_check(metrics->lines.lease, status, err);
 }
@@ -161,6 +193,7 @@ lm_status lm_metrics_sync(lm_metrics *metrics, lm_error *err) {
 void lm_metrics_close(lm_metrics *metrics) {
     lm_journal_close(&metrics->lines);
     lm_journal_close(&metrics->samples);
+    lm_journal_close(&metrics->tensors);
     lm_tensorboard_close(&metrics->events);
     json_decref(metrics->resumed_line);
     metrics->resumed_line = NULL;

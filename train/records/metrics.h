@@ -1,9 +1,10 @@
-/* A run records its progress in metrics.jsonl and samples.jsonl, and the same again as TensorBoard's events. Only rank
- * 0 opens these files. On the other ranks, the calls that add to them do nothing. */
+/* A run records its progress in metrics.jsonl, samples.jsonl and tensors.jsonl, and the same again as TensorBoard's
+ * events. Only rank 0 opens these files. On the other ranks, the calls that add to them do nothing. */
 #pragma once
 
 #include "common/formats/run_record.h"
 #include "common/model/scoring.h"
+#include "train/inspection/inspector.h"
 #include "train/peft/relora.h"
 #include "train/records/tensorboard.h"
 
@@ -21,6 +22,7 @@ typedef struct {
     int64_t skipped_steps;
     double refresh_seconds; /* This is NaN unless the optimizer had a refresh. */
     lm_relora_counts cycles;
+    lm_inspection inspection;
 } lm_step_metrics;
 
 typedef struct {
@@ -31,7 +33,7 @@ typedef struct {
 
 /* Zeroed metrics are closed. */
 typedef struct {
-    lm_journal lines, samples;
+    lm_journal lines, samples, tensors;
     lm_tensorboard events;
     json_t *resumed_line;        /* This is the last line that a resume kept, or NULL. */
     lm_validation resumed_score; /* That line's first set is this data. It is zeroed if the line is no evaluation. */

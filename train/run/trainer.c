@@ -38,7 +38,8 @@ lm_status lm_trainer_plan(lm_trainer *trainer, const lm_train_options *o, lm_dev
     if (o->memory.project_early && lm_linear_is_dense(&config->linear)) lm_early_projection_plan(&trainer->optimizer);
     lm_model_plan_activations(&trainer->model, &trainer->plan, capacity, o->max_length,
                               o->memory.activation_checkpointing);
-    lm_parallel_open(&trainer->parallel, &trainer->optimizer);
+    lm_inspector_plan(&trainer->inspector, o->inspection, &trainer->shards, &trainer->plan);
+    lm_parallel_open(&trainer->parallel, &trainer->optimizer, &trainer->inspector);
     return LM_OK;
 }
 
@@ -63,7 +64,8 @@ lm_status lm_trainer_check_kernels(lm_trainer *trainer, lm_error *err) {
                                         .z_loss = trainer->model.head.z_loss > 0,
                                         .factors = true,
                                         .adam_8bit = has_8bit_state(trainer),
-                                        .linalg = trainer->optimizer.workspace.linalg_bytes > 0}};
+                                        .linalg = trainer->optimizer.workspace.linalg_bytes > 0 ||
+                                                  trainer->options->inspection.log_spectra_every > 0}};
     return lm_startup_check(trainer->device, &usage, err);
 }
 
@@ -84,6 +86,7 @@ void lm_trainer_swap_weights(lm_trainer *trainer) {
 void lm_trainer_free(lm_trainer *trainer) {
     lm_parallel_close(&trainer->parallel);
     lm_plan_free(&trainer->plan);
+    lm_inspector_free(&trainer->inspector);
     lm_relora_free(&trainer->relora);
     lm_optimizer_free(&trainer->optimizer);
     lm_shards_free(&trainer->shards);

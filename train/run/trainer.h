@@ -16,6 +16,7 @@ typedef struct {
     lm_shards shards;
     lm_optimizer optimizer;
     lm_relora relora;
+    lm_inspector inspector;
     lm_parallel parallel;
 
     lm_progress_counts counts;

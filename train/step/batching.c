@@ -41,6 +41,11 @@ static void add_uses(lm_recorder *r, const lm_tensor_use *uses, int count) {
     }
 }
 
+/* A probe reads its tensor wherever the other calls have put it. */
+static void add_call(lm_recorder *r, const lm_recorded_call *call) {
+    if (call->kind != LM_CALL_PROBE) add_uses(r, call->uses, call->use_count);
+}
+
 /* Other modules reuse the arena, so scratch that this module has not written holds their data. Only a formula says
  * exactly whether it reads a tensor that it writes: a matmul with a beta of 0, for one, does not. */
 static bool reads_unwritten_scratch(const lm_recorder *r, const lm_recorded_call *call) {
@@ -57,7 +62,7 @@ void lm_batching_add_last_call(lm_recorder *r) {
     if (!r->device.failure && reads_unwritten_scratch(r, call))
         r->device.failure = "the optimizer reads scratch that the same call of refresh, precondition or update has not "
                             "written; write it first, or declare it as state";
-    add_uses(r, call->uses, call->use_count);
+    add_call(r, call);
 }
 
 /* This turns a handle into the real tensor: in the arena if its buffer has memory there, and else where it
@@ -161,7 +166,8 @@ static int variant_of(const lm_recorder *r, int index) {
 }
 
 /* A call's level is the length of the longest chain of later calls that must follow it, so the calls of one level are
- * independent. Counting from the end lines up the last calls of all modules, which tend to be alike. */
+ * independent. Counting from the end lines up the last calls of all modules, which tend to be alike. A probe
+ * lengthens no chain: it opens the level of the next call that writes its tensor, or else runs last. */
 static launch_key *order_calls(const lm_recorder *r, int64_t count) {
     launch_key *keys = lm_alloc(count, sizeof *keys);
     for (int64_t i = 0; i < r->used_count; i++)
@@ -169,6 +175,10 @@ static launch_key *order_calls(const lm_recorder *r, int64_t count) {
     for (int i = (int)count - 1; i >= 0; i--) {
         const lm_recorded_call *call = &r->calls[i];
         const lm_tensor_use *end = call->uses + call->use_count;
+        if (call->kind == LM_CALL_PROBE) {
+            keys[i] = (launch_key){r->buffers[call->uses->buffer].usage.write_level, LM_CALL_PROBE, 0, i};
+            continue;
+        }
         int level = 1;
         for (const lm_tensor_use *use = call->uses; use < end; use++) {
             const lm_buffer_usage *later = &r->buffers[use->buffer].usage;
@@ -190,6 +200,7 @@ static void launch(const lm_recorder *r, lm_call_kind kind, const void *jobs, in
     switch (kind) {
     case LM_CALL_FILL: device->multi_fill(device, jobs, count); break;
     case LM_CALL_FORMULA: device->compute(device, jobs, count); break;
+    case LM_CALL_PROBE:
     case LM_CALL_SUMMARY: device->multi_summarize(device, jobs, count); break;
     case LM_CALL_SUM: device->add_sums(device, jobs, count); break;
     case LM_CALL_GATHER: device->gather(device, jobs, count); break;
@@ -251,7 +262,7 @@ static void run_earlier_modules(lm_recorder *r) {
     forget_buffers_from(r, r->used_before_module);
     run_batch(r, r->calls_before_module);
     for (const lm_recorded_call *call = r->calls; call < r->calls + r->call_count; call++)
-        add_uses(r, call->uses, call->use_count);
+        add_call(r, call);
 }
 
 void lm_batching_run(lm_recorder *r) {

@@ -40,6 +40,7 @@ static inline bool lm_buffer_is_widened(const lm_recorded_buffer *buffer) {
 }
 
 typedef enum {
+    LM_CALL_PROBE, /* This comes first, since a probe runs before the other calls of its level. */
     LM_CALL_FILL,
     LM_CALL_FORMULA,
     LM_CALL_SUMMARY,

@@ -28,6 +28,18 @@ void lm_request_gradients(lm_optimizer *optimizer, bool refreshes) {
     }
 }
 
+bool lm_request_whole_gradients(const lm_optimizer *optimizer) {
+    const lm_parameters *parameters = &optimizer->model->parameters;
+    bool asks_for_more = false;
+    for (lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++) {
+        if (p->training == LM_FROZEN) continue;
+        asks_for_more |= !p->requires_grad || p->bases;
+        p->requires_grad = true;
+        p->bases = NULL;
+    }
+    return asks_for_more;
+}
+
 static lm_tensor *basis_of(const lm_optimizer *optimizer, const lm_slot *slot, const lm_state *state) {
     if (!slot->parameter->linear) return NULL;
     lm_gradient_bases *bases = &optimizer->bases[slot->parameter->linear->index];

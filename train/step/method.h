@@ -16,7 +16,7 @@ typedef struct {
     const char *param_group; /* This has one group a line, or is NULL. */
 } lm_optimizer_options;
 
-enum { LM_MAX_STATES = 8, LM_MAX_METHOD_GROUPS = 6, LM_MAX_METHODS = 64 };
+enum { LM_MAX_STATES = 8, LM_MAX_METHOD_GROUPS = 6, LM_MAX_METHODS = 64, LM_MAX_LOGGED = 8 };
 
 /* The setup holds what is fixed for the whole run. */
 typedef struct {
@@ -78,6 +78,8 @@ typedef struct {
  * and they are not the order in which the phases run. */
 typedef enum { LM_PHASE_UPDATE, LM_PHASE_CYCLES, LM_PHASE_REFRESH, LM_PHASE_PRECONDITION } lm_phase;
 
+typedef struct lm_method_log lm_method_log;
+
 /* This is one optimizer step, as a method sees it. During a call for a slot, schedule_factor and lr include the
  * lr_scale of its parameter groups, and decay and options->weight_decay follow their weight_decay. */
 typedef struct {
@@ -98,6 +100,7 @@ typedef struct {
     bool refreshes;         /* A refresh is due for some slot on some rank. */
     double refresh_seconds; /* The refreshes have taken this long. */
     int64_t shared_bytes;   /* `precondition` has broadcast this many bytes. */
+    lm_method_log *log;     /* This is NULL unless the step logs its tensors. */
 } lm_step;
 
 /* A method needs a name, a summary, `declare` and `update`. Any other member may be left zero. */
@@ -184,6 +187,19 @@ void lm_slot_zero_moments(const lm_slot *slot, lm_device *device);
 /* This returns the slot of another tensor of the linear layer that is being stepped. That tensor may be frozen, and the
  * method may change its weight. The tensors of other layers may be on other ranks. */
 lm_slot *lm_slot_of(const lm_step *step, const lm_parameter *parameter);
+
+/* Each of these logs one number of the slot under `name`, in the steps that --log_tensors_every or --log_spectra_every
+ * chooses. They do nothing in other steps, and never change a bit of the training. A tensor is measured as it is at the
+ * call. A name has up to 47 bytes, and a slot may log LM_MAX_LOGGED names, once each in a step. */
+void lm_log_number(const lm_slot *slot, const lm_step *step, const char *name, double value);
+/* This logs the mean of x's elements, which for a 1 x 1 tensor is its value. */
+void lm_log_mean(const lm_slot *slot, const lm_step *step, const char *name, lm_tensor x);
+void lm_log_norm(const lm_slot *slot, const lm_step *step, const char *name, lm_tensor x);
+/* This logs |part|^2 / |whole|^2. */
+void lm_log_energy_share(const lm_slot *slot, const lm_step *step, const char *name, lm_tensor part, lm_tensor whole);
+/* This logs |part|^2 / |G|^2, where G is the slot's whole clipped gradient, even if early projection never forms it. In
+ * GoLore's layers, G is the gradient of W. A `part` that is slot->raw_gradient counts with its gradient_scale. */
+void lm_log_gradient_share(const lm_slot *slot, const lm_step *step, const char *name, lm_tensor part);
 
 /* This is the split_grain of a method whose step is element-wise. */
 int64_t lm_any_split(void);

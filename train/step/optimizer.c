@@ -7,6 +7,7 @@
 #include "common/base/log.h"
 #include "kernels/random.h"
 #include "train/step/batching.h"
+#include "train/step/method_log.h"
 
 typedef struct {
     const lm_module *first, *end;
@@ -224,6 +225,7 @@ void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units
     bool stores_bf16 = optimizer->setup.bf16_state || optimizer->setup.shards->storage.without_masters;
     bool keeps_batches_open = stores_bf16 && any_refresh_is_due(optimizer->method, modules, step);
     lm_range_push(optimizer->model->device, "optimizer", -1);
+    if (step->log) step->log->gradient_scale = gradient_scale;
     for (const lm_module *module = modules.first; module < modules.end; module++)
         for (int i = 0; i < module->slot_count; i++)
             module->slots[i]->gradient_scale = gradient_scale;

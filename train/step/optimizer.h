@@ -63,10 +63,13 @@ void lm_optimizer_free(lm_optimizer *optimizer);
 /* This returns the entries of a parameter's unsharded state, in row-major order, that are in the shard of `rank`. */
 lm_interval lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank);
 
-/* The next three functions are in gradient_requests.c. */
+/* The next four functions are in gradient_requests.c. */
 
 /* This tells the model which gradients the backward pass of a step must compute. */
 void lm_request_gradients(lm_optimizer *optimizer, bool refreshes);
+/* This asks for the whole gradient of every parameter that can have one, and returns whether that is more than had been
+ * asked for. */
+bool lm_request_whole_gradients(const lm_optimizer *optimizer);
 
 /* This comes after lm_optimizer_declare, and before the model plans its activations. */
 void lm_early_projection_plan(lm_optimizer *optimizer);

@@ -36,6 +36,7 @@ _Static_assert(AT(adam_8bit.adam) == AT(adam), "the two kinds of Adam share thei
 
 /* Each list ends with a zeroed operand. What a fill or a formula does to its tensors depends on the job. */
 static const operand operands[][LM_FORMULA_TENSORS + 1] = {
+    [LM_CALL_PROBE] = {{AT(summary.x), READS | TAKES_BF16}},
     [LM_CALL_SUMMARY] = {{AT(summary.out), WRITES}, {AT(summary.x), READS | TAKES_BF16}},
     [LM_CALL_SUM] = {{AT(sum.total), READS | WRITES}, {AT(sum.x), READS}},
     [LM_CALL_GATHER] = {{AT(sparse.values), READS | WRITES}, {AT(sparse.dense), READS}, {AT(sparse.indices), READS}},
@@ -234,6 +235,10 @@ lm_tensor lm_recorder_bind(lm_recorder *r, int buffer, lm_tensor stored, lm_dtyp
     assert(!r->buffers[buffer].usage.is_used);
     r->buffers[buffer] = (lm_recorded_buffer){handle_of(buffer, dtype, stored), stored, .rounding = rounding};
     return r->buffers[buffer].handle;
+}
+
+void lm_recorder_probe(lm_recorder *r, lm_summary_job job) {
+    record(&r->device, LM_CALL_PROBE, &job, sizeof job, 1);
 }
 
 bool lm_recorder_was_written(const lm_recorder *r, lm_tensor handle) {

@@ -59,5 +59,8 @@ int lm_recorder_add_buffers(lm_recorder *recorder, int count);
  * is fp32 and `stored` is bf16, the calls of one batch see fp32 values, and the last of those are stored
  * by `rounding`. */
 lm_tensor lm_recorder_bind(lm_recorder *recorder, int buffer, lm_tensor stored, lm_dtype dtype, lm_rounding rounding);
+/* This records a probe, which summarizes job.x as it is at this point into job.out, a real tensor that no call uses.
+ * The other calls get the same batches, launches and fp32 copies as they would without it. */
+void lm_recorder_probe(lm_recorder *recorder, lm_summary_job job);
 /* This says whether a call has written the handle's buffer since it was bound. */
 bool lm_recorder_was_written(const lm_recorder *recorder, lm_tensor handle);

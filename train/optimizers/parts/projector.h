@@ -5,6 +5,9 @@
 
 #include "train/step/method.h"
 
+/* A method with orthonormal bases logs the share of the gradient's energy that they keep under this name. */
+#define LM_KEPT_ENERGY "kept_energy"
+
 typedef enum { LM_LEFT, LM_RIGHT } lm_side;
 
 static inline lm_side lm_other_side(lm_side side) {
