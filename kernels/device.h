@@ -275,6 +275,9 @@ struct lm_device {
     void (*singular_vectors)(lm_device *device, const lm_svd_job *jobs, int64_t count, lm_tensor workspace);
     void (*eigh)(lm_device *device, const lm_eigh_job *jobs, int64_t count, lm_tensor workspace);
     void (*qr)(lm_device *device, const lm_qr_job *job, lm_tensor workspace);
+    /* `batched_qr` is `qr` for a list, in the workspace of its largest job. It is much faster for thin matrices of
+     * which only q is wanted, and may round differently from `qr`. */
+    void (*batched_qr)(lm_device *device, const lm_qr_job *jobs, int64_t count, lm_tensor workspace);
 
     /* `dropout` sets y = dropout(x), or with `add` does y += dropout(x). An element's index is its column. y may be
      * x. */

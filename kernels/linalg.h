@@ -37,6 +37,10 @@ static inline int64_t lm_eigh_side(const lm_eigh_job *job) {
     return side;
 }
 
+static inline bool lm_qr_is_for_q_alone(const lm_qr_job *job) {
+    return !job->r.data && !job->r_inverse.data;
+}
+
 /* This returns the nearest finite fp32 value. */
 LM_ON_ANY_DEVICE float lm_saturate(double value) {
     return (float)fmin(fmax(value, (double)-FLT_MAX), (double)FLT_MAX);

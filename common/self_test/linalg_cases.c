@@ -4,6 +4,8 @@
 
 #include "common/self_test/cases.h"
 
+enum { MOST_QR_JOBS = 60 };
+
 static lm_tensor workspace(lm_bench *b, int64_t bytes) {
     return (lm_tensor){lm_bench_scratch(b, 1, lm_ceil_div(bytes, sizeof(float))).data, LM_U8, 1, bytes, bytes};
 }
@@ -47,6 +49,57 @@ static void qr(lm_bench *b, const int64_t *n) {
         if (i != 2) job.r_inverse = output(b, n[1], n[1]);
         b->device->qr(b->device, &job, w);
     }
+}
+
+static void run_batched_qr(lm_bench *b, const lm_qr_job *jobs, int64_t count) {
+    b->device->batched_qr(b->device, jobs, count,
+                          workspace(b, b->device->qr_bytes(b->device, jobs->x.rows, jobs->x.cols)));
+}
+
+/* The sizes are rows, cols, the entries' power of ten and the number of jobs, which is above 3. The second job is
+ * transposed and in place, and the third also asks for r. The others are small, and share a tensor. */
+static void batched_qr(lm_bench *b, const int64_t *n) {
+    lm_qr_job jobs[MOST_QR_JOBS] = {0};
+    assert(n[3] <= MOST_QR_JOBS);
+    for (int i = 0; i < 3; i++) {
+        jobs[i] = (lm_qr_job){.x = input(b, n[i == 1], n[i != 1], pow(10, (double)n[2])), .transposed = i == 1};
+        jobs[i].q = i == 1 ? jobs[i].x : output(b, n[0], n[1]);
+    }
+    jobs[2].r = output(b, n[1], n[1]);
+    int64_t length = lm_min(n[0], 7);
+    lm_tensor shared = input(b, (n[3] - 3) * length, lm_min(n[1], 3), 1);
+    for (int i = 3; i < n[3]; i++)
+        jobs[i].q = jobs[i].x = lm_cols(lm_rows(shared, (i - 3) * length, length), 0, lm_min(n[1], 1 + i % 3));
+    run_batched_qr(b, jobs, n[3]);
+}
+
+/* The sizes are rows and cols. One call has zeros, one infinity among ones, and NaN, and then a constant matrix, whose
+ * q is unique in its first column alone. */
+static void batched_qr_without_full_rank(lm_bench *b, const int64_t *n) {
+    lm_qr_job jobs[4] = {0};
+    for (int i = 0; i < 4; i++) {
+        lm_tensor x = jobs[i].x = lm_bench_scratch(b, n[0], n[1]);
+        if (i != 2) b->device->fill(b->device, x, 0.3 * i);
+        if (i == 1) b->device->fill(b->device, lm_cols(lm_rows(x, n[0] - 1, 1), n[1] - 1, 1), INFINITY);
+        jobs[i].q = i < 3 ? output(b, n[0], n[1]) : x;
+    }
+    run_batched_qr(b, jobs, 4);
+    gram_matrix(b, jobs[3].q, true);
+    lm_tensor first = lm_cols(jobs[3].q, 0, 1), copy = output(b, n[0], 1);
+    LM_COMPUTE(b->device, "copy = first", copy, first);
+}
+
+/* The sizes are rows and cols. The matrices are 1 plus noise of 1e-2, 1e-5 and 1e-6, so their columns are ever closer
+ * to dependent, and a CPU takes each of its three paths. Every device rounds the sums alike. */
+static void batched_qr_of_close_columns(lm_bench *b, const int64_t *n) {
+    static const double noise[3] = {1e-2, 1e-5, 1e-6};
+    lm_qr_job jobs[3] = {0};
+    for (int i = 0; i < 3; i++) {
+        lm_tensor x = input(b, n[0], n[1], noise[i]);
+        LM_COMPUTE(b->device, "x = x + 1", x);
+        jobs[i] = (lm_qr_job){.q = x, .x = x};
+    }
+    run_batched_qr(b, jobs, 3);
 }
 
 /* The sizes are rows, cols and k. The inputs are zeros, one infinity among ones, and NaN. */
@@ -177,6 +230,16 @@ const lm_case lm_linalg_cases[] = {
     {"linalg, qr, square", qr, {21, 21}, 1e-6, .fp32_only = true},
     {"linalg, qr, subnormal", qr, {14, 5, -41}, 1e-6, .fp32_only = true},
     {"linalg, qr, huge", qr, {75, 5, 38}, 1e-6, .fp32_only = true},
+    {"linalg, batched qr of one value", batched_qr, {1, 1, 0, 4}, 1e-6, .fp32_only = true},
+    {"linalg, batched qr, small", batched_qr, {35, 5, 0, 4}, 1e-6, .fp32_only = true},
+    {"linalg, batched qr, odd", batched_qr, {131, 37, 0, 4}, 1e-6, .fp32_only = true},
+    {"linalg, batched qr, square", batched_qr, {33, 33, 0, 4}, 1e-6, .fp32_only = true},
+    {"linalg, batched qr, many", batched_qr, {9, 3, 0, MOST_QR_JOBS}, 1e-6, .fp32_only = true},
+    {"linalg, batched qr, long", batched_qr, {16411, 2, 0, 4}, 1e-6, .fp32_only = true},
+    {"linalg, batched qr, subnormal", batched_qr, {14, 5, -41, 4}, 1e-6, .fp32_only = true},
+    {"linalg, batched qr, huge", batched_qr, {75, 5, 38, 4}, 1e-6, .fp32_only = true},
+    {"linalg, batched qr of close columns", batched_qr_of_close_columns, {67, 19}, 1e-6, .fp32_only = true},
+    {"linalg, batched qr without full rank", batched_qr_without_full_rank, {53, 33}, 2e-6, .fp32_only = true},
     {"linalg, zeros and values that are not finite", no_directions, {19, 11, 5}, 1e-6, .fp32_only = true},
     {"linalg, rank one", rank_one, {53, 33, 29}, 2e-6, .fp32_only = true},
     {"linalg, equal singular values", equal_values, {41, 34}, 2e-6, .fp32_only = true},

@@ -192,6 +192,7 @@ static lm_status check_tensor_ops(checker *k, lm_error *err) {
         {uses->factors, "gather and scatter_add, odd", {19, 37, 301}},
         {uses->linalg, "linalg, singular vectors, odd"},
         {uses->linalg, "linalg, qr, square"},
+        {uses->linalg, "linalg, batched qr, small"},
         {uses->linalg, "linalg, eigh, odd"},
     };
     return check_selections(k, list, LM_COUNT_OF(list), err);

@@ -71,6 +71,7 @@ bool lm_cpu_open(lm_device *device, const lm_comm *comm, int threads, lm_vector_
              threads == 1 ? "" : "s", cpu->row[LM_F32]->name, cpu->library.name);
     lm_cpu_install_matmul(device);
     lm_cpu_install_linalg(device);
+    lm_cpu_install_batched_qr(device);
     lm_cpu_install_model_ops(device);
     lm_cpu_install_attention(device);
     lm_cpu_install_tensor_ops(device);

@@ -50,6 +50,7 @@ const lm_row_kernels *const *lm_cpu_row_kernels(lm_vector_level level);
 void lm_cpu_install_memory(lm_device *device);
 void lm_cpu_install_matmul(lm_device *device);
 void lm_cpu_install_linalg(lm_device *device);
+void lm_cpu_install_batched_qr(lm_device *device);
 void lm_cpu_install_model_ops(lm_device *device);
 void lm_cpu_install_attention(lm_device *device);
 void lm_cpu_install_tensor_ops(lm_device *device);

@@ -57,6 +57,7 @@ void lm_cuda_install_formula(lm_device *device);
 void lm_cuda_install_sums(lm_device *device);
 void lm_cuda_install_summaries(lm_device *device);
 void lm_cuda_install_linalg(lm_device *device);
+void lm_cuda_install_batched_qr(lm_device *device);
 void lm_cuda_install_embedding(lm_device *device);
 void lm_cuda_install_rmsnorm(lm_device *device);
 void lm_cuda_install_dropout(lm_device *device);

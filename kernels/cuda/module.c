@@ -115,6 +115,7 @@ static const char *open_device(lm_device *device, lm_cuda_uuid *id, const lm_com
     lm_cuda_install_sums(device);
     lm_cuda_install_summaries(device);
     lm_cuda_install_linalg(device);
+    lm_cuda_install_batched_qr(device);
     lm_cuda_install_embedding(device);
     lm_cuda_install_rmsnorm(device);
     lm_cuda_install_dropout(device);

@@ -20,7 +20,6 @@ EIGHT_BIT = {"rank": 64, "model": {"hidden_size": 64, "intermediate_size": 80}}
 ONE_ROW = {"layout": "stream", "max_length": 4, "total_batch_size": 1, "batch_size": 1, "dtype": "bfloat16"}
 ALL_BF16 = {"master_weights": "false", "state_dtype": "bfloat16"}
 PERIODS = ("precondition_frequency", "update_proj_gap", "update_gap", "loro_period", "relora", "restart_every")
-UNBATCHED_QR = pytest.mark.xfail(strict=True, reason="it adds 385, of which 336 serve its 56 QRs, which run one by one")
 
 
 @pytest.fixture(scope="module")
@@ -61,23 +60,15 @@ def launches(trace):
 
 
 @pytest.mark.parametrize("name", registered("optimizer"))
-def test_an_optimizer_adds_at_most_100_launches(launches, name, request):
-    if name == "ldadam":
-        request.applymarker(UNBATCHED_QR)
+def test_an_optimizer_adds_at_most_100_launches(launches, name):
     assert LAYERS < launches(name) <= launches("adamw") + MOST_ADDED
 
 
 @pytest.mark.parametrize("name", registered("optimizer")[:: 1 if FULL else 6])
 def test_that_holds_with_bf16_weights_and_state(launches, name, request):
-    if name == "ldadam":
-        request.applymarker(UNBATCHED_QR)
     if name == "galore_adamw8bit_per_layer":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="it adds 105: each layer loads and stores copies"))
+        request.applymarker(pytest.mark.xfail(strict=True, reason="it adds 109: each layer loads and stores copies"))
     assert LAYERS < launches(name, **ALL_BF16) <= launches("adamw") + MOST_ADDED
-
-
-def test_ldadam_does_but_for_six_launches_around_each_qr(launches):
-    assert launches("ldadam") <= launches("adamw") + MOST_ADDED + 6 * 7 * LAYERS
 
 
 def test_adamw_steps_bf16_weights_and_state_in_one_pass(launches):

@@ -115,6 +115,7 @@ def test_an_optimizer_s_kernel_is_checked_where_the_run_uses_it(small, tmp_path)
 
 
 GALORE = {"optimizer": "galore_adamw", "rank": 4}
+LDADAM = {"optimizer": "ldadam", "rank": 4}
 SLTRAIN = {"peft_model": "sltrain", "rank": 4}
 
 # A slot of the device table, what the message calls it, and the options of a run that uses it.
@@ -139,6 +140,7 @@ OPERATIONS = [
     ("scatter_add", "gather and scatter_add in float32", SLTRAIN),
     ("singular_vectors", "singular vectors in float32", GALORE),
     ("qr", "qr in float32", {"optimizer": "loro_optimizer", "peft_model": "low-rank", "rank": 4}),
+    ("batched_qr", "batched qr in float32", LDADAM),
 ]
 
 
@@ -162,6 +164,7 @@ MULTI_TENSOR_FAULTS = [
     ("eigh_loses_a_job", "eigh in float32", GALORE),
     ("adam_loses_a_job", "adam in bfloat16", {}),
     ("adam_8bit_loses_a_job", "adam_8bit in float32", {"optimizer": "adam8bit"}),
+    ("batched_qr_loses_a_job", "batched qr in float32", LDADAM),
 ]
 
 

@@ -109,7 +109,8 @@ static void power_step(const state *s, const lm_slot *slot, const lm_step *step,
     lm_basis_down(far, device, next.vectors, s->error, of_a);
     lm_basis_down(far, device, s->square, m, of_m);
     lm_basis_up(s->basis, device, next.vectors, s->square, 1, 1);
-    lm_basis_orthonormalize(next, step->workspace);
+    lm_batched_qr(step->workspace,
+                  (lm_qr_job){.q = next.vectors, .x = next.vectors, .transposed = next.side == LM_RIGHT});
 }
 
 /* Every rank forms A, and one of them finds N. */

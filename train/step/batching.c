@@ -212,6 +212,7 @@ static void launch(const lm_recorder *r, lm_call_kind kind, const void *jobs, in
         for (int64_t i = 0; i < count; i++)
             device->qr(device, (const lm_qr_job *)jobs + i, r->linalg_workspace);
         break;
+    case LM_CALL_BATCHED_QR: device->batched_qr(device, jobs, count, r->linalg_workspace); break;
     case LM_CALL_ADAM: device->adam(device, jobs, count); break;
     case LM_CALL_ADAM_8BIT: device->adam_8bit(device, jobs, count); break;
     }

@@ -51,6 +51,7 @@ typedef enum {
     LM_CALL_SVD,
     LM_CALL_EIGH,
     LM_CALL_QR,
+    LM_CALL_BATCHED_QR,
     LM_CALL_ADAM,
     LM_CALL_ADAM_8BIT,
 } lm_call_kind;

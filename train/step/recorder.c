@@ -47,6 +47,7 @@ static const operand operands[][LM_FORMULA_TENSORS + 1] = {
     [LM_CALL_SVD] = {{AT(svd.left), WRITES}, {AT(svd.right), WRITES}, {AT(svd.x), READS}},
     [LM_CALL_EIGH] = {{AT(eigh.vectors), WRITES}, {AT(eigh.values), WRITES}, {AT(eigh.x), READS}},
     [LM_CALL_QR] = {{AT(qr.q), WRITES}, {AT(qr.r), WRITES}, {AT(qr.r_inverse), WRITES}, {AT(qr.x), READS}},
+    [LM_CALL_BATCHED_QR] = {{AT(qr.q), WRITES}, {AT(qr.r), WRITES}, {AT(qr.r_inverse), WRITES}, {AT(qr.x), READS}},
     [LM_CALL_ADAM] = {ADAM_OPERANDS},
     [LM_CALL_ADAM_8BIT] = {ADAM_OPERANDS,
                            {AT(adam_8bit.m_scales), READS | WRITES},
@@ -153,6 +154,11 @@ static void qr(lm_device *device, const lm_qr_job *job, lm_tensor workspace) {
     record(device, LM_CALL_QR, job, sizeof *job, 1);
 }
 
+static void batched_qr(lm_device *device, const lm_qr_job *jobs, int64_t count, lm_tensor workspace) {
+    (void)workspace;
+    record(device, LM_CALL_BATCHED_QR, jobs, sizeof *jobs, count);
+}
+
 static void upload(lm_device *device, lm_tensor to, const void *host) {
     lm_recorder *r = device->state;
     lm_tensor real = lm_batching_run_for_host(r, to, true);
@@ -192,6 +198,7 @@ void lm_recorder_open(lm_recorder *r, lm_device *target) {
                             .singular_vectors = singular_vectors,
                             .eigh = eigh,
                             .qr = qr,
+                            .batched_qr = batched_qr,
                             .adam = adam,
                             .adam_8bit = adam_8bit};
     lm_install_single_jobs(&r->device);

@@ -17,8 +17,8 @@ typedef struct lm_recorded_call lm_recorded_call;
 
 /* An open recorder must not move, since its device points back to it. */
 typedef struct {
-    /* This table has `upload`, `download`, `wait`, the operations from multi_fill to qr, `adam` and `adam_8bit`. The
-     * first three run what has been recorded, so they end the batch. */
+    /* This table has `upload`, `download`, `wait`, the operations from multi_fill to batched_qr, `adam` and
+     * `adam_8bit`. The first three run what has been recorded, so they end the batch. */
     lm_device device;
     lm_device *target;          /* The recorded calls run on this device. */
     lm_tensor arena;            /* These [1, bytes] hold a batch's scratch and fp32 copies, and so limit its size. */

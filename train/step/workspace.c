@@ -64,6 +64,10 @@ void lm_qr(const lm_workspace *w, lm_qr_job job) {
     w->device->qr(w->device, &job, w->recorder.linalg_workspace);
 }
 
+void lm_batched_qr(const lm_workspace *w, lm_qr_job job) {
+    w->device->batched_qr(w->device, &job, 1, w->recorder.linalg_workspace);
+}
+
 bool lm_take_turn(lm_workspace *w) {
     const lm_comm *comm = w->device->comm;
     if (!w->divides_work) return true;

@@ -38,6 +38,8 @@ void lm_workspace_plan(lm_workspace *workspace, lm_plan *plan, int64_t arena_byt
 void lm_svd(const lm_workspace *workspace, lm_svd_job job);
 void lm_eigh(const lm_workspace *workspace, lm_eigh_job job);
 void lm_qr(const lm_workspace *workspace, lm_qr_job job);
+/* This QR shares a launch with those of other tensors, so it suits one that a method takes in every step. */
+void lm_batched_qr(const lm_workspace *workspace, lm_qr_job job);
 
 /* This assigns a piece of costly work to one rank, round-robin, which also keeps unlike GPUs from choosing unlike
  * singular vectors. Every rank that has the slot calls it, and the one that gets true does the work. The others must

@@ -241,6 +241,11 @@ static void qr(lm_device *device, const lm_qr_job *job, lm_tensor workspace) {
     store(job->r_inverse, factors.square, false);
 }
 
+static void batched_qr(lm_device *device, const lm_qr_job *jobs, int64_t count, lm_tensor workspace) {
+    for (int64_t i = 0; i < count; i++)
+        qr(device, &jobs[i], workspace);
+}
+
 void lm_reference_install_linalg(lm_device *device) {
     device->svd_bytes = svd_bytes;
     device->qr_bytes = qr_bytes;
@@ -248,4 +253,5 @@ void lm_reference_install_linalg(lm_device *device) {
     device->singular_vectors = singular_vectors;
     device->eigh = eigh;
     device->qr = qr;
+    device->batched_qr = batched_qr;
 }

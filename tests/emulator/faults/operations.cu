@@ -219,6 +219,7 @@ static fault missing_operations[] = {
     NO(batched_matmul),
     NO(singular_vectors),
     NO(qr),
+    NO(batched_qr),
     NO(dropout),
     NO(multi_dropout),
     NO(embed),
@@ -251,5 +252,5 @@ static void lose_last_job(lm_device *device, const Job *jobs, int64_t count, Res
 static fault short_lists[] = {
     LOSES_A_JOB(multi_fill), LOSES_A_JOB(add_sums),    LOSES_A_JOB(compute),        LOSES_A_JOB(multi_summarize),
     LOSES_A_JOB(gather),     LOSES_A_JOB(scatter_add), LOSES_A_JOB(batched_matmul), LOSES_A_JOB(singular_vectors),
-    LOSES_A_JOB(eigh),       LOSES_A_JOB(adam),        LOSES_A_JOB(adam_8bit),
+    LOSES_A_JOB(eigh),       LOSES_A_JOB(adam),        LOSES_A_JOB(adam_8bit),      LOSES_A_JOB(batched_qr),
 };
