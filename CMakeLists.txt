@@ -24,6 +24,7 @@ add_subdirectory(shard)
 add_subdirectory(train)
 add_subdirectory(evaluate)
 add_subdirectory(convert)
+add_subdirectory(sweep)
 add_subdirectory(upload)
 
 include(cmake/Install.cmake)

@@ -10,7 +10,7 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
-stages=(tokenize shard train evaluate convert upload)
+stages=(tokenize shard train evaluate convert sweep upload)
 declare -A below=(
     [base]=""
     [formats]="base"

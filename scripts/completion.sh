@@ -63,4 +63,4 @@ _lmsuite() {
     compopt -o default
 }
 
-complete -F _lmsuite lm-tokenize lm-shard lm-train lm-eval lm-convert lm-wandb
+complete -F _lmsuite lm-tokenize lm-shard lm-train lm-eval lm-convert lm-sweep lm-wandb

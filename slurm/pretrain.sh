@@ -94,6 +94,8 @@ while true; do
         2) finish 2 "stopping: the input is bad. Correct what is named above, then submit again" ;;
         75) stop_if_asked ;;
     esac
+    [[ -z ${LMSUITE_SWEEP:-} ]] || ! grep -qs '^  "diverged_after":' "$save_dir/settings.json" ||
+        finish 1 "stopping: the run has diverged, which the sweep counts as its result"
     fate=$(shielded fate_of_job)
     [[ $fate != cancelled ]] ||
         finish 75 "stopping at step $(newest_step): the job was cancelled. The same command resumes"

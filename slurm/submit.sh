@@ -3,8 +3,8 @@
 #
 # No #SBATCH line names GPUs, tasks, cores or memory, since sbatch refuses or overrules a user's other way to name the
 # same thing. These defaults are added here, or by the job itself, and only where nothing was stated.
-declare -rA DEFAULT_CORES=([pretrain.sh]=4 [evaluate.sh]=4 [tokenize.sh]=8 [shard.sh]=2 [convert.sh]=1)
-declare -rA DEFAULT_MIB=([tokenize.sh]=4096 [shard.sh]=4096 [convert.sh]=8192)
+declare -rA DEFAULT_CORES=([pretrain.sh]=4 [evaluate.sh]=4 [tokenize.sh]=8 [shard.sh]=2 [convert.sh]=1 [sweep.sh]=1)
+declare -rA DEFAULT_MIB=([tokenize.sh]=4096 [shard.sh]=4096 [convert.sh]=8192 [sweep.sh]=2048)
 
 # Each has its long name, its letter and its variable. sbatch takes a name's prefix, so shorter names come first.
 readonly SBATCH_OPTIONS=(nodes:N: ntasks:n: ntasks-per-node:: ntasks-per-gpu:: gres::GRES gpus:G:GPUS

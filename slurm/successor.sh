@@ -75,7 +75,7 @@ as_new_job() (
 
 # submit_successor [SBATCH_OPTION...]: it runs `successor`, asks for what this job asked, and writes to the same logs.
 submit_successor() {
-    local stream log seconds
+    local stream log seconds sweeps_jobs=/dev/null
     read_own_request || return
     for stream in 1:output 2:error; do
         log=$(readlink "/proc/$$/fd/${stream%:*}")
@@ -85,5 +85,6 @@ submit_successor() {
     seconds=$(seconds_in TimeLimit)
     [[ ${script:?} != pretrain.sh || -n ${SBATCH_SIGNAL:-} ]] || ((${seconds:-1200} >= 1200)) ||
         request+=("--signal=B:USR1@$((seconds / 4))")
-    as_new_job submit "${request[@]}" "$@" "--dependency=afterany:$this_job" "${successor[@]:?}" >/dev/null
+    [[ -z ${LMSUITE_SWEEP:-} ]] || sweeps_jobs=${LMSUITE_SWEEP%/*}/jobs # The sweep waits for the successor too.
+    as_new_job submit "${request[@]}" "$@" "--dependency=afterany:$this_job" "${successor[@]:?}" >>"$sweeps_jobs"
 }

@@ -1,14 +1,17 @@
 #!/usr/bin/env bash
-# usage: slurm/sweep.sh [--recipes A,B] [--lrs X,Y] [--seeds M,N] [--at_once K] [--dry_run] [LM_TRAIN_OPTION...]
+# usage: slurm/sweep.sh [--recipes A,B] [--lrs X,Y] [--seeds M,N] [--tune] [--local] [OPTION...]
 #
-# Submits a job array with one pretrain.sh for each combination, all on the same data, and prints its id. A run's
-# folder is like RUNS/galore_60m-lr0.01-seed1. Run it again to list the finished runs' scores and submit the rest.
+# Submits a study as a job array with one pretrain.sh for each run, and prints its id. A small job follows the array. It
+# submits the next round of a tuning, or writes the table and the figures. A run's folder is like
+# RUNS/galore_60m-lr0.01-seed1. Run it again to list the finished runs' scores and submit the rest.
 #   --recipes   names or files (default: the site file's RECIPE)
-#   --lrs       learning rates (default: each recipe's own)
+#   --lrs       values of each method's main learning rate (default: its own)
 #   --seeds     seeds (default: lm-train's)
+#   --tune      searches for the best learning rate, and then runs the other seeds
+#   --local     trains on this machine's GPUs or cores, without SLURM
 #   --at_once   the most runs at a time
 #   --dry_run   shows what it would submit
-# A list is divided by commas or white space, in one argument or several. Other arguments go to every run.
+# It takes all options of lm-sweep, such as --method, --vary and --study: see lm-sweep --help. Others go to every run.
 #SBATCH --job-name=sweep --output=%x-%A_%a.log
 #SBATCH --time=04:00:00 --signal=B:USR1@300 --requeue --open-mode=append
 here=$(dirname "$(realpath "$0")") script=sweep.sh
@@ -18,76 +21,119 @@ here=$(dirname "$(realpath "$0")") script=sweep.sh
 set -euo pipefail
 source "$here/common.sh"
 
-# choose_run INDEX: sets `run`, pretrain.sh's arguments.
-choose_run() {
-    local seed=${seeds[$1 % ${#seeds[@]}]} lr=${lrs[$1 / ${#seeds[@]} % ${#lrs[@]}]}
-    local recipe=${recipes[$1 / ${#seeds[@]} / ${#lrs[@]}]:-$RECIPE}
-    run=(--recipe "$recipe" ${lr:+--lr "$lr"} ${seed:+--seed "$seed"} "${common[@]}"
-        --save_dir "$RUNS/$(basename -- "$recipe" .json)${lr:+-lr$lr}${seed:+-seed$seed}")
+is_on() {
+    [[ ${given[$1]:-0} =~ ^(1|[Tt].*)$ ]]
 }
 
-# read_list NAME TEXT: adds to that array. White space divides no name of a file that is there.
-read_list() {
-    local -n list=$1
-    local item items words
-    [[ ! ,$2, =~ ,[[:space:]]*, ]] || refuse "--$1: '$2' is not a list like a,b"
-    [[ $1 != recipes || ! -f $2 ]] || { list+=("$2") && return; }
-    IFS=$',\r\n' read -rd '' -a items <<<"$2" || true
-    for item in "${items[@]}"; do
-        read -r item <<<"$item"
-        if [[ $1 == recipes && -f $item ]]; then words=("$item"); else IFS=$' \t\v\f' read -ra words <<<"$item"; fi
-        list+=("${words[@]}")
-    done
+# Reads the next record of lm-sweep --list_runs, and sets `state`, `folder` and `run`, pretrain.sh's arguments.
+read_run() {
+    local count
+    IFS= read -rd '' state && IFS= read -rd '' folder && read -rd '' count && mapfile -td '' -n "$count" run
 }
 
-arguments=("$@") recipes=() lrs=() seeds=() common=() at_once='' dry_run=''
-while (($# > 0)); do
-    [[ ! $1 =~ ^--(recipes|lrs|seeds|at[-_]once)= ]] || set -- "${1%%=*}" "${1#*=}" "${@:2}"
-    case $1 in
-        --recipes | --lrs | --seeds)
-            read_list "${1#--}" "${2:-}"
-            while [[ ${3:--} != -* ]]; do
-                read_list "${1#--}" "$3"
-                set -- "$1" "${@:3}"
-            done
-            shift
-            ;;
-        --at[-_]once) require_count "$1" "${2:-}" && at_once=$2 && shift ;;
-        --dry[-_]run) dry_run=yes ;;
-        --lr | --seed | --lr=* | --seed=*) refuse "${1%%=*}: a sweep takes ${1%%=*}s" ;;
-        *) common+=("$1") ;;
-    esac
-    shift
-done
-require_programs
-read_arguments lm-train "${common[@]}"
-refuse_given "a sweep takes --recipes" recipe
-refuse_given "each run has its own folder; set RUNS in the site file" save_dir
-((${#lrs[@]} == 0)) || refuse_given "is given, under this or another name, beside --lrs; leave one out" lr
-((${#seeds[@]} == 0)) || refuse_given "is given, under this or another name, beside --seeds; leave one out" seed
-recipes=("${recipes[@]:-}") lrs=("${lrs[@]:-}") seeds=("${seeds[@]:-}")
-runs=$((${#recipes[@]} * ${#lrs[@]} * ${#seeds[@]}))
+# queued FILE: prints those of the file's jobs that have not ended.
+queued() (
+    unset "${!SQUEUE_@}"
+    [[ ! -s $1 ]] || squeue --me --all --noheader --format=%F | grep -Fxf "$1" | sort -u || true
+)
+
+# follow JOB...: runs this command again once those have ended, in whatever way.
+follow() {
+    local jobs
+    jobs=$(IFS=: && echo "$*")
+    request_for_cpus sweep.sh
+    request=(--output=%x-%j.log --time=00:30:00 "${request[@]}")
+    submit_request "--dependency=afterany:$jobs" "$self" "${arguments[@]}" >"$record/follower" && return
+    say "warning: no job follows the runs; once they have ended, run the same command to go on"
+}
+
+# A task that could not be requeued has a successor, for which the job that followed the array has not waited.
+leave_if_queued() {
+    local jobs follower
+    mapfile -t jobs < <(queued "$record/jobs")
+    [[ ${#jobs[@]} != 0 && -z $dry_run ]] || return 0
+    say "the study's runs are still in the queue, as job ${jobs[*]}"
+    follower=$(queued "$record/follower")
+    [[ -n $follower && $follower != "$follower_id" ]] || follow "${jobs[@]}"
+    printf '%s\n' "${jobs[@]}"
+    exit
+}
+
+# Sets `tasks`, the numbers of the runs that are due. A run that the last round left unfinished was cancelled or has
+# failed, and only its user may start it again.
+find_tasks() {
+    local task
+    local -A tried=()
+    [[ -z $follower_id ]] || while read_run; do tried[$folder]=yes; done <"$record/last"
+    tasks=''
+    for ((task = 0; ; task++)); do
+        read_run <&3 || return 0
+        plan_run "${run[@]}"
+        require_run_data
+        if [[ $state == diverged ]]; then
+            say "diverged: $save_dir"
+        elif is_finished; then
+            say_finished
+        elif [[ -n ${tried[$folder]:-} ]]; then
+            die "$save_dir: was cancelled or has failed, so the study stops; see its task's log, then run the same command"
+        else
+            say "task $task is $save_dir" && tasks+=,$task
+        fi
+    done 3<"$plan"
+}
+
+# The tasks read their runs from a file, since the list changes as runs end. It is made by the call that reserves their
+# folders, and differs from the plan if another sweep has taken a name meanwhile.
+submit_round() {
+    local job
+    if [[ -z $dry_run ]]; then
+        mkdir -p "$record" && LMSUITE_SWEEP=$(mktemp "$record/runs-XXXXXX") || exit
+        lm-sweep "${site[@]}" --list_runs "${arguments[@]}" >"$LMSUITE_SWEEP"
+        cmp -s "$plan" "$LMSUITE_SWEEP" || { cp "$LMSUITE_SWEEP" "$plan" && find_tasks; }
+        [[ -n $tasks ]] || return 0
+        ln -sf "${LMSUITE_SWEEP##*/}" "$record/last"
+    fi
+    job=$(submit_request "--array=${tasks#,}${at_once:+%$at_once}" "$self" "${arguments[@]}")
+    echo "$job"
+    [[ -z $dry_run ]] || return 0
+    echo "$job" >"$record/jobs"
+    follow "$job"
+}
 
 if [[ $0 == */slurm_script && -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
-    ((SLURM_ARRAY_TASK_ID < runs)) || refuse "there is no task $SLURM_ARRAY_TASK_ID in $runs runs; run this without sbatch"
-    choose_run "$SLURM_ARRAY_TASK_ID"
+    [[ -n ${LMSUITE_SWEEP:-} ]] || refuse "a sweep makes its own array; run this without sbatch"
+    for ((task = 0; task <= SLURM_ARRAY_TASK_ID; task++)); do
+        read_run || refuse "$LMSUITE_SWEEP: has no task $SLURM_ARRAY_TASK_ID; run the sweep again"
+    done <"$LMSUITE_SWEEP"
     exec "$LMSUITE_SLURM/pretrain.sh" "${run[@]}"
 fi
 
+require_programs
+read_arguments lm-sweep "$@"
+arguments=("$@") at_once=${given[at_once]:-} dry_run='' follower_id='' first_options=''
+[[ -z $at_once ]] || require_count --at_once "$at_once"
+! is_on dry_run || dry_run=yes
+for word in "${TRAIN_OPTIONS[@]}"; do first_options+=" '${word//\'/\'\\\'\'}'"; done
+site=("--runs=$RUNS" "--default_recipe=$RECIPE" "--default_data=$DATA" "--first_options=$first_options")
+! is_on local && ! is_on report_only || exec lm-sweep "${site[@]}" "$@"
+
+[[ $0 != */slurm_script || -z ${LMSUITE_SWEEP:-} ]] || follower_id=$SLURM_JOB_ID
+trap : USR1 # The warning before the time limit is meant for the array's tasks.
 refuse_own_gpus
 forget_this_job
 request_for_gpus
 ! is_asked array || refuse "--array: a sweep makes its own; leave it out of GPU_JOB, and give --at_once for a limit"
-tasks=''
-declare -A folders
-for ((task = 0; task < runs; task++)); do
-    choose_run $task
-    plan_run "${run[@]}"
-    require_run_data
-    require_same_weights
-    [[ -z ${folders[$save_dir]:-} ]] || refuse "two runs would share $save_dir; name each value once"
-    folders[$save_dir]=taken
-    if is_finished; then say_finished; else say "task $task is $save_dir" && tasks+=,$task; fi
-done
-[[ -n $tasks ]] || exit 0
-submit_request "--array=${tasks#,}${at_once:+%$at_once}" "$self" "${arguments[@]}"
+site+=("--run_ranks=$ranks")
+record=$RUNS/.sweeps/$(printf '%s\0' "$@" | sha256sum | cut -c 1-16) plan=$(mktemp)
+export LMSUITE_SWEEP=$record/last
+trap 'rm -f "$plan"' EXIT
+
+leave_if_queued
+lm-sweep "${site[@]}" --list_runs "$@" --dry_run >"$plan"
+find_tasks
+if [[ -n $tasks ]]; then
+    leave_if_queued
+    submit_round
+elif [[ -z $dry_run ]]; then
+    lm-sweep "${site[@]}" --report_only "$@" >&2 # The standard output is for the ids of jobs.
+fi

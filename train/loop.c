@@ -88,7 +88,8 @@ static lm_status train(lm_run *run, lm_error *err) {
 lm_status lm_run_loop(lm_run *run, lm_error *err) {
     bool was_finished = lm_trainer_is_finished(&run->trainer);
     lm_status status = train(run, err);
-    if (run->evaluator.has_diverged) record_divergence(run);
+    if (run->evaluator.has_diverged || (status == LM_FAILED && strstr(err->message, LM_NOT_FINITE_IN_SAVE)))
+        record_divergence(run);
     lm_error unsaved; /* Bad data that is met on the way does not cost the steps before it. */
     if (status == LM_BAD_INPUT && run->trainer.counts.step > run->checkpointer.saved_step && save(run, &unsaved))
         lm_log("cannot save the steps so far: %s", unsaved.message);

@@ -43,6 +43,9 @@ enum { LM_SETTINGS_VERSION = 1 };
 #define LM_CONTINUED_KEY "continued" /* The run took over the step and the optimizer's state too. */
 #define LM_SOURCE_RUNS_KEY "runs"    /* These are the runs that the weights came through, the latest first. */
 
+/* An incidental option of lm-train changes no figure of a run, or counts by the content that it leads to. */
+bool lm_option_is_incidental(const char *name);
+
 /* This reads the settings.json beside a checkpoint whose own settings are `shaping`. *settings is NULL if that file is
  * missing or damaged, or if it is another run's, as it is when the checkpoint was copied there. */
 LM_CHECKED lm_status lm_run_record_of_checkpoint(json_t **settings, const char *checkpoint, json_t *shaping,

@@ -7,47 +7,6 @@
 #include "common/base/memory.h"
 #include "common/formats/run_history.h"
 
-/* These options change no figure of a row, or are counted by the content that they lead to. */
-static const char *const INCIDENTAL[] = {
-    "seed",
-    "save_dir",
-    "init_from",
-    "continue_from",
-    "reset_schedule",
-    "data_path",
-    "val_data_path",
-    "val_set",
-    "allow_val_overlap",
-    "tokenizer_path",
-    "save_every",
-    "checkpoint_interval",
-    "keep_checkpoints",
-    "keep_only_last_model",
-    "claim_timeout",
-    "wall_time",
-    "stop_after",
-    "max_bad_updates",
-    "max_lr_after_reset",
-    "log_tensors_every",
-    "log_spectra_every",
-    "save_gradients_every",
-    "eval_every",
-    "eval_max_tokens",
-    "eval_at_begining",
-    "watchdog_timeout",
-    "watchdog_slow_timeout",
-    "wandb_project_name",
-    "entity",
-    "model_name",
-    "name",
-    "tags",
-    "prompt",
-    "max_new_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    LM_DEFAULTS_VERSION_KEY,
-};
 static const char *const SIZE_FLAGS[] = {"embeddings_dims", "no_of_heads", "no_kv_heads", "no_of_decoder_layers",
                                          "vocab_size"};
 
@@ -116,15 +75,14 @@ static json_t *options_section(json_t *first, json_t *options, bool model_is_kno
     json_t *section = json_copy(options);
     json_object_update_missing(section, facts->defaults);
     json_object_set_new(section, "peft_model", lm_json_string(lm_layers_in(options)));
-    for (int i = 0; i < LM_COUNT_OF(INCIDENTAL); i++)
-        json_object_del(section, INCIDENTAL[i]);
     for (int i = 0; model_is_known && i < LM_COUNT_OF(SIZE_FLAGS); i++)
         json_object_del(section, SIZE_FLAGS[i]);
     if (model_is_known) json_object_del(section, "model_config");
     const char *name;
     json_t *value;
     json_object_foreach(section, name, value) {
-        if (!json_is_null(value)) json_object_set(first, name, value); /* An unset option is like an absent one. */
+        /* An unset option is like an absent one. */
+        if (!json_is_null(value) && !lm_option_is_incidental(name)) json_object_set(first, name, value);
     }
     json_decref(section);
     return first;

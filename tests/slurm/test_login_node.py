@@ -151,7 +151,7 @@ def test_a_bad_site_file(login_node, line, saying):
         ("sweep.sh", ["--data_path=x", "--lrs", "1e-3,fast"], "fast"),
         ("sweep.sh", ["--data_path=x", "--seeds", "1,1"], "two runs would share"),
         ("sweep.sh", ["--seeds", "1,,2"], "not a list"),
-        ("sweep.sh", ["--lr", "1e-3"], "--lrs"),
+        ("sweep.sh", ["--lr", "1e-3", "--lrs", "0.1"], "beside --lrs"),
         ("sweep.sh", ["--save_dir", "x"], "RUNS"),
         ("sweep.sh", ["--save-checkpoint-dir=x"], "RUNS"),
         ("sweep.sh", ["--lrs", "0.1,0.2", "--learning_rate", "0.5"], "beside --lrs"),

@@ -121,7 +121,7 @@ def test_a_sweep_and_the_single_steps(site, small):
     assert not again.stdout and again.stderr.count('"perplexity"') == 4
 
     # The same command does not pass off old results as those of changed files.
-    assert "holds a run from random weights" in site.run("sweep.sh", *lists, "--init_from", save_dir, status=2).stderr
+    assert "/small-init_from_other_one" in site.run("sweep.sh", *lists, "--init_from", save_dir, "--dry_run").stderr
     recipe = site.folder / "other one.json"
     recipe.write_text(recipe.read_text().replace("adafactor", "sgd"))
     assert "--array=2,3 " in site.run("sweep.sh", *lists, "--dry_run").stderr

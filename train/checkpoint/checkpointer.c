@@ -161,7 +161,7 @@ static lm_status write_piece(tensor_writer *w, const array_piece *piece, lm_erro
     lm_interval entries = piece->entries;
     lm_h5 *output = &w->outputs[file - w->files];
     if (array->shape.dtype == LM_F32 && !all_finite(data, entries.count))
-        return lm_fail(err, "%s: not finite, so the run has diverged and is not saved; lower --lr", array->name);
+        return lm_fail(err, "%s: " LM_NOT_FINITE_IN_SAVE "; lower --lr", array->name);
     if (!output->path) LM_TRY(create(w, file, err));
     LM_TRY(lm_h5_put_piece(output, array->name, array->shape, entries.first, entries.count, data, err));
     bool is_last =

@@ -5,6 +5,9 @@
 #include "train/checkpoint/lease.h"
 #include "train/options/options.h"
 
+/* Any rank may meet such a tensor, and only its message reaches the others. */
+#define LM_NOT_FINITE_IN_SAVE "not finite, so the run has diverged and is not saved"
+
 /* A zeroed checkpointer is closed. */
 typedef struct {
     const lm_train_options *options;

@@ -1,0 +1,1 @@
+lm_stage(sweep LINK lm_formats)

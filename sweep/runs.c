@@ -1,0 +1,228 @@
+#include "sweep/runs.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "common/base/memory.h"
+#include "common/formats/run_record.h"
+#include "common/formats/save_dir.h"
+#include "sweep/tuning.h"
+
+enum { MAX_NAMING_TRIES = 8 };
+
+typedef struct {
+    int64_t step;
+    double loss;
+} final_loss;
+
+static bool take_loss(void *context, json_t *line, int64_t step) {
+    final_loss *final = context;
+    const json_t *loss = json_object_get(line, "eval_loss");
+    if (step == final->step && json_is_number(loss)) final->loss = json_number_value(loss);
+    return true;
+}
+
+lm_status lm_runs_read_outcome(lm_sweep_run *run, lm_error *err) {
+    json_t *settings;
+    run->state = LM_RUN_DUE;
+    run->loss = INFINITY;
+    lm_status status = lm_json_load(&settings, lm_path_join(run->folder, LM_SETTINGS_FILE).text, 0, err);
+    if (status) return status == LM_BAD_INPUT ? LM_OK : status;
+    final_loss final = {json_integer_value(json_object_get(settings, LM_LAST_UPDATE_KEY)), INFINITY};
+    if (json_object_get(settings, LM_DIVERGED_KEY))
+        run->state = LM_RUN_DIVERGED;
+    else if (lm_checkpoint_has_state(lm_checkpoint_path(run->folder, final.step).text))
+        run->state = LM_RUN_FINISHED;
+    json_decref(settings);
+    if (run->state != LM_RUN_FINISHED) return LM_OK;
+    lm_line_reader reader = {take_loss, &final, "\"eval_loss\""};
+    LM_TRY(lm_record_lines_read(&reader, lm_path_join(run->folder, LM_METRICS_FILE).text, err));
+    run->loss = final.loss;
+    return LM_OK;
+}
+
+static bool is_newer(const char *path, const char *than) {
+    struct stat a, b;
+    return path && stat(path, &a) == 0 && stat(than, &b) == 0 &&
+           (a.st_mtim.tv_sec != b.st_mtim.tv_sec ? a.st_mtim.tv_sec > b.st_mtim.tv_sec
+                                                 : a.st_mtim.tv_nsec > b.st_mtim.tv_nsec);
+}
+
+/* It is for lm-train to say whether a result is that of today's data, and whether a run that no sweep reserved is of
+ * this setting. Under SLURM, pretrain.sh's own record of the command and the files serves for this. */
+static bool may_be_outdated(const lm_sweep_run *run) {
+    lm_path settings = lm_path_join(run->folder, LM_SETTINGS_FILE);
+    return !lm_folders_is_reserved(run->folder) ||
+           is_newer(json_string_value(json_object_get(run->setting->options, "data_path")), settings.text) ||
+           is_newer(json_string_value(json_object_get(run->setting->options, "val_data_path")), settings.text);
+}
+
+static char *copy_of(const char *text) {
+    return text ? lm_format("%s", text) : NULL;
+}
+
+static lm_status refuse_sharing(const char *folder, lm_error *err) {
+    return lm_refuse(err, "two runs would share %s; name each value once", folder);
+}
+
+/* This finds the run in the list, or adds it. *run is valid until the next call. */
+static lm_status find_run(lm_sweep_run **run, lm_run_list *runs, const lm_setting *s, const char *lr, const char *seed,
+                          lm_error *err) {
+    lm_path folder = lm_folders_path(&runs->folders, s, lr, seed);
+    for (int64_t i = 0; i < runs->count; i++) {
+        *run = &runs->items[i];
+        if (strcmp((*run)->folder, folder.text) == 0)
+            return (*run)->setting == s ? LM_OK : refuse_sharing(folder.text, err);
+    }
+    if (runs->count == LM_MAX_STUDY_RUNS)
+        return lm_refuse(err, "the study has over %d runs; divide it", LM_MAX_STUDY_RUNS);
+    LM_TRY(lm_folders_reserve(&runs->folders, s, lr, seed, err));
+    runs->items = lm_grow(runs->items, &runs->capacity, runs->count + 1, sizeof *runs->items);
+    *run = &runs->items[runs->count++];
+    **run = (lm_sweep_run){s, copy_of(lr), copy_of(seed), copy_of(folder.text)};
+    LM_TRY(lm_runs_read_outcome(*run, err));
+    const lm_study_options *o = &runs->study->options;
+    if ((*run)->state == LM_RUN_FINISHED && !o->list_runs && !o->report_only && may_be_outdated(*run))
+        (*run)->state = LM_RUN_DUE;
+    return LM_OK;
+}
+
+static lm_status add_seeds(lm_run_list *runs, const lm_setting *s, const char *lr, lm_error *err) {
+    lm_sweep_run *unused;
+    for (size_t i = 0; i == 0 || i < json_array_size(s->seeds); i++)
+        LM_TRY(find_run(&unused, runs, s, lr, lm_words_at(s->seeds, i), err));
+    return LM_OK;
+}
+
+/* This follows the search as far as its runs have ended. The caller frees search->trials. */
+static lm_status replay(lm_search *search, bool *is_over, lm_run_list *runs, const lm_setting *s, lm_error *err) {
+    *search = lm_tuning_start(s, &runs->study->options);
+    do {
+        *is_over = true;
+        for (lm_trial *trial = search->trials; trial < search->trials + search->count; trial++) {
+            lm_sweep_run *run;
+            if (!isnan(trial->loss)) continue;
+            LM_TRY(find_run(&run, runs, s, trial->text.text, lm_words_at(s->seeds, 0), err));
+            *is_over &= run->state == LM_RUN_FINISHED || run->state == LM_RUN_DIVERGED;
+            trial->loss = run->loss;
+        }
+    } while (*is_over && lm_tuning_extend(search, runs->study->options.tune_budget));
+    return LM_OK;
+}
+
+static lm_status add_tuning(lm_run_list *runs, const lm_setting *s, lm_error *err) {
+    lm_search search;
+    bool is_over;
+    lm_status status = replay(&search, &is_over, runs, s, err);
+    const lm_trial *best = lm_tuning_best(&search);
+    if (!status && is_over && isfinite(best->loss)) status = add_seeds(runs, s, best->text.text, err);
+    free(search.trials);
+    return status;
+}
+
+lm_status lm_runs_extend(lm_run_list *runs, lm_error *err) {
+    for (int64_t i = 0; i < runs->settings.count && runs->study->options.tune; i++)
+        LM_TRY(add_tuning(runs, &runs->settings.items[i], err));
+    return LM_OK;
+}
+
+static lm_status list_first_runs(lm_run_list *runs, lm_error *err) {
+    LM_TRY(lm_folders_open(&runs->folders, runs->study, &runs->settings, err));
+    for (int64_t i = 0; i < runs->settings.count && !runs->study->options.tune; i++) {
+        const lm_setting *s = &runs->settings.items[i];
+        for (size_t j = 0; j == 0 || j < json_array_size(s->lrs); j++)
+            LM_TRY(add_seeds(runs, s, lm_words_at(s->lrs, j), err));
+    }
+    return lm_runs_extend(runs, err);
+}
+
+static void forget_runs(lm_run_list *runs) {
+    while (runs->count > 0) {
+        lm_sweep_run *run = &runs->items[--runs->count];
+        free(run->lr);
+        free(run->seed);
+        free(run->folder);
+    }
+    lm_folders_close(&runs->folders);
+}
+
+static const char *repeated_number(const json_t *numbers) {
+    for (size_t i = 0; i < json_array_size(numbers); i++)
+        for (size_t j = 0; j < i; j++) {
+            char *unit, *other_unit;
+            if (strtod(lm_words_at(numbers, i), &unit) == strtod(lm_words_at(numbers, j), &other_unit) &&
+                strcmp(unit, other_unit) == 0)
+                return lm_words_at(numbers, i);
+        }
+    return NULL;
+}
+
+/* A dry run finds what is wrong with the study before any folder is made. A refusal after that means that another sweep
+ * has just taken a name, so the names are chosen again. */
+lm_status lm_runs_open(lm_run_list *runs, const lm_study *study, lm_error *err) {
+    LM_TRY(lm_settings_expand(&runs->settings, study, err));
+    for (const lm_setting *s = runs->settings.items; s < runs->settings.items + runs->settings.count; s++) {
+        const char *lr = repeated_number(s->lrs), *seed = repeated_number(s->seeds);
+        if (lr || seed)
+            return refuse_sharing(lm_path_of("the %s %s", lr ? "learning rate" : "seed", lr ? lr : seed).text, err);
+    }
+    lm_study dry = *study;
+    dry.options.dry_run = true;
+    runs->study = &dry;
+    lm_status status = list_first_runs(runs, err);
+    runs->study = runs->folders.study = study;
+    if (status || study->options.dry_run || study->options.report_only) return status;
+    int tries = 0;
+    do {
+        forget_runs(runs);
+        status = list_first_runs(runs, err);
+    } while (status == LM_BAD_INPUT && ++tries < MAX_NAMING_TRIES);
+    return status;
+}
+
+void lm_runs_close(lm_run_list *runs) {
+    forget_runs(runs);
+    free(runs->items);
+    lm_settings_free(&runs->settings);
+}
+
+json_t *lm_runs_words(const lm_sweep_run *run) {
+    json_t *words = json_copy(run->setting->words);
+    if (run->lr) lm_words_add_option(words, run->setting->main_lr, run->lr);
+    if (run->seed) lm_words_add_option(words, "seed", run->seed);
+    lm_words_add_option(words, "save_dir", run->folder);
+    return words;
+}
+
+static lm_status log_tuning(const lm_search *search, const lm_setting *s, lm_error *err) {
+    const lm_trial *best = lm_tuning_best(search);
+    lm_path grid = lm_path_of("%" PRId64 " from %s to %s", search->count, search->trials->text.text,
+                              search->trials[search->count - 1].text.text);
+    if (!isfinite(best->loss))
+        return lm_fail(err, "%s: diverged at every --%s, %s; raise --tune_budget, or start --lrs lower", s->stem.text,
+                       s->main_lr, grid.text);
+    lm_log("%s: the best --%s of %s is %s, with a validation loss of %.4f", s->stem.text, s->main_lr, grid.text,
+           best->text.text, best->loss);
+    if (lm_tuning_is_at_edge(search))
+        lm_log("warning: %s: the budget is spent, and the best is still on the edge of the grid; raise --tune_budget",
+               s->stem.text);
+    return LM_OK;
+}
+
+lm_status lm_runs_log_tunings(lm_run_list *runs, lm_error *err) {
+    lm_status result = LM_OK;
+    for (int64_t i = 0; i < runs->settings.count && runs->study->options.tune; i++) {
+        lm_search search;
+        bool is_over;
+        lm_error why;
+        lm_status status = replay(&search, &is_over, runs, &runs->settings.items[i], &why);
+        if (!status && is_over) status = log_tuning(&search, &runs->settings.items[i], &why);
+        free(search.trials);
+        if (status && result) lm_log("error: %s", err->message);
+        if (status) result = status, *err = why;
+    }
+    return result;
+}
