@@ -3,10 +3,16 @@
  * L = beta L + G G^T, and W -= lr (L + eps)^(-1/4) G / |G|. Other tensors take SGD's step. */
 #include "train/step/method.h"
 
-static struct shampoo_options { bool shampoo_download; } options;
+static struct shampoo_options {
+    bool shampoo_download;
+    int64_t shampoo_names, shampoo_name_length;
+} options;
 
 static const lm_option option_table[] = {
     {LM_OPTION(struct shampoo_options, shampoo_download, LM_OPT_SWITCH), "true", "divide by |G|, which is read back"},
+    {LM_OPTION(struct shampoo_options, shampoo_names, LM_OPT_COUNT), "0", "log so many more numbers a tensor"},
+    {LM_OPTION(struct shampoo_options, shampoo_name_length, LM_OPT_COUNT), "1",
+     "under names that are at least so long"},
     {NULL},
 };
 
@@ -54,6 +60,8 @@ static void update(lm_slot *slot, lm_step *step) {
     double lr = step->lr;
     LM_COMPUTE(step->device, "w = w - lr * g", w, g, lr);
     lm_log_number(slot, step, "rows", (double)w.rows);
+    for (int i = 0; i < options.shampoo_names; i++)
+        lm_log_norm(slot, step, lm_path_of("%0*d", (int)options.shampoo_name_length, i).text, w);
 }
 
 const lm_method lm_method_shampoo = {.name = "shampoo",

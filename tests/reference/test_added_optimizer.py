@@ -156,5 +156,13 @@ def test_it_logs_host_numbers_and_the_scratch_of_divided_work(train, tmp_path):
     assert (lines["lm_head.weight"]["rows"], lines["model.norm.weight"]["rows"]) == (CONFIG["vocab_size"], 1)
 
 
+def test_too_many_numbers_cost_one_warning_and_a_long_name_is_refused_at_once(train, tmp_path):
+    options = SHAMPOO | {"log_tensors_every": 1, "shampoo_names": 9}
+    assert train(tmp_path / "many", shampoo_name_length=47, **options).stderr.count("left out") == 1
+    assert len(tensor_lines(tmp_path / "many")) == UPDATES
+    assert "47 bytes" in train(tmp_path / "long", shampoo_name_length=48, status=2, **options).stderr
+    assert not (tmp_path / "long").exists()
+
+
 def test_it_is_in_the_help():
     assert "--rmsprop_momentum" in run(PROGRAM, "--help").stdout

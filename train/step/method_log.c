@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "common/base/log.h"
 #include "common/base/memory.h"
 
 enum { NAME_BYTES = 48 };
@@ -32,14 +33,22 @@ static bool can_be_measured(lm_tensor x) {
     return !x.data || x.dtype == LM_F32 || x.dtype == LM_BF16 || x.dtype == LM_F16;
 }
 
-static const char *mistake_in(const lm_method_log *log, const char *name, const lm_tensor tensors[2]) {
+static const char *mistake_in(const char *name, const lm_tensor tensors[2]) {
     if (!name[0] || strlen(name) >= NAME_BYTES)
         return "the optimizer logs a number under a name that is empty or over 47 bytes long; give it another";
     if (!can_be_measured(tensors[0]) || !can_be_measured(tensors[1]))
         return "the optimizer logs a tensor of integers or 8-bit codes; log one of a float type";
-    if (log && 2 * log->count == log->measured.cols)
-        return "the optimizer logs more than 8 numbers a tensor in one step; log fewer, or raise LM_MAX_LOGGED";
     return NULL;
+}
+
+/* A number that is only logged is not worth a run, so one too many is left out. */
+static bool is_full(lm_method_log *log, const char *name) {
+    if (2 * log->count < log->measured.cols) return false;
+    if (!log->has_overflowed)
+        lm_log("warning: the optimizer logs over %d numbers a tensor, so some are left out from %s on; log fewer, or "
+               "raise LM_MAX_LOGGED",
+               LM_MAX_LOGGED, name);
+    return log->has_overflowed = true;
 }
 
 /* A dry run has no log, but records the probes, so that a mistake is refused before the run starts. */
@@ -48,8 +57,8 @@ static void add_entry(const lm_slot *slot, const lm_step *step, const char *name
     lm_method_log *log = step->log;
     lm_recorder *recorder = &step->workspace->recorder;
     if ((!log && !step->is_dry_run) || (entry.kind != NUMBER && !tensors[0].data)) return;
-    if (!recorder->device.failure) recorder->device.failure = mistake_in(log, name, tensors);
-    if (recorder->device.failure) return;
+    if (!recorder->device.failure) recorder->device.failure = mistake_in(name, tensors);
+    if (recorder->device.failure || (log && is_full(log, name))) return;
     for (int i = 0; i < 2 && tensors[i].data; i++) {
         lm_tensor out = log ? lm_cols(log->measured, 2 * log->count + i, 1) : (lm_tensor){0};
         lm_recorder_probe(recorder, (lm_summary_job){out, tensors[i], entry.kind == MEAN ? LM_SUM : LM_NORM});

@@ -14,6 +14,7 @@ struct lm_method_log {
     lm_log_entry *entries;
     int64_t count, capacity;
     double gradient_scale; /* The method sees this multiple of what backward has computed. */
+    bool has_overflowed;
 };
 
 void lm_method_log_plan(lm_method_log *log, const lm_shards *shards, lm_plan *plan);
