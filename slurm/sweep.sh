@@ -115,7 +115,7 @@ arguments=("$@") at_once=${given[at_once]:-} dry_run='' follower_id='' first_opt
 ! is_on dry_run || dry_run=yes
 for word in "${TRAIN_OPTIONS[@]}"; do first_options+=" '${word//\'/\'\\\'\'}'"; done
 site=("--runs=$RUNS" "--default_recipe=$RECIPE" "--default_data=$DATA" "--first_options=$first_options")
-! is_on local && ! is_on report_only || exec lm-sweep "${site[@]}" "$@"
+if is_on local || is_on report_only; then exec lm-sweep "${site[@]}" "$@"; fi
 
 [[ $0 != */slurm_script || -z ${LMSUITE_SWEEP:-} ]] || follower_id=$SLURM_JOB_ID
 trap : USR1 # The warning before the time limit is meant for the array's tasks.

@@ -72,10 +72,13 @@ static void make_workers(scheduler *s) {
     }
     s->gpus = may_use_gpus ? find_gpus() : NULL;
     int64_t gpus = (int64_t)json_array_size(s->gpus), at_once = s->runs->study->options.at_once;
+    int64_t expected_runs = 0; /* A tuning adds runs, so its finished ones count too. */
+    for (int64_t i = 0; i < s->runs->count; i++)
+        expected_runs += s->runs->items[i].state == LM_RUN_DUE || s->runs->study->options.tune;
     if (gpus > 0)
         s->worker_count = at_once == LM_UNSET ? gpus : clamp(at_once, gpus);
     else
-        s->worker_count = clamp(at_once == LM_UNSET ? cores / clamp(threads, cores) : at_once, s->runs->count);
+        s->worker_count = clamp(at_once == LM_UNSET ? cores / clamp(threads, cores) : at_once, expected_runs);
     s->workers = lm_alloc(s->worker_count, sizeof *s->workers);
     for (int64_t i = 0; i < s->worker_count; i++)
         s->workers[i].gpu = lm_words_at(s->gpus, (size_t)i);

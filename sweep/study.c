@@ -242,7 +242,7 @@ static void select_by_name(const lm_study *study, lm_study_method *method) {
     json_t *words = method->grid.words;
     const char *option = json_string_value(json_object_get(json_object_get(study->known, name.text), "kind"));
     lm_path stock = lm_path_in_prefix(lm_path_of("share/lmsuite/configs/recipes/%s.json", name.text).text);
-    if (lm_words_give(words, option ? "recipe optimizer peft_model" : "recipe")) return;
+    if (lm_words_give(words, option ? option : "recipe")) return;
     if (!option) {
         bool is_bare = json_array_size(words) + json_object_size(method->grid.axes) == 0;
         if (!is_bare && !lm_path_exists(stock.text) && !lm_ends_with(name.text, ".json")) return;
