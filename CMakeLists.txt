@@ -7,12 +7,15 @@ option(LMSUITE_FUZZ "Build the libFuzzer targets in place of the tests, with cla
 option(LMSUITE_USE_ONEDNN "Use oneDNN for matrix products where it is found" ON)
 option(LMSUITE_USE_ISAL "Use ISA-L for gzip where it is found" ON)
 option(LMSUITE_CUDA "Build the CUDA back end where nvcc, cuBLAS, cuSOLVER and NCCL are found" ON)
+option(LMSUITE_ARROW "Build the module that reads Parquet and Arrow where Apache Arrow is found" ON)
+set(LMSUITE_PYARROW "" CACHE PATH "The folder pyarrow/ of a wheel, to take Apache Arrow from in place of any other")
 option(LMSUITE_ALLOW_SPILLS "Do not warn of register spills in CUDA kernels, so that LMSUITE_WERROR allows them" OFF)
 option(LMSUITE_TESTS "Build the tests where cmocka is found" ON)
 
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/Arrow.cmake)
 
 add_subdirectory(kernels)
 if(LMSUITE_CUDA_FOUND)

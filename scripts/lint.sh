@@ -62,18 +62,20 @@ write_clang_commands() {
         "$folder/compile_commands.json" >"$1/compile_commands.json"
 }
 
-# Without the CUDA toolkit, the build has no command for the back end's files or the emulator's.
+# Without the CUDA toolkit, the build has no command for the back end's files or the emulator's, and without
+# Apache Arrow none for its module.
 files_for_clang_tidy() {
     local file unchecked=()
     while IFS= read -r -d '' file; do
-        if [[ ! $file =~ ^(kernels/cuda|tests/emulator|tests/gpu)/ ]] || grep -qF "/$file\"" "$1/compile_commands.json"; then
+        if [[ ! $file =~ ^(kernels/cuda|tests/emulator|tests/gpu|common/formats/arrow)/ ]] ||
+            grep -qF "/$file\"" "$1/compile_commands.json"; then
             printf '%s\0' "$file"
         else
             unchecked+=("$file")
         fi
     done < <(files '*.c' '*.cpp' '*.cu')
     ((${#unchecked[@]} > 0)) || return 0
-    say "not checked, as this build has no CUDA toolkit: ${unchecked[*]}"
+    say "not checked, as this build lacks the CUDA toolkit or Apache Arrow: ${unchecked[*]}"
     [[ ${CI:-} != true ]]
 }
 

@@ -41,8 +41,8 @@ if [[ ! -f $stamp || $(<"$stamp") != "$recipe" ]]; then
     "$environment/bin/python" -c 'import h5py, pytest; from transformers import LlamaForCausalLM' >&2
     echo "$recipe" >"$stamp"
 fi
-# From PyPI either way: conda-forge's tensorboard and wandb need another protobuf library than its PyTorch does.
-for package in tensorboard "wandb>=0.32" mypy; do
+# From PyPI either way: conda-forge's tensorboard, wandb and pyarrow need another protobuf library than its PyTorch.
+for package in tensorboard "wandb>=0.32" mypy pyarrow datasets; do
     compgen -G "$environment/lib/python*/site-packages/${package%%>*}" >/dev/null ||
         "$environment/bin/python" -m pip install --quiet "$package" >&2
 done

@@ -3,12 +3,14 @@
 #
 # Installs the Debian or Ubuntu packages that the build and the named groups lack, as root or through sudo.
 # Where it cannot, it names them, and succeeds if CMake finds all that the build needs anyway.
+# It also gets Apache Arrow, which they do not package, with arrow-library.sh.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 required=(build-essential cmake pkg-config libhdf5-dev libjansson-dev zlib1g-dev libxxhash-dev libutf8proc-dev
     libpcre2-dev libyaml-dev libzstd-dev libopenblas-openmp-dev liblapacke-dev)
 optional=(libisal-dev libdnnl-dev) # faster gzip and products; not packaged for every architecture
+python3 -m pip --version &>/dev/null || [[ -d $ROOT/.arrow ]] || optional+=(python3-pip ca-certificates) # for Arrow
 
 case $(packaged_mpi) in
     mpich) required+=(libmpich-dev mpich) ;;
@@ -81,16 +83,17 @@ mapfile -t missing_required < <(not_installed "${required[@]}")
 mapfile -t missing_optional < <(not_installed "${optional[@]}")
 missing=("${missing_required[@]}" "${missing_optional[@]}")
 
-if ((${#missing[@]} == 0)); then
-    exit
-elif can_install; then
-    install_missing
-    exit
-elif have apt-get; then
-    say "cannot install without root. What is missing: apt-get install ${missing[*]}"
-else
-    say "cannot install without apt. What is needed, by its Debian names: ${missing[*]}"
-fi
+report_missing() {
+    if have apt-get; then
+        say "cannot install without root. What is missing: apt-get install ${missing[*]}"
+    else
+        say "cannot install without apt. What is needed, by its Debian names: ${missing[*]}"
+    fi
+    ((${#missing_required[@]} == 0)) || cmake_finds_everything || die "the build lacks something named above"
+    say "the build has what it needs: carrying on"
+}
 
-((${#missing_required[@]} == 0)) || cmake_finds_everything || die "the build lacks something named above"
-say "the build has what it needs: carrying on"
+if ((${#missing[@]} > 0)); then
+    if can_install; then install_missing; else report_missing; fi
+fi
+"$ROOT/scripts/arrow-library.sh"
