@@ -4,7 +4,6 @@
 #include <math.h>
 
 #include "common/base/log.h"
-#include "common/base/memory.h"
 
 /* These are a step's totals over all ranks. */
 typedef struct {
@@ -121,8 +120,6 @@ static void measure(const lm_trainer *trainer, lm_step_metrics *metrics, step_to
     lm_comm_all_reduce(trainer->device->comm, &peak, 1, LM_F64, LM_REDUCE_MIN); /* The slowest card sets the pace. */
     metrics->throughput_tokens = (double)done.tokens / seconds;
     metrics->mfu = peak > 0 ? done.flops / seconds / (peak * trainer->device->comm->world_size) : NAN;
-    metrics->max_memory = device->peak_bytes > 0 ? device->peak_bytes : lm_peak_resident_bytes();
-    lm_comm_all_reduce(trainer->device->comm, &metrics->max_memory, 1, LM_I64, LM_REDUCE_MAX);
 }
 
 lm_status lm_train_step(lm_trainer *trainer, lm_train_data *data, lm_step_metrics *metrics, lm_error *err) {

@@ -42,6 +42,11 @@ void *lm_grow(void *items, int64_t *capacity, int64_t needed, size_t item_bytes)
     return present(reallocarray(items, (size_t)*capacity, item_bytes));
 }
 
+void lm_free_large(void *buffer) {
+    void *volatile shrunk = realloc(buffer, 1); /* A compiler may otherwise fold the two calls into one free(). */
+    free(shrunk ? shrunk : buffer);
+}
+
 int64_t lm_peak_resident_bytes(void) {
     /* VmHWM starts afresh at exec. ru_maxrss, the fallback, starts from the launcher's size. */
     int64_t kibibytes = 0;

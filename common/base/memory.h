@@ -22,5 +22,9 @@ void *lm_alloc_table(size_t bytes, uint8_t fill) LM_NEVER_NULL;
 /* This grows the array to hold `needed` items, doubling *capacity. New items are not zeroed. */
 void *lm_grow(void *items, int64_t *capacity, int64_t needed, size_t item_bytes) LM_NEVER_NULL;
 
+/* This frees a large buffer that is rarely needed. After a plain free(), glibc would keep all later allocations up to
+ * its size in the heap, and the process would stay larger than one that never had the buffer. */
+void lm_free_large(void *buffer);
+
 /* This returns the most memory that this process has had resident. */
 int64_t lm_peak_resident_bytes(void);

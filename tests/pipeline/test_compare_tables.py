@@ -223,15 +223,18 @@ def test_a_divergence_is_recorded_where_no_line_shows_it(small, tmp_path, option
 @pytest.mark.skipif(SANITIZED, reason="the sanitizers keep freed memory")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_peak_memory_does_not_depend_on_saves_or_resumes(small, tmp_path, ranks):
-    """A save's buffers take over 8 MiB here, and equal runs differ by about 1 MiB."""
+    """A save's buffers take over 8 MiB here. Equal processes differ by a few pages of 2 MiB, as the libraries'
+    addresses are random. The variable stops the heap from fragmenting differently in each."""
     options = {"embeddings_dims": 256, "num_training_steps": 3, "total_batch_size": 2, "batch_size": 1}
-    options |= {"ranks": ranks, "sharding": "full"}
+    options |= {"ranks": ranks, "sharding": "full", "env": {"MALLOC_MMAP_THRESHOLD_": "131072"}}
     small.train(tmp_path / "plain", **options)
     small.train(tmp_path / "saved", save_every=1, prompt="the", max_new_tokens=2, **options)
     small.train(tmp_path / "resumed", stop_after=1, status=75, **options)
     small.train(tmp_path / "resumed", **options)
     peaks = {row["run"]: int(row["peak_memory_bytes"]) for row in compare(*tmp_path.iterdir())[0]}
-    assert len(peaks) == 3 and max(peaks.values()) - min(peaks.values()) < 3 * MIB, peaks
+    assert len(peaks) == 3 and max(peaks.values()) - min(peaks.values()) < 6 * MIB, peaks
+    before, *_, after = (line["max_memory"] for line in update_metrics(tmp_path / "saved"))
+    assert after - before < 3 * MIB
 
 
 def test_a_diverged_run_of_the_first_release_is_a_grid_point_without_its_model(record):

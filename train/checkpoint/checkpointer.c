@@ -217,8 +217,8 @@ static lm_status save_tensors(lm_unit_checksums *checksums, const lm_optimizer *
         lm_h5_close(&w.outputs[f]);
         lm_contents_free(&w.files[f]);
     }
-    free(w.outgoing);
-    free(w.incoming);
+    lm_free_large(w.outgoing);
+    lm_free_large(w.incoming);
     free(w.receipts);
     free(w.pieces);
     free(w.writers);

@@ -212,6 +212,6 @@ lm_status lm_contents_load_optimizer(lm_optimizer *optimizer, const char *folder
     lm_status status = LM_OK;
     for (int unit = 0; unit < optimizer->model->parameters.unit_count && !status; unit++)
         status = load_unit(optimizer, folder, unit, staged, err);
-    free(staged);
+    lm_free_large(staged);
     return status;
 }

@@ -94,6 +94,7 @@ lm_status lm_model_load(const lm_model *model, lm_model_source *source, const lm
     lm_status status = LM_OK;
     for (int i = 0; i < model->parameters.count && !status; i++)
         status = load_parameter(model, source, sink, &model->parameters.list[i], as_stored, host, err);
-    free(host);
+    lm_free_large(host);
+    lm_h5_close(&source->unit_file); /* An open file keeps its cache for the rest of the job. */
     return status;
 }
