@@ -109,6 +109,7 @@ if [[ $0 == */slurm_script && -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
 fi
 
 require_programs
+command -v lm-sweep >/dev/null || refuse "lm-sweep is not in ${BIN:-PATH}; build or install all of lmsuite"
 read_arguments lm-sweep "$@"
 arguments=("$@") at_once=${given[at_once]:-} dry_run='' follower_id='' first_options=''
 [[ -z $at_once ]] || require_count --at_once "$at_once"

@@ -103,7 +103,7 @@ static bool has_same_model(const json_t *options, const json_t *owner) {
     const json_t *owned = json_object_get(owner, "options");
     const char *path = json_string_value(json_object_get(options, "model_config"));
     const char *owned_path = json_string_value(json_object_get(owned, "model_config"));
-    if (!path || !owned_path) return path == owned_path;
+    if (!path || !owned_path) return true; /* The first weights bring the model, and their paths are compared. */
     json_t *ours = model_file(options), *theirs = json_incref(json_object_get(owner, MODEL_FILE_KEY));
     if (!theirs) theirs = model_file(owned);
     bool is_same =

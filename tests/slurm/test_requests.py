@@ -74,6 +74,7 @@ def site(site, small):
         recorder = site.folder / "recorders" / name
         recorder.write_text(RECORDER.format(real=shlex.quote(str(BUILD / "bin" / name))))
         recorder.chmod(0o755)
+    (site.folder / "recorders/lm-sweep").symlink_to(BUILD / "bin/lm-sweep")
     site.set(BIN="recorders")
     return site
 

@@ -16,16 +16,9 @@ def logs(site):
     return "".join(log.read_text() for log in site.folder.glob("*.log"))
 
 
-def hold_runs(site):
-    """Each start of lm-train waits while the file `held` is there, and stops as it would on a signal."""
-    (site.folder / "held").touch()
-    site.replace_program(
-        "lm-train",
-        "trap 'exit 75' USR1 TERM\n"
-        "while [[ -n ${SLURM_PROCID:-} && $* != *--print_options* && $* != --help && -e held ]]; do\n"
-        "touch waiting; sleep 0.05; done\n"
-        'exec build/bin/lm-train "$@"',
-    )
+def before_training(site, lines):
+    """Each start of a run goes through these lines of shell."""
+    site.replace_program("lm-train", f'if [[ $* == *--wall_time* ]]; then\n{lines}\nfi\nexec build/bin/lm-train "$@"')
     site.set(BIN="stand-ins")
     for name in ("lm-sweep", "lm-eval", "lm-convert"):
         (site.folder / "stand-ins" / name).symlink_to(f"../build/bin/{name}")
@@ -42,7 +35,7 @@ def test_the_whole_study_on_c4(site, shared):
 
 def test_scancel_stops_a_tuning(site, small):
     site.use_datasets_of(small)
-    hold_runs(site)
+    before_training(site, "trap 'exit 75' USR1 TERM; touch waiting; while true; do sleep 0.05; done")
     arguments = ["--tune", "--lrs=0.001,0.01", "--at_once=1"]
     (first_round,) = site.jobs_of("sweep.sh", *arguments)
     first_round.wait_for((site.folder / "waiting").exists)
@@ -58,15 +51,12 @@ def test_scancel_stops_a_tuning(site, small):
 @pytest.mark.parametrize("has_scontrol", [True, False])
 def test_a_tuning_outlasts_requeues_and_runs_that_diverge(site, small, has_scontrol):
     site.use_datasets_of(small)
-    hold_runs(site)
+    before_training(site, "[[ $* != *-lr1-* ]] || ! mkdir stopped || exit 75")
     if not has_scontrol:
         site.replace_program("scontrol", "exit 127")
-    arguments = ["--tune", "--lrs=1e-10,1,1e30", "--seeds=1,2", "--optimizer=sgd", "--max_bad_updates=1", "--at_once=1"]
+    arguments = ["--tune", "--lrs=1e-10,1,1e30", "--seeds=1,2", "--optimizer=sgd", "--max_bad_updates=1"]
     (first_round,) = site.jobs_of("sweep.sh", *arguments)
-    first_round.wait_for((site.folder / "waiting").exists)
-    site.cluster.run("scancel", "--batch", "--signal=USR1", f"{first_round.number}_0")
-    first_round.wait_for(lambda: "requeueing this job" in first_round.log())
-    (site.folder / "held").unlink()
     first_round.wait_for((site.folder / "results/small/table.tex").exists)
     assert check_tuned(site.runs, "small") == 1 and "diverged_after" in saved_settings(site.runs / "small-lr1e30-seed1")
     assert logs(site).count("the run has diverged, which the sweep counts") == 1 and "trying again" not in logs(site)
+    assert logs(site).count("requeueing this job") == 1 and ("submitting a successor" in logs(site)) != has_scontrol
