@@ -172,7 +172,7 @@ def test_a_run_that_fails_is_an_error_and_no_score(sweep):
     check_tuned(sweep.runs, "adamw")
 
 
-@pytest.mark.parametrize(("visible", "gpus"), [("3,GPU-5", {"3", "GPU-5"}), (None, {"0", "1"})])
+@pytest.mark.parametrize(("visible", "gpus"), [("3,GPU-5", {"3", "GPU-5"}), (None, {"0", "1"})][: 2 if FULL else 1])
 def test_each_gpu_has_one_run_at_a_time(sweep, visible, gpus):
     """A run holds its GPU's folder until both GPUs have been seen."""
     call = sweep.with_wrapper(

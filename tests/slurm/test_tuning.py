@@ -30,7 +30,9 @@ def test_the_whole_study_on_c4(site, shared):
     first_round.wait_for((site.folder / "results/c4/table.tex").exists)
     site.cluster.wait_for_all_jobs()
     check_c4_study(site.folder, site.runs, methods)
-    assert logs(site).count(" --array=") >= 2 and all((run / "export").is_dir() for run in site.runs.glob("[!.]*"))
+    assert logs(site).count(" --array=") >= (2 if FULL else 1) and all(
+        (run / "export").is_dir() for run in site.runs.glob("[!.]*")
+    )
 
 
 def test_scancel_stops_a_tuning(site, small):

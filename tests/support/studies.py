@@ -36,7 +36,7 @@ def check_tuned(runs, name, main_lr="lr", other_seeds=(2,)):
 
 
 def write_c4_study(folder, shared, methods):
-    """Gives the study file's name. The first grid of AdamW lies below its best."""
+    """Gives the study file's name. Under --full, the first grid of AdamW lies below its best."""
     for split in ("train", "validation"):
         with gzip.open(min((shared / "data/c4").glob(f"*{split}*.json.gz"))) as documents:
             (folder / f"{split}.jsonl").write_bytes(b"".join(islice(documents, 1000 if FULL else 60)))
@@ -46,7 +46,7 @@ def write_c4_study(folder, shared, methods):
     options |= {"layout": "pack", "max_length": 32, "total_batch_size": 4, "eval_max_tokens": 2000}
     options |= {"num_training_steps": 100 if FULL else 10, "warmup_steps": 2, "eval_every": 5}
     own = {
-        "adamw": {"lrs": [1e-5, 1e-4, 1e-3] if FULL else [1e-3, 1e-2]},
+        "adamw": {"lrs": [1e-5, 1e-4, 1e-3] if FULL else [1e-3, 1e-2, 1e-1]},
         "muon": {"options": {"lr": 0.003}},
         "galore_adamw": {"lrs": [0.03], "options": {"rank": 8}},
     }
