@@ -18,6 +18,7 @@ declare -A below=(
     [data]="base formats"
     [text]="base formats"
     [documents]="base formats text"
+    [foreign]="base formats data documents"
     [model]="base formats runtime data"
     [self_test]="base runtime model"
     [generation]="base formats runtime data text model"

@@ -1,1 +1,1 @@
-lm_stage(shard LINK lm_data lm_text)
+lm_stage(shard LINK lm_foreign)

@@ -21,6 +21,8 @@ lm_status lm_bare_tokenizer_load(lm_tokenizer_files *tokenizer, const lm_bare_op
     *tokenizer = (lm_tokenizer_files){0};
     if (options->eos_token_id != LM_UNSET && options->bos_token_id != LM_UNSET)
         return lm_refuse(err, "--eos_token_id and --bos_token_id: one token divides the documents; give one of them");
+    if (options->tokenizer && lm_ends_with(options->tokenizer, ".h5"))
+        return lm_index_tokenizer_load(tokenizer, options->tokenizer, options->eos_token, err);
     if (options->tokenizer) return lm_tokenizer_files_load(tokenizer, options->tokenizer, options->eos_token, err);
     if (!options->eos_token) return LM_OK;
     return lm_refuse(err, "--eos_token names a token of --tokenizer; give that too, or the id with --eos_token_id");
@@ -76,18 +78,24 @@ lm_status lm_choose_marker(lm_marker *marker, const lm_listing *listing, const l
     bool starts = options->bos_token_id != LM_UNSET;
     *marker = (lm_marker){(uint32_t)(starts ? options->bos_token_id : options->eos_token_id), starts};
     if (starts || options->eos_token_id != LM_UNSET) return LM_OK;
+    int32_t eos = tokenizer->special[LM_TOKEN_EOS].id, bos = tokenizer->special[LM_TOKEN_BOS].id;
+    bool may_be_absent = listing->foreign == LM_HEADERLESS;
+    if (may_be_absent && (!options->tokenizer || (eos < 0 && bos < 0))) {
+        *marker = LM_NO_MARKER;
+        return LM_OK;
+    }
     if (!options->tokenizer)
         return lm_refuse(err,
                          "%s: has no index from lm-tokenize to say where its documents start; give --tokenizer, "
                          "--eos_token_id or --bos_token_id, or name a shard's dataset by its .h5",
                          path);
-    int32_t eos = tokenizer->special[LM_TOKEN_EOS].id, bos = tokenizer->special[LM_TOKEN_BOS].id;
     if (eos < 0 && bos < 0)
         return lm_refuse(err, "%s: names no end token to divide %s by; give --eos_token", options->tokenizer, path);
     lm_meter meter = lm_meter_start("sampling", SAMPLE_TOKENS);
     lm_token_stream stream;
     lm_token_stream_open(&stream, listing, lm_listing_token_bytes(listing), &meter);
     lm_status status = infer_marker(marker, &stream, eos, bos, err);
+    marker->may_be_absent = may_be_absent;
     lm_token_stream_close(&stream);
     return status;
 }
@@ -123,7 +131,7 @@ lm_status lm_splitter_next(lm_splitter *splitter, lm_error *err) {
         }
     }
     splitter->end = listing->table.tokens;
-    if (splitter->marker_seen) return LM_OK;
+    if (splitter->marker_seen || splitter->marker.may_be_absent) return LM_OK;
     return lm_refuse(err,
                      "%s: the id %" PRIu32 ", which is to divide its documents, never occurs; give the right "
                      "--tokenizer, --eos_token_id or --bos_token_id",

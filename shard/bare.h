@@ -27,10 +27,15 @@ LM_CHECKED lm_status lm_check_highest_id(int64_t id, const lm_tokenizer_files *t
 /* A marker is the token that divides documents. */
 typedef struct {
     uint32_t id;
-    bool starts; /* It starts a document, as in llm.c's files, or otherwise ends one. */
+    bool starts;        /* It starts a document, as in llm.c's files, or otherwise ends one. */
+    bool may_be_absent; /* Tokens in which it never occurs are then one document. */
 } lm_marker;
 
-/* The marker is the one that the options name, or else the tokenizer's, which a look at the first tokens chooses. */
+/* No token has this id. */
+#define LM_NO_MARKER ((lm_marker){UINT32_MAX, .may_be_absent = true})
+
+/* The marker is the one that the options name, or else the tokenizer's, which a look at the first tokens chooses. A
+ * headerless array needs none, since it may be one long text. */
 LM_CHECKED lm_status lm_choose_marker(lm_marker *marker, const lm_listing *listing, const lm_bare_options *options,
                                       const lm_tokenizer_files *tokenizer, lm_error *err);
 
@@ -48,6 +53,6 @@ typedef struct {
 
 void lm_splitter_open(lm_splitter *splitter, const lm_listing *listing, lm_marker marker, lm_meter *meter);
 /* This moves `end`, which must be short of the listing's tokens, on by one document. It refuses files that have no
- * marker at all. */
+ * marker at all, unless it may be absent. */
 LM_CHECKED lm_status lm_splitter_next(lm_splitter *splitter, lm_error *err);
 void lm_splitter_close(lm_splitter *splitter);

@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "common/base/results.h"
 #include "common/data/corpus.h"
+#include "common/foreign/advice.h"
 #include "shard/commands.h"
 #include "shard/operands.h"
 
@@ -62,7 +63,7 @@ static void print_table(json_t *facts) {
 
 static lm_status print_facts(const char *path, bool as_json, bool is_first, lm_error *err) {
     lm_corpus corpus;
-    LM_TRY(lm_corpus_open(&corpus, path, err));
+    LM_TRY(lm_advise_conversion(lm_corpus_open(&corpus, path, err), path, (lm_data_use){0}, err));
     if (!is_first && !as_json) putchar('\n');
     if (as_json)
         lm_print_json(describe(&corpus), 0);

@@ -5,8 +5,20 @@
 #include <sys/stat.h>
 
 #include "common/base/memory.h"
+#include "common/foreign/recognition.h"
+#include "common/formats/megatron_index.h"
 #include "kernels/counts.h"
 #include "shard/operands.h"
+
+static const char *const input_dtype_names[] = {"uint16", "uint32", NULL};
+
+const lm_option lm_foreign_option_table[] = {
+    {LM_OPTION(lm_input_options, input_dtype, LM_OPT_CHOICE), NULL,
+     "the type of the tokens in a file without a header, such as nanoGPT's train.bin", .choices = input_dtype_names},
+    {LM_OPTION(lm_input_options, join_rows, LM_OPT_SWITCH), NULL,
+     "rows of input_ids are chunks of one text, which is divided as a bare file is; otherwise each is a document"},
+    {0},
+};
 
 struct lm_input_file {
     dev_t device;
@@ -17,7 +29,6 @@ struct lm_input_file {
 /* This state lasts while the operands are read. */
 typedef struct {
     lm_shard_inputs *inputs;
-    const lm_bare_options *options;
     const char *with_tokenizer, *without_tokenizer; /* Each names the first input of its kind. */
 } opening;
 
@@ -37,13 +48,20 @@ static lm_status note_tokenizer(opening *state, lm_tokenizer_files *own, const c
     return LM_OK;
 }
 
+/* This returns NULL while the source that is being listed has no part. */
+static lm_part *last_part(const lm_shard_inputs *inputs) {
+    const lm_shard_source *source = &inputs->sources[inputs->source_count - 1];
+    return source->end_part > source->first_part ? &inputs->parts[source->end_part - 1] : NULL;
+}
+
 /* llm.c cuts its files anywhere, so a document may go on in the next. */
 static lm_part *add_part(lm_shard_inputs *inputs, lm_listing *listing) {
     lm_shard_source *source = &inputs->sources[inputs->source_count - 1];
-    lm_part *last = source->end_part > source->first_part ? &inputs->parts[source->end_part - 1] : NULL;
+    lm_part *last = last_part(inputs);
     source->tokens += listing->table.tokens;
     source->documents += listing->table.documents;
     if (last && last->listing.kind == LM_BARE_FILES && listing->kind == LM_BARE_FILES &&
+        last->listing.foreign == listing->foreign &&
         last->listing.files.items->file.token_bytes == listing->files.items->file.token_bytes) {
         lm_listing_join(&last->listing, listing);
         return last;
@@ -55,11 +73,34 @@ static lm_part *add_part(lm_shard_inputs *inputs, lm_listing *listing) {
     return &inputs->parts[inputs->part_count - 1];
 }
 
-static lm_status add_path(opening *state, const char *path, lm_error *err) {
-    lm_listing listing;
-    lm_tokenizer_files own;
+/* The shell's PREFIX.* names both of Megatron's files, the index last. */
+static bool is_index_of_last_file(const lm_shard_inputs *inputs, const char *path) {
+    const lm_part *last = last_part(inputs);
+    if (!last || last->listing.foreign != LM_MEGATRON) return false;
+    const lm_shard_list *files = &last->listing.files;
+    return strcmp(lm_megatron_paths_of(files->items[files->count - 1].path).index.text, path) == 0;
+}
+
+static lm_status list_path(lm_listing *listing, lm_tokenizer_files *own, const opening *state, const char *path,
+                           lm_error *err) {
+    lm_foreign_format format = lm_foreign_format_of(path);
+    lm_input_dtype dtype = state->inputs->options->input_dtype;
+    if (format && (format != LM_HEADERLESS || dtype != LM_NO_INPUT_DTYPE))
+        return lm_foreign_list(listing, path, format, dtype == LM_INPUT_UINT16 ? 2 : 4, err);
     lm_tokenizer_detail detail = state->with_tokenizer ? LM_TOKENIZER_DESCRIPTION : LM_WHOLE_TOKENIZER;
-    lm_status status = lm_listing_load(&listing, &own, path, detail, err);
+    lm_status status = lm_listing_load(listing, own, path, detail, err);
+    lm_array_guess guess;
+    if (status != LM_BAD_INPUT || !format) return status;
+    LM_TRY(lm_guess_array(&guess, path, err));
+    return lm_refuse(err, "%s, or give --input_dtype uint%d if it is a headerless array", err->message,
+                     8 * guess.token_bytes);
+}
+
+static lm_status add_path(opening *state, const char *path, lm_error *err) {
+    if (is_index_of_last_file(state->inputs, path)) return LM_OK;
+    lm_listing listing = {0};
+    lm_tokenizer_files own = {0};
+    lm_status status = list_path(&listing, &own, state, path, err);
     if (!status) status = note_tokenizer(state, &own, name_of(&add_part(state->inputs, &listing)->listing), err);
     lm_tokenizer_files_free(&own);
     lm_listing_free(&listing);
@@ -75,10 +116,25 @@ static lm_status add_operand(opening *state, const char *operand, lm_error *err)
     return status;
 }
 
+static lm_status check_foreign_part(lm_part *part, const opening *state, lm_error *err) {
+    lm_shard_inputs *inputs = state->inputs;
+    lm_listing *listing = &part->listing;
+    listing->vocab_size = inputs->tokenizer.vocab_size;
+    inputs->token_bytes = (int)lm_max(inputs->token_bytes, lm_listing_token_bytes(listing));
+    inputs->knows_text_bytes = false;
+    inputs->has_tables |= listing->foreign == LM_TABLE;
+    part->keeps_boundaries =
+        listing->foreign == LM_MEGATRON || (listing->foreign == LM_TABLE && !state->inputs->options->join_rows);
+    part->marker = LM_NO_MARKER;
+    if (part->keeps_boundaries) return LM_OK;
+    return lm_choose_marker(&part->marker, listing, &state->inputs->options->bare, &inputs->tokenizer, err);
+}
+
 static lm_status check_part(lm_part *part, const opening *state, lm_error *err) {
     lm_shard_inputs *inputs = state->inputs;
     const lm_listing *listing = &part->listing;
     const lm_document_table *table = &listing->table;
+    if (listing->foreign) return check_foreign_part(part, state, err);
     LM_TRY(lm_listing_consult_datasets(&part->listing, err));
     inputs->token_bytes = (int)lm_max(inputs->token_bytes, lm_listing_token_bytes(listing));
     inputs->highest_id = lm_max(inputs->highest_id, table->highest_id);
@@ -95,7 +151,7 @@ static lm_status check_part(lm_part *part, const opening *state, lm_error *err) 
         LM_TRY(status);
     }
     if (listing->kind != LM_BARE_FILES) return LM_OK;
-    return lm_choose_marker(&part->marker, listing, state->options, &inputs->tokenizer, err);
+    return lm_choose_marker(&part->marker, listing, &state->inputs->options->bare, &inputs->tokenizer, err);
 }
 
 static struct lm_input_file identify(const char *path) {
@@ -137,10 +193,10 @@ const char *lm_shard_inputs_find(const lm_shard_inputs *inputs, const char *path
 }
 
 lm_status lm_shard_inputs_open(lm_shard_inputs *inputs, const char *const *operands, int count, bool apart,
-                               const lm_bare_options *options, lm_error *err) {
-    *inputs = (lm_shard_inputs){.sources = lm_alloc(count, sizeof *inputs->sources), .knows_text_bytes = true};
-    opening state = {inputs, options, options->tokenizer};
-    LM_TRY(lm_bare_tokenizer_load(&inputs->tokenizer, options, err));
+                               const lm_input_options *options, lm_error *err) {
+    *inputs = (lm_shard_inputs){options, .sources = lm_alloc(count, sizeof *inputs->sources), .knows_text_bytes = true};
+    opening state = {inputs, options->bare.tokenizer};
+    LM_TRY(lm_bare_tokenizer_load(&inputs->tokenizer, &options->bare, err));
     for (int i = 0; i < count; i++) {
         if (apart || i == 0)
             inputs->sources[inputs->source_count++] = (lm_shard_source){
@@ -150,7 +206,7 @@ lm_status lm_shard_inputs_open(lm_shard_inputs *inputs, const char *const *opera
     inputs->highest_id = inputs->tokenizer.vocab_size - 1;
     for (int64_t i = 0; i < inputs->part_count; i++)
         LM_TRY(check_part(&inputs->parts[i], &state, err));
-    if (state.with_tokenizer && state.without_tokenizer && !options->tokenizer)
+    if (state.with_tokenizer && state.without_tokenizer && !options->bare.tokenizer)
         return lm_refuse(err, "%s: names no tokenizer, but %s has one; if one tokenizer made both, give --tokenizer",
                          state.without_tokenizer, state.with_tokenizer);
     return identify_files(inputs, err);
@@ -165,88 +221,4 @@ void lm_shard_inputs_close(lm_shard_inputs *inputs) {
     lm_tokenizer_files_free(&inputs->tokenizer);
     lm_scratch_close(&inputs->found_offsets);
     *inputs = (lm_shard_inputs){0};
-}
-
-/* There are too many documents to keep their lengths, so those are read again for each use, a window at a time. */
-enum { WINDOW_DOCUMENTS = 1 << 13 };
-
-static lm_status write_offsets(lm_document_table *table, lm_splitter *splitter, lm_output *out, lm_error *err) {
-    int64_t window[WINDOW_DOCUMENTS] = {0}, buffered = 1; /* The window starts with the leading zero. */
-    table->offsets[LM_TOKEN_OFFSETS].position = out->bytes;
-    while (splitter->end < table->tokens) {
-        LM_TRY(lm_splitter_next(splitter, err));
-        table->documents++;
-        window[buffered++] = splitter->end;
-        if (buffered < WINDOW_DOCUMENTS && splitter->end < table->tokens) continue;
-        LM_TRY(lm_output_append(out, window, buffered * (int64_t)sizeof *window, err));
-        buffered = 0;
-    }
-    table->highest_id = splitter->highest_id;
-    return LM_OK;
-}
-
-static lm_status find_documents(lm_shard_inputs *inputs, lm_part *part, lm_meter *meter, lm_error *err) {
-    lm_document_table *table = &part->listing.table;
-    lm_splitter splitter;
-    lm_splitter_open(&splitter, &part->listing, part->marker, meter);
-    lm_status status = write_offsets(table, &splitter, &inputs->found_offsets.out, err);
-    lm_splitter_close(&splitter);
-    LM_TRY(status);
-    inputs->highest_id = lm_max(inputs->highest_id, table->highest_id);
-    return lm_check_highest_id(table->highest_id, &inputs->tokenizer, part->listing.files.items->path, err);
-}
-
-static lm_status verify_offsets(const lm_listing *listing, lm_error *err) {
-    lm_input index;
-    LM_TRY(lm_input_open(&index, listing->index_path, err));
-    lm_status status = lm_document_table_verify(&listing->table, &index, err);
-    lm_input_close(&index);
-    return status;
-}
-
-lm_status lm_survey_documents(lm_shard_inputs *inputs, const char *beside, lm_error *err) {
-    int64_t bare_tokens = 0;
-    for (int64_t i = 0; i < inputs->part_count; i++) {
-        const lm_listing *listing = &inputs->parts[i].listing;
-        if (listing->kind == LM_BARE_FILES)
-            bare_tokens += listing->table.tokens;
-        else
-            LM_TRY(verify_offsets(listing, err));
-    }
-    if (bare_tokens == 0) return LM_OK;
-    LM_TRY(lm_scratch_open(&inputs->found_offsets, beside, err));
-    lm_meter meter = lm_meter_start("finding documents", bare_tokens);
-    for (lm_shard_source *source = inputs->sources; source < inputs->sources + inputs->source_count; source++) {
-        for (lm_part *part = inputs->parts + source->first_part; part < inputs->parts + source->end_part; part++) {
-            if (part->listing.kind != LM_BARE_FILES) continue;
-            LM_TRY(find_documents(inputs, part, &meter, err));
-            source->documents += part->listing.table.documents;
-        }
-    }
-    return LM_OK;
-}
-
-static lm_status visit_windows(const lm_listing *listing, const lm_input *index, lm_length_visitor *visit,
-                               void *context, lm_error *err) {
-    const lm_document_table *table = &listing->table;
-    int64_t tokens[WINDOW_DOCUMENTS + 1], text[WINDOW_DOCUMENTS + 1] = {0};
-    for (int64_t first = 0, count; first < table->documents; first += count) {
-        count = lm_min(table->documents - first, WINDOW_DOCUMENTS);
-        LM_TRY(lm_document_table_read(tokens, table, index, LM_TOKEN_OFFSETS, first, count + 1, err));
-        if (listing->kind != LM_BARE_FILES)
-            LM_TRY(lm_document_table_read(text, table, index, LM_TEXT_OFFSETS, first, count + 1, err));
-        for (int64_t i = 0; i < count && visit; i++)
-            LM_TRY(visit(context, tokens[i + 1] - tokens[i], text[i + 1] - text[i], err));
-    }
-    return LM_OK;
-}
-
-lm_status lm_visit_lengths(const lm_listing *listing, const lm_scratch *found_offsets, lm_length_visitor *visit,
-                           void *context, lm_error *err) {
-    if (listing->kind == LM_BARE_FILES) return visit_windows(listing, &found_offsets->in, visit, context, err);
-    lm_input index;
-    LM_TRY(lm_input_open(&index, listing->index_path, err));
-    lm_status status = visit_windows(listing, &index, visit, context, err);
-    lm_input_close(&index);
-    return status;
 }

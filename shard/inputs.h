@@ -4,9 +4,22 @@
 
 #include "shard/bare.h"
 
+typedef enum { LM_NO_INPUT_DTYPE = -1, LM_INPUT_UINT16, LM_INPUT_UINT32 } lm_input_dtype;
+
+typedef struct {
+    lm_bare_options bare;
+    lm_input_dtype input_dtype;
+    bool join_rows;
+} lm_input_options;
+
+extern const lm_option lm_foreign_option_table[];
+
 typedef struct {
     lm_listing listing;
-    lm_marker marker; /* Only bare files have one. */
+    lm_marker marker;      /* It divides bare files, unless they have their own boundaries. */
+    bool keeps_boundaries; /* Megatron's documents and a table's rows stay as they are. */
+    /* The survey finds these of the documents whose boundaries are kept. */
+    int64_t longest, longest_count, ended_count;
 } lm_part;
 
 typedef struct {
@@ -17,6 +30,7 @@ typedef struct {
 
 /* Zeroed inputs are closed. */
 typedef struct {
+    const lm_input_options *options;
     lm_part *parts;
     int64_t part_count, part_capacity;
     lm_shard_source *sources;
@@ -25,6 +39,8 @@ typedef struct {
     int token_bytes;    /* This is the widest input's. */
     int64_t highest_id; /* The tokenizer has this id, or it is known to occur. */
     bool knows_text_bytes;
+    bool has_tables; /* Their tokens are not counted until the survey. */
+    bool is_surveyed;
     lm_scratch found_offsets;    /* These are the offsets of the documents in bare files. */
     struct lm_input_file *files; /* They are in the order of their inodes. */
     int64_t file_count;
@@ -34,19 +50,8 @@ typedef struct {
  * reads indexes and headers, and refuses a file named twice and a mix of tokenizers. The caller closes `inputs` in any
  * case. */
 LM_CHECKED lm_status lm_shard_inputs_open(lm_shard_inputs *inputs, const char *const *operands, int count, bool apart,
-                                          const lm_bare_options *options, lm_error *err);
+                                          const lm_input_options *options, lm_error *err);
 void lm_shard_inputs_close(lm_shard_inputs *inputs);
 
 /* This returns the input that is the same file as `path`, or NULL. */
 const char *lm_shard_inputs_find(const lm_shard_inputs *inputs, const char *path);
-
-/* This checks the indexes' offsets, and finds the documents of bare files. Their offsets go to a scratch file
- * `beside`. */
-LM_CHECKED lm_status lm_survey_documents(lm_shard_inputs *inputs, const char *beside, lm_error *err);
-
-typedef lm_status lm_length_visitor(void *context, int64_t tokens, int64_t text_bytes, lm_error *err);
-
-/* This gives `visit` the lengths of a listing's documents in order. Those of bare files are in `found_offsets`. Reading
- * checks that the offsets rise, and `visit` may be NULL where that is all. */
-LM_CHECKED lm_status lm_visit_lengths(const lm_listing *listing, const lm_scratch *found_offsets,
-                                      lm_length_visitor *visit, void *context, lm_error *err);

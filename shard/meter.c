@@ -39,6 +39,10 @@ static void show(lm_meter *meter) {
     meter->next_look = meter->done + TOKENS_BETWEEN_LOOKS;
     if (seconds < QUIET_SECONDS_IN_A_LOG && !isatty(STDERR_FILENO)) return;
     meter->shown = true;
+    if (meter->total == LM_UNKNOWN_TOTAL) {
+        lm_progress(0, "%s: %s tokens so far", meter->doing, lm_count_text((double)meter->done).text);
+        return;
+    }
     lm_progress(fraction, "%s: %s of %s tokens, %s left", meter->doing, lm_count_text((double)meter->done).text,
                 lm_count_text((double)meter->total).text, lm_duration_text(seconds * (1 - fraction) / fraction).text);
 }

@@ -13,6 +13,9 @@ typedef struct {
     bool shown;
 } lm_meter;
 
+/* A meter without a total shows a count, and needs lm_meter_stop. */
+#define LM_UNKNOWN_TOTAL INT64_MAX
+
 lm_meter lm_meter_start(const char *doing, int64_t tokens);
 
 /* This fails once a signal has been caught. */

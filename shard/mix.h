@@ -5,7 +5,7 @@
  * The seed then permutes all that a dataset has taken. Nothing is stored for a document: both are computed. */
 #pragma once
 
-#include "shard/inputs.h"
+#include "shard/survey.h"
 
 enum { LM_MAX_EPOCHS = 1000 };
 

@@ -2,7 +2,10 @@
 
 #include <errno.h>
 
+#include "common/base/log.h"
+#include "common/foreign/recognition.h"
 #include "common/formats/dataset_handover.h"
+#include "common/formats/megatron_index.h"
 #include "common/formats/token_index.h"
 
 /* A dataset that cannot be opened is known by its first shard, so that the damage is reported. */
@@ -22,6 +25,9 @@ static void classify(lm_path_list *files, lm_path_list *datasets, const char *pa
     lm_path index;
     if (lm_ends_with(path, ".bin")) {
         if (!lm_find_dataset_of_shard(&index, path)) lm_path_list_add(files, path);
+    } else if (lm_ends_with(path, ".idx")) {
+        if (lm_megatron_is_index(path) && !lm_path_exists(lm_megatron_paths_of(path).bin.text))
+            lm_path_list_add(files, path);
     } else if (is_dataset(path)) {
         lm_path_list_add(datasets, path);
     } else if (!lm_path_exists(lm_token_paths_of(path).bin.text) && lm_h5_has_format(path, lm_token_index_format)) {
@@ -34,13 +40,16 @@ static lm_status expand_folder(lm_path_list *paths, const char *folder, lm_folde
     if (!lm_list_folder(&names, folder, "*")) return lm_read_failure(folder, errno, err);
     int64_t before = paths->count;
     for (int64_t i = 0; i < names.count; i++)
-        if (lm_ends_with(names.items[i], ".bin") || lm_ends_with(names.items[i], ".h5"))
+        if (lm_ends_with(names.items[i], ".bin") || lm_ends_with(names.items[i], ".h5") ||
+            lm_ends_with(names.items[i], ".idx"))
             classify(paths, use == LM_ALL_DATA ? paths : &datasets, lm_path_join(folder, names.items[i]).text);
     lm_path_list_free(&names);
 
     lm_status status = LM_OK;
     if (paths->count == before && datasets.count == 1) lm_path_list_add(paths, datasets.items[0]);
-    if (paths->count == before)
+    if (paths->count == before && datasets.count == 0 && use == LM_ONE_SOURCE)
+        status = lm_list_tables(paths, folder, err);
+    if (paths->count == before && !status)
         status = datasets.count ? lm_refuse(err, "%s: holds several datasets; name each that you want, as in %s",
                                             folder, datasets.items[0])
                                 : lm_refuse(err, "%s: holds no .bin; name the folder that lm-tokenize wrote", folder);
@@ -48,7 +57,14 @@ static lm_status expand_folder(lm_path_list *paths, const char *folder, lm_folde
     return status;
 }
 
+static lm_status expand_saved_dataset(lm_path_list *paths, const char *folder, lm_error *err) {
+    if (lm_is_saved_dataset(lm_path_join(folder, "train").text))
+        lm_log("taking the train split of %s; name another split by its folder", folder);
+    return lm_list_tables(paths, folder, err);
+}
+
 static lm_status expand_name(lm_path_list *paths, const char *name, lm_folder_use use, lm_error *err) {
+    if (use == LM_ONE_SOURCE && lm_is_saved_dataset(name)) return expand_saved_dataset(paths, name, err);
     if (lm_is_folder(name)) return expand_folder(paths, name, use, err);
     lm_path_list_add(paths, name);
     return LM_OK;

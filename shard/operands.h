@@ -5,7 +5,8 @@
 
 typedef enum {
     LM_ALL_DATA, /* A folder stands for its datasets, and each .bin that is no shard of one. */
-    /* A folder stands for those .bin files alone, as the datasets may be made of them, or else for its only dataset. */
+    /* A folder stands for those .bin files alone, as the datasets may be made of them, or else for its only dataset,
+     * or else for its Parquet and Arrow files. */
     LM_ONE_SOURCE,
 } lm_folder_use;
 

@@ -29,7 +29,7 @@ typedef struct {
     dtype_choice dtype;
     bool shuffle, json;
     lm_mix_options mix;
-    lm_bare_options bare;
+    lm_input_options input;
 } shard_options;
 
 #define MIX_OPTION(field, type) #field, type, offsetof(shard_options, mix.field)
@@ -245,18 +245,7 @@ static void log_summary(const shard_run *run, double seconds) {
                    run->inputs.sources[i].name, taken->documents, taken->tokens,
                    100 * (double)taken->tokens / (double)total[LM_TRAINING].tokens, epochs_of(run, i));
     }
-    bool has_bare_files = false;
-    for (const lm_part *part = run->inputs.parts; part < run->inputs.parts + run->inputs.part_count; part++) {
-        if (part->listing.kind != LM_BARE_FILES) continue;
-        has_bare_files = true;
-        lm_log("found %" PRId64 " documents in %s%s, by the id %" PRIu32 " at their %s", part->listing.table.documents,
-               part->listing.files.items->path, part->listing.files.count > 1 ? " and the files after it" : "",
-               part->marker.id, part->marker.starts ? "start" : "end");
-    }
-    const lm_bare_options *bare = &run->options->bare;
-    if (!has_bare_files && (bare->eos_token_id != LM_UNSET || bare->bos_token_id != LM_UNSET))
-        lm_log("--%s_token_id has no effect, as every input has an index of its documents",
-               bare->eos_token_id != LM_UNSET ? "eos" : "bos");
+    lm_log_survey(&run->inputs);
     for (int split = run->splits - 1; split >= 0; split--) {
         int64_t shards = count_shards(run, split);
         lm_log("wrote %s: %" PRId64 " documents, %" PRId64 " tokens, %" PRId64 " shard%s of uint%d, %s, in %s",
@@ -287,15 +276,27 @@ static void print_summary(const shard_run *run) {
     lm_print_json(summary, 0);
 }
 
+/* A table does not state its tokens, and what Arrow holds while it reads one counts towards --memory. */
+static lm_status survey_first(shard_run *run, lm_error *err) {
+    for (int split = 0; split < run->splits; split++)
+        LM_TRY(lm_dataset_check_index_replaceable(run->copy.outputs[split], err));
+    LM_TRY(lm_make_folders(lm_path_folder(run->options->output).text, err));
+    LM_TRY(lm_survey_documents(&run->inputs, run->options->output, err));
+    /* The type of a column is no choice of width: the datasets library stores any ids as int32. */
+    if (run->inputs.highest_id > UINT16_MAX) run->inputs.token_bytes = 4;
+    return LM_OK;
+}
+
 static lm_status make_datasets(shard_run *run, const lm_command *command, lm_error *err) {
     const shard_options *options = run->options;
     double start = lm_now();
     LM_TRY(lm_shard_inputs_open(&run->inputs, command->operands, command->operand_count, options->mix.weights != NULL,
-                                &options->bare, err));
-    LM_TRY(lm_mix_estimate(&run->mix, &options->mix, &run->inputs, err));
-    run->resident_bytes = lm_peak_resident_bytes();
+                                &options->input, err));
     lm_catch_stop_signals();
     signal(SIGPIPE, SIG_IGN); /* The log's reader may go. */
+    if (run->inputs.has_tables) LM_TRY(survey_first(run, err));
+    LM_TRY(lm_mix_estimate(&run->mix, &options->mix, &run->inputs, err));
+    run->resident_bytes = lm_peak_resident_bytes();
     LM_TRY(prepare(run, err));
     LM_TRY(lm_survey_documents(&run->inputs, options->output, err));
     LM_TRY(lm_mix_settle(&run->mix, err));
@@ -326,17 +327,21 @@ lm_status lm_shard_command(int argc, char **argv, lm_error *err) {
     lm_command command = {
         .program = "lm-shard",
         .summary = "Shuffles the documents of token files into equal shards with one index.\n"
-                   "An INPUT is a .bin, a dataset's .h5, a folder of either, or a pattern in quotes.",
+                   "An INPUT is a .bin, a dataset's .h5, a folder of either, or a pattern in quotes. It may also be\n"
+                   "Megatron's .bin, .idx or prefix, or a Parquet file or Arrow folder with input_ids.",
         .usage = "--output DIR/train.h5 [options] INPUT...",
         .examples = "  lm-shard --output data/train.h5 tokens/c4-train.*.bin\n"
                     "  lm-shard --output data/val.h5 --shuffle false tokens/c4-validation.*.bin\n"
                     "  lm-shard --output data/train.h5 --val_output data/val.h5 --val_tokens 10M \\\n"
                     "      --weights 0.8,0.2 tokens/web tokens/code\n"
-                    "  lm-shard --output data/train.h5 --bos_token_id 50256 fineweb_train_*.bin\n",
+                    "  lm-shard --output data/train.h5 --bos_token_id 50256 fineweb_train_*.bin\n"
+                    "  lm-shard --output data/train.h5 --tokenizer gpt2 megatron/pile_text_document\n"
+                    "  lm-shard --output data/train.h5 --input_dtype uint16 --eos_token_id 50256 nanogpt/train.bin\n",
         .groups = {{"Options", output_options, &options},
                    {"Validation split", validation_options, &options},
                    {"Mixing", mixing_options, &options},
-                   {"Bare .bin files", lm_bare_option_table, &options.bare}},
+                   {"Bare .bin files", lm_bare_option_table, &options.input.bare},
+                   {"Other programs' tokens", lm_foreign_option_table, &options.input}},
         .takes_operands = true,
     };
     lm_status status = lm_command_parse(&command, argc, argv, err);

@@ -7,6 +7,7 @@
 #include "common/base/log.h"
 #include "common/base/results.h"
 #include "common/data/corpus.h"
+#include "common/foreign/advice.h"
 #include "common/text/tokenizer.h"
 #include "kernels/counts.h"
 #include "shard/bare.h"
@@ -44,7 +45,7 @@ typedef struct {
 static lm_status open_viewer(viewer *view, const char *path, lm_error *err) {
     const show_options *options = view->options;
     const lm_corpus *corpus = &view->corpus;
-    LM_TRY(lm_corpus_open(&view->corpus, path, err));
+    LM_TRY(lm_advise_conversion(lm_corpus_open(&view->corpus, path, err), path, (lm_data_use){0}, err));
     LM_TRY(lm_bare_tokenizer_load(&view->named, &options->bare, err));
     LM_TRY(lm_check_same_tokenizer(&corpus->tokenizer, path, &view->named, options->bare.tokenizer, err));
     if (corpus->listing.kind == LM_BARE_FILES) {

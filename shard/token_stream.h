@@ -1,7 +1,7 @@
 /* A stream reads all tokens of a listing from first to last, with one file open. Checksums are compared on the way. */
 #pragma once
 
-#include "common/data/listing.h"
+#include "shard/foreign.h"
 #include "shard/meter.h"
 
 /* A zeroed stream is closed. */
@@ -10,6 +10,7 @@ typedef struct {
     int token_bytes;
     lm_meter *meter;
     int64_t next_file, end_file;
+    lm_foreign_reader *foreign; /* It reads the files in our place if they are foreign. */
     lm_input in;
     int64_t offset; /* This lies in the open file. */
     XXH3_state_t *checksum;

@@ -6,8 +6,8 @@
 #include "common/formats/token_index.h"
 #include "kernels/counts.h"
 #include "shard/commands.h"
-#include "shard/inputs.h"
 #include "shard/operands.h"
+#include "shard/survey.h"
 
 typedef struct {
     const char *tokenizer, *eos_token;

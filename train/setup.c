@@ -27,7 +27,7 @@ static lm_status lease_existing_save_dir(lm_run *run, lm_error *err) {
 
 /* choose_model, plan and allocate run no collective, so they may fail on one rank alone. */
 static lm_status choose_model(lm_run *run, lm_model_config *config, lm_error *err) {
-    LM_TRY(lm_corpus_open(&run->data.corpus, run->options.data_path, err));
+    LM_TRY(lm_data_open_corpus(&run->data, &run->options, &run->start, err));
     LM_TRY(lm_data_choose_tokenizer(&run->data, &run->options, &run->start, err));
     return lm_start_choose_config(config, &run->start, &run->options, run->data.tokenizer, err);
 }

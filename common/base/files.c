@@ -58,6 +58,17 @@ lm_status lm_input_read(const lm_input *in, void *out, int64_t offset, int64_t b
     return LM_OK;
 }
 
+bool lm_file_starts_with(const char *path, const void *start, int64_t bytes) {
+    lm_input in;
+    lm_error unused;
+    char *found = lm_alloc(bytes, 1);
+    bool matches = !lm_input_open(&in, path, &unused) && !lm_input_read(&in, found, 0, bytes, &unused) &&
+                   memcmp(found, start, (size_t)bytes) == 0;
+    lm_input_close(&in);
+    free(found);
+    return matches;
+}
+
 void lm_input_close(lm_input *in) {
     if (in->path) close(in->descriptor);
     free(in->path);

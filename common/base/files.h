@@ -26,6 +26,9 @@ LM_CHECKED lm_status lm_input_open(lm_input *in, const char *path, lm_error *err
 LM_CHECKED lm_status lm_input_read(const lm_input *in, void *out, int64_t offset, int64_t bytes, lm_error *err);
 void lm_input_close(lm_input *in);
 
+/* A file that cannot be read starts with nothing. */
+bool lm_file_starts_with(const char *path, const void *start, int64_t bytes);
+
 /* This reads the whole of a text file as UTF-8 with a final NUL and no byte-order mark; UTF-16 with a mark is
  * converted. Pipes work too, and a NULL `path` is standard input. The caller frees *text. */
 LM_CHECKED lm_status lm_read_text(char **text, int64_t *bytes, const char *path, int64_t max_bytes, lm_error *err);

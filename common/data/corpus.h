@@ -20,6 +20,11 @@ typedef struct {
     lm_corpus_files *files;
 } lm_corpus;
 
+/* Bare files are one run of tokens, and so is a dataset in which lm-shard found nothing to divide them by. */
+static inline bool lm_corpus_is_divided(const lm_corpus *corpus) {
+    return corpus->documents > 1 || (corpus->documents == 1 && (corpus->text_bytes > 0 || corpus->tokens == 1));
+}
+
 /* This checks every shard's presence, header and size, so that a missing or cut one is named before any work. */
 LM_CHECKED lm_status lm_corpus_open(lm_corpus *corpus, const char *path, lm_error *err);
 

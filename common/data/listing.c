@@ -25,14 +25,18 @@ static void list_one(lm_listing *listing, const char *path, lm_token_file file) 
     add_own_files_as_sources(listing);
 }
 
+void lm_listing_of_bare_file(lm_listing *listing, const char *path, lm_token_file file) {
+    *listing = (lm_listing){LM_BARE_FILES, .table = {file.tokens, .highest_id = -1, .highest_id_document = -1}};
+    list_one(listing, path, file);
+}
+
 static lm_status load_bare(lm_listing *listing, const char *path, lm_error *err) {
     lm_input in;
     lm_token_file file;
     lm_status status = lm_token_file_open(&in, &file, path, err);
     lm_input_close(&in);
     LM_TRY(status);
-    *listing = (lm_listing){LM_BARE_FILES, .table = {file.tokens, .highest_id = -1, .highest_id_document = -1}};
-    list_one(listing, path, file);
+    lm_listing_of_bare_file(listing, path, file);
     return LM_OK;
 }
 

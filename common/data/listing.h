@@ -14,6 +14,14 @@ typedef enum {
 /* This tells the kind of data that one file is. The file need not exist. */
 lm_data_kind lm_data_kind_of(const char *path);
 
+/* lm-shard alone lists these formats of other programs. */
+typedef enum {
+    LM_NOT_FOREIGN,
+    LM_HEADERLESS, /* This is an array of tokens and nothing else, such as nanoGPT's train.bin. */
+    LM_MEGATRON,   /* This is PREFIX.bin with PREFIX.idx. */
+    LM_TABLE,      /* This is a Parquet or Arrow file. */
+} lm_foreign_format;
+
 /* A zeroed listing is empty. */
 typedef struct {
     lm_data_kind kind;
@@ -21,6 +29,8 @@ typedef struct {
     lm_shard_list files;          /* Their paths are those that open them. */
     lm_document_table table;      /* Bare files have tokens, no documents, and -1 as the highest id. */
     lm_source_files source_files; /* It has the listed files themselves too. */
+    lm_foreign_format foreign;    /* Foreign files count as bare. */
+    int64_t vocab_size;           /* The ids of foreign files must be below this, unless it is 0. */
 } lm_listing;
 
 /* The description serves to compare tokenizers, and saves inflating the same one for each of many token files. */
@@ -29,6 +39,7 @@ typedef enum { LM_WHOLE_TOKENIZER, LM_TOKENIZER_DESCRIPTION } lm_tokenizer_detai
 /* This reads the index, or else the headers. The caller frees both results in any case. */
 LM_CHECKED lm_status lm_listing_load(lm_listing *listing, lm_tokenizer_files *tokenizer, const char *path,
                                      lm_tokenizer_detail detail, lm_error *err);
+void lm_listing_of_bare_file(lm_listing *listing, const char *path, lm_token_file file);
 void lm_listing_free(lm_listing *listing);
 
 /* This moves the bare files of `more` to the end of `listing`. */

@@ -17,7 +17,7 @@ lm_layout lm_layout_named(const char *name) {
 
 lm_layout lm_layout_resolve(lm_layout layout, const lm_corpus *corpus) {
     if (layout != LM_LAYOUT_DEFAULT) return layout;
-    return corpus->documents > 0 ? LM_LAYOUT_PAD : LM_LAYOUT_STREAM;
+    return lm_corpus_is_divided(corpus) ? LM_LAYOUT_PAD : LM_LAYOUT_STREAM;
 }
 
 static lm_status refuse_id(const lm_sequence_reader *reader, const char *unit, int64_t index, int64_t id,

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/formats/token_index.h"
 #include "common/formats/tokenizer_in_index.h"
 #include "kernels/counts.h"
 
@@ -103,6 +104,22 @@ lm_status lm_dataset_index_load(lm_dataset_index *index, lm_tokenizer_files *tok
 void lm_dataset_index_free(lm_dataset_index *index) {
     lm_shard_list_free(&index->shards);
     lm_source_files_free(&index->source_files);
+}
+
+lm_status lm_index_tokenizer_load(lm_tokenizer_files *tokenizer, const char *path, const char *eos_token,
+                                  lm_error *err) {
+    lm_h5 h5;
+    *tokenizer = (lm_tokenizer_files){0};
+    lm_h5_format format = lm_h5_has_format(path, lm_token_index_format) ? lm_token_index_format : lm_dataset_format;
+    lm_status status = lm_h5_open(&h5, path, format, err);
+    if (!status) status = lm_tokenizer_files_get(tokenizer, &h5, err);
+    lm_h5_close(&h5);
+    LM_TRY(status);
+    if (!tokenizer->json) return lm_refuse(err, "%s: holds no tokenizer; name the tokenizer's own files", path);
+    const char *own = tokenizer->special[LM_TOKEN_EOS].text;
+    if (!eos_token || (own && strcmp(own, eos_token) == 0)) return LM_OK;
+    lm_tokenizer_files_free(tokenizer);
+    return lm_refuse(err, "%s: its end token is not %s; leave --eos_token out", path, eos_token);
 }
 
 static lm_status put_paths(lm_h5 *h5, const lm_shard_list *shards, lm_error *err) {

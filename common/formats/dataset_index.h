@@ -35,6 +35,11 @@ LM_CHECKED lm_status lm_dataset_index_load(lm_dataset_index *index, lm_tokenizer
                                            lm_error *err);
 void lm_dataset_index_free(lm_dataset_index *index);
 
+/* This loads the tokenizer that a dataset's or a token file's index holds, and refuses an index that has none. The
+ * index fixes the end token, so `eos_token`, if not NULL, must be that one. */
+LM_CHECKED lm_status lm_index_tokenizer_load(lm_tokenizer_files *tokenizer, const char *path, const char *eos_token,
+                                             lm_error *err);
+
 /* This fills a file that was created with lm_dataset_format. */
 LM_CHECKED lm_status lm_dataset_index_put(lm_h5 *h5, const lm_shard_list *shards, lm_block_writer *blocks,
                                           lm_document_writer *documents, const lm_tokenizer_files *tokenizer,

@@ -80,3 +80,35 @@ void lm_convert_tokens(void *restrict out, int out_bytes, const void *restrict t
     else
         convert(out, tokens, 4, count);
 }
+
+FOR_ONE_WIDTH uint64_t integer_at(const void *integers, int bytes, bool is_signed, int64_t at) {
+    uint64_t bits = bytes == 1   ? ((const uint8_t *)integers)[at]
+                    : bytes == 8 ? ((const uint64_t *)integers)[at]
+                                 : token_at(integers, bytes, at);
+    uint64_t sign = (uint64_t)is_signed << (8 * bytes - 1);
+    return (bits ^ sign) - sign;
+}
+
+uint64_t lm_integer_at(const void *integers, lm_integer_type type, int64_t at) {
+    return integer_at(integers, type.bytes, type.is_signed, at);
+}
+
+FOR_ONE_WIDTH int64_t to_ids(uint32_t *restrict ids, const void *restrict integers, int bytes, bool is_signed,
+                             int64_t count, uint32_t highest_id) {
+    for (int64_t at = 0; at < count; at++) {
+        uint64_t id = integer_at(integers, bytes, is_signed, at);
+        if (id > highest_id) return at;
+        ids[at] = (uint32_t)id;
+    }
+    return count;
+}
+
+int64_t lm_integers_to_ids(uint32_t *restrict ids, const void *restrict integers, lm_integer_type type, int64_t count,
+                           uint32_t highest_id) {
+    switch (type.bytes) {
+    case 1: return to_ids(ids, integers, 1, type.is_signed, count, highest_id);
+    case 2: return to_ids(ids, integers, 2, type.is_signed, count, highest_id);
+    case 4: return to_ids(ids, integers, 4, type.is_signed, count, highest_id);
+    default: return to_ids(ids, integers, 8, type.is_signed, count, highest_id);
+    }
+}

@@ -44,6 +44,11 @@ static lm_status decode_header(lm_token_file *file, const token_header *header, 
     return LM_OK;
 }
 
+bool lm_has_token_header(const char *path) {
+    return lm_file_starts_with(path, &(int32_t){MAGIC_16}, sizeof(int32_t)) ||
+           lm_file_starts_with(path, &(int32_t){MAGIC_32}, sizeof(int32_t));
+}
+
 lm_status lm_token_file_open(lm_input *in, lm_token_file *file, const char *path, lm_error *err) {
     token_header header = {0};
     LM_TRY(lm_input_open(in, path, err));

@@ -26,6 +26,9 @@ static inline int64_t lm_token_file_blocks(const lm_token_file *file) {
     return lm_block_count(file->tokens * file->token_bytes);
 }
 
+/* This tells whether the file starts with either magic. */
+bool lm_has_token_header(const char *path);
+
 /* This checks the header against the size, and fills in all but the checksum. The caller closes `in` in any case. */
 LM_CHECKED lm_status lm_token_file_open(lm_input *in, lm_token_file *file, const char *path, lm_error *err);
 

@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <stdlib.h>
 
+#include "common/formats/dataset_index.h"
 #include "common/text/loaded.h"
 
 /* Gemma's tree is 200 MB of small blocks, which glibc would keep although no other thread can use them. */
@@ -42,10 +43,19 @@ lm_status lm_tokenizer_load(lm_tokenizer **tokenizer, const lm_tokenizer_files *
     return status;
 }
 
+static lm_status open_from_index(lm_tokenizer **tokenizer, lm_tokenizer_files *files, const char *path,
+                                 const char *eos_token, lm_error *err) {
+    LM_TRY(lm_index_tokenizer_load(files, path, eos_token, err));
+    lm_status status = lm_tokenizer_load(tokenizer, files, path, err);
+    if (status) lm_tokenizer_files_free(files);
+    return status;
+}
+
 lm_status lm_tokenizer_open(lm_tokenizer **tokenizer, lm_tokenizer_files *files, const char *path,
                             const char *eos_token, lm_error *err) {
     json_t *root;
     *tokenizer = NULL;
+    if (lm_ends_with(path, ".h5")) return open_from_index(tokenizer, files, path, eos_token, err);
     lm_status status = lm_tokenizer_files_parse(files, &root, path, eos_token, err);
     if (!status) status = load(tokenizer, root, files, files->vocab_size, path, err);
     if (status) lm_tokenizer_files_free(files);

@@ -11,7 +11,8 @@ typedef struct lm_tokenizer lm_tokenizer;
 /* `path` names the files in messages. *tokenizer is NULL after a failure. */
 LM_CHECKED lm_status lm_tokenizer_load(lm_tokenizer **tokenizer, const lm_tokenizer_files *files, const char *path,
                                        lm_error *err);
-/* This does the work of lm_tokenizer_files_load and lm_tokenizer_load, with one parse of the file. */
+/* This does the work of lm_tokenizer_files_load and lm_tokenizer_load, with one parse of the file. `path` may
+ * also be the .h5 of some data, which holds its tokenizer. */
 LM_CHECKED lm_status lm_tokenizer_open(lm_tokenizer **tokenizer, lm_tokenizer_files *files, const char *path,
                                        const char *eos_token, lm_error *err);
 void lm_tokenizer_free(lm_tokenizer *tokenizer);

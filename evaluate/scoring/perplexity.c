@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "common/base/log.h"
+#include "common/foreign/advice.h"
 #include "common/model/data_check.h"
 #include "evaluate/commands.h"
 #include "evaluate/scoring/loss_stats.h"
@@ -73,17 +74,25 @@ static lm_status check_options(const eval_options *o, lm_error *err) {
     return LM_OK;
 }
 
+static lm_status advise(const evaluation *e, lm_status status, lm_error *err) {
+    const lm_model_source *model = &e->loading.source;
+    lm_data_use use = {true, e->series.tokenizer_path, e->reading.text_field};
+    if (!use.tokenizer && model->tokenizer.json) use.tokenizer = model->folder.text;
+    return lm_advise_conversion(status, e->options.data_path, use, err);
+}
+
 static lm_status open_corpus(evaluation *e, lm_error *err) {
     const eval_options *o = &e->options;
     const lm_comm *comm = e->loading.device.comm;
     bool is_text = comm->rank == 0 && lm_is_raw_text(o->data_path);
     lm_comm_broadcast(comm, &is_text, sizeof is_text, 0);
     if (!is_text) {
-        LM_TRY(lm_agree(comm, lm_corpus_open(&e->corpus, o->data_path, err), err));
+        LM_TRY(lm_agree(comm, advise(e, lm_corpus_open(&e->corpus, o->data_path, err), err), err));
         return lm_check_data_once(&e->corpus, comm, NULL, err);
     }
-    LM_TRY(lm_agree(comm, lm_loading_open_tokenizer(&e->loading, e->series.tokenizer_path, o->eos_token, err), err));
-    return lm_raw_text_read(&e->corpus, o->data_path, &e->reading, &e->spec, &e->loading, err);
+    lm_status status = lm_loading_open_tokenizer(&e->loading, e->series.tokenizer_path, o->eos_token, err);
+    LM_TRY(lm_agree(comm, e->series.tokenizer_path ? status : advise(e, status, err), err));
+    return advise(e, lm_raw_text_read(&e->corpus, o->data_path, &e->reading, &e->spec, &e->loading, err), err);
 }
 
 static lm_status open_data(void *context, lm_error *err) {

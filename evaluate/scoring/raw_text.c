@@ -4,18 +4,14 @@
 #include <sys/stat.h>
 
 #include "common/documents/source.h"
+#include "common/formats/megatron_index.h"
 
 /* A path that names nothing counts as token data, which needs no tokenizer to say so. */
 static bool file_is_raw_text(const char *path) {
     struct stat file;
     if (lm_ends_with(path, ".bin") || lm_ends_with(path, ".h5") || stat(path, &file) != 0) return false;
     if (!S_ISREG(file.st_mode)) return true;
-    lm_input in;
-    lm_token_file header;
-    lm_error unused;
-    bool is_token_file = lm_token_file_open(&in, &header, path, &unused) == LM_OK;
-    lm_input_close(&in);
-    return !is_token_file;
+    return !lm_has_token_header(path) && !lm_megatron_is_index(path);
 }
 
 bool lm_is_raw_text(const char *path) {

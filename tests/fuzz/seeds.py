@@ -162,6 +162,12 @@ def token_file():
         yield struct.pack("<3i", magic, version, tokens).ljust(1024, b"\0") + bytes(range(3 * width))
 
 
+def megatron_index():
+    for code, width, ends, modes in ((8, 2, [0, 1, 2, 3], b""), (4, 4, [0, 2, 2, 3], b"\0\1\0"), (5, 8, [0], b"")):
+        arrays = struct.pack(f"<3i3q{len(ends)}q", 2, 0, 5, 0, 2 * width, 2 * width, *ends)
+        yield b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 3, len(ends)) + arrays + modes
+
+
 def safetensors():
     for dtype, width in (("F32", 4), ("BF16", 2), ("F16", 2)):
         header = {
@@ -193,7 +199,7 @@ def id_list():
 
 def main(folder):
     targets = (record, documents, character_map, tokenizer_file, pattern, token_file, safetensors, weight_index)
-    for target in (*targets, id_list):
+    for target in (*targets, megatron_index, id_list):
         inputs = folder / target.__name__
         inputs.mkdir(parents=True, exist_ok=True)
         words = {b'"null"', b'"-1"', b'"\\\\ud83d"', b'"\\\\ude42"', b'"\\xef\\xbb\\xbf"', b'"\\x0d\\x0a"'}

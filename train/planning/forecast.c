@@ -164,7 +164,7 @@ static lm_status print_forecast(lm_train_options *o, const lm_start *start, lm_t
     forecast f;
     LM_TRY(lm_device_describe(device, comm, (int)o->ranks, &o->device, err));
     /* --vocab_size 0 takes the tokenizer's length, which is the one size that needs the data. */
-    if (o->sizes.vocab_size == 0 && o->data_path) LM_TRY(lm_corpus_open(&data->corpus, o->data_path, err));
+    if (o->sizes.vocab_size == 0 && o->data_path) LM_TRY(lm_data_open_corpus(data, o, start, err));
     LM_TRY(lm_data_choose_tokenizer(data, o, start, err));
     LM_TRY(lm_start_choose_config(&config, start, o, data->tokenizer, err));
     lm_status status = make_forecast(&f, lm_scenario_choose(o, device, &config, start, (int)o->ranks), err);

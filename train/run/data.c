@@ -2,7 +2,20 @@
 
 #include "common/base/log.h"
 #include "common/data/corpus.h"
+#include "common/foreign/advice.h"
 #include "common/formats/run_record.h"
+
+/* This returns a path that gives the run's tokenizer, or NULL. */
+static const char *known_tokenizer(const lm_train_data *data, const lm_train_options *o, const lm_start *start) {
+    if (data->corpus.tokenizer.json) return data->corpus.listing.index_path;
+    if (o->tokenizer_path) return o->tokenizer_path;
+    return start->source.tokenizer.json ? start->source.folder.text : NULL;
+}
+
+lm_status lm_data_open_corpus(lm_train_data *data, const lm_train_options *o, const lm_start *start, lm_error *err) {
+    lm_status status = lm_corpus_open(&data->corpus, o->data_path, err);
+    return lm_advise_conversion(status, o->data_path, (lm_data_use){.tokenizer = known_tokenizer(data, o, start)}, err);
+}
 
 static lm_status refuse_other_tokenizer(const char *path, const char *other_path, lm_error *err) {
     return lm_refuse(err, "%s: its tokenizer is not that of %s; use one tokenizer for both", path, other_path);
@@ -40,7 +53,7 @@ lm_status lm_data_choose_tokenizer(lm_train_data *data, const lm_train_options *
 /* This resolves o->layout, and returns whether an option or the resumed run named it. */
 static bool choose_layout(const lm_corpus *corpus, lm_train_options *o, const lm_start *start) {
     /* The stock recipes pad as their papers did, but a bare .bin has no documents to pad. */
-    if (o->layout == LM_LAYOUT_PAD && corpus->documents == 0 &&
+    if (o->layout == LM_LAYOUT_PAD && !lm_corpus_is_divided(corpus) &&
         lm_command_source(&o->command, "layout") == LM_FROM_RECIPE && lm_recipe_stock_name(&o->recipe).text[0])
         o->layout = LM_LAYOUT_STREAM;
     if (o->layout == LM_LAYOUT_DEFAULT && start->kind == LM_START_RESUMED && lm_start_has_same_data(start, corpus))
@@ -119,6 +132,8 @@ static lm_status open_validation(lm_train_data *data, const lm_train_options *o,
                                  lm_loader_spec spec, lm_error *err) {
     const lm_val_set *set = &o->validation.list[index];
     lm_status status = lm_scoring_data_open(&data->validation[index], set->path, spec, o->eval_max_tokens, err);
+    if (!data->validation[index].corpus.path)
+        status = lm_advise_conversion(status, set->path, (lm_data_use){true, known_tokenizer(data, o, start)}, err);
     if (status && set->name[0]) lm_error_set(err, "the validation set %s=%s: %s", set->name, set->path, err->message);
     LM_TRY(status);
     LM_TRY(check_validation_tokenizer(data, o, index, err));

@@ -17,6 +17,10 @@ typedef struct {
     lm_tokenizer_files combined_tokenizer; /* This is the corpus's or --tokenizer_path's, with all settings. */
 } lm_train_data;
 
+/* This opens the training data. Text, or another program's tokens, is refused with the command that converts it. */
+LM_CHECKED lm_status lm_data_open_corpus(lm_train_data *data, const lm_train_options *options, const lm_start *start,
+                                         lm_error *err);
+
 /* This sets data->tokenizer from those of the corpus, of --tokenizer_path and of the start. The corpus may
  * be closed. */
 LM_CHECKED lm_status lm_data_choose_tokenizer(lm_train_data *data, const lm_train_options *options,

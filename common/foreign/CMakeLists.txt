@@ -1,0 +1,1 @@
+lm_library(lm_foreign LINK lm_data lm_documents)
