@@ -198,3 +198,14 @@ def test_all_formats_mix_and_split_as_our_own_files_do(tmp_path):
         shard("--output", tmp_path / name / "t.h5", "--val_output", tmp_path / name / "v.h5", *options, *inputs)
     for split in ("t.h5", "v.h5"):
         assert documents_of(tmp_path / "theirs" / split) == documents_of(tmp_path / "ours" / split)
+
+
+def test_tables_overlap_by_their_content_and_not_by_their_shape(small, tmp_path):
+    """Both splits' files have one size, and the same offsets at their start and mask at their end."""
+    rows = chunks(documents("t", 800), 4)
+    saved = save_as_relora(tmp_path / "saved", train=rows[:8000], test=rows[8000:16000])
+    for name, split in (("a", "train"), ("b", "test"), ("c", "train")):
+        shard("--output", tmp_path / f"{name}.h5", "--seed", ord(name), saved / split)
+    options = {"data_path": tmp_path / "a.h5", "num_training_steps": 1, "warmup_steps": 0, "eval_max_tokens": 99}
+    small.refuse(tmp_path / "run", ["shares a source file"], val_data_path=tmp_path / "c.h5", **options)
+    small.train(tmp_path / "run", val_data_path=tmp_path / "b.h5", **options)

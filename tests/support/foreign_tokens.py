@@ -4,6 +4,7 @@ import struct
 from itertools import chain
 
 import numpy as np
+
 from support.token_files import END, texts
 
 MEGATRON_CODES = {"u1": 1, "i1": 2, "i2": 3, "i4": 4, "i8": 5, "f8": 6, "u2": 8, "u4": 9, "u8": 10}

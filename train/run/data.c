@@ -52,12 +52,14 @@ lm_status lm_data_choose_tokenizer(lm_train_data *data, const lm_train_options *
 
 /* This resolves o->layout, and returns whether an option or the resumed run named it. */
 static bool choose_layout(const lm_corpus *corpus, lm_train_options *o, const lm_start *start) {
-    /* The stock recipes pad as their papers did, but a bare .bin has no documents to pad. */
-    if (o->layout == LM_LAYOUT_PAD && !lm_corpus_is_divided(corpus) &&
+    lm_layout resumed = LM_LAYOUT_DEFAULT;
+    if (start->kind == LM_START_RESUMED && lm_start_has_same_data(start, corpus))
+        resumed = lm_layout_named(json_string_value(json_object_get(start->saved.settings, "layout")));
+    /* The stock recipes pad as their papers did, but one run of tokens has no documents to pad. */
+    if (o->layout == LM_LAYOUT_PAD && resumed != LM_LAYOUT_PAD && !lm_corpus_is_divided(corpus) &&
         lm_command_source(&o->command, "layout") == LM_FROM_RECIPE && lm_recipe_stock_name(&o->recipe).text[0])
         o->layout = LM_LAYOUT_STREAM;
-    if (o->layout == LM_LAYOUT_DEFAULT && start->kind == LM_START_RESUMED && lm_start_has_same_data(start, corpus))
-        o->layout = lm_layout_named(json_string_value(json_object_get(start->saved.settings, "layout")));
+    if (o->layout == LM_LAYOUT_DEFAULT) o->layout = resumed;
     bool is_named = o->layout != LM_LAYOUT_DEFAULT;
     o->layout = lm_layout_resolve(o->layout, corpus);
     return is_named;
