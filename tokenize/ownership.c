@@ -25,7 +25,7 @@ static lm_path real_folder_of(const char *path) {
 
 /* The path is relative if both lie in one folder below the root. It then stays true when that folder moves, and two
  * machines with the same layout write the same bytes. */
-lm_path lm_recorded_input_path(const lm_planned_file *file) {
+static lm_path recorded_input_path(const lm_planned_file *file) {
     if (is_pipe(file->input)) return lm_path_of("%s", PIPE);
     lm_path from = real_folder_of(file->bin), to = real_folder_of(file->input->path), climb = {0};
     size_t shared = 0;
@@ -36,8 +36,22 @@ lm_path lm_recorded_input_path(const lm_planned_file *file) {
     return lm_path_of("%s%s%s", climb.text, to.text + shared, lm_path_name(file->input->path).text);
 }
 
+static bool has_recorded_rows(const lm_planned_file *file, const lm_token_origin *origin, const lm_reading *reading) {
+    lm_reader reader;
+    lm_chunk chunk = {0};
+    lm_error ignored;
+    lm_status status = lm_reader_open(&reader, file->input->path, reading, &ignored);
+    while (!status && !chunk.is_last)
+        status = lm_reader_next(&chunk, &reader, &ignored);
+    bool same = !status && lm_reader_checksum(&reader) == origin->input_checksum;
+    lm_chunk_free(&chunk);
+    lm_reader_close(&reader);
+    return same;
+}
+
 /* Text may have been appended to the input since the output was made. */
-static bool starts_as_recorded(const lm_planned_file *file, const lm_token_origin *origin) {
+static bool starts_as_recorded(const lm_planned_file *file, const lm_token_origin *origin, const lm_reading *reading) {
+    if (file->groups > 0) return has_recorded_rows(file, origin, reading);
     lm_input in;
     lm_error ignored;
     uint64_t found;
@@ -109,12 +123,13 @@ static lm_status prove_tokens(const char *path, const void *context, lm_error *e
 }
 
 /* An index of version 1 records no path. A file is then known by its content alone, and a pipe by the output's name. */
-static lm_status check_same_input(const lm_planned_file *file, const lm_token_origin *origin, lm_error *err) {
+static lm_status check_same_input(const lm_planned_file *file, const lm_token_origin *origin, const lm_reading *reading,
+                                  lm_error *err) {
     const char *recorded = origin->input_path.text;
     bool was_pipe = strcmp(recorded, PIPE) == 0;
     lm_path path = recorded[0] == '/' ? origin->input_path : lm_path_join(lm_path_folder(file->bin).text, recorded);
     if (is_pipe(file->input) ? was_pipe || !recorded[0]
-                             : lm_same_file(path.text, file->input->path) || starts_as_recorded(file, origin))
+                             : lm_same_file(path.text, file->input->path) || starts_as_recorded(file, origin, reading))
         return LM_OK;
     lm_path real;
     const char *source = realpath(path.text, real.text) ? real.text : path.text;
@@ -124,7 +139,8 @@ static lm_status check_same_input(const lm_planned_file *file, const lm_token_or
         file->bin, source, is_pipe(file->input) ? "a pipe" : file->input->path, REMEDY);
 }
 
-lm_status lm_check_tokens_replaceable(const lm_planned_file *file, const lm_tokenize_work *work, lm_error *err) {
+/* With work->overwrites, the token file of another input may be replaced too. */
+static lm_status check_tokens_replaceable(const lm_planned_file *file, const lm_tokenize_work *work, lm_error *err) {
     lm_token_index index;
     lm_token_origin origin;
     lm_status recalled =
@@ -133,7 +149,24 @@ lm_status lm_check_tokens_replaceable(const lm_planned_file *file, const lm_toke
     earlier_output earlier = {file, work, recalled ? NULL : &index};
     LM_TRY(lm_check_replaceable(file->bin, (lm_proof){"a token file from lm-tokenize", REMEDY, prove_tokens, &earlier},
                                 err));
-    return recalled || work->overwrites ? LM_OK : check_same_input(file, &origin, err);
+    return recalled || work->overwrites ? LM_OK : check_same_input(file, &origin, work->reading, err);
+}
+
+lm_status lm_publish_output(lm_token_writer *writer, const lm_planned_file *file, lm_token_origin origin,
+                            const lm_flaws *flaws, const lm_tokenize_work *work, lm_error *err) {
+    origin.replaced = flaws->replaced;
+    origin.skipped_records = flaws->skipped_records;
+    origin.skipped_bytes = flaws->skipped_bytes;
+    origin.cut_short = flaws->cut_files;
+    origin.input_path = recorded_input_path(file);
+    /* Another file may have taken the name since the first check. A part's name is no other file's. */
+    if (file->end_group == 0) LM_TRY(check_tokens_replaceable(file, work, err));
+    return lm_token_writer_publish(writer, &origin, err);
+}
+
+lm_text_counts lm_recorded_counts(const lm_token_index *index, const lm_token_origin *origin) {
+    lm_flaws flaws = {origin->replaced, origin->skipped_records, origin->skipped_bytes, origin->cut_short};
+    return (lm_text_counts){1, index->table.documents, index->table.text_bytes, index->table.tokens, flaws};
 }
 
 uint64_t lm_settings_hash(const lm_tokenize_work *work, lm_input_form form) {
@@ -182,11 +215,10 @@ static lm_status examine(const lm_tokenize_work *work, lm_planned_file *file, lm
     file->is_finished =
         !work->overwrites && lm_path_exists(file->bin) && !lm_token_writer_recall(&index, &origin, file->bin, err) &&
         would_be_made(&origin, file, work) && !lm_may_be_misencoded(origin.replaced, index.table.text_bytes) &&
-        starts_as_recorded(file, &origin) && has_tokens(file->bin, &index.file);
+        starts_as_recorded(file, &origin, work->reading) && has_tokens(file->bin, &index.file);
     file->replaces = !file->is_finished && !work->overwrites && lm_path_exists(file->bin);
-    if (!file->is_finished) return lm_check_tokens_replaceable(file, work, err);
-    lm_flaws flaws = {origin.replaced, origin.skipped_records, origin.skipped_bytes, origin.cut_short};
-    file->counts = (lm_text_counts){1, index.table.documents, index.table.text_bytes, index.table.tokens, flaws};
+    if (!file->is_finished) return check_tokens_replaceable(file, work, err);
+    file->counts = lm_recorded_counts(&index, &origin);
     keep_newer(file->bin, file->input->path);
     return LM_OK;
 }

@@ -7,17 +7,17 @@
  * as they are now. No time stamp counts, so copies of both stay finished. */
 #pragma once
 
+#include "common/formats/token_writer.h"
 #include "tokenize/plan.h"
-
-/* This gives the origin's input_path. The output's folder must exist. */
-lm_path lm_recorded_input_path(const lm_planned_file *file);
 
 /* The index can be checked without the tokenizer. Only one thread may run meanwhile. */
 LM_CHECKED lm_status lm_check_index_replaceable(const lm_planned_file *file, lm_error *err);
 
-/* With work->overwrites, the token file of another input may be replaced too. */
-LM_CHECKED lm_status lm_check_tokens_replaceable(const lm_planned_file *file, const lm_tokenize_work *work,
-                                                 lm_error *err);
+/* This completes the origin with the flaws and the input's path, and publishes the file if it may have its name. */
+LM_CHECKED lm_status lm_publish_output(lm_token_writer *writer, const lm_planned_file *file, lm_token_origin origin,
+                                       const lm_flaws *flaws, const lm_tokenize_work *work, lm_error *err);
+
+lm_text_counts lm_recorded_counts(const lm_token_index *index, const lm_token_origin *origin);
 
 uint64_t lm_settings_hash(const lm_tokenize_work *work, lm_input_form form);
 

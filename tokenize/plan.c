@@ -10,6 +10,7 @@
 #include "common/base/launcher.h"
 #include "common/base/log.h"
 #include "common/documents/file_names.h"
+#include "common/formats/table.h"
 #include "common/formats/token_index.h"
 #include "kernels/counts.h"
 #include "tokenize/ownership.h"
@@ -247,13 +248,29 @@ lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const lm_inputs *inputs,
         const lm_listed_input *input = &inputs->items[i];
         /* mpiexec feeds only the first rank. */
         int64_t owner = strcmp(input->path, "-") == 0 ? 0 : i % partition.count;
-        if (owner == partition.index)
+        bool is_shared = inputs->count < partition.count && partition.index % inputs->count == i && input->bytes >= 0 &&
+                         lm_table_format_of_file(input->path) != LM_NOT_A_TABLE;
+        if (owner == partition.index || is_shared)
             plan->files[plan->count++] =
-                (lm_planned_file){input, lm_format("%s.bin", lm_path_join(folder, names[i]).text)};
+                (lm_planned_file){input, lm_format("%s.bin", lm_path_join(folder, names[i]).text),
+                                  .share = is_shared ? partition.index / inputs->count : 0,
+                                  .shares = is_shared ? 1 + (partition.count - 1 - i) / inputs->count : 1};
         free(names[i]);
     }
     free(names);
     return status ? status : check_outputs(plan, inputs, err);
+}
+
+void lm_tokenize_plan_limit_shares(lm_tokenize_plan *plan) {
+    int64_t kept = 0;
+    for (lm_planned_file *file = plan->files; file < plan->files + plan->count; file++) {
+        file->shares = lm_max(1, lm_min(file->shares, file->groups));
+        if (file->share < file->shares)
+            plan->files[kept++] = *file;
+        else
+            free(file->bin);
+    }
+    plan->count = kept;
 }
 
 void lm_tokenize_plan_free(lm_tokenize_plan *plan) {
@@ -261,4 +278,12 @@ void lm_tokenize_plan_free(lm_tokenize_plan *plan) {
         free(plan->files[i].bin);
     free(plan->files);
     *plan = (lm_tokenize_plan){0};
+}
+
+void lm_text_counts_add(lm_text_counts *sum, const lm_text_counts *part) {
+    sum->files += part->files;
+    sum->documents += part->documents;
+    sum->text_bytes += part->text_bytes;
+    sum->tokens += part->tokens;
+    lm_flaws_add(&sum->flaws, &part->flaws);
 }

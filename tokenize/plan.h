@@ -8,7 +8,8 @@
 
 /* A partition has the files that this process tokenizes, among the ranks of a launcher and the tasks of a SLURM job
  * array. The processes do not communicate, so any MPI's launcher serves, and so does srun without one. File i is this
- * process's if i mod count is index. */
+ * process's if i mod count is index. With fewer files than processes, those left over share in the Parquet and Arrow
+ * files: process p works on file p mod files. */
 typedef struct {
     int64_t index, count;
     bool is_first_rank; /* This rank shows progress in the job's log. */
@@ -24,7 +25,9 @@ typedef struct {
     lm_flaws flaws;
 } lm_text_counts;
 
-typedef struct {
+void lm_text_counts_add(lm_text_counts *sum, const lm_text_counts *part);
+
+typedef struct lm_planned_file {
     const lm_listed_input *input;
     char *bin;
     /* It is LM_FORM_AUTO for a pipe until it is read, and for a file of an unreadable kind. */
@@ -32,6 +35,13 @@ typedef struct {
     bool is_finished;      /* An earlier run has finished it. */
     bool replaces;         /* It replaces an earlier run's output. */
     lm_text_counts counts; /* These describe the output, once there is one. */
+
+    int64_t groups;        /* A table that is a plain file has this many row groups, and any other input 0. */
+    int64_t share, shares; /* This many processes divide the row groups. Share 0 reports on the file as a whole. */
+    /* These serve parts.h, which plans each file anew, as itself or as its parts. */
+    bool is_divided, awaits_others;
+    struct lm_planned_file *whole;
+    int64_t first_group, end_group; /* A part has these row groups. */
 } lm_planned_file;
 
 typedef struct {
@@ -44,6 +54,9 @@ typedef struct {
  * The inputs must outlive the plan, which the caller frees in any case. */
 LM_CHECKED lm_status lm_tokenize_plan_make(lm_tokenize_plan *plan, const lm_inputs *inputs, lm_partition partition,
                                            const char *folder, const char *stdin_name, lm_error *err);
+
+/* Once the row groups are counted, this leaves out the files that have too few to give this process a share. */
+void lm_tokenize_plan_limit_shares(lm_tokenize_plan *plan);
 
 void lm_tokenize_plan_free(lm_tokenize_plan *plan);
 

@@ -13,8 +13,8 @@
 #include "kernels/counts.h"
 #include "tokenize/commands/commands.h"
 #include "tokenize/ownership.h"
+#include "tokenize/parts.h"
 #include "tokenize/threads.h"
-#include "tokenize/workers.h"
 
 /* A thread holds about 4 MB, and the default keeps a process under 300 MB. */
 enum { MAX_DEFAULT_THREADS = 32, MAX_THREADS = 1024 };
@@ -69,14 +69,16 @@ static lm_status choose_partition(lm_partition *partition, const tokenize_option
     return lm_refuse(err, "--task and --tasks go together, and --task counts from 0 to one less than --tasks");
 }
 
-/* This finds the file's form. Without --skip_bad, a file that cannot be read is refused before any work. */
+/* This finds the file's form. Without --skip_bad, a file that cannot be read is refused before any work, by one of the
+ * processes that share it. */
 static lm_status sniff_file(const lm_tokenize_work *work, lm_planned_file *file, lm_error *err) {
     if (file->input->bytes < 0) return LM_OK;
     lm_reader reader;
     lm_status status = lm_reader_open(&reader, file->input->path, work->reading, err);
     file->form = reader.framer.form;
+    file->groups = reader.table.groups;
     lm_reader_close(&reader);
-    return status == LM_BAD_INPUT && work->reading->skip_bad ? LM_OK : status;
+    return status == LM_BAD_INPUT && (work->reading->skip_bad || file->share > 0) ? LM_OK : status;
 }
 
 static lm_status choose_width(lm_tokenize_work *work, const tokenize_options *options, lm_error *err) {
@@ -104,7 +106,7 @@ static void log_older_names(const lm_tokenize_plan *plan, const lm_inputs *input
 }
 
 static void log_choices(const lm_tokenize_plan *plan, const lm_reading *reading) {
-    int64_t replaced = 0, plain = 0, json = 0;
+    int64_t replaced = 0, plain = 0, json = 0, tables = 0;
     for (const lm_planned_file *file = plan->files; file < plan->files + plan->count; file++) {
         bool replaces = file->replaces && file->counts.files > 0, is_pipe = file->input->bytes < 0;
         if (replaces && is_pipe)
@@ -112,26 +114,19 @@ static void log_choices(const lm_tokenize_plan *plan, const lm_reading *reading)
         replaced += replaces && !is_pipe;
         plain += file->form == LM_FORM_TEXT;
         json += file->form == LM_FORM_JSON_LINES || file->form == LM_FORM_JSON_ARRAY;
+        tables += file->form == LM_FORM_ROWS;
     }
     bool by_line = reading->split == LM_SPLIT_LINE && !reading->separator;
     if (by_line && plain > 0)
         lm_log("files read as plain text with a document on each line (see --split): %" PRId64, plain);
-    if (!by_line && plain == 0 && json > 0)
-        lm_log("--%s has no effect, as the inputs are JSON, where each record is a document",
-               reading->separator ? "separator" : "split");
-    if (json == 0 && plain > 0 && strcmp(reading->text_field, "text") != 0)
+    if (!by_line && plain == 0 && json + tables > 0)
+        lm_log("--%s has no effect, as the inputs are %s is a document", reading->separator ? "separator" : "split",
+               json > 0 ? "JSON, where each record" : "tables, where each row");
+    if (json + tables == 0 && plain > 0 && strcmp(reading->text_field, "text") != 0)
         lm_log("--text_field has no effect, as the inputs are read as plain text (see --format)");
     if (replaced > 0)
         lm_log("outputs replaced, which were damaged, or whose input, tokenizer or options have changed: %" PRId64,
                replaced);
-}
-
-static void add_counts(lm_text_counts *sum, const lm_text_counts *part) {
-    sum->files += part->files;
-    sum->documents += part->documents;
-    sum->text_bytes += part->text_bytes;
-    sum->tokens += part->tokens;
-    lm_flaws_add(&sum->flaws, &part->flaws);
 }
 
 /* The result goes to stdout, and what the user should know of it to the log. `seconds` were spent on the files that
@@ -141,8 +136,9 @@ static lm_status summarize(const lm_tokenize_work *work, const lm_inputs *inputs
     const lm_tokenize_plan *plan = work->plan;
     lm_text_counts total = {0}, earlier = {0};
     for (const lm_planned_file *file = plan->files; file < plan->files + plan->count; file++) {
-        add_counts(&total, &file->counts);
-        if (file->is_finished) add_counts(&earlier, &file->counts);
+        if (file->is_finished && file->share > 0) continue;
+        lm_text_counts_add(&total, &file->counts);
+        if (file->is_finished) lm_text_counts_add(&earlier, &file->counts);
     }
     if (total.flaws.dropped_files == inputs->count && inputs->count > 0)
         return lm_refuse(err, "every input was skipped; see the lines above");
@@ -154,7 +150,7 @@ static lm_status summarize(const lm_tokenize_work *work, const lm_inputs *inputs
     printf("%s: %" PRId64 " file%s, %" PRId64 " documents, %" PRId64 " tokens (uint%d), from %s of text", plan->folder,
            total.files, total.files == 1 ? "" : "s", total.documents, total.tokens, 8 * work->token_bytes,
            lm_bytes_text((double)total.text_bytes).text);
-    if (total.files > earlier.files)
+    if (total.documents > earlier.documents)
         printf(" in %s (%.0f MB/s)", lm_duration_text(seconds).text,
                (double)(total.text_bytes - earlier.text_bytes) / seconds / 1e6);
     if (earlier.files > 0) printf("; %" PRId64 " already finished", earlier.files);
@@ -164,6 +160,10 @@ static lm_status summarize(const lm_tokenize_work *work, const lm_inputs *inputs
     if (partition.count > 1)
         printf("; task %" PRId64 " of %" PRId64 ", with %" PRId64 " of the %" PRId64 " inputs", partition.index,
                partition.count, plan->count, inputs->count);
+    for (const lm_planned_file *file = plan->files; file < plan->files + plan->count; file++)
+        if (file->awaits_others && file->counts.flaws.dropped_files == 0)
+            printf("; the last of %" PRId64 " tasks to finish joins their parts into %s", file->shares,
+                   lm_path_name(file->bin).text);
     printf("\n");
     return lm_flush_results(err);
 }
@@ -178,7 +178,7 @@ static lm_status carry_out(lm_tokenize_work *work, const tokenize_options *optio
     lm_remove_leftovers(work->plan);
     LM_TRY(lm_tokenizer_files_pack(work->files, err));
     double start = lm_now();
-    LM_TRY(lm_tokenize_files(work, err));
+    LM_TRY(lm_tokenize_in_parts(work, err));
     return summarize(work, inputs, partition, lm_now() - start, err);
 }
 
@@ -196,6 +196,7 @@ static lm_status tokenize_partition(const tokenize_options *options, const lm_in
                              .shows_progress = partition.is_first_rank};
     lm_status status = lm_tokenize_plan_make(&plan, inputs, partition, options->output, options->stdin_name, err);
     if (!status) status = lm_for_each_file(&work, sniff_file, NULL, err);
+    lm_tokenize_plan_limit_shares(&plan);
     if (!status) status = lm_tokenizer_open(&work.tokenizer, &files, options->tokenizer, options->eos_token, err);
     if (!status) status = carry_out(&work, options, inputs, partition, err);
     lm_tokenizer_free(work.tokenizer);
@@ -222,11 +223,12 @@ lm_status lm_tokenize_command(int argc, char **argv, lm_error *err) {
     lm_command command = {
         .program = "lm-tokenize",
         .summary =
-            "Turns JSON Lines, JSON arrays or plain text, raw, gzip or zstd, into token files. An INPUT is a file,\n"
-            "a folder, or - for standard input. Outputs that an earlier run finished are kept.",
+            "Turns Parquet, Arrow, JSON Lines, JSON arrays or plain text, raw, gzip or zstd, into token files. An\n"
+            "INPUT is a file, a folder, or - for standard input. Outputs that an earlier run finished are kept.",
         .usage = "--tokenizer FILE|DIR --output DIR [options] INPUT...",
         .examples =
             "  lm-tokenize --tokenizer t5-base --output tokens c4/en/c4-train.*.json.gz\n"
+            "  lm-tokenize --tokenizer gpt2 --output tokens fineweb-edu/sample/10BT/*.parquet\n"
             "  lm-tokenize --tokenizer bytes --output tokens --split paragraph notes.txt\n"
             "  mpiexec -n 8 lm-tokenize --tokenizer gpt2 --output tokens --text_field content --skip_bad code/\n",
         .groups = {{"Options", OUTPUT_OPTIONS, &options},

@@ -65,12 +65,20 @@ static lm_status read_batch(job *j, const lm_tokenize_work *work, lm_error *err)
     lm_chunk *chunk = &j->batch.chunk;
     lm_reader *reader = &file->reader;
     lm_token_origin *origin = &file->origin;
-    lm_status status = reader->source ? LM_OK : lm_reader_open(reader, file->planned->input->path, work->reading, err);
+    const lm_planned_file *planned = file->planned;
+    bool is_first = !reader->path;
+    lm_status status = is_first ? lm_reader_open(reader, planned->input->path, work->reading, err) : LM_OK;
+    if (!status && is_first && planned->is_divided) {
+        if (reader->table.groups == planned->groups)
+            lm_reader_select(reader, planned->first_group, planned->end_group);
+        else
+            status = lm_fail(err, "%s: has changed since the run began; run it again", planned->input->path);
+    }
     if (!status) status = lm_reader_next(chunk, reader, err);
-    j->file_bytes = status ? 0 : lm_source_position(reader->source) - origin->input_bytes;
+    j->file_bytes = status ? 0 : lm_reader_position(reader) - origin->input_bytes;
     origin->input_bytes += j->file_bytes;
     if (!status && chunk->is_last) {
-        origin->input_checksum = lm_source_checksum(reader->source);
+        origin->input_checksum = lm_reader_checksum(reader);
         origin->settings = lm_settings_hash(work, chunk->form);
         file->planned->form = chunk->form;
     }
@@ -80,15 +88,7 @@ static lm_status read_batch(job *j, const lm_tokenize_work *work, lm_error *err)
 
 static lm_status publish(file_state *file, const lm_tokenize_work *work, lm_error *err) {
     lm_flaws flaws = file->found.flaws;
-    lm_token_origin origin = file->origin;
-    origin.replaced = flaws.replaced;
-    origin.skipped_records = flaws.skipped_records;
-    origin.skipped_bytes = flaws.skipped_bytes;
-    origin.cut_short = flaws.cut_files;
-    origin.input_path = lm_recorded_input_path(file->planned);
-    /* Another file may have taken the name since the first check. */
-    LM_TRY(lm_check_tokens_replaceable(file->planned, work, err));
-    LM_TRY(lm_token_writer_publish(file->writer, &origin, err));
+    LM_TRY(lm_publish_output(file->writer, file->planned, file->origin, &flaws, work, err));
     file->planned->counts = (lm_text_counts){1, file->found.documents, file->text_bytes, file->tokens, flaws};
     return LM_OK;
 }
@@ -103,8 +103,7 @@ static lm_status write_batch(file_state *file, const lm_tokenize_work *work, con
         file->text_bytes += batch->text_bytes;
         file->tokens += batch->ids.count;
         status = lm_chunk_check_encoding(chunk, &file->found, chunk->is_last, err);
-        if (!status && chunk->is_last)
-            status = lm_findings_conclude(&file->found, chunk->name, chunk->is_cut ? &chunk->cut : NULL, err);
+        if (!status && chunk->is_last) status = lm_chunk_conclude(chunk, &file->found, file->planned->is_divided, err);
     }
     if (status) return lm_drop_input(&file->planned->counts.flaws, status, work->reading, err);
 
@@ -329,8 +328,10 @@ static void *run_worker(void *argument) {
 static int64_t bytes_to_do(const lm_tokenize_plan *plan) {
     int64_t bytes = 0;
     for (int64_t i = 0; i < plan->count; i++) {
-        if (plan->files[i].input->bytes < 0) return -1;
-        if (!plan->files[i].is_finished) bytes += plan->files[i].input->bytes;
+        const lm_planned_file *file = &plan->files[i];
+        if (file->input->bytes < 0) return -1;
+        double fraction = file->is_divided ? (double)(file->end_group - file->first_group) / (double)file->groups : 1;
+        if (!file->is_finished) bytes += (int64_t)(fraction * (double)file->input->bytes);
     }
     return bytes;
 }

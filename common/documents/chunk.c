@@ -24,10 +24,29 @@ static lm_span bytes_of(const lm_chunk *chunk, const lm_frame *frame) {
     return (lm_span){chunk->bytes.data + frame->start, frame->bytes};
 }
 
+const char *lm_chunk_line_word(const lm_chunk *chunk) {
+    return chunk->form == LM_FORM_ROWS ? "row" : "line";
+}
+
+lm_path lm_chunk_encoding_advice(const lm_chunk *chunk) {
+    if (chunk->form == LM_FORM_ROWS)
+        return lm_path_of("decode its text from its own encoding, and write the file again");
+    return lm_iconv_advice(chunk->path, chunk->compression);
+}
+
+/* A row's string is a document as it stands, even if it is empty, as in JSON. */
+static lm_status decode_row(lm_record *record, const lm_frame *frame, lm_span bytes, lm_error *err) {
+    if (frame->is_null)
+        return lm_refuse(err, "\"%s\" is null; remove the row, or skip it with --skip_bad", record->field);
+    lm_status status = lm_decode_plain_text(record, bytes, err);
+    record->blank = false;
+    return status ? lm_refuse(err, "invalid UTF-8; mend the text, or drop --strict to make it U+FFFD") : LM_OK;
+}
+
 static lm_status decode_json(lm_record *record, const lm_chunk *chunk, lm_span bytes, lm_error *err) {
     lm_status status = lm_record_scan(record, bytes, err);
     if (!status || !lm_has_foreign_backslash(bytes)) return status;
-    return lm_refuse(err, "the text is not UTF-8; %s", lm_iconv_advice(chunk->path, chunk->compression).text);
+    return lm_refuse(err, "the text is not UTF-8; %s", lm_chunk_encoding_advice(chunk).text);
 }
 
 static lm_status decode(lm_record *record, const lm_chunk *chunk, const lm_frame *frame, lm_error *err) {
@@ -37,6 +56,7 @@ static lm_status decode(lm_record *record, const lm_chunk *chunk, const lm_frame
                          lm_bytes_text(LM_MAX_RECORD_BYTES).text,
                          chunk->form == LM_FORM_JSON_ARRAY ? ", or mend its quotes and brackets" : "");
     lm_span bytes = bytes_of(chunk, frame);
+    if (chunk->form == LM_FORM_ROWS) return decode_row(record, frame, bytes, err);
     if (chunk->form != LM_FORM_TEXT) return decode_json(record, chunk, bytes, err);
     lm_span text = without_margins(bytes);
     lm_status status = lm_decode_plain_text(record, text, err);
@@ -46,6 +66,10 @@ static lm_status decode(lm_record *record, const lm_chunk *chunk, const lm_frame
 
 static void add_location(lm_error *err, const lm_chunk *chunk, const lm_frame *frame, int64_t fault) {
     int64_t line = frame->line, column = frame->column;
+    if (chunk->form == LM_FORM_ROWS) {
+        lm_error_set(err, "%s: row %" PRId64 ": %s", chunk->name, line, err->message);
+        return;
+    }
     for (int64_t i = 0; i < fault; i++) {
         bool ends_line = chunk->bytes.data[frame->start + i] == '\n';
         line += ends_line;
@@ -69,7 +93,8 @@ lm_status lm_chunk_visit(lm_findings *found, const lm_chunk *chunk, lm_record *r
         if (!status || status == LM_STOPPED) {
             found->documents++;
             found->flaws.replaced += record->replaced;
-            lm_encoding_count(&found->encoding, record, bytes_of(chunk, frame), frame->line);
+            lm_encoding_count(&found->encoding, record,
+                              chunk->form == LM_FORM_ROWS ? NULL : bytes_of(chunk, frame).data, frame->line);
         }
         if (!status) continue;
         add_location(err, chunk, frame, record->fault);
@@ -84,7 +109,20 @@ lm_status lm_chunk_visit(lm_findings *found, const lm_chunk *chunk, lm_record *r
 
 lm_status lm_chunk_check_encoding(const lm_chunk *chunk, const lm_findings *found, bool ends, lm_error *err) {
     if (!ends && found->encoding.text_bytes < LM_ENCODING_SAMPLE_BYTES) return LM_OK;
-    return lm_check_encoding(&found->encoding, chunk->name, lm_iconv_advice(chunk->path, chunk->compression).text, err);
+    return lm_check_encoding(&found->encoding, chunk->name, lm_chunk_line_word(chunk),
+                             lm_chunk_encoding_advice(chunk).text, err);
+}
+
+lm_status lm_chunk_conclude(const lm_chunk *last, const lm_findings *found, bool may_be_empty, lm_error *err) {
+    if (found->documents > 0 || may_be_empty) {
+        lm_findings_log(found, last->is_cut ? &last->cut : NULL);
+        return LM_OK;
+    }
+    if (found->flaws.skipped_records > 0) return lm_refuse(err, "%s", found->first_skip.message);
+    if (last->is_cut) return lm_refuse(err, "%s", last->cut.message);
+    if (last->form == LM_FORM_ROWS)
+        return lm_refuse(err, "%s: the file has no rows; leave it out, or give --skip_bad", last->name);
+    return lm_refuse(err, "%s: line 1: the file is empty or blank; download it again, or leave it out", last->name);
 }
 
 void lm_chunk_free(lm_chunk *chunk) {

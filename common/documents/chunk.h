@@ -6,10 +6,12 @@
 /* An input that is not UTF-8 is refused once it has given this much text, which saves reading the rest. */
 enum { LM_ENCODING_SAMPLE_BYTES = 64 << 20 };
 
-/* A frame tells where a record lies. Lines and columns count from 1, and columns in bytes. */
+/* A frame tells where a record lies. Lines and columns count from 1, and columns in bytes. A table's row has its
+ * number for a line. */
 typedef struct {
     int64_t start, bytes; /* A record over LM_MAX_RECORD_BYTES is not in the chunk. */
     int64_t line, column;
+    bool is_null; /* The table has no value in this row. */
 } lm_frame;
 
 /* A chunk starts zeroed, and is used over and over. */
@@ -33,5 +35,14 @@ LM_CHECKED lm_status lm_chunk_visit(lm_findings *found, const lm_chunk *chunk, l
 /* This refuses an input whose text is not UTF-8. `found` holds all of it up to this chunk. The verdict falls where the
  * reading `ends`, or earlier in a long input. */
 LM_CHECKED lm_status lm_chunk_check_encoding(const lm_chunk *chunk, const lm_findings *found, bool ends, lm_error *err);
+
+/* After an input's last chunk, this refuses an input without documents, or logs what was skipped. */
+LM_CHECKED lm_status lm_chunk_conclude(const lm_chunk *last, const lm_findings *found, bool may_be_empty,
+                                       lm_error *err);
+
+/* This returns "line", or "row" for a table. */
+const char *lm_chunk_line_word(const lm_chunk *chunk);
+/* This returns the remedy for text that is not UTF-8. */
+lm_path lm_chunk_encoding_advice(const lm_chunk *chunk);
 
 void lm_chunk_free(lm_chunk *chunk);

@@ -13,13 +13,13 @@ enum {
     REPLACEMENT_GROWTH = 2, /* U+FFFD has three bytes, and mostly stands for one. */
 };
 
-void lm_encoding_count(lm_encoding_counts *counts, const lm_record *record, lm_span bytes, int64_t line) {
+void lm_encoding_count(lm_encoding_counts *counts, const lm_record *record, const uint8_t *start, int64_t line) {
     int64_t text_bytes = record->text.bytes - REPLACEMENT_GROWTH * record->replaced;
     counts->text_bytes += text_bytes;
     if (record->foreign == 0) return;
     if (counts->foreign_sequences == 0) {
         counts->first_line = line;
-        for (const uint8_t *at = bytes.data; at < record->first_repair; at++)
+        for (const uint8_t *at = start; at && at < record->first_repair; at++)
             counts->first_line += *at == '\n';
         counts->first_is_surrogate = *record->first_repair == '\\';
     }
@@ -62,12 +62,12 @@ lm_path lm_iconv_advice(const char *path, const char *compression) {
     return lm_path_of("name its encoding (iconv -l lists them) and convert it: %s", command.text);
 }
 
-lm_status lm_check_encoding(const lm_encoding_counts *counts, const char *name, const char *iconv_advice,
-                            lm_error *err) {
+lm_status lm_check_encoding(const lm_encoding_counts *counts, const char *name, const char *line_word,
+                            const char *iconv_advice, lm_error *err) {
     if (!lm_is_misencoded(counts)) return LM_OK;
     /* Converting a file whose larger part is UTF-8 would damage that part. */
     bool is_mostly_sound = counts->affected_bytes < counts->text_bytes / 2;
-    return lm_refuse(err, "%s: line %" PRId64 ": the text is not UTF-8, with %" PRId64 " %s in %s; %s%s", name,
+    return lm_refuse(err, "%s: %s %" PRId64 ": the text is not UTF-8, with %" PRId64 " %s in %s; %s%s", name, line_word,
                      counts->first_line, counts->foreign_sequences,
                      counts->first_is_surrogate ? "lone surrogates" : "invalid byte sequences",
                      lm_bytes_text((double)counts->text_bytes).text,

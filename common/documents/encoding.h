@@ -17,8 +17,9 @@ typedef struct {
     bool first_is_surrogate;
 } lm_encoding_counts;
 
-/* This adds the record that was decoded from `bytes`, which start in `line` of their file. */
-void lm_encoding_count(lm_encoding_counts *counts, const lm_record *record, lm_span bytes, int64_t line);
+/* This adds the record whose bytes begin at `start`, in `line` of their file. With a NULL `start`, all of the
+ * record counts as that line. */
+void lm_encoding_count(lm_encoding_counts *counts, const lm_record *record, const uint8_t *start, int64_t line);
 /* `part` follows `sum` in the file. */
 void lm_encoding_counts_add(lm_encoding_counts *sum, const lm_encoding_counts *part);
 
@@ -30,9 +31,9 @@ bool lm_may_be_misencoded(int64_t replaced, int64_t repaired_bytes);
  * NULL. */
 lm_path lm_iconv_advice(const char *path, const char *compression);
 
-/* This refuses misencoded text. */
-LM_CHECKED lm_status lm_check_encoding(const lm_encoding_counts *counts, const char *name, const char *iconv_advice,
-                                       lm_error *err);
+/* This refuses misencoded text. `line_word` is "line" or "row". */
+LM_CHECKED lm_status lm_check_encoding(const lm_encoding_counts *counts, const char *name, const char *line_word,
+                                       const char *iconv_advice, lm_error *err);
 
 /* Shift-JIS, GBK and Big5 have characters that end in the byte of a backslash, which breaks the JSON around them. */
 bool lm_has_foreign_backslash(lm_span json);

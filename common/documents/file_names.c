@@ -12,8 +12,9 @@ static const struct {
     const char *suffix;
     lm_named_kind kind;
 } KINDS[] = {
-    {".json", LM_NAMED_JSON}, {".jsonl", LM_NAMED_JSON}, {".ndjson", LM_NAMED_JSON}, {".txt", LM_NAMED_TEXT},
-    {".text", LM_NAMED_TEXT}, {".csv", LM_NAMED_TABLE},  {".tsv", LM_NAMED_TABLE},
+    {".json", LM_NAMED_JSON},  {".jsonl", LM_NAMED_JSON},  {".ndjson", LM_NAMED_JSON},  {".txt", LM_NAMED_TEXT},
+    {".text", LM_NAMED_TEXT},  {".csv", LM_NAMED_TABLE},   {".tsv", LM_NAMED_TABLE},    {".parquet", LM_NAMED_ROWS},
+    {".arrow", LM_NAMED_ROWS}, {".arrows", LM_NAMED_ROWS}, {".feather", LM_NAMED_ROWS},
 };
 
 /* These names may have one suffix or none. */
@@ -25,6 +26,8 @@ static const char *const STRAY_STEMS[] = {
 static const char *const STRAY_PATTERNS[] = {
     "state.json",
     "_success",
+    "_metadata",
+    "_common_metadata",
     "index.html",
     "slurm-*.out",
     "*~",

@@ -3,7 +3,8 @@
 
 #include "common/base/files.h"
 
-typedef enum { LM_NAMED_OTHER, LM_NAMED_JSON, LM_NAMED_TEXT, LM_NAMED_TABLE } lm_named_kind;
+/* LM_NAMED_TABLE is CSV and the like, and LM_NAMED_ROWS is Parquet or Arrow. */
+typedef enum { LM_NAMED_OTHER, LM_NAMED_JSON, LM_NAMED_TEXT, LM_NAMED_TABLE, LM_NAMED_ROWS } lm_named_kind;
 
 lm_named_kind lm_kind_by_name(const char *path);
 

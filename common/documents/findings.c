@@ -19,17 +19,12 @@ void lm_findings_add(lm_findings *sum, const lm_findings *part) {
     lm_encoding_counts_add(&sum->encoding, &part->encoding);
 }
 
-lm_status lm_findings_conclude(const lm_findings *found, const char *name, const lm_error *cut, lm_error *err) {
+void lm_findings_log(const lm_findings *found, const lm_error *cut) {
     int64_t skipped = found->flaws.skipped_records;
-    if (found->documents == 0) {
-        if (skipped > 0 || cut) return lm_refuse(err, "%s", (skipped > 0 ? &found->first_skip : cut)->message);
-        return lm_refuse(err, "%s: line 1: the file is empty or blank; download it again, or leave it out", name);
-    }
     if (skipped > 0)
         lm_log("skipped %" PRId64 " bad record%s, first: %s", skipped, skipped == 1 ? "" : "s",
                found->first_skip.message);
     if (cut) lm_log("kept the %" PRId64 " documents before a cut: %s", found->documents, cut->message);
-    return LM_OK;
 }
 
 lm_status lm_drop_input(lm_flaws *flaws, lm_status refusal, const lm_reading *reading, const lm_error *err) {

@@ -23,9 +23,8 @@ typedef struct {
 
 void lm_findings_add(lm_findings *sum, const lm_findings *part);
 
-/* After an input's last chunk, this refuses an input without documents, or logs what was skipped. `cut` may be NULL. */
-LM_CHECKED lm_status lm_findings_conclude(const lm_findings *found, const char *name, const lm_error *cut,
-                                          lm_error *err);
+/* This logs what was skipped of one input. `cut` may be NULL. */
+void lm_findings_log(const lm_findings *found, const lm_error *cut);
 
 /* Under skip_bad, this turns the refusal of a whole input into a line of the log and a count. */
 LM_CHECKED lm_status lm_drop_input(lm_flaws *flaws, lm_status refusal, const lm_reading *reading, const lm_error *err);

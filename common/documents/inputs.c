@@ -12,6 +12,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/documents/file_names.h"
+#include "common/formats/table.h"
 
 enum { NAMED_STRAYS = 8 };
 
@@ -33,11 +34,31 @@ static int compare_names(const FTSENT **a, const FTSENT **b) {
     return strcmp((*a)->fts_name, (*b)->fts_name);
 }
 
+/* Such a folder may also hold the caches of datasets' map(), which are no part of the dataset. */
+static lm_status add_saved_dataset(lm_inputs *inputs, const FTSENT *folder, lm_error *err) {
+    lm_path_list paths = {0};
+    lm_status status = lm_saved_dataset_files(&paths, folder->fts_path, err);
+    for (int64_t i = 0; i < paths.count && !status; i++) {
+        const char *path = paths.items[i];
+        struct stat info;
+        bool is_in_split = !lm_same_file(lm_path_folder(path).text, folder->fts_path);
+        if (stat(path, &info) == 0)
+            add_input(inputs, path, &info, folder->fts_level + is_in_split);
+        else
+            status = lm_read_failure(path, errno, err);
+    }
+    lm_path_list_free(&paths);
+    return status;
+}
+
 static lm_status add_entry(lm_inputs *inputs, FTS *walk, FTSENT *entry, lm_error *err) {
     const char *name = entry->fts_name;
     int kind = entry->fts_info;
     if (entry->fts_level > 0 && name[0] == '.') {
         fts_set(walk, entry, FTS_SKIP);
+    } else if (kind == FTS_D && lm_is_saved_dataset(entry->fts_path)) {
+        fts_set(walk, entry, FTS_SKIP);
+        return add_saved_dataset(inputs, entry, err);
     } else if (kind == FTS_D || kind == FTS_DP || kind == FTS_DC) {
         return LM_OK;
     } else if (kind == FTS_DEFAULT || (entry->fts_level > 0 && lm_is_stray_name(name))) {

@@ -26,6 +26,7 @@ typedef struct {
 } lm_inputs;
 
 /* A folder gives its files and its subfolders' in the order of their names' bytes, without hidden and stray ones.
+ * One that save_to_disk wrote gives the files that it lists, in its order.
  * No operand means standard input, if that is a pipe or a file. The caller frees the list in any case. */
 LM_CHECKED lm_status lm_inputs_list(lm_inputs *inputs, const char *const *operands, int count, lm_error *err);
 void lm_inputs_log_strays(const lm_inputs *inputs);

@@ -1,6 +1,7 @@
 #include "common/documents/reader.h"
 
 #include <stdlib.h>
+#include <xxhash.h>
 
 #include "common/documents/file_names.h"
 #include "common/text/unicode/utf8.h"
@@ -15,13 +16,12 @@ enum {
 
 enum { END = -1, BINARY_SAMPLE_BYTES = 512, ESCAPE = 0x1b };
 
-#define EXPORT "as JSON Lines, as with datasets' to_json()"
 #define ICONV(encoding) "iconv -f " encoding " -t UTF-8"
 #define MAGIC(literal) (const uint8_t *)(literal), sizeof(literal) - 1
 
 static const char UNREADABLE[] =
-    "is not JSON or UTF-8 text, raw or in one layer of gzip or zstd; leave it out, unpack it, export Parquet or "
-    "Arrow " EXPORT ", or convert text in another encoding with " ICONV("ENCODING");
+    "is not Parquet or Arrow, nor JSON or UTF-8 text, raw or in one layer of gzip or zstd; leave it out, unpack it, "
+    "or convert text in another encoding with " ICONV("ENCODING");
 
 /* A byte-order mark states its encoding. The other formats here can start with enough text to pass for it. */
 static const struct {
@@ -31,7 +31,6 @@ static const struct {
     {{MAGIC("\xff\xfe\0\0")}, "is UTF-32 text; convert it with " ICONV("UTF-32")},
     {{MAGIC("\xff\xfe")}, "is UTF-16 text; convert it with " ICONV("UTF-16")},
     {{MAGIC("\xfe\xff")}, "is UTF-16 text; convert it with " ICONV("UTF-16")},
-    {{MAGIC("PAR1")}, UNREADABLE},
     {{MAGIC("PK\x03\x04")}, UNREADABLE},
     {{MAGIC("\x04\x22\x4d\x18")}, UNREADABLE}, /* This is lz4's magic. */
     {{MAGIC("%PDF-")}, UNREADABLE},
@@ -82,11 +81,15 @@ static const char *verdict_on(lm_input_form *form, lm_span head, lm_named_kind n
         if (lm_span_starts_with(head, SIGNATURES[i].magic)) return SIGNATURES[i].verdict;
     lm_span text = after_space(head, lm_span_starts_with(head, lm_span_of("\xef\xbb\xbf")) ? 3 : 0);
     *form = reading->format == LM_FORM_AUTO ? form_of(text, named) : reading->format;
+    if (named == LM_NAMED_ROWS && reading->format == LM_FORM_AUTO)
+        return "is not the Parquet or Arrow that its name says; download it again, or give --format";
     /* In JSON that starts well, a damaged part costs only its records. */
     bool starts_well = (first_byte(text) == '{' || first_byte(text) == '[') && first_byte(after_space(text, 1)) != 0;
     if ((*form == LM_FORM_TEXT || !starts_well) && is_binary(head)) return UNREADABLE;
     bool is_table = reading->format == LM_FORM_AUTO && *form == LM_FORM_TEXT && named == LM_NAMED_TABLE;
-    return is_table && !reading->wants_json ? "is a table; export it " EXPORT ", or give --format text" : NULL;
+    return is_table && !reading->wants_json ? "is a table of text; export it as Parquet or JSON Lines, as with "
+                                              "datasets' to_parquet(), or give --format text"
+                                            : NULL;
 }
 
 static lm_status read_more(lm_reader *reader, lm_text *out, int64_t bytes, lm_error *err) {
@@ -111,11 +114,98 @@ static void unify_line_ends(lm_reader *reader, lm_text *text, int64_t first) {
     text->bytes = out - text->data;
 }
 
+/* An Arrow stream reads through this from a pipe, gzip or zstd, starting with the head that is in the carry. */
+static int64_t feed_stream(void *context, void *out, int64_t bytes) {
+    lm_reader *reader = context;
+    lm_text *carry = &reader->carry;
+    int64_t done = 0;
+    while (done < bytes) {
+        if (reader->carry_used == carry->bytes) {
+            if (reader->source_status || reader->state != LM_SOURCE_GOES_ON) break;
+            reader->carry_used = carry->bytes = 0;
+            reader->source_status = lm_source_read(&reader->state, reader->source, carry, CHUNK_BYTES, &reader->cut);
+        }
+        int64_t part = lm_min(bytes - done, carry->bytes - reader->carry_used);
+        memcpy((uint8_t *)out + done, carry->data + reader->carry_used, (size_t)part);
+        reader->carry_used += part;
+        done += part;
+    }
+    return done;
+}
+
+/* Damage to the gzip or zstd around an Arrow stream explains whatever the stream made of it. */
+static lm_status blame_source(const lm_reader *reader, lm_status status, lm_error *err) {
+    if (!reader->source_status) return status;
+    *err = reader->cut;
+    return reader->source_status;
+}
+
+static lm_status open_table(lm_reader *reader, lm_table_format format, lm_error *err) {
+    const lm_reading *reading = reader->reading;
+    const char *path = strcmp(reader->path, "-") == 0 ? "/dev/stdin" : reader->path;
+    lm_table_request request = {path, reading->wants_json ? LM_ROWS_AS_JSON : LM_ROWS_OF_TEXT, reading->text_field,
+                                "name the documents' column with --text_field", .allows_cut = reading->skip_bad};
+    reader->framer.form = LM_FORM_ROWS;
+    if (lm_table_format_of_file(path) != LM_NOT_A_TABLE) {
+        lm_source_close(reader->source);
+        reader->source = NULL;
+        reader->table_bytes = lm_file_bytes(path);
+    } else if (format == LM_ARROW_STREAM) {
+        request.path = reader->name;
+        request.read = feed_stream;
+        request.context = reader;
+    } else {
+        return lm_refuse(err, "%s: byte 0: the file is %s, which is read from its end; %s", reader->name,
+                         lm_table_format_name(format),
+                         lm_source_compression(reader->source) ? "unpack it first"
+                                                               : "name the file in place of a pipe");
+    }
+    return blame_source(reader, lm_table_open(&reader->table, &request, err), err);
+}
+
+/* A row counts with its frame, so that empty rows fill a chunk too. */
+static lm_status read_rows(lm_chunk *chunk, lm_reader *reader, lm_error *err) {
+    while (chunk->bytes.bytes + chunk->frame_count * (int64_t)sizeof(lm_frame) < CHUNK_BYTES) {
+        lm_table_row row;
+        lm_status status = lm_table_next(&row, &reader->table, err);
+        if (reader->source_status || (status && !row.is_cut)) return blame_source(reader, status, err);
+        reader->groups_read = row.is_cut ? (double)reader->table.groups : row.groups_read;
+        chunk->is_last = row.is_end || row.is_cut;
+        chunk->is_cut = row.is_cut || (row.is_end && reader->state == LM_SOURCE_CUT);
+        if (chunk->is_cut) chunk->cut = reader->state == LM_SOURCE_CUT ? reader->cut : *err;
+        if (chunk->is_last) break;
+        chunk->frames = lm_grow(chunk->frames, &chunk->frame_capacity, chunk->frame_count + 1, sizeof *chunk->frames);
+        chunk->frames[chunk->frame_count++] = (lm_frame){chunk->bytes.bytes, row.count, row.number, 1, row.is_null};
+        if (row.count > 0 && row.count <= LM_MAX_RECORD_BYTES) lm_text_append(&chunk->bytes, row.text, row.count);
+        if (!row.is_null)
+            reader->row_checksum += XXH3_64bits_withSeed(row.text, (size_t)row.count, (uint64_t)row.number);
+    }
+    return LM_OK;
+}
+
+void lm_reader_select(lm_reader *reader, int64_t first, int64_t end) {
+    lm_table_select(&reader->table, first, end);
+    reader->first_group = first;
+}
+
+int64_t lm_reader_position(const lm_reader *reader) {
+    if (reader->source) return lm_source_position(reader->source);
+    double groups = reader->groups_read - (double)reader->first_group;
+    if (groups >= (double)reader->table.groups) return reader->table_bytes;
+    return (int64_t)((double)reader->table_bytes * groups / (double)reader->table.groups);
+}
+
+uint64_t lm_reader_checksum(const lm_reader *reader) {
+    return reader->source ? lm_source_checksum(reader->source) : reader->row_checksum;
+}
+
 lm_status lm_reader_open(lm_reader *reader, const char *path, const lm_reading *reading, lm_error *err) {
     *reader = (lm_reader){.name = lm_source_name(path), .path = path, .reading = reading};
     lm_input_form form = LM_FORM_AUTO;
     LM_TRY(lm_source_open(&reader->source, path, err));
     LM_TRY(read_more(reader, &reader->carry, HEAD_BYTES, err));
+    lm_table_format table_format = lm_table_format_of(lm_text_span(&reader->carry));
+    if (table_format != LM_NOT_A_TABLE) return open_table(reader, table_format, err);
     const char *verdict = verdict_on(&form, lm_text_span(&reader->carry), lm_kind_by_name(reader->name), reading);
     if (verdict) return lm_refuse(err, "%s: byte 0: the file %s", reader->name, verdict);
     reader->framer = lm_framer_of(form, reading);
@@ -124,6 +214,7 @@ lm_status lm_reader_open(lm_reader *reader, const char *path, const lm_reading *
 }
 
 void lm_reader_close(lm_reader *reader) {
+    lm_table_close(&reader->table);
     lm_source_close(reader->source);
     free(reader->carry.data);
     *reader = (lm_reader){0};
@@ -167,10 +258,12 @@ lm_status lm_reader_next(lm_chunk *chunk, lm_reader *reader, lm_error *err) {
     lm_framer *framer = &reader->framer;
     chunk->name = reader->name;
     chunk->path = reader->path;
-    chunk->compression = lm_source_compression(reader->source);
+    chunk->compression = reader->source ? lm_source_compression(reader->source) : NULL;
     chunk->form = framer->form;
     chunk->is_last = chunk->is_cut = chunk->takes_strings = false;
     chunk->bytes.bytes = chunk->frame_count = 0;
+    lm_text_reserve(&chunk->bytes, 0);
+    if (chunk->form == LM_FORM_ROWS) return read_rows(chunk, reader, err);
     lm_text_append(&chunk->bytes, reader->carry.data, reader->carry.bytes);
     reader->carry.bytes = 0;
     do {

@@ -9,8 +9,10 @@ static const char *const FORMS[] = {"auto", "jsonl", "json", "text", NULL};
 static const char *const SPLITS[] = {"line", "paragraph", "file", NULL};
 
 const lm_option lm_reading_options[] = {
-    {LM_OPTION(lm_reading, format, LM_OPT_CHOICE), "auto", "JSON Lines, a JSON array or plain text", .choices = FORMS},
-    {LM_OPTION(lm_reading, text_field, LM_OPT_TEXT), "text", "the key of a JSON record that holds the document", "KEY"},
+    {LM_OPTION(lm_reading, format, LM_OPT_CHOICE), "auto",
+     "JSON Lines, a JSON array or plain text; Parquet and Arrow are always known by content", .choices = FORMS},
+    {LM_OPTION(lm_reading, text_field, LM_OPT_TEXT), "text",
+     "the JSON key, or the column of Parquet or Arrow, that holds the document", "KEY"},
     {LM_OPTION(lm_reading, split, LM_OPT_CHOICE), "line", "what a document is in plain text", .choices = SPLITS},
     {LM_OPTION(lm_reading, separator, LM_OPT_TEXT), NULL,
      "in plain text, a line that holds just this ends a document; overrules --split"},
@@ -59,7 +61,7 @@ static lm_status read_input(lm_findings *total, visit *v, const lm_listed_input 
     if (v->reading->skip_bad && input->bytes >= 0)
         status = read_chunks(&tried, v, input->path, stop_after_sample, &tried, err);
     if (!status || status == LM_STOPPED) status = read_chunks(&found, v, input->path, v->use, v->context, err);
-    if (!status) status = lm_findings_conclude(&found, v->chunk.name, v->chunk.is_cut ? &v->chunk.cut : NULL, err);
+    if (!status) status = lm_chunk_conclude(&v->chunk, &found, false, err);
     lm_findings_add(total, &found);
     return lm_is_misencoded(&found.encoding) ? status : lm_drop_input(&total->flaws, status, v->reading, err);
 }

@@ -4,7 +4,8 @@
 #include "common/base/buffers.h"
 #include "common/base/option.h"
 
-typedef enum { LM_FORM_AUTO, LM_FORM_JSON_LINES, LM_FORM_JSON_ARRAY, LM_FORM_TEXT } lm_input_form;
+/* LM_FORM_ROWS is Parquet or Arrow. It is known by content, and is no choice of --format. */
+typedef enum { LM_FORM_AUTO, LM_FORM_JSON_LINES, LM_FORM_JSON_ARRAY, LM_FORM_TEXT, LM_FORM_ROWS } lm_input_form;
 typedef enum { LM_SPLIT_LINE, LM_SPLIT_PARAGRAPH, LM_SPLIT_FILE } lm_text_split;
 
 typedef struct {
@@ -13,7 +14,8 @@ typedef struct {
     lm_text_split split;
     const char *separator; /* If it is not NULL, it overrules `split`. */
     bool skip_bad, strict;
-    bool wants_json; /* The caller has no --format, and refuses LM_FORM_TEXT in its own words. */
+    /* The caller has no --format, refuses LM_FORM_TEXT in its own words, and gets a table's rows as JSON objects. */
+    bool wants_json;
 } lm_reading;
 
 extern const lm_option lm_reading_options[];

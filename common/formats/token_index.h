@@ -30,7 +30,7 @@ LM_CHECKED lm_status lm_token_index_put(lm_h5 *h5, const lm_token_output *tokens
  * need not have one. */
 typedef struct {
     int64_t input_bytes;
-    uint64_t input_checksum; /* This is the XXH3 of the file as it is stored. */
+    uint64_t input_checksum; /* This is the XXH3 of the stored file, or a sum over a table's rows. */
     uint64_t settings;       /* This is a hash of the tokenizer and of the options that shape the result. */
     int64_t replaced, skipped_records, skipped_bytes, cut_short;
     lm_path input_path; /* It leads from the index's folder to the input, or is "-" for a pipe. Version 1 has none. */

@@ -178,7 +178,8 @@ static lm_span with_nulls(lm_text *out, lm_span json) {
 
 static lm_status add_record(parser *p, const lm_frame *frame, lm_error *err) {
     if (frame->bytes > LM_MAX_QUESTION_BYTES)
-        return lm_refuse(err, "the record is longer than the limit of 1 MiB; write one question a line");
+        return lm_refuse(err, "the record is longer than the limit of 1 MiB; write one question a %s",
+                         lm_chunk_line_word(&p->chunk));
     lm_span bytes = without_margin((lm_span){p->chunk.bytes.data + frame->start, frame->bytes});
     if (bytes.bytes == 0) return LM_OK;
     bytes = with_nulls(&p->record, bytes);
@@ -186,17 +187,22 @@ static lm_status add_record(parser *p, const lm_frame *frame, lm_error *err) {
     json_t *record = json_loadb((const char *)bytes.data, (size_t)bytes.bytes,
                                 JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &fault);
     if (!record && json_error_code(&fault) == json_error_invalid_utf8)
-        return lm_refuse(err, "the text is not UTF-8; %s", lm_iconv_advice(p->chunk.path, p->chunk.compression).text);
+        return lm_refuse(err, "the text is not UTF-8; %s", lm_chunk_encoding_advice(&p->chunk).text);
     if (!record) return lm_refuse(err, "%s; write one JSON object a line", fault.text);
     lm_status status = fill_label(&p->label_file, record, p->questions->count, err);
     if (!status) status = lm_question_from_json(&p->text, record, p->reading->verbatim, err);
     json_decref(record);
-    return status ? status : add_question(p, frame->line, err);
+    return status ? status
+                  : add_question(p, p->chunk.form == LM_FORM_ROWS ? p->questions->count + 1 : frame->line, err);
+}
+
+static bool has_enough(const parser *p) {
+    return p->questions->count == p->reading->max_questions;
 }
 
 static lm_status read_records(parser *p, lm_reader *reader, lm_error *err) {
     const lm_chunk *chunk = &p->chunk;
-    while (!chunk->is_last) {
+    for (p->chunk.is_last = false; !chunk->is_last;) {
         LM_TRY(lm_reader_next(&p->chunk, reader, err));
         if (chunk->form == LM_FORM_TEXT)
             return lm_refuse(err,
@@ -205,27 +211,46 @@ static lm_status read_records(parser *p, lm_reader *reader, lm_error *err) {
                              chunk->name);
         for (const lm_frame *frame = chunk->frames; frame != chunk->frames + chunk->frame_count; frame++) {
             if (add_record(p, frame, err))
-                return lm_refuse(err, "%s: line %" PRId64 ": %s", chunk->name, frame->line, err->message);
-            if (p->questions->count == p->reading->max_questions) return LM_OK;
+                return lm_refuse(err, "%s: %s %" PRId64 ": %s", chunk->name, lm_chunk_line_word(chunk), frame->line,
+                                 err->message);
+            if (has_enough(p)) return LM_OK;
         }
         if (chunk->is_cut) return lm_refuse(err, "%s", chunk->cut.message);
     }
-    if (p->questions->count == 0) return lm_refuse(err, "%s: holds no question; name another file", chunk->name);
+    return LM_OK;
+}
+
+/* The files of a save_to_disk folder count as one. */
+static lm_status read_files(parser *p, lm_error *err) {
+    const char *path = p->reading->path;
+    const lm_reading any_json = {LM_FORM_AUTO, .wants_json = true};
+    lm_path_list files = {0};
+    lm_status status = LM_OK;
+    if (!lm_is_folder(path))
+        lm_path_list_add(&files, path);
+    else if (lm_is_saved_dataset(path))
+        status = lm_saved_dataset_files(&files, path, err);
+    else
+        status = lm_refuse(err, "%s: is a folder that save_to_disk did not write; name one file of questions", path);
+    for (int64_t i = 0; i < files.count && !status && !has_enough(p); i++) {
+        lm_reader reader;
+        status = lm_reader_open(&reader, files.items[i], &any_json, err);
+        if (!status) status = read_records(p, &reader, err);
+        lm_reader_close(&reader);
+    }
+    lm_path_list_free(&files);
+    if (status || has_enough(p)) return status;
+    if (p->questions->count == 0)
+        return lm_refuse(err, "%s: holds no question; name another file", lm_source_name(path));
     return check_label_count(&p->label_file, p->questions->count, err);
 }
 
 static lm_status read_file(lm_questions *questions, const lm_question_reading *reading, const lm_loading *loading,
                            lm_error *err) {
-    if (lm_is_folder(reading->path))
-        return lm_refuse(err, "%s: is a folder; name one file of questions", reading->path);
-    const lm_reading any_json = {LM_FORM_AUTO, .wants_json = true};
-    lm_reader reader;
     parser *p = lm_alloc(1, sizeof *p);
     *p = (parser){questions, reading, loading, lm_encoder_new(loading->tokenizer, LM_SPECIALS_PARSED)};
     p->label_file = label_file_beside(reading->path);
-    lm_status status = lm_reader_open(&reader, reading->path, &any_json, err);
-    if (!status) status = read_records(p, &reader, err);
-    lm_reader_close(&reader);
+    lm_status status = read_files(p, err);
     lm_chunk_free(&p->chunk);
     json_decref(p->label_file.labels);
     lm_question_text_free(&p->text);

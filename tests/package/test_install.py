@@ -12,7 +12,8 @@ from support.help_text import PROGRAMS, every_command
 from support.installing import away_from_the_checkout, call, install, install_from_a_clone, lacks, pack
 from support.programs import BUILD, FULL, ROOT
 from support.small_run import made_up_texts
-from support.tokenizing import json_lines
+from support.tables import ARROW_MODULE, needs_module, write_parquet
+from support.tokenizing import byte_ids, json_lines, read_documents
 
 MODULE = "lib/lmsuite-cuda.so"
 TINY = ["--embeddings_dims=32", "--no_of_decoder_layers=1", "--vocab_size=257", "--rank=4"]
@@ -58,6 +59,11 @@ def test_it_holds_these_files_and_no_others(copy):
     expected |= {f"share/lmsuite/{name}" for name in files_in(ROOT, "upload/*.py")}
     documents = {"README.md", "CHANGELOG.md", "LICENSE"} | files_in(ROOT, "docs/**/*") | files_in(ROOT, "examples/**/*")
     expected |= {f"share/doc/lmsuite/{name}" for name in documents}
+    arrow = files_in(prefix, "lib/lmsuite-arrow/*")
+    if arrow:  # They come from a wheel, and so do their notices.
+        assert sorted(Path(name).name.partition(".")[0] for name in arrow) == ["libarrow", "libparquet"]
+        expected |= arrow | {f"share/doc/lmsuite/arrow/{name}.txt" for name in ("LICENSE", "NOTICE")}
+    expected |= files_in(BUILD, ARROW_MODULE)
     assert files_in(prefix) == expected | {"share/man/man7/lmsuite.7"} | ({MODULE} if has_module else set())
 
 
@@ -108,6 +114,16 @@ def test_the_pipeline_runs_through_links_and_resumes_after_a_move(copy, tmp_path
     assert model_of("--model_config", "llama_9m") == str(stock / "llama_9m.json")
     listed = {line.split()[0] for line in run("lm-train", "--list_recipes").splitlines()}
     assert listed == {path.stem for path in (ROOT / "configs/recipes").glob("*.json")}
+
+
+def test_it_reads_parquet_with_libraries_that_outlive_the_checkout(copy, tmp_path):
+    needs_module()
+    prefix, texts = copy[0], made_up_texts(20, 1)
+    write_parquet(tmp_path / "x.parquet", {"text": texts})
+    words = [prefix / "bin/lm-tokenize", "--tokenizer=bytes", "--output=out", "x.parquet"]
+    call(*away_from_the_checkout(), *words, cwd=tmp_path)
+    assert read_documents(tmp_path / "out/x.bin") == byte_ids(texts)
+    assert "/pyarrow/" not in call("ldd", prefix / ARROW_MODULE).stdout
 
 
 def test_the_job_scripts_find_the_programs(copy, tmp_path):

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 import time
 
 import pytest
@@ -15,6 +14,7 @@ from support.tokenizing import (
     json_lines,
     many_texts,
     outputs_in,
+    peak_mebibytes,
     read_documents,
     tokenize_bytes,
     write_files,
@@ -237,15 +237,6 @@ def test_a_rerun_after_a_kill_removes_the_leftovers(folder, alone):
     write_files(folder / "out", others)
     assert remade(folder) == ""
     assert outputs_in(folder / "out") == alone | others
-
-
-def peak_mebibytes(folder, threads, documents):
-    measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print(r.getrusage(-1).ru_maxrss)"
-    arguments = ["--tokenizer=bytes", "--output=out", f"--threads={threads}", "--force", "x"]
-    unheld = {"ASAN_OPTIONS": ENVIRONMENT.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=0"}
-    result = run("lm-tokenize", *arguments, cwd=folder, prefix=[sys.executable, "-c", measure], env=unheld)
-    assert f" {documents} documents" in result.stdout
-    return int(result.stdout.split()[-1]) / 1024
 
 
 def test_long_records_take_no_more_memory_with_more_threads(tmp_path):

@@ -167,14 +167,12 @@ def test_strict_mode_names_the_place(tmp_path, content, saying):
     expect_refusal(tmp_path, "--strict", "--split=file", content=content, name="in", saying=["in: ", *saying])
 
 
-UNREADABLE = ["not JSON or UTF-8 text", "unpack it", "to_json", "iconv -f ENCODING -t UTF-8"]
+UNREADABLE = ["nor JSON or UTF-8 text", "unpack it", "iconv -f ENCODING -t UTF-8"]
 STORY = b"Once upon a time.\n" * 500
 OTHER_KINDS = {
     "UTF-16": (CLEAN.decode().encode("utf-16"), ["iconv -f UTF-16 "]),
     "UTF-32": (CLEAN.decode().encode("utf-32"), ["iconv -f UTF-32"]),
     "UTF-16 without a mark": ("Once upon a time".encode("utf-16-be"), UNREADABLE),
-    "Parquet": (b"PAR1\x15\x04" + STORY, UNREADABLE),
-    "Arrow": (b"\xff\xff\xff\xff\x78" + bytes(99) + STORY, UNREADABLE),
     "xz": (lzma.compress(CLEAN), UNREADABLE),
     "bzip2": (bz2.compress(CLEAN), UNREADABLE),
     "zip": (b"PK\x03\x04\x14\0" + STORY, UNREADABLE),

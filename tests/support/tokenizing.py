@@ -3,11 +3,12 @@
 import ctypes
 import json
 import random
+import sys
 
 import h5py
 import numpy as np
 
-from support.programs import refused, run
+from support.programs import ENVIRONMENT, refused, run
 
 
 def json_lines(texts):
@@ -72,3 +73,13 @@ def expect_refusal(folder, *options, saying, content=b'{"text": "a"}', tokenizer
 
 def outputs_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def peak_mebibytes(folder, threads, documents):
+    """Of lm-tokenize on the file `x`."""
+    measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print(r.getrusage(-1).ru_maxrss)"
+    arguments = ["--tokenizer=bytes", "--output=out", f"--threads={threads}", "--force", "x"]
+    unheld = {"ASAN_OPTIONS": ENVIRONMENT.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=0"}
+    result = run("lm-tokenize", *arguments, cwd=folder, prefix=[sys.executable, "-c", measure], env=unheld)
+    assert f" {documents} documents" in result.stdout
+    return int(result.stdout.split()[-1]) / 1024

@@ -100,8 +100,8 @@ static lm_status encode(look *l, lm_span input, lm_error *err) {
     l->text = record.text;
     LM_TRY(status);
     lm_encoding_counts counts = {0};
-    lm_encoding_count(&counts, &record, input, 1);
-    LM_TRY(lm_check_encoding(&counts, l->input_name, lm_iconv_advice("-", NULL).text, err));
+    lm_encoding_count(&counts, &record, input.data, 1);
+    LM_TRY(lm_check_encoding(&counts, l->input_name, "line", lm_iconv_advice("-", NULL).text, err));
     if (record.replaced > 0) lm_log("invalid UTF-8 sequences replaced by U+FFFD: %" PRId64, record.replaced);
     lm_encoder *encoder =
         lm_encoder_new(l->tokenizer, l->options.specials_as_text ? LM_SPECIALS_AS_TEXT : LM_SPECIALS_PARSED);

@@ -234,8 +234,10 @@ void append_json(string &json, cell stored) { /* NOLINT(misc-no-recursion) */
         const auto &members = value.as<arrow::StructArray>();
         json += '{';
         for (int i = 0; i < members.num_fields(); i++) {
-            append_quoted(json += i > 0 ? "," : "", members.type()->field(i)->name());
-            append_json(json += ':', {members.field(i).get(), value.index});
+            cell member = {members.field(i).get(), value.index};
+            if (member.is_null()) continue; /* A table has a null where a JSON record had no such key. */
+            append_quoted(json += json.back() == '{' ? "" : ",", members.type()->field(i)->name());
+            append_json(json += ':', member);
         }
         json += '}';
     } else {
@@ -526,6 +528,31 @@ class stream_input : public arrow::io::InputStream {
     bool ran_out = false;
 };
 
+class empty_pool : public arrow::MemoryPool {
+  public:
+    arrow::Status Allocate(int64_t bytes, int64_t alignment, uint8_t **out) override {
+        return bytes == 0 ? pool()->Allocate(0, alignment, out) : arrow::Status::OutOfMemory("the pool is empty");
+    }
+    arrow::Status Reallocate(int64_t, int64_t bytes, int64_t alignment, uint8_t **out) override {
+        return Allocate(bytes, alignment, out);
+    }
+    void Free(uint8_t *buffer, int64_t bytes, int64_t alignment) override {
+        pool()->Free(buffer, bytes, alignment);
+    }
+    int64_t bytes_allocated() const override {
+        return 0;
+    }
+    int64_t total_bytes_allocated() const override {
+        return 0;
+    }
+    int64_t num_allocations() const override {
+        return 0;
+    }
+    string backend_name() const override {
+        return "empty";
+    }
+};
+
 class arrow_rows : public row_source {
   public:
     arrow_rows(const lm_table_request &request, lm_table_format format) : rows(request.kind) {
@@ -546,7 +573,7 @@ class arrow_rows : public row_source {
             arrow::Status status = stream->ReadNext(&batch);
             input->check_message(status, !batch);
         } else if (group < groups) {
-            batch = checked(file->ReadRecordBatch(static_cast<int>(group)));
+            batch = read_from_file(static_cast<int>(group));
         }
         rows.start(batch);
         return batch ? batch->num_rows() : -1;
@@ -575,6 +602,22 @@ class arrow_rows : public row_source {
         choose_column(*checked(arrow::ipc::RecordBatchFileReader::Open(stored, options))->schema(), request);
         file = checked(arrow::ipc::RecordBatchFileReader::Open(stored, options));
         groups = file->num_record_batches();
+        if (options.included_fields.empty()) return;
+        arrow::ipc::IpcReadOptions without_copies = options;
+        without_copies.included_fields.clear();
+        without_copies.memory_pool = &no_memory;
+        in_place = arrow::ipc::RecordBatchFileReader::Open(stored, without_copies).ValueOr(nullptr);
+    }
+
+    /* Asked for one column of a file, the library copies it. Asked for all, it points into the mapping and reads none,
+     * unless they are compressed. It then needs memory, which `in_place` is denied. */
+    shared_ptr<arrow::RecordBatch> read_from_file(int index) {
+        if (in_place) {
+            auto whole = in_place->ReadRecordBatch(index);
+            if (whole.ok()) return checked((*whole)->SelectColumns(options.included_fields));
+            in_place = nullptr;
+        }
+        return checked(file->ReadRecordBatch(index));
     }
 
     /* This replays the schema's message, which was read to choose the column, and goes on with the stream. */
@@ -623,7 +666,8 @@ class arrow_rows : public row_source {
     std::unique_ptr<mapped_file> mapped;
     int64_t touched_bytes = 0;
     arrow::ipc::IpcReadOptions options;
-    shared_ptr<arrow::ipc::RecordBatchFileReader> file;
+    empty_pool no_memory;
+    shared_ptr<arrow::ipc::RecordBatchFileReader> file, in_place;
     std::unique_ptr<stream_input> input;
     shared_ptr<arrow::ipc::RecordBatchStreamReader> stream;
     batch_rows rows;

@@ -12,7 +12,7 @@ typedef enum { LM_NOT_A_TABLE, LM_PARQUET, LM_ARROW_FILE, LM_ARROW_STREAM } lm_t
 typedef enum {
     LM_ROWS_OF_TEXT, /* A row is one column's string, which need not be valid UTF-8. */
     LM_ROWS_OF_IDS,  /* A row is one column's list of integers of any width, or of booleans. */
-    LM_ROWS_AS_JSON, /* A row is all columns as a JSON object, with null for what JSON has no value for. */
+    LM_ROWS_AS_JSON, /* A row is all columns that are not null, as a JSON object. Other types than JSON's are null. */
 } lm_row_kind;
 
 /* The strings must outlive the table. */
