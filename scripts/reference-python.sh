@@ -42,7 +42,7 @@ if [[ ! -f $stamp || $(<"$stamp") != "$recipe" ]]; then
     echo "$recipe" >"$stamp"
 fi
 # From PyPI either way: conda-forge's tensorboard, wandb and pyarrow need another protobuf library than its PyTorch.
-for package in tensorboard "wandb>=0.32" mypy pyarrow datasets; do
+for package in sentencepiece tensorboard "wandb>=0.32" mypy pyarrow datasets; do
     compgen -G "$environment/lib/python*/site-packages/${package%%>*}" >/dev/null ||
         "$environment/bin/python" -m pip install --quiet "$package" >&2
 done

@@ -7,8 +7,6 @@
 #include "common/formats/tokenizer_folder.h"
 #include "common/formats/tokenizer_json.h"
 
-enum { T5_SENTINELS = 100 };
-
 /* Here `tokens` is always an object of text: entry of added_tokens, in the order in which new ones get their ids. */
 static void put_token(json_t *tokens, json_t *entry, bool is_special) {
     json_t *content = lm_token_content(entry), *normalized = json_object_get(entry, "normalized");
@@ -28,15 +26,8 @@ static void name_token(json_t *named, json_t *entry) {
     if (text && !json_object_get(named, text)) json_object_set(named, text, entry);
 }
 
-static json_t *special_list(const json_t *file) {
-    json_t *extra = json_object_get(file, "extra_special_tokens");
-    return extra ? extra : json_object_get(file, "additional_special_tokens");
-}
-
 static void name_sentinels(json_t *named, const json_t *config) {
-    const json_t *stated = json_object_get(config, "extra_ids");
-    int count = json_is_integer(stated) ? (uint16_t)json_integer_value(stated) : T5_SENTINELS;
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < lm_tokenizer_sentinel_count(config); i++) {
         json_t *text = json_sprintf("<extra_id_%d>", i);
         name_token(named, text);
         json_decref(text);
@@ -45,7 +36,8 @@ static void name_sentinels(json_t *named, const json_t *config) {
 
 /* This gives an object of text: entry, for each special token that the settings name, in transformers' order. `map` is
  * special_tokens_map.json, where that counts. */
-static json_t *named_tokens(const json_t *config, json_t *map, const lm_tokenizer_class *known) {
+static json_t *named_tokens(const lm_tokenizer_folder *folder, json_t *map, const lm_tokenizer_class *known) {
+    const json_t *config = folder->config;
     static const char *const roles[] = {"bos_token", "eos_token", "unk_token", "sep_token",
                                         "pad_token", "cls_token", "mask_token"};
     json_t *named = json_object(), *settings = json_loads(known ? known->default_tokens : "{}", 0, NULL), *entry;
@@ -60,7 +52,8 @@ static json_t *named_tokens(const json_t *config, json_t *map, const lm_tokenize
     json_object_foreach(json_object_get(settings, "extra_special_tokens"), key, entry) {
         name_token(named, entry);
     }
-    json_t *list = json_is_array(special_list(config)) ? special_list(config) : special_list(map);
+    json_t *list = lm_tokenizer_special_list(config);
+    if (!json_is_array(list) && !folder->ignores_listed_specials) list = lm_tokenizer_special_list(map);
     size_t index;
     json_array_foreach(list, index, entry) {
         name_token(named, entry);
@@ -151,7 +144,7 @@ lm_status lm_tokenizer_change_tokens(json_t *changes, const lm_tokenizer_folder 
                                      bool may_add_eos, lm_error *err) {
     const lm_tokenizer_class *known = lm_tokenizer_class_of(folder, root);
     json_t *decoder = json_object_get(folder->config, "added_tokens_decoder"), *entry;
-    json_t *named = named_tokens(folder->config, decoder ? NULL : folder->special_tokens, known);
+    json_t *named = named_tokens(folder, decoder ? NULL : folder->special_tokens, known);
     /* A class that builds its own tokenizer knows only the tokens of added_tokens_decoder. */
     json_t *tokens = known && decoder ? json_object() : lm_tokenizer_json_added_by_text(root);
     lm_status status = LM_OK;

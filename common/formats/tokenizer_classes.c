@@ -7,8 +7,6 @@
 #include "common/formats/tokenizer_folder.h"
 #include "common/formats/tokenizer_json.h"
 
-#define SPACE_MARK "\xe2\x96\x81" /* U+2581 */
-
 static const char QWEN_PATTERN[] = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| "
                                    "?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
 static const char MISTRAL_PATTERN[] =
@@ -45,8 +43,12 @@ static json_t *split(const char *pattern) {
 }
 
 /* The class alone replaces nothing. SmolLM2 and OLMo 2 name GPT2Tokenizer, but were trained with their files' own
- * steps. This takes over `steps`. */
+ * steps. A file that is being made from vocab.json has no steps yet. This takes over `steps`. */
 static json_t *if_prefix_differs(json_t *steps, const json_t *root, const json_t *config) {
+    if (!pre_tokenizer_of(root, "ByteLevel")) {
+        json_object_set_new(steps, "decoder", byte_level(true, true));
+        return steps;
+    }
     if (lm_json_is_on(config, "add_prefix_space") != lm_tokenizer_adds_prefix_space(root)) return steps;
     json_decref(steps);
     return NULL;
@@ -71,12 +73,12 @@ static json_t *qwen_steps(const json_t *root, const json_t *config) {
 }
 
 static json_t *metaspace(const char *scheme, bool splits) {
-    return json_pack("{ss ss ss sb}", "type", "Metaspace", "replacement", SPACE_MARK, "prepend_scheme", scheme, "split",
-                     splits);
+    return json_pack("{ss ss ss sb}", "type", "Metaspace", "replacement", LM_SPACE_MARK, "prepend_scheme", scheme,
+                     "split", splits);
 }
 
 static json_t *byte_fallback_steps(const char *scheme, bool strips_prefix) {
-    json_t *decoders = json_pack("[{ss s{ss} ss} {ss} {ss}]", "type", "Replace", "pattern", "String", SPACE_MARK,
+    json_t *decoders = json_pack("[{ss s{ss} ss} {ss} {ss}]", "type", "Replace", "pattern", "String", LM_SPACE_MARK,
                                  "content", " ", "type", "ByteFallback", "type", "Fuse");
     if (strips_prefix)
         json_array_append_new(decoders,
@@ -109,11 +111,14 @@ static json_t *t5_steps(const json_t *root, const json_t *config) {
 #define END_OF_TEXT "\"eos_token\": \"<|endoftext|>\", \"unk_token\": \"<|endoftext|>\""
 #define LLAMA_TOKENS "\"unk_token\": \"<unk>\", \"bos_token\": \"<s>\", \"eos_token\": \"</s>\""
 #define INFILLING_TOKENS                                                                                               \
-    "\"prefix_token\": \"" SPACE_MARK "<PRE>\", \"middle_token\": \"" SPACE_MARK                                       \
-    "<MID>\", \"suffix_token\": \"" SPACE_MARK "<SUF>\", \"eot_token\": \"" SPACE_MARK                                 \
+    "\"prefix_token\": \"" LM_SPACE_MARK "<PRE>\", \"middle_token\": \"" LM_SPACE_MARK                                 \
+    "<MID>\", \"suffix_token\": \"" LM_SPACE_MARK "<SUF>\", \"eot_token\": \"" LM_SPACE_MARK                           \
     "<EOT>\", \"fill_token\": \"<FILL_ME>\""
 
-enum { GPT2, NEOX, QWEN, LLAMA, CODE_LLAMA, T5, CLASSES };
+#define ROBERTA_TOKENS                                                                                                 \
+    "\"sep_token\": \"</s>\", \"pad_token\": \"<pad>\", \"cls_token\": \"<s>\", \"mask_token\": \"<mask>\""
+
+enum { GPT2, NEOX, QWEN, LLAMA, CODE_LLAMA, T5, ROBERTA, CLASSES };
 
 static const lm_tokenizer_class classes[CLASSES] = {
     [GPT2] = {"GPT2Tokenizer", "{" END_OF_TEXT ", \"bos_token\": \"<|endoftext|>\"}", gpt2_steps},
@@ -123,7 +128,51 @@ static const lm_tokenizer_class classes[CLASSES] = {
     [LLAMA] = {"LlamaTokenizer", "{" LLAMA_TOKENS "}", llama_steps},
     [CODE_LLAMA] = {"CodeLlamaTokenizer", "{" LLAMA_TOKENS ", " INFILLING_TOKENS "}", code_llama_steps},
     [T5] = {"T5Tokenizer", "{\"unk_token\": \"<unk>\", \"eos_token\": \"</s>\", \"pad_token\": \"<pad>\"}", t5_steps},
+    [ROBERTA] = {"RobertaTokenizer", "{" LLAMA_TOKENS ", " ROBERTA_TOKENS "}", gpt2_steps},
 };
+
+/* These model types and other class names stand for each class. */
+static const char *const synonyms[CLASSES] = {
+    [GPT2] = "gpt2 gpt_neo gptj gpt_bigcode opt phi starcoder2 codegen dbrx CodeGenTokenizer",
+    [NEOX] = "gpt_neox olmo olmoe mpt mamba mamba2 falcon_mamba rwkv",
+    [QWEN] = "qwen2 qwen2_moe qwen2_vl qwen2_5_vl qwen3 qwen3_moe qwen3_next qwen3_vl",
+    [LLAMA] = "",
+    [CODE_LLAMA] = "code_llama",
+    [T5] = "t5 mt5 switch_transformers MT5Tokenizer",
+    [ROBERTA] = "roberta bart longformer BartTokenizer LongformerTokenizer",
+};
+
+/* Under these model types and class names, transformers takes TokenizersBackend. */
+static const char CLASSLESS_TYPES[] = "mistral mixtral ministral olmo2 phi3 deepseek_v2 deepseek_v3";
+static const char CLASSLESS_NAMES[] = "PreTrainedTokenizer TokenizersBackend PythonBackend";
+
+const lm_tokenizer_class *lm_tokenizer_class_named(const char *name) {
+    for (int kind = 0; kind < CLASSES && *name; kind++)
+        if (strcmp(name, classes[kind].name) == 0 || lm_is_listed(synonyms[kind], name)) return &classes[kind];
+    return NULL;
+}
+
+/* The name has no suffix Fast. */
+static lm_path stated_class(const lm_tokenizer_folder *folder) {
+    const char *stated = text_at(folder->config, "tokenizer_class");
+    if (!*stated) stated = text_at(folder->model, "tokenizer_class");
+    return lm_path_of("%.*s", (int)(strlen(stated) - (lm_ends_with(stated, "Fast") ? strlen("Fast") : 0)), stated);
+}
+
+lm_path lm_tokenizer_class_asked_for(const lm_tokenizer_folder *folder, bool is_sentencepiece) {
+    const char *type = text_at(folder->model, "model_type");
+    const lm_tokenizer_class *of_type = lm_tokenizer_class_named(type);
+    lm_path name = stated_class(folder);
+    if (lm_is_listed(CLASSLESS_NAMES, name.text) || (is_sentencepiece && lm_is_listed(CLASSLESS_TYPES, type)))
+        name.text[0] = '\0';
+    if (of_type && (!name.text[0] || strcmp(type, "qwen2") == 0)) return lm_path_of("%s", of_type->name);
+    /* These types have classes of their own, which change a SentencePiece model's ids or steps. */
+    bool has_own_class =
+        strstr(type, "gemma") || lm_is_listed("xlm-roberta albert camembert xlnet mbart pegasus big_bird "
+                                              "deberta-v2 marian m2m_100 xglm reformer rembert",
+                                              type);
+    return !name.text[0] && has_own_class ? lm_path_of("model_type %s", type) : name;
+}
 
 static bool has_qwens_steps(const json_t *root) {
     const json_t *steps = json_object_get(json_object_get(root, "pre_tokenizer"), "pretokenizers");
@@ -150,23 +199,21 @@ bool lm_tokenizer_is_qwens(const json_t *root) {
            !lm_json_is_on(model, "byte_fallback") && !*text_at(model, "unk_token");
 }
 
-/* The name has no suffix Fast. It is empty where transformers runs the file as it is. */
+/* The name is empty where transformers runs the file as it is. config.json counts only beside tokenizer_config.json. */
 static lm_path class_name(const lm_tokenizer_folder *folder, const json_t *root) {
-    const char *type = text_at(folder->model, "model_type"), *stated = text_at(folder->config, "tokenizer_class");
-    if (!*stated) stated = text_at(folder->model, "tokenizer_class");
-    bool asks_for_qwens = strcmp(type, "qwen2") == 0 || (strcmp(type, "qwen3") == 0 && !*stated);
+    if (!folder->config || folder->is_converted) return (lm_path){""};
+    const char *type = text_at(folder->model, "model_type");
+    lm_path name = stated_class(folder);
+    bool asks_for_qwens = strcmp(type, "qwen2") == 0 || (strcmp(type, "qwen3") == 0 && !name.text[0]);
     if (asks_for_qwens && has_qwens_steps(root)) return lm_path_of("%s", classes[QWEN].name);
-    int length = (int)(strlen(stated) - (lm_ends_with(stated, "Fast") ? strlen("Fast") : 0));
-    lm_path name = lm_path_of("%.*s", length, stated);
-    if (lm_is_listed("mistral mixtral ministral olmo2 phi3 deepseek_v2 deepseek_v3", type) ||
-        lm_is_listed("PreTrainedTokenizer TokenizersBackend PythonBackend", name.text))
-        name.text[0] = '\0';
+    if (lm_is_listed(CLASSLESS_TYPES, type) || lm_is_listed(CLASSLESS_NAMES, name.text)) name.text[0] = '\0';
     return name;
 }
 
 /* A class that was made for another kind of vocabulary is a mistake in the config, as in DeepSeek's. */
 static bool fits(int kind, const json_t *root) {
     const json_t *model = json_object_get(root, "model");
+    if (kind == ROBERTA) return false; /* Its tokenizer.json is run as it is. */
     if (kind == T5) return json_is_array(json_object_get(model, "vocab"));
     if (!json_object_get(model, "merges")) return false;
     bool is_byte_level = pre_tokenizer_of(root, "ByteLevel") != NULL;

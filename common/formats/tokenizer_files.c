@@ -8,7 +8,8 @@
 #include "common/formats/byte_tokenizer.h"
 #include "common/formats/checkpoint.h"
 #include "common/formats/file_hash.h"
-#include "common/formats/tokenizer_folder.h"
+#include "common/formats/hub_cache.h"
+#include "common/formats/tokenizer_conversion.h"
 #include "common/formats/tokenizer_json.h"
 
 const lm_special_keys lm_special_token_keys[LM_SPECIAL_TOKENS] = {
@@ -39,6 +40,18 @@ static bool is_byte_tokenizer(const lm_tokenizer_files *files) {
     return same;
 }
 
+static bool is_checkpoint(const lm_tokenizer_folder *folder) {
+    return folder->path && lm_checkpoint_has(folder->path, LM_CHECKPOINT_WEIGHTS);
+}
+
+/* Of several ids, a chat model's config.json lists the end of documents first. A checkpoint's tokenizer has the end
+ * token of its data, or none, whatever the model's config says. */
+static const char *end_by_id(const lm_tokenizer_folder *folder, const json_t *root) {
+    const json_t *id = json_object_get(folder->model, "eos_token_id");
+    if (!id || is_checkpoint(folder)) return NULL;
+    return lm_tokenizer_json_token(root, lm_tokenizer_json_id(json_is_array(id) ? json_array_get(id, 0) : id));
+}
+
 static lm_status name_special_tokens(lm_tokenizer_files *files, const json_t *root, const lm_tokenizer_folder *folder,
                                      const char *path, const char *eos_token, lm_error *err) {
     lm_named_token *end = &files->special[LM_TOKEN_EOS];
@@ -53,6 +66,12 @@ static lm_status name_special_tokens(lm_tokenizer_files *files, const json_t *ro
     }
     offer_token(end, root, lm_tokenizer_json_appended(root));
     if (is_byte_tokenizer(files)) offer_token(end, root, LM_BYTE_TOKENIZER_END);
+    if (!end->text) offer_token(end, root, end_by_id(folder, root));
+    for (int role = 0; role < LM_SPECIAL_TOKENS; role++) {
+        const char *key = lm_special_token_keys[role].text;
+        if (!json_object_get(folder->config, key))
+            offer_token(&files->special[role], root, named_in(folder->default_tokens, key));
+    }
     const char *model_eos = named_in(folder->config, "eos_token");
     if (document_end && model_eos && end->text && strcmp(model_eos, end->text) != 0)
         files->model_eos = find_token(root, model_eos);
@@ -98,7 +117,7 @@ static lm_status apply_changes(lm_tokenizer_files *files, json_t **root, json_t 
 /* A checkpoint's tokenizer.json is what made its data, so nothing beside it may change an id. */
 static lm_status follow_folder(lm_tokenizer_files *files, json_t **root, const lm_tokenizer_folder *folder,
                                const char *path, const char *eos_token, lm_error *err) {
-    if (!folder->path || lm_checkpoint_has(folder->path, LM_CHECKPOINT_WEIGHTS)) return LM_OK;
+    if (!folder->path || folder->is_converted || is_checkpoint(folder)) return LM_OK;
     json_t *changes = json_object();
     files->is_export = restore_post_processor(changes, folder->config, *root);
     lm_status status = lm_tokenizer_change_steps(changes, folder, *root, err);
@@ -127,21 +146,34 @@ static lm_status describe(lm_tokenizer_files *files, json_t **root, const lm_tok
     return LM_OK;
 }
 
-static lm_status read_json(lm_tokenizer_files *files, const char *path, lm_error *err) {
+static lm_status find_file(lm_path *file, const char *path, lm_error *err) {
+    LM_TRY(lm_hub_resolve(file, path, LM_HUB_TOKENIZER, err));
+    if (!lm_is_folder(file->text)) return LM_OK;
+    *file = lm_tokenizer_file_in(file->text);
+    if (file->text[0]) return LM_OK;
+    return lm_refuse(
+        err, "%s: has no " LM_TOKENIZER_FILE ", vocab.json, tokenizer.model or spiece.model; name a folder with one",
+        path);
+}
+
+static lm_status read_file(lm_tokenizer_files *files, lm_tokenizer_folder *folder, const char *path, lm_error *err) {
+    if (lm_tokenizer_needs_conversion(path)) {
+        LM_TRY(lm_tokenizer_convert(&files->json, folder, path, err));
+        files->json_bytes = (int64_t)strlen(files->json);
+        return LM_OK;
+    }
     LM_TRY(lm_read_text(&files->json, &files->json_bytes, path, LM_MAX_TOKENIZER_BYTES, err));
-    if (strstr(files->json, "version https://git-lfs") == files->json)
-        return lm_refuse(err, "%s: is a Git LFS pointer, not the tokenizer; run git lfs pull", path);
-    if (lm_ends_with(path, ".model") && files->json[0] != '{')
-        return lm_refuse(err, "%s: is a SentencePiece model; name the tokenizer.json that transformers saves", path);
-    return LM_OK;
+    return lm_tokenizer_check_not_pointer((lm_span){(uint8_t *)files->json, files->json_bytes}, path, err);
 }
 
 lm_status lm_tokenizer_files_parse(lm_tokenizer_files *files, json_t **root, const char *path, const char *eos_token,
                                    lm_error *err) {
-    *files = (lm_tokenizer_files){.packed = lm_alloc(1, sizeof *files->packed)};
+    *files = (lm_tokenizer_files){0};
     *root = NULL;
     bool built_in = strcmp(path, LM_BYTE_TOKENIZER) == 0;
-    lm_path file = !built_in && lm_is_folder(path) ? lm_path_join(path, LM_TOKENIZER_FILE) : lm_path_of("%s", path);
+    lm_path file = lm_path_of("%s", path);
+    if (!built_in) LM_TRY(find_file(&file, path, err));
+    files->packed = lm_alloc(1, sizeof *files->packed);
     lm_path beside = lm_path_folder(file.text);
     lm_tokenizer_folder folder = {0};
     lm_status status = LM_OK;
@@ -149,10 +181,10 @@ lm_status lm_tokenizer_files_parse(lm_tokenizer_files *files, json_t **root, con
         files->json = lm_byte_tokenizer_json();
         files->json_bytes = (int64_t)strlen(files->json);
     } else {
-        status = read_json(files, file.text, err);
+        status = lm_tokenizer_folder_read(&folder, beside.text, err);
+        if (!status) status = read_file(files, &folder, file.text, err);
     }
     if (!status) status = lm_tokenizer_json_parse(root, files->json, files->json_bytes, file.text, err);
-    if (!status && !built_in) status = lm_tokenizer_folder_read(&folder, beside.text, err);
     if (!status) status = describe(files, root, &folder, file.text, eos_token, err);
     lm_tokenizer_folder_free(&folder);
     if (status) lm_tokenizer_files_free(files);

@@ -49,9 +49,9 @@ static inline const lm_named_token *lm_tokenizer_model_eos(const lm_tokenizer_fi
     return files->model_eos.text ? &files->model_eos : &files->special[LM_TOKEN_EOS];
 }
 
-/* `path` is a tokenizer.json, a folder that holds one, or "bytes" for the built-in byte tokenizer. The files beside it
- * count as they do in transformers 5. `eos_token`, if not NULL, names the end token. Having no end token is not an
- * error here. */
+/* `path` is a tokenizer.json, a SentencePiece model, a vocab.json, a folder that holds one, a hub name, or "bytes" for
+ * the built-in byte tokenizer. The files beside it count as they do in transformers 5. `eos_token`, if not NULL, names
+ * the end token. Having no end token is not an error here. */
 LM_CHECKED lm_status lm_tokenizer_files_load(lm_tokenizer_files *files, const char *path, const char *eos_token,
                                              lm_error *err);
 

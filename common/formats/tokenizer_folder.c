@@ -52,7 +52,7 @@ lm_status lm_tokenizer_folder_read(lm_tokenizer_folder *folder, const char *path
     LM_TRY(load_if_there(&folder->special_tokens, path, "special_tokens_map.json", err));
     LM_TRY(load_if_there(&folder->added_tokens, path, "added_tokens.json", err));
     /* A config.json that is no JSON belongs to something else in the folder. */
-    lm_status status = folder->config ? load_if_there(&folder->model, path, LM_CONFIG_FILE, err) : LM_OK;
+    lm_status status = load_if_there(&folder->model, path, LM_CONFIG_FILE, err);
     return status == LM_BAD_INPUT ? LM_OK : status;
 }
 
@@ -62,6 +62,7 @@ void lm_tokenizer_folder_free(lm_tokenizer_folder *folder) {
     json_decref(folder->added_tokens);
     json_decref(folder->model);
     json_decref(folder->chat_template);
+    json_decref(folder->default_tokens);
     *folder = (lm_tokenizer_folder){0};
 }
 

@@ -32,6 +32,11 @@ static int64_t rewrite_keys(char *out, const char *text, int64_t bytes) {
     return length;
 }
 
+lm_status lm_tokenizer_check_not_pointer(lm_span file, const char *path, lm_error *err) {
+    if (!lm_span_starts_with(file, lm_span_of("version https://git-lfs"))) return LM_OK;
+    return lm_refuse(err, "%s: is a Git LFS pointer, not the tokenizer; run git lfs pull", path);
+}
+
 lm_status lm_tokenizer_json_parse(json_t **root, const char *text, int64_t bytes, const char *path, lm_error *err) {
     char *rewritten = strstr(text, ESCAPED_NUL) ? lm_alloc(2 * bytes + 1, 1) : NULL;
     if (rewritten) bytes = rewrite_keys(rewritten, text, bytes);
@@ -143,6 +148,21 @@ int32_t lm_tokenizer_json_find(const json_t *root, const char *text) {
     for (index = json_array_size(vocab); index-- > 0;) /* Of equal pieces, the last counts. */
         if (is_text(json_array_get(json_array_get(vocab, index), 0), text)) return (int32_t)index;
     return lm_tokenizer_json_id(json_object_get(vocab, text));
+}
+
+const char *lm_tokenizer_json_token(const json_t *root, int32_t id) {
+    json_t *value;
+    const char *text;
+    size_t index;
+    if (id < 0) return NULL;
+    json_array_foreach(json_object_get(root, "added_tokens"), index, value) {
+        if (lm_tokenizer_json_id(json_object_get(value, "id")) == id)
+            return json_string_value(json_object_get(value, "content"));
+    }
+    json_object_foreach(vocab_of(root), text, value) {
+        if (lm_tokenizer_json_id(value) == id) return text;
+    }
+    return json_string_value(json_array_get(json_array_get(vocab_of(root), (size_t)id), 0));
 }
 
 static json_t *last_item(const json_t *array) {

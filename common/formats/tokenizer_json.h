@@ -1,12 +1,16 @@
 /* These queries and edits work on any tokenizer.json, whatever its model. */
 #pragma once
 
+#include "common/base/buffers.h"
 #include "common/base/json.h"
 
 enum { LM_MAX_TOKENIZER_BYTES = 256 << 20 };
 
 /* jansson has no keys with a NUL in them, so these three noncharacters stand for one. */
 #define LM_NUL_IN_KEY "\xef\xb7\x90\xef\xbf\xbf\xef\xb7\xaf"
+
+/* This refuses the small file that Git leaves in place of a large one that it has not fetched. */
+LM_CHECKED lm_status lm_tokenizer_check_not_pointer(lm_span file, const char *path, lm_error *err);
 
 /* `text` has a NUL after it; `path` names it in messages. Numbers become reals: read them with lm_json_whole_number. */
 LM_CHECKED lm_status lm_tokenizer_json_parse(json_t **root, const char *text, int64_t bytes, const char *path,
@@ -26,6 +30,9 @@ int32_t lm_tokenizer_json_id(const json_t *value);
 
 /* This returns the id of the token with this text, or -1. */
 int32_t lm_tokenizer_json_find(const json_t *root, const char *text);
+
+/* This returns the text of the token with this id, or NULL. */
+const char *lm_tokenizer_json_token(const json_t *root, int32_t id);
 
 /* This returns the text of the last token that the post-processor appends to a document, or NULL. */
 const char *lm_tokenizer_json_appended(const json_t *root);

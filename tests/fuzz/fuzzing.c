@@ -58,13 +58,12 @@ static void encode_twice(const lm_tokenizer *tokenizer, lm_encoder *encoder, int
     free(second.data);
 }
 
-void fuzz_tokenizer(lm_span file, lm_span text) {
-    const char *path = fuzz_file(file.data, (size_t)file.bytes);
+void fuzz_tokenizer_at(const char *path, bool specials_as_text, lm_span text) {
     lm_tokenizer_files files;
     lm_tokenizer *tokenizer = NULL;
     lm_error err = {0};
     if (fuzz_accepted(lm_tokenizer_open(&tokenizer, &files, path, NULL, &err), &err)) {
-        lm_encoder *encoder = lm_encoder_new(tokenizer, file.bytes % 2 ? LM_SPECIALS_AS_TEXT : LM_SPECIALS_PARSED);
+        lm_encoder *encoder = lm_encoder_new(tokenizer, specials_as_text ? LM_SPECIALS_AS_TEXT : LM_SPECIALS_PARSED);
         lm_span awkward = {(const uint8_t *)AWKWARD_TEXT, sizeof AWKWARD_TEXT - 1};
         encode_twice(tokenizer, encoder, files.vocab_size, awkward);
         if (fuzz_is_utf8(text)) encode_twice(tokenizer, encoder, files.vocab_size, text);
@@ -77,4 +76,8 @@ void fuzz_tokenizer(lm_span file, lm_span text) {
     }
     lm_tokenizer_free(tokenizer);
     lm_tokenizer_files_free(&files);
+}
+
+void fuzz_tokenizer(lm_span file, lm_span text) {
+    fuzz_tokenizer_at(fuzz_file(file.data, (size_t)file.bytes), file.bytes % 2, text);
 }

@@ -19,3 +19,4 @@ bool fuzz_is_utf8(lm_span text);
 
 /* Loads a tokenizer.json. If that works, encodes `text` and a sample of awkward text, and decodes the ids. */
 void fuzz_tokenizer(lm_span file, lm_span text);
+void fuzz_tokenizer_at(const char *path, bool specials_as_text, lm_span text);

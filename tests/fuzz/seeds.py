@@ -192,6 +192,43 @@ def weight_index():
         yield json.dumps(index).encode() + b"\0" + struct.pack("<Q", len(text)) + text + bytes(range(12))
 
 
+def field(number, value):
+    """This is a field of Protocol Buffers: a varint, a float, or bytes."""
+
+    def varint(n):
+        return bytes([n]) if n < 128 else bytes([n & 127 | 128]) + varint(n >> 7)
+
+    if isinstance(value, int):
+        return varint(number << 3) + varint(value % 2**64)
+    if isinstance(value, float):
+        return varint(number << 3 | 5) + struct.pack("<f", value)
+    return varint(number << 3 | 2) + varint(len(value)) + value
+
+
+def sentencepiece_model():
+    pieces = {"<s>": 3, "</s>": 3, "<unk>": 2, "<x>": 4, "<0x41>": 6} | dict.fromkeys(
+        ["a", "b", "ab", SPACE, "abab"], 1
+    )
+    listed = b"".join(
+        field(1, field(1, text.encode()) + field(2, -i / 3) + field(3, kind))
+        for i, (text, kind) in enumerate(pieces.items())
+    )
+    with_text = next(character_map())
+    for model_type, charsmap in ((1, with_text[1 + with_text[0] :]), (2, b"")):
+        trainer = field(3, model_type) + field(35, 1) + field(40, 2) + field(41, -1) + field(47, b"</s>")
+        yield listed + field(2, trainer) + field(3, field(2, charsmap) + field(3, 1))
+
+
+def tokenizer_folder():
+    vocab = json.dumps({text: i for i, text in enumerate(["\u0120", "a", "b", "ab", "abab", "<s>"])}).encode()
+    yield from (bytes([choice]) + vocab + b"\0#version: 0.2\r\na b\nab ab\n" for choice in (0, 1))
+    yield from (bytes([choice]) + model for choice in (2, 3, 4) for model in sentencepiece_model())
+
+
+def hub_name():
+    yield from (b"t5-base\0$HOME/a", b"google-t5/t5-base@refs/pr/1\0${HOME}$", b"a/b.json")
+
+
 def id_list():
     yield from (b"1 2,3;\r\n[2147483646]", b'1\t"a"\n2\t"b"\n', b"tensor([[1, 2]], device='cpu')", b"array([1])")
     yield from (b'{"ids": [1, 2], "text": "a"}', b'{"input_ids": [[1], [2]]}')
@@ -199,7 +236,7 @@ def id_list():
 
 def main(folder):
     targets = (record, documents, character_map, tokenizer_file, pattern, token_file, safetensors, weight_index)
-    for target in (*targets, megatron_index, id_list):
+    for target in (*targets, megatron_index, sentencepiece_model, tokenizer_folder, hub_name, id_list):
         inputs = folder / target.__name__
         inputs.mkdir(parents=True, exist_ok=True)
         words = {b'"null"', b'"-1"', b'"\\\\ud83d"', b'"\\\\ude42"', b'"\\xef\\xbb\\xbf"', b'"\\x0d\\x0a"'}

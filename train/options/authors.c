@@ -6,6 +6,7 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/formats/hub_cache.h"
 #include "common/formats/save_dir.h"
 #include "train/optimizers/parts/projector.h"
 #include "train/options/yaml_config.h"
@@ -23,7 +24,7 @@ static const lm_option option_table[] = {
     {OPTION(training_config, LM_OPT_TEXT), "ReLoRA: options from a YAML file, on top of --recipe relora_torchrun",
      "FILE"},
     {OPTION(model_name_or_path, LM_OPT_TEXT), "ReLoRA: --init_from, unless another option gives the model", "DIR"},
-    {OPTION(model_revision, LM_OPT_TEXT), "ReLoRA: refused, unless a stronger source gives the model"},
+    {OPTION(model_revision, LM_OPT_TEXT), "ReLoRA: the revision of a hub name in --model_name_or_path"},
     {OPTION(megatron_dataset_config, LM_OPT_TEXT), "ReLoRA: refused, unless a stronger source gives --data_path",
      "FILE"},
     {OPTION(resume_step, LM_OPT_COUNT), "APOLLO: take this step's checkpoint from the folder of --continue_from"},
@@ -139,12 +140,15 @@ static lm_status translate_inputs(const lm_train_options *o, lm_command *command
     lm_option_source ours =
         stronger(lm_command_source(command, "model_config"),
                  stronger(lm_command_source(command, "init_from"), lm_command_source(command, "continue_from")));
-    if (a->model_revision && lm_command_source(command, "model_revision") >= stronger(named, ours))
+    bool has_revision = a->model_revision && lm_command_source(command, "model_revision") >= stronger(named, ours);
+    if (has_revision && (named <= ours || strstr(a->model_name_or_path, "pythia")))
         return lm_refuse(err,
-                         "--model_revision %s: lm-train downloads nothing, and has LLaMA-style models but not Pythia; "
-                         "give a model's folder as --init_from, or give --model_config",
+                         "--model_revision %s: needs a LLaMA-style model as --model_name_or_path, and lm-train has no "
+                         "Pythia; give a model's folder as --init_from, or give --model_config",
                          a->model_revision);
     if (named > ours) LM_TRY(pass_on(command, "model_name_or_path", "init_from", err));
+    if (has_revision && lm_hub_is_meant(o->init_from))
+        LM_TRY(rewrite(command, "init_from", lm_path_of("%s@%s", o->init_from, a->model_revision).text, err));
     if (a->megatron_dataset_config &&
         lm_command_source(command, "megatron_dataset_config") >= lm_command_source(command, "data_path"))
         return lm_refuse(err,

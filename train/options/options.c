@@ -17,7 +17,7 @@
 static const lm_option model_options[] = {
     {OPTION(model_config, LM_OPT_TEXT), NULL,
      "a stock model such as llama_60m, or a Hugging Face config.json, to start from random weights", "NAME|FILE"},
-    {OPTION(init_from, LM_OPT_TEXT), NULL, "start from the weights of a checkpoint or a Hugging Face folder", "DIR"},
+    {OPTION(init_from, LM_OPT_TEXT), NULL, "start from the weights of a checkpoint, or a Hugging Face folder or name", "DIR"},
     {OPTION(continue_from, LM_OPT_TEXT), NULL,
      "go on from another run's weights, optimizer state, step and data position", "DIR"},
     {OPTION(reset_schedule, LM_OPT_SWITCH), NULL,

@@ -10,6 +10,7 @@
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/spelling.h"
+#include "common/formats/hub_cache.h"
 
 static const char SUMMARY[] = "summary", SOURCE[] = "source", GUESSED[] = "guessed", SUFFIX[] = ".json";
 
@@ -90,6 +91,7 @@ static lm_status find_model_beside(const char *recipe_path, lm_command *command,
     if (written[0] == '/') return LM_OK;
     lm_path beside = lm_path_join(lm_path_folder(recipe_path).text, written), real;
     bool found = is_stock_model(&real, written, beside.text) || realpath(beside.text, real.text);
+    if (!found && strchr(written, '/') && !lm_ends_with(written, SUFFIX) && lm_hub_is_meant(written)) return LM_OK;
     return lm_command_set(command, "model_config", found ? real.text : beside.text, LM_FROM_RECIPE, err);
 }
 

@@ -44,7 +44,9 @@ static lm_status combine_tokenizers(lm_train_data *data, const lm_train_options 
 lm_status lm_data_choose_tokenizer(lm_train_data *data, const lm_train_options *o, const lm_start *start,
                                    lm_error *err) {
     lm_tokenizer_files named = {0};
-    if (o->tokenizer_path) LM_TRY(lm_tokenizer_files_load(&named, o->tokenizer_path, NULL, err));
+    bool is_in_checkpoint =
+        start->source.tokenizer.json && lm_start_repeats_hub_name(start, "tokenizer_path", o->tokenizer_path);
+    if (o->tokenizer_path && !is_in_checkpoint) LM_TRY(lm_tokenizer_files_load(&named, o->tokenizer_path, NULL, err));
     lm_status status = combine_tokenizers(data, o, start, &named, err);
     lm_tokenizer_files_free(&named);
     return status;

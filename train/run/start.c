@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
+#include "common/formats/hub_cache.h"
 #include "common/formats/run_record.h"
 #include "common/formats/save_dir.h"
 #include "train/checkpoint/contents.h"
@@ -78,6 +79,11 @@ lm_status lm_start_find(lm_start *start, lm_train_options *o, const lm_comm *com
     return start->kind == LM_START_RANDOM ? LM_OK : lm_agree(comm, open_source(start, o, folder.text, err), err);
 }
 
+bool lm_start_repeats_hub_name(const lm_start *start, const char *option, const char *value) {
+    const char *last = json_string_value(json_object_get(json_object_get(start->last_settings, "options"), option));
+    return start->kind == LM_START_RESUMED && value && last && strcmp(last, value) == 0 && lm_hub_is_meant(value);
+}
+
 bool lm_start_has_same_data(const lm_start *start, const lm_corpus *corpus) {
     json_t *hash = lm_json_hash(corpus->hash);
     bool same = json_equal(json_object_get(start->saved.settings, LM_DATA_HASH_KEY), hash);
@@ -89,10 +95,13 @@ lm_status lm_start_choose_config(lm_model_config *config, const lm_start *start,
                                  const lm_tokenizer_files *tokenizer, lm_error *err) {
     const char *path = o->model_config;
     const lm_model_config *resumed = start->kind == LM_START_RESUMED ? &start->source.config : NULL;
-    if (path)
-        LM_TRY(lm_model_config_load_strictly(config, path, resumed, err));
-    else
+    if (path && !lm_start_repeats_hub_name(start, "model_config", path)) {
+        lm_path file;
+        LM_TRY(lm_hub_resolve(&file, path, LM_HUB_CONFIG, err));
+        LM_TRY(lm_model_config_load_strictly(config, file.text, resumed, err));
+    } else {
         *config = start->source.config;
+    }
     LM_TRY(lm_options_apply_sizes(config, &o->sizes, tokenizer, err));
     const char *key = start->kind == LM_START_RANDOM ? NULL : lm_model_config_difference(config, &start->source.config);
     if (key)

@@ -35,6 +35,10 @@ lm_named_source lm_start_named_source(const char *init_from, const char *continu
 /* The call is collective. It names a save_dir if there is none, decides the kind of start, and opens the source. */
 LM_CHECKED lm_status lm_start_find(lm_start *start, lm_train_options *options, const lm_comm *comm, lm_error *err);
 
+/* This returns whether a resumed job repeats the hub name that the last job gave for this option. The checkpoint then
+ * has what the name stood for, and the cache may have moved on or be gone. */
+bool lm_start_repeats_hub_name(const lm_start *start, const char *option, const char *value);
+
 /* This returns whether the checkpoint that the job starts from was trained on this corpus. */
 bool lm_start_has_same_data(const lm_start *start, const lm_corpus *corpus);
 

@@ -7,6 +7,8 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/spelling.h"
+#include "common/formats/hub_cache.h"
+#include "common/formats/tokenizer_conversion.h"
 #include "common/model/config/layers_key.h"
 #include "common/model/loading/hf_import.h"
 
@@ -18,6 +20,13 @@ static bool is_another_trainers(const char *folder) {
 
 lm_status lm_model_source_find(lm_path *folder, const char *path, lm_checkpoint_part needs, lm_readers readers,
                                lm_error *err) {
+    /* The first rank's snapshot holds for all, since the cache's ref may move while they look. */
+    lm_path resolved;
+    if (lm_hub_is_name(path)) {
+        LM_TRY(readers.agree(readers.comm, lm_hub_resolve(&resolved, path, LM_HUB_MODEL, err), err));
+        readers.broadcast(readers.comm, &resolved, sizeof resolved, 0);
+        path = resolved.text;
+    }
     /* Checkpoints come first, since an export that lies beside them may be older. */
     lm_status status = lm_save_dir_find(folder, path, needs, readers, err);
     if (status && folder->text[0] && is_another_trainers(folder->text))
@@ -36,6 +45,17 @@ lm_status lm_model_source_find(lm_path *folder, const char *path, lm_checkpoint_
     return seen.is_checkpoint ? lm_checkpoint_verify(path, seen.needs, readers, err) : LM_OK;
 }
 
+/* The weights are of use without a tokenizer that cannot be converted. */
+static lm_status load_tokenizer(lm_model_source *source, const char *folder, lm_error *err) {
+    lm_path file = lm_tokenizer_file_in(folder);
+    bool is_json = lm_ends_with(file.text, LM_TOKENIZER_FILE);
+    if (!file.text[0] || (source->is_checkpoint && !is_json)) return LM_OK;
+    lm_status status = lm_tokenizer_files_load(&source->tokenizer, folder, NULL, err);
+    if (status != LM_BAD_INPUT || is_json) return status;
+    lm_log("warning: the model is read without its tokenizer: %s", err->message);
+    return LM_OK;
+}
+
 lm_status lm_model_source_open(lm_model_source *source, const char *folder, lm_error *err) {
     *source = (lm_model_source){.folder = lm_path_of("%s", folder)};
     source->is_checkpoint = lm_checkpoint_has(folder, LM_CHECKPOINT_WEIGHTS);
@@ -43,8 +63,7 @@ lm_status lm_model_source_open(lm_model_source *source, const char *folder, lm_e
     lm_path generation = lm_path_join(folder, LM_GENERATION_FILE);
     if (lm_input_may_exist(generation.text))
         LM_TRY(lm_model_config_add_generation(&source->config, generation.text, err));
-    if (lm_input_may_exist(lm_path_join(folder, "tokenizer.json").text))
-        LM_TRY(lm_tokenizer_files_load(&source->tokenizer, folder, NULL, err));
+    LM_TRY(load_tokenizer(source, folder, err));
     lm_model_declare(&source->model, &source->config, NULL, LM_F32);
     source->states_form = source->is_checkpoint || !lm_linear_is_dense(&source->config.linear);
     return source->is_checkpoint ? LM_OK : lm_hf_import_weights(source, err);
