@@ -38,7 +38,7 @@ list_includes() {
     local ours
     ours=$(IFS='|' && echo "${tops[*]}|tests")
     grep -rnE "^\s*#\s*include\s*(\"|<($ours)/)" "${tops[@]}" --include='*.[ch]' --include='*.cu' --include='*.cuh' \
-        --include='*.cpp' |
+        --include='*.[ch]pp' |
         sed -E 's/^([^:]*):([0-9]+):[^"<]*["<]([^">]*).*/\1 \2 \3/' | sort -k1,1 -k2,2n
 }
 
