@@ -41,7 +41,7 @@ fuzz() {
     local log=$folder/logs/$1.log corpus=$folder/corpus/$1 limits=(-max_total_time="$seconds")
     if [[ -z $seconds ]]; then
         case $1 in
-            character_map | documents | pattern | tokenizer_file | tokenizer_folder | weight_index) limits=(-runs=3000) ;;
+            character_map | documents | pattern | saved_dataset | tokenizer_file | tokenizer_folder | weight_index) limits=(-runs=3000) ;;
             *) limits=(-runs=100000) ;;
         esac
         corpus=$folder/seeds/$1-grown limits+=(-seed=1 -reload=0)

@@ -17,7 +17,7 @@ typedef struct {
 
 static const lm_option option_table[] = {
     {LM_OPTION(choices_options, data_path, LM_OPT_TEXT), NULL,
-     "JSON Lines or a JSON array, perhaps compressed, as HellaSwag, ARC, PIQA or WinoGrande write them; or -", "FILE",
+     "JSON, Parquet, Arrow or a save_to_disk folder, as HellaSwag, ARC, PIQA, MMLU or WinoGrande come; or -", "FILE",
      .required = true},
     {LM_OPTION(choices_options, max_questions, LM_OPT_COUNT), NULL, "take only the first ones", .min = 1},
     {LM_OPTION(choices_options, max_length, LM_OPT_COUNT), NULL,

@@ -1,4 +1,4 @@
-"""Times lm-tokenize from .json.gz to .bin, beside other tokenizers and bare inflation, and prints Markdown tables.
+"""Times lm-tokenize from .json.gz to .bin, beside other tokenizers, bare inflation, Parquet and Arrow, and prints tables.
 
 Every pass is a new process that meets each document once. Exit status 1 means that a run failed, or that a peer's ids
 are not lm-tokenize's.
@@ -22,9 +22,10 @@ import h5py
 import numpy as np
 from bench.common import install_peers
 from support.programs import ENVIRONMENT, SHARED, command
+from support.tables import write_arrow_stream, write_parquet
 
 HERE = Path(__file__).parent
-PARTS = ["speed", "threads", "words", "train"]
+PARTS = ["speed", "threads", "tables", "words", "train"]
 REFERENCE = "Hugging Face"
 PEERS = {  # the packages to install, and the tokenizers to run: all for None
     "SentencePiece": (["sentencepiece>=0.2.3", "protobuf"], {"t5"}),
@@ -36,6 +37,14 @@ TARGETS = {("t5", "SentencePiece"): 10, ("t5", REFERENCE): 25, ("gpt2", "tiktoke
 INFLATION_TARGET, THREADS_TARGET, MEMORY_TARGET_MB = 0.25, 1.8, 300
 ALLOWED_DIFFERENT = 0.01  # the share of documents, for the peers that are not the reference
 COPIES = 10
+MEMORY_SPREAD = 1.1  # the peaks of equal work differ by up to this factor
+TABLES = {  # the writer, the rows in a group, and the codec
+    "Parquet, snappy": (write_parquet, 1000, "snappy"),
+    "Parquet, zstd": (write_parquet, 1000, "zstd"),
+    "Parquet, gzip": (write_parquet, 1000, "gzip"),
+    "Parquet, snappy, one row group": (write_parquet, 1 << 26, "snappy"),
+    "Arrow stream": (write_arrow_stream, 1000, None),
+}
 WORD_BYTES = [100_000, 1_000_000, 10_000_000]
 TRAINED_VOCABULARY = 32_000
 
@@ -86,6 +95,10 @@ def print_table(heading, rows):
 def judged(ratio, target):
     text = f"{ratio:.1f}" if ratio >= 3 else f"{ratio:.2f}"
     return text if target is None else f"**{text}** (target {target}{'' if ratio >= target else ', MISSED'})"
+
+
+def capped(ratio, limit):
+    return f"**{ratio:.2f}** (at most {limit}{'' if ratio <= limit else ', MISSED'})"
 
 
 def split_documents(tokens, lengths):
@@ -191,6 +204,29 @@ class Benchmark:
         rest = ["Over 1 thread", "Peak MB"]
         rows = ([each.name, *cells(each, self.text), *cells(each, copies)] for each in self.tokenizers)
         print_table(["Tokenizer", "2 threads, MB/s", *rest, f"{COPIES} copies, MB/s", *rest], rows)
+
+    def tables(self):
+        def row(name, write, rows, codec):
+            for file, copies in (once, 1), (tenfold, COPIES):
+                columns = {key: [record.get(key) for record in records] * copies for key in records[0]}
+                write(file, columns, rows, compression=codec)
+            if [ids.tolist() for ids in self.our_documents(tokenizer, once)] != expected:
+                self.faults.append(f"{name} gives other ids than .json.gz")
+            lines, small, large = self.take_turns(tokenizer, [(file, 1) for file in (self.text, once, tenfold)])
+            seconds, peaks = (
+                [median(getattr(run, key) for run in runs) for runs in (small, large)] for key in ("seconds", "peak_mb")
+            )
+            rates = [f"{median_rate(small):.0f}", judged(median_rate(small) / median_rate(lines), 1)]
+            growth = [capped(seconds[1] / seconds[0], COPIES), capped(peaks[1] / peaks[0], MEMORY_SPREAD)]
+            return [name, *rates, f"{peaks[0]:.0f}", *growth]
+
+        tokenizer, once, tenfold = self.tokenizers[0], self.work / "once", self.work / "tenfold"
+        with gzip.open(self.text) as file:
+            records = list(map(json.loads, file))
+        expected = [ids.tolist() for ids in self.our_documents(tokenizer, self.text)]
+        heading = [f"Input, with {tokenizer.name}", "MB/s", "Over .json.gz", "Peak MB"]
+        heading += [f"{COPIES} copies, {figure} over one's" for figure in ("time", "peak")]
+        print_table(heading, (row(name, *layout) for name, layout in TABLES.items()))
 
     def words(self):
         def row(tokenizer):

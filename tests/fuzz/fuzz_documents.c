@@ -27,7 +27,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     while (data[0] >> 6 == 3 && size > LONG_BYTES && file.bytes < REPEATED_BYTES);
     const char *path = fuzz_file(file.data, (size_t)file.bytes);
     lm_error err = {0};
-    fuzz_accepted(lm_read_documents(&path, 1, &reading, check_document, NULL, &err), &err);
+    lm_status status = lm_read_documents(&path, 1, &reading, check_document, NULL, &err);
+    /* Apache Arrow's parsers are not ours, and this build has no module for them. */
+    if (status != LM_FAILED || !strstr(err.message, "need the Arrow module")) fuzz_accepted(status, &err);
     free(file.data);
     return 0;
 }

@@ -229,6 +229,12 @@ def hub_name():
     yield from (b"t5-base\0$HOME/a", b"google-t5/t5-base@refs/pr/1\0${HOME}$", b"a/b.json")
 
 
+def saved_dataset():
+    state = {"_data_files": [{"filename": "a"}, {"filename": "a"}], "_indices_data_files": [], "_split": None}
+    for splits in ["train"], ["test", "train"]:
+        yield json.dumps(state).encode() + b"\0" + json.dumps({"splits": splits}).encode()
+
+
 def id_list():
     yield from (b"1 2,3;\r\n[2147483646]", b'1\t"a"\n2\t"b"\n', b"tensor([[1, 2]], device='cpu')", b"array([1])")
     yield from (b'{"ids": [1, 2], "text": "a"}', b'{"input_ids": [[1], [2]]}')
@@ -236,7 +242,7 @@ def id_list():
 
 def main(folder):
     targets = (record, documents, character_map, tokenizer_file, pattern, token_file, safetensors, weight_index)
-    for target in (*targets, megatron_index, sentencepiece_model, tokenizer_folder, hub_name, id_list):
+    for target in (*targets, megatron_index, sentencepiece_model, tokenizer_folder, hub_name, saved_dataset, id_list):
         inputs = folder / target.__name__
         inputs.mkdir(parents=True, exist_ok=True)
         words = {b'"null"', b'"-1"', b'"\\\\ud83d"', b'"\\\\ude42"', b'"\\xef\\xbb\\xbf"', b'"\\x0d\\x0a"'}

@@ -98,6 +98,7 @@ def test_the_tokenizing_benchmark(shared, tmp_path):
     output = subprocess.check_output([ROOT / "scripts/bench.sh", "tokenize", *options], text=True, env=environment)
     agreeing = re.findall(r"^\| \| (\D+) \d.* \| 0 \|$", output, re.MULTILINE)
     assert agreeing[:4] == ["SentencePiece", "Hugging Face", "tiktoken", "Hugging Face"], output
+    assert len(re.findall(r"^\| (Parquet|Arrow).* \(target 1.*\(at most 10", output, re.MULTILINE)) == 5, output
 
 
 @full_only
