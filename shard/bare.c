@@ -84,6 +84,11 @@ lm_status lm_choose_marker(lm_marker *marker, const lm_listing *listing, const l
         *marker = LM_NO_MARKER;
         return LM_OK;
     }
+    if (!options->tokenizer && listing->foreign == LM_TABLE)
+        return lm_refuse(err,
+                         "%s: --join_rows needs the token that divides its documents; give --tokenizer, --eos_token_id "
+                         "or --bos_token_id",
+                         path);
     if (!options->tokenizer)
         return lm_refuse(err,
                          "%s: has no index from lm-tokenize to say where its documents start; give --tokenizer, "

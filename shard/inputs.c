@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "common/base/memory.h"
+#include "common/documents/file_names.h"
 #include "common/foreign/recognition.h"
 #include "common/formats/megatron_index.h"
 #include "kernels/counts.h"
@@ -90,7 +91,7 @@ static lm_status list_path(lm_listing *listing, lm_tokenizer_files *own, const o
     lm_tokenizer_detail detail = state->with_tokenizer ? LM_TOKENIZER_DESCRIPTION : LM_WHOLE_TOKENIZER;
     lm_status status = lm_listing_load(listing, own, path, detail, err);
     lm_array_guess guess;
-    if (status != LM_BAD_INPUT || !format) return status;
+    if (status != LM_BAD_INPUT || !format || lm_kind_by_name(path) != LM_NAMED_OTHER) return status;
     LM_TRY(lm_guess_array(&guess, path, err));
     return lm_refuse(err, "%s, or give --input_dtype uint%d if it is a headerless array", err->message,
                      8 * guess.token_bytes);

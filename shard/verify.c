@@ -3,6 +3,7 @@
 
 #include "common/base/command.h"
 #include "common/base/results.h"
+#include "common/foreign/advice.h"
 #include "common/formats/token_index.h"
 #include "kernels/counts.h"
 #include "shard/commands.h"
@@ -85,7 +86,8 @@ static lm_status check_ids(const inspection *data, const lm_tokenizer_files *nam
 static lm_status load(inspection *data, const char *path) {
     lm_listing_free(&data->listing);
     lm_tokenizer_files_free(&data->tokenizer);
-    LM_TRY(lm_listing_load(&data->listing, &data->tokenizer, path, LM_WHOLE_TOKENIZER, &data->error));
+    lm_status status = lm_listing_load(&data->listing, &data->tokenizer, path, LM_WHOLE_TOKENIZER, &data->error);
+    LM_TRY(lm_advise_conversion(status, path, (lm_data_use){0}, &data->error));
     data->end_file = data->listing.files.count;
     data->tokens = data->listing.table.tokens;
     return LM_OK;

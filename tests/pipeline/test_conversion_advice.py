@@ -111,3 +111,15 @@ def test_validation_text_gets_the_tokenizer_in_the_training_data(small, tmp_path
 def test_what_no_command_converts_gets_none(small, tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert "after running" not in advice_of_training(small, tmp_path, data_path=tmp_path / name)
+
+
+@pytest.mark.parametrize("command", ["info", "verify", "show"])
+def test_lm_shards_other_commands_advise_too(tmp_path, command):
+    message = refused("lm-shard", command, megatron(tmp_path)[1], saying=["Megatron"], cwd=tmp_path)
+    assert sorted(documents_of(follow(message, tmp_path))) == sorted(HELD_OUT)
+
+
+def test_lm_eval_reads_a_table_of_text_itself(finished, tmp_path):
+    table = write_parquet(tmp_path / "x.parquet", text=texts("v", 30), input_ids=[[1, 2]] * 30)
+    figures = run("lm-eval", "--checkpoint", finished, "--max_length=48", "--json", "--data_path", table).stdout
+    assert json.loads(figures)["tokens"] == sum(min(len(document), 48) - 1 for document in HELD_OUT)

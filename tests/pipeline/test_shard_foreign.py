@@ -147,6 +147,7 @@ def test_reloras_rows_are_documents_or_are_joined(tmp_path):
     found, width, log = convert(tmp_path, saved)
     assert found == rows and width == 2 and "the train split" in log and "chunks of 32 tokens" in log
     assert convert(tmp_path, saved / "validation")[0] == held_out
+    refused("lm-shard", "--output", tmp_path / "x.h5", "--join_rows", saved / "train", saying=["--join_rows needs"])
     joined = convert(tmp_path, "--join_rows", "--tokenizer=bytes", saved)[0]
     assert joined[:-1] == DOCUMENTS[: len(joined) - 1] and len(joined) > 100
     assert list(chain.from_iterable(joined)) == list(chain.from_iterable(rows))
