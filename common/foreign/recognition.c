@@ -42,9 +42,8 @@ lm_status lm_list_tables(lm_path_list *paths, const char *folder, lm_error *err)
     lm_status status = lm_inputs_list(&inputs, &folder, 1, err);
     for (int64_t i = 0; i < inputs.count; i++)
         if (is_meant_as_table(inputs.items[i].path)) lm_path_list_add(paths, inputs.items[i].path);
-    bool is_empty = inputs.count == 0;
     lm_inputs_free(&inputs);
-    return is_empty && status == LM_BAD_INPUT ? LM_OK : status;
+    return status;
 }
 
 static lm_array_guess judge(const uint16_t *halves, int64_t count, bool may_be_wide) {

@@ -36,7 +36,9 @@ def parquet_ids(folder):
 
 
 def parquet_text(folder):
-    return [write_parquet(folder / f"{name}.parquet", text=texts(name, n)) for name, n in (("t", 60), ("v", 30))]
+    for i, lines in enumerate((texts("t", 60)[:20], texts("t", 60)[20:])):
+        write_parquet(folder / "t" / f"dump-{i}" / "000.parquet", text=lines)
+    return folder / "t", write_parquet(folder / "v.parquet", text=texts("v", 30))
 
 
 def raw_c4(folder):

@@ -5,6 +5,7 @@ from itertools import chain
 
 import numpy as np
 
+from support import tables
 from support.token_files import END, texts
 
 MEGATRON_CODES = {"u1": 1, "i1": 2, "i2": 3, "i4": 4, "i8": 5, "f8": 6, "u2": 8, "u4": 9, "u8": 10}
@@ -33,12 +34,10 @@ def write_megatron(prefix, sequences, dtype="u2", boundaries=None, modes=False):
     return prefix
 
 
-def write_parquet(path, row_group_size=None, **columns):
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
+def write_parquet(path, rows=None, **columns):
+    tables.needs_module()
     path.parent.mkdir(parents=True, exist_ok=True)
-    pq.write_table(pa.table(columns), path, row_group_size=row_group_size)
+    tables.write_parquet(path, columns, rows)
     return path
 
 
@@ -51,6 +50,7 @@ def chunks(documents, length):
 def save_as_relora(folder, **splits):
     import datasets
 
+    tables.needs_module()
     datasets.disable_progress_bars()
     parts = {
         name: datasets.Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]})
