@@ -6,7 +6,7 @@ from support.cuda_target import EMULATED, on_targets
 from support.device_runs import DTYPES, check_agreement, check_resume
 from support.families import FAMILIES, TILED, family_model
 from support.method_checks import DEGENERATE, check_degenerate_gradients
-from support.methods import DROPOUT, METHODS, event_of, options_of, two_rows
+from support.methods import DROPOUT, METHODS, event_of, mixed_groups, options_of, two_rows
 from support.results import update_metrics
 
 # The emulator has time for every method in one of the three tests.
@@ -22,6 +22,14 @@ def test_a_method_agrees_with_the_cpu_and_its_memory_never_grows(target, name, s
         small, tmp_path, options | {"device": "cuda", "prefix": target.prefix()}, options | {"device": "cpu"}
     )
     assert len({line["max_memory"] for line in update_metrics(tmp_path / "found")}) == 1
+
+
+@on_targets("name", ["adamw", "galore_adamw", "muon", "relora", "soap"], ["galore_adamw"], both_orders=False)
+def test_parameter_groups_agree_with_the_cpu(target, name, small, tmp_path):
+    options = options_of(name, tmp_path, dtype="float32", **two_rows(name) | mixed_groups(name))
+    check_agreement(
+        small, tmp_path, options | {"device": "cuda", "prefix": target.prefix()}, options | {"device": "cpu"}
+    )
 
 
 @on_targets("name", ["adamw", "lora"], ["adamw"], both_orders=False)

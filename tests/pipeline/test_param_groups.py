@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from support.comparisons import check_follows, check_follows_with_state, check_same_bits
-from support.methods import ALWAYS_PER_LAYER, METHODS, ONE_PASS, SHARDINGS, UPDATES, deep_model, options_of
+from support.methods import ALWAYS_PER_LAYER, METHODS, ONE_PASS, SHARDINGS, UPDATES, mixed_groups, options_of
 from support.programs import run
 from support.results import checkpoint_state, checkpoint_weights, resolved_options, saved_settings
 from support.sampling import in_turn, sample
@@ -161,23 +161,15 @@ def test_target_false_reaches_a_head_that_takes_the_matrix_rule_by_default(name,
     assert "exp_avg_sq" not in checkpoint_state(usual, UPDATES)["lm_head.weight"]
 
 
-def mixed(name):
-    """The second block is frozen and k is left out. The embedding is frozen or, where it can be, a target."""
-    is_target = name != "loro_optimizer" and list(METHODS).index(name) % 3 != 1
-    embedding = "embed_tokens " + ("target=true lr_scale=0.5" if is_target else "frozen=true")
-    groups = [r"layers\.1\.|model\.norm|2.self_attn.v_proj frozen=true", "mlp lr_scale=2 weight_decay=0", embedding]
-    return {"model": deep_model(name), "param_group": groups, "target_modules": "q_proj,v_proj,o_proj,mlp"}
-
-
 SPECIAL = ["golore", "relora", "loro_optimizer", "restart_sltrain", "muon", "galore_adamw", "adamw"]
 MIXED = SPECIAL + sample([name for name in METHODS if name not in SPECIAL], 17)
 
 
 @pytest.mark.parametrize(("name", "sharding"), in_turn(MIXED, *SHARDINGS[::-1]))
 def test_mixed_groups_follow_one_rank_and_frozen_tensors_stay(name, sharding, runs):
-    expected = runs.reference(name, **mixed(name))
+    expected = runs.reference(name, **mixed_groups(name))
     accumulation = {} if name in ALWAYS_PER_LAYER else {"batch_size": 2}
-    found = runs.train(name, **mixed(name), **accumulation, sharding=sharding, ranks=2)
+    found = runs.train(name, **mixed_groups(name), **accumulation, sharding=sharding, ranks=2)
     check_follows_with_state(found, expected, "float32")
     first, last = checkpoint_weights(expected, 1), checkpoint_weights(found, UPDATES)
     frozen = [key for key in first if ".layers.1." in key]
@@ -188,7 +180,7 @@ def test_mixed_groups_follow_one_rank_and_frozen_tensors_stay(name, sharding, ru
 
 @pytest.mark.parametrize("change", [{"project_early": "true"}, {"per_layer": "true"}])
 def test_mixed_groups_follow_the_plain_run_under_the_memory_options(change, runs):
-    options = mixed("galore_adamw") | ONE_PASS
+    options = mixed_groups("galore_adamw") | ONE_PASS
     options["param_group"] = [*options["param_group"], "embed_tokens frozen=false target=true"]
     found = runs.train("galore_adamw", **options, **change, sharding="full", ranks=2)
     check_follows(found, runs.reference("galore_adamw", **options), "float32")

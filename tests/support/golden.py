@@ -25,14 +25,17 @@ def check_updates(updates, case):
     assert [line["gradnorm"] for line in updates] == pytest.approx(case["gradnorm"], rel=1e-3)
 
 
-def check_replay(name, shared, save_dir, device, **launch):
-    """`launch` goes to programs.run."""
+def check_replay(name, shared, save_dir, device, sharded_start=None, **launch):
+    """`launch` goes to programs.run. So does `sharded_start`, for a first job of 12 steps under full sharding."""
     golden, case = shared / "golden", read_case(name, shared)
     tokens, computing = golden / "tokens.bin", ["--device", device, "--dtype", "float32"]
     length, rows = (int(case["args"][case["args"].index(flag) + 1]) for flag in ("--max_length", "--total_batch_size"))
 
     inputs = ["--init_from", golden / case["init"], "--data_path", tokens, "--layout", "stream", "--shuffle", "false"]
-    run("lm-train", *case["args"], *inputs, *computing, "--batch_size", rows, "--save_dir", save_dir, **launch)
+    train = ["lm-train", *case["args"], *inputs, *computing, "--save_dir", save_dir]
+    if sharded_start:
+        run(*train, "--sharding", "full", "--stop_after", 12, status=75, **sharded_start)
+    run(*train, "--batch_size", rows, **launch)
 
     check_updates(update_metrics(save_dir), case)
     first_batch = evaluate(save_dir, tokens, "stream", length, rows * length, *computing, **launch)

@@ -95,6 +95,14 @@ def deep_model(name):
     return {"num_hidden_layers": 3, "tie_word_embeddings": list(METHODS).index(name) % 2 == 1}
 
 
+def mixed_groups(name):
+    """The second block is frozen and k is left out. The embedding is frozen or, where it can be, a target."""
+    is_target = name != "loro_optimizer" and list(METHODS).index(name) % 3 != 1
+    embedding = "embed_tokens " + ("target=true lr_scale=0.5" if is_target else "frozen=true")
+    groups = [r"layers\.1\.|model\.norm|2.self_attn.v_proj frozen=true", "mlp lr_scale=2 weight_decay=0", embedding]
+    return {"model": deep_model(name), "param_group": groups, "target_modules": "q_proj,v_proj,o_proj,mlp"}
+
+
 def two_rows(name):
     """The least work, for the emulator. With fewer distinct tokens than the rank, rounding would choose the basis."""
     length = LENGTH if METHODS[name].get("rank", 0) > 5 else LENGTH // 2
