@@ -58,7 +58,8 @@ static void load_module(void) {
                      path.text);
         return;
     }
-    void *library = dlopen(path.text, RTLD_NOW);
+    /* The module is linked to bind at once. The libraries' own thousands of calls wait until they are made. */
+    void *library = dlopen(path.text, RTLD_LAZY);
     const lm_arrow_module *found = library ? dlsym(library, LM_ARROW_MODULE_SYMBOL) : NULL;
     if (!library)
         lm_error_set(&load_failure,

@@ -1,4 +1,4 @@
-"""Times lm-tokenize from .json.gz to .bin, beside other tokenizers, bare inflation, Parquet and Arrow, and prints tables.
+"""Times lm-tokenize from .json.gz, Parquet and Arrow to .bin, beside other tokenizers, and prints Markdown tables.
 
 Every pass is a new process that meets each document once. Exit status 1 means that a run failed, or that a peer's ids
 are not lm-tokenize's.

@@ -4,6 +4,7 @@ add_library(lmsuite-arrow MODULE module.cpp)
 set_target_properties(lmsuite-arrow PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
                       CXX_VISIBILITY_PRESET hidden CXX_EXTENSIONS OFF)
 target_link_libraries(lmsuite-arrow PRIVATE lm_arrow)
+target_link_options(lmsuite-arrow PRIVATE LINKER:-z,now)
 install(TARGETS lmsuite-arrow DESTINATION lib)
 
 # The folder's flags are the C compiler's.

@@ -9,6 +9,7 @@
 
 #include <system_error>
 
+#include "common/formats/arrow/pools.hpp"
 #include "common/formats/arrow/rows.hpp"
 
 namespace lm_arrow {
@@ -109,31 +110,6 @@ class stream_input : public arrow::io::InputStream {
     shared_ptr<arrow::Buffer> content; /* It is null for a stream that comes from request.read. */
     int64_t position = 0;
     bool ran_out = false;
-};
-
-class empty_pool : public arrow::MemoryPool {
-  public:
-    arrow::Status Allocate(int64_t bytes, int64_t alignment, uint8_t **out) override {
-        return bytes == 0 ? pool()->Allocate(0, alignment, out) : arrow::Status::OutOfMemory("the pool is empty");
-    }
-    arrow::Status Reallocate(int64_t, int64_t bytes, int64_t alignment, uint8_t **out) override {
-        return Allocate(bytes, alignment, out);
-    }
-    void Free(uint8_t *buffer, int64_t bytes, int64_t alignment) override {
-        pool()->Free(buffer, bytes, alignment);
-    }
-    int64_t bytes_allocated() const override {
-        return 0;
-    }
-    int64_t total_bytes_allocated() const override {
-        return 0;
-    }
-    int64_t num_allocations() const override {
-        return 0;
-    }
-    string backend_name() const override {
-        return "empty";
-    }
 };
 
 class arrow_rows : public row_source {

@@ -5,6 +5,7 @@
 #include <parquet/arrow/reader.h>
 #include <parquet/column_reader.h>
 
+#include "common/formats/arrow/pools.hpp"
 #include "common/formats/arrow/rows.hpp"
 
 namespace lm_arrow {
@@ -15,18 +16,18 @@ constexpr int READ_BUFFER_BYTES = 256 << 10, ROWS_AT_A_TIME = 64;
 class parquet_rows : public row_source {
   public:
     explicit parquet_rows(const lm_table_request &request) : kind(request.kind), rows(request.kind) {
-        parquet::ReaderProperties reading(pool());
+        parquet::ReaderProperties reading(&memory);
         reading.enable_buffered_stream();
         reading.set_buffer_size(READ_BUFFER_BYTES);
         reading.set_page_checksum_verification(true);
         parquet::ArrowReaderProperties converting(false);
         converting.set_pre_buffer(false);
         converting.set_batch_size(ROWS_AT_A_TIME);
-        auto stored = checked(arrow::io::ReadableFile::Open(request.path, pool()));
+        auto stored = checked(arrow::io::ReadableFile::Open(request.path, &memory));
         check_end(*stored);
         parquet::arrow::FileReaderBuilder builder;
         check(builder.Open(stored, reading));
-        file = checked(builder.memory_pool(pool())->properties(converting)->Build());
+        file = checked(builder.memory_pool(&memory)->properties(converting)->Build());
         groups = file->num_row_groups();
         choose_leaves(request);
     }
@@ -98,6 +99,7 @@ class parquet_rows : public row_source {
         row.count = strings[next_string++].len;
     }
 
+    reusing_pool memory;
     lm_row_kind kind;
     std::unique_ptr<parquet::arrow::FileReader> file;
     std::vector<int> leaves;

@@ -48,11 +48,6 @@ template <class T> T checked(arrow::Result<T> result) {
     return std::move(result).ValueUnsafe();
 }
 
-/* The library's default allocator keeps what is freed, and hides it from the sanitizers. */
-inline arrow::MemoryPool *pool() {
-    return arrow::system_memory_pool();
-}
-
 /* A cell is one value of an array. The library's quick validation passes offsets and indices that point anywhere, and
  * its full one would read a whole record batch at once and refuse invalid UTF-8. So each is checked as it is used. */
 struct cell {
