@@ -1,11 +1,12 @@
 # shellcheck shell=bash
 # Sourced by every script, which sets `here` to this folder and `script` to its own name: messages, the site's settings,
-# and the state of the data and of a run.
+# and the state of a run.
 
 LMSUITE_SLURM=$(realpath "${here:?}")
 export LMSUITE_SLURM
 self=$LMSUITE_SLURM/${script:?}
 source "$here/arguments.sh"
+source "$here/data.sh"
 source "$here/submit.sh"
 
 # A log whose quota is full must not end the job.
@@ -61,6 +62,7 @@ read_site_file() {
 
 read_settings() {
     local name
+    DATASET='' TEXT_FIELD=text # A site.sh that was edited before these settings came lacks them.
     read_site_file "$LMSUITE_SLURM/site.sh"
     [[ -z ${LMSUITE_SITE:-} ]] || read_site_file "$LMSUITE_SITE"
     for name in TRAIN_FILES VALIDATION_FILES STARTS_WITHOUT_PROGRESS NODES RANKS_PER_NODE; do
@@ -76,63 +78,13 @@ read_settings() {
         [[ -n $BIN || ! -x $name/lm-train ]] || BIN=$(realpath "$name")
     done
     [[ -z $BIN ]] || PATH=$(realpath -m "$BIN"):$PATH
-    C4=$DATA/c4
+    locate_raw_text
     TOKENIZER=${TOKENIZER:-$DATA/t5-base}
 }
 
 require_programs() {
     [[ -x $BIN/lm-train ]] || { [[ -z $BIN ]] && command -v lm-train >/dev/null; } ||
         refuse "lm-train is not in ${BIN:-PATH}; build lmsuite, or set BIN in the site file"
-}
-
-# The data
-
-# list_raw_files [SPLIT]: sets `raw_files`, in the same order under every locale.
-list_raw_files() {
-    local LC_ALL=C
-    if (($# > 0)); then raw_files=("$C4/c4-$1".*.json.gz); else raw_files=("$C4"/c4-{train,validation}.*.json.gz); fi
-    [[ -e ${raw_files[0]} ]] || raw_files=()
-}
-
-is_downloaded() {
-    local split
-    [[ ! -e $DATA/downloading && ($TOKENIZER != "$DATA/t5-base" || -e $TOKENIZER/tokenizer.json) ]] || return
-    for split in train validation; do
-        list_raw_files $split
-        ((${#raw_files[@]} > 0)) || return
-    done
-}
-
-# Sets TOKENS. Each tokenizer has its own folder, so that a change of it never meets old token files.
-find_token_folder() {
-    local file=$TOKENIZER
-    is_downloaded || refuse "$C4 or the tokenizer is not complete; run $(quoted "$LMSUITE_SLURM/download.sh")"
-    [[ ! -d $file ]] || file+=/tokenizer.json
-    [[ -f $file || $file == bytes ]] || refuse "$file: is not there; correct TOKENIZER in the site file"
-    TOKENS=$DATA/tokens-$(if [[ -f $file ]]; then sha256sum <"$file" | cut -c 1-8; else echo bytes; fi)
-}
-
-# is_tokenized RAW_FILE: sets `token_file`.
-is_tokenized() {
-    local name=${1##*/}
-    token_file=$TOKENS/${name%.json.gz}.bin
-    [[ -e $token_file && -e ${token_file%.bin}.h5 && ! $1 -nt $token_file ]]
-}
-
-# dataset_sources SPLIT: prints what the split's dataset would be made from.
-dataset_sources() {
-    list_raw_files "$1"
-    echo "${TOKENS##*/}"
-    (cd "$C4" && stat -L -c '%n %s' "${raw_files[@]##*/}")
-}
-
-# is_sharded SPLIT: a dataset is never replaced unasked, since its runs could not resume.
-is_sharded() {
-    [[ -e $DATA/$1.h5 ]] || return
-    [[ -e $DATA/$1.sources ]] || return 0
-    dataset_sources "$1" | cmp -s - <(grep -v '^options: ' "$DATA/$1.sources") ||
-        refuse "$DATA/$1.h5: was made from other files or another tokenizer; remove it and $1-*.bin once its runs" \
-            "have ended, or set another DATA"
 }
 
 # A run
@@ -213,10 +165,19 @@ plan_run() {
     require_own "$save_dir/evaluation.json" "$SCORE_LINE"
 }
 
-require_run_data() {
-    [[ -z ${uses_site_data:-} || (-e $DATA/train.h5 && -e $DATA/validation.h5) ]] ||
-        refuse "$DATA has no train.h5 and validation.h5 yet; run $(quoted "$LMSUITE_SLURM/pipeline.sh"), which" \
-            "downloads and prepares C4 and then trains, or give --data_path"
+# require_model TEXT ADVICE: sets `results`, the folder for what is made of this model. Nothing is written into Hugging
+# Face's cache, so a model there has a folder in RUNS. lm-train --plan finds a model without reading its weights.
+require_model() {
+    local message=''
+    results=$1
+    if is_hub_name "$1"; then
+        message=$(lm-train --plan --init_from "$1" --total_batch_size 1 --num_training_steps 1 2>&1 >/dev/null) || true
+        [[ $message == *"hf download"* || $message == *"no such folder"* ]] ||
+            results=$RUNS/${1//\//--} message=cached
+    elif [[ -d $1 && $(realpath -- "$1") =~ /models--([^/]+)/snapshots/([^/]+)$ ]]; then
+        results=$RUNS/${BASH_REMATCH[1]}@${BASH_REMATCH[2]}
+    fi
+    [[ -d $1 || $message == cached ]] || refuse "'$1' is not a folder; name $2${message:+ (${message##*error: })}"
 }
 
 # Prints the command, the options that its recipe and config give, and the size and time of the files that it reads.
@@ -245,5 +206,7 @@ say_finished() {
     say "finished: $save_dir/export$score"
 }
 
+# shellcheck disable=SC2034 # evaluate.sh, convert.sh and job.sh read it.
+results=''
 show_help_if_asked "$@"
 read_settings

@@ -2,6 +2,7 @@
 # usage: [sbatch] slurm/convert.sh MODEL_FOLDER [OUTPUT_FOLDER] [LM_CONVERT_OPTION...]
 #
 # Exports a run's newest checkpoint, or the one named, for Hugging Face; by default to MODEL_FOLDER/export.
+# A hub name's export goes to RUNS/OWNER--NAME/export.
 # Without sbatch it submits itself, with the site file's CPU_JOB.
 #SBATCH --job-name=convert --output=%x-%j.log --time=01:00:00 --requeue --open-mode=append
 here=$(dirname "$(realpath "$0")") script=convert.sh
@@ -13,11 +14,11 @@ source "$here/common.sh"
 source "$here/allocation.sh"
 
 model=${1:-}
-[[ -d $model ]] || refuse "'$model' is not a folder; name a run or a checkpoint"
-as_path model
 require_programs
+require_model "$model" "a run, a checkpoint or a hub model"
+as_path model results
 read_arguments lm-convert "${@:2}"
 submit_unless_in_job cpus "$@"
 complete_cpu_request
-((${#operands[@]} > 0)) || set -- "$1" "$model/export" "${@:2}"
+((${#operands[@]} > 0)) || set -- "$1" "$results/export" "${@:2}"
 exec lm-convert "$model" "${@:2}"

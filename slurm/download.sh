@@ -2,10 +2,11 @@
 # usage: slurm/download.sh [--train_files N] [--validation_files N]
 #
 # Gets the first files of C4 (allenai/c4, en) into DATA/c4, and T5's tokenizer into DATA/t5-base, from huggingface.co.
+# With DATASET=OWNER/NAME/PATTERN in the site file, it gets the first files that match, into DATA/OWNER--NAME.
 # It runs where it is started, since compute nodes often have no internet. Run it again to resume. A file gets its name
 # once it has the hub's checksum.
-#   --train_files N        of 1,024, each about 320 MB (default: the site file's TRAIN_FILES)
-#   --validation_files N   of 8 (default: VALIDATION_FILES)
+#   --train_files N        at most; C4 has 1,024 of about 320 MB (default: the site file's TRAIN_FILES)
+#   --validation_files N   of C4's 8 (default: VALIDATION_FILES)
 # HF_ENDPOINT names a mirror, and HF_TOKEN raises the hub's rate limit.
 #SBATCH --job-name=download --output=%x-%j.log --time=12:00:00
 here=$(dirname "$(realpath "$0")") script=download.sh
@@ -65,13 +66,23 @@ try_download() {
     sync "$partial" && mv "$partial" "$2"
 }
 
-# download PATH_ON_HUB FOLDER: only tries that bring no new bytes are counted.
-download() {
-    local url=${HUB%/}/$1 file=$2/${1##*/} failures=0 most=0 bytes pause
-    [[ ! -e $file ]] || return 0
-    mkdir -p "$2"
-    until try_download "$url" "$file"; do
-        [[ ! $code =~ ^40[134]$ ]] || die "$url: $problem; check HF_ENDPOINT, HF_TOKEN and your proxy"
+# try_listing URL FILE: sets `page`, the hub's JSON. It passes through FILE.partial, as the headers take stdout.
+try_listing() {
+    local status=0
+    request "$1" --output "$2.partial" || status=$?
+    page=$(cat "$2.partial" 2>/dev/null) || true
+    rm -f "$2.partial"
+    ((status == 0)) || return 1
+    problem="the answer is no list of files, so it may be a proxy's page"
+    [[ $page == '['*']' ]]
+}
+
+# keep_trying FUNCTION URL FILE: only tries that bring no new bytes are counted.
+keep_trying() {
+    local url=$2 file=$3 failures=0 most=0 bytes pause
+    until "$@"; do
+        [[ ! $code =~ ^40[134]$ ]] ||
+            die "$url: $problem; check ${DATASET:+DATASET, }HF_ENDPOINT, HF_TOKEN and your proxy"
         bytes=$(stat -c %s "$file.partial" 2>/dev/null) || bytes=0
         if ((bytes > most)); then most=$bytes; else failures=$((failures + 1)); fi
         ((failures < TRIES)) || die "$url: $problem; run this again to resume, on a node that reaches the internet"
@@ -82,14 +93,68 @@ download() {
         say "${file##*/}: $problem; trying again in $pause s"
         sleep "$pause"
     done
+}
+
+# Prints a path as a URL spells it.
+url_path() {
+    local LC_ALL=C i
+    for ((i = 0; i < ${#1}; i++)); do
+        if [[ ${1:i:1} == [-A-Za-z0-9_./] ]]; then printf %s "${1:i:1}"; else printf %%%02X "'${1:i:1}"; fi
+    done
+}
+
+# download PATH_ON_HUB FOLDER [NAME]
+download() {
+    local file=$2/${3:-${1##*/}}
+    [[ ! -e $file ]] || return 0
+    mkdir -p "$2"
+    keep_trying try_download "${HUB%/}/$(url_path "$1")" "$file"
     say "got $file"
+}
+
+# Sets `matches`, the paths below hub_folder of DATASET's files, in order. The hub lists them in pages.
+# Only the query of its link to the next page is followed, so the token goes to no other host.
+list_dataset() {
+    local url query='?recursive=true' page path name next='<[^>?]*(\?[^>]*)>; *rel="next"'
+    local -A entries=() folders=()
+    url=${HUB%/}/api/datasets/$repository/tree/$revision$(url_path "$hub_folder")
+    while true; do
+        keep_trying try_listing "$url$query" "$RAW/listing"
+        while read -r path; do
+            path=/$(printf %b "${path//\\\"/\"}")
+            entries[$path]=yes folders[${path%/*}/]=yes
+        done < <(grep -oE '"path": *"([^"\]|\\.)*"' <<<"$page" | sed -E 's/^"path": *"(.*)"$/\1/')
+        [[ $(header link) =~ $next && ${BASH_REMATCH[1]} != "$query" ]] || break
+        query=${BASH_REMATCH[1]}
+    done
+    matches=()
+    while IFS= read -rd '' path; do
+        name=${path#"$hub_folder"/}
+        # shellcheck disable=SC2053 # The right side is a pattern.
+        [[ -n ${folders[$path/]:-} || /$name == */.* || ${name//\//--} != $raw_pattern ]] || matches+=("$name")
+    done < <(printf '%s\0' / "${!entries[@]}" | LC_ALL=C sort -z | tail -zn +2)
+    ((${#matches[@]} > 0)) || refuse "the site file's DATASET: no file matches $DATASET; correct the pattern"
+}
+
+download_dataset() {
+    local name
+    list_dataset
+    for name in "${matches[@]:0:TRAIN_FILES}"; do
+        download "datasets/$repository/resolve/$revision$hub_folder/$name" "$RAW" "${name//\//--}"
+    done
+    printf 'dataset: %s\nfiles: %d\n' "$DATASET" ${#matches[@]} >"$DATA/downloaded"
+    if ((TRAIN_FILES < ${#matches[@]})); then
+        say "$RAW has the first $TRAIN_FILES of the ${#matches[@]} files that match; TRAIN_FILES gets more"
+    else
+        say "$RAW has all ${#matches[@]} files that match"
+    fi
 }
 
 # download_split SPLIT COUNT TOTAL
 download_split() {
     local i
     for ((i = 0; i < $2; i++)); do
-        download "$(printf 'datasets/allenai/c4/resolve/main/en/c4-%s.%05d-of-%05d.json.gz' "$1" $i "$3")" "$C4"
+        download "$(printf 'datasets/allenai/c4/resolve/main/en/c4-%s.%05d-of-%05d.json.gz' "$1" $i "$3")" "$RAW"
     done
 }
 
@@ -103,15 +168,21 @@ while (($# > 0)); do
     esac
     shift $(($# > 1 ? 2 : 1))
 done
-require_count --train_files "$TRAIN_FILES" 1024
+require_count --train_files "$TRAIN_FILES" "$([[ -n $DATASET ]] || echo 1024)"
 require_count --validation_files "$VALIDATION_FILES" 8
 command -v curl >/dev/null || refuse "curl is not on PATH; install it, or load its module in the site file"
 
-mkdir -p "$C4"
-[[ ! -s $DATA/downloading ]] || refuse "$DATA/downloading: is not this script's mark, and would be removed; move it away"
+[[ -z $DATASET ]] || require_own "$DATA/downloaded" '^dataset: '
+mkdir -p "$RAW"
+[[ ! -s $DATA/downloading ]] ||
+    refuse "$DATA/downloading: is not this script's mark, and would be removed; move it away"
 touch "$DATA/downloading"
 [[ $TOKENIZER != "$DATA/t5-base" ]] || download google-t5/t5-base/resolve/main/tokenizer.json "$TOKENIZER"
-download_split validation "$VALIDATION_FILES" 8
-download_split train "$TRAIN_FILES" 1024
+if [[ -n $DATASET ]]; then
+    download_dataset
+else
+    download_split validation "$VALIDATION_FILES" 8
+    download_split train "$TRAIN_FILES" 1024
+    say "$RAW has the first $TRAIN_FILES training and $VALIDATION_FILES validation files"
+fi
 rm -f "$DATA/downloading"
-say "$C4 has the first $TRAIN_FILES training and $VALIDATION_FILES validation files"

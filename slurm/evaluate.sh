@@ -3,7 +3,7 @@
 #
 # Scores a run, a checkpoint or an export on the job's ranks, and writes MODEL_FOLDER/evaluation.json. A run is scored
 # on its own validation data, in its layout and length; other models on DATA/validation.h5. The options win over both.
-# With --all_checkpoints it writes evaluations.jsonl instead, a line for each.
+# With --all_checkpoints it writes evaluations.jsonl instead, a line for each. A hub name's go to RUNS/OWNER--NAME.
 # Without sbatch it submits itself, with the site file's GPU_JOB.
 #SBATCH --job-name=evaluate --output=%x-%j.log --gres=gpu:default:0 --time=01:00:00 --requeue --open-mode=append
 here=$(dirname "$(realpath "$0")") script=evaluate.sh
@@ -15,9 +15,9 @@ source "$here/common.sh"
 source "$here/job.sh"
 
 successor=("$self" "$@") model=${1:-}
-[[ -d $model ]] || refuse "'$model' is not a folder; name a run, a checkpoint or an export"
-as_path model
 require_programs
+require_model "$model" "a run, a checkpoint, an export or a hub model"
+as_path model results
 check_evaluation "$model" "${@:2}"
 submit_unless_in_job gpus "$@"
 count_ranks

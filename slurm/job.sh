@@ -64,8 +64,8 @@ check_evaluation() {
     read_arguments lm-eval "${@:2}"
     refuse_given "the first argument names the model, and its folder gets the score" checkpoint
     [[ ${given[json]:-1} =~ ^(1|[Tt].*)$ ]] || refuse "--json: the score is written as JSON; leave it out"
-    result=$1/evaluation.json
-    [[ ${given[all_checkpoints]:-0} =~ ^(0|[Ff].*)$ ]] || result=$1/evaluations.jsonl
+    result=${results:-$1}/evaluation.json
+    [[ ${given[all_checkpoints]:-0} =~ ^(0|[Ff].*)$ ]] || result=${results:-$1}/evaluations.jsonl
     require_own "$result" "$SCORE_LINE"
 }
 
@@ -82,6 +82,7 @@ evaluate_run() {
         [[ -z $value ]] || arguments+=("--${pair#*:}=$value")
     done
     run_ranks lm-eval --checkpoint "$1" --json "${arguments[@]}" "${@:2}" || return
+    mkdir -p "${result%/*}"
     grep -o '{"loss": .*}' <<<"$printed" >"$result.partial-$$" && mv "$result.partial-$$" "$result" && return
     rm -f "$result.partial-$$"
     return 1

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # usage: slurm/pipeline.sh [--dry_run] [--data_only] [LM_TRAIN_OPTION...]
 #
-# Takes C4 to an exported model. It runs download.sh here, then submits tokenize.sh, shard.sh and pretrain.sh, each to
-# start when the one before has succeeded; pretrain.sh evaluates and converts. Finished steps are skipped, so run it
-# again after a failure. It prints the ids of its jobs.
+# Takes C4, or the site file's DATASET, to an exported model. It runs download.sh here, then submits tokenize.sh,
+# shard.sh and pretrain.sh, each to start when the one before has succeeded; pretrain.sh evaluates and converts.
+# Finished steps are skipped, so run it again after a failure. It prints the ids of its jobs.
 #   --dry_run     shows what it would do, and changes nothing
 #   --data_only   stops after shard.sh
 # Other arguments go to pretrain.sh.
@@ -35,20 +35,25 @@ all_tokenized() {
 
 # warn_if_few COUNT: download.sh's options or a link may have chosen a smaller subset on purpose.
 warn_if_few() {
-    (($1 >= TRAIN_FILES)) || say "warning: $DATA has $1 of C4's training files, not TRAIN_FILES=$TRAIN_FILES." \
-        "To train on more, run $(quoted "$LMSUITE_SLURM/download.sh") first"
+    local on_hub=$TRAIN_FILES
+    [[ -z $DATASET ]] || on_hub=$(sed -n 's/^files: //p' "$DATA/downloaded" 2>/dev/null) || true
+    (($1 >= TRAIN_FILES || $1 >= ${on_hub:-0})) ||
+        say "warning: $DATA has $1 of ${DATASET:-C4}'s training files, not TRAIN_FILES=$TRAIN_FILES." \
+            "To train on more, run $(quoted "$LMSUITE_SLURM/download.sh") first"
 }
 
 prepare_data() {
+    require_same_dataset
     if is_downloaded; then
-        say "$C4 and the tokenizer are there"
+        say "$RAW and the tokenizer are there"
         list_raw_files train
         warn_if_few ${#raw_files[@]}
     elif list_raw_files train && [[ ${#raw_files[@]} == 0 && -e $DATA/train.h5 && -e $DATA/validation.h5 ]]; then
         say "the datasets in $DATA are done"
-        [[ ! -e $DATA/train.sources ]] || warn_if_few "$(grep -c ^c4- "$DATA/train.sources")"
+        [[ ! -e $DATA/train.sources ]] ||
+            warn_if_few "$(grep -cvE '^(tokens-|dataset: |options: )' "$DATA/train.sources")"
         return
-    elif [[ -n $dry_run ]]; then
+    elif require_cached_tokenizer && [[ -n $dry_run ]]; then
         say "would run: $(quoted "$LMSUITE_SLURM/download.sh")"
         chain cpus tokenize.sh
         chain cpus shard.sh
@@ -62,7 +67,12 @@ prepare_data() {
         is_sharded $split || missing=yes
     done
     [[ -n $missing ]] || { say "the datasets in $DATA are done" && return; }
-    if all_tokenized; then say "the token files in $TOKENS are done"; else chain cpus tokenize.sh; fi
+    if all_tokenized; then
+        say "the token files in $TOKENS are done"
+    else
+        require_cached_tokenizer
+        chain cpus tokenize.sh
+    fi
     chain cpus shard.sh
 }
 

@@ -6,11 +6,13 @@
 # module load gcc openmpi cuda
 
 BIN=               # the programs' folder; by default this install's bin/, this checkout's build/bin/, or PATH
-DATA=data          # holds c4/, the tokenizer, the token files and the datasets; all nodes must see it
+DATA=data          # holds the raw text, the tokenizer, the token files and the datasets; all nodes must see it
 RUNS=runs          # holds a folder for each run; all nodes must see it
 TOKENIZER=         # lm-tokenize's --tokenizer; by default T5's, which download.sh puts in DATA/t5-base
-TRAIN_FILES=32     # how many of C4's 1,024 training files download.sh gets; 32 serve the 60m and 130m recipes
-VALIDATION_FILES=2 # and how many of its 8 validation files
+DATASET=           # C4 by default, or OWNER/NAME/PATTERN, such as 'HuggingFaceFW/fineweb-edu/sample/10BT/*.parquet'
+TEXT_FIELD=text    # the column or key that holds a document
+TRAIN_FILES=32     # how many training files download.sh gets, at most; 32 of C4's 1,024 serve the 60m and 130m recipes
+VALIDATION_FILES=2 # and how many of C4's 8 validation files; shard.sh holds out a thousandth of any other DATASET
 
 RECIPE=full_rank_60m                                             # trained unless the arguments name another model
 TRAIN_OPTIONS=(--checkpoint_interval 1800 --keep_checkpoints 2) # for lm-train, in front of the arguments

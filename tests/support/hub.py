@@ -1,11 +1,15 @@
 """A stand-in for huggingface.co on loopback, with the hub's redirects and headers, and faults on request."""
 
 import hashlib
+import json
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
 from threading import Thread
+from urllib.parse import parse_qs, unquote, urlsplit
 
 PAGE = b"<!DOCTYPE html><html><body>Please sign in</body></html>"
+ENTRIES_ON_A_PAGE = 3
 
 
 class Hub(ThreadingHTTPServer):
@@ -33,7 +37,7 @@ class Request(BaseHTTPRequestHandler):
 
     def redirect(self, content):
         """A large file lies on another host, and a small one behind a relative path."""
-        if self.path.endswith(".gz"):
+        if self.path.endswith((".gz", ".parquet")):
             location = f"http://localhost:{self.server.server_port}/stored{self.path}"
             self.answer(302, location=location, X_Linked_ETag=f'"{hashlib.sha256(content).hexdigest()}"')
         else:
@@ -56,11 +60,39 @@ class Request(BaseHTTPRequestHandler):
                 206, content[offset:], content_range=f"bytes {offset}-{len(content) - 1}/{len(content)}", **headers
             )
 
+    def list_tree(self):
+        """This answers /api/datasets/OWNER/NAME/tree/REVISION/FOLDER?recursive=true, a page at a time."""
+        url = urlsplit(self.path)
+        repository, rest = unquote(url.path).removeprefix("/api").split("/tree/")
+        revision, _, folder = rest.partition("/")
+        top, query = f"{repository}/resolve/{revision}/", parse_qs(url.query)
+        files = [PurePosixPath(path.removeprefix(top)) for path in self.server.files if path.startswith(top)]
+        kinds = {parent: "directory" for file in files for parent in file.parents} | dict.fromkeys(files, "file")
+        above = PurePosixPath(folder)
+        entries = [
+            {"type": kind, "size": 0, "path": str(path)}
+            for path, kind in kinds.items()
+            if above in (path.parents if query.get("recursive") == ["true"] else path.parents[:1])
+        ]
+        start = int(query.get("cursor", [0])[0])
+        end, faults = start + ENTRIES_ON_A_PAGE, self.server.faults["GET", "tree"]
+        link = {"Link": f'<{self.server.url}{url.path}?recursive=true&cursor={end}>; rel="next"'}
+        if faults:
+            self.answer(200 if faults.pop(0) == "page" else 503, PAGE)
+        elif entries:
+            body = json.dumps(entries[start:end], separators=(",", ":"), ensure_ascii=False).encode()
+            self.answer(200, body, **(link if end < len(entries) else {}))
+        else:
+            self.answer(404, PAGE)
+
     def do_GET(self):
         name, is_stored = self.path.rsplit("/", 1)[1], self.path.startswith("/stored/")
         record = {"name": name, "host": self.headers["Host"].split(":")[0], "token": self.headers["Authorization"]}
         self.server.requests.append(record)
-        content = self.server.files.get(self.path.removeprefix("/stored"))
+        if self.path.startswith("/api/"):
+            self.list_tree()
+            return
+        content = self.server.files.get(unquote(self.path).removeprefix("/stored"))
         faults = self.server.faults[self.command, name]
         fault = faults.pop(0) if faults and is_stored == (self.command == "GET") else None
         if content is None:
