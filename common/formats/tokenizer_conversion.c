@@ -111,9 +111,13 @@ static lm_status read_merges(json_t *merges, const json_t *vocab, const char *pa
         return lm_refuse(err, "%s: is missing, and %s needs it; copy both files", path, VOCAB_FILE);
     LM_TRY(lm_read_text(&text, &bytes, path, LM_MAX_TOKENIZER_BYTES / 4, err));
     lm_status status = lm_tokenizer_check_not_pointer((lm_span){(uint8_t *)text, bytes}, path, err);
-    for (char *line = text, *end; !status && line < text + bytes; line = end + 1, number++) {
-        end = line + strcspn(line, "\n");
-        *(end > line && end[-1] == '\r' ? end - 1 : end) = '\0';
+    if (bytes == 0) status = lm_refuse(err, "%s: is empty; copy it again", path);
+    for (char *line = text, *next; !status && line < text + bytes; line = next, number++) {
+        char *end = line + strcspn(line, "\r\n");
+        next = end + 1 + (end[0] == '\r' && end[1] == '\n');
+        while (end > line && strchr(" \t", end[-1]))
+            end--;
+        *end = '\0';
         if (!*line || strstr(line, "#version") == line) continue;
         if (json_array_size(merges) == MAX_MERGES)
             status = lm_refuse(err, "%s: has more than %d merges; use a smaller vocabulary", path, MAX_MERGES);

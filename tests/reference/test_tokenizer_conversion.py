@@ -132,6 +132,13 @@ def test_gpt2s_own_vocabulary(shared, texts, tmp_path):
     assert ours(tmp_path, "parse", texts) == ours(shared / "tokenizers/gpt2", "parse", texts)
 
 
+@pytest.mark.parametrize("ending", [b"\r", b" \n\t\n"])
+def test_merges_with_other_line_endings(ending, files, tmp_path):
+    wanted = ours(make(tmp_path, files["bytes"]), "parse", HARD)
+    make(tmp_path, {"merges.txt": b"#version: 0.2" + ending + files["bytes"]["merges.txt"].replace(b"\n", ending)})
+    assert ours(tmp_path, "parse", HARD) == wanted
+
+
 def test_a_file_can_be_named_and_tokenizer_json_comes_first(files, tmp_path):
     alone = make(tmp_path / "alone", files["t5"], **of_type("t5"))
     both = save_tokenizer(tmp_path / "both", "t5", {"tokenizer_class": "T5Tokenizer"})
@@ -169,6 +176,7 @@ def test_config_jsons_id_beats_a_default_of_the_class(files, tmp_path):
     [
         ("bytes", "merges.txt", lambda text: text + b"t x\n", "line 8"),
         ("bytes", "merges.txt", lambda text: b"t h e\n", "line 1"),
+        ("bytes", "merges.txt", lambda text: b"", "is empty"),
         ("bytes", "merges.txt", None, "is missing"),
         ("bytes", "vocab.json", lambda text: text[:-9], "not valid JSON"),
         ("bytes", "vocab.json", lambda text: b'{"a": "b"}', "'a' has no valid id"),
