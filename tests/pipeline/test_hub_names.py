@@ -141,25 +141,19 @@ def test_reloras_flags_on_two_ranks(small, export, tmp_path):
     assert metrics(tmp_path / "named") == metrics(tmp_path / "plain")
 
 
-def test_a_recipe_and_a_sweep_take_names(small, export, tmp_path):
-    put_in_cache(tmp_path, "lab/model", export)
-    options = {"model_config": "lab/model", "total_batch_size": 4, "num_training_steps": 2, "max_length": 16}
-    (tmp_path / "mine.json").write_text(json.dumps({"options": options | {"warmup_steps": 1, "threads": 1}}))
-    words = [
-        "--recipes",
-        tmp_path / "mine.json",
-        "--lrs",
-        "1e-3",
-        "--init_from",
-        "lab/model",
-        "--runs",
-        tmp_path / "runs",
-    ]
-    words += ["--data_path", small.dataset, "--val_data_path", small.validation]
-    run("lm-sweep", *words, env=only(HF_HUB_CACHE=tmp_path))
-    (settings,) = (tmp_path / "runs").glob("*/settings.json")
-    saved = json.loads(settings.read_text())["options"]
-    assert saved["model_config"] == saved["init_from"] == "lab/model" and (settings.parent / "model_2").is_dir()
+@pytest.mark.parametrize("option", ["model_config", "init_from"])
+def test_a_sweep_of_a_recipe_with_a_name_finds_its_runs_without_the_cache(option, small, export, tmp_path):
+    cache, recipe, runs = tmp_path / "cache", tmp_path / "mine.json", tmp_path / "runs"
+    put_in_cache(cache, "lab/model", export)
+    options = {option: "lab/model", "total_batch_size": 4, "num_training_steps": 2, "max_length": 16}
+    recipe.write_text(json.dumps({"options": options | {"warmup_steps": 1, "threads": 1}}))
+    words = ["--recipes", recipe, "--lrs", "1e-3", "--runs", runs, "--data_path", small.dataset]
+    words += ["--val_data_path", small.validation]
+    run("lm-sweep", *words, env=only(HF_HUB_CACHE=cache))
+    shutil.rmtree(cache)
+    run("lm-sweep", *words, env=only(HF_HUB_CACHE=cache))
+    (settings,) = runs.glob("*/settings.json")
+    assert json.loads(settings.read_text())["options"][option] == "lab/model" and (settings.parent / "model_2").is_dir()
 
 
 def test_a_models_older_tokenizer_files_reach_the_export_if_they_can_be_read(export, tmp_path):
