@@ -19,7 +19,9 @@ MAX_JSON_BYTES = 16 << 20  # This bounds settings.json, and each line of a journ
 STEP = re.compile(rb'"update_step"\s*:\s*(\d{1,18})\s*[,}]')
 EVALUATION = b'"eval_'
 # These members of a line say what was measured, and are no measurements.
-LABELS = {"tensor", "val_data_hash", "layout", "max_length"}
+LABELS = {"tensor", "change_since_step", "val_data_hash", "layout", "max_length"}
+# A tensors.jsonl whose lines lack these is the user's own file, and is not sent.
+TENSOR_KEYS = {"tensor", "grad_norm", "weight_norm", "update_norm"}
 # The jobs of one run may differ in these options.
 OPTIONS_OF_A_JOB = {"save_dir", "wall_time", "threads", "device", "device_memory", "batch_size", "sharding"}
 OPTIONS_OF_A_JOB |= {"gradient_accumulation", "activation_checkpointing", "optimizer_batch_memory", "claim_timeout"}
@@ -184,7 +186,7 @@ class RunRecord:
     def _is_evaluated_at(self, step: int) -> bool:
         every = self.option("eval_every")
         is_due = step == self.settings.get("last_update") or (every and step % every == 0)
-        return bool(is_due and self.option("val_data_path"))
+        return bool(is_due and (self.option("val_data_path") or self.option("val_set")))
 
     def rows(self, first_step: int, may_grow: bool) -> Iterator[tuple[int, dict[str, float]]]:
         """Gives all numbers of each new step from `first_step` on, as one row.
@@ -206,7 +208,8 @@ class RunRecord:
                 for text in texts if is_new else evaluations:
                     row.update(scalars(metrics.parse(text)))
                 for text in tensors.take_through(step):
-                    if is_new and (line := tensors.parse(text)).get("update_step") == step:
+                    line = tensors.parse(text) if is_new else {}
+                    if line.get("update_step") == step and line.keys() >= TENSOR_KEYS:
                         del line["update_step"]
                         row.update({f"{key}/{line.get('tensor')}": value for key, value in scalars(line).items()})
                 metrics.commit()

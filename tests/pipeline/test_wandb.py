@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.inspecting import tensor_lines
 from support.programs import BUILD, ENVIRONMENT, FULL, ROOT, command, refused, run
 from support.results import saved_settings
 from support.small_run import metrics
@@ -35,8 +36,11 @@ def offline(monkeypatch, tmp_path_factory):
 def recorded_rows(save_dir):
     rows = {}
     for line in map(json.loads, (save_dir / "metrics.jsonl").read_text().splitlines()):
-        numbers = {key: value for key, value in line.items() if key not in ("val_data_hash", "layout", "max_length")}
+        numbers = {key: value for key, value in line.items() if not isinstance(value, str) and key != "max_length"}
         rows.setdefault(line["update_step"], {"_step": line["update_step"]}).update(numbers)
+    for step, lines in tensor_lines(save_dir).items() if (save_dir / "tensors.jsonl").exists() else ():
+        for name, line in lines.items():
+            rows[step] |= {f"{key}/{name}": value for key, value in line.items() if isinstance(value, float)}
     return list(rows.values())
 
 
@@ -140,6 +144,25 @@ def test_each_step_is_there_once_through_undone_steps_an_extension_and_another_s
     assert rescored.summary["eval_loss"] == metrics(tmp_path)[-1]["eval_loss"] != scored
 
 
+def test_tensors_and_named_sets_through_an_extension_and_a_branch(small, tmp_path):
+    run_dir, branch = tmp_path / "run", tmp_path / "branch"
+    options = evaluated(small) | {"val_data_path": [f"web={small.validation}", f"seen={small.tokens}"]}
+    options |= {"allow_val_overlap": True, "optimizer": "galore_adamw", "rank": 4, "scheduler": "constant"}
+    options |= {"log_tensors_every": 2, "log_spectra_every": 3, "report_to": "wandb"}
+    small.train(run_dir, 2, num_training_steps=4, sharding="full", **options)
+    small.train(run_dir, num_training_steps=6, **options)
+    small.train(branch, num_training_steps=9, continue_from=run_dir, **options)
+
+    for save_dir, steps in ((run_dir, range(1, 7)), (branch, range(7, 10))):
+        rows = sent_rows(save_dir)
+        assert rows == recorded_rows(save_dir) and [row["_step"] for row in rows] == list(steps)
+        keys = [
+            f"{key}/model.layers.1.mlp.up_proj.weight" for key in ("update_norm", "kept_energy", "grad_stable_rank")
+        ]
+        assert rows[-1].keys() >= {*keys, "optimizer/kept_energy", "eval_loss", "eval_loss/web", "eval_loss/seen"}
+    assert segments(run_dir)[0].run.run_id != segments(branch)[0].run.run_id
+
+
 def test_a_start_from_nothing_is_the_same_run_only_with_the_same_settings_and_folder(small, tmp_path):
     def start(status, **changes):
         small.train(tmp_path / "run", status=status, report_to="wandb", **changes)
@@ -210,21 +233,21 @@ def test_runs_of_the_first_release_upload_by_hand(tmp_path):
         assert (segment.run.project, segment.run.display_name, segment.run.tags) == ("lmsuite", copy.name, ["old"])
 
 
-def test_odd_lines_and_a_step_that_awaits_its_evaluation(small, tmp_path):
+@pytest.mark.parametrize("name", ["", "web="] if FULL else ["web="])
+def test_odd_lines_and_a_step_that_awaits_its_evaluation(small, tmp_path, name):
     save_dir = tmp_path / "run"
-    small.train(save_dir, **evaluated(small))
+    small.train(save_dir, **evaluated(small) | {"val_data_path": f"{name}{small.validation}"})
     first = (save_dir / "metrics.jsonl").read_text().splitlines()[0]
     second = json.dumps({"update_step": 2, "loss": None, "optimizer/new": 0.5, "note": "text", "list": [1]})
     third = json.dumps({"update_step": 3, "loss": 1})
     (save_dir / "metrics.jsonl").write_text(f'{first}\n\0\0\0\n{second}\n{third}\n{{"update_step": 3, "eval_lo')
-    tensor = {"update_step": 2, "tensor": "lm_head.weight", "grad_norm": 2.5, "singular_values": [2, 1]}
-    (save_dir / "tensors.jsonl").write_text(json.dumps(tensor) + "\n")
+    (save_dir / "tensors.jsonl").write_text(json.dumps({"update_step": 2, "tensor": "mine", "secret": 2.5}) + "\n")
     elsewhere = {"WANDB_DIR": str(tmp_path)}
     log = run("lm-wandb", save_dir, env=elsewhere).stderr
     assert "metrics.jsonl: left out 1 damaged lines" in log and "step 3 waits" in log
     _, row = sent_rows(tmp_path)
     assert math.isnan(row.pop("loss"))
-    assert row == {"_step": 2, "update_step": 2, "optimizer/new": 0.5, "grad_norm/lm_head.weight": 2.5}
+    assert row == {"_step": 2, "update_step": 2, "optimizer/new": 0.5}
 
     with (save_dir / "metrics.jsonl").open("a") as file:
         file.write('ss": 4}\n')

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from support.rank_faults import LIBRARY as RANK_FAULTS
 from support.results import saved_settings, update_metrics
 from support.slurm_site import RUNS, SRUN_OPTIONS, Job
 from support.small_run import folder_bytes, metrics
+from support.wandb_files import OFFLINE, segments
 
 UPDATES = 600 if FULL else 300
 RANKS_PER_NODE = 2 if FULL else 1
@@ -149,6 +151,25 @@ def test_a_disturbed_run_equals_an_undisturbed_one(slow_site):
     for folder in (f"model_{UPDATES}", "export"):
         assert folder_bytes(disturbed / folder) == folder_bytes(calm / folder) != {}
     assert (disturbed / "evaluation.json").read_text() == (calm / "evaluation.json").read_text()
+
+
+@full_only
+def test_wandb_s_companion_changes_no_status_and_sends_each_step_once(slow_site):
+    for name, value in (OFFLINE | {"LMSUITE_PYTHON": sys.executable, "WANDB_CONFIG_DIR": slow_site.folder}).items():
+        slow_site.set(f"export {name}", **{name: value})
+    job = slow_site.sbatch("pretrain.sh", "--report_to=wandb", "--log_tensors_every=50", options=TWO_NODES)
+    wait_for_training(job, 1)
+    events = [scancel("--batch", "--signal=USR1"), scancel("--signal=TERM"), scancel("--full", "--signal=USR1")]
+    for start, happen in enumerate([*events, preemption("REQUEUE")], 2):
+        job.wait_for(lambda earlier=start - 2: job.log().count("wandb: writing the run") > earlier)
+        happen(job)
+        wait_for_training(job, start)
+        assert job.restarts() == start - 1, job.log()
+    log = release(job)
+    assert job.exit_status() == 0 and "the run failed" not in log and "the run is unharmed" not in log, log
+    sent = segments(slow_site.runs / "small")
+    assert [row["_step"] for segment in sent for row in segment.rows] == list(range(1, UPDATES + 1))
+    assert [segment.exit_codes for segment in sent] == [[0]] * 5
 
 
 def test_a_time_out_with_no_warning_goes_on_and_scancel_stops(slow_site):
