@@ -50,7 +50,7 @@ static lm_status read_values(const writer *w, const lm_parameter *parameter, lm_
 static lm_status write_part(const writer *w, const char *path, int first, int end, lm_error *err) {
     lm_output out;
     lm_status status = lm_output_open(&out, path, err);
-    if (!status) status = lm_safetensors_begin(&out, w->tensors + first, end - first, w->dtype, err);
+    if (!status) status = lm_safetensors_begin(&out, w->tensors + first, end - first, w->dtype, NULL, err);
     for (int i = first; i < end && !status; i++) {
         status = read_values(w, &w->dense->list[i], err);
         if (status) break;

@@ -37,7 +37,7 @@ static lm_status check_save_dir(const lm_run *run, lm_error *err) {
     if (run->comm->rank != 0 || !lm_is_folder(save_dir)) return LM_OK;
     bool is_finished = lm_trainer_is_finished(&run->trainer);
     if (!is_finished) LM_TRY(lm_settings_check_replaceable(save_dir, &run->start, err));
-    LM_TRY(lm_metrics_check_replaceable(save_dir, err));
+    LM_TRY(lm_metrics_check_replaceable(save_dir, run->start.is_in_save_dir, err));
     return is_finished ? LM_OK : lm_settings_check_device(&run->options, err);
 }
 
@@ -52,7 +52,8 @@ static lm_status plan(lm_run *run, lm_model_config *config, lm_error *err) {
     LM_TRY(check_save_dir(run, err));
     if (!lm_trainer_is_finished(trainer))
         LM_TRY(lm_data_try_batch(data, trainer->counts.sequences_seen, o->total_batch_size, err));
-    return lm_trainer_plan(trainer, o, &run->device, config, data->loader.spec.capacity, err);
+    LM_TRY(lm_trainer_plan(trainer, o, &run->device, config, data->loader.spec.capacity, err));
+    return lm_trainer_is_finished(trainer) ? LM_OK : lm_inspector_check(&trainer->inspector, o->save_dir, err);
 }
 
 static lm_status check_data(lm_run *run, lm_error *err) {
@@ -114,6 +115,8 @@ static lm_status open_save_dir(lm_run *run, lm_error *err) {
 static lm_status open_inspector(lm_run *run, lm_error *err) {
     lm_trainer *trainer = &run->trainer;
     if (lm_trainer_is_finished(trainer)) return LM_OK;
+    if (run->options.inspection.copies_to_host)
+        lm_log("the GPU is full, so the steps that log their tensors copy the weights to the host, which is slower");
     if (run->options.inspection.log_spectra_every > 0) lm_parallel_settle(&trainer->parallel);
     return lm_inspector_open(&trainer->inspector, run->lease.folder.text, trainer->counts.step, err);
 }

@@ -82,6 +82,7 @@ lm_status lm_safetensors_open(lm_safetensors *in, const char *path, lm_error *er
     lm_status status = lm_input_read(&in->file, text, LENGTH_BYTES, (int64_t)length, err);
     if (!status) status = lm_json_parse(&in->header, text, (int64_t)length, JSON_REJECT_DUPLICATES, path, err);
     free(text);
+    in->mark = json_incref(json_object_get(json_object_get(in->header, "__metadata__"), "lmsuite"));
     json_object_del(in->header, "__metadata__");
     if (!status) status = check_layout(in, err);
     if (status) lm_safetensors_close(in);
@@ -169,13 +170,14 @@ lm_dtype lm_safetensors_narrow_type(const lm_safetensors *in, const char *name) 
 void lm_safetensors_close(lm_safetensors *in) {
     lm_input_close(&in->file);
     json_decref(in->header);
+    json_decref(in->mark);
     *in = (lm_safetensors){0};
 }
 
 lm_status lm_safetensors_begin(lm_output *out, const lm_safetensor *tensors, int64_t count, lm_dtype dtype,
-                               lm_error *err) {
+                               const char *mark, lm_error *err) {
     assert(dtype == LM_F32 || dtype == LM_BF16 || dtype == LM_F16);
-    json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
+    json_t *header = json_pack("{s:{s:s, s:s*}}", "__metadata__", "format", "pt", "lmsuite", mark);
     json_int_t offset = 0;
     for (const lm_safetensor *tensor = tensors; tensor < tensors + count; tensor++) {
         json_int_t end = offset + elements(*tensor) * lm_dtype_bytes(dtype);

@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     lm_input file;
     json_t *header; /* It maps a name to its entry. */
+    json_t *mark;   /* This is the `lmsuite` of the metadata, or NULL. */
     int64_t data_start;
 } lm_safetensors;
 
@@ -32,9 +33,9 @@ int64_t lm_safetensors_first_dim(const lm_safetensors *in, const char *name);
 lm_dtype lm_safetensors_narrow_type(const lm_safetensors *in, const char *name);
 void lm_safetensors_close(lm_safetensors *in);
 
-/* This writes the header for tensors of one type. Each tensor is then appended, in this order. */
+/* This writes the header for tensors of one type. Each tensor is then appended, in this order. `mark` may be NULL. */
 LM_CHECKED lm_status lm_safetensors_begin(lm_output *out, const lm_safetensor *tensors, int64_t count, lm_dtype dtype,
-                                          lm_error *err);
+                                          const char *mark, lm_error *err);
 /* This refuses a value that is not finite in `dtype`. */
 LM_CHECKED lm_status lm_safetensors_append(lm_output *out, const float *values, lm_safetensor tensor, lm_dtype dtype,
                                            lm_error *err);

@@ -19,7 +19,7 @@ static void make_folder(const char *part_a) {
     lm_error err;
     bool made = mkdtemp(folder) && atexit(remove_folder) == 0 && symlink(part_a, lm_path_join(folder, "a").text) == 0 &&
                 !lm_output_open(&out, lm_path_join(folder, "b").text, &err) &&
-                !lm_safetensors_begin(&out, &NORM, 1, LM_F32, &err) &&
+                !lm_safetensors_begin(&out, &NORM, 1, LM_F32, NULL, &err) &&
                 !lm_safetensors_append(&out, GAINS, NORM, LM_F32, &err) && !lm_output_publish(&out, &err);
     assert(made);
     lm_output_close(&out);

@@ -2,16 +2,18 @@
 
 import errno
 import json
+import shlex
 import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from support import emulated
 from support.file_faults import with_file_fault
 from support.inspecting import INSPECTED, saved_gradients, tensor_lines
 from support.methods import DROPOUT, METHODS, ONE_PASS, UPDATES, options_of, two_rows
 from support.programs import FULL, run
-from support.results import checkpoint_weights, update_metrics
+from support.results import checkpoint_weights, saved_settings, update_metrics
 from support.small_run import folder_bytes, metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -120,7 +122,7 @@ def test_after_a_crash_each_step_is_recorded_once(small, runs, tmp_path):
         shutil.rmtree(crashed / f"model_{step}")
     with (crashed / "tensors.jsonl").open("a") as file:
         file.write('{"update_step": 8, "ten')
-    for name in ("step_8.safetensors.partial-1", "step_8.safetensors", "step_8.safetensors.notes"):
+    for name in ("step_8.safetensors.partial-1", "step_8.safetensors.notes"):
         (crashed / "gradients" / name).write_text("torn")
     small.train(crashed, **options_of("galore_adamw", tmp_path, **changes))
     assert records(crashed) == records(straight) | {"gradients/step_8.safetensors.notes": b"torn"}
@@ -147,7 +149,7 @@ def test_a_resume_may_switch_them_on_and_off(small, runs, tmp_path):
 
     (save_dir / "model_7").rename(tmp_path / "last")
     (save_dir / "initial_weights/step_2.safetensors").write_text("damaged")
-    small.refuse(save_dir, saying=["step_2.safetensors", "delete it"], **options, log_spectra_every=7)
+    small.refuse(save_dir, saying=["step_2.safetensors", "move it away"], **options, log_spectra_every=7)
 
 
 def test_compare_takes_an_inspected_run_for_another_seed(runs):
@@ -162,6 +164,39 @@ def test_a_new_run_moves_earlier_records_aside(small, runs, tmp_path):
     small.train(save_dir, **options_of("adamw", tmp_path))
     moved = {name.replace(".replaced", ""): data for name, data in records(save_dir).items() if ".replaced" in name}
     assert moved == records(earlier) and len(records(save_dir)) == len(moved)
+
+
+def add_files_of_the_user(save_dir):
+    """They are as like lm-train's own as a user's script would make them."""
+    for folder, step in (("gradients", 1), ("gradients", 4), ("gradients", 99), ("initial_weights", 0)):
+        (save_dir / folder).mkdir(parents=True, exist_ok=True)
+        save_file({QUERY: np.ones((40, 40), "f")}, save_dir / folder / f"step_{step}.safetensors", {"format": "pt"})
+    lines = [json.dumps({"update_step": step, "tensor": QUERY, "grad_norm": 1}) for step in (1, 99)]
+    (save_dir / "tensors.jsonl").write_text("\n".join(lines))
+    return records(save_dir)
+
+
+def test_a_user_s_files_of_these_names_stay_until_their_name_is_needed(small, tmp_path):
+    save_dir, options = tmp_path / "run", options_of("adamw", tmp_path)
+    mine = add_files_of_the_user(save_dir)
+    small.train(save_dir, **options, stop_after=1, status=75)
+    (save_dir / "parent_metrics.jsonl").write_text("my notes")
+    small.train(save_dir, **options, stop_after=2, status=75)
+    small.refuse(save_dir, saying=["step_0.safetensors", "did not write it"], **options, log_spectra_every=4)
+    assert records(save_dir) == mine and (save_dir / "parent_metrics.jsonl").read_text() == "my notes"
+
+    small.train(save_dir, **options, log_tensors_every=4, save_gradients_every=4)
+    needed = ("tensors.jsonl", "gradients/step_4.safetensors")
+    assert records(save_dir).items() >= {(name + ".replaced" * (name in needed), data) for name, data in mine.items()}
+    assert list(tensor_lines(save_dir)) == [4] and len(saved_gradients(save_dir, 4)) > 1
+
+    (save_dir / "model_7").rename(tmp_path / "last")
+    shutil.copy(save_dir / needed[1], save_dir / "gradients/step_5.safetensors")
+    small.train(save_dir, **options)
+    assert [(save_dir / f"gradients/step_{step}.safetensors").exists() for step in (4, 5)] == [False, True]
+
+    (tmp_path / "gradients").write_text("my notes")
+    small.refuse(tmp_path, saying=["gradients", "no folder"], **options, save_gradients_every=4)
 
 
 def test_frozen_tensors_have_no_records(runs):
@@ -202,3 +237,43 @@ def test_the_plan_has_their_memory_only_when_they_are_on():
     assert needed("--log_spectra_every=9") > tensors + 4 * 2 * 1376 * 512
     per_layer = needed("--log_tensors_every=9", "--per_layer") - needed("--per_layer")
     assert largest_unit <= per_layer <= 1.01 * largest_unit
+
+
+def plan_of(*flags):
+    return json.loads(run("lm-train", "--plan", "--json", *flags).stdout)
+
+
+@pytest.mark.parametrize("batch", [[], ["--batch_size=auto"], ["--batch_size=4"]], ids=str)
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_sizes_are_chosen_as_without_them_and_the_advice_fits(device, batch):
+    """A full GPU leaves the copy to the host, where a full CPU has to refuse."""
+    flags = ["--model_config=llama_60m", "--optimizer=muon", "--total_batch_size=512", f"--device={device}", *batch]
+    flags += ["--optimizer_batch_memory=256M"]
+    wide = plan_of(*flags, "--device_memory=8G")
+    flags += [f"--device_memory={(8 << 30) - wide['available_memory'] + wide['memory']['total'] + (4 << 20)}"]
+    off, on = plan_of(*flags), plan_of(*flags, "--log_tensors_every=9")
+    assert off["fits"] and on["batch_size"] == off["batch_size"] and on["fits"] == (device == "cuda")
+    copy = 4 * off["parameters"] * (device == "cpu")
+    assert on["memory"]["total"] - off["memory"]["total"] == pytest.approx(copy, abs=1 << 20)
+    if device == "cpu":
+        assert plan_of(*flags, "--log_tensors_every=9", *shlex.split(on["advice"]["flags"]))["fits"]
+        assert (
+            "it fits without --log_tensors_every" in run("lm-train", "--plan", *flags, "--log_tensors_every=9").stdout
+        )
+
+
+def test_a_full_gpu_keeps_its_bits_and_gives_the_same_records(small, tmp_path):
+    """The embedding is large, so that the copy takes more memory than the GPU lacks."""
+    options = options_of("adamw", tmp_path, **SMOOTH | {"model": {"vocab_size": 1000}, "num_training_steps": 2})
+    options |= {"layout": "stream", "max_length": 8, "total_batch_size": 2, "dtype": "float32"}
+    options |= dict.fromkeys(INSPECTED) | {"device": "cuda", "batch_size": "auto"}
+    overhead = (8 << 30) - plan_of(*small.arguments(tmp_path, options), "--device_memory=8G")["available_memory"]
+    options |= dict.fromkeys(INSPECTED, 2) | {"prefix": emulated.prefix(races="ignore")}
+    small.train(tmp_path / "wide", **options)
+    options |= {"device_memory": overhead + update_metrics(tmp_path / "wide")[-1]["max_memory"] - (128 << 10)}
+    assert "copy the weights to the host" in small.train(tmp_path / "on", **options).stderr
+    small.train(tmp_path / "off", **options | dict.fromkeys(INSPECTED))
+    check_same_records(tmp_path / "on", tmp_path / "wide", [2], 1e-5)
+    check_same_training(tmp_path / "on", tmp_path / "off", 2)
+    for name in ("batch_size", "optimizer_batch_memory"):
+        assert saved_settings(tmp_path / "on")["options"][name] == saved_settings(tmp_path / "off")["options"][name]

@@ -60,7 +60,7 @@ static lm_status write_step(dump *d, int64_t count, float loss, lm_error *err) {
 
     lm_output out;
     lm_status status = lm_output_open(&out, d->options.output, err);
-    if (!status) status = lm_safetensors_begin(&out, entries, written, LM_F32, err);
+    if (!status) status = lm_safetensors_begin(&out, entries, written, LM_F32, NULL, err);
     if (!status) status = lm_safetensors_append(&out, &loss, entries[0], LM_F32, err);
     for (int i = 1; i < written && !status; i++) {
         d->device.download(&d->device, values, tensors[i]);

@@ -151,7 +151,7 @@ static lm_status read_matrix(float *values, const char *path, lm_safetensor tens
 static lm_status write_matrix(const char *path, const float *values, lm_dtype dtype) {
     lm_output out;
     lm_status status = lm_output_open(&out, path, &test_error);
-    if (!status) status = lm_safetensors_begin(&out, &MATRIX, 1, dtype, &test_error);
+    if (!status) status = lm_safetensors_begin(&out, &MATRIX, 1, dtype, NULL, &test_error);
     if (!status) status = lm_safetensors_append(&out, values, MATRIX, dtype, &test_error);
     if (!status) status = lm_output_publish(&out, &test_error);
     lm_output_close(&out);

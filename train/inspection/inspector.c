@@ -2,8 +2,11 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/runtime/host_memory.h"
 #include "common/runtime/watchdog.h"
 
 #define OPTION(field) LM_OPTION(lm_inspection_options, field, LM_OPT_COUNT), "0"
@@ -36,7 +39,6 @@ static int64_t index_of(const lm_inspector *in, const lm_parameter *p) {
 /* Per-layer updates step one unit at a time, so the units' copies reuse one buffer. */
 static void plan_copies(lm_inspector *in, lm_plan *plan) {
     const lm_parameters *parameters = parameters_of(in);
-    in->copies = lm_alloc(parameters->count, sizeof *in->copies);
     for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++) {
         int64_t rows = lm_local_rows(in->shards, p).count;
         if (in->shards->storage.per_layer && p == p->unit->first) lm_arena_rewind(&in->copy_arena);
@@ -48,9 +50,13 @@ static void plan_copies(lm_inspector *in, lm_plan *plan) {
 
 void lm_inspector_plan(lm_inspector *in, lm_inspection_options options, const lm_shards *shards, lm_plan *plan) {
     *in = (lm_inspector){options, shards};
-    if (options.log_tensors_every == 0 && options.log_spectra_every == 0) return;
+    if (!lm_inspection_logs_tensors(options)) return;
     in->jobs = lm_alloc(parameters_of(in)->count, sizeof *in->jobs);
-    plan_copies(in, plan);
+    in->copies = lm_alloc(parameters_of(in)->count, sizeof *in->copies);
+    if (options.copies_to_host)
+        in->host_copies = lm_alloc(parameters_of(in)->count, sizeof *in->host_copies);
+    else
+        plan_copies(in, plan);
     lm_plan_add(plan, &in->norms, LM_MEMORY_WORKSPACE, LM_F32, 1, (int64_t)parameters_of(in)->count * NORMS);
     lm_method_log_plan(&in->method_log, shards, plan);
     if (options.log_spectra_every > 0) lm_spectra_plan(&in->spectra, shards, plan);
@@ -69,6 +75,7 @@ void lm_inspector_free(lm_inspector *in) {
     lm_method_log_free(&in->method_log);
     free(in->jobs);
     free(in->copies);
+    free(in->host_copies);
     *in = (lm_inspector){0};
 }
 
@@ -96,7 +103,7 @@ void lm_inspector_begin_step(lm_inspector *in, lm_step *step, double loss_scale)
     in->logs_spectra = is_due(in->step, in->options.log_spectra_every);
     in->logs_tensors = in->logs_spectra || is_due(in->step, in->options.log_tensors_every);
     in->awaits_gradients = in->logs_tensors || saves_gradients;
-    if (in->logs_spectra || saves_gradients) lm_watchdog_allow_slow_work();
+    if (in->logs_spectra || saves_gradients || (in->logs_tensors && in->host_copies)) lm_watchdog_allow_slow_work();
     if (saves_gradients)
         lm_step_file_begin(&in->gradient_file, in->shards, in->gradients_folder.text, in->step, is_trained);
     if (!in->logs_tensors) return;
@@ -166,18 +173,86 @@ static void copy_or_subtract(const lm_inspector *in, parameter_range range, bool
     lm_formula_list_run(&formulas);
 }
 
-void lm_inspector_before_update(lm_inspector *in, lm_interval units) {
-    if (in->logs_tensors) copy_or_subtract(in, parameters_in(in, units), false);
+static float *download_weight(const lm_inspector *in, lm_tensor weight) {
+    float *values = lm_alloc(weight.rows * weight.cols, sizeof *values);
+    in->shards->model->device->download(in->shards->model->device, values, weight);
+    lm_widen_in_place(values, weight.dtype, weight.rows * weight.cols);
+    return values;
 }
 
-void lm_inspector_after_update(lm_inspector *in, lm_interval units) {
+static void copy_to_host(lm_inspector *in, parameter_range range) {
+    for (const lm_parameter *p = range.first; p < range.end; p++) {
+        lm_tensor weight = measured_tensor(in, p, WEIGHT_NORM);
+        if (weight.data) in->host_copies[index_of(in, p)].values = download_weight(in, weight);
+    }
+}
+
+static void measure_updates_on_host(lm_inspector *in, parameter_range range) {
+    for (const lm_parameter *p = range.first; p < range.end; p++) {
+        lm_tensor weight = measured_tensor(in, p, WEIGHT_NORM);
+        if (!weight.data) continue;
+        float *before = in->host_copies[index_of(in, p)].values, *change = download_weight(in, weight);
+        double squares = 0;
+        for (int64_t i = 0; i < weight.rows * weight.cols; i++) {
+            change[i] -= before[i];
+            squares += (double)change[i] * change[i];
+        }
+        if (has_spectra_here(in, p)) lm_spectra_measure_on_upload(&in->spectra, p, LM_SPECTRUM_UPDATE, change);
+        in->host_copies[index_of(in, p)] = (lm_host_copy){.update_squares = squares};
+        free(before);
+        free(change);
+    }
+}
+
+/* The host has all copies of one optimizer step at once, and one tensor's change beside them. */
+static int64_t host_bytes(const lm_inspector *in) {
+    const lm_parameters *parameters = parameters_of(in);
+    int64_t together = 0, most = 0, largest = 0;
+    for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++) {
+        int64_t values =
+            is_trained(p) && is_measured_here(in, p) ? lm_local_rows(in->shards, p).count * p->region.cols : 0;
+        if (in->shards->storage.per_layer && p == p->unit->first) together = 0;
+        together += values;
+        most = lm_max(most, together);
+        largest = lm_max(largest, values);
+    }
+    return (most + largest) * (int64_t)sizeof(float);
+}
+
+lm_status lm_inspector_check(const lm_inspector *in, const char *save_dir, lm_error *err) {
+    lm_path gradients = lm_path_join(save_dir, LM_GRADIENTS_FOLDER);
+    if (in->options.save_gradients_every > 0 && lm_path_exists(gradients.text) && !lm_is_folder(gradients.text))
+        return lm_refuse(err, "%s: is no folder, so --save_gradients_every cannot write there; move it away",
+                         gradients.text);
+    if (!in->host_copies) return LM_OK;
+    int64_t available = lm_min(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), lm_cgroup_memory_limit("")) /
+                        in->shards->model->device->comm->local_world_size;
+    if (host_bytes(in) <= available) return LM_OK;
+    return lm_refuse(err,
+                     "logging the tensors needs %s for a copy of a rank's weights, but the GPU is full and the rank "
+                     "has %s on the host; ask for more host memory, or give a lower --batch_size",
+                     lm_bytes_text((double)host_bytes(in)).text, lm_bytes_text((double)available).text);
+}
+
+void lm_inspector_before_update(lm_inspector *in, lm_interval units) {
     if (!in->logs_tensors) return;
-    parameter_range range = parameters_in(in, units);
+    if (in->host_copies)
+        copy_to_host(in, parameters_in(in, units));
+    else
+        copy_or_subtract(in, parameters_in(in, units), false);
+}
+
+static void measure_updates_on_device(lm_inspector *in, parameter_range range) {
     copy_or_subtract(in, range, true);
     measure_norms(in, range, UPDATE_NORM);
     for (const lm_parameter *p = range.first; p < range.end; p++)
         if (has_spectra_here(in, p))
             lm_spectra_measure(&in->spectra, p, LM_SPECTRUM_UPDATE, in->copies[index_of(in, p)], 1);
+}
+
+void lm_inspector_after_update(lm_inspector *in, lm_interval units) {
+    if (in->logs_tensors)
+        (in->host_copies ? measure_updates_on_host : measure_updates_on_device)(in, parameters_in(in, units));
 }
 
 /* This returns [NORMS, parameters] sums of squares over all ranks, which the caller frees. */
@@ -190,6 +265,10 @@ static double *take_squares(const lm_inspector *in) {
     for (int64_t i = 0; i < count; i++)
         squares[i] = pow(norms[i], 2);
     free(norms);
+    for (int64_t i = 0; in->host_copies && i < count / NORMS; i++) {
+        squares[UPDATE_NORM * count / NORMS + i] = in->host_copies[i].update_squares;
+        in->host_copies[i].update_squares = 0; /* A skipped step measures no update. */
+    }
     lm_comm_all_reduce(device->comm, squares, count, LM_F64, LM_REDUCE_SUM);
     return squares;
 }

@@ -12,7 +12,12 @@
 
 typedef struct {
     int64_t log_tensors_every, log_spectra_every, save_gradients_every;
+    bool copies_to_host; /* This is no option. The planning sets it where a GPU cannot hold the weights' copy. */
 } lm_inspection_options;
+
+static inline bool lm_inspection_logs_tensors(lm_inspection_options options) {
+    return options.log_tensors_every > 0 || options.log_spectra_every > 0;
+}
 
 extern const lm_option lm_inspection_option_table[];
 
@@ -22,6 +27,11 @@ typedef struct {
     json_t *means; /* This maps each name that the method has logged to its mean over the tensors. */
 } lm_inspection;
 
+typedef struct {
+    float *values; /* These are allocated only around the update. */
+    double update_squares;
+} lm_host_copy;
+
 /* A zeroed inspector inspects nothing. A planned one must not move. */
 typedef struct {
     lm_inspection_options options;
@@ -29,8 +39,9 @@ typedef struct {
     lm_path gradients_folder;
     lm_tensor *copies; /* Each parameter has one: its fp32 weight before the update, and then its change. */
     lm_arena copy_arena;
-    lm_tensor norms;      /* [1, 3 * parameters], fp32 */
-    lm_summary_job *jobs; /* This can hold a job for each parameter. */
+    lm_host_copy *host_copies; /* These replace `copies` under options.copies_to_host. */
+    lm_tensor norms;           /* [1, 3 * parameters], fp32 */
+    lm_summary_job *jobs;      /* This can hold a job for each parameter. */
     lm_method_log method_log;
     lm_spectra spectra;
 
@@ -48,6 +59,8 @@ typedef struct {
 /* This is not collective, and must be the last to add to the plan's transient arena. */
 void lm_inspector_plan(lm_inspector *inspector, lm_inspection_options options, const lm_shards *shards, lm_plan *plan);
 void lm_inspector_free(lm_inspector *inspector);
+/* This is not collective. It refuses now what would otherwise end the run in its first inspected step. */
+LM_CHECKED lm_status lm_inspector_check(const lm_inspector *inspector, const char *save_dir, lm_error *err);
 
 /* Only rank 0 calls this, with or without the options. `folder` is the lease's, and `resumed_step` is negative in a new
  * run. */

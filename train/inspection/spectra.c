@@ -85,11 +85,15 @@ static lm_status save_initial_weights(const lm_shards *shards, const char *folde
 
 static lm_status open_initial_weights(lm_spectra *s, const char *folder, lm_error *err) {
     const lm_parameters *parameters = &s->shards->model->parameters;
-    lm_status status = lm_safetensors_open(&s->initial_weights, lm_step_file_path(folder, s->initial_step).text, err);
+    lm_path path = lm_step_file_path(folder, s->initial_step);
+    lm_status status = lm_safetensors_open(&s->initial_weights, path.text, err);
+    if (!status && !lm_step_file_is_own(folder, s->initial_step))
+        return lm_refuse(err, "%s: lm-train did not write it, but --log_spectra_every needs its folder; move it away",
+                         path.text);
     for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count && !status; p++)
         if (is_initial_weight(p)) status = lm_safetensors_check(&s->initial_weights, lm_parameter_safetensor(p), err);
     if (status != LM_BAD_INPUT) return status;
-    return lm_refuse(err, "%s; or delete it, and --log_spectra_every counts the total change from here on",
+    return lm_refuse(err, "%s; or move it away, and --log_spectra_every counts the total change from here on",
                      err->message);
 }
 
@@ -138,6 +142,12 @@ void lm_spectra_measure(lm_spectra *s, const lm_parameter *p, lm_spectrum which,
     for (int64_t i = 0; i < side; i++)
         values[i] = (float)(values[i] / divisor);
     qsort(values, (size_t)side, sizeof *values, largest_first);
+}
+
+void lm_spectra_measure_on_upload(lm_spectra *s, const lm_parameter *p, lm_spectrum which, const float *values) {
+    lm_tensor x = as_matrix(s->matrix, p->region.rows, p->region.cols);
+    s->shards->model->device->upload(s->shards->model->device, x, values);
+    lm_spectra_measure(s, p, which, x, 1);
 }
 
 static float *allocate_values(const lm_parameter *p) {

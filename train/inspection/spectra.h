@@ -38,6 +38,8 @@ LM_CHECKED lm_status lm_spectra_open(lm_spectra *spectra, const char *folder, in
  * fp32. The second finds those of the changes since the initial weights. */
 void lm_spectra_measure(lm_spectra *spectra, const lm_parameter *p, lm_spectrum which, lm_tensor x, double divisor);
 LM_CHECKED lm_status lm_spectra_measure_total_change(lm_spectra *spectra, const lm_parameter *p, lm_error *err);
+/* This is lm_spectra_measure for a matrix of the parameter's shape in host memory. */
+void lm_spectra_measure_on_upload(lm_spectra *spectra, const lm_parameter *p, lm_spectrum which, const float *values);
 
 /* This collective call starts the spectra anew. On rank 0, it first adds them to `lines`, which has an object for each
  * parameter. */

@@ -16,17 +16,32 @@ lm_path lm_step_file_path(const char *folder, int64_t step) {
     return lm_path_of("%s/" NAME_START "%" PRId64 NAME_END, folder, step);
 }
 
+/* A file's mark is the name that it was written under, so a copy that a user has renamed is the user's. */
+static lm_path mark_of(int64_t step) {
+    return lm_path_name(lm_step_file_path("", step).text);
+}
+
+bool lm_step_file_is_own(const char *folder, int64_t step) {
+    lm_safetensors file;
+    lm_status status = lm_safetensors_open(&file, lm_step_file_path(folder, step).text, &(lm_error){0});
+    bool is_own = !status && json_is_string(file.mark) && strcmp(json_string_value(file.mark), mark_of(step).text) == 0;
+    lm_safetensors_close(&file);
+    return is_own;
+}
+
 /* The folders above are not made, since that would bring a lost lease back. */
 static lm_status create(lm_step_file *file, const char *folder, int64_t step, lm_error *err) {
     const lm_parameters *parameters = &file->shards->model->parameters;
     if (mkdir(folder, 0777) != 0 && errno != EEXIST) return lm_write_failure(folder, err);
-    LM_TRY(lm_output_open(&file->output, lm_step_file_path(folder, step).text, err));
+    lm_path path = lm_step_file_path(folder, step);
+    if (lm_path_exists(path.text)) LM_TRY(lm_move_aside(path.text, err));
+    LM_TRY(lm_output_open(&file->output, path.text, err));
     lm_safetensor *tensors = lm_alloc(parameters->count, sizeof *tensors);
     int64_t count = 0;
     for (int unit = parameters->unit_count - 1; unit >= 0; unit--)
         for (const lm_parameter *p = parameters->units[unit].first; p < parameters->units[unit].end; p++)
             if (file->includes(p)) tensors[count++] = lm_parameter_safetensor(p);
-    lm_status status = lm_safetensors_begin(&file->output, tensors, count, LM_F32, err);
+    lm_status status = lm_safetensors_begin(&file->output, tensors, count, LM_F32, mark_of(step).text, err);
     free(tensors);
     return status;
 }
@@ -91,7 +106,7 @@ void lm_step_file_close(lm_step_file *file) {
 /* This returns the K of a name that starts with step_K.safetensors, or -1. */
 static int64_t step_in_name(const char *name) {
     int64_t step = strtoll(name + strlen(NAME_START), NULL, 10);
-    lm_path own = lm_path_name(lm_step_file_path("", step).text);
+    lm_path own = mark_of(step);
     return strncmp(name, own.text, strlen(own.text)) == 0 ? step : -1;
 }
 
@@ -115,15 +130,18 @@ int64_t lm_step_files_earliest(const char *folder) {
 lm_status lm_step_files_rewind(const char *folder, int64_t resumed_step, lm_error *err) {
     lm_path_list names = list_files(folder, "*");
     lm_status status = LM_OK;
+    bool has_earlier_run = false;
     for (int64_t i = 0; i < names.count && !status; i++) {
         int64_t step = step_in_name(names.items[i]);
         lm_path path = lm_step_file_path(folder, step);
         if (step < 0) continue;
-        if (strcmp(names.items[i], lm_path_name(path.text).text) != 0)
+        if (strcmp(names.items[i], mark_of(step).text) != 0)
             lm_remove_temporaries(path.text);
-        else if (resumed_step >= 0 && step > resumed_step && unlink(path.text) != 0)
+        else if (resumed_step < 0)
+            has_earlier_run = has_earlier_run || lm_step_file_is_own(folder, step);
+        else if (step > resumed_step && lm_step_file_is_own(folder, step) && unlink(path.text) != 0)
             status = lm_write_failure(path.text, err);
     }
     lm_path_list_free(&names);
-    return !status && resumed_step < 0 && lm_step_files_earliest(folder) >= 0 ? lm_move_aside(folder, err) : status;
+    return !status && has_earlier_run ? lm_move_aside(folder, err) : status;
 }

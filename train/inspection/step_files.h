@@ -18,9 +18,11 @@ typedef struct {
 } lm_step_file;
 
 lm_path lm_step_file_path(const char *folder, int64_t step);
+/* This returns whether the step's file has the mark that lm-train gives it. */
+bool lm_step_file_is_own(const char *folder, int64_t step);
 
 /* All ranks call this, and then lm_step_file_add_unit for each unit from the last to the first, which is the order of
- * the backward pass. The folder is made if it is missing. */
+ * the backward pass. The folder is made if it is missing, and what has the file's name is moved aside. */
 void lm_step_file_begin(lm_step_file *file, const lm_shards *shards, const char *folder, int64_t step,
                         bool (*includes)(const lm_parameter *p));
 /* This collective call adds the included parameters' tensors, divided by `divisor`. */
@@ -31,7 +33,8 @@ LM_CHECKED lm_status lm_step_file_publish(lm_step_file *file, lm_error *err);
 void lm_step_file_close(lm_step_file *file);
 
 /* This deletes the folder's unfinished files, and those after `resumed_step`, whose steps will run again. A new run
- * gives a negative step, and a folder that has step files is moved aside. */
+ * gives a negative step, and a folder that has step files is moved aside. A file that lm-train did not write counts for
+ * neither. */
 LM_CHECKED lm_status lm_step_files_rewind(const char *folder, int64_t resumed_step, lm_error *err);
 /* This returns the earliest step that has a file in the folder, or -1. */
 int64_t lm_step_files_earliest(const char *folder);

@@ -22,6 +22,7 @@ lm_status lm_scenario_plan_rank(lm_planned_rank *planned, const lm_scenario *s, 
     planned->options.batch_size = s->batch_size;
     planned->options.device.dtype = (int)s->dtype;
     planned->options.memory = s->memory;
+    planned->options.inspection = s->inspection;
     lm_status status = plan_trainer(planned, s->config, err);
     if (status) lm_trainer_free(&planned->trainer);
     return status;
@@ -87,9 +88,27 @@ lm_status lm_scenario_need(lm_need *need, const lm_scenario *scenario, lm_error 
     return status;
 }
 
+static bool fits_on_all_ranks(const lm_scenario *scenario) {
+    lm_need need;
+    return lm_scenario_need(&need, scenario, &(lm_error){0}) == LM_OK && need.total <= need.available;
+}
+
+static lm_scenario without_inspection(lm_scenario scenario) {
+    scenario.inspection = (lm_inspection_options){0};
+    return scenario;
+}
+
+/* A GPU can leave the inspector's copy of the weights to the host. */
+static lm_scenario with_copy_on_host(lm_scenario scenario) {
+    scenario.inspection.copies_to_host =
+        lm_inspection_logs_tensors(scenario.inspection) && lm_device_is_gpu(scenario.device);
+    return scenario;
+}
+
 static bool fits(lm_scenario scenario, int rank, int64_t batch_size) {
     lm_need need;
     lm_error refusal;
+    scenario = with_copy_on_host(scenario);
     scenario.batch_size = batch_size;
     scenario.memory.optimizer_batch_memory = 0; /* The optimizer takes only what the micro-batch leaves. */
     if (lm_scenario_is_per_layer(&scenario)) scenario.total_batch_size = batch_size * scenario.world_size;
@@ -117,6 +136,31 @@ int64_t lm_scenario_largest_batch(const lm_scenario *scenario, int64_t least, in
         most = largest_on_rank(scenario, unlike.ranks[i], least, most);
     free(unlike.ranks);
     return most;
+}
+
+enum { LEAST_BATCH_MEMORY = 1 << 20 };
+
+/* This returns an option of a resumed run's last job, or NULL. */
+static const json_t *last_option(const lm_scenario *s, const char *name) {
+    return json_object_get(json_object_get(s->start->last_settings, "options"), name);
+}
+
+/* The bits of a GPU's batched matmul may depend on the batch, so a resumed run that finds more memory keeps the width
+ * that it had. The width of per-layer updates says nothing about that of whole ones. */
+static int64_t wanted_batch_memory(const lm_scenario *s) {
+    if (s->memory.optimizer_batch_memory != LM_UNSET) return s->memory.optimizer_batch_memory;
+    int64_t bytes = lm_memory_options_default_batch_memory(s->device, lm_scenario_is_per_layer(s));
+    int64_t earlier = json_integer_value(last_option(s, "optimizer_batch_memory"));
+    bool is_comparable = json_is_true(last_option(s, "per_layer")) == s->memory.per_layer;
+    return earlier > 0 && is_comparable ? lm_min(bytes, earlier) : bytes;
+}
+
+static int64_t batch_memory_that_fits(lm_scenario s) {
+    int64_t *bytes = &s.memory.optimizer_batch_memory;
+    *bytes = wanted_batch_memory(&s);
+    while (*bytes > 0 && !fits_on_all_ranks(&s))
+        *bytes = *bytes / 2 >= LEAST_BATCH_MEMORY ? *bytes / 2 : 0;
+    return *bytes;
 }
 
 enum { MOST_RANKS = 1024 };
@@ -217,13 +261,16 @@ static void add_flag(lm_advice *advice, const char *flag) {
     advice->flags = lm_path_of("%s%s%s", advice->flags.text, advice->flags.text[0] ? " " : "", flag);
 }
 
-/* The flags are in the terms of the command, so that the global batch stays what the scenario says. */
+/* The flags are in the terms of the command, so that the global batch stays what the scenario says. A run that
+ * chooses its micro-batch leaves no memory for inspection, so an inspected one is given the size. */
 static void add_batch_flags(lm_advice *advice, const lm_scenario *s, unsigned remedies) {
     const lm_command *command = &s->options->command;
     const lm_train_options *o = s->options;
     bool counts_tokens = lm_command_source(command, "block_size") > lm_command_source(command, "max_length");
     const char *flag = lm_command_typed(command, "micro_batch_size") ? "micro_batch_size" : "batch_size";
-    if ((remedies & (OTHER_BATCH_SIZE | FEWER_SEQUENCES)) && o->batch_size != LM_AUTO) {
+    bool is_chosen = o->batch_size == LM_AUTO || !lm_command_given(command, "batch_size");
+    if (((remedies & (OTHER_BATCH_SIZE | FEWER_SEQUENCES)) && o->batch_size != LM_AUTO) ||
+        (is_chosen && lm_inspection_logs_tensors(s->inspection))) {
         int64_t accumulation = lm_scenario_local_batch(s) / s->batch_size;
         add_flag(advice, lm_path_of("--%s %" PRId64, flag, s->batch_size).text);
         if (accumulation_counts(command) && (accumulation > 1 || lm_command_given(command, "gradient_accumulation")))
@@ -235,11 +282,21 @@ static void add_batch_flags(lm_advice *advice, const lm_scenario *s, unsigned re
             lm_path_of("--total_batch_size %" PRId64, s->total_batch_size * (counts_tokens ? o->max_length : 1)).text);
 }
 
+/* The run chooses the width of the optimizer's batches as without inspection, so a narrower one has to be named. */
+static void add_batch_memory_flag(lm_advice *advice, lm_scenario s) {
+    if (!lm_inspection_logs_tensors(s.inspection)) return;
+    s.memory.optimizer_batch_memory = s.options->memory.optimizer_batch_memory;
+    int64_t bytes = batch_memory_that_fits(with_copy_on_host(s));
+    if (bytes < batch_memory_that_fits(without_inspection(s)))
+        add_flag(advice, lm_path_of("--optimizer_batch_memory %" PRId64, bytes).text);
+}
+
 static lm_advice advice_for(const lm_scenario *s, unsigned remedies) {
     lm_advice advice = {.world_size = s->world_size,
                         .changes_result = s->total_batch_size != s->options->total_batch_size};
     advice.changes_result |= (remedies & CHANGE_RESULT) != 0;
     add_batch_flags(&advice, s, remedies);
+    add_batch_memory_flag(&advice, *s);
     if (remedies & RECOMPUTE_CHEAP) add_flag(&advice, "--activation_checkpointing cheap");
     if (remedies & RECOMPUTE_BLOCKS) add_flag(&advice, "--activation_checkpointing block");
     if (remedies & SHARD_OPTIMIZER) add_flag(&advice, "--sharding optimizer");
@@ -251,7 +308,7 @@ static lm_advice advice_for(const lm_scenario *s, unsigned remedies) {
     return advice;
 }
 
-lm_advice lm_scenario_advise(const lm_scenario *scenario) {
+static lm_advice find_advice(const lm_scenario *scenario) {
     lm_scenario found, wider = *scenario;
     unsigned remedies;
     if (find_cheapest(&found, &remedies, scenario, open_remedies(scenario))) return advice_for(&found, remedies);
@@ -269,7 +326,19 @@ lm_advice lm_scenario_advise(const lm_scenario *scenario) {
     return (lm_advice){0};
 }
 
+lm_advice lm_scenario_advise(const lm_scenario *scenario) {
+    lm_advice advice = find_advice(scenario);
+    lm_scenario plain = without_inspection(*scenario);
+    advice.fits_uninspected = lm_inspection_logs_tensors(scenario->inspection) && fits_on_all_ranks(&plain);
+    return advice;
+}
+
 lm_path lm_scenario_advice_text(const lm_scenario *scenario, const lm_advice *advice) {
+    const char *option = scenario->inspection.log_spectra_every == 0   ? "--log_tensors_every"
+                         : scenario->inspection.log_tensors_every == 0 ? "--log_spectra_every"
+                                                                       : "--log_tensors_every and --log_spectra_every";
+    lm_path start = advice->fits_uninspected ? lm_path_of("it fits without %s, or else ", option) : (lm_path){0};
+    if (advice->world_size == 0 && advice->fits_uninspected) return lm_path_of("it fits only without %s", option);
     if (advice->world_size == 0)
         return lm_path_of(
             "neither flags nor up to %d ranks would make it fit, so use more memory, a smaller model or a "
@@ -277,11 +346,11 @@ lm_path lm_scenario_advice_text(const lm_scenario *scenario, const lm_advice *ad
             MOST_RANKS);
     lm_path where =
         advice->world_size > scenario->world_size ? lm_path_of(" on %d such ranks", advice->world_size) : (lm_path){0};
-    return lm_path_of("it would fit%s%s%s%s", where.text, advice->flags.text[0] ? " with " : "", advice->flags.text,
-                      advice->changes_result ? ", which changes the result" : "");
+    return lm_path_of("%sit would fit%s%s%s%s", start.text, where.text, advice->flags.text[0] ? " with " : "",
+                      advice->flags.text, advice->changes_result ? ", which changes the result" : "");
 }
 
-enum { MOST_DOUBLINGS = 2, LEAST_BATCH_MEMORY = 1 << 20 };
+enum { MOST_DOUBLINGS = 2 };
 
 static lm_scenario as_given(const lm_train_options *o, const lm_device *device, const lm_model_config *config,
                             const lm_start *start, int world_size) {
@@ -294,12 +363,8 @@ static lm_scenario as_given(const lm_train_options *o, const lm_device *device, 
                          o->total_batch_size,
                          o->batch_size,
                          o->device.dtype,
-                         o->memory};
-}
-
-/* This returns an option of a resumed run's last job, or NULL. */
-static const json_t *last_option(const lm_scenario *s, const char *name) {
-    return json_object_get(json_object_get(s->start->last_settings, "options"), name);
+                         o->memory,
+                         o->inspection};
 }
 
 static int64_t doubled_batch_size(const lm_scenario *s, int doublings) {
@@ -319,31 +384,13 @@ static int64_t default_batch_size(const lm_scenario *s) {
     int doublings = 0;
     while (doublings < MOST_DOUBLINGS && elements <= s->device->micro_batch_elements >> (doublings + 1) &&
            doubled_batch_size(s, doublings) != json_integer_value(last_option(s, "batch_size")) &&
-           fits_with(*s, doubled_batch_size(s, doublings + 1)))
+           fits_with(without_inspection(*s), doubled_batch_size(s, doublings + 1)))
         doublings++;
     return doubled_batch_size(s, doublings);
 }
 
-/* The bits of a GPU's batched matmul may depend on the batch, so a resumed run that finds more memory keeps the width
- * that it had. The width of per-layer updates says nothing about that of whole ones. */
-static int64_t wanted_batch_memory(const lm_scenario *s) {
-    if (s->memory.optimizer_batch_memory != LM_UNSET) return s->memory.optimizer_batch_memory;
-    int64_t bytes = lm_memory_options_default_batch_memory(s->device, lm_scenario_is_per_layer(s));
-    int64_t earlier = json_integer_value(last_option(s, "optimizer_batch_memory"));
-    bool is_comparable = json_is_true(last_option(s, "per_layer")) == s->memory.per_layer;
-    return earlier > 0 && is_comparable ? lm_min(bytes, earlier) : bytes;
-}
-
-static int64_t batch_memory_that_fits(lm_scenario s) {
-    int64_t *bytes = &s.memory.optimizer_batch_memory;
-    for (*bytes = wanted_batch_memory(&s); *bytes > 0; *bytes = *bytes / 2 >= LEAST_BATCH_MEMORY ? *bytes / 2 : 0) {
-        lm_need need;
-        if (lm_scenario_need(&need, &s, &(lm_error){0}) == LM_OK && need.total <= need.available) break;
-    }
-    return *bytes;
-}
-
-static lm_scenario choose_sizes(lm_scenario s) {
+static lm_scenario choose_sizes(lm_scenario given) {
+    lm_scenario s = without_inspection(given);
     const lm_train_options *o = s.options;
     int64_t sequences = lm_scenario_local_batch(&s);
     if (o->batch_size > 0)
@@ -355,14 +402,19 @@ static lm_scenario choose_sizes(lm_scenario s) {
     else
         s.batch_size = lm_min(default_batch_size(&s), sequences);
     s.memory.optimizer_batch_memory = batch_memory_that_fits(s);
+    s.inspection = given.inspection;
     return s;
+}
+
+static lm_scenario choose_copy_memory(lm_scenario s) {
+    return lm_inspection_logs_tensors(s.inspection) && !fits_on_all_ranks(&s) ? with_copy_on_host(s) : s;
 }
 
 lm_scenario lm_scenario_choose(lm_train_options *o, const lm_device *device, const lm_model_config *config,
                                const lm_start *start, int world_size) {
     lm_scenario s = as_given(o, device, config, start, world_size);
     if (o->total_batch_size == LM_UNSET) s.total_batch_size = o->total_batch_size = default_batch_size(&s) * world_size;
-    return choose_sizes(s);
+    return choose_copy_memory(choose_sizes(s));
 }
 
 static lm_status check_fit(lm_need *need, const lm_scenario *scenario, lm_error *err) {
@@ -385,9 +437,11 @@ lm_status lm_scenario_fit(lm_need *need, lm_train_options *o, const lm_device *d
     s = choose_sizes(s);
     lm_comm_all_reduce(comm, &s.batch_size, 1, LM_I64, LM_REDUCE_MIN);
     lm_comm_all_reduce(comm, &s.memory.optimizer_batch_memory, 1, LM_I64, LM_REDUCE_MIN);
+    s = choose_copy_memory(s);
     LM_TRY(lm_agree(comm, check_fit(need, &s, err), err));
     o->batch_size_was_auto = o->batch_size == LM_AUTO;
     if (o->batch_size < 1) o->batch_size = s.batch_size;
     o->memory.optimizer_batch_memory = s.memory.optimizer_batch_memory;
+    o->inspection = s.inspection;
     return LM_OK;
 }

@@ -19,6 +19,7 @@ typedef struct {
     int64_t batch_size; /* This is at most lm_scenario_local_batch. */
     lm_dtype dtype;
     lm_memory_options memory;
+    lm_inspection_options inspection;
 } lm_scenario;
 
 /* This returns the number of sequences that a rank takes in a step. */
@@ -53,6 +54,7 @@ typedef struct {
     int world_size; /* This is the scenario's or more, or 0 if nothing helps. */
     lm_path flags;  /* The user adds these to the command line. */
     bool changes_result;
+    bool fits_uninspected; /* The scenario would fit as it is if it logged no tensors. */
 } lm_advice;
 
 /* This finds what would make the scenario fit: the fewest flags that change the result, and among those the fewest
@@ -63,12 +65,13 @@ lm_advice lm_scenario_advise(const lm_scenario *scenario);
 lm_path lm_scenario_advice_text(const lm_scenario *scenario, const lm_advice *advice);
 
 /* This returns the scenario that the options give, for this world size. A batch_size that is unset or auto is chosen,
- * and is 1 where none fits. The optimizer's batches are then as wide as the rest of the memory allows. --plan may leave
- * total_batch_size unset, which then becomes one default micro-batch for each rank. */
+ * and is 1 where none fits. The optimizer's batches are then as wide as the rest of the memory allows. Both are chosen
+ * as without inspection, which must change no bit. --plan may leave total_batch_size unset, which then becomes one
+ * default micro-batch for each rank. */
 lm_scenario lm_scenario_choose(lm_train_options *options, const lm_device *device, const lm_model_config *config,
                                const lm_start *start, int world_size);
 
 /* The call is collective. It resolves batch_size and optimizer_batch_memory in the options, to the same values on all
- * ranks, and gives the memory that the fullest rank needs. */
+ * ranks, and this rank's copies_to_host. It gives the memory that the fullest rank needs. */
 LM_CHECKED lm_status lm_scenario_fit(lm_need *need, lm_train_options *options, const lm_device *device,
                                      const lm_model_config *config, const lm_start *start, lm_error *err);

@@ -30,18 +30,26 @@ static lm_status prove_lines(const char *path, const void *context, lm_error *er
     return lm_proved_if(found);
 }
 
-lm_status lm_metrics_check_replaceable(const char *save_dir, lm_error *err) {
+/* In a save_dir of the first release, this name was the user's, so a file that is not lm-train's stops no job. */
+static bool has_own_tensors(const char *path) {
+    static const char opening[] =
+        "{\"update_step\": [0-9]*, \"tensor\": \"*\", \"grad_norm\": *, \"weight_norm\": *, \"update_norm\": *";
+    return lm_check_replaceable(path, (lm_proof){"", "", lm_prove_by_opening, opening}, &(lm_error){0}) == LM_OK;
+}
+
+/* Only a run's first job writes parent_metrics.jsonl. */
+lm_status lm_metrics_check_replaceable(const char *save_dir, bool is_resumed, lm_error *err) {
     lm_proof proof = {"the record of a run in this folder", "choose another --save_dir", prove_lines, NULL};
     LM_TRY(lm_check_replaceable(lm_path_join(save_dir, LM_METRICS_FILE).text, proof, err));
-    LM_TRY(lm_check_replaceable(lm_path_join(save_dir, LM_PARENT_METRICS_FILE).text, proof, err));
-    LM_TRY(lm_check_replaceable(lm_path_join(save_dir, TENSORS_FILE).text, proof, err));
+    if (!is_resumed) LM_TRY(lm_check_replaceable(lm_path_join(save_dir, LM_PARENT_METRICS_FILE).text, proof, err));
     return lm_check_replaceable(lm_path_join(save_dir, LM_SAMPLES_FILE).text, proof, err);
 }
 
 lm_status lm_metrics_replace_by_copy(const lm_lease *lease, lm_error *err) {
     LM_TRY(lm_journal_replace_by_copy(lm_path_join(lease->folder.text, LM_METRICS_FILE).text, err));
     LM_TRY(lm_journal_replace_by_copy(lm_path_join(lease->folder.text, LM_SAMPLES_FILE).text, err));
-    LM_TRY(lm_journal_replace_by_copy(lm_path_join(lease->folder.text, TENSORS_FILE).text, err));
+    lm_path tensors = lm_path_join(lease->folder.text, TENSORS_FILE);
+    if (has_own_tensors(tensors.text)) LM_TRY(lm_journal_replace_by_copy(tensors.text, err));
     lm_tensorboard_replace_by_copy(lease);
     return LM_OK;
 }
@@ -62,8 +70,11 @@ static lm_status rewind_files(lm_metrics *metrics, int64_t resumed_step, const j
     metrics->resumed_line = last;
     LM_TRY(rewind_lines(&last, metrics->samples.path.text, resumed_step, err));
     json_decref(last);
-    LM_TRY(rewind_lines(&last, metrics->tensors.path.text, resumed_step, err));
-    json_decref(last);
+    metrics->has_foreign_tensors = !has_own_tensors(metrics->tensors.path.text);
+    if (!metrics->has_foreign_tensors) {
+        LM_TRY(rewind_lines(&last, metrics->tensors.path.text, resumed_step, err));
+        json_decref(last);
+    }
     return lm_journal_append(&metrics->lines, "", 0, err);
 }
 
@@ -106,6 +117,9 @@ static lm_status add_line(lm_metrics *metrics, json_t *scalars, json_t *label, l
 
 /* TensorBoard gets each number of a tensor as KEY/TENSOR, so that it shows the tensors of one key side by side. */
 static lm_status add_tensors(lm_metrics *metrics, int64_t step, const json_t *lines, lm_error *err) {
+    const char *path = metrics->tensors.path.text;
+    if (metrics->has_foreign_tensors && lm_path_exists(path)) LM_TRY(lm_move_aside(path, err));
+    metrics->has_foreign_tensors = false;
     json_t *scalars = json_pack("{s:I}", "update_step", (json_int_t)step), *value;
     lm_status status = LM_OK;
     for (size_t i = 0; i < json_array_size(lines) && !status; i++) {

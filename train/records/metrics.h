@@ -35,12 +35,13 @@ typedef struct {
 typedef struct {
     lm_journal lines, samples, tensors;
     lm_tensorboard events;
+    bool has_foreign_tensors;    /* The tensors.jsonl is not lm-train's, and stays until a step needs its name. */
     json_t *resumed_line;        /* This is the last line that a resume kept, or NULL. */
     lm_validation resumed_score; /* That line's first set is this data. It is zeroed if the line is no evaluation. */
 } lm_metrics;
 
 /* This refuses a file in save_dir that has the name of one of these records, but that lm-train did not write. */
-LM_CHECKED lm_status lm_metrics_check_replaceable(const char *save_dir, lm_error *err);
+LM_CHECKED lm_status lm_metrics_check_replaceable(const char *save_dir, bool is_resumed, lm_error *err);
 
 /* This replaces the files by copies before they are opened, so that nobody sees what an ousted job still writes to
  * them. */
