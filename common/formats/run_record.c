@@ -168,7 +168,8 @@ bool lm_evaluation_in_line(lm_evaluation *found, const json_t *line, int64_t ste
     bool is_labelled = json_object_get(line, LM_VAL_DATA_HASH_KEY) != NULL;
     json_t *inherited = is_labelled ? NULL : lm_label_of_unlabelled(settings);
     *found = (lm_evaluation){step, json_number_value(json_object_get(line, LM_PERPLEXITY_KEY)),
-                             read_label(is_labelled ? line : inherited), is_labelled};
+                             read_label(is_labelled ? line : inherited), is_labelled,
+                             json_number_value(json_object_get(line, LM_LEGACY_PERPLEXITY_KEY))};
     json_decref(inherited);
     lm_json_whole_number(json_object_get(line, LM_EVAL_TOKENS_KEY), &found->validation.targets);
     return found->perplexity > 0;

@@ -9,6 +9,13 @@
 #define LM_METRICS_FILE "metrics.jsonl"
 #define LM_SAMPLES_FILE "samples.jsonl"
 
+/* lm-sweep puts this file in a run's folder. Its members name the study's method, and that with its varied values. */
+#define LM_SWEEP_FILE "sweep.json"
+#define LM_SWEEP_METHOD_KEY "method"
+#define LM_SWEEP_SETTING_KEY "setting"
+/* A sweep may carry on with other values of these options, besides the incidental ones. */
+#define LM_PLACEMENT_OPTIONS "device threads device_memory"
+
 enum { LM_SETTINGS_VERSION = 1 };
 
 /* Every settings.json has these members. A checkpoint's settings have the first one too. */
@@ -71,6 +78,8 @@ LM_CHECKED lm_status lm_record_lines_read(lm_line_reader *reader, const char *pa
 
 #define LM_PERPLEXITY_KEY "eval_perplexity"
 #define LM_EVAL_TOKENS_KEY "eval_tokens"
+/* The last step's evaluation in the pad layout has what lm-eval --legacy_rows gives for the run's global batch. */
+#define LM_LEGACY_PERPLEXITY_KEY "legacy_perplexity"
 
 /* This returns a named validation set's KEY/NAME, or for an empty name the key itself. */
 lm_path lm_key_of_set(const char *key, const char *name);
@@ -93,7 +102,8 @@ typedef struct {
     int64_t step;
     double perplexity;
     lm_validation validation;
-    bool is_labelled; /* The first release wrote no label, so its lines take theirs from settings.json. */
+    bool is_labelled;         /* The first release wrote no label, so its lines take theirs from settings.json. */
+    double legacy_perplexity; /* This is 0 unless the line has it. */
 } lm_evaluation;
 
 /* This returns false unless the line has a perplexity above zero. `settings` is the run's settings.json, or NULL. */

@@ -7,7 +7,8 @@ enum { LM_MICRO_BATCHES_A_ROUND = 8 };
 
 typedef struct {
     double loss, perplexity;
-    int64_t tokens; /* This counts the targets. */
+    int64_t tokens;           /* This counts the targets. */
+    double legacy_perplexity; /* This is NaN unless the data has `legacy_rows`. */
 } lm_score;
 
 /* Zeroed, it is closed. */
@@ -15,7 +16,11 @@ typedef struct {
     lm_corpus corpus;
     lm_loader loader;
     int64_t sequences; /* These are the fewest leading ones, in file order, that hold max_tokens targets. */
-    int64_t targets;
+    int64_t targets, max_tokens;
+
+    /* If this is set and the layout is pad, the scoring also repeats the papers' loop with so many sequences in a
+     * batch, as lm-eval --legacy_rows does. That costs less than one such batch, and a wait for each micro-batch. */
+    int64_t legacy_rows;
 
     /* If this is set, it is asked before each round of sequences. If it is true on any rank, the scoring gives
      * LM_STOPPED. */

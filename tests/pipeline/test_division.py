@@ -20,7 +20,7 @@ def assert_same_run(got, wanted):
         for key in line:
             if key in ("loss", "eval_loss"):
                 assert abs(line[key] - wanted_line[key]) <= 1e-5, (key, line)
-            elif key in ("gradnorm", "eval_perplexity"):
+            elif key in ("gradnorm", "eval_perplexity", "legacy_perplexity"):
                 assert line[key] == pytest.approx(wanted_line[key], rel=1e-5), (key, line)
             else:
                 assert line[key] == wanted_line[key], (key, line)

@@ -26,6 +26,7 @@ def test_metrics_have_the_promised_keys_and_count_real_tokens(small, tmp_path):
     ]
     assert list(evaluation)[:4] == ["update_step", "eval_loss", "eval_perplexity", "eval_tokens"]
     val_data_hash = json.loads((tmp_path / "settings.json").read_text())["val_data_hash"]
+    assert 1 < evaluation.pop("legacy_perplexity") < evaluation["eval_perplexity"]
     assert dict(list(evaluation.items())[4:]) == {"val_data_hash": val_data_hash, "layout": "pad", "max_length": 48}
     lengths = [min(len(text) + 1, 48) for text in made_up_texts(150, 150)]
     assert [line["tokens_seen"] for line in updates] == [sum(lengths[: 11 * k]) for k in range(1, 13)]

@@ -13,7 +13,7 @@ TOLERANCES = {
     "bfloat16": {"loss": 5e-3, "gradient norm": 1e-2, "weights": 0.1, "state": 0.1},
     "float16": {"loss": 2e-3, "gradient norm": 5e-3, "weights": 0.05, "state": 0.05},
 }
-ROUNDED = ("loss", "eval_loss", "eval_perplexity", "gradnorm", "projected_gradnorm")
+ROUNDED = ("loss", "eval_loss", "eval_perplexity", "legacy_perplexity", "gradnorm", "projected_gradnorm")
 
 
 def check_errors(errors, kind, dtype):

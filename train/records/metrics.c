@@ -165,6 +165,9 @@ static void put_score(json_t *scalars, const char *name, lm_score score) {
     json_object_set_new(scalars, lm_key_of_set("eval_loss", name).text, json_real(score.loss));
     json_object_set_new(scalars, lm_key_of_set(LM_PERPLEXITY_KEY, name).text, json_real(score.perplexity));
     json_object_set_new(scalars, lm_key_of_set(LM_EVAL_TOKENS_KEY, name).text, json_integer(score.tokens));
+    if (isfinite(score.legacy_perplexity))
+        json_object_set_new(scalars, lm_key_of_set(LM_LEGACY_PERPLEXITY_KEY, name).text,
+                            json_real(score.legacy_perplexity));
 }
 
 lm_status lm_metrics_add_scores(lm_metrics *metrics, int64_t step, const lm_set_score *sets, int count, lm_error *err) {

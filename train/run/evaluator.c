@@ -36,6 +36,7 @@ lm_status lm_evaluator_score(lm_evaluator *e, lm_clock_poll *must_stop, lm_error
         sets[i] = describe_set(e, i);
         e->validation[i].gives_way = must_stop;
         e->validation[i].context = e->clock;
+        e->validation[i].legacy_rows = step == e->trainer->last_step ? e->trainer->options->total_batch_size : 0;
         status = lm_score_model(&sets[i].score, &e->trainer->model, &e->validation[i], err);
         e->has_diverged = !isfinite(sets[i].score.loss);
     }
