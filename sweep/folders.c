@@ -12,14 +12,12 @@
 
 enum { MAX_NAME_BYTES = 100, MAX_DIFFERENCES_BYTES = 60, MAX_NUMBER_BYTES = 32, RESERVATION_VERSION = 1 };
 
-static const char RESERVATION_FILE[] = "sweep.json", SETTING_KEY[] = "setting", MODEL_FILE_KEY[] = "model_file";
+static const char MODEL_FILE_KEY[] = "model_file";
 
 /* This member marks an owner that has no folder yet. */
 static const char PLANNED_KEY[] = "is_planned";
 
 static const char PATHS[] = "init_from continue_from data_path val_data_path tokenizer_path";
-/* A run may carry on with other values of these, besides the incidental options. */
-static const char PLACEMENT[] = "device threads device_memory";
 /* These are incidental to a comparison, which knows them by their effect. Here they tell settings apart. */
 static const char INPUTS[] = "seed reset_schedule val_set eval_max_tokens";
 /* A run's settings.json has what lm-train chose for these, where they were not given. */
@@ -45,20 +43,25 @@ lm_path lm_folders_short_name(const char *name) {
 
 /* Names */
 
+bool lm_folders_same_number(const char *a, const char *b) {
+    char *unit, *other_unit;
+    return strtod(a, &unit) == strtod(b, &other_unit) && strcmp(unit, other_unit) == 0;
+}
+
 typedef struct {
-    lm_path stem;
-    double lr, seed;
+    lm_path stem, lr, seed;
 } name_parts;
 
-static bool take_number(double *number, char *name, const char *option) {
+static bool take_number(lm_path *number, char *name, const char *option) {
     lm_path mark = lm_path_of("-%s", option);
     char *last = NULL, *end;
     for (char *at = name; (at = strstr(at, mark.text)); at++)
         last = at;
     if (!last) return false;
-    *number = strtod(last + strlen(mark.text), &end);
+    *number = lm_path_of("%s", last + strlen(mark.text));
+    (void)strtod(number->text, &end);
     *last = '\0';
-    return end > last + strlen(mark.text) && strlen(end) <= (strcmp(option, "seed") == 0); /* A seed may end in K. */
+    return end > number->text && strlen(end) <= (strcmp(option, "seed") == 0); /* A seed may end in K. */
 }
 
 /* This returns false unless the name has the form of the setting's folders. */
@@ -71,16 +74,15 @@ static bool parse_name(name_parts *parts, const char *name, const lm_setting *s,
 static lm_path name_of_run(const lm_folders *f, const lm_setting *s, const char *lr, const char *seed) {
     lm_path name = s->stem;
     if (lr) name = lm_path_of("%s-%s%.*s", name.text, s->main_lr, MAX_NUMBER_BYTES, lr);
-    lm_path ending = lm_path_of("%s%.*s", seed ? "-seed" : "", MAX_NUMBER_BYTES, seed ? seed : "");
-    name = lm_path_of("%s%s", name.text, ending.text);
-    if (!lr || json_object_get(f->owners, name.text)) return name;
+    if (seed) name = lm_path_of("%s-seed%.*s", name.text, MAX_NUMBER_BYTES, seed);
+    if ((!lr && !seed) || json_object_get(f->owners, name.text)) return name;
     const char *other;
     json_t *unused;
     name_parts parts;
     json_object_foreach(f->owners, other, unused) {
-        if (strncmp(other, s->stem.text, strlen(s->stem.text)) == 0 && lm_ends_with(other, ending.text) &&
-            parse_name(&parts, other, s, f->study) && strcmp(parts.stem.text, s->stem.text) == 0 &&
-            parts.lr == strtod(lr, NULL))
+        if (strncmp(other, s->stem.text, strlen(s->stem.text)) == 0 && parse_name(&parts, other, s, f->study) &&
+            strcmp(parts.stem.text, s->stem.text) == 0 && (!lr || lm_folders_same_number(parts.lr.text, lr)) &&
+            (!seed || lm_folders_same_number(parts.seed.text, seed)))
             return lm_path_of("%s", other);
     }
     return name;
@@ -118,14 +120,14 @@ static bool tells_apart(const char *option, const lm_setting *s, const lm_study 
     if (strcmp(option, s->main_lr) == 0) return !sweeps_lr(s, study);
     if (strcmp(option, "seed") == 0 && json_array_size(s->seeds) > 0) return false;
     if (lm_is_listed(PATHS, option) || lm_is_listed(INPUTS, option)) return true;
-    return !lm_is_listed(PLACEMENT, option) && !lm_option_is_incidental(option);
+    return !lm_is_listed(LM_PLACEMENT_OPTIONS, option) && !lm_option_is_incidental(option);
 }
 
 static bool has_same_value(const lm_folders *f, const char *option, const json_t *options, const json_t *owner) {
     const json_t *ours = json_object_get(options, option);
     const json_t *theirs = json_object_get(json_object_get(owner, "options"), option);
     if (strcmp(option, "model_config") == 0) return has_same_model(options, owner);
-    bool is_reserved = json_object_get(owner, SETTING_KEY);
+    bool is_reserved = json_object_get(owner, LM_SWEEP_SETTING_KEY);
     if (!is_reserved && (!theirs || json_is_null(theirs)) && lm_is_listed(DROPPED, option)) return true;
     if (!theirs) return json_is_null(ours) || lm_json_same_value(ours, json_object_get(f->defaults, option));
     if (lm_json_same_value(ours, theirs)) return true;
@@ -140,7 +142,7 @@ static lm_path differences(const lm_folders *f, const lm_setting *s, const char 
     const json_t *owner = json_object_get(f->owners, name);
     json_t *options = NULL, *value;
     lm_path path = lm_path_join(f->study->options.runs, name), found = {0};
-    if (json_object_get(owner, SETTING_KEY) ||
+    if (json_object_get(owner, LM_SWEEP_SETTING_KEY) ||
         lm_settings_resolve_in(&options, s, f->study, path.text, &(lm_error){0})) {
         json_decref(options);
         options = json_incref(s->options);
@@ -158,7 +160,7 @@ static lm_path differences(const lm_folders *f, const lm_setting *s, const char 
 
 /* A run that no sweep has reserved is known by its settings.json. lm-train judges a folder that has neither file. */
 static void read_owner(lm_folders *f, const char *name) {
-    const char *const files[] = {RESERVATION_FILE, LM_SETTINGS_FILE};
+    const char *const files[] = {LM_SWEEP_FILE, LM_SETTINGS_FILE};
     lm_path folder = lm_path_join(f->study->options.runs, name);
     for (int i = 0; i < 2; i++) {
         json_t *owner;
@@ -176,8 +178,9 @@ static json_t *reservation(const lm_setting *s, const char *lr, const char *seed
     json_object_del(options, "save_dir");
     if (lr) json_object_set_new(options, s->main_lr, json_real(strtod(lr, NULL)));
     if (seed) json_object_set_new(options, "seed", json_integer(strtoll(seed, NULL, 10)));
-    return json_pack("{s:i, s:o, s:o, s:o*}", "format_version", RESERVATION_VERSION, SETTING_KEY,
-                     lm_json_string(s->name.text), "options", options, MODEL_FILE_KEY, model_file(options));
+    return json_pack("{s:i, s:o, s:o, s:o, s:o*}", "format_version", RESERVATION_VERSION, LM_SWEEP_METHOD_KEY,
+                     lm_json_string(s->method), LM_SWEEP_SETTING_KEY, lm_json_string(s->name.text), "options", options,
+                     MODEL_FILE_KEY, model_file(options));
 }
 
 /* This returns true if the setting has runs already. Otherwise `taken` maps each stem of others to our differences. */
@@ -188,8 +191,8 @@ static bool find_stem(lm_setting *s, json_t *taken, const lm_folders *f) {
     name_parts parts;
     json_object_foreach(f->owners, name, owner) {
         if (strncmp(name, plain.text, strlen(plain.text)) != 0 || !parse_name(&parts, name, s, f->study)) continue;
-        bool may_be_ours =
-            strcmp(parts.stem.text, plain.text) == 0 || json_equal(json_object_get(owner, SETTING_KEY), own_name);
+        bool may_be_ours = strcmp(parts.stem.text, plain.text) == 0 ||
+                           json_equal(json_object_get(owner, LM_SWEEP_SETTING_KEY), own_name);
         lm_path changes = may_be_ours ? differences(f, s, name) : lm_path_of("-");
         if (!changes.text[0]) {
             s->stem = parts.stem;
@@ -249,7 +252,7 @@ void lm_folders_close(lm_folders *f) {
 
 /* Of two sweeps that reserve one folder at once, the link succeeds for one. Not every file system has links. */
 static lm_status write_reservation(const char *folder, const json_t *record, lm_error *err) {
-    lm_path path = lm_path_join(folder, RESERVATION_FILE), draft = lm_path_of("%s.new-%d", path.text, (int)getpid());
+    lm_path path = lm_path_join(folder, LM_SWEEP_FILE), draft = lm_path_of("%s.new-%d", path.text, (int)getpid());
     LM_TRY(lm_make_folders(folder, err));
     LM_TRY(lm_json_save(draft.text, record, err));
     bool is_settled =
@@ -276,15 +279,15 @@ lm_status lm_folders_reserve(lm_folders *f, const lm_setting *s, const char *lr,
 }
 
 bool lm_folders_is_reserved(const char *path) {
-    return lm_path_exists(lm_path_join(path, RESERVATION_FILE).text);
+    return lm_path_exists(lm_path_join(path, LM_SWEEP_FILE).text);
 }
 
 void lm_folders_release(const char *path) {
-    lm_path file = lm_path_join(path, RESERVATION_FILE);
+    lm_path file = lm_path_join(path, LM_SWEEP_FILE);
     json_t *record;
     if (lm_path_exists(lm_path_join(path, LM_SETTINGS_FILE).text) ||
         lm_json_load(&record, file.text, 0, &(lm_error){0}))
         return;
-    if (json_object_get(record, SETTING_KEY) && unlink(file.text) == 0) rmdir(path);
+    if (json_object_get(record, LM_SWEEP_SETTING_KEY) && unlink(file.text) == 0) rmdir(path);
     json_decref(record);
 }

@@ -14,6 +14,9 @@ typedef struct {
 LM_CHECKED lm_status lm_folders_open(lm_folders *folders, const lm_study *study, lm_settings *settings, lm_error *err);
 void lm_folders_close(lm_folders *folders);
 
+/* Two spellings of a learning rate or a seed, such as 1 and 1.0, lead to one folder. */
+bool lm_folders_same_number(const char *a, const char *b);
+
 /* This returns the folder of the setting's run. `lr` and `seed` are NULL if they are not swept. A folder that is there
  * is found under any spelling of its numbers. */
 lm_path lm_folders_path(const lm_folders *folders, const lm_setting *setting, const char *lr, const char *seed);

@@ -134,7 +134,7 @@ static lm_status end_run(lm_sweep_run *run, int wait_status, lm_error *err) {
     lm_error why;
     lm_status status = lm_programs_status("lm-train", wait_status, lm_path_join(run->folder, LOG_FILE).text, &why);
     LM_TRY(lm_runs_read_outcome(run, err));
-    if (run->state == LM_RUN_DIVERGED && status == LM_FAILED) {
+    if (run->state == LM_RUN_DIVERGED && (!status || status == LM_FAILED)) {
         lm_log("diverged: %s", run->folder);
         return LM_OK;
     }
@@ -145,7 +145,9 @@ static lm_status end_run(lm_sweep_run *run, int wait_status, lm_error *err) {
         return status;
     }
     lm_log("finished: %s%s", run->folder,
-           lm_settings_validates(run->setting) ? lm_path_of(", with a validation loss of %.4f", run->loss).text : "");
+           lm_settings_validates(run->setting)
+               ? lm_path_of(", with a validation loss of %.4f", log(run->perplexity)).text
+               : "");
     return LM_OK;
 }
 

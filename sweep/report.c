@@ -10,7 +10,7 @@
 #include "common/base/results.h"
 #include "sweep/programs.h"
 
-#define TABLE_OPENING "% lm-sweep wrote this table, and will replace it. It needs the package booktabs."
+#define TABLE_OPENING "% lm-sweep wrote this table, and will replace it."
 
 /* A study is named after its file, or else after its settings. */
 static lm_path results_folder(const lm_run_list *runs) {

@@ -7,41 +7,37 @@
 #include <sys/stat.h>
 
 #include "common/base/memory.h"
-#include "common/formats/run_record.h"
+#include "common/formats/run_outcome.h"
 #include "common/formats/save_dir.h"
 #include "sweep/tuning.h"
 
 enum { MAX_NAMING_TRIES = 8 };
 
-typedef struct {
-    int64_t step;
-    double loss;
-} final_loss;
-
-static bool take_loss(void *context, json_t *line, int64_t step) {
-    final_loss *final = context;
-    const json_t *loss = json_object_get(line, "eval_loss");
-    if (step == final->step && json_is_number(loss)) final->loss = json_number_value(loss);
+static bool take_line(void *outcome, json_t *line, int64_t step) {
+    lm_outcome_add_line(outcome, line, step);
     return true;
 }
 
+/* A run without its last checkpoint is due, whatever its metrics say, unless it has recorded a divergence. */
 lm_status lm_runs_read_outcome(lm_sweep_run *run, lm_error *err) {
     json_t *settings;
     run->state = LM_RUN_DUE;
-    run->loss = INFINITY;
+    run->perplexity = NAN;
     lm_status status = lm_json_load(&settings, lm_path_join(run->folder, LM_SETTINGS_FILE).text, 0, err);
     if (status) return status == LM_BAD_INPUT ? LM_OK : status;
-    final_loss final = {json_integer_value(json_object_get(settings, LM_LAST_UPDATE_KEY)), INFINITY};
-    if (json_object_get(settings, LM_DIVERGED_KEY))
-        run->state = LM_RUN_DIVERGED;
-    else if (lm_checkpoint_has_state(lm_checkpoint_path(run->folder, final.step).text))
-        run->state = LM_RUN_FINISHED;
+    lm_outcome outcome = lm_outcome_start(run->folder, settings);
+    int64_t last_step = json_integer_value(json_object_get(settings, LM_LAST_UPDATE_KEY));
     json_decref(settings);
-    if (run->state != LM_RUN_FINISHED) return LM_OK;
-    lm_line_reader reader = {take_loss, &final, "\"eval_loss\""};
+    if (!outcome.has_failed && !lm_checkpoint_has_state(lm_checkpoint_path(run->folder, last_step).text)) return LM_OK;
+    lm_line_reader reader = {take_line, &outcome};
     LM_TRY(lm_record_lines_read(&reader, lm_path_join(run->folder, LM_METRICS_FILE).text, err));
-    run->loss = final.loss;
+    run->state = lm_outcome_has_diverged(&outcome) ? LM_RUN_DIVERGED : LM_RUN_FINISHED;
+    run->perplexity = run->state == LM_RUN_DIVERGED ? INFINITY : outcome.final_perplexity;
     return LM_OK;
+}
+
+static bool has_ended(const lm_sweep_run *run) {
+    return run && (run->state == LM_RUN_FINISHED || run->state == LM_RUN_DIVERGED);
 }
 
 static bool is_newer(const char *path, const char *than) {
@@ -68,15 +64,18 @@ static lm_status refuse_sharing(const char *folder, lm_error *err) {
     return lm_refuse(err, "two runs would share %s; name each value once", folder);
 }
 
+static lm_sweep_run *listed_run(const lm_run_list *runs, const char *folder) {
+    for (int64_t i = 0; i < runs->count; i++)
+        if (strcmp(runs->items[i].folder, folder) == 0) return &runs->items[i];
+    return NULL;
+}
+
 /* This finds the run in the list, or adds it. *run is valid until the next call. */
 static lm_status find_run(lm_sweep_run **run, lm_run_list *runs, const lm_setting *s, const char *lr, const char *seed,
                           lm_error *err) {
     lm_path folder = lm_folders_path(&runs->folders, s, lr, seed);
-    for (int64_t i = 0; i < runs->count; i++) {
-        *run = &runs->items[i];
-        if (strcmp((*run)->folder, folder.text) == 0)
-            return (*run)->setting == s ? LM_OK : refuse_sharing(folder.text, err);
-    }
+    *run = listed_run(runs, folder.text);
+    if (*run) return (*run)->setting == s ? LM_OK : refuse_sharing(folder.text, err);
     if (runs->count == LM_MAX_STUDY_RUNS)
         return lm_refuse(err, "the study has over %d runs; divide it", LM_MAX_STUDY_RUNS);
     LM_TRY(lm_folders_reserve(&runs->folders, s, lr, seed, err));
@@ -97,18 +96,41 @@ static lm_status add_seeds(lm_run_list *runs, const lm_setting *s, const char *l
     return LM_OK;
 }
 
+/* The search asks only for the first seed. Another one counts if it has ended, as after a sweep without --tune. */
+static lm_status find_trial_run(lm_sweep_run **run, lm_run_list *runs, const lm_setting *s, const char *lr,
+                                int64_t seed_index, lm_error *err) {
+    const char *seed = lm_words_at(s->seeds, (size_t)seed_index);
+    lm_path folder = lm_folders_path(&runs->folders, s, lr, seed);
+    *run = NULL;
+    if (seed_index > 0 && !listed_run(runs, folder.text)) {
+        lm_sweep_run unlisted = {.folder = folder.text};
+        LM_TRY(lm_runs_read_outcome(&unlisted, err));
+        if (!has_ended(&unlisted)) return LM_OK;
+    }
+    return find_run(run, runs, s, lr, seed, err);
+}
+
+static lm_status score_trials(lm_search *search, bool *is_over, lm_run_list *runs, const lm_setting *s, lm_error *err) {
+    int64_t seeds = json_array_size(s->seeds) > 0 ? (int64_t)json_array_size(s->seeds) : 1;
+    double *perplexities = lm_alloc(search->count * seeds, sizeof *perplexities);
+    lm_status status = LM_OK;
+    *is_over = true;
+    for (int64_t i = 0; i < search->count * seeds && !status; i++) {
+        lm_sweep_run *run = NULL;
+        status = find_trial_run(&run, runs, s, search->trials[i / seeds].text.text, i % seeds, err);
+        perplexities[i] = has_ended(run) ? run->perplexity : NAN;
+        if (i % seeds == 0) *is_over &= has_ended(run);
+    }
+    lm_tuning_choose(search, perplexities, seeds);
+    free(perplexities);
+    return status;
+}
+
 /* This follows the search as far as its runs have ended. The caller frees search->trials. */
 static lm_status replay(lm_search *search, bool *is_over, lm_run_list *runs, const lm_setting *s, lm_error *err) {
     *search = lm_tuning_start(s, &runs->study->options);
     do {
-        *is_over = true;
-        for (lm_trial *trial = search->trials; trial < search->trials + search->count; trial++) {
-            lm_sweep_run *run;
-            if (!isnan(trial->loss)) continue;
-            LM_TRY(find_run(&run, runs, s, trial->text.text, lm_words_at(s->seeds, 0), err));
-            *is_over &= run->state == LM_RUN_FINISHED || run->state == LM_RUN_DIVERGED;
-            trial->loss = run->loss;
-        }
+        LM_TRY(score_trials(search, is_over, runs, s, err));
     } while (*is_over && lm_tuning_extend(search, runs->study->options.tune_budget));
     return LM_OK;
 }
@@ -117,8 +139,8 @@ static lm_status add_tuning(lm_run_list *runs, const lm_setting *s, lm_error *er
     lm_search search;
     bool is_over;
     lm_status status = replay(&search, &is_over, runs, s, err);
-    const lm_trial *best = lm_tuning_best(&search);
-    if (!status && is_over && isfinite(best->loss)) status = add_seeds(runs, s, best->text.text, err);
+    if (!status && is_over && isfinite(search.perplexity))
+        status = add_seeds(runs, s, search.trials[search.best].text.text, err);
     free(search.trials);
     return status;
 }
@@ -151,12 +173,9 @@ static void forget_runs(lm_run_list *runs) {
 
 static const char *repeated_number(const json_t *numbers) {
     for (size_t i = 0; i < json_array_size(numbers); i++)
-        for (size_t j = 0; j < i; j++) {
-            char *unit, *other_unit;
-            if (strtod(lm_words_at(numbers, i), &unit) == strtod(lm_words_at(numbers, j), &other_unit) &&
-                strcmp(unit, other_unit) == 0)
+        for (size_t j = 0; j < i; j++)
+            if (lm_folders_same_number(lm_words_at(numbers, i), lm_words_at(numbers, j)))
                 return lm_words_at(numbers, i);
-        }
     return NULL;
 }
 
@@ -198,18 +217,26 @@ json_t *lm_runs_words(const lm_sweep_run *run) {
 }
 
 static lm_status log_tuning(const lm_search *search, const lm_setting *s, lm_error *err) {
-    const lm_trial *best = lm_tuning_best(search);
     lm_path grid = lm_path_of("%" PRId64 " from %s to %s", search->count, search->trials->text.text,
                               search->trials[search->count - 1].text.text);
-    if (!isfinite(best->loss))
+    if (!isfinite(search->perplexity))
         return lm_fail(err, "%s: diverged at every --%s, %s; raise --tune_budget, or start --lrs lower", s->stem.text,
                        s->main_lr, grid.text);
     lm_log("%s: the best --%s of %s is %s, with a validation loss of %.4f", s->stem.text, s->main_lr, grid.text,
-           best->text.text, best->loss);
+           search->trials[search->best].text.text, log(search->perplexity));
     if (lm_tuning_is_at_edge(search))
         lm_log("warning: %s: the budget is spent, and the best is still on the edge of the grid; raise --tune_budget",
                s->stem.text);
     return LM_OK;
+}
+
+/* lm-train's default is far too low for most models, so it would hold the method back beside tuned ones. */
+static void warn_of_untuned_lr(const lm_run_list *runs, const lm_setting *s) {
+    const json_t *lr = json_object_get(s->options, "lr");
+    if (strcmp(s->main_lr, "lr") != 0 && !json_object_get(s->varied, "lr") &&
+        lm_json_same_value(lr, json_object_get(runs->folders.defaults, "lr")))
+        lm_log("warning: %s: only --%s is tuned, and its other tensors have the default --lr, %g; give or --vary that",
+               s->stem.text, s->main_lr, json_number_value(lr));
 }
 
 lm_status lm_runs_log_tunings(lm_run_list *runs, lm_error *err) {
@@ -221,6 +248,7 @@ lm_status lm_runs_log_tunings(lm_run_list *runs, lm_error *err) {
         lm_status status = replay(&search, &is_over, runs, &runs->settings.items[i], &why);
         if (!status && is_over) status = log_tuning(&search, &runs->settings.items[i], &why);
         free(search.trials);
+        warn_of_untuned_lr(runs, &runs->settings.items[i]);
         if (status && result) lm_log("error: %s", err->message);
         if (status) result = status, *err = why;
     }

@@ -17,7 +17,7 @@ typedef struct {
     char *lr, *seed; /* Each is NULL unless it is swept. */
     char *folder;
     lm_run_state state;
-    double loss; /* This is the last step's validation loss, or infinite if the run has none. */
+    double perplexity; /* This is the final one. It is infinite if the run diverged, and NaN if it has none. */
 } lm_sweep_run;
 
 typedef struct {
@@ -35,7 +35,7 @@ void lm_runs_close(lm_run_list *runs);
 /* This adds the runs that the tuning calls for by now. The earlier ones keep their index. */
 LM_CHECKED lm_status lm_runs_extend(lm_run_list *runs, lm_error *err);
 
-/* This sets the state and the loss from the run's folder. */
+/* This sets the state and the perplexity from the run's folder. */
 LM_CHECKED lm_status lm_runs_read_outcome(lm_sweep_run *run, lm_error *err);
 
 /* This returns the run's options for pretrain.sh, which adds the site's. The caller releases them. */

@@ -143,7 +143,8 @@ static lm_status add_setting(lm_settings *settings, const lm_study *study, const
                              const lm_grid *grid, size_t index, lm_error *err) {
     settings->items = lm_grow(settings->items, &settings->capacity, settings->count + 1, sizeof *settings->items);
     lm_setting *s = &settings->items[settings->count++];
-    *s = (lm_setting){.words = json_copy(grid->words),
+    *s = (lm_setting){.method = method->name.text,
+                      .words = json_copy(grid->words),
                       .data_words = json_array(),
                       .varied = json_incref(grid->axes),
                       .lrs = json_incref(grid->lrs),
@@ -161,6 +162,8 @@ static lm_status add_setting(lm_settings *settings, const lm_study *study, const
     name_setting(s, method, index);
     if (study->options.tune && json_object_get(s->varied, s->main_lr))
         return lm_refuse(err, "--vary %s: --tune searches that option; give its first grid as --lrs", s->main_lr);
+    if (study->options.tune && json_object_get(s->varied, "seed"))
+        return lm_refuse(err, "--vary seed: --tune would search for each seed on its own; give --seeds");
     LM_TRY(refuse_rivals(s, study, err));
     return check_values(s, study, err);
 }

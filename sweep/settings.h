@@ -5,6 +5,7 @@
 #include "sweep/study.h"
 
 typedef struct {
+    const char *method;  /* The study owns this name. */
     lm_path name;        /* This is the method's name and the varied values, as in galore_60m-rank8. */
     lm_path stem;        /* The runs' folders start with this, which lm_folders_open derives from the name. */
     json_t *words;       /* These options of lm-train leave out the study's first_words and the data_words. */

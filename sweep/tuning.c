@@ -5,11 +5,12 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/formats/run_outcome.h"
 
 static const double LEAST_FACTOR = 1.05; /* Three digits tell such neighbours apart. */
 
 static void add_trial(lm_search *search, const char *text) {
-    lm_trial trial = {.lr = strtod(text, NULL), .loss = NAN};
+    lm_trial trial = {.lr = strtod(text, NULL)};
     snprintf(trial.text.text, sizeof trial.text.text, "%s", text);
     search->trials = lm_grow(search->trials, &search->capacity, search->count + 1, sizeof *search->trials);
     int64_t index = search->count++;
@@ -43,20 +44,22 @@ lm_search lm_tuning_start(const lm_setting *s, const lm_study_options *o) {
     return search;
 }
 
-const lm_trial *lm_tuning_best(const lm_search *search) {
-    const lm_trial *best = search->trials;
-    for (int64_t i = 1; i < search->count; i++)
-        if (search->trials[i].loss < best->loss) best = &search->trials[i];
-    return best;
+void lm_tuning_choose(lm_search *search, const double *perplexities, int64_t seeds) {
+    lm_candidate *candidates = lm_alloc(search->count, sizeof *candidates);
+    for (int64_t i = 0; i < search->count; i++)
+        candidates[i].lr = search->trials[i].lr;
+    lm_candidates_score(candidates, search->count, perplexities, seeds);
+    search->best = lm_candidates_best(candidates, search->count);
+    search->perplexity = candidates[search->best].score;
+    free(candidates);
 }
 
 bool lm_tuning_is_at_edge(const lm_search *search) {
-    const lm_trial *best = lm_tuning_best(search);
-    return best == search->trials || best == search->trials + search->count - 1;
+    return search->best == 0 || search->best == search->count - 1;
 }
 
 bool lm_tuning_extend(lm_search *search, int64_t budget) {
     if (!lm_tuning_is_at_edge(search) || search->count >= budget) return false;
-    climb(search, lm_tuning_best(search) == search->trials ? &search->down : &search->up);
+    climb(search, search->best == 0 ? &search->down : &search->up);
     return true;
 }

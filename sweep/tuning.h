@@ -8,7 +8,6 @@
 typedef struct {
     double lr;
     lm_short_text text;
-    double loss; /* The loss is infinite for a run that diverged, and NaN until it is known. */
 } lm_trial;
 
 /* A ladder's rung k is anchor * factor^k, to three digits. */
@@ -21,13 +20,16 @@ typedef struct {
     lm_trial *trials; /* They are in ascending order. */
     int64_t count, capacity;
     lm_ladder down, up;
+    /* lm_tuning_choose sets these. The perplexity is infinite if every trial has diverged. */
+    int64_t best;
+    double perplexity;
 } lm_search;
 
 /* The first grid is the setting's --lrs. A single value, or else the setting's own, gets a neighbour on each side. */
 lm_search lm_tuning_start(const lm_setting *setting, const lm_study_options *options);
 
-/* All losses must be known. Of equal ones the lowest learning rate wins, so a grid that all diverged grows down. */
-const lm_trial *lm_tuning_best(const lm_search *search);
+/* This finds the best trial as lm-eval compare --best does, from perplexities[count, seeds]. */
+void lm_tuning_choose(lm_search *search, const double *perplexities, int64_t seeds);
 bool lm_tuning_is_at_edge(const lm_search *search);
 
 /* This adds a trial beyond the best, or returns false if that lies inside or the budget is spent. */

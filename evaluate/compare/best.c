@@ -6,18 +6,19 @@
 #include "common/base/memory.h"
 #include "evaluate/compare/methods.h"
 
-typedef struct {
-    lm_table_row *row;
-    double score; /* It is infinite if a seed that counts has diverged, and NaN if the row takes no part. */
-} entrant;
-
 /* A contest is a set of rows that are scored alike. */
 typedef struct {
-    entrant *entrants;
+    lm_table_row **rows;      /* [count] */
+    lm_candidate *candidates; /* [count] */
     int count;
-    double step;      /* The scores are of this step. It is NaN for each run's last. */
-    int shared_seeds; /* With none, each row counts by all of its own. */
+    double step;          /* The scores are of this step. It is NaN for each run's last. */
+    int64_t shared_seeds; /* With none, each row counts by all of its own. */
 } contest;
+
+static void free_contest(contest *t) {
+    free((void *)t->rows);
+    free(t->candidates);
+}
 
 static double score_of(const contest *t, const lm_record *run) {
     if (run->has_diverged) return INFINITY;
@@ -31,68 +32,53 @@ static bool has_finite_score(const contest *t, const lm_table_row *row) {
     return false;
 }
 
-/* After tuning only the winner has further seeds, and their mean must not stand against another row's single run. A row
- * that has only diverged is the worst on any seeds, so it does not narrow them. */
 static void score_on_shared_seeds(contest *t) {
-    json_t *counts = json_object(),
-           *count; /* It maps a run's seeds to the number of rows that have a result for them. */
-    int rows = 0;
-    for (const entrant *e = t->entrants; e < t->entrants + t->count; e++) {
-        if (!has_finite_score(t, e->row)) continue;
-        rows++;
-        for (const lm_record *run = e->row->first; run; run = run->next_in_row) {
-            lm_path seeds = lm_json_key(run->seeds);
-            json_int_t before = json_integer_value(json_object_get(counts, seeds.text));
-            json_object_set_new(counts, seeds.text, json_integer(before + !isnan(score_of(t, run))));
+    json_t *columns = json_object(); /* It maps a run's seeds to their column of the perplexities. */
+    for (int i = 0; i < t->count; i++)
+        for (const lm_record *run = t->rows[i]->first; run; run = run->next_in_row) {
+            lm_path key = lm_json_key(run->seeds);
+            if (!json_object_get(columns, key.text))
+                json_object_set_new(columns, key.text, json_integer((json_int_t)json_object_size(columns)));
         }
-    }
-    const char *key;
-    t->shared_seeds = 0;
-    json_object_foreach(counts, key, count) t->shared_seeds += json_integer_value(count) == rows;
-    for (entrant *e = t->entrants; e < t->entrants + t->count; e++) {
-        bool takes_all = t->shared_seeds == 0 || !has_finite_score(t, e->row);
-        double sum = 0, seeds = 0;
-        for (const lm_record *run = e->row->first; run; run = run->next_in_row) {
-            bool is_shared = json_integer_value(json_object_get(counts, lm_json_key(run->seeds).text)) == rows;
-            if ((takes_all || is_shared) && !isnan(score_of(t, run))) sum += score_of(t, run), seeds++;
-        }
-        e->score = seeds > 0 ? sum / seeds : NAN;
-    }
-    json_decref(counts);
+    int64_t seeds = (int64_t)json_object_size(columns);
+    double *perplexities = lm_alloc(t->count * seeds, sizeof *perplexities);
+    for (int64_t i = 0; i < t->count * seeds; i++)
+        perplexities[i] = NAN;
+    for (int i = 0; i < t->count; i++)
+        for (const lm_record *run = t->rows[i]->first; run; run = run->next_in_row)
+            perplexities[i * seeds + json_integer_value(json_object_get(columns, lm_json_key(run->seeds).text))] =
+                score_of(t, run);
+    t->shared_seeds = lm_candidates_score(t->candidates, t->count, perplexities, seeds);
+    free(perplexities);
+    json_decref(columns);
 }
 
-/* The contest has row `first`, and every later row that `belongs` with it and is not yet `taken`. */
+/* The contest has row `first`, and every later row that `belongs` with it and is not yet `taken`. Methods that a study
+ * names apart stay apart, however alike they are. */
 static contest gather(lm_comparison *c, bool *taken, int first,
                       bool (*belongs)(const lm_table_row *, const lm_table_row *)) {
-    contest t = {lm_alloc(c->all_row_count, sizeof *t.entrants), .step = NAN};
+    contest t = {(lm_table_row **)lm_alloc(c->all_row_count, sizeof(lm_table_row *)),
+                 lm_alloc(c->all_row_count, sizeof *t.candidates), .step = NAN};
+    const char *name = "";
     for (int i = first; i < c->all_row_count; i++) {
-        if (taken[i] || (i > first && !belongs(&c->rows[first], &c->rows[i]))) continue;
+        lm_table_row *row = &c->rows[i];
+        bool is_named_apart = name[0] && row->study_method[0] && strcmp(name, row->study_method) != 0;
+        if (taken[i] || is_named_apart || (i > first && !belongs(&c->rows[first], row))) continue;
+        if (!name[0]) name = row->study_method;
         taken[i] = true;
-        t.entrants[t.count++].row = &c->rows[i];
+        t.candidates[t.count].lr = row->lr;
+        t.rows[t.count++] = row;
     }
     score_on_shared_seeds(&t);
     return t;
 }
 
-/* Of equal scores, the one with fewer diverged seeds wins, and then the first. */
-static const entrant *winner_of(const contest *t) {
-    const entrant *best = t->entrants;
-    for (const entrant *e = t->entrants + 1; e < t->entrants + t->count; e++) {
-        bool is_safer = e->row->diverged_runs * best->row->runs < best->row->diverged_runs * e->row->runs;
-        if (e->score < best->score || (e->score == best->score && is_safer) || (isnan(best->score) && !isnan(e->score)))
-            best = e;
-    }
-    return best;
-}
-
 /* While no setting has finished, they are compared at the last step that all have scored. */
 static void score_early(contest *t) {
-    for (const entrant *e = t->entrants; e < t->entrants + t->count; e++)
-        if (has_finite_score(t, e->row)) return;
-    double step = NAN;
-    for (const entrant *e = t->entrants; e < t->entrants + t->count; e++)
-        step = fmin(step, e->row->scored_step);
-    t->step = step;
+    for (int i = 0; i < t->count; i++)
+        if (has_finite_score(t, t->rows[i])) return;
+    for (int i = 0; i < t->count; i++)
+        t->step = fmin(t->step, t->rows[i]->scored_step);
     score_on_shared_seeds(t);
 }
 
@@ -112,28 +98,29 @@ typedef struct {
     bool has_tie; /* Another value gave the very same score, as it does for an option that the method ignores. */
 } grid;
 
-static grid grid_of(const contest *t, const entrant *best, const char *option, bool others_are_equal) {
-    double own = lm_number_in(best->row->tuned, option);
+static grid grid_of(const contest *t, int64_t best, const char *option, bool others_are_equal) {
+    double own = lm_number_in(t->rows[best]->tuned, option);
     grid g = {own, own, false};
-    for (const entrant *e = t->entrants; e < t->entrants + t->count; e++) {
-        double value = lm_number_in(e->row->tuned, option);
-        if (isnan(e->score + value) || value == own) continue;
-        if (others_are_equal && !differ_only_in(best->row, e->row, option)) continue;
-        g = (grid){fmin(g.lowest, value), fmax(g.highest, value), g.has_tie || e->score == best->score};
+    for (int i = 0; i < t->count; i++) {
+        double value = lm_number_in(t->rows[i]->tuned, option), score = t->candidates[i].score;
+        if (isnan(score + value) || value == own) continue;
+        if (others_are_equal && !differ_only_in(t->rows[best], t->rows[i], option)) continue;
+        g = (grid){fmin(g.lowest, value), fmax(g.highest, value), g.has_tie || score == t->candidates[best].score};
     }
     return g;
 }
 
 /* An option's grid is the values that were tried with the winner's other options. If it was only ever varied together
  * with others, all of its values count. */
-static void check_edge(lm_comparison *c, const contest *t, const entrant *best, const char *title, const char *option) {
-    double value = lm_number_in(best->row->tuned, option);
+static void check_edge(lm_comparison *c, const contest *t, int64_t best, const char *title, const char *option) {
+    double value = lm_number_in(t->rows[best]->tuned, option);
+    bool is_lr = strcmp(option, t->rows[best]->lr_option) == 0;
     if (isnan(value) || !lm_option_has_grid(option)) return;
     grid g = grid_of(t, best, option, true);
     if (g.lowest == g.highest) g = grid_of(t, best, option, false);
-    if (g.lowest == g.highest && strcmp(option, best->row->lr_option) == 0)
+    if (g.lowest == g.highest && is_lr)
         lm_comparison_warn(c, "%s: only --%s %g has a result, so the method is not tuned", title, option, value);
-    if (g.lowest < g.highest && !g.has_tie && (value == g.lowest || value == g.highest))
+    if (g.lowest < g.highest && (is_lr || !g.has_tie) && (value == g.lowest || value == g.highest))
         lm_comparison_warn(c, "%s: the best --%s, %g, is on the edge of its grid, %g to %g%s", title, option, value,
                            g.lowest, g.highest,
                            value == g.highest ? "; try a higher one"
@@ -141,22 +128,22 @@ static void check_edge(lm_comparison *c, const contest *t, const entrant *best, 
                                               : "");
 }
 
-static void explain(lm_comparison *c, const contest *t, const entrant *best) {
-    const lm_table_row *row = best->row;
+static void explain(lm_comparison *c, const contest *t, int64_t best) {
+    const lm_table_row *row = t->rows[best];
     lm_path title =
         lm_path_of(json_array_size(c->sizes) > 1 && !strstr(row->method, "model_config") ? "%s at %s" : "%s",
                    row->method, json_string_value(json_array_get(c->sizes, (size_t)row->size)));
-    if (isnan(best->score)) {
+    if (isnan(t->candidates[best].score)) {
         if (t->count > 1)
             lm_comparison_warn(c, "%s: no setting has a score, so %s is kept unchosen", title.text, row->name);
         return;
     }
-    for (const entrant *e = t->entrants; e < t->entrants + t->count; e++)
-        if (isnan(e->score))
+    for (int i = 0; i < t->count; i++)
+        if (isnan(t->candidates[i].score))
             lm_comparison_warn(c, "%s: has no %s yet, so --best leaves it out, though it may prove better",
-                               e->row->name,
+                               t->rows[i]->name,
                                isnan(t->step) ? "final score" : lm_path_of("score at step %.0f", t->step).text);
-    if (isinf(best->score)) {
+    if (isinf(t->candidates[best].score)) {
         lm_comparison_warn(c, "%s: every setting with a result has diverged; try a lower --%s", title.text,
                            row->lr_option);
         return;
@@ -176,10 +163,10 @@ static void keep_best(lm_comparison *c) {
         if (taken[i]) continue;
         contest t = gather(c, taken, i, lm_same_method);
         score_early(&t);
-        const entrant *best = winner_of(&t);
-        best->row->is_best = true;
+        int64_t best = lm_candidates_best(t.candidates, t.count);
+        t.rows[best]->is_best = true;
         explain(c, &t, best);
-        free(t.entrants);
+        free_contest(&t);
     }
     free(taken);
     lm_table_row *rows = lm_alloc(c->all_row_count, sizeof *rows), *end = rows;
@@ -200,11 +187,11 @@ void lm_comparison_find_best(lm_comparison *c) {
     for (int i = 0; i < c->all_row_count; i++) {
         if (taken[i]) continue;
         contest series = gather(c, taken, i, lm_differ_only_in_lr);
-        for (const entrant *e = series.entrants; e < series.entrants + series.count; e++) {
-            e->row->lr_series = i;
-            e->row->tuning_perplexity = e->score;
+        for (int j = 0; j < series.count; j++) {
+            series.rows[j]->lr_series = i;
+            series.rows[j]->tuning_perplexity = series.candidates[j].score;
         }
-        free(series.entrants);
+        free_contest(&series);
     }
     free(taken);
 }

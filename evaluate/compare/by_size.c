@@ -7,6 +7,7 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/formats/file_hash.h"
 #include "evaluate/compare/methods.h"
 #include "evaluate/compare/setting.h"
 
@@ -105,73 +106,132 @@ void lm_comparison_find_sizes(lm_comparison *c) {
     free(sizes);
 }
 
-/* This returns "galore" for --recipe galore_60m, and nothing for a run without a recipe. */
-static lm_path recipe_family(const lm_table_row *row) {
-    lm_path name = lm_path_stem(lm_text_in(json_object_get(row->first->settings, "recipe"), "name"));
-    int length;
-    size_in_name(name.text, &length);
-    return lm_path_of("%.*s", length, name.text);
-}
+/* Matching and labelling look at pairs of rows, so what they need of each row is worked out once, as numbers. */
 
-static bool is_same_method_and_size(const lm_table_row *a, const lm_table_row *b) {
-    return a->size == b->size && strcmp(a->bare_method, b->bare_method) == 0;
-}
-
-/* A row's rank is the `index`-th of the `count` that its method has at its size. */
 typedef struct {
-    int index, count;
-} rank_order;
+    uint64_t hash; /* This is 0 if the row lacks the key. */
+    double number;
+} setting_value;
 
-static rank_order order_of_rank(const lm_comparison *c, const lm_table_row *row) {
-    rank_order order = {0};
-    json_t *seen = json_object();
-    for (const lm_table_row *other = c->rows; other < c->rows + c->row_count; other++) {
-        if (!is_same_method_and_size(row, other)) continue;
-        json_object_set_new(seen, lm_path_of("%.0f", other->rank).text, json_true());
-        order.index += (int)json_object_size(seen) > order.count && other->rank < row->rank;
-        order.count = (int)json_object_size(seen);
+typedef struct lm_row_traits {
+    /* These are hashes of the row's bare method, its recipe's family and its study's method. 0 stands for none. */
+    uint64_t method, recipe, study_method;
+    int variant;                /* This is the first row from which no lm_variant_difference parts it. */
+    int rank_index, rank_count; /* Its method has so many ranks at its size, of which this is one. */
+    double width;
+    setting_value *values; /* There is one for each of the lines' `keys`. */
+} lm_row_traits;
+
+/* This returns "galore" for galore_60m. */
+static lm_path family_of(const char *name) {
+    int length;
+    size_in_name(name, &length);
+    return lm_path_of("%.*s", length, name);
+}
+
+/* The result is empty for a run without a recipe. */
+static lm_path recipe_family(const lm_table_row *row) {
+    return family_of(lm_path_stem(lm_text_in(json_object_get(row->first->settings, "recipe"), "name")).text);
+}
+
+static uint64_t text_hash(const char *text) {
+    json_t *value = lm_json_string(text);
+    uint64_t hash = text[0] ? lm_json_checksum(value) : 0;
+    json_decref(value);
+    return hash;
+}
+
+static void add_differences(json_t *keys, json_t *ours, const json_t *theirs, bool is_fixed) {
+    const char *key;
+    json_t *value;
+    json_object_foreach(ours, key, value) {
+        const json_t *other = json_object_get(theirs, key);
+        if (!other || !lm_json_same_value(value, other)) json_object_set_new(keys, key, json_boolean(is_fixed));
     }
-    json_decref(seen);
-    return order;
+}
+
+/* Most options are the same in all rows, and play no part. */
+static void find_keys(lm_size_lines *lines) {
+    const lm_comparison *c = lines->comparison;
+    lines->differing = json_object();
+    for (const lm_table_row *row = c->rows; row < c->rows + c->row_count; row++) {
+        add_differences(lines->differing, row->fixed, c->rows->fixed, true);
+        add_differences(lines->differing, c->rows->fixed, row->fixed, true);
+        add_differences(lines->differing, row->tuned, c->rows->tuned, false);
+        add_differences(lines->differing, c->rows->tuned, row->tuned, false);
+    }
+    lines->keys = lm_alloc((int64_t)json_object_size(lines->differing), sizeof *lines->keys);
+    const char *key;
+    json_t *is_fixed;
+    json_object_foreach(lines->differing, key, is_fixed) {
+        lines->keys[lines->key_count++] = (lm_size_key){key, json_is_true(is_fixed)};
+    }
+}
+
+static lm_row_traits traits_of(const lm_size_lines *lines, int index) {
+    const lm_table_row *rows = lines->comparison->rows, *row = &rows[index];
+    lm_row_traits t = {text_hash(row->bare_method), text_hash(recipe_family(row).text),
+                       text_hash(family_of(row->study_method).text), .width = lm_number_in(row->model, "hidden_size"),
+                       .values = lm_alloc(lines->key_count, sizeof *t.values)};
+    while (t.variant < index &&
+           (lines->traits[t.variant].variant != t.variant || lm_variant_difference(row, &rows[t.variant])))
+        t.variant++;
+    for (int i = 0; i < lines->key_count; i++) {
+        json_t *value = lm_row_setting(row, lines->keys[i].name);
+        if (value) t.values[i] = (setting_value){lm_json_checksum(value), json_number_value(value)};
+    }
+    return t;
+}
+
+static bool are_peers(const lm_size_lines *lines, int a, int b) {
+    const lm_table_row *rows = lines->comparison->rows;
+    return rows[a].size == rows[b].size && lines->traits[a].method == lines->traits[b].method;
+}
+
+/* The first row of each method, size and rank counts that rank for its peers. */
+static void order_ranks(lm_size_lines *lines) {
+    const lm_comparison *c = lines->comparison;
+    for (int i = 0; i < c->row_count; i++) {
+        int first = 0;
+        while (!are_peers(lines, i, first) || fmax(c->rows[first].rank, 0) != fmax(c->rows[i].rank, 0))
+            first++;
+        for (int peer = 0; first == i && peer < c->row_count; peer++) {
+            if (!are_peers(lines, i, peer)) continue;
+            lines->traits[peer].rank_count++;
+            lines->traits[peer].rank_index += c->rows[i].rank < c->rows[peer].rank;
+        }
+    }
 }
 
 /* The result grows with the ratio of two numbers, and is at most 1, which any other difference gives. */
-static double value_distance(const json_t *a, const json_t *b) {
-    if (a && b && lm_json_same_value(a, b)) return 0;
-    double ratio = json_number_value(a) / json_number_value(b);
+static double value_distance(setting_value a, setting_value b) {
+    if (a.hash == b.hash) return 0;
+    double ratio = a.number / b.number;
     return ratio > 0 && isfinite(ratio) ? 1 - fmin(ratio, 1 / ratio) : 1;
-}
-
-static double object_distance(json_t *a, json_t *b) {
-    double sum = 0;
-    const char *key;
-    json_t *value;
-    json_object_foreach(a, key, value) sum += value_distance(value, json_object_get(b, key));
-    json_object_foreach(b, key, value) sum += !json_object_get(a, key);
-    return sum;
 }
 
 /* With as many ranks at both sizes, the lowest goes with the lowest. Otherwise a rank goes with the same rank, or with
  * the same share of the width. */
-static double rank_distance(const lm_table_row *a, const lm_table_row *b, rank_order ours, rank_order theirs) {
-    if (ours.count == theirs.count) return abs(ours.index - theirs.index);
-    double widths = lm_number_in(a->model, "hidden_size") / lm_number_in(b->model, "hidden_size");
-    return fmin(fmin(fabs(log(a->rank / b->rank)), fabs(log(a->rank / b->rank / widths))), 10);
+static double rank_distance(const lm_row_traits *a, const lm_row_traits *b, double ratio) {
+    if (a->rank_count == b->rank_count) return abs(a->rank_index - b->rank_index);
+    return fmin(fmin(fabs(log(ratio)), fabs(log(ratio * b->width / a->width))), 10);
 }
 
 /* Every option may change with the size, so rows are matched by their likeness. The result is infinite for rows that
  * cannot share a line. */
-static double row_distance(const lm_comparison *c, const rank_order *orders, int first, int second) {
-    enum { OTHER_RECIPE = 1000, RANK_WEIGHT = 10 };
-    const lm_table_row *a = &c->rows[first], *b = &c->rows[second];
-    if (strcmp(a->bare_method, b->bare_method) != 0) return INFINITY;
-    lm_path ours = recipe_family(a), theirs = recipe_family(b);
-    bool have_recipes = ours.text[0] && theirs.text[0],
-         share_recipe = have_recipes && strcmp(ours.text, theirs.text) == 0;
-    if (lm_variant_difference(a, b) || (have_recipes && !share_recipe && !c->options.best)) return INFINITY;
-    return (share_recipe || c->options.best ? 0 : OTHER_RECIPE) +
-           RANK_WEIGHT * rank_distance(a, b, orders[first], orders[second]) + object_distance(a->fixed, b->fixed) +
-           object_distance(a->tuned, b->tuned);
+static double row_distance(const lm_size_lines *lines, int first, int second) {
+    enum { OTHER_NAME = 1000, RANK_WEIGHT = 10 };
+    const lm_comparison *c = lines->comparison;
+    const lm_row_traits *a = &lines->traits[first], *b = &lines->traits[second];
+    bool have_recipes = a->recipe && b->recipe, share_recipe = have_recipes && a->recipe == b->recipe;
+    if (a->method != b->method || a->variant != b->variant || (have_recipes && !share_recipe && !c->options.best))
+        return INFINITY;
+    double distance = (share_recipe || c->options.best ? 0 : OTHER_NAME) +
+                      (a->study_method == b->study_method ? 0 : OTHER_NAME) +
+                      RANK_WEIGHT * rank_distance(a, b, c->rows[first].rank / c->rows[second].rank);
+    for (int i = 0; i < lines->key_count; i++)
+        distance += value_distance(a->values[i], b->values[i]);
+    return distance;
 }
 
 int *lm_size_lines_rows(const lm_size_lines *lines, int size) {
@@ -198,13 +258,13 @@ static int by_distance(const void *first, const void *second) {
 }
 
 /* The closest pairs of a line and a row are joined first, and each row that is left over begins a line. */
-static void add_size(lm_size_lines *lines, const rank_order *orders, int size) {
+static void add_size(lm_size_lines *lines, int size) {
     const lm_comparison *c = lines->comparison;
     pairing *pairs = lm_alloc((int64_t)lines->count * c->row_count, sizeof *pairs);
     int count = 0, *rows = lm_size_lines_rows(lines, size);
     for (int line = 0; line < lines->count; line++)
         for (int row = 0, last = last_row_of(lines, line); row < c->row_count; row++)
-            if (c->rows[row].size == size) pairs[count++] = (pairing){line, row, row_distance(c, orders, last, row)};
+            if (c->rows[row].size == size) pairs[count++] = (pairing){line, row, row_distance(lines, last, row)};
     qsort(pairs, (size_t)count, sizeof *pairs, by_distance);
     bool *has_line = lm_alloc(c->row_count, sizeof *has_line);
     for (const pairing *pair = pairs; pair < pairs + count && isfinite(pair->distance); pair++) {
@@ -222,16 +282,22 @@ lm_size_lines lm_size_lines_match(const lm_comparison *c) {
     lm_size_lines lines = {c, .sizes = (int)json_array_size(c->sizes)};
     int64_t cells = (int64_t)lines.sizes * c->row_count;
     lines.rows = memset(lm_alloc(cells, sizeof(int)), -1, (size_t)cells * sizeof(int));
-    rank_order *orders = lm_alloc(c->row_count, sizeof *orders);
+    find_keys(&lines);
+    lines.traits = lm_alloc(c->row_count, sizeof *lines.traits);
     for (int i = 0; i < c->row_count; i++)
-        orders[i] = order_of_rank(c, &c->rows[i]);
+        lines.traits[i] = traits_of(&lines, i);
+    order_ranks(&lines);
     for (int size = 0; size < lines.sizes; size++)
-        add_size(&lines, orders, size);
-    free(orders);
+        add_size(&lines, size);
     return lines;
 }
 
 void lm_size_lines_free(lm_size_lines *lines) {
+    for (int i = 0; i < lines->comparison->row_count; i++)
+        free(lines->traits[i].values);
+    free(lines->traits);
+    free(lines->keys);
+    json_decref(lines->differing);
     free(lines->rows);
 }
 
@@ -260,44 +326,47 @@ static void append_values(lm_path *label, const lm_size_lines *lines, int line, 
         *label = lm_path_of("%s, %s %s", label->text, key, changes ? list.text + 1 : last.text);
 }
 
-static void add_differences(json_t *keys, json_t *ours, const json_t *theirs) {
-    const char *key;
-    json_t *value;
-    json_object_foreach(ours, key, value) {
-        if (value_distance(value, json_object_get(theirs, key)) > 0) json_object_set_new(keys, key, json_true());
-    }
-}
-
-/* This adds the keys that tell a line from another one. A recipe or a rank does so in one word. */
-static void tell_apart(json_t *keys, const lm_size_lines *lines, int line, int other) {
+/* This marks the keys in which two lines differ at one size, unless their ranks tell them apart there. */
+static void mark_differences(bool *is_named, const lm_size_lines *lines, int line, int other) {
     const lm_comparison *c = lines->comparison;
-    const lm_table_row *ours = &c->rows[last_row_of(lines, line)], *theirs = &c->rows[last_row_of(lines, other)];
-    if (strcmp(ours->bare_method, theirs->bare_method) != 0) return;
-    if (strcmp(recipe_family(ours).text, recipe_family(theirs).text) != 0) {
-        json_object_set_new(keys, "recipe", json_true());
-        return;
-    }
-    if (lm_variant_difference(ours, theirs))
-        json_object_set_new(keys, lm_variant_difference(ours, theirs), json_true());
     for (int size = 0; size < lines->sizes; size++) {
         const lm_table_row *a = row_at(lines, line, size), *b = row_at(lines, other, size);
         if (!a || !b || (a->rank > 0 && a->rank != b->rank)) continue;
-        bool is_fixed_alike = a->fixed_hash == b->fixed_hash;
-        if (!is_fixed_alike) add_differences(keys, a->fixed, b->fixed);
+        const setting_value *ours = lines->traits[a - c->rows].values, *theirs = lines->traits[b - c->rows].values;
         /* Under --best, the tuned values are results, and name a line only if nothing else can. */
-        if (is_fixed_alike || !c->options.best) add_differences(keys, a->tuned, b->tuned);
+        bool names_tuned = a->fixed_hash == b->fixed_hash || !c->options.best;
+        for (int i = 0; i < lines->key_count; i++)
+            is_named[i] |= ours[i].hash && ours[i].hash != theirs[i].hash && (lines->keys[i].is_fixed || names_tuned);
     }
 }
 
+/* A label names what tells its line from the others. A recipe or a rank does so in one word. */
 char *lm_size_line_label(const lm_size_lines *lines, int line) {
-    const lm_table_row *row = &lines->comparison->rows[last_row_of(lines, line)];
+    const lm_table_row *rows = lines->comparison->rows, *row = &rows[last_row_of(lines, line)];
+    const lm_row_traits *ours = &lines->traits[row - rows];
     json_t *keys = row->rank > 0 ? json_pack("{s:b}", "rank", true) : json_object(), *unused;
-    for (int other = 0; other < lines->count; other++)
-        if (other != line) tell_apart(keys, lines, line, other);
+    bool *is_named = lm_alloc(lines->key_count, sizeof *is_named), names_recipe = false;
+    bool *saw_variant = lm_alloc(lines->comparison->row_count, sizeof *saw_variant);
+    saw_variant[ours->variant] = true;
+    for (int other = 0; other < lines->count; other++) {
+        const lm_row_traits *theirs = &lines->traits[last_row_of(lines, other)];
+        if (other == line || ours->method != theirs->method) continue;
+        names_recipe |= ours->recipe != theirs->recipe;
+        if (ours->recipe != theirs->recipe) continue;
+        if (!saw_variant[theirs->variant])
+            json_object_set_new(keys, lm_variant_difference(row, &rows[theirs->variant]), json_true());
+        saw_variant[theirs->variant] = true;
+        mark_differences(is_named, lines, line, other);
+    }
+    if (names_recipe) json_object_set_new(keys, "recipe", json_true());
+    for (int i = 0; i < lines->key_count; i++)
+        if (is_named[i]) json_object_set_new(keys, lines->keys[i].name, json_true());
     json_object_del(keys, LM_PARAMETERS_KEY); /* It follows from the others. */
     lm_path label = lm_path_of("%s", row->bare_method);
     const char *key;
     json_object_foreach(keys, key, unused) append_values(&label, lines, line, key);
     json_decref(keys);
+    free(saw_variant);
+    free(is_named);
     return lm_printable(label.text);
 }

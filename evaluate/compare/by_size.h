@@ -3,10 +3,20 @@
 
 #include "evaluate/compare/comparison.h"
 
+/* The rows differ in this key of their `fixed` or `tuned`. */
+typedef struct {
+    const char *name;
+    bool is_fixed;
+} lm_size_key;
+
 typedef struct {
     const lm_comparison *comparison;
     int count, sizes;
-    int *rows; /* [sizes, comparison->row_count] */
+    int *rows;         /* [sizes, comparison->row_count] */
+    json_t *differing; /* This owns the names of the keys. */
+    lm_size_key *keys; /* [key_count] */
+    int key_count;
+    struct lm_row_traits *traits; /* [the comparison's rows] */
 } lm_size_lines;
 
 lm_size_lines lm_size_lines_match(const lm_comparison *c);

@@ -15,6 +15,7 @@ enum { MAX_RUNS = 1000 };
 typedef struct {
     lm_table_format format;
     const char *columns;
+    double table_width;
     lm_export_options exports;
 } compare_options;
 
@@ -26,6 +27,8 @@ static const lm_option option_table[] = {
      "show only these, of run, method, lr, seeds, trainable, tokens, perplexity, published, state, memory, speed and "
      "hours",
      "A,B"},
+    {LM_OPTION(compare_options, table_width, LM_OPT_REAL), "4.6", "in inches, which a LaTeX table is fitted to",
+     .min = 2, .max = 100},
     {NULL},
 };
 
@@ -37,7 +40,7 @@ static const lm_option comparison_table[] = {
      "use the scores on this named validation set; by default those on a run's first or unnamed one", "NAME"},
     {LM_OPTION(lm_comparison_options, legacy_rows, LM_OPT_COUNT), NULL,
      "the sequences in a batch of the papers' loop, for the published-style perplexity; by default a run's global "
-     "batch",
+     "batch, for which it is exact",
      .min = 1},
     {NULL},
 };
@@ -101,6 +104,7 @@ static lm_status compare(lm_comparison *c, const lm_command *command, const comp
     LM_TRY(lm_exports_check(&o->exports, err));
     if (!o->exports.figures) lm_command_log_idle(command, lm_figure_option_table, "there is no --figures");
     LM_TRY(lm_table_columns_parse(&c->columns, o->columns, err));
+    c->table_width = o->table_width;
     LM_TRY(read_runs(c, command, err));
     if (c->run_count == 0)
         return lm_refuse(err, "%s: has no " LM_SETTINGS_FILE "; name the --save_dir of each run, as in runs/*",

@@ -9,16 +9,18 @@
 /* What is not known is NaN. */
 typedef struct {
     char *name, *method;
-    char *bare_method;      /* This names the layers and the optimizer alone. */
-    double rank;            /* It is NaN if neither the layers nor the optimizer have one. */
-    const lm_record *first; /* The others follow by `next_in_row`. */
-    json_t *model;          /* This is the first run's, or else that of a run with the same flags. It may be NULL. */
+    char *bare_method;        /* This names the layers and the optimizer alone. */
+    const char *study_method; /* A sweep gave the method this name. It is empty for other runs. */
+    double rank;              /* It is NaN if neither the layers nor the optimizer have one. */
+    const lm_record *first;   /* The others follow by `next_in_row`. */
+    json_t *model;            /* This is the first run's, or else that of a run with the same flags. It may be NULL. */
     int runs, scored_runs, diverged_runs;
     const char *lr_option; /* This option is the method's main learning rate, and `lr` is its value. */
     double lr;
     double scored_step;        /* This is the last step that all the scored runs have evaluated. */
     double perplexity, spread; /* These are the mean and the sample standard deviation, without diverged runs. */
     double published_perplexity;
+    bool published_is_estimate;
     /* The memory is the highest of the runs, and the others are their means. */
     double tokens, padded_tokens, peak_memory, optimizer_bytes, speed, device_hours;
     double progress; /* The run that is furthest behind has done this fraction. */
@@ -65,6 +67,7 @@ typedef struct {
 typedef struct {
     lm_comparison_options options;
     lm_table_columns columns;
+    double table_width; /* A LaTeX table is fitted to so many inches. */
     lm_record *runs;
     /* The first `row_count` rows are shown, with the lowest perplexity first. Those that --best drops follow them. */
     lm_table_row *rows;

@@ -20,8 +20,9 @@ typedef struct {
 
 typedef struct observer {
     const lm_record *run;
+    const lm_table_row *row;
     void (*take)(const struct observer *self, const observation *seen);
-    void *context;
+    FILE *out;                 /* Only the export has a file. */
     int64_t step, scored_step; /* These are the latest of each kind of line. */
     double tokens, seconds;
 } observer;
@@ -116,12 +117,27 @@ static void add_point(lm_curve *curve, const observation *seen, double value) {
         halve(curve);
 }
 
+/* The metrics have the schedule of --lr, of which the main learning rate's is a multiple. An inherited step has the
+ * multiple of the run that took it. */
+static double main_lr(const observer *o, const observation *seen) {
+    const json_t *options = o->run->options, *source = json_object_get(o->run->settings, LM_SOURCE_KEY);
+    const json_t *runs = json_object_get(source, LM_SOURCE_RUNS_KEY);
+    for (size_t i = 0;
+         seen->is_inherited && i < json_array_size(runs) && (double)seen->step <= lm_number_in(source, "update_step");
+         i++) {
+        options = json_object_get(json_array_get(runs, i), "options");
+        source = json_object_get(json_array_get(runs, i), LM_SOURCE_KEY);
+    }
+    double lr = lm_number_in(seen->line, "lr"), peak = lm_number_in(options, o->row->lr_option);
+    return strcmp(o->row->lr_option, "lr") == 0 || isnan(peak) ? lr : lr / lm_number_in(options, "lr") * peak;
+}
+
 static void add_to_curves(const observer *o, const observation *seen) {
     lm_curve *curves = o->run->curves;
     add_point(&curves[LM_CURVE_VALIDATION], seen, seen->perplexity);
     if (!isnan(seen->perplexity)) return;
     add_point(&curves[LM_CURVE_LOSS], seen, lm_number_in(seen->line, "loss"));
-    add_point(&curves[LM_CURVE_LR], seen, lm_number_in(seen->line, "lr"));
+    add_point(&curves[LM_CURVE_LR], seen, main_lr(o, seen));
     add_point(&curves[LM_CURVE_GRADNORM], seen, lm_number_in(seen->line, "gradnorm"));
 }
 
@@ -129,7 +145,7 @@ lm_status lm_curves_read(lm_comparison *c, lm_error *err) {
     for (int row = 0; row < c->row_count; row++)
         for (const lm_record *run = c->rows[row].first; run; run = run->next_in_row) {
             c->runs[run - c->runs].curves = lm_alloc(LM_CURVES, sizeof(lm_curve));
-            LM_TRY(observe((observer){run, add_to_curves}, err));
+            LM_TRY(observe((observer){run, &c->rows[row], add_to_curves}, err));
         }
     return LM_OK;
 }
@@ -186,11 +202,6 @@ void lm_curves_pool(lm_series *series, const lm_record *first, int runs, lm_curv
     free(curves);
 }
 
-typedef struct {
-    FILE *out;
-    const lm_table_row *row;
-} csv_writer;
-
 /* A key such as eval_loss/NAME is exported where its part before the slash is. */
 static bool is_exported(const char *key) {
     static const char *const names[] = {
@@ -211,32 +222,36 @@ static void write_text(FILE *out, const char *text) {
     fputc(',', out);
 }
 
-static void write_observation(const observer *o, const observation *seen) {
-    const csv_writer *w = o->context;
+static void write_metric(const observer *o, const observation *seen, const char *key, double value) {
     const json_t *seed = json_object_get(o->run->options, "seed");
+    write_text(o->out, o->run->name);
+    write_text(o->out, o->row->method);
+    write_number(o->out, o->row->lr, ',');
+    if (json_is_integer(seed)) fprintf(o->out, "%" PRId64, (int64_t)json_integer_value(seed));
+    fputc(',', o->out);
+    for (int axis = 0; axis < LM_X_AXES; axis++)
+        write_number(o->out, seen->x[axis], ',');
+    write_number(o->out, seen->is_inherited, ',');
+    char *metric = lm_printable(key);
+    write_text(o->out, metric);
+    free(metric);
+    write_number(o->out, value, '\n');
+}
+
+static void write_observation(const observer *o, const observation *seen) {
     const char *key;
-    json_t *value;
-    json_object_foreach(seen->line, key, value) {
-        if (!is_exported(key)) continue;
-        write_text(w->out, o->run->name);
-        write_text(w->out, w->row->method);
-        write_number(w->out, w->row->lr, ',');
-        if (json_is_integer(seed)) fprintf(w->out, "%" PRId64, (int64_t)json_integer_value(seed));
-        fputc(',', w->out);
-        for (int axis = 0; axis < LM_X_AXES; axis++)
-            write_number(w->out, seen->x[axis], ',');
-        write_number(w->out, seen->is_inherited, ',');
-        char *metric = lm_printable(key);
-        write_text(w->out, metric);
-        free(metric);
-        write_number(w->out, lm_number_in(seen->line, key), '\n');
+    json_t *unused;
+    json_object_foreach(seen->line, key, unused) {
+        if (is_exported(key)) write_metric(o, seen, key, lm_number_in(seen->line, key));
     }
+    if (json_object_get(seen->line, "lr") && strcmp(o->row->lr_option, "lr") != 0)
+        write_metric(o, seen, o->row->lr_option, main_lr(o, seen));
 }
 
 lm_status lm_curves_write_csv(FILE *out, const lm_comparison *c, lm_error *err) {
     fputs(LM_CURVES_HEADING "\n", out);
     for (const lm_table_row *row = c->rows; row < c->rows + c->row_count; row++)
         for (const lm_record *run = row->first; run; run = run->next_in_row)
-            LM_TRY(observe((observer){run, write_observation, &(csv_writer){out, row}}, err));
+            LM_TRY(observe((observer){run, row, write_observation, out}, err));
     return LM_OK;
 }

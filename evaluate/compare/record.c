@@ -31,13 +31,6 @@ static double ranks_at(const lm_record *r, int64_t step) {
     return NAN;
 }
 
-/* In float16, a gradient that overflows only lowers the loss scale. */
-static bool is_bad_step(const json_t *line) {
-    bool has_bad_gradient =
-        json_is_null(json_object_get(line, "gradnorm")) || json_is_null(json_object_get(line, "projected_gradnorm"));
-    return json_is_null(json_object_get(line, "loss")) || (has_bad_gradient && !(lm_number_in(line, "loss_scale") > 1));
-}
-
 /* A step took its tokens over its throughput. A continued run's first line counts the other run's tokens too, so
  * it is given an average step's. */
 static bool take_step(lm_record *r, json_t *line, int64_t step) {
@@ -52,14 +45,14 @@ static bool take_step(lm_record *r, json_t *line, int64_t step) {
     }
     if (r->step == 0) r->first_step = step;
     r->step = step;
-    r->has_diverged = is_bad_step(line) && (double)step < r->last_step;
     r->tokens = tokens;
     r->peak_memory = fmax(r->peak_memory, lm_number_in(line, "max_memory"));
     return true;
 }
 
 bool lm_record_evaluation_in(const lm_record *r, json_t *line, int64_t step, lm_evaluation *found) {
-    static const char *const keys[] = {LM_PERPLEXITY_KEY, LM_EVAL_TOKENS_KEY, LM_VAL_DATA_HASH_KEY};
+    static const char *const keys[] = {LM_PERPLEXITY_KEY, LM_EVAL_TOKENS_KEY, LM_VAL_DATA_HASH_KEY,
+                                       LM_LEGACY_PERPLEXITY_KEY};
     json_t *as_first = json_copy(line);
     for (int i = 0; i < LM_COUNT_OF(keys); i++) {
         json_t *value = json_object_get(line, lm_key_of_set(keys[i], r->val_set).text);
@@ -72,6 +65,7 @@ bool lm_record_evaluation_in(const lm_record *r, json_t *line, int64_t step, lm_
 
 static bool take_metrics(void *record, json_t *line, int64_t step) {
     lm_record *r = record;
+    lm_outcome_add_line(&r->outcome, line, step);
     if (!json_object_get(line, LM_PERPLEXITY_KEY)) return take_step(r, line, step);
     if (!json_object_get(line, lm_key_of_set(LM_PERPLEXITY_KEY, r->val_set).text)) return true;
     lm_timed_evaluation found = {.tokens = r->step > 0 || step == 0 ? r->tokens : NAN, .seconds = r->seconds};
@@ -151,12 +145,14 @@ lm_status lm_record_read(lm_record *r, const char *path, const char *val_set, lm
     else
         read_checkpoint_config(r);
     r->last_step = lm_number_in(r->settings, LM_LAST_UPDATE_KEY);
+    r->outcome = lm_outcome_start(path, r->settings);
+    if (lm_json_load(&r->sweep, lm_path_join(path, LM_SWEEP_FILE).text, 0, &(lm_error){0})) r->sweep = NULL;
 
     lm_path metrics = lm_path_join(path, LM_METRICS_FILE);
     lm_line_reader reader = {.take = take_metrics, .context = r};
     LM_TRY(lm_record_lines_read(&reader, metrics.text, err));
     keep_comparable_evaluations(r);
-    r->has_diverged |= json_object_get(r->settings, LM_DIVERGED_KEY) != NULL;
+    r->has_diverged = lm_outcome_has_diverged(&r->outcome);
     r->damaged_lines = reader.damaged_lines;
     r->first_damaged_line = reader.first_damaged_line;
     if (r->damaged_lines > 0 && r->step == 0 && r->evaluation_count == 0)
@@ -171,6 +167,7 @@ void lm_record_free(lm_record *r) {
     free(r->evaluations);
     free(r->curves);
     json_decref(r->settings);
+    json_decref(r->sweep);
     json_decref(r->model);
     json_decref(r->samples);
     json_decref(r->setting);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/base/paths.h"
-#include "common/formats/run_record.h"
+#include "common/formats/run_outcome.h"
 
 typedef struct {
     lm_evaluation evaluation;
@@ -15,13 +15,15 @@ typedef struct lm_record {
     const char *val_set; /* The scores are this named validation set's, or if it is empty the first set's. */
     char *name;
     json_t *settings, *options;
+    json_t *sweep;   /* This is its sweep.json, or NULL. */
     json_t *model;   /* This is lm_model_config_identity, or NULL if it is not known. */
     json_t *samples; /* These are the lines of the last step that has any. */
     double parameters, trainable;
     double last_step; /* The run is to end at this step. */
 
     int64_t first_step, step; /* The metrics cover these steps. */
-    bool has_diverged;        /* The run ended early, on steps that were not finite. */
+    lm_outcome outcome;
+    bool has_diverged;
     double tokens, peak_memory;
     double timed_tokens, seconds, device_seconds; /* These cover the steps, without evaluations and saves. */
     struct lm_curve *curves;                      /* They are NULL until lm_curves_read. */

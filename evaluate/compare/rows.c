@@ -55,8 +55,9 @@ static void name_runs(lm_comparison *c) {
 }
 
 /* The papers' loop divides the sum of n batch means by n + 1. It takes batches of pad sequences until they hold more
- * than max_tokens tokens. A record counts only targets, so n is estimated from the training sequences' mean length. */
-static double published_perplexity(const lm_record *run, const lm_evaluation *score, int64_t legacy_rows) {
+ * than max_tokens tokens. Where a run has not recorded that figure, n is estimated from the training sequences' mean
+ * length. */
+static double estimate_published(const lm_record *run, const lm_evaluation *score, int64_t legacy_rows) {
     double batch = lm_number_in(run->options, "total_batch_size"), length = run->tokens / ((double)run->step * batch);
     if (strcmp(score->validation.layout, "pad") != 0 || !(length > 1) || score->validation.targets < 1) return NAN;
     double sequences = fmin((double)score->validation.targets / (length - 1),
@@ -78,7 +79,10 @@ static void score(lm_table_row *row, int64_t legacy_rows) {
         double delta = found->perplexity - mean;
         mean += delta / ++row->scored_runs;
         squares += delta * (found->perplexity - mean);
-        published += published_perplexity(run, found, legacy_rows);
+        bool is_exact = found->legacy_perplexity > 0 &&
+                        (legacy_rows <= 0 || (double)legacy_rows == lm_number_in(run->options, "total_batch_size"));
+        published += is_exact ? found->legacy_perplexity : estimate_published(run, found, legacy_rows);
+        row->published_is_estimate |= !is_exact;
     }
     row->perplexity = row->scored_runs > 0 ? mean : NAN;
     row->published_perplexity = row->scored_runs > 0 ? published / row->scored_runs : NAN;
@@ -95,9 +99,11 @@ static lm_table_row make_row(const lm_record *first, int64_t legacy_rows) {
     lm_table_row row = {.first = first, .scored_step = NAN, .peak_memory = NAN, .optimizer_bytes = NAN, .progress = 1};
     row.lr_option = lr_option_of(first);
     row.lr = lm_number_in(first->options, row.lr_option);
+    row.study_method = "";
     double timed_tokens = 0, seconds = 0;
     for (const lm_record *run = first; run; run = run->next_in_row) {
         row.runs++;
+        if (!row.study_method[0]) row.study_method = lm_text_in(run->sweep, LM_SWEEP_METHOD_KEY);
         row.diverged_runs += run->has_diverged;
         row.optimizer_bytes = fmax(row.optimizer_bytes, lm_number_in(run->settings, LM_OPTIMIZER_BYTES_KEY));
         row.tokens += run->tokens;

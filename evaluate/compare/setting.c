@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/base/spelling.h"
 #include "common/formats/run_history.h"
 
 static const char *const SIZE_FLAGS[] = {"embeddings_dims", "no_of_heads", "no_kv_heads", "no_of_decoder_layers",
@@ -15,6 +16,7 @@ typedef struct {
     json_t *defaults;    /* This maps an option to the value that it has in a run that is older than the option. */
     json_t *source_runs; /* This maps a hash of weights to the runs that they came through. */
     json_t *targets;     /* This maps planned_validation() to the number of targets that it comes to. */
+    json_t *sweeps;      /* This maps a setting of a sweep to the options of its first run. */
 } shared_facts;
 
 bool lm_has_size_flags(const json_t *options) {
@@ -170,6 +172,20 @@ static json_t *inputs_section(const lm_record *run, const shared_facts *facts) {
     return section;
 }
 
+/* A sweep that carries on with other threads or another device still has the same settings. The caller releases the
+ * result. */
+static json_t *options_as_sweep_began(const lm_record *run, const shared_facts *facts) {
+    json_t *options = json_copy(run->options), *value;
+    const char *setting = lm_text_in(run->sweep, LM_SWEEP_SETTING_KEY), *name;
+    if (!setting[0]) return options;
+    lm_path key = lm_path_of("%s/%s", lm_path_folder(run->path).text, setting);
+    if (!json_object_get(facts->sweeps, key.text)) json_object_set_nocheck(facts->sweeps, key.text, run->options);
+    json_object_foreach(json_object_get(facts->sweeps, key.text), name, value) {
+        if (lm_is_listed(LM_PLACEMENT_OPTIONS, name)) json_object_set(options, name, value);
+    }
+    return options;
+}
+
 static void find_setting(lm_record *run, const shared_facts *facts) {
     const json_t *source = json_object_get(run->settings, LM_SOURCE_KEY);
     json_t *traced = source ? NULL : trace_source(run);
@@ -188,14 +204,16 @@ static void find_setting(lm_record *run, const shared_facts *facts) {
         run->known_by_path = "model_config";
     json_t *first = source ? first_weights(source, source_runs != NULL) : first_weights_by_path(run);
     mark_former_8bit(first, run->options, json_object_get(run->settings, LM_DEFAULTS_VERSION_KEY));
-    json_object_set_new(run->setting, LM_OPTIONS_SECTION, options_section(first, run->options, run->model, facts));
+    json_t *options = options_as_sweep_began(run, facts);
+    json_object_set_new(run->setting, LM_OPTIONS_SECTION, options_section(first, options, run->model, facts));
+    json_decref(options);
     add_source_sections(run, source_runs, facts);
     json_object_set_new(run->setting, LM_INPUTS_SECTION, inputs_section(run, facts));
     json_decref(traced);
 }
 
 void lm_comparison_find_settings(lm_comparison *c) {
-    shared_facts facts = {json_object(), json_object(), json_object()};
+    shared_facts facts = {json_object(), json_object(), json_object(), json_object()};
     for (int i = 0; i < c->run_count; i++)
         learn_from(&facts, &c->runs[i]);
     for (int i = 0; i < c->run_count; i++)
@@ -203,4 +221,5 @@ void lm_comparison_find_settings(lm_comparison *c) {
     json_decref(facts.defaults);
     json_decref(facts.source_runs);
     json_decref(facts.targets);
+    json_decref(facts.sweeps);
 }

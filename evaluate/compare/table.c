@@ -7,6 +7,7 @@
 #include "common/base/memory.h"
 #include "evaluate/compare/by_size.h"
 #include "evaluate/compare/comparison.h"
+#include "evaluate/compare/latex.h"
 #include "evaluate/compare/plot/lettering.h"
 #include "evaluate/compare/plot/style.h"
 
@@ -73,7 +74,10 @@ static lm_path cell_text(const lm_table_row *r, int column) {
         if (r->diverged_runs == r->runs) return lm_path_of("diverged");
         return lm_path_of(r->diverged_runs > 0 ? "%s (%d diverged)" : "%s",
                           perplexity_text(r->perplexity, r->spread).text, r->diverged_runs);
-    case LM_COLUMN_PUBLISHED: return perplexity_text(r->published_perplexity, NAN);
+    case LM_COLUMN_PUBLISHED:
+        return known(r->published_perplexity, lm_path_of("%s%s", r->published_is_estimate ? "≈" : "",
+                                                         perplexity_text(r->published_perplexity, NAN).text)
+                                                  .text);
     case LM_COLUMN_STATE: return known(r->optimizer_bytes, lm_bytes_text(r->optimizer_bytes).text);
     case LM_COLUMN_MEMORY: return known(r->peak_memory, lm_bytes_text(r->peak_memory).text);
     case LM_COLUMN_SPEED: return known(r->speed, lm_count_text(r->speed).text);
@@ -93,7 +97,7 @@ typedef struct {
     const char *text; /* A field with a text has no number. */
 } csv_field;
 
-enum { CSV_FIELDS = 18 };
+enum { CSV_FIELDS = 19 };
 
 static csv_field csv_field_of(const lm_table_row *r, int index) {
     const csv_field fields[CSV_FIELDS] = {
@@ -115,6 +119,8 @@ static csv_field csv_field_of(const lm_table_row *r, int index) {
         {"published_perplexity", LM_COLUMN_PUBLISHED, r->published_perplexity},
         {"diverged_seeds", LM_COLUMN_PERPLEXITY, r->diverged_runs},
         {"lr_option", LM_COLUMN_LR, .text = r->lr_option},
+        {"published_is_estimate", LM_COLUMN_PUBLISHED,
+         isnan(r->published_perplexity) ? NAN : (double)r->published_is_estimate},
     };
     return fields[index];
 }
@@ -193,7 +199,8 @@ static lm_table_columns default_columns(const lm_comparison *c, lm_table_format 
     bool lacks_state = false;
     for (int i = 0; i < c->row_count; i++)
         lacks_state |= isnan(c->rows[i].optimizer_bytes);
-    bool is_latex = format == LM_TABLE_LATEX, is_short = c->options.by_size || (c->options.best && is_latex);
+    bool is_latex = format == LM_TABLE_LATEX, is_short = c->options.by_size || is_latex;
+    bool shows_published = has_published(c) && !c->options.by_size;
     lm_table_columns columns = {0};
     for (int column = 0; column < LM_COLUMNS; column++) {
         bool is_shown = !is_short;
@@ -203,8 +210,8 @@ static lm_table_columns default_columns(const lm_comparison *c, lm_table_format 
         case LM_COLUMN_SEEDS: is_shown = !c->options.by_size; break;
         case LM_COLUMN_PERPLEXITY:
         case LM_COLUMN_STATE: is_shown = true; break;
-        case LM_COLUMN_PUBLISHED: is_shown = format == LM_TABLE_CSV || (has_published(c) && !c->options.by_size); break;
-        case LM_COLUMN_MEMORY: is_shown = !c->options.by_size || !is_latex || lacks_state; break;
+        case LM_COLUMN_PUBLISHED: is_shown = format == LM_TABLE_CSV || shows_published; break;
+        case LM_COLUMN_MEMORY: is_shown = !is_latex || lacks_state || !(c->options.by_size || shows_published); break;
         default: break;
         }
         if (is_shown) columns.list[columns.count++] = (lm_table_column)column;
@@ -264,6 +271,9 @@ void lm_write_table(FILE *out, const lm_comparison *c, lm_table_format format) {
     }
     lm_table_columns columns = c->columns.count > 0 ? c->columns : default_columns(c, format);
     lm_sheet sheet = (c->options.by_size ? sheet_by_size : sheet_by_row)(c, format, columns);
-    lm_sheet_write(out, &sheet, format);
+    if (format == LM_TABLE_LATEX)
+        lm_latex_write(out, &sheet, c->table_width);
+    else
+        lm_sheet_write(out, &sheet, format);
     lm_sheet_free(&sheet);
 }

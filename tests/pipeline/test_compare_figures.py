@@ -237,3 +237,14 @@ def test_only_earlier_figures_and_curves_are_replaced(tmp_path, name):
     (tmp_path / name).write_text("mine")
     refused("lm-eval", "compare", *arguments, saying=[name, "not overwritten"])
     assert (tmp_path / name).read_text() == "mine"
+
+
+def test_muon_s_schedule_is_that_of_its_main_learning_rate(small, tmp_path):
+    options = {"optimizer": "muon", "scheduler": "constant", "warmup_steps": 0, "val_data_path": small.validation}
+    small.train(tmp_path / "trunk", num_training_steps=2, lr=0.001, muon_lr=0.02, **options)
+    options |= {"continue_from": tmp_path / "trunk", "num_training_steps": 4}
+    small.train(tmp_path / "branch", lr=0.002, muon_lr=0.01, **options)
+    expected = [0.02, 0.02, 0.01, 0.01]
+    assert [value for (value,) in series(curves(tmp_path, tmp_path / "branch"), "muon_lr", "value")] == approx(expected)
+    ((_, y),) = draw(tmp_path, tmp_path / "branch")["lr"].shapes("muon", "polyline")
+    assert y == approx(expected, rel=0.01)

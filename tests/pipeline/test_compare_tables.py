@@ -1,5 +1,6 @@
 """The tables of lm-eval compare: --best, --by_size, LaTeX, and the figures that lm-train records for them."""
 
+import itertools
 import json
 import math
 import shutil
@@ -7,7 +8,7 @@ import subprocess
 
 import pytest
 from support.comparing import compare
-from support.programs import BUILD, ROOT, refused, run
+from support.programs import BUILD, FULL, ROOT, refused, run
 from support.results import update_metrics
 from support.small_run import CONFIG
 
@@ -22,13 +23,14 @@ DIVERGED = "diverged"
 def fixture_record(tmp_path):
     """Makes up a run of `steps` steps that has done `done`, whose last one has the given score."""
 
-    def record(score, name=None, steps=10, done=None, settings=None, **options):
+    def record(score, name=None, steps=10, done=None, settings=None, losses=(3,), **options):
         folder = tmp_path / (name or f"run{len(list(tmp_path.iterdir())):02}")
         folder.mkdir()
         done = done or (4 if score == DIVERGED else steps)
         known = {"data_hash": "d", "val_data_hash": "v", "last_update": steps, "options": OPTIONS | options}
         (folder / "settings.json").write_text(json.dumps(known | (settings or {})))
-        lines = [{"update_step": k, "loss": 3, "tokens_seen": 100 * k, "max_memory": MIB} for k in range(1, done + 1)]
+        lines = [{"update_step": k, "tokens_seen": 100 * k, "max_memory": MIB} for k in range(1, done + 1)]
+        lines = [line | {"loss": losses[min(k, len(losses) - 1)]} for k, line in enumerate(lines)]
         evaluation = {"eval_perplexity": score, "eval_tokens": 50}
         if score == DIVERGED:  # Its early score is the best of all.
             lines.insert(1, evaluation | {"update_step": 1, "eval_perplexity": 2})
@@ -94,6 +96,29 @@ def test_a_diverged_seed_counts_against_its_setting(record):
     assert best(*runs)[0] == [("adamw", 0.01)]
     (row, _), (warning,) = compare(*runs)
     assert (row["perplexity"], row["diverged_seeds"]) == ("20", "1") and "1 of its 2 seeds diverged" in warning
+
+
+@pytest.mark.parametrize(
+    ("losses", "end", "has_diverged"),
+    [
+        ((7.05, 12, 9), 9, True),
+        ((7.05, 12, 7), 7, True),
+        ((7.05, 6), 30, True),
+        ((3, 9, 6), 6, True),
+        ((7.05, 12, 6), 6, False),
+        ((7.05, 7.1, 7.04), 7.06, False),
+        ((3, 3.9, 3.2), 5, False),
+    ],
+    ids=["above the start", "at chance", "last step", "ruined", "recovered", "too slow", "other validation data"],
+)
+def test_a_run_that_blows_up_has_diverged(record, losses, end, has_diverged):
+    (row,), _ = compare(record(math.exp(end), losses=losses, settings={"model": CONFIG | {"vocab_size": 1024}}))
+    assert (row["diverged_seeds"], row["perplexity"] == "") == (str(int(has_diverged)), has_diverged)
+
+
+def test_a_skipped_step_is_no_divergence_where_lm_train_would_record_one(record):
+    (row,), _ = compare(record(DIVERGED, settings={"main_lr": "lr"}))
+    assert row["diverged_seeds"] == "0"
 
 
 @pytest.mark.parametrize("early_score", [10, 90])
@@ -181,6 +206,26 @@ def test_latex_compiles_whatever_the_names(record, tmp_path):
     assert all(table.isascii() for table in tables)
     assert r"\'{e}-\"{\i}-\r{A}-\ss{}-\c{c}-\'{e}-{}-$\eta$" in tables[0] and "U+4E2D" in tables[0]
     assert tables[1].count(r"\textbf") == 2 and r"\textbf{20.00}" in tables[1] and "10.00 (step 5)" in tables[2]
+    assert "Missing character" not in typeset(tmp_path, tables)
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex: scripts/setup.sh test")
+def test_latex_fits_an_article_s_page(record, tmp_path):
+    runs = []
+    for width, seed, gap in itertools.product((40, 80, 160, 320), (1, 2), (50, 200)):
+        settings = {"model": CONFIG | {"hidden_size": width}, "optimizer_state_bytes": 888 * MIB + gap}
+        options = {"optimizer": "galore_adamw", "rank": width, "update_proj_gap": gap, "lr": 0.000316, "seed": seed}
+        runs.append(record(gap + 10 * seed, settings=settings, eval_max_tokens=100, **options))
+    forms = [runs[:2], runs, ["--best", *runs], ["--by_size", *runs[:8]], ["--by_size", *runs]]
+    forms.append(["--by_size", "--table_width=9", *runs])
+    *tables, wide = (run("lm-eval", "compare", "--format=latex", *form).stdout for form in forms)
+    assert "Overfull" not in typeset(tmp_path, tables) and r"$\approx$" in tables[0]
+    assert tables[-1].count(r"\toprule") == 2 and wide.count(r"\toprule") == 1
+    assert tables[-1].count(r"\pm") == wide.count(r"\pm") == 8
+
+
+def typeset(tmp_path, tables):
+    """Gives pdflatex's log."""
     body = "\n".join(tables)
     (tmp_path / "paper.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
@@ -188,7 +233,7 @@ def test_latex_compiles_whatever_the_names(record, tmp_path):
     words = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
     result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout
-    assert "Missing character" not in (tmp_path / "paper.log").read_text()
+    return (tmp_path / "paper.log").read_text()
 
 
 def test_the_optimizer_s_state_is_the_whole_model_s(small, tmp_path):
@@ -209,8 +254,24 @@ def test_a_named_set_and_the_published_style_perplexity_are_lm_eval_s(small, tmp
     assert float(row["perplexity"]) == pytest.approx(scored["perplexity"], rel=1e-5)
     batches = scored["legacy_batches"]
     assert math.log(float(row["published_perplexity"])) == pytest.approx(scored["loss"] * batches / (batches + 1))
+    assert row["published_is_estimate"] == "1"
     assert "other: has no validation set called second" in warning
     refused("lm-eval", "compare", "--val_set=third", tmp_path / "run", saying="choose from first second")
+
+
+@pytest.mark.parametrize(
+    ("rows", "tokens", "ranks"),
+    [(8, 700, 2), (3, 290, 1), (8, 100, 1), (6, 10**6, 1), (1, 500, 1)][: None if FULL else 2],
+)
+def test_the_published_style_perplexity_is_exact_for_the_run_s_batch(small, tmp_path, rows, tokens, ranks):
+    options = {"eval_max_tokens": tokens, "total_batch_size": rows, "batch_size": 1, "num_training_steps": 2}
+    small.train(tmp_path, val_data_path=f"own={small.validation}", ranks=ranks, sharding="full", **options)
+    scoring = [f"--checkpoint={tmp_path}", f"--data_path={small.validation}", "--max_length=48", "--layout=pad"]
+    scored = json.loads(run("lm-eval", *scoring, f"--max_tokens={tokens}", f"--legacy_rows={rows}", "--json").stdout)
+    (row,), _ = compare(tmp_path, "--val_set=own")
+    assert float(row["published_perplexity"]) == pytest.approx(scored["legacy_perplexity"], rel=1e-6)
+    assert float(row["perplexity"]) == pytest.approx(scored["perplexity"], rel=1e-6)
+    assert row["published_is_estimate"] == "0"
 
 
 @pytest.mark.parametrize("options", [{"max_bad_updates": 1}, {"num_training_steps": 1}], ids=["step", "evaluation"])
@@ -221,7 +282,7 @@ def test_a_divergence_is_recorded_where_no_line_shows_it(small, tmp_path, option
 
 
 @pytest.mark.skipif(SANITIZED, reason="the sanitizers keep freed memory")
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, 2] if FULL else [1])
 def test_peak_memory_does_not_depend_on_saves_or_resumes(small, tmp_path, ranks):
     """A save's buffers take over 8 MiB here. Equal processes differ by a few pages of 2 MiB, as the libraries'
     addresses are random. The variable stops the heap from fragmenting differently in each."""

@@ -29,7 +29,7 @@ def test_the_tree_passes():
     ],
 )
 def test_a_wrong_include_is_named(file, include, saying, tmp_path):
-    for top in ("kernels", "common", "tokenize", "shard", "train", "evaluate", "convert", "upload"):
+    for top in ("kernels", "common", "tokenize", "shard", "train", "evaluate", "convert", "sweep", "upload"):
         shutil.copytree(ROOT / top, tmp_path / top)
     (tmp_path / file).write_text(f"\n#include {include}\n")
     status, lines = check(tmp_path)

@@ -1,6 +1,7 @@
 """lm-sweep and slurm/sweep.sh --local: grids, folders, tuning, and carrying on."""
 
 import json
+import math
 import os
 import shlex
 import shutil
@@ -8,7 +9,8 @@ import signal
 import subprocess
 
 import pytest
-from support.programs import BUILD, ENVIRONMENT, FULL, command, refused, run
+from support.comparing import compare
+from support.programs import BUILD, ENVIRONMENT, FULL, command, full_only, refused, run
 from support.results import saved_settings
 from support.slurm_cluster import wait_until
 from support.slurm_site import Site
@@ -76,7 +78,7 @@ def test_each_method_has_its_own_grid_and_main_learning_rate(sweep, small, tmp_p
 
     # A file that says the same, with its numbers spelt otherwise, finds the same runs and trains nothing.
     low = {"name": "low", "options": {"optimizer": "galore_adamw"}, "vary": {"rank": [4, 8]}, "lrs": [0.1]}
-    study = {"methods": [{"name": "muon", "options": {"lr": 2e-3}}, low], "lrs": [0.01, "2e-2"], "seeds": [7]}
+    study = {"methods": [{"name": "muon", "options": {"lr": 2e-3}}, low], "lrs": [0.01, "2e-2"], "seeds": [7.0]}
     (tmp_path / "study.json").write_text(json.dumps(study))
     before = folder_bytes(sweep.runs)
     assert sweep("--study", "study.json").stdout == first.stdout
@@ -147,6 +149,7 @@ def test_tuning_extends_the_grid_before_the_other_seeds(sweep):
     assert log.rindex("-seed1") < log.index("-seed2")
 
 
+@full_only
 def test_a_grid_that_diverges_goes_down(sweep):
     grid = ["--method=sgd", "--grad_clipping=0", "--max_bad_updates=1", "--tune", "--lrs=1e20,1e30", "--seeds=1,2"]
     assert "diverged at every --lr" in sweep(*grid, "--tune_budget=2", status=1).stderr
@@ -155,10 +158,49 @@ def test_a_grid_that_diverges_goes_down(sweep):
     assert list(grid_of(sweep.runs, "sgd")) == [1e-10, 1, 1e10, 1e20, 1e30] and check_tuned(sweep.runs, "sgd") == 1
 
 
+def test_a_finite_blow_up_is_no_score(sweep):
+    grid = ["--method=adamw", "--tune", "--lrs=10,100", "--seeds=1,2"]
+    log = sweep(*grid, "--tune_budget=2", status=1).stderr
+    assert all(map(math.isfinite, grid_of(sweep.runs, "adamw").values()))
+    assert "diverged at every --lr" in log and "every setting with a result has diverged" in log
+    assert [name for name, state in sweep.plan(*grid).items() if state != "diverged"] == ["adamw-lr1-seed1"]
+
+
+def test_muon_s_other_learning_rate_is_not_left_untuned_in_silence(sweep):
+    log = sweep("--method=muon", "--method=given --optimizer muon --lr 0.01", "--tune", "--tune_budget=1").stderr
+    assert "warning: muon: only --muon_lr is tuned" in log and "given: only --muon_lr is tuned" not in log
+
+
+def test_a_learning_rate_that_changes_nothing_is_raised(sweep):
+    log = sweep("--method=adamw", "--tune", "--lrs=1e-30,1e-16", "--seeds=1", "--tune_budget=3").stderr
+    grid = grid_of(sweep.runs, "adamw")
+    assert list(grid) == [1e-30, 1e-16, 0.01] and grid[1e-30] > math.log(CONFIG["vocab_size"]) and "diverged" not in log
+
+
+def test_the_tuning_and_the_table_choose_on_the_same_seeds(sweep):
+    """The scores are replaced by ones whose best on the first seed is not their best on both."""
+    grid = ["--method=adamw", "--lrs=0.001,0.002,0.004", "--seeds=1,2"]
+    sweep(*grid)
+    for folder, score in zip(sorted(sweep.runs.iterdir()), (20, 30, 21, 21, 30, 30), strict=True):
+        *lines, last = (folder / "metrics.jsonl").read_text().splitlines()
+        last = json.dumps(json.loads(last) | {"eval_loss": math.log(score), "eval_perplexity": score})
+        (folder / "metrics.jsonl").write_text("\n".join([*lines, last, ""]))
+    tuned = sweep(*grid, "--tune")
+    assert "is 0.002," in tuned.stderr and "training" not in tuned.stderr and "adamw-lr0.002-seed*" in tuned.stdout
+    assert [row["lr"] for row in compare("--best", *sweep.runs.iterdir())[0]] == ["0.002"]
+
+
+def test_the_table_has_a_row_for_each_method_with_all_its_seeds(sweep):
+    methods = ["--lrs=0.01", *(f"--method=decay{decay} --optimizer adamw --weight_decay {decay}" for decay in (0, 1))]
+    sweep(*methods, "--seeds=1")
+    assert sweep(*methods, "--seeds=1,2", "--threads=2").stdout.count("±") == 2
+
+
 def test_weights_that_overflow_in_a_save_are_a_divergence(sweep):
     sweep("--method=sgd", "--lrs=1e300", "--save_every=1", "--warmup_steps=0")
     assert "is not saved" in (sweep.runs / "sgd-lr1e300/train.log").read_text()
     assert final_loss(sweep.runs / "sgd-lr1e300") == float("inf")
+    assert [row["diverged_seeds"] for row in compare(sweep.runs / "sgd-lr1e300")[0]] == ["1"]
 
 
 def test_a_run_that_fails_is_an_error_and_no_score(sweep):
@@ -189,7 +231,7 @@ def test_each_gpu_has_one_run_at_a_time(sweep, visible, gpus):
     assert len(seen) == 3 and set(seen[:2]) == set(seen) == gpus
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 75), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 75), (signal.SIGKILL, -9)][: 2 if FULL else 1])
 def test_the_same_command_carries_on(sweep, number, status):
     """The second run waits, as lm-train does with its signals blocked, until the sweep has been stopped."""
     call = sweep.with_wrapper(
@@ -220,6 +262,7 @@ def test_the_same_command_carries_on(sweep, number, status):
         (["--method", "a --prompt 'b"], "a quote is not closed"),
         (["--tune", "--lrs", "0,1"], "no learning rate of 0"),
         (["--tune", "--vary", "lr=1,2"], "--lrs"),
+        (["--tune", "--vary", "seed=1,2"], "give --seeds"),
         (["--seeds", ",".join(map(str, range(1001)))], "over 1000 runs"),
         ({"lr": [1]}, "study.json: lr: is none of the keys"),
         ({"lrs": 0.1}, "study.json: lrs: is not a list"),
