@@ -117,6 +117,7 @@ class arrow_rows : public row_source {
     arrow_rows(const lm_table_request &request, lm_table_format format) : rows(request.kind) {
         options.memory_pool = pool();
         options.use_threads = false;
+        options.ensure_alignment = arrow::ipc::Alignment::kDataTypeSpecificAlignment;
         if (!request.read) mapped = std::make_unique<mapped_file>(request.path);
         if (format == LM_ARROW_FILE)
             open_file(request);
