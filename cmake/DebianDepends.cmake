@@ -39,3 +39,10 @@ endif()
 
 # One rank needs no launcher.
 find_owner(CPACK_DEBIAN_PACKAGE_RECOMMENDS "${CPACK_LMSUITE_MPIEXEC}")
+
+# Only Parquet and Arrow files need these. A wheel's libraries are in the package itself.
+foreach(library IN LISTS CPACK_LMSUITE_ARROW)
+  find_owner(arrow_package "${library}")
+  list(APPEND CPACK_DEBIAN_PACKAGE_RECOMMENDS ${arrow_package})
+endforeach()
+list(JOIN CPACK_DEBIAN_PACKAGE_RECOMMENDS ", " CPACK_DEBIAN_PACKAGE_RECOMMENDS)

@@ -63,8 +63,8 @@ static void load_module(void) {
     const lm_arrow_module *found = library ? dlsym(library, LM_ARROW_MODULE_SYMBOL) : NULL;
     if (!library)
         lm_error_set(&load_failure,
-                     "it cannot be loaded: %s; put the libarrow and libparquet that it was built with on "
-                     "LD_LIBRARY_PATH, or build lmsuite again",
+                     "it cannot be loaded: %s; put the folder of the Arrow libraries that it was built with on "
+                     "LD_LIBRARY_PATH, or build lmsuite again (see docs/install.md)",
                      dlerror());
     else if (!found || found->version != LM_ARROW_MODULE_VERSION)
         lm_error_set(&load_failure, "%s is not this version's; build lmsuite again", path.text);

@@ -169,4 +169,5 @@ def test_the_deb_depends_on_the_packages_of_the_programs_libraries(deb, tmp_path
         libraries |= {found[name] for name in needed if not name.startswith("ld-")}
     owners = owners_of(*libraries)
     assert len(owners) >= 8 and field("Depends") - {"libopenblas0"} == owners
-    assert field("Recommends") == owners_of(shutil.which(os.environ.get("LMSUITE_MPIEXEC", "mpiexec")))
+    recommended = {name for name in field("Recommends") if not name.startswith(("libarrow", "libparquet"))}
+    assert recommended == owners_of(shutil.which(os.environ.get("LMSUITE_MPIEXEC", "mpiexec")))
