@@ -262,15 +262,19 @@ def test_the_sizes_are_chosen_as_without_them_and_the_advice_fits(device, batch)
         )
 
 
-def test_a_full_gpu_keeps_its_bits_and_gives_the_same_records(small, tmp_path):
+SHARDED = PER_LAYER | {"ranks": 2, "sharding": "full", "dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize("changes", [{}, SHARDED, NARROW | {"ranks": 2}] if FULL else [{}], ids=str)
+def test_a_full_gpu_keeps_its_bits_and_gives_the_same_records(changes, small, tmp_path):
     """The embedding is large, so that the copy takes more memory than the GPU lacks."""
     options = options_of("adamw", tmp_path, **SMOOTH | {"model": {"vocab_size": 1000}, "num_training_steps": 2})
     options |= {"layout": "stream", "max_length": 8, "total_batch_size": 2, "dtype": "float32"}
-    options |= dict.fromkeys(INSPECTED) | {"device": "cuda", "batch_size": "auto"}
+    options |= dict.fromkeys(INSPECTED) | {"device": "cuda", "batch_size": "auto"} | changes
     overhead = (8 << 30) - plan_of(*small.arguments(tmp_path, options), "--device_memory=8G")["available_memory"]
-    options |= dict.fromkeys(INSPECTED, 2) | {"prefix": emulated.prefix(races="ignore")}
+    options |= dict.fromkeys(INSPECTED, 2) | {"prefix": emulated.prefix(races="ignore", devices=2)}
     small.train(tmp_path / "wide", **options)
-    options |= {"device_memory": overhead + update_metrics(tmp_path / "wide")[-1]["max_memory"] - (128 << 10)}
+    options |= {"device_memory": overhead + update_metrics(tmp_path / "wide")[-1]["max_memory"] - (32 << 10)}
     assert "copy the weights to the host" in small.train(tmp_path / "on", **options).stderr
     small.train(tmp_path / "off", **options | dict.fromkeys(INSPECTED))
     check_same_records(tmp_path / "on", tmp_path / "wide", [2], 1e-5)
