@@ -141,7 +141,8 @@ def test_a_group_of_all_tensors_equals_the_flags(name, runs):
     rates = {"lr": METHODS[name].get("lr", 3e-3), "muon_lr": 0.01, "lr_1d": 2e-3}
     exempt = ["norm weight_decay=0"] if name == "adam_mini" else []
     found = runs.train(name, **rates, param_group=[". lr_scale=0.5 weight_decay=0.03", *exempt])
-    expected = runs.train(name, **{key: value / 2 for key, value in rates.items()}, weight_decay=0.03)
+    halved = {key: value / 2 for key, value in rates.items()}
+    expected = runs.train(name, **halved, weight_decay=0.03, weight_decay_1d=0.03)
     ours, theirs = (checkpoint_weights(save_dir, UPDATES) for save_dir in (found, expected))
     assert [key for key in theirs if not np.array_equal(ours[key], theirs[key])] == []
 
