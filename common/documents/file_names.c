@@ -28,6 +28,7 @@ static const char *const STRAY_PATTERNS[] = {
     "_success",
     "_metadata",
     "_common_metadata",
+    "cache-*.arrow",
     "index.html",
     "slurm-*.out",
     "*~",

@@ -251,7 +251,15 @@ def test_memory_does_not_grow_with_one_huge_group(tmp_path, write):
 
 
 def test_a_snapshot_of_the_hubs_cache(tmp_path):
-    names = ["en/train-0.parquet", "de/train-0.parquet", "x.parquet", "x.arrow", "README.md", "_metadata"]
+    names = [
+        "en/train-0.parquet",
+        "de/train-0.parquet",
+        "x.parquet",
+        "x.arrow",
+        "README.md",
+        "_metadata",
+        "cache-0a.arrow",
+    ]
     (tmp_path / "blobs").mkdir()
     for number, name in enumerate(names):
         datasets.Dataset.from_dict({"text": [name]}).to_parquet(tmp_path / f"blobs/{number}")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -51,8 +52,10 @@ def install_from_a_clone(prefix, clone):
     """The last commit, built by the commands of docs/install.md with this build's MPI, and then deleted."""
     cache = (BUILD / "CMakeCache.txt").read_text().splitlines()
     mpi = [f"-D{line}" for line in cache if line.startswith(("MPI_C_COMPILER:", "MPIEXEC_EXECUTABLE:"))]
+    has_arrow = (BUILD / "lib/lmsuite-arrow.so").exists()
+    options = [*mpi, f"-DLMSUITE_PYTHON={sys.executable}" if has_arrow else "-DLMSUITE_ARROW=OFF"]
     call("git", "clone", "--quiet", ROOT, clone)
-    call(CMAKE, "-S", clone, "-B", clone / "build", "-DLMSUITE_TESTS=OFF", "-DLMSUITE_CUDA=OFF", *mpi)
+    call(CMAKE, "-S", clone, "-B", clone / "build", "-DLMSUITE_TESTS=OFF", "-DLMSUITE_CUDA=OFF", *options)
     call(CMAKE, "--build", clone / "build", "--parallel", len(os.sched_getaffinity(0)))
     install(prefix, clone / "build")
     shutil.rmtree(clone)
