@@ -35,6 +35,7 @@ def test_the_whole_study_on_c4(site, shared):
     )
 
 
+@full_only
 def test_scancel_stops_a_tuning(site, small):
     site.use_datasets_of(small)
     before_training(site, "trap 'exit 75' USR1 TERM; touch waiting; while true; do sleep 0.05; done")
