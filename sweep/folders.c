@@ -123,6 +123,16 @@ static bool tells_apart(const char *option, const lm_setting *s, const lm_study 
     return !lm_is_listed(LM_PLACEMENT_OPTIONS, option) && !lm_option_is_incidental(option);
 }
 
+/* Each item is NAME=PATH. */
+static bool has_same_sets(const json_t *ours, const json_t *theirs) {
+    for (size_t i = 0; i < json_array_size(ours); i++) {
+        const char *a = lm_words_at(ours, i), *b = lm_words_at(theirs, i);
+        size_t start = strcspn(a, "=") + 1;
+        if (!b || strncmp(a, b, start) != 0 || (strcmp(a, b) != 0 && !lm_same_file(a + start, b + start))) return false;
+    }
+    return json_array_size(ours) == json_array_size(theirs);
+}
+
 static bool has_same_value(const lm_folders *f, const char *option, const json_t *options, const json_t *owner) {
     const json_t *ours = json_object_get(options, option);
     const json_t *theirs = json_object_get(json_object_get(owner, "options"), option);
@@ -131,6 +141,7 @@ static bool has_same_value(const lm_folders *f, const char *option, const json_t
     if (!is_reserved && (!theirs || json_is_null(theirs)) && lm_is_listed(DROPPED, option)) return true;
     if (!theirs) return json_is_null(ours) || lm_json_same_value(ours, json_object_get(f->defaults, option));
     if (lm_json_same_value(ours, theirs)) return true;
+    if (strcmp(option, "val_set") == 0) return has_same_sets(ours, theirs);
     if (lm_is_listed(PATHS, option) && json_is_string(ours) && json_is_string(theirs))
         return lm_same_file(json_string_value(ours), json_string_value(theirs));
     return !is_reserved && json_is_null(ours) &&

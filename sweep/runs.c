@@ -51,6 +51,9 @@ static bool is_newer(const char *path, const char *than) {
  * this setting. Under SLURM, pretrain.sh's own record of the command and the files serves for this. */
 static bool may_be_outdated(const lm_sweep_run *run) {
     lm_path settings = lm_path_join(run->folder, LM_SETTINGS_FILE);
+    const json_t *sets = json_object_get(run->setting->options, "val_set");
+    for (size_t i = 0; i < json_array_size(sets); i++)
+        if (is_newer(strchr(lm_words_at(sets, i), '=') + 1, settings.text)) return true;
     return !lm_folders_is_reserved(run->folder) ||
            is_newer(json_string_value(json_object_get(run->setting->options, "data_path")), settings.text) ||
            is_newer(json_string_value(json_object_get(run->setting->options, "val_data_path")), settings.text);

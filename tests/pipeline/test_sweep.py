@@ -139,6 +139,16 @@ def test_results_on_other_data_are_not_passed_off(sweep, small, tmp_path):
     assert sweep("--data_path=mine.bin", "--layout=stream", status=2).stdout == ""
 
 
+def test_a_named_validation_set_counts_by_its_file(sweep, small, tmp_path):
+    shutil.copy(small.validation, tmp_path / "web.bin")
+    options = ["--layout=stream", "--allow_val_overlap"]
+    sweep(*options, "--val_data_path=web=web.bin")
+    assert sweep.plan(*options, "--val_data_path=web=./web.bin") == {"run": "finished"}
+    assert list(sweep.plan(*options, "--val_data_path=news=web.bin").values()) == ["due"]
+    shutil.copy(small.tokens, tmp_path / "web.bin")
+    assert sweep.plan(*options, "--val_data_path=web=web.bin") == {"run": "due"}
+
+
 def test_tuning_extends_the_grid_before_the_other_seeds(sweep):
     grid = ["--method=adamw", "--tune", "--lrs=1e-4,1e-3", "--seeds=1,2,3"]
     spent = sweep(*grid[:-1], "--seeds=1", "--tune_budget=3")
