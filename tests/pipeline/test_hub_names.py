@@ -148,7 +148,7 @@ def test_a_sweep_of_a_recipe_with_a_name_finds_its_runs_without_the_cache(option
     options = {option: "lab/model", "total_batch_size": 4, "num_training_steps": 2, "max_length": 16}
     recipe.write_text(json.dumps({"options": options | {"warmup_steps": 1, "threads": 1}}))
     words = ["--recipes", recipe, "--lrs", "1e-3", "--runs", runs, "--data_path", small.dataset]
-    words += ["--val_data_path", small.validation]
+    words += ["--val_data_path", small.validation, "--results", tmp_path / "results"]
     run("lm-sweep", *words, env=only(HF_HUB_CACHE=cache))
     shutil.rmtree(cache)
     run("lm-sweep", *words, env=only(HF_HUB_CACHE=cache))
