@@ -128,6 +128,7 @@ lm_status lm_train_step(lm_trainer *trainer, lm_train_data *data, lm_step_metric
     step_totals done;
     lm_watchdog_enter("step", counts->step + 1);
     lm_step step = lm_optimizer_begin(&trainer->optimizer, counts->step + 1);
+    step.skipped_steps = counts->skipped_steps;
     *metrics = (lm_step_metrics){
         .step = step.update, .lr = step.lr, .loss_scale = trainer->loss_scale.scale, .refresh_seconds = NAN};
     metrics->gradnorm_is_projected = trainer->optimizer.bases && !step.refreshes;

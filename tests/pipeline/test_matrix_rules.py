@@ -73,15 +73,43 @@ def test_ldadam_refuses_a_rank_above_a_targets_smaller_side(small, tmp_path):
     assert "--opt_rank 6" in message and "lora_" in message and "give at most 5" in message
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("mars", {"adam_beta1": 0.95, "adam_beta2": 0.99}),
-        ("scale", {"beta1": 0.9, "adam_beta1": 0.9}),
-        ("normuon", {"adam_beta2": 0.95, "adam_eps": 1e-10}),
-        ("ldadam", {"adam_beta1": 0.908, "adam_beta2": 0.99}),
-    ],
-)
-def test_the_defaults_are_the_authors(name, expected, train):
-    options = json.loads(run("lm-train", "--config", train(name) / "settings.json", "--print_options").stdout)
-    assert {key: options[key] for key in expected} == expected
+AUTHORS_DEFAULTS = {
+    "adamw": {},
+    "lion": {"adam_beta2": 0.99, "adam_eps": None},
+    "came": {"adam_eps": None},
+    "cautious_adamw": {"lr": 1e-3, "adam_eps": 1e-6},
+    "ademamix": {"lr": 1e-3},
+    "schedule_free_adamw": {"lr": 2.5e-3},
+    "adam_mini": {"lr": 1e-3},
+    "mars": {"lr": 3e-3, "adam_beta1": 0.95, "adam_beta2": 0.99},
+    "scale": {"lr": 1e-3, "beta1": 0.9},
+    "soap": {"lr": 3e-3, "adam_beta1": 0.95, "adam_beta2": 0.95, "weight_decay": 0.01},
+    "normuon": {"lr": 3e-4, "adam_beta2": 0.95, "adam_eps": 1e-10},
+    "ldadam": {"lr": 1e-3, "adam_beta1": 0.908, "adam_beta2": 0.99, "rank": 16},
+}
+PLAIN_DEFAULTS = {"lr": 1e-4, "weight_decay": 0, "adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}
+PLAIN_DEFAULTS |= {"beta1": 0, "rank": 32}
+
+
+def printed_options(*words):
+    return json.loads(run("lm-train", *words, "--print_options").stdout)
+
+
+@pytest.mark.parametrize("source", ["adamw", "soap", "scale"])
+def test_the_defaults_are_the_authors_in_a_replay_of_another_optimizers_run(source, train):
+    settings = train(source, lr=None, weight_decay=None, adam_eps=None) / "settings.json"
+    for name, own in AUTHORS_DEFAULTS.items():
+        options = printed_options("--config", settings, "--optimizer", name)
+        assert {key: options[key] for key in PLAIN_DEFAULTS} == PLAIN_DEFAULTS | own, name
+
+
+def test_stated_values_and_the_factors_rank_win_over_the_authors_defaults(train):
+    settings = train("adamw", lr=1e-4, weight_decay=0, adam_beta2=0.999) / "settings.json"
+    options = printed_options("--config", settings, "--optimizer", "soap")
+    assert [options[key] for key in ("lr", "weight_decay", "adam_beta1", "adam_beta2")] == [1e-4, 0, 0.95, 0.999]
+    assert printed_options("--config", settings, "--optimizer", "ldadam", "--peft_model", "lora")["rank"] == 32
+
+
+def test_min_lr_is_a_share_of_the_optimizers_own_learning_rate(small):
+    words = small.arguments(None, {"lr": None, "optimizer": "soap", "min_lr": 6e-4})
+    assert printed_options(*words)["min_lr_ratio"] == pytest.approx(0.2)

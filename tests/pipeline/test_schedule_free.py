@@ -101,6 +101,23 @@ def test_the_average_starts_anew_after_another_optimizer(small, tmp_path):
         assert np.abs(after[name] - before[name]).max() == pytest.approx(3e-3, rel=0.15)
 
 
+def test_the_average_counts_only_the_steps_that_were_taken(small, tmp_path):
+    """At a beta1 of 0 the training weights are z, and a step moves the average by c times its distance from z."""
+    steps, warmup = 14, 4
+    options = options_of(NAME, tmp_path, num_training_steps=steps, warmup_steps=warmup, adam_beta1=0, save_every=1)
+    options |= {"dtype": "float16", "loss_scale": 2**22}
+    small.train(tmp_path / "run", **options, stop_after=steps - 2, status=75)
+    small.train(tmp_path / "run", **options)
+    taken = [line["update_step"] for line in metrics(tmp_path / "run") if line["gradnorm"] is not None]
+    assert warmup < len(taken) < steps - 1
+    weights, name = [min(1, t / warmup) ** 2 for t in range(1, len(taken) + 1)], "lm_head.weight"
+    for t, k in enumerate(taken[1:], 2):
+        before, after = (checkpoint_weights(tmp_path / "run", step)[name] for step in (k - 1, k))
+        z = checkpoint_state(tmp_path / "run", k)[name]["training_weight"]
+        share = np.linalg.norm(after - before) / np.linalg.norm(z - before)
+        assert share == pytest.approx(weights[t - 1] / sum(weights[:t]), rel=1e-4), k
+
+
 def test_the_export_has_the_evaluation_weights(trained, small, tmp_path):
     run("lm-convert", trained[0], tmp_path / "export")
     score = evaluate(tmp_path / "export", small.validation, "pad", LENGTH, EVALUATED, "--threads", 1)

@@ -82,6 +82,7 @@ static int64_t split_grain(void) {
 
 const lm_method lm_method_adam_mini = {.name = "adam_mini",
                                        .summary = "AdamW with one second moment for each row or attention head",
+                                       .default_lr = 1e-3,
                                        .default_eps = 1e-8,
                                        .own_bytes = sizeof(state),
                                        .split_grain = split_grain,

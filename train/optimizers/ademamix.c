@@ -78,6 +78,7 @@ static void update(lm_slot *slot, lm_step *step) {
 const lm_method lm_method_ademamix = {.name = "ademamix",
                                       .summary = "AdamW with a second, slow average of the gradient",
                                       .option_groups = {&option_group},
+                                      .default_lr = 1e-3,
                                       .default_eps = 1e-8,
                                       .own_bytes = sizeof(state),
                                       .split_grain = lm_any_split,

@@ -38,6 +38,7 @@ static void update(lm_slot *slot, lm_step *step) {
 
 const lm_method lm_method_cautious_adamw = {.name = "cautious_adamw",
                                             .summary = "AdamW, moving only where its step agrees with the gradient",
+                                            .default_lr = 1e-3,
                                             .default_eps = 1e-6,
                                             .own_bytes = sizeof(state),
                                             .declare = declare,

@@ -182,6 +182,8 @@ static void update(lm_slot *slot, lm_step *step) {
 
 const lm_method lm_method_ldadam = {.name = "ldadam",
                                     .summary = "AdamW in a subspace that moves in every step, with error feedback",
+                                    .default_lr = 1e-3,
+                                    .default_rank = 16,
                                     .default_eps = 1e-8,
                                     .default_beta1 = 0.908,
                                     .default_beta2 = 0.99,

@@ -72,6 +72,7 @@ static void update(lm_slot *slot, lm_step *step) {
 /* C is clipped by the norm of a whole tensor, so there is no split_grain. */
 const lm_method lm_method_mars = {.name = "mars",
                                   .summary = "AdamW on a gradient that is corrected by its change since the last step",
+                                  .default_lr = 3e-3,
                                   .default_eps = 1e-8,
                                   .default_beta1 = 0.95,
                                   .default_beta2 = 0.99,

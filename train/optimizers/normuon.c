@@ -75,6 +75,7 @@ static void update(lm_slot *slot, lm_step *step) {
 const lm_method lm_method_normuon = {.name = "normuon",
                                      .summary = "Muon, with the rows of its update evened out",
                                      .main_lr = "muon_lr",
+                                     .default_lr = 3e-4,
                                      .default_eps = 1e-10,
                                      .default_beta2 = 0.95,
                                      .option_groups = {&lm_muon_option_group, &option_group},

@@ -77,6 +77,7 @@ static void update(lm_slot *slot, lm_step *step) {
 /* A column of the embedding spans the whole vocabulary, so there is no split_grain. */
 const lm_method lm_method_scale = {.name = "scale",
                                    .summary = "SGD on normalised rows, with momentum for the head under --beta1",
+                                   .default_lr = 1e-3,
                                    .default_eps = 1e-8,
                                    .default_momentum = 0.9,
                                    .option_groups = {&lm_momentum_option_group, &lm_vector_option_group},

@@ -37,13 +37,15 @@ static double sum_of_squared_factors(int64_t k, int64_t warmup) {
 }
 
 /* This returns the newest z's share c of the average, in which each z weighs as the square of the largest learning rate
- * so far. The slot's t steps count as the schedule's last t, so the sum of the weights needs no state. If they began
- * under an earlier schedule, the largest learning rate has been reached, and all weigh the same. */
+ * so far. As in the authors' program, k counts only the steps that were taken. The slot's t steps are the last t of
+ * those, so the sum of the weights needs no state. If they began under an earlier schedule, the largest learning rate
+ * has been reached, and all weigh the same. */
 static double share_of_average(const lm_slot *slot, const lm_step *step) {
     const lm_schedule *schedule = step->setup->schedule;
-    int64_t k = step->update - schedule->origin, t = slot->steps, warmup = schedule->warmup_steps;
-    if (t == 1 || t > k) return 1 / (double)t;
-    double factor = schedule_factor(schedule, step->update);
+    int64_t scheduled = step->update - schedule->origin, t = slot->steps, warmup = schedule->warmup_steps;
+    if (t == 1 || t > scheduled) return 1 / (double)t;
+    int64_t k = lm_max(t, scheduled - step->skipped_steps); /* Some may have been skipped before the origin. */
+    double factor = schedule_factor(schedule, schedule->origin + k);
     return factor * factor / (sum_of_squared_factors(k, warmup) - sum_of_squared_factors(k - t, warmup));
 }
 
@@ -80,6 +82,7 @@ static void log_notices(const lm_setup *setup) {
 
 const lm_method lm_method_schedule_free_adamw = {.name = "schedule_free_adamw",
                                                  .summary = "AdamW with averaged weights in place of a decay of --lr",
+                                                 .default_lr = 2.5e-3,
                                                  .default_eps = 1e-8,
                                                  .own_bytes = sizeof(state),
                                                  .split_grain = lm_any_split,

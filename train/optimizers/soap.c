@@ -275,6 +275,8 @@ static void update(lm_slot *slot, lm_step *step) {
 
 const lm_method lm_method_soap = {.name = "soap",
                                   .summary = "Adam in the eigenbases of Shampoo's two Gram matrices",
+                                  .default_lr = 3e-3,
+                                  .default_weight_decay = 0.01,
                                   .default_eps = 1e-8,
                                   .default_beta1 = 0.95,
                                   .default_beta2 = 0.95,

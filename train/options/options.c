@@ -17,7 +17,8 @@
 static const lm_option model_options[] = {
     {OPTION(model_config, LM_OPT_TEXT), NULL,
      "a stock model such as llama_60m, or a Hugging Face config.json, to start from random weights", "NAME|FILE"},
-    {OPTION(init_from, LM_OPT_TEXT), NULL, "start from the weights of a checkpoint, or a Hugging Face folder or name", "DIR"},
+    {OPTION(init_from, LM_OPT_TEXT), NULL, "start from the weights of a checkpoint, or a Hugging Face folder or name",
+     "DIR"},
     {OPTION(continue_from, LM_OPT_TEXT), NULL,
      "go on from another run's weights, optimizer state, step and data position", "DIR"},
     {OPTION(reset_schedule, LM_OPT_SWITCH), NULL,
@@ -272,6 +273,7 @@ static lm_status resolve(lm_train_options *o, int world_size, lm_error *err) {
     LM_TRY(lm_length_restate(command, err));
     settle_rivals(command);
     LM_TRY(lm_peft_follow_periods(command, err));
+    LM_TRY(lm_optimizer_resolve(optimizer, err)); /* --min_lr needs the method's default of --lr. */
     LM_TRY(lm_translation_apply(o, world_size, err));
     if (o->self_test) return LM_OK;
     if (o->self_test_only) return lm_refuse(err, "--self_test_only narrows --self_test; give that too");
@@ -282,7 +284,6 @@ static lm_status resolve(lm_train_options *o, int world_size, lm_error *err) {
         return lm_refuse(err, "--init_from and --continue_from both name the first weights; leave one out");
     LM_TRY(lm_val_sets_resolve(&o->validation, command, err));
     LM_TRY(resolve_batch(o, (int)o->ranks, err));
-    LM_TRY(lm_optimizer_resolve(optimizer, err));
     o->schedule.restart_period = lm_peft_periods(&o->peft, &o->schedule).restart;
     LM_TRY(lm_peft_resolve(&o->peft, command, optimizer->method, err));
     if (o->defaults_version < 2) return LM_OK;

@@ -32,8 +32,8 @@ static const lm_option option_table[] = {
              "are the optimizer's targets; by default all of the blocks'",
      .value_name = "WORDS", .takes_words = true},
     {OPTION(rank, LM_OPT_COUNT), .fallback = "32",
-     "the rank of the layers' factors, and of an optimizer's projection; --list_methods names the forms that have "
-     "another default",
+     "the rank of the layers' factors, and of an optimizer's projection; LDAdam's is 16 by default, and "
+     "--list_methods names the forms that have another default",
      .min = 1},
     {OPTION(lora_alpha, LM_OPT_REAL),
      .help = "the factors are scaled by this over the rank; by default 32, or the rank under LORO", .min = 1e-9,
@@ -152,6 +152,8 @@ static void derive_lora_alpha(lm_peft_options *o) {
 lm_status lm_peft_resolve(lm_peft_options *o, const lm_command *command, const lm_method *method, lm_error *err) {
     const lm_linear_form *form = lm_peft_form(o);
     if (form->default_rank && !lm_command_given(command, "rank")) o->rank = LM_UNSET;
+    if (method->default_rank > 0 && !form->has_rank && !lm_command_given(command, "rank"))
+        o->rank = method->default_rank;
     o->default_scale = method->default_factor_scale;
     if (o->rank != LM_UNSET) derive_lora_alpha(o);
     if (form->has_scale && o->factor_init < 0) o->factor_init = (int)method->default_factor_init;

@@ -71,8 +71,9 @@ static json_t *hardware_history(const lm_trainer *trainer, const json_t *earlier
 /* These defaults follow from the method, the model or the ranks. A replay with others must not inherit them. */
 static json_t *derived_defaults(const lm_trainer *trainer, const json_t *options) {
     const lm_command *command = &trainer->options->command;
-    static const char *const names[] = {
-        "rank", "adam_eps", "lora_alpha", "factor_init", "dropout", "attn_dropout", "optimizer_batch_memory"};
+    static const char *const names[] = {"lr",          "weight_decay", "adam_beta1",   "adam_beta2",
+                                        "beta1",       "rank",         "adam_eps",     "lora_alpha",
+                                        "factor_init", "dropout",      "attn_dropout", "optimizer_batch_memory"};
     json_t *derived = json_object();
     for (int i = 0; i < LM_COUNT_OF(names); i++)
         if (!lm_command_given(command, names[i]))

@@ -89,6 +89,7 @@ typedef struct {
     lm_workspace *workspace;
     lm_slot *slots;         /* The slots are in the order of the model's parameters. */
     int64_t update;         /* This is the step's number k, which starts at 1. */
+    int64_t skipped_steps;  /* This many of the steps before k were not finite, and so never reached the method. */
     double schedule_factor; /* This is the schedule's f(k - 1). */
     double lr;              /* The learning rate is --lr times schedule_factor. */
     double decay;           /* Decoupled weight decay multiplies a weight by this, 1 - lr * weight_decay. */
@@ -116,6 +117,9 @@ typedef struct {
      * if it sets this default for it, or default_eps. */
     double default_beta1, default_beta2;
     double default_momentum; /* This is the default of --beta1. */
+    /* Unless they are 0, these are the defaults of --lr, of --weight_decay, and of --rank on layers without factors. */
+    double default_lr, default_weight_decay;
+    int64_t default_rank;
     /* If the method's paper uses other factors than LoRA's, these set the defaults of --lora_alpha
      * and --factor_init. */
     double default_factor_scale;

@@ -10,7 +10,8 @@ static const char *method_names[LM_MAX_METHODS + 1];
 
 static const lm_option option_table[] = {
     {OPTION(optimizer, LM_OPT_CHOICE), "adamw", "the optimizer", .choices = method_names, .shapes_result = true},
-    {OPTION(weight_decay, LM_OPT_REAL), "0", "the weight decay of every trained tensor that no group gives another",
+    {OPTION(weight_decay, LM_OPT_REAL), "0",
+     "the weight decay of every trained tensor that no group gives another; SOAP has 0.01 by default",
      .shapes_result = true},
     {OPTION(param_group, LM_OPT_TEXT), NULL,
      "'REGEX key=value ...' sets lr_scale, weight_decay, frozen or target for the tensors whose names match. It may be "
@@ -51,6 +52,8 @@ lm_status lm_optimizer_resolve(lm_optimizer *optimizer, lm_error *err) {
     const lm_method *method = optimizer->method = lm_methods[options->optimizer];
     const char *wrong_formula = lm_formulas_check();
     if (wrong_formula) return lm_refuse(err, "%s", wrong_formula);
+    set_default(optimizer->command, "lr", method->default_lr);
+    set_default(optimizer->command, "weight_decay", method->default_weight_decay);
     set_default(optimizer->command, "adam_beta1", method->default_beta1);
     set_default(optimizer->command, "adam_beta2", method->default_beta2);
     set_default(optimizer->command, "beta1", method->default_momentum);

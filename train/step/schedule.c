@@ -26,7 +26,8 @@ static const char *const names[SCHEDULERS + 1] = {
 const lm_option lm_schedule_option_table[] = {
     {OPTION(num_training_steps, LM_OPT_COUNT), "10000", "steps in the run", .min = 1, STEPS},
     {OPTION(num_extra_training_steps, LM_OPT_COUNT), "0", "further steps, at the schedule's last learning rate", STEPS},
-    {OPTION(lr, LM_OPT_REAL), "1e-4", "the peak learning rate", .shapes_result = true},
+    {OPTION(lr, LM_OPT_REAL), "1e-4", "the peak learning rate; some optimizers have their own default",
+     .shapes_result = true},
     {OPTION(scheduler, LM_OPT_CHOICE), "cosine", "the learning rate schedule", .choices = names, .shapes_result = true},
     {OPTION(warmup_steps, LM_OPT_COUNT), "1000", "warm-up steps", STEPS},
     {OPTION(min_lr_ratio, LM_OPT_REAL), "0.1", "the last learning rate, as a fraction of --lr", .max = 1,
