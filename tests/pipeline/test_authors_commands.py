@@ -144,7 +144,7 @@ def test_their_command_trains_as_ours_does_and_sets_nothing_in_vain(small, tmp_p
 def test_one_command_begins_and_resumes_a_run_that_continues_from_its_own_folder(small, tmp_path):
     line = f"--optimizer apollo_adamw --rank 4 --continue_from {tmp_path}/run --restore_optimizer"
     log = train(small, tmp_path / "run", f"{line} --project c4 --entity 'our lab' --stop_after 3", status=75)
-    assert "--project c4 --entity 'our lab'" in log
+    assert f"to upload the run: lm-wandb {tmp_path}/run" in log
     assert "resuming from" in train(small, tmp_path / "run", line)
     train(small, tmp_path / "whole", "--optimizer apollo_adamw --rank 4")
     assert metrics(tmp_path / "run") == metrics(tmp_path / "whole")
