@@ -53,12 +53,14 @@ typedef struct {
     int root;
     char *data;
     int64_t bytes, handle;
+    lm_dtype dtype;
 } collective_part;
 
 /* `queue` and `messages` are ring buffers, and the four counts only rise. */
 static struct {
     bool started;
-    int rank;
+    int rank, world_size;
+    MPI_Op add_bf16;
     /* The queue has a communicator of its own, since ranks post a message at different moments relative to their
      * blocking collectives. */
     MPI_Comm communicator;
@@ -68,19 +70,30 @@ static struct {
     int64_t queued, dequeued, posted, finished;
 } the;
 
+// NOLINTNEXTLINE(readability-non-const-parameter): MPI's signature
+static void add_bf16(void *terms, void *sums, int *count, MPI_Datatype *type) {
+    (void)type;
+    const uint16_t *term = terms;
+    uint16_t *sum = sums;
+    for (int i = 0, end = *count; i < end; i++)
+        sum[i] = lm_f32_to_bf16(lm_bf16_to_f32(sum[i]) + lm_bf16_to_f32(term[i]));
+}
+
 // NOLINTBEGIN(performance-no-int-to-ptr): MPI_IN_PLACE
 static void post(collective_part message) {
     MPI_Request *request = &the.requests[the.posted % WINDOW];
-    int floats = (int)(message.bytes / (int64_t)sizeof(float));
+    int count = (int)(message.bytes / lm_dtype_bytes(message.dtype));
+    MPI_Datatype type = message.dtype == LM_BF16 ? MPI_UINT16_T : MPI_FLOAT;
+    MPI_Op add = message.dtype == LM_BF16 ? the.add_bf16 : MPI_SUM;
     the.messages[the.posted++ % WINDOW] = message;
     if (message.kind == LM_BROADCAST)
         MPI_Ibcast(message.data, (int)message.bytes, MPI_BYTE, message.root, the.communicator, request);
     else if (message.kind == LM_ALL_REDUCE)
-        MPI_Iallreduce(MPI_IN_PLACE, message.data, floats, MPI_FLOAT, MPI_SUM, the.communicator, request);
+        MPI_Iallreduce(MPI_IN_PLACE, message.data, count, type, add, the.communicator, request);
     else if (message.root == the.rank)
-        MPI_Ireduce(MPI_IN_PLACE, message.data, floats, MPI_FLOAT, MPI_SUM, message.root, the.communicator, request);
+        MPI_Ireduce(MPI_IN_PLACE, message.data, count, type, add, message.root, the.communicator, request);
     else
-        MPI_Ireduce(message.data, NULL, floats, MPI_FLOAT, MPI_SUM, message.root, the.communicator, request);
+        MPI_Ireduce(message.data, NULL, count, type, add, message.root, the.communicator, request);
 }
 // NOLINTEND(performance-no-int-to-ptr)
 
@@ -129,18 +142,34 @@ void lm_comm_progress(void) {
     }
 }
 
+static void enqueue(lm_collective collective, int64_t handle) {
+    lm_tensor x = collective.x;
+    if (x.cols == 0) return;
+    while (the.queued - the.dequeued == QUEUE)
+        wait_for_oldest();
+    the.queue[the.queued++ % QUEUE] =
+        (collective_part){collective.kind, collective.root, x.data, x.cols * lm_dtype_bytes(x.dtype), handle, x.dtype};
+    fill_window();
+}
+
+/* MPI has no bf16, and with an operation of ours MPICH's all-reduce sends the whole tensor log2(ranks) times. A reduce
+ * of one slice to each rank, and its broadcast from there, send what a ring does. */
+static void enqueue_bf16_all_reduce(lm_collective whole, int64_t handle) {
+    for (lm_collective_kind kind = LM_REDUCE; kind <= LM_BROADCAST; kind++)
+        for (int root = 0; root < the.world_size; root++) {
+            int64_t first = whole.x.cols * root / the.world_size, end = whole.x.cols * (root + 1) / the.world_size;
+            enqueue((lm_collective){kind, root, lm_cols(whole.x, first, end - first)}, handle);
+        }
+}
+
 int64_t lm_comm_start_collectives(const lm_collective *collectives, int64_t count) {
     int64_t handle = ++the.last_handle;
     for (int64_t i = 0; i < count; i++) {
         lm_collective collective = collectives[i];
-        assert(collective.x.rows == 1 && (collective.x.dtype == LM_F32 || collective.kind == LM_BROADCAST));
-        if (!the.started || collective.x.cols == 0) continue;
-        while (the.queued - the.dequeued == QUEUE)
-            wait_for_oldest();
-        the.queue[the.queued++ % QUEUE] =
-            (collective_part){collective.kind, collective.root, collective.x.data,
-                              collective.x.cols * lm_dtype_bytes(collective.x.dtype), handle};
-        fill_window();
+        bool is_bf16 = collective.x.dtype == LM_BF16;
+        assert(collective.x.rows == 1 && (collective.x.dtype == LM_F32 || is_bf16 || collective.kind == LM_BROADCAST));
+        if (the.started)
+            (is_bf16 && collective.kind == LM_ALL_REDUCE ? enqueue_bf16_all_reduce : enqueue)(collective, handle);
     }
     lm_comm_progress();
     return handle;
@@ -225,14 +254,17 @@ void lm_comm_start(lm_comm *comm) {
     comm->heartbeat = comm->world_size > 1 ? &heartbeat : NULL;
     if (comm->world_size > 1) handle_errors();
     the.rank = comm->rank;
+    the.world_size = comm->world_size;
     the.started = comm->world_size > 1;
     if (the.started) MPI_Comm_dup(MPI_COMM_WORLD, &the.communicator);
+    if (the.started) MPI_Op_create(add_bf16, true, &the.add_bf16);
     lm_heartbeat_end_wait(&heartbeat);
 }
 
 void lm_comm_stop(void) {
     lm_comm_wait_all_collectives();
     if (the.started) MPI_Comm_free(&the.communicator);
+    if (the.started) MPI_Op_free(&the.add_bf16);
     the.started = false;
     lm_heartbeat_begin_wait(&heartbeat, "MPI's shutdown");
     MPI_Finalize();

@@ -43,8 +43,9 @@ typedef enum { LM_ALL_REDUCE, LM_REDUCE, LM_BROADCAST } lm_collective_kind;
 typedef struct {
     lm_collective_kind kind;
     int root;
-    /* The collective works in place on x[1, n]. An all-reduce or a reduce sums fp32 values, and a broadcast takes any
-     * type. After a reduce, x is unspecified on all ranks but the root. */
+    /* The collective works in place on x[1, n]. An all-reduce or a reduce sums fp32 or bf16 values, with each partial
+     * sum rounded to the nearest, and a broadcast takes any type. After a reduce, x is unspecified on all ranks but the
+     * root. */
     lm_tensor x;
 } lm_collective;
 

@@ -140,7 +140,7 @@ typedef struct {
  * The step uses the new moments before they are rounded. With a decay of 0, the weight is not read. */
 typedef struct {
     lm_tensor weight, m, v; /* each fp32, or bf16 with stochastic rounding */
-    lm_tensor gradient;     /* fp32 */
+    lm_tensor gradient;     /* fp32 or bf16 */
     lm_tensor rounded;      /* optional, bf16 or fp16: gets the new weight, rounded to the nearest */
     double gradient_scale, beta1, beta2, decay, step_size, root_scale, eps;
     lm_rounding weight_rounding, m_rounding, v_rounding;
@@ -168,7 +168,7 @@ typedef struct {
     lm_summary summary;
 } lm_summary_job;
 
-/* This job adds the sum of the fp32 tensor x, or of its squares, to the fp64 total[1, 1]. */
+/* This job adds the sum of x, which is fp32 or bf16, or of its squares, to the fp64 total[1, 1]. */
 typedef struct {
     lm_tensor total, x;
     bool squares;

@@ -88,6 +88,39 @@ bool lm_all_reduce_is_exact(lm_device *device) {
     return holds(device, x, (float)device->comm->world_size, sum_of_ranks(device));
 }
 
+/* The first half of a bf16 tensor is all-reduced, and the second is reduced to the last rank. Only four ranks add more
+ * than zeros, so that every partial sum is a whole number below 256, which bf16 holds exactly. */
+static bool bf16_sums_are_exact(lm_device *device, int64_t half) {
+    const lm_comm *comm = device->comm;
+    int64_t adding = lm_min(4, comm->world_size), bytes = 2 * half * (int64_t)sizeof(uint16_t);
+    lm_tensor x = {lm_bench_allocate(device, bytes), LM_BF16, 1, 2 * half, 2 * half};
+    uint16_t *host = lm_alloc(x.cols, sizeof *host);
+    for (int64_t i = 0; i < x.cols && comm->rank >= comm->world_size - adding; i++)
+        host[i] = lm_f32_to_bf16((float)(i % 53 + comm->world_size - 1 - comm->rank));
+    device->upload(device, x, host);
+    const lm_collective sums[] = {{LM_ALL_REDUCE, 0, lm_cols(x, 0, half)},
+                                  {LM_REDUCE, comm->world_size - 1, lm_cols(x, half, half)}};
+    device->wait_collectives(device, device->start_collectives(device, sums, LM_COUNT_OF(sums)));
+    device->download(device, host, x);
+    bool right = true;
+    for (int64_t i = 0; i < (comm->rank == comm->world_size - 1 ? x.cols : half); i++) {
+        int64_t expected = adding * (i % 53) + adding * (adding - 1) / 2;
+        right &= lm_bf16_to_f32(host[i]) == (float)expected;
+    }
+    device->release(device, x.data, bytes);
+    free(host);
+    return right;
+}
+
+bool lm_bf16_reductions_are_exact(lm_device *device) {
+    return bf16_sums_are_exact(device, 16411);
+}
+
+static const char *bf16_reductions(lm_device *device) {
+    bool short_is_right = bf16_sums_are_exact(device, 1), long_is_right = bf16_sums_are_exact(device, 1000003);
+    return short_is_right && long_is_right ? NULL : "the sum over the ranks is wrong";
+}
+
 /* As under sharding, each part is reduced to its owner and then broadcast, with no wait between. The broadcasts are cut
  * at other offsets, within a float. Rank 0 is in a host collective while the others wait for its queued ones. */
 static const char *reduce_and_broadcast(lm_device *device) {
@@ -141,6 +174,7 @@ const lm_movement_check lm_movement_checks[] = {
     {"upload and download", upload_and_download},
     {"collectives, all-reduce", all_reduce},
     {"collectives, reduce and broadcast by owner", reduce_and_broadcast},
+    {"collectives, sums in bf16", bf16_reductions},
     {"collectives, many in flight", many_in_flight},
     {NULL},
 };

@@ -105,14 +105,16 @@ static void long_matmuls(lm_bench *b, const int64_t *n) {
     free(jobs);
 }
 
-/* The sizes are jobs, rows and cols. Every other job keeps its weight in bf16, and two in four their moments. The last
- * has no decay, and so does not read its weight. */
+/* The sizes are jobs, rows and cols. Every other job keeps its weight in bf16, two in four their moments, and one in
+ * three its gradient. The last has no decay, and so does not read its weight. */
 static void adam_in_bf16(lm_bench *b, const int64_t *n) {
-    lm_tensor weight[2], m[2], v[2], gradient = lm_bench_input(b, LM_F32, n[0] * n[1], n[2], 1);
+    lm_tensor weight[2], m[2], v[2], gradient[2];
+    int64_t rows = n[0] * n[1];
     for (int narrow = 0; narrow < 2; narrow++) {
-        weight[narrow] = lm_bench_input(b, narrow ? LM_BF16 : LM_F32, gradient.rows, n[2], 1);
-        m[narrow] = lm_bench_input(b, narrow ? LM_BF16 : LM_F32, gradient.rows, n[2], 1);
-        v[narrow] = lm_bench_input(b, narrow ? LM_BF16 : LM_F32, gradient.rows, n[2], 0);
+        gradient[narrow] = lm_bench_input(b, narrow ? LM_BF16 : LM_F32, rows, n[2], 1);
+        weight[narrow] = lm_bench_input(b, narrow ? LM_BF16 : LM_F32, rows, n[2], 1);
+        m[narrow] = lm_bench_input(b, narrow ? LM_BF16 : LM_F32, rows, n[2], 1);
+        v[narrow] = lm_bench_input(b, narrow ? LM_BF16 : LM_F32, rows, n[2], 0);
     }
     lm_adam_job *jobs = lm_alloc(n[0], sizeof *jobs);
     for (int64_t i = 0; i < n[0]; i++) {
@@ -120,7 +122,7 @@ static void adam_in_bf16(lm_bench *b, const int64_t *n) {
         jobs[i] = (lm_adam_job){.weight = slice_of(weight[narrow_weight], i, n[1]),
                                 .m = slice_of(m[narrow_state], i, n[1]),
                                 .v = slice_of(v[narrow_state], i, n[1]),
-                                .gradient = slice_of(gradient, i, n[1]),
+                                .gradient = slice_of(gradient[i % 3 == 0], i, n[1]),
                                 .gradient_scale = 0.7,
                                 .beta1 = 0.9,
                                 .beta2 = 0.9,
@@ -142,21 +144,22 @@ static const lm_adam_job ADAM_SETTINGS = {
     .gradient_scale = 1, .beta1 = 0.8, .beta2 = 0.6, .decay = 0.99, .step_size = 0.05, .root_scale = 3, .eps = 0.03};
 
 /* The sizes are jobs, rows, cols and block. One step starts from zero moments, with gradients of 1 and -1 so that no
- * code is near a tie. Every other weight is bf16, and the last is not read. */
+ * code is near a tie. Every other weight and every third gradient is bf16, and the last weight is not read. */
 static void adam_8bit_in_bf16(lm_bench *b, const int64_t *n) {
     int64_t rows = n[0] * n[1];
     lm_tensor weight[2] = {lm_bench_input(b, LM_F32, rows, n[2], 1)}, gradient = input(b, rows, n[2], 1);
     weight[1] = lm_bench_input(b, LM_BF16, rows, n[2], 1);
     lm_tensor m = lm_bench_input(b, LM_U8, rows, n[2], 0), v = lm_bench_input(b, LM_U8, rows, n[2], 0);
     lm_tensor scales = input(b, 2 * n[0], lm_ceil_div(n[1] * n[2], n[3]), 0);
-    LM_COMPUTE(b->device, "gradient = gradient > 0 ? 1 : -1", gradient);
+    lm_tensor narrow = lm_bench_input(b, LM_BF16, rows, n[2], 1);
+    LM_COMPUTE(b->device, "gradient = gradient > 0 ? 1 : -1;  narrow = narrow > 0 ? 1 : -1", gradient, narrow);
     lm_adam_8bit_job *jobs = lm_alloc(n[0], sizeof *jobs);
     for (int64_t i = 0; i < n[0]; i++) {
         lm_adam_job adam = ADAM_SETTINGS;
         adam.weight = slice_of(weight[i % 2], i, n[1]);
         adam.m = slice_of(m, i, n[1]);
         adam.v = slice_of(v, i, n[1]);
-        adam.gradient = slice_of(gradient, i, n[1]);
+        adam.gradient = slice_of(i % 3 ? gradient : narrow, i, n[1]);
         adam.weight_rounding = (lm_rounding){i % 2, (uint64_t)i, i};
         jobs[i] = (lm_adam_8bit_job){adam, lm_rows(scales, 2 * i, 1), lm_rows(scales, 2 * i + 1, 1), n[3]};
     }

@@ -209,8 +209,9 @@ static lm_status check_kernels(lm_device *device, const lm_kernel_usage *usage, 
 }
 
 /* A rank that sums wrongly may spoil the others' results, so the one that is named need not be the one at fault. */
-static lm_status check_all_reduce(lm_device *device, lm_error *err) {
+static lm_status check_all_reduce(lm_device *device, const lm_kernel_usage *usage, lm_error *err) {
     bool is_exact = lm_all_reduce_is_exact(device);
+    if (usage->reduces_bf16) is_exact &= lm_bf16_reductions_are_exact(device);
     LM_TRY(lm_device_status(device, err));
     return is_exact ? LM_OK : refuse_device(device, "all-reduce", "the sum over the ranks is wrong", err);
 }
@@ -225,7 +226,7 @@ lm_status lm_startup_check(lm_device *device, const lm_kernel_usage *usage, lm_e
     const lm_comm *comm = device->comm;
     int64_t peak_bytes = device->peak_bytes;
     lm_status status = agree_naming_rank(comm, check_kernels(device, usage, err), err);
-    if (!status && comm->world_size > 1) status = agree_naming_rank(comm, check_all_reduce(device, err), err);
+    if (!status && comm->world_size > 1) status = agree_naming_rank(comm, check_all_reduce(device, usage, err), err);
     device->peak_bytes = peak_bytes;
     return status;
 }

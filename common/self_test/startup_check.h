@@ -22,6 +22,7 @@ typedef struct {
     lm_dtype dtype;
     lm_dtype weight_dtype; /* Unless this is fp32, the run computes in fp32 from weights of this type. */
     bool tf32;
+    bool reduces_bf16; /* The ranks sum their gradients in bf16. */
     int64_t max_seqlen;
     lm_kernel_groups groups;
 } lm_kernel_usage;

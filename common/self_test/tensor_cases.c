@@ -59,6 +59,7 @@ static void sums(lm_bench *b, const int64_t *n) {
     lm_tensor x = input(b, n[0], n[1], 3), huge = input(b, n[0], n[1], 1e30);
     const lm_sum_job jobs[] = {{lm_bench_total(b, 1000), x, false},
                                {lm_bench_total(b, 2), x, true},
+                               {lm_bench_total(b, 5), lm_bench_input(b, LM_BF16, n[0], n[1], 3), true},
                                {lm_bench_total(b, 0), huge, true}}; /* Its squares overflow fp32. */
     b->device->add_sums(b->device, jobs, LM_COUNT_OF(jobs));
 }

@@ -211,7 +211,8 @@ static void scatter_add(lm_device *device, const lm_sparse_job *jobs, int64_t co
 }
 
 static const lm_row_kernels *adam_kernels(const lm_cpu *cpu, const lm_adam_job *job) {
-    assert(job->gradient.dtype == LM_F32 && job->weight.dtype == (job->weight_rounding.stochastic ? LM_BF16 : LM_F32));
+    assert(job->gradient.dtype == LM_F32 || job->gradient.dtype == LM_BF16);
+    assert(job->weight.dtype == (job->weight_rounding.stochastic ? LM_BF16 : LM_F32));
     return cpu->row[job->rounded.data ? job->rounded.dtype : LM_F32];
 }
 

@@ -20,13 +20,7 @@ struct stepped_tensor {
     }
 
     template <int N> __device__ __forceinline__ pack<float, N> read(pack_coords at) const {
-        if (!rounding.stochastic) return load<N>(address<float>(at), at.left);
-        pack<__nv_bfloat16, N> narrow = load<N>(address<__nv_bfloat16>(at), at.left);
-        pack<float, N> wide;
-#pragma unroll
-        for (int k = 0; k < N; k++)
-            wide.set(k, narrow[k]);
-        return wide;
+        return load_widened<N>(data, rounding.stochastic, at.row * stride + at.col, at.left);
     }
 
     template <int N>
@@ -47,13 +41,18 @@ static stepped_tensor stepped(lm_tensor t, lm_rounding rounding) {
 struct adam_step {
     pack_grid shape;
     stepped_tensor weight;
-    matrix<float> gradient;
+    const void *gradient;
+    int64_t gradient_stride;
     matrix<uint16_t> rounded;
-    bool rounds_to_bf16;
+    bool rounds_to_bf16, gradient_is_bf16;
     float gradient_scale, rest1, beta2, rest2, decay, step_size, root_scale, eps; /* rest = 1 - beta */
 
     template <int N> __device__ __forceinline__ pack<float, N> read_weights(pack_coords at) const {
         return decay == 0 ? pack<float, N>{} : weight.read<N>(at);
+    }
+
+    template <int N> __device__ __forceinline__ pack<float, N> read_gradients(pack_coords at) const {
+        return load_widened<N>(gradient, gradient_is_bf16, at.row * gradient_stride + at.col, at.left);
     }
 
     /* This updates the moments, and stores the new weights. */
@@ -79,11 +78,14 @@ struct adam_step {
 
 static adam_step step_of(const lm_adam_job &job, int pack_width) {
     assert(!job.rounded.data || job.rounded.dtype == LM_BF16 || job.rounded.dtype == LM_F16);
+    assert(job.gradient.dtype == LM_F32 || job.gradient.dtype == LM_BF16);
     return {pack_grid(job.weight, pack_width),
             stepped(job.weight, job.weight_rounding),
-            matrix_of<float>(job.gradient),
+            job.gradient.data,
+            job.gradient.stride,
             {static_cast<uint16_t *>(job.rounded.data), job.rounded.stride},
             job.rounded.dtype == LM_BF16,
+            job.gradient.dtype == LM_BF16,
             (float)job.gradient_scale,
             (float)(1 - job.beta1),
             (float)job.beta2,
@@ -108,7 +110,7 @@ static __global__ void __launch_bounds__(THREADS) adam_kernel(const __grid_const
     for (int64_t index = first + threadIdx.x; index < end; index += THREADS) {
         pack_coords at = step.shape.coords(index);
         pack<float, FLOATS> m = job.m.read<FLOATS>(at), v = job.v.read<FLOATS>(at);
-        step.take(m, v, step.read_weights<FLOATS>(at), load<FLOATS>(step.gradient[at.row] + at.col, at.left), at);
+        step.take(m, v, step.read_weights<FLOATS>(at), step.read_gradients<FLOATS>(at), at);
         job.m.write(m, at, step.shape.cols);
         job.v.write(v, at, step.shape.cols);
     }
@@ -197,7 +199,7 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         for (int p = 0; p < PACKS; p++) {
             pack_coords at = coords(p);
             weights[p] = step.read_weights<N>(at);
-            gradients[p] = load<N>(step.gradient[at.row] + at.col, at.left);
+            gradients[p] = step.read_gradients<N>(at);
             m_codes[p] = load<N>(job.m[at.row] + at.col, at.left);
             v_codes[p] = load<N>(job.v[at.row] + at.col, at.left);
         }

@@ -69,14 +69,13 @@ static bool order(lm_device *device, cudaStream_t earlier, cudaEvent_t event, cu
 
 static ncclResult_t enqueue(const struct lm_cuda_nccl *nccl, const lm_collective *collective) {
     lm_tensor x = collective->x;
-    assert(x.rows == 1 && (x.dtype == LM_F32 || collective->kind == LM_BROADCAST));
+    assert(x.rows == 1 && (x.dtype == LM_F32 || x.dtype == LM_BF16 || collective->kind == LM_BROADCAST));
+    ncclDataType_t type = x.dtype == LM_BF16 ? ncclBfloat16 : ncclFloat32;
     if (x.cols == 0) return ncclSuccess;
     switch (collective->kind) {
-    case LM_ALL_REDUCE:
-        return ncclAllReduce(x.data, x.data, x.cols, ncclFloat32, ncclSum, nccl->communicator, nccl->stream);
+    case LM_ALL_REDUCE: return ncclAllReduce(x.data, x.data, x.cols, type, ncclSum, nccl->communicator, nccl->stream);
     case LM_REDUCE:
-        return ncclReduce(x.data, x.data, x.cols, ncclFloat32, ncclSum, collective->root, nccl->communicator,
-                          nccl->stream);
+        return ncclReduce(x.data, x.data, x.cols, type, ncclSum, collective->root, nccl->communicator, nccl->stream);
     default:
         return ncclBroadcast(x.data, x.data, x.cols * lm_dtype_bytes(x.dtype), ncclUint8, collective->root,
                              nccl->communicator, nccl->stream);

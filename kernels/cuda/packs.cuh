@@ -73,6 +73,19 @@ static __device__ __forceinline__ pack<T, N> load(const T *at, int64_t left, flo
     return result;
 }
 
+/* This loads a pack of fp32 or bf16 values, from `offset` elements after `data`. */
+template <int N>
+static __device__ __forceinline__ pack<float, N> load_widened(const void *data, bool is_bf16, int64_t offset,
+                                                              int64_t left) {
+    if (!is_bf16) return load<N>(static_cast<const float *>(data) + offset, left);
+    pack<__nv_bfloat16, N> narrow = load<N>(static_cast<const __nv_bfloat16 *>(data) + offset, left);
+    pack<float, N> wide;
+#pragma unroll
+    for (int k = 0; k < N; k++)
+        wide.set(k, narrow[k]);
+    return wide;
+}
+
 template <class T, int N> static __device__ __forceinline__ void store(T *at, const pack<T, N> &from, int64_t left) {
     using access = typename access_of<alignof(pack<T, N>)>::type;
     if (is_whole<T, N>(at, left)) {

@@ -9,11 +9,12 @@ constexpr int JOBS_A_LAUNCH = 56; /* The jobs are kernel arguments, which may ha
 
 struct sum_job {
     double *total;
-    matrix<float> x;
+    const void *x;
+    int64_t stride;
     pack_grid shape;
     int first_part;
     int16_t parts;
-    bool squares;
+    bool squares, is_bf16;
 };
 
 struct sum_jobs {
@@ -42,7 +43,7 @@ static __global__ void __launch_bounds__(THREADS, 6) partial_sums_kernel(double 
     for (int64_t index = ((int64_t)blockIdx.x - job.first_part) * THREADS + threadIdx.x; index < job.shape.count();
          index += (int64_t)job.parts * THREADS) {
         pack_coords at = job.shape.coords(index);
-        pack<float, FLOATS> values = load<FLOATS>(job.x[at.row] + at.col, at.left);
+        pack<float, FLOATS> values = load_widened<FLOATS>(job.x, job.is_bf16, at.row * job.stride + at.col, at.left);
 #pragma unroll
         for (int k = 0; k < FLOATS; k++)
             sum += (double)values[k] * (job.squares ? values[k] : 1.0f);
@@ -71,7 +72,10 @@ static void add_sums(lm_device *device, const lm_sum_job *jobs, int64_t count) {
             const lm_sum_job &job = jobs[done + i];
             pack_grid shape(job.x, FLOATS);
             auto parts = (int16_t)lm_min(lm_ceil_div(shape.count(), PART_PACKS), MOST_PARTS);
-            taken.list[i] = {vector_of<double>(job.total), matrix_of<float>(job.x), shape, blocks, parts, job.squares};
+            bool is_bf16 = job.x.dtype == LM_BF16;
+            assert(is_bf16 || job.x.dtype == LM_F32);
+            taken.list[i] = {
+                vector_of<double>(job.total), job.x.data, job.x.stride, shape, blocks, parts, job.squares, is_bf16};
             blocks += parts;
         }
         launch(device, "add_sums", partial_sums_kernel, {grid_size(blocks), THREADS}, partials, taken);

@@ -29,7 +29,8 @@ typedef struct {
 #define ADAM_OPERANDS                                                                                                  \
     {AT(adam.weight), READS | WRITES | TAKES_STOCHASTIC, AT(adam.weight_rounding)},                                    \
         {AT(adam.m), READS | WRITES | TAKES_STOCHASTIC, AT(adam.m_rounding)},                                          \
-        {AT(adam.v), READS | WRITES | TAKES_STOCHASTIC, AT(adam.v_rounding)}, {AT(adam.gradient), READS}, {            \
+        {AT(adam.v), READS | WRITES | TAKES_STOCHASTIC, AT(adam.v_rounding)}, {AT(adam.gradient), READS | TAKES_BF16}, \
+    {                                                                                                                  \
         AT(adam.rounded), WRITES                                                                                       \
     }
 _Static_assert(AT(adam_8bit.adam) == AT(adam), "the two kinds of Adam share their offsets");

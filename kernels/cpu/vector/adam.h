@@ -49,15 +49,16 @@ static void close_run(lm_tensor t, const lm_rounding *rounding, int64_t row, int
 }
 
 static void adam(const lm_adam_job *job, lm_interval rows, lm_interval cols) {
-    _Alignas(vec) float buffers[3][ADAM_RUN];
-    bool all_fp32 = job->weight.dtype == LM_F32 && job->m.dtype == LM_F32 && job->v.dtype == LM_F32;
+    _Alignas(vec) float buffers[4][ADAM_RUN];
+    bool all_fp32 = job->weight.dtype == LM_F32 && job->m.dtype == LM_F32 && job->v.dtype == LM_F32 &&
+                    job->gradient.dtype == LM_F32;
     int64_t end = cols.first + cols.count;
     for (int64_t r = rows.first; r < rows.first + rows.count; r++)
         for (int64_t c = cols.first, n; c < end; c += n) {
             n = all_fp32 ? end - c : lm_min(ADAM_RUN, end - c);
             float *weights = open_run(buffers[0], job->weight, r, c, n);
             float *m = open_run(buffers[1], job->m, r, c, n), *v = open_run(buffers[2], job->v, r, c, n);
-            adam_run(job, r, c, weights, m, v, lm_element(job->gradient, r, c), n);
+            adam_run(job, r, c, weights, m, v, open_run(buffers[3], job->gradient, r, c, n), n);
             close_run(job->weight, &job->weight_rounding, r, c, weights, n);
             close_run(job->m, &job->m_rounding, r, c, m, n);
             close_run(job->v, &job->v_rounding, r, c, v, n);
@@ -133,7 +134,7 @@ static void adam_8bit(const lm_adam_8bit_job *job, int64_t block, const lm_codin
         float *weights = open_run(buffer, whole->weight, row, col, n), *ms = m + (at - first), *vs = v + (at - first);
         decode(ms, lm_element(whole->m, row, col), m_coding, *m_scale, n);
         decode(vs, lm_element(whole->v, row, col), v_coding, *v_scale, n);
-        drop_not_finite(gradients, ms, vs, lm_element(whole->gradient, row, col), n);
+        drop_not_finite(gradients, ms, vs, open_run(gradients, whole->gradient, row, col, n), n);
         adam_run(whole, row, col, weights, ms, vs, gradients, n);
         close_run(whole->weight, &whole->weight_rounding, row, col, weights, n);
     }

@@ -11,6 +11,7 @@
 #include <csignal>
 #include <cstring>
 
+#include "tests/emulator/machine/numbers.h"
 #include "tests/emulator/machine/report.h"
 #include "tests/emulator/machine/settings.h"
 
@@ -34,6 +35,7 @@ const char *name_of(pattern kind) {
 
 size_t bytes_of(ncclDataType_t type) {
     if (type == ncclUint8) return 1;
+    if (type == ncclBfloat16) return 2;
     if (type == ncclFloat32 || type == ncclInt32) return 4;
     return type == ncclFloat64 || type == ncclInt64 ? 8 : 0;
 }
@@ -126,12 +128,25 @@ template <class T> static void combine_as(void *into, const void *from, size_t b
         a[i] = operation == ncclSum ? a[i] + b[i] : operation == ncclMax ? std::max(a[i], b[i]) : std::min(a[i], b[i]);
 }
 
+/* Each partial result is rounded to the nearest, as on a ring. */
+static void combine_bf16(void *into, const void *from, size_t bytes, ncclRedOp_t operation) {
+    auto *a = static_cast<uint16_t *>(into);
+    const auto *b = static_cast<const uint16_t *>(from);
+    for (size_t i = 0; i < bytes / sizeof *a; i++) {
+        float result = widen_bf16(a[i]), term = widen_bf16(b[i]);
+        combine_as<float>(&result, &term, sizeof result, operation);
+        uint32_t bits = bits_of(result);
+        a[i] = (uint16_t)(result != result ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    }
+}
+
 bool clique::run(const collective_args &what) {
-    auto *combine = what.type == ncclFloat32   ? combine_as<float>
-                    : what.type == ncclFloat64 ? combine_as<double>
-                    : what.type == ncclUint8   ? combine_as<uint8_t>
-                    : what.type == ncclInt32   ? combine_as<int32_t>
-                                               : combine_as<int64_t>;
+    auto *combine = what.type == ncclFloat32    ? combine_as<float>
+                    : what.type == ncclBfloat16 ? combine_bf16
+                    : what.type == ncclFloat64  ? combine_as<double>
+                    : what.type == ncclUint8    ? combine_as<uint8_t>
+                    : what.type == ncclInt32    ? combine_as<int32_t>
+                                                : combine_as<int64_t>;
     if (!trouble.empty()) return false;
     members[self].asked = what;
     size_t total = what.count * bytes_of(what.type);
