@@ -292,9 +292,20 @@ lm_status lm_record_scan(lm_record *record, lm_span json, lm_error *err) {
     return count_repairs(&s);
 }
 
+static int64_t valid_utf8_end(lm_span text) {
+    int64_t at = 0;
+    for (int length = 1; length > 0 && (at = lm_ascii_end(text, at)) < text.bytes;)
+        while (at < text.bytes && text.data[at] >= 0x80 &&
+               (length = lm_utf8_check(text.data + at, text.data + text.bytes)) > 0)
+            at += length;
+    return at;
+}
+
 lm_status lm_decode_plain_text(lm_record *record, lm_span bytes, lm_error *err) {
     scanner s = start_scanning(record, bytes, err);
     record->blank = bytes.bytes == 0;
+    s.at += valid_utf8_end(bytes);
+    lm_text_append(&record->text, bytes.data, s.at - bytes.data);
     for (copy_plain(&s, &s.field_repairs); s.at < s.end; copy_plain(&s, &s.field_repairs))
         lm_text_append_point(&record->text, *s.at++);
     return count_repairs(&s);

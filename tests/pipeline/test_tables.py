@@ -70,6 +70,7 @@ def test_the_usual_variety(tmp_path):
     parquet += [plain | {"column_encoding": {"text": encoding}, "data_page_version": "2.0"} for encoding in delta]
     parquet += [plain | {"data_page_size": 999, "write_batch_size": 7, "write_page_checksum": True}]
     parquet += [{"dictionary_pagesize_limit": 999, "write_batch_size": 7}, {"version": "1.0", "store_schema": False}]
+    parquet += [options | {"compression": "gzip"} for options in parquet[-4:-1]]  # ISA-L inflates these pages.
     cases = [(write_parquet, among_other_columns(TEXTS), options) for options in parquet]
     for write in write_arrow_file, write_arrow_stream:
         cases += [(write, among_other_columns(TEXTS), {"compression": codec}) for codec in (None, "lz4", "zstd")]
@@ -87,6 +88,12 @@ def test_the_usual_variety(tmp_path):
     outputs = list(tmp_path.glob("out/*.bin"))
     assert len(outputs) == 2 * len(cases) + 1
     assert [path.name for path in outputs if read_documents(path) != IDS] == []
+
+
+def test_a_damaged_gzip_page(tmp_path):
+    content = bytearray(content_of(write_parquet, tmp_path, {"text": many_texts(1, 150)}, compression="gzip"))
+    content[content.index(b"\x1f\x8b\x08") + 200] ^= 1
+    expect_refusal(tmp_path, content=bytes(content), saying=["the Parquet data is damaged"])
 
 
 def test_a_stream_through_a_pipe_or_gzip(tmp_path):

@@ -5,6 +5,10 @@ set_target_properties(lmsuite-arrow PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTOR
                       CXX_VISIBILITY_PRESET hidden CXX_EXTENSIONS OFF)
 target_link_libraries(lmsuite-arrow PRIVATE lm_arrow)
 target_link_options(lmsuite-arrow PRIVATE LINKER:-z,now)
+if(LMSUITE_USE_ISAL AND ISAL_FOUND)
+  target_link_libraries(lmsuite-arrow PRIVATE PkgConfig::ISAL)
+  target_compile_definitions(lmsuite-arrow PRIVATE LM_HAVE_ISAL)
+endif()
 install(TARGETS lmsuite-arrow DESTINATION lib)
 
 # The folder's flags are the C compiler's.

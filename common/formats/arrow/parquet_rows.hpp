@@ -8,6 +8,10 @@
 #include "common/formats/arrow/pools.hpp"
 #include "common/formats/arrow/rows.hpp"
 
+#ifdef LM_HAVE_ISAL
+#include "common/formats/arrow/gzip_pages.hpp"
+#endif
+
 namespace lm_arrow {
 
 constexpr int READ_BUFFER_BYTES = 256 << 10, ROWS_AT_A_TIME = 64;
@@ -16,15 +20,14 @@ constexpr int READ_BUFFER_BYTES = 256 << 10, ROWS_AT_A_TIME = 64;
 class parquet_rows : public row_source {
   public:
     explicit parquet_rows(const lm_table_request &request) : kind(request.kind), rows(request.kind) {
-        parquet::ReaderProperties reading(&memory);
         reading.enable_buffered_stream();
         reading.set_buffer_size(READ_BUFFER_BYTES);
         reading.set_page_checksum_verification(true);
         parquet::ArrowReaderProperties converting(false);
         converting.set_pre_buffer(false);
         converting.set_batch_size(ROWS_AT_A_TIME);
-        auto stored = checked(arrow::io::ReadableFile::Open(request.path, &memory));
-        check_end(*stored);
+        stored = checked(arrow::io::ReadableFile::Open(request.path, &memory));
+        check_end();
         parquet::arrow::FileReaderBuilder builder;
         check(builder.Open(stored, reading));
         file = checked(builder.memory_pool(&memory)->properties(converting)->Build());
@@ -40,7 +43,7 @@ class parquet_rows : public row_source {
         if (is_skipped || row_count == 0) return row_count;
         if (kind == LM_ROWS_OF_TEXT) {
             column = nullptr;
-            column = std::static_pointer_cast<parquet::ByteArrayReader>(reader->Column(leaves[0]));
+            column = std::static_pointer_cast<parquet::ByteArrayReader>(open_column(*reader));
             level_count = next_level = 0;
         } else {
             batches = checked(file->GetRecordBatchReader({static_cast<int>(group)}, leaves));
@@ -57,10 +60,10 @@ class parquet_rows : public row_source {
     }
 
   private:
-    static void check_end(arrow::io::ReadableFile &stored) {
+    void check_end() {
         constexpr int64_t MAGIC_BYTES = 4;
-        int64_t bytes = checked(stored.GetSize());
-        if (bytes <= MAGIC_BYTES || checked(stored.ReadAt(bytes - MAGIC_BYTES, MAGIC_BYTES))->ToString() != "PAR1")
+        int64_t bytes = checked(stored->GetSize());
+        if (bytes <= MAGIC_BYTES || checked(stored->ReadAt(bytes - MAGIC_BYTES, MAGIC_BYTES))->ToString() != "PAR1")
             throw refusal("byte " + std::to_string(bytes) + ": the Parquet file is truncated, and has no footer" +
                           COPY_AGAIN);
     }
@@ -73,15 +76,26 @@ class parquet_rows : public row_source {
     void choose_leaves(const lm_table_request &request) {
         shared_ptr<arrow::Schema> schema;
         check(file->GetSchema(&schema));
-        const parquet::SchemaDescriptor &stored = *file->parquet_reader()->metadata()->schema();
+        const parquet::SchemaDescriptor &tree = *file->parquet_reader()->metadata()->schema();
         const parquet::schema::Node *wanted =
-            kind == LM_ROWS_AS_JSON ? nullptr : stored.group_node()->field(find_column(*schema, request)).get();
-        for (int i = 0; i < stored.num_columns(); i++)
-            if (!wanted || stored.GetColumnRoot(i) == wanted) leaves.push_back(i);
+            kind == LM_ROWS_AS_JSON ? nullptr : tree.group_node()->field(find_column(*schema, request)).get();
+        for (int i = 0; i < tree.num_columns(); i++)
+            if (!wanted || tree.GetColumnRoot(i) == wanted) leaves.push_back(i);
         if (kind != LM_ROWS_OF_TEXT) return;
-        if (leaves.size() != 1 || stored.Column(leaves[0])->physical_type() != parquet::Type::BYTE_ARRAY)
+        if (leaves.size() != 1 || tree.Column(leaves[0])->physical_type() != parquet::Type::BYTE_ARRAY)
             check(arrow::Status::Invalid("the column is not stored as its schema states"));
-        defined_level = stored.Column(leaves[0])->max_definition_level();
+        defined_level = tree.Column(leaves[0])->max_definition_level();
+    }
+
+    shared_ptr<parquet::ColumnReader> open_column(parquet::RowGroupReader &group) {
+#ifdef LM_HAVE_ISAL
+        auto chunk = group.metadata()->ColumnChunk(leaves[0]);
+        const parquet::ColumnDescriptor *type = group.metadata()->schema()->Column(leaves[0]);
+        if (gzip_pages::can_read(*file->parquet_reader()->metadata(), *chunk))
+            return parquet::ColumnReader::Make(type, std::make_unique<gzip_pages>(stored, *chunk, *type, reading),
+                                               &memory);
+#endif
+        return group.Column(leaves[0]);
     }
 
     /* The column reader hands out strings where they lie in its page, whichever Arrow type they were written from. */
@@ -100,7 +114,9 @@ class parquet_rows : public row_source {
     }
 
     reusing_pool memory;
+    parquet::ReaderProperties reading{&memory};
     lm_row_kind kind;
+    shared_ptr<arrow::io::ReadableFile> stored;
     std::unique_ptr<parquet::arrow::FileReader> file;
     std::vector<int> leaves;
 
