@@ -16,7 +16,8 @@ typedef struct {
 } verify_options;
 
 static const lm_option option_table[] = {
-    {LM_OPTION(verify_options, tokenizer, LM_OPT_TEXT), NULL, "also check that the data fits this one", "FILE|DIR"},
+    {LM_OPTION(verify_options, tokenizer, LM_OPT_TEXT), NULL,
+     "also check that the data fits this one, or that of a dataset's .h5", "FILE|DIR"},
     {LM_OPTION(verify_options, eos_token, LM_OPT_TEXT), NULL, "its end token, where its files name none"},
     {LM_OPTION(verify_options, json, LM_OPT_SWITCH), NULL, "print a line of JSON for each path"},
     {0},

@@ -33,7 +33,8 @@ static const char *const WIDTHS[] = {"auto", "uint16", "uint32", NULL};
 
 static const lm_option OUTPUT_OPTIONS[] = {
     {LM_OPTION(tokenize_options, tokenizer, LM_OPT_TEXT), NULL,
-     "a tokenizer's file, folder or hub name, or 'bytes' for the built-in byte tokenizer", "FILE|DIR", .required = true},
+     "a tokenizer's file, folder or hub name, a dataset's .h5, or 'bytes' for the built-in byte tokenizer", "FILE|DIR",
+     .required = true},
     {LM_OPTION(tokenize_options, output, LM_OPT_TEXT), NULL, "the folder where x.json.gz becomes x.bin and x.h5", "DIR",
      .required = true},
     {LM_OPTION(tokenize_options, dtype, LM_OPT_CHOICE), "auto", "the type of a token; auto is uint16 if all ids fit",

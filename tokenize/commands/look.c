@@ -21,8 +21,8 @@ typedef struct {
 } look_options;
 
 static const lm_option SHARED_OPTIONS[] = {
-    {LM_OPTION(look_options, tokenizer, LM_OPT_TEXT), NULL, "a tokenizer's file, folder or hub name, or 'bytes'", "FILE|DIR",
-     .required = true},
+    {LM_OPTION(look_options, tokenizer, LM_OPT_TEXT), NULL,
+     "a tokenizer's file, folder or hub name, a dataset's .h5, or 'bytes'", "FILE|DIR", .required = true},
     {LM_OPTION(look_options, tokens, LM_OPT_SWITCH), NULL, "print a line for each token: its id and its spelling"},
     {LM_OPTION(look_options, json, LM_OPT_SWITCH), NULL, "print one object with the ids, their spellings and the text"},
     {0},

@@ -1,5 +1,7 @@
 #include "train/run/data.h"
 
+#include <string.h>
+
 #include "common/base/log.h"
 #include "common/data/corpus.h"
 #include "common/foreign/advice.h"
@@ -17,8 +19,17 @@ lm_status lm_data_open_corpus(lm_train_data *data, const lm_train_options *o, co
     return lm_advise_conversion(status, o->data_path, (lm_data_use){.tokenizer = known_tokenizer(data, o, start)}, err);
 }
 
-static lm_status refuse_other_tokenizer(const char *path, const char *other_path, lm_error *err) {
-    return lm_refuse(err, "%s: its tokenizer is not that of %s; use one tokenizer for both", path, other_path);
+static lm_status refuse_named_tokenizer(const char *path, const char *other_path, lm_error *err) {
+    return lm_refuse(err, "%s: its tokenizer is not that of %s; leave out --tokenizer_path, since that has its own",
+                     path, other_path);
+}
+
+/* The index keeps the very tokenizer that made the data, whatever has become of its folder. */
+static lm_status refuse_other_tokenizer(const lm_corpus *corpus, const lm_corpus *other, const lm_train_options *o,
+                                        lm_error *err) {
+    const char *tokenizer = other->tokenizer.json ? other->listing.index_path : o->tokenizer_path;
+    return lm_refuse(err, "%s: its tokenizer is not that of %s; make it again with --tokenizer %s", corpus->path,
+                     other->path, lm_shell_path(tokenizer).text);
 }
 
 /* The ids and the end of documents are the data's. The chat template and other settings are those of --tokenizer_path,
@@ -27,9 +38,9 @@ static lm_status combine_tokenizers(lm_train_data *data, const lm_train_options 
                                     const lm_tokenizer_files *named, lm_error *err) {
     const lm_tokenizer_files *own = &data->corpus.tokenizer, *inherited = &start->source.tokenizer;
     bool resumes = start->kind == LM_START_RESUMED && inherited->json;
-    if (!lm_tokenizer_describes(named, own)) return refuse_other_tokenizer(o->tokenizer_path, o->data_path, err);
+    if (!lm_tokenizer_describes(named, own)) return refuse_named_tokenizer(o->tokenizer_path, o->data_path, err);
     if (resumes && !lm_tokenizer_describes(named, inherited))
-        return refuse_other_tokenizer(o->tokenizer_path, start->source.folder.text, err);
+        return refuse_named_tokenizer(o->tokenizer_path, start->source.folder.text, err);
     data->tokenizer = inherited;
     if (!own->json && !named->json) return LM_OK;
 
@@ -124,10 +135,10 @@ static lm_status check_validation_tokenizer(const lm_train_data *data, const lm_
     const lm_tokenizer_files *own = data->corpus.tokenizer.json ? &data->corpus.tokenizer : &data->combined_tokenizer;
     const lm_corpus *validation = &data->validation[index].corpus;
     if (lm_tokenizers_differ(&validation->tokenizer, own))
-        return refuse_other_tokenizer(validation->path, o->data_path, err);
+        return refuse_other_tokenizer(validation, &data->corpus, o, err);
     for (int i = 0; i < index; i++)
         if (lm_tokenizers_differ(&validation->tokenizer, &data->validation[i].corpus.tokenizer))
-            return refuse_other_tokenizer(validation->path, data->validation[i].corpus.path, err);
+            return refuse_other_tokenizer(validation, &data->validation[i].corpus, o, err);
     return LM_OK;
 }
 
@@ -163,13 +174,23 @@ lm_status lm_data_open_loaders(lm_train_data *data, lm_train_options *o, const l
     return measure_all_coverage(data, o, is_named, err);
 }
 
+/* A plan is often made before its data, so it warns only of data that a command can convert. */
+static bool open_for_preview(lm_corpus *corpus, const char *path, lm_data_use use) {
+    lm_error failure;
+    lm_status status = lm_corpus_open(corpus, path, &failure);
+    if (!status) return true;
+    lm_error advice = failure;
+    if (lm_advise_conversion(status, path, use, &advice) && strcmp(advice.message, failure.message) != 0)
+        lm_log("warning: %s", advice.message);
+    return false;
+}
+
 lm_status lm_data_preview(lm_train_data *data, lm_train_options *o, const lm_start *start, lm_error *err) {
-    lm_error unused;
-    if (!o->data_path || (!data->corpus.path && lm_corpus_open(&data->corpus, o->data_path, &unused))) return LM_OK;
-    for (int i = 0; i < o->validation.count; i++) {
-        lm_corpus *validation = &data->validation[i].corpus;
-        if (lm_corpus_open(validation, o->validation.list[i].path, &unused)) lm_corpus_close(validation);
-    }
+    lm_data_use use = {.tokenizer = known_tokenizer(data, o, start)};
+    if (!o->data_path || (!data->corpus.path && !open_for_preview(&data->corpus, o->data_path, use))) return LM_OK;
+    use = (lm_data_use){true, known_tokenizer(data, o, start)};
+    for (int i = 0; i < o->validation.count; i++)
+        open_for_preview(&data->validation[i].corpus, o->validation.list[i].path, use);
     LM_TRY(measure_all_coverage(data, o, choose_layout(&data->corpus, o, start), err));
     lm_data_log_coverage(data, o->layout);
     return LM_OK;
