@@ -8,7 +8,8 @@ enum { SAMPLE_TOKENS = 1 << 20 };
 
 const lm_option lm_bare_option_table[] = {
     {LM_OPTION(lm_bare_options, tokenizer, LM_OPT_TEXT), NULL,
-     "the tokenizer that made them; its end or start token divides the documents", "FILE|DIR"},
+     "the tokenizer that made them, or a dataset's .h5 that has it; its end or start token divides the documents",
+     "FILE|DIR"},
     {LM_OPTION(lm_bare_options, eos_token, LM_OPT_TEXT), NULL, "its end token, where its files name none"},
     {LM_OPTION(lm_bare_options, eos_token_id, LM_OPT_COUNT), NULL, "the id that ends each document, as in Argonne's",
      .max = INT32_MAX},
@@ -33,7 +34,7 @@ lm_status lm_check_same_tokenizer(const lm_tokenizer_files *found, const char *p
     if (!lm_tokenizers_differ(found, wanted)) return LM_OK;
     return lm_refuse(err,
                      "%s: its tokenizer is %016" PRIx64 ", but that of %s is %016" PRIx64
-                     "; use one tokenizer and end token for all",
+                     "; use one tokenizer and end token for all, as --tokenizer NAME.h5 takes both from an index",
                      path, found->hash, wanted_path, wanted->hash);
 }
 
@@ -79,7 +80,7 @@ lm_status lm_choose_marker(lm_marker *marker, const lm_listing *listing, const l
     *marker = (lm_marker){(uint32_t)(starts ? options->bos_token_id : options->eos_token_id), starts};
     if (starts || options->eos_token_id != LM_UNSET) return LM_OK;
     int32_t eos = tokenizer->special[LM_TOKEN_EOS].id, bos = tokenizer->special[LM_TOKEN_BOS].id;
-    bool may_be_absent = listing->foreign == LM_HEADERLESS;
+    bool may_be_absent = listing->foreign == LM_HEADERLESS || listing->foreign == LM_NUMPY;
     if (may_be_absent && (!options->tokenizer || (eos < 0 && bos < 0))) {
         *marker = LM_NO_MARKER;
         return LM_OK;

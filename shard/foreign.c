@@ -9,6 +9,7 @@
 #include "common/base/memory.h"
 #include "common/foreign/recognition.h"
 #include "common/formats/megatron_index.h"
+#include "common/formats/numpy_array.h"
 #include "kernels/counts.h"
 
 /* The two ends of a file do not tell it from others: Arrow files of equal rows start and end alike. */
@@ -21,16 +22,25 @@ static lm_status open_and_identify(lm_input *in, uint64_t *fingerprint, const ch
 }
 
 static lm_status measure_array(lm_token_file *file, const lm_input *in, int token_bytes, lm_error *err) {
+    lm_array_guess guess;
+    LM_TRY(lm_guess_array(&guess, in->path, err));
+    if (guess.other_format) return lm_refuse(err, "%s: %s", in->path, guess.other_format);
     if (in->bytes % token_bytes != 0)
         return lm_refuse(
             err, "%s: its %" PRId64 " bytes are no whole number of uint%d; check --input_dtype, or copy the file again",
             in->path, in->bytes, 8 * token_bytes);
     file->tokens = in->bytes / token_bytes;
     file->token_bytes = token_bytes;
-    lm_array_guess guess;
-    LM_TRY(lm_guess_array(&guess, in->path, err));
     if (guess.is_clear && guess.token_bytes != token_bytes)
         lm_log("warning: %s looks like an array of uint%d; check --input_dtype", in->path, 8 * guess.token_bytes);
+    return LM_OK;
+}
+
+static lm_status measure_numpy(lm_token_file *file, const lm_input *in, lm_error *err) {
+    lm_numpy_array array;
+    LM_TRY(lm_numpy_read_header(&array, in, err));
+    file->tokens = array.tokens;
+    file->token_bytes = array.type.bytes <= 2 ? 2 : 4;
     return LM_OK;
 }
 
@@ -74,6 +84,7 @@ lm_status lm_foreign_list(lm_listing *listing, const char *path, lm_foreign_form
     *listing = (lm_listing){0};
     lm_status status = open_and_identify(&in, &file.fingerprint, data.text, err);
     if (!status && format == LM_HEADERLESS) status = measure_array(&file, &in, array_bytes, err);
+    if (!status && format == LM_NUMPY) status = measure_numpy(&file, &in, err);
     if (!status && format == LM_MEGATRON) status = measure_megatron(&file, &in, err);
     if (!status && format == LM_TABLE) status = check_table(&file, path, err);
     lm_input_close(&in);
@@ -93,7 +104,7 @@ struct lm_foreign_reader {
     int64_t left_in_document; /* In a row, this counts up to the last token that the mask keeps. */
     uint32_t *ids;
 
-    /* These serve a headerless array and Megatron's files. */
+    /* These serve arrays and Megatron's files. */
     lm_megatron_index index;
     int64_t offset; /* The file has been read up to this byte. */
     char *stored;
@@ -130,6 +141,14 @@ static lm_status open_table(lm_foreign_reader *reader, lm_error *err) {
     return open_column(&reader->mask_table, reader->in.path, LM_MASK_COLUMN, err);
 }
 
+static lm_status open_numpy(lm_foreign_reader *reader, lm_error *err) {
+    lm_numpy_array array;
+    LM_TRY(lm_numpy_read_header(&array, &reader->in, err));
+    reader->type = array.type;
+    reader->offset = array.offset;
+    return LM_OK;
+}
+
 static lm_status open_next_file(lm_foreign_reader *reader, lm_error *err) {
     const lm_shard *listed = &reader->listing->files.items[reader->next_file++];
     uint64_t fingerprint;
@@ -139,6 +158,7 @@ static lm_status open_next_file(lm_foreign_reader *reader, lm_error *err) {
     reader->document = -1;
     reader->offset = reader->first_stored = reader->end_stored = 0;
     if (reader->listing->foreign == LM_TABLE) return open_table(reader, err);
+    if (reader->listing->foreign == LM_NUMPY) return open_numpy(reader, err);
     reader->type = (lm_integer_type){listed->file.token_bytes, false};
     if (reader->listing->foreign != LM_MEGATRON) return LM_OK;
     LM_TRY(lm_megatron_index_open(&reader->index, lm_megatron_paths_of(listed->path).index.text, err));
@@ -171,9 +191,9 @@ static lm_status next_row(int64_t *tokens, lm_foreign_reader *reader, lm_error *
     return LM_OK;
 }
 
-/* This closes the file after its last document. A headerless array is read as one. */
+/* This closes the file after its last document. An array is read as one. */
 static lm_status start_document(lm_foreign_reader *reader, lm_error *err) {
-    int64_t tokens = reader->document < 0 ? reader->in.bytes / reader->type.bytes : -1;
+    int64_t tokens = reader->document < 0 ? (reader->in.bytes - reader->offset) / reader->type.bytes : -1;
     if (reader->listing->foreign == LM_MEGATRON) LM_TRY(lm_megatron_index_next(&tokens, &reader->index, err));
     if (reader->listing->foreign == LM_TABLE) LM_TRY(next_row(&tokens, reader, err));
     if (tokens < 0) close_file(reader);

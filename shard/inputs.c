@@ -93,6 +93,7 @@ static lm_status list_path(lm_listing *listing, lm_tokenizer_files *own, const o
     lm_array_guess guess;
     if (status != LM_BAD_INPUT || !format || lm_kind_by_name(path) != LM_NAMED_OTHER) return status;
     LM_TRY(lm_guess_array(&guess, path, err));
+    if (guess.other_format) return lm_refuse(err, "%s: %s", path, guess.other_format);
     return lm_refuse(err, "%s, or give --input_dtype uint%d if it is a headerless array", err->message,
                      8 * guess.token_bytes);
 }

@@ -35,6 +35,17 @@ static void classify(lm_path_list *files, lm_path_list *datasets, const char *pa
     }
 }
 
+/* A .npy file beside tables is some other data, such as their embeddings. */
+static lm_status list_arrays_or_tables(lm_path_list *paths, const char *folder, const lm_path_list *names,
+                                       lm_error *err) {
+    int64_t before = paths->count;
+    lm_status status = lm_list_tables(paths, folder, err);
+    if (paths->count > before) return status;
+    for (int64_t i = 0; i < names->count; i++)
+        if (lm_ends_with(names->items[i], ".npy")) lm_path_list_add(paths, lm_path_join(folder, names->items[i]).text);
+    return paths->count > before ? LM_OK : status;
+}
+
 static lm_status expand_folder(lm_path_list *paths, const char *folder, lm_folder_use use, lm_error *err) {
     lm_path_list names, datasets = {0};
     if (!lm_list_folder(&names, folder, "*")) return lm_read_failure(folder, errno, err);
@@ -43,12 +54,12 @@ static lm_status expand_folder(lm_path_list *paths, const char *folder, lm_folde
         if (lm_ends_with(names.items[i], ".bin") || lm_ends_with(names.items[i], ".h5") ||
             lm_ends_with(names.items[i], ".idx"))
             classify(paths, use == LM_ALL_DATA ? paths : &datasets, lm_path_join(folder, names.items[i]).text);
-    lm_path_list_free(&names);
 
     lm_status status = LM_OK;
     if (paths->count == before && datasets.count == 1) lm_path_list_add(paths, datasets.items[0]);
     if (paths->count == before && datasets.count == 0 && use == LM_ONE_SOURCE)
-        status = lm_list_tables(paths, folder, err);
+        status = list_arrays_or_tables(paths, folder, &names, err);
+    lm_path_list_free(&names);
     if (paths->count == before && !status)
         status = datasets.count ? lm_refuse(err, "%s: holds several datasets; name each that you want, as in %s",
                                             folder, datasets.items[0])

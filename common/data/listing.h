@@ -18,6 +18,7 @@ lm_data_kind lm_data_kind_of(const char *path);
 typedef enum {
     LM_NOT_FOREIGN,
     LM_HEADERLESS, /* This is an array of tokens and nothing else, such as nanoGPT's train.bin. */
+    LM_NUMPY,      /* This is a .npy file with its header. */
     LM_MEGATRON,   /* This is PREFIX.bin with PREFIX.idx. */
     LM_TABLE,      /* This is a Parquet or Arrow file. */
 } lm_foreign_format;

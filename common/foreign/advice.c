@@ -47,7 +47,9 @@ static int64_t find_names(lm_path *first, const char *folder, const char *patter
 /* C4's folder, nanoGPT's and a DatasetDict hold both splits, which must not become one dataset. */
 static void choose_split(conversion *c) {
     lm_path folder = c->path, training, held_out;
-    const char *suffix = find_names(&training, folder.text, "*.bin") > 0 ? ".bin" : "";
+    const char *suffix = find_names(&training, folder.text, "*.bin") > 0         ? ".bin"
+                         : find_names(&training, folder.text, "*train*.npy") > 0 ? ".npy"
+                                                                                 : "";
     lm_path patterns[] = {lm_path_of("*train*%s", suffix), lm_path_of("*val*%s", suffix)};
     int64_t counts[] = {find_names(&training, folder.text, patterns[0].text),
                         find_names(&held_out, folder.text, patterns[1].text)};
@@ -70,7 +72,7 @@ static lm_path first_file_of(const char *path) {
     lm_inputs inputs = {0};
     if (!lm_list_tables(&tables, path, &unused) && tables.count > 0)
         first = lm_path_of("%s", tables.items[0]);
-    else if (!lm_inputs_list(&inputs, &path, 1, &unused))
+    else if (find_names(&first, path, "*.npy") == 0 && !lm_inputs_list(&inputs, &path, 1, &unused))
         first = lm_path_of("%s", inputs.items[0].path);
     lm_inputs_free(&inputs);
     lm_path_list_free(&tables);
@@ -127,17 +129,21 @@ static void advise_on_tokens(const conversion *c, const char *path, const char *
     advise(c, path, cause, shard_command(c, all.text, c->operand.text).text, err);
 }
 
-static void advise_on_array(const conversion *c, const char *path, lm_error *err) {
+/* If NumPy's header is damaged or of no array of tokens, the message comes to say that. */
+static void advise_on_array(const conversion *c, const char *path, bool has_header, lm_error *err) {
     lm_array_guess guess;
     lm_error unused;
+    if (lm_guess_array(&guess, c->first_file.text, has_header ? err : &unused)) return;
     int64_t bytes = lm_file_bytes(c->first_file.text);
-    if (bytes < 2 * (int64_t)sizeof(uint16_t) || bytes % 2 != 0 || lm_guess_array(&guess, c->first_file.text, &unused))
-        return;
-    lm_path options = lm_path_of(" --input_dtype uint%d", 8 * guess.token_bytes);
+    if (!has_header && (bytes < 2 * (int64_t)sizeof(uint16_t) || bytes % 2 != 0 || guess.other_format)) return;
+    lm_path options = has_header ? (lm_path){0} : lm_path_of(" --input_dtype uint%d", 8 * guess.token_bytes);
     if (guess.has_gpt2_marker && !c->use.tokenizer)
         options =
             lm_path_of("%s --%s_token_id %d", options.text, guess.starts_with_it ? "bos" : "eos", LM_GPT2_END_TOKEN);
-    advise_on_tokens(c, path, "has no token file's magic at byte 0, and may be a headerless array such as nanoGPT's",
+    advise_on_tokens(c, path,
+                     has_header
+                         ? "holds tokens in NumPy's format, which only lm-shard reads"
+                         : "has no token file's magic at byte 0, and may be a headerless array such as nanoGPT's",
                      options.text, err);
 }
 
@@ -191,9 +197,10 @@ lm_status lm_advise_conversion(lm_status status, const char *path, lm_data_use u
         advise_on_tokens(&c, path, "holds tokens in Megatron's format, which only lm-shard reads", "", err);
         break;
     case LM_TABLE: advise_on_table(&c, path, err); break;
+    case LM_NUMPY: advise_on_array(&c, path, true, err); break;
     case LM_HEADERLESS:
-        if (lm_ends_with(c.first_file.text, ".bin"))
-            advise_on_array(&c, path, err);
+        if (lm_ends_with(c.first_file.text, ".bin") || lm_ends_with(c.first_file.text, ".npy"))
+            advise_on_array(&c, path, false, err);
         else if (is_text(c.first_file.text))
             advise_on_text(&c, path, err);
         break;

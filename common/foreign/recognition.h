@@ -21,9 +21,10 @@ typedef struct {
     bool is_clear;        /* The other width cannot be right. */
     bool has_gpt2_marker; /* GPT-2's end token occurs, and no higher id. */
     bool starts_with_it;
+    const char *other_format; /* If the file is no array, this says what it is, and gives the remedy. */
 } lm_array_guess;
 
 enum { LM_GPT2_END_TOKEN = 50256 };
 
-/* This judges a headerless array by its first MiB. */
+/* This judges an array, headerless or NumPy's, by its first MiB. */
 LM_CHECKED lm_status lm_guess_array(lm_array_guess *guess, const char *path, lm_error *err);

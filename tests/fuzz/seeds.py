@@ -168,6 +168,12 @@ def megatron_index():
         yield b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 3, len(ends)) + arrays + modes
 
 
+def numpy_array():
+    for version, form, width in ((1, "<H", 2), (2, "<I", 8)):
+        text = f"{{'descr': '<i{width}', 'fortran_order': False, 'shape': (3,), }}\n".encode()
+        yield b"\x93NUMPY" + bytes([version, 0]) + struct.pack(form, len(text)) + text + bytes(3 * width)
+
+
 def safetensors():
     for dtype, width in (("F32", 4), ("BF16", 2), ("F16", 2)):
         header = {
@@ -242,7 +248,8 @@ def id_list():
 
 def main(folder):
     targets = (record, documents, character_map, tokenizer_file, pattern, token_file, safetensors, weight_index)
-    for target in (*targets, megatron_index, sentencepiece_model, tokenizer_folder, hub_name, saved_dataset, id_list):
+    targets += (megatron_index, numpy_array, sentencepiece_model, tokenizer_folder, hub_name, saved_dataset, id_list)
+    for target in targets:
         inputs = folder / target.__name__
         inputs.mkdir(parents=True, exist_ok=True)
         words = {b'"null"', b'"-1"', b'"\\\\ud83d"', b'"\\\\ude42"', b'"\\xef\\xbb\\xbf"', b'"\\x0d\\x0a"'}

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 
+import numpy as np
 import pytest
 from support.foreign_tokens import chunks, documents, save_as_relora, write_array, write_megatron, write_parquet
 from support.programs import ENVIRONMENT, refused, run
@@ -24,6 +25,14 @@ def megatron(folder):
 def nanogpt(folder):
     write_array(folder / "train.bin", TRAINING, "u4")
     return folder, write_array(folder / "val.bin", HELD_OUT)
+
+
+def build_nanogpt(folder):
+    folder.mkdir()
+    for i, part in enumerate(np.split(np.concatenate(TRAINING).astype("u2"), [99]), 1):
+        np.save(folder / f"edufineweb_train_{i:06}", part)
+    np.save(folder / "edufineweb_val_000000", np.concatenate(HELD_OUT).astype("u2"))
+    return folder, folder
 
 
 def relora(folder):
@@ -64,7 +73,7 @@ def advice_of_training(small, folder, **changes):
     return refused("lm-train", *small.arguments(folder / "run", changes), saying=[], cwd=folder)
 
 
-@pytest.mark.parametrize("write", [megatron, nanogpt, relora, parquet_ids, parquet_text, raw_c4])
+@pytest.mark.parametrize("write", [megatron, nanogpt, build_nanogpt, relora, parquet_ids, parquet_text, raw_c4])
 def test_the_commands_of_lm_train_lead_to_a_run(small, tmp_path, write):
     training, held_out = write(tmp_path / AWKWARD)
     training = follow(advice_of_training(small, tmp_path, data_path=training, tokenizer_path="bytes"), tmp_path)
@@ -81,6 +90,13 @@ def test_the_commands_of_lm_eval_lead_to_a_score(finished, tmp_path, write):
     wanted = chunks(HELD_OUT, 48) if write is relora else HELD_OUT
     figures = json.loads(run("lm-eval", *options, follow(message, tmp_path)).stdout)
     assert figures["tokens"] == sum(min(len(document), 48) - 1 for document in wanted)
+
+
+def test_a_plan_gives_the_commands_too(small, tmp_path):
+    training, held_out = megatron(tmp_path)
+    for changes in ({"data_path": training}, {"val_data_path": held_out}):
+        log = run("lm-train", "--plan", *small.arguments(tmp_path / "run", changes), cwd=tmp_path).stderr
+        assert sorted(documents_of(follow(log, tmp_path))) == sorted(TRAINING if "data_path" in changes else HELD_OUT)
 
 
 def test_an_undivided_array_trains_as_a_stream_and_replaces_nothing(small, tmp_path):

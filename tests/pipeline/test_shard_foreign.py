@@ -1,5 +1,8 @@
-"""lm-shard on Megatron's files, headerless arrays and tables of input_ids."""
+"""lm-shard on Megatron's files, arrays and tables of input_ids."""
 
+import gzip
+import io
+import pickle
 import shutil
 import struct
 from itertools import chain
@@ -138,6 +141,55 @@ def test_mistakes_with_headerless_arrays(tmp_path):
     expect_refusal(tmp_path, path, saying=["--input_dtype uint32"])
     expect_refusal(tmp_path, "--input_dtype=uint32", "--eos_token_id=999", path, saying=["never occurs"])
     assert "looks like an array of uint32" in convert(tmp_path, "--input_dtype=uint16", path)[2]
+
+
+def npy(array, version=None):
+    file = io.BytesIO()
+    np.lib.format.write_array(file, np.asarray(array), version)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "version", "options"),
+    [("u2", (1, 0), []), ("u2", (2, 0), ["--input_dtype=uint32"]), ("i4", (3, 0), []), ("i8", (1, 0), [])],
+)
+def test_numpys_arrays_are_read_by_their_headers(tmp_path, dtype, version, options):
+    """Like build-nanogpt, this cuts the files within a document."""
+    (tmp_path / "in").mkdir()
+    for i, part in enumerate(np.split(np.concatenate(DOCUMENTS).astype(dtype), [99, 99])):
+        (tmp_path / "in" / f"{i}.npy").write_bytes(npy(part, version))
+    found, width, _ = convert(tmp_path, f"--eos_token_id={END}", *options, tmp_path / "in")
+    assert found == DOCUMENTS and width == min(np.dtype(dtype).itemsize, 4)
+
+
+def test_the_content_of_a_file_counts_and_not_its_name(tmp_path):
+    write_array(tmp_path / "dolma.npy", DOCUMENTS)
+    (tmp_path / "numpy.bin").write_bytes(npy(np.concatenate(DOCUMENTS)))
+    write_parquet(tmp_path / "parquet.bin", input_ids=DOCUMENTS)
+    for name in ("dolma.npy", "numpy.bin", "parquet.bin"):
+        assert convert(tmp_path, "--input_dtype=uint16", f"--eos_token_id={END}", tmp_path / name)[0] == DOCUMENTS
+
+
+NO_ARRAYS_OF_TOKENS = {
+    "cut.npy": (npy([1, 2, 3])[:-8], "truncated"),
+    "header.npy": (npy([1, 2, 3])[:20], "truncated"),
+    "two.npy": (npy([1, 2, 3]) * 2, "trailing bytes"),
+    "matrix.npy": (npy([[1, 2], [3, 4]]), "ravel()"),
+    "real.npy": (npy([1.0]), "no little-endian integer"),
+    "swapped.npy": (npy(np.array([1], ">u2")), "no little-endian integer"),
+    "packed.bin": (gzip.compress(bytes(100)), "gzip"),
+    "x.npz": (b"PK\3\4" + bytes(60), "zip archive"),
+    "meta.pkl": (pickle.dumps({"vocab_size": 65}), "pickle"),
+    "input.txt": ("Größe\n".encode() * 100, "holds text"),
+    "pointer.bin": (b"version https://git-lfs.github.com/spec/v1\n\n", "git lfs pull"),
+}
+
+
+@pytest.mark.parametrize("name", NO_ARRAYS_OF_TOKENS)
+def test_input_dtype_takes_no_other_format_for_tokens(tmp_path, name):
+    content, saying = NO_ARRAYS_OF_TOKENS[name]
+    (tmp_path / name).write_bytes(content)
+    expect_refusal(tmp_path, "--input_dtype=uint16", tmp_path / name, saying=[f"{name}: ", saying])
 
 
 def test_reloras_rows_are_documents_or_are_joined(tmp_path):
