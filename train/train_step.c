@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "common/base/log.h"
+#include "train/parallel/windows.h"
 
 /* These are a step's totals over all ranks. */
 typedef struct {
@@ -36,7 +37,7 @@ static void multiply_loss_scale(lm_loss_scale *state, double factor) {
  * over the same batch, with the same dropout masks, so that the step's passes compute what they always do. */
 static lm_status run_passes_for_inspector(lm_trainer *trainer, lm_feed *feed, const lm_step *step, lm_error *err) {
     if (!trainer->inspector.awaits_gradients || !lm_request_whole_gradients(&trainer->optimizer)) return LM_OK;
-    lm_status status = lm_parallel_run_passes(&trainer->parallel, feed, NULL, loss_scale_of(trainer), err);
+    lm_status status = lm_windows_run_passes(&trainer->parallel, feed, NULL, loss_scale_of(trainer), err);
     lm_request_gradients(&trainer->optimizer, step->refreshes);
     LM_TRY(lm_accumulator_take(&trainer->model.accumulator, &(lm_totals){0}, err));
     if (!status) status = lm_loader_read(feed->loader, &feed->first, 0, err);
@@ -53,8 +54,9 @@ static lm_status forward_backward(lm_trainer *trainer, lm_train_data *data, lm_s
     if (data->feed.status) *err = data->feed.error;
     LM_TRY(lm_agree(trainer->device->comm, data->feed.status, err));
     LM_TRY(run_passes_for_inspector(trainer, &data->feed, step, err));
-    if (step->refreshes && trainer->shards.storage.per_layer) lm_watchdog_allow_slow_work();
-    lm_status status = lm_parallel_run_passes(&trainer->parallel, &data->feed, step, scale, err);
+    const lm_storage *storage = &trainer->shards.storage;
+    if (step->refreshes && (storage->per_layer || storage->pooled_gradients)) lm_watchdog_allow_slow_work();
+    lm_status status = lm_windows_run_passes(&trainer->parallel, &data->feed, step, scale, err);
     if (metrics->step < trainer->last_step) lm_train_step_prefetch(trainer, data, 1);
 
     lm_totals totals;
@@ -106,12 +108,11 @@ static lm_status skip_step(lm_trainer *trainer, const lm_step_metrics *metrics, 
                counts->consecutive_bad_steps, counts->skipped_steps);
         return LM_OK;
     }
-    return lm_fail(err,
-                   "%s; with %" PRId64
-                   " such in a row (--max_bad_updates), the run has diverged; lower the learning rate%s%s",
-                   fault.text, counts->consecutive_bad_steps,
-                   trainer->shards.storage.per_layer || trainer->optimizer.bases ? "" : " or set --grad_clipping",
-                   trainer->loss_scale.scale > 0 ? ", or use --dtype bfloat16, whose range is wider" : "");
+    return lm_fail(
+        err,
+        "%s; with %" PRId64 " such in a row (--max_bad_updates), the run has diverged; lower the learning rate%s%s",
+        fault.text, counts->consecutive_bad_steps, trainer->shards.storage.per_layer ? "" : " or set --grad_clipping",
+        trainer->loss_scale.scale > 0 ? ", or use --dtype bfloat16, whose range is wider" : "");
 }
 
 static void measure(const lm_trainer *trainer, lm_step_metrics *metrics, step_totals done, double seconds) {
@@ -131,7 +132,7 @@ lm_status lm_train_step(lm_trainer *trainer, lm_train_data *data, lm_step_metric
     step.skipped_steps = counts->skipped_steps;
     *metrics = (lm_step_metrics){
         .step = step.update, .lr = step.lr, .loss_scale = trainer->loss_scale.scale, .refresh_seconds = NAN};
-    metrics->gradnorm_is_projected = trainer->optimizer.bases && !step.refreshes;
+    metrics->gradnorm_is_projected = trainer->optimizer.bases && !trainer->optimizer.requests_whole;
     lm_inspector_begin_step(&trainer->inspector, &step, loss_scale_of(trainer));
     LM_TRY(forward_backward(trainer, data, &step, metrics, &done, err));
     /* Every rank has the same loss and norm, and so takes the same branch. */

@@ -26,6 +26,7 @@ TENSOR_KEYS = {"tensor", "grad_norm", "weight_norm", "update_norm"}
 OPTIONS_OF_A_JOB = {"save_dir", "wall_time", "threads", "device", "device_memory", "batch_size", "sharding"}
 OPTIONS_OF_A_JOB |= {"gradient_accumulation", "activation_checkpointing", "optimizer_batch_memory", "claim_timeout"}
 OPTIONS_OF_A_JOB |= {"save_every", "checkpoint_interval", "wandb_project_name", "entity", "model_name", "name", "tags"}
+OPTIONS_OF_A_JOB |= {"refresh_memory"}
 
 
 class BadInput(Exception):

@@ -17,7 +17,7 @@ static const char INCIDENTAL[] =
     "tokenizer_path save_every checkpoint_interval keep_checkpoints keep_only_last_model claim_timeout wall_time "
     "stop_after max_bad_updates max_lr_after_reset eval_every eval_max_tokens eval_at_begining watchdog_timeout "
     "watchdog_slow_timeout log_tensors_every log_spectra_every save_gradients_every wandb_project_name entity "
-    "model_name name tags prompt max_new_tokens temperature top_k top_p " LM_DEFAULTS_VERSION_KEY;
+    "model_name name tags prompt max_new_tokens temperature top_k top_p refresh_memory " LM_DEFAULTS_VERSION_KEY;
 
 bool lm_option_is_incidental(const char *name) {
     return lm_is_listed(INCIDENTAL, name);

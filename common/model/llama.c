@@ -321,7 +321,7 @@ void lm_backward(lm_model *model, float loss_scale, bool accumulates) {
     }
     end_unit(model, hooks->after_backward, 1 + layers);
 
-    for (int layer = layers - 1; layer >= 0; layer--) {
+    for (int layer = layers - 1; layer >= 0 && 1 + layer >= model->lowest_backward_unit; layer--) {
         const lm_block *block = &model->blocks[layer];
         if (begin_unit(model, hooks->before_backward, 1 + layer, "backward layer", layer)) {
             lm_linear_begin_block(pass, &block->linears);
@@ -331,6 +331,7 @@ void lm_backward(lm_model *model, float loss_scale, bool accumulates) {
         end_unit(model, hooks->after_backward, 1 + layer);
     }
 
+    if (model->lowest_backward_unit > 0) return;
     if (begin_unit(model, hooks->before_backward, 0, "backward embedding", -1))
         lm_embedding_backward(pass, &model->embedding, d_stream);
     end_unit(model, hooks->after_backward, 0);

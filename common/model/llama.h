@@ -46,6 +46,7 @@ typedef struct {
     lm_dtype dtype; /* This is the compute type. */
     uint64_t seed;  /* New weights and dropout's masks follow from this. */
     lm_hooks hooks;
+    int lowest_backward_unit; /* Backward stops after this unit. */
     lm_recompute recompute;
     lm_pass pass;
     lm_accumulator accumulator;

@@ -24,6 +24,16 @@ void lm_accumulator_add_losses(const lm_accumulator *a, lm_tensor losses) {
     a->device->add_sums(a->device, &(lm_sum_job){.total = lm_cols(a->sums, LOSS, 1), .x = losses}, 1);
 }
 
+void lm_accumulator_clear_losses(lm_accumulator *a) {
+    a->device->fill(a->device, lm_cols(a->sums, LOSS, 1), 0);
+    a->flops = 0;
+}
+
+void lm_accumulator_clear(lm_accumulator *a) {
+    a->device->fill(a->device, a->sums, 0);
+    a->flops = 0;
+}
+
 lm_sum_job lm_accumulator_gradient_job(const lm_accumulator *a, const lm_parameter *p, lm_tensor gradient) {
     return (lm_sum_job){lm_cols(a->sums, FIRST_GRADIENT + (p - a->parameters->list), 1), gradient, .squares = true};
 }
@@ -48,9 +58,8 @@ lm_status lm_accumulator_take(lm_accumulator *a, lm_totals *totals, lm_error *er
     double *sums = a->host_sums, *flops = sums + a->sums.cols;
     device->download(device, sums, a->sums);
     LM_TRY(lm_device_status(device, err));
-    device->fill(device, a->sums, 0);
     *flops = a->flops;
-    a->flops = 0;
+    lm_accumulator_clear(a);
     lm_comm_all_reduce(device->comm, sums, a->sums.cols + 1, LM_F64, LM_REDUCE_SUM);
     *totals = (lm_totals){.loss = sums[LOSS], .flops = *flops};
     for (int i = a->parameters->count - 1; i >= 0; i--) {

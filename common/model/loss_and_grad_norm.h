@@ -26,6 +26,9 @@ void lm_accumulator_plan(lm_accumulator *accumulator, lm_plan *plan, lm_device *
 void lm_accumulator_free(lm_accumulator *accumulator);
 
 void lm_accumulator_add_losses(const lm_accumulator *accumulator, lm_tensor losses);
+/* These come before a pass is repeated. The first forgets the losses and FLOPs, and the second the gradients too. */
+void lm_accumulator_clear_losses(lm_accumulator *a);
+void lm_accumulator_clear(lm_accumulator *a);
 /* This gives the job for device->add_sums that counts some rows of a parameter's gradient in the norm. */
 lm_sum_job lm_accumulator_gradient_job(const lm_accumulator *accumulator, const lm_parameter *p, lm_tensor gradient);
 

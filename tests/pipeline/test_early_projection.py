@@ -76,12 +76,7 @@ def test_a_method_that_needs_the_whole_gradient_is_refused(name, small, tmp_path
     small.refuse(tmp_path / "run", saying=["--project_early", name, "whole gradient"], **options)
 
 
-@pytest.mark.parametrize(
-    ("changes", "saying"),
-    [({"grad_clipping": 1}, "--grad_clipping 0"), ({"grad_clipping": 0, "peft_model": "low-rank"}, "low-rank")],
-    ids=["clipping", "factors"],
-)
-def test_what_cannot_be_exact_is_refused(changes, saying, small, tmp_path):
-    options = options_of("galore_adamw", tmp_path, **changes, **EARLY)
-    small.refuse(tmp_path / "run", saying=["--project_early", saying], **options)
+def test_layers_of_factors_are_refused(small, tmp_path):
+    options = options_of("galore_adamw", tmp_path, peft_model="low-rank", **EARLY)
+    small.refuse(tmp_path / "run", saying=["--project_early", "low-rank"], **options)
     assert not (tmp_path / "run").exists()

@@ -83,7 +83,7 @@ static void update_adafactor(lm_slot *slot, lm_step *step) {
 #define GALORE(own_group)                                                                                              \
     .option_groups = {&lm_projector_option_group, &lm_galore_scale_option_group, own_group}, .projects_only = true,    \
     .own_bytes = sizeof(state), .projection_rank = lm_projector_rank, .refresh_is_due = lm_projector_is_due,           \
-    .refresh = refresh
+    .refresh = refresh, .refresh_is_repeatable = true
 
 const lm_method lm_method_galore_adamw = {.name = "galore_adamw",
                                           .summary = "AdamW on the gradient's leading singular directions",

@@ -20,7 +20,11 @@ const lm_option lm_memory_option_table[] = {
      .choices = recomputings, .acts_as_switch = true},
     {OPTION(per_layer, LM_OPT_SWITCH), NULL, "update each layer as soon as its gradient exists, and keep none"},
     {OPTION(project_early, LM_OPT_SWITCH), NULL,
-     "GaLore and GoLore: between refreshes, compute and send only the projected gradient"},
+     "GaLore and GoLore: between refreshes, compute, keep and send only the projected gradient"},
+    {OPTION(refresh_memory, LM_OPT_BYTES), "0",
+     "spare memory for whole gradients under --project_early, and at least one block's; with more, a refresh repeats "
+     "fewer passes",
+     .may_be_zero = true},
     {OPTION(master_weights, LM_OPT_SWITCH), "true",
      "false keeps bfloat16 weights alone, and updates them with stochastic rounding", .shapes_result = true},
     {OPTION(state_dtype, LM_OPT_CHOICE), "float32", "the type of the optimizer's moments and projectors",
@@ -60,14 +64,10 @@ static lm_status check_early_projection(const lm_train_options *o, lm_error *err
                          "--project_early: --optimizer %s needs the whole gradient; leave it out, or use a galore or "
                          "golore optimizer",
                          o->optimizer.method->name);
-    if (form->basis_optimizer) return LM_OK;
-    if (form != lm_linear_forms[0])
-        return lm_refuse(
-            err, "--project_early: it needs plain dense layers, and not those of --peft_model %s; leave one out",
-            lm_peft_model_of(&o->peft)->name);
-    if (o->optimizer.options.grad_clipping == 0) return LM_OK;
-    return lm_refuse(err, "--project_early: the whole gradient's norm is never computed, so clipping cannot be exact; "
-                          "give --grad_clipping 0");
+    if (form->basis_optimizer || form == lm_linear_forms[0]) return LM_OK;
+    return lm_refuse(err,
+                     "--project_early: it needs plain dense layers, and not those of --peft_model %s; leave one out",
+                     lm_peft_model_of(&o->peft)->name);
 }
 
 lm_status lm_memory_options_check(const lm_train_options *o, int world_size, lm_error *err) {
@@ -84,6 +84,11 @@ lm_status lm_memory_options_check(const lm_train_options *o, int world_size, lm_
 void lm_memory_options_log_notices(const lm_memory_options *memory, const lm_optimizer *optimizer) {
     if (memory->sharding != optimizer->setup.shards->storage.sharding)
         lm_log("there is one rank, so --sharding %s has nothing to shard", shardings[memory->sharding]);
+    if (optimizer->bases && optimizer->options.grad_clipping > 0)
+        lm_log("--grad_clipping needs the whole gradient in every step, so --project_early saves memory but no time; "
+               "every step takes the passes that --plan shows for a refresh");
+    if (memory->refresh_memory > 0 && !optimizer->pool.entries)
+        lm_log("--refresh_memory has an effect only under --project_early, without per-layer updates");
     if (memory->project_early && !optimizer->bases)
         lm_log("--project_early has no effect under --peft_model %s, whose gradients are projected already",
                lm_form_of(&optimizer->model->config.linear)->name);

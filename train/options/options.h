@@ -26,7 +26,7 @@ typedef struct {
     lm_recompute activation_checkpointing;
     bool per_layer, project_early, master_weights;
     int state_dtype; /* This is LM_F32 or LM_BF16. */
-    int64_t optimizer_batch_memory;
+    int64_t optimizer_batch_memory, refresh_memory;
 } lm_memory_options;
 
 /* translation.c folds these flags of other trainers into our own options. */

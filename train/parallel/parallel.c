@@ -127,7 +127,7 @@ static void add_to_local_shards(const lm_parallel *parallel, const lm_unit *unit
 static void add_to_gradient_norm(const lm_parallel *parallel, const lm_unit *unit) {
     const lm_model *model = parallel->model;
     const lm_shards *shards = parallel->shards;
-    bool is_alone = shards->storage.per_layer || unit->index == 0;
+    bool is_alone = shards->storage.per_layer || parallel->window.at_pause || unit->index == 0;
     if ((!is_alone && unit->index > 1) || (shards->storage.sharding == LM_SHARD_NONE && model->device->comm->rank > 0))
         return;
     const lm_parameter *end = is_alone ? unit->end : model->parameters.list + model->parameters.count;
@@ -152,11 +152,16 @@ static void step_if_finite(lm_parallel *parallel, int unit) {
     parallel->stepped_units++;
 }
 
+static bool has_unit(lm_interval units, int unit) {
+    return unit >= units.first && unit < units.first + units.count;
+}
+
 static void finish_reductions(lm_parallel *parallel, int lowest) {
     const lm_model *model = parallel->model;
     while (parallel->unfinished > lowest) {
         const lm_unit *unit = &model->parameters.units[--parallel->unfinished];
         model->device->wait_collectives(model->device, parallel->gradient_handles[unit->index]);
+        if (!has_unit(parallel->window.units, unit->index)) continue;
         add_to_local_shards(parallel, unit);
         if (parallel->is_last_batch) add_to_gradient_norm(parallel, unit);
         if (parallel->is_last_batch) lm_inspector_see_gradients(parallel->inspector, unit);
@@ -191,7 +196,7 @@ static void before_forward(void *context, int unit) {
 static void before_backward(void *context, int unit) {
     lm_parallel *parallel = context;
     bool tied = parallel->model->config.tie_word_embeddings;
-    if (unit > 0) wait_for_weights(parallel, unit, unit > 1 ? unit - 1 : -1);
+    if (unit > 0) wait_for_weights(parallel, unit, unit > lm_max(1, parallel->window.units.first) ? unit - 1 : -1);
     if (unit > 0 || !tied) prepare_gradients(parallel, unit);
     if (unit == parallel->model->parameters.unit_count - 1 && tied) prepare_gradients(parallel, 0);
 }
@@ -202,6 +207,10 @@ static void after_backward(void *context, int unit) {
     if (!parallel->is_last_batch && !lm_shards_reuse_gradient_buffers(parallel->shards)) return;
     parallel->gradient_handles[unit] = start_collectives(parallel, unit, GRADIENTS);
     parallel->unstarted = unit;
+    lm_window *window = &parallel->window;
+    if (!window->at_pause || !parallel->is_last_batch || unit != window->pause_after) return;
+    finish_reductions(parallel, unit);
+    window->pause_after = window->at_pause(window->context);
 }
 
 void lm_parallel_open(lm_parallel *parallel, lm_optimizer *optimizer, lm_inspector *inspector) {
@@ -213,6 +222,7 @@ void lm_parallel_open(lm_parallel *parallel, lm_optimizer *optimizer, lm_inspect
                       .shards = shards,
                       .optimizer = optimizer,
                       .inspector = inspector,
+                      .window = {lm_all_units(model)},
                       .collectives = lm_alloc((int64_t)count + model->device->comm->world_size, sizeof(lm_collective)),
                       .sum_jobs = lm_alloc(count, sizeof(lm_sum_job)),
                       .weight_handles = lm_alloc(units, sizeof(int64_t)),
@@ -229,6 +239,16 @@ void lm_parallel_close(lm_parallel *parallel) {
     *parallel = (lm_parallel){0};
 }
 
+/* Windows serve only dense layers, in which exactly what is trained needs a gradient. */
+static void limit_backward(const lm_parallel *parallel, lm_interval units) {
+    lm_model *model = parallel->model;
+    model->lowest_backward_unit = (int)units.first;
+    for (int i = 0; i < model->parameters.count && parallel->window.at_pause; i++) {
+        lm_parameter *p = &model->parameters.list[i];
+        p->requires_grad = !lm_is_frozen(p) && has_unit(units, p->unit->index);
+    }
+}
+
 lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_step *step, double loss_scale,
                                  lm_error *err) {
     const lm_global_batch *global = &feed->global;
@@ -237,7 +257,6 @@ lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_
     lm_status status = LM_OK;
     assert(global->micro_batches == 1 || !parallel->shards->storage.per_layer);
     parallel->step = step;
-    parallel->payload = 0;
     parallel->stepped_units = 0;
     for (int64_t index = 0; index < global->micro_batches; index++) {
         lm_batch batch = index == 0 ? feed->first : (lm_batch){0};
@@ -246,8 +265,10 @@ lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_
         parallel->is_last_batch = index + 1 == global->micro_batches;
         parallel->unstarted = parallel->unfinished = parallel->model->parameters.unit_count;
         lm_forward(parallel->model, &batch, LM_TRAIN);
+        limit_backward(parallel, parallel->window.units);
         lm_backward(parallel->model, weight, index > 0 && !lm_shards_reuse_gradient_buffers(parallel->shards));
         finish_reductions(parallel, parallel->unstarted);
+        limit_backward(parallel, lm_all_units(parallel->model));
     }
     parallel->step = NULL;
     return status;
@@ -255,33 +276,31 @@ lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_
 
 /* The remaining functions count the bytes that the collectives send. */
 
-static int64_t sent_by_a_rank(const lm_parallel *parallel, int64_t payload) {
+int64_t lm_parallel_sent_by_a_rank(const lm_parallel *parallel, int64_t payload) {
     return payload - payload / parallel->model->device->comm->world_size;
 }
 
 int64_t lm_parallel_bytes_just_sent(const lm_parallel *parallel, const lm_step *step) {
-    return sent_by_a_rank(parallel, parallel->payload + step->shared_bytes);
+    return lm_parallel_sent_by_a_rank(parallel, parallel->payload + step->shared_bytes);
 }
 
-/* Under full sharding a pass gathers each block twice, but for the last, which stays beside the head. */
-static int64_t unit_payload(lm_parallel *parallel, int unit, int64_t micro_batches) {
-    lm_sharding sharding = parallel->shards->storage.sharding;
-    int64_t gradients = list_collectives(parallel, unit, GRADIENTS).payload;
-    if (sharding == LM_SHARD_NONE) return gradients;
-    bool all = sharding == LM_SHARD_FULL || parallel->optimizer->requests_refresh;
-    int64_t weights = list_collectives(parallel, unit, all ? ALL_WEIGHTS : TRAINED_WEIGHTS).payload;
-    if (sharding == LM_SHARD_OPTIMIZER) return gradients + weights;
-    bool twice = unit > 0 && unit < parallel->model->config.num_hidden_layers;
-    return micro_batches * (gradients + weights * (twice ? 2 : 1));
+/* Under full sharding a pass gathers a block again for backward, but for the last, which stays beside the head. */
+int64_t lm_parallel_passes_payload(lm_parallel *parallel, lm_interval units, int64_t micro_batches) {
+    bool is_full = parallel->shards->storage.sharding == LM_SHARD_FULL;
+    int64_t payload = 0;
+    for (int unit = 0; unit < parallel->model->parameters.unit_count; unit++) {
+        bool twice = unit >= lm_max(1, units.first) && unit < parallel->model->config.num_hidden_layers;
+        if (has_unit(units, unit)) payload += list_collectives(parallel, unit, GRADIENTS).payload;
+        if (is_full) payload += list_collectives(parallel, unit, ALL_WEIGHTS).payload * (twice ? 2 : 1);
+    }
+    return is_full ? micro_batches * payload : payload;
 }
 
-int64_t lm_parallel_bytes_sent(lm_parallel *parallel, int64_t micro_batches, bool refreshes) {
-    lm_optimizer *optimizer = parallel->optimizer;
-    bool before = optimizer->requests_refresh;
-    int64_t payload = optimizer->shared_bytes;
-    lm_request_gradients(optimizer, refreshes);
+int64_t lm_parallel_publishing_payload(lm_parallel *parallel) {
+    if (parallel->shards->storage.sharding != LM_SHARD_OPTIMIZER) return 0;
+    contents what = parallel->optimizer->requests_refresh ? ALL_WEIGHTS : TRAINED_WEIGHTS;
+    int64_t payload = 0;
     for (int unit = 0; unit < parallel->model->parameters.unit_count; unit++)
-        payload += unit_payload(parallel, unit, micro_batches);
-    lm_request_gradients(optimizer, before);
-    return sent_by_a_rank(parallel, payload);
+        payload += list_collectives(parallel, unit, what).payload;
+    return payload;
 }

@@ -19,6 +19,15 @@ typedef struct {
     lm_error error;
 } lm_feed;
 
+/* A window limits the passes to the gradients of some units. Once the gradients from the unit `pause_after` up are
+ * complete, backward pauses for `at_pause`, which returns the unit of the next pause. */
+typedef struct {
+    lm_interval units;
+    int pause_after;
+    int (*at_pause)(void *context); /* This is NULL unless windows.c runs the passes. */
+    void *context;
+} lm_window;
+
 /* A zeroed lm_parallel is closed. */
 typedef struct {
     lm_model *model;
@@ -33,6 +42,7 @@ typedef struct {
     int gathered[LM_UNIT_BUFFERS];              /* This is the unit in each buffer of weights, or -1. */
 
     lm_step *step; /* This is NULL outside a step's passes, and in passes that take no step. */
+    lm_window window;
     bool is_first_batch, is_last_batch;
     /* Backward counts down, so the units below these have not yet started, or finished, their reduction. */
     int unstarted, unfinished;
@@ -58,7 +68,11 @@ void lm_parallel_publish_weights(lm_parallel *parallel, bool frozen_too);
 /* This comes before anything but a pass uses the weights. */
 void lm_parallel_settle(lm_parallel *parallel);
 
-/* These give the bytes of weights, gradients and preconditioned gradients that the average rank sends in a step, if
- * every collective runs on a ring: as planned, and as it was in this step. */
-int64_t lm_parallel_bytes_sent(lm_parallel *parallel, int64_t micro_batches, bool refreshes);
+/* A payload is the bytes that cross a ring once. These plan it for the present requests: that of the passes for the
+ * gradients of some units, and that of lm_parallel_publish_weights. */
+int64_t lm_parallel_passes_payload(lm_parallel *parallel, lm_interval units, int64_t micro_batches);
+int64_t lm_parallel_publishing_payload(lm_parallel *parallel);
+/* These give the bytes of weights, gradients and preconditioned gradients that the average rank sends, if every
+ * collective runs on a ring: for a payload, and in this step. */
+int64_t lm_parallel_sent_by_a_rank(const lm_parallel *parallel, int64_t payload);
 int64_t lm_parallel_bytes_just_sent(const lm_parallel *parallel, const lm_step *step);

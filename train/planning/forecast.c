@@ -7,6 +7,7 @@
 #include "common/base/results.h"
 #include "common/runtime/gpu.h"
 #include "train/checkpoint/contents.h"
+#include "train/parallel/windows.h"
 #include "train/planning/scenario.h"
 #include "train/run/data.h"
 #include "train/run/provenance.h"
@@ -19,6 +20,7 @@ typedef struct {
     int64_t largest_batch_size; /* This is 0 if no batch size fits. */
     lm_advice advice;           /* There is advice only if the scenario does not fit. */
     int64_t bytes_sent, bytes_sent_at_refresh;
+    int passes_at_refresh;
     int64_t checkpoint_bytes;
     json_t *groups; /* The forecast owns this list from lm_param_groups_json. */
 } forecast;
@@ -32,12 +34,12 @@ static bool fits(const forecast *f) {
 }
 
 static lm_status count_traffic(forecast *f, lm_trainer *trainer, lm_error *err) {
-    int64_t most_a_micro_batch = lm_parallel_bytes_sent(&trainer->parallel, 1, true);
+    int64_t most_a_micro_batch = lm_windows_bytes_sent(&trainer->parallel, 2, true);
     if (most_a_micro_batch > INT64_MAX / 4 / f->micro_batches)
         return lm_refuse(err, "a step of %" PRId64 " micro-batches would send exabytes; lower --total_batch_size",
                          f->micro_batches);
-    f->bytes_sent = lm_parallel_bytes_sent(&trainer->parallel, f->micro_batches, false);
-    f->bytes_sent_at_refresh = lm_parallel_bytes_sent(&trainer->parallel, f->micro_batches, true);
+    f->bytes_sent = lm_windows_bytes_sent(&trainer->parallel, f->micro_batches, false);
+    f->bytes_sent_at_refresh = lm_windows_bytes_sent(&trainer->parallel, f->micro_batches, true);
     return LM_OK;
 }
 
@@ -51,6 +53,7 @@ static lm_status make_forecast(forecast *f, lm_scenario scenario, lm_error *err)
     LM_TRY(lm_scenario_plan_rank(&planned, &scenario, 0, err));
     f->parameters = planned.trainer.model.parameters.values;
     f->trained_parameters = planned.trainer.model.parameters.trained_values;
+    f->passes_at_refresh = lm_windows_passes(&planned.trainer.optimizer, f->micro_batches);
     f->checkpoint_bytes = lm_contents_total_bytes(&planned.trainer.optimizer);
     f->groups = lm_param_groups_json(&planned.trainer.groups, &planned.trainer.model);
     lm_status status = count_traffic(f, &planned.trainer, err);
@@ -90,6 +93,7 @@ static json_t *forecast_json(const forecast *f) {
                                         "changes_result", f->advice.changes_result));
     set_count(object, "bytes_sent", f->bytes_sent);
     set_count(object, "bytes_sent_at_refresh", f->bytes_sent_at_refresh);
+    set_count(object, "passes_at_refresh", f->passes_at_refresh);
     set_count(object, "checkpoint_bytes", f->checkpoint_bytes);
     if (json_array_size(f->groups) > 0) json_object_set(object, "param_groups", f->groups);
     return object;
@@ -147,6 +151,9 @@ static void print_table(const forecast *f) {
     print_row("parameters", lm_count_text((double)f->parameters).text, "");
     print_row("trainable parameters", lm_count_text((double)f->trained_parameters).text, "");
     print_memory(f);
+    if (f->passes_at_refresh > 1)
+        print_row("passes at a refresh", lm_path_of("%d", f->passes_at_refresh).text,
+                  "more --refresh_memory makes them fewer");
     print_bytes("sent per step", f->bytes_sent, s->world_size > 1 ? "by each rank" : "");
     if (f->bytes_sent_at_refresh != f->bytes_sent) print_bytes("sent at a refresh", f->bytes_sent_at_refresh, "");
     print_bytes("checkpoint", f->checkpoint_bytes, "");

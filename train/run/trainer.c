@@ -3,13 +3,15 @@
 #include "common/self_test/startup_check.h"
 #include "train/options/memory_options.h"
 
-static lm_storage storage_of(const lm_train_options *o, int world_size) {
+static lm_storage storage_of(const lm_train_options *o, bool projects_early, int world_size) {
     const lm_memory_options *memory = &o->memory;
     const lm_method *method = o->optimizer.method;
     bool splits = method->split_grain && !lm_relora_needs_whole_tensors(&o->peft);
+    bool per_layer = lm_memory_options_per_layer(memory, method);
     return (lm_storage){.sharding = world_size > 1 ? memory->sharding : LM_SHARD_NONE,
                         .split_grain = splits ? method->split_grain() : 0,
-                        .per_layer = lm_memory_options_per_layer(memory, method),
+                        .per_layer = per_layer,
+                        .pooled_gradients = projects_early && !per_layer,
                         .without_masters = !memory->master_weights};
 }
 
@@ -31,11 +33,13 @@ lm_status lm_trainer_plan(lm_trainer *trainer, const lm_train_options *o, lm_dev
     trainer->groups.target_modules = o->peft.target_modules;
     LM_TRY(lm_param_groups_apply(&trainer->groups, &trainer->model, err));
     trainer->model.head.z_loss = (float)o->z_loss;
-    lm_shards_plan(&trainer->shards, &trainer->model, &trainer->plan, storage_of(o, device->comm->world_size));
+    bool projects_early = o->memory.project_early && lm_linear_is_dense(&config->linear);
+    lm_shards_plan(&trainer->shards, &trainer->model, &trainer->plan,
+                   storage_of(o, projects_early, device->comm->world_size));
     LM_TRY(lm_optimizer_declare(&trainer->optimizer, &trainer->plan, setup, err));
     LM_TRY(lm_relora_declare(&trainer->relora, &o->peft, &trainer->optimizer, err));
     LM_TRY(lm_optimizer_plan_batches(&trainer->optimizer, o->memory.optimizer_batch_memory, err));
-    if (o->memory.project_early && lm_linear_is_dense(&config->linear)) lm_early_projection_plan(&trainer->optimizer);
+    if (projects_early) lm_early_projection_plan(&trainer->optimizer, o->memory.refresh_memory);
     lm_model_plan_activations(&trainer->model, &trainer->plan, capacity, o->max_length,
                               o->memory.activation_checkpointing);
     lm_inspector_plan(&trainer->inspector, o->inspection, &trainer->shards, &trainer->plan);

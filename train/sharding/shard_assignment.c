@@ -87,6 +87,7 @@ lm_interval lm_owned_elements(const lm_shards *shards, const lm_parameter *p, in
 lm_interval lm_owned_gradient_elements(const lm_shards *shards, const lm_parameter *p, int rank) {
     lm_interval span = lm_owned_elements(shards, p, rank);
     lm_region projected = lm_gradient_region(p);
+    span.first += p->gradient_offset - p->region.offset;
     if (span.count > 0 && p->bases) span.count = projected.rows * projected.stride;
     return span;
 }

@@ -37,7 +37,7 @@ static void plan_local_shard(const lm_shards *shards, lm_plan *plan, const lm_pa
         lm_plan_add(plan, &local->master, LM_MEMORY_WEIGHTS, LM_F32, rows, p->region.cols);
     if (shards->storage.sharding != LM_SHARD_FULL) return;
     lm_plan_add(plan, &local->weight, LM_MEMORY_WEIGHTS, model->dtype, 1, elements);
-    if (has_gradient_memory(p) && !shards->storage.per_layer)
+    if (has_gradient_memory(p) && !shards->storage.per_layer && !shards->storage.pooled_gradients)
         lm_plan_add(plan, &local->gradient, LM_MEMORY_GRADIENTS, LM_F32, 1, elements);
 }
 
@@ -51,6 +51,7 @@ void lm_shards_plan(lm_shards *shards, lm_model *model, lm_plan *plan, lm_storag
         int buffer = lm_shards_unit_buffer(shards, unit->index);
         plan_unit(plan, &unit->weights, LM_MEMORY_WEIGHTS, model->dtype, unit->elements,
                   storage.sharding == LM_SHARD_FULL ? &shards->weight_buffers[buffer] : NULL);
+        if (storage.pooled_gradients && !lm_shards_reuse_gradient_buffers(shards)) continue;
         plan_unit(plan, &unit->gradients, LM_MEMORY_GRADIENTS, LM_F32, unit->gradient_elements,
                   lm_shards_reuse_gradient_buffers(shards) ? &shards->gradient_buffers[buffer] : NULL);
     }

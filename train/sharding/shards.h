@@ -18,9 +18,10 @@ enum { LM_ROW_GRAIN = -1 };
 
 typedef struct {
     lm_sharding sharding;
-    int64_t split_grain;  /* A split falls after a multiple of so many elements. With 0, no parameter is split. */
-    bool per_layer;       /* A unit's gradient lasts only until another unit needs its buffer. */
-    bool without_masters; /* The bf16 weights are all that there is. */
+    int64_t split_grain;   /* A split falls after a multiple of so many elements. With 0, no parameter is split. */
+    bool per_layer;        /* A unit's gradient lasts only until another unit needs its buffer. */
+    bool pooled_gradients; /* An lm_gradient_pool has the gradients that are kept. */
+    bool without_masters;  /* The bf16 weights are all that there is. */
 } lm_storage;
 
 /* This is what a rank has of a parameter outside the units. Each tensor is absent where the unit's own serves. */
@@ -63,6 +64,11 @@ lm_weight_sink lm_shards_sink(const lm_shards *shards);
 
 static inline bool lm_shards_have_masters(const lm_shards *shards) {
     return shards->model->dtype != LM_F32 && !shards->storage.without_masters;
+}
+
+/* Only the owner keeps a gradient. */
+static inline bool lm_shards_split_gradients(const lm_shards *shards) {
+    return shards->storage.sharding == LM_SHARD_FULL;
 }
 
 static inline bool lm_shards_reuse_gradient_buffers(const lm_shards *shards) {

@@ -1,8 +1,8 @@
 /* The optimizer tells the model which gradients backward must compute in a step.
  *
- * Under --project_early, a target's gradient is projected by the optimizer's bases on its way, except at a refresh. A
- * linear layer that has a part which is LM_FROZEN_WITH_GRADIENT gives that part's gradient at a refresh, in place of
- * the others'. */
+ * Under --project_early, a target's gradient is projected by the optimizer's bases on its way, except at a refresh and
+ * where clipping needs its whole norm. A linear layer that has a part which is LM_FROZEN_WITH_GRADIENT gives that
+ * part's gradient at a refresh, in place of the others'. */
 #include "train/step/optimizer.h"
 
 #include <stdlib.h>
@@ -15,6 +15,19 @@ static bool has_gradient_for_refresh(const lm_linear *layer) {
     return false;
 }
 
+static void set_bases(lm_optimizer *optimizer, bool is_whole) {
+    const lm_parameters *parameters = &optimizer->model->parameters;
+    optimizer->requests_whole = is_whole;
+    for (lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++)
+        if (p->linear)
+            p->bases = optimizer->bases && p->is_target && !is_whole ? &optimizer->bases[p->linear->index] : NULL;
+    lm_gradient_pool_assign(&optimizer->pool);
+}
+
+void lm_request_projected_gradients(lm_optimizer *optimizer) {
+    set_bases(optimizer, false);
+}
+
 void lm_request_gradients(lm_optimizer *optimizer, bool refreshes) {
     const lm_model *model = optimizer->model;
     optimizer->requests_refresh = refreshes && optimizer->bases;
@@ -24,19 +37,20 @@ void lm_request_gradients(lm_optimizer *optimizer, bool refreshes) {
         if (!p->linear) continue;
         p->requires_grad =
             p->training == (refreshes && has_gradient_for_refresh(p->linear) ? LM_FROZEN_WITH_GRADIENT : LM_TRAINED);
-        p->bases = optimizer->bases && p->is_target && !refreshes ? &optimizer->bases[p->linear->index] : NULL;
     }
+    set_bases(optimizer, refreshes || optimizer->options.grad_clipping > 0);
 }
 
-bool lm_request_whole_gradients(const lm_optimizer *optimizer) {
+/* The inspector needs passes of its own wherever windows may come in another order than its own. */
+bool lm_request_whole_gradients(lm_optimizer *optimizer) {
     const lm_parameters *parameters = &optimizer->model->parameters;
-    bool asks_for_more = false;
+    bool asks_for_more = optimizer->pool.entries != NULL;
     for (lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++) {
         if (p->training == LM_FROZEN) continue;
         asks_for_more |= !p->requires_grad || p->bases;
         p->requires_grad = true;
-        p->bases = NULL;
     }
+    set_bases(optimizer, true);
     return asks_for_more;
 }
 
@@ -53,7 +67,7 @@ static bool needs_copy(const lm_optimizer *optimizer, const lm_state *whole) {
            lm_stored_dtype(whole, &optimizer->setup) != optimizer->model->dtype;
 }
 
-void lm_early_projection_plan(lm_optimizer *optimizer) {
+void lm_early_projection_plan(lm_optimizer *optimizer, int64_t spare_bytes) {
     const lm_model *model = optimizer->model;
     optimizer->bases = lm_alloc(model->linears.count, sizeof *optimizer->bases);
     for (const lm_slot *slot = optimizer->whole_slots; slot < optimizer->whole_slots + model->parameters.count; slot++)
@@ -63,7 +77,10 @@ void lm_early_projection_plan(lm_optimizer *optimizer) {
             if (basis && needs_copy(optimizer, state))
                 lm_plan_add(optimizer->setup.plan, basis, LM_MEMORY_BUFFERS, model->dtype, shape.rows, shape.cols);
         }
-    lm_request_gradients(optimizer, false);
+    lm_request_projected_gradients(optimizer);
+    if (!optimizer->setup.shards->storage.pooled_gradients) return;
+    lm_gradient_pool_plan(&optimizer->pool, optimizer->setup.shards, optimizer->setup.plan, spare_bytes);
+    lm_gradient_pool_assign(&optimizer->pool);
 }
 
 /* All bases are converted in one launch, and broadcast in one collective. */

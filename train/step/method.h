@@ -71,7 +71,8 @@ typedef struct {
     lm_tensor stale_copy;  /* This is the model's 16-bit weight, until lm_slot_take_rounded hands it out. */
     int first_buffer;      /* The slot's tensors are bound to consecutive buffers of the recorder, from this one. */
     int64_t scratch_bytes; /* The slot's scratch takes this much of the arena. */
-    bool has_rare_work;    /* lm_optimizer_expect_rare_work has named the slot. */
+    lm_tensor projection_scratch[2]; /* In a window, these hold the gradient after each of its bases. */
+    bool has_rare_work;              /* lm_optimizer_expect_rare_work has named the slot. */
 } lm_slot;
 
 /* A step has these phases. A phase's number selects its draws for stochastic rounding, so the numbers must not change,
@@ -99,6 +100,7 @@ typedef struct {
     /* The optimizer keeps the rest, and a method does not change it. */
     lm_phase phase;
     bool refreshes;         /* A refresh is due for some slot on some rank. */
+    bool has_projected;     /* lm_optimizer_project has taken the refreshes of the projected targets. */
     double refresh_seconds; /* The refreshes have taken this long. */
     int64_t shared_bytes;   /* `precondition` has broadcast this many bytes. */
     lm_method_log *log;     /* This is NULL unless the step logs its tensors. */
@@ -124,8 +126,10 @@ typedef struct {
      * and --factor_init. */
     double default_factor_scale;
     lm_factor_init default_factor_init;
-    bool per_layer;         /* Choosing the method turns --per_layer on. */
-    bool projects_only;     /* Between refreshes, only lm_projector_down reads a target's gradient. */
+    bool per_layer;     /* Choosing the method turns --per_layer on. */
+    bool projects_only; /* Between refreshes, only lm_projector_down reads a target's gradient. */
+    /* `refresh` writes only the bases and reads no state, so it may run in a step that is then skipped. */
+    bool refresh_is_repeatable;
     bool quantizes_moments; /* Large tensors keep their moments as 8-bit codes. */
     size_t own_bytes;       /* Each trained slot gets this many bytes at slot->own. */
 

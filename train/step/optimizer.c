@@ -64,6 +64,7 @@ static void bind_slot(lm_slot *slot, const lm_step *step) {
     slot->weight = lm_recorder_bind(recorder, buffer++, t.weight, LM_F32, stochastic_rounding(slot, step, t.weight, 0));
     slot->raw_gradient = lm_recorder_bind(recorder, buffer++, t.gradient, LM_F32, nearest);
     slot->stale_copy = lm_recorder_bind(recorder, buffer++, t.rounded, t.rounded.dtype, nearest);
+    buffer = slot->first_buffer + LM_SLOT_MODEL_BUFFERS;
     slot->gradient_is_projected = slot->parameter->bases != NULL;
     for (int i = 0; i < slot->state_count; i++) {
         const lm_state *state = &slot->states[i];
@@ -121,6 +122,7 @@ static void end_phase(module_range modules, lm_step *step) {
 }
 
 static bool refresh_is_due(const lm_method *method, const lm_slot *slot, const lm_step *step) {
+    if (step->has_projected && slot->projection_scratch[0].data) return false;
     return method->refresh && !lm_is_frozen(slot->parameter) && method->refresh_is_due(slot, step);
 }
 
@@ -144,11 +146,11 @@ static void update_slot(lm_slot *slot, lm_step *step, const void *method) {
 }
 
 /* The device is idle before the first refresh, since the gradient norm has just been read from it. */
-static void timed_refresh(const lm_optimizer *optimizer, lm_step *step, module_range modules) {
+static void timed_refresh(const lm_optimizer *optimizer, lm_step *step, module_range modules, lm_slot_work *work) {
     lm_device *device = optimizer->model->device;
     double started = lm_now();
     lm_range_push(device, "refresh", -1);
-    record(modules, step, refresh_slot, optimizer->method);
+    record(modules, step, work, optimizer->method);
     lm_workspace_finish(step->workspace);
     device->wait(device);
     lm_range_pop(device);
@@ -162,7 +164,7 @@ static void step_modules(const lm_optimizer *optimizer, lm_step *step, module_ra
     lm_workspace *workspace = step->workspace;
     bool has_two_phases = method->precondition && !workspace->recorder.keeps_batch_open;
     begin_phase(modules, step, has_two_phases ? LM_PHASE_PRECONDITION : LM_PHASE_UPDATE);
-    if (any_refresh_is_due(method, modules, step)) timed_refresh(optimizer, step, modules);
+    if (any_refresh_is_due(method, modules, step)) timed_refresh(optimizer, step, modules, refresh_slot);
     if (method->precondition) {
         record(modules, step, precondition_slot, method);
         step->shared_bytes += lm_workspace_finish(workspace);
@@ -216,14 +218,17 @@ lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t step_number) {
     return step;
 }
 
+static bool stores_bf16(const lm_optimizer *optimizer) {
+    return optimizer->setup.bf16_state || optimizer->setup.shards->storage.without_masters;
+}
+
 /* A refreshed tensor must reach `update` before it is rounded to bf16. Otherwise two-sided GaLore's projection of that
  * step's gradient, which is diagonal, would have noise beside its diagonal, and Adam would scale that up to full steps.
  * So each batch stays open from its `refresh` to its `update`. */
 void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units, double gradient_scale) {
     lm_recorder *recorder = &optimizer->workspace.recorder;
     module_range modules = modules_of(optimizer, units);
-    bool stores_bf16 = optimizer->setup.bf16_state || optimizer->setup.shards->storage.without_masters;
-    bool keeps_batches_open = stores_bf16 && any_refresh_is_due(optimizer->method, modules, step);
+    bool keeps_batches_open = stores_bf16(optimizer) && any_refresh_is_due(optimizer->method, modules, step);
     lm_range_push(optimizer->model->device, "optimizer", -1);
     if (step->log) step->log->gradient_scale = gradient_scale;
     for (const lm_module *module = modules.first; module < modules.end; module++)
@@ -236,6 +241,50 @@ void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units
         modules.first = batch.end;
     }
     lm_range_pop(optimizer->model->device);
+}
+
+static void refresh_projected_slot(lm_slot *slot, lm_step *step, const void *context) {
+    const lm_method *method = context;
+    slot->gradient_scale = 1;
+    if (slot->projection_scratch[0].data && method->refresh_is_due(slot, step)) method->refresh(slot, step);
+}
+
+/* This stores P^T G Q^T. Its stochastic rounding takes the draws that follow those of the slot's states. */
+static void project_slot(lm_slot *slot, lm_step *step, const void *pool) {
+    const lm_tensor *out = slot->projection_scratch;
+    if (!out->data) return;
+    lm_device *device = step->device;
+    lm_tensor gradient = slot->raw_gradient, stored = lm_gradient_pool_projected(pool, slot->parameter);
+    if (slot->left_basis) {
+        device->matmul(device, *out, *slot->left_basis, gradient, (lm_product){.transpose_a = true, .alpha = 1});
+        gradient = *out++;
+    }
+    if (slot->right_basis) {
+        device->matmul(device, *out, gradient, *slot->right_basis, (lm_product){.transpose_b = true, .alpha = 1});
+        gradient = *out;
+    }
+    lm_tensor projected = lm_recorder_bind(&step->workspace->recorder, slot->first_buffer + LM_PROJECTED_BUFFER, stored,
+                                           LM_F32, stochastic_rounding(slot, step, stored, LM_MAX_STATES + 1));
+    LM_COMPUTE(device, "projected = gradient", projected, gradient);
+}
+
+/* As in lm_optimizer_step, a batch stays open so that a new basis meets its gradient before it is rounded. */
+void lm_optimizer_project(lm_optimizer *optimizer, lm_step *step, lm_interval units) {
+    lm_recorder *recorder = &optimizer->workspace.recorder;
+    module_range modules = modules_of(optimizer, units);
+    bool keeps_batches_open = stores_bf16(optimizer) && step->refreshes;
+    while (modules.first < modules.end) {
+        module_range batch = keeps_batches_open ? modules_that_fit(modules, recorder->arena.cols) : modules;
+        recorder->keeps_batch_open = keeps_batches_open;
+        begin_phase(batch, step, LM_PHASE_REFRESH);
+        if (step->refreshes) timed_refresh(optimizer, step, batch, refresh_projected_slot);
+        record(batch, step, project_slot, &optimizer->pool);
+        recorder->keeps_batch_open = false;
+        lm_workspace_finish(step->workspace);
+        end_phase(batch, step);
+        modules.first = batch.end;
+    }
+    step->has_projected = true;
 }
 
 void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step) {

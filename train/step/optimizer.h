@@ -2,6 +2,7 @@
  * optimizer_state.c plans its memory, and optimizer.c takes its steps. */
 #pragma once
 
+#include "train/sharding/gradient_pool.h"
 #include "train/step/method.h"
 
 /* A module is the slots that are stepped together: all tensors of one linear layer, or one other tensor. */
@@ -29,6 +30,8 @@ typedef struct {
 
     lm_gradient_bases *bases; /* Each linear layer has these under early projection, and otherwise this is NULL. */
     bool requests_refresh;    /* This step asks backward for other gradients than usual, for a refresh. */
+    bool requests_whole;      /* Backward has been asked for whole gradients in place of projected ones. */
+    lm_gradient_pool pool;    /* This is empty unless the storage has pooled_gradients. */
 } lm_optimizer;
 
 /* The next five functions are in optimizer_options.c. */
@@ -63,16 +66,19 @@ void lm_optimizer_free(lm_optimizer *optimizer);
 /* This returns the entries of a parameter's unsharded state, in row-major order, that are in the shard of `rank`. */
 lm_interval lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank);
 
-/* The next four functions are in gradient_requests.c. */
+/* The next five functions are in gradient_requests.c. */
 
 /* This tells the model which gradients the backward pass of a step must compute. */
 void lm_request_gradients(lm_optimizer *optimizer, bool refreshes);
-/* This asks for the whole gradient of every parameter that can have one, and returns whether that is more than had been
- * asked for. */
-bool lm_request_whole_gradients(const lm_optimizer *optimizer);
+/* This asks for the whole gradient of every parameter that can have one, and returns whether the step's own passes
+ * would not show them all. */
+bool lm_request_whole_gradients(lm_optimizer *optimizer);
+/* Under early projection, this gives every target its bases, whatever the step needs. */
+void lm_request_projected_gradients(lm_optimizer *optimizer);
 
-/* This comes after lm_optimizer_declare, and before the model plans its activations. */
-void lm_early_projection_plan(lm_optimizer *optimizer);
+/* This comes after lm_optimizer_declare, and before the model plans its activations. `spare_bytes` is for
+ * lm_gradient_pool_plan. */
+void lm_early_projection_plan(lm_optimizer *optimizer, int64_t spare_bytes);
 /* This collective call gives every rank's backward pass the present bases. It does nothing without early projection. */
 void lm_early_projection_publish(const lm_optimizer *optimizer);
 
@@ -84,6 +90,10 @@ void lm_early_projection_publish(const lm_optimizer *optimizer);
 lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t step_number);
 void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units, double gradient_scale);
 void lm_optimizer_end(lm_optimizer *optimizer, lm_step *step);
+
+/* This collective call comes before lm_optimizer_step, once the pool has the whole gradients of these units. It
+ * refreshes their targets' bases where that is due, and stores the projected gradients. */
+void lm_optimizer_project(lm_optimizer *optimizer, lm_step *step, lm_interval units);
 
 typedef void lm_slot_work(lm_slot *slot, lm_step *step, const void *context);
 
@@ -112,5 +122,6 @@ static inline lm_interval lm_all_units(const lm_model *model) {
     return (lm_interval){0, model->parameters.unit_count};
 }
 
-/* A slot's first recorder buffers are its weight, its gradient and its 16-bit weight. Its states follow. */
-enum { LM_SLOT_MODEL_BUFFERS = 3 };
+/* A slot's first recorder buffers are its weight, its gradient, its 16-bit weight and its projected gradient. Its
+ * states follow. */
+enum { LM_PROJECTED_BUFFER = 3, LM_SLOT_MODEL_BUFFERS };

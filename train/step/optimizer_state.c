@@ -7,6 +7,15 @@
 #include "train/step/batching.h"
 #include "train/step/optimizer.h"
 
+/* lm_optimizer_project multiplies a block's whole gradient by each of its bases in turn. */
+static void declare_projection_scratch(lm_slot *slot) {
+    if (!slot->setup->shards->storage.pooled_gradients || !slot->is_target || !slot->parameter->linear) return;
+    lm_tensor *scratch = slot->projection_scratch;
+    int64_t rows = slot->left_basis ? slot->left_basis->cols : slot->weight.rows;
+    if (slot->left_basis) lm_declare_scratch(slot->setup, scratch++, rows, slot->weight.cols);
+    if (slot->right_basis) lm_declare_scratch(slot->setup, scratch, rows, slot->right_basis->rows);
+}
+
 static void declare_slot(lm_slot *slot, const lm_method *method, const lm_setup *setup, const lm_parameter *p,
                          int64_t rows) {
     lm_region region = p->region;
@@ -22,6 +31,7 @@ static void declare_slot(lm_slot *slot, const lm_method *method, const lm_setup 
     if (lm_is_frozen(p) || rows == 0) return;
     slot->own = lm_alloc(1, method->own_bytes);
     method->declare(slot);
+    declare_projection_scratch(slot);
     slot->scratch_bytes = lm_workspace_take_scratch_bytes(setup->workspace);
     for (int i = 0; i < slot->state_count; i++) {
         uintptr_t offset = (uintptr_t)slot->states[i].tensor - (uintptr_t)slot->own;
@@ -109,6 +119,7 @@ void lm_optimizer_free(lm_optimizer *optimizer) {
     free(optimizer->whole_slots);
     free(optimizer->modules);
     free(optimizer->bases);
+    lm_gradient_pool_free(&optimizer->pool);
     lm_workspace_close(&optimizer->workspace);
     *optimizer = (lm_optimizer){.options = optimizer->options, .method = optimizer->method};
 }

@@ -53,7 +53,7 @@ lm_parameter *lm_declare_vector(lm_parameters *parameters, const char *name, lm_
 static void lay_out_section(lm_unit *unit, lm_training section) {
     for (lm_parameter *p = unit->first; p < unit->end; p++) {
         if (p->training != section) continue;
-        p->region.offset = p->padded.offset = unit->elements;
+        p->region.offset = p->padded.offset = p->gradient_offset = unit->elements;
         unit->elements += lm_extent(p);
     }
 }
@@ -95,6 +95,7 @@ void lm_parameters_plan_buffers(lm_parameters *parameters, lm_plan *plan) {
 
 lm_region lm_gradient_region(const lm_parameter *p) {
     lm_region region = p->region;
+    region.offset = p->gradient_offset;
     if (!p->bases) return region;
     if (p->bases->left.rows > 0) region.rows = p->bases->left.cols;
     if (p->bases->right.rows > 0) region.cols = p->bases->right.rows;
@@ -103,6 +104,7 @@ lm_region lm_gradient_region(const lm_parameter *p) {
 }
 
 lm_tensor lm_gradient_view(const lm_parameter *p, lm_region region) {
+    region.offset = p->gradient_offset;
     if (p->training != LM_FROZEN) return lm_view(p->unit->gradients, region);
     assert(p->discards_gradient && "a frozen parameter has no gradient, so backward must leave it out");
     region.offset = p->discarded_offset;

@@ -2,7 +2,7 @@
  *
  * A unit is the embedding, one block, or the final norm with the head. Its weights are one flat buffer, and so are its
  * gradients, as in an FSDP unit. What is trained comes first in a unit, then what is frozen but may need a gradient,
- * then the rest, so the gradients have the weights' offsets in a shorter buffer.
+ * then the rest, so the gradients have the weights' offsets in a shorter buffer, unless a trainer moves them.
  *
  * Widths such as the vocabulary's are padded with zeros, which get zero gradients and so stay zero. A parameter has its
  * true shape, so optimizers and files never see the padding. */
@@ -103,6 +103,7 @@ struct lm_parameter {
     /* These say what backward computes. At first, that is the whole gradient of everything that is trained. */
     bool requires_grad;
     const lm_gradient_bases *bases;
+    int64_t gradient_offset; /* The gradient starts here in the unit's `gradients`. At first, this is region.offset. */
 
     /* If the user freezes a parameter, its gradient goes to the unit's `discarded`, unless backward promises to skip it
      * without requires_grad. So a module needs no code for freezing. */
@@ -165,7 +166,7 @@ static inline int64_t lm_extent(const lm_parameter *p) {
     return p->padded.rows * p->padded.stride;
 }
 
-/* A gradient has its parameter's region, or if it is projected, the start of that. */
+/* A gradient has its parameter's shape, unless it is projected. */
 lm_region lm_gradient_region(const lm_parameter *p);
 
 /* This gives `region`, which starts where the parameter does, in the memory of its gradient. */

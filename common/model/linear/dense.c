@@ -47,6 +47,17 @@ static void projected_backward(const lm_linear *layer, lm_tensor d_y, const lm_l
                    (lm_product){.transpose_a = true, .alpha = 1, .beta = call->gradient_beta});
 }
 
+/* The gradients form one matrix, as the weights do, unless one is projected or has been moved. */
+static bool has_stacked_gradient(const lm_linear_group *group) {
+    const lm_parameter *first = group->first->parts[LM_PART_WEIGHT];
+    for (const lm_linear *layer = group->first; layer < group->end; layer++) {
+        const lm_parameter *w = layer->parts[LM_PART_WEIGHT];
+        if (w->bases || w->gradient_offset - first->gradient_offset != w->region.offset - first->region.offset)
+            return false;
+    }
+    return true;
+}
+
 /* d_x = d_y W, and d_W = d_y^T x. */
 static void backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) {
     const lm_parameter *first = call->group->first->parts[LM_PART_WEIGHT];
@@ -54,10 +65,7 @@ static void backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) {
     device->matmul(device, d_x, d_y, lm_stacked_weight(first, d_y.cols),
                    (lm_product){.alpha = 1, .beta = call->d_x_beta});
     if (!first->requires_grad) return;
-    bool projects = false;
-    for (const lm_linear *layer = call->group->first; layer < call->group->end; layer++)
-        projects |= layer->parts[LM_PART_WEIGHT]->bases != NULL;
-    if (projects) {
+    if (!has_stacked_gradient(call->group)) {
         for (const lm_linear *layer = call->group->first; layer < call->group->end; layer++)
             projected_backward(layer, d_y, call);
     } else {

@@ -1,0 +1,97 @@
+/* With one micro-batch, a unit's gradient is complete as soon as backward leaves it, so one pass serves all windows,
+ * from the top down. With several, each window repeats them all. Those windows go from the bottom up, so that backward
+ * stops at the window and never crosses a finished one. The first of them also sees any overflow, which spreads
+ * downwards, before a basis has changed. No weight changes before the last window, and dropout draws by the token, so
+ * all passes compute the same values. */
+#include "train/parallel/windows.h"
+
+typedef struct {
+    lm_parallel *parallel;
+    lm_step *step;
+    const lm_interval *window, *end; /* The windows from `window` on are not finished. */
+    bool is_finite;
+} sweep;
+
+static bool needs_windows(const lm_optimizer *optimizer) {
+    return optimizer->pool.entries && optimizer->requests_whole;
+}
+
+/* From the top down, the first windows are refreshed before an overflow in a later one can skip the step. Where such a
+ * refresh would do harm, an ordinary pass looks for overflows first. */
+static bool needs_check(const lm_optimizer *optimizer, int64_t micro_batches, bool refreshes) {
+    return refreshes && micro_batches == 1 && !optimizer->method->refresh_is_repeatable &&
+           optimizer->pool.window_count[LM_TOP_DOWN] > 1;
+}
+
+int lm_windows_passes(const lm_optimizer *optimizer, int64_t micro_batches) {
+    if (!optimizer->pool.entries) return 1;
+    return micro_batches > 1 ? optimizer->pool.window_count[LM_BOTTOM_UP] : 1 + needs_check(optimizer, 1, true);
+}
+
+static int finish_window(void *context) {
+    sweep *s = context;
+    lm_parallel *parallel = s->parallel;
+    s->is_finite = s->is_finite && (!s->step || lm_accumulator_is_finite(&parallel->model->accumulator));
+    if (s->step && s->is_finite) lm_optimizer_project(parallel->optimizer, s->step, *s->window);
+    return ++s->window < s->end ? (int)s->window->first : -1;
+}
+
+/* The check leaves its totals in the accumulator only if they are not finite. */
+static lm_status check_for_overflow(sweep *s, lm_feed *feed, double loss_scale, lm_error *err) {
+    lm_parallel *parallel = s->parallel;
+    lm_request_projected_gradients(parallel->optimizer);
+    lm_status status = lm_parallel_run_passes(parallel, feed, NULL, loss_scale, err);
+    lm_request_whole_gradients(parallel->optimizer);
+    s->is_finite = lm_accumulator_is_finite(&parallel->model->accumulator);
+    if (s->is_finite) lm_accumulator_clear(&parallel->model->accumulator);
+    return status;
+}
+
+lm_status lm_windows_run_passes(lm_parallel *parallel, lm_feed *feed, lm_step *step, double loss_scale, lm_error *err) {
+    lm_optimizer *optimizer = parallel->optimizer;
+    parallel->payload = 0;
+    if (!needs_windows(optimizer)) return lm_parallel_run_passes(parallel, feed, step, loss_scale, err);
+
+    /* The inspector takes the units from the top down, and needs no gradient to outlast its window. */
+    bool repeats = feed->global.micro_batches > 1;
+    lm_gradient_pool *pool = &optimizer->pool;
+    pool->direction = repeats && step ? LM_BOTTOM_UP : LM_TOP_DOWN;
+    lm_gradient_pool_assign(pool);
+    const lm_interval *first = pool->windows[pool->direction];
+    sweep s = {parallel, step, first, first + pool->window_count[pool->direction], true};
+    lm_status status = LM_OK;
+    if (step && needs_check(optimizer, feed->global.micro_batches, step->refreshes))
+        status = check_for_overflow(&s, feed, loss_scale, err);
+
+    while (s.window < s.end && s.is_finite) {
+        if (s.window > first) {
+            lm_accumulator_clear_losses(&parallel->model->accumulator);
+            if (!status) status = lm_loader_read(feed->loader, &feed->first, 0, err);
+            if (status) feed->first = (lm_batch){0};
+        }
+        lm_interval units = repeats ? *s.window : lm_all_units(parallel->model);
+        parallel->window = (lm_window){units, (int)s.window->first, finish_window, &s};
+        lm_status of_pass = lm_parallel_run_passes(parallel, feed, NULL, loss_scale, status ? &(lm_error){0} : err);
+        if (!status) status = of_pass;
+    }
+    parallel->window = (lm_window){lm_all_units(parallel->model)};
+    if (step) lm_request_projected_gradients(optimizer);
+    return status;
+}
+
+int64_t lm_windows_bytes_sent(lm_parallel *parallel, int64_t micro_batches, bool refreshes) {
+    lm_optimizer *optimizer = parallel->optimizer;
+    lm_interval all = lm_all_units(parallel->model);
+    lm_request_gradients(optimizer, refreshes);
+    bool repeats = needs_windows(optimizer) && micro_batches > 1;
+    int64_t payload = optimizer->shared_bytes + lm_parallel_publishing_payload(parallel);
+    for (int i = 0; i < (repeats ? optimizer->pool.window_count[LM_BOTTOM_UP] : 1); i++)
+        payload += lm_parallel_passes_payload(parallel, repeats ? optimizer->pool.windows[LM_BOTTOM_UP][i] : all,
+                                              micro_batches);
+    if (needs_windows(optimizer) && needs_check(optimizer, micro_batches, refreshes)) {
+        lm_request_projected_gradients(optimizer);
+        payload += lm_parallel_passes_payload(parallel, all, 1);
+    }
+    lm_request_gradients(optimizer, false);
+    return lm_parallel_sent_by_a_rank(parallel, payload);
+}
