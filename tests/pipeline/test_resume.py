@@ -101,6 +101,7 @@ def test_every_option_is_compared_on_resume_or_known_to_leave_the_result_alone(f
     rounding += " optimizer_batch_memory refresh_memory"
     stretches = "save_dir save_every checkpoint_interval keep_checkpoints keep_only_last_model wall_time stop_after"
     watching = "max_lr_after_reset val_data_path val_set allow_val_overlap eval_every eval_max_tokens eval_at_begining"
+    watching += " log_tensors_every log_spectra_every save_gradients_every"
     samples = "prompt max_new_tokens temperature top_k top_p"
     giving_up = "claim_timeout max_bad_updates watchdog_timeout watchdog_slow_timeout"
     labels = "wandb_project_name entity model_name name tags"
