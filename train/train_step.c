@@ -133,6 +133,7 @@ lm_status lm_train_step(lm_trainer *trainer, lm_train_data *data, lm_step_metric
     *metrics = (lm_step_metrics){
         .step = step.update, .lr = step.lr, .loss_scale = trainer->loss_scale.scale, .refresh_seconds = NAN};
     metrics->gradnorm_is_projected = trainer->optimizer.bases && !trainer->optimizer.requests_whole;
+    trainer->parallel.at.step = step.update;
     lm_inspector_begin_step(&trainer->inspector, &step, loss_scale_of(trainer));
     LM_TRY(forward_backward(trainer, data, &step, metrics, &done, err));
     /* Every rank has the same loss and norm, and so takes the same branch. */

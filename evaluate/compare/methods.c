@@ -12,7 +12,7 @@
 /* A method keeps these options at every model size. */
 static const char *const VARIANTS[] = {
     "target_modules", "random_subspace", "proj_type", "proj", "scale_type", "state_dtype", "master_weights",
-    "first_release", NULL};
+    "grad_dtype", "reduce_dtype", "first_release", NULL};
 /* A method keeps these options within one model size. */
 static const char *const COSTS[] = {
     "optimizer", "peft_model", "rank", "opt_rank", "sp_ratio", "density", "max_precond_dim", "adam8bit_block_size",

@@ -2,10 +2,10 @@
 
 from itertools import product
 
-from support.comparisons import check_follows_with_state
+from support.comparisons import check_follows_with_state, check_losses
 from support.cuda_target import EMULATED, Target, on_targets
 from support.families import SHARDED_FAMILIES, family_model
-from support.methods import DROPOUT, METHODS, ONE_PASS, SHARDINGS, deep_model, two_rows
+from support.methods import DROPOUT, GRADIENT_TYPES, METHODS, ONE_PASS, SHARDINGS, deep_model, two_rows
 from support.sampling import pairwise
 
 CASES = [case for case in pairwise(METHODS, SHARDINGS, [1, 2, 3]) if case[1:] != ("none", 1)]
@@ -45,3 +45,13 @@ def test_transfers_overlap_safely_in_a_deep_model(target, name, dtype, way, shar
     options = two_rows(name) | DROPOUT | runs.evaluating() | {"model": deep_model(name), "total_batch_size": 3}
     options |= {"dtype": dtype, "loss_scale": 1024 if dtype == "float16" else None, "grad_clipping": 0}
     check(runs, target, name, 2, options, **WAYS[way], sharding=sharding)
+
+
+NARROW_GRADIENTS = list(product(["adamw", "muon", "galore_adamw8bit"], GRADIENT_TYPES, SHARDINGS))
+
+
+@on_targets("name, types, sharding", NARROW_GRADIENTS, [("adamw", "both", "none")], both_orders=False)
+def test_bf16_gradients_follow_one_rank_in_fp32(target, name, types, sharding, runs):
+    options = two_rows(name) | {"model": deep_model(name), "total_batch_size": 3, "dtype": "float32"}
+    found = runs.train(name, **options, **GRADIENT_TYPES[types], batch_size=1, sharding=sharding, **target.launch(2))
+    check_losses(found, runs.train(name, **options), "bfloat16")

@@ -85,6 +85,8 @@ NARROW = {
     "golore_adamw8bit": ("golore_adamw", {"optimizer": "golore_adamw8bit"}),
     "bf16": ("adamw", {"dtype": "bfloat16"}),
     "fp16": ("adamw", {"dtype": "float16"}),
+    "bf16_gradients": ("adamw", {"grad_dtype": "bfloat16", "batch_size": 1}),
+    "bf16_reduction": ("adamw", {"reduce_dtype": "bfloat16", "ranks": 2}),
     "bf16_storage": ("adamw", BF16_STORAGE),
     "galore_bf16_storage": ("galore_adamw", BF16_STORAGE),
     "galore_8bit_bf16_storage": ("galore_adamw", BF16_STORAGE | {"optimizer": "galore_adamw8bit"}),
@@ -114,7 +116,8 @@ def result(shared, tmp_path_factory):
         options = COMMON | sparse_data | METHODS[method] | (NARROW[narrow][1] if narrow else {})
         if dense:
             options |= DENSE | dense_data | NEED_DENSE_GRADIENTS.get(method, {})
-        run("lm-train", *(f"--{name}={value}" for name, value in options.items()), "--save_dir", save_dir)
+        ranks = options.pop("ranks", 1)
+        run("lm-train", *(f"--{name}={value}" for name, value in options.items()), "--save_dir", save_dir, ranks=ranks)
         largest = {name: np.abs(weight).max() for name, weight in checkpoint_weights(save_dir, STEPS).items()}
         perplexity = math.exp(metrics(save_dir)[-1]["eval_loss"])
         print(f"{save_dir.name}: perplexity {perplexity:.1f}, largest weight {max(largest.values()):.2f}")

@@ -5,7 +5,17 @@ from itertools import cycle, product
 import pytest
 from support.bad_gradient import check_bad_gradient
 from support.comparisons import check_follows_with_state, check_losses, check_same_values
-from support.methods import ALWAYS_PER_LAYER, DROPOUT, LAYER_FORMS, METHODS, ONE_PASS, SHARDINGS, deep_model, options_of
+from support.methods import (
+    ALWAYS_PER_LAYER,
+    DROPOUT,
+    GRADIENT_TYPES,
+    LAYER_FORMS,
+    METHODS,
+    ONE_PASS,
+    SHARDINGS,
+    deep_model,
+    options_of,
+)
 from support.results import resolved_options, update_metrics
 from support.sampling import in_turn, pairwise, sample
 
@@ -29,6 +39,24 @@ def test_ranks_with_no_rows_change_no_value(name, sharding, runs):
     """They add zeros. Clipping is off, as the norm's sum has another order."""
     options = {"model": deep_model(name), "total_batch_size": 1, "layout": "stream", "grad_clipping": 0, **DROPOUT}
     check_same_values(runs.train(name, **options, sharding=sharding, ranks=3), runs.train(name, **options))
+
+
+NARROW_GRADIENTS = sample(pairwise(METHODS, SHARDINGS[:3], list(GRADIENT_TYPES)), 19, first=3)
+
+
+@pytest.mark.parametrize(("name", "sharding", "types"), NARROW_GRADIENTS)
+def test_bf16_gradients_follow_one_rank_in_fp32(name, sharding, types, runs):
+    accumulation = {} if name in ALWAYS_PER_LAYER else {"batch_size": 2}
+    options = setting(name, runs, **accumulation, **GRADIENT_TYPES[types])
+    found = runs.train(name, **options, sharding=sharding, ranks=2)
+    check_losses(found, runs.reference(name, **setting(name, runs)), "bfloat16")
+
+
+@pytest.mark.parametrize(("sharding", "types"), sample(product(SHARDINGS, GRADIENT_TYPES), 6, first=1))
+def test_bf16_gradients_are_projected_early(sharding, types, runs):
+    options = {"model": {"num_hidden_layers": 4}, "grad_clipping": 0, "project_early": "true", "batch_size": 2}
+    found = runs.train("galore_adamw", **options, **GRADIENT_TYPES[types], sharding=sharding, ranks=2)
+    check_losses(found, runs.train("galore_adamw", **options), "bfloat16")
 
 
 IN_16_BITS = list(product(LAYER_FORMS, ["bfloat16", "float16"], DIVIDING))

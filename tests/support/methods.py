@@ -76,6 +76,8 @@ ALWAYS_PER_LAYER = [name for name in METHODS if name.endswith("_per_layer")]
 LAYER_FORMS = ["full-rank", "low-rank", "lora", "relora", "sltrain", "golore", "cola"]
 UNMERGEABLE = ["cola"]
 SHARDINGS = ["none", "optimizer", "full"]
+GRADIENT_TYPES = {"stored": {"grad_dtype": "bfloat16"}, "sent": {"reduce_dtype": "bfloat16"}}
+GRADIENT_TYPES["both"] = GRADIENT_TYPES["stored"] | GRADIENT_TYPES["sent"]
 
 
 def event_of(name):

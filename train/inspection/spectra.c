@@ -129,6 +129,11 @@ void lm_spectra_measure(lm_spectra *s, const lm_parameter *p, lm_spectrum which,
     int64_t side = lm_min(x.rows, x.cols);
     lm_tensor vectors = as_matrix(s->vectors, side, side), rotated = as_matrix(s->rotated, x.rows, x.cols);
     lm_tensor norms = lm_cols(s->norms, 0, side);
+    if (x.dtype != LM_F32) {
+        lm_tensor widened = as_matrix(s->matrix, x.rows, x.cols);
+        LM_COMPUTE(device, "widened = x", widened, x);
+        x = widened;
+    }
     if (x.rows <= x.cols) {
         device->singular_vectors(device, &(lm_svd_job){.left = vectors, .x = x}, 1, s->svd_workspace);
         device->matmul(device, rotated, vectors, x, (lm_product){.transpose_a = true, .alpha = 1});

@@ -6,7 +6,7 @@
 
 static const char *const shardings[] = {"none", "optimizer", "full", NULL};
 static const char *const recomputings[] = {"none", "cheap", "block", NULL};
-static const char *const state_dtypes[] = {[LM_F32] = "float32", [LM_BF16] = "bfloat16", NULL};
+static const char *const storage_dtypes[] = {[LM_F32] = "float32", [LM_BF16] = "bfloat16", NULL};
 
 #define OPTION(field, type) LM_OPTION(lm_memory_options, field, type)
 
@@ -28,7 +28,12 @@ const lm_option lm_memory_option_table[] = {
     {OPTION(master_weights, LM_OPT_SWITCH), "true",
      "false keeps bfloat16 weights alone, and updates them with stochastic rounding", .shapes_result = true},
     {OPTION(state_dtype, LM_OPT_CHOICE), "float32", "the type of the optimizer's moments and projectors",
-     .choices = state_dtypes, .shapes_result = true},
+     .choices = storage_dtypes, .shapes_result = true},
+    {OPTION(grad_dtype, LM_OPT_CHOICE), "float32",
+     "the type in which gradients are stored; bfloat16 accumulates them with stochastic rounding",
+     .choices = storage_dtypes, .shapes_result = true},
+    {OPTION(reduce_dtype, LM_OPT_CHOICE), "float32", "the type in which the ranks send and sum their gradients",
+     .choices = storage_dtypes, .shapes_result = true},
     {OPTION(optimizer_batch_memory, LM_OPT_BYTES), NULL,
      "scratch for stepping many tensors in one launch, which is halved until the run fits; by default 512M on a GPU, "
      "64M there with --per_layer, and 0 on a CPU",
@@ -89,6 +94,10 @@ void lm_memory_options_log_notices(const lm_memory_options *memory, const lm_opt
                "every step takes the passes that --plan shows for a refresh");
     if (memory->refresh_memory > 0 && !optimizer->pool.entries)
         lm_log("--refresh_memory has an effect only under --project_early, without per-layer updates");
+    if (memory->grad_dtype == LM_BF16 && !optimizer->setup.shards->storage.bf16_gradients)
+        lm_log("per-layer updates store no gradient, so --grad_dtype bfloat16 has no effect");
+    if (memory->reduce_dtype == LM_BF16 && !optimizer->setup.shards->storage.reduces_bf16)
+        lm_log("there is one rank, so --reduce_dtype bfloat16 has no effect");
     if (memory->project_early && !optimizer->bases)
         lm_log("--project_early has no effect under --peft_model %s, whose gradients are projected already",
                lm_form_of(&optimizer->model->config.linear)->name);

@@ -25,7 +25,7 @@ typedef struct {
     lm_sharding sharding;
     lm_recompute activation_checkpointing;
     bool per_layer, project_early, master_weights;
-    int state_dtype; /* This is LM_F32 or LM_BF16. */
+    int state_dtype, grad_dtype, reduce_dtype; /* Each is LM_F32 or LM_BF16. */
     int64_t optimizer_batch_memory, refresh_memory;
 } lm_memory_options;
 

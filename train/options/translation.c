@@ -15,6 +15,10 @@ static const lm_option_alias aliases[] = {
     {"dtype", "dtype", "fp32", "float32"},
     {"state_dtype", "state_dtype", "bf16", "bfloat16"},
     {"state_dtype", "state_dtype", "fp32", "float32"},
+    {"grad_dtype", "grad_dtype", "bf16", "bfloat16"},
+    {"grad_dtype", "grad_dtype", "fp32", "float32"},
+    {"reduce_dtype", "reduce_dtype", "bf16", "bfloat16"},
+    {"reduce_dtype", "reduce_dtype", "fp32", "float32"},
     {"device", "device", "cuda:[0-9]", "cuda"},
     {"device", "device", "cuda:[0-9][0-9]", "cuda"},
     /* PEP, and the methods' authors */

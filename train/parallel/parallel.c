@@ -9,7 +9,8 @@
 
 /* The next functions list and start the collectives of one unit. */
 
-typedef enum { GRADIENTS, TRAINED_WEIGHTS, ALL_WEIGHTS } contents;
+/* GRADIENTS are in the buffer that is sent, and COMPUTED_GRADIENTS in the one that backward writes. */
+typedef enum { COMPUTED_GRADIENTS, GRADIENTS, TRAINED_WEIGHTS, ALL_WEIGHTS } contents;
 
 typedef struct {
     const lm_collective *first;
@@ -17,14 +18,15 @@ typedef struct {
 } collective_list;
 
 static bool is_sent(const lm_parameter *p, contents what) {
-    return what == GRADIENTS ? p->requires_grad : what == ALL_WEIGHTS || !lm_is_frozen(p);
+    return what <= GRADIENTS ? p->requires_grad : what == ALL_WEIGHTS || !lm_is_frozen(p);
 }
 
 /* Neighbours with one owner share a collective. The list lasts until the next is made. */
 static collective_list list_collectives(lm_parallel *parallel, int index, contents what) {
     const lm_shards *shards = parallel->shards;
     const lm_unit *unit = &parallel->model->parameters.units[index];
-    lm_tensor buffer = what == GRADIENTS ? unit->gradients : unit->weights;
+    lm_tensor buffer = what <= GRADIENTS ? unit->gradients : unit->weights;
+    if (what == GRADIENTS) buffer = lm_sent_gradients(shards, unit);
     /* Gradients are all-reduced without sharding, and otherwise reduced to their owner. */
     lm_collective_kind reduction = shards->storage.sharding == LM_SHARD_NONE ? LM_ALL_REDUCE : LM_REDUCE;
     lm_collective_kind kind = what == GRADIENTS ? reduction : LM_BROADCAST;
@@ -34,8 +36,9 @@ static collective_list list_collectives(lm_parallel *parallel, int index, conten
         if (!is_sent(p, what)) continue;
         lm_interval owners = lm_owning_ranks(shards, p);
         for (int root = (int)owners.first; root < owners.first + owners.count; root++) {
-            lm_interval span = (what == GRADIENTS ? lm_owned_gradient_elements : lm_owned_elements)(shards, p, root);
+            lm_interval span = (what <= GRADIENTS ? lm_owned_gradient_elements : lm_owned_elements)(shards, p, root);
             if (span.count == 0) continue;
+            if (what == GRADIENTS) span.first += lm_sent_gradient_shift(shards, p);
             elements += span.count;
             if (span.first == end && list[count - 1].root == root) {
                 int64_t before = list[--count].x.cols;
@@ -106,21 +109,9 @@ void lm_parallel_settle(lm_parallel *parallel) {
 /* One unit's gradient is reduced while the next one's is computed. Where the model's whole gradient
  * is kept, the micro-batches accumulate in place and only the last one is reduced. */
 
-static void add_to_local_shards(const lm_parallel *parallel, const lm_unit *unit) {
-    lm_device *device = parallel->model->device;
-    lm_formula_list formulas = {.device = device};
-    for (const lm_parameter *p = unit->first; p < unit->end; p++) {
-        lm_interval span = lm_owned_gradient_elements(parallel->shards, p, device->comm->rank);
-        lm_tensor local = lm_local_shard_of(parallel->shards, p)->gradient;
-        if (!local.data || !p->requires_grad) continue;
-        lm_tensor reduced = lm_cols(unit->gradients, span.first, span.count);
-        local = lm_cols(local, 0, span.count);
-        if (parallel->is_first_batch)
-            LM_LIST_FORMULA(&formulas, "local = reduced", local, reduced);
-        else
-            LM_LIST_FORMULA(&formulas, "local = local + reduced", local, reduced);
-    }
-    lm_formula_list_run(&formulas);
+/* The last micro-batch's reduction then sends all that the rank has accumulated. */
+static bool hands_back(const lm_parallel *parallel) {
+    return parallel->is_last_batch && parallel->at.micro_batch > 0 && !lm_shards_split_gradients(parallel->shards);
 }
 
 /* The blocks and the head are summed in one launch, while the embedding's gradient is in flight. */
@@ -162,7 +153,8 @@ static void finish_reductions(lm_parallel *parallel, int lowest) {
         const lm_unit *unit = &model->parameters.units[--parallel->unfinished];
         model->device->wait_collectives(model->device, parallel->gradient_handles[unit->index]);
         if (!has_unit(parallel->window.units, unit->index)) continue;
-        add_to_local_shards(parallel, unit);
+        lm_accumulation_receive(parallel->shards, unit, parallel->at,
+                                parallel->at.micro_batch > 0 && !hands_back(parallel));
         if (parallel->is_last_batch) add_to_gradient_norm(parallel, unit);
         if (parallel->is_last_batch) lm_inspector_see_gradients(parallel->inspector, unit);
         if (parallel->shards->storage.per_layer && parallel->step) step_if_finite(parallel, unit->index);
@@ -173,12 +165,12 @@ static void finish_reductions(lm_parallel *parallel, int lowest) {
 static void prepare_gradients(lm_parallel *parallel, int unit) {
     const lm_shards *shards = parallel->shards;
     lm_device *device = parallel->model->device;
-    for (int other = parallel->unstarted; lm_shards_reuse_gradient_buffers(shards) && other < parallel->unfinished;
-         other++)
+    bool reuses = lm_shards_reuse_gradient_buffers(shards) || shards->storage.reduces_bf16;
+    for (int other = parallel->unstarted; reuses && other < parallel->unfinished; other++)
         if (lm_shards_unit_buffer(shards, other) == lm_shards_unit_buffer(shards, unit))
             finish_reductions(parallel, other);
     if (!lm_backward_needs_zeros(parallel->model, unit)) return;
-    collective_list list = list_collectives(parallel, unit, GRADIENTS);
+    collective_list list = list_collectives(parallel, unit, COMPUTED_GRADIENTS);
     for (int64_t i = 0; i < list.count; i++)
         device->fill(device, list.first[i].x, 0);
 }
@@ -204,7 +196,14 @@ static void before_backward(void *context, int unit) {
 /* The all-reduce of a unit's gradients, or under sharding their reduce-scatter, starts here. */
 static void after_backward(void *context, int unit) {
     lm_parallel *parallel = context;
-    if (!parallel->is_last_batch && !lm_shards_reuse_gradient_buffers(parallel->shards)) return;
+    const lm_shards *shards = parallel->shards;
+    const lm_unit *finished = &parallel->model->parameters.units[unit];
+    if (!parallel->is_last_batch && !lm_shards_split_gradients(shards)) {
+        lm_accumulation_keep(shards, finished, parallel->at);
+        return;
+    }
+    if (hands_back(parallel)) lm_accumulation_hand_back(shards, finished);
+    lm_accumulation_prepare_sending(shards, finished, parallel->at);
     parallel->gradient_handles[unit] = start_collectives(parallel, unit, GRADIENTS);
     parallel->unstarted = unit;
     lm_window *window = &parallel->window;
@@ -261,7 +260,7 @@ lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_
     for (int64_t index = 0; index < global->micro_batches; index++) {
         lm_batch batch = index == 0 ? feed->first : (lm_batch){0};
         if (index > 0 && !status) status = lm_loader_read(feed->loader, &batch, index, err);
-        parallel->is_first_batch = index == 0;
+        parallel->at.micro_batch = index;
         parallel->is_last_batch = index + 1 == global->micro_batches;
         parallel->unstarted = parallel->unfinished = parallel->model->parameters.unit_count;
         lm_forward(parallel->model, &batch, LM_TRAIN);

@@ -6,6 +6,7 @@
 
 #include "common/data/loader.h"
 #include "train/inspection/inspector.h"
+#include "train/parallel/accumulation.h"
 #include "train/step/optimizer.h"
 
 /* A feed has the micro-batches of a step. Its sequences are chosen, and its first micro-batch is prefetched, while the
@@ -43,7 +44,8 @@ typedef struct {
 
     lm_step *step; /* This is NULL outside a step's passes, and in passes that take no step. */
     lm_window window;
-    bool is_first_batch, is_last_batch;
+    lm_accumulation at; /* The caller sets the step's number, before its passes. */
+    bool is_last_batch;
     /* Backward counts down, so the units below these have not yet started, or finished, their reduction. */
     int unstarted, unfinished;
     int stepped_units; /* So many units have taken their per-layer step, before any value that was not finite. */

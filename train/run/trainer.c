@@ -12,7 +12,9 @@ static lm_storage storage_of(const lm_train_options *o, bool projects_early, int
                         .split_grain = splits ? method->split_grain() : 0,
                         .per_layer = per_layer,
                         .pooled_gradients = projects_early && !per_layer,
-                        .without_masters = !memory->master_weights};
+                        .without_masters = !memory->master_weights,
+                        .bf16_gradients = memory->grad_dtype == LM_BF16 && !per_layer,
+                        .reduces_bf16 = memory->reduce_dtype == LM_BF16 && world_size > 1};
 }
 
 /* The workspace comes before the activations, so that it is counted in full where they share an arena. */
@@ -61,6 +63,7 @@ lm_status lm_trainer_check_kernels(lm_trainer *trainer, lm_error *err) {
     lm_kernel_usage usage = {.config = config,
                              .dtype = trainer->model.dtype,
                              .tf32 = trainer->options->device.tf32,
+                             .reduces_bf16 = trainer->shards.storage.reduces_bf16,
                              .max_seqlen = trainer->options->max_length,
                              .groups = {.training = true,
                                         .dropout = config->dropout > 0 || config->linear.dropout > 0,

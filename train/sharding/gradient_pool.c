@@ -103,7 +103,7 @@ static int64_t lay_out(const lm_gradient_pool *pool, lm_direction direction) {
 
 void lm_gradient_pool_plan(lm_gradient_pool *pool, const lm_shards *shards, lm_plan *plan, int64_t spare_bytes) {
     const lm_parameters *parameters = &shards->model->parameters;
-    lm_dtype dtype = LM_F32;
+    lm_dtype dtype = lm_shards_gradient_dtype(shards);
     *pool = (lm_gradient_pool){shards, .entries = lm_alloc(parameters->count, sizeof(lm_pool_entry))};
     for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++)
         if (p->bases && p->bases->left.rows + p->bases->right.rows > 0)
@@ -114,7 +114,7 @@ void lm_gradient_pool_plan(lm_gradient_pool *pool, const lm_shards *shards, lm_p
         elements = lm_max(elements, lay_out(pool, direction));
     }
     lm_arena_add(plan, &pool->arena, &pool->memory, dtype, 1, elements);
-    for (int unit = 0; unit < parameters->unit_count && !lm_shards_split_gradients(shards); unit++) {
+    for (int unit = 0; unit < parameters->unit_count && !lm_shards_reuse_gradient_buffers(shards); unit++) {
         lm_arena_rewind(&pool->arena);
         lm_arena_add(plan, &pool->arena, &parameters->units[unit].gradients, dtype, 1, elements);
     }
@@ -136,7 +136,7 @@ void lm_gradient_pool_assign(const lm_gradient_pool *pool) {
         gradient_sizes sizes = local_sizes(pool, p);
         bool is_whole = sizes.whole > 0 && !p->bases;
         int64_t offset = (is_whole ? entry->whole_offset : entry->kept_offset)[pool->direction];
-        if (!lm_shards_split_gradients(pool->shards))
+        if (!lm_shards_reuse_gradient_buffers(pool->shards))
             p->gradient_offset = offset;
         else if (pool->memory.data && sizes.kept > 0)
             lm_local_shard_of(pool->shards, p)->gradient =

@@ -32,13 +32,14 @@ static void plan_local_shard(const lm_shards *shards, lm_plan *plan, const lm_pa
     lm_local_shard *local = lm_local_shard_of(shards, p);
     int64_t rows = lm_local_rows(shards, p).count,
             elements = lm_owned_elements(shards, p, model->device->comm->rank).count;
+    int64_t kept = lm_shards_split_gradients(shards) ? elements : shards->storage.bf16_gradients ? lm_extent(p) : 0;
+    if (kept > 0 && has_gradient_memory(p) && !shards->storage.per_layer && !shards->storage.pooled_gradients)
+        lm_plan_add(plan, &local->gradient, LM_MEMORY_GRADIENTS, lm_shards_gradient_dtype(shards), 1, kept);
     if (rows == 0) return;
     if (lm_shards_have_masters(shards))
         lm_plan_add(plan, &local->master, LM_MEMORY_WEIGHTS, LM_F32, rows, p->region.cols);
     if (shards->storage.sharding != LM_SHARD_FULL) return;
     lm_plan_add(plan, &local->weight, LM_MEMORY_WEIGHTS, model->dtype, 1, elements);
-    if (has_gradient_memory(p) && !shards->storage.per_layer && !shards->storage.pooled_gradients)
-        lm_plan_add(plan, &local->gradient, LM_MEMORY_GRADIENTS, LM_F32, 1, elements);
 }
 
 void lm_shards_plan(lm_shards *shards, lm_model *model, lm_plan *plan, lm_storage storage) {
@@ -47,16 +48,21 @@ void lm_shards_plan(lm_shards *shards, lm_model *model, lm_plan *plan, lm_storag
     *shards = (lm_shards){model, storage, .local = lm_alloc(parameters->count, sizeof(lm_local_shard))};
     if (storage.sharding != LM_SHARD_NONE)
         shards->owners = lm_assign_owners(parameters, model->device->comm->world_size, storage.split_grain);
+    if (storage.reduces_bf16) shards->sent_gradients = lm_alloc(parameters->unit_count, sizeof(lm_tensor));
     for (lm_unit *unit = parameters->units; unit < parameters->units + parameters->unit_count; unit++) {
         int buffer = lm_shards_unit_buffer(shards, unit->index);
         plan_unit(plan, &unit->weights, LM_MEMORY_WEIGHTS, model->dtype, unit->elements,
                   storage.sharding == LM_SHARD_FULL ? &shards->weight_buffers[buffer] : NULL);
+        if (storage.reduces_bf16)
+            plan_unit(plan, &shards->sent_gradients[unit->index], LM_MEMORY_BUFFERS, LM_BF16, unit->gradient_elements,
+                      &shards->send_buffers[buffer]);
         if (storage.pooled_gradients && !lm_shards_reuse_gradient_buffers(shards)) continue;
         plan_unit(plan, &unit->gradients, LM_MEMORY_GRADIENTS, LM_F32, unit->gradient_elements,
                   lm_shards_reuse_gradient_buffers(shards) ? &shards->gradient_buffers[buffer] : NULL);
     }
     for (int i = 0; i < LM_UNIT_BUFFERS; i++) {
         lm_plan_add_arena(plan, &shards->weight_buffers[i], LM_MEMORY_BUFFERS);
+        lm_plan_add_arena(plan, &shards->send_buffers[i], LM_MEMORY_BUFFERS);
         lm_plan_add_arena(plan, &shards->gradient_buffers[i],
                           storage.per_layer ? LM_MEMORY_GRADIENTS : LM_MEMORY_BUFFERS);
     }
@@ -68,6 +74,7 @@ void lm_shards_plan(lm_shards *shards, lm_model *model, lm_plan *plan, lm_storag
 void lm_shards_free(lm_shards *shards) {
     free(shards->owners);
     free(shards->local);
+    free(shards->sent_gradients);
     *shards = (lm_shards){0};
 }
 
@@ -87,7 +94,11 @@ lm_tensor lm_local_weight(const lm_shards *shards, const lm_parameter *p) {
 
 lm_tensor lm_local_gradient(const lm_shards *shards, const lm_parameter *p) {
     if (!has_gradient_memory(p)) return (lm_tensor){0};
-    return local_view(shards, p, lm_gradient_region(p), lm_local_shard_of(shards, p)->gradient, p->unit->gradients);
+    lm_region region = lm_gradient_region(p);
+    lm_tensor kept = lm_local_shard_of(shards, p)->gradient;
+    if (!kept.data || lm_shards_split_gradients(shards)) return local_view(shards, p, region, kept, p->unit->gradients);
+    region.offset = 0;
+    return local_view(shards, p, region, (lm_tensor){0}, kept);
 }
 
 lm_tensor lm_local_stored_weight(const lm_shards *shards, const lm_parameter *p) {

@@ -22,12 +22,14 @@ typedef struct {
     bool per_layer;        /* A unit's gradient lasts only until another unit needs its buffer. */
     bool pooled_gradients; /* An lm_gradient_pool has the gradients that are kept. */
     bool without_masters;  /* The bf16 weights are all that there is. */
+    bool bf16_gradients;   /* The local shards keep the gradients, in bf16. */
+    bool reduces_bf16;     /* The ranks sum their gradients in bf16. */
 } lm_storage;
 
 /* This is what a rank has of a parameter outside the units. Each tensor is absent where the unit's own serves. */
 typedef struct {
     lm_tensor master;           /* The 16-bit weight is rounded from this fp32 one. */
-    lm_tensor weight, gradient; /* [1, lm_owned_elements] */
+    lm_tensor weight, gradient; /* [1, lm_owned_elements]; a gradient is whole unless the shards split gradients. */
 } lm_local_shard;
 
 enum { LM_UNIT_BUFFERS = 3 };
@@ -38,7 +40,9 @@ typedef struct {
     lm_storage storage;
     int *owners;           /* Each parameter has a rank here, or -1 if it is split. This is NULL without sharding. */
     lm_local_shard *local; /* Each parameter has one. */
-    lm_arena weight_buffers[LM_UNIT_BUFFERS], gradient_buffers[LM_UNIT_BUFFERS];
+    lm_arena weight_buffers[LM_UNIT_BUFFERS], gradient_buffers[LM_UNIT_BUFFERS], send_buffers[LM_UNIT_BUFFERS];
+    lm_tensor
+        *sent_gradients; /* Each unit has one in the send buffers. This is NULL unless the storage reduces_bf16. */
 } lm_shards;
 
 /* shard_assignment.c has these. Every rank finds the same answers. */
@@ -72,7 +76,22 @@ static inline bool lm_shards_split_gradients(const lm_shards *shards) {
 }
 
 static inline bool lm_shards_reuse_gradient_buffers(const lm_shards *shards) {
-    return shards->storage.sharding == LM_SHARD_FULL || shards->storage.per_layer;
+    return shards->storage.sharding == LM_SHARD_FULL || shards->storage.per_layer || shards->storage.bf16_gradients;
+}
+
+/* Gradients are kept in this type until the optimizer has read them. */
+static inline lm_dtype lm_shards_gradient_dtype(const lm_shards *shards) {
+    return shards->storage.bf16_gradients ? LM_BF16 : LM_F32;
+}
+
+/* The collectives of a unit's gradients work in this buffer. */
+static inline lm_tensor lm_sent_gradients(const lm_shards *shards, const lm_unit *unit) {
+    return shards->storage.reduces_bf16 ? shards->sent_gradients[unit->index] : unit->gradients;
+}
+
+/* A gradient lies so many elements later there than in the unit's `gradients`. */
+static inline int64_t lm_sent_gradient_shift(const lm_shards *shards, const lm_parameter *p) {
+    return shards->storage.reduces_bf16 ? p->region.offset - p->gradient_offset : 0;
 }
 
 /* Where the units reuse a few buffers, this says which one a unit has. */

@@ -45,6 +45,7 @@ static model_tensors tensors_of(const lm_slot *slot, const lm_step *step) {
     model_tensors t = {slot->weight, slot->weight, slot->weight};
     if (step->is_dry_run) {
         t.weight.dtype = shards->storage.without_masters ? model->dtype : LM_F32;
+        t.gradient.dtype = lm_shards_gradient_dtype(shards);
         t.rounded.dtype = model->dtype;
         t.weight.data = NULL;
     } else {
@@ -219,7 +220,8 @@ lm_step lm_optimizer_begin(lm_optimizer *optimizer, int64_t step_number) {
 }
 
 static bool stores_bf16(const lm_optimizer *optimizer) {
-    return optimizer->setup.bf16_state || optimizer->setup.shards->storage.without_masters;
+    const lm_storage *storage = &optimizer->setup.shards->storage;
+    return optimizer->setup.bf16_state || storage->without_masters || storage->bf16_gradients;
 }
 
 /* A refreshed tensor must reach `update` before it is rounded to bf16. Otherwise two-sided GaLore's projection of that
@@ -228,7 +230,8 @@ static bool stores_bf16(const lm_optimizer *optimizer) {
 void lm_optimizer_step(lm_optimizer *optimizer, lm_step *step, lm_interval units, double gradient_scale) {
     lm_recorder *recorder = &optimizer->workspace.recorder;
     module_range modules = modules_of(optimizer, units);
-    bool keeps_batches_open = stores_bf16(optimizer) && any_refresh_is_due(optimizer->method, modules, step);
+    bool keeps_batches_open = lm_optimizer_carries_in_copies(optimizer) ||
+                              (stores_bf16(optimizer) && any_refresh_is_due(optimizer->method, modules, step));
     lm_range_push(optimizer->model->device, "optimizer", -1);
     if (step->log) step->log->gradient_scale = gradient_scale;
     for (const lm_module *module = modules.first; module < modules.end; module++)

@@ -118,6 +118,12 @@ static inline lm_dtype lm_stored_dtype(const lm_state *state, const lm_setup *se
     return setup->bf16_state && !state->keeps_dtype ? LM_BF16 : state->tensor->dtype;
 }
 
+/* `precondition` may leave a result for `update` in the gradient's memory. For a bf16 gradient that is its fp32 copy,
+ * so each batch stays open between the two. */
+static inline bool lm_optimizer_carries_in_copies(const lm_optimizer *optimizer) {
+    return optimizer->method->precondition && optimizer->setup.shards->storage.bf16_gradients;
+}
+
 static inline lm_interval lm_all_units(const lm_model *model) {
     return (lm_interval){0, model->parameters.unit_count};
 }

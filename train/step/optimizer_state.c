@@ -158,14 +158,21 @@ static dry_run run_dry(lm_optimizer *optimizer, const lm_module *module) {
     for (int i = 0; i < slot_count; i++) {
         saved[i] = *module->slots[i];
         if (saved[i].own) memcpy(saved_own + i * own_bytes, saved[i].own, own_bytes);
-        module->slots[i]->gradient_scale = 1;
     }
+    lm_recorder *recorder = &optimizer->workspace.recorder;
+    /* A gradient that is clipped, or has a loss scale, may be written in order to scale it. */
+    double gradient_scale = optimizer->options.grad_clipping > 0 || optimizer->model->dtype == LM_F16 ? 0.5 : 1;
     dry_run result = {.module = module};
     for (int step = 1; step <= DRY_RUN_STEPS; step++)
         for (size_t i = 0; i < sizeof phases / sizeof *phases; i++) {
+            for (int k = 0; k < slot_count; k++)
+                module->slots[k]->gradient_scale = gradient_scale;
             lm_optimizer_record_dry_run(optimizer, module, optimizer->setup.schedule->origin + step, phases[i]);
-            result.copy_bytes = lm_max(result.copy_bytes, lm_batching_discard_module(&optimizer->workspace.recorder));
+            result.copy_bytes = lm_max(result.copy_bytes, lm_batching_discard_module(recorder));
+            recorder->keeps_batch_open = lm_optimizer_carries_in_copies(optimizer);
             int64_t shared_bytes = lm_workspace_finish(&optimizer->workspace);
+            recorder->keeps_batch_open = false;
+            lm_batching_flush(recorder);
             if (phases[i] == LM_PHASE_PRECONDITION) result.shared_bytes = shared_bytes;
         }
     for (int i = 0; i < slot_count; i++) {
@@ -197,15 +204,21 @@ static bool are_alike(const lm_module *a, const lm_module *b) {
 
 static int64_t bytes_of_all_copies(const lm_slot *slot) {
     int64_t bytes = slot->setup->shards->storage.without_masters ? lm_arena_bytes(slot->weight) : 0;
+    if (slot->setup->shards->storage.bf16_gradients && slot->parameter->training != LM_FROZEN)
+        bytes += lm_arena_bytes(slot->weight);
     for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
         if (state->stored.dtype != state->tensor->dtype) bytes += lm_arena_bytes(*state->tensor);
     return bytes;
 }
 
+static bool works_in_open_batches(const lm_optimizer *optimizer) {
+    return optimizer->method->refresh || lm_optimizer_carries_in_copies(optimizer);
+}
+
 /* A dry run does not show the rare work of a refresh or a merge, so a module that has some may copy all its tensors. */
 static int64_t arena_bytes_of(const lm_optimizer *optimizer, const lm_module *module, const dry_run *measured) {
     bool has_rare_work =
-        optimizer->method->refresh && (module->slots[0]->parameter->linear || module->slots[0]->is_target);
+        works_in_open_batches(optimizer) && (module->slots[0]->parameter->linear || module->slots[0]->is_target);
     int64_t scratch = 0, all_copies = 0;
     for (int i = 0; i < module->slot_count; i++) {
         scratch += module->slots[i]->scratch_bytes;
@@ -219,7 +232,7 @@ static int64_t arena_bytes_of(const lm_optimizer *optimizer, const lm_module *mo
  * ranks and threads busy. */
 static int64_t refreshes_at_once(const lm_optimizer *optimizer) {
     const lm_device *device = optimizer->model->device;
-    if (!optimizer->method->refresh || optimizer->setup.shards->storage.per_layer) return 1;
+    if (!works_in_open_batches(optimizer) || optimizer->setup.shards->storage.per_layer) return 1;
     return (int64_t)(optimizer->workspace.divides_work ? device->comm->world_size : 1) *
            (device->batch_bytes > 0 ? 1 : device->threads);
 }

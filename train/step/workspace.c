@@ -92,8 +92,10 @@ int64_t lm_workspace_finish(lm_workspace *w) {
     else
         lm_batching_flush(&w->recorder);
     for (lm_collective *result = w->broadcasts; result < w->broadcasts + w->broadcast_count; result++) {
+        /* An open batch shares the fp32 copy, which in a dry run has no memory to tell its type by. */
+        lm_dtype declared = result->x.dtype;
         result->x = lm_flattened(lm_batching_expose(&w->recorder, result->x));
-        bytes += result->x.cols * lm_dtype_bytes(result->x.dtype);
+        bytes += result->x.cols * lm_dtype_bytes(w->recorder.keeps_batch_open ? declared : result->x.dtype);
     }
     if (w->broadcast_count > 0 && !w->recorder.is_dry_run)
         device->wait_collectives(device, device->start_collectives(device, w->broadcasts, w->broadcast_count));
