@@ -42,8 +42,10 @@ if [[ ! -f $stamp || $(<"$stamp") != "$recipe" ]]; then
     echo "$recipe" >"$stamp"
 fi
 # From PyPI either way: conda-forge's tensorboard, wandb and pyarrow need another protobuf library than its PyTorch.
-for package in sentencepiece tensorboard "wandb>=0.32" mypy pyarrow datasets; do
+# pip gets them in one call with transformers, since a call may break what only other packages need.
+from_pypi=(sentencepiece tensorboard "wandb>=0.32" mypy pyarrow datasets)
+for package in "${from_pypi[@]}"; do
     compgen -G "$environment/lib/python*/site-packages/${package%%>*}" >/dev/null ||
-        "$environment/bin/python" -m pip install --quiet "$package" >&2
+        "$environment/bin/python" -m pip install --quiet "${packages[0]}" "${from_pypi[@]}" >&2
 done
 echo "$environment/bin/python"
