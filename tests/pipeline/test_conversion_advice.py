@@ -99,6 +99,20 @@ def test_a_plan_gives_the_commands_too(small, tmp_path):
         assert sorted(documents_of(follow(log, tmp_path))) == sorted(TRAINING if "data_path" in changes else HELD_OUT)
 
 
+def test_another_tokenizer_is_refused_with_the_remedy(small, tmp_path):
+    def tokenize(name, tokenizer):
+        (tmp_path / f"{name}.jsonl").write_bytes(json_lines(texts(name, 60)))
+        run("lm-tokenize", "--tokenizer", tokenizer, "--output", tmp_path, tmp_path / f"{name}.jsonl")
+        return tmp_path / f"{name}.bin"
+
+    other = tmp_path / "other"
+    run("lm-tokenize", "train", "--vocab_size=260", "--output", other, "-", input=json_lines(texts("o", 60)).decode())
+    data = {"data_path": tokenize("t", "bytes"), "val_data_path": tokenize("v", other)}
+    assert "leave out --tokenizer_path" in advice_of_training(small, tmp_path, **data, tokenizer_path=other)
+    tokenize("v", re.search(r"make it again with --tokenizer (\S+)", advice_of_training(small, tmp_path, **data))[1])
+    small.train(tmp_path / "run", **data, **SHORT)
+
+
 def test_an_undivided_array_trains_as_a_stream_and_replaces_nothing(small, tmp_path):
     text = [list(range(65)) * 90]
     array = write_array(tmp_path / "data" / "train.bin", text)

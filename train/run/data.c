@@ -149,9 +149,10 @@ static lm_status open_validation(lm_train_data *data, const lm_train_options *o,
     lm_status status = lm_scoring_data_open(&data->validation[index], set->path, spec, o->eval_max_tokens, err);
     if (!data->validation[index].corpus.path)
         status = lm_advise_conversion(status, set->path, (lm_data_use){true, known_tokenizer(data, o, start)}, err);
+    /* Another tokenizer is the cause of ids beyond the vocabulary, so it is reported first. */
+    LM_TRY(check_validation_tokenizer(data, o, index, err));
     if (status && set->name[0]) lm_error_set(err, "the validation set %s=%s: %s", set->name, set->path, err->message);
     LM_TRY(status);
-    LM_TRY(check_validation_tokenizer(data, o, index, err));
     return spec.rank == 0 && !o->allow_val_overlap ? check_held_out(data, o, start, index, err) : LM_OK;
 }
 
