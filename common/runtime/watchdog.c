@@ -11,6 +11,7 @@
 
 #include "common/base/log.h"
 #include "common/runtime/agreement.h"
+#include "common/runtime/roll_call.h"
 #include "kernels/heartbeat.h"
 
 #define TIMEOUT 600
@@ -24,6 +25,8 @@ enum {
     STAGGER_SECONDS = 2, /* One rank can end the job in this time, so that the next need not report too. */
     ABORT_SECONDS = 10,  /* The process exits if the abort takes longer than this. */
 };
+/* A rank that stands still answers the roll call this often within the ordinary time-out. */
+enum { ANSWERS_A_TIMEOUT = 4 };
 
 const lm_option lm_watchdog_option_table[] = {
     {LM_OPTION(lm_watchdog_options, watchdog_timeout, LM_OPT_REAL), TEXT_OF(TIMEOUT),
@@ -40,6 +43,10 @@ static struct {
     _Atomic(const char *) what;
     _Atomic int64_t step;
     lm_error fault;
+
+    /* The roll call's thread owns `cause` while `is_answering` is set. */
+    atomic_bool is_answering, wants_cause, has_cause;
+    lm_path cause;
 } the = {.rank = -1, .timeout = TIMEOUT, .slow_timeout = SLOW_TIMEOUT, .what = "the start", .step = -1};
 
 static void tick(void) {
@@ -57,16 +64,21 @@ static bool library_has_failed(lm_heartbeat *heartbeat, const char *collective) 
     return failure;
 }
 
+static double time_limit(bool is_slow) {
+    if (the.timeout == 0 || (is_slow && the.slow_timeout == 0)) return INFINITY;
+    return fmax(the.timeout, is_slow ? the.slow_timeout : 0);
+}
+
 /* A rank that is not waiting may be the stuck one, which is worth a line of its own. */
 static bool has_timed_out(const char *collective, double seconds, bool is_slow, bool is_waiting) {
-    if (the.timeout == 0 || (is_slow && the.slow_timeout == 0)) return false;
-    double limit = fmax(the.timeout, is_slow ? the.slow_timeout : 0);
-    if (seconds < limit + (is_waiting ? STAGGER_SECONDS * (double)lm_min(lm_max(0, the.rank), 2) : 0)) return false;
-    lm_error_set(&the.fault, "%s for %s %s %s, so %s; check the nodes, or raise --watchdog_%stimeout",
+    double stagger = is_waiting ? STAGGER_SECONDS * (double)lm_min(lm_max(0, the.rank), 2) : 0;
+    if (seconds < time_limit(is_slow) + stagger) return false;
+    lm_path cause = lm_path_of(", so this rank, or one that its GPU waits for, is stuck");
+    if (is_waiting) cause = lm_path_of(", so another rank is dead, frozen or cut off");
+    if (the.has_cause) cause = lm_path_of(": %s", the.cause.text);
+    lm_error_set(&the.fault, "%s for %s %s %s%s; check the nodes and the network, or raise --watchdog_%stimeout",
                  is_waiting ? "waited" : "stood still", lm_duration_text(seconds).text, is_waiting ? "in" : "after",
-                 collective,
-                 is_waiting ? "another rank is dead or frozen" : "this rank, or one that its GPU waits for, is stuck",
-                 is_slow ? "slow_" : "");
+                 collective, cause.text, is_slow ? "slow_" : "");
     return true;
 }
 
@@ -103,6 +115,12 @@ static void *report_and_abort(void *context) {
     return NULL;
 }
 
+static void *leave_report(void *context) {
+    (void)context;
+    lm_roll_call_leave_report(lm_path_of("%s: %s", location().text, the.fault.message).text);
+    return NULL;
+}
+
 static void start_thread(void *(*body)(void *)) {
     pthread_t thread;
     int code = pthread_create(&thread, NULL, body, lm_comm_heartbeat());
@@ -110,6 +128,30 @@ static void start_thread(void *(*body)(void *)) {
         lm_log("warning: the watchdog cannot start a thread: %s; raise ulimit -u", strerror(code));
     else
         pthread_detach(thread);
+}
+
+/* This runs in a thread of its own, since the file system may hang. An answer may be one period late. */
+static void *answer_roll_call(void *context) {
+    const lm_heartbeat *heartbeat = context;
+    long beats = heartbeat->beats;
+    lm_roll_call_answer(heartbeat->is_waiting);
+    if (the.wants_cause) {
+        the.cause = lm_roll_call_cause(2 * the.timeout / ANSWERS_A_TIMEOUT);
+        the.has_cause = the.cause.text[0] && heartbeat->beats == beats;
+    }
+    the.is_answering = false;
+    return NULL;
+}
+
+/* A rank reads the others' answers with its last one before the time-out, when none of them can have given up yet. */
+static void attend_roll_call(long still_ticks, bool is_slow) {
+    if (still_ticks == 0) the.has_cause = false;
+    double period = ceil(the.timeout * TICKS_A_SECOND / ANSWERS_A_TIMEOUT);
+    double ticks_left = time_limit(is_slow) * TICKS_A_SECOND - (double)still_ticks;
+    if (still_ticks == 0 || isinf(ticks_left) || fmod((double)still_ticks, period) != 0 || the.is_answering) return;
+    the.wants_cause = !the.has_cause && ticks_left > period / 2 && ticks_left <= 3 * period / 2;
+    the.is_answering = true;
+    start_thread(answer_roll_call);
 }
 
 static void *watch(void *context) {
@@ -129,11 +171,13 @@ static void *watch(void *context) {
             has_reported_wait = true;
             start_thread(report_wait);
         }
+        attend_roll_call(still_ticks, is_slow);
         const char *collective = heartbeat->collective;
         if (library_has_failed(heartbeat, collective) || has_timed_out(collective, seconds, is_slow, is_waiting)) {
             heartbeat->given_up = true;
             is_ending = true;
             start_thread(report_and_abort);
+            start_thread(leave_report);
         }
     }
     for (int ticks = 0; ticks < ABORT_SECONDS * TICKS_A_SECOND; ticks++)

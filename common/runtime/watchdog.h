@@ -1,5 +1,6 @@
-/* The watchdog ends a job in which a rank is dead or frozen. Each of several ranks has a thread that watches the main
- * thread's heartbeat, so it does not matter where that is stuck: in MPI, in a wait for the GPU, or in a launch. */
+/* The watchdog ends a job in which a rank is dead, frozen or cut off. Each of several ranks has a thread that watches
+ * the main thread's heartbeat, so it does not matter where that is stuck: in MPI, in a wait for the GPU, or in a
+ * launch. */
 #pragma once
 
 #include "common/base/option.h"

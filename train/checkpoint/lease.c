@@ -16,10 +16,13 @@
 #include "common/base/log.h"
 #include "common/base/output.h"
 #include "common/runtime/agreement.h"
+#include "common/runtime/roll_call.h"
+#include "kernels/heartbeat.h"
 #include "kernels/random.h"
 #include "train/checkpoint/clock.h"
 
 static const char LEASE_FOLDER[] = ".claim", BID_PREFIX[] = ".claim-", RECORD[] = "holder.json";
+static const char ROLL_CALL[] = "roll_call";
 enum { POLL_MICROSECONDS = 20000, MOST_BIDS = 8 };
 
 /* An owner may be on its way out, so it counts as alive only after this many heartbeats, or seconds. */
@@ -224,6 +227,8 @@ static lm_status outlast_owner(lm_lease *lease, const char *save_dir, const json
         lm_log("stopped by %s while waiting for the lease of %s", lm_clock_signal_name(lm_clock_signal()), name.text);
         return LM_STOPPED;
     }
+    lm_path report = lm_roll_call_find_report(lm_path_join(token_folder.text, ROLL_CALL).text);
+    if (report.text[0]) lm_log("the watchdog ended the previous job: %s", report.text);
     if (found != GONE) {
         lm_log("taking %s over from %s, which %s", save_dir, name.text,
                found == SILENT ? "has fallen silent" : "was requeued");
@@ -245,13 +250,16 @@ static lm_status bid(bool *won, const char *save_dir, const char *token, const j
     return *won || find_lease(save_dir).text[0] ? LM_OK : status;
 }
 
+/* An abort can take many seconds on a host that is cut off. A successor must wait for such a job, and not be refused.
+ */
 static void *heartbeat_until_released(void *argument) {
     lm_lease *lease = argument;
     pthread_mutex_lock(&lease->mutex);
     while (lease->has_heartbeat) {
         double next = lm_now() + lease->heartbeat_seconds;
         struct timespec until = {(time_t)next, (long)(1e9 * (next - floor(next)))};
-        if (pthread_cond_timedwait(&lease->released, &lease->mutex, &until) == ETIMEDOUT)
+        if (pthread_cond_timedwait(&lease->released, &lease->mutex, &until) == ETIMEDOUT &&
+            !lm_comm_heartbeat()->given_up)
             utimensat(AT_FDCWD, lease->token_folder.text, NULL, 0);
     }
     pthread_mutex_unlock(&lease->mutex);
@@ -300,6 +308,7 @@ lm_status lm_lease_acquire(lm_lease *lease, const char *save_dir, double timeout
     lm_path detour = lm_path_of("/%s/%s/../..", LEASE_FOLDER, token.text);
     lease->folder = lm_path_join(save_dir, detour.text + 1);
     lm_log_hide(detour.text);
+    lm_roll_call_open(lm_path_of("%s/%s/%s/%s", save_dir, LEASE_FOLDER, token.text, ROLL_CALL).text, comm);
     return LM_OK;
 }
 
