@@ -2,12 +2,15 @@ import os
 
 import pytest
 from support.method_runs import MethodRuns
+from support.network import Network, Unavailable
 from support.programs import SHARED
+from support.rank_faults import Injector
 from support.small_run import SmallRun
 
 SKIPPED = 77
 
 pytest.register_assert_rewrite("support.bad_gradient", "support.comparisons", "support.golden", "support.method_checks")
+pytest.register_assert_rewrite("support.host_faults")
 
 
 @pytest.fixture(scope="session")
@@ -26,6 +29,24 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="session")
 def runs(small, tmp_path_factory):
     return MethodRuns(small, tmp_path_factory)
+
+
+@pytest.fixture
+def network():
+    with Network() as hosts:
+        try:
+            hosts.start()
+        except Unavailable as cause:
+            pytest.skip(f"needs four hosts in network namespaces: {cause}")
+        yield hosts
+
+
+@pytest.fixture
+def inject(tmp_path_factory):
+    """A test that injects its faults with this fails unless every one of them has fired."""
+    injector = Injector(tmp_path_factory.mktemp("fired"))
+    yield injector
+    assert not injector.never_fired()
 
 
 def pytest_sessionfinish(session, exitstatus):

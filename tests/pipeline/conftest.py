@@ -1,5 +1,4 @@
 import pytest
-from support.rank_faults import Injector
 
 
 @pytest.fixture(scope="session")
@@ -8,11 +7,3 @@ def finished(small, tmp_path_factory):
     save_dir = tmp_path_factory.mktemp("finished") / "run"
     small.train(save_dir, save_every=6)
     return save_dir
-
-
-@pytest.fixture
-def inject(tmp_path_factory):
-    """A test that injects its faults with this fails unless every one of them has fired."""
-    injector = Injector(tmp_path_factory.mktemp("fired"))
-    yield injector
-    assert not injector.never_fired()

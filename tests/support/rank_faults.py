@@ -41,10 +41,13 @@ def errors(log):
     return [line for line in log.splitlines() if ": error: " in line]
 
 
+def rules_of(*faults):
+    return " ".join(str(int(word) if isinstance(word, int) else word) for fault in faults for word in fault)
+
+
 def with_faults(*faults, before=()):
     """What goes before a program. `before` is another such prefix, which may preload libraries too."""
-    rules = " ".join(str(int(word) if isinstance(word, int) else word) for fault in faults for word in fault)
-    return [*before, "env", f"LMSUITE_RANK_FAULTS={rules}", *preloading(LIBRARY)]
+    return [*before, "env", f"LMSUITE_RANK_FAULTS={rules_of(*faults)}", *preloading(LIBRARY)]
 
 
 class Injector:
@@ -54,7 +57,7 @@ class Injector:
         self.folder, self.markers = folder, []
 
     def __call__(self, *faults, before=()):
-        fired = self.folder / str(len(self.markers))
+        self.fired = fired = self.folder / str(len(self.markers))
         fired.mkdir()
         self.markers += [(fault, fired / str(index)) for index, fault in enumerate(faults)]
         return with_faults(*faults, before=[*before, "env", f"LMSUITE_FIRED_FAULTS={fired}"])

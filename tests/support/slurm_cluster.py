@@ -1,4 +1,4 @@
-"""A private SLURM cluster of two nodes on loopback. Its daemons and jobs run as the current user."""
+"""A private SLURM cluster, on loopback or on the hosts of a Network. Its daemons and jobs run as the current user."""
 
 import getpass
 import os
@@ -14,14 +14,11 @@ from support.programs import ENVIRONMENT
 
 PATH = os.environ["PATH"] + ":/usr/sbin"
 PROGRAMS = ("munged", "mungekey", "slurmctld", "slurmd", "sbatch", "ip")
-NODES = ("n1", "n2")
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL")
 
 # A job in the partition `urgent` pre-empts those in `shared`.
 SETTINGS = """
 ClusterName=lmsuite
-SlurmctldHost=localhost(127.0.0.1)
-SlurmctldPort={ports[0]}
 SlurmUser={user}
 SlurmdUser={user}
 AuthInfo=socket={folder}/munge.socket,cred_expire=5
@@ -45,11 +42,23 @@ ReturnToService=2
 KillWait=10
 GresTypes=gpu
 NodeName=DEFAULT CPUs=32 RealMemory=64000 Gres=gpu:a100:4
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]}
-NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]}
-PartitionName=DEFAULT Nodes=n1,n2 MaxTime=INFINITE PriorityTier=1
+{hosts}
+PartitionName=DEFAULT Nodes=ALL MaxTime=INFINITE PriorityTier=1
 PartitionName=shared Default=YES
 PartitionName=urgent PreemptMode=OFF PriorityTier=2
+"""
+ON_LOOPBACK = """
+SlurmctldHost=localhost(127.0.0.1)
+SlurmctldPort={}
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={}
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={}
+"""
+# The controller finds a silent node by itself, in seconds where the defaults take minutes.
+ON_A_NETWORK = """
+SlurmctldHost=login
+SlurmdTimeout={}
+MessageTimeout=5
+NodeName=n[1-4]
 """
 
 # SLURM resolves no address at all unless the machine has one besides 127.0.0.1.
@@ -80,6 +89,8 @@ def free_ports(count):
 
 
 class Cluster(ExitStack):
+    nodes: tuple[str, ...] = ("n1", "n2")
+
     def start(self):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))  # sockets need short paths
         # The caller may be in a job of a real cluster, or have defaults for one.
@@ -94,7 +105,7 @@ class Cluster(ExitStack):
         self.start_daemon("munged", "munged", "--foreground", "--force", f"--socket={self.folder}/munge.socket", *files)
         wait_until((self.folder / "munge.socket").exists, self.daemon_logs)
         self.start_daemon("slurmctld", "slurmctld", "-D", "-c")
-        for node in NODES:
+        for node in self.nodes:
             self.start_node(node)
         self.wait_until_idle()
         self.callback(self.cancel_all)
@@ -110,8 +121,14 @@ class Cluster(ExitStack):
                 return ["nsenter", f"--target={holder.pid}", *enter]
         return []
 
+    def host_settings(self):
+        return ON_LOOPBACK.format(*free_ports(3))
+
+    def prefix_of(self, daemon):
+        return self.prefix
+
     def write_settings(self):
-        settings = SETTINGS.format(folder=self.folder, user=getpass.getuser(), ports=free_ports(3))
+        settings = SETTINGS.format(folder=self.folder, user=getpass.getuser(), hosts=self.host_settings())
         (self.folder / "slurm.conf").write_text(settings)
         for number, device in enumerate(("null", "zero", "random", "urandom")):  # a GPU must be a character device
             (self.folder / f"gpu{number}").symlink_to(f"/dev/{device}")
@@ -119,7 +136,7 @@ class Cluster(ExitStack):
 
     def start_daemon(self, name, *command):
         with open(self.folder / f"{name}.log", "w") as log:
-            daemon = subprocess.Popen([*self.prefix, *command], env=self.environment, stdout=log, stderr=log)
+            daemon = subprocess.Popen([*self.prefix_of(name), *command], env=self.environment, stdout=log, stderr=log)
         self.daemons[name] = self.enter_context(daemon)
         self.callback(daemon.terminate)
 
@@ -155,7 +172,7 @@ class Cluster(ExitStack):
             assert all(daemon.poll() is None for daemon in self.daemons.values()), self.daemon_logs()
             return self.run("sinfo", "--noheader", "--partition=urgent", "--format=%D %t", status=None).stdout
 
-        wait_until(lambda: states() == "2 idle\n", self.daemon_logs)
+        wait_until(lambda: states() == f"{len(self.nodes)} idle\n", self.daemon_logs)
 
     def jobs(self, *selection):
         """The id, name, state, reason and restart count of each job, or of each task of an array."""
@@ -177,3 +194,28 @@ class Cluster(ExitStack):
     def cancel_all(self):
         self.run("scancel", "--me")
         wait_until(lambda: not self.jobs(), self.daemon_logs)
+
+
+class NetworkedCluster(Cluster):
+    """Its controller and its commands run on the network's login node, and a slurmd on each host."""
+
+    nodes = ("n1", "n2", "n3", "n4")
+
+    def __init__(self, network, node_timeout):
+        super().__init__()
+        self.network, self.node_timeout = network, node_timeout
+
+    def leave_the_network(self):
+        self.environment |= self.network.transport
+        return self.network.on("login")
+
+    def write_settings(self):
+        """A host's /sys has no cgroups. Nothing here uses them, but slurmd would fail to detect their version."""
+        super().write_settings()
+        (self.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+
+    def host_settings(self):
+        return ON_A_NETWORK.format(self.node_timeout)
+
+    def prefix_of(self, daemon):
+        return self.network.on(daemon) if daemon in self.nodes else self.prefix
