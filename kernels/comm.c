@@ -54,16 +54,19 @@ typedef struct {
     char *data;
     int64_t bytes, handle;
     lm_dtype dtype;
+    lm_process_group group;
 } collective_part;
 
 /* `queue` and `messages` are ring buffers, and the four counts only rise. */
 static struct {
     bool started;
-    int rank, world_size;
     MPI_Op add_bf16;
-    /* The queue has a communicator of its own, since ranks post a message at different moments relative to their
-     * blocking collectives. */
-    MPI_Comm communicator;
+    /* The queue has communicators of its own, even for the world, since ranks post a message at different moments
+     * relative to their blocking collectives. All groups share the queue, so every rank posts in the program's order,
+     * and no two groups can wait for each other. */
+    MPI_Comm communicators[LM_PROCESS_GROUPS];
+    int ranks[LM_PROCESS_GROUPS], sizes[LM_PROCESS_GROUPS];
+    bool has_groups;
     int64_t last_handle;
     collective_part queue[QUEUE], messages[WINDOW];
     MPI_Request requests[WINDOW];
@@ -81,19 +84,20 @@ static void add_bf16(void *terms, void *sums, int *count, MPI_Datatype *type) {
 
 // NOLINTBEGIN(performance-no-int-to-ptr): MPI_IN_PLACE
 static void post(collective_part message) {
+    MPI_Comm communicator = the.communicators[message.group];
     MPI_Request *request = &the.requests[the.posted % WINDOW];
     int count = (int)(message.bytes / lm_dtype_bytes(message.dtype));
     MPI_Datatype type = message.dtype == LM_BF16 ? MPI_UINT16_T : MPI_FLOAT;
     MPI_Op add = message.dtype == LM_BF16 ? the.add_bf16 : MPI_SUM;
     the.messages[the.posted++ % WINDOW] = message;
     if (message.kind == LM_BROADCAST)
-        MPI_Ibcast(message.data, (int)message.bytes, MPI_BYTE, message.root, the.communicator, request);
+        MPI_Ibcast(message.data, (int)message.bytes, MPI_BYTE, message.root, communicator, request);
     else if (message.kind == LM_ALL_REDUCE)
-        MPI_Iallreduce(MPI_IN_PLACE, message.data, count, type, add, the.communicator, request);
-    else if (message.root == the.rank)
-        MPI_Ireduce(MPI_IN_PLACE, message.data, count, type, add, message.root, the.communicator, request);
+        MPI_Iallreduce(MPI_IN_PLACE, message.data, count, type, add, communicator, request);
+    else if (message.root == the.ranks[message.group])
+        MPI_Ireduce(MPI_IN_PLACE, message.data, count, type, add, message.root, communicator, request);
     else
-        MPI_Ireduce(message.data, NULL, count, type, add, message.root, the.communicator, request);
+        MPI_Ireduce(message.data, NULL, count, type, add, message.root, communicator, request);
 }
 // NOLINTEND(performance-no-int-to-ptr)
 
@@ -145,20 +149,22 @@ void lm_comm_progress(void) {
 static void enqueue(lm_collective collective, int64_t handle) {
     lm_tensor x = collective.x;
     if (x.cols == 0) return;
+    assert(collective.group == LM_WORLD || the.has_groups);
     while (the.queued - the.dequeued == QUEUE)
         wait_for_oldest();
-    the.queue[the.queued++ % QUEUE] =
-        (collective_part){collective.kind, collective.root, x.data, x.cols * lm_dtype_bytes(x.dtype), handle, x.dtype};
+    the.queue[the.queued++ % QUEUE] = (collective_part){
+        collective.kind, collective.root, x.data, x.cols * lm_dtype_bytes(x.dtype), handle, x.dtype, collective.group};
     fill_window();
 }
 
 /* MPI has no bf16, and with an operation of ours MPICH's all-reduce sends the whole tensor log2(ranks) times. A reduce
  * of one slice to each rank, and its broadcast from there, send what a ring does. */
 static void enqueue_bf16_all_reduce(lm_collective whole, int64_t handle) {
+    int size = the.sizes[whole.group];
     for (lm_collective_kind kind = LM_REDUCE; kind <= LM_BROADCAST; kind++)
-        for (int root = 0; root < the.world_size; root++) {
-            int64_t first = whole.x.cols * root / the.world_size, end = whole.x.cols * (root + 1) / the.world_size;
-            enqueue((lm_collective){kind, root, lm_cols(whole.x, first, end - first)}, handle);
+        for (int root = 0; root < size; root++) {
+            int64_t first = whole.x.cols * root / size, end = whole.x.cols * (root + 1) / size;
+            enqueue((lm_collective){kind, root, lm_cols(whole.x, first, end - first), whole.group}, handle);
         }
 }
 
@@ -253,17 +259,38 @@ void lm_comm_start(lm_comm *comm) {
     MPI_Comm_free(&node);
     comm->heartbeat = comm->world_size > 1 ? &heartbeat : NULL;
     if (comm->world_size > 1) handle_errors();
-    the.rank = comm->rank;
-    the.world_size = comm->world_size;
+    the.ranks[LM_WORLD] = comm->rank;
+    the.sizes[LM_WORLD] = comm->world_size;
     the.started = comm->world_size > 1;
-    if (the.started) MPI_Comm_dup(MPI_COMM_WORLD, &the.communicator);
+    if (the.started) MPI_Comm_dup(MPI_COMM_WORLD, &the.communicators[LM_WORLD]);
     if (the.started) MPI_Op_create(add_bf16, true, &the.add_bf16);
     lm_heartbeat_end_wait(&heartbeat);
 }
 
-void lm_comm_stop(void) {
+static void close_groups(void) {
     lm_comm_wait_all_collectives();
-    if (the.started) MPI_Comm_free(&the.communicator);
+    for (lm_process_group group = LM_SHARD_GROUP; the.has_groups && group < LM_PROCESS_GROUPS; group++)
+        MPI_Comm_free(&the.communicators[group]);
+    the.has_groups = false;
+}
+
+void lm_comm_open_groups(int shard_group_size) {
+    if (!the.started) return;
+    int rank = the.ranks[LM_WORLD];
+    close_groups();
+    lm_heartbeat_begin_wait(&heartbeat, "MPI's split into groups");
+    for (lm_process_group group = LM_SHARD_GROUP; group < LM_PROCESS_GROUPS; group++) {
+        MPI_Comm_split(MPI_COMM_WORLD, lm_group_color(group, rank, shard_group_size), rank, &the.communicators[group]);
+        MPI_Comm_rank(the.communicators[group], &the.ranks[group]);
+        MPI_Comm_size(the.communicators[group], &the.sizes[group]);
+    }
+    lm_heartbeat_end_wait(&heartbeat);
+    the.has_groups = true;
+}
+
+void lm_comm_stop(void) {
+    close_groups();
+    if (the.started) MPI_Comm_free(&the.communicators[LM_WORLD]);
     if (the.started) MPI_Op_free(&the.add_bf16);
     the.started = false;
     lm_heartbeat_begin_wait(&heartbeat, "MPI's shutdown");

@@ -40,17 +40,28 @@ void lm_comm_wait(lm_request receive);
 
 typedef enum { LM_ALL_REDUCE, LM_REDUCE, LM_BROADCAST } lm_collective_kind;
 
+/* With a shard_group_size of G, ranks 0 to G - 1 are one shard group, the next G another, and so on. The ranks that
+ * have the same index in their shard groups are a replica group. Both kinds number their ranks in the world's order. */
+typedef enum { LM_WORLD, LM_SHARD_GROUP, LM_REPLICA_GROUP, LM_PROCESS_GROUPS } lm_process_group;
+
+/* The ranks of one group have the same color, as MPI_Comm_split and ncclCommSplit call it. */
+static inline int lm_group_color(lm_process_group group, int rank, int shard_group_size) {
+    return group == LM_WORLD ? 0 : group == LM_SHARD_GROUP ? rank / shard_group_size : rank % shard_group_size;
+}
+
 typedef struct {
     lm_collective_kind kind;
-    int root;
+    int root; /* This counts within the group. */
     /* The collective works in place on x[1, n]. An all-reduce or a reduce sums fp32 or bf16 values, with each partial
      * sum rounded to the nearest, and a broadcast takes any type. After a reduce, x is unspecified on all ranks but the
      * root. */
     lm_tensor x;
+    lm_process_group group;
 } lm_collective;
 
-/* These are the device table's `start_collectives` and `wait_collectives` for tensors in host memory. The process has
- * one queue of them, which only its main thread may use. On a single rank they do nothing. */
+/* These are the device table's `open_groups`, `start_collectives` and `wait_collectives` for tensors in host memory.
+ * The process has one queue of them, which only its main thread may use. On a single rank they do nothing. */
+void lm_comm_open_groups(int shard_group_size);
 int64_t lm_comm_start_collectives(const lm_collective *collectives, int64_t count);
 void lm_comm_wait_collectives(int64_t handle);
 void lm_comm_wait_all_collectives(void);

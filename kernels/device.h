@@ -216,6 +216,7 @@ typedef struct lm_device lm_device;
 
 struct lm_device {
     char description[160];
+    int shard_group_size;         /* This is 0 until `open_groups`. */
     int64_t memory_bytes;         /* This rank may allocate at most this much. */
     int64_t peak_bytes;           /* This is the most that was ever allocated, or 0 if the memory is the host's. */
     int64_t micro_batch_tokens;   /* A micro-batch of this many tokens keeps the device busy. */
@@ -326,11 +327,15 @@ struct lm_device {
     void (*adam)(lm_device *device, const lm_adam_job *jobs, int64_t count);
     void (*adam_8bit)(lm_device *device, const lm_adam_8bit_job *jobs, int64_t count);
 
+    /* `open_groups` makes the shard groups and the replica groups of lm_process_group. All ranks call it together, at
+     * most once, with a size that divides the world's. It may lower memory_bytes. */
+    void (*open_groups)(lm_device *device, int shard_group_size);
     /* `start_collectives` is asynchronous, like PyTorch's async_op=True. The collectives run after all earlier calls
      * and may overlap later ones. It returns a handle, which is positive and rises with each call. The array may be
      * reused at once, and `count` may be 0. The tensors of one call may not overlap in memory, but those of two calls
      * may. Until the handle has been waited for, no operation may use the tensors, except that the root of a broadcast
-     * may read its own. */
+     * may read its own. The collectives of one call have one group. Calls run one after another whatever their
+     * groups, so all ranks must keep to one order of calls, of which each makes those of its own groups. */
     int64_t (*start_collectives)(lm_device *device, const lm_collective *collectives, int64_t count);
     /* After `wait_collectives`, operations see the results of this handle and of all earlier ones, and may overwrite
      * their tensors. Later collectives stay in flight. Waiting for handle 0 does nothing. */

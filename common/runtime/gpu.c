@@ -130,6 +130,8 @@ void lm_gpu_describe(lm_device *device) {
     lm_cuda_set_sizes(device);
 }
 
-int64_t lm_gpu_allowance(int ranks) {
-    return (int64_t)CONTEXT_BYTES + LM_CUDA_LIBRARY_MARGIN + (ranks > 1 ? NCCL_BYTES : 0);
+/* Each of NCCL's communicators has buffers of its own. */
+int64_t lm_gpu_allowance(int ranks, bool has_groups) {
+    int64_t communicators = has_groups ? LM_PROCESS_GROUPS : ranks > 1;
+    return (int64_t)CONTEXT_BYTES + LM_CUDA_LIBRARY_MARGIN + communicators * NCCL_BYTES;
 }

@@ -19,4 +19,4 @@ bool lm_gpu_may_be_present(void);
  * cuSOLVER would ask for. */
 void lm_gpu_describe(lm_device *device);
 /* This estimates the bytes of GPU memory that CUDA itself takes, with NCCL if there are several ranks. */
-int64_t lm_gpu_allowance(int ranks);
+int64_t lm_gpu_allowance(int ranks, bool has_groups);

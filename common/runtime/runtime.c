@@ -71,7 +71,8 @@ static lm_status open_cpu(lm_device *device, const lm_comm *comm, const lm_devic
 /* This returns the limit that --device_memory puts on device->memory_bytes. */
 static int64_t given_memory(const lm_device *device, const lm_device_options *options, int ranks) {
     if (options->device_memory == LM_UNSET) return LM_UNKNOWN_MEMORY;
-    return options->device_memory - (lm_device_is_gpu(device) ? lm_gpu_allowance(ranks) + device->peak_bytes : 0);
+    int64_t allowance = lm_gpu_allowance(ranks, options->shard_group_size > 0);
+    return options->device_memory - (lm_device_is_gpu(device) ? allowance + device->peak_bytes : 0);
 }
 
 lm_status lm_device_open(lm_device *device, const lm_comm *comm, lm_device_options *options, lm_error *err) {
@@ -85,12 +86,13 @@ lm_status lm_device_open(lm_device *device, const lm_comm *comm, lm_device_optio
                            options->connect_alone, err));
     else
         LM_TRY(lm_agree(comm, open_cpu(device, comm, options, err), err));
+    if (options->shard_group_size > 0) device->open_groups(device, options->shard_group_size);
     device->memory_bytes = lm_min(device->memory_bytes, given_memory(device, options, comm->world_size));
     return lm_device_status(device, err);
 }
 
-lm_status lm_device_describe(lm_device *device, const lm_comm *comm, int planned_ranks, lm_device_options *options,
-                             lm_error *err) {
+lm_status lm_device_describe(lm_device *device, const lm_comm *comm, int planned_ranks, int ranks_per_node,
+                             lm_device_options *options, lm_error *err) {
     bool is_sized = options->device_memory != LM_UNSET;
     bool on_gpu =
         options->device == LM_DEVICE_AUTO ? is_sized || lm_gpu_may_be_present() : options->device == LM_DEVICE_CUDA;
@@ -98,8 +100,8 @@ lm_status lm_device_describe(lm_device *device, const lm_comm *comm, int planned
     if (on_gpu) {
         lm_gpu_describe(device);
     } else {
-        lm_comm sharing = {.world_size = 1, .local_world_size = planned_ranks};
-        sharing.cores = (int)lm_max(1, comm->cores * comm->local_world_size / planned_ranks);
+        lm_comm sharing = {.world_size = 1, .local_world_size = ranks_per_node};
+        sharing.cores = (int)lm_max(1, comm->cores * comm->local_world_size / ranks_per_node);
         LM_TRY(open_cpu(device, &sharing, options, err));
     }
     device->comm = comm;

@@ -13,9 +13,10 @@ typedef struct {
     int64_t threads, device_memory;
 
     /* The remaining members are not command-line options. */
-    int gpu_index;      /* A single rank takes this one of the visible GPUs. */
-    bool connect_alone; /* Even a single rank starts NCCL. */
-    lm_error why_cpu;   /* This is set if `auto` finds no GPU. */
+    int gpu_index;        /* A single rank takes this one of the visible GPUs. */
+    int shard_group_size; /* The device opens its process groups with this size, unless it is 0. */
+    bool connect_alone;   /* Even a single rank starts NCCL. */
+    lm_error why_cpu;     /* This is set if `auto` finds no GPU. */
 } lm_device_options;
 
 extern const lm_option lm_device_option_table[];
@@ -27,9 +28,9 @@ LM_CHECKED lm_status lm_device_open(lm_device *device, const lm_comm *comm, lm_d
 #define LM_UNKNOWN_MEMORY ((int64_t)1 << 62)
 
 /* This describes the device that each of `planned_ranks` ranks would have, for --plan. Only its sizes may be used.
- * `auto` means a GPU if the options give the device's memory or this machine has NVIDIA's driver. CPU ranks share this
- * machine's memory, unless the options say how much each has. */
-LM_CHECKED lm_status lm_device_describe(lm_device *device, const lm_comm *comm, int planned_ranks,
+ * `auto` means a GPU if the options give the device's memory or this machine has NVIDIA's driver. A node's CPU ranks
+ * share this machine's memory, unless the options say how much each has. */
+LM_CHECKED lm_status lm_device_describe(lm_device *device, const lm_comm *comm, int planned_ranks, int ranks_per_node,
                                         lm_device_options *options, lm_error *err);
 
 static inline bool lm_device_is_gpu(const lm_device *device) {

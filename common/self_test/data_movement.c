@@ -169,6 +169,38 @@ static const char *many_in_flight(lm_device *device) {
     return !rising ? "the handles do not rise" : right ? NULL : "an all-reduce was unfinished after its wait";
 }
 
+/* As under hybrid sharding, a part is reduced to its owner in the shard group, summed over the owner's replicas, and
+ * broadcast again, with no wait between. The replicas of owner 0 also broadcast its part, so that the ranks' calls
+ * differ. */
+bool lm_group_collectives_are_exact(lm_device *device) {
+    enum { PART = 4099 };
+    int size = device->shard_group_size, own = device->comm->rank % size, replicas = device->comm->world_size / size;
+    mirrored x = make(device, 1, (int64_t)PART * size);
+    lm_collective *list = lm_alloc(size, sizeof *list);
+    upload_pattern(device, x, (float)device->comm->rank);
+    for (int root = 0; root < size; root++)
+        list[root] = (lm_collective){LM_REDUCE, root, lm_cols(x.tensor, (int64_t)root * PART, PART), LM_SHARD_GROUP};
+    lm_collective across = {LM_ALL_REDUCE, 0, list[own].x, LM_REPLICA_GROUP};
+    device->start_collectives(device, list, size);
+    device->start_collectives(device, &across, 1);
+    across = (lm_collective){LM_BROADCAST, replicas - 1, across.x, LM_REPLICA_GROUP};
+    device->start_collectives(device, &across, own == 0);
+    for (int root = 0; root < size; root++)
+        list[root].kind = LM_BROADCAST;
+    device->wait_collectives(device, device->start_collectives(device, list, size));
+    free(list);
+    return holds(device, x, (float)device->comm->world_size, sum_of_ranks(device));
+}
+
+/* The groups are the largest that divide the ranks into several, and a single rank is its own group. */
+static const char *in_groups(lm_device *device) {
+    int size = (int)lm_max(1, device->comm->world_size / 2);
+    while (device->comm->world_size % size != 0)
+        size--;
+    if (device->shard_group_size == 0) device->open_groups(device, size);
+    return lm_group_collectives_are_exact(device) ? NULL : "a sum within and across groups of ranks is wrong";
+}
+
 const lm_movement_check lm_movement_checks[] = {
     {"allocate", new_memory},
     {"upload and download", upload_and_download},
@@ -176,5 +208,6 @@ const lm_movement_check lm_movement_checks[] = {
     {"collectives, reduce and broadcast by owner", reduce_and_broadcast},
     {"collectives, sums in bf16", bf16_reductions},
     {"collectives, many in flight", many_in_flight},
+    {"collectives, in groups of ranks", in_groups},
     {NULL},
 };

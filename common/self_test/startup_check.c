@@ -216,6 +216,12 @@ static lm_status check_all_reduce(lm_device *device, const lm_kernel_usage *usag
     return is_exact ? LM_OK : refuse_device(device, "all-reduce", "the sum over the ranks is wrong", err);
 }
 
+static lm_status check_groups(lm_device *device, lm_error *err) {
+    bool is_exact = lm_group_collectives_are_exact(device);
+    LM_TRY(lm_device_status(device, err));
+    return is_exact ? LM_OK : refuse_device(device, "groups of ranks", "the sum within and across them is wrong", err);
+}
+
 /* lm_agree names the rank and the host of every rank but the first. */
 static lm_status agree_naming_rank(const lm_comm *comm, lm_status status, lm_error *err) {
     if (status && comm->rank == 0) lm_error_set(err, "%s: %s", lm_rank_text(0).text, err->message);
@@ -227,6 +233,7 @@ lm_status lm_startup_check(lm_device *device, const lm_kernel_usage *usage, lm_e
     int64_t peak_bytes = device->peak_bytes;
     lm_status status = agree_naming_rank(comm, check_kernels(device, usage, err), err);
     if (!status && comm->world_size > 1) status = agree_naming_rank(comm, check_all_reduce(device, usage, err), err);
+    if (!status && device->shard_group_size > 0) status = agree_naming_rank(comm, check_groups(device, err), err);
     device->peak_bytes = peak_bytes;
     return status;
 }

@@ -16,7 +16,7 @@ static const char *const VARIANTS[] = {
 /* A method keeps these options within one model size. */
 static const char *const COSTS[] = {
     "optimizer", "peft_model", "rank", "opt_rank", "sp_ratio", "density", "max_precond_dim", "adam8bit_block_size",
-    "cola_only_lr_act", "dtype", "sharding", "activation_checkpointing", "per_layer", "project_early", "init_from",
+    "cola_only_lr_act", "dtype", "sharding", "shard_group_size", "activation_checkpointing", "per_layer", "project_early", "init_from",
     "continue_from", "reset_schedule", "layout", "max_length", NULL};
 /* These options only divide the work, or follow from the batch and the token budget. */
 static const char *const WITHOUT_GRID[] = {

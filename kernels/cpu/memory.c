@@ -48,6 +48,11 @@ static void wait_for_all_collectives(lm_device *device) {
     lm_comm_wait_all_collectives();
 }
 
+static void open_groups(lm_device *device, int shard_group_size) {
+    device->shard_group_size = shard_group_size;
+    lm_comm_open_groups(shard_group_size);
+}
+
 static int64_t start_collectives(lm_device *device, const lm_collective *collectives, int64_t count) {
     (void)device;
     return lm_comm_start_collectives(collectives, count);
@@ -74,6 +79,7 @@ void lm_cpu_install_memory(lm_device *device) {
     device->upload = upload;
     device->download = download;
     device->wait = wait_for_all_collectives;
+    device->open_groups = open_groups;
     device->start_collectives = start_collectives;
     device->wait_collectives = wait_collectives;
 }

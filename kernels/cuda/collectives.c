@@ -1,4 +1,5 @@
-/* NCCL runs on a stream of its own, so that one layer's gradient all-reduce overlaps the next layer's backward pass. */
+/* NCCL runs on a stream of its own, so that one layer's gradient all-reduce overlaps the next layer's backward pass.
+ * All communicators share that stream, since NCCL can deadlock if the kernels of two of them run side by side. */
 #include "kernels/cuda/internal.h"
 
 #include <nccl.h>
@@ -12,7 +13,7 @@ static_assert(sizeof(ncclUniqueId) == sizeof(lm_cuda_nccl_id), "the loader carri
 enum { HANDLE_EVENTS = 256 };
 
 struct lm_cuda_nccl {
-    ncclComm_t communicator;
+    ncclComm_t communicators[LM_PROCESS_GROUPS]; /* Those of the groups are NULL until the split. */
     cudaStream_t stream;
     cudaEvent_t computed;
     cudaEvent_t finished[HANDLE_EVENTS]; /* These mark the ends of the last calls, by handle % HANDLE_EVENTS. */
@@ -68,17 +69,18 @@ static bool order(lm_device *device, cudaStream_t earlier, cudaEvent_t event, cu
 }
 
 static ncclResult_t enqueue(const struct lm_cuda_nccl *nccl, const lm_collective *collective) {
+    ncclComm_t communicator = nccl->communicators[collective->group];
     lm_tensor x = collective->x;
     assert(x.rows == 1 && (x.dtype == LM_F32 || x.dtype == LM_BF16 || collective->kind == LM_BROADCAST));
     ncclDataType_t type = x.dtype == LM_BF16 ? ncclBfloat16 : ncclFloat32;
     if (x.cols == 0) return ncclSuccess;
     switch (collective->kind) {
-    case LM_ALL_REDUCE: return ncclAllReduce(x.data, x.data, x.cols, type, ncclSum, nccl->communicator, nccl->stream);
+    case LM_ALL_REDUCE: return ncclAllReduce(x.data, x.data, x.cols, type, ncclSum, communicator, nccl->stream);
     case LM_REDUCE:
-        return ncclReduce(x.data, x.data, x.cols, type, ncclSum, collective->root, nccl->communicator, nccl->stream);
+        return ncclReduce(x.data, x.data, x.cols, type, ncclSum, collective->root, communicator, nccl->stream);
     default:
         return ncclBroadcast(x.data, x.data, x.cols * lm_dtype_bytes(x.dtype), ncclUint8, collective->root,
-                             nccl->communicator, nccl->stream);
+                             communicator, nccl->stream);
     }
 }
 
@@ -146,35 +148,52 @@ void lm_cuda_end_wait(lm_device *device) {
         cuda->nccl->unfinished_kinds = 0;
 }
 
-/* late_failure and abort_communicator run in the watchdog's threads. */
-static const char *late_failure(void *communicator) {
+/* late_failure and abort_communicators run in the watchdog's threads. */
+static const char *late_failure(void *library) {
     static cause found;
-    ncclResult_t state = ncclSuccess, result = ncclCommGetAsyncError(communicator, &state);
-    if (result == ncclSuccess) result = state;
-    if (result == ncclSuccess || result == ncclInProgress) return NULL;
-    found = cause_of(result);
-    return found.text;
+    const struct lm_cuda_nccl *nccl = library;
+    for (int group = 0; group < LM_PROCESS_GROUPS && nccl->communicators[group]; group++) {
+        ncclResult_t state = ncclSuccess, result = ncclCommGetAsyncError(nccl->communicators[group], &state);
+        if (result == ncclSuccess) result = state;
+        if (result == ncclSuccess || result == ncclInProgress) continue;
+        found = cause_of(result);
+        return found.text;
+    }
+    return NULL;
 }
 
-static void abort_communicator(void *communicator) {
-    ncclCommAbort(communicator);
+static void *abort_communicator(void *communicator) {
+    if (communicator) ncclCommAbort(communicator);
+    return NULL;
 }
 
-static void show_to_watchdog(lm_heartbeat *heartbeat, ncclComm_t communicator) {
+/* An abort waits for the GPU, where another communicator's kernel may be the stuck one, so all are aborted at once. */
+static void abort_communicators(void *library) {
+    const struct lm_cuda_nccl *nccl = library;
+    pthread_t threads[LM_PROCESS_GROUPS];
+    int started = 0;
+    for (int group = LM_SHARD_GROUP; group < LM_PROCESS_GROUPS && nccl->communicators[group]; group++)
+        started += pthread_create(&threads[started], NULL, abort_communicator, nccl->communicators[group]) == 0;
+    abort_communicator(nccl->communicators[LM_WORLD]);
+    while (started > 0)
+        pthread_join(threads[--started], NULL);
+}
+
+static void show_to_watchdog(lm_heartbeat *heartbeat, struct lm_cuda_nccl *nccl) {
     if (!heartbeat) return;
     pthread_mutex_lock(&heartbeat->lock);
-    heartbeat->library = communicator;
+    heartbeat->library = nccl;
     heartbeat->failure = late_failure;
-    heartbeat->abort = abort_communicator;
+    heartbeat->abort = abort_communicators;
     pthread_mutex_unlock(&heartbeat->lock);
 }
 
 /* The driver takes memory for a kernel at its first launch, and NCCL chooses a kernel by the collective's kind and
  * size. The warm-up makes them take that memory before the plan measures what is free. */
-static void warm_up(lm_device *device) {
+static void warm_up(lm_device *device, lm_process_group group) {
     for (int64_t count = LM_CUDA_SCRATCH_BYTES / sizeof(float); count > 0; count /= 64)
         for (lm_collective_kind kind = LM_ALL_REDUCE; kind <= LM_BROADCAST; kind++) {
-            lm_collective collective = {kind, 0, {lm_cuda_of(device)->scratch, LM_F32, 1, count, count}};
+            lm_collective collective = {kind, 0, {lm_cuda_of(device)->scratch, LM_F32, 1, count, count}, group};
             start_collectives(device, &collective, 1);
         }
     device->wait(device);
@@ -194,10 +213,10 @@ void lm_cuda_init_nccl(lm_device *device, const lm_cuda_nccl_id *id) {
     int lowest = 0, highest = 0;
     memcpy(&own, id, sizeof own);
     lm_heartbeat_begin_wait(device->comm->heartbeat, "NCCL's start-up");
-    check(device, ncclCommInitRank(&nccl->communicator, device->comm->world_size, own, device->comm->rank),
+    check(device, ncclCommInitRank(&nccl->communicators[LM_WORLD], device->comm->world_size, own, device->comm->rank),
           "connecting the ranks");
     lm_heartbeat_end_wait(device->comm->heartbeat);
-    if (!device->failure) show_to_watchdog(device->comm->heartbeat, nccl->communicator);
+    if (!device->failure) show_to_watchdog(device->comm->heartbeat, nccl);
     /* At the highest priority, NCCL's few blocks do not queue behind a matmul's thousands. */
     lm_cuda_check(device, cudaDeviceGetStreamPriorityRange(&lowest, &highest), "making a stream");
     lm_cuda_check(device, cudaStreamCreateWithPriority(&nccl->stream, cudaStreamNonBlocking, highest),
@@ -205,7 +224,33 @@ void lm_cuda_init_nccl(lm_device *device, const lm_cuda_nccl_id *id) {
     lm_cuda_check(device, cudaEventCreateWithFlags(&nccl->computed, cudaEventDisableTiming), "making an event");
     for (int i = 0; i < HANDLE_EVENTS; i++)
         lm_cuda_check(device, cudaEventCreateWithFlags(&nccl->finished[i], cudaEventDisableTiming), "making an event");
-    warm_up(device);
+    warm_up(device, LM_WORLD);
+}
+
+static void split(lm_device *device, lm_process_group group) {
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 18, 1)
+    ncclComm_t *communicators = lm_cuda_of(device)->nccl->communicators, made = NULL;
+    int rank = device->comm->rank, color = lm_group_color(group, rank, device->shard_group_size);
+    if (check(device, ncclCommSplit(communicators[LM_WORLD], color, rank, &made, NULL), "grouping the ranks"))
+        communicators[group] = made;
+#else
+    (void)group;
+    lm_cuda_fail(device, "groups of ranks need ncclCommSplit; build lmsuite with NCCL 2.18 or later");
+#endif
+}
+
+/* ncclCommSplit may deadlock while its parent has a collective outstanding. */
+void lm_cuda_split_nccl(lm_device *device) {
+    lm_heartbeat *heartbeat = device->comm->heartbeat;
+    device->wait(device);
+    lm_heartbeat_begin_wait(heartbeat, "NCCL's split into groups");
+    if (heartbeat) pthread_mutex_lock(&heartbeat->lock);
+    for (lm_process_group group = LM_SHARD_GROUP; group < LM_PROCESS_GROUPS && !is_given_up(device); group++)
+        split(device, group);
+    if (heartbeat) pthread_mutex_unlock(&heartbeat->lock);
+    lm_heartbeat_end_wait(heartbeat);
+    warm_up(device, LM_SHARD_GROUP);
+    warm_up(device, LM_REPLICA_GROUP);
 }
 
 void lm_cuda_open_collectives(lm_device *device) {
@@ -219,8 +264,10 @@ void lm_cuda_close_collectives(lm_device *device) {
     lm_heartbeat *heartbeat = device->comm->heartbeat;
     lm_heartbeat_begin_wait(heartbeat, "NCCL's shutdown");
     show_to_watchdog(heartbeat, NULL);
-    if (nccl->communicator && !(heartbeat && heartbeat->given_up))
-        (device->failure ? ncclCommAbort : ncclCommDestroy)(nccl->communicator);
+    bool is_aborted = heartbeat && heartbeat->given_up;
+    if (device->failure && !is_aborted) abort_communicators(nccl);
+    for (int group = LM_PROCESS_GROUPS - 1; group >= 0 && !device->failure && !is_aborted; group--)
+        if (nccl->communicators[group]) ncclCommDestroy(nccl->communicators[group]);
     lm_heartbeat_end_wait(heartbeat);
     if (nccl->stream) cudaStreamDestroy(nccl->stream);
     if (nccl->computed) cudaEventDestroy(nccl->computed);

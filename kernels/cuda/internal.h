@@ -87,6 +87,7 @@ void lm_cuda_end_wait(lm_device *device);
 
 const char *lm_cuda_get_nccl_id(lm_device *device, lm_cuda_nccl_id *id);
 void lm_cuda_init_nccl(lm_device *device, const lm_cuda_nccl_id *id);
+void lm_cuda_split_nccl(lm_device *device);
 
 #ifdef __cplusplus
 }

@@ -23,6 +23,13 @@ static void measure_free_memory(lm_device *device) {
         device->memory_bytes = lm_max(0, (int64_t)free_bytes - LM_CUDA_LIBRARY_MARGIN);
 }
 
+static void open_groups(lm_device *device, int shard_group_size) {
+    device->shard_group_size = shard_group_size;
+    if (!lm_cuda_of(device)->nccl) return;
+    lm_cuda_split_nccl(device);
+    measure_free_memory(device);
+}
+
 static const char *probe(bool *absent) {
     static char text[256];
     int count = 0, driver = 0;
@@ -104,6 +111,7 @@ static const char *open_device(lm_device *device, lm_cuda_uuid *id, const lm_com
     lm_cuda_check(device, cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking), "making a stream");
     cuda->host_jobs = lm_cuda_new_state(device, LM_CUDA_JOB_BYTES);
     lm_cuda_open_collectives(device);
+    device->open_groups = open_groups;
     lm_cuda_open_memory(device);
     lm_cuda_open_matmul(device);
     lm_cuda_open_solver(device);

@@ -156,6 +156,12 @@ FAULTS = {
         ("unordered", RACE),
     ],
     "spoilt_group": [("no_such_root", "invalid argument")],
+    "split": [
+        ("outstanding", "the parent has a collective outstanding"),
+        ("color", "color -2"),
+        *[(fault, "collectives have no order") for fault in ("two_streams", "one_group")],
+        ("order", "would never return", {"patience": 1}),
+    ],
     "rooted": [
         *[(fault, "mismatched collectives") for fault in ("kind", "root")],
         ("no_such_root", "root 2 of 2 ranks"),

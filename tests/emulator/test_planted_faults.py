@@ -50,6 +50,7 @@ FAULTS = [
     ("nothing_waits_for_collectives", self_test("all-reduce", streams="early"), STREAM_RACE),
     ("handles_end_before_their_collectives", self_test("many in flight", ranks=2), STREAM_RACE),
     ("ranks_name_different_roots", self_test("by owner", ranks=2), "mismatched collectives"),
+    ("replicas_do_not_sum", self_test("in groups", ranks=2), "within and across groups"),
     ("streams_leak", self_test("allocate"), "leaked: 2 streams"),
 ]
 

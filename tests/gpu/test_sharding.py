@@ -5,7 +5,16 @@ from itertools import product
 from support.comparisons import check_follows_with_state, check_losses
 from support.cuda_target import EMULATED, Target, on_targets
 from support.families import SHARDED_FAMILIES, family_model
-from support.methods import DROPOUT, GRADIENT_TYPES, METHODS, ONE_PASS, SHARDINGS, deep_model, two_rows
+from support.methods import (
+    ALWAYS_PER_LAYER,
+    DROPOUT,
+    GRADIENT_TYPES,
+    METHODS,
+    ONE_PASS,
+    SHARDINGS,
+    deep_model,
+    two_rows,
+)
 from support.sampling import pairwise
 
 CASES = [case for case in pairwise(METHODS, SHARDINGS, [1, 2, 3]) if case[1:] != ("none", 1)]
@@ -24,6 +33,14 @@ def check(runs, target, name, ranks, options, **changes):
 def test_a_method_follows_one_rank(target, name, sharding, ranks, runs):
     """The third of three ranks gets no row."""
     check(runs, target, name, ranks, two_rows(name) | {"dtype": "float32"}, sharding=sharding)
+
+
+@on_targets("name, batch_size", [(name, 1) for name in METHODS], [("galore_adamw", 1)], both_orders=False)
+def test_a_method_follows_one_rank_in_two_groups_of_two(target, name, batch_size, runs):
+    """The first rank accumulates two micro-batches, unless the method updates per layer."""
+    options = two_rows(name) | {"dtype": "float32", "total_batch_size": 5}
+    own = {"batch_size": None if name in ALWAYS_PER_LAYER else batch_size, "shard_group_size": 2}
+    check(runs, target, name, 4, options, **own, sharding="hybrid")
 
 
 @on_targets("family, sharding, ranks", SHARDED_FAMILIES, [("qwen3", "full", 2)], both_orders=False)

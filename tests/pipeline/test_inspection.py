@@ -76,6 +76,7 @@ SMOOTH = DEEP | {"grad_clipping": 0, "adam_eps": 1e-2, "lr": 0.05, "num_training
         ({"ranks": 3, "batch_size": 1}, 1e-3),
         ({"ranks": 3, "sharding": "optimizer", "project_early": "true"}, 1e-3),
         (PER_LAYER | {"ranks": 2, "sharding": "full"}, 1e-3),
+        ({"ranks": 4, "shard_group_size": 2, "batch_size": 1}, 1e-3),
         ({"dtype": "float16", "loss_scale": 1000}, 5e-2),
     ],
     ids=str,

@@ -16,7 +16,7 @@ def test_the_cpu_passes_on_two_ranks_with_no_other_option():
 def test_exchanges_between_two_nodes_of_unequal_size():
     """MPICH then has other algorithms, in which a root need not lead its node. Other MPIs ignore the variable."""
     arguments = ["--self_test", "--self_test_only", "collectives", "--threads", 1]
-    assert run("lm-train", *arguments, ranks=3, env={"MPIR_CVAR_NUM_CLIQUES": "2"}).stdout.startswith("9 of 9 checks")
+    assert run("lm-train", *arguments, ranks=3, env={"MPIR_CVAR_NUM_CLIQUES": "2"}).stdout.startswith("15 of 15 checks")
 
 
 def test_checks_are_chosen_by_name_and_none_is_an_error():

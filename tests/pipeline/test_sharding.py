@@ -9,6 +9,7 @@ from support.methods import (
     ALWAYS_PER_LAYER,
     DROPOUT,
     GRADIENT_TYPES,
+    HYBRID,
     LAYER_FORMS,
     METHODS,
     ONE_PASS,
@@ -32,6 +33,13 @@ def test_a_method_follows_one_rank(name, sharding, ranks, runs):
     found = runs.train(name, **setting(name, runs, **accumulation), sharding=sharding, ranks=ranks)
     check_follows_with_state(found, runs.reference(name, **setting(name, runs)), "float32")
     assert all(("bytes_sent" in line) == (ranks > 1) for line in update_metrics(found))
+
+
+@pytest.mark.parametrize("name", sample(METHODS, 5, first=1))
+def test_a_method_follows_one_rank_in_two_groups_of_two(name, runs):
+    accumulation = {} if name in ALWAYS_PER_LAYER else {"batch_size": 1}
+    found = runs.train(name, **setting(name, runs, **accumulation), **HYBRID)
+    check_follows_with_state(found, runs.reference(name, **setting(name, runs)), "float32")
 
 
 @pytest.mark.parametrize(("name", "sharding"), sample(zip(METHODS, cycle(SHARDINGS[::-1])), 11, first=4))

@@ -76,6 +76,7 @@ ALWAYS_PER_LAYER = [name for name in METHODS if name.endswith("_per_layer")]
 LAYER_FORMS = ["full-rank", "low-rank", "lora", "relora", "sltrain", "golore", "cola"]
 UNMERGEABLE = ["cola"]
 SHARDINGS = ["none", "optimizer", "full"]
+HYBRID = {"sharding": "hybrid", "shard_group_size": 2, "ranks": 4}
 GRADIENT_TYPES = {"stored": {"grad_dtype": "bfloat16"}, "sent": {"reduce_dtype": "bfloat16"}}
 GRADIENT_TYPES["both"] = GRADIENT_TYPES["stored"] | GRADIENT_TYPES["sent"]
 

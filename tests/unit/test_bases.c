@@ -23,7 +23,7 @@ typedef struct {
 static void open_fixture(fixture *f, lm_side side) {
     *f = (fixture){.basis = lm_basis_shape(side, ROWS, COLS, RANK)};
     assert_true(lm_cpu_open(&f->device, &ALONE, 1, lm_cpu_vector_level()));
-    lm_workspace_open(&f->workspace, &f->device, false);
+    lm_workspace_open(&f->workspace, &f->device, LM_NO_REPLICAS);
     lm_setup setup = {.plan = &f->plan, .workspace = &f->workspace};
     lm_declare_scratch(&setup, &f->basis.vectors, f->basis.vectors.rows, f->basis.vectors.cols);
     lm_declare_scratch(&setup, &f->x, ROWS, COLS);

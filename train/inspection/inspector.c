@@ -111,11 +111,10 @@ void lm_inspector_begin_step(lm_inspector *in, lm_step *step, double loss_scale)
     in->shards->model->device->fill(in->shards->model->device, in->norms, 0);
 }
 
-/* Without sharding every rank has every tensor, so they divide the work round-robin. */
+/* The replicas have the same tensors, so they divide the work round-robin. */
 static bool is_measured_here(const lm_inspector *in, const lm_parameter *p) {
-    const lm_comm *comm = in->shards->model->device->comm;
-    if (in->shards->storage.sharding == LM_SHARD_NONE) return index_of(in, p) % comm->world_size == comm->rank;
-    return lm_local_rows(in->shards, p).count > 0;
+    return lm_local_rows(in->shards, p).count > 0 &&
+           index_of(in, p) % lm_shards_replica_count(in->shards) == lm_shards_replica(in->shards);
 }
 
 /* GoLore's frozen W has no line, but its gradient's norm is the whole of which the projection keeps a share. */

@@ -3,8 +3,9 @@
 #include <inttypes.h>
 
 #include "common/base/log.h"
+#include "train/options/cluster.h"
 
-static const char *const shardings[] = {"none", "optimizer", "full", NULL};
+const char *const lm_sharding_names[] = {"none", "optimizer", "full", "hybrid", NULL};
 static const char *const recomputings[] = {"none", "cheap", "block", NULL};
 static const char *const storage_dtypes[] = {[LM_F32] = "float32", [LM_BF16] = "bfloat16", NULL};
 
@@ -12,8 +13,12 @@ static const char *const storage_dtypes[] = {[LM_F32] = "float32", [LM_BF16] = "
 
 const lm_option lm_memory_option_table[] = {
     {OPTION(sharding, LM_OPT_CHOICE), "none",
-     "what the data-parallel ranks shard: the optimizer's state (ZeRO-1), or weights and gradients too (FSDP)",
-     .choices = shardings},
+     "what the data-parallel ranks shard: the optimizer's state (ZeRO-1), weights and gradients too (FSDP), or those "
+     "within each node, with a sum across the nodes (HSDP)",
+     .choices = lm_sharding_names},
+    {OPTION(shard_group_size, LM_OPT_COUNT), NULL,
+     "--sharding hybrid shards within groups of so many consecutive ranks, in place of the nodes", .min = 1,
+     .max = 1 << 20},
     {OPTION(activation_checkpointing, LM_OPT_CHOICE), "none",
      "activation checkpointing: backward recomputes norms and SwiGLU (cheap), or each whole block (also without a "
      "value)",
@@ -77,6 +82,7 @@ static lm_status check_early_projection(const lm_train_options *o, lm_error *err
 
 lm_status lm_memory_options_check(const lm_train_options *o, int world_size, lm_error *err) {
     const lm_memory_options *memory = &o->memory;
+    LM_TRY(lm_cluster_check_groups(o, world_size, err));
     if (!memory->master_weights && o->device.dtype != LM_BF16)
         return lm_refuse(err,
                          "--master_weights false: it keeps the weights in bfloat16, but the type is %s; give "
@@ -86,9 +92,20 @@ lm_status lm_memory_options_check(const lm_train_options *o, int world_size, lm_
     return memory->project_early ? check_early_projection(o, err) : LM_OK;
 }
 
+static void log_sharding(const lm_memory_options *memory, const lm_shards *shards) {
+    const char *name = lm_sharding_names[memory->sharding];
+    int replicas = lm_shards_replica_count(shards), size = shards->storage.group_size;
+    if (memory->sharding != LM_SHARD_NONE && size == 1)
+        lm_log("there is one rank%s, so --sharding %s has nothing to shard", replicas > 1 ? " in each group" : "",
+               name);
+    else if (memory->sharding == LM_SHARD_HYBRID)
+        lm_log("--sharding hybrid has %d group%s of %d ranks", replicas, replicas == 1 ? "" : "s", size);
+    if (memory->sharding != LM_SHARD_HYBRID && memory->shard_group_size != LM_UNSET)
+        lm_log("--shard_group_size has no effect under --sharding %s", name);
+}
+
 void lm_memory_options_log_notices(const lm_memory_options *memory, const lm_optimizer *optimizer) {
-    if (memory->sharding != optimizer->setup.shards->storage.sharding)
-        lm_log("there is one rank, so --sharding %s has nothing to shard", shardings[memory->sharding]);
+    log_sharding(memory, optimizer->setup.shards);
     if (optimizer->bases && optimizer->options.grad_clipping > 0)
         lm_log("--grad_clipping needs the whole gradient in every step, so --project_early saves memory but no time; "
                "every step takes the passes that --plan shows for a refresh");

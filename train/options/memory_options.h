@@ -4,6 +4,7 @@
 #include "train/options/options.h"
 
 extern const lm_option lm_memory_option_table[];
+extern const char *const lm_sharding_names[]; /* The list ends with NULL. */
 
 static inline bool lm_memory_options_per_layer(const lm_memory_options *memory, const lm_method *method) {
     return memory->per_layer || method->per_layer;

@@ -6,6 +6,7 @@
 #include "common/base/memory.h"
 #include "common/runtime/agreement.h"
 #include "train/options/authors.h"
+#include "train/options/cluster.h"
 #include "train/options/former_defaults.h"
 #include "train/options/length.h"
 #include "train/options/memory_options.h"
@@ -116,7 +117,17 @@ static const lm_option question_options[] = {
     {OPTION(plan, LM_OPT_SWITCH), NULL,
      "print the memory, communication and checkpoint size that the run would have; needs no GPU and no data",
      .stands_alone = true},
-    {OPTION(ranks, LM_OPT_COUNT), NULL, "the number of ranks that --plan plans for", .min = 1, .max = 8192},
+    {OPTION(ranks, LM_OPT_COUNT), NULL, "the number of ranks that --plan plans for", .min = 1,
+     .max = LM_MAX_PLANNED_RANKS},
+    {"nodes", LM_OPT_COUNT, offsetof(lm_train_options, cluster.nodes), NULL,
+     "the number of nodes that --plan plans for, and recommends a mode of --sharding for", .min = 1,
+     .max = LM_MAX_PLANNED_RANKS},
+    {"ranks_per_node", LM_OPT_COUNT, offsetof(lm_train_options, cluster.ranks_per_node), NULL,
+     "the cards, or CPU ranks, of each of those nodes", .min = 1, .max = LM_MAX_PLANNED_RANKS},
+    {"intra_node_bandwidth", LM_OPT_REAL, offsetof(lm_train_options, cluster.intra_node_bandwidth), "200",
+     "the GB/s that one rank can send to another of its node, for --plan", .min = 1e-6},
+    {"inter_node_bandwidth", LM_OPT_REAL, offsetof(lm_train_options, cluster.inter_node_bandwidth), "25",
+     "the GB/s that a whole node can send to other nodes, for --plan; 25 is 200 Gbit/s", .min = 1e-6},
     {OPTION(json, LM_OPT_SWITCH), NULL, "print the plan as one JSON object, with exact counts of bytes"},
     {OPTION(self_test, LM_OPT_SWITCH), NULL,
      "compare the device's operations with the CPU's, in every type or in --dtype", .stands_alone = true},
@@ -259,7 +270,7 @@ static lm_status read_again_with_last_config(lm_train_options *o, int argc, char
     return read_sources(o, argc, argv, err);
 }
 
-static lm_status resolve(lm_train_options *o, int world_size, lm_error *err) {
+static lm_status resolve(lm_train_options *o, const lm_comm *comm, lm_error *err) {
     lm_command *command = &o->command;
     lm_optimizer *optimizer = &o->optimizer;
     if (o->defaults_version < LM_DEFAULTS_VERSION)
@@ -267,14 +278,14 @@ static lm_status resolve(lm_train_options *o, int world_size, lm_error *err) {
     if (!o->plan && o->ranks != LM_UNSET)
         return lm_refuse(err, "--ranks is for --plan; a run has the ranks that mpiexec -n or srun starts");
     if (!o->plan && o->json) return lm_refuse(err, "--json is for --plan; give that too");
-    if (o->ranks == LM_UNSET) o->ranks = world_size;
+    LM_TRY(lm_cluster_resolve(o, comm, err));
     LM_TRY(lm_authors_translate(o, err));
     LM_TRY(lm_command_check_required(command, err));
     LM_TRY(lm_length_restate(command, err));
     settle_rivals(command);
     LM_TRY(lm_peft_follow_periods(command, err));
     LM_TRY(lm_optimizer_resolve(optimizer, err)); /* --min_lr needs the method's default of --lr. */
-    LM_TRY(lm_translation_apply(o, world_size, err));
+    LM_TRY(lm_translation_apply(o, comm->world_size, err));
     if (o->self_test) return LM_OK;
     if (o->self_test_only) return lm_refuse(err, "--self_test_only narrows --self_test; give that too");
 
@@ -298,7 +309,8 @@ lm_status lm_options_parse(lm_train_options *o, const lm_comm *comm, int argc, c
     o->defaults_version = lm_former_defaults_version(o->save_dir, comm);
     if (began_with_last_config_only(o)) LM_TRY(lm_agree(comm, read_again_with_last_config(o, argc, argv, err), err));
     lm_authors_begin_in_place(o, comm);
-    return lm_agree(comm, resolve(o, comm->world_size, err), err);
+    LM_TRY(lm_agree(comm, resolve(o, comm, err), err));
+    return lm_cluster_choose_groups(o, comm, err);
 }
 
 void lm_options_free(lm_train_options *o) {

@@ -20,9 +20,22 @@ typedef struct {
     int64_t embeddings_dims, no_of_heads, no_kv_heads, no_of_decoder_layers, vocab_size;
 } lm_size_options;
 
+enum { LM_MAX_PLANNED_RANKS = 8192 };
+
+/* --plan is given these options, and a run takes its own node for every node. Bandwidths are in GB/s. */
+typedef struct {
+    int64_t nodes, ranks_per_node;
+    double intra_node_bandwidth, inter_node_bandwidth;
+
+    /* The remaining members are not command-line options. */
+    bool is_described; /* The command gives one of the options. */
+    bool is_this_job;  /* The ranks are the launcher's, and not planned ones. */
+} lm_cluster_options;
+
 /* These options fit a run into memory and shard it. docs/scaling.md says when to use which. */
 typedef struct {
     lm_sharding sharding;
+    int64_t shard_group_size;
     lm_recompute activation_checkpointing;
     bool per_layer, project_early, master_weights;
     int state_dtype, grad_dtype, reduce_dtype; /* Each is LM_F32 or LM_BF16. */
@@ -82,6 +95,7 @@ typedef struct {
 
     bool self_test, list_methods, list_recipes, print_options, plan, json;
     int64_t ranks; /* The run has this world size, or --plan plans for it. */
+    lm_cluster_options cluster;
     const char *self_test_only;
 
     int defaults_version; /* This is the version of the run in save_dir, or else the newest. */

@@ -49,6 +49,17 @@ static const lm_option_alias aliases[] = {
     {"optimizer", "optimizer", "adam_zero", "adamw"},
     {"load_optimizer_state_on_resume", "load_optimizer_state_on_resume", "[f0]*",
      .refusal = "--continue_from always takes the optimizer's state; give --init_from for the weights alone"},
+    /* PyTorch's FSDP, as Hugging Face's Trainer and Accelerate, llama-recipes and torchtitan name it */
+    {"fsdp", "sharding"},
+    {"fsdp_sharding_strategy", "sharding"},
+    {"sharding_strategy", "sharding"},
+    {"sharding", "sharding", "no_shard*", "none"},
+    {"sharding", "sharding", "shard_grad_op*", "optimizer"},
+    {"sharding", "sharding", "full_shard*", "full"},
+    {"sharding", "sharding", "*hybrid_shard*", "hybrid"},
+    {"sharding", "sharding", "hsdp", "hybrid"},
+    {"sharding_group_size", "shard_group_size"},
+    {"data_parallel_shard_degree", "shard_group_size"},
     /* Argonne */
     {"checkpoint_dir", "save_dir"},
     {"grad_clip", "grad_clipping"},

@@ -46,7 +46,7 @@ static collective_list list_collectives(lm_parallel *parallel, int index, conten
             }
             /* While a run is only planned, the buffer has no memory to point into. */
             lm_tensor x = buffer.data ? lm_cols(buffer, span.first, span.count) : (lm_tensor){.cols = span.count};
-            list[count++] = (lm_collective){kind, root, x};
+            list[count++] = (lm_collective){kind, root, x, lm_shards_group(shards)};
             end = span.first + span.count;
         }
     }
@@ -56,7 +56,7 @@ static collective_list list_collectives(lm_parallel *parallel, int index, conten
 static int64_t start_collectives(lm_parallel *parallel, int unit, contents what) {
     lm_device *device = parallel->model->device;
     collective_list list = list_collectives(parallel, unit, what);
-    parallel->payload += list.payload;
+    parallel->payload.in_group += list.payload;
     return device->start_collectives(device, list.first, list.count);
 }
 
@@ -109,9 +109,23 @@ void lm_parallel_settle(lm_parallel *parallel) {
 /* One unit's gradient is reduced while the next one's is computed. Where the model's whole gradient
  * is kept, the micro-batches accumulate in place and only the last one is reduced. */
 
-/* The last micro-batch's reduction then sends all that the rank has accumulated. */
+/* The last micro-batch's reduction then sends all that the rank has accumulated. Under hybrid sharding that leaves the
+ * group's whole sum with the owner, so the groups sum with each other only once a step. */
 static bool hands_back(const lm_parallel *parallel) {
-    return parallel->is_last_batch && parallel->at.micro_batch > 0 && !lm_shards_split_gradients(parallel->shards);
+    return parallel->is_last_batch && parallel->at.micro_batch > 0 &&
+           (!lm_shards_split_gradients(parallel->shards) || lm_shards_are_hybrid(parallel->shards));
+}
+
+/* This follows the unit's reduce in the shard group, and sums in place what this rank has got from it. */
+static int64_t start_sum_across_groups(lm_parallel *parallel, int unit) {
+    lm_device *device = parallel->model->device;
+    collective_list list = list_collectives(parallel, unit, GRADIENTS);
+    int64_t count = 0;
+    for (int64_t i = 0; i < list.count; i++)
+        if (list.first[i].root == device->comm->rank % parallel->shards->storage.group_size)
+            parallel->collectives[count++] = (lm_collective){LM_ALL_REDUCE, 0, list.first[i].x, LM_REPLICA_GROUP};
+    parallel->payload.across_groups += 2 * list.payload;
+    return device->start_collectives(device, parallel->collectives, count);
 }
 
 /* The blocks and the head are summed in one launch, while the embedding's gradient is in flight. */
@@ -119,8 +133,7 @@ static void add_to_gradient_norm(const lm_parallel *parallel, const lm_unit *uni
     const lm_model *model = parallel->model;
     const lm_shards *shards = parallel->shards;
     bool is_alone = shards->storage.per_layer || parallel->window.at_pause || unit->index == 0;
-    if ((!is_alone && unit->index > 1) || (shards->storage.sharding == LM_SHARD_NONE && model->device->comm->rank > 0))
-        return;
+    if ((!is_alone && unit->index > 1) || lm_shards_replica(shards) > 0) return;
     const lm_parameter *end = is_alone ? unit->end : model->parameters.list + model->parameters.count;
     int64_t count = 0;
     for (const lm_parameter *p = unit->first; p < end; p++)
@@ -205,6 +218,8 @@ static void after_backward(void *context, int unit) {
     if (hands_back(parallel)) lm_accumulation_hand_back(shards, finished);
     lm_accumulation_prepare_sending(shards, finished, parallel->at);
     parallel->gradient_handles[unit] = start_collectives(parallel, unit, GRADIENTS);
+    if (parallel->is_last_batch && lm_shards_are_hybrid(shards))
+        parallel->gradient_handles[unit] = start_sum_across_groups(parallel, unit);
     parallel->unstarted = unit;
     lm_window *window = &parallel->window;
     if (!window->at_pause || !parallel->is_last_batch || unit != window->pause_after) return;
@@ -275,24 +290,36 @@ lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_
 
 /* The remaining functions count the bytes that the collectives send. */
 
-int64_t lm_parallel_sent_by_a_rank(const lm_parallel *parallel, int64_t payload) {
-    return payload - payload / parallel->model->device->comm->world_size;
+/* Under hybrid sharding each shard has a ring of replicas of its own, which also carries the shared results. */
+lm_bytes_sent lm_parallel_sent_by_a_rank(const lm_parallel *parallel, lm_payload payload, int64_t shared_bytes) {
+    const lm_shards *shards = parallel->shards;
+    if (!lm_shards_are_hybrid(shards)) {
+        int64_t all = payload.in_group + shared_bytes;
+        return (lm_bytes_sent){all - all / parallel->model->device->comm->world_size};
+    }
+    int64_t size = shards->storage.group_size, own = payload.across_groups / size + shared_bytes;
+    return (lm_bytes_sent){payload.in_group - payload.in_group / size, own - own / lm_shards_replica_count(shards)};
 }
 
 int64_t lm_parallel_bytes_just_sent(const lm_parallel *parallel, const lm_step *step) {
-    return lm_parallel_sent_by_a_rank(parallel, parallel->payload + step->shared_bytes);
+    lm_bytes_sent sent = lm_parallel_sent_by_a_rank(parallel, parallel->payload, step->shared_bytes);
+    return sent.in_group + sent.across_groups;
 }
 
 /* Under full sharding a pass gathers a block again for backward, but for the last, which stays beside the head. */
-int64_t lm_parallel_passes_payload(lm_parallel *parallel, lm_interval units, int64_t micro_batches) {
-    bool is_full = parallel->shards->storage.sharding == LM_SHARD_FULL;
-    int64_t payload = 0;
+void lm_parallel_add_passes_payload(lm_payload *payload, lm_parallel *parallel, lm_interval units,
+                                    int64_t micro_batches) {
+    const lm_shards *shards = parallel->shards;
+    bool is_full = shards->storage.sharding == LM_SHARD_FULL;
+    int64_t gradients = 0, weights = 0, times = is_full ? micro_batches : 1;
     for (int unit = 0; unit < parallel->model->parameters.unit_count; unit++) {
         bool twice = unit >= lm_max(1, units.first) && unit < parallel->model->config.num_hidden_layers;
-        if (has_unit(units, unit)) payload += list_collectives(parallel, unit, GRADIENTS).payload;
-        if (is_full) payload += list_collectives(parallel, unit, ALL_WEIGHTS).payload * (twice ? 2 : 1);
+        if (has_unit(units, unit)) gradients += list_collectives(parallel, unit, GRADIENTS).payload;
+        if (is_full) weights += list_collectives(parallel, unit, ALL_WEIGHTS).payload * (twice ? 2 : 1);
     }
-    return is_full ? micro_batches * payload : payload;
+    payload->in_group += times * (gradients + weights);
+    if (shards->storage.sharding != LM_SHARD_NONE) payload->reduced += times * gradients;
+    if (lm_shards_are_hybrid(shards)) payload->across_groups += 2 * gradients;
 }
 
 int64_t lm_parallel_publishing_payload(lm_parallel *parallel) {

@@ -29,6 +29,13 @@ typedef struct {
     void *context;
 } lm_window;
 
+/* A payload is the bytes that cross a ring once. */
+typedef struct {
+    int64_t in_group;      /* The ring is all ranks, or under hybrid sharding one group. */
+    int64_t reduced;       /* So many of those bytes are summed for an owner. */
+    int64_t across_groups; /* Under hybrid sharding, the rings of replicas together carry so many. */
+} lm_payload;
+
 /* A zeroed lm_parallel is closed. */
 typedef struct {
     lm_model *model;
@@ -37,7 +44,7 @@ typedef struct {
     lm_inspector *inspector;
     lm_collective *collectives; /* This can hold the collectives of one unit. */
     lm_sum_job *sum_jobs;       /* This can hold a job for each parameter. */
-    int64_t payload;            /* These bytes have had to cross the ring once in this step. */
+    lm_payload payload;         /* This counts the present step, except for `reduced`. */
 
     int64_t *weight_handles, *gradient_handles; /* Each unit has those of its collectives in flight. */
     int gathered[LM_UNIT_BUFFERS];              /* This is the unit in each buffer of weights, or -1. */
@@ -70,11 +77,17 @@ void lm_parallel_publish_weights(lm_parallel *parallel, bool frozen_too);
 /* This comes before anything but a pass uses the weights. */
 void lm_parallel_settle(lm_parallel *parallel);
 
-/* A payload is the bytes that cross a ring once. These plan it for the present requests: that of the passes for the
- * gradients of some units, and that of lm_parallel_publish_weights. */
-int64_t lm_parallel_passes_payload(lm_parallel *parallel, lm_interval units, int64_t micro_batches);
+/* These plan a payload for the present requests: that of the passes for the gradients of some units, and the bytes
+ * of lm_parallel_publish_weights. */
+void lm_parallel_add_passes_payload(lm_payload *payload, lm_parallel *parallel, lm_interval units,
+                                    int64_t micro_batches);
 int64_t lm_parallel_publishing_payload(lm_parallel *parallel);
+
+typedef struct {
+    int64_t in_group, across_groups;
+} lm_bytes_sent;
+
 /* These give the bytes of weights, gradients and preconditioned gradients that the average rank sends, if every
- * collective runs on a ring: for a payload, and in this step. */
-int64_t lm_parallel_sent_by_a_rank(const lm_parallel *parallel, int64_t payload);
+ * collective runs on a ring: for a payload and the bytes that `precondition` shares, and in this step. */
+lm_bytes_sent lm_parallel_sent_by_a_rank(const lm_parallel *parallel, lm_payload payload, int64_t shared_bytes);
 int64_t lm_parallel_bytes_just_sent(const lm_parallel *parallel, const lm_step *step);

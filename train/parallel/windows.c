@@ -49,7 +49,7 @@ static lm_status check_for_overflow(sweep *s, lm_feed *feed, double loss_scale, 
 
 lm_status lm_windows_run_passes(lm_parallel *parallel, lm_feed *feed, lm_step *step, double loss_scale, lm_error *err) {
     lm_optimizer *optimizer = parallel->optimizer;
-    parallel->payload = 0;
+    parallel->payload = (lm_payload){0};
     if (!needs_windows(optimizer)) return lm_parallel_run_passes(parallel, feed, step, loss_scale, err);
 
     /* The inspector takes the units from the top down, and needs no gradient to outlast its window. */
@@ -79,19 +79,19 @@ lm_status lm_windows_run_passes(lm_parallel *parallel, lm_feed *feed, lm_step *s
     return status;
 }
 
-int64_t lm_windows_bytes_sent(lm_parallel *parallel, int64_t micro_batches, bool refreshes) {
+lm_payload lm_windows_payload(lm_parallel *parallel, int64_t micro_batches, bool refreshes) {
     lm_optimizer *optimizer = parallel->optimizer;
     lm_interval all = lm_all_units(parallel->model);
     lm_request_gradients(optimizer, refreshes);
     bool repeats = needs_windows(optimizer) && micro_batches > 1;
-    int64_t payload = optimizer->shared_bytes + lm_parallel_publishing_payload(parallel);
+    lm_payload payload = {lm_parallel_publishing_payload(parallel)};
     for (int i = 0; i < (repeats ? optimizer->pool.window_count[LM_BOTTOM_UP] : 1); i++)
-        payload += lm_parallel_passes_payload(parallel, repeats ? optimizer->pool.windows[LM_BOTTOM_UP][i] : all,
-                                              micro_batches);
+        lm_parallel_add_passes_payload(&payload, parallel, repeats ? optimizer->pool.windows[LM_BOTTOM_UP][i] : all,
+                                       micro_batches);
     if (needs_windows(optimizer) && needs_check(optimizer, micro_batches, refreshes)) {
         lm_request_projected_gradients(optimizer);
-        payload += lm_parallel_passes_payload(parallel, all, 1);
+        lm_parallel_add_passes_payload(&payload, parallel, all, 1);
     }
     lm_request_gradients(optimizer, false);
-    return lm_parallel_sent_by_a_rank(parallel, payload);
+    return payload;
 }

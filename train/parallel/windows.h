@@ -14,5 +14,5 @@ LM_CHECKED lm_status lm_windows_run_passes(lm_parallel *parallel, lm_feed *feed,
 /* This gives the times that a step with a refresh runs each of its micro-batches. */
 int lm_windows_passes(const lm_optimizer *optimizer, int64_t micro_batches);
 
-/* This gives what lm_parallel_bytes_just_sent will, for an ordinary step or one with a refresh. */
-int64_t lm_windows_bytes_sent(lm_parallel *parallel, int64_t micro_batches, bool refreshes);
+/* This plans the payload of an ordinary step, or of one with a refresh. */
+lm_payload lm_windows_payload(lm_parallel *parallel, int64_t micro_batches, bool refreshes);

@@ -5,10 +5,9 @@
 
 #include "common/base/log.h"
 #include "common/base/results.h"
-#include "common/runtime/gpu.h"
 #include "train/checkpoint/contents.h"
 #include "train/parallel/windows.h"
-#include "train/planning/scenario.h"
+#include "train/planning/traffic.h"
 #include "train/run/data.h"
 #include "train/run/provenance.h"
 
@@ -19,7 +18,8 @@ typedef struct {
     int64_t micro_batches;      /* A step has this many if every sequence has its full length. */
     int64_t largest_batch_size; /* This is 0 if no batch size fits. */
     lm_advice advice;           /* There is advice only if the scenario does not fit. */
-    int64_t bytes_sent, bytes_sent_at_refresh;
+    lm_traffic traffic, traffic_at_refresh;
+    lm_mode_comparison comparison; /* This has modes only if the command describes a cluster of several ranks. */
     int passes_at_refresh;
     int64_t checkpoint_bytes;
     json_t *groups; /* The forecast owns this list from lm_param_groups_json. */
@@ -33,21 +33,13 @@ static bool fits(const forecast *f) {
     return f->need.total <= f->need.available;
 }
 
-static lm_status count_traffic(forecast *f, lm_trainer *trainer, lm_error *err) {
-    int64_t most_a_micro_batch = lm_windows_bytes_sent(&trainer->parallel, 2, true);
-    if (most_a_micro_batch > INT64_MAX / 4 / f->micro_batches)
-        return lm_refuse(err, "a step of %" PRId64 " micro-batches would send exabytes; lower --total_batch_size",
-                         f->micro_batches);
-    f->bytes_sent = lm_windows_bytes_sent(&trainer->parallel, f->micro_batches, false);
-    f->bytes_sent_at_refresh = lm_windows_bytes_sent(&trainer->parallel, f->micro_batches, true);
-    return LM_OK;
-}
-
 static lm_status make_forecast(forecast *f, lm_scenario scenario, lm_error *err) {
-    *f = (forecast){scenario, .micro_batches = lm_ceil_div(lm_scenario_local_batch(&scenario), scenario.batch_size)};
+    *f = (forecast){scenario, .micro_batches = lm_scenario_micro_batches(&scenario)};
     LM_TRY(lm_scenario_need(&f->need, &scenario, err));
     if (has_limit(f)) f->largest_batch_size = lm_scenario_largest_batch(&scenario, 1, LM_MAX_BATCH_SEQUENCES);
     if (!fits(f)) f->advice = lm_scenario_advise(&scenario);
+    if (scenario.options->cluster.is_described && scenario.world_size > 1)
+        f->comparison = lm_traffic_compare_modes(&scenario);
 
     lm_planned_rank planned;
     LM_TRY(lm_scenario_plan_rank(&planned, &scenario, 0, err));
@@ -56,13 +48,35 @@ static lm_status make_forecast(forecast *f, lm_scenario scenario, lm_error *err)
     f->passes_at_refresh = lm_windows_passes(&planned.trainer.optimizer, f->micro_batches);
     f->checkpoint_bytes = lm_contents_total_bytes(&planned.trainer.optimizer);
     f->groups = lm_param_groups_json(&planned.trainer.groups, &planned.trainer.model);
-    lm_status status = count_traffic(f, &planned.trainer, err);
+    lm_status status = lm_traffic_count(&f->traffic, &f->traffic_at_refresh, &planned.trainer, &scenario, err);
     lm_trainer_free(&planned.trainer);
     return status;
 }
 
 static void set_count(json_t *object, const char *key, int64_t count) {
     json_object_set_new(object, key, json_integer(count));
+}
+
+static void set_traffic(json_t *object, lm_traffic traffic, const char *suffix) {
+    set_count(object, lm_path_of("bytes_sent%s", suffix).text, traffic.by_rank);
+    set_count(object, lm_path_of("bytes_within_node%s", suffix).text, traffic.within_node);
+    set_count(object, lm_path_of("bytes_between_nodes%s", suffix).text, traffic.between_nodes);
+}
+
+static void set_comparison(json_t *object, const forecast *f) {
+    const lm_mode_comparison *c = &f->comparison;
+    json_t *modes = json_array();
+    for (const lm_planned_mode *mode = c->modes; mode < c->modes + c->count; mode++) {
+        json_t *entry =
+            json_pack("{s:s, s:o, s:f}", "flags", mode->flags.text, "fits",
+                      has_limit(f) ? json_boolean(mode->fits) : json_null(), "seconds_sending", mode->traffic.seconds);
+        set_count(entry, "memory", mode->memory_bytes);
+        set_count(entry, "micro_batches", mode->micro_batches);
+        set_traffic(entry, mode->traffic, "");
+        json_array_append_new(modes, entry);
+    }
+    json_object_set_new(object, "modes", modes);
+    json_object_set_new(object, "recommended", c->best < 0 ? json_null() : json_string(c->modes[c->best].flags.text));
 }
 
 static json_t *forecast_json(const forecast *f) {
@@ -77,6 +91,8 @@ static json_t *forecast_json(const forecast *f) {
     json_t *object = json_pack("{s:s, s:s}", "device", lm_device_is_gpu(s->device) ? "cuda" : "cpu", "dtype",
                                lm_float_dtype_names[s->dtype]);
     set_count(object, "ranks", s->world_size);
+    set_count(object, "nodes", s->options->cluster.nodes);
+    set_count(object, "ranks_per_node", s->options->cluster.ranks_per_node);
     set_count(object, "parameters", f->parameters);
     set_count(object, "trainable_parameters", f->trained_parameters);
     set_count(object, "total_batch_size", s->total_batch_size);
@@ -91,8 +107,9 @@ static json_t *forecast_json(const forecast *f) {
                             ? json_null()
                             : json_pack("{s:i, s:s, s:b}", "ranks", f->advice.world_size, "flags", f->advice.flags.text,
                                         "changes_result", f->advice.changes_result));
-    set_count(object, "bytes_sent", f->bytes_sent);
-    set_count(object, "bytes_sent_at_refresh", f->bytes_sent_at_refresh);
+    set_traffic(object, f->traffic, "");
+    set_traffic(object, f->traffic_at_refresh, "_at_refresh");
+    if (f->comparison.count > 0) set_comparison(object, f);
     set_count(object, "passes_at_refresh", f->passes_at_refresh);
     set_count(object, "checkpoint_bytes", f->checkpoint_bytes);
     if (json_array_size(f->groups) > 0) json_object_set(object, "param_groups", f->groups);
@@ -110,8 +127,7 @@ static void print_bytes(const char *label, int64_t bytes, const char *note) {
 static lm_path origin_of_limit(const lm_scenario *s) {
     if (lm_device_is_gpu(s->device))
         return lm_path_of("--device_memory, less %s for CUDA%s (not measured on a GPU) and part-used pages",
-                          lm_bytes_text((double)lm_gpu_allowance(s->world_size)).text,
-                          s->world_size > 1 ? " and NCCL" : "");
+                          lm_bytes_text((double)lm_scenario_allowance(s)).text, s->world_size > 1 ? " and NCCL" : "");
     if (s->options->device.device_memory != LM_UNSET) return lm_path_of("--device_memory");
     return lm_path_of("a rank's share of this machine; --device_memory plans for another");
 }
@@ -136,6 +152,31 @@ static void print_memory(const forecast *f) {
               f->largest_batch_size ? lm_path_of("%" PRId64, f->largest_batch_size).text : "none", "");
 }
 
+static void print_traffic(const forecast *f, const char *label, lm_traffic traffic, const char *note) {
+    print_bytes(label, traffic.by_rank, note);
+    if (f->scenario.options->cluster.nodes == 1) return;
+    print_bytes("  within a node", traffic.within_node, "by all of a node's ranks together");
+    print_bytes("  between nodes", traffic.between_nodes, "by each node");
+}
+
+static void print_comparison(const forecast *f) {
+    const lm_cluster_options *cluster = &f->scenario.options->cluster;
+    const lm_mode_comparison *c = &f->comparison;
+    printf("\non %" PRId64 " node%s of %" PRId64
+           ", at %g GB/s within a node and %g GB/s out of it (computed, not measured)\n",
+           cluster->nodes, cluster->nodes == 1 ? "" : "s", cluster->ranks_per_node, cluster->intra_node_bandwidth,
+           cluster->inter_node_bandwidth);
+    printf("%12s%6s%15s%15s%12s\n", "memory", "fits", "within a node", "between nodes", "sending, s");
+    for (const lm_planned_mode *mode = c->modes; mode < c->modes + c->count; mode++)
+        printf("%12s%6s%15s%15s%12.3f  %s\n", lm_bytes_text((double)mode->memory_bytes).text,
+               !has_limit(f) ? "?"
+               : mode->fits  ? "yes"
+                             : "no",
+               lm_bytes_text((double)mode->traffic.within_node).text,
+               lm_bytes_text((double)mode->traffic.between_nodes).text, mode->traffic.seconds, mode->flags.text);
+    if (c->best >= 0) printf("recommended%s: %s\n", has_limit(f) ? "" : ", if it fits", c->modes[c->best].flags.text);
+}
+
 static void print_line(const char *line) {
     puts(line);
 }
@@ -154,11 +195,13 @@ static void print_table(const forecast *f) {
     if (f->passes_at_refresh > 1)
         print_row("passes at a refresh", lm_path_of("%d", f->passes_at_refresh).text,
                   "more --refresh_memory makes them fewer");
-    print_bytes("sent per step", f->bytes_sent, s->world_size > 1 ? "by each rank" : "");
-    if (f->bytes_sent_at_refresh != f->bytes_sent) print_bytes("sent at a refresh", f->bytes_sent_at_refresh, "");
+    print_traffic(f, "sent per step", f->traffic, s->world_size > 1 ? "by each rank" : "");
+    if (f->traffic_at_refresh.by_rank != f->traffic.by_rank)
+        print_traffic(f, "sent at a refresh", f->traffic_at_refresh, "");
     print_bytes("checkpoint", f->checkpoint_bytes, "");
     if (json_array_size(f->groups) > 0) putchar('\n');
     lm_param_groups_describe(f->groups, print_line);
+    if (f->comparison.count > 0) print_comparison(f);
     if (!fits(f))
         printf("\nThe run does not fit; %s.\n", lm_scenario_advice_text(s, &f->advice).text);
     else if (has_limit(f))
@@ -169,7 +212,7 @@ static lm_status print_forecast(lm_train_options *o, const lm_start *start, lm_t
                                 const lm_comm *comm, lm_error *err) {
     lm_model_config config = {0};
     forecast f;
-    LM_TRY(lm_device_describe(device, comm, (int)o->ranks, &o->device, err));
+    LM_TRY(lm_device_describe(device, comm, (int)o->ranks, (int)o->cluster.ranks_per_node, &o->device, err));
     /* --vocab_size 0 takes the tokenizer's length, which is the one size that needs the data. */
     if (o->sizes.vocab_size == 0 && o->data_path) LM_TRY(lm_data_open_corpus(data, o, start, err));
     LM_TRY(lm_data_choose_tokenizer(data, o, start, err));

@@ -6,6 +6,19 @@
 #include "common/base/memory.h"
 #include "common/runtime/gpu.h"
 #include "kernels/random.h"
+#include "train/options/cluster.h"
+
+int64_t lm_scenario_allowance(const lm_scenario *s) {
+    bool has_groups = lm_cluster_has_groups(&s->options->cluster, &s->memory, s->world_size);
+    return lm_device_is_gpu(s->device) ? lm_gpu_allowance(s->world_size, has_groups) : 0;
+}
+
+void lm_scenario_set_sharding(lm_scenario *s, lm_sharding sharding, int64_t shard_group_size) {
+    int64_t before = lm_scenario_allowance(s);
+    s->memory.sharding = sharding;
+    s->memory.shard_group_size = shard_group_size;
+    if (s->memory_bytes < LM_UNKNOWN_MEMORY) s->memory_bytes += before - lm_scenario_allowance(s);
+}
 
 static lm_status plan_trainer(lm_planned_rank *planned, const lm_model_config *config, lm_error *err) {
     const lm_train_options *o = &planned->options;
@@ -59,7 +72,7 @@ typedef struct {
 static lm_status list_unlike_ranks(rank_list *list, const lm_scenario *scenario, lm_error *err) {
     lm_planned_rank planned;
     LM_TRY(lm_scenario_plan_rank(&planned, scenario, 0, err));
-    int ranks = scenario->memory.sharding == LM_SHARD_NONE ? 1 : scenario->world_size;
+    int ranks = planned.trainer.shards.storage.group_size;
     uint64_t *hashes = lm_alloc(ranks, sizeof *hashes);
     *list = (rank_list){lm_alloc(ranks, sizeof *list->ranks), 0};
     for (int rank = 0; rank < ranks; rank++) {
@@ -171,12 +184,13 @@ enum {
     RECOMPUTE_CHEAP = 1 << 1,
     RECOMPUTE_BLOCKS = 1 << 2,
     SHARD_OPTIMIZER = 1 << 3,
-    SHARD_FULL = 1 << 4,
-    PER_LAYER = 1 << 5,
-    NARROW_STATE = 1 << 6,
-    NO_MASTERS = 1 << 7,
-    FEWER_SEQUENCES = 1 << 8, /* This shrinks the global batch, where that is one micro-batch. */
-    ALL_REMEDIES = (1 << 9) - 1,
+    SHARD_HYBRID = 1 << 4,
+    SHARD_FULL = 1 << 5,
+    PER_LAYER = 1 << 6,
+    NARROW_STATE = 1 << 7,
+    NO_MASTERS = 1 << 8,
+    FEWER_SEQUENCES = 1 << 9, /* This shrinks the global batch, where that is one micro-batch. */
+    ALL_REMEDIES = (1 << 10) - 1,
     CHANGE_RESULT = NARROW_STATE | NO_MASTERS | FEWER_SEQUENCES,
 };
 
@@ -193,6 +207,10 @@ static unsigned open_remedies(const lm_scenario *s) {
     if (f->activation_checkpointing >= LM_RECOMPUTE_CHEAP) closed |= RECOMPUTE_CHEAP;
     if (f->activation_checkpointing == LM_RECOMPUTE_BLOCKS) closed |= RECOMPUTE_BLOCKS;
     if (s->world_size == 1 || f->sharding >= LM_SHARD_OPTIMIZER) closed |= SHARD_OPTIMIZER;
+    lm_memory_options hybrid = {.sharding = LM_SHARD_HYBRID, .shard_group_size = f->shard_group_size};
+    if (s->options->cluster.nodes == 1 || f->sharding >= LM_SHARD_FULL ||
+        !lm_cluster_has_groups(&s->options->cluster, &hybrid, s->world_size))
+        closed |= SHARD_HYBRID;
     if (s->world_size == 1 || f->sharding == LM_SHARD_FULL) closed |= SHARD_FULL;
     if (lm_scenario_is_per_layer(s)) closed |= PER_LAYER;
     if (f->state_dtype == LM_BF16) closed |= NARROW_STATE;
@@ -211,7 +229,8 @@ static bool apply(lm_scenario *s, unsigned remedies) {
     if (remedies & RECOMPUTE_CHEAP) f->activation_checkpointing = LM_RECOMPUTE_CHEAP;
     if (remedies & RECOMPUTE_BLOCKS) f->activation_checkpointing = LM_RECOMPUTE_BLOCKS;
     if (remedies & SHARD_OPTIMIZER) f->sharding = LM_SHARD_OPTIMIZER;
-    if (remedies & SHARD_FULL) f->sharding = LM_SHARD_FULL;
+    if (remedies & SHARD_HYBRID) lm_scenario_set_sharding(s, LM_SHARD_HYBRID, f->shard_group_size);
+    if (remedies & SHARD_FULL) lm_scenario_set_sharding(s, LM_SHARD_FULL, f->shard_group_size);
     if (remedies & PER_LAYER) f->per_layer = true;
     if (remedies & NARROW_STATE) f->state_dtype = LM_BF16;
     if (remedies & NO_MASTERS) f->master_weights = false, s->dtype = LM_BF16;
@@ -243,7 +262,8 @@ static bool find_cheapest(lm_scenario *found, unsigned *chosen, const lm_scenari
     int64_t least_cost = INT64_MAX;
     for (unsigned remedies = 0; remedies <= open; remedies++) {
         if ((remedies & ~open) || cost_of(remedies, (remedies & FEWER_SEQUENCES) != 0) >= least_cost) continue;
-        if (both(remedies, RECOMPUTE_CHEAP | RECOMPUTE_BLOCKS) || both(remedies, SHARD_OPTIMIZER | SHARD_FULL) ||
+        if (both(remedies, RECOMPUTE_CHEAP | RECOMPUTE_BLOCKS) ||
+            __builtin_popcount(remedies & (SHARD_OPTIMIZER | SHARD_HYBRID | SHARD_FULL)) > 1 ||
             both(remedies, OTHER_BATCH_SIZE | FEWER_SEQUENCES))
             continue;
         lm_scenario changed = *scenario;
@@ -300,6 +320,7 @@ static lm_advice advice_for(const lm_scenario *s, unsigned remedies) {
     if (remedies & RECOMPUTE_CHEAP) add_flag(&advice, "--activation_checkpointing cheap");
     if (remedies & RECOMPUTE_BLOCKS) add_flag(&advice, "--activation_checkpointing block");
     if (remedies & SHARD_OPTIMIZER) add_flag(&advice, "--sharding optimizer");
+    if (remedies & SHARD_HYBRID) add_flag(&advice, "--sharding hybrid");
     if (remedies & SHARD_FULL) add_flag(&advice, "--sharding full");
     if (remedies & PER_LAYER) add_flag(&advice, "--per_layer");
     if (remedies & NARROW_STATE) add_flag(&advice, "--state_dtype bfloat16");
@@ -317,9 +338,7 @@ static lm_advice find_advice(const lm_scenario *scenario) {
         if (accumulation_counts(&scenario->options->command))
             wider.total_batch_size = lm_scenario_local_batch(scenario) * wider.world_size;
         if (wider.total_batch_size > LM_MAX_BATCH_SEQUENCES) break;
-        if (lm_device_is_gpu(scenario->device))
-            wider.memory_bytes =
-                scenario->memory_bytes + lm_gpu_allowance(scenario->world_size) - lm_gpu_allowance(wider.world_size);
+        wider.memory_bytes = scenario->memory_bytes + lm_scenario_allowance(scenario) - lm_scenario_allowance(&wider);
         if (find_cheapest(&found, &remedies, &wider, open_remedies(&wider) & ~CHANGE_RESULT))
             return advice_for(&found, remedies);
     }

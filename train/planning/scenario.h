@@ -27,6 +27,16 @@ static inline int64_t lm_scenario_local_batch(const lm_scenario *scenario) {
     return lm_ceil_div(scenario->total_batch_size, scenario->world_size);
 }
 
+/* A step has this many micro-batches if every sequence has its full length. */
+static inline int64_t lm_scenario_micro_batches(const lm_scenario *scenario) {
+    return lm_ceil_div(lm_scenario_local_batch(scenario), scenario->batch_size);
+}
+
+/* This returns what CUDA and NCCL take of the device's memory. */
+int64_t lm_scenario_allowance(const lm_scenario *scenario);
+/* This also changes memory_bytes by what the mode's communicators take. */
+void lm_scenario_set_sharding(lm_scenario *scenario, lm_sharding sharding, int64_t shard_group_size);
+
 static inline bool lm_scenario_is_per_layer(const lm_scenario *scenario) {
     return lm_memory_options_per_layer(&scenario->memory, scenario->options->optimizer.method);
 }

@@ -1,6 +1,7 @@
 #include "train/run/trainer.h"
 
 #include "common/self_test/startup_check.h"
+#include "train/options/cluster.h"
 #include "train/options/memory_options.h"
 
 static lm_storage storage_of(const lm_train_options *o, bool projects_early, int world_size) {
@@ -8,7 +9,10 @@ static lm_storage storage_of(const lm_train_options *o, bool projects_early, int
     const lm_method *method = o->optimizer.method;
     bool splits = method->split_grain && !lm_relora_needs_whole_tensors(&o->peft);
     bool per_layer = lm_memory_options_per_layer(memory, method);
-    return (lm_storage){.sharding = world_size > 1 ? memory->sharding : LM_SHARD_NONE,
+    int group_size = lm_cluster_shard_group_size(&o->cluster, memory, world_size);
+    lm_sharding sharding = memory->sharding == LM_SHARD_HYBRID ? LM_SHARD_FULL : memory->sharding;
+    return (lm_storage){.sharding = group_size > 1 ? sharding : LM_SHARD_NONE,
+                        .group_size = group_size,
                         .split_grain = splits ? method->split_grain() : 0,
                         .per_layer = per_layer,
                         .pooled_gradients = projects_early && !per_layer,

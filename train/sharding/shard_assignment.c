@@ -41,13 +41,13 @@ static bool is_split(const lm_parameter *p, int64_t split_grain) {
 
 /* A module's first parameter bears the cost of all its parts, which then follow it to its rank. Balancing the modules
  * also spreads a block's matrices over the ranks. */
-int *lm_assign_owners(const lm_parameters *parameters, int world_size, int64_t split_grain) {
+int *lm_assign_owners(const lm_parameters *parameters, int group_size, int64_t split_grain) {
     const lm_parameter *list = parameters->list, *end = list + parameters->count;
     int64_t *costs = lm_alloc(parameters->count, sizeof *costs);
     for (const lm_parameter *p = list; p < end; p++)
         if (!is_split(p, split_grain))
             costs[lm_first_in_module(p) - list] += lm_extent(p) * (lm_is_frozen(p) ? 1 : TRAINED_COST);
-    int *owners = lm_balance_over_ranks(costs, parameters->count, world_size);
+    int *owners = lm_balance_over_ranks(costs, parameters->count, group_size);
     for (const lm_parameter *p = list; p < end; p++)
         owners[p - list] = is_split(p, split_grain) ? SPLIT : owners[lm_first_in_module(p) - list];
     free(costs);
@@ -56,7 +56,7 @@ int *lm_assign_owners(const lm_parameters *parameters, int world_size, int64_t s
 
 lm_interval lm_owning_ranks(const lm_shards *shards, const lm_parameter *p) {
     int owner = shards->owners ? shards->owners[p - shards->model->parameters.list] : 0;
-    return owner == SPLIT ? (lm_interval){0, shards->model->device->comm->world_size} : (lm_interval){owner, 1};
+    return owner == SPLIT ? (lm_interval){0, shards->storage.group_size} : (lm_interval){owner, 1};
 }
 
 static int64_t greatest_common_divisor(int64_t a, int64_t b) {
@@ -69,12 +69,12 @@ static int64_t greatest_common_divisor(int64_t a, int64_t b) {
 }
 
 lm_interval lm_owned_rows(const lm_shards *shards, const lm_parameter *p, int rank) {
-    int owner = shards->owners ? shards->owners[p - shards->model->parameters.list] : rank;
-    if (owner != SPLIT) return (lm_interval){0, owner == rank ? p->region.rows : 0};
-    int64_t grain = shards->storage.split_grain, world_size = shards->model->device->comm->world_size;
+    int64_t grain = shards->storage.split_grain, size = shards->storage.group_size, index = rank % size;
+    int owner = shards->owners ? shards->owners[p - shards->model->parameters.list] : 0;
+    if (owner != SPLIT) return (lm_interval){0, owner == index ? p->region.rows : 0};
     int64_t bundle = grain / greatest_common_divisor(grain, p->region.cols);
-    int64_t bundles = lm_ceil_div(p->region.rows, bundle), first = bundles * rank / world_size * bundle;
-    return (lm_interval){first, lm_min(p->region.rows, bundles * (rank + 1) / world_size * bundle) - first};
+    int64_t bundles = lm_ceil_div(p->region.rows, bundle), first = bundles * index / size * bundle;
+    return (lm_interval){first, lm_min(p->region.rows, bundles * (index + 1) / size * bundle) - first};
 }
 
 lm_interval lm_owned_elements(const lm_shards *shards, const lm_parameter *p, int rank) {

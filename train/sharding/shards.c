@@ -45,9 +45,10 @@ static void plan_local_shard(const lm_shards *shards, lm_plan *plan, const lm_pa
 void lm_shards_plan(lm_shards *shards, lm_model *model, lm_plan *plan, lm_storage storage) {
     lm_parameters *parameters = &model->parameters;
     if (storage.split_grain == LM_ROW_GRAIN) storage.split_grain = model->config.hidden_size;
+    if (storage.sharding == LM_SHARD_NONE) storage.group_size = 1;
     *shards = (lm_shards){model, storage, .local = lm_alloc(parameters->count, sizeof(lm_local_shard))};
     if (storage.sharding != LM_SHARD_NONE)
-        shards->owners = lm_assign_owners(parameters, model->device->comm->world_size, storage.split_grain);
+        shards->owners = lm_assign_owners(parameters, storage.group_size, storage.split_grain);
     if (storage.reduces_bf16) shards->sent_gradients = lm_alloc(parameters->unit_count, sizeof(lm_tensor));
     for (lm_unit *unit = parameters->units; unit < parameters->units + parameters->unit_count; unit++) {
         int buffer = lm_shards_unit_buffer(shards, unit->index);

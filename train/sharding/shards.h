@@ -11,13 +11,15 @@ typedef enum {
     LM_SHARD_NONE,      /* Every rank has everything, as under DDP. */
     LM_SHARD_OPTIMIZER, /* Only the owner has the master weight and the optimizer's state, as under ZeRO-1. */
     LM_SHARD_FULL,      /* Only the owner keeps the weight and its gradient too, as under FSDP. */
+    LM_SHARD_HYBRID,    /* Each group of ranks shards a replica fully, as under HSDP. */
 } lm_sharding;
 
 /* As a split_grain, this stands for the length of a row of the embedding and the head. */
 enum { LM_ROW_GRAIN = -1 };
 
 typedef struct {
-    lm_sharding sharding;
+    lm_sharding sharding;  /* Hybrid sharding is LM_SHARD_FULL here, with a group_size below the world's. */
+    int group_size;        /* So many consecutive ranks share one replica of the model. It is 1 without sharding. */
     int64_t split_grain;   /* A split falls after a multiple of so many elements. With 0, no parameter is split. */
     bool per_layer;        /* A unit's gradient lasts only until another unit needs its buffer. */
     bool pooled_gradients; /* An lm_gradient_pool has the gradients that are kept. */
@@ -45,9 +47,28 @@ typedef struct {
         *sent_gradients; /* Each unit has one in the send buffers. This is NULL unless the storage reduces_bf16. */
 } lm_shards;
 
-/* shard_assignment.c has these. Every rank finds the same answers. */
+static inline int lm_shards_replica_count(const lm_shards *shards) {
+    return shards->model->device->comm->world_size / shards->storage.group_size;
+}
 
-int *lm_assign_owners(const lm_parameters *parameters, int world_size, int64_t split_grain);
+/* This says which replica this rank has a shard of. What must count once over the ranks counts in replica 0. */
+static inline int lm_shards_replica(const lm_shards *shards) {
+    return shards->model->device->comm->rank / shards->storage.group_size;
+}
+
+static inline bool lm_shards_are_hybrid(const lm_shards *shards) {
+    return shards->storage.group_size > 1 && lm_shards_replica_count(shards) > 1;
+}
+
+/* This is the group in which a parameter's owner is the root of its collectives. */
+static inline lm_process_group lm_shards_group(const lm_shards *shards) {
+    return lm_shards_are_hybrid(shards) ? LM_SHARD_GROUP : LM_WORLD;
+}
+
+/* shard_assignment.c has these. Every rank finds the same answers. An owner is a rank of the first shard group, and the
+ * ranks with the same index in the other groups own the same rows. */
+
+int *lm_assign_owners(const lm_parameters *parameters, int group_size, int64_t split_grain);
 /* This returns a rank for each item, in an array that the caller frees. The costliest item that is left goes to the
  * least loaded rank, and ties go to the lower index. */
 int *lm_balance_over_ranks(const int64_t *costs, int count, int world_size);

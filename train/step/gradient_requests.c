@@ -103,7 +103,8 @@ void lm_early_projection_publish(const lm_optimizer *optimizer) {
                 copies[copy_count++] = lm_copy_formula(*basis, stored, (lm_rounding){0});
             if (shards->storage.sharding == LM_SHARD_NONE) continue;
             int owner = (int)lm_owning_ranks(shards, whole->parameter).first;
-            broadcasts[broadcast_count++] = (lm_collective){LM_BROADCAST, owner, lm_flattened(*basis)};
+            broadcasts[broadcast_count++] =
+                (lm_collective){LM_BROADCAST, owner, lm_flattened(*basis), lm_shards_group(shards)};
         }
     }
     device->compute(device, copies, copy_count);

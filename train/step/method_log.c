@@ -137,8 +137,16 @@ static int projected_parameter(const lm_parameters *parameters, int parameter) {
     return w && w->training == LM_FROZEN_WITH_GRADIENT ? (int)(w - parameters->list) : parameter;
 }
 
-/* Under sharding, the ranks that log one name for a tensor have different rows of it. Otherwise they repeat each
- * other. */
+/* The owners that log one name for a tensor have different rows of it, whereas their replicas repeat them. */
+static int64_t repetitions(const lm_shards *shards, int parameter, int64_t entries) {
+    if (shards->storage.sharding != LM_SHARD_NONE && !lm_shards_are_hybrid(shards)) return 1;
+    const lm_parameter *p = &shards->model->parameters.list[parameter];
+    int64_t owners = 0;
+    for (int rank = 0; rank < shards->storage.group_size; rank++)
+        owners += lm_owned_rows(shards, p, rank).count > 0;
+    return lm_max(1, entries / lm_max(1, owners));
+}
+
 static double combine(const lm_method_log *log, const lm_log_entry *first, const lm_log_entry *end,
                       const double *gradient_squares) {
     double part = 0, whole = 0;
@@ -146,7 +154,7 @@ static double combine(const lm_method_log *log, const lm_log_entry *first, const
         part += entry->part;
         whole += entry->whole;
     }
-    double squares = log->shards->storage.sharding == LM_SHARD_NONE ? part / (double)(end - first) : part;
+    double squares = part / (double)repetitions(log->shards, first->parameter, end - first);
     if (first->kind == NORM) return sqrt(squares);
     if (first->kind != GRADIENT_SHARE) return part / whole;
     return squares / gradient_squares[projected_parameter(&log->shards->model->parameters, first->parameter)];

@@ -44,7 +44,7 @@ static void declare_whole_slots(lm_optimizer *optimizer) {
     const lm_parameters *parameters = &optimizer->model->parameters;
     lm_plan unused = {0};
     lm_workspace workspace;
-    lm_workspace_open(&workspace, optimizer->model->device, false);
+    lm_workspace_open(&workspace, optimizer->model->device, LM_NO_REPLICAS);
     lm_setup setup = optimizer->setup;
     setup.plan = &unused;
     setup.workspace = &workspace;
@@ -89,7 +89,8 @@ lm_status lm_optimizer_declare(lm_optimizer *optimizer, lm_plan *plan, lm_setup 
     setup.workspace = &optimizer->workspace;
     optimizer->setup = setup;
     lm_workspace_open(&optimizer->workspace, model->device,
-                      setup.shards->storage.sharding == LM_SHARD_NONE && model->device->comm->world_size > 1);
+                      (lm_replicas){lm_shards_replica(setup.shards), lm_shards_replica_count(setup.shards),
+                                    lm_shards_are_hybrid(setup.shards) ? LM_REPLICA_GROUP : LM_WORLD});
     if (method->check) LM_TRY(method->check(&optimizer->setup, err));
 
     optimizer->slots = lm_alloc(count, sizeof *optimizer->slots);
@@ -233,8 +234,7 @@ static int64_t arena_bytes_of(const lm_optimizer *optimizer, const lm_module *mo
 static int64_t refreshes_at_once(const lm_optimizer *optimizer) {
     const lm_device *device = optimizer->model->device;
     if (!works_in_open_batches(optimizer) || optimizer->setup.shards->storage.per_layer) return 1;
-    return (int64_t)(optimizer->workspace.divides_work ? device->comm->world_size : 1) *
-           (device->batch_bytes > 0 ? 1 : device->threads);
+    return (int64_t)optimizer->workspace.replicas.count * (device->batch_bytes > 0 ? 1 : device->threads);
 }
 
 /* The arena must hold the neediest module, and more than all that are stepped together would be of no use. Refreshes

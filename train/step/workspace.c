@@ -5,8 +5,8 @@
 #include "common/base/memory.h"
 #include "train/step/batching.h"
 
-void lm_workspace_open(lm_workspace *w, lm_device *device, bool divides_work) {
-    *w = (lm_workspace){.device = &w->recorder.device, .divides_work = divides_work};
+void lm_workspace_open(lm_workspace *w, lm_device *device, lm_replicas replicas) {
+    *w = (lm_workspace){.device = &w->recorder.device, .replicas = replicas};
     lm_recorder_open(&w->recorder, device);
 }
 
@@ -69,19 +69,18 @@ void lm_batched_qr(const lm_workspace *w, lm_qr_job job) {
 }
 
 bool lm_take_turn(lm_workspace *w) {
-    const lm_comm *comm = w->device->comm;
-    if (!w->divides_work) return true;
+    if (w->replicas.count == 1) return true;
     w->recorder.ranks_differ = true;
-    w->recorder.is_own_work = w->assignments++ % comm->world_size == comm->rank;
+    w->recorder.is_own_work = w->assignments++ % w->replicas.count == w->replicas.index;
     return w->recorder.is_own_work || w->recorder.is_dry_run;
 }
 
 void lm_share(lm_workspace *w, lm_tensor result) {
-    if (!w->divides_work) return;
+    if (w->replicas.count == 1) return;
     w->recorder.is_own_work = false;
     w->broadcasts = lm_grow(w->broadcasts, &w->broadcast_capacity, w->broadcast_count + 1, sizeof *w->broadcasts);
     w->broadcasts[w->broadcast_count++] =
-        (lm_collective){LM_BROADCAST, (int)((w->assignments - 1) % w->device->comm->world_size), result};
+        (lm_collective){LM_BROADCAST, (int)((w->assignments - 1) % w->replicas.count), result, w->replicas.group};
 }
 
 int64_t lm_workspace_finish(lm_workspace *w) {

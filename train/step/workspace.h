@@ -5,6 +5,15 @@
 #include "common/runtime/plan.h"
 #include "train/step/recorder.h"
 
+/* The replicas are the ranks that have the same slots as this one, and divide costly work on them: all ranks without
+ * sharding, and one of each group under hybrid sharding. */
+typedef struct {
+    int index, count;
+    lm_process_group group;
+} lm_replicas;
+
+#define LM_NO_REPLICAS ((lm_replicas){.count = 1})
+
 /* An open workspace must not move. Its memory lies in the plan's transient arena, which the forward and backward passes
  * use too, so nothing in it lasts from one step to the next. */
 typedef struct {
@@ -12,13 +21,13 @@ typedef struct {
     lm_recorder recorder;
     int64_t new_scratch_bytes, linalg_bytes;
 
-    bool divides_work;   /* There are several ranks and no sharding, so each has every slot. */
+    lm_replicas replicas;
     int64_t assignments; /* lm_take_turn has been called this often since lm_workspace_finish. */
     lm_collective *broadcasts;
     int64_t broadcast_count, broadcast_capacity;
 } lm_workspace;
 
-void lm_workspace_open(lm_workspace *workspace, lm_device *device, bool divides_work);
+void lm_workspace_open(lm_workspace *workspace, lm_device *device, lm_replicas replicas);
 void lm_workspace_close(lm_workspace *workspace);
 
 /* This is lm_declare_scratch for any type. */

@@ -74,6 +74,31 @@ static void reduce_and_broadcast(ncclComm_t comm, int rank) {
 
 static test_case rooted("rooted", [] { on_two_ranks(reduce_and_broadcast); });
 
+/* The keys reverse the ranks of `both`, so its root 0 is rank 1, and only rank 0 is in `alone`. */
+static void split_and_alternate(ncclComm_t comm, int rank) {
+    stream s, other;
+    device_array<int> x(s, {rank + 1}), y(s, {rank + 1});
+    ncclComm_t both, alone;
+    succeed(cudaStreamSynchronize(s.handle));
+    if (has_fault("outstanding")) succeed(ncclAllReduce(x.data, x.data, 1, ncclInt32, ncclSum, comm, s.handle));
+    succeed(ncclCommSplit(comm, has_fault("color") ? -2 : 7, -rank, &both, nullptr));
+    succeed(ncclCommSplit(comm, rank == 0 ? 0 : NCCL_SPLIT_NOCOLOR, 0, &alone, nullptr));
+    expect((alone != nullptr) == (rank == 0));
+    bool swapped = rank == 1 && has_fault("order");
+    auto sum = [&] { succeed(ncclAllReduce(x.data, x.data, 1, ncclInt32, ncclSum, comm, s.handle)); };
+    if (has_fault("one_group")) succeed(ncclGroupStart());
+    if (!swapped) sum();
+    succeed(ncclBroadcast(y.data, y.data, 1, ncclInt32, 0, both, has_fault("two_streams") ? other.handle : s.handle));
+    if (swapped) sum();
+    if (has_fault("one_group")) succeed(ncclGroupEnd());
+    if (alone) succeed(ncclAllReduce(x.data, x.data, 1, ncclInt32, ncclSum, alone, s.handle));
+    expect(x.read(s)[0] == 3 && y.read(s)[0] == 2);
+    succeed(ncclCommDestroy(alone));
+    succeed(ncclCommDestroy(both));
+}
+
+static test_case split("split", [] { on_two_ranks(split_and_alternate); });
+
 /* After one bad call, nothing of its group runs. */
 static test_case spoilt_group("spoilt_group", [] {
     on_two_ranks([](ncclComm_t comm, int rank) {

@@ -66,6 +66,13 @@ static fault own_root("ranks_name_different_roots", [](lm_device *table) {
     };
 });
 
+static fault no_replicas("replicas_do_not_sum", [](lm_device *table) {
+    table->start_collectives = [](lm_device *device, const lm_collective *collectives, int64_t count) {
+        return real.start_collectives(device, collectives,
+                                      count > 0 && collectives->group == LM_REPLICA_GROUP ? 0 : count);
+    };
+});
+
 /* The rank takes part as the others do, so only its own result is wrong. */
 static fault wrong_sum("all_reduce_loses_its_last_element", [](lm_device *table) {
     table->start_collectives = [](lm_device *device, const lm_collective *collectives, int64_t count) {

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstring>
@@ -20,6 +21,8 @@ using namespace emulator;
 
 struct ncclComm {
     clique ranks;
+    std::string name; /* This names the shared memory. */
+    int splits = 0;
     bool finalized = false;
     std::atomic<bool> closed = false, is_broken = false;
     std::thread::id maker = std::this_thread::get_id();
@@ -113,6 +116,20 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
     return ncclSuccess;
 }
 
+static ncclResult_t make_communicator(ncclComm_t *comm, const std::string &name, int rank_count, int rank) {
+    ncclComm &made = the().communicators.emplace_back();
+    made.name = name;
+    if (ncclResult_t result = made.ranks.join(name.c_str(), rank_count, rank, visible_devices()[current_device()])) {
+        made.ranks.leave();
+        made.closed = true;
+        return problem(result, made.ranks.problem());
+    }
+    count_held("NCCL communicators", 1);
+    std::thread(serve_other_ranks, &made).detach();
+    *comm = &made;
+    return ncclSuccess;
+}
+
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank) {
     auto held = enter();
     *comm = nullptr;
@@ -125,17 +142,31 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId,
     if (nranks > clique::MAX_RANKS) fail("NCCL: %d ranks are more than are emulated", nranks);
     if (strncmp(commId.internal, ID_PREFIX, strlen(ID_PREFIX)) != 0)
         return problem(ncclInvalidArgument, "the id is not from ncclGetUniqueId");
+    return make_communicator(comm, commId.internal, nranks, rank);
+}
 
-    ncclComm &made = the().communicators.emplace_back();
-    if (ncclResult_t result = made.ranks.join(commId.internal, nranks, rank, visible_devices()[current_device()])) {
-        made.ranks.leave();
-        made.closed = true;
-        return problem(result, made.ranks.problem());
-    }
-    count_held("NCCL communicators", 1);
-    std::thread(serve_other_ranks, &made).detach();
-    *comm = &made;
-    return ncclSuccess;
+/* Every rank of the parent must come. A new communicator orders its ranks by key, and then as the parent does. */
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config) {
+    *newcomm = nullptr;
+    return communicator_call(__func__, comm, [&] {
+        if (config || the().group_depth) fail("NCCL: ncclCommSplit with a config, or in a group, is not emulated");
+        if (color < 0 && color != NCCL_SPLIT_NOCOLOR) return problem(ncclInvalidArgument, format("color %d", color));
+        forget_finished(comm);
+        if (!comm->unfinished.empty()) fail("NCCL: ncclCommSplit while the parent has a collective outstanding");
+        int self = comm->ranks.rank(), rank_count = 0, rank = 0, split = comm->splits++;
+        std::vector<std::array<int, 2>> asked(comm->ranks.size());
+        asked[self] = {color, key};
+        if (!comm->ranks.run(
+                {pattern::all_reduce, asked.data(), asked.data(), 2 * asked.size(), ncclInt32, ncclSum, 0, 0}))
+            return problem(ncclRemoteError, comm->ranks.problem());
+        if (color == NCCL_SPLIT_NOCOLOR) return ncclSuccess;
+        for (int other = 0; other < comm->ranks.size(); other++) {
+            if (asked[other][0] != color) continue;
+            rank_count++;
+            rank += std::pair(asked[other][1], other) < std::pair(key, self);
+        }
+        return make_communicator(newcomm, format("%s-%d-%d", comm->name.c_str(), split, color), rank_count, rank);
+    });
 }
 
 static footprint footprint_of(const collective_args &what) {
@@ -145,12 +176,26 @@ static footprint footprint_of(const collective_args &what) {
     return touched;
 }
 
+/* NCCL's kernels wait for their peers, so those of two communicators can deadlock unless one comes after the other. */
+static void check_order_among_communicators(const collective &call) {
+    moment start = end_of(call.stream);
+    for (ncclComm &other : the().communicators) {
+        if (&other == call.comm || other.closed) continue;
+        forget_finished(&other);
+        if (other.unfinished.empty()) continue;
+        const moment &end = other.unfinished.back();
+        for (size_t i = 0; i < end.size(); i++)
+            if (end[i] > (i < start.size() ? start[i] : 0)) fail("NCCL: two communicators' collectives have no order");
+    }
+}
+
 /* The collectives of one communicator run in the order of their calls, whatever their streams. */
 static void issue(const collective &call) {
     auto [name, what, comm, stream] = call;
     size_t bytes = what.count * bytes_of(what.type);
     forget_finished(comm);
     if (!comm->unfinished.empty()) order_after(stream, comm->unfinished.back());
+    check_order_among_communicators(call);
     trace("collective", R"("stream": %d, "name": "%s", "bytes": %zu)", number_of(stream), name_of(what.kind), bytes);
     comm->unfinished.push_back(enqueue(stream, name, [call](footprint &touched) {
         if (call.comm->closed) return true;
@@ -245,6 +290,7 @@ ncclResult_t ncclGroupEnd() {
     if (the().group_result) return std::exchange(the().group_result, ncclSuccess);
     check_independence(group);
     for (collective &asked : group) {
+        if (asked.comm != group[0].comm) fail("NCCL: two communicators' collectives have no order in one group");
         asked.what.group_size = group.size(); /* NCCL's division among channels depends on the whole group. */
         issue(asked);
     }
