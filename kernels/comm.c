@@ -18,9 +18,10 @@ enum {
     QUEUE = 4096,
     BUSY_POLLS = 2000,
     NAP_MICROSECONDS = 20,
+    SETTLE_MICROSECONDS = 200000,
 };
 
-static const char START[] = "MPI's start-up";
+static const char START[] = "MPI's start-up", SHUTDOWN[] = "MPI's shutdown";
 static lm_heartbeat heartbeat = {.collective = START, .lock = PTHREAD_MUTEX_INITIALIZER};
 
 lm_heartbeat *lm_comm_heartbeat(void) {
@@ -59,7 +60,7 @@ typedef struct {
 
 /* `queue` and `messages` are ring buffers, and the four counts only rise. */
 static struct {
-    bool started;
+    bool started, spans_nodes;
     MPI_Op add_bf16;
     /* The queue has communicators of its own, even for the world, since ranks post a message at different moments
      * relative to their blocking collectives. All groups share the queue, so every rank posts in the program's order,
@@ -262,6 +263,7 @@ void lm_comm_start(lm_comm *comm) {
     the.ranks[LM_WORLD] = comm->rank;
     the.sizes[LM_WORLD] = comm->world_size;
     the.started = comm->world_size > 1;
+    the.spans_nodes = comm->local_world_size < comm->world_size;
     if (the.started) MPI_Comm_dup(MPI_COMM_WORLD, &the.communicators[LM_WORLD]);
     if (the.started) MPI_Op_create(add_bf16, true, &the.add_bf16);
     lm_heartbeat_end_wait(&heartbeat);
@@ -288,12 +290,28 @@ void lm_comm_open_groups(int shard_group_size) {
     the.has_groups = true;
 }
 
+/* In MPI_Finalize, MPICH 4.0 over UCX's TCP waits for a reply from each rank that this one has sent to, and then stops
+ * replying itself. That hangs unless every pair of ranks waits for each other, which the all-to-all ensures. The pause
+ * keeps a rank from replying while it is still in the all-to-all, before it has asked for its own replies. */
+static void settle_connections(void) {
+    int world_size;
+    MPI_Request request;
+    MPI_Comm_size(MPI_COMM_WORLD, &world_size);
+    char *bytes = calloc(2, (size_t)world_size);
+    if (!bytes) lm_comm_abort(EXIT_FAILURE);
+    MPI_Ialltoall(bytes, 1, MPI_BYTE, bytes + world_size, 1, MPI_BYTE, MPI_COMM_WORLD, &request);
+    poll_until(has_finished, &request, SHUTDOWN);
+    free(bytes);
+    usleep(SETTLE_MICROSECONDS);
+}
+
 void lm_comm_stop(void) {
     close_groups();
+    if (the.spans_nodes) settle_connections();
     if (the.started) MPI_Comm_free(&the.communicators[LM_WORLD]);
     if (the.started) MPI_Op_free(&the.add_bf16);
     the.started = false;
-    lm_heartbeat_begin_wait(&heartbeat, "MPI's shutdown");
+    lm_heartbeat_begin_wait(&heartbeat, SHUTDOWN);
     MPI_Finalize();
 }
 
