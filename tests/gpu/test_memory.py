@@ -59,6 +59,16 @@ def test_early_projection_follows_the_plain_run(target, name, proj_type, dtype, 
     check_follows_with_state(runs.train(name, **options, project_early="true"), runs.reference(name, **options), dtype)
 
 
+WINDOWS = [("galore_adamw", 1), ("golore_adamw", 2)]
+
+
+@on_targets("name, batch_size", WINDOWS, WINDOWS[:1], both_orders=False)
+def test_a_refresh_in_several_windows_follows_the_plain_run(target, name, batch_size, runs):
+    options = tiny(name) | {"model": MODEL | {"num_hidden_layers": 3}, "dtype": "float32", "num_training_steps": 2}
+    found = runs.train(name, **options | target.launch() | {"batch_size": batch_size}, project_early="true")
+    check_follows_with_state(found, runs.reference(name, **options), "float32")
+
+
 @on_targets("name", ["galore_adamw8bit_per_layer", "relora"], ["galore_adamw8bit_per_layer"], both_orders=False)
 def test_bf16_weights_and_state_follow_the_cpu_and_resume_to_the_same_bits(target, name, runs, small, tmp_path):
     options = tiny(name) | NARROW | {"dtype": "bfloat16"}
