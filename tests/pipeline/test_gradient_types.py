@@ -58,7 +58,7 @@ def test_terms_far_below_the_spacing_add_up_without_bias(ranks, sharding, small,
     assert ratios.std() < 0.06
 
 
-CARRIERS = ["muon", "ldadam", "soap", "mars"]  # These methods work in the gradient's memory.
+CARRIERS = ["muon", "soap", "ldadam", "mars"]  # These methods work in the gradient's memory.
 COMPUTE_TYPES = [{}, {"dtype": "bfloat16", "master_weights": "false", "state_dtype": "bfloat16"}]
 COMPUTE_TYPES += [{"dtype": "float16", "loss_scale": 1024}]
 ACCUMULATING = [name for name in METHODS if name not in ALWAYS_PER_LAYER]

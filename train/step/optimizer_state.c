@@ -142,8 +142,9 @@ lm_interval lm_state_span(const lm_optimizer *optimizer, int parameter, int stat
  * method's calls, and measures these figures. */
 typedef struct {
     const lm_module *module;
-    int64_t copy_bytes;   /* The module's fp32 copies of bf16 tensors take this much. */
-    int64_t shared_bytes; /* `precondition` broadcasts this much. */
+    int64_t copy_bytes;      /* The module's fp32 copies of bf16 tensors take this much. */
+    int64_t open_copy_bytes; /* They take at most this much in a batch that stays open through all phases. */
+    int64_t shared_bytes;    /* `precondition` broadcasts this much. */
 } dry_run;
 
 /* Many methods treat their first step apart, so a dry run takes two. */
@@ -164,18 +165,23 @@ static dry_run run_dry(lm_optimizer *optimizer, const lm_module *module) {
     /* A gradient that is clipped, or has a loss scale, may be written in order to scale it. */
     double gradient_scale = optimizer->options.grad_clipping > 0 || optimizer->model->dtype == LM_F16 ? 0.5 : 1;
     dry_run result = {.module = module};
+    int64_t most_copy_bytes[LM_PHASE_PRECONDITION + 1] = {0};
     for (int step = 1; step <= DRY_RUN_STEPS; step++)
         for (size_t i = 0; i < sizeof phases / sizeof *phases; i++) {
             for (int k = 0; k < slot_count; k++)
                 module->slots[k]->gradient_scale = gradient_scale;
             lm_optimizer_record_dry_run(optimizer, module, optimizer->setup.schedule->origin + step, phases[i]);
-            result.copy_bytes = lm_max(result.copy_bytes, lm_batching_discard_module(recorder));
+            most_copy_bytes[phases[i]] = lm_max(most_copy_bytes[phases[i]], lm_batching_discard_module(recorder));
             recorder->keeps_batch_open = lm_optimizer_carries_in_copies(optimizer);
             int64_t shared_bytes = lm_workspace_finish(&optimizer->workspace);
             recorder->keeps_batch_open = false;
             lm_batching_flush(recorder);
             if (phases[i] == LM_PHASE_PRECONDITION) result.shared_bytes = shared_bytes;
         }
+    for (size_t i = 0; i < sizeof phases / sizeof *phases; i++) {
+        result.copy_bytes = lm_max(result.copy_bytes, most_copy_bytes[phases[i]]);
+        result.open_copy_bytes += most_copy_bytes[phases[i]];
+    }
     for (int i = 0; i < slot_count; i++) {
         *module->slots[i] = saved[i];
         if (saved[i].own) memcpy(saved[i].own, saved_own + i * own_bytes, own_bytes);
@@ -226,7 +232,9 @@ static int64_t arena_bytes_of(const lm_optimizer *optimizer, const lm_module *mo
         all_copies += bytes_of_all_copies(module->slots[i]);
         has_rare_work = has_rare_work || module->slots[i]->has_rare_work;
     }
-    return scratch + (has_rare_work ? all_copies : measured->copy_bytes);
+    if (has_rare_work) return scratch + all_copies;
+    bool keeps_gradient_copy = works_in_open_batches(optimizer) && optimizer->setup.shards->storage.bf16_gradients;
+    return scratch + (keeps_gradient_copy ? lm_min(all_copies, measured->open_copy_bytes) : measured->copy_bytes);
 }
 
 /* With bf16 storage, only the matrices of one batch are refreshed together. This returns how many of them keep all
