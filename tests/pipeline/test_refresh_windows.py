@@ -76,3 +76,14 @@ def test_the_plan_counts_the_repeated_passes_traffic(name, clipping, batch, shar
     small.train(tmp_path / "run", 2, **options)
     sent = [line["bytes_sent"] for line in update_metrics(tmp_path / "run")]
     assert sent == [planned["bytes_sent_at_refresh"], planned["bytes_sent"]]
+
+
+@pytest.mark.parametrize("batch", [{"batch_size": 1}, ONE][: 2 if FULL else 1], ids=str)
+def test_windows_work_in_groups_of_ranks(batch, small, runs, tmp_path):
+    options = {"model": DEEP, "grad_clipping": 0, "layout": "stream"}
+    hybrid = EARLY | batch | {"shard_group_size": 2}
+    found = runs.train("golore_adamw", **options, **hybrid, ranks=4)
+    check_follows_with_state(found, runs.reference("golore_adamw", **options), "float32")
+    planned = plan(small, 4, **options_of("golore_adamw", tmp_path, **options, **hybrid))
+    sent = [line["bytes_sent"] for line in update_metrics(found)]
+    assert sent[:2] == [planned["bytes_sent_at_refresh"], planned["bytes_sent"]]
