@@ -211,6 +211,10 @@ def test_one_bad_rank_of_two_is_named_and_stops_both(small, tmp_path, fault, ope
     assert_stops(small, tmp_path, fault, operation, ranks=2, bad_rank=rank)
 
 
+def test_hybrid_sharding_checks_its_groups(small, tmp_path):
+    assert_stops(small, tmp_path, "replicas_do_not_sum", "groups of ranks", ranks=4, shard_group_size=2)
+
+
 def test_a_card_that_fails_outright_in_the_check_saves_nothing(small, tmp_path):
     prefix = emulated.prefix(failing_launch=1)
     (error,) = errors(small.train(tmp_path / "run", status=1, prefix=prefix, **ONE_STEP).stderr)

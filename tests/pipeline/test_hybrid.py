@@ -154,6 +154,11 @@ def test_a_cluster_that_makes_no_sense_is_refused(flags, saying, small, tmp_path
     refused("lm-train", *small.arguments(tmp_path, {}), *flags.split(), saying=[saying])
 
 
+def test_a_job_script_can_resolve_the_command_without_its_nodes(small):
+    options = resolved_options(*small.arguments("run", {"sharding": "hybrid"}), "--plan", "--ranks=8")
+    assert options["sharding"] == "hybrid" and options.get("shard_group_size") is None
+
+
 @pytest.mark.parametrize(
     ("flags", "sharding"),
     [

@@ -35,7 +35,7 @@ def test_a_method_follows_one_rank(name, sharding, ranks, runs):
     assert all(("bytes_sent" in line) == (ranks > 1) for line in update_metrics(found))
 
 
-@pytest.mark.parametrize("name", sample(METHODS, 5, first=1))
+@pytest.mark.parametrize("name", sample(METHODS, 8, first=1))
 def test_a_method_follows_one_rank_in_two_groups_of_two(name, runs):
     accumulation = {} if name in ALWAYS_PER_LAYER else {"batch_size": 1}
     found = runs.train(name, **setting(name, runs, **accumulation), **HYBRID)
@@ -57,6 +57,13 @@ def test_bf16_gradients_follow_one_rank_in_fp32(name, sharding, types, runs):
     accumulation = {} if name in ALWAYS_PER_LAYER else {"batch_size": 2}
     options = setting(name, runs, **accumulation, **GRADIENT_TYPES[types])
     found = runs.train(name, **options, sharding=sharding, ranks=2)
+    check_losses(found, runs.reference(name, **setting(name, runs)), "bfloat16")
+
+
+@pytest.mark.parametrize(("name", "types"), sample(zip(METHODS, cycle(GRADIENT_TYPES)), len(METHODS), first=17))
+def test_bf16_gradients_follow_one_rank_in_two_groups_of_two(name, types, runs):
+    accumulation = {} if name in ALWAYS_PER_LAYER else {"batch_size": 1}
+    found = runs.train(name, **setting(name, runs, **accumulation, **GRADIENT_TYPES[types]), **HYBRID)
     check_losses(found, runs.reference(name, **setting(name, runs)), "bfloat16")
 
 

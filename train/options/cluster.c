@@ -43,7 +43,9 @@ lm_status lm_cluster_resolve(lm_train_options *o, const lm_comm *comm, lm_error 
     }
     LM_TRY(imply_hybrid(o, err));
     if (c->nodes != LM_UNSET || c->ranks_per_node != LM_UNSET) return count_planned_ranks(o, err);
-    if (o->ranks > 1 && o->memory.sharding == LM_SHARD_HYBRID && o->memory.shard_group_size == LM_UNSET)
+    /* Job scripts and sweeps resolve a command with --print_options before its nodes are known. */
+    bool needs_nodes = o->memory.sharding == LM_SHARD_HYBRID && o->memory.shard_group_size == LM_UNSET;
+    if (o->ranks > 1 && needs_nodes && !o->print_options)
         return lm_refuse(err, "--sharding hybrid: --ranks does not say which ranks share a node; give --nodes, "
                               "--ranks_per_node or --shard_group_size too");
     c->is_this_job = o->ranks == LM_UNSET;
