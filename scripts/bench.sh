@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# usage: scripts/bench.sh [all|scaling|tokenize|shard|eval|optimizers|projection|throughput|methods|profile]
+# usage: scripts/bench.sh [all|scaling|saving|tokenize|shard|eval|optimizers|projection|throughput|methods|profile]
 #                         [--device cuda] [OPTION...]
 #
 # Installs what is missing, builds, and compares lm-train's speed and memory with PyTorch's, on the CPU or on one GPU.
 # With `all` it runs every CPU benchmark and lists the missed targets.
 # With `scaling` it times two cores against one, bf16 against fp32, the start-up, and ten times the data, length and updates.
+# With `saving` it compares the pause for a save in the background with a blocking save, at llama_350m.
 # With `optimizers` it times each method's step and refresh alone instead, and with `projection` GaLore under
 # --project_early beside AdamW.
 # On a GPU, `throughput` gives one recipe's tokens a second, MFU and memory, `methods` times whole steps of each method,
@@ -21,7 +22,7 @@ benchmark=train_speed
 [[ " $* " != *" --device"[\ =]* ]] || benchmark=gpu_speed
 case ${1:-} in
     all) benchmark=everything && shift ;;
-    scaling | tokenize | shard | eval) benchmark=$1_speed && shift ;;
+    scaling | saving | tokenize | shard | eval) benchmark=$1_speed && shift ;;
     optimizers) benchmark=optimizer_speed && shift ;;
     projection) benchmark=projection_speed && shift ;;
     throughput | methods | profile) benchmark=gpu_$1 && shift ;;

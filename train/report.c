@@ -91,8 +91,9 @@ static void report_how_to_watch(const lm_train_options *o) {
                lm_shell_path(o->save_dir).text);
 }
 
-void lm_report_setup(const lm_run *run, const lm_need *need) {
+void lm_report_setup(const lm_run *run) {
     const lm_train_options *o = &run->options;
+    const lm_need *need = &run->need;
     lm_recipe_log(&o->recipe, &o->command);
     lm_command_log_ignored(&o->command);
     if (run->start.new_save_dir.text[0]) lm_log("there is no --save_dir, so the run is saved in %s", o->save_dir);

@@ -22,6 +22,7 @@ typedef struct {
     lm_metrics metrics;
     lm_clock clock;
     lm_memory_meter memory;
+    lm_need need;          /* This is the planned memory of the fullest rank. */
     bool reports_to_wandb; /* All ranks know this, and rank 0 has the companion. */
     lm_wandb wandb;
 } lm_run;
@@ -38,8 +39,8 @@ LM_CHECKED lm_status lm_run_loop(lm_run *run, lm_error *err);
 /* This undoes the setup, however far it came, and frees the options. The job ends with `status`. */
 void lm_run_teardown(lm_run *run, lm_status status);
 
-/* This describes the run, and each setting that will not do what it seems to. `need` is the fullest rank's memory. */
-void lm_report_setup(const lm_run *run, const lm_need *need);
+/* This describes the run, and each setting that will not do what it seems to. */
+void lm_report_setup(const lm_run *run);
 /* The time that is left is estimated from `seconds_per_step`. */
 void lm_report_step(const lm_run *run, const lm_step_metrics *metrics, double seconds_per_step);
 void lm_report_stop(const lm_run *run, lm_clock_verdict verdict);

@@ -105,8 +105,15 @@ static lm_status open_save_dir_on_rank_0(lm_run *run, lm_error *err) {
 
 static lm_status open_save_dir(lm_run *run, lm_error *err) {
     if (!lm_lease_is_held(&run->lease)) LM_TRY(lease_new_save_dir(run, err));
-    run->checkpointer = (lm_checkpointer){&run->options, &run->lease, .saved_step = run->trainer.counts.step,
-                                          .tokenizer = run->data.tokenizer};
+    bool is_host_limited = !lm_device_is_gpu(&run->device) && run->options.device.device_memory != LM_UNSET;
+    run->checkpointer =
+        (lm_checkpointer){&run->options,
+                          &run->lease,
+                          &run->trainer.optimizer,
+                          run->comm,
+                          .saved_step = run->trainer.counts.step,
+                          .tokenizer = run->data.tokenizer,
+                          .snapshot_limit = is_host_limited ? run->need.available - run->need.total : INT64_MAX};
     lm_status status =
         run->comm->rank == 0 ? lm_lease_check(&run->lease, open_save_dir_on_rank_0(run, err), err) : LM_OK;
     return lm_agree(run->comm, status, err);
@@ -124,13 +131,12 @@ static lm_status open_inspector(lm_run *run, lm_error *err) {
 lm_status lm_run_setup(lm_run *run, double launched, lm_error *err) {
     lm_train_options *o = &run->options;
     lm_model_config config = {0};
-    lm_need need;
     LM_TRY(lease_existing_save_dir(run, err));
     LM_TRY(lm_start_find(&run->start, o, run->comm, err));
     LM_TRY(lm_provenance_check(&run->start, o, run->comm, err));
     LM_TRY(lm_device_open(&run->device, run->comm, &o->device, err));
     LM_TRY(lm_agree(run->comm, choose_model(run, &config, err), err));
-    LM_TRY(lm_scenario_fit(&need, o, &run->device, &config, &run->start, err));
+    LM_TRY(lm_scenario_fit(&run->need, o, &run->device, &config, &run->start, err));
     LM_TRY(lm_agree(run->comm, plan(run, &config, err), err));
     LM_TRY(check_data(run, err));
     LM_TRY(lm_trainer_check_kernels(&run->trainer, err));
@@ -138,7 +144,7 @@ lm_status lm_run_setup(lm_run *run, double launched, lm_error *err) {
     lm_trainer_prepare(&run->trainer);
     LM_TRY(open_save_dir(run, err));
     LM_TRY(open_inspector(run, err));
-    lm_report_setup(run, &need);
+    lm_report_setup(run);
     run->reports_to_wandb = o->report_to == LM_REPORT_TO_WANDB;
     if (run->reports_to_wandb && run->comm->rank == 0) lm_wandb_start(&run->wandb, o->save_dir, o->report_timeout);
 

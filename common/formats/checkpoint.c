@@ -85,13 +85,16 @@ lm_status lm_checkpoint_fail_unshared(const char *path, lm_error *err) {
 }
 
 static lm_status list_files(json_t *file, const char *folder, const lm_unit_checksums *checksums, int units,
-                            lm_error *err) {
+                            const uint64_t *tokenizer_checksum, lm_error *err) {
     static const char *const beside[] = {LM_CONFIG_FILE, "tokenizer.json", "tokenizer_config.json"};
     for (int i = 0; i < LM_COUNT_OF(beside); i++) {
         lm_path path = lm_path_join(folder, beside[i]);
         uint64_t checksum;
         if (!lm_input_may_exist(path.text)) continue;
-        LM_TRY(checksum_of(&checksum, path.text, err));
+        if (tokenizer_checksum && strcmp(beside[i], "tokenizer.json") == 0)
+            checksum = *tokenizer_checksum;
+        else
+            LM_TRY(checksum_of(&checksum, path.text, err));
         LM_TRY(list_file(file, path.text, checksum, err));
     }
     for (lm_checkpoint_part part = 0; part < LM_CHECKPOINT_PARTS; part++)
@@ -118,7 +121,7 @@ lm_status lm_checkpoint_write_state(const char *folder, const lm_training_state 
         json_object_set_new(file, "skipped",
                             json_pack("{s:I, s:I}", "updates", (json_int_t)state->counts.skipped_steps, "in_a_row",
                                       (json_int_t)state->counts.consecutive_bad_steps));
-    lm_status status = list_files(file, folder, checksums, units, err);
+    lm_status status = list_files(file, folder, checksums, units, state->tokenizer_checksum, err);
     json_object_set_new(file, OWN_CHECKSUM, lm_json_hash(lm_json_checksum(file)));
     if (!status) status = lm_json_save(lm_path_join(folder, STATE_FILE).text, file, err);
     json_decref(file);

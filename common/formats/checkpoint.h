@@ -31,6 +31,7 @@ typedef struct {
     json_t *settings;        /* These are the options that shape the result, by name, and "data_hash". */
     int64_t schedule_origin; /* This many steps came before the learning rate schedule's first. */
     json_t *source; /* This is only written. It tells where the run's first weights came from, and may be NULL. */
+    const uint64_t *tokenizer_checksum; /* A writer that gives this spares the parsing of tokenizer.json. */
 } lm_training_state;
 
 bool lm_checkpoint_has(const char *folder, lm_checkpoint_part part);

@@ -14,7 +14,8 @@
 
 static const char INCIDENTAL[] =
     "seed save_dir init_from continue_from reset_schedule data_path val_data_path val_set allow_val_overlap "
-    "tokenizer_path save_every checkpoint_interval keep_checkpoints keep_only_last_model claim_timeout wall_time "
+    "tokenizer_path save_every checkpoint_interval background_save keep_checkpoints keep_only_last_model claim_timeout "
+    "wall_time "
     "stop_after max_bad_updates max_lr_after_reset eval_every eval_max_tokens eval_at_begining watchdog_timeout "
     "watchdog_slow_timeout log_tensors_every log_spectra_every save_gradients_every wandb_project_name entity "
     "model_name name tags prompt max_new_tokens temperature top_k top_p refresh_memory " LM_DEFAULTS_VERSION_KEY;

@@ -69,6 +69,18 @@ void lm_tokenizer_files_overlay(lm_tokenizer_files *files, const lm_tokenizer_fi
  * folder gives the same hash. */
 LM_CHECKED lm_status lm_tokenizer_files_save(const lm_tokenizer_files *files, const char *folder, lm_error *err);
 
+/* Saving parses the whole vocabulary. A program that saves one tokenizer again and again does that once, in advance. */
+typedef struct {
+    const char *json;  /* This belongs to the lm_tokenizer_files. */
+    uint64_t checksum; /* This is the lm_json_checksum of that text. */
+    json_t *config;    /* The caller releases this tokenizer_config.json. */
+} lm_prepared_tokenizer;
+
+LM_CHECKED lm_status lm_tokenizer_files_prepare(lm_prepared_tokenizer *prepared, const lm_tokenizer_files *files,
+                                                lm_error *err);
+LM_CHECKED lm_status lm_tokenizer_files_save_prepared(const lm_prepared_tokenizer *prepared, const char *folder,
+                                                      lm_error *err);
+
 /* This saves as lm_tokenizer_files_save does, but so that transformers appends nothing to a prompt. *fits_qwen2 is
  * false if a qwen2 model in that folder would make transformers give other ids. */
 LM_CHECKED lm_status lm_tokenizer_files_export(const lm_tokenizer_files *files, const char *folder, bool *fits_qwen2,

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/output.h"
+#include "common/formats/file_hash.h"
 #include "common/formats/tokenizer_files.h"
 #include "common/formats/tokenizer_folder.h"
 #include "common/formats/tokenizer_json.h"
@@ -107,6 +108,25 @@ static char *fit_for_prompts(json_t *config, const lm_tokenizer_files *files, co
     return text;
 }
 
+static lm_status write_both(const char *text, json_t *config, const char *folder, lm_error *err) {
+    LM_TRY(lm_write_file(lm_path_join(folder, LM_TOKENIZER_FILE).text, text, (int64_t)strlen(text), err));
+    return lm_json_save(lm_path_join(folder, LM_TOKENIZER_CONFIG_FILE).text, config, err);
+}
+
+lm_status lm_tokenizer_files_prepare(lm_prepared_tokenizer *prepared, const lm_tokenizer_files *files, lm_error *err) {
+    json_t *root;
+    LM_TRY(lm_tokenizer_json_parse(&root, files->json, files->json_bytes, LM_TOKENIZER_FILE, err));
+    *prepared = (lm_prepared_tokenizer){files->json, lm_json_checksum(root)};
+    lm_tokenizer_json_settle_added(root);
+    prepared->config = transformers_config(files, root);
+    json_decref(root);
+    return LM_OK;
+}
+
+lm_status lm_tokenizer_files_save_prepared(const lm_prepared_tokenizer *prepared, const char *folder, lm_error *err) {
+    return write_both(prepared->json, prepared->config, folder, err);
+}
+
 static lm_status save(const lm_tokenizer_files *files, const char *folder, bool is_export, bool *is_qwens,
                       lm_error *err) {
     lm_path path = lm_path_join(folder, LM_TOKENIZER_FILE);
@@ -117,9 +137,7 @@ static lm_status save(const lm_tokenizer_files *files, const char *folder, bool 
     char *for_prompts = is_export ? fit_for_prompts(config, files, root) : NULL;
     *is_qwens = lm_tokenizer_is_qwens(root);
     json_decref(root);
-    const char *text = for_prompts ? for_prompts : files->json;
-    lm_status status = lm_write_file(path.text, text, (int64_t)strlen(text), err);
-    if (!status) status = lm_json_save(lm_path_join(folder, LM_TOKENIZER_CONFIG_FILE).text, config, err);
+    lm_status status = write_both(for_prompts ? for_prompts : files->json, config, folder, err);
     free(for_prompts);
     json_decref(config);
     return status;

@@ -7,6 +7,10 @@
  * and containers enforce their limits in this way. `root` is put before /proc and /sys. */
 int64_t lm_cgroup_memory_limit(const char *root);
 
+/* This returns how much more memory the machine and the process's cgroups can give right now, with a twentieth of each
+ * limit left over. Cached files count as free. The result is negative where even that twentieth is in use. */
+int64_t lm_spare_host_memory(const char *root);
+
 /* This estimates the bytes of the libraries, MPI, the threads' scratch and the checkpoint's buffers. docs/plan.md has
  * the measurements. */
 int64_t lm_process_bytes(int threads, lm_dtype dtype, int ranks);

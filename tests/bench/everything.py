@@ -24,7 +24,7 @@ BENCHMARKS = {
     "llama_60m": training("llama_60m"),
     "llama_350m": training("llama_350m", *rows(8), "--updates=1"),
     "length_2048": training("llama_60m", "--max_length=2048", *rows(2), "--updates=2"),
-    **{name: [f"{name}_speed"] for name in ("scaling", "projection", "eval", "tokenize", "shard")},
+    **{name: [f"{name}_speed"] for name in ("scaling", "saving", "projection", "eval", "tokenize", "shard")},
     "optimizers": ["optimizer_speed"],
 }
 if "avx512_bf16" in Path("/proc/cpuinfo").read_text():  # elsewhere neither side has a use for bf16

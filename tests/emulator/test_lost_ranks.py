@@ -13,7 +13,9 @@ def fail_in_update_3(small, save_dir, number, haste=1, timeout=100, ranks=2, cha
     """Between its micro-batches, before the second rank has begun any collective."""
     options = {"data_path": small.tokens, "layout": "stream", "max_length": 16, "total_batch_size": 4, "batch_size": 1}
     options |= changes or {}
-    arguments = small.arguments(save_dir, options | {"save_every": 1, "watchdog_timeout": timeout})
+    arguments = small.arguments(
+        save_dir, options | {"save_every": 1, "background_save": False, "watchdog_timeout": timeout}
+    )
     faults = Fault(1, "next_read", 2, "signal", number), Fault(0, "next_read", 2, "hurry", haste)
     prefix = with_faults(*faults, before=[*UNNOTICED, *emulated.prefix(**knobs)])
     words = command("lm-train", *arguments, ranks=ranks, prefix=prefix)

@@ -57,7 +57,7 @@ def test_the_solver_s_verdict_on_a_matrix_of_zeros_is_ignored():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_refresh_that_does_not_converge_ends_the_run_before_its_step_is_saved(small, tmp_path, ranks):
     """Steps 1 and 3 refresh the projectors. The last matrix of the last rank fails, just before the final save."""
-    options = GALORE | {"num_training_steps": 3, "save_every": 2}
+    options = GALORE | {"num_training_steps": 3, "save_every": 2, "background_save": ranks == 1}
     prefix = emulated.prefix(trace=tmp_path / "trace", races="ignore")
     small.train(tmp_path / "sound", ranks=ranks, prefix=prefix, **options)
     events = emulated.read_trace(tmp_path / "trace", ranks - 1)

@@ -82,6 +82,7 @@ def test_a_stuck_rank_names_itself(small, inject, tmp_path):
 )
 def test_a_freeze_outside_an_update(small, inject, tmp_path, frozen_at, haste, saying):
     options = {"val_data_path": small.validation, "eval_every": 2, "save_every": 4, "watchdog_slow_timeout": 200}
+    options["background_save"] = False  # Otherwise the freeze would show in some later step.
     check_ends(small, inject, tmp_path, [Fault(1, *frozen_at, "signal", SIGSTOP), haste], saying, **options)
 
 

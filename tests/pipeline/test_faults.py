@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import signal
+from itertools import takewhile
 
 import pytest
 from support.file_faults import CHANGES, NEEDING_SPACE
@@ -17,19 +18,20 @@ from support.small_run import folder_bytes
 from support.survival import Survivor, entries
 
 SEED = 1
+CHECKPOINTS = "/model_"
 
 # 200 kills in all.
 KILLS = 20 if FULL else 4
 VICTIMS = [
     ("adamw", 1, {}),
     ("galore_adamw", 2, {"sharding": "full"}),
-    ("relora", 1, {"dtype": "bfloat16", "master_weights": "false"}),
+    ("relora", 1, {"dtype": "bfloat16", "master_weights": "false", "background_save": "false"}),
     ("spam_adamw", 1, {}),
     ("restart_sltrain", 1, {}),
     ("muon", 2, {"sharding": "optimizer"}),
     ("adam8bit", 1, {}),
     ("golore_adamw", 1, {}),
-    ("apollo_adamw", 2, {}),
+    ("apollo_adamw", 2, {"background_save": "false"}),
     ("loro_optimizer", 1, {"dtype": "float16"}),
 ]
 
@@ -130,6 +132,53 @@ def test_a_full_disk_at_each_write_sync_close_and_rename(one_save):
         if left not in recovered:
             recovered.add(left)
             victim.finish()
+
+
+@pytest.fixture(
+    scope="module", params=[(1, 0), (2, 1), *[(2, 0)] * FULL], ids=lambda pair: f"rank_{pair[1]}_of_{pair[0]}"
+)
+def background_save(request, small, tmp_path_factory):
+    """The run resumes after step 2, saves step 4 in the background, and ends at step 6."""
+    (ranks, rank), folder = request.param, tmp_path_factory.mktemp("background_save")
+    options = options_of("adamw", folder, **evaluated(small, 6, keep_checkpoints=1, sharding="full"))
+    return Survivor(small, folder, ranks, **options).begin_after(2), rank
+
+
+def background_stages(victim, calls, rank, every):
+    """Only calls on checkpoints count, since their order among the main thread's other calls is not fixed."""
+    stages = list(takewhile(lambda stage: "model_6" not in stage.path, victim.stages(calls, rank, place=CHECKPOINTS)))
+    stages = [stage for stage in stages if "model_3" not in stage.path]
+    decisive = [stage for stage in stages if stage[1:] in [("rename", "model_4.partial"), ("rename", "model_2")]]
+    assert len(decisive) == (2 if rank == 0 else 0) and len(stages) > 10
+    return sorted({*chosen(stages, victim, every), *decisive})
+
+
+def test_a_kill_at_each_stage_of_a_background_save(background_save):
+    victim, rank = background_save
+    for stage in background_stages(victim, "create write mkdir rename remove", rank, 17):
+        victim.rewind()
+        fault = {"calls": "create write mkdir rename remove", "place": CHECKPOINTS, "rank": rank, "action": "kill"}
+        status, log = victim.suffer(occurrence=stage.occurrence, **fault)
+        assert was_killed(status, victim.ranks), (stage, log)
+        newest = victim.check_sound(at_least=2)
+        log = victim.finish()
+        assert "skipping" not in log and f"resuming from {victim.save_dir}/model_{newest}" in log, stage
+
+
+def test_a_full_disk_at_each_stage_of_a_background_save(background_save):
+    victim, rank = background_save
+    for turn, stage in enumerate(background_stages(victim, NEEDING_SPACE, rank, 23)):
+        victim.rewind()
+        fault = {"calls": NEEDING_SPACE, "place": CHECKPOINTS, "rank": rank, "amount": errno.ENOSPC}
+        status, log = victim.suffer(occurrence=stage.occurrence, action=["fail", "fail_from"][turn % 2], **fault)
+        assert "written in the background" in log
+        if stage.path.startswith("model_4"):
+            (error,) = [line for line in log.splitlines() if "error" in line]
+            assert status == 1 and f"{victim.save_dir}/model_4" in error and os.strerror(errno.ENOSPC) in error, log
+            assert [name for name in entries(victim.save_dir) if name.startswith("model_")] == ["model_2"]
+        else:
+            assert "warning: model_2 is not deleted" in log and victim.check_sound() >= 4, log
+    victim.finish()
 
 
 FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "training_state.json"]

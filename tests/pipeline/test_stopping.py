@@ -69,7 +69,9 @@ def check_resume(small, save_dir, options, unbroken):
     ids=lambda value: value.event if isinstance(value, Fault) else None,
 )
 def test_a_signal_at_one_rank_stops_all_at_the_next_update(small, inject, options, unbroken, tmp_path, fault, update):
-    assert stop(small, inject, tmp_path, options, fault) == update
+    """In the background, a save would meet its signal at no fixed step."""
+    blocking = {"background_save": False} if fault.event in ("sync", "publish") else {}
+    assert stop(small, inject, tmp_path, options | blocking, fault) == update
     check_resume(small, tmp_path, options, unbroken)
 
 
@@ -145,7 +147,21 @@ def test_the_margin_is_twice_the_longest_update_and_save(small, inject, tmp_path
     options = {"ranks": 2, "num_training_steps": 40, "wall_time": 10_500}
     assert stop(small, inject, tmp_path / "updates", options, updates_last(1000)) == 9
     slow_saves = Fault(0, "publish", EVERY, "last", 3000), Fault(0, "totals", EVERY, "last", 100)
-    assert stop(small, inject, tmp_path / "saves", options | {"save_every": 10}, *slow_saves) == 13
+    assert (
+        stop(small, inject, tmp_path / "saves", options | {"save_every": 10, "background_save": False}, *slow_saves)
+        == 13
+    )
+
+
+@pytest.mark.parametrize(("background", "update"), [(True, 4), (False, 5)])
+def test_the_margin_allows_for_a_save_in_flight(small, inject, tmp_path, background, update):
+    """Steps take a second each. After step 4 the time left allows for another
+    step and one and a half saves, so a run with a save in flight stops with that one."""
+    plan = json.loads(run("lm-train", *small.arguments(tmp_path, {"plan": True, "json": True})).stdout)
+    limit = (4 + 2 * (1 + 1.5 * plan["checkpoint_bytes"] / 200e6)) / 0.9
+    faults = [Fault(EVERY, "load", 1, "halt_clock"), Fault(EVERY, "totals", EVERY, "last", 1)]
+    options = {"ranks": 2, "wall_time": limit, "save_every": 4, "background_save": background}
+    assert stop(small, inject, tmp_path, options, *faults) == update
 
 
 def test_the_margin_allows_for_an_evaluation_s_rounds(small, inject, options, tmp_path):

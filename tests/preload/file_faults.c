@@ -9,6 +9,7 @@
 #include <limits.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,7 +24,8 @@
 #define NEXT(name) (__extension__(__typeof__(name) *) dlsym(RTLD_NEXT, #name))
 
 static const char *calls = "", *place = "", *action = "";
-static long occurrence, amount, seen;
+static long occurrence, amount;
+static atomic_long seen;
 static int trace = -1;
 
 static const char *setting(const char *name, const char *fallback) {
@@ -43,6 +45,8 @@ static bool act(void) {
     if (strcmp(action, "kill") == 0) raise(SIGKILL);
     if (strcmp(action, "stop") == 0) raise(SIGSTOP);
     if (strcmp(action, "kill_later") == 0) kill_later(amount);
+    while (strcmp(action, "hold") == 0 && NEXT(access)(setting("FILE_FAULT_GATE", ""), F_OK) != 0)
+        usleep(1000);
     if (strncmp(action, "fail", strlen("fail")) != 0) return true;
     errno = (int)amount;
     return false;
@@ -64,7 +68,8 @@ __attribute__((constructor)) static void read_settings(void) {
 static bool is_struck(const char *call, const char *path) {
     if (!strstr(calls, call) || !strstr(path, place)) return false;
     if (trace >= 0) dprintf(trace, "%s %s\n", call, path);
-    return ++seen == occurrence || (seen > occurrence && strcmp(action, "fail_from") == 0);
+    long number = ++seen;
+    return number == occurrence || (number > occurrence && strcmp(action, "fail_from") == 0);
 }
 
 static bool is_struck_on(const char *call, int descriptor) {

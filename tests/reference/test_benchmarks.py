@@ -102,6 +102,12 @@ def test_the_tokenizing_benchmark(shared, tmp_path):
 
 
 @full_only
+def test_the_saving_benchmark(shared, tmp_path):
+    output = bench(shared / "data/c4", shared, tmp_path, "--rounds=1", kind=["saving"])
+    assert re.search(r"in the background, over blocking .* target at most 0.2: ", output)
+
+
+@full_only
 def test_the_projection_benchmark(shared, tmp_path):
     output = bench(shared / "data/c4", shared, tmp_path, "--rounds=1", "--rank=16", kind=["projection"])
     # Four squares of 32 and three matrices of 45 by 32, which is padded to 48 by 32, become halves.

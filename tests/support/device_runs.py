@@ -54,8 +54,10 @@ def check_agreement(small, folder, found, expected):
 
 def check_resume(small, folder, options, stop=3):
     options = {**options, "val_data_path": small.validation, "eval_max_tokens": 200, "eval_every": 4}
-    small.train(folder / "straight", **options)
+    small.train(folder / "straight", **options | {"save_every": stop})
     small.train(folder / "broken", **options, stop_after=stop, status=75)
+    in_background, blocking = (folder_bytes(folder / name / f"model_{stop}") for name in ("straight", "broken"))
+    assert in_background == blocking
     assert "resuming from" in small.train(folder / "broken", **options).stderr
     assert metrics(folder / "broken") == metrics(folder / "straight")
     last = f"model_{options['num_training_steps']}"

@@ -5,7 +5,8 @@ Calls: `create`, any other `open`, `stat` (or access), a folder's `list`, `read`
 a path that holds `place` count. Occurrence 0 is the program's loading.
 
 Actions: `kill` or `stop` itself before the call; `kill_later`, after `amount` microseconds; `fail` with the errno
-`amount`, or `fail_from` that call on. Under `kill` and `fail`, half of a write gets out.
+`amount`, or `fail_from` that call on; `hold` the calling thread until the file `gate` exists. Under `kill` and `fail`,
+half of a write gets out.
 """
 
 import re
@@ -20,7 +21,7 @@ CHANGES = f"{NEEDING_SPACE} truncate remove"
 
 
 def with_file_fault(**settings):
-    """What goes before a program. The settings are calls, place, occurrence, action, amount, rank and trace."""
+    """What goes before a program. The settings are calls, place, occurrence, action, amount, gate, rank and trace."""
     variables = [f"FILE_FAULT_{name.upper()}={value}" for name, value in settings.items()]
     return ["env", *variables, *preloading(BUILD / "tests" / "libfile_faults.so")]
 

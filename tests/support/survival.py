@@ -28,7 +28,7 @@ class Survivor:
 
     def launch(self, env=None, **fault):
         arguments = self.small.arguments(self.save_dir, self.options)
-        prefix = with_file_fault(place=self.save_dir, **fault)
+        prefix = with_file_fault(**{"place": self.save_dir} | fault)
         return running("lm-train", *arguments, ranks=self.ranks, prefix=prefix, env=env)
 
     def suffer(self, **fault):
@@ -49,11 +49,11 @@ class Survivor:
         if self.start.exists():
             shutil.copytree(self.start, self.save_dir)
 
-    def stages(self, calls, rank=0):
+    def stages(self, calls, rank=0, **fault):
         trace = self.folder / "trace"
         trace.write_text("")
         self.rewind()
-        assert self.suffer(calls=calls, rank=rank, trace=trace)[0] == 0
+        assert self.suffer(calls=calls, rank=rank, trace=trace, **fault)[0] == 0
         return stages_in(trace, self.save_dir)
 
     def check_sound(self, at_least=0):

@@ -62,8 +62,8 @@ static lm_clock_verdict read_alone(lm_clock *clock) {
     double interval = clock->limits.checkpoint_interval, limit = clock->limits.wall_time, now = lm_now();
     clock->longest_interval = fmax(clock->longest_interval, now - clock->read_at);
     clock->read_at = now;
-    double margin =
-        SAFETY_FACTOR * (clock->longest_interval + clock->longest_save) + fmin(LAUNCH_AND_EXIT_SECONDS, limit / 10);
+    double saving = (clock->has_save_in_flight ? 2 : 1) * clock->longest_save;
+    double margin = SAFETY_FACTOR * (clock->longest_interval + saving) + fmin(LAUNCH_AND_EXIT_SECONDS, limit / 10);
     clock->time_was_up |= limit > 0 && now - clock->limits.launched + margin >= limit;
     return (lm_clock_verdict){interval > 0 && now - clock->saved_at >= interval, clock->time_was_up, lm_clock_signal()};
 }
@@ -76,11 +76,16 @@ lm_clock_verdict lm_clock_agree(lm_clock *clock) {
     return clock->agreed;
 }
 
-void lm_clock_note_save(lm_clock *clock) {
-    double now = lm_now();
-    clock->longest_save = fmax(clock->has_timed_a_save ? clock->longest_save : 0, now - clock->read_at);
-    clock->has_timed_a_save = true;
-    clock->read_at = clock->saved_at = now;
+void lm_clock_note_pause(lm_clock *clock, bool has_saved) {
+    clock->read_at = lm_now();
+    if (has_saved) clock->saved_at = clock->read_at;
+}
+
+void lm_clock_note_save(lm_clock *clock, double seconds, bool is_in_flight) {
+    bool replaces_estimate = !is_in_flight && !clock->has_timed_a_save;
+    clock->longest_save = replaces_estimate ? seconds : fmax(clock->longest_save, seconds);
+    clock->has_timed_a_save |= !is_in_flight;
+    clock->has_save_in_flight = is_in_flight;
 }
 
 bool lm_clock_poll_never_stop(void *clock) {

@@ -38,7 +38,7 @@ typedef struct {
     double read_at, saved_at;
     double longest_interval; /* Between two readings lies a step, or a round of an evaluation. */
     double longest_save;     /* This is an estimate until `has_timed_a_save`. */
-    bool has_timed_a_save;
+    bool has_timed_a_save, has_save_in_flight;
     bool time_was_up;        /* Once the time is up it stays so, as a signal does. */
     lm_clock_verdict agreed; /* lm_clock_agree keeps its last result here. */
 } lm_clock;
@@ -46,11 +46,14 @@ typedef struct {
 lm_clock lm_clock_start(const lm_comm *comm, lm_time_limits limits, int64_t checkpoint_bytes);
 
 /* This all-reduces the ranks' readings, so that all act at the same step. It does not wait for the device. The time is
- * up once the next reading and a save after it might not be over before --wall_time. */
+ * up once the next reading, any save in flight and a save after those might not be over before --wall_time. */
 lm_clock_verdict lm_clock_agree(lm_clock *clock);
 
-/* This notes the end of a save that began at the last reading. */
-void lm_clock_note_save(lm_clock *clock);
+/* This keeps the time since the last reading from counting as a step's. With `has_saved`, the state was saved or copied
+ * in that time, and --checkpoint_interval starts again. */
+void lm_clock_note_pause(lm_clock *clock, bool has_saved);
+/* This notes how long the newest save took, or has taken so far. */
+void lm_clock_note_save(lm_clock *clock, double seconds, bool is_in_flight);
 
 /* Long work asks one of these between its parts whether it must stop. Each reads the lm_clock on this rank alone. */
 typedef bool lm_clock_poll(void *clock);

@@ -68,6 +68,8 @@ static const lm_option run_options[] = {
     {OPTION(save_every, LM_OPT_COUNT), "10000", "steps between checkpoints; 0 saves only at the end"},
     {OPTION(checkpoint_interval, LM_OPT_REAL), "0", "also save after this long without a checkpoint; 0 is off",
      "SECONDS"},
+    {OPTION(background_save, LM_OPT_SWITCH), "true",
+     "write checkpoints behind the next steps, from a copy in host memory, where there is room for one"},
     {OPTION(keep_checkpoints, LM_OPT_COUNT), "0",
      "once a checkpoint is safe, delete all but the newest N; 0 keeps all"},
     {OPTION(keep_only_last_model, LM_OPT_SWITCH), NULL, "keep one checkpoint, whatever --keep_checkpoints says"},

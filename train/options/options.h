@@ -84,7 +84,7 @@ typedef struct {
     const char *save_dir;
     int64_t save_every, keep_checkpoints, eval_every, eval_max_tokens;
     double checkpoint_interval, claim_timeout, wall_time;
-    bool keep_only_last_model, eval_at_begining, allow_val_overlap;
+    bool background_save, keep_only_last_model, eval_at_begining, allow_val_overlap;
 
     const char *prompt;
     lm_sampling sampling;

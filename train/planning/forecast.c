@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "common/base/results.h"
 #include "train/checkpoint/contents.h"
+#include "train/checkpoint/tensor_writer.h"
 #include "train/parallel/windows.h"
 #include "train/planning/traffic.h"
 #include "train/run/data.h"
@@ -22,7 +23,8 @@ typedef struct {
     lm_mode_comparison comparison; /* This has modes only if the command describes a cluster of several ranks. */
     int passes_at_refresh;
     int64_t checkpoint_bytes;
-    json_t *groups; /* The forecast owns this list from lm_param_groups_json. */
+    int64_t snapshot_bytes; /* The fullest rank takes this much host memory to save in the background. */
+    json_t *groups;         /* The forecast owns this list from lm_param_groups_json. */
 } forecast;
 
 static bool has_limit(const forecast *f) {
@@ -31,6 +33,13 @@ static bool has_limit(const forecast *f) {
 
 static bool fits(const forecast *f) {
     return f->need.total <= f->need.available;
+}
+
+/* CPU ranks pool the machine's memory, unless --device_memory bounds each. */
+static bool snapshot_fits(const forecast *f) {
+    bool is_pooled = f->scenario.options->device.device_memory == LM_UNSET;
+    int64_t bytes = is_pooled ? f->checkpoint_bytes / f->scenario.world_size : f->snapshot_bytes;
+    return f->need.total + bytes <= f->need.available;
 }
 
 static lm_status make_forecast(forecast *f, lm_scenario scenario, lm_error *err) {
@@ -47,6 +56,8 @@ static lm_status make_forecast(forecast *f, lm_scenario scenario, lm_error *err)
     f->trained_parameters = planned.trainer.model.parameters.trained_values;
     f->passes_at_refresh = lm_windows_passes(&planned.trainer.optimizer, f->micro_batches);
     f->checkpoint_bytes = lm_contents_total_bytes(&planned.trainer.optimizer);
+    if (scenario.options->background_save)
+        f->snapshot_bytes = lm_tensor_writer_largest_snapshot(&planned.trainer.optimizer);
     f->groups = lm_param_groups_json(&planned.trainer.groups, &planned.trainer.model);
     lm_status status = lm_traffic_count(&f->traffic, &f->traffic_at_refresh, &planned.trainer, &scenario, err);
     lm_trainer_free(&planned.trainer);
@@ -112,6 +123,10 @@ static json_t *forecast_json(const forecast *f) {
     if (f->comparison.count > 0) set_comparison(object, f);
     set_count(object, "passes_at_refresh", f->passes_at_refresh);
     set_count(object, "checkpoint_bytes", f->checkpoint_bytes);
+    set_count(object, "background_save_bytes", f->snapshot_bytes);
+    json_object_set_new(object, "background_save_fits",
+                        f->snapshot_bytes > 0 && !lm_device_is_gpu(s->device) ? json_boolean(snapshot_fits(f))
+                                                                              : json_null());
     if (json_array_size(f->groups) > 0) json_object_set(object, "param_groups", f->groups);
     return object;
 }
@@ -199,6 +214,11 @@ static void print_table(const forecast *f) {
     if (f->traffic_at_refresh.by_rank != f->traffic.by_rank)
         print_traffic(f, "sent at a refresh", f->traffic_at_refresh, "");
     print_bytes("checkpoint", f->checkpoint_bytes, "");
+    if (f->snapshot_bytes > 0)
+        print_bytes("background save", f->snapshot_bytes,
+                    lm_device_is_gpu(s->device) || snapshot_fits(f)
+                        ? "of host memory on the fullest rank, if it is spare"
+                        : "of host memory, which is not spare, so saves will pause the training");
     if (json_array_size(f->groups) > 0) putchar('\n');
     lm_param_groups_describe(f->groups, print_line);
     if (f->comparison.count > 0) print_comparison(f);

@@ -54,14 +54,33 @@ void lm_memory_meter_resume_with_tensors(lm_memory_meter *meter) {
 
 /* The kernel's peak includes the pauses, so it counts only once a step has raised it. Resetting it would also hide the
  * saves from time(1) and from SLURM's accounting. */
-int64_t lm_memory_meter_read(lm_memory_meter *meter, const lm_device *device) {
+static void update_peak(lm_memory_meter *meter, const lm_device *device) {
     if (lm_device_is_gpu(device)) {
         meter->peak = device->peak_bytes;
-    } else {
+    } else if (!meter->is_beside_save) {
         lm_resident resident = read_resident();
         int64_t highest = resident.peak > meter->stale_peak ? resident.peak : resident.now;
         meter->peak = lm_max(meter->peak, highest - meter->left_behind);
     }
+}
+
+void lm_memory_meter_begin_background_save(lm_memory_meter *meter) {
+    meter->at_pause = read_resident();
+    meter->is_beside_save = true;
+}
+
+void lm_memory_meter_end_background_save(lm_memory_meter *meter, const lm_device *device) {
+    lm_memory_meter_resume_with_tensors(meter);
+    meter->is_beside_save = false;
+    update_peak(meter, device);
+}
+
+int64_t lm_memory_meter_untouched(int64_t planned) {
+    return lm_max(0, planned - read_resident().now);
+}
+
+int64_t lm_memory_meter_read(lm_memory_meter *meter, const lm_device *device) {
+    update_peak(meter, device);
     int64_t peak = meter->peak;
     lm_comm_all_reduce(device->comm, &peak, 1, LM_I64, LM_REDUCE_MAX);
     return peak;

@@ -17,6 +17,7 @@ typedef struct {
     int64_t stale_peak;  /* This is the kernel's peak at the end of the last pause. */
     lm_resident at_pause;
     int64_t device_peak_at_pause;
+    bool is_beside_save;
 } lm_memory_meter;
 
 void lm_memory_meter_pause(lm_memory_meter *meter, const lm_device *device);
@@ -25,6 +26,14 @@ void lm_memory_meter_resume(lm_memory_meter *meter, lm_device *device);
 /* This ends a pause in which tensors were allocated or first written. They count, and only the library code does not.
  */
 void lm_memory_meter_resume_with_tensors(lm_memory_meter *meter);
+
+/* A save in flight shares the process with the steps, so the resident memory is not read between these two calls. What
+ * the steps have added by the second one counts, and the library code that the save brought in does not. */
+void lm_memory_meter_begin_background_save(lm_memory_meter *meter);
+void lm_memory_meter_end_background_save(lm_memory_meter *meter, const lm_device *device);
+
+/* This returns how many of `planned` bytes the process has not yet touched. */
+int64_t lm_memory_meter_untouched(int64_t planned);
 
 /* This collective call returns the peak so far of the rank that has used most. */
 int64_t lm_memory_meter_read(lm_memory_meter *meter, const lm_device *device);
