@@ -98,7 +98,7 @@ def test_every_option_is_compared_on_resume_or_known_to_leave_the_result_alone(f
     by_what_they_set = "gradient_accumulation max_train_tokens max_epochs"
     at_the_start_only = "init_from continue_from reset_schedule"
     rounding = "batch_size sharding activation_checkpointing per_layer project_early device threads device_memory"
-    rounding += " optimizer_batch_memory refresh_memory"
+    rounding += " optimizer_batch_memory refresh_memory shard_group_size"
     stretches = "save_dir save_every checkpoint_interval keep_checkpoints keep_only_last_model wall_time stop_after"
     stretches += " background_save"
     watching = "max_lr_after_reset val_data_path val_set allow_val_overlap eval_every eval_max_tokens eval_at_begining"
