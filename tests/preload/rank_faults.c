@@ -3,6 +3,7 @@
  * If LMSUITE_FIRED_FAULTS names a folder, each rule that fires makes a folder in it, named by the rule's index. */
 #include <dlfcn.h>
 #include <errno.h>
+#include <limits.h>
 #include <math.h>
 #include <mpi.h>
 #include <signal.h>
@@ -103,8 +104,20 @@ int nanosleep(const struct timespec *time, struct timespec *left) {
     return NEXT(nanosleep)(&(struct timespec){time->tv_sec, time->tv_nsec / haste}, left);
 }
 
+static void find_path(char path[PATH_MAX], int descriptor) {
+    char link[64];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
+    ssize_t length = readlink(link, path, PATH_MAX - 1);
+    path[length > 0 ? length : 0] = '\0';
+}
+
 int fsync(int descriptor) {
+    char path[PATH_MAX], event[64];
     happens("sync");
+    find_path(path, descriptor);
+    const char *checkpoint = strstr(path, "model_");
+    if (checkpoint && snprintf(event, sizeof event, "sync_%ld", strtol(checkpoint + strlen("model_"), NULL, 10)) > 0)
+        happens(event);
     return NEXT(fsync)(descriptor);
 }
 
@@ -115,9 +128,9 @@ int rename(const char *from, const char *to) {
 }
 
 ssize_t pread64(int descriptor, void *data, size_t bytes, off64_t offset) {
-    char link[64], path[4096] = "";
-    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
-    bool is_tokens = readlink(link, path, sizeof path - 1) > 0 && strstr(path, ".bin");
+    char path[PATH_MAX];
+    find_path(path, descriptor);
+    bool is_tokens = strstr(path, ".bin");
     if (is_tokens && !has_read) happens("next_read");
     has_read |= is_tokens;
     if (is_tokens && happens(is_open && strstr(path, "validation.bin") ? "scoring" : "data")) {

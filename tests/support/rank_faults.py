@@ -3,7 +3,8 @@
 Events: `load`, before main; `init`, `finalize` and `abort`, MPI's; any `all_reduce`; on the CPU, that of the start-up
 `check`, and that of a unit's `gradient`, from the head down; that of the `totals` of an update or an evaluation; a read
 of `data`, on the first rank one for `scoring`, and the `next_read` after totals; an `svd` on the CPU, after the check
-of a run on several ranks; a file's `sync`; the rename that would `publish` a checkpoint.
+of a run on several ranks; a file's `sync`, which in the checkpoint of step 8 is also `sync_8`; the rename that would
+`publish` a checkpoint.
 
 Actions: send itself a `signal`; `sleep` some seconds; seem to `last` some seconds, by moving the clock; `halt_clock`
 otherwise; `hang`; make the watchdog `hurry` by a factor; have an `mpi_error`;
