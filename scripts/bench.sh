@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: scripts/bench.sh [all|scaling|saving|tokenize|shard|eval|optimizers|projection|throughput|methods|profile]
+# usage: scripts/bench.sh [all|scaling|saving|tokenize|shard|eval|optimizers|projection|network|throughput|methods|profile]
 #                         [--device cuda] [OPTION...]
 #
 # Installs what is missing, builds, and compares lm-train's speed and memory with PyTorch's, on the CPU or on one GPU.
@@ -8,6 +8,7 @@
 # With `saving` it compares the pause for a save in the background with a blocking save, at llama_350m.
 # With `optimizers` it times each method's step and refresh alone instead, and with `projection` GaLore under
 # --project_early beside AdamW.
+# With `network`, which needs root, it shows how far communication overlaps computation on slow links.
 # On a GPU, `throughput` gives one recipe's tokens a second, MFU and memory, `methods` times whole steps of each method,
 # and `profile` times each kernel.
 # With `tokenize` it compares lm-tokenize with other tokenizers, and with `shard` lm-shard with a plain copy.
@@ -22,7 +23,7 @@ benchmark=train_speed
 [[ " $* " != *" --device"[\ =]* ]] || benchmark=gpu_speed
 case ${1:-} in
     all) benchmark=everything && shift ;;
-    scaling | saving | tokenize | shard | eval) benchmark=$1_speed && shift ;;
+    scaling | saving | tokenize | shard | eval | network) benchmark=$1_speed && shift ;;
     optimizers) benchmark=optimizer_speed && shift ;;
     projection) benchmark=projection_speed && shift ;;
     throughput | methods | profile) benchmark=gpu_$1 && shift ;;
