@@ -122,6 +122,18 @@ def test_a_bad_id_met_later_on_one_rank_costs_no_update(small, tmp_path):
     assert result.stderr.count("error:") == 1 and (tmp_path / "run" / "model_3").is_dir()
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_bad_id_in_an_early_projection_s_refresh_changes_no_saved_state(small, tmp_path, ranks):
+    """The id is in the last micro-batch of step 4, whose refresh would move GoLore's momentum."""
+    bare = write_bare(tmp_path / "bare.bin", [i % 251 for i in range(4 * 11 * 48 - 5)] + [300] + [1] * 1000)
+    options = {"data_path": bare, "shuffle": "false", "batch_size": 2, "ranks": ranks, "grad_clipping": 0}
+    options |= {"optimizer": "golore_adamw", "rank": 4, "update_proj_gap": 3, "project_early": "true"}
+    small.train(tmp_path / "bad", status=2, **options)
+    small.train(tmp_path / "stopped", status=75, stop_after=3, **options)
+    saved, expected = (folder_bytes(tmp_path / name / "model_3") for name in ("bad", "stopped"))
+    assert expected and [name for name in expected if saved[name] != expected[name]] == []
+
+
 def test_what_is_not_a_model(small, tmp_path, unused):
     (tmp_path / "pickled").mkdir()
     (tmp_path / "pickled" / "pytorch_model.bin").touch()

@@ -275,6 +275,7 @@ lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed *feed, lm_
     for (int64_t index = 0; index < global->micro_batches; index++) {
         lm_batch batch = index == 0 ? feed->first : (lm_batch){0};
         if (index > 0 && !status) status = lm_loader_read(feed->loader, &batch, index, err);
+        if (status) parallel->lacks_data = true;
         parallel->at.micro_batch = index;
         parallel->is_last_batch = index + 1 == global->micro_batches;
         parallel->unstarted = parallel->unfinished = parallel->model->parameters.unit_count;

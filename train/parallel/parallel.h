@@ -53,6 +53,7 @@ typedef struct {
     lm_window window;
     lm_accumulation at; /* The caller sets the step's number, before its passes. */
     bool is_last_batch;
+    bool lacks_data; /* This rank has failed to read a micro-batch since lm_windows_run_passes began. */
     /* Backward counts down, so the units below these have not yet started, or finished, their reduction. */
     int unstarted, unfinished;
     int stepped_units; /* So many units have taken their per-layer step, before any value that was not finite. */

@@ -9,7 +9,7 @@ typedef struct {
     lm_parallel *parallel;
     lm_step *step;
     const lm_interval *window, *end; /* The windows from `window` on are not finished. */
-    bool is_finite;
+    bool is_sound;                   /* All ranks have had their data, and all is finite so far. */
 } sweep;
 
 static bool needs_windows(const lm_optimizer *optimizer) {
@@ -28,11 +28,19 @@ int lm_windows_passes(const lm_optimizer *optimizer, int64_t micro_batches) {
     return micro_batches > 1 ? optimizer->pool.window_count[LM_BOTTOM_UP] : 1 + needs_check(optimizer, 1, true);
 }
 
+/* After bad data the steps so far are saved, so no refresh may change their state. */
+static bool all_have_data(const lm_parallel *parallel) {
+    int64_t lacks_data = parallel->lacks_data;
+    lm_comm_all_reduce(parallel->model->device->comm, &lacks_data, 1, LM_I64, LM_REDUCE_MAX);
+    return !lacks_data;
+}
+
 static int finish_window(void *context) {
     sweep *s = context;
     lm_parallel *parallel = s->parallel;
-    s->is_finite = s->is_finite && (!s->step || lm_accumulator_is_finite(&parallel->model->accumulator));
-    if (s->step && s->is_finite) lm_optimizer_project(parallel->optimizer, s->step, *s->window);
+    if (s->step && s->is_sound)
+        s->is_sound = all_have_data(parallel) && lm_accumulator_is_finite(&parallel->model->accumulator);
+    if (s->step && s->is_sound) lm_optimizer_project(parallel->optimizer, s->step, *s->window);
     return ++s->window < s->end ? (int)s->window->first : -1;
 }
 
@@ -42,14 +50,15 @@ static lm_status check_for_overflow(sweep *s, lm_feed *feed, double loss_scale, 
     lm_request_projected_gradients(parallel->optimizer);
     lm_status status = lm_parallel_run_passes(parallel, feed, NULL, loss_scale, err);
     lm_request_whole_gradients(parallel->optimizer);
-    s->is_finite = lm_accumulator_is_finite(&parallel->model->accumulator);
-    if (s->is_finite) lm_accumulator_clear(&parallel->model->accumulator);
+    s->is_sound = lm_accumulator_is_finite(&parallel->model->accumulator);
+    if (s->is_sound) lm_accumulator_clear(&parallel->model->accumulator);
     return status;
 }
 
 lm_status lm_windows_run_passes(lm_parallel *parallel, lm_feed *feed, lm_step *step, double loss_scale, lm_error *err) {
     lm_optimizer *optimizer = parallel->optimizer;
     parallel->payload = (lm_payload){0};
+    parallel->lacks_data = false;
     if (!needs_windows(optimizer)) return lm_parallel_run_passes(parallel, feed, step, loss_scale, err);
 
     /* The inspector takes the units from the top down, and needs no gradient to outlast its window. */
@@ -63,11 +72,12 @@ lm_status lm_windows_run_passes(lm_parallel *parallel, lm_feed *feed, lm_step *s
     if (step && needs_check(optimizer, feed->global.micro_batches, step->refreshes))
         status = check_for_overflow(&s, feed, loss_scale, err);
 
-    while (s.window < s.end && s.is_finite) {
+    while (s.window < s.end && s.is_sound) {
         if (s.window > first) {
             lm_accumulator_clear_losses(&parallel->model->accumulator);
             if (!status) status = lm_loader_read(feed->loader, &feed->first, 0, err);
             if (status) feed->first = (lm_batch){0};
+            if (status) parallel->lacks_data = true;
         }
         lm_interval units = repeats ? *s.window : lm_all_units(parallel->model);
         parallel->window = (lm_window){units, (int)s.window->first, finish_window, &s};
@@ -76,7 +86,10 @@ lm_status lm_windows_run_passes(lm_parallel *parallel, lm_feed *feed, lm_step *s
     }
     parallel->window = (lm_window){lm_all_units(parallel->model)};
     if (step) lm_request_projected_gradients(optimizer);
-    return status;
+    /* Data that changes between two windows is met after a part of the refresh, so nothing may be saved. */
+    bool has_changed_state =
+        step && step->refreshes && step->has_projected && !optimizer->method->refresh_is_repeatable;
+    return status && has_changed_state ? LM_FAILED : status;
 }
 
 lm_payload lm_windows_payload(lm_parallel *parallel, int64_t micro_batches, bool refreshes) {
