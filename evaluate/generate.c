@@ -19,8 +19,8 @@ typedef struct {
 #define OPTION(field, type) LM_OPTION(generate_options, field, type)
 
 static const lm_option option_table[] = {
-    {OPTION(checkpoint, LM_OPT_TEXT), NULL, "a model_<step> folder, a save_dir, or a Hugging Face folder or name", "DIR",
-     .required = true},
+    {OPTION(checkpoint, LM_OPT_TEXT), NULL, "a model_<step> folder, a save_dir, or a Hugging Face folder or name",
+     "DIR", .required = true},
     {OPTION(tokenizer_path, LM_OPT_TEXT), NULL, "by default the model's own", "FILE|DIR"},
     {OPTION(prompt, LM_OPT_TEXT), NULL, "the text to continue; without one, the model begins a document",
      .may_be_empty = true},

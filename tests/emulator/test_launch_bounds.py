@@ -59,7 +59,7 @@ def launches(trace):
     return in_a_step
 
 
-@pytest.mark.parametrize("name", registered("optimizer"))
+@pytest.mark.parametrize("name", registered("optimizer")[:: 1 if FULL else 2])
 def test_an_optimizer_adds_at_most_100_launches(launches, name):
     assert LAYERS < launches(name) <= launches("adamw") + MOST_ADDED
 

@@ -327,7 +327,9 @@ def freeze_a_rank(site):
 @full_only
 def test_a_frozen_rank_is_retried(site):
     freeze_a_rank(site)
-    job = site.sbatch("pretrain.sh", "--watchdog_timeout=3", "--save_every=2", "--background_save=false", options=TWO_NODES)
+    job = site.sbatch(
+        "pretrain.sh", "--watchdog_timeout=3", "--save_every=2", "--background_save=false", options=TWO_NODES
+    )
     assert "in step 3: " in job.expect_end()
     assert (job.starts(), job.restarts()) == ([0, 2, 4], 0)
 

@@ -65,7 +65,8 @@ static void spare_memory_is_the_least_that_the_machine_and_each_group_leave(void
     put("used/proc/self/cgroup", "4:memory:/job\n");
     put("used/sys/fs/cgroup/memory/job/memory.limit_in_bytes", "200000\n");
     put("used/sys/fs/cgroup/memory/job/memory.usage_in_bytes", "200000\n");
-    put("used/sys/fs/cgroup/memory/job/memory.stat", "active_file 1\ntotal_inactive_file 20000\ntotal_active_file 300\n");
+    put("used/sys/fs/cgroup/memory/job/memory.stat",
+        "active_file 1\ntotal_inactive_file 20000\ntotal_active_file 300\n");
     assert_int_equal(spare_under("used"), 10300);
 }
 
