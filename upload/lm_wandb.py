@@ -1,7 +1,8 @@
 """Sends the record of a run to Weights & Biases through the official client. upload/main.c starts it.
 
 wandb's step is the run's `update_step`, and wandb's history only grows. Online, the server says which step comes next.
-Offline, each session writes a folder of its own, a segment, and the ledger says where the last whole one ended.
+A connection lasts from `wandb.init` to `finish`. Offline, each writes a folder of its own, a segment, and the ledger
+says where the last whole one ended.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     import wandb
 
 POLL_SECONDS = 1
-MAX_SESSIONS_LOST = 3
+MAX_CONNECTIONS_LOST = 3
 EXIT_STOPPED = 75
 
 # The client would otherwise describe this process and its machine, which are not the training's. It ignores a variable
@@ -130,7 +131,7 @@ class Ledger:
     run_id: str
     project: str | None = None
     entity: str | None = None
-    next_step: int = 0  # Sessions that ended in good order have sent the steps before this one.
+    next_step: int = 0  # Connections that closed in good order have sent the steps before this one.
     open_segment: str | None = None  # The offline folder of this name may lack any of the steps that it was given.
 
     @staticmethod
@@ -206,15 +207,15 @@ def upload_error(run: wandb.Run) -> str | None:
 
 
 class Upload:
-    """Sends one save_dir, in one session of the client, or in several if the client dies or the run begins anew."""
+    """Sends one save_dir, in one connection, or in several if the client dies or the run begins anew."""
 
     def __init__(self, folder: Path, options: Options, terminal: Terminal, ending: Ending) -> None:
         self.folder, self.options, self.terminal, self.ending = folder, options, terminal, ending
         self.command = command_for(folder)
-        self.is_open = False  # The client has opened the run in this session.
+        self.is_open = False  # The client has opened the run in this connection.
 
     def send(self) -> None:
-        sessions_lost = 0
+        connections_lost = 0
         while True:
             record = RunRecord(self.folder)
             beginning = self._await_first_step(record)
@@ -222,20 +223,20 @@ class Upload:
                 return
             with self._lock(beginning) as ledger_path:
                 try:
-                    if self._send_in_one_session(record, beginning, ledger_path):
+                    if self._send_in_one_connection(record, beginning, ledger_path):
                         return
                 except (BadInput, Failure):
                     raise
                 except Exception as error:
                     traceback.print_exc()
-                    sessions_lost += 1
-                    if not self.is_open or sessions_lost == MAX_SESSIONS_LOST:
+                    connections_lost += 1
+                    if not self.is_open or connections_lost == MAX_CONNECTIONS_LOST:
                         raise Failure(self._explain(error, ledger_path.parent)) from error
                 finally:
                     self._end_client()
 
     def _end_client(self) -> None:
-        """The next session starts a new service, since a SIGTERM that SLURM sends to every process kills this one."""
+        """The next connection starts a new service, since SLURM's SIGTERM to all processes kills this one."""
         import wandb
 
         self.is_open = False
@@ -320,7 +321,7 @@ class Upload:
             dir=os.environ.get("WANDB_DIR") or self.folder.resolve(),
         )
 
-    def _send_in_one_session(self, record: RunRecord, beginning: str, ledger_path: Path) -> bool:
+    def _send_in_one_connection(self, record: RunRecord, beginning: str, ledger_path: Path) -> bool:
         """The result is False if the save_dir has begun anew meanwhile."""
         ledger = Ledger.load(ledger_path, record, beginning)
         run = self._open(record, ledger)
