@@ -9,6 +9,8 @@ typedef struct {
     const lm_option *options; /* The table ends with a row whose name is NULL. */
     void *values;
     bool is_unsaved; /* lm_command_json leaves the group out. */
+    const char
+        *notes; /* The help prints this text below the group's options. It is written as a command's notes are. */
 } lm_option_group;
 
 /* --spelling is --name. A row that has a `value`, which may hold wildcards, also turns that value into `meaning`, or
@@ -33,6 +35,13 @@ typedef struct {
     const char *summary;
     const char *usage;    /* This follows the program's name. */
     const char *examples; /* Each of its lines ends in a newline. */
+    /* The help prints this text after all options. Each of its lines is a paragraph, which the help wraps. A line that
+     * starts with a space, such as a command or a table's row, is printed as it is. */
+    const char *notes;
+    /* The help of a command with many options opens with this example, and with the options that this list names. Their
+     * own groups then leave them out. The list ends with NULL. */
+    const char *first_example;
+    const char *const *main_options;
     lm_option_group groups[LM_MAX_OPTION_GROUPS];
     const lm_option_alias *aliases; /* The table ends with a row whose spelling is NULL. */
     bool takes_operands;

@@ -7,13 +7,14 @@
 
 #include "common/base/memory.h"
 
-enum { HELP_COLUMN = 32, LINE_WIDTH = 100 };
+enum { NOTES_COLUMN = 4, HELP_COLUMN = 32, LINE_WIDTH = 100 };
 
 /* A style prints each part of the help in one form: for a terminal, or as a man page. */
 typedef struct {
     void (*opening)(const lm_command *command);
     void (*heading)(const char *title);
     void (*entry)(const char *name, const char *value, const char *text);
+    void (*notes)(const char *notes, bool follows_heading);
     void (*closing)(const lm_command *command);
 } help_style;
 
@@ -33,6 +34,7 @@ static void print_opening(const lm_command *command) {
     printf("Usage: %s %s\n", command->program, command->usage);
     if (subcommands->word) printf("       %s COMMAND ...\n", command->program);
     printf("\n%s\n", command->summary);
+    if (command->first_example) printf("\nExample:\n%s", command->first_example);
     if (subcommands->word) printf("\nCommands, each with its own --help:\n");
     for (const lm_subcommand *row = subcommands; row->word; row++)
         printf("  %-9s %s\n", row->word, row->summary);
@@ -42,21 +44,54 @@ static void print_heading(const char *title) {
     printf("\n%s:\n", title);
 }
 
-static void print_entry(const char *name, const char *value, const char *text) {
-    int column = printf("  --%s %s", name, value);
-    if (column >= HELP_COLUMN) column = printf("\n") - 1;
-    while (*text) {
-        int length = (int)strcspn(text, " |");
-        length += text[length] != '\0';
-        if (column >= HELP_COLUMN && column + length > LINE_WIDTH) column = printf("\n") - 1;
-        if (column < HELP_COLUMN) column += printf("%*s", HELP_COLUMN - column, "");
-        column += printf("%.*s", length, text);
+/* A line may break after a space or a bar, but not between "(default" and its value. */
+static int word_length(const char *text, const char *end) {
+    const char *at = text + (strncmp(text, "(default ", 9) == 0 ? 9 : 0);
+    while (at < end && *at != ' ' && *at++ != '|')
+        continue;
+    return (int)(at - text);
+}
+
+/* This prints the text up to `end` to the right of `margin`. The first line already has `column` characters. */
+static void print_wrapped(const char *text, const char *end, int column, int margin) {
+    for (int gap = 0; text < end; text += gap) {
+        int length = word_length(text, end);
+        if (column > margin && column + gap + length > LINE_WIDTH) column = printf("\n") - 1;
+        column += printf("%*s%.*s", column < margin ? margin - column : gap, "", length, text);
         text += length;
+        gap = (int)strspn(text, " ");
     }
     printf("\n");
 }
 
+static void print_entry(const char *name, const char *value, const char *text) {
+    int column = printf("  --%s %s", name, value);
+    if (column >= HELP_COLUMN) column = printf("\n") - 1;
+    print_wrapped(text, text + strlen(text), column, HELP_COLUMN);
+}
+
+static const char *next_line(const char *line) {
+    line += strcspn(line, "\n");
+    return line + strspn(line, "\n");
+}
+
+/* Notes are indented further than options, so that a script which reads the help takes no note for an option. */
+static void print_notes(const char *notes, bool follows_heading) {
+    for (const char *line = notes; *line; line = next_line(line)) {
+        int length = (int)strcspn(line, "\n");
+        if (line == notes ? !follows_heading : *line != ' ') printf("\n");
+        if (*line == ' ')
+            printf("%*s%.*s\n", NOTES_COLUMN, "", length, line);
+        else
+            print_wrapped(line, line + length, 0, NOTES_COLUMN);
+    }
+}
+
 static void print_closing(const lm_command *command) {
+    if (command->notes) {
+        print_heading("Notes");
+        print_notes(command->notes, true);
+    }
     printf("\nExamples:\n%s\n%s\nExit status: %s\n", command->examples, HELP_ON_VALUES, HELP_ON_STATUS);
 }
 
@@ -119,6 +154,7 @@ static void print_man_opening(const lm_command *command) {
     print_between("", command->usage, "\n");
     if (subcommands->word) print_between(".br\n\\fB", command->program, "\\fR COMMAND ...\n");
     print_between(".SH DESCRIPTION\n", command->summary, "\n");
+    if (command->first_example) print_between(".PP\n.nf\n", command->first_example, ".fi\n");
     if (subcommands->word) printf(".SH COMMANDS\n");
     for (const lm_subcommand *row = subcommands; row->word; row++) {
         print_between(".TP\n\\fB", row->word, "\\fR\n");
@@ -137,7 +173,20 @@ static void print_man_entry(const char *name, const char *value, const char *tex
     print_between("", text, "\n");
 }
 
+static void print_man_notes(const char *notes, bool follows_heading) {
+    for (const char *line = notes; *line; line = next_line(line)) {
+        if (line == notes ? !follows_heading : *line != ' ') printf(".PP\n");
+        if (*line == ' ') printf(".nf\n");
+        print_escaped(line, strcspn(line, "\n"));
+        printf("\n%s", *line == ' ' ? ".fi\n" : "");
+    }
+}
+
 static void print_man_closing(const lm_command *command) {
+    if (command->notes) {
+        printf(".SH NOTES\n");
+        print_man_notes(command->notes, true);
+    }
     print_between(".SH EXIT STATUS\n", HELP_ON_STATUS, "\n");
     print_between(".SH EXAMPLES\n.nf\n", command->examples, ".fi\n");
     printf(".SH SEE ALSO\n");
@@ -154,7 +203,8 @@ static void print_man_closing(const lm_command *command) {
     printf("\\fBlmsuite\\fR(7)\n");
 }
 
-static const help_style man_page_style = {print_man_opening, print_man_heading, print_man_entry, print_man_closing};
+static const help_style man_page_style = {print_man_opening, print_man_heading, print_man_entry, print_man_notes,
+                                          print_man_closing};
 
 static void print_option(const help_style *style, const lm_option *option) {
     char *choices = option->choices ? lm_option_choices_text(option) : NULL;
@@ -176,13 +226,42 @@ static void print_alias(const help_style *style, const lm_option_alias *alias) {
     free(text);
 }
 
+static void print_main_options(const help_style *style, const lm_command *command) {
+    style->heading("The options that most runs need");
+    for (const char *const *name = command->main_options; *name; name++)
+        for (int i = 0; i < LM_MAX_OPTION_GROUPS && command->groups[i].options; i++)
+            for (const lm_option *option = command->groups[i].options; option->name; option++)
+                if (strcmp(option->name, *name) == 0) print_option(style, option);
+}
+
+static bool is_main_option(const lm_command *command, const lm_option *option) {
+    for (const char *const *name = command->main_options; name && *name; name++)
+        if (strcmp(option->name, *name) == 0) return true;
+    return false;
+}
+
+/* A group that has nothing left to print gets no heading. Groups in a row that have one title share a heading. */
+static void print_groups(const help_style *style, const lm_command *command) {
+    const char *heading = NULL;
+    for (int i = 0; i < LM_MAX_OPTION_GROUPS && command->groups[i].options; i++) {
+        const lm_option_group *group = &command->groups[i];
+        bool needs_heading = !heading || strcmp(heading, group->title) != 0;
+        for (const lm_option *option = group->options; option->name; option++) {
+            if (is_main_option(command, option)) continue;
+            if (needs_heading) style->heading(heading = group->title);
+            needs_heading = false;
+            print_option(style, option);
+        }
+        if (!group->notes) continue;
+        if (needs_heading) style->heading(heading = group->title);
+        style->notes(group->notes, needs_heading);
+    }
+}
+
 static void print_in_style(const help_style *style, const lm_command *command) {
     style->opening(command);
-    for (int i = 0; i < LM_MAX_OPTION_GROUPS && command->groups[i].options; i++) {
-        style->heading(command->groups[i].title);
-        for (const lm_option *option = command->groups[i].options; option->name; option++)
-            print_option(style, option);
-    }
+    if (command->main_options) print_main_options(style, command);
+    print_groups(style, command);
     if (command->aliases) style->heading("Other spellings");
     for (const lm_option_alias *alias = command->aliases; alias && alias->spelling; alias++)
         print_alias(style, alias);
@@ -197,7 +276,7 @@ static void print_in_style(const help_style *style, const lm_command *command) {
 }
 
 static void print_text(const lm_command *command) {
-    print_in_style(&(help_style){print_opening, print_heading, print_entry, print_closing}, command);
+    print_in_style(&(help_style){print_opening, print_heading, print_entry, print_notes, print_closing}, command);
 }
 
 static void print_man_page(const lm_command *command) {
