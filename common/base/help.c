@@ -18,7 +18,7 @@ typedef struct {
     void (*closing)(const lm_command *command);
 } help_style;
 
-#define HELP_ON_VALUES "Counts take K, M and B. A switch takes an optional true or false."
+#define HELP_ON_VALUES "A count may end in K, M or B, as in 1.5B. A switch may be followed by true or false."
 #define HELP_ON_STATUS "0 done, 1 failed, 2 bad usage or input, 75 stopped early with a checkpoint."
 
 static const char *value_name(const lm_option *option) {
@@ -210,8 +210,8 @@ static void print_option(const help_style *style, const lm_option *option) {
     char *choices = option->choices ? lm_option_choices_text(option) : NULL;
     const char *note = option->required ? " (required)" : "";
     char *fallback = option->fallback ? lm_format(" (default %s)", option->fallback) : NULL;
-    char *text =
-        lm_format("%s%s%s%s", option->help, choices ? ": " : "", choices ? choices : "", fallback ? fallback : note);
+    const char *lead = !choices ? "" : option->choices[1] ? ". One of " : ". It must be ";
+    char *text = lm_format("%s%s%s%s", option->help, lead, choices ? choices : "", fallback ? fallback : note);
     style->entry(option->name, value_name(option), text);
     free(text);
     free(fallback);
@@ -267,9 +267,9 @@ static void print_in_style(const help_style *style, const lm_command *command) {
         print_alias(style, alias);
     style->heading("General");
     if (command->takes_config)
-        style->entry(
-            "config", "FILE",
-            "options from a JSON file, such as a settings.json; a later --config wins, and the command line over all");
+        style->entry("config", "FILE",
+                     "read options from a JSON file, such as a run's settings.json. Precedence is the command line, "
+                     "then the last --config, then earlier ones");
     style->entry("help", "", "print this text");
     style->entry("version", "", "print the version");
     style->closing(command);

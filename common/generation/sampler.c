@@ -13,12 +13,13 @@
 #define OPTION(field, type) LM_OPTION(lm_sampling, field, type)
 
 const lm_option lm_sampling_option_table[] = {
-    {OPTION(max_new_tokens, LM_OPT_COUNT), "100", "stop after this many, or at an end token", .min = 1,
+    {OPTION(max_new_tokens, LM_OPT_COUNT), "100", "stop after this many tokens, or at an end-of-text token", .min = 1,
      .max = LM_MAX_LENGTH},
     {OPTION(temperature, LM_OPT_REAL), NULL,
-     "divides the logits; 0 takes the likeliest token. By default 0, or 1 with --top_k or --top_p", .max = 1e6},
-    {OPTION(top_k, LM_OPT_COUNT), "0", "draw from this many of the likeliest tokens; 0 is all"},
-    {OPTION(top_p, LM_OPT_REAL), "1", "draw from the fewest likeliest tokens that have this probability", .max = 1},
+     "the sampling temperature; 0 is greedy decoding. The default is 0, or 1 with --top_k or --top_p", .max = 1e6},
+    {OPTION(top_k, LM_OPT_COUNT), "0", "sample from the N likeliest tokens; 0 is all"},
+    {OPTION(top_p, LM_OPT_REAL), "1",
+     "nucleus sampling: sample from the likeliest tokens whose probabilities add up to this", .max = 1},
     {NULL},
 };
 

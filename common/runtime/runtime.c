@@ -14,18 +14,18 @@ enum { MAX_THREADS = 1024 };
 static const char *const device_names[] = {"auto", "cpu", "cuda", NULL};
 
 const lm_option lm_device_option_table[] = {
-    {LM_OPTION(lm_device_options, device, LM_OPT_CHOICE), "auto",
-     "where to compute; auto takes GPUs where there are any", .choices = device_names},
+    {LM_OPTION(lm_device_options, device, LM_OPT_CHOICE), "auto", "where to compute; auto uses GPUs if there are any",
+     .choices = device_names},
     {LM_OPTION(lm_device_options, dtype, LM_OPT_CHOICE), NULL,
-     "compute type; by default bfloat16 on a GPU and float32 on a CPU", .choices = lm_float_dtype_names,
+     "the dtype of the matmuls and activations; the default is bfloat16 on a GPU and float32 on a CPU",
+     .choices = lm_float_dtype_names, .shapes_result = true},
+    {LM_OPTION(lm_device_options, tf32, LM_OPT_SWITCH), NULL, "run float32 matmuls on a GPU's tensor cores, in TF32",
      .shapes_result = true},
-    {LM_OPTION(lm_device_options, tf32, LM_OPT_SWITCH), NULL,
-     "float32 matmuls on a GPU round their inputs to 11 bits, and run on tensor cores", .shapes_result = true},
     {LM_OPTION(lm_device_options, threads, LM_OPT_COUNT), NULL,
-     "CPU threads a rank; by default OMP_NUM_THREADS, else the rank's share of the cores", .min = 1,
+     "the CPU threads of each rank; the default is OMP_NUM_THREADS, or else the rank's share of the cores", .min = 1,
      .max = MAX_THREADS},
     {LM_OPTION(lm_device_options, device_memory, LM_OPT_BYTES), NULL,
-     "the most that a rank may use of its GPU, or on the CPU of the machine, such as 24G; G is 2^30 bytes"},
+     "the most memory that each rank may use, on its GPU or in a CPU run, such as 24G; G is 2^30 bytes"},
     {NULL},
 };
 

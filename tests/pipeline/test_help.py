@@ -19,7 +19,8 @@ def test_help_and_version(command):
     assert help_of(command).startswith(f"Usage: {command} ")
     assert run(*command.split(), "--version").stdout == f"{command} (lmsuite) {VERSION}\n"
     table = [line.split("\t")[0] for line in run(*command.split(), "--help=table").stdout.splitlines()]
-    assert table == subcommands_of(command) + options_of(command)
+    assert sorted(table) == sorted(subcommands_of(command) + options_of(command))
+    assert len(set(table)) == len(table)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

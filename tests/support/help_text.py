@@ -31,7 +31,7 @@ def options_of(command):
 
 
 def example_lines(command):
-    return re.search(r"^Examples:\n((?:  .*\n)+)", help_of(command), re.MULTILINE)[1].splitlines()
+    return "".join(re.findall(r"^Examples?:\n((?:  .*\n)+)", help_of(command), re.MULTILINE)).splitlines()
 
 
 def example_calls(command):

@@ -13,10 +13,11 @@
 
 const lm_option lm_inspection_option_table[] = {
     {OPTION(log_tensors_every),
-     "every N steps, add each trained tensor's norms and the optimizer's own numbers to tensors.jsonl; 0 is off"},
-    {OPTION(log_spectra_every),
-     "every N steps, add the singular values of each target's gradient and weight change there too; 0 is off"},
-    {OPTION(save_gradients_every), "every N steps, write gradients/step_K.safetensors, before clipping; 0 is off"},
+     "every N steps, log each trained tensor's norms and the optimizer's statistics to tensors.jsonl; 0 is off"},
+    {OPTION(log_spectra_every), "every N steps, log the singular values of each target matrix's gradient and weight "
+                                "change to tensors.jsonl; 0 is off"},
+    {OPTION(save_gradients_every),
+     "every N steps, save the unclipped gradients as gradients/step_K.safetensors; 0 is off"},
     {NULL},
 };
 

@@ -12,13 +12,13 @@ static struct ademamix_options {
 #define OPTION(field, type) LM_OPTION(struct ademamix_options, field, type)
 
 static const lm_option option_table[] = {
-    {OPTION(ademamix_beta3, LM_OPT_REAL), "0.9999", "the decay of the slow average", .max = 0.9999999,
-     .shapes_result = true},
-    {OPTION(ademamix_alpha, LM_OPT_REAL), "2", "the weight of the slow average beside the first moment",
+    {OPTION(ademamix_beta3, LM_OPT_REAL), "0.9999", "the decay rate of the slow moving average of the gradient",
+     .max = 0.9999999, .shapes_result = true},
+    {OPTION(ademamix_alpha, LM_OPT_REAL), "2", "the weight with which the slow average is added to the first moment",
      .shapes_result = true},
     {OPTION(ademamix_beta3_warmup, LM_OPT_COUNT), "0",
-     "steps in which the slow average's half-life grows from that of --adam_beta1", .shapes_result = true},
-    {OPTION(ademamix_alpha_warmup, LM_OPT_COUNT), "0", "steps in which the slow average's weight grows from 0",
+     "the steps over which beta3 warms up from --adam_beta1, linearly in its half-life", .shapes_result = true},
+    {OPTION(ademamix_alpha_warmup, LM_OPT_COUNT), "0", "the steps over which alpha warms up from 0",
      .shapes_result = true},
     {NULL},
 };

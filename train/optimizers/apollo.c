@@ -21,9 +21,11 @@ static struct apollo_options {
 #define OPTION(field, type) LM_OPTION(struct apollo_options, field, type)
 
 static const lm_option option_table[] = {
-    {OPTION(proj, LM_OPT_CHOICE), "random", "the projector; full is random, with the same draws for every matrix",
+    {OPTION(proj, LM_OPT_CHOICE), "random",
+     "how the projector is chosen; full is like random, but all matrices use the same random numbers",
      .choices = projections, .shapes_result = true},
-    {OPTION(scale_type, LM_OPT_CHOICE), "tensor", "one scale for each matrix, or one for each row or column",
+    {OPTION(scale_type, LM_OPT_CHOICE), "tensor",
+     "tensor computes one gradient scale for each matrix (APOLLO-Mini), and channel one for each row or column",
      .choices = scale_types, .shapes_result = true},
     {OPTION(apollo_scale, LM_OPT_REAL), "1", "the update is multiplied by the square root of this value",
      .shapes_result = true},

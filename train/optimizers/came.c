@@ -10,8 +10,10 @@ static struct came_options { double came_beta3, came_eps; } options;
 #define OPTION(field) LM_OPTION(struct came_options, field, LM_OPT_REAL)
 
 static const lm_option option_table[] = {
-    {OPTION(came_beta3), "0.9999", "the decay of the residual's mean squares", .max = 0.9999999, .shapes_result = true},
-    {OPTION(came_eps), "1e-16", "this is added to the residual's squares", .min = 1e-30, .shapes_result = true},
+    {OPTION(came_beta3), "0.9999", "the decay rate of the instability statistics, the squares of update minus momentum",
+     .max = 0.9999999, .shapes_result = true},
+    {OPTION(came_eps), "1e-16", "the epsilon that is added to the instability statistics", .min = 1e-30,
+     .shapes_result = true},
     {NULL},
 };
 

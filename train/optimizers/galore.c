@@ -12,7 +12,7 @@ static const lm_option option_table[] = {
     {NULL},
 };
 
-static const lm_option_group limiter_group = {"galore_adamw", option_table, &options};
+static const lm_option_group limiter_group = {"GaLore with AdamW", option_table, &options};
 
 typedef struct {
     lm_projector projector;

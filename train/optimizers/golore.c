@@ -9,7 +9,9 @@ static struct golore_options { double rand_ratio; } options;
 
 static const lm_option option_table[] = {
     {LM_OPTION(struct golore_options, rand_ratio, LM_OPT_REAL), "-1",
-     "SVD bases serve for this fraction of the run, and random ones afterwards", .min = -1, .shapes_result = true},
+     "the fraction of the run after which GoLore switches from SVD projectors to random ones; a negative value uses "
+     "random ones from the start",
+     .min = -1, .shapes_result = true},
     {NULL},
 };
 

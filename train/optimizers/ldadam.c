@@ -12,7 +12,7 @@ static struct ldadam_options { double ldadam_rho; } options;
 
 static const lm_option option_table[] = {
     {LM_OPTION(struct ldadam_options, ldadam_rho, LM_OPT_REAL), "0.908",
-     "the first moment's share, beside the gradient's, in choosing the next basis", .max = 1, .shapes_result = true},
+     "the next subspace is fitted to rho x first moment + (1 - rho) x gradient", .max = 1, .shapes_result = true},
     {NULL},
 };
 

@@ -12,7 +12,8 @@ static struct mars_options { double mars_gamma, weight_decay_1d; } options;
 #define OPTION(field) LM_OPTION(struct mars_options, field, LM_OPT_REAL)
 
 static const lm_option option_table[] = {
-    {OPTION(mars_gamma), "0.025", "the strength of the gradient's correction", .shapes_result = true},
+    {OPTION(mars_gamma), "0.025", "the weight of the variance-reduction term that corrects the gradient",
+     .shapes_result = true},
     {OPTION(weight_decay_1d), "0.1", "the weight decay of norm weights and biases, in place of --weight_decay",
      .shapes_result = true},
     {NULL},

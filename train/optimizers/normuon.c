@@ -6,8 +6,8 @@
 static struct normuon_options { double normuon_beta2; } options;
 
 static const lm_option option_table[] = {
-    {LM_OPTION(struct normuon_options, normuon_beta2, LM_OPT_REAL), "0.95", "the decay of each row's mean square",
-     .max = 0.999999, .shapes_result = true},
+    {LM_OPTION(struct normuon_options, normuon_beta2, LM_OPT_REAL), "0.95",
+     "the decay rate of each row's second moment", .max = 0.999999, .shapes_result = true},
     {NULL},
 };
 

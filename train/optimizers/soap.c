@@ -28,10 +28,11 @@ static struct soap_options {
 static const lm_option option_table[] = {
     {OPTION(precondition_frequency, LM_OPT_COUNT), "10", "steps between refreshes of the eigenbases", .min = 1,
      .shapes_result = true},
-    {OPTION(max_precond_dim, LM_OPT_COUNT), "10000", "a side of a matrix that is longer than this is not rotated",
+    {OPTION(max_precond_dim, LM_OPT_COUNT), "10000",
+     "a matrix dimension that is larger than this gets no preconditioner", .shapes_result = true},
+    {OPTION(shampoo_beta, LM_OPT_REAL), "-1",
+     "the decay rate of Shampoo's preconditioners; a negative value uses --adam_beta2", .min = -1, .max = 0.999999,
      .shapes_result = true},
-    {OPTION(shampoo_beta, LM_OPT_REAL), "-1", "the decay of the Gram matrices; a negative value takes --adam_beta2",
-     .min = -1, .max = 0.999999, .shapes_result = true},
     {NULL},
 };
 

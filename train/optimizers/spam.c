@@ -37,11 +37,13 @@ static struct spam_options {
 #define SPAM_OPTION(field, type) LM_OPTION(struct spam_options, field, type)
 
 static const lm_option spam_table[] = {
-    {SPAM_OPTION(warmup_epoch, LM_OPT_COUNT), "150", "warm-up steps after a reset", .shapes_result = true},
-    {SPAM_OPTION(threshold, LM_OPT_REAL), "5000", "clip where g^2 exceeds this times the second moment; 0 is off",
+    {SPAM_OPTION(warmup_epoch, LM_OPT_COUNT), "150", "the steps of learning rate warm-up after each reset",
      .shapes_result = true},
-    {SPAM_OPTION(density, LM_OPT_REAL), "1", "the fraction of a matrix's entries that have moments", .min = 1e-9,
-     .max = 1, .shapes_result = true},
+    {SPAM_OPTION(threshold, LM_OPT_REAL), "5000",
+     "clip a gradient entry as a spike if its square exceeds this many times its second moment; 0 is off",
+     .shapes_result = true},
+    {SPAM_OPTION(density, LM_OPT_REAL), "1", "the fraction of each matrix's entries for which moments are kept",
+     .min = 1e-9, .max = 1, .shapes_result = true},
     {NULL},
 };
 
@@ -157,13 +159,15 @@ static struct stable_spam_options {
 #define FRACTION .max = 1, .shapes_result = true
 
 static const lm_option stable_spam_table[] = {
-    {STABLE_SPAM_OPTION(gamma1, LM_OPT_REAL), "0.85", "the decay of the mean norm; -1 takes --adam_beta1", .min = -1,
-     FRACTION},
-    {STABLE_SPAM_OPTION(gamma2, LM_OPT_REAL), "0.999", "the decay of the mean square norm", FRACTION},
-    {STABLE_SPAM_OPTION(gamma3, LM_OPT_REAL), "0.999", "the decay of the mean largest entry", FRACTION},
-    {STABLE_SPAM_OPTION(total_T, LM_OPT_COUNT), "20000", "the first moments' decay falls over this many steps",
+    {STABLE_SPAM_OPTION(gamma1, LM_OPT_REAL), "0.85",
+     "the decay rate of the moving average of the gradient's norm; -1 uses --adam_beta1", .min = -1, FRACTION},
+    {STABLE_SPAM_OPTION(gamma2, LM_OPT_REAL), "0.999",
+     "the decay rate of the moving average of the gradient's squared norm", FRACTION},
+    {STABLE_SPAM_OPTION(gamma3, LM_OPT_REAL), "0.999",
+     "the decay rate of the moving average of the gradient's largest entry", FRACTION},
+    {STABLE_SPAM_OPTION(total_T, LM_OPT_COUNT), "20000", "the steps over which beta1 and gamma1 fall along a cosine",
      .max = 1e12, .shapes_result = true},
-    {STABLE_SPAM_OPTION(eta, LM_OPT_REAL), "0.5", "the first moments' decay ends at this fraction of its start",
+    {STABLE_SPAM_OPTION(eta, LM_OPT_REAL), "0.5", "the fraction of their initial values to which beta1 and gamma1 fall",
      FRACTION},
     {NULL},
 };

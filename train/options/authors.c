@@ -21,30 +21,34 @@ static const char RELORA_TRAINER[] = "relora_torchrun", GOLORE_TRAINER[] = "golo
     }
 
 static const lm_option option_table[] = {
-    {OPTION(training_config, LM_OPT_TEXT), "ReLoRA: options from a YAML file, on top of --recipe relora_torchrun",
+    {OPTION(training_config, LM_OPT_TEXT), "ReLoRA: read options from a YAML file, on top of --recipe relora_torchrun",
      "FILE"},
-    {OPTION(model_name_or_path, LM_OPT_TEXT), "ReLoRA: --init_from, unless another option gives the model", "DIR"},
-    {OPTION(model_revision, LM_OPT_TEXT), "ReLoRA: the revision of a hub name in --model_name_or_path"},
-    {OPTION(megatron_dataset_config, LM_OPT_TEXT), "ReLoRA: refused, unless a stronger source gives --data_path",
+    {OPTION(model_name_or_path, LM_OPT_TEXT), "ReLoRA: the same as --init_from, unless another option names the model",
+     "DIR"},
+    {OPTION(model_revision, LM_OPT_TEXT), "ReLoRA: the Hub revision of --model_name_or_path"},
+    {OPTION(megatron_dataset_config, LM_OPT_TEXT), "ReLoRA: this is refused, unless you override it with --data_path",
      "FILE"},
-    {OPTION(resume_step, LM_OPT_COUNT), "APOLLO: take this step's checkpoint from the folder of --continue_from"},
-    {OPTION(beta2, LM_OPT_REAL), "APOLLO: --adam_beta2; beside it, --beta1 is --adam_beta1"},
+    {OPTION(resume_step, LM_OPT_COUNT), "APOLLO: the step whose checkpoint --continue_from loads"},
+    {OPTION(beta2, LM_OPT_REAL), "APOLLO: the same as --adam_beta2. When it is given, --beta1 means --adam_beta1"},
     {OPTION(model_type, LM_OPT_CHOICE), "SPAM: the architecture", ONLY("llama")},
-    {OPTION(Golore, LM_OPT_SWITCH), "GoLore: with --use_peft, --peft_model golore under the matching optimizer"},
-    {OPTION(Relora, LM_OPT_SWITCH), "GoLore: with --use_peft, LoRA layers that merge every --update_proj_gap steps"},
-    {OPTION(momentum, LM_OPT_REAL), "GoLore: 0.9, which golore_sgd has"},
-    {OPTION(dampening, LM_OPT_REAL), "GoLore: 0.9, which golore_sgd has"},
-    {OPTION(loro_freq, LM_OPT_COUNT), "LORO: --loro_period", .min = 1},
-    {OPTION(loro_refresh_freq, LM_OPT_COUNT), "LORO: --loro_period too", .min = 1},
-    {OPTION(cosine_restart_freq, LM_OPT_COUNT), "LORO: --loro_period too", .min = 1},
-    {OPTION(loro_attn_rank, LM_OPT_COUNT), "LORO: --rank", .min = 1},
-    {OPTION(loro_mlp_rank, LM_OPT_COUNT), "LORO: --rank too", .min = 1},
-    {OPTION(loro_scope, LM_OPT_CHOICE), "LORO: the layers that are --peft_model low-rank", ONLY("all")},
-    {OPTION(loro_type, LM_OPT_CHOICE), "LORO: the kind of step", ONLY("loro")},
-    {OPTION(loro_refresh, LM_OPT_CHOICE), "LORO: the state that an exact step clears", ONLY("all")},
-    {OPTION(loro_init, LM_OPT_CHOICE), "LORO: --factor_init", ONLY("xavier")},
-    {OPTION(loro_lr_scaler, LM_OPT_CHOICE), "LORO: -1 scales the factors' steps by rank / hidden_size", ONLY("-1")},
-    {OPTION(cosine_restart_warmup, LM_OPT_CHOICE), "LORO: the steps in a ramp of cosine_loro", ONLY("5")},
+    {OPTION(Golore, LM_OPT_SWITCH),
+     "GoLore: with --use_peft, this selects --peft_model golore and the matching golore optimizer"},
+    {OPTION(Relora, LM_OPT_SWITCH),
+     "GoLore: with --use_peft, this selects LoRA layers that merge every --update_proj_gap steps"},
+    {OPTION(momentum, LM_OPT_REAL), "GoLore: the momentum of golore_sgd, which must be 0.9"},
+    {OPTION(dampening, LM_OPT_REAL), "GoLore: the dampening of golore_sgd, which must be 0.9"},
+    {OPTION(loro_freq, LM_OPT_COUNT), "LORO: the same as --loro_period", .min = 1},
+    {OPTION(loro_refresh_freq, LM_OPT_COUNT), "LORO: the same as --loro_period", .min = 1},
+    {OPTION(cosine_restart_freq, LM_OPT_COUNT), "LORO: the same as --loro_period", .min = 1},
+    {OPTION(loro_attn_rank, LM_OPT_COUNT), "LORO: the same as --rank", .min = 1},
+    {OPTION(loro_mlp_rank, LM_OPT_COUNT), "LORO: the same as --rank", .min = 1},
+    {OPTION(loro_scope, LM_OPT_CHOICE), "LORO: the linear layers that are low-rank", ONLY("all")},
+    {OPTION(loro_type, LM_OPT_CHOICE), "LORO: the update rule", ONLY("loro")},
+    {OPTION(loro_refresh, LM_OPT_CHOICE), "LORO: the optimizer state that an exact update clears", ONLY("all")},
+    {OPTION(loro_init, LM_OPT_CHOICE), "LORO: the same as --factor_init", ONLY("xavier")},
+    {OPTION(loro_lr_scaler, LM_OPT_CHOICE), "LORO: -1 multiplies the factors' learning rate by rank / hidden_size",
+     ONLY("-1")},
+    {OPTION(cosine_restart_warmup, LM_OPT_CHOICE), "LORO: the steps in each warm-up of cosine_loro", ONLY("5")},
     {NULL},
 };
 
@@ -69,8 +73,11 @@ static const lm_option refused_options[] = {
 };
 
 void lm_authors_add_options(lm_authors_options *options, lm_command *command) {
-    lm_command_add_group(command, (lm_option_group){"The methods' authors' flags", option_table, options, true});
-    lm_command_add_group(command, (lm_option_group){"Refused, unless false or 0", refused_options, NULL, true});
+    lm_command_add_group(command,
+                         (lm_option_group){"Flags of the papers' own training scripts", option_table, options, true});
+    lm_command_add_group(command,
+                         (lm_option_group){"Flags of those scripts that are refused, unless they are false or 0",
+                                           refused_options, NULL, true});
 }
 
 static bool is_written_as(const lm_command *command, const char *name, const char *value) {

@@ -13,35 +13,39 @@ static const char *const storage_dtypes[] = {[LM_F32] = "float32", [LM_BF16] = "
 
 const lm_option lm_memory_option_table[] = {
     {OPTION(sharding, LM_OPT_CHOICE), "none",
-     "what the data-parallel ranks shard: the optimizer's state (ZeRO-1), weights and gradients too (FSDP), or those "
-     "within each node, with a sum across the nodes (HSDP)",
+     "what is sharded over the ranks: none is DDP, optimizer is ZeRO-1, full is FSDP, and hybrid is HSDP (FSDP within "
+     "each node)",
      .choices = lm_sharding_names},
     {OPTION(shard_group_size, LM_OPT_COUNT), NULL,
-     "--sharding hybrid shards within groups of so many consecutive ranks, in place of the nodes", .min = 1,
+     "with --sharding hybrid, shard within each group of N consecutive ranks instead of within each node", .min = 1,
      .max = 1 << 20},
     {OPTION(activation_checkpointing, LM_OPT_CHOICE), "none",
-     "activation checkpointing: backward recomputes norms and SwiGLU (cheap), or each whole block (also without a "
-     "value)",
+     "what the backward pass recomputes to save memory: cheap recomputes the norms and SwiGLU, and block recomputes "
+     "each whole block. Without a value, the option means block",
      .choices = recomputings, .acts_as_switch = true},
-    {OPTION(per_layer, LM_OPT_SWITCH), NULL, "update each layer as soon as its gradient exists, and keep none"},
+    {OPTION(per_layer, LM_OPT_SWITCH), NULL,
+     "update each layer during the backward pass, so that the whole model's gradients are never stored"},
     {OPTION(project_early, LM_OPT_SWITCH), NULL,
-     "GaLore and GoLore: between refreshes, compute, keep and send only the projected gradient"},
+     "GaLore and GoLore: compute, store and all-reduce only the projected gradient, except in steps that refresh the "
+     "projector"},
     {OPTION(refresh_memory, LM_OPT_BYTES), "0",
-     "spare memory for whole gradients under --project_early, and at least one block's; with more, a refresh repeats "
-     "fewer passes",
+     "with --project_early, the memory for full gradients during a refresh. More memory means fewer repeated backward "
+     "passes. It is always enough for one block",
      .may_be_zero = true},
     {OPTION(master_weights, LM_OPT_SWITCH), "true",
-     "false keeps bfloat16 weights alone, and updates them with stochastic rounding", .shapes_result = true},
-    {OPTION(state_dtype, LM_OPT_CHOICE), "float32", "the type of the optimizer's moments and projectors",
+     "keep float32 master weights; false keeps only bfloat16 weights, and updates them with stochastic rounding",
+     .shapes_result = true},
+    {OPTION(state_dtype, LM_OPT_CHOICE), "float32", "the dtype of the optimizer's moments and projectors",
      .choices = storage_dtypes, .shapes_result = true},
     {OPTION(grad_dtype, LM_OPT_CHOICE), "float32",
-     "the type in which gradients are stored; bfloat16 accumulates them with stochastic rounding",
+     "the dtype in which gradients are stored; bfloat16 accumulates them with stochastic rounding",
      .choices = storage_dtypes, .shapes_result = true},
-    {OPTION(reduce_dtype, LM_OPT_CHOICE), "float32", "the type in which the ranks send and sum their gradients",
-     .choices = storage_dtypes, .shapes_result = true},
+    {OPTION(reduce_dtype, LM_OPT_CHOICE), "float32",
+     "the dtype in which the ranks all-reduce or reduce-scatter the gradients", .choices = storage_dtypes,
+     .shapes_result = true},
     {OPTION(optimizer_batch_memory, LM_OPT_BYTES), NULL,
-     "scratch for stepping many tensors in one launch, which is halved until the run fits; by default 512M on a GPU, "
-     "64M there with --per_layer, and 0 on a CPU",
+     "the scratch memory with which the optimizer updates many tensors in one kernel launch. It is halved until the "
+     "run fits. The default is 512M on a GPU (64M with --per_layer), and 0 on a CPU",
      .may_be_zero = true},
     {NULL},
 };

@@ -17,14 +17,18 @@
 
 static const lm_option model_options[] = {
     {OPTION(model_config, LM_OPT_TEXT), NULL,
-     "a stock model such as llama_60m, or a Hugging Face config.json, to start from random weights", "NAME|FILE"},
-    {OPTION(init_from, LM_OPT_TEXT), NULL, "start from the weights of a checkpoint, or a Hugging Face folder or name",
-     "DIR"},
+     "the model to train from random weights: a stock model such as llama_60m, or a Hugging Face config.json",
+     "NAME|FILE"},
+    {OPTION(init_from, LM_OPT_TEXT), NULL,
+     "start from the weights of a checkpoint, a Hugging Face folder or a model on the Hub", "DIR"},
     {OPTION(continue_from, LM_OPT_TEXT), NULL,
-     "go on from another run's weights, optimizer state, step and data position", "DIR"},
+     "continue another run under this command's settings, with its weights, optimizer state, step count and position "
+     "in the data",
+     "DIR"},
     {OPTION(reset_schedule, LM_OPT_SWITCH), NULL,
-     "start the schedule and the sequences again: after --continue_from, or where save_dir's run had other data"},
-    {OPTION(seed, LM_OPT_COUNT), "42", "seeds the initial weights, the order of sequences and other draws",
+     "start the learning rate schedule and the data again from their beginning. It applies after --continue_from, or "
+     "when the run in --save_dir trained on other data"},
+    {OPTION(seed, LM_OPT_COUNT), "42", "the seed of the initial weights, the data order and all other random numbers",
      .shapes_result = true},
     {NULL},
 };
@@ -32,164 +36,211 @@ static const lm_option model_options[] = {
 #define SIZE(field) LM_OPTION(lm_size_options, field, LM_OPT_COUNT), NULL
 
 static const lm_option size_options[] = {
-    {SIZE(embeddings_dims), "hidden_size; another one makes intermediate_size 8/3 of it", .min = 2, .max = 1 << 16},
-    {SIZE(no_of_heads), "num_attention_heads", .min = 1, .max = 1024},
-    {SIZE(no_kv_heads), "num_key_value_heads", .min = 1, .max = 1024},
-    {SIZE(no_of_decoder_layers), "num_hidden_layers", .min = 1, .max = 1024},
-    {SIZE(vocab_size), "0 takes the tokenizer's length, where there is a tokenizer", .max = 1 << 24},
+    {SIZE(embeddings_dims), "the hidden_size. Changing it also sets intermediate_size to 8/3 of it", .min = 2,
+     .max = 1 << 16},
+    {SIZE(no_of_heads), "the num_attention_heads", .min = 1, .max = 1024},
+    {SIZE(no_kv_heads), "the num_key_value_heads", .min = 1, .max = 1024},
+    {SIZE(no_of_decoder_layers), "the num_hidden_layers", .min = 1, .max = 1024},
+    {SIZE(vocab_size), "the vocabulary size; 0 takes the tokenizer's, if the data has a tokenizer", .max = 1 << 24},
     {NULL},
 };
 
 static const lm_option data_options[] = {
-    {OPTION(data_path, LM_OPT_TEXT), NULL, "a dataset .h5 or a token .bin", "PATH", .required = true},
-    {OPTION(tokenizer_path, LM_OPT_TEXT), NULL, "the tokenizer of a bare .bin, for the export", "FILE|DIR"},
+    {OPTION(data_path, LM_OPT_TEXT), NULL, "the training data: a dataset (.h5) from lm-shard, or a token file (.bin)",
+     "PATH", .required = true},
+    {OPTION(tokenizer_path, LM_OPT_TEXT), NULL,
+     "the tokenizer of a .bin file that names none; it is saved with the model", "FILE|DIR"},
     {OPTION(layout, LM_OPT_CHOICE), NULL,
-     "how sequences are cut; by default pad, which must be named if it uses under a tenth of the tokens, or stream for "
-     "a bare .bin",
+     "how documents become sequences. pad takes one truncated document for each sequence, pack fills sequences and "
+     "masks attention between documents, and stream fills them without a mask. The default is pad, or stream for a "
+     ".bin without an index. If pad would use under a tenth of the tokens, you must ask for it",
      .choices = lm_layout_names, .shapes_result = true},
     {OPTION(max_length, LM_OPT_COUNT), "256", "the sequence length, in tokens", .min = 1, .max = LM_MAX_LENGTH,
      .shapes_result = true},
-    {OPTION(shuffle, LM_OPT_SWITCH), "true", "false takes the sequences in file order", .shapes_result = true},
-    {OPTION(total_batch_size, LM_OPT_COUNT), NULL,
-     "the global batch, in sequences per step; by default batch_size x gradient_accumulation x ranks", .min = 1,
+    {OPTION(shuffle, LM_OPT_SWITCH), "true", "shuffle the sequences; false reads them in file order",
      .shapes_result = true},
+    {OPTION(total_batch_size, LM_OPT_COUNT), NULL,
+     "the global batch size: the sequences in one step, over all ranks. Gradient accumulation is automatic. The "
+     "default is batch_size x gradient_accumulation x ranks",
+     .min = 1, .shapes_result = true},
     {OPTION(batch_size, LM_OPT_COUNT), NULL,
-     "a micro-batch holds at most batch_size x max_length tokens; by default about 4,096, or on a GPU 16,384 to "
-     "65,536. auto takes the most that fit",
+     "the micro-batch size on each rank, in sequences of --max_length tokens; auto takes the largest that fits. The "
+     "default holds about 4,096 tokens on a CPU, and 16,384 to 65,536 on a GPU",
      "N|auto", SEQUENCES, .takes_auto = true},
     {OPTION(gradient_accumulation, LM_OPT_COUNT), NULL,
-     "gradient accumulation steps, as another way to give total_batch_size", SEQUENCES},
+     "the micro-batches in one step on each rank; this is another way to set --total_batch_size", SEQUENCES},
     {NULL},
 };
 
-static const lm_option run_options[] = {
-    {OPTION(save_dir, LM_OPT_TEXT), NULL,
-     "the folder for checkpoints and metrics; a run there is resumed. By default a new folder in checkpoints/", "DIR"},
-    {OPTION(save_every, LM_OPT_COUNT), "10000", "steps between checkpoints; 0 saves only at the end"},
-    {OPTION(checkpoint_interval, LM_OPT_REAL), "0", "also save after this long without a checkpoint; 0 is off",
-     "SECONDS"},
-    {OPTION(background_save, LM_OPT_SWITCH), "true",
-     "write checkpoints behind the next steps, from a copy in host memory, where there is room for one"},
-    {OPTION(keep_checkpoints, LM_OPT_COUNT), "0",
-     "once a checkpoint is safe, delete all but the newest N; 0 keeps all"},
-    {OPTION(keep_only_last_model, LM_OPT_SWITCH), NULL, "keep one checkpoint, whatever --keep_checkpoints says"},
-    {OPTION(claim_timeout, LM_OPT_REAL), "60",
-     "another job may take save_dir over when this one's lease has had no heartbeat for so long", "SECONDS", .min = 0.1,
-     .max = 86400},
-    {OPTION(wall_time, LM_OPT_REAL), "0", "save and exit 75 before this time limit; 0 is off", "SECONDS"},
-    {OPTION(stop_after, LM_OPT_COUNT), NULL, "save after this step and exit 75", .min = 1},
-    {OPTION(max_bad_updates, LM_OPT_COUNT), "5",
-     "a step whose loss or gradient is not finite is skipped; this many in a row end the run", .min = 1},
+static const lm_option length_options[] = {
     {OPTION(max_train_tokens, LM_OPT_COUNT), NULL,
-     "sets num_training_steps to this value divided by total_batch_size x max_length", .min = 1},
-    {OPTION(max_epochs, LM_OPT_REAL), NULL, "bounds the run, and sets its length when nothing else does", .max = 1e6},
+     "the length of the run in tokens; it sets --num_training_steps to N / (total_batch_size x max_length)", .min = 1},
+    {OPTION(max_epochs, LM_OPT_REAL), NULL,
+     "stop after this many passes over the data. Without --num_training_steps or --max_train_tokens, it also sets the "
+     "length of the schedule",
+     .max = 1e6},
+    {NULL},
+};
+
+static const lm_option evaluation_options[] = {
     {OPTION(val_data_path, LM_OPT_TEXT), NULL,
-     "data to evaluate on, periodically and at the end. Each NAME=PATH adds a set, up to 16 in all", "[NAME=]PATH",
+     "the validation data. Repeat the option with NAME=PATH to add named sets, up to 16 in all", "[NAME=]PATH",
      .diverted_to = lm_val_sets_divert},
     {OPTION(val_set, LM_OPT_TEXT), NULL,
-     "a named set, even if a file is called NAME=PATH; none drops the named sets of a --config", "NAME=PATH",
-     .is_repeatable = true},
+     "add a named validation set, even if a file has the name NAME=PATH. The value none drops the named sets of a "
+     "--config",
+     "NAME=PATH", .is_repeatable = true},
     {OPTION(allow_val_overlap, LM_OPT_SWITCH), NULL,
-     "accept a --val_data_path that is the training data, or shares a source file with it"},
+     "allow validation data that is the training data, or that shares a source file with it"},
     {OPTION(eval_every, LM_OPT_COUNT), "5000", "steps between evaluations; 0 evaluates only at the end"},
     {OPTION(eval_max_tokens, LM_OPT_COUNT), "10M",
-     "evaluate on whole sequences, in file order, until this many targets", .min = 1},
-    {OPTION(eval_at_begining, LM_OPT_SWITCH), NULL, "evaluate before the first step too"},
-    {OPTION(prompt, LM_OPT_TEXT), NULL, "log how the model continues this text at each checkpoint",
+     "the tokens to score in each evaluation, taken as whole sequences from the start of the validation data",
+     .min = 1},
+    {OPTION(eval_at_begining, LM_OPT_SWITCH), NULL, "also evaluate before the first step"},
+    {NULL},
+};
+
+static const lm_option prompt_options[] = {
+    {OPTION(prompt, LM_OPT_TEXT), NULL, "at each checkpoint, log how the model continues this text",
      .may_be_empty = true},
+    {NULL},
+};
+
+static const lm_option saving_options[] = {
+    {OPTION(save_dir, LM_OPT_TEXT), NULL,
+     "the folder for checkpoints and metrics. If it holds a run, that run is resumed. The default is a new folder in "
+     "checkpoints/",
+     "DIR"},
+    {OPTION(save_every, LM_OPT_COUNT), "10000", "steps between checkpoints; 0 saves only at the end"},
+    {OPTION(checkpoint_interval, LM_OPT_REAL), "0", "also save whenever the last checkpoint is this old; 0 is off",
+     "SECONDS"},
+    {OPTION(background_save, LM_OPT_SWITCH), "true",
+     "keep training while a checkpoint is written, if host memory has room for a copy of it"},
+    {OPTION(keep_checkpoints, LM_OPT_COUNT), "0",
+     "keep only the newest N checkpoints; older ones are deleted once the new one is on disk. 0 keeps all"},
+    {OPTION(keep_only_last_model, LM_OPT_SWITCH), NULL,
+     "keep only the newest checkpoint; this overrides --keep_checkpoints"},
+    {OPTION(claim_timeout, LM_OPT_REAL), "60",
+     "if this job's heartbeat stops for this long, another job may take over its lease on --save_dir", "SECONDS",
+     .min = 0.1, .max = 86400},
+    {OPTION(wall_time, LM_OPT_REAL), "0",
+     "the job's time limit: the run saves a checkpoint in time and exits with status 75; 0 is off", "SECONDS"},
+    {OPTION(stop_after, LM_OPT_COUNT), NULL, "save a checkpoint after step N and exit with status 75", .min = 1},
+    {OPTION(max_bad_updates, LM_OPT_COUNT), "5",
+     "end the run after this many steps in a row have been skipped for a NaN or infinite loss or gradient", .min = 1},
     {NULL},
 };
 
 static const lm_option loss_options[] = {
     {OPTION(z_loss, LM_OPT_REAL), "0",
-     "the weight of logsumexp(logits)^2 in each token's objective; reported losses leave it out", .max = 1,
-     .shapes_result = true},
+     "the weight of the z-loss, logsumexp(logits)^2, which is added to each token's loss. The logged losses do not "
+     "include it",
+     .max = 1, .shapes_result = true},
     {NULL},
 };
 
 static const lm_option loss_scale_options[] = {
-    {OPTION(loss_scale, LM_OPT_REAL), "65536", "the initial loss scale", .min = 1, .max = LM_HIGHEST_LOSS_SCALE,
-     .shapes_result = true},
+    {OPTION(loss_scale, LM_OPT_REAL), "65536", "float16: the initial loss scale", .min = 1,
+     .max = LM_HIGHEST_LOSS_SCALE, .shapes_result = true},
     {OPTION(loss_scale_window, LM_OPT_COUNT), "2000",
-     "the loss scale doubles after this many steps without an overflow", .min = 1, .shapes_result = true},
+     "float16: the loss scale doubles after this many steps without an overflow", .min = 1, .shapes_result = true},
     {NULL},
 };
 
 static const lm_option question_options[] = {
     {OPTION(plan, LM_OPT_SWITCH), NULL,
-     "print the memory, communication and checkpoint size that the run would have; needs no GPU and no data",
+     "print the memory, communication and checkpoint size that the run would need. This works without a GPU or data",
      .stands_alone = true},
-    {OPTION(ranks, LM_OPT_COUNT), NULL, "the number of ranks that --plan plans for", .min = 1,
+    {OPTION(ranks, LM_OPT_COUNT), NULL, "--plan: the number of ranks (the world size)", .min = 1,
      .max = LM_MAX_PLANNED_RANKS},
     {"nodes", LM_OPT_COUNT, offsetof(lm_train_options, cluster.nodes), NULL,
-     "the number of nodes that --plan plans for, and recommends a mode of --sharding for", .min = 1,
+     "--plan: the number of nodes. The plan then recommends a mode of --sharding", .min = 1,
      .max = LM_MAX_PLANNED_RANKS},
     {"ranks_per_node", LM_OPT_COUNT, offsetof(lm_train_options, cluster.ranks_per_node), NULL,
-     "the cards, or CPU ranks, of each of those nodes", .min = 1, .max = LM_MAX_PLANNED_RANKS},
+     "--plan: the GPUs, or CPU ranks, in each node", .min = 1, .max = LM_MAX_PLANNED_RANKS},
     {"intra_node_bandwidth", LM_OPT_REAL, offsetof(lm_train_options, cluster.intra_node_bandwidth), "200",
-     "the GB/s that one rank can send to another of its node, for --plan", .min = 1e-6},
+     "--plan: the bandwidth between two ranks of one node, in GB/s", .min = 1e-6},
     {"inter_node_bandwidth", LM_OPT_REAL, offsetof(lm_train_options, cluster.inter_node_bandwidth), "25",
-     "the GB/s that a whole node can send to other nodes, for --plan; 25 is 200 Gbit/s", .min = 1e-6},
-    {OPTION(json, LM_OPT_SWITCH), NULL, "print the plan as one JSON object, with exact counts of bytes"},
+     "--plan: the network bandwidth of a whole node, in GB/s; 25 is 200 Gbit/s", .min = 1e-6},
+    {OPTION(json, LM_OPT_SWITCH), NULL, "--plan: print one JSON object, with exact byte counts"},
     {OPTION(self_test, LM_OPT_SWITCH), NULL,
-     "compare the device's operations with the CPU's, in every type or in --dtype", .stands_alone = true},
-    {OPTION(self_test_only, LM_OPT_TEXT), NULL, "only the checks with this in their names, such as attention"},
-    {OPTION(list_methods, LM_OPT_SWITCH), NULL, "print each optimizer and form of layer as JSON", .stands_alone = true},
+     "check the device's kernels against the CPU's reference code, in every dtype or in --dtype", .stands_alone = true},
+    {OPTION(self_test_only, LM_OPT_TEXT), NULL,
+     "--self_test: run only the checks whose names contain this text, such as attention"},
+    {OPTION(list_methods, LM_OPT_SWITCH), NULL, "print the optimizers and the forms of linear layer, as JSON",
+     .stands_alone = true},
     {OPTION(list_recipes, LM_OPT_SWITCH), NULL, "print each recipe's name and summary", .stands_alone = true},
-    {OPTION(print_options, LM_OPT_SWITCH), NULL, "print what the options come to, as JSON for --config",
+    {OPTION(print_options, LM_OPT_SWITCH), NULL, "print the final value of every option, as JSON that --config reads",
      .stands_alone = true},
     {NULL},
 };
 
 static const lm_option label_options[] = {
-    {OPTION(wandb_project_name, LM_OPT_TEXT), NULL, "the project in wandb; by default WANDB_PROJECT, or lmsuite"},
-    {OPTION(entity, LM_OPT_TEXT), NULL, "the team in wandb; by default WANDB_ENTITY, or the account's own"},
-    {OPTION(model_name, LM_OPT_TEXT), NULL, "the run's name in wandb, unless --name or WANDB_NAME gives one"},
-    {OPTION(name, LM_OPT_TEXT), NULL, "the run's name in wandb; by default that of its save_dir"},
+    {OPTION(wandb_project_name, LM_OPT_TEXT), NULL,
+     "the project in wandb; the default is WANDB_PROJECT, or else lmsuite"},
+    {OPTION(entity, LM_OPT_TEXT), NULL, "the team in wandb; the default is WANDB_ENTITY, or else your account's"},
+    {OPTION(model_name, LM_OPT_TEXT), NULL, "the run's name in wandb, if neither --name nor WANDB_NAME is set"},
+    {OPTION(name, LM_OPT_TEXT), NULL, "the run's name in wandb; the default is the name of its --save_dir"},
     {OPTION(tags, LM_OPT_TEXT), NULL, "the run's tags in wandb, with commas between them"},
     {NULL},
 };
 
 /* These are not saved, so that a replay of somebody's settings.json sends nothing. */
 static const lm_option reporting_options[] = {
-    {OPTION(report_to, LM_OPT_CHOICE), "none", "wandb sends the settings and the metrics live, through lm-wandb",
+    {OPTION(report_to, LM_OPT_CHOICE), "none",
+     "wandb sends the settings and the metrics to Weights & Biases while the run trains",
      .choices = (const char *const[]){[LM_REPORT_TO_NONE] = "none", [LM_REPORT_TO_WANDB] = "wandb", NULL}},
-    {OPTION(report_timeout, LM_OPT_REAL), "30", "how long the end of a job waits for the last steps to be sent",
+    {OPTION(report_timeout, LM_OPT_REAL), "30", "how long a job waits at its end for the last metrics to be sent",
      "SECONDS", .min = 1, .max = 1e6},
     {NULL},
+};
+
+static const char *const main_options[] = {
+    "model_config", "recipe",     "init_from",        "data_path",    "val_data_path",
+    "save_dir",     "max_length", "total_batch_size", "batch_size",   "num_training_steps",
+    "optimizer",    "lr",         "warmup_steps",     "weight_decay", "grad_clipping",
+    "dtype",        "sharding",   "eval_every",       "save_every",   "seed",
+    NULL,
 };
 
 static void declare(lm_train_options *o) {
     lm_command *command = &o->command;
     *command = (lm_command){
         .program = "lm-train",
-        .summary = "Trains a LLaMA-style model. Runs alone, or under mpiexec or srun. The same command resumes a run.",
-        .usage = "--recipe NAME | --model_config FILE | --init_from DIR  --data_path PATH --save_dir DIR [options]",
+        .summary = "Trains a LLaMA-style model. It runs alone, or under mpiexec or srun with one rank for each GPU.\n"
+                   "To resume a run, give the same command again.",
+        .usage = "--model_config NAME --data_path PATH --save_dir DIR [options]",
+        .first_example =
+            "  lm-train --model_config llama_60m --data_path data/train.h5 --val_data_path data/val.h5 \\\n"
+            "      --total_batch_size 512 --num_training_steps 10000 --lr 1e-3 --save_dir runs/60m\n",
+        .main_options = main_options,
         .examples = "  lm-train --recipe galore_60m --data_path data/train.h5 --save_dir runs/galore\n"
-                    "  mpiexec -n 4 lm-train --model_config llama_60m --data_path data/train.h5 \\\n"
-                    "      --val_data_path data/validation.h5 --total_batch_size 512 --lr 1e-3 --save_dir runs/60m\n"
+                    "  mpiexec -n 4 lm-train --recipe galore_1b --data_path data/train.h5 --save_dir runs/1b\n"
                     "  lm-train --config runs/60m/settings.json --seed 1 --save_dir runs/60m-seed1\n"
                     "  lm-train --recipe galore_7b --plan --ranks 8 --device_memory 80G --sharding full\n",
         .groups = {{"Recipe", lm_recipe_option_table, &o->recipe, .is_unsaved = true},
-                   {"Model", model_options, o},
-                   {"Sizes that replace the config's", size_options, &o->sizes},
+                   {"Continuing another run", model_options, o},
+                   {"Model sizes, which override the model config", size_options, &o->sizes},
                    {"Data and batches", data_options, o},
-                   {"Saving, stopping and evaluating", run_options, o},
-                   {"Length and learning rate", lm_schedule_option_table, &o->schedule}},
+                   {"Length of the run", length_options, o},
+                   {"Learning rate schedule", lm_schedule_option_table, &o->schedule},
+                   {"Evaluation", evaluation_options, o},
+                   {"Checkpoints and stopping", saving_options, o},
+                   {"Device and precision", lm_device_option_table, &o->device},
+                   {"Device and precision", loss_scale_options, o},
+                   {"Memory and sharding", lm_memory_option_table, &o->memory},
+                   {"Ranks that die or hang", lm_watchdog_option_table, &o->watchdog},
+                   {"Loss", loss_options, o}},
         .takes_config = true,
     };
-    lm_command_add_group(command, (lm_option_group){"Memory and ranks", lm_memory_option_table, &o->memory});
-    lm_peft_add_options(&o->peft, command);
-    lm_command_add_group(command, (lm_option_group){"Loss", loss_options, o});
     lm_optimizer_add_options(&o->optimizer, command);
-    lm_command_add_group(command, (lm_option_group){"Device", lm_device_option_table, &o->device});
-    lm_command_add_group(command, (lm_option_group){"Dead or frozen ranks", lm_watchdog_option_table, &o->watchdog});
-    lm_command_add_group(command, (lm_option_group){"Loss scaling, in float16", loss_scale_options, o});
-    lm_command_add_group(command,
-                         (lm_option_group){"Seeing inside the run", lm_inspection_option_table, &o->inspection});
-    lm_command_add_group(command, (lm_option_group){"Samples, with --prompt", lm_sampling_option_table, &o->sampling});
-    lm_command_add_group(command, (lm_option_group){"Labels", label_options, o});
+    lm_peft_add_options(&o->peft, command);
+    lm_command_add_group(
+        command, (lm_option_group){"Logging tensors and gradients", lm_inspection_option_table, &o->inspection});
+    lm_command_add_group(command, (lm_option_group){"Text samples", prompt_options, o});
+    lm_command_add_group(command, (lm_option_group){"Text samples", lm_sampling_option_table, &o->sampling});
     lm_command_add_group(command, (lm_option_group){"Weights & Biases", reporting_options, o, .is_unsaved = true});
+    lm_command_add_group(command, (lm_option_group){"Weights & Biases", label_options, o});
     lm_command_add_group(command, (lm_option_group){"Instead of training", question_options, o, .is_unsaved = true});
     lm_authors_add_options(&o->authors, command);
     lm_translation_add_options(&o->foreign, command);

@@ -16,7 +16,8 @@ static const char SUMMARY[] = "summary", SOURCE[] = "source", GUESSED[] = "guess
 
 const lm_option lm_recipe_option_table[] = {
     {"recipe", LM_OPT_TEXT, offsetof(lm_recipe, name), NULL,
-     "published settings, such as galore_60m; --config and the command line win. See --list_recipes", "NAME|FILE"},
+     "a paper's published settings, such as galore_60m; --list_recipes shows them all. Other options override them",
+     "NAME|FILE"},
     {NULL},
 };
 

@@ -87,14 +87,17 @@ static const lm_option_alias aliases[] = {
 #define OPTION(field, type) LM_OPTION(lm_foreign_options, field, type), NULL
 
 static const lm_option translated_options[] = {
-    {OPTION(use_peft, LM_OPT_SWITCH), "ReLoRA's layers, which merge if --relora is given"},
-    {OPTION(force_keep_original, LM_OPT_SWITCH), "with --use_peft from scratch: keep a W of zeros"},
-    {OPTION(block_size, LM_OPT_COUNT), "--max_length, and --total_batch_size then counts tokens", .min = 1,
+    {OPTION(use_peft, LM_OPT_SWITCH), "ReLoRA: use LoRA layers, which merge if --relora is given"},
+    {OPTION(force_keep_original, LM_OPT_SWITCH),
+     "ReLoRA: with --use_peft from random weights, keep a frozen W of zeros beside the factors"},
+    {OPTION(block_size, LM_OPT_COUNT),
+     "the same as --max_length, but --total_batch_size then counts tokens instead of sequences", .min = 1,
      .max = LM_MAX_LENGTH},
-    {OPTION(micro_batch_size, LM_OPT_COUNT), "replaces --batch_size", .min = 1, .max = LM_MAX_BATCH_SEQUENCES},
-    {OPTION(min_lr, LM_OPT_REAL), "--min_lr_ratio times --lr"},
-    {OPTION(eval_check, LM_OPT_COUNT), "--eval_max_tokens, in batches of batch_size x max_length", .min = 1,
-     .max = 1e6},
+    {OPTION(micro_batch_size, LM_OPT_COUNT), "the same as --batch_size, which it overrides", .min = 1,
+     .max = LM_MAX_BATCH_SEQUENCES},
+    {OPTION(min_lr, LM_OPT_REAL), "the final learning rate; it sets --min_lr_ratio"},
+    {OPTION(eval_check, LM_OPT_COUNT),
+     "the batches in each evaluation; it sets --eval_max_tokens to N x batch_size x max_length", .min = 1, .max = 1e6},
     {NULL},
 };
 
@@ -156,8 +159,10 @@ static const lm_option ignored_options[] = {
 
 void lm_translation_add_options(lm_foreign_options *options, lm_command *command) {
     command->aliases = aliases;
-    lm_command_add_group(command, (lm_option_group){"Other trainers' flags", translated_options, options, true});
-    lm_command_add_group(command, (lm_option_group){"Accepted with a notice", ignored_options, NULL, true});
+    lm_command_add_group(command, (lm_option_group){"Flags of other trainers", translated_options, options, true});
+    lm_command_add_group(command,
+                         (lm_option_group){"Flags of other trainers that are accepted and ignored, with the reason",
+                                           ignored_options, NULL, true});
 }
 
 /* This finds whether their flag is given and beats ours. One source cannot give both. */

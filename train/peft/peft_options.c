@@ -25,40 +25,51 @@ static const char *const reset_scopes[] = {"factors", "all", NULL};
 #define PROBABILITY .max = 0.999
 
 static const lm_option option_table[] = {
-    {OPTION(peft_model, LM_OPT_CHOICE), .fallback = "full-rank", "the form of the blocks' linear layers",
-     .choices = choice_names},
+    {OPTION(peft_model, LM_OPT_CHOICE), .fallback = "full-rank",
+     "the form of the linear layers in the transformer blocks", .choices = choice_names},
     {OPTION(target_modules, LM_OPT_TEXT),
-     .help = "only the linear layers with one of these in their names, such as attn or q_proj,v_proj, get the form and "
-             "are the optimizer's targets; by default all of the blocks'",
+     .help = "apply --peft_model and the optimizer's matrix rule, such as GaLore's projection, only to the linear "
+             "layers whose names contain one of these words, such as attn or q_proj,v_proj. The default is all linear "
+             "layers of the blocks",
      .value_name = "WORDS", .takes_words = true},
     {OPTION(rank, LM_OPT_COUNT), .fallback = "32",
-     "the rank of the layers' factors, and of an optimizer's projection; LDAdam's is 16 by default, and "
-     "--list_methods names the forms that have another default",
+     "the rank of low-rank layers, and of an optimizer's projection. LDAdam's default is 16, and --list_methods shows "
+     "the forms that have their own",
      .min = 1},
     {OPTION(lora_alpha, LM_OPT_REAL),
-     .help = "the factors are scaled by this over the rank; by default 32, or the rank under LORO", .min = 1e-9,
-     .max = 1e9},
-    {OPTION(train_scaling, LM_OPT_SWITCH), .help = "the factors are scaled by tanh of a trained number instead"},
-    {OPTION(lora_dropout, LM_OPT_REAL), .fallback = "0", "the dropout of the factors' input", PROBABILITY},
+     .help = "the product of the factors, BA, is multiplied by lora_alpha / rank; the default is 32, or the rank under "
+             "LORO",
+     .min = 1e-9, .max = 1e9},
+    {OPTION(train_scaling, LM_OPT_SWITCH),
+     .help = "multiply BA by tanh of a trained scalar, instead of by lora_alpha / rank"},
+    {OPTION(lora_dropout, LM_OPT_REAL), .fallback = "0", "the dropout probability of the input to the factors",
+     PROBABILITY},
     {OPTION(factor_init, LM_OPT_CHOICE),
-     .help = "how the factors start; xavier is LORO's default, and alone draws both factors beside W = 0",
+     .help = "how A and B are initialized: usual is the form's own rule, xavier (LORO's default) draws both from "
+             "Xavier's normal distribution, and alone draws both from Kaiming's uniform one and sets W to 0",
      .choices = factor_inits},
-    {OPTION(restart_every, LM_OPT_COUNT), .help = "steps between refactorisations; by default none, or --cycle_length"},
-    {OPTION(relora, LM_OPT_COUNT), .fallback = "500", "relora: steps between merges", .min = 1},
-    {OPTION(reset_optimizer_on_relora, LM_OPT_SWITCH), .fallback = "true", "relora: zero the moments at a reset"},
+    {OPTION(restart_every, LM_OPT_COUNT),
+     .help = "the steps between restarts, which factor BA anew by an SVD and clear the optimizer state. The default is "
+             "none, or --cycle_length for sltrain, restart_sltrain and restart_lora"},
+    {OPTION(relora, LM_OPT_COUNT), .fallback = "500", "relora: the steps between merges of BA into W", .min = 1},
+    {OPTION(reset_optimizer_on_relora, LM_OPT_SWITCH), .fallback = "true",
+     "relora: an optimizer reset sets all moments to 0"},
     {OPTION(optimizer_random_pruning, LM_OPT_REAL), .fallback = "0",
-     "relora: zero only this share of the moments, chosen at random", .max = 1},
+     "relora: a reset zeroes only this fraction of the moments, chosen at random", .max = 1},
     {OPTION(optimizer_magnitude_pruning, LM_OPT_REAL), .fallback = "0",
-     "relora: zero only this share of the moments, the smallest", .max = 1},
+     "relora: a reset zeroes only this fraction of the moments, the smallest ones", .max = 1},
     {OPTION(relora_reset, LM_OPT_CHOICE), .fallback = "factors",
-     "relora: reset A and B, every --cycle_length if that is set; or all tensors, at each merge",
+     "relora: whose optimizer state is reset. factors resets that of A and B, every --cycle_length steps or else at "
+     "each merge; all resets every tensor's at each merge",
      .choices = reset_scopes},
     {LM_OPTION(lm_peft_options, max_lr_after_reset, LM_OPT_REAL), NULL,
-     "relora: warn of a higher learning rate after a reset; by default a tenth of --lr"},
+     "relora: warn if the learning rate after a reset is above this; the default is a tenth of --lr"},
     {OPTION(dropout, LM_OPT_REAL),
-     .help = "the dropout of the embedding and of a block's two branches; by default the config's", PROBABILITY},
-    {OPTION(attn_dropout, LM_OPT_REAL), .help = "the dropout of the attention weights; by default the config's",
+     .help =
+         "the dropout probability after the embedding, the attention and the MLP; the default is the model config's",
      PROBABILITY},
+    {OPTION(attn_dropout, LM_OPT_REAL),
+     .help = "the dropout probability of the attention weights; the default is the model config's", PROBABILITY},
     {NULL},
 };
 
@@ -98,7 +109,7 @@ void lm_peft_add_options(lm_peft_options *options, lm_command *command) {
     static char titles[LM_MAX_FORMS][64];
     for (int i = 0; lm_peft_choices()[i].model.name; i++)
         choice_names[i] = choices[i].model.name;
-    lm_command_add_group(command, (lm_option_group){"Linear layers", option_table, options});
+    lm_command_add_group(command, (lm_option_group){"Low-rank linear layers, and dropout", option_table, options});
     for (int row = 0; lm_linear_forms[row]; row++) {
         const lm_linear_form *form = lm_linear_forms[row];
         snprintf(titles[row], sizeof titles[row], "Linear layers of the form %s", form->name);

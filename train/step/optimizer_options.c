@@ -11,20 +11,22 @@ static const char *method_names[LM_MAX_METHODS + 1];
 static const lm_option option_table[] = {
     {OPTION(optimizer, LM_OPT_CHOICE), "adamw", "the optimizer", .choices = method_names, .shapes_result = true},
     {OPTION(weight_decay, LM_OPT_REAL), "0",
-     "the weight decay of every trained tensor that no group gives another; SOAP has 0.01 by default",
+     "the weight decay of all trained tensors, norm weights and embeddings included; SOAP's default is 0.01",
      .shapes_result = true},
     {OPTION(param_group, LM_OPT_TEXT), NULL,
-     "'REGEX key=value ...' sets lr_scale, weight_decay, frozen or target for the tensors whose names match. It may be "
-     "repeated, later groups win, and none drops the earlier ones",
+     "a parameter group, such as 'norm|embed_tokens weight_decay=0': a regular expression for tensor names, and then "
+     "any of lr_scale, weight_decay, frozen and target. Repeat the option for more groups. Later groups take "
+     "precedence, and the value none drops the earlier ones",
      "GROUP", .is_repeatable = true, .shapes_result = true},
-    {OPTION(grad_clipping, LM_OPT_REAL), "0", "gradients are clipped to this global norm; 0 is off",
+    {OPTION(grad_clipping, LM_OPT_REAL), "0", "clip the gradients to this global norm; 0 is off",
      .shapes_result = true},
-    {OPTION(adam_beta1, LM_OPT_REAL), "0.9", "the decay of the first moment; some optimizers have their own default",
+    {OPTION(adam_beta1, LM_OPT_REAL), "0.9",
+     "Adam's beta1, the decay rate of the first moment; some optimizers have their own default", .shapes_result = true},
+    {OPTION(adam_beta2, LM_OPT_REAL), "0.999",
+     "Adam's beta2, the decay rate of the second moment; some optimizers have their own default",
      .shapes_result = true},
-    {OPTION(adam_beta2, LM_OPT_REAL), "0.999", "the decay of the second moment; some optimizers have their own default",
-     .shapes_result = true},
-    {OPTION(adam_eps, LM_OPT_REAL), NULL, "Adam's epsilon; by default the optimizer's own, 1e-8 or 1e-6", .min = 1e-30,
-     .shapes_result = true},
+    {OPTION(adam_eps, LM_OPT_REAL), NULL, "Adam's epsilon; the default depends on the optimizer, and is 1e-8 for AdamW",
+     .min = 1e-30, .shapes_result = true},
     {NULL},
 };
 

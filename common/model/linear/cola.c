@@ -9,7 +9,7 @@ typedef struct {
 
 static const lm_option options[] = {
     {LM_FORM_OPTION(cola_options, cola_only_lr_act, LM_OPT_SWITCH, "true",
-                    "the only activations are those between the factors, so the MLP drops SwiGLU's own silu")},
+                    "use only the activations between the factors, and leave out SwiGLU's own SiLU in the MLP")},
     {NULL},
 };
 

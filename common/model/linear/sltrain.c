@@ -21,9 +21,12 @@ typedef struct {
 static const char *const sp_types[] = {"random", NULL};
 
 static const lm_option options[] = {
-    {LM_FORM_OPTION(sltrain_options, sp_ratio, LM_OPT_REAL, "0.01", "the share of the entries that S has"), .max = 1},
-    {LM_FORM_OPTION(sltrain_options, sp_type, LM_OPT_CHOICE, "random", "where those entries lie"), .choices = sp_types},
-    {LM_FORM_OPTION(sltrain_options, random_subspace, LM_OPT_SWITCH, NULL, "freeze A")},
+    {LM_FORM_OPTION(sltrain_options, sp_ratio, LM_OPT_REAL, "0.01", "the density of the sparse matrix S in W = BA + S"),
+     .max = 1},
+    {LM_FORM_OPTION(sltrain_options, sp_type, LM_OPT_CHOICE, "random", "how the positions of S's entries are chosen"),
+     .choices = sp_types},
+    {LM_FORM_OPTION(sltrain_options, random_subspace, LM_OPT_SWITCH, NULL,
+                    "freeze the factor A at its random initial value")},
     {NULL},
 };
 

@@ -11,10 +11,10 @@ static struct eight_bit_options {
 
 static const lm_option eight_bit_table[] = {
     {LM_OPTION(struct eight_bit_options, adam8bit_block_size, LM_OPT_COUNT), "2048",
-     "the quantization block: this many values share a scale; bitsandbytes has 256 since 0.44", .min = BLOCK_MULTIPLE,
-     .max = 2048, .shapes_result = true},
+     "the number of values that share one quantization scale; bitsandbytes uses 256 since version 0.44",
+     .min = BLOCK_MULTIPLE, .max = 2048, .shapes_result = true},
     {LM_OPTION(struct eight_bit_options, bitsandbytes_eps, LM_OPT_SWITCH), NULL,
-     "8-bit GaLore and GoLore add an epsilon of 1e-8 after the bias correction, as in their authors' programs",
+     "8-bit GaLore and GoLore: use an epsilon of 1e-8, added after the bias correction, as their authors' code does",
      .shapes_result = true},
     {NULL},
 };
@@ -126,11 +126,11 @@ static struct momentum_options { double beta1; } momentum;
 
 static const lm_option momentum_table[] = {
     {LM_OPTION(struct momentum_options, beta1, LM_OPT_REAL), "0",
-     "the decay of the momentum; 0 keeps none; SCALE has 0.9 by default", .max = 0.999999, .shapes_result = true},
+     "the momentum coefficient; 0 means no momentum. SCALE's default is 0.9", .max = 0.999999, .shapes_result = true},
     {NULL},
 };
 
-const lm_option_group lm_momentum_option_group = {"sgd, adafactor, galore_adafactor and scale", momentum_table,
+const lm_option_group lm_momentum_option_group = {"SGD, Adafactor, GaLore with Adafactor, and SCALE", momentum_table,
                                                   &momentum};
 
 double lm_momentum(void) {

@@ -16,13 +16,14 @@ static struct muon_options {
 #define OPTION(field, type) LM_OPTION(struct muon_options, field, type)
 
 static const lm_option option_table[] = {
-    {OPTION(muon_lr, LM_OPT_REAL), "0.02", "the peak learning rate of the blocks' matrices; other tensors take --lr",
-     .shapes_result = true},
-    {OPTION(muon_momentum, LM_OPT_REAL), "0.95", "the decay of the momentum", .max = 0.999999, .shapes_result = true},
+    {OPTION(muon_lr, LM_OPT_REAL), "0.02",
+     "the peak learning rate of the blocks' matrices; the other tensors use AdamW with --lr", .shapes_result = true},
+    {OPTION(muon_momentum, LM_OPT_REAL), "0.95", "the momentum coefficient", .max = 0.999999, .shapes_result = true},
     {OPTION(muon_nesterov, LM_OPT_SWITCH), "true", "use Nesterov momentum", .shapes_result = true},
     {OPTION(muon_scaling, LM_OPT_CHOICE), "original",
-     "the update is multiplied by sqrt(max(1, m / n)), or by 0.2 sqrt(max(m, n))", .choices = scalings,
-     .shapes_result = true},
+     "how the update of an m x n matrix is scaled: original multiplies it by sqrt(max(1, m / n)), and match_rms_adamw "
+     "by 0.2 sqrt(max(m, n))",
+     .choices = scalings, .shapes_result = true},
     {NULL},
 };
 

@@ -85,13 +85,15 @@ static const char *const svd_methods[] = {"exact", "randomized", NULL};
 #define OPTION(field, type) LM_OPTION(lm_projector_options, field, type)
 
 static const lm_option projector_options[] = {
-    {OPTION(opt_rank, LM_OPT_COUNT), "-1", "the rank of the gradient's projection; -1 or 0 takes --rank", .min = -1,
+    {OPTION(opt_rank, LM_OPT_COUNT), "-1",
+     "the rank of the gradient's projection, if it should differ from --rank; -1 or 0 uses --rank", .min = -1,
      .shapes_result = true},
     {OPTION(update_proj_gap, LM_OPT_COUNT), "50", "steps between refreshes of the projector", .min = 1,
      .shapes_result = true},
-    {OPTION(proj_type, LM_OPT_CHOICE), "std", "the side that is projected; std takes the smaller",
+    {OPTION(proj_type, LM_OPT_CHOICE), "std",
+     "the side of the gradient that is projected; std takes the smaller side, and full takes both",
      .choices = proj_types, .shapes_result = true},
-    {OPTION(svd_method, LM_OPT_CHOICE), "exact", "how singular vectors are found", .choices = svd_methods,
+    {OPTION(svd_method, LM_OPT_CHOICE), "exact", "how the projector's SVD is computed", .choices = svd_methods,
      .shapes_result = true},
     {NULL},
 };

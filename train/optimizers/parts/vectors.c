@@ -6,7 +6,7 @@ static struct vector_options { double lr_1d; } vectors;
 
 static const lm_option option_table[] = {
     {LM_OPTION(struct vector_options, lr_1d, LM_OPT_REAL), NULL,
-     "the peak learning rate of norm weights and biases; by default 0.003 for MARS and 0.02 for SCALE",
+     "the peak learning rate of norm weights and biases; the default is 0.003 for MARS and 0.02 for SCALE",
      .shapes_result = true},
     {NULL},
 };
