@@ -4,7 +4,10 @@
  * schedule gives the same bits.
  *
  * Sums are accumulated in fp32. Those of dK and dV are in the output itself if that is fp32, or else in the thread's
- * scratch, one window of keys at a time. Only very long sequences and very wide heads need more than one window. */
+ * scratch, one window of keys at a time. Only very long sequences and very wide heads need more than one window.
+ *
+ * The tiles' matmuls are our own, since a library would pack the keys and values anew for each tile. Backward
+ * rebuilds each tile from the saved log-sum-exp. */
 #include "kernels/cpu/internal.h"
 
 enum { TILE_QUERIES = 64, TILE_KEYS = 96, DIAGONAL_KEYS = 16 };

@@ -1,4 +1,15 @@
-# The CUDA back end on the CPU, for tests only: see docs/emulator.md. Nothing here is installed.
+# The emulator runs the CUDA back end on the CPU, for tests only, and is never installed. It compiles kernels/cuda/ with
+# g++ under AddressSanitizer and UndefinedBehaviorSanitizer, against NVIDIA's headers, and links it with stand-ins for
+# NVIDIA's libraries. A call that has no stand-in fails at the link. Where NVIDIA's documentation leaves a choice, the
+# emulator takes the least convenient one. The opening comment of each source says what it checks, and what the back end
+# assumes of a real GPU. An assumption is called unconfirmed if it was found in no header, manual or source of NVIDIA's.
+#
+#   device_code.h   supplies what nvcc would, and is included before every .cu file
+#   kernel/         has fibers, barriers, warp operations, the twins of the PTX, and the checks on each access
+#   machine/        has memory, streams and their order, settings, reports and the trace
+#   libraries/      has the stand-ins
+#   cases/          has small programs that show each check at work
+#   faults/         has the faults that are planted in the back end to show that the tests find them
 
 lm_python_tests(emulator cuda_emulated)
 

@@ -1,4 +1,8 @@
-/* What the fuzz targets share. A broken promise is an assertion, which libFuzzer reports with the input. */
+/* What the fuzz targets share. A broken promise is an assertion, which libFuzzer reports with the input.
+ *
+ * Every target also fails on a memory error, a leak, 20 s on one input, 2 GB of memory, or an outcome that is
+ * neither success nor a refusal with a message. A new target is a file fuzz_NAME.c here, and a function NAME in
+ * seeds.py. */
 #pragma once
 
 #undef NDEBUG

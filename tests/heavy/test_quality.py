@@ -4,7 +4,12 @@ A run is llama_9m on C4 with T5's 32,100 tokens, 300 steps of 4 x 128. Most rows
 no gradient, or a tiny one, in most steps, which is what narrow state gets wrong and small random data never shows.
 
 The recipes have 4 tokens in a step for each entry of the vocabulary. Methods whose step on the embedding grows when few
-of its rows have a gradient are judged at that density, with the demo's model, 1,024 tokens and steps of 32 x 128."""
+of its rows have a gradient are judged at that density, with the demo's model, 1,024 tokens and steps of 32 x 128.
+
+A reduced precision must end within 3% of its fp32 form's perplexity, with no tensor's largest weight over twice as
+large. Every method must end within 1.1 times AdamW's perplexity, or 1.6 times for SGD and factored layers, with its
+largest weights within 6 times AdamW's. Lion misses the bound on perplexity.
+"""
 
 import functools
 import json

@@ -1,4 +1,7 @@
-"""Installed by CMake, from each package and from a fresh clone, lmsuite needs nothing of its checkout."""
+"""Installed by CMake, from each package and from a fresh clone, lmsuite needs nothing of its checkout.
+
+The installed copies run in a mount namespace that hides the checkout and the build.
+"""
 
 import json
 import os

@@ -1,4 +1,9 @@
-"""Kills, full disks and damaged files: no run is lost, and each ends with an undisturbed run's bytes and metrics."""
+"""Kills, full disks and damaged files: no run is lost, and each ends with an undisturbed run's bytes and metrics.
+
+A stage is one call on a file, and of a series of writes to one file, the first and the last. After a fault at a stage,
+whatever is named model_<step> must have an undisturbed run's bytes, and the same command must end with that run's
+checkpoints and metrics, and no leftovers.
+"""
 
 import errno
 import json

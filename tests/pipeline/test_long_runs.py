@@ -1,4 +1,7 @@
-"""A resume is a seek: it repeats no row, and its work does not grow with the update."""
+"""A resume is a seek: it repeats no row, and its work does not grow with the update.
+
+The work is measured as the bytes that a resume reads, so nothing is timed.
+"""
 
 import json
 import os

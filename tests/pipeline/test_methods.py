@@ -1,4 +1,9 @@
-"""What every method must do. A name that lm-train lists fails here until support/methods.py has options for it."""
+"""What every method must do. A name that lm-train lists fails here until support/methods.py has options for it.
+
+A new method also needs its state's size in support/state_sizes.py. It must then learn, move every trained tensor,
+follow fp32 in bf16, export, and survive zero, rank-one and non-finite gradients. It must resume with the same bytes
+just before, on and just after a refresh, merge, reset or restart.
+"""
 
 from dataclasses import dataclass
 from functools import cache

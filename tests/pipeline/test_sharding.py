@@ -1,4 +1,8 @@
-"""Every method follows its single-rank run, however the ranks divide the model."""
+"""Every method follows its single-rank run, however the ranks divide the model.
+
+Losses, weights and state are compared, with accumulation and evaluation. In fp32 the tolerance for the loss is the
+tightest of the recorded runs'. Without --full, the sample is one in which any two of method, mode and rank count meet.
+"""
 
 from itertools import cycle, product
 

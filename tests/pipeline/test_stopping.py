@@ -1,4 +1,8 @@
-"""Signals and the clock: all ranks save one update once, and the resumed run is the unbroken one."""
+"""Signals and the clock: all ranks save one update once, and the resumed run is the unbroken one.
+
+A signal arrives before main, in MPI_Init, in a read, a step, an evaluation or a save, or at each all-reduce in turn. A
+case fails unless each of its injected faults has fired.
+"""
 
 import json
 import re

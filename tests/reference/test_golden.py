@@ -1,4 +1,7 @@
-"""lm-train replays the runs that were recorded from the reference trainers."""
+"""lm-train replays the runs that were recorded from the reference trainers.
+
+They come from the methods' authors' programs, and each has its own tolerance for the loss.
+"""
 
 import pytest
 from support.golden import GOLDEN_CASES, NEXT_CASES, check_replay

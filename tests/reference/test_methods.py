@@ -1,7 +1,12 @@
 """Every method agrees with its PyTorch version, given the same draws.
 
 PyTorch repeats each update in fp64, from the checkpoint before it. So a difference cannot grow, not even where an 8-bit
-code rounds the other way, and every tensor of the weights and the state can be held to a tight bound."""
+code rounds the other way, and every tensor of the weights and the state can be held to a tight bound.
+
+That covers what the recorded runs cannot: 8-bit state, random bases and masks, ReLoRA's merges and resets, warm starts,
+GoLore's layers, projected factors, and ranks above a matrix's smaller side. The basis of a zero gradient and the signs
+of refactorised pairs are free, and are not compared.
+"""
 
 import json
 import math

@@ -1,4 +1,7 @@
-"""The PyTorch version of the methods, by which test_methods.py judges lm-train, replays the recorded runs too."""
+"""The PyTorch version of the methods, by which test_methods.py judges lm-train, replays the recorded runs too.
+
+It leaves out the runs whose schedules it lacks.
+"""
 
 import json
 

@@ -1,4 +1,7 @@
-"""On real C4, logits, gradients and AdamW updates agree with transformers and PyTorch."""
+"""On real C4, logits, gradients and AdamW updates agree with transformers and PyTorch.
+
+In bf16, each gradient's error is held to a multiple of the error of PyTorch's autocast.
+"""
 
 import math
 

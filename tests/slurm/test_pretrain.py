@@ -1,4 +1,8 @@
-"""slurm/pretrain.sh on a real SLURM: what it lives through, and what stops it."""
+"""slurm/pretrain.sh on a real SLURM: what it lives through, and what stops it.
+
+One job is signalled, pre-empted, and loses a rank and a node. Its last checkpoint, export and metrics must equal an
+undisturbed job's.
+"""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""Each usual way to ask a real SLURM for resources: what the ranks get, and what a successor keeps."""
+"""Each usual way to ask a real SLURM for resources: what the ranks get, and what a successor keeps.
+
+The programs are stand-ins that record what they get.
+"""
 
 import json
 import re

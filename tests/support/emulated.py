@@ -1,4 +1,10 @@
-"""Runs the programs on the CUDA emulator: run(program, ..., prefix=emulated.prefix(order="reverse"))."""
+"""Runs the programs on the CUDA emulator: run(program, ..., prefix=emulated.prefix(order="reverse")).
+
+tests/emulator/machine/settings.h lists the knobs. From a shell, the same is:
+
+    LMSUITE_CUDA_MODULE=build/tests/emulator/emulated-cuda.so LD_PRELOAD=$(cat build/tests/emulator/preload.txt) \\
+        build/bin/lm-train --self_test --device cuda
+"""
 
 import json
 from pathlib import Path

@@ -2,6 +2,9 @@
 
 The bridge lives in a fifth namespace, the login node, which has no route out. The hosts share the file system, as a
 cluster's do. The machine's own network is not touched.
+
+MPICH runs over TCP between the hosts, which are removed even if the tests are killed. Without root, iproute2 or MPICH,
+the tests that need them are skipped.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""The three layouts, from their definitions. A row is a list of sequences; a sequence of n ids has n - 1 targets."""
+"""The three layouts, from their definitions. A row is a list of sequences; a sequence of n ids has n - 1 targets.
+
+The reference tests build their batches from these, so they share no code with the programs.
+"""
 
 from bisect import bisect_left, bisect_right
 from itertools import accumulate, chain, pairwise

@@ -1,4 +1,9 @@
-"""A private SLURM cluster, on loopback or on the hosts of a Network. Its daemons and jobs run as the current user."""
+"""A private SLURM cluster, on loopback or on the hosts of a Network. Its daemons and jobs run as the current user.
+
+Each test file starts and stops its own, in a network namespace where one is allowed. `scripts/setup.sh slurm` installs
+the daemons. Only .ci/run does that unasked, since the packages start services. Without them the tests that need a
+cluster are skipped, and with CI=true they fail.
+"""
 
 import getpass
 import os

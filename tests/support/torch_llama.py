@@ -1,4 +1,7 @@
-"""transformers' LlamaForCausalLM as the reference model."""
+"""transformers' LlamaForCausalLM as the reference model.
+
+The reference models have large weights, because at the usual 0.02 a wrong RoPE layout hardly moves the logits.
+"""
 
 import copy
 

@@ -1,5 +1,8 @@
 /* These functions check where a kernel reads and writes. AddressSanitizer calls a function before each access, and the
- * linker sends those calls through here. */
+ * linker sends those calls through here.
+ *
+ * They find overruns of allocations and of shared and local arrays, freed memory, misaligned vectors, and host
+ * pointers in a kernel. */
 #pragma once
 
 #include "tests/emulator/kernel/symbols.h"

@@ -1,4 +1,8 @@
-/* This file emulates cp.async. The target is NaN from the start of a copy until the wait that covers it. */
+/* This file emulates cp.async. The target is NaN from the start of a copy until the wait that covers it.
+ *
+ * A wrong alignment or address space is a fault, and so is a copy that is never waited for. A source size of 0
+ * writes zeros, as the PTX ISA says. The back end assumes that any source address is then accepted, which is
+ * unconfirmed; compute-sanitizer's memcheck would show a mistake. */
 #include <array>
 #include <vector>
 

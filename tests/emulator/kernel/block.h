@@ -1,5 +1,8 @@
 /* The scheduler runs the threads of one block. Each warp runs as far as it can before the next starts, and so does each
- * lane. */
+ * lane.
+ *
+ * It is a fault if some threads skip a barrier or exit before it, or if the lanes of a warp operation have exited,
+ * differ or never come. */
 #pragma once
 
 #include <cstdint>

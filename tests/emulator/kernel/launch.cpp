@@ -1,4 +1,9 @@
-/* This file checks the limits on a launch, and loops over its blocks. */
+/* This file checks the limits on a launch, and loops over its blocks.
+ *
+ * The limits are the grid and block sizes, __launch_bounds__, the bytes of parameters, and shared memory: 48 KiB, or
+ * the GPU's limit after an opt-in (cuda_runtime_api.h). Shared memory holds NaN at the start of each block, and its
+ * dynamic part is aligned to 16 bytes and no more. Shared variables in device functions do not count against the
+ * limits. */
 #include "tests/emulator/kernel/launch.h"
 
 #include <algorithm>

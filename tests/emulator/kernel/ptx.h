@@ -1,4 +1,8 @@
-/* These functions emulate the inline PTX in kernels/cuda/intrinsics.cuh. */
+/* These functions emulate the inline PTX in kernels/cuda/intrinsics.cuh.
+ *
+ * They are written from the PTX ISA, and the fragment layouts of mma.m16n8k16 and ldmatrix follow CUTLASS's
+ * mma_traits_sm80.hpp and copy_traits_sm75.hpp. A new function in intrinsics.cuh needs a twin here, and a case in
+ * cases/instructions.cu. */
 #pragma once
 
 #include <cuda_bf16.h>

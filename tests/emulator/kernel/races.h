@@ -1,5 +1,9 @@
 /* A race within a launch means that two threads use the same two bytes, one of them writes, and nothing orders them.
- * __syncthreads orders a block and __syncwarp a warp. Shuffles and votes do not, and nothing orders two blocks. */
+ * __syncthreads orders a block and __syncwarp a warp. Shuffles and votes do not, and nothing orders two blocks.
+ *
+ * The check misses races on single bytes, through atomics, and on a shared variable at a constant index, which the
+ * compiler does not report. It sees a device function's shared variables only if that function is inlined. A missed
+ * race that changes the result still shows in one of the two thread orders. */
 #pragma once
 
 #include "tests/emulator/kernel/block.h"

@@ -1,4 +1,12 @@
-/* This stands in for cuBLAS's batched GEMM, and for its fp64 GEMM and triangular solve. */
+/* This stands in for cuBLAS's batched GEMM, and for its fp64 GEMM and triangular solve.
+ *
+ * It refuses a call without a workspace, an output that overlaps another operand, and a batch whose matrices are
+ * misaligned or whose results overlap.
+ *
+ * The back end assumes that, with its own workspace, one release and GPU give the same bits, and that
+ * cublasSetStream forgets the workspace (the manual's "Results Reproducibility"). It also assumes that
+ * cublasGemmBatchedEx takes 16-bit operands with an fp32 result for matrices aligned to 16 bytes, which is
+ * unconfirmed, and which the self-test's batched matmul cases try. */
 #include <cblas.h>
 #include <cublasLt.h>
 #include <cublas_v2.h>

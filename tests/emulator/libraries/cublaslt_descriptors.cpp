@@ -1,5 +1,8 @@
 /* This stands in for cuBLASLt's descriptors and statuses. Like the real library, it checks values only when they are
- * used. */
+ * used.
+ *
+ * The back end keeps descriptors on the stack, and assumes that those of 13.1's header also fit later libraries.
+ * Releases 13.1 and 13.11 initialise them, which needs no GPU. */
 #include "tests/emulator/libraries/cublaslt_descriptors.h"
 
 #include "tests/emulator/machine/report.h"

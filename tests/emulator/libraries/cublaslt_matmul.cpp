@@ -1,5 +1,14 @@
 /* This stands in for cuBLASLt's handle, heuristic and matmul. The algorithm that it finds uses every freedom that it
- * was given. */
+ * was given.
+ *
+ * It overwrites its whole workspace, rounds to TF32 when it may, and passes partial sums through the output's type
+ * when the preference allows that. It refuses wrong types, shapes, leading dimensions and workspaces, an algorithm
+ * from another problem, and less alignment than the heuristic was told.
+ *
+ * The back end assumes that the real heuristic keeps to the alignments, workspace and reduction schemes that it is
+ * given (cublasLt.h). Two further assumptions are unconfirmed, and the self-test's matmul cases try them: there is
+ * an algorithm for 16-bit operands and an fp32 result at every shape and alignment, and C is not read when beta is
+ * 0. */
 #include <algorithm>
 #include <climits>
 #include <set>

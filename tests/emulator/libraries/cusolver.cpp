@@ -1,4 +1,11 @@
-/* This stands in for cuSOLVER's symmetric eigendecomposition and Householder QR, in fp64. */
+/* This stands in for cuSOLVER's symmetric eigendecomposition and Householder QR, in fp64.
+ *
+ * LAPACK computes in its place, and every other eigenvector gets the opposite sign. It asks for more workspace for
+ * the narrowest matrices than for some wider ones, and overwrites all of it. NaN in its input is a fault.
+ *
+ * The back end assumes that syevd gives rising eigenvalues, and that it and geqrf have a deterministic mode, as the
+ * manual says. Three further assumptions are unconfirmed: a query for a workspace's length reads no operand, the
+ * bounds of --plan on those lengths hold, and syevd does not itself wait for the GPU. */
 #include <cusolverDn.h>
 #include <lapacke.h>
 

@@ -1,4 +1,21 @@
-/* This stands in for NCCL's communicators and groups. A collective is work on a stream. */
+/* This stands in for NCCL's communicators and groups. A collective is work on a stream.
+ *
+ * Using a tensor before wait_collectives has covered it is a race between streams. These are faults too: two ranks
+ * on one device; collectives that differ in kind, root, count, type, order or grouping; two in a group that use the
+ * same bytes, where one writes; a split while the parent has work outstanding; collectives of two communicators with
+ * no order between them; and a rank that leaves or never comes. Once another thread polls ncclCommGetAsyncError, a
+ * wait for a rank that has left lasts until ncclCommAbort instead.
+ *
+ * The back end assumes the following of the real library.
+ *   - Collectives work in place. A group reaches the stream at ncclGroupEnd, which may wait for other ranks, and
+ *     ncclCommAbort ends running work (nccl.h).
+ *   - ncclCommSplit orders ranks by key, and needs an idle parent. Several communicators are safe if all ranks issue
+ *     their collectives in one order, and none run side by side (the user guide's "Creating a Communicator").
+ *   - A broadcast in place does not write its root's buffer (NCCL's src/device/broadcast.h).
+ *   - Any thread may use a communicator, one at a time, and NCCL_RUNTIME_CONNECT=0 connects at the start (the guide's
+ *     "Thread Safety" and "Environment Variables").
+ *   - Without NVLS, the same calls over the same links give the same bits. NVIDIA does not promise that, but its
+ *     maintainers say so in https://github.com/NVIDIA/nccl/issues/1497. */
 #include <nccl.h>
 #include <unistd.h>
 

@@ -1,4 +1,7 @@
-/* This stands in for the CUDA runtime's devices, versions and errors. */
+/* This stands in for the CUDA runtime's devices, versions and errors.
+ *
+ * A process may use one device. CUDA_VISIBLE_DEVICES is what the process started with, as under an MPI that starts
+ * the driver. */
 #include <cstdio>
 #include <cstring>
 

@@ -1,4 +1,6 @@
-/* This stands in for the CUDA runtime's allocations, copies and fills. */
+/* This stands in for the CUDA runtime's allocations, copies and fills.
+ *
+ * It checks a copy's direction, pitch, range and overlap. */
 #include <algorithm>
 #include <climits>
 #include <cstring>

@@ -1,5 +1,9 @@
 /* This allocator serves device and pinned memory. An address is never used twice, and device memory is mapped only
- * while work runs. */
+ * while work runs.
+ *
+ * New memory holds NaN. An allocation is aligned to 256 bytes and no more, and one of over 1 MiB takes whole pages
+ * of 2 MiB. --plan assumes that page size, and that 256 MiB holds the kernels that load later; both are unconfirmed.
+ * Memory that is untouched or only zeroed costs nothing, so a test can put rows 2^32 elements apart. */
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,20 @@
-/* These functions report faults, refusals and leaks, and write the trace. */
+/* These functions report faults, refusals and leaks, and write the trace.
+ *
+ * The trace has one JSON object a line, in the order of the calls. Each `event` has these other keys:
+ *   launch           stream, name, grid, block, shared
+ *   ran              name, and the bytes of global memory that the launch has touched, each counted once
+ *   matmul           stream, m, n, k, leading, tf32, and batch if it is batched
+ *   heuristic        m, n
+ *   linalg           stream, and the call into cuSOLVER or cuBLAS
+ *   copy             stream, bytes, from, to; the last two are device, pinned or pageable
+ *   fill             stream, bytes
+ *   nccl             gpu, and whether the environment allows switch_sums and late_buffers at NCCL's first call
+ *   collective       stream, bytes, name
+ *   stream           stream, priority
+ *   record           stream
+ *   order            stream, and the stream that it comes after
+ *   wait             call, stream (0 for the device), and blocked if work was still to run
+ *   allocate, free   memory, bytes */
 #pragma once
 
 #include <string>

@@ -1,6 +1,10 @@
 /* Streams are queues of work with an order between them. Work runs only when something needs it, unless the streams are
  * early. Two pieces that touch the same byte, with neither ordered before the other, are a fault under either
- * schedule. */
+ * schedule.
+ *
+ * A pinned copy reads or writes the host only when it runs, and a first query says "not ready". A collective that
+ * another rank waits for also runs once the host has stopped making calls. Recording an event again does not change
+ * earlier waits for it (cuda_runtime_api.h). The default stream is refused. */
 #pragma once
 
 #include <cuda_runtime_api.h>
