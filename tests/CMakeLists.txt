@@ -1,6 +1,6 @@
 # Labels: unit (C, cmocka), pipeline (the programs as users run them), reference (against PyTorch and Hugging Face),
-# cuda_emulated (the CUDA back end on the CPU), slurm (the job scripts), package (installed copies), heavy (only
-# with ctest -C full, which scripts/test.sh --full passes).
+# manual (the manual's commands), cuda_emulated (the CUDA back end on the CPU), slurm (the job scripts), package
+# (installed copies), heavy (only with ctest -C full, which scripts/test.sh --full passes).
 # A test that exits 77 is shown as skipped.
 
 set(LMSUITE_PYTHON "" CACHE FILEPATH "Python with the reference packages; scripts/test.sh makes one")
@@ -126,6 +126,7 @@ lm_program_with(gradients_with_form tests/unit/test_gradients.c lm_test_support 
 
 lm_python_tests(pipeline pipeline)
 lm_python_tests(reference reference)
+lm_python_tests(manual manual)
 add_library(slow_updates MODULE preload/slow_updates.c)
 target_link_libraries(slow_updates PRIVATE ${CMAKE_DL_LIBS})
 lm_python_tests(slurm slurm ENVIRONMENT LMSUITE_CMAKE=${CMAKE_COMMAND})
