@@ -15,6 +15,7 @@ endif()
 
 # The default is machine code for Ampere and Hopper, and for Blackwell where nvcc knows it (from CUDA 12.8 on). The PTX
 # is Hopper's, because a driver compiles PTX only for a card that is at least as new, and sm_110 is older than sm_120.
+# A build folder keeps its first value until cmake gets -UCMAKE_CUDA_ARCHITECTURES.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(architectures 80-real 90)
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known_to_nvcc ERROR_QUIET)

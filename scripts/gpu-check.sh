@@ -3,11 +3,31 @@
 #        scripts/gpu-check.sh --pack FILE.tar.xz [--emulated] [--c4 FOLDER] [--tokenizer PATH]
 #
 # Checks the CUDA path on this machine's GPU, carrying on past failures, and adds the results to one report.
-# The parts, all of them by default; `checks`, `sanitizers` and `benchmarks` each name a group of them:
-#   checks       self-test resume-60m golden precision length-2048 resume methods memory ranks sharding
-#   sanitizers   memcheck racecheck synccheck initcheck
-#   benchmarks   speed-60m speed-350m speed-1b speed-2048 profile-60m profile-1b profile-2048
-#                bench-60m bench-350m bench-1b bench-2048 bench-methods
+# It runs all parts by default, on the first GPU of CUDA_VISIBLE_DEVICES. The three headings each name a group of parts.
+#
+# checks
+#   self-test     every operation equals the CPU's, in all three types
+#   resume-60m    llama_60m on C4, stopped and resumed, ends with the same bytes
+#   golden        the recorded runs in ../shared/golden replay in fp32
+#   precision     three small models train as on the CPU, in all three types
+#   length-2048   training at sequence length 2,048 agrees with the CPU's, and resumes to the same bytes
+#   resume        the runs of `precision` resume to the same bytes
+#   methods       every optimizer, form of layer and model family agrees with the CPU's
+#   memory        the options that save memory agree with a plain run
+#   ranks         training on several ranks agrees with one rank, and resumes to the same bytes
+#   sharding      the methods agree with one rank in each mode; LMSUITE_FULL=1 runs every case, not a sample
+# sanitizers
+#   memcheck racecheck synccheck initcheck         that tool of compute-sanitizer finds nothing
+# benchmarks
+#   speed-60m speed-350m speed-1b speed-2048       tokens a second and MFU; the memory must be within the plan
+#   profile-60m profile-1b profile-2048            each kernel's launches and time; these need CUPTI
+#   bench-60m bench-350m bench-1b bench-2048       lm-train beside three PyTorch trainers; these need PyTorch with CUDA
+#   bench-methods                                  each optimizer's step beside AdamW's
+#
+# The benchmarks named 2048 train llama_350m at that sequence length. On an H100, a benchmark also fails if it misses
+# its speed target. tests/support/comparisons.py has the tolerances of the checks. If there are fewer GPUs than ranks,
+# the ranks share them and NCCL uses sockets, which checks the calls and their order but neither NVLink nor speed.
+#
 # `quick` ends in under 4 minutes, not counting a build. It runs self-test, speed-60m, profile-60m, speed-1b,
 # profile-1b, resume-60m and speed-2048 in that order, and then the other checks side by side. Any that do not fit are
 # shown as not run.
@@ -20,6 +40,13 @@
 #   --pack FILE        only write an archive, for a host that has CUDA and PyTorch but not lmsuite's libraries
 #   --rebuild          in that archive: first recompile the kernels that have changed, for the card present
 #   --emulated         rehearse on the emulator, which says nothing about a GPU; with --pack, take it along
+#
+# A part is PASSED, FAILED, SKIPPED (it lacks something), NOT RUN (quick's deadline came first) or UNFINISHED (the
+# script was stopped during it).
+#
+# An archive's host needs a driver, Python, and a glibc and libstdc++ no older than the build's. cuBLAS, cuSOLVER and
+# NCCL are looked for in the toolkit, LD_LIBRARY_PATH, the loader's cache and pip's nvidia-* packages, in that order.
+# Give --rebuild if the host has another major release of CUDA. A change to kernels/device.h needs a new archive.
 #
 # LMSUITE_BUILD names a finished build to use, and LMSUITE_PYTHON the Python (default: python3).
 # Exit status: 0 no part failed, 1 one did, 2 bad usage or no GPU.

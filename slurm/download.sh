@@ -7,7 +7,16 @@
 # once it has the hub's checksum.
 #   --train_files N        at most; C4 has 1,024 of about 320 MB (default: the site file's TRAIN_FILES)
 #   --validation_files N   of C4's 8 (default: VALIDATION_FILES)
-# HF_ENDPOINT names a mirror, and HF_TOKEN raises the hub's rate limit.
+# HF_ENDPOINT names a mirror, and HF_TOKEN raises the hub's rate limit. The script waits out that limit, and gives up
+# after six tries that bring no new bytes. It follows https_proxy, which must allow huggingface.co and every name under
+# hf.co on port 443. https://huggingface.co/docs/hub/datasets-downloading lists those names.
+#
+# In a DATASET, OWNER/NAME@REVISION picks a revision, and * also matches across folders. The folder of the raw text may
+# be a link to your site's copy. All of its files are then used, so raise --time in CPU_JOB.
+#
+# A dataset is never replaced unasked, since its runs could not resume. To grow it, raise TRAIN_FILES, run this script,
+# remove DATA/train.h5 and DATA/train-*.bin, and run pipeline.sh. Once both datasets exist, you may delete the raw text
+# and DATA/tokens-*, but a change of TOKENIZER is then not noticed.
 #SBATCH --job-name=download --output=%x-%j.log --time=12:00:00
 here=$(dirname "$(realpath "$0")") script=download.sh
 # sbatch runs a copy of this file. Under --chdir, squeue puts the original's relative path in the wrong folder.

@@ -7,6 +7,11 @@
 # It starts a rank for each GPU. A request that says nothing of GPUs queues again, for one GPU and four cores a task.
 # It stops when the run is finished, on bad input, at --stop_after, on scancel, and after STARTS_WITHOUT_PROGRESS starts
 # from one checkpoint. The same command then resumes. Without sbatch it submits itself, with the site file's GPU_JOB.
+#
+# Under --init_from or --continue_from, the run's folder gets the suffix -from-OTHER. With your own --data_path, the
+# model is evaluated only if you give a --val_data_path too. The site file's TRAIN_OPTIONS override a --config file.
+# sbatch accepts --mem-per-gpu only if you name the GPUs too. The gpu:default:0 that squeue may show asks for nothing.
+# To submit a copy of this script from another folder, export LMSUITE_SLURM as the original's folder.
 #SBATCH --job-name=pretrain --output=%x-%j.log --gres=gpu:default:0
 #SBATCH --time=04:00:00 --signal=B:USR1@300 --requeue --open-mode=append
 trap 'signalled=yes' USR1 TERM

@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2034
 # This cluster's settings, read by every script. Edit them here, or set those that differ in a file of your own, and
-# export its path as LMSUITE_SITE. Relative paths start at the folder that you submit from.
+# export its path as LMSUITE_SITE. Relative paths start at the folder that you submit from. Both files are read again
+# whenever a job restarts.
 
 # Commands here run first in every job, for example:
 # module load gcc openmpi cuda
@@ -24,3 +25,6 @@ NODES=1
 RANKS_PER_NODE=1 # each gets a GPU and four cores, unless GPU_JOB asks for those in its own way
 GPU_JOB=()       # sbatch's options for training and evaluation, such as (--account=abc --partition=gpu --time=12:00:00)
 CPU_JOB=()       # and for tokenizing, sharding and converting
+
+# Unless these two ask otherwise, training gets 4 hours and evaluation 1. Tokenizing gets 8 cores, 4 GiB and 2 hours,
+# sharding 2 cores, 4 GiB and 4 hours, and converting 1 core, 8 GiB and 1 hour.

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Sourced by allocation.sh: this job's request as sbatch's options, and a successor that asks for the same.
+# Mail and --gres-flags carry over only where `scontrol show` works. SLURM does not tell a job its --signal.
 
 # Each pair is a field of squeue's and the option that sets it.
 readonly REQUEST_FIELDS=(Name:job-name Partition:partition Account:account QOS:qos Reservation:reservation

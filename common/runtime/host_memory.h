@@ -11,6 +11,6 @@ int64_t lm_cgroup_memory_limit(const char *root);
  * limit left over. Cached files count as free. The result is negative where even that twentieth is in use. */
 int64_t lm_spare_host_memory(const char *root);
 
-/* This estimates the bytes of the libraries, MPI, the threads' scratch and the checkpoint's buffers. docs/plan.md has
- * the measurements. */
+/* This estimates the bytes of the libraries, MPI, the threads' scratch and the checkpoint's buffers. It is fitted to
+ * measured runs, and tests/pipeline/test_plan.py holds the whole plan within 5% of those. */
 int64_t lm_process_bytes(int threads, lm_dtype dtype, int ranks);

@@ -5,7 +5,8 @@
 
 constexpr int THREADS = 512, WARPS = THREADS / WARP;
 
-/* A block's time grows as length * count^2, so larger matrices go to cuSOLVER, which gives each the whole GPU. */
+/* A block's time grows as length * count^2, so larger matrices go to cuSOLVER, which gives each the whole GPU.
+ * The limits are estimates, and have not been measured on a GPU. */
 constexpr int64_t MOST_LENGTH = 1 << 14, MOST_WORK = 1 << 26;
 
 /* A remainder with a smaller sum of squares is a rounding error, since the least fp32 value has a square of 2e-90. */

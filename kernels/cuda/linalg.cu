@@ -1,6 +1,7 @@
 /* cuSOLVER computes the SVD, eigh and QR, as kernels/linalg.h describes. A set of vectors is the columns of the
  * solver's matrix. Jobs run one after another, and nothing here waits for the device: kernels scale the matrix, test
- * whether it is zero or not finite, and record a solver that did not converge. */
+ * whether it is zero or not finite, and record a solver that did not converge. All of it is in fp64, since the SVD
+ * takes the eigenvectors of the shorter side's Gram matrix, which squares the condition number. */
 #include "kernels/cuda/packs.cuh"
 #include "kernels/cuda/solver.h"
 

@@ -6,7 +6,7 @@ readonly ARCHIVE_FOLDER=lmsuite-gpu-check ARCHIVE_LIMIT_MIB=50 PACKED_DOCUMENTS=
 readonly HOST_LIBRARIES='/(ld-linux[^/]*|lib(c|m|dl|rt|pthread|resolv|util|stdc\+\+|gcc_s)\.so[^/]*)$'
 
 pack_sources() {
-    (cd "$ROOT" && cp -r --parents LICENSE configs kernels docs/gpu-check.md \
+    (cd "$ROOT" && cp -r --parents LICENSE configs kernels docs/gpu.md \
         scripts/{common.sh,gpu-check.sh,gpu-check} tests/conftest.py tests/{bench,gpu,support}/*.py "$packed")
     source_version >"$packed/${PACKING_NOTE##*/}"
 }

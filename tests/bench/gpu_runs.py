@@ -18,6 +18,8 @@ DOCUMENTS = 3000  # they wrap round
 MAX_LENGTH, TOTAL_BATCH_SIZE = 256, 512
 
 # The targets hold on one H100, in bf16. The token rates count real tokens, in steps of the size above.
+# A kernel's floor is the larger of its FLOPs at 989 TFLOP/s and its least bytes at 3.35 TB/s. Counted from the code,
+# the floors add up to 443, 2,962 and 9,615 ns a token, so the targets need 62%, 68% and 72% of the speed they allow.
 H100_TOKEN_RATES = {"llama_60m": 1_400_000, "llama_350m": 230_000, "llama_1b": 75_000}
 
 

@@ -1,6 +1,17 @@
-"""Upper bounds on the launches, memory traffic and matmul shapes of an AdamW step in bf16, from docs/gpu.md.
+"""Upper bounds on the launches, memory traffic and matmul shapes of an AdamW step in bf16.
 
-No bound names a kernel, so kernels may be renamed, fused or split.
+No bound names a kernel, so kernels may be renamed, fused or split. A matmul, a copy and a fill each count as one
+launch. The least that a step could take, with plain matmuls and one kernel wherever there is work between two of them,
+is 20 launches for a layer, 5 for a micro-batch, 4 for a chunk of logits and 4 for the step. Ours has these too:
+
+- In a layer: RoPE, attention's second backward kernel, and the sums of the two norm weights' gradients.
+- In a micro-batch: the sum of the final norm weight's gradient, and two launches for the sum of the losses.
+- In a step: the gradient norm's stages, with the embedding apart so that the rest is summed during its all-reduce, the
+  zeroing of the totals, and the copy of Adam's table. Each further 56 tensors add two launches.
+
+RoPE and the second backward kernel read their operands again, which by count puts the bytes 5% above the least at
+llama_60m and 7% at llama_1b. They stay because several blocks read each key, so that none can rotate it in place, and
+because a single backward kernel would need atomic sums.
 """
 
 import json
@@ -23,7 +34,7 @@ SHAPE = {
 }
 PARAMETERS = LAYERS * (4 * HIDDEN * HIDDEN + 3 * HIDDEN * INNER + 2 * HIDDEN) + 2 * VOCABULARY * HIDDEN + HIDDEN
 
-# These are docs/gpu.md's launches for a layer, for a micro-batch with one chunk of logits, and for a step.
+# These are the launches for a layer (12 are matmuls), for a micro-batch with one chunk of logits, and for a step.
 A_LAYER, A_MICRO_BATCH, A_STEP = 24, 8 + 4, 9
 QK_NORM = 2  # more for a layer
 SPARE_LAUNCHES = 4  # each of the three may grow by this, so that a kernel can be split in two

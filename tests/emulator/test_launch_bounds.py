@@ -1,5 +1,8 @@
 """No method loses to its launch count: at 8 layers, every registered optimizer adds at most 100 launches to AdamW's
-step, and every form of layer takes at most 2.25 times as many. cuSOLVER's own calls are not counted."""
+step, and every form of layer takes at most 2.25 times as many. cuSOLVER's own calls are not counted.
+
+The optimizer runs after the host has waited for the gradient norm, so the GPU idles while its kernels are launched.
+"""
 
 import json
 from collections import defaultdict

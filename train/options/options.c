@@ -195,6 +195,36 @@ static const lm_option reporting_options[] = {
     {NULL},
 };
 
+static const char CONTINUING_NOTES[] =
+    "If --save_dir holds a run, --init_from or --continue_from must name the weights that it began from, under any "
+    "path. To go back to an earlier checkpoint, give a new --save_dir.\n";
+
+static const char SAVING_NOTES[] =
+    "SIGUSR1, SIGTERM or SIGINT at any rank saves the run after the current step, and it exits with status 75. A new "
+    "run first takes one step.\n"
+    "--wall_time counts from the program's start, and keeps a margin of 2 x (the longest step + the longest save) + "
+    "min(60 s, limit / 10). Until a save has been timed, it assumes 200 MB/s. Every job takes at least one step, or "
+    "finishes an evaluation that was interrupted.\n"
+    "A background save needs a node to keep a twentieth of its memory free beside the copies, and 1 GiB more for each "
+    "GPU. Otherwise saves block.\n";
+
+static const char MEMORY_NOTES[] =
+    "--master_weights false needs --dtype bfloat16. --state_dtype leaves 8-bit moments, SOAP's bases and Gram "
+    "matrices, and Adam-mini's second moments as they are. Checkpoints always store float32 in place of bfloat16.\n"
+    "A GPU may round the optimizer's matmuls differently in a batch of another size. With --optimizer_batch_memory 0, "
+    "each runs alone.\n";
+
+static const char WATCHDOG_NOTES[] =
+    "The slow time-out is at least the ordinary one, and 0 lifts it. MPI's start-up always has 600 seconds, because it "
+    "comes before the options are read.\n";
+
+static const char PLAN_NOTES[] =
+    "On a GPU, --plan takes 768 MiB off --device_memory for CUDA, and on several ranks 512 MiB for NCCL, or three "
+    "times that under hybrid sharding. These allowances have not been measured. On a CPU, the workspace grows with "
+    "--threads.\n"
+    "The plan leaves out the one tensor of host memory that SPAM's masks and ReLoRA's magnitude pruning take for a "
+    "moment, and the frozen weights that ReLoRA's merge sends under --sharding optimizer.\n";
+
 static const char *const main_options[] = {
     "model_config", "recipe",     "init_from",        "data_path",    "val_data_path",
     "save_dir",     "max_length", "total_batch_size", "batch_size",   "num_training_steps",
@@ -219,17 +249,17 @@ static void declare(lm_train_options *o) {
                     "  lm-train --config runs/60m/settings.json --seed 1 --save_dir runs/60m-seed1\n"
                     "  lm-train --recipe galore_7b --plan --ranks 8 --device_memory 80G --sharding full\n",
         .groups = {{"Recipe", lm_recipe_option_table, &o->recipe, .is_unsaved = true},
-                   {"Continuing another run", model_options, o},
+                   {"Continuing another run", model_options, o, .notes = CONTINUING_NOTES},
                    {"Model sizes, which override the model config", size_options, &o->sizes},
                    {"Data and batches", data_options, o},
                    {"Length of the run", length_options, o},
                    {"Learning rate schedule", lm_schedule_option_table, &o->schedule},
                    {"Evaluation", evaluation_options, o},
-                   {"Checkpoints and stopping", saving_options, o},
+                   {"Checkpoints and stopping", saving_options, o, .notes = SAVING_NOTES},
                    {"Device and precision", lm_device_option_table, &o->device},
                    {"Device and precision", loss_scale_options, o},
-                   {"Memory and sharding", lm_memory_option_table, &o->memory},
-                   {"Ranks that die or hang", lm_watchdog_option_table, &o->watchdog},
+                   {"Memory and sharding", lm_memory_option_table, &o->memory, .notes = MEMORY_NOTES},
+                   {"Ranks that die or hang", lm_watchdog_option_table, &o->watchdog, .notes = WATCHDOG_NOTES},
                    {"Loss", loss_options, o}},
         .takes_config = true,
     };
@@ -241,7 +271,8 @@ static void declare(lm_train_options *o) {
     lm_command_add_group(command, (lm_option_group){"Text samples", lm_sampling_option_table, &o->sampling});
     lm_command_add_group(command, (lm_option_group){"Weights & Biases", reporting_options, o, .is_unsaved = true});
     lm_command_add_group(command, (lm_option_group){"Weights & Biases", label_options, o});
-    lm_command_add_group(command, (lm_option_group){"Instead of training", question_options, o, .is_unsaved = true});
+    lm_command_add_group(command, (lm_option_group){"Instead of training", question_options, o, .is_unsaved = true,
+                                                    .notes = PLAN_NOTES});
     lm_authors_add_options(&o->authors, command);
     lm_translation_add_options(&o->foreign, command);
 }

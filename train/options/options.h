@@ -32,7 +32,7 @@ typedef struct {
     bool is_this_job;  /* The ranks are the launcher's, and not planned ones. */
 } lm_cluster_options;
 
-/* These options fit a run into memory and shard it. docs/scaling.md says when to use which. */
+/* These options fit a run into memory and shard it. docs/large-models.md says when to use which. */
 typedef struct {
     lm_sharding sharding;
     int64_t shard_group_size;
