@@ -153,6 +153,7 @@ static lm_status score_requests(json_t **figures, evaluation *e, lm_error *err) 
     const lm_comm *comm = e->loading.device.comm;
     lm_eval_requests *requests = &e->requests;
     lm_loss_stats stats = {&e->loader};
+    int64_t targets = 0;
     for (lm_status status = LM_OK;;) {
         const double *losses;
         if (!status) status = lm_eval_loader_next(requests, &e->loader, e->scorer.round_requests, err);
@@ -160,7 +161,9 @@ static lm_status score_requests(json_t **figures, evaluation *e, lm_error *err) 
         if (requests->count == 0) break;
         LM_TRY(lm_scorer_run(&losses, &e->scorer, requests->items, requests->count, requests->ids.data, err));
         status = lm_loss_stats_add(&stats, requests, losses, err);
+        targets += requests->targets;
     }
+    lm_log("scored %" PRId64 " tokens, at %.1f a second", targets, (double)targets / (lm_now() - e->scorer.started));
     *figures = lm_loss_stats_finish(&stats);
     return LM_OK;
 }

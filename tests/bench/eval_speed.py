@@ -1,17 +1,17 @@
 """Compares lm-eval with transformers on the CPU, in fp32: scoring the same rows of C4, and greedy generation.
 
 The two sides take turns to go first, each ratio is taken within a round, and the results must agree. Neither side's
-loading counts: lm-eval's scoring time is that of its whole process, less that of one which scores a single token.
+loading counts: lm-eval's time is the one that it reports, which includes the first use of its buffers.
 """
 
 import argparse
 import gzip
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -88,9 +88,9 @@ class Model:
 
     def score(self, layout, length, targets):
         arguments = ["--data_path", self.tokens, "--layout", layout, "--max_length", length, "--max_tokens", targets]
-        start = time.perf_counter()
-        result = json.loads(run("lm-eval", *self.common, *arguments).stdout)
-        return result | {"seconds": time.perf_counter() - start}
+        result = run("lm-eval", *self.common, *arguments)
+        tokens, speed = re.search(r"scored (\d+) tokens, at (\S+) a second", result.stderr).groups()
+        return json.loads(result.stdout) | {"seconds": int(tokens) / float(speed)}
 
     def compare_scoring(self, layout, round_index):
         rows, length = self.rows(layout), self.options.max_length
@@ -103,9 +103,7 @@ class Model:
         difference = abs(ours["loss"] - theirs["loss"])
         if ours["tokens"] != targets or not difference <= LOSS_TOLERANCE:
             sys.exit(f"the work differs. lm-eval: {ours}; transformers, on {targets} targets: {theirs}")
-        start_up = self.score("stream", 1, 1)["seconds"]
-        figures = speeds(targets, ours["seconds"] - start_up, theirs["seconds"])
-        return figures | {"lm-eval's start-up, s": start_up, "loss difference": difference}
+        return speeds(targets, ours["seconds"], theirs["seconds"]) | {"loss difference": difference}
 
     def generate(self, prompt, count):
         arguments = ["--prompt_ids", ",".join(map(str, prompt)), "--max_new_tokens", count, "--temperature=0"]
