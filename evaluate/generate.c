@@ -19,17 +19,34 @@ typedef struct {
 #define OPTION(field, type) LM_OPTION(generate_options, field, type)
 
 static const lm_option option_table[] = {
-    {OPTION(checkpoint, LM_OPT_TEXT), NULL, "a model_<step> folder, a save_dir, or a Hugging Face folder or name",
-     "DIR", .required = true},
-    {OPTION(tokenizer_path, LM_OPT_TEXT), NULL, "by default the model's own", "FILE|DIR"},
+    {OPTION(checkpoint, LM_OPT_TEXT), NULL,
+     "a model_<step> folder, a save_dir (its newest checkpoint), or a Hugging Face folder or hub name", "DIR",
+     .required = true},
+    {OPTION(tokenizer_path, LM_OPT_TEXT), NULL,
+     "use this tokenizer, and its start and end tokens, in place of the model's own", "FILE|DIR"},
     {OPTION(prompt, LM_OPT_TEXT), NULL, "the text to continue; without one, the model begins a document",
      .may_be_empty = true},
     {OPTION(prompt_ids, LM_OPT_TEXT), NULL, "the prompt as ids, which needs no tokenizer", "ID,ID..."},
-    {OPTION(seed, LM_OPT_COUNT), "42", "for the draws"},
-    {OPTION(ignore_eos, LM_OPT_SWITCH), NULL, "go on past end tokens"},
-    {OPTION(json, LM_OPT_SWITCH), NULL, "print one JSON object at the end, with the new ids, their text and the times"},
+    {OPTION(seed, LM_OPT_COUNT), "42",
+     "the seed for sampling. With the same seed, a longer text begins as a shorter one does"},
+    {OPTION(ignore_eos, LM_OPT_SWITCH), NULL, "do not stop at an end token"},
+    {OPTION(json, LM_OPT_SWITCH), NULL,
+     "print one JSON object at the end, with the keys ids, text, stopped_by, prompt_ids, prompt_tokens, prompt_seconds "
+     "and seconds"},
     {NULL},
 };
+
+static const char NOTES[] =
+    "The prompt gets the tokenizer's start token, unless it already opens with it, and never an end token. The "
+    "prompt and the new tokens may together fill 2^20 positions. Past the model's max_position_embeddings there is "
+    "a warning.\n"
+    "As in transformers, the penalties act first, also in greedy decoding, and then the temperature, --top_k and "
+    "--top_p. Of equal logits, the lower id comes first. generation_config.json gives the start and end ids and "
+    "the penalties, but no sampling settings.\n"
+    "Special tokens are printed as they are spelt, except for the end token that stops the text. Without a "
+    "tokenizer, the output is ids. On a terminal, control characters are shown as ?. In JSON, prompt_seconds and "
+    "seconds are the times to the first and the last new token, without loading.\n"
+    "On the CPU, a model that is stored in bf16 or fp16 stays in that type in memory, and the arithmetic is fp32.\n";
 
 typedef struct {
     generate_options options;
@@ -205,6 +222,7 @@ lm_status lm_generate(const lm_comm *comm, int argc, char **argv, lm_error *err)
         .examples =
             "  lm-eval generate --checkpoint runs/60m --prompt 'The history of'\n"
             "  lm-eval generate --checkpoint export --prompt 'Once upon' --temperature 0.8 --top_p 0.95 --seed 7\n",
+        .notes = NOTES,
         .groups = {{"Generation", option_table, &g.options},
                    {"Sampling", lm_sampling_option_table, &g.generator.sampling},
                    {"Penalties", lm_penalty_option_table, &g.generator.penalties}},

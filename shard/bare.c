@@ -8,12 +8,13 @@ enum { SAMPLE_TOKENS = 1 << 20 };
 
 const lm_option lm_bare_option_table[] = {
     {LM_OPTION(lm_bare_options, tokenizer, LM_OPT_TEXT), NULL,
-     "the tokenizer that made them, or a dataset's .h5 that has it; its end or start token divides the documents",
+     "the tokenizer that made the files, or a dataset's .h5 that has it. Its end or start token divides the documents",
      "FILE|DIR"},
-    {LM_OPTION(lm_bare_options, eos_token, LM_OPT_TEXT), NULL, "its end token, where its files name none"},
-    {LM_OPTION(lm_bare_options, eos_token_id, LM_OPT_COUNT), NULL, "the id that ends each document, as in Argonne's",
-     .max = INT32_MAX},
-    {LM_OPTION(lm_bare_options, bos_token_id, LM_OPT_COUNT), NULL, "the id that starts each document, as in llm.c's",
+    {LM_OPTION(lm_bare_options, eos_token, LM_OPT_TEXT), NULL, "the tokenizer's end token, if its files name none"},
+    {LM_OPTION(lm_bare_options, eos_token_id, LM_OPT_COUNT), NULL,
+     "the id that ends each document, as in Argonne's files", .max = INT32_MAX},
+    {LM_OPTION(lm_bare_options, bos_token_id, LM_OPT_COUNT), NULL,
+     "the id that starts each document. In llm.c's files it is 50256 for GPT-2, and 128000 for Llama 3",
      .max = INT32_MAX},
     {0},
 };

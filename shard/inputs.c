@@ -17,7 +17,7 @@ const lm_option lm_foreign_option_table[] = {
     {LM_OPTION(lm_input_options, input_dtype, LM_OPT_CHOICE), NULL,
      "the type of the tokens in a file without a header, such as nanoGPT's train.bin", .choices = input_dtype_names},
     {LM_OPTION(lm_input_options, join_rows, LM_OPT_SWITCH), NULL,
-     "rows of input_ids are chunks of one text, which is divided as a bare file is; otherwise each is a document"},
+     "join the rows of input_ids, and divide them into documents as a bare file is. By default each row is a document"},
     {0},
 };
 

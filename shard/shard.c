@@ -35,35 +35,95 @@ typedef struct {
 #define MIX_OPTION(field, type) #field, type, offsetof(shard_options, mix.field)
 
 static const lm_option output_options[] = {
-    {LM_OPTION(shard_options, output, LM_OPT_TEXT), NULL, "the dataset's index; its shards go beside it", "DIR/NAME.h5",
+    {LM_OPTION(shard_options, output, LM_OPT_TEXT), NULL,
+     "the dataset's index. Its shards are written beside it, as NAME-00000.bin and so on", "DIR/NAME.h5",
      .required = true},
-    {LM_OPTION(shard_options, shard_tokens, LM_OPT_COUNT), "100M", "tokens in each shard but the last", .min = 1},
-    {LM_OPTION(shard_options, dtype, LM_OPT_CHOICE), "auto", "of the shards; auto is the widest input's",
+    {LM_OPTION(shard_options, shard_tokens, LM_OPT_COUNT), "100M",
+     "the tokens in each shard but the last. A document may span shards", .min = 1},
+    {LM_OPTION(shard_options, dtype, LM_OPT_CHOICE), "auto",
+     "the integer type of a token; auto is the widest type among the inputs, or uint32 for shards of 2^31 tokens or "
+     "more",
      .choices = dtype_names},
-    {MIX_OPTION(seed, LM_OPT_COUNT), "42", "chooses the documents and their order"},
-    {LM_OPTION(shard_options, shuffle, LM_OPT_SWITCH), "true", "false keeps the documents in the inputs' order"},
-    {LM_OPTION(shard_options, memory, LM_OPT_BYTES), "1G", "the most that the process holds; it changes no result"},
-    {LM_OPTION(shard_options, json, LM_OPT_SWITCH), NULL, "print what was taken as one JSON object"},
+    {MIX_OPTION(seed, LM_OPT_COUNT), "42", "the seed that chooses the documents and their order"},
+    {LM_OPTION(shard_options, shuffle, LM_OPT_SWITCH), "true",
+     "shuffle the documents; false keeps the order of the inputs"},
+    {LM_OPTION(shard_options, memory, LM_OPT_BYTES), "1G",
+     "the most memory that the process may use, from about 20M. It does not change the result"},
+    {LM_OPTION(shard_options, json, LM_OPT_SWITCH), NULL,
+     "print one JSON object with documents, tokens, val_documents, val_tokens, max_memory and sources"},
     {0},
 };
 
 static const lm_option validation_options[] = {
-    {LM_OPTION(shard_options, val_output, LM_OPT_TEXT), NULL, "a dataset of documents that training does not get",
-     "DIR/NAME.h5"},
-    {MIX_OPTION(val_share, LM_OPT_REAL), NULL, "its size, as a fraction of each source's tokens", .max = 1},
-    {MIX_OPTION(val_tokens, LM_OPT_COUNT), NULL, "its size, in tokens", .min = 1, .max = 1e15},
+    {LM_OPTION(shard_options, val_output, LM_OPT_TEXT), NULL,
+     "also write a validation set, of documents that the training set does not get", "DIR/NAME.h5"},
+    {MIX_OPTION(val_share, LM_OPT_REAL), NULL,
+     "hold out this fraction of each source's tokens, whatever the weights are", .max = 1},
+    {MIX_OPTION(val_tokens, LM_OPT_COUNT), NULL,
+     "hold out this many tokens, from the sources in proportion to their weights", .min = 1, .max = 1e15},
     {0},
 };
 
 static const lm_option mixing_options[] = {
-    {MIX_OPTION(weights, LM_OPT_TEXT), NULL, "makes each INPUT a source, with this fraction of the dataset's tokens",
+    {MIX_OPTION(weights, LM_OPT_TEXT), NULL,
+     "make each INPUT a source with this share of the dataset's tokens. The weights are scaled to a sum of 1",
      "W1,W2,..."},
-    {MIX_OPTION(tokens, LM_OPT_COUNT), NULL, "the dataset's size; by default, as much as the scarcest source allows",
+    {MIX_OPTION(tokens, LM_OPT_COUNT), NULL,
+     "the size of the training set, by default as much as the scarcest source allows. Without --weights, this draws a "
+     "random sample",
      .min = 1, .max = 1e15},
-    {MIX_OPTION(max_epochs, LM_OPT_REAL), "1", "how many times over a source may be used", .min = 1,
+    {MIX_OPTION(max_epochs, LM_OPT_REAL), "1", "how many times a source may be used, up to 1,000", .min = 1,
      .max = LM_MAX_EPOCHS},
     {0},
 };
+
+static const char OUTPUT_NOTES[] =
+    "A folder gives its .bin files other than shards, or else its only dataset, or else its Parquet and Arrow "
+    "files. Folders and patterns are read in the byte order of the names. The same inputs in the same order, with "
+    "the same options, give the same bytes.\n"
+    "For llm.c's GPT-2 trainer, write uint16 and give it 'DIR/NAME-*.bin'; check that the last shard holds a whole "
+    "batch. Its Llama 3 trainer needs --dtype uint32. Argonne's trainer reads one file, so give it --dtype uint32 "
+    "--shard_tokens 1000B.\n";
+
+static const char VALIDATION_NOTES[] =
+    "The seed puts each source's documents in a random order, and the validation set takes the fewest from the "
+    "front that reach its size. With the same seed, a larger validation set contains a smaller one.\n"
+    "lm-train accepts two datasets as separate sides of a split only if they came from the same inputs and seed. A "
+    "split of data that was already repeated separates nothing. Different shards of one dataset count as separate. "
+    "A dataset from the first release records no sources, so it overlaps only with its own shards, or with data "
+    "that has exactly its documents.\n";
+
+static const char MIXING_NOTES[] =
+    "A source meets its share with whole documents. One that is needed 2.3 times gives every document twice, and a "
+    "random part of them a third time.\n";
+
+static const char BARE_NOTES[] =
+    "A bare file has llm.c's header and no index. Given only --tokenizer, lm-shard divides it at the start token "
+    "or the end token, whichever is more frequent among the first 2^20 tokens. An end token that opens the data is "
+    "taken to start documents.\n"
+    "Consecutive bare files are one run of tokens, because llm.c cuts them anywhere. A partial document at either "
+    "end is kept. To mix bare files with indexed ones, give --tokenizer. The length of their text is unknown, and "
+    "is stored as 0.\n";
+
+static const char FOREIGN_NOTES[] =
+    "A Megatron document has all the sequences that its .idx gives it. Older merge tools lost the boundaries, so "
+    "each sequence after the last boundary is a document. In a table, tokens whose attention_mask is 0 are "
+    "dropped, and a DatasetDict stands for its train split. An array that no token divides stays one document, and "
+    "its default layout is stream. Empty documents are dropped, and a negative id or one beyond --tokenizer is "
+    "refused.\n"
+    "ReLoRA's pre-tokenizer cuts the joined documents into rows of one length. With that length as --max_length, "
+    "lm-train sees the same sequences as ReLoRA's trainer. --join_rows recovers the documents, but only if the "
+    "rows were never shuffled. Where the pre-tokenizer dropped the end of a batch, two documents become one.\n";
+
+static const char NOTES[] =
+    "The shuffle reads and writes the tokens twice. With m MiB of --memory above the first 20, that is enough for "
+    "3.2 m^2 MiB of input, or 3 TiB by default. A larger input takes more passes. Temporary files beside the "
+    "output take about 1/32 of the tokens' size, and 16 bytes for each document. Too little free space gives exit "
+    "status 1.\n"
+    "Run only one lm-shard at a time for each --output. If it fails or is interrupted, it removes what it has "
+    "written. After SIGKILL or a power cut, the next run cleans up. Keep any folder named NAME.h5.incoming-HASH: "
+    "it holds shards that the dataset already uses, and the next lm-shard moves them into place. The validation "
+    "set is published just before the training set, so after a kill, run the command again.\n";
 
 typedef struct {
     const shard_options *options;
@@ -337,11 +397,12 @@ lm_status lm_shard_command(int argc, char **argv, lm_error *err) {
                     "  lm-shard --output data/train.h5 --bos_token_id 50256 fineweb_train_*.bin\n"
                     "  lm-shard --output data/train.h5 --tokenizer gpt2 megatron/pile_text_document\n"
                     "  lm-shard --output data/train.h5 --input_dtype uint16 --eos_token_id 50256 nanogpt/train.bin\n",
-        .groups = {{"Options", output_options, &options},
-                   {"Validation split", validation_options, &options},
-                   {"Mixing", mixing_options, &options},
-                   {"Bare .bin files", lm_bare_option_table, &options.input.bare},
-                   {"Other programs' tokens", lm_foreign_option_table, &options.input}},
+        .notes = NOTES,
+        .groups = {{"Options", output_options, &options, .notes = OUTPUT_NOTES},
+                   {"Validation split", validation_options, &options, .notes = VALIDATION_NOTES},
+                   {"Mixing", mixing_options, &options, .notes = MIXING_NOTES},
+                   {"Bare .bin files", lm_bare_option_table, &options.input.bare, .notes = BARE_NOTES},
+                   {"Other programs' tokens", lm_foreign_option_table, &options.input, .notes = FOREIGN_NOTES}},
         .takes_operands = true,
     };
     lm_status status = lm_command_parse(&command, argc, argv, err);

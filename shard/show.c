@@ -20,13 +20,16 @@ typedef struct {
 } show_options;
 
 static const lm_option option_table[] = {
-    {LM_OPTION(show_options, document, LM_OPT_COUNT), "0", "the first to show, counting from 0; may also follow PATH"},
-    {LM_OPTION(show_options, count, LM_OPT_COUNT), "1", "how many, as far as there are any", .min = 1},
-    {LM_OPTION(show_options, max_tokens, LM_OPT_COUNT), "1M", "of each document", .min = 1, .max = 1e9},
-    {LM_OPTION(show_options, ids, LM_OPT_SWITCH), NULL, "print ids, as is done where there is no tokenizer"},
-    {LM_OPTION(show_options, skip_special_tokens, LM_OPT_SWITCH), NULL, "leave them out of the text"},
+    {LM_OPTION(show_options, document, LM_OPT_COUNT), "0",
+     "the first document to show, counting from 0. The number may also follow PATH"},
+    {LM_OPTION(show_options, count, LM_OPT_COUNT), "1", "the number of documents to show", .min = 1},
+    {LM_OPTION(show_options, max_tokens, LM_OPT_COUNT), "1M", "show at most this many tokens of each document",
+     .min = 1, .max = 1e9},
+    {LM_OPTION(show_options, ids, LM_OPT_SWITCH), NULL,
+     "print ids instead of text, which is the default without a tokenizer"},
+    {LM_OPTION(show_options, skip_special_tokens, LM_OPT_SWITCH), NULL, "leave special tokens out of the text"},
     {LM_OPTION(show_options, json, LM_OPT_SWITCH), NULL,
-     "print a line of JSON for each, with its position, ids and text"},
+     "print a line of JSON for each document, with the keys document, first_token, tokens, ids and text"},
     {0},
 };
 

@@ -17,11 +17,22 @@ typedef struct {
 
 static const lm_option option_table[] = {
     {LM_OPTION(verify_options, tokenizer, LM_OPT_TEXT), NULL,
-     "also check that the data fits this one, or that of a dataset's .h5", "FILE|DIR"},
-    {LM_OPTION(verify_options, eos_token, LM_OPT_TEXT), NULL, "its end token, where its files name none"},
-    {LM_OPTION(verify_options, json, LM_OPT_SWITCH), NULL, "print a line of JSON for each path"},
+     "also check that the data fits this tokenizer, or that of a dataset's .h5", "FILE|DIR"},
+    {LM_OPTION(verify_options, eos_token, LM_OPT_TEXT), NULL, "the tokenizer's end token, if its files name none"},
+    {LM_OPTION(verify_options, json, LM_OPT_SWITCH), NULL,
+     "print a line of JSON for each path, with the keys ok, checksums and problems"},
     {0},
 };
+
+static const char NOTES[] =
+    "It checks the checksums, the order of the offsets and the ids. Any problem gives exit status 2. A shard that "
+    "is named alone is checked against its dataset's index, if that lies beside it.\n"
+    "Any other bare .bin has no checksum. The hash by which a run recognises it covers only its size and 256 "
+    "blocks of 4 KiB, and so can miss an edit.\n"
+    "Data from the first release has no block checksums, so lm-train and lm-eval read it once in full before its "
+    "first use. They record that in $XDG_CACHE_HOME/lmsuite/checked, by default under ~/.cache. To add block "
+    "checksums, run the commands that made the data again, with --force for lm-tokenize. The data's hash stays the "
+    "same, so stopped runs still resume.\n";
 
 typedef struct {
     const char *path;
@@ -173,6 +184,7 @@ lm_status lm_verify_command(int argc, char **argv, lm_error *err) {
                    "A PATH is a .h5, a .bin, a folder of them, or a pattern in quotes.",
         .usage = "[options] PATH...",
         .examples = "  lm-shard verify data/train.h5 tokens\n",
+        .notes = NOTES,
         .groups = {{"Options", option_table, &options}},
         .takes_operands = true,
     };

@@ -37,13 +37,14 @@ static const lm_option OUTPUT_OPTIONS[] = {
      .required = true},
     {LM_OPTION(tokenize_options, output, LM_OPT_TEXT), NULL, "the folder where x.json.gz becomes x.bin and x.h5", "DIR",
      .required = true},
-    {LM_OPTION(tokenize_options, dtype, LM_OPT_CHOICE), "auto", "the type of a token; auto is uint16 if all ids fit",
-     .choices = WIDTHS},
+    {LM_OPTION(tokenize_options, dtype, LM_OPT_CHOICE), "auto",
+     "the integer type of a token; auto is uint16 if every id of the tokenizer fits", .choices = WIDTHS},
     {LM_OPTION(tokenize_options, eos_token, LM_OPT_TEXT), NULL,
-     "the token that ends each document, where the tokenizer's files name none", "TEXT"},
+     "the token that ends each document, in place of the one that the tokenizer's files name", "TEXT"},
     {LM_OPTION(tokenize_options, specials_as_text, LM_OPT_SWITCH), NULL,
-     "a special token that is spelt out in a document, such as </s>, stays ordinary text"},
-    {LM_OPTION(tokenize_options, stdin_name, LM_OPT_TEXT), "stdin", "standard input becomes NAME.bin", "NAME"},
+     "tokenize a special token that is spelt out in a document, such as </s>, as ordinary text"},
+    {LM_OPTION(tokenize_options, stdin_name, LM_OPT_TEXT), "stdin",
+     "write standard input's tokens to NAME.bin. The next pipe with the same name replaces that file", "NAME"},
     {LM_OPTION(tokenize_options, force, LM_OPT_SWITCH), NULL,
      "replace token files even if they are finished, or came from another input"},
     {0},
@@ -51,14 +52,105 @@ static const lm_option OUTPUT_OPTIONS[] = {
 
 static const lm_option DIVISION_OPTIONS[] = {
     {LM_OPTION(tokenize_options, threads, LM_OPT_COUNT), NULL,
-     "by default, one for each core that the job may use, up to 32", .min = 1, .max = MAX_THREADS},
+     "the number of threads. The default is one for each core that the job may use, up to 32", .min = 1,
+     .max = MAX_THREADS},
     {LM_OPTION(tokenize_options, divide, LM_OPT_SWITCH), NULL,
-     "all tasks of the job array, and all ranks that run this script, get the same inputs and share them out"},
+     "share out the files between the tasks of a job array, or between the ranks that run this script"},
     {LM_OPTION(tokenize_options, tasks, LM_OPT_COUNT), NULL,
-     "how many processes share out the files; by default the ranks of mpiexec or srun", .min = 1},
-    {LM_OPTION(tokenize_options, task, LM_OPT_COUNT), NULL, "which of --tasks this one is, from 0"},
+     "the number of processes that share out the files. The default is the number of ranks of mpiexec or srun",
+     .min = 1},
+    {LM_OPTION(tokenize_options, task, LM_OPT_COUNT), NULL, "this process's number among --tasks, from 0"},
     {0},
 };
+
+static const char OUTPUT_NOTES[] =
+    "A document is the tokenizer's ids, with its own special tokens, and then the end token unless it already ends "
+    "in it. The end token is the first that is found among: --eos_token; lmsuite_document_end or eos_token in "
+    "tokenizer_config.json; special_tokens_map.json; the last token that the post-processor appends; the first "
+    "eos_token_id in config.json; and, without a tokenizer.json, the default of the tokenizer's class.\n"
+    "An output is named after its input. The file en/x.json in an input folder becomes en-x.bin. Inputs with equal "
+    "names get as many of their folders as it takes, as in a-x.bin and b-x.bin, or keep their suffixes, as in "
+    "x.json.bin and x.txt.bin.\n"
+    "When you run a command again, it reads each input and compares checksums, and keeps an output that would come "
+    "out the same. Time stamps play no part, but a kept .bin that is older than its input is touched, for make. "
+    "Without --force, a token file is replaced only for the input that made it: a file at the same path, or one "
+    "that starts with the same bytes. The first release did not record the path, so its outputs need --force once "
+    "after an input was edited.\n";
+
+static const char INPUT_NOTES[] =
+    "A folder gives all files in and below it, in the byte order of their names, and links are followed. Hidden "
+    "files are left out, as are READMEs, scripts, checksums, partial downloads and the like. A file that you name "
+    "is always read. A save_to_disk folder gives the files in its state.json. For a DatasetDict with several "
+    "splits, name the folder of one.\n"
+    "In JSON, the text is a top-level string of each record, and an array may also hold plain strings. Python's "
+    "NaN and Infinity are accepted. A record may be 64 MiB long and nested 1,024 levels deep. A .json, .jsonl or "
+    ".ndjson file is never taken for plain text.\n"
+    "In Parquet and Arrow, the text is a top-level column of strings or binary values, and no other column is "
+    "read. An Arrow stream may also come from a pipe, gzip or zstd. Messages count rows from 1, and columns of "
+    "text in bytes.\n"
+    "In plain text, every line end becomes LF, and blank lines and line ends are removed from both ends of a "
+    "document. Use JSON to keep them. Byte-order marks are ignored, and NUL is kept.\n"
+    "Stray invalid bytes become U+FFFD, and the log counts them. A file is refused as not UTF-8 if it has at least "
+    "16 invalid sequences, more than one in 200 bytes, in documents that make up at least a twentieth of its text. "
+    "UTF-8 that was only cut inside a character does not count. This is tested at the end of the file, and "
+    "continually after its first 64 MiB.\n"
+    "With --skip_bad, a file gets no output if its compressed data is damaged, if it is a truncated Parquet or "
+    "Arrow file, or if it has no documents, no text column, another encoding or another format. The exit status is "
+    "0 unless every input was skipped. In a JSON array, an element with unpaired brackets hides the elements after "
+    "it, so check the skipped bytes in the log. A missing file and a file that is named twice are refused even "
+    "with --skip_bad.\n";
+
+static const char DIVISION_NOTES[] =
+    "Threads share the records of a file. Only one thread at a time decompresses a file, so a single .gz file goes "
+    "no faster than its decompression. A thread holds about 4 MB. A long record adds about 4 times its length, and "
+    "an unbroken word about 25 times. A zstd file also needs its window, which can be 2 GiB, and a compressed or "
+    "piped Arrow file needs one record batch.\n"
+    "Of N processes, each takes every Nth file. They do not communicate, so any MPI's launcher works, but all of "
+    "them must get the same inputs. Which files a process takes depends on how it was started:\n"
+    "  by srun or mpiexec, also through a wrapper   its share, or all with --tasks 1\n"
+    "  by a script that srun or mpiexec runs        all, or its share with --divide\n"
+    "  as a task of a SLURM job array               all, or its share with --divide\n"
+    "  by a batch script or an interactive shell    all\n"
+    "  with --task I --tasks N                      share I of N\n"
+    "The ids of a job array must form a range, with any start and step. Standard input goes to the first process.\n"
+    "If there are more processes than files, the spare ones divide the row groups of Parquet and Arrow files. They "
+    "write hidden .part-* files into the output folder, which they must share, and the last one to finish joins "
+    "them. A rerun reuses the finished parts.\n";
+
+static const char NOTES[] =
+    "The ids are those of Hugging Face's tokenizers library. The files beside tokenizer.json change them as they "
+    "do in transformers 5: added_tokens_decoder or added_tokens.json, the special tokens, add_prefix_space, "
+    "legacy, split_special_tokens and fix_mistral_regex all apply, according to the tokenizer's class. "
+    "add_bos_token and add_eos_token count only where there is no tokenizer.json. Truncation and padding are never "
+    "applied. To run a tokenizer.json exactly as it is, put it in a folder of its own.\n"
+    "In two cases transformers 5 drops steps that a model was trained with, and lm-tokenize keeps them. One is a "
+    "byte-level file with its own pre-tokenizer, such as SmolLM2's, which splits digits. The other is a class that "
+    "was made for another kind of vocabulary, such as LlamaTokenizer on a byte-level one.\n"
+    "Without a tokenizer.json, lm-tokenize builds the one that transformers 5 would. It reads vocab.json and "
+    "merges.txt for the classes of GPT-2 (the default), GPT-NeoX, Qwen2, RoBERTa, BART and CodeGen. It reads a "
+    "SentencePiece *.model for Llama, Code Llama, T5 and TokenizersBackend. The last is the default, except for "
+    "T5's spiece.model, and it puts no space before a text; to get the space, name LlamaTokenizer in "
+    "tokenizer_config.json. A built tokenizer does not count as the same tokenizer as a published tokenizer.json.\n"
+    "These components of a tokenizer.json are supported, and any other is refused by name:\n"
+    "  normalizer       NFC, NFD, NFKC, NFKD, Precompiled, Prepend, Replace, Strip, StripAccents,\n"
+    "                   Lowercase, Nmt\n"
+    "  pre_tokenizer    ByteLevel (once), Split, Metaspace, Digits, Punctuation, Whitespace,\n"
+    "                   WhitespaceSplit, CharDelimiterSplit\n"
+    "  model            Unigram, and BPE without dropout, word prefix or word suffix\n"
+    "  post_processor   ByteLevel, and one of TemplateProcessing, RobertaProcessing, BertProcessing\n"
+    "  decoder          ByteLevel, ByteFallback, Metaspace, Replace, Fuse, Strip\n"
+    "A section may be a Sequence of up to 64 steps, which may together make a text 16 times as long. Metaspace "
+    "with the scheme 'first' may follow only steps that leave the text unchanged. A pattern may have 4,096 bytes "
+    "and be nested 32 deep. It may not use back-references, POSIX classes, rare Unicode properties, or repeat a "
+    "group that can be empty. A record is broken if one match takes more than 10 million steps of backtracking, "
+    "plus 32 for each character.\n"
+    "A tokenizer.json may have 256 MiB, 2,097,151 ids and 4,194,303 merges. One of the older files may have 64 "
+    "MiB, and a SentencePiece model 1,048,576 pieces. A token may have 1,024 bytes, and the text of Prepend or "
+    "Replace 64.\n"
+    "Some habits of the library are kept. A BPE without an unknown token drops characters that it has no token "
+    "for. A Unigram model may choose a special token's piece even under --specials_as_text. The id that an added "
+    "token states is ignored: it gets the model's id for its text, or the next free one. If several added tokens "
+    "are normalized to the same text, the library picks one at random, and lm-tokenize takes the last.\n";
 
 static lm_status choose_partition(lm_partition *partition, const tokenize_options *options, int64_t files,
                                   lm_error *err) {
@@ -228,13 +320,14 @@ lm_status lm_tokenize_command(int argc, char **argv, lm_error *err) {
             "INPUT is a file, a folder, or - for standard input. Outputs that an earlier run finished are kept.",
         .usage = "--tokenizer FILE|DIR --output DIR [options] INPUT...",
         .examples =
-            "  lm-tokenize --tokenizer t5-base --output tokens c4/en/c4-train.*.json.gz\n"
             "  lm-tokenize --tokenizer gpt2 --output tokens fineweb-edu/sample/10BT/*.parquet\n"
+            "  lm-tokenize --tokenizer t5-base --output tokens c4/en/c4-train.*.json.gz\n"
             "  lm-tokenize --tokenizer bytes --output tokens --split paragraph notes.txt\n"
             "  mpiexec -n 8 lm-tokenize --tokenizer gpt2 --output tokens --text_field content --skip_bad code/\n",
-        .groups = {{"Options", OUTPUT_OPTIONS, &options},
-                   {"Input", lm_reading_options, &options.reading},
-                   {"Division", DIVISION_OPTIONS, &options}},
+        .notes = NOTES,
+        .groups = {{"Options", OUTPUT_OPTIONS, &options, .notes = OUTPUT_NOTES},
+                   {"Input", lm_reading_options, &options.reading, .notes = INPUT_NOTES},
+                   {"Division", DIVISION_OPTIONS, &options, .notes = DIVISION_NOTES}},
         .takes_operands = true,
     };
     lm_status status = lm_command_parse(&command, argc, argv, err);

@@ -1,6 +1,6 @@
 /* One rule holds for whatever stands where a program would write or delete. It may go only if the program can prove
  * that it is its own earlier output for the same target. Anything else is refused, before any output is written. Each
- * format supplies its proof, and docs/formats.md lists them. */
+ * format supplies its proof beside the code that writes it. Names that end in .partial-PID are the programs' own. */
 #pragma once
 
 #include "common/base/paths.h"

@@ -10,16 +10,18 @@ static const char *const SPLITS[] = {"line", "paragraph", "file", NULL};
 
 const lm_option lm_reading_options[] = {
     {LM_OPTION(lm_reading, format, LM_OPT_CHOICE), "auto",
-     "JSON Lines, a JSON array or plain text; Parquet and Arrow are always known by content", .choices = FORMS},
+     "the input's format, if its content and suffix leave doubt. Parquet and Arrow are always detected",
+     .choices = FORMS},
     {LM_OPTION(lm_reading, text_field, LM_OPT_TEXT), "text",
      "the JSON key, or the column of Parquet or Arrow, that holds the document", "KEY"},
-    {LM_OPTION(lm_reading, split, LM_OPT_CHOICE), "line", "what a document is in plain text", .choices = SPLITS},
+    {LM_OPTION(lm_reading, split, LM_OPT_CHOICE), "line", "what counts as one document in plain text",
+     .choices = SPLITS},
     {LM_OPTION(lm_reading, separator, LM_OPT_TEXT), NULL,
-     "in plain text, a line that holds just this ends a document; overrules --split"},
+     "in plain text, end a document at each line that holds only this text. It overrides --split"},
     {LM_OPTION(lm_reading, skip_bad, LM_OPT_SWITCH), NULL,
-     "skip and count broken records and unreadable files, and keep what comes before a cut"},
+     "skip and count broken records and unreadable files, and keep the whole records of a truncated file"},
     {LM_OPTION(lm_reading, strict, LM_OPT_SWITCH), NULL,
-     "invalid UTF-8 or a lone surrogate breaks its record, and does not become U+FFFD"},
+     "treat a record with invalid UTF-8 or a lone surrogate as broken. By default these become U+FFFD"},
     {0},
 };
 

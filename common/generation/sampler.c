@@ -96,9 +96,11 @@ int32_t lm_sample(const lm_sampling *sampling, const float *logits, int64_t coun
 
 const lm_option lm_penalty_option_table[] = {
     {PENALTY_OPTION(repetition_penalty, LM_OPT_REAL),
-     "lowers the logits of ids in the text; 1 is off. By default the model's", .min = 1e-6, .max = 1e6},
+     "divide the positive logits of ids that are already in the text by this, and multiply the negative ones. The "
+     "default is the model's, or 1",
+     .min = 1e-6, .max = 1e6},
     {PENALTY_OPTION(no_repeat_ngram_size, LM_OPT_COUNT),
-     "no n-gram this long comes twice; 0 is off. By default the model's"},
+     "never repeat an n-gram of this length, counting the prompt too. The default is the model's, or 0 for off"},
     {NULL},
 };
 

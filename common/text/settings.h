@@ -4,7 +4,7 @@
 #include "common/formats/tokenizer_json.h"
 #include "common/text/patterns/pattern.h"
 
-#define LM_UNSUPPORTED "is not supported; use a Unigram or BPE tokenizer as docs/tokenizers.md lists them"
+#define LM_UNSUPPORTED "is not supported; use a Unigram or BPE tokenizer that 'lm-tokenize --help' lists"
 #define LM_DAMAGED "is damaged; copy the file again"
 
 /* The span is empty unless the value is a string. */

@@ -17,21 +17,47 @@ typedef struct {
 
 static const lm_option option_table[] = {
     {LM_OPTION(choices_options, data_path, LM_OPT_TEXT), NULL,
-     "JSON, Parquet, Arrow or a save_to_disk folder, as HellaSwag, ARC, PIQA, MMLU or WinoGrande come; or -", "FILE",
-     .required = true},
-    {LM_OPTION(choices_options, max_questions, LM_OPT_COUNT), NULL, "take only the first ones", .min = 1},
+     "the questions, as JSON (also in gzip or zstd), Parquet, Arrow, a save_to_disk folder, or - for standard input",
+     "FILE", .required = true},
+    {LM_OPTION(choices_options, max_questions, LM_OPT_COUNT), NULL, "score only the first N questions", .min = 1},
     {LM_OPTION(choices_options, max_length, LM_OPT_COUNT), NULL,
-     "the sequence length, by default the model's max_position_embeddings; a longer context loses its start", .min = 1,
+     "the sequence length, by default the model's max_position_embeddings. A longer context loses its start", .min = 1,
      .max = LM_MAX_LENGTH},
     {LM_OPTION(choices_options, verbatim, LM_OPT_SWITCH), NULL,
      "use the texts as they are, without the prompts and the cleaning of EleutherAI's harness"},
     {LM_OPTION(choices_options, per_question, LM_OPT_SWITCH), NULL,
-     "before the result, print a JSON line for each question, with the log-likelihood of each choice"},
+     "first print a line of JSON for each question, with the keys line, label, pick, pick_norm, log_likelihoods and "
+     "tokens"},
     {LM_OPTION(choices_options, batch_size, LM_OPT_COUNT), NULL,
-     "longest sequences in a micro-batch, by default about 4,096 tokens, or 16,384 on a GPU; it changes no result",
+     "the full-length sequences in a micro-batch, which changes no result. The default holds about 4,096 tokens, or "
+     "16,384 on a GPU",
      .min = 1, .max = LM_MAX_BATCH_SEQUENCES},
     {NULL},
 };
+
+static const char QUESTION_NOTES[] =
+    "A record may have 1 MiB and from 2 to 1,024 choices. A null counts as a missing field. The fields decide "
+    "which of the harness's prompts is used:\n"
+    "  HellaSwag    activity_label, ctx_a and ctx_b (or ctx), endings\n"
+    "  ARC          question, and choices with text and label; or both inside question\n"
+    "  PIQA         goal, sol1, sol2\n"
+    "  SIQA         context, question, answerA to answerC\n"
+    "  WinoGrande   sentence, option1, option2\n"
+    "  your own     ctx, context, query, prompt or question_stem; endings, choices or options\n"
+    "Your own context is used as it is. A field named question follows it in ARC's form, which is 'Question: ...', "
+    "a line break and 'Answer:'.\n"
+    "The answer stands in label, gold, answerKey or answer. If the choices have labels, it is one of them. "
+    "Otherwise it is a number from 0 (from 1 in SIQA and WinoGrande), a letter from A, or the correct choice's "
+    "text. An ambiguous answer is refused. If the records of NAME.jsonl have no answers, they are read from "
+    "NAME-labels.lst, which has a line for each question and at most 16 MiB.\n";
+
+static const char NOTES[] =
+    "Each choice gets the log-likelihood of a space and its text, after the context. The highest wins, and a tie "
+    "goes to the first. acc uses the log-likelihood as it is. acc_norm divides it by the choice's characters, "
+    "acc_bytes by its UTF-8 bytes, and acc_tokens by its tokens.\n"
+    "As in the harness, a choice's tokens are those of the whole text after as many as the context has alone, and "
+    "spaces at the end of the context belong to the choice. A tokenizer's start token is kept, and an end token "
+    "that it appends is left out.\n";
 
 /* An ending's log-likelihood is divided by one of these. */
 typedef enum { BY_NOTHING, BY_CHARACTERS, BY_BYTES, BY_TOKENS, NORMALIZATIONS } normalization;
@@ -167,14 +193,14 @@ lm_status lm_choices(const lm_comm *comm, int argc, char **argv, lm_error *err) 
     examination e = {0};
     lm_command command = {
         .program = "lm-eval choices",
-        .summary =
-            "Prints multiple-choice accuracy: acc by each ending's log-likelihood, and acc_norm by that over its "
-            "characters.",
+        .summary = "Prints a model's zero-shot accuracy on multiple-choice questions, such as HellaSwag's.",
         .usage = "--checkpoint DIR --data_path FILE [options]",
         .examples =
             "  lm-eval choices --checkpoint runs/60m --data_path hellaswag_val.jsonl\n"
             "  mpiexec -n 4 lm-eval choices --checkpoint runs/60m --all_checkpoints --data_path arc.jsonl --json\n",
-        .groups = {{"Model and result", lm_series_option_table, &e.series}, {"Questions", option_table, &e.options}},
+        .notes = NOTES,
+        .groups = {{"Model and result", lm_series_option_table, &e.series},
+                   {"Questions", option_table, &e.options, .notes = QUESTION_NOTES}},
     };
     lm_loading_add_options(&command, &e.loading);
     lm_status status = lm_agree(comm, lm_command_parse(&command, argc, argv, err), err);

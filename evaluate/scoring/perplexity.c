@@ -20,26 +20,55 @@ static const lm_option option_table[] = {
      "a dataset .h5, a token .bin, or text in any form that lm-tokenize reads: a file, a folder, a pattern or -",
      "PATH", .required = true},
     {LM_OPTION(eval_options, layout, LM_OPT_CHOICE), NULL,
-     "how tokens are cut into sequences; by default pad, which must be named if it uses under a tenth of the tokens, "
-     "or stream for a bare .bin",
-     .choices = lm_layout_names},
+     "how documents are cut into sequences. The default is pad, or stream for a bare .bin", .choices = lm_layout_names},
     {LM_OPTION(eval_options, max_length, LM_OPT_COUNT), "256", "the sequence length, in tokens", .min = 1,
      .max = LM_MAX_LENGTH},
     {LM_OPTION(eval_options, stride, LM_OPT_COUNT), NULL,
      "score whole documents, or a stream as one text, in windows of --max_length that advance by this many tokens",
      .min = 1, .max = LM_MAX_LENGTH},
     {LM_OPTION(eval_options, max_tokens, LM_OPT_COUNT), "10M",
-     "take whole sequences, in file order, until this many targets; with --stride, whole documents", .min = 1},
+     "score whole sequences from the start of the data until they hold this many targets. With --stride, take whole "
+     "documents",
+     .min = 1},
     {LM_OPTION(eval_options, legacy_rows, LM_OPT_COUNT), NULL,
-     "also print legacy_perplexity: the too low figure of GaLore's loop, for this batch size x ranks", .min = 1,
-     .max = LM_MAX_BATCH_SEQUENCES},
+     "also print legacy_perplexity, the slightly too low figure of GaLore's evaluation loop. N is the paper's batch "
+     "size times its ranks",
+     .min = 1, .max = LM_MAX_BATCH_SEQUENCES},
     {LM_OPTION(eval_options, batch_size, LM_OPT_COUNT), NULL,
-     "full sequences in a micro-batch, by default about 4,096 tokens, or 16,384 on a GPU; it changes no result",
+     "the sequences in a micro-batch, which changes no result. The default holds about 4,096 tokens, or 16,384 on a "
+     "GPU",
      .min = 1, .max = LM_MAX_BATCH_SEQUENCES},
     {LM_OPTION(eval_options, eos_token, LM_OPT_TEXT), NULL,
-     "for text: the token that ends each document, in place of the tokenizer's own", "TOKEN"},
+     "the token that ends each document of text, in place of the tokenizer's own", "TOKEN"},
     {NULL},
 };
+
+static const char SCORING_NOTES[] =
+    "If pad would use under a tenth of the tokens, and you give none of --layout, --stride and --legacy_rows, a "
+    "checkpoint of a pack or stream run is scored in its run's layout. A pad run keeps pad on its own training or "
+    "validation data. In any other case you must name a layout.\n"
+    "A sequence longer than the model's max_position_embeddings gets a warning, and one longer than its "
+    "sliding_window is refused.\n"
+    "With --stride, a document that does not open with a start token gets the end token before it, so that its "
+    "first token is scored too. bits_per_byte includes the end tokens. It is printed only if no token goes "
+    "unscored: with --stride over documents, or for whole pad sequences that open with a start token.\n"
+    "--legacy_rows takes batches of pad sequences until they hold more than --max_tokens tokens, and changes no "
+    "other figure. The papers also shuffle the documents, compute in bf16 and take a mean on each rank. Those "
+    "steps are not repeated.\n";
+
+static const char READING_NOTES[] =
+    "Text is read as 'lm-tokenize --help' describes, and only as far as --max_tokens needs. Each rank holds 4 "
+    "bytes for each of its tokens. Even with --skip_bad, text that is not UTF-8 is refused if it comes from a "
+    "pipe, or shows only after 64 MiB.\n";
+
+static const char NOTES[] =
+    "With D documents, of which one has n targets and the summed loss l, the standard errors are:\n"
+    "  loss_stderr = sqrt(D / (D - 1) * sum((l - loss * n)^2)) / sum(n)\n"
+    "  perplexity_stderr = perplexity * loss_stderr\n"
+    "They overstate the error of a difference between two models on the same documents. A bare .bin has no "
+    "documents, so its sequences take their place, under the key rows.\n"
+    "Low-rank factors are merged in fp32 and then rounded, whereas a 16-bit run rounds each factor. Such a run's "
+    "eval_loss therefore agrees only within that rounding.\n";
 
 typedef struct {
     eval_options options;
@@ -192,9 +221,10 @@ lm_status lm_evaluate(const lm_comm *comm, int argc, char **argv, lm_error *err)
                     "  lm-eval --checkpoint runs/60m --all_checkpoints --data_path c4-validation.00000.json.gz --json\n"
                     "  mpiexec -n 4 lm-eval --checkpoint export --data_path book.txt --split file --max_length 1024 "
                     "--stride 512\n",
+        .notes = NOTES,
         .groups = {{"Model and result", lm_series_option_table, &e.series},
-                   {"Scoring", option_table, &e.options},
-                   {"Reading text", lm_reading_options, &e.reading}},
+                   {"Scoring", option_table, &e.options, .notes = SCORING_NOTES},
+                   {"Reading text", lm_reading_options, &e.reading, .notes = READING_NOTES}},
     };
     lm_loading_add_options(&command, &e.loading);
     lm_status status = lm_agree(comm, lm_command_parse(&command, argc, argv, err), err);

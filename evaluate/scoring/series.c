@@ -9,11 +9,13 @@
 
 const lm_option lm_series_option_table[] = {
     {LM_OPTION(lm_series_options, checkpoint, LM_OPT_TEXT), NULL,
-     "a model_<step> folder, a save_dir, or a Hugging Face folder or name", "DIR", .required = true},
+     "a model_<step> folder, a save_dir (its newest checkpoint), or a Hugging Face folder or hub name", "DIR",
+     .required = true},
     {LM_OPTION(lm_series_options, all_checkpoints, LM_OPT_SWITCH), NULL,
-     "score every checkpoint of the save_dir, oldest first, with one line for each"},
+     "score every checkpoint of the save_dir, oldest first. A damaged or diverged one is skipped, and the exit status "
+     "is then 1"},
     {LM_OPTION(lm_series_options, tokenizer_path, LM_OPT_TEXT), NULL,
-     "for text: a tokenizer's file, folder or hub name, in place of the model's own", "PATH"},
+     "tokenize text with this tokenizer's file, folder or hub name, in place of the model's own", "PATH"},
     {LM_OPTION(lm_series_options, json, LM_OPT_SWITCH), NULL, "print each line as a JSON object"},
     {NULL},
 };

@@ -1,4 +1,9 @@
-"""Prints common/text/unicode/table.c from what Hugging Face's library does with each character."""
+"""Prints common/text/unicode/table.c from what Hugging Face's library does with each character.
+
+When the library moves to a new version of Unicode, a test of scripts/test.sh --full fails. Then run this in tests/:
+
+    ../.reference-env/bin/python -m support.unicode_table >../common/text/unicode/table.c
+"""
 
 import struct
 import sys

@@ -30,14 +30,26 @@ static const lm_option SHARED_OPTIONS[] = {
 
 static const lm_option ENCODE_OPTIONS[] = {
     {LM_OPTION(look_options, specials_as_text, LM_OPT_SWITCH), NULL,
-     "a special token that is spelt out in the text, such as </s>, stays text"},
+     "encode a special token that is spelt out in the text, such as </s>, as ordinary text"},
     {0},
 };
 
 static const lm_option DECODE_OPTIONS[] = {
-    {LM_OPTION(look_options, skip_special_tokens, LM_OPT_SWITCH), NULL, "leave them out of the text"},
+    {LM_OPTION(look_options, skip_special_tokens, LM_OPT_SWITCH), NULL, "leave special tokens out of the text"},
     {0},
 };
+
+static const char ENCODE_NOTES[] =
+    "The ids include the tokenizer's own special tokens, but not the end token that a token file adds to each "
+    "document.\n"
+    "Several arguments are joined by spaces. Put -- before text that starts with a dash. Standard input may have "
+    "64 MiB, and its final newline is part of the text.\n";
+
+static const char DECODE_NOTES[] =
+    "The input may be anything that encode, NumPy or PyTorch prints, or a JSON object with ids or input_ids. An id "
+    "that the tokenizer lacks is refused.\n"
+    "Into a pipe or a file, decode writes exactly the text. On a terminal it adds a newline, and shows control "
+    "characters as ?.\n";
 
 /* A look has a text and its ids. One is given, and the other is found. */
 typedef struct {
@@ -181,6 +193,7 @@ lm_status lm_encode_command(int argc, char **argv, lm_error *err) {
         .usage = "--tokenizer FILE|DIR [options] [TEXT...]",
         .examples = "  lm-tokenize encode --tokenizer gpt2 'Hello, world'\n"
                     "  lm-tokenize encode --tokenizer gpt2 --tokens < notes.txt\n",
+        .notes = ENCODE_NOTES,
     };
     return run(command, false, argc, argv, err);
 }
@@ -193,6 +206,7 @@ lm_status lm_decode_command(int argc, char **argv, lm_error *err) {
         .examples =
             "  lm-tokenize decode --tokenizer gpt2 15496 11 995\n"
             "  lm-tokenize encode --tokenizer t5-base 'Hello, world' | lm-tokenize decode --tokenizer t5-base\n",
+        .notes = DECODE_NOTES,
     };
     return run(command, true, argc, argv, err);
 }

@@ -22,17 +22,35 @@ typedef struct {
 static const lm_option OPTIONS[] = {
     {LM_OPTION(train_options, output, LM_OPT_TEXT), NULL, "the folder for tokenizer.json and tokenizer_config.json",
      "DIR", .required = true},
-    {LM_OPTION(train_options, vocab_size, LM_OPT_COUNT), "32000", "with the 256 bytes and the special tokens",
+    {LM_OPTION(train_options, vocab_size, LM_OPT_COUNT), "32000",
+     "the size of the vocabulary, including the 256 bytes and the special tokens. It comes out smaller if the text has "
+     "too few pairs",
      .min = LM_BYTE_TOKENS + 1, .max = MAX_VOCAB_SIZE},
     {LM_OPTION(train_options, eos_token, LM_OPT_TEXT), "<|endoftext|>", "the special token that ends a document"},
     {LM_OPTION(train_options, special_tokens, LM_OPT_TEXT), NULL,
-     "more of them, between commas or spaces, or as a JSON list", "LIST"},
-    {LM_OPTION(train_options, max_text, LM_OPT_BYTES), "1G", "reading stops after this much text"},
-    {LM_OPTION(train_options, min_frequency, LM_OPT_COUNT), "1", "a rarer pair is not merged", .min = 1},
-    {LM_OPTION(train_options, max_token_bytes, LM_OPT_COUNT), "256", "no longer token is made", .min = 2,
+     "more special tokens, separated by commas or spaces, or as a JSON list", "LIST"},
+    {LM_OPTION(train_options, max_text, LM_OPT_BYTES), "1G",
+     "stop reading after this much text, which must be at least 1M"},
+    {LM_OPTION(train_options, min_frequency, LM_OPT_COUNT), "1", "merge only pairs that occur at least this often",
+     .min = 1},
+    {LM_OPTION(train_options, max_token_bytes, LM_OPT_COUNT), "256", "the most bytes in a token", .min = 2,
      .max = MAX_TOKEN_BYTES},
     {0},
 };
+
+static const char NOTES[] =
+    "The inputs are read as 'lm-tokenize --help' describes. There is no normalizer, so every text decodes to "
+    "itself.\n"
+    "The special tokens get the first ids in the order that you list them, and the end token comes first unless "
+    "you list it. The bytes follow, and then one token for each merge. Special tokens that are spelt out in the "
+    "text are not learnt from.\n"
+    "Each merge joins the most frequent pair of neighbouring tokens within words, and a tie goes to the lowest "
+    "ids. The result equals that of Hugging Face's BpeTrainer with the whole byte alphabet, as long as no token "
+    "would exceed --max_token_bytes.\n"
+    "Training runs on one thread. It needs memory for about 40 times the total length of the distinct words, and "
+    "reading stops when that length reaches 512 MiB.\n"
+    "A tokenizer that this command trained into the folder before is renamed to NAME.replaced. A folder with any "
+    "other tokenizer, or with a model, is refused.\n";
 
 static int64_t occurrences(const json_t *list, const json_t *value) {
     int64_t count = 0;
@@ -193,6 +211,7 @@ lm_status lm_train_command(int argc, char **argv, lm_error *err) {
         .usage = "--output DIR [options] INPUT...",
         .examples = "  lm-tokenize train --output my-bpe --vocab_size 32K c4/en/c4-train.*.json.gz\n"
                     "  lm-tokenize train --output my-bpe --vocab_size 4096 --special_tokens '<pad>,<user>' notes.txt\n",
+        .notes = NOTES,
         .groups = {{"Options", OPTIONS, &options}, {"Input", lm_reading_options, &options.reading}},
         .takes_operands = true,
     };

@@ -199,6 +199,19 @@ static const char CONTINUING_NOTES[] =
     "If --save_dir holds a run, --init_from or --continue_from must name the weights that it began from, under any "
     "path. To go back to an earlier checkpoint, give a new --save_dir.\n";
 
+static const char DATA_NOTES[] =
+    "A layout counts as asked for if the command line, a --config, a recipe or the resumed run names it. A stock "
+    "recipe's pad gives way to stream on a .bin without an index. With more than 65,536 documents, the share of "
+    "the tokens that the layout uses is estimated from a sample.\n"
+    "An id beyond the model's vocabulary is refused before the first step. In a .bin without an index, it is "
+    "refused when it is read.\n";
+
+static const char SAMPLE_NOTES[] =
+    "Every sample takes the same random draws, so only the model differs between them, and a resumed run may "
+    "change these options. Sampling uses no KV cache, so that it takes none of the device's memory; 100 tokens "
+    "cost a forward pass over about 6,000 tokens. A job that has been told to stop takes no sample. A prompt that "
+    "cannot be tokenized gives only a warning.\n";
+
 static const char SAVING_NOTES[] =
     "SIGUSR1, SIGTERM or SIGINT at any rank saves the run after the current step, and it exits with status 75. A new "
     "run first takes one step.\n"
@@ -251,7 +264,7 @@ static void declare(lm_train_options *o) {
         .groups = {{"Recipe", lm_recipe_option_table, &o->recipe, .is_unsaved = true},
                    {"Continuing another run", model_options, o, .notes = CONTINUING_NOTES},
                    {"Model sizes, which override the model config", size_options, &o->sizes},
-                   {"Data and batches", data_options, o},
+                   {"Data and batches", data_options, o, .notes = DATA_NOTES},
                    {"Length of the run", length_options, o},
                    {"Learning rate schedule", lm_schedule_option_table, &o->schedule},
                    {"Evaluation", evaluation_options, o},
@@ -268,7 +281,8 @@ static void declare(lm_train_options *o) {
     lm_command_add_group(
         command, (lm_option_group){"Logging tensors and gradients", lm_inspection_option_table, &o->inspection});
     lm_command_add_group(command, (lm_option_group){"Text samples", prompt_options, o});
-    lm_command_add_group(command, (lm_option_group){"Text samples", lm_sampling_option_table, &o->sampling});
+    lm_command_add_group(
+        command, (lm_option_group){"Text samples", lm_sampling_option_table, &o->sampling, .notes = SAMPLE_NOTES});
     lm_command_add_group(command, (lm_option_group){"Weights & Biases", reporting_options, o, .is_unsaved = true});
     lm_command_add_group(command, (lm_option_group){"Weights & Biases", label_options, o});
     lm_command_add_group(command, (lm_option_group){"Instead of training", question_options, o, .is_unsaved = true,
