@@ -2,21 +2,30 @@
 
 import hashlib
 import json
+import sys
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
 from threading import Thread
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from support.hub_cache import only
+from support.manual import write_script
+
 PAGE = b"<!DOCTYPE html><html><body>Please sign in</body></html>"
 ENTRIES_ON_A_PAGE = 3
+COMMIT = "a" * 40
+
+
+def git_hash(content):
+    return hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
 
 
 class Hub(ThreadingHTTPServer):
     """`files` has each path's content. Each request for a file takes the next of `faults[method, name]`, if any."""
 
-    def __init__(self, files):
-        super().__init__(("127.0.0.1", 0), Request)
+    def __init__(self, files, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or Request)
         self.files, self.faults, self.requests = files, defaultdict(list), []
         self.url = f"http://127.0.0.1:{self.server_port}"
         Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -41,8 +50,7 @@ class Request(BaseHTTPRequestHandler):
             location = f"http://localhost:{self.server.server_port}/stored{self.path}"
             self.answer(302, location=location, X_Linked_ETag=f'"{hashlib.sha256(content).hexdigest()}"')
         else:
-            checksum = hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
-            self.answer(307, location=f"/stored{self.path}", x_linked_etag=f'"{checksum}"')
+            self.answer(307, location=f"/stored{self.path}", x_linked_etag=f'"{git_hash(content)}"')
 
     def send_content(self, content, fault, record):
         offset = int(self.headers.get("Range", "bytes=0-")[6:-1])
@@ -114,3 +122,36 @@ class Request(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+class ModelHub(Hub):
+    """This hub serves `hf download`. `folders` maps each OWNER/NAME to a folder with the repository's files."""
+
+    def __init__(self, folders):
+        super().__init__(folders, ModelRequest)
+
+    def connect(self, checkout):
+        """Gives the checkout an `hf` command, and returns the variables under which it asks this server alone."""
+        write_script(checkout.folder / "build/bin/hf", f'exec "{sys.executable}" -m huggingface_hub.cli.hf "$@"')
+        home = checkout.folder / "hf"
+        switches = ("HF_HUB_DISABLE_UPDATE_CHECK", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_XET")
+        variables = {"HF_ENDPOINT": self.url, "HF_TOKEN": "", "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+        return only(HF_HOME=home) | {"HF_HUB_CACHE": str(home / "hub")} | dict.fromkeys(switches, "1") | variables
+
+
+class ModelRequest(Request):
+    def do_GET(self):
+        answers = {}
+        for name, folder in self.server.files.items():
+            files = {file.name: file.read_bytes() for file in folder.iterdir()}
+            tree = [{"type": "file", "oid": git_hash(data), "size": len(data), "path": f} for f, data in files.items()]
+            answers[f"/api/models/{name}/revision/main"] = json.dumps({"id": name, "sha": COMMIT}).encode()
+            answers[f"/api/models/{name}/tree/{COMMIT}"] = json.dumps(tree).encode()
+            answers |= {f"/{name}/resolve/{COMMIT}/{file}": data for file, data in files.items()}
+        content = answers.get(urlsplit(self.path).path)
+        if content is None:
+            self.answer(404, PAGE)
+        else:
+            self.answer(200, content, etag=f'"{git_hash(content)}"', x_repo_commit=COMMIT)
+
+    do_HEAD = do_GET
