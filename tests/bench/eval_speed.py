@@ -158,8 +158,8 @@ def parse_options():
     add("--models", nargs="+", default=models, help="configs, for random weights; folders; or names on the hub")
     add("--tasks", nargs="+", choices=tasks, default=tasks, help="those to measure")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="for each side")
-    add("--max_length", type=positive, default=256, help="tokens in a row")
-    add("--rows", type=positive, default=8, help="scored in a round, as one batch of transformers'")
+    add("--max_length", type=positive, default=256, help="tokens in a sequence")
+    add("--rows", type=positive, default=8, help="sequences in a round, as one batch of transformers'")
     add("--new_tokens", type=positive, default=48, help=f"generated in a round, after a prompt of {PROMPT_TOKENS}")
     add("--rounds", type=positive, default=5, help="runs of each side in each comparison")
     options = parser.parse_args()
@@ -175,7 +175,7 @@ def main():
             tokens = typical_tokens(options, tokenizer, Path(scratch))
             with Peer(folder, options.threads) as peer:
                 print(f"\n{Path(name).name}, fp32, {options.threads} threads; {peer.versions}")
-                print(f"{options.rounds} rounds; {options.rows} rows of {options.max_length}")
+                print(f"{options.rounds} rounds; {options.rows} sequences of {options.max_length}")
                 for title, target, compare in Model(options, folder, tokens, peer).comparisons():
                     report(title, [compare(index) for index in range(options.rounds)], {RATIO: target})
 

@@ -114,7 +114,7 @@ def parse_options(cases):
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="for each side")
     add("--rank", type=positive, default=128, help="of projections and factors")
     add("--rounds", type=positive, default=3, help="runs of each side")
-    add("--gflops", type=positive, help="the rate of fp32 products; it is measured on a CPU, and needed for a GPU")
+    add("--gflops", type=positive, help="the rate of fp32 matmuls; it is measured on a CPU, and needed for a GPU")
     add("--only", nargs="+", choices=cases, default=list(cases), metavar="NAME", help="those to measure beside adamw")
     options = parser.parse_args()
     if options.device == "cuda" and not options.gflops:
@@ -135,7 +135,7 @@ def main():
         for title, measured in rounds.items():
             measured.append(one_round(title, shared | cases[title], index))
         bandwidth = add_floors([measured[-1] for measured in rounds.values()], gflops)
-        print(f"round {index + 1}: products at {gflops:.0f} GFLOP/s, memory at {bandwidth:.0f} GB/s", flush=True)
+        print(f"round {index + 1}: matmuls at {gflops:.0f} GFLOP/s, memory at {bandwidth:.0f} GB/s", flush=True)
     report_peers(rounds)
     report_floors(rounds)
 

@@ -116,7 +116,7 @@ def main():
     command.add_argument("--device", default="cpu")
     command.add_argument("--dtype", default="float32")
     command.set_defaults(action=initialise)
-    command = commands.add_parser("train", help="run the updates of a job file, and time each")
+    command = commands.add_parser("train", help="run the steps of a job file, and time each")
     command.add_argument("job", type=Path)
     command.set_defaults(action=train)
     arguments = parser.parse_args()

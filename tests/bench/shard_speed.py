@@ -74,7 +74,7 @@ def open_c4(folder):
     """Whole runs of lm-train with a tiny model, so each figure bounds that of the opening."""
     (folder / "c4").mkdir()
     small, c4 = SmallRun(folder), SparseC4(folder / "c4")
-    print(f"\n| Layout | Run of one update on 175B tokens | Seconds | Read | Peak memory |\n{'|---' * 5}|")
+    print(f"\n| Layout | Run of one step on 175B tokens | Seconds | Read | Peak memory |\n{'|---' * 5}|")
     for layout in ("pad", "pack", "stream"):
         c4.prepare_rows(layout, MAX_LENGTH, 0, range(2 * ROWS))
         options = {"data_path": c4.path, "layout": layout, "seed": 0, "total_batch_size": ROWS}

@@ -67,7 +67,7 @@ class Workload:
         size, count = options.total_batch_size, options.updates + 1
         rows = make_rows(sample.documents, layout, options.max_length)
         if len(rows) < size * count:
-            sys.exit(f"the data has {len(rows)} {layout} rows, and {size * count} are needed")
+            sys.exit(f"the data has {len(rows)} {layout} sequences, and {size * count} are needed")
         self.updates = [rows[first : first + size] for first in range(0, size * count, size)]
         self.tokens = [count_tokens(update, layout, options.max_length) for update in self.updates]
         self.timed_rows, self.timed_tokens = rows[size : size * count], sum(self.tokens[1:])
@@ -157,10 +157,10 @@ def parse_options():
     add("--model_config", type=Path, default=ROOT / "configs/llama_60m.json", help="the model")
     add("--dtype", choices=LOSS_TOLERANCE, default="float32", help="the compute type")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="for each side")
-    add("--max_length", type=positive, default=256, help="tokens in a row")
-    add("--batch_size", type=positive, default=16, help="rows in a micro-batch")
-    add("--total_batch_size", type=positive, default=16, help="rows in an update")
-    add("--updates", type=positive, default=3, help="timed updates in a run, after one to warm up")
+    add("--max_length", type=positive, default=256, help="tokens in a sequence")
+    add("--batch_size", type=positive, default=16, help="sequences in a micro-batch")
+    add("--total_batch_size", type=positive, default=16, help="sequences in a step")
+    add("--updates", type=positive, default=3, help="timed steps in a run, after one to warm up")
     add("--rounds", type=positive, default=3, help="runs of each side in each layout")
     add("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="those to measure")
     add("--peers", nargs="+", choices=[EAGER, COMPILED], default=[EAGER, COMPILED], help="PyTorch's forms to run")
@@ -178,8 +178,8 @@ def main():
         initialise = [*PYTORCH_TRAINER, "initialise", options.model_config, folder / "model"]
         model = json.loads(measure(initialise, options.threads)[0])
         print(f"{options.model_config.stem}, {options.dtype}, AdamW, {options.threads} threads")
-        print(f"{options.total_batch_size} rows of {options.max_length} an update, {options.batch_size} at a time")
-        print(f"{options.rounds} rounds of {options.updates} timed updates")
+        print(f"{options.total_batch_size} sequences of {options.max_length} a step, {options.batch_size} at a time")
+        print(f"{options.rounds} rounds of {options.updates} timed steps")
         print(f"{model['versions']}, {model['attention']} attention", flush=True)
 
         rounds = {Workload(options, layout, sample, folder / "model"): [] for layout in options.layouts}
