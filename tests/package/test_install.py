@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from support.help_text import PROGRAMS, every_command
-from support.installing import away_from_the_checkout, call, install, install_from_a_clone, lacks, pack
+from support.installing import away_from_the_checkout, call, follow_the_page, install, install_from_a_clone, lacks, pack
 from support.programs import BUILD, FULL, ROOT
 from support.small_run import made_up_texts
 from support.tables import ARROW_MODULE, needs_module, write_parquet
@@ -36,11 +36,14 @@ def copy(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     prefix = folder / "an install"
     if request.param == "cmake":
-        install(prefix)
+        plan = follow_the_page(["cmake --install", "bash-completion"], folder, folder / "a home").stdout
+        assert "peak memory" in plan
+        (folder / "a home/opt/lmsuite").rename(prefix)
     elif request.param == "tar":
-        prefix.mkdir()
-        call("tar", "-xpf", pack("TGZ", folder, "lmsuite-*.tar.gz"), "-C", prefix, "--strip-components=1")
-        prefix.chmod(0o755)
+        # The packager's strict umask must not reach the package.
+        follow_the_page(["cpack"], folder, folder / "a home", umask=0o077)
+        (unpacked,) = folder.glob("a home/opt/lmsuite-*")
+        unpacked.rename(prefix).chmod(0o755)
     elif request.param == "deb":
         call("dpkg-deb", "--extract", request.getfixturevalue("deb"), folder / "root")
         assert os.listdir(folder / "root") == ["usr"]

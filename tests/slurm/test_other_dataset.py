@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 from support.hub import Hub
 from support.hub_cache import only, put_in_cache
+from support.manual import commands_of
 from support.programs import run
 from support.results import update_metrics
 from support.small_run import folder_bytes, made_up_texts
@@ -35,7 +36,7 @@ FILES = {path: parquet_file(seed) for seed, path in enumerate([*SAMPLE, *OTHERS]
 def hub(login_node):
     with Hub({f"{TOP}/{path}": content for path, content in FILES.items()}) as server:
         login_node.environment["HF_ENDPOINT"] = server.url
-        login_node.set(DATASET=FINEWEB)
+        login_node.set(commands_of("docs/cluster.md", "tests/slurm/test_other_dataset.py"))
         login_node.replace_program("sleep", "true")
         yield server
         server.shutdown()

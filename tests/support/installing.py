@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support.manual import blocks_of
 from support.programs import BUILD, ENVIRONMENT, ROOT
 
 CMAKE = Path(shutil.which(os.environ.get("LMSUITE_CMAKE", "cmake")))
@@ -48,6 +49,17 @@ def pack(generator, folder, pattern):
     return package
 
 
+def follow_the_page(marks, checkout, home, umask=0o022):
+    """Runs the blocks of docs/install.md that contain one of the marks. A checkout without a build gets this one."""
+    blocks = [block.commands for block in blocks_of("docs/install.md") if block.run_by]
+    chosen = [commands for commands in blocks if any(mark in commands for mark in marks)]
+    assert len(chosen) == len(marks)
+    if not (checkout / "build").exists():
+        (checkout / "build").symlink_to(BUILD)
+    env = {"HOME": str(home), "PATH": f"{CMAKE.parent}:{os.environ['PATH']}", "TAR_OPTIONS": "--preserve-permissions"}
+    return call("bash", "-eo", "pipefail", "-c", "".join(chosen), env=env, cwd=checkout, umask=umask)
+
+
 def install_from_a_clone(prefix, clone):
     """The last commit, built by the commands of docs/install.md with this build's MPI, and then deleted."""
     cache = (BUILD / "CMakeCache.txt").read_text().splitlines()
@@ -56,6 +68,6 @@ def install_from_a_clone(prefix, clone):
     options = [*mpi, f"-DLMSUITE_PYTHON={sys.executable}" if has_arrow else "-DLMSUITE_ARROW=OFF"]
     call("git", "clone", "--quiet", ROOT, clone)
     call(CMAKE, "-S", clone, "-B", clone / "build", "-DLMSUITE_TESTS=OFF", "-DLMSUITE_CUDA=OFF", *options)
-    call(CMAKE, "--build", clone / "build", "--parallel", len(os.sched_getaffinity(0)))
+    follow_the_page(["cmake --build"], clone, Path.home())
     install(prefix, clone / "build")
     shutil.rmtree(clone)
