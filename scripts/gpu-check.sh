@@ -38,7 +38,7 @@
 #   --c4 FOLDER        for the benchmarks: a folder with a *train*.json.gz of C4 (default: ../shared/data/c4)
 #   --tokenizer PATH   and T5's tokenizer (default: ../shared/tokenizers/t5)
 #   --pack FILE        only write an archive, for a host that has CUDA and PyTorch but not lmsuite's libraries
-#   --rebuild          in that archive: first recompile the kernels that have changed, for the card present
+#   --rebuild          in that archive: first recompile the kernels that have changed, for the card or CUDAARCHS
 #   --emulated         rehearse on the emulator, which says nothing about a GPU; with --pack, take it along
 #
 # A part is PASSED, FAILED, SKIPPED (it lacks something), NOT RUN (quick's deadline came first) or UNFINISHED (the
