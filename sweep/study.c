@@ -384,6 +384,26 @@ static lm_status read_file(lm_study *study, const char *path, lm_error *err) {
     return status ? lm_refuse(err, "%s: %s", path, err->message) : LM_OK;
 }
 
+static const char NOTES[] =
+    "A setting is a method with one value of each varied option. Each setting is tuned on its own, and a method's "
+    "options and lists override the study's. lm-train --list_methods shows each method's main learning rate as "
+    "main_lr. Commas or white space divide a list, but only commas divide that of --vary.\n"
+    "With --tune, a single learning rate, or without --lrs the method's own, first gets a neighbour on each side. "
+    "If every run diverges, the grid grows downwards. A diverged run is not repeated unless you delete its folder. "
+    "A search that has used up --tune_budget carries on when you raise that.\n"
+    "A study file has the keys options, lrs, seeds, vary, tune, tune_budget, tune_factor and methods. A method is a "
+    "name, or an object with name, recipe, options, lrs, seeds and vary. A value of null leaves an option out, and "
+    "a key that starts with an underscore is a comment. Paths are relative to the working directory, and the "
+    "command line adds methods to the file's.\n"
+    "A run's folder is named after its method, varied values, main learning rate and seed. If another setting has "
+    "that name already, the options that differ are added to it. The device, the threads and the options for saving "
+    "and logging do not make a new setting. The folder's sweep.json records the setting.\n"
+    "The runs share out the GPUs in CUDA_VISIBLE_DEVICES, or else all that nvidia-smi lists, which has been tested "
+    "only with stand-ins for GPUs. On the CPU, lower --at_once if the runs do not all fit in memory. Each run has "
+    "one rank, and is not exported.\n"
+    "Under slurm/sweep.sh, queued runs are listed in RUNS/.sweeps, which can be deleted when no study is queued. "
+    "While they are queued, the same command only prints their job's id.\n";
+
 static lm_status read_sources(lm_study *study, json_t *train_words, char **argv, lm_error *err) {
     static typed_lists typed;
     const lm_study_options *o = &study->options;
@@ -397,6 +417,7 @@ static lm_status read_sources(lm_study *study, json_t *train_words, char **argv,
                     "  lm-sweep --method adamw_60m --method 'galore_60m --vary rank=64,128 --lrs 0.005,0.01' \\\n"
                     "      --data_path data/train.h5 --val_data_path data/validation.h5\n"
                     "  lm-sweep --study study.json --dry_run\n",
+        .notes = NOTES,
         .groups = {{"Methods", method_options, &typed},
                    {"Grid", grid_options, &typed},
                    {"Tuning", tune_options, &study->options},

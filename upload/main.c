@@ -65,6 +65,18 @@ static lm_status become_python(const lm_command *command, lm_error *err) {
     return status;
 }
 
+static const char NOTES[] =
+    "wandb's step is update_step, and its config is settings.json. The numbers of tensors.jsonl are sent too, as "
+    "grad_norm/TENSOR and so on. No samples, logs, code or system metrics are sent. The client's files and its log, "
+    "lm-wandb.log, are in SAVE_DIR/wandb.\n"
+    "wandb's history only grows. Steps that a crash undid are not sent again, so the curves pause until the run has "
+    "caught up. A later evaluation of a step that was already sent goes only into the summary.\n"
+    "A folder that starts from nothing with other settings becomes a new wandb run, while a copy of a folder "
+    "remains the same run. To separate a copy, or to replace a run that you deleted in wandb, set WANDB_RUN_ID "
+    "once.\n"
+    "Under WANDB_MODE=offline, each job writes a folder of its own, and prints the wandb sync command that joins "
+    "them. That needs wandb 0.32 or later. Upload a run either that way or with lm-wandb, but not both.\n";
+
 int main(int argc, char **argv) {
     lm_error err;
     upload_options options = {0};
@@ -74,6 +86,7 @@ int main(int argc, char **argv) {
         .usage = "SAVE_DIR... [options]",
         .examples = "  lm-wandb runs/60m\n  lm-wandb runs/adamw runs/galore --project c4 --tags baseline,60m\n"
                     "  lm-wandb runs/1b --follow\n  WANDB_MODE=offline lm-wandb runs/60m\n",
+        .notes = NOTES,
         .groups = {{"Sending", sending_options, &options}, {"Labels", label_options, &options}},
         .takes_operands = true,
         .operands_may_be_numbers = true,

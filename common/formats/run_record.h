@@ -1,5 +1,5 @@
 /* A run's record is its settings, metrics and samples. lm-train writes it, and lm-eval compare and lm-convert read it
- * through this module. docs/train.md describes the files. */
+ * through this module. docs/formats.md and docs/metrics.md describe the files. */
 #pragma once
 
 #include "common/base/json.h"

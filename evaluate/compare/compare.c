@@ -123,6 +123,46 @@ static lm_status compare(lm_comparison *c, const lm_command *command, const comp
     return LM_OK;
 }
 
+static const char BEST_NOTES[] =
+    "Runs share a row if they differ only in their seeds. Names, tags and the intervals of saving and evaluating do "
+    "not count. The data and the tokenizer count by their hashes, so the same tokens in other shards are other "
+    "data. First weights count by the step and the settings of the run that saved them, so seeds that each continue "
+    "their own run share a row.\n"
+    "--best compares settings that have the same model, data, first weights, token budget, layers, optimizer and "
+    "memory cost. It uses their mean final perplexity on the seeds that all of them have. Unfinished settings take "
+    "no part, unless none has finished.\n"
+    "--by_size names a size after its stock config, such as 60M, or else by its parameters. Where a method has several "
+    "rows, it joins those of one recipe, and the others by the order of their ranks. --columns method,perplexity shows "
+    "what was joined.\n"
+    "A run has diverged if it ended on values that were not finite. So has a finished run whose loss once rose 5% "
+    "above the first step's and whose validation loss is no better than chance, or whose training perplexity was "
+    "over twice the first step's throughout its last tenth.\n"
+    "The published-style perplexity is an estimate for an unfinished run, for a run of the first release, and for "
+    "another --legacy_rows. If a run's validation data changed, only the scores that match its last one are used.\n"
+    "Runs of the first release did not record the size of the optimizer's state. They are known by the config in "
+    "their newest checkpoint, so keep that. Those with 8-bit optimizers share no row with later runs.\n"
+    "The limits are 1,000 runs, and 16 MiB for a line of metrics.\n";
+
+static const char TABLE_NOTES[] =
+    "The CSV has the columns run, method, lr, lr_option, seeds, trainable_parameters, tokens, slots, progress, "
+    "perplexity, perplexity_std, eval_update, diverged_seeds, published_perplexity, published_is_estimate, "
+    "optimizer_state_bytes, peak_memory_bytes, tokens_per_second and device_hours. slots counts tokens with their "
+    "padding, progress is the fraction done, and eval_update is the step that was scored. An empty cell or a dash "
+    "means that the value is not known.\n"
+    "In LaTeX, the lowest perplexity and the smallest state are bold. To fit --table_width, the table takes smaller "
+    "letters, then wraps the names, and then moves the larger models to a second tabular.\n";
+
+static const char FILE_NOTES[] =
+    "--curves has the columns run, method, lr, seed, step, tokens, seconds, inherited, metric and value. A run with "
+    "--continue_from has its parent's curves before its own, with inherited 1. An existing file is replaced only "
+    "if it is an earlier one of the same kind.\n";
+
+static const char FIGURE_NOTES[] =
+    "By default, the value axis fits the last four fifths of the curves, and perplexities up to 10 times the best; "
+    "--xlim 0: shows everything. A setting that diverged or is off the scale sits in a strip above the frame, and a "
+    "diverged curve ends in a cross. A curve has at most 256 points, each the mean of a range of steps. The "
+    "gradient norm takes the highest value instead, so that spikes show.\n";
+
 lm_status lm_compare(const lm_comm *comm, int argc, char **argv, lm_error *err) {
     compare_options options = {0};
     lm_comparison c = {.warnings = json_array()};
@@ -134,10 +174,10 @@ lm_status lm_compare(const lm_comm *comm, int argc, char **argv, lm_error *err) 
                     "  lm-eval compare runs/* --best --by_size --format latex\n"
                     "  lm-eval compare runs/* --format markdown --html comparison.html\n"
                     "  lm-eval compare runs/* --best --figures paper --label galore_adamw=GaLore --ylim 25:60\n",
-        .groups = {{"What is compared", comparison_table, &c.options},
-                   {"Results", option_table, &options},
-                   {"Files", lm_export_option_table, &options.exports},
-                   {"Figures", lm_figure_option_table, &options.exports.of_figures}},
+        .groups = {{"What is compared", comparison_table, &c.options, .notes = BEST_NOTES},
+                   {"Results", option_table, &options, .notes = TABLE_NOTES},
+                   {"Files", lm_export_option_table, &options.exports, .notes = FILE_NOTES},
+                   {"Figures", lm_figure_option_table, &options.exports.of_figures, .notes = FIGURE_NOTES}},
         .takes_operands = true,
     };
     lm_status status = lm_command_parse(&command, argc, argv, err);

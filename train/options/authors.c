@@ -72,9 +72,23 @@ static const lm_option refused_options[] = {
     {NULL},
 };
 
+static const char NOTES[] =
+    "ReLoRA: the file of --training_config is one YAML mapping of at most 16 MiB, whose values are scalars or lists "
+    "of scalars. It overrides --config, and the command line overrides it. Under --recipe relora_torchrun, "
+    "--optimizer adam means adamw, adam_zero also means --sharding optimizer, and --relora is the default of "
+    "--cycle_length.\n"
+    "APOLLO: --continue_from may name the run's own --save_dir. The run then starts from --model_config if that "
+    "folder holds no checkpoint, and resumes otherwise.\n"
+    "SPAM: with --optimizer SPAM, the warm-up after a reset lasts --warmup_steps unless --warmup_epoch is given. "
+    "With that name or stablespam, --update_proj_gap means --update_gap.\n"
+    "LORO: flags that stand for the same option must be equal. Their rank is 128 by default, and with --scheduler "
+    "cosine_restart, --lr_adjust_steps is 0 by default.\n"
+    "GoLore: --Golore, --Relora, --base_dir and --with_tracking each imply --recipe golore. Its script trains for "
+    "5,000 --num_extra_training_steps, while its README and the recipe golore_60m have none.\n";
+
 void lm_authors_add_options(lm_authors_options *options, lm_command *command) {
-    lm_command_add_group(command,
-                         (lm_option_group){"Flags of the papers' own training scripts", option_table, options, true});
+    lm_command_add_group(
+        command, (lm_option_group){"Flags of the papers' own training scripts", option_table, options, true, NOTES});
     lm_command_add_group(command,
                          (lm_option_group){"Flags of those scripts that are refused, unless they are false or 0",
                                            refused_options, NULL, true});

@@ -1,5 +1,5 @@
 /* lm-train accepts command lines that were written for the trainers of APOLLO, SPAM, Stable-SPAM, LORO and GoLore, and
- * for ReLoRA's torchrun_main.py. docs/recipes.md lists their flags. A flag that is only another name for one of ours is
+ * for ReLoRA's torchrun_main.py. lm-train --help lists their flags. A flag that is only another name for one of ours is
  * in translation.c. */
 #pragma once
 

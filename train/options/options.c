@@ -246,6 +246,42 @@ static const char *const main_options[] = {
     NULL,
 };
 
+static const char RECIPE_NOTES[] =
+    "Precedence is the command line, then the --config files from the last to the first, then --recipe. There may "
+    "be 16 files, each of at most 16 MiB. An option replaces only itself, except where two options answer one "
+    "question, such as --total_batch_size and --gradient_accumulation: the one from the stronger source then wins. "
+    "Naming another model also drops a weaker source's model sizes.\n"
+    "A run has one recipe, and none beside another run's settings.json, which sets every option. When that file is "
+    "read back, the values that it lists under \"derived\", and a length that came from tokens or epochs, are "
+    "worked out again.\n"
+    "In a ReLoRA recipe, --relora also sets the cycle's length. In a LORO recipe, --cycle_length also sets "
+    "--loro_period. In a SPAM recipe, --warmup_steps also sets the warm-up after each reset.\n"
+    "Stock recipes and models lie in share/lmsuite/configs, beside the program's bin folder. If you copy the "
+    "program elsewhere, copy that folder too.\n";
+
+static const char LENGTH_NOTES[] =
+    "--max_train_tokens overrides --num_training_steps, unless the latter comes from a stronger source. A length in "
+    "tokens or epochs is rounded down to whole steps. After --continue_from on new data, epochs count from that "
+    "data's first sequence, while steps and tokens still count from the start of the first run.\n";
+
+static const char EVALUATION_NOTES[] =
+    "A validation set's name has up to 32 letters, digits, underscores, dots and hyphens. In a --config file, "
+    "val_data_path may be a list. The command line adds to the file's sets, and replaces one that has the same "
+    "name.\n";
+
+static const char LOSS_SCALE_NOTES[] =
+    "The loss scale stays between 1 and 2^40. --continue_from takes over the other run's scale, unless --loss_scale "
+    "is on the command line.\n"
+    "A CPU's bf16 instructions treat numbers below 1.2e-38 as 0. ONEDNN_MAX_CPU_ISA=AVX512_CORE turns those "
+    "instructions off.\n";
+
+static const char INSPECTION_NOTES[] =
+    "The logged weights are the fp32 master weights where those exist, and under Schedule-Free the training "
+    "weights. update_norm leaves out a merge or a restart that follows the step, and weight_norm includes it. In a "
+    "skipped step, the gradients that overflowed have a grad_norm of null.\n"
+    "If a GPU cannot hold the extra copy of the weights, the host holds it, which slows the logged steps. Under "
+    "--project_early and with GoLore's layers, a logged step runs extra passes to form the whole gradients.\n";
+
 static void declare(lm_train_options *o) {
     lm_command *command = &o->command;
     *command = (lm_command){
@@ -261,16 +297,16 @@ static void declare(lm_train_options *o) {
                     "  mpiexec -n 4 lm-train --recipe galore_1b --data_path data/train.h5 --save_dir runs/1b\n"
                     "  lm-train --config runs/60m/settings.json --seed 1 --save_dir runs/60m-seed1\n"
                     "  lm-train --recipe galore_7b --plan --ranks 8 --device_memory 80G --sharding full\n",
-        .groups = {{"Recipe", lm_recipe_option_table, &o->recipe, .is_unsaved = true},
+        .groups = {{"Recipe", lm_recipe_option_table, &o->recipe, .is_unsaved = true, .notes = RECIPE_NOTES},
                    {"Continuing another run", model_options, o, .notes = CONTINUING_NOTES},
                    {"Model sizes, which override the model config", size_options, &o->sizes},
                    {"Data and batches", data_options, o, .notes = DATA_NOTES},
-                   {"Length of the run", length_options, o},
+                   {"Length of the run", length_options, o, .notes = LENGTH_NOTES},
                    {"Learning rate schedule", lm_schedule_option_table, &o->schedule},
-                   {"Evaluation", evaluation_options, o},
+                   {"Evaluation", evaluation_options, o, .notes = EVALUATION_NOTES},
                    {"Checkpoints and stopping", saving_options, o, .notes = SAVING_NOTES},
                    {"Device and precision", lm_device_option_table, &o->device},
-                   {"Device and precision", loss_scale_options, o},
+                   {"Device and precision", loss_scale_options, o, .notes = LOSS_SCALE_NOTES},
                    {"Memory and sharding", lm_memory_option_table, &o->memory, .notes = MEMORY_NOTES},
                    {"Ranks that die or hang", lm_watchdog_option_table, &o->watchdog, .notes = WATCHDOG_NOTES},
                    {"Loss", loss_options, o}},
@@ -278,8 +314,8 @@ static void declare(lm_train_options *o) {
     };
     lm_optimizer_add_options(&o->optimizer, command);
     lm_peft_add_options(&o->peft, command);
-    lm_command_add_group(
-        command, (lm_option_group){"Logging tensors and gradients", lm_inspection_option_table, &o->inspection});
+    lm_command_add_group(command, (lm_option_group){"Logging tensors and gradients", lm_inspection_option_table,
+                                                    &o->inspection, .notes = INSPECTION_NOTES});
     lm_command_add_group(command, (lm_option_group){"Text samples", prompt_options, o});
     lm_command_add_group(
         command, (lm_option_group){"Text samples", lm_sampling_option_table, &o->sampling, .notes = SAMPLE_NOTES});

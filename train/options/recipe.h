@@ -1,4 +1,4 @@
-/* A recipe is a file of options that says where they were published, and which are guesses. docs/recipes.md lists the
+/* A recipe is a file of options that says where they were published, and which are guesses. configs/recipes holds the
  * stock recipes. */
 #pragma once
 

@@ -157,9 +157,20 @@ static const lm_option ignored_options[] = {
     {NULL},
 };
 
+static const char NOTES[] =
+    "Without --relora, --use_peft means --peft_model lora on a trained model or with --force_keep_original, and "
+    "low-rank otherwise. From random weights it also means --factor_init alone, except under --recipe "
+    "relora_torchrun.\n"
+    "The recipes argonne and smollama set --block_size, so their batch counts tokens, rounded down to whole "
+    "sequences. To count sequences, give --max_length with --total_batch_size.\n"
+    "SmolLlama's own code has heads / no_kv_heads key/value heads, so its default of 2 is 4 here. With a new "
+    "--embeddings_dims, the queries keep their share of the width, which is twice the width in SmolLlama.\n"
+    "--device cuda:N selects the Nth visible GPU. Several ranks each take their own instead.\n";
+
 void lm_translation_add_options(lm_foreign_options *options, lm_command *command) {
     command->aliases = aliases;
-    lm_command_add_group(command, (lm_option_group){"Flags of other trainers", translated_options, options, true});
+    lm_command_add_group(command,
+                         (lm_option_group){"Flags of other trainers", translated_options, options, true, NOTES});
     lm_command_add_group(command,
                          (lm_option_group){"Flags of other trainers that are accepted and ignored, with the reason",
                                            ignored_options, NULL, true});

@@ -1,5 +1,5 @@
 /* lm-train accepts command lines that were written for the PyTorch trainers of PEP, ReLoRA, Argonne and SmolLlama.
- * docs/recipes.md lists their flags. */
+ * lm-train --help lists their flags. */
 #pragma once
 
 #include "train/options/options.h"

@@ -30,9 +30,23 @@ static const lm_option option_table[] = {
     {NULL},
 };
 
+static const char GROUP_NOTES[] =
+    "A run may have 256 parameter groups of 1,024 bytes each, and a resume needs the same ones. Their patterns are "
+    "PCRE2's, which reads Python's usual syntax, and hold no spaces. A tensor with lr_scale=0 still counts in the "
+    "gradient norm, and a frozen one does not. No group can train a tensor that its form of layer freezes, or decay "
+    "one that its optimizer never decays. A group's target overrides --target_modules.\n"
+    "--target_modules takes up to 255 bytes. With dense layers, the word lm_head chooses an untied head. A word that "
+    "matches nothing is refused, except attention, which the papers' scripts list for other families.\n"
+    "ReLoRA's merges and the restarts pass over a layer whose factors are both frozen, and refuse a partly frozen "
+    "one, as GoLore's layers do. Under LORO, a layer's two factors need the same settings. With sharding, an "
+    "embedding or a head that is frozen or a target stays whole on one rank.\n"
+    "--continue_from keeps the optimizer's state only if it has all that the new groups need. Otherwise all state "
+    "starts anew, and the log says so.\n";
+
 void lm_optimizer_add_options(lm_optimizer *optimizer, lm_command *command) {
     optimizer->command = command;
-    lm_command_add_group(command, (lm_option_group){"Optimizer", option_table, &optimizer->options});
+    lm_command_add_group(command,
+                         (lm_option_group){"Optimizer", option_table, &optimizer->options, .notes = GROUP_NOTES});
     for (int row = 0; lm_methods[row]; row++) {
         assert(row < LM_MAX_METHODS);
         assert(lm_methods[row]->declare && lm_methods[row]->update && "a method needs both");

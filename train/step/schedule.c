@@ -63,7 +63,12 @@ static int64_t modulo(int64_t a, int64_t b) {
     return (a % b + b) % b;
 }
 
-/* The cosine falls from 1 at progress 0 to min_lr_ratio at progress 1. */
+/* Step k has the learning rate lr * f(s), where s = k - 1. In the formulas of this file, N is num_training_steps, w is
+ * warmup_steps, m is min_lr_ratio, and C is cycle_length, or N if that is unset or does not divide N. After
+ * --reset_schedule, or when LoRA layers are put on a continued run, s and N count from that step. Unless a formula says
+ * otherwise, f = s / w while s < w. Two curves are shared:
+ *
+ *     c(p) = m + (1 - m) (1 + cos(pi p)) / 2        d(s) = c((s - w) / (N - w)) */
 static double cosine_at(const lm_schedule *o, double progress) {
     return o->min_lr_ratio + (1 - o->min_lr_ratio) * (1 + cos(M_PI * progress)) / 2;
 }
@@ -99,18 +104,23 @@ static double linear(const lm_schedule *o, int64_t s) {
     return warmup_or(o, s, fmax(0, ratio(o->num_training_steps - s, o->num_training_steps - o->warmup_steps)));
 }
 
+/* With j = s mod C, f = j / w while j < w, and then c((j - w) / (C - w)). A later cycle's first two steps use 1e-7. */
 static double cosine(const lm_schedule *o, int64_t s) {
     int64_t j = s % cycle(o), w = o->warmup_steps;
     if (j >= w) return cosine_at(o, ratio(j - w, cycle(o) - w));
     return s >= cycle(o) && j < 2 ? 1e-7 : ratio(j, w);
 }
 
+/* With x = s + adjust_step, j = x mod C and R = restart_warmup_steps, f = (j / R) d(x - j + R) if j < R and s >= C.
+ * Otherwise f = d(x). */
 static double restarts(const lm_schedule *o, int64_t s) {
     int64_t shifted = s + o->adjust_step, j = shifted % cycle(o), ramp = o->restart_warmup_steps;
     bool in_ramp = j < ramp && s >= cycle(o);
     return warmup_or(o, s, in_ramp ? ratio(j, ramp) * decay_at(o, shifted - j + ramp) : decay_at(o, shifted));
 }
 
+/* Let b(s) be d(s) with the warm-up, j = s mod period and R = recovery_steps. While j < R, in the first cycle too,
+ * f = b(s - j + R) (0.001 + 0.999 j / (R - 1)). Otherwise f = b(s). */
 static double recovering(const lm_schedule *o, int64_t s, int64_t period) {
     int64_t j = s % period, ramp = o->recovery_steps;
     if (j >= ramp) return warmup_or(o, s, decay_at(o, s));
@@ -133,11 +143,15 @@ static double floored(const lm_schedule *o, int64_t s) {
     return warmup_or(o, s, fmax(o->min_lr_ratio, (1 + cos(M_PI * fmin(1, progress_at(o, s)))) / 2));
 }
 
+/* While s < w, f = (s + 1) / (w + 1). Then f = d(s), with lr_decay_iters in place of N, and beyond that f = m. */
 static double nanogpt(const lm_schedule *o, int64_t s) {
     int64_t w = o->warmup_steps, end = o->lr_decay_iters == LM_UNSET ? o->num_training_steps : o->lr_decay_iters;
     return s < w ? ratio(s + 1, w + 1) : cosine_at(o, s > end ? 1 : ratio(s - w, end - w));
 }
 
+/* With a = lr_adjust_steps, x = s + a and g(x) = d(x). While s < w, x = s instead, and g rises linearly from m towards
+ * (1 + cos(pi a / (N - w))) / 2. With K = loro_period and j = x mod K, f = 1e-6 + (j / 5) (g(x - j) - 1e-6) if j < 5
+ * and x >= K. Otherwise f = g(x). */
 static double loro(const lm_schedule *o, int64_t s) {
     enum { RAMP = 5 };
     const double lowest = 1e-6;

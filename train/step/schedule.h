@@ -1,4 +1,4 @@
-/* A learning rate schedule is a function f, and step k has the learning rate lr * f(k - 1). docs/train.md has the
+/* A learning rate schedule is a function f, and step k has the learning rate lr * f(k - 1). schedule.c has the
  * formulas. */
 #pragma once
 
