@@ -4,14 +4,14 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
 from support.comparing import Page, compare
-from support.programs import BUILD, ENVIRONMENT, FULL, ROOT, full_only, refused, run
+from support.manual import Checkout, commands_of
+from support.programs import FULL, ROOT, full_only, refused, run
 from support.results import checkpoint_weights, update_metrics
 
 OPTIONS = {"optimizer": "adamw", "peft_model": "full-rank", "lr": 0.01, "seed": 1, "layout": "pad", "max_length": 16}
@@ -218,8 +218,11 @@ def test_refusals(tmp_path):
 
 @full_only
 def test_the_script_of_the_readme_s_picture(shared, tmp_path):
-    settings = {"LMSUITE_BUILD": str(BUILD), "LMSUITE_COMPARE_UPDATES": "3"}
-    script = [ROOT / "scripts/compare-methods.sh", shared / "data/c4", tmp_path / "it's here"]
-    result = subprocess.run(script, capture_output=True, text=True, env=ENVIRONMENT | settings, timeout=900)
-    assert result.returncode == 0 and result.stdout.count("±") == 6, result.stderr
-    assert "fira_adamw, rank 24" in ElementTree.parse(tmp_path / "it's here/comparison.svg").getroot().itertext()
+    folder = tmp_path / "it's here"
+    (folder / "data").mkdir(parents=True)
+    (folder / "data/c4").symlink_to(shared / "data/c4")
+    commands = commands_of("docs/compare.md", "tests/pipeline/test_compare.py")
+    result = Checkout(folder).shell(commands, env={"LMSUITE_COMPARE_UPDATES": "3"})
+    assert result.stdout.count("±") == 6, result.stderr
+    picture = ElementTree.parse(folder / "results/six-methods/comparison.svg")
+    assert "fira_adamw, rank 24" in picture.getroot().itertext()

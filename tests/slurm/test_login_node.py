@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from support.manual import commands_of
 from support.slurm_site import DATA, RUNS, Site
 from support.small_run import metrics
 
@@ -187,6 +188,13 @@ def test_a_training_config_takes_the_place_of_the_sites_recipe(login_node):
     (login_node.folder / "run.yaml").write_text("model_config: model.json\ndata_path: mine.bin\nbatch_size: 2\n")
     login_node.set(RECIPE="./missing.json")
     assert login_node.run("pretrain.sh", "--training_config", "run.yaml").stdout == "1\n"
+
+
+def test_the_manuals_study_submits_an_array_and_a_job_that_follows_it(login_node, small):
+    login_node.use_datasets_of(small)
+    login_node.command("bash", "-ec", commands_of("docs/compare.md", "tests/slurm/test_login_node.py"))
+    array, follower = login_node.submitted()
+    assert "--array=0,1,2,3,4,5,6,7,8 " in array and "--dependency=" in follower
 
 
 def test_a_sweeps_dry_run(login_node, small):

@@ -12,6 +12,8 @@ import shutil
 import subprocess
 from typing import NamedTuple
 
+import pytest
+
 from support.programs import BUILD, ENVIRONMENT, ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,6 +41,11 @@ def commands_of(page, run_by=""):
     return commands
 
 
+def fenced(page, language):
+    """The texts of the page's blocks in that language."""
+    return re.findall(rf"^```{language}\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
 def write_script(path, body):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
@@ -51,11 +58,13 @@ class Checkout:
 
     def __init__(self, folder):
         self.folder = folder
-        for name in ("docs", "slurm", "configs", "examples"):
+        for name in ("docs", "slurm", "configs", "examples", "LICENSE"):
             (folder / name).symlink_to(ROOT / name)
         for script in ROOT.glob("scripts/*.sh"):
             arguments = "--help" if script.name in BUILDING_SCRIPTS else '"$@"'
             write_script(folder / "scripts" / script.name, f"exec {shlex.quote(str(script))} {arguments}")
+        for data in ROOT.glob("scripts/*.json"):
+            (folder / "scripts" / data.name).symlink_to(data)
         launcher = shutil.which(os.environ.get("LMSUITE_MPIEXEC", "mpiexec"))
         write_script(folder / "build/bin/mpiexec", f'exec {shlex.quote(launcher)} "$@"')
 
@@ -92,6 +101,14 @@ class Checkout:
 
     def follow(self, page, append=None, env=None):
         return self.shell(commands_of(page), append, env)
+
+    def run_python(self, page):
+        """Runs the page's Python blocks in this folder, and returns their variables."""
+        variables = {}
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(self.folder)
+            exec("".join(fenced(page, "python")), variables)
+        return variables
 
     def make_first_run(self, append=None):
         """Makes data/first and runs/first by the README's commands."""

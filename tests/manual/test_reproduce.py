@@ -1,14 +1,15 @@
-"""The commands from C4 to an exported model run as they are written, against a stand-in for the hub."""
+"""The commands from C4 to a paper's row run as they are written, against a stand-in for the hub."""
 
 import gzip
 import json
+import re
 
 import pytest
 from support.hub import Hub
-from support.manual import SHORT_RUN
+from support.manual import SHORT_RUN, fenced
 from support.programs import ROOT
+from support.results import resolved_options, saved_settings
 from support.small_run import CONFIG, made_up_texts
-from support.tensor_files import read_header
 from support.tokenizing import json_lines
 
 
@@ -26,12 +27,21 @@ def hub(shared):
         server.shutdown()
 
 
-def test_c4_becomes_an_exported_model(hub, checkout):
+def test_c4_becomes_two_rows_of_the_table(hub, checkout):
     folder = checkout.folder
     vocabulary = json.loads((ROOT / "configs/llama_60m.json").read_text())["vocab_size"]
     (folder / "tiny.json").write_text(json.dumps(CONFIG | {"vocab_size": vocabulary}))
-    output = checkout.follow("docs/pipeline.md", {"lm-train": f"{SHORT_RUN} --model_config=tiny.json"}, hub).stdout
-    assert "perplexity" in output and "The history of" in output
+    result = checkout.follow("docs/reproduce.md", {"lm-train": f"{SHORT_RUN} --model_config=tiny.json"}, hub)
+    assert re.search(r"^Method +Perplexity +Published-style +Optimizer state$", result.stdout, re.MULTILINE)
     assert "galore" in (folder / "runs/curves.html").read_text()
-    tensors = read_header(folder / "runs/adamw/export/model.safetensors")[0]
-    assert tensors["model.embed_tokens.weight"]["shape"][0] == vocabulary
+    assert "token files need no loader processes" in result.stderr
+
+    recipe, pasted = (saved_settings(folder / "runs" / name)["options"] for name in ("galore", "pasted"))
+    for name in ("optimizer", "lr", "rank", "galore_scale", "update_proj_gap", "layout"):
+        assert pasted[name] == recipe[name], name
+
+
+def test_the_recipe_file_is_accepted(tmp_path):
+    (text,) = fenced("docs/reproduce.md", "json")
+    (tmp_path / "mine.json").write_text(text)
+    assert resolved_options("--recipe", tmp_path / "mine.json")["optimizer"] == "muon"
