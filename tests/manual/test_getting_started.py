@@ -1,5 +1,7 @@
 """The variations of the first run agree with it as closely as the page says."""
 
+import re
+
 import numpy as np
 import pytest
 from support.results import checkpoint_weights, update_metrics
@@ -28,6 +30,7 @@ def test_the_page(checkout):
     assert "exit status 75" in output
     np.testing.assert_equal(checkpoint_weights(runs / "resumed", STEPS), checkpoint_weights(first, STEPS))
 
-    assert f"{metrics(first)[-1]['eval_loss']:.4f}" in output and "\nThe learning rate" in output
+    scored = float(re.search(r"^loss (\S+)", output, re.MULTILINE)[1])
+    assert scored == pytest.approx(metrics(first)[-1]["eval_loss"], abs=1e-5) and "\nThe learning rate" in output
     loaded = checkout.run_python("docs/getting-started.md")
     assert loaded["model"].config.vocab_size == len(loaded["tokenizer"]) == 257
