@@ -5,7 +5,7 @@ import re
 import shlex
 
 import pytest
-from support.help_text import PROGRAMS, every_command, example_lines, options_of, subcommands_of
+from support.help_text import PROGRAMS, every_command, example_lines, help_of, options_of, subcommands_of
 from support.installing import call
 from support.programs import ROOT
 
@@ -21,12 +21,16 @@ def rendered(page):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_man_page_has_its_commands_options_and_examples(prefix, command):
+def test_a_man_page_has_its_commands_options_notes_and_examples(prefix, command):
     name = command.replace(" ", "-")
     page = prefix / f"share/man/man1/{name}.1"
     text = rendered(page)
     assert set(options_of(command)) <= set(re.findall(r"^ +(--\S+)", text, re.MULTILINE))
     assert {line.strip() for line in example_lines(command)} <= {line.strip() for line in text.splitlines()}
+    unwrapped = "".join(text.split())
+    assert [
+        line for line in help_of(command).splitlines() if line[:4].isspace() and "".join(line.split()) not in unwrapped
+    ] == []
     related = re.findall(r"(\S+)\((\d)\)", text.partition("SEE ALSO")[2].rpartition("\nlmsuite ")[0])
     assert {(f"{name}-{word}", "1") for word in subcommands_of(command)} | {("lmsuite", "7")} <= set(related)
     assert all((prefix / f"share/man/man{section}/{other}.{section}").exists() for other, section in related)
