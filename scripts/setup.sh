@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: scripts/setup.sh [demo] [test] [lint] [fuzz] [pack] [venv] [slurm]
+# usage: scripts/setup.sh [demo] [quick] [test] [lint] [fuzz] [pack] [venv] [slurm]
 #
 # Installs the Debian or Ubuntu packages that the build and the named groups lack, as root or through sudo.
 # Where it cannot, it names them, and succeeds if CMake finds all that the build needs anyway.
@@ -20,6 +20,7 @@ esac
 for group in "$@"; do
     case $group in
         demo) required+=(fortunes hdf5-tools) ;;
+        quick) required+=(libcmocka-dev) ;;
         test) required+=(libcmocka-dev curl bash-completion man-db groff-base fonts-dejavu-core texlive-latex-recommended) ;;
         lint) required+=(git jq clang-format clang-tidy shellcheck libomp-dev) ;;
         # Older releases have libFuzzer in clang's own packages. llvm gives a report its function names.

@@ -1,6 +1,6 @@
 # Labels: unit (C, cmocka), pipeline (the programs as users run them), reference (against PyTorch and Hugging Face),
 # manual (the manual's commands), cuda_emulated (the CUDA back end on the CPU), slurm (the job scripts), package
-# (installed copies), heavy (only with ctest -C full, which scripts/test.sh --full passes).
+# (installed copies), heavy (only with ctest -C full, which scripts/test.sh --full passes), quick (see the end of this file).
 # A test that exits 77 is shown as skipped.
 
 set(LMSUITE_PYTHON "" CACHE FILEPATH "Python with the reference packages; scripts/test.sh makes one")
@@ -137,3 +137,28 @@ set_tests_properties(heavy/test_quality PROPERTIES TIMEOUT 7200)
 # scripts/gpu-check.sh runs the same files of gpu/ on a real device.
 lm_python_tests(gpu cuda_emulated ENVIRONMENT LMSUITE_EMULATED=1 EXCEPT test_sanitizers)
 lm_python_tests(gpu_check cuda_emulated)
+
+# scripts/test.sh --quick builds the target quick-tests, and runs ctest -C quick -L quick. That takes these C tests, and
+# the Python cases that have the mark `quick`. The default run has all of them too, each under its own file's name.
+add_custom_target(quick-tests)
+add_dependencies(quick-tests lm-tokenize lm-shard lm-train lm-eval lm-convert dump_step)
+foreach(name gradients operations qk_norm cpu_attention dropout formula batching bases linalg schedule)
+  set_property(TEST unit/test_${name} APPEND PROPERTY LABELS quick)
+  add_dependencies(quick-tests test_${name})
+endforeach()
+
+# lm_quick_tests(NAME FILE...): one Python process takes all the files, since PyTorch needs seconds to load.
+function(lm_quick_tests name)
+  add_test(NAME quick/${name} COMMAND ${LMSUITE_PYTHON} -m pytest -q -ra -p no:cacheprovider -m quick ${ARGN}
+           CONFIGURATIONS quick WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests)
+  set(environment LMSUITE_BUILD=${PROJECT_BINARY_DIR} LMSUITE_MPIEXEC=${MPIEXEC_EXECUTABLE} ${test_environment})
+  set_tests_properties(quick/${name} PROPERTIES LABELS quick SKIP_RETURN_CODE 77 TIMEOUT 1500 COST 1000
+                       ENVIRONMENT "${environment}")
+endfunction()
+
+if(LMSUITE_PYTHON)
+  lm_quick_tests(optimizers_against_pytorch reference/test_methods.py reference/test_schedule_free_weights.py)
+  lm_quick_tests(models_against_pytorch reference/test_families.py reference/test_layers.py reference/test_cola.py)
+  lm_quick_tests(resuming pipeline/test_methods.py pipeline/test_family_training.py)
+  lm_quick_tests(sharding pipeline/test_sharding.py)
+endif()

@@ -1,4 +1,6 @@
+import hashlib
 import os
+from pathlib import Path
 
 import pytest
 from support.method_runs import MethodRuns
@@ -8,9 +10,14 @@ from support.rank_faults import Injector
 from support.small_run import SmallRun
 
 SKIPPED = 77
+GPL_3_SHA256 = "3972dc9744f6499f0f9b2dbf76696f2ae7ad8af9b23dde66d6af86c9dfb36986"
 
 pytest.register_assert_rewrite("support.bad_gradient", "support.comparisons", "support.golden", "support.method_checks")
 pytest.register_assert_rewrite("support.host_faults")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: scripts/test.sh --quick runs it, if tests/CMakeLists.txt lists its file")
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +26,15 @@ def shared():
     if not SHARED.is_dir():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {SHARED}")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def real_text():
+    """The bytes of the GPL, version 3, on which the golden runs were recorded. Linux systems have a copy of it."""
+    for path in [Path("/usr/share/common-licenses/GPL-3"), *Path("/usr/share/licenses").glob("*/COPYING*")]:
+        if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == GPL_3_SHA256:
+            return path.read_bytes()
+    return (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs /usr/share/common-licenses/GPL-3")
 
 
 @pytest.fixture(scope="session")

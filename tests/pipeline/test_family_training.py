@@ -25,6 +25,7 @@ def test_activation_checkpointing_changes_no_bit(family, form, dtype, runs):
         check_same_bits(runs.train(form, **options, activation_checkpointing=level), runs.train(form, **options))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("family", "dtype"), in_turn(FAMILIES, "float32", "bfloat16"))
 def test_stop_and_resume_gives_the_same_bits(family, dtype, small, tmp_path):
     check_resume(small, tmp_path, options_of("adamw", tmp_path, model=family_model(family), dtype=dtype, **DROPOUT))

@@ -1,4 +1,4 @@
-"""What every method must do. A name that lm-train lists fails here until support/methods.py has options for it.
+"""What every method must do. A new one runs with its default options until support/methods.py has a row for it.
 
 A new method also needs its state's size in support/state_sizes.py. It must then learn, move every trained tensor,
 follow fp32 in bf16, export, and survive zero, rank-one and non-finite gradients. It must resume with the same bytes
@@ -24,18 +24,20 @@ from support.methods import (
     PEFT_MODELS,
     UNMERGEABLE,
     UPDATES,
+    add_unlisted_methods,
     event_of,
     options_of,
     registered,
 )
 from support.programs import FULL, run
 from support.results import checkpoint_state, checkpoint_weights, evaluate, update_metrics, weight_errors
-from support.sampling import in_turn, sample
+from support.samples import byte_sample
+from support.sampling import in_turn, quick_if, sample
 from support.small_run import folder_bytes, metrics
 from support.state_sizes import state_bytes
 
 EVALUATED = 200  # targets
-
+UNLISTED = add_unlisted_methods()
 
 IN_BF16 = sample(METHODS, 3)
 IN_FP16 = [name for name in sample(METHODS, 19, first=6) if name not in ALWAYS_PER_LAYER]
@@ -75,10 +77,15 @@ def refreshes(save_dir):
 
 
 def test_every_listed_name_is_tested():
+    assert not UNLISTED, (
+        f"add {UNLISTED} to OPTIMIZERS or PEFT_MODELS in tests/support/methods.py, with any options that it needs: a "
+        "period, such as that of a refresh, must be short enough to come round in a run of 7 steps"
+    )
     assert sorted(registered("optimizer")) == sorted(OPTIMIZERS)
     assert sorted(registered("peft_model")) == sorted(PEFT_MODELS)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("name", "dtype"), TYPED + [(name, "float16") for name in IN_FP16])
 def test_resume_gives_the_same_bits_before_on_and_after_each_event(name, dtype, straight, small, tmp_path):
     unbroken, event = straight(name, dtype), event_of(name)
@@ -123,7 +130,8 @@ def test_the_state_has_the_bytes_of_its_formula(name, dtype, straight):
     save_dir = straight(name, dtype).save_dir
     state = checkpoint_state(save_dir, UPDATES)
     found = {p: sum(array.nbytes for key, array in arrays.items() if key != "step") for p, arrays in state.items()}
-    assert found == state_bytes(checkpoint_weights(save_dir, UPDATES), METHODS[name])
+    expected = state_bytes(checkpoint_weights(save_dir, UPDATES), METHODS[name])
+    assert found == expected, f"if {name} is new, add the size of its state to tests/support/state_sizes.py"
 
 
 EXPORTED = [name for name in METHODS if name not in UNMERGEABLE]
@@ -152,19 +160,28 @@ def c4_bytes(shared, tmp_path_factory):
     return next(folder.glob("*.bin"))
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_the_loss_falls_on_real_text(name, small, c4_bytes, tmp_path):
-    options = options_of(name, tmp_path, num_training_steps=40, data_path=c4_bytes, layout="pad")
+@pytest.fixture(scope="module")
+def lines_of_text(real_text, tmp_path_factory):
+    return byte_sample(
+        [line.strip() for line in real_text.decode().splitlines() if line], tmp_path_factory.mktemp("text")
+    ).path
+
+
+@pytest.mark.parametrize("name", [quick_if(name in UNLISTED, name) for name in METHODS])
+def test_the_loss_falls_on_real_text(name, small, lines_of_text, tmp_path):
+    options = options_of(name, tmp_path, num_training_steps=40, data_path=lines_of_text, layout="pad")
     small.train(tmp_path / "run", **options)
     losses = column(tmp_path / "run", "loss")
-    assert np.mean(losses[-5:]) < losses[0] - 1
+    assert np.mean(losses[-5:]) < losses[0] - 1, (
+        f"if {name} needs another lr than 3e-3, give it one in tests/support/methods.py"
+    )
     if FULL:
         small.train(tmp_path / "broken", **options, stop_after=17, status=75)
         small.train(tmp_path / "broken", **options)
         assert folder_bytes(tmp_path / "broken/model_40") == folder_bytes(tmp_path / "run/model_40")
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", [quick_if(name in UNLISTED, name) for name in METHODS])
 def test_every_trained_tensor_moves(name, straight):
     """The embedding and the head alone would make the loss fall."""
     save_dir = straight(name, "float32").save_dir

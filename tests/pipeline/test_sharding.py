@@ -18,20 +18,28 @@ from support.methods import (
     METHODS,
     ONE_PASS,
     SHARDINGS,
+    add_unlisted_methods,
     deep_model,
     options_of,
 )
 from support.results import resolved_options, update_metrics
-from support.sampling import in_turn, pairwise, sample
+from support.sampling import in_turn, pairwise, quick_if, sample
 
 DIVIDING = SHARDINGS[1:]
+UNLISTED = add_unlisted_methods()
 
 
 def setting(name, runs, **changes):
     return {"model": deep_model(name), **DROPOUT, **runs.evaluating(), **changes}
 
 
-@pytest.mark.parametrize(("name", "sharding", "ranks"), pairwise(METHODS, SHARDINGS, [1, 2, 3]))
+DIVIDED = [
+    quick_if(ranks == 2 or name in UNLISTED, name, sharding, ranks)
+    for name, sharding, ranks in pairwise(METHODS, SHARDINGS, [1, 2, 3])
+]
+
+
+@pytest.mark.parametrize(("name", "sharding", "ranks"), DIVIDED)
 def test_a_method_follows_one_rank(name, sharding, ranks, runs):
     accumulation = {} if name in ALWAYS_PER_LAYER else {"batch_size": 2}
     found = runs.train(name, **setting(name, runs, **accumulation), sharding=sharding, ranks=ranks)

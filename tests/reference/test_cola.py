@@ -41,6 +41,7 @@ def sample(tmp_path_factory):
     return byte_sample(made_up_texts(60, 1), tmp_path_factory.mktemp("sample"))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("rank", "only_lr_act", "family", "keys"),
     [

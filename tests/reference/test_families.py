@@ -88,6 +88,7 @@ def saved(tmp_path_factory):
     return model_and_folder
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", MODELS | YARN_MODELS)
 def test_logits_and_gradients(name, saved, data, tmp_path):
     model, folder = saved(name)
@@ -109,6 +110,7 @@ def test_logits_and_gradients(name, saved, data, tmp_path):
         assert relative_error(ours[key], gradient) <= GRADIENT_TOLERANCE, key
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", MODELS)
 def test_the_score_and_the_text_from_the_kv_cache(name, saved, data):
     model, folder = saved(name)

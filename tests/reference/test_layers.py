@@ -87,11 +87,13 @@ VARIANTS = [(form, []) for form in LAYERS]
 VARIANTS += [("sltrain", ["--freeze_a"]), ("lora-tanh", ["--freeze_a"]), ("golore", ["--dense_gradients"])]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("form", "options"), VARIANTS, ids=str)
 def test_loss_and_gradients_under_every_dropout(form, options, sample, tmp_path):
     check_step(form, sample, "pack", tmp_path, options, **EVERY_DROPOUT)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("form", "options"), VARIANTS if FULL else [("low-rank", []), *VARIANTS[-2:]], ids=str)
 def test_loss_and_gradients_without_dropout(form, options, sample, tmp_path):
     """Here the A factors of one input share a product."""
@@ -161,6 +163,7 @@ def test_any_split_of_uneven_rows_gives_one_gradient(form, rates, lengths, small
         check_gradients(gradients, steps[0][1], SPLIT_TOLERANCE)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("form", LAYERS if FULL else ["low-rank", "lora-tanh", "sltrain", "golore"])
 def test_a_checkpoint_scores_without_dropout_and_exports_as_a_stock_llama(form, small, sample, tmp_path):
     layers, save_dir, export = LAYERS[form], tmp_path / "run", tmp_path / "export"

@@ -14,9 +14,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support.methods import registered
 from support.programs import FULL, run
 from support.results import evaluate
-from support.samples import read_tokens
+from support.samples import bare_sample, read_tokens
 from support.small_run import metrics
 from support.torch_llama import in_float64, load_llama, mean_loss
 from support.torch_methods import eight_bit
@@ -157,6 +158,16 @@ OTHER_CASES = {
 }
 CASES = SAMPLED_CASES | OTHER_CASES
 
+
+def optimizers_in(cases):
+    return {options["optimizer"] for _, options in cases.values()}
+
+
+# The sample has every optimizer: one that it lacks brings its first other case.
+for case_name, other in OTHER_CASES.items():
+    if other[1]["optimizer"] not in optimizers_in(SAMPLED_CASES):
+        SAMPLED_CASES[case_name] = other
+
 WARM_START = 3
 WARM_CASES = {
     "relora": relora(**RAMPS | {"num_training_steps": WARM_START + 11}, relora=4),
@@ -166,9 +177,9 @@ WARM_CASES = {
 
 
 @pytest.fixture(scope="module")
-def text(shared):
+def text(real_text, tmp_path_factory):
     torch.set_num_threads(1)
-    return shared / "golden/tokens.bin"
+    return bare_sample(tmp_path_factory.mktemp("text") / "tokens.bin", list(real_text)).path
 
 
 def train(save_dir, text, model, options, status=0):
@@ -260,6 +271,19 @@ def check_updates(save_dir, text, model, options, weights, warm_start=0):
             check_close(weights[name], theirs, allowed, k, name)
 
 
+@pytest.mark.quick
+def test_every_registered_optimizer_has_a_case():
+    """test_schedule_free_weights.py has that optimizer's reference. A per-layer name takes the plain name's step."""
+    names = {name.removesuffix("_per_layer") for name in registered("optimizer")} - {"schedule_free_adamw"}
+    assert optimizers_in(CASES) <= names
+    if lacking := sorted(names - optimizers_in(CASES)):
+        pytest.skip(
+            f"the formula of {' and '.join(lacking)} is not compared with PyTorch. For that, add a function to RULES "
+            "in tests/support/torch_methods/trainer.py, and a case to OTHER_CASES in tests/reference/test_methods.py"
+        )
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize("name", CASES if FULL else SAMPLED_CASES)
 def test_each_update_agrees(name, text, tmp_path):
     model, options = CASES[name]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.methods import LENGTH, UPDATES, options_of
 from support.results import checkpoint_state, checkpoint_weights, update_metrics
-from support.samples import read_tokens
+from support.samples import bare_sample, read_tokens
 from support.small_run import CONFIG, SmallRun
 from support.torch_llama import in_float64
 from support.torch_methods.checkpoints import read_weights
@@ -13,10 +13,12 @@ from support.torch_methods.trainer import Trainer, stream_batch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 
-def test_both_sets_of_weights_follow_the_authors_recurrence(shared, tmp_path):
+@pytest.mark.quick
+def test_both_sets_of_weights_follow_the_authors_recurrence(real_text, tmp_path):
     """The reference keeps y and z in fp64, and sums the squared learning rates as it goes."""
     small = SmallRun(tmp_path)
-    text, rows, warmup, beta1, beta2, lr, decay = shared / "golden/tokens.bin", 5, 4, 0.8, 0.99, 0.01, 0.3
+    text = bare_sample(tmp_path / "tokens.bin", list(real_text)).path
+    rows, warmup, beta1, beta2, lr, decay = 5, 4, 0.8, 0.99, 0.01, 0.3
     options = options_of(
         "schedule_free_adamw", tmp_path, model={"vocab_size": 256}, data_path=text, layout="stream", shuffle="false"
     )

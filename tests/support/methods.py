@@ -117,6 +117,14 @@ def registered(kind):
     return [row["name"] for row in rows if row["kind"] == kind and row["summary"]]
 
 
+def add_unlisted_methods():
+    """Adds each registered method that has no row above to METHODS, with its default options, and returns the names."""
+    unlisted = {name: {"optimizer": name} for name in registered("optimizer") if name not in OPTIMIZERS}
+    unlisted |= {name: {"peft_model": name} for name in registered("peft_model") if name not in PEFT_MODELS}
+    METHODS.update({name: options | {"rank": 5} for name, options in unlisted.items()})
+    return list(unlisted)
+
+
 def options_of(name, folder, **changes):
     """For SmallRun.train. Under `model` come changes to the small model's config."""
     options = SHORT | METHODS[name] | changes

@@ -2,11 +2,18 @@
 
 from itertools import cycle, permutations, product
 
+import pytest
+
 from support.programs import FULL
 
 
 def sample(cases, every, first=0):
     return list(cases) if FULL else list(cases)[first::every]
+
+
+def quick_if(is_quick, *values):
+    """A case for parametrize, which scripts/test.sh --quick runs too if `is_quick`."""
+    return pytest.param(*values, marks=[pytest.mark.quick] if is_quick else [])
 
 
 def in_turn(names, *choices):
