@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from support.bad_gradient import spoil_the_gradient_of_up_proj
 from support.comparisons import check_follows_with_state, check_same_values
 from support.methods import DROPOUT, SHARDINGS, mixed_groups, options_of
 from support.programs import FULL, run
@@ -62,7 +63,19 @@ def test_a_refresh_that_overflows_changes_no_state(batch, runs):
         assert [name for name in before if not np.array_equal(before[name], after[name])] == []
 
 
-TRAFFIC = [("golore_adamw", 0, ONE, "full"), ("galore_adamw", 1, SEVERAL, "full")]
+@pytest.mark.parametrize(("batch", "layer"), [(SEVERAL, 5), (ONE, 0)], ids=str)
+def test_an_overflow_in_the_last_window_alone_changes_no_state(batch, layer, small, tmp_path):
+    """The fifth step has a refresh, and only one weight's gradient overflows in it."""
+    options = options_of("golore_adamw", tmp_path, model=DEEP, grad_clipping=0, **batch, **EARLY)
+    small.train(tmp_path / "run", **options, stop_after=4, status=75)
+    spoil_the_gradient_of_up_proj(tmp_path / "run/model_4", layer)
+    before = checkpoint_arrays(tmp_path / "run", 4, "optimizer")
+    assert f"layers.{layer}.mlp.up_proj" in small.train(tmp_path / "run", **options, stop_after=5, status=75).stderr
+    after = checkpoint_arrays(tmp_path / "run", 5, "optimizer")
+    assert [name for name in before if not np.array_equal(before[name], after[name])] == []
+
+
+TRAFFIC = [("golore_adamw", 0, SEVERAL, "full"), ("galore_adamw", 1, SEVERAL, "full"), ("golore_adamw", 0, ONE, "full")]
 TRAFFIC += [
     (n, c, b, m) for n, c in (("golore_adamw", 0), ("galore_adamw", 1)) for b in (ONE, SEVERAL) for m in SHARDINGS[:2]
 ]

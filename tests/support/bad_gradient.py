@@ -8,10 +8,10 @@ from support.results import reseal
 from support.small_run import folder_bytes
 
 
-def spoil_the_gradient_of_up_proj(checkpoint):
+def spoil_the_gradient_of_up_proj(checkpoint, layer=0):
     """With a huge input and weights of zero, the output is zero and only the weights' own gradient overflows."""
     for kind, suffix in (("weights", ""), ("optimizer", ".training_weight")):
-        with h5py.File(checkpoint / f"{kind}-00001.h5", "r+") as file:
+        with h5py.File(checkpoint / f"{kind}-{1 + layer:05}.h5", "r+") as file:
             for name, array in ((key.removesuffix(suffix), file[key]) for key in file if key.endswith(suffix)):
                 if "post_attention_layernorm" in name:
                     array[...] = 1e25
