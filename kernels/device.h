@@ -45,13 +45,33 @@ typedef struct {
 } lm_fill_job;
 
 /* This job pairs a sparse matrix with a dense one. `indices` lists distinct entries of `dense`, each as r * cols + c.
- * Index -1 reads as 0 and is not written. */
+ * Index -1 reads as 0 and is not written.
+ *
+ * A bit mask names the entries in rising order, with a pair of words for each 32 entries of `dense`: their bits, lowest
+ * first, and the number of bits that are set in all earlier pairs. Values beyond the mask's last entry are not used. */
 typedef struct {
     lm_tensor values;  /* [1, n], fp32 */
     lm_tensor dense;   /* fp32 */
-    lm_tensor indices; /* [1, n], int32 */
+    lm_tensor indices; /* [1, n], int32, or the words of a bit mask */
     float factor;
+    bool is_bit_mask;
 } lm_sparse_job;
+
+enum { LM_MASK_BITS = 32 };
+
+static inline int64_t lm_bit_mask_words(int64_t entries) {
+    return 2 * lm_ceil_div(entries, LM_MASK_BITS);
+}
+
+/* This adds `count` rising indices to a bit mask on the host, and passes over those that it has no bit for, as -1. */
+static inline void lm_bit_mask_add(int32_t *words, int64_t word_count, const int32_t *indices, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        int64_t word = 2 * (int64_t)(indices[i] / LM_MASK_BITS);
+        if (indices[i] >= 0 && word < word_count) words[word] |= (int32_t)(1U << indices[i] % LM_MASK_BITS);
+    }
+    for (int64_t word = 2; word < word_count; word += 2)
+        words[word + 1] = words[word - 1] + __builtin_popcount((uint32_t)words[word - 2]);
+}
 
 typedef struct {
     lm_tensor y;       /* out [rows, width]: weight * s / sqrt(mean(s^2) + eps) */

@@ -190,6 +190,7 @@ static lm_status check_tensor_ops(checker *k, lm_error *err) {
         {uses->adam_8bit, "adam_8bit, bf16 weights, few"},
         {uses->adam_8bit, "adam_8bit, stochastic rounding"},
         {uses->factors, "gather and scatter_add, odd", {19, 37, 301}},
+        {uses->factors, "gather and scatter_add, bit mask", {19, 37}},
         {uses->linalg, "linalg, singular vectors, odd"},
         {uses->linalg, "linalg, qr, square"},
         {uses->linalg, "linalg, batched qr, small"},

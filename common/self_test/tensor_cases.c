@@ -213,6 +213,23 @@ static void gather_and_scatter(lm_bench *b, const int64_t *n) {
     b->device->scatter_add(b->device, scatters, LM_COUNT_OF(scatters));
 }
 
+/* The sizes are rows and cols. The mask has a full word, an empty one and the last element, and two values are spare.
+ */
+static void gather_and_scatter_by_mask(lm_bench *b, const int64_t *n) {
+    int64_t elements = n[0] * n[1], word_count = lm_bit_mask_words(elements), count = 0;
+    int32_t *indices = lm_alloc(elements, sizeof *indices), *words = lm_alloc(word_count, sizeof *words);
+    for (int32_t i = 0; i < elements; i++)
+        if (i < LM_MASK_BITS || i == elements - 1 || (i >= 2 * LM_MASK_BITS && i % 7 * (i % 5) % 3 != 0))
+            indices[count++] = i;
+    lm_bit_mask_add(words, word_count, indices, count);
+    lm_tensor mask = lm_bench_indices(b, words, word_count, 0), values = shifted(b, LM_F32, 1, count + 2, 1);
+    lm_tensor matrix = shifted(b, LM_F32, n[0], n[1], 0);
+    free(indices);
+    free(words);
+    b->device->gather(b->device, &(lm_sparse_job){values, matrix, mask, 0.5f, true}, 1);
+    b->device->scatter_add(b->device, &(lm_sparse_job){values, matrix, mask, -0.75f, true}, 1);
+}
+
 /* The sizes are rows, cols and depth. All four transpositions run, overwriting and adding to both types of result. */
 static void matmul(lm_bench *b, const int64_t *n) {
     lm_tensor left[2], right[2];
@@ -410,6 +427,7 @@ const lm_case lm_tensor_cases[] = {
     {"summarize, squares beyond fp32", extreme_norms, {37, 45}, 2e-7, .fp32_only = true},
     {"gather and scatter_add, one value", gather_and_scatter, {1, 1, 1}, 2e-7, .fp32_only = true},
     {"gather and scatter_add, odd", gather_and_scatter, {131, 173, 17001}, 2e-7, .fp32_only = true},
+    {"gather and scatter_add, bit mask", gather_and_scatter_by_mask, {131, 173}, 2e-7, .fp32_only = true},
     {"matmul, one value", matmul, {1, 1, 1}, 1e-6},
     {"matmul, odd", matmul, {7, 13, 37}, 2e-6},
     {"matmul, one row", matmul, {1, 301, 131}, 2e-6},

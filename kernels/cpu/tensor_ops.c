@@ -183,31 +183,41 @@ static float *entry_at(lm_tensor dense, int32_t index) {
     return floats(dense, index / (int32_t)dense.cols) + index % (int32_t)dense.cols;
 }
 
-static void gather(lm_device *device, const lm_sparse_job *jobs, int64_t count) {
-    for (int64_t k = 0; k < count; k++) {
-        const lm_sparse_job job = jobs[k];
-        const int32_t *at = indices(job.indices);
-        float *values = floats(job.values, 0);
-#pragma omp parallel for num_threads(threads_for(device->state, job.indices))
-        for (int64_t i = 0; i < job.indices.cols; i++) {
-            float found = at[i] < 0 ? 0 : *entry_at(job.dense, at[i]);
-            values[i] = job.factor == 0 ? found : (float)((double)job.factor * values[i] + found);
-        }
+static inline void move_entry(const lm_sparse_job *job, bool gathers, float *value, int32_t index) {
+    if (gathers) {
+        float found = index < 0 ? 0 : *entry_at(job->dense, index);
+        *value = job->factor == 0 ? found : (float)((double)job->factor * *value + found);
+    } else if (index >= 0) {
+        float *found = entry_at(job->dense, index);
+        *found = (float)((double)job->factor * *value + *found);
     }
 }
 
-static void scatter_add(lm_device *device, const lm_sparse_job *jobs, int64_t count) {
-    for (int64_t k = 0; k < count; k++) {
-        const lm_sparse_job job = jobs[k];
-        const int32_t *at = indices(job.indices);
-        const float *values = floats(job.values, 0);
-#pragma omp parallel for num_threads(threads_for(device->state, job.indices))
-        for (int64_t i = 0; i < job.indices.cols; i++) {
-            if (at[i] < 0) continue;
-            float *found = entry_at(job.dense, at[i]);
-            *found = (float)((double)job.factor * values[i] + *found);
-        }
+static inline void move_entries(const lm_device *device, const lm_sparse_job job, bool gathers) {
+    const int32_t *at = indices(job.indices);
+    float *values = floats(job.values, 0);
+    if (!job.is_bit_mask) {
+#pragma omp parallel for num_threads(threads_for(device->state, job.values))
+        for (int64_t i = 0; i < job.indices.cols; i++)
+            move_entry(&job, gathers, values + i, at[i]);
+        return;
     }
+#pragma omp parallel for num_threads(threads_for(device->state, job.values))
+    for (int64_t word = 0; word < job.indices.cols; word += 2) {
+        float *value = values + at[word + 1];
+        for (uint32_t bits = (uint32_t)at[word]; bits != 0; bits &= bits - 1)
+            move_entry(&job, gathers, value++, (int32_t)(word / 2 * LM_MASK_BITS) + __builtin_ctz(bits));
+    }
+}
+
+static void gather(lm_device *device, const lm_sparse_job *jobs, int64_t count) {
+    for (int64_t k = 0; k < count; k++)
+        move_entries(device, jobs[k], true);
+}
+
+static void scatter_add(lm_device *device, const lm_sparse_job *jobs, int64_t count) {
+    for (int64_t k = 0; k < count; k++)
+        move_entries(device, jobs[k], false);
 }
 
 static const lm_row_kernels *adam_kernels(const lm_cpu *cpu, const lm_adam_job *job) {

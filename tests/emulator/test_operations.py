@@ -27,6 +27,6 @@ def test_indices_have_64_bits():
     cases += ["compute, odd", "compute, repeated operands", "summarize, odd", "adam_8bit, odd"]
     cases += ["gather and scatter_add, odd", "compute, stochastic rounding, odd", "dropout, odd"]
     cases += ["linalg, singular vectors, odd", "linalg, qr, odd", "linalg, batched qr, small"]
-    cases += ["qk_norm, per head, head of 52", "qk_norm, full width, head of 128"]
+    cases += ["qk_norm, per head, head of 52", "qk_norm, full width, head of 128", "gather and scatter_add, bit mask"]
     result = run("far_rows", "--device", "cuda", *cases, prefix=emulated.prefix(memory=1 << 40))
     assert result.stdout.splitlines() == cases

@@ -12,7 +12,9 @@ from support.small_run import folder_bytes, metrics
 NAME = "schedule_free_adamw"
 EVALUATED = 200
 BF16, NO_MASTERS = {"dtype": "bfloat16"}, {"dtype": "bfloat16", "master_weights": "false"}
+ALL_BF16 = NO_MASTERS | {"state_dtype": "bfloat16", "grad_dtype": "bfloat16"}
 STORAGES = {
+    "zero1_all_bf16": ALL_BF16 | {"ranks": 2, "sharding": "optimizer"},
     "fp32": {},
     "zero1_masters_bf16_state": BF16 | {"ranks": 2, "sharding": "optimizer", "state_dtype": "bfloat16"},
     "fsdp_no_masters": NO_MASTERS | {"ranks": 2, "sharding": "full"},
@@ -21,6 +23,8 @@ STORAGES = {
 if FULL:
     STORAGES |= {
         "fp16_fsdp": {"dtype": "float16", "loss_scale": 1024, "ranks": 3, "sharding": "full"},
+        "all_bf16": ALL_BF16,
+        "fsdp_all_bf16": ALL_BF16 | {"ranks": 3, "sharding": "full"},
         "zero1_fp32": {"ranks": 2, "sharding": "optimizer"},
         "sltrain": {"peft_model": "sltrain", "rank": 5, "ranks": 2},
     }
@@ -55,7 +59,11 @@ def test_bf16_weights_are_no_noisier_than_one_rounding_a_step(runs):
         weights = checkpoint_weights(runs.train(NAME, **storage, model=model, num_training_steps=steps), steps)
         return np.concatenate([array for name, array in weights.items() if "norm" in name])
 
-    assert np.std(norm_weights(NO_MASTERS) - norm_weights(BF16)) < np.sqrt(steps) * 2**-8
+    exact = norm_weights(BF16)
+    with_x, without_x = (np.std(norm_weights(storage) - exact) for storage in (NO_MASTERS, ALL_BF16))
+    print(f"the errors are {with_x:.5f} where x is kept, and {without_x:.5f} where it is derived")
+    assert max(with_x, without_x) < np.sqrt(steps) * 2**-8
+    assert without_x < 1.15 * with_x
 
 
 @pytest.fixture(scope="module")

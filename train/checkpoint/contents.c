@@ -36,7 +36,7 @@ static void add_slot(lm_file_contents *contents, const lm_optimizer *optimizer, 
     const lm_slot *outline = &optimizer->whole_slots[i];
     if (lm_is_frozen(p)) return;
     for (int k = 0; k < outline->state_count; k++) {
-        lm_h5_shape shape = state_shape(outline->states[k].stored, p);
+        lm_h5_shape shape = state_shape(lm_saved_shape(&outline->states[k]), p);
         add(contents, (lm_saved_array){.shape = shape, .kind = LM_SAVED_STATE, .parameter = i, .state = k},
             lm_path_of("%s.%s", p->name, outline->states[k].name).text);
     }
@@ -129,9 +129,45 @@ static void widen_indices(char *values, int64_t count) {
     }
 }
 
+static bool is_bit_mask(const lm_optimizer *optimizer, const lm_saved_array *array) {
+    return array->kind == LM_SAVED_STATE && optimizer->slots[array->parameter].states[array->state].listed_entries > 0;
+}
+
+static int32_t *download_words(lm_device *device, lm_tensor mask) {
+    int32_t *words = lm_alloc(mask.cols, sizeof *words);
+    device->download(device, words, mask);
+    return words;
+}
+
+/* This gives some entries of the list of a bit mask's indices. */
+static void fetch_indices(lm_device *device, int32_t *indices, lm_tensor mask, lm_interval entries) {
+    int32_t *words = download_words(device, mask);
+    memset(indices, -1, (size_t)entries.count * sizeof *indices);
+    for (int64_t word = 0; word < mask.cols; word += 2) {
+        int64_t i = words[word + 1] - entries.first;
+        if (i <= -LM_MASK_BITS) continue;
+        for (uint32_t bits = (uint32_t)words[word]; bits != 0 && i < entries.count; bits &= bits - 1, i++)
+            if (i >= 0) indices[i] = (int32_t)(word / 2 * LM_MASK_BITS) + __builtin_ctz(bits);
+    }
+    free(words);
+}
+
+/* The pieces of a list come in their order, so the first one starts the mask anew. */
+static void store_indices(lm_device *device, lm_tensor mask, const int32_t *indices, lm_interval entries) {
+    if (entries.first == 0) device->fill(device, mask, 0);
+    int32_t *words = download_words(device, mask);
+    lm_bit_mask_add(words, mask.cols, indices, entries.count);
+    device->upload(device, mask, words);
+    free(words);
+}
+
 void lm_contents_fetch(const lm_optimizer *optimizer, void *host, const lm_saved_array *array, lm_interval entries) {
     if (array->kind == LM_SAVED_COUNTER) {
         memcpy(host, &optimizer->slots[array->parameter].steps, sizeof(int64_t));
+        return;
+    }
+    if (is_bit_mask(optimizer, array)) {
+        fetch_indices(optimizer->model->device, host, local_tensor(optimizer, array), entries);
         return;
     }
     lm_dtype local = local_tensor(optimizer, array).dtype;
@@ -144,6 +180,10 @@ void lm_contents_fetch(const lm_optimizer *optimizer, void *host, const lm_saved
 static void store_entries(lm_optimizer *optimizer, const lm_saved_array *array, lm_interval entries, void *host) {
     if (array->kind == LM_SAVED_COUNTER) {
         memcpy(&optimizer->slots[array->parameter].steps, host, sizeof(int64_t));
+        return;
+    }
+    if (is_bit_mask(optimizer, array)) {
+        store_indices(optimizer->model->device, local_tensor(optimizer, array), host, entries);
         return;
     }
     if (array->shape.dtype == LM_F32) lm_round_in_place(host, local_tensor(optimizer, array).dtype, entries.count);

@@ -24,7 +24,6 @@ static int64_t rows_in_a_run(const lm_slot *slot) {
     return by_heads ? slot->setup->model->config.head_dim : 1;
 }
 
-/* The shared second moments are few, so they stay in fp32 as quantization scales do. */
 static void declare(lm_slot *slot) {
     state *s = slot->own;
     if (!shares_second_moments(slot)) {
@@ -35,7 +34,6 @@ static void declare(lm_slot *slot) {
     s->moments.form = LM_ADAM_TORCH;
     lm_declare_moment(slot, &s->moments.m, LM_FIRST_MOMENT_NAME, LM_F32, rows, slot->weight.cols);
     lm_declare_moment(slot, &s->mean_squares, LM_SECOND_MOMENT_NAME "_mean", LM_F32, 1, runs);
-    lm_keep_fp32(slot, &s->mean_squares);
     lm_declare_scratch(slot->setup, &s->of_rows, 1, rows);
     if (runs < rows) lm_declare_scratch(slot->setup, &s->of_runs, 1, runs);
 }

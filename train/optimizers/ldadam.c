@@ -55,7 +55,9 @@ static void declare_like(const lm_setup *setup, lm_tensor *scratch, lm_tensor li
     lm_declare_scratch(setup, scratch, like.rows, like.cols);
 }
 
-/* The error counts as a moment: it is a sum of gradients, so ReLoRA's resets must clear it. */
+/* The error counts as a moment: it is a sum of gradients, so ReLoRA's resets must clear it. The authors
+ * let backward accumulate onto it, which saves its memory. Then G would never exist alone, so it could be neither
+ * measured nor clipped, and a step that is not finite would destroy the error. */
 static void declare(lm_slot *slot) {
     state *s = slot->own;
     if (!slot->is_target) {

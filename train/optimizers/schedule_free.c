@@ -3,15 +3,18 @@
  *
  * Any two of the three give the third. The authors keep y and z, so their change to x and back loses bits. This file
  * keeps y and x, which can be swapped exactly, and uses z - x = (y - x) / (1 - beta1). That division would magnify the
- * rounding errors of bf16 weights tenfold in every step, so with those z - x is a state of its own. */
+ * rounding errors of bf16 weights tenfold in every step, so with those z - x is a state of its own. Where the gradients
+ * and the state are bf16 too, y and z - x are all that is kept, and x is derived from them. */
 #include <math.h>
 
 #include "common/base/log.h"
+#include "kernels/random.h"
 #include "train/optimizers/parts/moments.h"
 
 typedef struct {
     lm_tensor x, v;
     lm_tensor offset; /* This is z - x, and is absent beside fp32 weights. */
+    bool derives_x;
 } state;
 
 static bool keeps_offset(const lm_slot *slot) {
@@ -21,6 +24,7 @@ static bool keeps_offset(const lm_slot *slot) {
 static void declare(lm_slot *slot) {
     state *s = slot->own;
     lm_declare_evaluation_weight(slot, &s->x);
+    s->derives_x = slot->setup->bf16_state && lm_derive_evaluation_weight(slot);
     lm_declare_moment(slot, &s->v, LM_SECOND_MOMENT_NAME, LM_F32, slot->weight.rows, slot->weight.cols);
     if (keeps_offset(slot)) lm_declare_moment(slot, &s->offset, "z_offset", LM_F32, s->v.rows, s->v.cols);
 }
@@ -54,6 +58,35 @@ static double share_of_average(const lm_slot *slot, const lm_step *step) {
     "v = beta2 * v + (1 - beta2) * g * g;"                                                                             \
     "dz = -lr * (g / (root_scale * sqrt(v) + eps) + weight_decay * y);"
 
+/* Without x, every rounding error of y would stay in x = y - (1 - beta1) offset, and the errors would add up over the
+ * run. So x is y minus that product rounded to y's spacing. The change of the rounded product passes to y exactly, and
+ * only x's own small step is rounded stochastically, as it is where x is kept.
+ *
+ * fp32 has 16 bits more than bf16, so (65536 a + b) - 65536 a is b rounded to bf16's spacing at a. y must see the
+ * offset as it will be stored, so the formula rounds that itself, after adding a random part of the spacing. */
+static void update_without_x(const lm_slot *slot, const lm_step *step, double root_scale, double c) {
+    const state *s = slot->own;
+    lm_tensor y = slot->weight, raw = slot->raw_gradient, v = s->v, offset = s->offset;
+    double beta1 = step->options->adam_beta1, beta2 = step->options->adam_beta2, eps = step->options->adam_eps;
+    double scale = slot->gradient_scale, lr = step->lr, weight_decay = step->options->weight_decay;
+    uint64_t key = lm_update_key(step->setup->model->seed, LM_RANDOM_ROUNDING, slot->parameter->name, step->update);
+    double dither = lm_uniform(key, -1) - 0.5;
+    LM_COMPUTE(step->device,
+               STEP_OF_Z "ahead = offset + dz;  exact = (1 - c) * ahead;"
+                         "big = 65536 * exact;  spacing = (big + 0.74 / 128 * exact) - big;"
+                         "next = (big + (exact + dither * spacing)) - big;"
+                         "change = (65536 * y + (1 - beta1) * next) - (65536 * y + (1 - beta1) * offset);"
+                         "y = y + change + c * ahead;  offset = next",
+               y, raw, v, offset, scale, beta1, beta2, root_scale, eps, lr, weight_decay, c, dither);
+}
+
+static void derive_x(lm_slot *slot, lm_step *step) {
+    const state *s = slot->own;
+    lm_tensor y = slot->weight, x = s->x, offset = s->offset;
+    double beta1 = step->options->adam_beta1;
+    LM_COMPUTE(step->device, "x = y - ((65536 * y + (1 - beta1) * offset) - 65536 * y)", x, y, offset, beta1);
+}
+
 static void update(lm_slot *slot, lm_step *step) {
     const state *s = slot->own;
     lm_tensor y = slot->weight, rounded = lm_slot_take_rounded(slot), raw = slot->raw_gradient, x = s->x, v = s->v;
@@ -62,7 +95,9 @@ static void update(lm_slot *slot, lm_step *step) {
     double root_scale = 1 / sqrt(1 - pow(beta2, (double)++slot->steps));
     double c = share_of_average(slot, step);
     lm_tensor offset = s->offset;
-    if (keeps_offset(slot))
+    if (s->derives_x)
+        update_without_x(slot, step, root_scale, c);
+    else if (keeps_offset(slot))
         LM_COMPUTE(step->device,
                    STEP_OF_Z "ahead = offset + dz;  x = x + c * ahead;  offset = (1 - c) * ahead;"
                              "y = x + (1 - beta1) * offset",
@@ -89,4 +124,5 @@ const lm_method lm_method_schedule_free_adamw = {.name = "schedule_free_adamw",
                                                  .schedule_factor = schedule_factor,
                                                  .log_notices = log_notices,
                                                  .declare = declare,
-                                                 .update = update};
+                                                 .update = update,
+                                                 .derive_evaluation_weight = derive_x};

@@ -51,8 +51,9 @@ static const lm_option_group spam_group = {"SPAM", spam_table, &spam};
 
 typedef struct {
     lm_moments moments;
-    lm_tensor mask;   /* It lists the indices that move, padded with -1, and is absent if all do. */
-    lm_tensor values; /* This scratch has an entry for each of the mask's. */
+    lm_tensor mask;   /* It names the entries that move, and is absent if all do. */
+    lm_tensor values; /* This scratch has an entry for each that the mask can name. */
+    bool is_bit_mask;
 } spam_state;
 
 static lm_status spam_check(const lm_setup *setup, lm_error *err) {
@@ -74,7 +75,7 @@ static void spam_declare(lm_slot *slot) {
         /* A mask that is drawn entry by entry outgrows eight standard deviations once in 10^15. */
         double size = (double)(slot->weight.rows * slot->weight.cols), density = spam.density;
         int64_t capacity = (int64_t)fmin(size, ceil(density * size + 8 * sqrt(density * (1 - density) * size)));
-        lm_declare_state(slot, &s->mask, "mask_index", LM_I32, 1, capacity);
+        s->is_bit_mask = lm_declare_mask(slot, &s->mask, "mask_index", capacity);
         lm_declare_scratch(slot->setup, &s->values, 1, capacity);
     }
     lm_moments_declare(&s->moments, slot, LM_ADAM_HUGGING_FACE, masked ? s->values : slot->weight);
@@ -85,19 +86,26 @@ static bool spam_refresh_is_due(const lm_slot *slot, const lm_step *step) {
     return slot->steps == 0 || since_reset(slot->steps + 1) == 0;
 }
 
+static void upload_mask(const spam_state *s, lm_device *device, const int32_t *indices) {
+    int32_t *words = s->is_bit_mask ? lm_alloc(s->mask.cols, sizeof *words) : NULL;
+    if (words) lm_bit_mask_add(words, s->mask.cols, indices, s->values.cols);
+    device->upload(device, s->mask, words ? words : indices);
+    free(words);
+}
+
 static void spam_refresh(lm_slot *slot, lm_step *step) {
-    lm_tensor mask = ((const spam_state *)slot->own)->mask;
+    const spam_state *s = slot->own;
     lm_slot_zero_moments(slot, step->device);
-    if (!mask.data || step->is_dry_run) return;
-    int64_t size = slot->weight.rows * slot->weight.cols;
+    if (!s->mask.data || step->is_dry_run) return;
+    int64_t size = slot->weight.rows * slot->weight.cols, capacity = s->values.cols;
     uint64_t key = lm_update_key(step->setup->model->seed, LM_RANDOM_SUPPORT, slot->parameter->name, step->update);
-    int32_t *indices = lm_alloc(mask.cols, sizeof *indices);
-    memset(indices, -1, (size_t)mask.cols * sizeof *indices);
+    int32_t *indices = lm_alloc(capacity, sizeof *indices);
+    memset(indices, -1, (size_t)capacity * sizeof *indices);
     if (since_reset(slot->steps + 1) == 0)
-        lm_sparse_mask_of_density(indices, mask.cols, size, spam.density, key);
+        lm_sparse_mask_of_density(indices, capacity, size, spam.density, key);
     else
         lm_sparse_mask_of_count(indices, (int64_t)(spam.density * (double)size), size, key);
-    step->device->upload(step->device, mask, indices);
+    upload_mask(s, step->device, indices);
     free(indices);
 }
 
@@ -130,9 +138,10 @@ static void spam_update(lm_slot *slot, lm_step *step) {
         move(slot, step, slot->weight, lm_slot_take_rounded(slot), gradient, decay, decay * size);
         return;
     }
-    device->gather(device, &(lm_sparse_job){s->values, gradient, s->mask, 0}, 1);
+    if (s->is_bit_mask) device->fill(device, s->values, 0);
+    device->gather(device, &(lm_sparse_job){s->values, gradient, s->mask, 0, s->is_bit_mask}, 1);
     move(slot, step, s->values, (lm_tensor){0}, s->values, 0, size);
-    device->scatter_add(device, &(lm_sparse_job){s->values, slot->weight, s->mask, 1}, 1);
+    device->scatter_add(device, &(lm_sparse_job){s->values, slot->weight, s->mask, 1, s->is_bit_mask}, 1);
 }
 
 const lm_method lm_method_spam_adamw = {.name = "spam_adamw",

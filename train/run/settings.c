@@ -98,8 +98,9 @@ static json_int_t optimizer_state_bytes(const lm_optimizer *optimizer) {
     for (int i = 0; i < optimizer->model->parameters.count; i++) {
         const lm_slot *slot = &optimizer->whole_slots[i];
         for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
-            bytes +=
-                state->stored.rows * state->stored.cols * lm_dtype_bytes(lm_stored_dtype(state, &optimizer->setup));
+            if (!state->lies_in_gradient)
+                bytes +=
+                    state->stored.rows * state->stored.cols * lm_dtype_bytes(lm_stored_dtype(state, &optimizer->setup));
     }
     return bytes;
 }

@@ -248,7 +248,8 @@ lm_status lm_start_load_tensors(lm_trainer *trainer, lm_start *start, lm_error *
     lm_optimizer_init_evaluation_weights(&trainer->optimizer);
     if (has_state(start)) LM_TRY(load_optimizer(trainer, start, err));
     /* A checkpoint is saved while the evaluation weights are in the model. */
-    if (has_state(start) && !start->has_new_optimizer) lm_optimizer_swap_weights(&trainer->optimizer);
+    trainer->optimizer.is_swapped = has_state(start) && !start->has_new_optimizer;
+    if (trainer->optimizer.is_swapped) lm_optimizer_swap_weights(&trainer->optimizer);
     return LM_OK;
 }
 

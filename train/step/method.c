@@ -15,6 +15,13 @@ void lm_declare_moment(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dt
     slot->states[slot->state_count - 1].is_moment = true;
 }
 
+bool lm_declare_mask(lm_slot *slot, lm_tensor *tensor, const char *name, int64_t capacity) {
+    int64_t words = lm_bit_mask_words(slot->weight.rows * slot->weight.cols);
+    lm_declare_state(slot, tensor, name, LM_I32, 1, lm_min(words, capacity));
+    if (words < capacity) slot->states[slot->state_count - 1].listed_entries = capacity;
+    return words < capacity;
+}
+
 void lm_keep_fp32(lm_slot *slot, const lm_tensor *tensor) {
     lm_state *state = slot->states, *end = state + slot->state_count;
     while (state < end && state->tensor != tensor)
@@ -26,6 +33,14 @@ void lm_keep_fp32(lm_slot *slot, const lm_tensor *tensor) {
 void lm_declare_evaluation_weight(lm_slot *slot, lm_tensor *tensor) {
     lm_declare_state(slot, tensor, "training_weight", LM_F32, slot->weight.rows, slot->weight.cols);
     slot->states[slot->state_count - 1].is_evaluation_weight = true;
+}
+
+bool lm_derive_evaluation_weight(lm_slot *slot) {
+    const lm_storage *storage = &slot->setup->shards->storage;
+    lm_state *state = &slot->states[slot->state_count - 1];
+    assert(state->is_evaluation_weight);
+    state->lies_in_gradient = storage->without_masters && storage->bf16_gradients && !storage->per_layer;
+    return state->lies_in_gradient;
 }
 
 void lm_declare_scratch(const lm_setup *setup, lm_tensor *tensor, int64_t rows, int64_t cols) {

@@ -40,6 +40,8 @@ typedef struct {
     bool is_moment;            /* ReLoRA's resets clear it, and it is rounded stochastically. */
     bool keeps_dtype;          /* --state_dtype does not apply to it. */
     bool is_evaluation_weight; /* It is stored as the weight is, so that the two can be swapped exactly. */
+    bool lies_in_gradient;     /* It has no memory of its own, and lasts only from one step to the next. */
+    int64_t listed_entries; /* If this is positive, the state is a bit mask, and files have so many indices for it. */
 } lm_state;
 
 /* A slot is one parameter with its optimizer state. Sharding gives a rank all of it or none, except that the embedding
@@ -160,6 +162,8 @@ typedef struct {
     void (*refresh)(lm_slot *slot, lm_step *step);
     void (*precondition)(lm_slot *slot, lm_step *step);
     void (*update)(lm_slot *slot, lm_step *step);
+    /* This computes an evaluation weight that lm_derive_evaluation_weight has named, each time that it is needed. */
+    void (*derive_evaluation_weight)(lm_slot *slot, lm_step *step);
 } lm_method;
 
 /* The registry lists every method, and ends with NULL. */
@@ -170,11 +174,18 @@ extern const lm_method *const lm_methods[];
 void lm_declare_state(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dtype dtype, int64_t rows, int64_t cols);
 /* A moment is a state that is a running average of the gradient, so ReLoRA's resets clear it. */
 void lm_declare_moment(lm_slot *slot, lm_tensor *tensor, const char *name, lm_dtype dtype, int64_t rows, int64_t cols);
+/* This makes *tensor a state that names up to `capacity` entries of the weight for an lm_sparse_job. It is a bit mask,
+ * and true is returned, if that is smaller than a list of indices. Checkpoints have the list, which is padded with -1.
+ */
+bool lm_declare_mask(lm_slot *slot, lm_tensor *tensor, const char *name, int64_t capacity);
 /* This exempts a declared state or moment from --state_dtype, as an orthogonal basis or quantization scales need. */
 void lm_keep_fp32(lm_slot *slot, const lm_tensor *tensor);
 /* This makes *tensor a state that starts as a copy of the weight, and that stands in for the weight in evaluations,
  * samples and checkpoints. A checkpoint has the weight itself in the optimizer's state, as "training_weight". */
 void lm_declare_evaluation_weight(lm_slot *slot, lm_tensor *tensor);
+/* If the stored gradient has the weight's 16 bits, this lets the evaluation weight that was just declared borrow its
+ * memory between steps, and returns true. The method then leaves that tensor to `derive_evaluation_weight`. */
+bool lm_derive_evaluation_weight(lm_slot *slot);
 /* This makes *tensor fp32 scratch. Its content lasts for one call of `refresh`, `precondition` or `update`, and a
  * method that reads it before writing it in that call is refused. */
 void lm_declare_scratch(const lm_setup *setup, lm_tensor *tensor, int64_t rows, int64_t cols);

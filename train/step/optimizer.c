@@ -28,9 +28,10 @@ static lm_rounding stochastic_rounding(const lm_slot *slot, const lm_step *step,
     const lm_model *model = step->setup->model;
     if (stored.dtype != LM_BF16 && stored.dtype != LM_U8) return (lm_rounding){0};
     uint64_t key = lm_update_key(model->seed, LM_RANDOM_ROUNDING, slot->parameter->name, step->update);
-    int64_t first_row = lm_local_rows(step->setup->shards, slot->parameter).first;
+    lm_interval rows = lm_local_rows(step->setup->shards, slot->parameter);
+    int64_t entries_of_a_row = stored.rows * stored.cols / rows.count;
     return (lm_rounding){true, lm_random_bits(lm_random_bits(key, step->phase), (uint64_t)stream),
-                         first_row * stored.cols};
+                         rows.first * entries_of_a_row};
 }
 
 typedef struct {
@@ -68,7 +69,8 @@ static void bind_slot(lm_slot *slot, const lm_step *step) {
     buffer = slot->first_buffer + LM_SLOT_MODEL_BUFFERS;
     slot->gradient_is_projected = slot->parameter->bases != NULL;
     for (int i = 0; i < slot->state_count; i++) {
-        const lm_state *state = &slot->states[i];
+        lm_state *state = &slot->states[i];
+        if (state->lies_in_gradient) state->stored = t.gradient;
         bool takes_small_steps = state->is_moment || state->is_evaluation_weight;
         lm_rounding rounding = takes_small_steps ? stochastic_rounding(slot, step, state->stored, i + 1) : nearest;
         *state->tensor = lm_recorder_bind(recorder, buffer++, state->stored, state->tensor->dtype, rounding);
@@ -329,14 +331,22 @@ static void swap_weight(lm_slot *slot, lm_step *step, const void *unused) {
 
 static void for_evaluation_weights(lm_optimizer *optimizer, lm_slot_work *work) {
     lm_step step = step_at(optimizer, 0, 0);
-    if (optimizer->has_evaluation_weights) lm_optimizer_for_each(optimizer, &step, LM_PHASE_CYCLES, work, NULL);
+    if (optimizer->has_evaluation_weights)
+        lm_optimizer_for_each(optimizer, &step, LM_PHASE_CYCLES, work, optimizer->method);
 }
 
 void lm_optimizer_init_evaluation_weights(lm_optimizer *optimizer) {
     for_evaluation_weights(optimizer, init_evaluation_weight);
 }
 
+static void derive_evaluation_weight(lm_slot *slot, lm_step *step, const void *method) {
+    for (const lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
+        if (state->lies_in_gradient) ((const lm_method *)method)->derive_evaluation_weight(slot, step);
+}
+
 void lm_optimizer_swap_weights(lm_optimizer *optimizer) {
+    if (!optimizer->is_swapped) for_evaluation_weights(optimizer, derive_evaluation_weight);
+    optimizer->is_swapped = !optimizer->is_swapped;
     for_evaluation_weights(optimizer, swap_weight);
 }
 

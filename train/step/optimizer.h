@@ -27,6 +27,7 @@ typedef struct {
     int module_count;
     int64_t shared_bytes;        /* `precondition` broadcasts this many bytes in each step. */
     bool has_evaluation_weights; /* Some slot, on some rank, has declared an evaluation weight. */
+    bool is_swapped;             /* The model has the evaluation weights now. */
 
     lm_gradient_bases *bases; /* Each linear layer has these under early projection, and otherwise this is NULL. */
     bool requests_refresh;    /* This step asks backward for other gradients than usual, for a refresh. */
@@ -116,6 +117,11 @@ void lm_optimizer_record_dry_run(lm_optimizer *optimizer, const lm_module *modul
 static inline lm_dtype lm_stored_dtype(const lm_state *state, const lm_setup *setup) {
     if (state->is_evaluation_weight) return setup->shards->storage.without_masters ? setup->model->dtype : LM_F32;
     return setup->bf16_state && !state->keeps_dtype ? LM_BF16 : state->tensor->dtype;
+}
+
+/* This gives the shape that a state has in checkpoints. */
+static inline lm_tensor lm_saved_shape(const lm_state *state) {
+    return state->listed_entries > 0 ? (lm_tensor){NULL, LM_I32, 1, state->listed_entries} : state->stored;
 }
 
 /* `precondition` may leave a result for `update` in the gradient's memory. For a bf16 gradient that is its fp32 copy,

@@ -63,8 +63,11 @@ static void plan_states(lm_slot *slot, const lm_setup *setup) {
     slot->first_buffer =
         lm_recorder_add_buffers(&setup->workspace->recorder, LM_SLOT_MODEL_BUFFERS + slot->state_count);
     for (lm_state *state = slot->states; state < slot->states + slot->state_count; state++)
-        lm_plan_add(setup->plan, &state->stored, LM_MEMORY_OPTIMIZER, lm_stored_dtype(state, setup), state->stored.rows,
-                    state->stored.cols);
+        if (state->lies_in_gradient)
+            state->stored.dtype = lm_stored_dtype(state, setup);
+        else
+            lm_plan_add(setup->plan, &state->stored, LM_MEMORY_OPTIMIZER, lm_stored_dtype(state, setup),
+                        state->stored.rows, state->stored.cols);
 }
 
 static void add_module(lm_optimizer *optimizer, const lm_parameter *first) {
@@ -129,7 +132,7 @@ void lm_optimizer_free(lm_optimizer *optimizer) {
 lm_interval lm_state_span(const lm_optimizer *optimizer, int parameter, int state, int rank) {
     const lm_shards *shards = optimizer->setup.shards;
     const lm_slot *whole_slot = &optimizer->whole_slots[parameter];
-    lm_tensor weight = whole_slot->weight, whole = whole_slot->states[state].stored;
+    lm_tensor weight = whole_slot->weight, whole = lm_saved_shape(&whole_slot->states[state]);
     lm_interval rows = lm_owned_rows(shards, whole_slot->parameter, rank);
     int64_t entries = whole.rows * whole.cols;
     if (rows.count == 0 || rows.count == weight.rows) return (lm_interval){0, rows.count > 0 ? entries : 0};

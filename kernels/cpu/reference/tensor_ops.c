@@ -78,22 +78,35 @@ static void multi_summarize(lm_device *device, const lm_summary_job *jobs, int64
         summarize(job->out, job->x, job->summary);
 }
 
+/* A list has a step for each value, and a bit mask has one for each entry of the dense matrix. */
+static int64_t sparse_steps(const lm_sparse_job *job) {
+    return job->is_bit_mask ? job->dense.rows * job->dense.cols : job->indices.cols;
+}
+
+static bool is_left_out(const lm_sparse_job *job, int64_t step) {
+    return job->is_bit_mask && !((uint32_t)indices(job->indices)[step / LM_MASK_BITS * 2] >> step % LM_MASK_BITS & 1);
+}
+
 static void gather(lm_device *device, const lm_sparse_job *jobs, int64_t count) {
     (void)device;
     for (const lm_sparse_job *job = jobs; job < jobs + count; job++)
-        for (int64_t i = 0; i < job->indices.cols; i++) {
-            int64_t index = indices(job->indices)[i], cols = job->dense.cols;
+        for (int64_t step = 0, i = 0; step < sparse_steps(job); step++) {
+            if (is_left_out(job, step)) continue;
+            int64_t index = job->is_bit_mask ? step : indices(job->indices)[i], cols = job->dense.cols;
             double found = index < 0 ? 0 : get(job->dense, index / cols, index % cols);
             set(job->values, 0, i, (job->factor == 0 ? 0 : job->factor * get(job->values, 0, i)) + found);
+            i++;
         }
 }
 
 static void scatter_add(lm_device *device, const lm_sparse_job *jobs, int64_t count) {
     (void)device;
     for (const lm_sparse_job *job = jobs; job < jobs + count; job++)
-        for (int64_t i = 0; i < job->indices.cols; i++) {
-            int64_t index = indices(job->indices)[i], cols = job->dense.cols;
+        for (int64_t step = 0, i = 0; step < sparse_steps(job); step++) {
+            if (is_left_out(job, step)) continue;
+            int64_t index = job->is_bit_mask ? step : indices(job->indices)[i], cols = job->dense.cols;
             if (index >= 0) add(job->dense, index / cols, index % cols, job->factor * get(job->values, 0, i));
+            i++;
         }
 }
 
