@@ -6,6 +6,7 @@
 typedef struct {
     const lm_parameter *weight; /* [vocab_size, hidden_size] */
     double dropout;
+    bool is_tied; /* The head has the same weight. */
 } lm_embedding;
 
 void lm_embedding_declare(lm_embedding *embedding, lm_parameters *parameters, const lm_model_config *config);

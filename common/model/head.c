@@ -9,7 +9,7 @@ void lm_head_declare(lm_head *head, lm_parameters *parameters, const lm_model_co
     lm_parameter *own =
         lm_declare_matrix(parameters, "lm_head.weight", LM_ROLE_HEAD, lm_padded_width(parameters, config->vocab_size),
                           lm_exact_width(config->hidden_size), lm_init_normal(config->initializer_range));
-    own->backward_may_skip = true;
+    own->backward_may_skip = own->backward_may_use_strips = true;
     head->weight = own;
 }
 
@@ -48,8 +48,12 @@ lm_tensor lm_head_losses_backward(const lm_pass *pass, const lm_head *head, lm_t
         device->matmul(device, lm_rows(d_x, first, tokens), logits, lm_padded_weight(head->weight),
                        (lm_product){.alpha = 1});
         if (!head->weight->requires_grad) continue;
-        device->matmul(device, lm_padded_gradient(head->weight), logits, chunk,
-                       (lm_product){.transpose_a = true, .alpha = 1, .beta = first > 0 ? 1 : lm_gradient_beta(pass)});
+        if (head->weight->strip_elements > 0)
+            lm_matmul_in_strips(pass, head->weight, logits, chunk, first);
+        else
+            device->matmul(
+                device, lm_padded_gradient(head->weight), logits, chunk,
+                (lm_product){.transpose_a = true, .alpha = 1, .beta = first > 0 ? 1 : lm_gradient_beta(pass)});
     }
     return lm_cols(head->losses, 0, x.rows);
 }

@@ -2,6 +2,7 @@
 
 from itertools import cycle, product
 
+from support.comparisons import check_losses
 from support.cuda_target import EMULATED, on_targets
 from support.device_runs import DTYPES, check_agreement, check_resume
 from support.families import FAMILIES, TILED, family_model
@@ -76,3 +77,17 @@ def test_stop_and_resume_in_bf16_gives_the_same_bits(target, name, small, tmp_pa
 )
 def test_a_degenerate_gradient_leaves_sound_state(target, name, kind, small, tmp_path):
     check_degenerate_gradients(small, tmp_path, name, kind, device="cuda", prefix=target.prefix())
+
+
+@on_targets(
+    "name",
+    ["schedule_free_adamw", "adam_mini", "lora", "adam8bit_per_layer"],
+    ["schedule_free_adamw"],
+    both_orders=False,
+)
+def test_a_method_that_stores_all_in_bf16_agrees_with_the_cpu(target, name, small, tmp_path):
+    narrow = dict.fromkeys(["dtype", "state_dtype", "grad_dtype"], "bfloat16") | {"master_weights": "false"}
+    options = options_of(name, tmp_path, **two_rows(name), **narrow)
+    small.train(tmp_path / "found", **options, device="cuda", prefix=target.prefix())
+    small.train(tmp_path / "expected", **options, device="cpu")
+    check_losses(tmp_path / "found", tmp_path / "expected", "bfloat16")

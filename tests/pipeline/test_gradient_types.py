@@ -12,12 +12,14 @@ from support.methods import (
     ALWAYS_PER_LAYER,
     DROPOUT,
     GRADIENT_TYPES,
+    LAYER_FORMS,
     METHODS,
     ONE_PASS,
     SHARDINGS,
     UPDATES,
     deep_model,
     event_of,
+    mixed_groups,
     options_of,
 )
 from support.programs import FULL, run
@@ -34,7 +36,7 @@ def plan(small, ranks, **options):
 
 
 def first_gradient(small, save_dir, ranks, **options):
-    small.train(save_dir, ranks, **options, num_training_steps=1, warmup_steps=0, save_gradients_every=1)
+    small.train(save_dir, ranks, **options | {"num_training_steps": 1, "warmup_steps": 0}, save_gradients_every=1)
     tensors = load_file(save_dir / "gradients/step_1.safetensors")
     return np.concatenate([tensors[name].ravel() for name in sorted(tensors)])
 
@@ -46,7 +48,6 @@ def test_terms_far_below_the_spacing_add_up_without_bias(ranks, sharding, small,
     (tmp_path / "same.jsonl").write_text('{"text": "abc"}\n' * count)
     run("lm-tokenize", "--tokenizer", "bytes", "--output", tmp_path, tmp_path / "same.jsonl")
     options = options_of("adamw", tmp_path, data_path=tmp_path / "same.bin", layout="pad", max_length=4)
-    options = {key: value for key, value in options.items() if key not in ("num_training_steps", "warmup_steps")}
     exact = first_gradient(small, tmp_path / "exact", 1, **options | {"total_batch_size": 1, "batch_size": 1})
     options |= BOTH | {"total_batch_size": count, "batch_size": 1, "sharding": sharding}
     found = first_gradient(small, tmp_path / "found", ranks, **options)
@@ -58,6 +59,47 @@ def test_terms_far_below_the_spacing_add_up_without_bias(ranks, sharding, small,
     assert ratios.std() < 0.06
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_strips_make_up_the_gradient(tied, small, tmp_path):
+    """One rank computes the embedding's and the head's gradients in several strips, of unequal sizes. The head
+    has two chunks of tokens in the first of the two micro-batches."""
+    model = {"vocab_size": 66001, "tie_word_embeddings": tied}
+    options = options_of("sgd", tmp_path, model=model, layout="stream", total_batch_size=24, batch_size=23)
+    exact = first_gradient(small, tmp_path / "exact", 1, **options)
+    found = first_gradient(small, tmp_path / "found", 1, **options, **STORED)
+    assert np.linalg.norm(found - exact) < 2**-7 * np.linalg.norm(exact)
+    assert not found[exact == 0].any()
+
+
+@pytest.mark.parametrize("name", sample(LAYER_FORMS, 4, first=1))
+def test_each_form_of_layer_gives_its_gradient_in_strips(name, small, tmp_path):
+    options = options_of(name, tmp_path)
+    options |= {"factor_init": "xavier"} if "lora" in name else {}
+    exact = first_gradient(small, tmp_path / "exact", 1, **options)
+    found = first_gradient(small, tmp_path / "found", 1, **options, **STORED)
+    assert np.linalg.norm(found - exact) < 2**-7 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("name", sample(["adamw", "golore", "muon"], 3))
+def test_per_layer_updates_keep_bf16_gradients_and_their_values(name, runs):
+    options = {"model": deep_model(name)} | STORED | ONE_PASS
+    check_same_values(runs.train(name, **options, per_layer="true"), runs.train(name, **options))
+
+
+@pytest.mark.parametrize("way", sample([{"batch_size": 2}, {"batch_size": 7}, ONE_PASS | {"per_layer": "true"}], 3))
+def test_strips_serve_early_projection_beside_frozen_tensors(way, runs):
+    options = mixed_groups("galore_adamw") | EARLY | way
+    check_losses(runs.train("galore_adamw", **options, **STORED), runs.train("galore_adamw", **options), "bfloat16")
+
+
+def test_second_moments_of_rows_take_the_same_draws_in_every_shard(runs):
+    options = {"ranks": 2, "state_dtype": "bfloat16", "batch_size": 7, "grad_clipping": 0}
+    found = runs.train("adam_mini", **options, sharding="optimizer")
+    check_same_values(found, runs.train("adam_mini", **options))
+    means = [a for name, a in checkpoint_arrays(found, UPDATES, "optimizer").items() if name.endswith("_mean")]
+    assert not any((a.view(np.uint32) & 0xFFFF).any() for a in means if a.size > 1)
+
+
 CARRIERS = ["muon", "soap", "ldadam", "mars"]  # These methods work in the gradient's memory.
 COMPUTE_TYPES = [{}, {"dtype": "bfloat16", "master_weights": "false", "state_dtype": "bfloat16"}]
 COMPUTE_TYPES += [{"dtype": "float16", "loss_scale": 1024}]
@@ -67,8 +109,9 @@ CASES = product(ACCUMULATING, COMPUTE_TYPES) if FULL else zip([*CARRIERS, "sgd"]
 
 @pytest.mark.parametrize(("name", "types"), list(CASES), ids=str)
 def test_a_method_follows_fp32_gradients_within_the_planned_memory(name, types, small, tmp_path):
-    """The clipping is active, so that a method may scale the gradient in its memory."""
-    options = options_of(name, tmp_path, **types, grad_clipping=0.1)
+    """The clipping is active, so that a method may scale the gradient in its memory. In the null space of SOAP's Gram
+    matrices the gradient is only rounding, so its eps must be above that of bf16."""
+    options = options_of(name, tmp_path, **types, grad_clipping=0.1) | ({"adam_eps": 1e-4} if name == "soap" else {})
     assert "the plan lacks it" not in small.train(tmp_path / "found", **options, **STORED).stderr
     small.train(tmp_path / "expected", **options)
     check_losses(tmp_path / "found", tmp_path / "expected", "bfloat16")
@@ -120,6 +163,8 @@ def test_planned_traffic_is_the_metric(name, changes, small, tmp_path):
 
 
 def test_the_plan_halves_the_gradients_and_the_traffic(small):
+    """Backward's fp32 buffers count as gradients too. Per-layer updates have only those."""
     wide, stored, sent = (plan(small, 2, **options) for options in ({}, STORED, SENT))
-    assert 2 * stored["memory"]["gradients"] == wide["memory"]["gradients"] == sent["memory"]["gradients"]
+    buffers = plan(small, 2, per_layer="true", **ONE_PASS)["memory"]["gradients"]
+    assert 2 * (stored["memory"]["gradients"] - buffers) == wide["memory"]["gradients"] == sent["memory"]["gradients"]
     assert 2 * sent["bytes_sent"] == wide["bytes_sent"] == stored["bytes_sent"]

@@ -1,7 +1,8 @@
 """With bf16 weights, gradients and state, no method takes more memory for those than its authors' script does.
 
 The formulas give the bytes of each script, which keeps all in bf16 unless a formula says otherwise. The model is
-llama_7b with a vocabulary of 32,000, so that no width is padded."""
+llama_7b with a vocabulary of 32,000, so that no width is padded. Both sides count the memory in which a
+gradient is computed before it is accumulated."""
 
 import json
 from math import ceil
@@ -42,7 +43,8 @@ def eight_bit(shapes):
 
 
 def trained(shapes, state):
-    return 2 * bf16(shapes) + state
+    """Under gradient accumulation, autograd has one more tensor, which it is about to add to the kept gradient."""
+    return 2 * bf16(shapes) + bf16([(V, D)]) + state
 
 
 def per_layer(state):
@@ -105,11 +107,9 @@ OPTIONS = {
     "restart_lora": ["--restart_every=500"],
     **{name: [f"--optimizer={name}_adamw"] for name in ("galore", "fira", "apollo")},
 }
-PER_LAYER = "a whole block's gradient exists at once, in fp32, where PyTorch has one tensor's in bf16"
+PER_LAYER = "a whole block's gradient exists at once, where PyTorch has one tensor's"
 EXCEEDING = {
-    "schedule_free_adamw": "a third state keeps the average, whose rounding errors would otherwise grow tenfold",
-    "ldadam": "the error is a state of its own, so that it is saved and is not clipped with the gradient",
-    "adam_mini": "the second moments, one for each row, stay in fp32",
+    "ldadam": "the error is a state of its own, since clipping, the norm and a skipped step need the gradient alone",
     "adam8bit_per_layer": PER_LAYER,
     "galore_adamw8bit_per_layer": PER_LAYER,
 }
@@ -140,18 +140,19 @@ def test_a_method_takes_no_more_than_its_authors_script(kind, name):
     assert 0.85 * AUTHORS[name] < kept_at_7b(f"--{kind}={name}", *OPTIONS.get(name, [])) <= AUTHORS[name]
 
 
-INDICES = pytest.mark.xfail(strict=True, reason="a mask has four bytes for each entry that moves")
-
-
-@pytest.mark.parametrize("density", [0.1, pytest.param(0.5, marks=INDICES)])
+@pytest.mark.parametrize("density", [0.01, 0.5, 0.99])
 def test_sparse_spam_takes_no_more_than_its_authors_script(density):
     assert kept_at_7b("--optimizer=spam_adamw", f"--density={density}") <= spam(density)
+
+
+def test_ldadam_with_per_layer_updates_takes_no_more_than_its_authors_script():
+    assert kept_at_7b("--optimizer=ldadam", "--per_layer") <= AUTHORS["ldadam"]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_galore_at_1b_takes_under_6_gigabytes(device):
     memory = planned("1b", f"--device={device}", "--optimizer=galore_adamw", "--rank=512", "--project_early")
-    assert 5.6e9 < kept(memory) < 6e9
+    assert 5.6e9 < kept(memory) < 6e9 and memory["buffers"] == 0
 
 
 @pytest.mark.skipif(SANITIZED, reason="the sanitizers take memory of their own")

@@ -190,20 +190,22 @@ def test_auto_gives_per_layer_updates_one_micro_batch(small):
 ONE_ROW = {"batch_size": 1}
 LEAST = ONE_ROW | {"activation_checkpointing": "block"}
 ONE_BATCH = {"batch_size": None, "total_batch_size": 11, "per_layer": True, "grad_clipping": 0}
+NARROW = dict.fromkeys(["dtype", "state_dtype", "grad_dtype"], "bfloat16")
 # Each run is given one byte less than it needs.
 ADVICE = [
     (1, {}, "--batch_size 3"),
     (2, LEAST, "--sharding optimizer"),
     (1, {"total_batch_size": None}, "--batch_size 2 --gradient_accumulation 2"),
-    (1, LEAST, "--state_dtype bfloat16, which changes the result"),
+    (1, LEAST, "--grad_dtype bfloat16, which changes the result"),
     (1, {"batch_size": None, "micro_batch_size": 4}, "--micro_batch_size 3"),
     (1, ONE_ROW, "--activation_checkpointing cheap"),
     (1, {"batch_size": "auto", "total_batch_size": 1}, "--activation_checkpointing cheap"),
     (1, LEAST | {"total_batch_size": 1, "grad_clipping": 0}, "--per_layer"),
-    (1, LEAST | {"state_dtype": "bfloat16", "dtype": "bfloat16"}, "--master_weights false, which changes the result"),
+    (1, LEAST | {"grad_dtype": "bfloat16"}, "--state_dtype bfloat16, which changes the result"),
+    (1, LEAST | NARROW, "--master_weights false, which changes the result"),
     (
         1,
-        LEAST | ONE_BATCH | {"state_dtype": "bfloat16", "dtype": "bfloat16", "master_weights": False},
+        LEAST | ONE_BATCH | NARROW | {"master_weights": False},
         "--batch_size 10 --total_batch_size 10, which changes the result",
     ),
 ]
@@ -222,12 +224,12 @@ def test_a_run_that_cannot_fit_is_told_what_would(small, tmp_path, ranks, change
 
 def test_a_resumed_run_is_not_told_to_change_its_result(small, finished):
     limit = small_plan(small, **LEAST)["memory"]["total"] - 1
-    assert "--state_dtype" not in small.refuse(finished, ["a rank needs"], device_memory=limit, **LEAST)
+    assert "_dtype" not in small.refuse(finished, ["a rank needs"], device_memory=limit, **LEAST)
 
 
 def test_advice_gives_up_as_few_rows_as_it_can():
     words = ["--device_memory=24G", "--optimizer=galore_adamw8bit", "--grad_clipping=0", "--recipe=galore_7b"]
-    most = plan(*words, *ON_ONE_CARD, "--total_batch_size=16")["largest_batch_size"]
+    most = plan(*words, *ON_ONE_CARD, "--grad_dtype=bfloat16", "--total_batch_size=16")["largest_batch_size"]
     assert most > 16 and f"--total_batch_size {most} " in plan(*words)["advice"]["flags"]
 
 

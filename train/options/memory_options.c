@@ -38,7 +38,8 @@ const lm_option lm_memory_option_table[] = {
     {OPTION(state_dtype, LM_OPT_CHOICE), "float32", "the dtype of the optimizer's moments and projectors",
      .choices = storage_dtypes, .shapes_result = true},
     {OPTION(grad_dtype, LM_OPT_CHOICE), "float32",
-     "the dtype in which gradients are stored; bfloat16 accumulates them with stochastic rounding",
+     "the dtype in which gradients are stored; bfloat16 accumulates them with stochastic rounding, and with "
+     "--per_layer saves memory only on one rank",
      .choices = storage_dtypes, .shapes_result = true},
     {OPTION(reduce_dtype, LM_OPT_CHOICE), "float32",
      "the dtype in which the ranks all-reduce or reduce-scatter the gradients", .choices = storage_dtypes,
@@ -116,7 +117,8 @@ void lm_memory_options_log_notices(const lm_memory_options *memory, const lm_opt
     if (memory->refresh_memory > 0 && !optimizer->pool.entries)
         lm_log("--refresh_memory has an effect only under --project_early, without per-layer updates");
     if (memory->grad_dtype == LM_BF16 && !optimizer->setup.shards->storage.bf16_gradients)
-        lm_log("per-layer updates store no gradient, so --grad_dtype bfloat16 has no effect");
+        lm_log("per-layer updates on several ranks keep a gradient only in the fp32 buffer in which it is summed, so "
+               "--grad_dtype bfloat16 has no effect");
     if (memory->reduce_dtype == LM_BF16 && !optimizer->setup.shards->storage.reduces_bf16)
         lm_log("there is one rank, so --reduce_dtype bfloat16 has no effect");
     if (memory->project_early && !optimizer->bases)

@@ -53,11 +53,30 @@ static lm_tensor sent(const lm_shards *shards, const lm_parameter *p, lm_interva
     return lm_cols(lm_sent_gradients(shards, p->unit), span.first + lm_sent_gradient_shift(shards, p), span.count);
 }
 
+/* Each term has a stream of draws, in which the strips follow each other. */
+void lm_accumulation_keep_strip(const lm_shards *shards, lm_strip strip, lm_accumulation at) {
+    const lm_parameter *p = strip.parameter;
+    lm_tensor whole = lm_local_gradient(shards, p);
+    lm_tensor to = lm_cols(lm_rows(whole, strip.first_row, strip.values.rows), strip.first_col, strip.values.cols);
+    lm_rounding rounding = rounding_of(shards, p, at, ALL_RANKS, whole_span(p));
+    rounding.key = lm_random_bits(rounding.key, (uint64_t)strip.term);
+    rounding.first_draw = strip.first_row * whole.cols + strip.first_col * whole.rows;
+    lm_formula_list list = {.device = shards->model->device};
+    list_move(&list, to, strip.values, at.micro_batch > 0 || strip.term > 0, rounding);
+    lm_formula_list_run(&list);
+}
+
+void lm_accumulation_skip_strips(const lm_shards *shards, const lm_unit *unit, lm_accumulation at) {
+    lm_device *device = shards->model->device;
+    for (const lm_parameter *p = unit->first; p < unit->end && at.micro_batch == 0; p++)
+        if (p->requires_grad && p->strip_elements > 0) device->fill(device, lm_local_gradient(shards, p), 0);
+}
+
 void lm_accumulation_keep(const lm_shards *shards, const lm_unit *unit, lm_accumulation at) {
     lm_formula_list list = {.device = shards->model->device};
     for (const lm_parameter *p = unit->first; p < unit->end; p++) {
         lm_interval span = whole_span(p);
-        if (p->requires_grad && lm_local_shard_of(shards, p)->gradient.data)
+        if (lm_is_computed_whole(p) && lm_local_shard_of(shards, p)->gradient.data)
             list_move(&list, kept(shards, p, span), computed(p, span), at.micro_batch > 0,
                       rounding_of(shards, p, at, list.device->comm->rank, span));
     }
@@ -68,7 +87,7 @@ void lm_accumulation_hand_back(const lm_shards *shards, const lm_unit *unit) {
     lm_formula_list list = {.device = shards->model->device};
     for (const lm_parameter *p = unit->first; p < unit->end; p++) {
         lm_interval span = kept_span(shards, p);
-        if (p->requires_grad && span.count > 0 && lm_local_shard_of(shards, p)->gradient.data)
+        if (lm_is_computed_whole(p) && span.count > 0 && lm_local_shard_of(shards, p)->gradient.data)
             list_move(&list, computed(p, span), kept(shards, p, span), true, (lm_rounding){0});
     }
     lm_formula_list_run(&list);
@@ -89,7 +108,7 @@ void lm_accumulation_receive(const lm_shards *shards, const lm_unit *unit, lm_ac
     lm_formula_list list = {.device = shards->model->device};
     for (const lm_parameter *p = unit->first; p < unit->end; p++) {
         lm_interval span = owned_span(shards, p);
-        if (!p->requires_grad || span.count == 0) continue;
+        if (!lm_is_computed_whole(p) || span.count == 0) continue;
         lm_tensor to = kept(shards, p, span), from = sent(shards, p, span);
         if (to.data != from.data) list_move(&list, to, from, adds, rounding_of(shards, p, at, ALL_RANKS, span));
     }

@@ -1,6 +1,7 @@
 /* Backward computes a unit's gradients in fp32, in the unit's `gradients`. These functions move them between that
  * buffer, the gradients that the rank keeps in its local shards, and the bf16 buffer that is sent. Sums are taken in
- * fp32, and whatever goes to bf16 is rounded stochastically, so a term far below bf16's spacing counts on average. */
+ * fp32, and whatever goes to bf16 is rounded stochastically, so a term far below bf16's spacing counts on average.
+ * On one rank, a matrix's gradient comes a strip at a time, so that the fp32 buffer is small. */
 #pragma once
 
 #include "train/sharding/shards.h"
@@ -10,6 +11,10 @@ typedef struct {
     int64_t step, micro_batch;
 } lm_accumulation;
 
+/* This adds a strip to the kept gradient, which the first term of the first micro-batch overwrites. */
+void lm_accumulation_keep_strip(const lm_shards *shards, lm_strip strip, lm_accumulation at);
+/* An empty micro-batch gives no strips, so if it is the first, this zeroes the gradients that they would overwrite. */
+void lm_accumulation_skip_strips(const lm_shards *shards, const lm_unit *unit, lm_accumulation at);
 /* This adds the computed gradients to the kept ones, which the first micro-batch overwrites. */
 void lm_accumulation_keep(const lm_shards *shards, const lm_unit *unit, lm_accumulation at);
 /* This adds the kept gradients to the computed ones, so that one reduction sends all micro-batches. */

@@ -18,7 +18,7 @@ typedef struct {
 } collective_list;
 
 static bool is_sent(const lm_parameter *p, contents what) {
-    return what <= GRADIENTS ? p->requires_grad : what == ALL_WEIGHTS || !lm_is_frozen(p);
+    return what <= GRADIENTS ? lm_is_computed_whole(p) : what == ALL_WEIGHTS || !lm_is_frozen(p);
 }
 
 /* Neighbours with one owner share a collective. The list lasts until the next is made. */
@@ -183,12 +183,19 @@ static void prepare_gradients(lm_parallel *parallel, int unit) {
         if (lm_shards_unit_buffer(shards, other) == lm_shards_unit_buffer(shards, unit))
             finish_reductions(parallel, other);
     if (!lm_backward_needs_zeros(parallel->model, unit)) return;
+    if (parallel->model->pass.batch.count == 0)
+        lm_accumulation_skip_strips(shards, &parallel->model->parameters.units[unit], parallel->at);
     collective_list list = list_collectives(parallel, unit, COMPUTED_GRADIENTS);
     for (int64_t i = 0; i < list.count; i++)
         device->fill(device, list.first[i].x, 0);
 }
 
-/* The model calls the next three functions as its hooks. */
+/* The model calls the next four functions as its hooks. */
+
+static void take_strip(void *context, lm_strip strip) {
+    const lm_parallel *parallel = context;
+    lm_accumulation_keep_strip(parallel->shards, strip, parallel->at);
+}
 
 static void before_forward(void *context, int unit) {
     lm_parallel *parallel = context;
@@ -242,6 +249,7 @@ void lm_parallel_open(lm_parallel *parallel, lm_optimizer *optimizer, lm_inspect
                       .weight_handles = lm_alloc(units, sizeof(int64_t)),
                       .gradient_handles = lm_alloc(units, sizeof(int64_t))};
     model->hooks = (lm_hooks){parallel, before_forward, before_backward, after_backward};
+    model->pass.strip_sink = (lm_strip_sink){parallel, take_strip};
 }
 
 void lm_parallel_close(lm_parallel *parallel) {

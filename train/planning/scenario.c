@@ -187,11 +187,12 @@ enum {
     SHARD_HYBRID = 1 << 4,
     SHARD_FULL = 1 << 5,
     PER_LAYER = 1 << 6,
-    NARROW_STATE = 1 << 7,
-    NO_MASTERS = 1 << 8,
-    FEWER_SEQUENCES = 1 << 9, /* This shrinks the global batch, where that is one micro-batch. */
-    ALL_REMEDIES = (1 << 10) - 1,
-    CHANGE_RESULT = NARROW_STATE | NO_MASTERS | FEWER_SEQUENCES,
+    NARROW_GRADIENTS = 1 << 7,
+    NARROW_STATE = 1 << 8,
+    NO_MASTERS = 1 << 9,
+    FEWER_SEQUENCES = 1 << 10, /* This shrinks the global batch, where that is one micro-batch. */
+    ALL_REMEDIES = (1 << 11) - 1,
+    CHANGE_RESULT = NARROW_GRADIENTS | NARROW_STATE | NO_MASTERS | FEWER_SEQUENCES,
 };
 
 /* Sequences of the global batch are given up last, and then as few as can be. */
@@ -213,6 +214,7 @@ static unsigned open_remedies(const lm_scenario *s) {
         closed |= SHARD_HYBRID;
     if (s->world_size == 1 || f->sharding == LM_SHARD_FULL) closed |= SHARD_FULL;
     if (lm_scenario_is_per_layer(s)) closed |= PER_LAYER;
+    if (f->grad_dtype == LM_BF16) closed |= NARROW_GRADIENTS;
     if (f->state_dtype == LM_BF16) closed |= NARROW_STATE;
     if (!f->master_weights || s->options->device.tf32) closed |= NO_MASTERS;
     return ALL_REMEDIES & ~closed;
@@ -232,6 +234,7 @@ static bool apply(lm_scenario *s, unsigned remedies) {
     if (remedies & SHARD_HYBRID) lm_scenario_set_sharding(s, LM_SHARD_HYBRID, f->shard_group_size);
     if (remedies & SHARD_FULL) lm_scenario_set_sharding(s, LM_SHARD_FULL, f->shard_group_size);
     if (remedies & PER_LAYER) f->per_layer = true;
+    if (remedies & NARROW_GRADIENTS) f->grad_dtype = LM_BF16;
     if (remedies & NARROW_STATE) f->state_dtype = LM_BF16;
     if (remedies & NO_MASTERS) f->master_weights = false, s->dtype = LM_BF16;
 
@@ -323,6 +326,7 @@ static lm_advice advice_for(const lm_scenario *s, unsigned remedies) {
     if (remedies & SHARD_HYBRID) add_flag(&advice, "--sharding hybrid");
     if (remedies & SHARD_FULL) add_flag(&advice, "--sharding full");
     if (remedies & PER_LAYER) add_flag(&advice, "--per_layer");
+    if (remedies & NARROW_GRADIENTS) add_flag(&advice, "--grad_dtype bfloat16");
     if (remedies & NARROW_STATE) add_flag(&advice, "--state_dtype bfloat16");
     if ((int)s->dtype != s->options->device.dtype) add_flag(&advice, "--dtype bfloat16");
     if (remedies & NO_MASTERS) add_flag(&advice, "--master_weights false");

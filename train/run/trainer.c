@@ -17,7 +17,7 @@ static lm_storage storage_of(const lm_train_options *o, bool projects_early, int
                         .per_layer = per_layer,
                         .pooled_gradients = projects_early && !per_layer,
                         .without_masters = !memory->master_weights,
-                        .bf16_gradients = memory->grad_dtype == LM_BF16 && !per_layer,
+                        .bf16_gradients = memory->grad_dtype == LM_BF16 && (!per_layer || world_size == 1),
                         .reduces_bf16 = memory->reduce_dtype == LM_BF16 && world_size > 1};
 }
 

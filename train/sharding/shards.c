@@ -27,14 +27,53 @@ static bool has_gradient_memory(const lm_parameter *p) {
     return p->training != LM_FROZEN;
 }
 
-static void plan_local_shard(const lm_shards *shards, lm_plan *plan, const lm_parameter *p) {
+/* A strip is an eighth of the largest matrix, unless that is too little to keep a device busy. */
+enum { STRIPS_OF_LARGEST = 8, FEWEST_STRIP_ELEMENTS = 1 << 20 };
+
+/* A strip can hold 16 rows or 16 columns, whichever are larger. */
+static int64_t strip_elements(const lm_parameters *parameters, const lm_parameter *p) {
+    int64_t rows = lm_aligned(p->region.rows), cols = lm_aligned(p->region.cols);
+    int64_t usual = lm_max(FEWEST_STRIP_ELEMENTS, parameters->largest / STRIPS_OF_LARGEST);
+    return lm_min(rows * cols, lm_max(usual, lm_aligned(1) * lm_max(rows, cols)));
+}
+
+/* One rank sends nothing, so it needs no unit's gradient whole in fp32. The unit's buffer then has the gradients that
+ * backward cannot give in strips, and after them one strip, which all the others reuse. */
+static void lay_out_strips(const lm_parameters *parameters, lm_unit *unit) {
+    int64_t whole = 0, strip = 0;
+    for (lm_parameter *p = unit->first; p < unit->end; p++)
+        if (has_gradient_memory(p) && p->backward_may_use_strips) p->strip_elements = strip_elements(parameters, p);
+    for (lm_training section = LM_TRAINED; section < LM_FROZEN; section++)
+        for (lm_parameter *p = unit->first; p < unit->end; p++) {
+            if (p->training != section || p->strip_elements > 0) continue;
+            p->gradient_offset = whole;
+            whole += lm_extent(p);
+        }
+    for (lm_parameter *p = unit->first; p < unit->end; p++) {
+        if (p->strip_elements > 0) p->gradient_offset = whole;
+        strip = lm_max(strip, p->strip_elements);
+    }
+    unit->gradient_elements = lm_max(1, whole + strip);
+}
+
+static void plan_kept_gradient(lm_shards *shards, lm_plan *plan, const lm_parameter *p, int64_t owned) {
+    lm_tensor *gradient = &lm_local_shard_of(shards, p)->gradient;
+    lm_arena *buffer = &shards->kept_buffers[lm_shards_unit_buffer(shards, p->unit->index)];
+    int64_t kept = lm_shards_split_gradients(shards) ? owned : shards->storage.bf16_gradients ? lm_extent(p) : 0;
+    if (p == p->unit->first) lm_arena_rewind(buffer);
+    if (kept == 0 || !has_gradient_memory(p) || shards->storage.pooled_gradients) return;
+    if (!shards->storage.per_layer)
+        lm_plan_add(plan, gradient, LM_MEMORY_GRADIENTS, lm_shards_gradient_dtype(shards), 1, kept);
+    else if (shards->storage.bf16_gradients)
+        lm_arena_add(plan, buffer, gradient, LM_BF16, 1, kept);
+}
+
+static void plan_local_shard(lm_shards *shards, lm_plan *plan, const lm_parameter *p) {
     const lm_model *model = shards->model;
     lm_local_shard *local = lm_local_shard_of(shards, p);
     int64_t rows = lm_local_rows(shards, p).count,
             elements = lm_owned_elements(shards, p, model->device->comm->rank).count;
-    int64_t kept = lm_shards_split_gradients(shards) ? elements : shards->storage.bf16_gradients ? lm_extent(p) : 0;
-    if (kept > 0 && has_gradient_memory(p) && !shards->storage.per_layer && !shards->storage.pooled_gradients)
-        lm_plan_add(plan, &local->gradient, LM_MEMORY_GRADIENTS, lm_shards_gradient_dtype(shards), 1, kept);
+    plan_kept_gradient(shards, plan, p, elements);
     if (rows == 0) return;
     if (lm_shards_have_masters(shards))
         lm_plan_add(plan, &local->master, LM_MEMORY_WEIGHTS, LM_F32, rows, p->region.cols);
@@ -52,6 +91,7 @@ void lm_shards_plan(lm_shards *shards, lm_model *model, lm_plan *plan, lm_storag
     if (storage.reduces_bf16) shards->sent_gradients = lm_alloc(parameters->unit_count, sizeof(lm_tensor));
     for (lm_unit *unit = parameters->units; unit < parameters->units + parameters->unit_count; unit++) {
         int buffer = lm_shards_unit_buffer(shards, unit->index);
+        if (storage.bf16_gradients && model->device->comm->world_size == 1) lay_out_strips(parameters, unit);
         plan_unit(plan, &unit->weights, LM_MEMORY_WEIGHTS, model->dtype, unit->elements,
                   storage.sharding == LM_SHARD_FULL ? &shards->weight_buffers[buffer] : NULL);
         if (storage.reduces_bf16)
@@ -65,10 +105,12 @@ void lm_shards_plan(lm_shards *shards, lm_model *model, lm_plan *plan, lm_storag
         lm_plan_add_arena(plan, &shards->weight_buffers[i], LM_MEMORY_BUFFERS);
         lm_plan_add_arena(plan, &shards->send_buffers[i], LM_MEMORY_BUFFERS);
         lm_plan_add_arena(plan, &shards->gradient_buffers[i],
-                          storage.per_layer ? LM_MEMORY_GRADIENTS : LM_MEMORY_BUFFERS);
+                          storage.per_layer || storage.bf16_gradients ? LM_MEMORY_GRADIENTS : LM_MEMORY_BUFFERS);
     }
     for (const lm_parameter *p = parameters->list; p < parameters->list + parameters->count; p++)
         plan_local_shard(shards, plan, p);
+    for (int i = 0; i < LM_UNIT_BUFFERS; i++)
+        lm_plan_add_arena(plan, &shards->kept_buffers[i], LM_MEMORY_GRADIENTS);
     lm_parameters_plan_buffers(parameters, plan);
 }
 

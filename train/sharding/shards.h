@@ -43,6 +43,7 @@ typedef struct {
     int *owners;           /* Each parameter has a rank here, or -1 if it is split. This is NULL without sharding. */
     lm_local_shard *local; /* Each parameter has one. */
     lm_arena weight_buffers[LM_UNIT_BUFFERS], gradient_buffers[LM_UNIT_BUFFERS], send_buffers[LM_UNIT_BUFFERS];
+    lm_arena kept_buffers[LM_UNIT_BUFFERS]; /* Under per-layer updates, the units' bf16 gradients reuse these. */
     lm_tensor
         *sent_gradients; /* Each unit has one in the send buffers. This is NULL unless the storage reduces_bf16. */
 } lm_shards;
@@ -98,6 +99,11 @@ static inline bool lm_shards_split_gradients(const lm_shards *shards) {
 
 static inline bool lm_shards_reuse_gradient_buffers(const lm_shards *shards) {
     return shards->storage.sharding == LM_SHARD_FULL || shards->storage.per_layer || shards->storage.bf16_gradients;
+}
+
+/* Backward leaves this gradient in the unit's `gradients`, from where it is sent or kept. */
+static inline bool lm_is_computed_whole(const lm_parameter *p) {
+    return p->requires_grad && p->strip_elements == 0;
 }
 
 /* Gradients are kept in this type until the optimizer has read them. */

@@ -109,6 +109,11 @@ struct lm_parameter {
      * without requires_grad. So a module needs no code for freezing. */
     bool backward_may_skip, discards_gradient;
     int64_t discarded_offset;
+
+    /* Where backward promises that it can give a matrix's gradient a strip at a time, a trainer may set strip_elements.
+     * The unit's `gradients` then have only so many elements for it, and pass.h says where the strips go. */
+    bool backward_may_use_strips;
+    int64_t strip_elements;
 };
 
 /* Zeroed, the list is empty. */

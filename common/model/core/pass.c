@@ -45,6 +45,39 @@ void lm_vector_backward(const lm_pass *pass, const lm_vector_gradient *gradients
     lm_formula_list_run(&additions);
 }
 
+/* This cuts `length` rows or columns of `width` elements each into strips that are about equal and start aligned, and
+ * returns how many of them a strip has. */
+static int64_t strip_length(const lm_parameter *p, int64_t length, int64_t width) {
+    int64_t most = p->strip_elements / width / lm_aligned(1) * lm_aligned(1);
+    return lm_aligned(lm_ceil_div(length, lm_ceil_div(length, most)));
+}
+
+static lm_tensor strip_memory(const lm_parameter *p, int64_t rows, int64_t cols) {
+    return lm_gradient_view(p, (lm_region){0, rows, cols, lm_aligned(cols)});
+}
+
+void lm_matmul_in_strips(const lm_pass *pass, const lm_parameter *p, lm_tensor a, lm_tensor b, int64_t term) {
+    lm_region whole = lm_gradient_region(p);
+    int64_t rows = strip_length(p, whole.rows, lm_aligned(whole.cols));
+    for (int64_t first = 0; first < whole.rows; first += rows) {
+        lm_tensor strip = strip_memory(p, lm_min(rows, whole.rows - first), whole.cols);
+        pass->device->matmul(pass->device, strip, lm_cols(a, first, strip.rows), lm_cols(b, 0, whole.cols),
+                             (lm_product){.transpose_a = true, .alpha = 1});
+        pass->strip_sink.take(pass->strip_sink.context, (lm_strip){p, strip, .first_row = first, .term = term});
+    }
+}
+
+/* A token may be any row, so these strips are columns. */
+void lm_embed_backward_in_strips(const lm_pass *pass, const lm_parameter *p, lm_tensor d_y, int64_t term) {
+    int64_t cols = strip_length(p, p->region.cols, p->region.rows);
+    for (int64_t first = 0; first < p->region.cols; first += cols) {
+        lm_tensor strip = strip_memory(p, p->region.rows, lm_min(cols, p->region.cols - first));
+        pass->device->fill(pass->device, strip, 0);
+        pass->device->embed_backward(pass->device, strip, lm_cols(d_y, first, strip.cols), pass->batch.tokens);
+        pass->strip_sink.take(pass->strip_sink.context, (lm_strip){p, strip, .first_col = first, .term = term});
+    }
+}
+
 lm_dropout lm_pass_dropout(const lm_pass *pass, double probability, const char *module, const char *site) {
     if (probability == 0 || !pass->batch.token_index.data) return (lm_dropout){0};
     lm_tensor_name name;

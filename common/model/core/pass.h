@@ -36,6 +36,20 @@ void lm_plan_activation(const lm_planner *planner, lm_tensor *tensor, lm_lifetim
 void lm_plan_fp32_activation(const lm_planner *planner, lm_tensor *tensor, lm_lifetime lifetime, int64_t rows,
                              int64_t cols);
 
+/* A strip is some rows or some columns of one term of a matrix's gradient, in fp32. A backward pass numbers its terms
+ * of one gradient, and the first has the number 0. */
+typedef struct {
+    const lm_parameter *parameter;
+    lm_tensor values;
+    int64_t first_row, first_col, term;
+} lm_strip;
+
+/* A trainer that keeps gradients in a narrower type takes their strips here, and adds them up. */
+typedef struct {
+    void *context;
+    void (*take)(void *context, lm_strip strip);
+} lm_strip_sink;
+
 typedef struct {
     lm_device *device;
     lm_device_batch batch;
@@ -44,6 +58,7 @@ typedef struct {
     lm_tensor cos_sin;                  /* [max_length, head_dim], fp32: RoPE's table */
     const struct lm_kv_cache *kv_cache; /* This is NULL unless the batch continues a cached sequence. */
     lm_tensor token_sums;               /* [1, .], fp32: lm_vector_backward's scratch */
+    lm_strip_sink strip_sink;           /* This serves the parameters that have strip_elements. */
 } lm_pass;
 
 /* This gives the rows of an activation that the micro-batch uses. An absent one stays absent. */
@@ -65,6 +80,12 @@ typedef struct {
 enum { LM_MAX_VECTOR_GRADIENTS = 4 };
 
 void lm_vector_backward(const lm_pass *pass, const lm_vector_gradient *gradients, int count);
+
+/* These compute one term of the gradient of a parameter that has strip_elements, and hand it to the pass's sink. The
+ * term is a^T b, or what `embed_backward` adds for d_y. Columns of a, b and d_y beyond the gradient's shape are
+ * padding. */
+void lm_matmul_in_strips(const lm_pass *pass, const lm_parameter *p, lm_tensor a, lm_tensor b, int64_t term);
+void lm_embed_backward_in_strips(const lm_pass *pass, const lm_parameter *p, lm_tensor d_y, int64_t term);
 
 /* This gives the dropout whose mask belongs to the name `module` followed by `site`. It drops nothing unless the pass
  * trains. No mask is kept, since backward draws it again. */

@@ -23,7 +23,7 @@ static bool drops_mlp_activation(const lm_linear_config *config) {
 
 static void declare(lm_part parts[LM_PARTS], lm_linear *layer) {
     lm_init init = lm_init_normal(pow((double)(layer->rank * (layer->outputs + layer->inputs)), -0.25));
-    parts[LM_PART_A] = (lm_part){"lora_A", init};
+    parts[LM_PART_A] = (lm_part){"lora_A", init, .backward_may_use_strips = true};
     parts[LM_PART_B] = (lm_part){"lora_B", init};
     layer->saved_width = layer->temporary_width = layer->rank;
 }
@@ -59,7 +59,9 @@ static void backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) {
         lm_list_matmul(&matmuls, lm_padded_gradient(layer->parts[LM_PART_B]), lm_outputs_of(d_y, layer),
                        lm_saved_of(h, layer), to_gradient);
     lm_matmul_list_run(&matmuls);
-    device->matmul(device, lm_stacked_gradient(a, z.cols), d_z, call->x, to_gradient);
+    for (const lm_linear *layer = group->first; layer < group->end && a->strip_elements > 0; layer++)
+        lm_matmul_in_strips(call->pass, layer->parts[LM_PART_A], lm_saved_of(d_z, layer), call->x, 0);
+    if (a->strip_elements == 0) device->matmul(device, lm_stacked_gradient(a, z.cols), d_z, call->x, to_gradient);
     device->matmul(device, d_x, d_z, lm_stacked_weight(a, z.cols), (lm_product){.alpha = 1, .beta = call->d_x_beta});
 }
 

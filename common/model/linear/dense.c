@@ -7,7 +7,8 @@ typedef struct {
 } dense_scratch;
 
 static void declare(lm_part parts[LM_PARTS], lm_linear *layer) {
-    parts[LM_PART_WEIGHT] = (lm_part){"weight", lm_init_normal(layer->init_std), .backward_may_skip = true};
+    parts[LM_PART_WEIGHT] = (lm_part){"weight", lm_init_normal(layer->init_std), .backward_may_skip = true,
+                                      .backward_may_use_strips = true};
 }
 
 static void plan(const lm_linear_block *block, const lm_planner *planner) {
@@ -43,16 +44,20 @@ static void projected_backward(const lm_linear *layer, lm_tensor d_y, const lm_l
         device->matmul(device, projected, right, bases->right, (lm_product){.transpose_b = true, .alpha = 1});
         right = projected;
     }
-    device->matmul(device, lm_part_gradient(layer, LM_PART_WEIGHT), left, right,
-                   (lm_product){.transpose_a = true, .alpha = 1, .beta = call->gradient_beta});
+    if (layer->parts[LM_PART_WEIGHT]->strip_elements > 0)
+        lm_matmul_in_strips(call->pass, layer->parts[LM_PART_WEIGHT], left, right, 0);
+    else
+        device->matmul(device, lm_part_gradient(layer, LM_PART_WEIGHT), left, right,
+                       (lm_product){.transpose_a = true, .alpha = 1, .beta = call->gradient_beta});
 }
 
-/* The gradients form one matrix, as the weights do, unless one is projected or has been moved. */
+/* The gradients form one matrix, as the weights do, unless one is projected, comes in strips or has been moved. */
 static bool has_stacked_gradient(const lm_linear_group *group) {
     const lm_parameter *first = group->first->parts[LM_PART_WEIGHT];
     for (const lm_linear *layer = group->first; layer < group->end; layer++) {
         const lm_parameter *w = layer->parts[LM_PART_WEIGHT];
-        if (w->bases || w->gradient_offset - first->gradient_offset != w->region.offset - first->region.offset)
+        if (w->bases || w->strip_elements > 0 ||
+            w->gradient_offset - first->gradient_offset != w->region.offset - first->region.offset)
             return false;
     }
     return true;

@@ -6,8 +6,10 @@
 static void declare(lm_part parts[LM_PARTS], lm_linear *layer) {
     layer->rank = lm_min(layer->rank, lm_min(layer->outputs, layer->inputs));
     layer->saved_width = layer->temporary_width = layer->rank;
-    parts[LM_PART_WEIGHT] = (lm_part){"weight", lm_init_normal(layer->init_std), LM_FROZEN_WITH_GRADIENT};
+    parts[LM_PART_WEIGHT] =
+        (lm_part){"weight", lm_init_normal(layer->init_std), LM_FROZEN_WITH_GRADIENT, .backward_may_use_strips = true};
     lm_lora_declare_factors(parts, layer, lm_init_constant(0), lm_init_constant(0));
+    parts[LM_PART_A].backward_may_use_strips = true;
     parts[layer->outputs >= layer->inputs ? LM_PART_A : LM_PART_B].training = LM_FROZEN;
 }
 

@@ -70,6 +70,7 @@ static void declare_part(lm_parameters *parameters, const lm_linear_spec *spec, 
     p->part = kind;
     p->buffer_kind = part->buffer;
     p->backward_may_skip = part->backward_may_skip;
+    p->backward_may_use_strips = part->backward_may_use_strips;
     layer->parts[kind] = p;
 }
 

@@ -101,7 +101,8 @@ typedef struct {
     /* Where W is loaded from a model of another form, this part starts at 0 in place of `init`, so that the layer
      * starts as that model's. */
     bool is_zero_beside_loaded_weight;
-    bool backward_may_skip; /* Backward leaves out the gradient without requires_grad, which saves scratch. */
+    bool backward_may_skip;       /* Backward leaves out the gradient without requires_grad, which saves scratch. */
+    bool backward_may_use_strips; /* Backward calls lm_matmul_in_strips where the part has strip_elements. */
     const lm_buffer_kind *buffer;
 } lm_part;
 

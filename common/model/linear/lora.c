@@ -23,6 +23,7 @@ static void declare(lm_part parts[LM_PARTS], lm_linear *layer) {
     parts[LM_PART_WEIGHT] =
         (lm_part){"weight", is_alone ? lm_init_constant(0) : lm_init_normal(layer->init_std), LM_FROZEN};
     lm_lora_declare_factors(parts, layer, lm_init_kaiming(layer->inputs), lm_init_constant(0));
+    parts[LM_PART_A].backward_may_use_strips = true;
     layer->saved_width = layer->temporary_width = layer->rank;
 }
 
@@ -139,6 +140,39 @@ static void input_backward(lm_device *device, lm_tensor d_x, bool adds, lm_tenso
     if (spans->drops) run_dropout(device, jobs, spans->count);
 }
 
+/* Only GoLore's W ever needs a gradient. */
+static void weight_backward(lm_tensor d_y, const lm_linear_call *call, lm_product to_gradient) {
+    const lm_parameter *w = call->group->first->parts[LM_PART_WEIGHT];
+    if (w->strip_elements == 0) {
+        call->device->matmul(call->device, lm_stacked_gradient(w, d_y.cols), d_y, call->x, to_gradient);
+        return;
+    }
+    for (const lm_linear *layer = call->group->first; layer < call->group->end; layer++)
+        lm_matmul_in_strips(call->pass, layer->parts[LM_PART_WEIGHT], lm_outputs_of(d_y, layer), call->x, 0);
+}
+
+/* d_A = d_inner^T dropout(x). There is one span, or one for each layer. */
+static void a_factors_backward(lm_tensor d_inner, const a_spans *spans, const lm_linear_call *call,
+                               lm_product to_gradient) {
+    const lm_linear_group *group = call->group;
+    lm_matmul_list matmuls = {.device = call->device};
+    bool needs_gradient = false;
+    for (const a_span *span = spans->list; span < spans->list + spans->count; span++) {
+        needs_gradient |= span->a->requires_grad;
+        if (span->a->requires_grad && span->a->strip_elements == 0)
+            lm_list_matmul(&matmuls, lm_stacked_gradient(span->a, span->cols.count), cols_of_span(d_inner, span),
+                           span->x, to_gradient);
+    }
+    if (needs_gradient) drop_inputs(spans, call);
+    lm_matmul_list_run(&matmuls);
+    for (const lm_linear *layer = group->first; layer < group->end; layer++) {
+        const lm_parameter *a = layer->parts[LM_PART_A];
+        lm_tensor x = spans->list[spans->count > 1 ? layer - group->first : 0].x;
+        if (a->requires_grad && a->strip_elements > 0)
+            lm_matmul_in_strips(call->pass, a, lm_saved_of(d_inner, layer), x, 0);
+    }
+}
+
 void lm_lora_backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) {
     const lm_linear_group *group = call->group;
     const lm_parameter *w = group->first->parts[LM_PART_WEIGHT];
@@ -150,7 +184,7 @@ void lm_lora_backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) 
     if (w)
         device->matmul(device, d_x, d_y, lm_stacked_weight(w, d_y.cols),
                        (lm_product){.alpha = 1, .beta = call->d_x_beta});
-    if (w && w->requires_grad) device->matmul(device, lm_stacked_gradient(w, d_y.cols), d_y, call->x, to_gradient);
+    if (w && w->requires_grad) weight_backward(d_y, call, to_gradient);
     for (const lm_linear *layer = group->first; layer < group->end; layer++) {
         lm_scaled_b b = lm_lora_scaled_b(group->block, layer);
         lm_tensor own_d_y = lm_outputs_of(d_y, layer), inner = lm_saved_of(call->saved, layer);
@@ -159,12 +193,7 @@ void lm_lora_backward(lm_tensor d_x, lm_tensor d_y, const lm_linear_call *call) 
                                   (lm_matmul_job){.a = own_d_y, .b = inner, .product = {.transpose_a = true}});
     }
     lm_matmul_list_run(&matmuls);
-    for (const a_span *span = spans.list; span < spans.list + spans.count; span++)
-        if (span->a->requires_grad)
-            lm_list_matmul(&matmuls, lm_stacked_gradient(span->a, span->cols.count), cols_of_span(d_inner, span),
-                           span->x, to_gradient);
-    if (matmuls.count > 0) drop_inputs(&spans, call);
-    lm_matmul_list_run(&matmuls);
+    a_factors_backward(d_inner, &spans, call, to_gradient);
     input_backward(device, d_x, w || call->d_x_beta != 0, d_inner, &spans);
 }
 

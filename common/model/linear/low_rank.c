@@ -3,6 +3,7 @@
 
 static void declare(lm_part parts[LM_PARTS], lm_linear *layer) {
     lm_lora_declare_factors(parts, layer, lm_init_kaiming(layer->inputs), lm_init_kaiming(layer->rank));
+    parts[LM_PART_A].backward_may_use_strips = true;
     layer->saved_width = layer->temporary_width = layer->rank;
 }
 
