@@ -222,8 +222,8 @@ static const char SAVING_NOTES[] =
     "GPU. Otherwise saves block.\n";
 
 static const char MEMORY_NOTES[] =
-    "--master_weights false needs --dtype bfloat16. --state_dtype leaves 8-bit moments, SOAP's bases and Gram "
-    "matrices, and Adam-mini's second moments as they are. Checkpoints always store float32 in place of bfloat16.\n"
+    "--master_weights false needs --dtype bfloat16. --state_dtype leaves 8-bit moments as they are, and also "
+    "SOAP's bases and Gram matrices. Checkpoints always store float32 in place of bfloat16.\n"
     "A GPU may round the optimizer's matmuls differently in a batch of another size. With --optimizer_batch_memory 0, "
     "each runs alone.\n";
 
