@@ -31,8 +31,8 @@ static const lm_option option_table[] = {
      "the seed for sampling. With the same seed, a longer text begins as a shorter one does"},
     {OPTION(ignore_eos, LM_OPT_SWITCH), NULL, "do not stop at an end token"},
     {OPTION(json, LM_OPT_SWITCH), NULL,
-     "print one JSON object at the end, with the keys ids, text, stopped_by, prompt_ids, prompt_tokens, prompt_seconds "
-     "and seconds"},
+     "print one JSON object at the end, with the keys ids and text (the new tokens), stopped_by (eos or "
+     "max_new_tokens), prompt_ids, prompt_tokens, prompt_seconds and seconds"},
     {NULL},
 };
 

@@ -7,7 +7,10 @@
 #   --full         whole test matrices instead of samples, and the tests labelled heavy
 #   -B FOLDER      where to build (default: build)
 #   -DNAME=VALUE   a CMake option
-# Other arguments go to ctest, such as -L unit or -R golden.
+# Other arguments go to ctest, such as -L unit or -R golden. The labels are unit, pipeline, reference, manual,
+# cuda_emulated, slurm, package and heavy. The slurm tests need `scripts/setup.sh slurm`, which starts services.
+# A test that lacks its data or its cluster is skipped, but with CI=true it fails. After a build, this runs some cases:
+#   .reference-env/bin/python -m pytest tests/reference/test_export.py -k bfloat16
 # LMSUITE_PYTHON names a Python with the reference packages; without it, one is made in .reference-env/.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"

@@ -111,6 +111,9 @@ lm_status lm_info_command(int argc, char **argv, lm_error *err) {
         .usage = "[--json] PATH...",
         .examples = "  lm-shard info data/train.h5\n",
         .groups = {{"Options", option_table, &as_json}},
+        .notes = "The JSON has the keys path, kind, documents, tokens, text_bytes, shards, dtype, disk_bytes, "
+                 "highest_id, data_hash, tokenizer_hash, vocab_size, eos_token and eos_token_id. A value that is not "
+                 "known is null. The two hashes are those that a run records in its settings.json.\n",
         .takes_operands = true,
     };
     lm_status status = lm_command_parse(&command, argc, argv, err);

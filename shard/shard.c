@@ -50,7 +50,8 @@ static const lm_option output_options[] = {
     {LM_OPTION(shard_options, memory, LM_OPT_BYTES), "1G",
      "the most memory that the process may use, from about 20M. It does not change the result"},
     {LM_OPTION(shard_options, json, LM_OPT_SWITCH), NULL,
-     "print one JSON object with documents, tokens, val_documents, val_tokens, max_memory and sources"},
+     "print one JSON object with documents, tokens, val_documents, val_tokens, max_memory and sources. Each source has "
+     "the first four, and name, weight and epochs"},
     {0},
 };
 

@@ -12,6 +12,11 @@
 # model is evaluated only if you give a --val_data_path too. The site file's TRAIN_OPTIONS override a --config file.
 # sbatch accepts --mem-per-gpu only if you name the GPUs too. The gpu:default:0 that squeue may show asks for nothing.
 # To submit a copy of this script from another folder, export LMSUITE_SLURM as the original's folder.
+#
+# If a request says nothing of GPUs and the partition has none, the job stops; it never trains on CPUs unasked.
+# srun gets 300 seconds to start the ranks (--immediate), and as long for the rest to exit after the first (--wait).
+# SRUN_OPTIONS can change both. A finished run's folder has export/, any evaluation.json and a file named finished.
+# Exit status: 0 finished, 1 gave up, 2 bad input, 75 stopped by --stop_after or scancel, or queued again.
 #SBATCH --job-name=pretrain --output=%x-%j.log --gres=gpu:default:0
 #SBATCH --time=04:00:00 --signal=B:USR1@300 --requeue --open-mode=append
 trap 'signalled=yes' USR1 TERM

@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2034
 # This cluster's settings, read by every script. Edit them here, or set those that differ in a file of your own, and
 # export its path as LMSUITE_SITE. Relative paths start at the folder that you submit from. Both files are read again
-# whenever a job restarts.
+# whenever a job restarts. A job that a script submits from inside another does not inherit that job's resources.
 
 # Commands here run first in every job, for example:
 # module load gcc openmpi cuda

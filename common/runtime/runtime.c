@@ -22,10 +22,12 @@ const lm_option lm_device_option_table[] = {
     {LM_OPTION(lm_device_options, tf32, LM_OPT_SWITCH), NULL, "run float32 matmuls on a GPU's tensor cores, in TF32",
      .shapes_result = true},
     {LM_OPTION(lm_device_options, threads, LM_OPT_COUNT), NULL,
-     "the CPU threads of each rank; the default is OMP_NUM_THREADS, or else the rank's share of the cores", .min = 1,
-     .max = MAX_THREADS},
+     "the CPU threads of each rank; the default is OMP_NUM_THREADS, or else the rank's share of the cores, up to "
+     "SLURM_CPUS_PER_TASK",
+     .min = 1, .max = MAX_THREADS},
     {LM_OPTION(lm_device_options, device_memory, LM_OPT_BYTES), NULL,
-     "the most memory that each rank may use, on its GPU or in a CPU run, such as 24G; G is 2^30 bytes"},
+     "the most memory that each rank may use, on its GPU or in a CPU run, such as 24G; G, GB and GiB all mean 2^30 "
+     "bytes"},
     {NULL},
 };
 

@@ -16,7 +16,9 @@ const lm_option lm_series_option_table[] = {
      "is then 1"},
     {LM_OPTION(lm_series_options, tokenizer_path, LM_OPT_TEXT), NULL,
      "tokenize text with this tokenizer's file, folder or hub name, in place of the model's own", "PATH"},
-    {LM_OPTION(lm_series_options, json, LM_OPT_SWITCH), NULL, "print each line as a JSON object"},
+    {LM_OPTION(lm_series_options, json, LM_OPT_SWITCH), NULL,
+     "print each line as a JSON object. With --all_checkpoints, it also has the keys checkpoint, update_step and "
+     "tokens_seen"},
     {NULL},
 };
 

@@ -23,8 +23,10 @@ typedef struct {
 static const lm_option SHARED_OPTIONS[] = {
     {LM_OPTION(look_options, tokenizer, LM_OPT_TEXT), NULL,
      "a tokenizer's file, folder or hub name, a dataset's .h5, or 'bytes'", "FILE|DIR", .required = true},
-    {LM_OPTION(look_options, tokens, LM_OPT_SWITCH), NULL, "print a line for each token: its id and its spelling"},
-    {LM_OPTION(look_options, json, LM_OPT_SWITCH), NULL, "print one object with the ids, their spellings and the text"},
+    {LM_OPTION(look_options, tokens, LM_OPT_SWITCH), NULL,
+     "print a line for each token: its id, a tab, and its spelling as a JSON string"},
+    {LM_OPTION(look_options, json, LM_OPT_SWITCH), NULL,
+     "print one JSON object with the keys ids, tokens (their spellings) and text"},
     {0},
 };
 

@@ -108,8 +108,8 @@ static const lm_option prompt_options[] = {
 
 static const lm_option saving_options[] = {
     {OPTION(save_dir, LM_OPT_TEXT), NULL,
-     "the folder for checkpoints and metrics. If it holds a run, that run is resumed. The default is a new folder in "
-     "checkpoints/",
+     "the folder for checkpoints and metrics. If it holds a run, that run is resumed. The default is a new folder, "
+     "checkpoints/CONFIG-DATE-TIME-PID",
      "DIR"},
     {OPTION(save_every, LM_OPT_COUNT), "10000", "steps between checkpoints; 0 saves only at the end"},
     {OPTION(checkpoint_interval, LM_OPT_REAL), "0", "also save whenever the last checkpoint is this old; 0 is off",
@@ -164,7 +164,9 @@ static const lm_option question_options[] = {
      "--plan: the network bandwidth of a whole node, in GB/s; 25 is 200 Gbit/s", .min = 1e-6},
     {OPTION(json, LM_OPT_SWITCH), NULL, "--plan: print one JSON object, with exact byte counts"},
     {OPTION(self_test, LM_OPT_SWITCH), NULL,
-     "check the device's kernels against the CPU's reference code, in every dtype or in --dtype", .stands_alone = true},
+     "check the device's kernels against the CPU's reference code, in every dtype or in --dtype. Each check that "
+     "fails is named on stdout, and the exit status is then 1",
+     .stands_alone = true},
     {OPTION(self_test_only, LM_OPT_TEXT), NULL,
      "--self_test: run only the checks whose names contain this text, such as attention"},
     {OPTION(list_methods, LM_OPT_SWITCH), NULL, "print the optimizers and the forms of linear layer, as JSON",
@@ -197,7 +199,10 @@ static const lm_option reporting_options[] = {
 
 static const char CONTINUING_NOTES[] =
     "If --save_dir holds a run, --init_from or --continue_from must name the weights that it began from, under any "
-    "path. To go back to an earlier checkpoint, give a new --save_dir.\n";
+    "path. To go back to an earlier checkpoint, give a new --save_dir.\n"
+    "If the data, the layout, the sequence length, --shuffle or --seed differs from the other run's, --continue_from "
+    "starts at the first sequence. Given a folder that has only weights, it acts like --init_from. A --model_config "
+    "beside existing weights must describe the same model.\n";
 
 static const char DATA_NOTES[] =
     "A layout counts as asked for if the command line, a --config, a recipe or the resumed run names it. A stock "
@@ -214,12 +219,15 @@ static const char SAMPLE_NOTES[] =
 
 static const char SAVING_NOTES[] =
     "SIGUSR1, SIGTERM or SIGINT at any rank saves the run after the current step, and it exits with status 75. A new "
-    "run first takes one step.\n"
+    "run first takes one step. If only the last step is left, the run finishes with status 0.\n"
     "--wall_time counts from the program's start, and keeps a margin of 2 x (the longest step + the longest save) + "
     "min(60 s, limit / 10). Until a save has been timed, it assumes 200 MB/s. Every job takes at least one step, or "
     "finishes an evaluation that was interrupted.\n"
     "A background save needs a node to keep a twentieth of its memory free beside the copies, and 1 GiB more for each "
-    "GPU. Otherwise saves block.\n";
+    "GPU. Otherwise saves block.\n"
+    "--keep_checkpoints neither counts nor deletes links, renamed checkpoints or those that lack a file.\n"
+    "The count of --max_bad_updates survives a resume. After a skipped step, a projector's refresh waits for the next "
+    "finite gradient, but a merge, an optimizer reset or a restart of layers takes place on schedule.\n";
 
 static const char MEMORY_NOTES[] =
     "--master_weights false needs --dtype bfloat16. --state_dtype leaves 8-bit moments as they are, and also "
@@ -229,12 +237,19 @@ static const char MEMORY_NOTES[] =
 
 static const char WATCHDOG_NOTES[] =
     "The slow time-out is at least the ordinary one, and 0 lifts it. MPI's start-up always has 600 seconds, because it "
-    "comes before the options are read.\n";
+    "comes before the options are read.\n"
+    "If a launcher has started more processes than MPI sees, each exits with status 2 instead of training alone. The "
+    "launcher's count is OMPI_COMM_WORLD_SIZE, or else PMI_SIZE, or else SLURM_STEP_NUM_TASKS. A process in a batch "
+    "script or in the shell of srun --pty may run alone, however many tasks the job has.\n";
 
 static const char PLAN_NOTES[] =
     "On a GPU, --plan takes 768 MiB off --device_memory for CUDA, and on several ranks 512 MiB for NCCL, or three "
     "times that under hybrid sharding. These allowances have not been measured. On a CPU, the workspace grows with "
     "--threads.\n"
+    "The categories of memory are weights, gradients, optimizer, activations, workspace (the optimizer's scratch, with "
+    "that of SVDs), buffers (weights and gradients on their way between ranks, and copies of projectors) and process "
+    "(the libraries). In JSON, largest_batch_size is 0 if no sequence fits, and advice is null if the run fits or "
+    "nothing would help. Each of the modes has flags, fits, memory, micro_batches, seconds_sending and its bytes.\n"
     "The plan leaves out the one tensor of host memory that SPAM's masks and ReLoRA's magnitude pruning take for a "
     "moment, and the frozen weights that ReLoRA's merge sends under --sharding optimizer.\n";
 
@@ -269,7 +284,10 @@ static const char EVALUATION_NOTES[] =
     "val_data_path may be a list. The command line adds to the file's sets, and replaces one that has the same "
     "name.\n";
 
-static const char LOSS_SCALE_NOTES[] =
+static const char DEVICE_NOTES[] =
+    "A rank that sees several GPUs takes the one that has its own number on the node. A resumed run keeps its --dtype "
+    "on any device, unless you give another, which is refused. A run that had GPUs exits with status 2 if it finds "
+    "none, unless you give --device cpu.\n"
     "The loss scale stays between 1 and 2^40. --continue_from takes over the other run's scale, unless --loss_scale "
     "is on the command line.\n"
     "A CPU's bf16 instructions treat numbers below 1.2e-38 as 0. ONEDNN_MAX_CPU_ISA=AVX512_CORE turns those "
@@ -306,7 +324,7 @@ static void declare(lm_train_options *o) {
                    {"Evaluation", evaluation_options, o, .notes = EVALUATION_NOTES},
                    {"Checkpoints and stopping", saving_options, o, .notes = SAVING_NOTES},
                    {"Device and precision", lm_device_option_table, &o->device},
-                   {"Device and precision", loss_scale_options, o, .notes = LOSS_SCALE_NOTES},
+                   {"Device and precision", loss_scale_options, o, .notes = DEVICE_NOTES},
                    {"Memory and sharding", lm_memory_option_table, &o->memory, .notes = MEMORY_NOTES},
                    {"Ranks that die or hang", lm_watchdog_option_table, &o->watchdog, .notes = WATCHDOG_NOTES},
                    {"Loss", loss_options, o}},
