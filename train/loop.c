@@ -39,11 +39,16 @@ static lm_status advance_save(lm_run *run, bool waits, lm_error *err) {
     LM_TRY(lm_checkpointer_advance(checkpointer, waits, err));
     if (!lm_checkpointer_is_saving(checkpointer)) lm_memory_meter_end_background_save(&run->memory, &run->device);
     tell_clock_of_save(run);
+    waits |= !checkpointer->save.is_in_background;
     if (waits) lm_clock_note_pause(&run->clock, false);
     if (waits && lm_now() - started >= 1)
         lm_log("waited %s for the save of step %" PRId64, lm_duration_text(lm_now() - started).text,
                checkpointer->saved_step);
     return LM_OK;
+}
+
+static lm_status advance_save_in_evaluation(void *run, lm_error *err) {
+    return advance_save(run, false, err) ? LM_FAILED : LM_OK;
 }
 
 static lm_status save(lm_run *run, bool is_last, lm_error *err) {
@@ -93,6 +98,8 @@ static lm_status train(lm_run *run, lm_error *err) {
     lm_trainer *trainer = &run->trainer;
     lm_evaluator *evaluator = &run->evaluator;
     bool is_resumed = run->start.kind == LM_START_RESUMED;
+    evaluator->between_rounds = advance_save_in_evaluation;
+    evaluator->context = run;
     LM_TRY(lm_evaluator_score_at_start(evaluator, is_resumed, err));
     if (is_resumed && lm_clock_agree(&run->clock).signal && !lm_trainer_is_finished(trainer)) return LM_STOPPED;
 

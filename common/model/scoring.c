@@ -53,6 +53,7 @@ static lm_status read_sequences(int64_t *targets, lm_model *model, lm_scoring_da
         if (!status) status = lm_loader_select(&data->loader, &global, sequences.first, sequences.count, err);
         if (!status && data->gives_way && data->gives_way(data->context)) status = LM_STOPPED;
         LM_TRY(agree_if_scoring(model, status, err));
+        if (data->before_round) LM_TRY(data->before_round(data->context, err));
         status = read_round(model, data, legacy, global.micro_batches, err);
         *targets += global.targets;
     }

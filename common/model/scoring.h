@@ -25,6 +25,9 @@ typedef struct {
     /* If this is set, it is asked before each round of sequences. If it is true on any rank, the scoring gives
      * LM_STOPPED. */
     bool (*gives_way)(void *context);
+    /* If this is set, all ranks then call it together. It returns the same status on all, and a failure ends the
+     * scoring. */
+    lm_status (*before_round)(void *context, lm_error *err);
     void *context;
 } lm_scoring_data;
 

@@ -9,9 +9,12 @@ import pytest
 from support.file_faults import outcome
 from support.methods import options_of
 from support.programs import run
+from support.rank_faults import Fault
+from support.results import update_metrics
 from support.sampling import sample
 from support.small_run import folder_bytes, metrics
 from support.survival import Survivor, checkpoint_steps
+from support.tokenizing import json_lines
 
 BACKGROUND, NO_ROOM = "saves are written in the background", "there is no room for a copy of the state"
 WIDE = {"embeddings_dims": 512, "total_batch_size": 2, "max_length": 8}  # A writer's files take several rounds.
@@ -73,6 +76,43 @@ def test_a_signal_waits_for_the_save_in_flight_and_then_saves_its_own_step(small
         gate.touch()
         assert outcome(process)[0] == 75
     assert checkpoint_steps(victim.save_dir) == [5, 10] and not list(victim.save_dir.glob("*.partial"))
+
+
+def test_a_save_is_published_during_a_long_evaluation(small, tmp_path):
+    """The second rank writes its files only once the evaluation is due. That would take long, so it is stopped."""
+    (tmp_path / "long.jsonl").write_bytes(json_lines(["a" * 600_000]))
+    run("lm-tokenize", "--tokenizer", "bytes", "--output", tmp_path, tmp_path / "long.jsonl")
+    victim, gate = Survivor(small, tmp_path, 2, num_training_steps=1, save_every=2), tmp_path / "gate"
+    victim.options |= {"num_training_steps": 4, "eval_every": 3, "val_data_path": tmp_path / "long.bin"}
+    victim.options |= {"layout": "stream", "max_length": 4, "batch_size": 1}
+    with victim.launch(calls="write", place="model_2.partial", rank=1, action="hold", gate=gate) as process:
+        wait_until(lambda: last_step(victim.save_dir) >= 3, process)
+        time.sleep(0.1)  # The ranks ask about the save once more before they evaluate.
+        gate.touch()
+        wait_until((victim.save_dir / "model_2").exists, process)
+        process.send_signal(signal.SIGUSR1)
+        _, log = outcome(process)
+    assert "validation loss" not in log and checkpoint_steps(victim.save_dir) == [2, 3], log
+
+
+def test_a_peak_of_memory_beside_a_save_is_counted(small, inject, tmp_path):
+    """The second rank is still writing the checkpoint of step 2 during step 3."""
+    faults = [Fault(1, "sync_2", 1, "sleep", 1), Fault(1, "totals", 3, "borrow", 64 << 20)]
+    small.train(tmp_path, ranks=2, save_every=2, num_training_steps=6, prefix=inject(*faults))
+    peaks = [line["max_memory"] for line in update_metrics(tmp_path)]
+    assert all(56 << 20 < peak - peaks[1] < 68 << 20 for peak in peaks[2:]), peaks
+
+
+NO_THREAD = [(1, 1, "sync_4", 0), (1, 1, "sync_4", 3), (0, 2, "publish", 3)]
+
+
+@pytest.mark.parametrize(("rank", "thread", "call", "seconds"), sample(NO_THREAD, 3))
+def test_a_save_without_a_thread_blocks_with_the_slow_time_out(small, inject, tmp_path, rank, thread, call, seconds):
+    """The first rank's second thread would publish the checkpoint."""
+    faults = inject(Fault(rank, "thread", thread, "spoil"), Fault(rank, call, 1, "sleep", seconds))
+    log = small.train(tmp_path, ranks=2, save_every=4, watchdog_timeout=2 if seconds else None, prefix=faults).stderr
+    assert log.count("pauses the training, as a rank cannot start a thread") == 1
+    assert checkpoint_steps(tmp_path) == [4, 8, 12]
 
 
 def plan(small, tmp_path, **options):

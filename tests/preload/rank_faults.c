@@ -6,12 +6,14 @@
 #include <limits.h>
 #include <math.h>
 #include <mpi.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -29,10 +31,15 @@ static atomic_long clock_lead, haste = 1;
 static struct timespec halted_at;
 static bool has_read = true; /* since the last totals */
 static bool is_checked;      /* The start-up check has reached its last part, the all-reduce. */
+static bool has_stepped;     /* The totals of a step have been summed. */
 static bool is_open;         /* the first rank's run: it has looked at its metrics */
 
 /* The function that this library stands in front of. */
 #define NEXT(name) (__extension__(__typeof__(name) *) dlsym(RTLD_NEXT, #name))
+
+static void borrow_memory(size_t bytes) {
+    munmap(mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0), bytes);
+}
 
 /* A delay is also reported on stderr, so that a test can tell between which lines of the log it happened. */
 static void act(const rule *r) {
@@ -47,6 +54,7 @@ static void act(const rule *r) {
     if (strcmp(r->action, "halt_clock") == 0) clock_gettime(CLOCK_MONOTONIC, &halted_at);
     if (strcmp(r->action, "hurry") == 0) haste = r->amount;
     if (strcmp(r->action, "mpi_error") == 0) MPI_Comm_call_errhandler(MPI_COMM_WORLD, MPI_ERR_OTHER);
+    if (strcmp(r->action, "borrow") == 0) borrow_memory((size_t)r->amount);
     while (strcmp(r->action, "hang") == 0)
         pause();
 }
@@ -98,6 +106,11 @@ int clock_gettime(clockid_t clock, struct timespec *time) {
 int stat64(const char *path, struct stat64 *info) {
     is_open |= strstr(path, "metrics.jsonl") != NULL;
     return NEXT(stat64)(path, info);
+}
+
+int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*body)(void *), void *argument) {
+    if (gettid() == getpid() && has_stepped && happens("thread")) return EAGAIN;
+    return NEXT(pthread_create)(thread, attributes, body, argument);
 }
 
 int nanosleep(const struct timespec *time, struct timespec *left) {
@@ -174,6 +187,7 @@ int MPI_Iallreduce(const void *from, void *to, int count, MPI_Datatype type, MPI
     if (type == MPI_DOUBLE && operation == MPI_SUM && count > 2) {
         if (happens("totals")) *(double *)to = NAN;
         has_read = false;
+        has_stepped = true;
     }
     return PMPI_Iallreduce(from, to, count, type, operation, communicator, request);
 }

@@ -4,12 +4,12 @@ Events: `load`, before main; `init`, `finalize` and `abort`, MPI's; any `all_red
 `check`, and that of a unit's `gradient`, from the head down; that of the `totals` of an update or an evaluation; a read
 of `data`, on the first rank one for `scoring`, and the `next_read` after totals; an `svd` on the CPU, after the check
 of a run on several ranks; a file's `sync`, which in the checkpoint of step 8 is also `sync_8`; the rename that would
-`publish` a checkpoint.
+`publish` a checkpoint; a `thread` that the main one starts after the first totals.
 
 Actions: send itself a `signal`; `sleep` some seconds; seem to `last` some seconds, by moving the clock; `halt_clock`
-otherwise; `hang`; make the watchdog `hurry` by a factor; have an `mpi_error`;
-`spoil` a read with EIO, the check, a gradient or the loss with NaN, or MPI's start with no support for threads.
-`sleep` and `last` write a line to stderr, so that a test can tell when they happened.
+otherwise; `hang`; make the watchdog `hurry` by a factor; have an `mpi_error`; `borrow` some bytes for a moment; `spoil`
+a read with EIO, a thread's start with EAGAIN, the check, a gradient or the loss with NaN, or MPI's start with no
+support for threads. `sleep` and `last` write a line to stderr, so that a test can tell when they happened.
 """
 
 from typing import NamedTuple

@@ -1,5 +1,6 @@
 #include "train/checkpoint/checkpointer.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -105,16 +106,18 @@ static void *work_in_background(void *checkpointer) {
     return NULL;
 }
 
-/* The main thread does the work itself if it would only wait, or if no thread can be started. */
+/* The main thread does the work itself if it would only wait. If no thread can be started, the work is left undone. */
 static void start_work(lm_checkpointer *c, bool waits) {
     lm_save_work *w = &c->save.work;
     bool is_idle = c->save.stage == LM_SAVE_PUBLISHING && c->comm->rank != 0;
-    w->is_started = true;
     w->started = lm_now();
-    w->has_thread = !waits && !is_idle && pthread_create(&w->thread, NULL, work_in_background, c) == 0;
-    if (w->has_thread) return;
-    work(c);
-    w->is_done = true;
+    if (waits || is_idle) {
+        work(c);
+        w->is_started = true;
+        w->is_done = true;
+    } else {
+        w->is_started = w->has_thread = pthread_create(&w->thread, NULL, work_in_background, c) == 0;
+    }
 }
 
 static void join(lm_save_work *w) {
@@ -145,17 +148,21 @@ static lm_status conclude(lm_checkpointer *c, lm_status status, lm_error *err) {
     return lm_agree(c->comm, status, err);
 }
 
-/* This returns whether all ranks have done the stage's work, and adds the slowest one's time so far to the save's. */
-static bool pool_progress(lm_checkpointer *c) {
+typedef enum { ALL_ARE_DONE, ONE_IS_WORKING, ONE_LACKS_A_THREAD } stage_progress;
+
+/* This returns how far the ranks are with the stage's work, and adds the slowest one's time so far to the save's. */
+static stage_progress pool_progress(lm_checkpointer *c) {
     lm_save *save = &c->save;
     bool is_done = save->work.is_done;
-    double most[] = {!is_done, is_done ? save->work.seconds : lm_now() - save->work.started};
+    stage_progress own = is_done ? ALL_ARE_DONE : save->work.is_started ? ONE_IS_WORKING : ONE_LACKS_A_THREAD;
+    double most[] = {own, is_done ? save->work.seconds : lm_now() - save->work.started};
     lm_comm_all_reduce(c->comm, most, LM_COUNT_OF(most), LM_F64, LM_REDUCE_MAX);
     save->seconds += most[1] - save->work.pooled_seconds;
     save->work.pooled_seconds = most[1];
-    return most[0] == 0;
+    return (stage_progress)most[0];
 }
 
+/* If one rank has to do its work in the main thread, all wait for the save, so that all have the slow time-out. */
 lm_status lm_checkpointer_advance(lm_checkpointer *c, bool waits, lm_error *err) {
     lm_save *save = &c->save;
     while (lm_checkpointer_is_saving(c)) {
@@ -163,7 +170,16 @@ lm_status lm_checkpointer_advance(lm_checkpointer *c, bool waits, lm_error *err)
         if (waits) lm_watchdog_allow_slow_work();
         if (!save->work.is_started) start_work(c, waits);
         if (waits) join(&save->work);
-        if (!pool_progress(c)) break;
+        stage_progress progress = pool_progress(c);
+        if (progress == ONE_IS_WORKING) break;
+        if (progress == ONE_LACKS_A_THREAD) {
+            lm_log("warning: the save of step %" PRId64 " pauses the training, as a rank cannot start a thread for it; "
+                   "raise ulimit -u",
+                   c->saved_step);
+            save->is_in_background = false;
+            waits = true;
+            continue;
+        }
         join(&save->work);
         lm_status status = lm_agree(c->comm, save->work.status, &save->work.error);
         if (status) *err = save->work.error;

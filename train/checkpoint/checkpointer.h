@@ -2,7 +2,8 @@
  *
  * A save in the background pauses the training only to gather the tensors into the ranks' snapshots. A thread of each
  * rank then writes that rank's files, and once all have, a thread of rank 0 publishes the checkpoint. The main threads
- * agree on the end of each stage between steps, since only they may call MPI. */
+ * agree on the end of each stage between steps and between an evaluation's rounds, since the writers may not call MPI.
+ */
 #pragma once
 
 #include <stdatomic.h>

@@ -25,17 +25,35 @@ static lm_set_score describe_set(const lm_evaluator *e, int index) {
     return (lm_set_score){e->trainer->options->validation.list[index].name, validation};
 }
 
+static void enter_evaluation(const lm_evaluator *e) {
+    lm_watchdog_enter("the evaluation after step", e->trainer->counts.step);
+}
+
+static bool gives_way(void *evaluator) {
+    const lm_evaluator *e = evaluator;
+    return e->must_stop(e->clock);
+}
+
+static lm_status before_round(void *evaluator, lm_error *err) {
+    const lm_evaluator *e = evaluator;
+    lm_status status = e->between_rounds(e->context, err);
+    enter_evaluation(e);
+    return status;
+}
+
 lm_status lm_evaluator_score(lm_evaluator *e, lm_clock_poll *must_stop, lm_error *err) {
     int64_t step = e->trainer->counts.step;
     int count = e->trainer->options->validation.count;
     lm_set_score sets[LM_MAX_VAL_SETS];
     lm_status status = LM_OK;
-    lm_watchdog_enter("the evaluation after step", step);
+    enter_evaluation(e);
+    e->must_stop = must_stop;
     lm_trainer_swap_weights(e->trainer);
     for (int i = 0; i < count && !status; i++) {
         sets[i] = describe_set(e, i);
-        e->validation[i].gives_way = must_stop;
-        e->validation[i].context = e->clock;
+        e->validation[i].gives_way = gives_way;
+        e->validation[i].before_round = before_round;
+        e->validation[i].context = e;
         e->validation[i].legacy_rows = step == e->trainer->last_step ? e->trainer->options->total_batch_size : 0;
         status = lm_score_model(&sets[i].score, &e->trainer->model, &e->validation[i], err);
         e->has_diverged = !isfinite(sets[i].score.loss);

@@ -12,6 +12,10 @@ typedef struct {
     lm_scoring_data *validation; /* [options->validation.count] */
     lm_metrics *metrics;
     lm_clock *clock;
+    /* An evaluation calls this collective hook between its rounds, and ends if that fails. */
+    lm_status (*between_rounds)(void *context, lm_error *err);
+    void *context;
+    lm_clock_poll *must_stop; /* This belongs to the evaluation that is running. */
 
     bool has_prompt;
     lm_tokenizer *tokenizer; /* Only rank 0 has the tokenizer and the prompt's tokens. */

@@ -8,6 +8,9 @@
 #include "common/base/memory.h"
 #include "common/runtime/runtime.h"
 
+/* A save's thread holds less than this at a time: one open file of HDF5's, or the buffer of a checksum. */
+enum { WRITER_BYTES = 4 << 20 };
+
 static void read_count(int64_t *bytes, const char *line, const char *name) {
     if (strncmp(line, name, strlen(name)) == 0) *bytes = 1024 * strtoll(line + strlen(name), NULL, 10);
 }
@@ -57,9 +60,10 @@ void lm_memory_meter_resume_with_tensors(lm_memory_meter *meter) {
 static void update_peak(lm_memory_meter *meter, const lm_device *device) {
     if (lm_device_is_gpu(device)) {
         meter->peak = device->peak_bytes;
-    } else if (!meter->is_beside_save) {
+    } else {
         lm_resident resident = read_resident();
         int64_t highest = resident.peak > meter->stale_peak ? resident.peak : resident.now;
+        if (meter->is_beside_save) highest -= WRITER_BYTES + resident.of_files - meter->at_pause.of_files;
         meter->peak = lm_max(meter->peak, highest - meter->left_behind);
     }
 }
@@ -70,6 +74,7 @@ void lm_memory_meter_begin_background_save(lm_memory_meter *meter) {
 }
 
 void lm_memory_meter_end_background_save(lm_memory_meter *meter, const lm_device *device) {
+    update_peak(meter, device);
     lm_memory_meter_resume_with_tensors(meter);
     meter->is_beside_save = false;
     update_peak(meter, device);

@@ -27,8 +27,8 @@ void lm_memory_meter_resume(lm_memory_meter *meter, lm_device *device);
  */
 void lm_memory_meter_resume_with_tensors(lm_memory_meter *meter);
 
-/* A save in flight shares the process with the steps, so the resident memory is not read between these two calls. What
- * the steps have added by the second one counts, and the library code that the save brought in does not. */
+/* A save in flight shares the process with the steps. Between these two calls the meter leaves out the library code
+ * that comes in, and the most that the save's thread can hold, so it may read a few MiB too low. */
 void lm_memory_meter_begin_background_save(lm_memory_meter *meter);
 void lm_memory_meter_end_background_save(lm_memory_meter *meter, const lm_device *device);
 
