@@ -1,7 +1,9 @@
 #include "common/base/launcher.h"
 
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base/memory.h"
@@ -58,6 +60,16 @@ lm_status lm_launcher_check_count(int ranks, lm_error *err) {
                          variable, getenv(variable), ranks, ranks == 1 ? "" : "s");
     }
     return LM_OK;
+}
+
+/* MPICH's mpiexec counts a rank as failed if it exits before MPI_Finalize has returned, but it takes any status in an
+ * abort message of the PMI-1 protocol. srun would kill the step for that message, and goes by the ranks' own statuses.
+ */
+bool lm_launcher_end_job(int status) {
+    int channel = (int)lm_number_in_environment("PMI_FD", -1);
+    struct stat info;
+    if (!getenv(LAUNCHERS[PMI].local_world_size) || fstat(channel, &info) != 0 || !S_ISSOCK(info.st_mode)) return false;
+    return dprintf(channel, "cmd=abort exitcode=%d\n", status) > 0;
 }
 
 int lm_launcher_limit_cores(int cores) {

@@ -23,6 +23,10 @@ bool lm_launcher_is_present(void);
 /* This refuses a world of `ranks` if the launcher has started more processes. */
 LM_CHECKED lm_status lm_launcher_check_count(int ranks, lm_error *err);
 
+/* This asks the launcher, without MPI, to kill all ranks and exit with `status`. It returns false if that is not
+ * possible. */
+bool lm_launcher_end_job(int status);
+
 /* This lowers `cores` to what SLURM has given each task, to which not every site confines it. */
 int lm_launcher_limit_cores(int cores);
 

@@ -50,9 +50,12 @@ int lm_run_on_ranks(const char *program, const char *const *questions, lm_rank_b
     if (!comm.allows_threads) lm_log("warning: this MPI does not support threads beside its own; build with another");
     lm_status status = lm_agree(&comm, lm_launcher_check_count(comm.world_size, &err), &err);
     if (!status) status = lm_agree(&comm, body(&comm, argc, argv, &err), &err);
-    int exit_status = lm_program_end(status, &err);
+    int64_t exit_status = lm_program_end(status, &err);
     lm_watchdog_enter("the exit", -1);
+    /* After this, every rank has written its results, and any of them may end the job. */
+    lm_comm_all_reduce(&comm, &exit_status, 1, LM_I64, LM_REDUCE_MAX);
+    lm_watchdog_enter_shutdown((int)exit_status);
     lm_comm_stop();
     lm_watchdog_stop();
-    return exit_status;
+    return (int)exit_status;
 }

@@ -9,6 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "common/base/launcher.h"
 #include "common/base/log.h"
 #include "common/runtime/agreement.h"
 #include "common/runtime/roll_call.h"
@@ -22,8 +23,9 @@
 /* Time is counted in ticks and not read from a clock, so that a job that is suspended loses none. */
 enum { TICKS_A_SECOND = 10 };
 enum {
-    STAGGER_SECONDS = 2, /* One rank can end the job in this time, so that the next need not report too. */
-    ABORT_SECONDS = 10,  /* The process exits if the abort takes longer than this. */
+    STAGGER_SECONDS = 2,   /* One rank can end the job in this time, so that the next need not report too. */
+    ABORT_SECONDS = 10,    /* The process exits if the abort takes longer than this. */
+    SHUTDOWN_SECONDS = 30, /* A job whose work is over waits this long for MPI's shutdown. */
 };
 /* A rank that stands still answers the roll call this often within the ordinary time-out. */
 enum { ANSWERS_A_TIMEOUT = 4 };
@@ -42,12 +44,14 @@ static struct {
     _Atomic double timeout, slow_timeout;
     _Atomic(const char *) what;
     _Atomic int64_t step;
+    atomic_int exit_status; /* This is -1 until the job's work is over. */
     lm_error fault;
 
     /* The roll call's thread owns `cause` while `is_answering` is set. */
     atomic_bool is_answering, wants_cause, has_cause;
     lm_path cause;
-} the = {.rank = -1, .timeout = TIMEOUT, .slow_timeout = SLOW_TIMEOUT, .what = "the start", .step = -1};
+} the = {
+    .rank = -1, .timeout = TIMEOUT, .slow_timeout = SLOW_TIMEOUT, .what = "the start", .step = -1, .exit_status = -1};
 
 static void tick(void) {
     nanosleep(&(struct timespec){.tv_nsec = 1000000000 / TICKS_A_SECOND}, NULL);
@@ -154,11 +158,34 @@ static void attend_roll_call(long still_ticks, bool is_slow) {
     start_thread(answer_roll_call);
 }
 
+static void sleep_in_ticks(int seconds) {
+    for (int ticks = 0; ticks < seconds * TICKS_A_SECOND && the.is_watching; ticks++)
+        tick();
+}
+
+static void *report_shutdown(void *context) {
+    lm_log("warning: MPI's shutdown has not finished in %ds, so the job ends without it; nothing is lost",
+           SHUTDOWN_SECONDS);
+    return context;
+}
+
+/* The launcher is asked to end the job, since it may take a rank's own exit for a failure, and since another rank may
+ * be frozen. It is first given time to read the log. */
+static void bound_shutdown(void) {
+    sleep_in_ticks(SHUTDOWN_SECONDS);
+    if (!the.is_watching) return;
+    start_thread(report_shutdown);
+    sleep(1);
+    if (lm_launcher_end_job(the.exit_status)) sleep(ABORT_SECONDS);
+    _exit(the.exit_status);
+}
+
 static void *watch(void *context) {
     lm_heartbeat *heartbeat = context;
     long beats = -1, still_ticks = 0;
     for (bool is_ending = false, has_reported_wait = false; !is_ending;) {
         tick();
+        if (the.exit_status >= 0) bound_shutdown();
         if (!the.is_watching) return NULL;
         is_ending = heartbeat->given_up;
         /* These are read before the beats, because a beat comes before they change. */
@@ -194,6 +221,10 @@ void lm_watchdog_learn_rank(const lm_comm *comm) {
     the.rank = comm->rank;
     the.is_watching = comm->world_size > 1;
     the.is_slow = true;
+}
+
+void lm_watchdog_enter_shutdown(int exit_status) {
+    the.exit_status = exit_status;
 }
 
 void lm_watchdog_stop(void) {

@@ -16,6 +16,9 @@ extern const lm_option lm_watchdog_option_table[];
  * watchdog. */
 void lm_watchdog_start(void);
 void lm_watchdog_learn_rank(const lm_comm *comm);
+/* These two calls go before and after lm_comm_stop, once all ranks have done their work. If MPI's shutdown hangs, the
+ * job soon ends with `exit_status` all the same, whatever the time-outs are. */
+void lm_watchdog_enter_shutdown(int exit_status);
 void lm_watchdog_stop(void);
 
 /* The default time-outs apply until this call. */

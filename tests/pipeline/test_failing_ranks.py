@@ -1,4 +1,7 @@
-"""One rank's error, death or freeze ends the job with one message; slow work and a suspension do not."""
+"""One rank's error, death or freeze ends the job with one message; slow work and a suspension do not.
+
+A case fails unless each of its injected faults has fired.
+"""
 
 import os
 import re
@@ -73,9 +76,8 @@ def test_a_stuck_rank_names_itself(small, inject, tmp_path):
                 Fault(0, "totals", 6, "hurry", HASTE),
                 "in the save of step 4: waited for 3m20s .*_slow_timeout",
             ),
-            (("finalize", 1), Fault(0, "finalize", 1, "hurry", HASTE), "in the exit: .* MPI's shutdown"),
         ],
-        every=4,
+        every=3,
         first=2,
     ),
     ids=lambda value: value[0] if len(value) == 2 else "",
@@ -84,6 +86,20 @@ def test_a_freeze_outside_an_update(small, inject, tmp_path, frozen_at, haste, s
     options = {"val_data_path": small.validation, "eval_every": 2, "save_every": 4, "watchdog_slow_timeout": 200}
     options["background_save"] = False  # Otherwise the freeze would show in some later step.
     check_ends(small, inject, tmp_path, [Fault(1, *frozen_at, "signal", SIGSTOP), haste], saying, **options)
+
+
+SHUTDOWNS = [
+    (Fault(1, "finalize", 1, "hang"), {}, 0),
+    (Fault(1, "finalize", 1, "signal", SIGSTOP), {"stop_after": 2, "watchdog_timeout": 0}, 75),
+    (Fault(0, "finalize", 1, "hang"), {"lr": -1}, 2),
+]
+
+
+@pytest.mark.parametrize(("fault", "options", "status"), sample(SHUTDOWNS, 3), ids=str)
+def test_a_shutdown_of_mpi_that_hangs_changes_no_exit_status(small, inject, tmp_path, fault, options, status):
+    faults = [Fault(EVERY, "finalize", 1, "hurry", HASTE), fault]
+    log = small.train(tmp_path, ranks=2, prefix=inject(*faults), status=status, **options).stderr
+    assert log.count("MPI's shutdown has not finished") == 1 and len(errors(log)) == (status == 2)
 
 
 def test_mpi_s_own_error_is_placed_and_a_second_deadline_ends_an_abort_that_hangs(small, inject, tmp_path):
