@@ -1,5 +1,9 @@
 /* Collectives on tensors are queued and cut into messages, of which a few at a time are non-blocking MPI collectives.
- * The cuts depend on a tensor's length alone, so the bits of an all-reduce do not depend on timing. */
+ * The cuts depend on a tensor's length alone, so the bits of an all-reduce do not depend on timing.
+ *
+ * MPI moves data only inside its own calls, and over TCP one call reads only 64 KiB or so from a socket. Where the
+ * ranks span nodes, a progress thread therefore polls the queue while the main thread computes. Within a node the data
+ * is copied by the ranks' own cores, so a thread would gain nothing. */
 #include "kernels/comm.h"
 
 #include <mpi.h>
@@ -14,10 +18,15 @@ enum {
     MESSAGE_ELEMENTS = 1 << 20, /* This bounds MPI's own buffers, and keeps its int counts in range. */
     MESSAGE_TAG = 1,
     MESSAGE_BYTES = 512 << 10,
-    WINDOW = 4, /* This many messages are in flight at once. MPI may take a buffer for each. */
+    /* So many messages are in flight at once, and MPI may take a buffer for each. A message has several handshakes, and
+     * between nodes it takes more messages to keep the link busy during those. */
+    WINDOW = 16,
+    WINDOW_IN_A_NODE = 4,
     QUEUE = 4096,
     BUSY_POLLS = 2000,
     NAP_MICROSECONDS = 20,
+    PROGRESS_POLLS = 64, /* The progress thread polls this often between two naps. */
+    PROGRESS_NAP_MICROSECONDS = 1000,
     SETTLE_MICROSECONDS = 200000,
 };
 
@@ -28,7 +37,7 @@ lm_heartbeat *lm_comm_heartbeat(void) {
     return &heartbeat;
 }
 
-/* Only the main thread may call MPI, so it ends the job on the watchdog's behalf. */
+/* The watchdog's thread may not call MPI, so the main thread ends the job on its behalf. */
 static void abort_if_given_up(void) {
     if (heartbeat.given_up) lm_comm_abort(EXIT_FAILURE);
 }
@@ -72,7 +81,13 @@ static struct {
     collective_part queue[QUEUE], messages[WINDOW];
     MPI_Request requests[WINDOW];
     int64_t queued, dequeued, posted, finished;
-} the;
+
+    /* While the queue is not empty, a thread must hold the lock to use it or to call MPI. */
+    pthread_mutex_t lock;
+    pthread_cond_t has_work;
+    pthread_t progress_thread;
+    bool wants_thread, has_thread;
+} the = {.lock = PTHREAD_MUTEX_INITIALIZER, .has_work = PTHREAD_COND_INITIALIZER};
 
 // NOLINTNEXTLINE(readability-non-const-parameter): MPI's signature
 static void add_bf16(void *terms, void *sums, int *count, MPI_Datatype *type) {
@@ -111,7 +126,8 @@ static bool overlaps_the_window(collective_part message) {
 }
 
 static void fill_window(void) {
-    while (the.dequeued < the.queued && the.posted - the.finished < WINDOW) {
+    int window = the.spans_nodes ? WINDOW : WINDOW_IN_A_NODE;
+    while (the.dequeued < the.queued && the.posted - the.finished < window) {
         collective_part *left = &the.queue[the.dequeued % QUEUE], message = *left;
         message.bytes = lm_min(message.bytes, MESSAGE_BYTES);
         if (overlaps_the_window(message)) return;
@@ -141,10 +157,49 @@ static void wait_for_oldest(void) {
     poll_until(finish_oldest, NULL, names[the.messages[the.finished % WINDOW].kind]);
 }
 
-void lm_comm_progress(void) {
-    if (the.started) lm_heartbeat_beat(&heartbeat);
+static void *progress_in_background(void *unused) {
+    pthread_mutex_lock(&the.lock);
+    while (the.wants_thread && !heartbeat.given_up) {
+        if (the.finished == the.posted) {
+            pthread_cond_wait(&the.has_work, &the.lock);
+            continue;
+        }
+        for (int polls = 0; polls < PROGRESS_POLLS; polls++)
+            finish_oldest(NULL);
+        pthread_mutex_unlock(&the.lock);
+        usleep(PROGRESS_NAP_MICROSECONDS);
+        pthread_mutex_lock(&the.lock);
+    }
+    pthread_mutex_unlock(&the.lock);
+    return unused;
+}
+
+/* The first collective starts the thread, so a run on GPUs never has one. If it cannot start, the main thread polls. */
+static void wake_progress_thread(void) {
+    if (the.wants_thread && !the.has_thread)
+        the.wants_thread = the.has_thread =
+            pthread_create(&the.progress_thread, NULL, progress_in_background, NULL) == 0;
+    pthread_cond_signal(&the.has_work);
+}
+
+static void stop_progress_thread(void) {
+    pthread_mutex_lock(&the.lock);
+    the.wants_thread = false;
+    pthread_cond_signal(&the.has_work);
+    pthread_mutex_unlock(&the.lock);
+    if (the.has_thread) pthread_join(the.progress_thread, NULL);
+    the.has_thread = false;
+}
+
+static void advance_queue(void) {
     while (finish_oldest(NULL)) {
     }
+}
+
+void lm_comm_progress(void) {
+    if (!the.started) return;
+    lm_heartbeat_beat(&heartbeat);
+    if (!the.has_thread) advance_queue();
 }
 
 static void enqueue(lm_collective collective, int64_t handle) {
@@ -171,6 +226,7 @@ static void enqueue_bf16_all_reduce(lm_collective whole, int64_t handle) {
 
 int64_t lm_comm_start_collectives(const lm_collective *collectives, int64_t count) {
     int64_t handle = ++the.last_handle;
+    pthread_mutex_lock(&the.lock);
     for (int64_t i = 0; i < count; i++) {
         lm_collective collective = collectives[i];
         bool is_bf16 = collective.x.dtype == LM_BF16;
@@ -178,14 +234,18 @@ int64_t lm_comm_start_collectives(const lm_collective *collectives, int64_t coun
         if (the.started)
             (is_bf16 && collective.kind == LM_ALL_REDUCE ? enqueue_bf16_all_reduce : enqueue)(collective, handle);
     }
+    wake_progress_thread();
+    pthread_mutex_unlock(&the.lock);
     lm_comm_progress();
     return handle;
 }
 
 void lm_comm_wait_collectives(int64_t handle) {
     assert(handle >= 0 && handle <= the.last_handle);
+    pthread_mutex_lock(&the.lock);
     while (the.finished < the.posted && the.messages[the.finished % WINDOW].handle <= handle)
         wait_for_oldest();
+    pthread_mutex_unlock(&the.lock);
 }
 
 void lm_comm_wait_all_collectives(void) {
@@ -196,7 +256,7 @@ void lm_comm_wait_all_collectives(void) {
 static bool has_finished(void *request) {
     int done = 0;
     MPI_Test(request, &done, MPI_STATUS_IGNORE);
-    if (!done) lm_comm_progress();
+    if (!done) advance_queue();
     return done;
 }
 
@@ -249,7 +309,7 @@ void lm_comm_start(lm_comm *comm) {
     int provided;
     MPI_Comm node;
     lm_heartbeat_begin_wait(&heartbeat, START);
-    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &provided);
     comm->allows_threads = provided >= MPI_THREAD_FUNNELED;
     MPI_Comm_rank(MPI_COMM_WORLD, &comm->rank);
     MPI_Comm_size(MPI_COMM_WORLD, &comm->world_size);
@@ -264,6 +324,7 @@ void lm_comm_start(lm_comm *comm) {
     the.sizes[LM_WORLD] = comm->world_size;
     the.started = comm->world_size > 1;
     the.spans_nodes = comm->local_world_size < comm->world_size;
+    the.wants_thread = the.spans_nodes && provided >= MPI_THREAD_SERIALIZED;
     if (the.started) MPI_Comm_dup(MPI_COMM_WORLD, &the.communicators[LM_WORLD]);
     if (the.started) MPI_Op_create(add_bf16, true, &the.add_bf16);
     lm_heartbeat_end_wait(&heartbeat);
@@ -307,6 +368,8 @@ static void settle_connections(void) {
 
 void lm_comm_stop(void) {
     close_groups();
+    stop_progress_thread();
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN); /* No work is left that an error could spoil. */
     if (the.spans_nodes) settle_connections();
     if (the.started) MPI_Comm_free(&the.communicators[LM_WORLD]);
     if (the.started) MPI_Op_free(&the.add_bf16);
@@ -315,7 +378,8 @@ void lm_comm_stop(void) {
     MPI_Finalize();
 }
 
-/* A launcher that ends the job drops what it has not yet read from this rank, which is the line that says why. */
+/* A launcher that ends the job drops what it has not yet read from this rank, which is the line that says why. The
+ * pause also lets the other thread leave MPI, since both stop polling once the job is given up. */
 void lm_comm_abort(int status) {
     heartbeat.given_up = true;
     sleep(1);
@@ -328,33 +392,44 @@ void lm_comm_all_reduce(const lm_comm *comm, void *values, int64_t count, lm_dty
     MPI_Op operation = reduction == LM_REDUCE_SUM ? MPI_SUM : reduction == LM_REDUCE_MIN ? MPI_MIN : MPI_MAX;
     for (int64_t done = 0; comm->world_size > 1 && done < count; done += MESSAGE_ELEMENTS) {
         MPI_Request request;
+        pthread_mutex_lock(&the.lock);
         // NOLINTNEXTLINE(performance-no-int-to-ptr): MPI_IN_PLACE
         MPI_Iallreduce(MPI_IN_PLACE, (char *)values + done * lm_dtype_bytes(dtype),
                        (int)lm_min(MESSAGE_ELEMENTS, count - done), type, operation, MPI_COMM_WORLD, &request);
         poll_until(has_finished, &request, "MPI's all-reduce of totals or statuses");
+        pthread_mutex_unlock(&the.lock);
     }
 }
 
 void lm_comm_broadcast(const lm_comm *comm, void *data, int bytes, int root) {
     if (comm->world_size == 1) return;
     MPI_Request request;
+    pthread_mutex_lock(&the.lock);
     MPI_Ibcast(data, bytes, MPI_BYTE, root, MPI_COMM_WORLD, &request);
     poll_until(has_finished, &request, "MPI's broadcast of a decision");
+    pthread_mutex_unlock(&the.lock);
 }
 
 void lm_comm_send(const void *data, int bytes, int to) {
     MPI_Request request;
+    pthread_mutex_lock(&the.lock);
     MPI_Isend(data, bytes, MPI_BYTE, to, MESSAGE_TAG, MPI_COMM_WORLD, &request);
     poll_until(has_finished, &request, "MPI's send");
+    pthread_mutex_unlock(&the.lock);
 }
 
 lm_request lm_comm_irecv(void *data, int bytes, int from) {
     MPI_Request request;
+    pthread_mutex_lock(&the.lock);
     MPI_Irecv(data, bytes, MPI_BYTE, from, MESSAGE_TAG, MPI_COMM_WORLD, &request);
-    return (lm_request){MPI_Request_c2f(request)};
+    lm_request receive = {MPI_Request_c2f(request)};
+    pthread_mutex_unlock(&the.lock);
+    return receive;
 }
 
 void lm_comm_wait(lm_request receive) {
+    pthread_mutex_lock(&the.lock);
     MPI_Request request = MPI_Request_f2c(receive.handle);
     poll_until(has_finished, &request, "MPI's receive");
+    pthread_mutex_unlock(&the.lock);
 }

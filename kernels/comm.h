@@ -67,5 +67,5 @@ void lm_comm_wait_collectives(int64_t handle);
 void lm_comm_wait_all_collectives(void);
 
 /* This advances the queued collectives, and never waits. MPI moves data only inside its own calls, so long operations
- * call this to overlap communication with computation. */
+ * call this to overlap communication with computation. Between nodes a progress thread does that work instead. */
 void lm_comm_progress(void);

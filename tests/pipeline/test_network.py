@@ -1,4 +1,9 @@
-"""Runs on four hosts that share only a bridge and the files: what they send, and the loss of a link or a host."""
+"""Runs on four hosts that share only a bridge and the files: what they send, and the loss of a link or a host.
+
+A host is cut off, killed or frozen, in a step or in a save. The job must end within the watchdog's bound and name the
+cause, and the same command must then end with the bytes of a run on one host. The interfaces' byte counters, which
+include the packets' headers, are compared with the plan's bytes_between_nodes.
+"""
 
 import itertools
 import json
@@ -9,6 +14,7 @@ import pytest
 from support.host_faults import KINDS, check_cause, options_for, stop_in, strike
 from support.network import HOSTS, LOGIN, tool
 from support.programs import FULL, full_only, run
+from support.rank_faults import EVERY, Fault, errors
 from support.slurm_cluster import wait_until
 from support.small_run import CONFIG, folder_bytes, metrics
 
@@ -97,6 +103,21 @@ def test_no_host_has_a_route_out_and_nothing_is_left_behind(network):
         network.close()
     assert stray.returncode == -SIGKILL and not network.folder.exists()
     assert network.name not in tool("ip", "netns", "list")
+
+
+def test_a_collective_crosses_the_network_while_the_ranks_do_not_call_mpi(network):
+    network.run("unattended_all_reduce", hosts=HOSTS[:2])
+
+
+@full_only
+@pytest.mark.parametrize(("options", "status"), [({}, 0), ({"stop_after": 2, "sharding": "full"}, 75)], ids=str)
+def test_a_job_ends_with_its_status_where_mpi_s_shutdown_hangs(small, network, inject, tmp_path, options, status):
+    prefix = inject(Fault(EVERY, "finalize", 1, "hurry", 100), Fault(2, "finalize", 1, "hang"))
+    words = network.command("lm-train", *small.arguments(tmp_path, options), prefix=prefix)
+    result = subprocess.run(words, capture_output=True, text=True, env=network.environment, timeout=300)
+    assert result.returncode == status and not errors(result.stderr), result.stderr
+    assert "MPI's shutdown has not finished" in result.stderr
+    wait_for_exits(network, HOSTS)
 
 
 WIDER = CONFIG | {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 4}

@@ -94,14 +94,32 @@ static void wait_for_weights(lm_parallel *parallel, int unit, int next) {
     parallel->weight_handles[unit] = 0;
 }
 
+static contents published_contents(const lm_parallel *parallel) {
+    return parallel->publishes_frozen ? ALL_WEIGHTS : TRAINED_WEIGHTS;
+}
+
+/* The weights start only when a pass or lm_parallel_settle needs them. On a slow link, each of the small all-reduces
+ * between two steps would otherwise wait behind them, while nothing is computed. */
 void lm_parallel_publish_weights(lm_parallel *parallel, bool frozen_too) {
     if (parallel->shards->storage.sharding != LM_SHARD_OPTIMIZER) return;
+    parallel->publishes_frozen = frozen_too || (parallel->must_publish && parallel->publishes_frozen);
+    parallel->must_publish = true;
     for (int unit = 0; unit < parallel->model->parameters.unit_count; unit++)
-        parallel->weight_handles[unit] = start_collectives(parallel, unit, frozen_too ? ALL_WEIGHTS : TRAINED_WEIGHTS);
+        parallel->payload.in_group += list_collectives(parallel, unit, published_contents(parallel)).payload;
+}
+
+static void start_publishing(lm_parallel *parallel) {
+    lm_device *device = parallel->model->device;
+    for (int unit = 0; parallel->must_publish && unit < parallel->model->parameters.unit_count; unit++) {
+        collective_list list = list_collectives(parallel, unit, published_contents(parallel));
+        parallel->weight_handles[unit] = device->start_collectives(device, list.first, list.count);
+    }
+    parallel->must_publish = false;
 }
 
 void lm_parallel_settle(lm_parallel *parallel) {
     lm_device *device = parallel->model->device;
+    start_publishing(parallel);
     int64_t last = parallel->weight_handles[parallel->model->parameters.unit_count - 1];
     if (last > 0) device->wait_collectives(device, last);
 }
@@ -199,6 +217,7 @@ static void take_strip(void *context, lm_strip strip) {
 
 static void before_forward(void *context, int unit) {
     lm_parallel *parallel = context;
+    start_publishing(parallel);
     for (int buffer = 0; unit == 0 && buffer < LM_UNIT_BUFFERS; buffer++)
         parallel->gathered[buffer] = -1;
     wait_for_weights(parallel, unit, unit + 1 < parallel->model->parameters.unit_count ? unit + 1 : -1);
@@ -253,6 +272,7 @@ void lm_parallel_open(lm_parallel *parallel, lm_optimizer *optimizer, lm_inspect
 }
 
 void lm_parallel_close(lm_parallel *parallel) {
+    parallel->must_publish = false;
     if (parallel->model) lm_parallel_settle(parallel);
     free(parallel->collectives);
     free(parallel->sum_jobs);

@@ -1,6 +1,5 @@
 /* This is data parallelism in every sharding mode: gradient accumulation, the all-reduce or reduce-scatter of
  * gradients, and the all-gather of weights, overlapped with the passes. Per-layer steps are taken here too. Every call
- *
  * is collective. */
 #pragma once
 
@@ -48,6 +47,7 @@ typedef struct {
 
     int64_t *weight_handles, *gradient_handles; /* Each unit has those of its collectives in flight. */
     int gathered[LM_UNIT_BUFFERS];              /* This is the unit in each buffer of weights, or -1. */
+    bool must_publish, publishes_frozen;        /* These tell which weights have yet to start for the other ranks. */
 
     lm_step *step; /* This is NULL outside a step's passes, and in passes that take no step. */
     lm_window window;
@@ -73,7 +73,7 @@ LM_CHECKED lm_status lm_parallel_run_passes(lm_parallel *parallel, const lm_feed
 /* This is lm_optimizer_step, as the inspector sees it. */
 void lm_parallel_step(lm_parallel *parallel, lm_step *step, lm_interval units, double gradient_scale);
 
-/* This comes after the owners have changed their weights. Its collectives may last into the next pass. */
+/* This comes after the owners have changed their weights. The next forward pass overlaps their all-gather. */
 void lm_parallel_publish_weights(lm_parallel *parallel, bool frozen_too);
 /* This comes before anything but a pass uses the weights. */
 void lm_parallel_settle(lm_parallel *parallel);
