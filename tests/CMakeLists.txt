@@ -8,8 +8,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 # hwloc's plug-ins, which MPI loads, leak. Up to gcc 13, the leak checker now and then misreads the thread-local storage
 # of a library that was loaded late, and crashes.
-# Tests run side by side, so an idle thread must not spin.
-set(test_environment HWLOC_PLUGINS_PATH=/nonexistent LSAN_OPTIONS=intercept_tls_get_addr=0 OMP_WAIT_POLICY=passive)
+# Tests run side by side, so an idle thread must not spin. Other packages' pytest plug-ins only slow each start.
+set(test_environment HWLOC_PLUGINS_PATH=/nonexistent LSAN_OPTIONS=intercept_tls_get_addr=0 OMP_WAIT_POLICY=passive
+    PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
 
 # These start first, so that none is left to run alone at the end.
 set(long_tests emulator/test_launch_bounds emulator/test_operations gpu/test_golden gpu/test_methods

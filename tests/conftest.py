@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import os
 from pathlib import Path
@@ -18,6 +19,16 @@ pytest.register_assert_rewrite("support.host_faults")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: scripts/test.sh --quick runs it, if tests/CMakeLists.txt lists its file")
+
+
+def pytest_sessionstart():
+    """PyTorch's import makes many lasting objects, which the garbage collector would search again and again."""
+    gc.disable()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,10 @@ from functools import cache
 
 import pytest
 from support import emulated, traces
-from support.methods import METHODS, ONE_PASS, registered
+from support.methods import LAYER_FORMS, METHODS, ONE_PASS, add_unlisted_methods, registered
 from support.programs import FULL, full_only
 from support.results import update_metrics
+from support.sampling import sample
 from support.small_run import CONFIG
 
 LAYERS, MOST_ADDED, MOST_TIMES = 8, 100, 2.25
@@ -23,6 +24,11 @@ EIGHT_BIT = {"rank": 64, "model": {"hidden_size": 64, "intermediate_size": 80}}
 ONE_ROW = {"layout": "stream", "max_length": 4, "total_batch_size": 1, "batch_size": 1, "dtype": "bfloat16"}
 ALL_BF16 = {"master_weights": "false", "state_dtype": "bfloat16"}
 PERIODS = ("precondition_frequency", "update_proj_gap", "update_gap", "loro_period", "relora", "restart_every")
+UNLISTED = add_unlisted_methods()
+OPTIMIZERS = [name for name in registered("optimizer") if name not in UNLISTED]
+ADDED_OPTIMIZERS = [name for name in registered("optimizer") if name in UNLISTED]
+# The other names of --peft_model take the same step as one of these, unless they restart in it.
+FORMS = [name for name in registered("peft_model") if FULL or name in LAYER_FORMS + UNLISTED]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +36,8 @@ def trace(small, tmp_path_factory):
     def events_of(ranks=1, **options):
         folder = tmp_path_factory.mktemp("launches")
         (folder / "config.json").write_text(json.dumps(CONFIG | SHAPE | options.pop("model", {})))
-        prefix = emulated.prefix(trace=folder / "trace", streams="early", races="ignore", devices=ranks)
+        # Early streams would give the same calls, and take twice as long.
+        prefix = emulated.prefix(trace=folder / "trace", streams="late", races="ignore", devices=ranks)
         small.train(folder / "run", ranks, model_config=folder / "config.json", prefix=prefix, **ONE_ROW | options)
         events_of.metrics = update_metrics(folder / "run")
         return [emulated.read_trace(folder / "trace", rank) for rank in range(ranks)]
@@ -62,12 +69,12 @@ def launches(trace):
     return in_a_step
 
 
-@pytest.mark.parametrize("name", registered("optimizer")[:: 1 if FULL else 2])
+@pytest.mark.parametrize("name", sample(OPTIMIZERS, 3, first=2) + ADDED_OPTIMIZERS)
 def test_an_optimizer_adds_at_most_100_launches(launches, name):
     assert LAYERS < launches(name) <= launches("adamw") + MOST_ADDED
 
 
-@pytest.mark.parametrize("name", registered("optimizer")[:: 1 if FULL else 6])
+@pytest.mark.parametrize("name", sample(OPTIMIZERS, 6, first=9))
 def test_that_holds_with_bf16_weights_and_state(launches, name, request):
     if name == "galore_adamw8bit_per_layer":
         request.applymarker(pytest.mark.xfail(strict=True, reason="it adds 109: each layer loads and stores copies"))
@@ -78,7 +85,7 @@ def test_adamw_steps_bf16_weights_and_state_in_one_pass(launches):
     assert launches("adamw", **ALL_BF16) <= launches("adamw")
 
 
-@pytest.mark.parametrize("name", registered("peft_model"))
+@pytest.mark.parametrize("name", FORMS)
 def test_a_form_of_layer_takes_at_most_9_launches_for_4(launches, name):
     """LoRA's and ReLoRA's rows have dropout, as their recipes do."""
     assert LAYERS < launches(name, train_scaling=None) <= MOST_TIMES * launches("adamw")

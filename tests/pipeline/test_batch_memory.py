@@ -14,13 +14,15 @@ ALL_BF16 = {"dtype": "bfloat16", "master_weights": "false", "state_dtype": "bflo
 MIB = 1 << 20
 
 
-@pytest.mark.parametrize(("name", "storage"), in_turn(METHODS, "fp32", "bf16"))
-def test_the_width_changes_no_bit_on_a_cpu(name, storage, runs):
+WIDTHS = [("fp32", "1M"), ("bf16", "1G"), ("fp32", "1G"), ("bf16", "1M")]
+
+
+@pytest.mark.parametrize(("name", "storage", "width"), [(name, *rest) for name, rest in in_turn(METHODS, *WIDTHS)])
+def test_the_width_changes_no_bit_on_a_cpu(name, storage, width, runs):
     """The least width holds only some of this model's matrices."""
     options = {"model": {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 275}}
     options |= ALL_BF16 if storage == "bf16" else {}
-    for width in ("1M", "1G"):
-        check_same_bits(runs.train(name, **options, optimizer_batch_memory=width), runs.train(name, **options))
+    check_same_bits(runs.train(name, **options, optimizer_batch_memory=width), runs.train(name, **options))
 
 
 def plan(*arguments):

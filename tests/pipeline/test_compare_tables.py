@@ -8,12 +8,12 @@ import subprocess
 
 import pytest
 from support.comparing import compare
-from support.programs import BUILD, FULL, ROOT, refused, run
+from support.programs import FULL, ROOT, is_sanitized, refused, run
 from support.results import update_metrics
 from support.small_run import CONFIG
 
 MIB = 1 << 20
-SANITIZED = "LMSUITE_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()  # then memory is not the program's
+SANITIZED = is_sanitized()  # then memory is not the program's
 OPTIONS = {"optimizer": "adamw", "lr": 0.01, "seed": 1, "layout": "pad", "max_length": 16, "total_batch_size": 8}
 OPTIONS |= {"scheduler": "cosine", "state_dtype": "float32"}
 DIVERGED = "diverged"

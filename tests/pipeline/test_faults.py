@@ -18,7 +18,7 @@ from support.file_faults import CHANGES, NEEDING_SPACE
 from support.methods import DROPOUT, options_of
 from support.programs import FULL, refused, run
 from support.results import checkpoint_weights
-from support.sampling import sample
+from support.sampling import in_turn, sample
 from support.small_run import folder_bytes
 from support.survival import Survivor, entries
 
@@ -217,7 +217,7 @@ def three_checkpoints(small, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("name", "harm", "ranks"),
-    [(name, harm, 1) for name in FILES for harm in (flip, truncate)]
+    [(name, harm, 1) for name, harm in in_turn(FILES, flip, truncate)]
     + [(name, flip, 2) for name in sample(FILES, 5, first=1)],
 )
 def test_a_damaged_file_costs_one_checkpoint_which_is_named_and_kept(three_checkpoints, name, harm, ranks):

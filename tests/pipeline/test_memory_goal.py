@@ -9,11 +9,11 @@ from math import ceil
 
 import pytest
 from support.methods import registered
-from support.programs import BUILD, ROOT, run
+from support.programs import ROOT, is_sanitized, run
 from support.results import update_metrics
 from support.samples import bare_sample
 
-SANITIZED = "LMSUITE_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
+SANITIZED = is_sanitized()
 BF16 = ["--dtype=bfloat16", "--master_weights=false", "--state_dtype=bfloat16", "--grad_dtype=bfloat16"]
 D, F, V, LAYERS = 4096, 11008, 32000, 32
 R, SPARSE, BLOCK, SOAP_SIDE = 1024, 0.03, 2048, 10_000
@@ -137,6 +137,7 @@ def kept_at_7b(*options):
 
 @pytest.mark.parametrize(("kind", "name"), list(cases()))
 def test_a_method_takes_no_more_than_its_authors_script(kind, name):
+    assert name in AUTHORS, f"add the bytes that the authors' script of {name} keeps to AUTHORS, in {__file__}"
     assert 0.85 * AUTHORS[name] < kept_at_7b(f"--{kind}={name}", *OPTIONS.get(name, [])) <= AUTHORS[name]
 
 

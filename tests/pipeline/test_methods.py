@@ -167,7 +167,10 @@ def lines_of_text(real_text, tmp_path_factory):
     ).path
 
 
-@pytest.mark.parametrize("name", [quick_if(name in UNLISTED, name) for name in METHODS])
+LEARNING = [name for name in METHODS if name in sample(METHODS, 3, first=1) + UNLISTED]
+
+
+@pytest.mark.parametrize("name", [quick_if(name in UNLISTED, name) for name in LEARNING])
 def test_the_loss_falls_on_real_text(name, small, lines_of_text, tmp_path):
     options = options_of(name, tmp_path, num_training_steps=40, data_path=lines_of_text, layout="pad")
     small.train(tmp_path / "run", **options)

@@ -9,13 +9,13 @@ import subprocess
 import pytest
 from support import emulated
 from support.methods import options_of
-from support.programs import BUILD, ENVIRONMENT, FULL, ROOT, command, refused, run
+from support.programs import ENVIRONMENT, FULL, ROOT, command, is_sanitized, refused, run
 from support.results import saved_settings, update_metrics
 from support.samples import bare_sample
 from support.small_run import metrics
 
 MIB = 1 << 20
-SANITIZED = "LMSUITE_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
+SANITIZED = is_sanitized()
 ON_ONE_CARD = [
     *("--optimizer=galore_adamw8bit_per_layer", "--rank=1024", "--master_weights=false", "--state_dtype=bfloat16"),
     *("--batch_size=16", "--max_length=256", "--activation_checkpointing"),

@@ -13,6 +13,7 @@ import subprocess
 import pytest
 from support.programs import BUILD, ENVIRONMENT, FULL, ROOT, refused, run
 from support.results import resolved_options, saved_settings
+from support.sampling import sample
 from support.small_run import CONFIG, metrics
 
 RECIPES = ROOT / "configs" / "recipes"
@@ -38,12 +39,16 @@ def test_the_list_has_every_recipe_and_marks_those_with_guesses():
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_recipe_cites_its_source_and_plans_a_model_of_its_size(name):
+def test_a_recipe_cites_its_source_and_has_a_model_of_its_size(name):
     assert "https://github.com/" in FILES[name]["source"] or "arXiv 2" in FILES[name]["source"]
-    plan = json.loads(run("lm-train", "--recipe", name, "--plan", "--json", "--device", "cpu", cwd="/").stdout)
-    assert plan["trainable_parameters"] > 0 and plan["total_batch_size"] == options_of(name)["total_batch_size"]
     if name in SIZED:
         assert options_of(name)["model_config"] == str(ROOT / "configs" / f"llama_{SIZED[name][1]}.json")
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if name not in SIZED] + sample(SIZED, 5))
+def test_a_recipe_can_be_planned(name):
+    plan = json.loads(run("lm-train", "--recipe", name, "--plan", "--json", "--device", "cpu", cwd="/").stdout)
+    assert plan["trainable_parameters"] > 0 and plan["total_batch_size"] == options_of(name)["total_batch_size"]
 
 
 @pytest.mark.parametrize(

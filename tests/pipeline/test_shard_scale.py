@@ -5,13 +5,13 @@ import re
 import resource
 
 import pytest
-from support.programs import BUILD, refused, run
+from support.programs import is_sanitized, refused, run
 from support.results import update_metrics
 from support.sampling import sample
 from support.sparse_c4 import DOCUMENTS, LENGTH, SHARDS, TOKENS, SparseC4, measured_run
 from support.token_files import END, contents, random_tokens, read_ids, shard, write_bare
 
-SANITIZED = "LMSUITE_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()  # then memory is not the program's
+SANITIZED = is_sanitized()  # then memory is not the program's
 MIB = 1 << 20
 
 

@@ -5,6 +5,7 @@ tightest of the recorded runs'. Without --full, the sample is one in which any t
 """
 
 from itertools import cycle, product
+from operator import itemgetter
 
 import pytest
 from support.bad_gradient import check_bad_gradient
@@ -33,13 +34,17 @@ def setting(name, runs, **changes):
     return {"model": deep_model(name), **DROPOUT, **runs.evaluating(), **changes}
 
 
-DIVIDED = [
-    quick_if(ranks == 2 or name in UNLISTED, name, sharding, ranks)
-    for name, sharding, ranks in pairwise(METHODS, SHARDINGS, [1, 2, 3])
-]
+def divided_runs():
+    """Every method is sharded on the fewest ranks that its cases have. Of the other cases, a sample runs."""
+    cases = pairwise(METHODS, SHARDINGS, [1, 2, 3])
+    sharded = [case for case in cases if case[1] in DIVIDING and case[2] > 1]
+    chosen = [min((case for case in sharded if case[0] == name), key=itemgetter(2)) for name in METHODS]
+    chosen += [case for case in cases if case[0] in UNLISTED and case not in chosen]
+    others = sample([case for case in cases if case not in chosen], 5)
+    return [quick_if(case in chosen, *case) for case in chosen + others]
 
 
-@pytest.mark.parametrize(("name", "sharding", "ranks"), DIVIDED)
+@pytest.mark.parametrize(("name", "sharding", "ranks"), divided_runs())
 def test_a_method_follows_one_rank(name, sharding, ranks, runs):
     accumulation = {} if name in ALWAYS_PER_LAYER else {"batch_size": 2}
     found = runs.train(name, **setting(name, runs, **accumulation), sharding=sharding, ranks=ranks)

@@ -15,6 +15,10 @@ ENVIRONMENT = {**os.environ, "HWLOC_PLUGINS_PATH": "/nonexistent", "CUDA_VISIBLE
 ENVIRONMENT["XDG_CACHE_HOME"] = str(BUILD / "tests" / "cache")  # Checks of older data are recorded there.
 
 
+def is_sanitized():
+    return "LMSUITE_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
+
+
 def full_only(test):
     """Hides a test from a sampled run. A skip would show its whole file as skipped."""
     return test if FULL else None
