@@ -32,9 +32,9 @@ enum { ANSWERS_A_TIMEOUT = 4 };
 
 const lm_option lm_watchdog_option_table[] = {
     {LM_OPTION(lm_watchdog_options, watchdog_timeout, LM_OPT_REAL), TEXT_OF(TIMEOUT),
-     "end the job once one of several ranks has waited or stood still this long; 0 is never", "SECONDS"},
+     "in a job of several ranks, end the job when a rank has made no progress for this long; 0 is never", "SECONDS"},
     {LM_OPTION(lm_watchdog_options, watchdog_slow_timeout, LM_OPT_REAL), TEXT_OF(SLOW_TIMEOUT),
-     "the same while loading, saving, refreshing projectors or restarting layers", "SECONDS"},
+     "the time-out during slow work: loading, saving, refreshing projectors and restarting layers", "SECONDS"},
     {NULL},
 };
 

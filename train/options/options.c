@@ -36,17 +36,17 @@ static const lm_option model_options[] = {
 #define SIZE(field) LM_OPTION(lm_size_options, field, LM_OPT_COUNT), NULL
 
 static const lm_option size_options[] = {
-    {SIZE(embeddings_dims), "the hidden_size. Changing it also sets intermediate_size to 8/3 of it", .min = 2,
+    {SIZE(embeddings_dims), "the hidden size. Changing it also sets the MLP's intermediate size to 8/3 of it", .min = 2,
      .max = 1 << 16},
-    {SIZE(no_of_heads), "the num_attention_heads", .min = 1, .max = 1024},
-    {SIZE(no_kv_heads), "the num_key_value_heads", .min = 1, .max = 1024},
-    {SIZE(no_of_decoder_layers), "the num_hidden_layers", .min = 1, .max = 1024},
+    {SIZE(no_of_heads), "the number of attention heads", .min = 1, .max = 1024},
+    {SIZE(no_kv_heads), "the number of key/value heads", .min = 1, .max = 1024},
+    {SIZE(no_of_decoder_layers), "the number of transformer blocks", .min = 1, .max = 1024},
     {SIZE(vocab_size), "the vocabulary size; 0 takes the tokenizer's, if the data has a tokenizer", .max = 1 << 24},
     {NULL},
 };
 
 static const lm_option data_options[] = {
-    {OPTION(data_path, LM_OPT_TEXT), NULL, "the training data: a dataset (.h5) from lm-shard, or a token file (.bin)",
+    {OPTION(data_path, LM_OPT_TEXT), NULL, "the training data: an .h5 dataset from lm-shard, or a .bin token file",
      "PATH", .required = true},
     {OPTION(tokenizer_path, LM_OPT_TEXT), NULL,
      "the tokenizer of a .bin file that names none; it is saved with the model", "FILE|DIR"},
