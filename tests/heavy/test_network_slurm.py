@@ -5,7 +5,7 @@ import itertools
 import pytest
 from support.host_faults import KINDS, check_cause, options_for, stop_in, strike
 from support.network import HOSTS
-from support.rank_faults import LIBRARY, rules_of
+from support.rank_faults import EVERY, LIBRARY, Fault, rules_of
 from support.slurm_cluster import NetworkedCluster, missing_programs
 from support.slurm_site import Site
 from support.small_run import folder_bytes, metrics
@@ -49,3 +49,13 @@ def test_the_job_moves_to_the_spare_node_and_changes_no_bit(site, network, injec
     assert metrics(disturbed) == metrics(calm)
     for folder in ("model_8", "export"):
         assert folder_bytes(disturbed / folder) == folder_bytes(calm / folder) != {}
+
+
+def test_a_finished_job_is_not_requeued_when_mpi_s_shutdown_hangs(site):
+    site.write_recipe("small", num_training_steps=2, total_batch_size=6)
+    rules = rules_of(Fault(EVERY, "finalize", 1, "hurry", 100), Fault(1, "finalize", 1, "hang"))
+    site.set("export LMSUITE_RANK_FAULTS LD_PRELOAD", LMSUITE_RANK_FAULTS=rules, LD_PRELOAD=LIBRARY)
+    job = site.sbatch("pretrain.sh", options=THREE_NODES)
+    log = job.expect_end()
+    assert "lm-train: warning: MPI's shutdown has not finished" in log and job.restarts() == 0, log
+    assert (site.runs / "small/export/model.safetensors").exists()

@@ -138,6 +138,15 @@ def test_the_recommended_mode_fits_and_follows_the_links():
     assert plan_of("1b", "--nodes=8", "--ranks_per_node=8", "--batch_size=8")["recommended"] == "--sharding optimizer"
 
 
+def test_a_run_that_does_not_fit_its_nodes_is_advised_the_recommended_mode():
+    """`--sharding full` alone would fit too, and send ten times as much."""
+    flags = ["7b", "--nodes=16", "--ranks_per_node=1", "--max_length=2048", "--total_batch_size=1024"]
+    found = plan_of(*flags)
+    assert not found["fits"]
+    assert found["advice"]["flags"] == found["recommended"] == "--sharding optimizer --batch_size auto"
+    assert plan_of(*flags, *found["advice"]["flags"].split())["fits"]
+
+
 @pytest.mark.parametrize(
     ("flags", "saying"),
     [

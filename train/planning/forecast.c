@@ -42,6 +42,14 @@ static bool snapshot_fits(const forecast *f) {
     return f->need.total + bytes <= f->need.available;
 }
 
+/* The fewest flags that make a run fit may send many times the bytes of the recommended mode. An inspected run keeps
+ * its advice, which names the sizes that leave memory for the inspection. */
+static void advise_recommended_mode(forecast *f) {
+    const lm_mode_comparison *c = &f->comparison;
+    if (c->count == 0 || c->best < 0 || lm_inspection_logs_tensors(f->scenario.inspection)) return;
+    f->advice = (lm_advice){.world_size = f->scenario.world_size, .flags = c->modes[c->best].flags};
+}
+
 static lm_status make_forecast(forecast *f, lm_scenario scenario, lm_error *err) {
     *f = (forecast){scenario, .micro_batches = lm_scenario_micro_batches(&scenario)};
     LM_TRY(lm_scenario_need(&f->need, &scenario, err));
@@ -49,6 +57,7 @@ static lm_status make_forecast(forecast *f, lm_scenario scenario, lm_error *err)
     if (!fits(f)) f->advice = lm_scenario_advise(&scenario);
     if (scenario.options->cluster.is_described && scenario.world_size > 1)
         f->comparison = lm_traffic_compare_modes(&scenario);
+    if (!fits(f)) advise_recommended_mode(f);
 
     lm_planned_rank planned;
     LM_TRY(lm_scenario_plan_rank(&planned, &scenario, 0, err));
