@@ -220,13 +220,13 @@ json_t *lm_runs_words(const lm_sweep_run *run) {
 }
 
 static lm_status log_tuning(const lm_search *search, const lm_setting *s, lm_error *err) {
-    lm_path grid = lm_path_of("%" PRId64 " from %s to %s", search->count, search->trials->text.text,
+    lm_path grid = lm_path_of("%" PRId64 " values from %s to %s", search->count, search->trials->text.text,
                               search->trials[search->count - 1].text.text);
     if (!isfinite(search->perplexity))
-        return lm_fail(err, "%s: diverged at every --%s, %s; raise --tune_budget, or start --lrs lower", s->stem.text,
+        return lm_fail(err, "%s: diverged at every --%s (%s); raise --tune_budget, or start --lrs lower", s->stem.text,
                        s->main_lr, grid.text);
-    lm_log("%s: the best --%s of %s is %s, with a validation loss of %.4f", s->stem.text, s->main_lr, grid.text,
-           search->trials[search->best].text.text, log(search->perplexity));
+    lm_log("%s: the best --%s is %s, with a validation loss of %.4f (%s were tried)", s->stem.text, s->main_lr,
+           search->trials[search->best].text.text, log(search->perplexity), grid.text);
     if (lm_tuning_is_at_edge(search))
         lm_log("warning: %s: the budget is spent, and the best is still on the edge of the grid; raise --tune_budget",
                s->stem.text);

@@ -102,9 +102,9 @@ void lm_report_setup(const lm_run *run) {
            lm_float_dtype_names[o->device.dtype], run->comm->world_size, run->device.description);
     if (run->device.peak_bytes > 0 && run->device.peak_flops == 0)
         lm_log("MFU is not available, as this card's peak is not known");
-    lm_log("memory a rank: %s", lm_need_text(need).text);
+    lm_log("memory per rank: %s", lm_need_text(need).text);
     if (o->batch_size_was_auto)
-        lm_log("--batch_size auto chose %" PRId64 ", for %s a rank", o->batch_size,
+        lm_log("--batch_size auto chose %" PRId64 ", for %s per rank", o->batch_size,
                lm_bytes_text((double)need->available).text);
     if (!lm_command_given(&o->command, "optimizer_batch_memory") &&
         o->memory.optimizer_batch_memory <
@@ -133,7 +133,7 @@ void lm_report_step(const lm_run *run, const lm_step_metrics *metrics, double se
     int64_t sequences = run->trainer.counts.sequences_seen,
             sequences_before = sequences - run->options.total_batch_size;
     if (sequences_before <= run->data.loader.sequences && sequences > run->data.loader.sequences)
-        lm_log("step %" PRId64 ": every sequence has been used, and the data wraps round; --max_epochs bounds that",
+        lm_log("step %" PRId64 ": the first epoch is over, so the data now repeats; --max_epochs sets a limit",
                metrics->step);
     char mfu[32] = "";
     if (!isnan(metrics->mfu)) snprintf(mfu, sizeof mfu, "  MFU %.1f%%", 100 * metrics->mfu);

@@ -19,7 +19,7 @@ SAMPLES = ROOT / "tests" / "samples"
 def test_stop_and_resume_gives_the_same_bits(small, tmp_path, layout, ranks, threads):
     options = {"layout": layout, "ranks": ranks, "threads": threads, "num_training_steps": 24}
     options |= {"val_data_path": small.validation, "eval_every": 5, "eval_at_begining": True}
-    assert "wraps round" in small.train(tmp_path / "straight", **options).stderr
+    assert "the data now repeats" in small.train(tmp_path / "straight", **options).stderr
     for stop in (1, 5, 17):
         small.train(tmp_path / "broken", stop_after=stop, status=75, **options)
     assert "resuming from" in small.train(tmp_path / "broken", stop_after=17, **options).stderr

@@ -157,6 +157,8 @@ def test_tuning_extends_the_grid_before_the_other_seeds(sweep):
     best = check_tuned(sweep.runs, "adamw", other_seeds=(2, 3))
     assert max(grid_of(sweep.runs, "adamw")) == pytest.approx(10 * best) and "budget" not in log and "edge" not in log
     assert log.rindex("-seed1") < log.index("-seed2")
+    tried = grid_of(sweep.runs, "adamw")
+    assert f"adamw: the best --lr is {best:g}, with" in log and f"({len(tried)} values from " in log
 
 
 @full_only
