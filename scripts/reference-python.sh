@@ -31,6 +31,7 @@ make_with_pip() {
     python3 -c 'import ensurepip' 2>/dev/null || "$ROOT/scripts/setup.sh" venv
     say "installing in $environment, with pip: torch ${packages[*]}"
     say "pip's default torch brings several GB of CUDA libraries; with micromamba on PATH they are left out"
+    say "to use a Python that already has these packages, stop now and set LMSUITE_PYTHON to its path"
     python3 -m venv "$environment"
     "$environment/bin/python" -m pip install --quiet torch "${packages[@]}"
 }
@@ -45,7 +46,8 @@ fi
 # pip gets them in one call with transformers, since a call may break what only other packages need.
 from_pypi=(sentencepiece tensorboard "wandb>=0.32" mypy pyarrow datasets)
 for package in "${from_pypi[@]}"; do
-    compgen -G "$environment/lib/python*/site-packages/${package%%>*}" >/dev/null ||
-        "$environment/bin/python" -m pip install --quiet "${packages[0]}" "${from_pypi[@]}" >&2
+    compgen -G "$environment/lib/python*/site-packages/${package%%>*}" >/dev/null && continue
+    say "installing in $environment, with pip: ${from_pypi[*]}"
+    "$environment/bin/python" -m pip install --quiet "${packages[0]}" "${from_pypi[@]}" >&2
 done
 echo "$environment/bin/python"
