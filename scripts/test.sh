@@ -61,5 +61,7 @@ jobs=$(($(nproc) < 4 ? $(nproc) : 4))
 status=0
 ctest --parallel "$jobs" --output-on-failure --no-tests=error "${ctest_arguments[@]}" || status=$?
 # CTest names the files that have a skipped test, and leaves the reasons in its log.
-grep -as '^SKIPPED ' Testing/Temporary/LastTest.log || true
+if skipped=$(grep -as '^SKIPPED ' Testing/Temporary/LastTest.log); then
+    printf '\nCTest says that a file "did not run" if any of its cases was skipped. Only these were:\n%s\n' "$skipped"
+fi
 exit $status

@@ -278,8 +278,10 @@ def test_every_registered_optimizer_has_a_case():
     assert optimizers_in(CASES) <= names
     if lacking := sorted(names - optimizers_in(CASES)):
         pytest.skip(
-            f"the formula of {' and '.join(lacking)} is not compared with PyTorch. For that, add a function to RULES "
-            "in tests/support/torch_methods/trainer.py, and a case to OTHER_CASES in tests/reference/test_methods.py"
+            f"the formula of {' and '.join(lacking)} is not compared with PyTorch. For that, write a function like "
+            "lion in tests/support/torch_methods/full_rank.py, with the state names of your C file. In that folder, "
+            "add it to RULES in trainer.py, and add your flags to Options in parts.py. Then add a case to OTHER_CASES "
+            "in tests/reference/test_methods.py"
         )
 
 
