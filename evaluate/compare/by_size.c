@@ -345,11 +345,13 @@ char *lm_size_line_label(const lm_size_lines *lines, int line) {
     const lm_table_row *rows = lines->comparison->rows, *row = &rows[last_row_of(lines, line)];
     const lm_row_traits *ours = &lines->traits[row - rows];
     json_t *keys = row->rank > 0 ? json_pack("{s:b}", "rank", true) : json_object(), *unused;
-    bool *is_named = lm_alloc(lines->key_count, sizeof *is_named), names_recipe = false;
+    bool *is_named = lm_alloc(lines->key_count, sizeof *is_named), names_recipe = false, shares_label = false;
     bool *saw_variant = lm_alloc(lines->comparison->row_count, sizeof *saw_variant);
     saw_variant[ours->variant] = true;
     for (int other = 0; other < lines->count; other++) {
         const lm_row_traits *theirs = &lines->traits[last_row_of(lines, other)];
+        const char *their_label = rows[last_row_of(lines, other)].label;
+        shares_label |= other != line && row->label && their_label && strcmp(row->label, their_label) == 0;
         if (other == line || ours->method != theirs->method) continue;
         names_recipe |= ours->recipe != theirs->recipe;
         if (ours->recipe != theirs->recipe) continue;
@@ -362,7 +364,8 @@ char *lm_size_line_label(const lm_size_lines *lines, int line) {
     for (int i = 0; i < lines->key_count; i++)
         if (is_named[i]) json_object_set_new(keys, lines->keys[i].name, json_true());
     json_object_del(keys, LM_PARAMETERS_KEY); /* It follows from the others. */
-    lm_path label = lm_path_of("%s", row->bare_method);
+    lm_path label = lm_path_of("%s", row->label ? row->label : row->bare_method);
+    if (row->label && !shares_label) json_object_clear(keys);
     const char *key;
     json_object_foreach(keys, key, unused) append_values(&label, lines, line, key);
     json_decref(keys);

@@ -38,6 +38,10 @@ static const lm_option comparison_table[] = {
     {LM_OPTION(lm_comparison_options, by_size, LM_OPT_SWITCH), NULL, "show methods as rows and model sizes as columns"},
     {LM_OPTION(lm_comparison_options, val_set, LM_OPT_TEXT), NULL,
      "use the scores on this named validation set; by default those on a run's first or unnamed one", "NAME"},
+    {LM_OPTION(lm_comparison_options, label, LM_OPT_TEXT), NULL,
+     "call a method or a run TEXT in the table and in the figures; NAME may have wildcards, and the labels' order is "
+     "the legends'",
+     "NAME=TEXT", .is_repeatable = true},
     {LM_OPTION(lm_comparison_options, legacy_rows, LM_OPT_COUNT), NULL,
      "the sequences in a batch of the papers' loop, for the published-style perplexity; by default a run's global "
      "batch, for which it is exact",
@@ -115,6 +119,7 @@ static lm_status compare(lm_comparison *c, const lm_command *command, const comp
     lm_comparison_find_sizes(c);
     lm_comparison_find_best(c);
     lm_comparison_find_warnings(c);
+    LM_TRY(lm_comparison_apply_labels(c, err));
     LM_TRY(lm_exports_write(&o->exports, c, err));
     lm_write_table(stdout, c, o->format);
     LM_TRY(lm_flush_results(err));
@@ -186,6 +191,8 @@ lm_status lm_compare(const lm_comm *comm, int argc, char **argv, lm_error *err) 
         json_decref(c.rows[i].fixed);
         json_decref(c.rows[i].tuned);
         free(c.rows[i].bare_method);
+        free(c.rows[i].label);
+        free(c.rows[i].method_cell);
         free(c.rows[i].name);
         free(c.rows[i].method);
     }

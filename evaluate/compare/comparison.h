@@ -10,6 +10,9 @@
 typedef struct {
     char *name, *method;
     char *bare_method;        /* This names the layers and the optimizer alone. */
+    char *label;              /* This is what --label calls the row, or NULL. */
+    int label_number;         /* This is the index of that --label. */
+    char *method_cell;        /* The Method column shows this: the label, or else the method. */
     const char *study_method; /* A sweep gave the method this name. It is empty for other runs. */
     double rank;              /* It is NaN if neither the layers nor the optimizer have one. */
     const lm_record *first;   /* The others follow by `next_in_row`. */
@@ -61,6 +64,7 @@ typedef struct {
 typedef struct {
     bool best, by_size;
     const char *val_set;
+    const char *label; /* This has one NAME=TEXT a line. */
     int64_t legacy_rows;
 } lm_comparison_options;
 
@@ -83,6 +87,9 @@ void lm_comparison_find_sizes(lm_comparison *c);
 void lm_comparison_find_best(lm_comparison *c);
 void lm_comparison_find_warnings(lm_comparison *c);
 void lm_comparison_warn(lm_comparison *c, const char *format, ...) LM_PRINTF(2);
+
+/* This gives each row the last --label that names it, and refuses one that names no row. */
+LM_CHECKED lm_status lm_comparison_apply_labels(lm_comparison *c, lm_error *err);
 
 /* This reads the names that --columns gives, which commas separate. */
 LM_CHECKED lm_status lm_table_columns_parse(lm_table_columns *columns, const char *names, lm_error *err);

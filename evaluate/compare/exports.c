@@ -75,7 +75,7 @@ static lm_status save(const char *path, const lm_export_options *o, const lm_com
 }
 
 lm_status lm_exports_write(const lm_export_options *o, lm_comparison *c, lm_error *err) {
-    if (o->figures) LM_TRY(lm_figure_options_check(&o->of_figures, c, err));
+    if (o->figures) LM_TRY(lm_figure_options_check(&o->of_figures, err));
     if (o->html || o->svg || o->figures) LM_TRY(lm_curves_read(c, err));
     for (int which = 0; which < EXPORTS; which++) {
         lm_path path = path_of(o, which);

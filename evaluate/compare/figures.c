@@ -1,6 +1,5 @@
 #include "evaluate/compare/figures.h"
 
-#include <fnmatch.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +7,7 @@
 #include "common/base/memory.h"
 #include "evaluate/compare/page.h"
 
-enum { PIXELS_PER_INCH = 96, MAX_ITEM_BYTES = 1000, MAX_AXIS_LABEL_BYTES = 200 };
+enum { PIXELS_PER_INCH = 96, MAX_AXIS_LABEL_BYTES = 200 };
 
 const char *const lm_figure_names[] = {"loss",     "perplexity",           "lr",
                                        "gradnorm", "perplexity_by_memory", "perplexity_by_lr"};
@@ -17,9 +16,6 @@ static const char *const x_axis_names[] = {"steps", "tokens", "time", NULL};
 #define OPTION(field, type) LM_OPTION(lm_figure_options, field, type)
 const lm_option lm_figure_option_table[] = {
     {OPTION(x_axis, LM_OPT_CHOICE), "tokens", "of the curves", .choices = x_axis_names},
-    {OPTION(label, LM_OPT_TEXT), NULL,
-     "call a method or a run TEXT in the legends; NAME may have wildcards, and the labels' order is the legends'",
-     "NAME=TEXT", .is_repeatable = true},
     {OPTION(xlim, LM_OPT_TEXT), NULL, "limits of a figure's x axis, or of all four curves', as in 1B:5B or 30min:",
      "[FIGURE=]LOW:HIGH", .is_repeatable = true},
     {OPTION(ylim, LM_OPT_TEXT), NULL,
@@ -111,27 +107,6 @@ static lm_status check_limits(const char *option, const char *items, bool is_x, 
     return LM_OK;
 }
 
-static bool matches(const char *pattern, const char *text) {
-    return strcmp(pattern, text) == 0 || fnmatch(pattern, text, 0) == 0;
-}
-
-/* A row goes by its method, by that up to any comma, and by its runs' names and paths. */
-static bool names_row(const char *pattern, const lm_table_row *row) {
-    for (const char *comma = row->method; (comma = strchr(comma, ',')); comma++)
-        if (matches(pattern, lm_path_of("%.*s", (int)(comma - row->method), row->method).text)) return true;
-    for (const lm_record *run = row->first; run; run = run->next_in_row)
-        if (matches(pattern, run->name) || matches(pattern, run->path)) return true;
-    return matches(pattern, row->method) || strcmp(pattern, row->name) == 0;
-}
-
-/* Both sides of NAME=TEXT may have an equals sign, so the name ends at the first one where it names the row. This
- * returns the text, or NULL. */
-static const char *label_in(const char *item, const lm_table_row *row) {
-    for (const char *sign = item; (sign = strchr(sign, '=')); sign++)
-        if (sign[1] && names_row(lm_path_of("%.*s", (int)(sign - item), item).text, row)) return sign + 1;
-    return NULL;
-}
-
 static lm_status check_lengths(const char *option, const char *items, size_t limit, lm_error *err) {
     for (lm_path item; next_item(&item, &items);)
         if (strlen(item.text) > limit)
@@ -139,40 +114,22 @@ static lm_status check_lengths(const char *option, const char *items, size_t lim
     return LM_OK;
 }
 
-lm_status lm_figure_options_check(const lm_figure_options *o, const lm_comparison *c, lm_error *err) {
-    LM_TRY(check_lengths("label", o->label, MAX_ITEM_BYTES, err));
+lm_status lm_figure_options_check(const lm_figure_options *o, lm_error *err) {
     LM_TRY(check_lengths("xlabel", o->xlabel, MAX_AXIS_LABEL_BYTES, err));
     LM_TRY(check_lengths("ylabel", o->ylabel, MAX_AXIS_LABEL_BYTES, err));
     LM_TRY(check_limits("xlim", o->xlim, true, err));
     LM_TRY(check_limits("ylim", o->ylim, false, err));
-    const char *items = o->label;
-    for (lm_path item; next_item(&item, &items);) {
-        bool is_used = false;
-        for (int row = 0; row < c->all_row_count && !is_used; row++)
-            is_used = label_in(item.text, &c->rows[row]) != NULL;
-        if (!is_used)
-            return lm_refuse(err,
-                             "--label %s: names no method or run; write NAME=TEXT with a name from the table, as in %s",
-                             item.text, lm_shell_word(lm_path_of("%s=Ours", c->rows[0].method).text).text);
-    }
     return LM_OK;
 }
 
-/* A series takes the last label that names it. Until the series are sorted, its style is that label's number. Those
- * without a label follow, and then the rows that --best left out, so that a row has one style in all the figures. */
-static void label_series(lm_series *s, const lm_comparison *c, const char *items) {
+/* Until the series are sorted, a series' style is its label's number. Those without a label follow, and then the rows
+ * that --best left out, so that a row has one style in all the figures. */
+static void label_series(lm_series *s, const lm_comparison *c) {
     enum { UNLABELLED = 1 << 24 };
+    const lm_table_row *row = &c->rows[s->row];
     free(s->name);
-    s->name = lm_format("%s", c->rows[s->row].method);
-    s->style = UNLABELLED;
-    lm_path item;
-    for (int number = 0; next_item(&item, &items); number++) {
-        const char *text = label_in(item.text, &c->rows[s->row]);
-        if (!text) continue;
-        free(s->name);
-        s->name = lm_printable(text);
-        s->style = number;
-    }
+    s->name = lm_format("%s", row->label ? row->label : row->method);
+    s->style = row->label ? row->label_number : UNLABELLED;
     if (s->row >= c->row_count) s->style += UNLABELLED + 1;
 }
 
@@ -230,9 +187,9 @@ static void tell_apart(lm_plot *plot, const lm_comparison *c, lm_path (*parts_of
     free(parts);
 }
 
-static void name_series(lm_plot *plot, const lm_comparison *c, const char *labels, int chart) {
+static void name_series(lm_plot *plot, const lm_comparison *c, int chart) {
     for (int i = 0; i < plot->count; i++)
-        label_series(&plot->series[i], c, labels);
+        label_series(&plot->series[i], c);
     qsort(plot->series, (size_t)plot->count, sizeof *plot->series, by_style);
     tell_apart(plot, c, method_parts);
     if (chart != LM_CHART_BY_LR) tell_apart(plot, c, lr_part);
@@ -265,7 +222,7 @@ void lm_write_figure(FILE *out, const lm_comparison *c, const lm_figure_options 
     lm_plot plot =
         lm_chart_make(c, (lm_chart_view){chart, (lm_x_axis)o->x_axis, .fits_late_part = true, .pools_seeds = true,
                                          .fits_leaders = true, .is_figure = true, &x, &y});
-    name_series(&plot, c, o->label, chart);
+    name_series(&plot, c, chart);
     char *x_label = find_axis_label(o->xlabel, chart, true, plot.x.label);
     char *y_label = find_axis_label(o->ylabel, chart, false, plot.y.label);
     plot.x.label = x_label, plot.y.label = y_label;

@@ -1,4 +1,6 @@
-/* The Method column gives a row's layers, optimizer and rank, and then the settings that tell it from other rows. */
+/* The Method column gives a row's layers, optimizer and rank, and then the settings that tell it from other rows.
+ * --label replaces that with a name of the user's, in tables and in legends. */
+#include <fnmatch.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +10,7 @@
 #include "common/model/linear/linear.h"
 #include "evaluate/compare/setting.h"
 
-enum { MAX_NAMED_DIFFERENCES = 3 };
+enum { MAX_NAMED_DIFFERENCES = 3, MAX_LABEL_BYTES = 1000 };
 
 typedef struct {
     const lm_record *run; /* This is the row's first. */
@@ -187,4 +189,66 @@ void lm_comparison_label_rows(lm_comparison *c) {
     }
     json_decref(sections);
     free(labels);
+}
+
+static bool matches(const char *pattern, const char *text) {
+    return strcmp(pattern, text) == 0 || fnmatch(pattern, text, 0) == 0;
+}
+
+/* A row goes by its method, by that up to any comma, and by its runs' names and paths. */
+static bool names_row(const char *pattern, const lm_table_row *row) {
+    for (const char *comma = row->method; (comma = strchr(comma, ',')); comma++)
+        if (matches(pattern, lm_path_of("%.*s", (int)(comma - row->method), row->method).text)) return true;
+    for (const lm_record *run = row->first; run; run = run->next_in_row)
+        if (matches(pattern, run->name) || matches(pattern, run->path)) return true;
+    return matches(pattern, row->method) || strcmp(pattern, row->name) == 0;
+}
+
+/* Both sides of NAME=TEXT may have an equals sign, so the name ends at the first one where it names the row. This
+ * returns the text, or NULL. */
+static const char *label_in(const char *item, const lm_table_row *row) {
+    for (const char *sign = item; (sign = strchr(sign, '=')); sign++)
+        if (sign[1] && names_row(lm_path_of("%.*s", (int)(sign - item), item).text, row)) return sign + 1;
+    return NULL;
+}
+
+static bool apply_label(lm_comparison *c, const char *item, int number) {
+    bool is_used = false;
+    for (lm_table_row *row = c->rows; row < c->rows + c->all_row_count; row++) {
+        const char *text = label_in(item, row);
+        if (!text) continue;
+        free(row->label);
+        row->label = lm_printable(text);
+        row->label_number = number;
+        is_used = true;
+    }
+    return is_used;
+}
+
+/* Where one label names rows of different settings, each keeps the settings that follow its method's name. */
+static char *method_cell(const lm_comparison *c, const lm_table_row *row) {
+    if (!row->label) return lm_format("%s", row->method);
+    bool is_shared = false;
+    for (const lm_table_row *other = c->rows; other < c->rows + c->row_count; other++)
+        is_shared |= other->label && strcmp(other->label, row->label) == 0 && strcmp(other->method, row->method) != 0;
+    const char *settings = strchr(row->method, ',');
+    return lm_format("%s%s", row->label, is_shared && settings ? settings : "");
+}
+
+lm_status lm_comparison_apply_labels(lm_comparison *c, lm_error *err) {
+    const char *line = c->options.label;
+    for (int number = 0; line && *line; number++) {
+        size_t length = strcspn(line, "\n");
+        if (length > MAX_LABEL_BYTES)
+            return lm_refuse(err, "--label: is longer than %d bytes; shorten it", MAX_LABEL_BYTES);
+        lm_path item = lm_path_of("%.*s", (int)length, line);
+        if (!apply_label(c, item.text, number))
+            return lm_refuse(err,
+                             "--label %s: names no method or run; write NAME=TEXT with a name from the table, as in %s",
+                             item.text, lm_shell_word(lm_path_of("%s=Ours", c->rows[0].method).text).text);
+        line += length + (line[length] == '\n');
+    }
+    for (lm_table_row *row = c->rows; row < c->rows + c->all_row_count; row++)
+        row->method_cell = method_cell(c, row);
+    return LM_OK;
 }

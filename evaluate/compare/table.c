@@ -63,7 +63,7 @@ static lm_path cell_text(const lm_table_row *r, int column) {
     double hours = r->device_hours;
     switch (column) {
     case LM_COLUMN_RUN: return lm_path_of("%s", r->name);
-    case LM_COLUMN_METHOD: return lm_path_of("%s", r->method);
+    case LM_COLUMN_METHOD: return lm_path_of("%s", r->method_cell);
     case LM_COLUMN_LR: return known(r->lr, lm_path_of("%g", r->lr).text);
     case LM_COLUMN_SEEDS: return lm_path_of("%d", r->runs);
     case LM_COLUMN_TRAINABLE: return known(r->first->trainable, lm_count_text(r->first->trainable).text);
@@ -102,7 +102,7 @@ enum { CSV_FIELDS = 19 };
 static csv_field csv_field_of(const lm_table_row *r, int index) {
     const csv_field fields[CSV_FIELDS] = {
         {"run", LM_COLUMN_RUN, .text = r->name},
-        {"method", LM_COLUMN_METHOD, .text = r->method},
+        {"method", LM_COLUMN_METHOD, .text = r->method_cell},
         {"lr", LM_COLUMN_LR, r->lr},
         {"seeds", LM_COLUMN_SEEDS, r->runs},
         {"trainable_parameters", LM_COLUMN_TRAINABLE, r->first->trainable},

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support.comparing import compare
 from support.figures import Figure, expect_legible
-from support.programs import ROOT, refused
+from support.programs import ROOT, refused, run
 
 FIGURES = ("loss", "perplexity", "lr", "gradnorm", "perplexity_by_memory", "perplexity_by_lr")
 approx = pytest.approx
@@ -91,6 +91,17 @@ def test_labels_limits_and_size_are_as_chosen(tmp_path):
     keys = figures["loss"].keys()
     assert list(keys) == ["AdamW", "<GaLore> & r=8", "lion"] and len({dashes for _, dashes in keys.values()}) == 3
     assert all(figure.keys() == keys and figure.root.get("width") == "360pt" for figure in figures.values())
+
+
+@pytest.mark.parametrize("layout", [[], ["--by_size"]])
+def test_a_label_names_its_method_in_the_table_too(layout, tmp_path):
+    runs = [record(tmp_path / name, final, optimizer=name) for name, final in (("adamw", 20), ("lion", 25))]
+    runs += [record(tmp_path / f"r{rank}", 30 + rank, optimizer="galore_adamw", rank=rank) for rank in (8, 16)]
+    runs.append(record(tmp_path / "fira", 50, optimizer="fira_adamw", rank=8))
+    words = [*runs, *layout, "--label=adamw=Adam_W & co", "--label=galore_adamw=G", "--label=fira_adamw=Fira"]
+    rows = csv.DictReader(run("lm-eval", "compare", *words, "--format=csv").stdout.splitlines())
+    assert {row["method"] for row in rows} == {"Adam_W & co", "lion", "G, rank 8", "G, rank 16", "Fira"}
+    assert r"Adam\_W \& co" in run("lm-eval", "compare", *words, "--format=latex").stdout
 
 
 def test_rows_under_one_label_are_told_apart_by_what_differs(tmp_path):
