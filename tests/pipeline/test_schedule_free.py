@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.methods import LENGTH, ONE_PASS, UPDATES, options_of
 from support.programs import FULL, run
-from support.results import checkpoint_state, checkpoint_weights, evaluate
+from support.results import checkpoint_state, checkpoint_weights, evaluate, update_metrics
 from support.small_run import folder_bytes, metrics
 
 NAME = "schedule_free_adamw"
@@ -64,6 +64,16 @@ def test_bf16_weights_are_no_noisier_than_one_rounding_a_step(runs):
     print(f"the errors are {with_x:.5f} where x is kept, and {without_x:.5f} where it is derived")
     assert max(with_x, without_x) < np.sqrt(steps) * 2**-8
     assert without_x < 1.15 * with_x
+
+
+def test_training_weights_do_not_lag_where_x_is_derived(runs):
+    """Step 3 is the first whose y is ahead of x, and by less than bf16's spacing. Without that lead, the loss is about
+    0.007 higher for every seed."""
+
+    def loss(storage, seed):
+        return update_metrics(runs.train(NAME, **storage, seed=seed))[2]["loss"]
+
+    assert abs(np.mean([loss(ALL_BF16, seed) - loss(BF16, seed) for seed in range(1, 5)])) < 0.003
 
 
 @pytest.fixture(scope="module")

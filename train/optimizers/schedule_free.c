@@ -15,6 +15,7 @@ typedef struct {
     lm_tensor x, v;
     lm_tensor offset; /* This is z - x, and is absent beside fp32 weights. */
     bool derives_x;
+    lm_tensor thresholds; /* [1, cols], scratch where x is derived */
 } state;
 
 static bool keeps_offset(const lm_slot *slot) {
@@ -25,6 +26,7 @@ static void declare(lm_slot *slot) {
     state *s = slot->own;
     lm_declare_evaluation_weight(slot, &s->x);
     s->derives_x = slot->setup->bf16_state && lm_derive_evaluation_weight(slot);
+    if (s->derives_x) lm_declare_scratch(slot->setup, &s->thresholds, 1, slot->weight.cols);
     lm_declare_moment(slot, &s->v, LM_SECOND_MOMENT_NAME, LM_F32, slot->weight.rows, slot->weight.cols);
     if (keeps_offset(slot)) lm_declare_moment(slot, &s->offset, "z_offset", LM_F32, s->v.rows, s->v.cols);
 }
@@ -58,6 +60,17 @@ static double share_of_average(const lm_slot *slot, const lm_step *step) {
     "v = beta2 * v + (1 - beta2) * g * g;"                                                                             \
     "dz = -lr * (g / (root_scale * sqrt(v) + eps) + weight_decay * y);"
 
+/* Rounding (1 - beta1) offset to the nearest would lose all offsets below half of y's spacing, so that y would lag
+ * behind. Each column therefore adds its own part of the spacing first, which is the same in every step. */
+static lm_tensor draw_thresholds(const lm_slot *slot, const lm_step *step) {
+    lm_tensor thresholds = ((const state *)slot->own)->thresholds;
+    uint64_t key = lm_update_key(0, LM_RANDOM_ROUNDING, slot->parameter->name, -1);
+    step->device->fill_uniform(step->device, thresholds, key, -0.49F, 0.49F);
+    return thresholds;
+}
+
+#define SHIFT_AT_Y "big_y = 65536 * y;  shift = thresholds * ((big_y + 0.74 / 128 * y) - big_y);"
+
 /* Without x, every rounding error of y would stay in x = y - (1 - beta1) offset, and the errors would add up over the
  * run. So x is y minus that product rounded to y's spacing. The change of the rounded product passes to y exactly, and
  * only x's own small step is rounded stochastically, as it is where x is kept.
@@ -67,6 +80,7 @@ static double share_of_average(const lm_slot *slot, const lm_step *step) {
 static void update_without_x(const lm_slot *slot, const lm_step *step, double root_scale, double c) {
     const state *s = slot->own;
     lm_tensor y = slot->weight, raw = slot->raw_gradient, v = s->v, offset = s->offset;
+    lm_tensor thresholds = draw_thresholds(slot, step);
     double beta1 = step->options->adam_beta1, beta2 = step->options->adam_beta2, eps = step->options->adam_eps;
     double scale = slot->gradient_scale, lr = step->lr, weight_decay = step->options->weight_decay;
     uint64_t key = lm_update_key(step->setup->model->seed, LM_RANDOM_ROUNDING, slot->parameter->name, step->update);
@@ -74,17 +88,18 @@ static void update_without_x(const lm_slot *slot, const lm_step *step, double ro
     LM_COMPUTE(step->device,
                STEP_OF_Z "ahead = offset + dz;  exact = (1 - c) * ahead;"
                          "big = 65536 * exact;  spacing = (big + 0.74 / 128 * exact) - big;"
-                         "next = (big + (exact + dither * spacing)) - big;"
-                         "change = (65536 * y + (1 - beta1) * next) - (65536 * y + (1 - beta1) * offset);"
+                         "next = (big + (exact + dither * spacing)) - big;" SHIFT_AT_Y
+                         "change = (big_y + ((1 - beta1) * next + shift)) - (big_y + ((1 - beta1) * offset + shift));"
                          "y = y + change + c * ahead;  offset = next",
-               y, raw, v, offset, scale, beta1, beta2, root_scale, eps, lr, weight_decay, c, dither);
+               y, raw, v, offset, thresholds, scale, beta1, beta2, root_scale, eps, lr, weight_decay, c, dither);
 }
 
 static void derive_x(lm_slot *slot, lm_step *step) {
     const state *s = slot->own;
-    lm_tensor y = slot->weight, x = s->x, offset = s->offset;
+    lm_tensor y = slot->weight, x = s->x, offset = s->offset, thresholds = draw_thresholds(slot, step);
     double beta1 = step->options->adam_beta1;
-    LM_COMPUTE(step->device, "x = y - ((65536 * y + (1 - beta1) * offset) - 65536 * y)", x, y, offset, beta1);
+    LM_COMPUTE(step->device, SHIFT_AT_Y "x = y - ((big_y + ((1 - beta1) * offset + shift)) - big_y)", x, y, offset,
+               thresholds, beta1);
 }
 
 static void update(lm_slot *slot, lm_step *step) {
