@@ -88,7 +88,7 @@ def open_c4(folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="scripts/bench.sh shard", description=__doc__)
     parser.add_argument("--megabytes", type=int, default=4000, help="of the larger input; the smaller has a tenth")
     parser.add_argument("--memory", default="256M", help="lm-shard's bound")
     parser.add_argument("--repeats", type=int, default=3, help="the median counts")
