@@ -145,7 +145,11 @@ def test_a_successor_keeps_the_rest_of_the_request(site):
         shown = site.cluster.run("scontrol", "show", "job", job).stdout
         return dict(re.findall(rf"\b({keys})=(.*?)(?= \w+=|$)", shown, re.MULTILINE))
 
-    assert len(jobs) == 2 and request_of(jobs[0]) == request_of(jobs[1]), logs(site)
+    assert len(jobs) == 2, logs(site)
+    request, successor = map(request_of, jobs)
+    # SLURM's backfill scheduler may start a job with its --time-min, so the successor's limit is read from its command.
+    assert f" --time={request['TimeLimit'].removeprefix('0')} " in logs(site)
+    assert successor | {"TimeLimit": request["TimeLimit"]} == request, logs(site)
     assert len(request_of(first.number)) == 11
 
 
