@@ -160,7 +160,7 @@ void lm_report_finish(const lm_run *run, bool was_finished) {
     lm_log("%sfinished %" PRId64 " steps and %s tokens", was_finished ? "the run had already " : "", counts->step,
            lm_count_text((double)counts->tokens_seen).text);
     /* Papers count either real or padded tokens. The padded count of a run that began on other data is not known. */
-    int64_t padded_tokens = counts->sequences_seen * run->options.max_length;
-    if (counts->sequences_seen == counts->step * run->options.total_batch_size && padded_tokens > counts->tokens_seen)
-        lm_log("exactly %" PRId64 " real tokens, or %" PRId64 " with the padding", counts->tokens_seen, padded_tokens);
+    if (counts->sequences_seen == counts->step * run->options.total_batch_size)
+        lm_log("exactly %" PRId64 " real tokens, or %" PRId64 " with the padding", counts->tokens_seen,
+               counts->sequences_seen * run->options.max_length);
 }

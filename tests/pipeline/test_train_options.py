@@ -57,6 +57,12 @@ def test_the_log_counts_slots_and_real_tokens_and_a_budget_ends_within_one_updat
     assert f"exactly {real} real tokens, or {updates * slots} with the padding" in log and real < 0.8 * updates * slots
 
 
+def test_the_last_line_has_the_exact_counts_without_padding_too(small, tmp_path):
+    options = {"layout": "stream", "max_length": 16, "total_batch_size": 4, "num_training_steps": 2, "warmup_steps": 1}
+    log = small.train(tmp_path, **options).stderr
+    assert log.splitlines()[-1].endswith("exactly 128 real tokens, or 128 with the padding")
+
+
 def test_a_typed_length_beats_a_saved_one(small, tmp_path):
     (tmp_path / "options.json").write_text('{"max_train_tokens": "5K"}')
     small.train(tmp_path / "typed", config=tmp_path / "options.json", num_training_steps=3)
